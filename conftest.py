@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+# Before any Hugging Face library is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check is the test for GPUs
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in ("TRAINBOOST_BACKEND", "TRAINBOOST_DEBUG", "ACCELERATION_FRAMEWORK_CONFIG_FILE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["reference", "native", "triton"])
+def backend(request):
+    """Runs a test on each back end, with Triton interpreted."""
+    from trainboost.kit.backends import use_backend
+
+    with use_backend(request.param):
+        if request.param != "triton":
+            yield request.param
+            return
+        pytest.importorskip("triton")
+        from trainboost.testing.interpreter import interpreted
+
+        with interpreted():
+            yield request.param

@@ -1,0 +1,80 @@
+"""Sets up `.venv` for the other scripts, with nothing but the standard library."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+
+_INSTALL = ("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+
+
+def members() -> list[Path]:
+    patterns = ("framework/pyproject.toml", "cli/pyproject.toml", "plugins/*/pyproject.toml")
+    return [path.parent for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+
+
+def run(tool: str, *args: object, **variables: str) -> None:
+    """Run one of the environment's tools from the repository's root, and stop if it fails."""
+    environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}", **variables}
+    try:
+        status = subprocess.run([str(BIN / tool), *map(str, args)], cwd=ROOT, env=environment).returncode
+    except KeyboardInterrupt:
+        status = 130
+    if status:
+        sys.exit(status)
+
+
+def set_up() -> None:
+    """Install the pinned versions and every package of the workspace, unless that is done already."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"trainboost needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    pins = ROOT / "requirements.txt"
+    sources = [path for member in members() for path in (member / "pyproject.toml", *sorted(member.glob("csrc/*.*")))]
+    stamp, digest = VENV / "trainboost.stamp", _digest([pins, *sources])
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Setting up {VENV}. The first time, this takes some minutes.", flush=True)
+    if not any(BIN.glob("pip*")):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    # torch first, so that no other package's open range picks a different build of it.
+    run(*_INSTALL, "--constraint", pins, "torch")
+    run(*_INSTALL, "--requirement", pins)
+    run(*_INSTALL, "--no-deps", "--no-build-isolation", *(f"--editable={member}" for member in members()))
+    stamp.write_text(digest)
+
+
+def set_up_oracles() -> None:
+    """Install each peer of the slow checks into `.venv/oracles/<name>`, since their pins would replace torch."""
+    for pins in sorted(ROOT.glob("scripts/oracles/*.txt")):
+        folder = VENV / "oracles" / pins.stem
+        stamp, digest = folder / "trainboost.stamp", _digest([pins])
+        if stamp.exists() and stamp.read_text() == digest:
+            continue
+        print(f"Setting up {folder}.", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        run(
+            *_INSTALL,
+            "--no-deps",
+            "--no-build-isolation",
+            "--target",
+            folder,
+            "--requirement",
+            pins,
+            BUILD_CUDA_EXT="0",
+        )
+        if (
+            pins.stem == "auto_gptq"
+        ):  # this file fails on transformers 5, but the quantiser and the layers run without it
+            (folder / "auto_gptq/__init__.py").write_text("")
+        stamp.write_text(digest)
+
+
+def _digest(paths: list[Path]) -> str:
+    return hashlib.sha256(b"".join([os.fsencode(ROOT), *(path.read_bytes() for path in paths)])).hexdigest()
