@@ -1,0 +1,67 @@
+// Branch-free float32 maths that the compiler can vectorise, and the loop that spreads rows over threads.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+
+// One copy of the function for each vector width; the loader picks. Elsewhere (aarch64) the baseline has vectors.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define VECTORISED static __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__) && (!defined(__clang__) || __clang_major__ >= 14)
+#define VECTORISED static __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED static
+#endif
+
+typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
+
+INLINE int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
+template <typename Body>
+static void for_each_row(int64_t rows, int64_t width, int64_t threads, Body body) {
+  [[maybe_unused]] const bool worth_threads = rows * width >= 1 << 15;
+#pragma omp parallel for schedule(static) num_threads(threads) if (worth_threads)
+  for (int64_t row = 0; row < rows; ++row) body(row);
+}
+
+// e^x = 2^n e^r, with |r| <= ln(2)/2 and e^r from its Taylor series. Below 1e-30 the result is zero, which keeps
+// subnormal numbers, on which some CPUs crawl, out of the matrix products that follow.
+INLINE float exp_of(float x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  const float clamped = x > 88.0f ? 88.0f : x;
+  const float shifted = clamped * 1.44269504f + kRounder;
+  const float n = shifted - kRounder;
+  const float r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, so that r is exact
+  float series = 1.0f / 5040;
+  series = series * r + 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  uint32_t bits;
+  std::memcpy(&bits, &shifted, sizeof bits);
+  bits = (bits + 127) << 23;
+  float power;
+  std::memcpy(&power, &bits, sizeof power);
+  return x < -69.0f ? 0.0f : series * power;
+}
+
+INLINE float sigmoid_of(float x) {
+  const float small = exp_of(-std::fabs(x));
+  return (x < 0.0f ? small : 1.0f) / (1.0f + small);
+}
+
+INLINE float tanh_of(float x) {
+  // Near zero the exponential form cancels, so the series takes over.
+  const float square = x * x;
+  const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+  const float small = exp_of(-2.0f * std::fabs(x));
+  return square < 0.0625f ? series : std::copysign((1.0f - small) / (1.0f + small), x);
+}

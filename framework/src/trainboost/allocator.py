@@ -1,0 +1,52 @@
+"""Page faults, not arithmetic, are what large tensors cost a CPU run each time that they are allocated afresh."""
+
+import ctypes
+import mmap
+import os
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def keep_freed_memory() -> bool:
+    """Have glibc reuse freed memory, in huge pages, instead of handing it back. Says whether it could.
+
+    This changes the whole process for good: its resident size no longer shrinks. Call it before loading the model.
+    """
+    libc = _glibc()
+    if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+        return False
+    # Grow the heap now, to mark it for huge pages. Pages that are never touched cost nothing.
+    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+    if block := libc.malloc(size):
+        advise_huge_pages(block, size)
+        libc.free(block)
+    return True
+
+
+def return_freed_memory() -> bool:
+    """Have glibc hand back every large block as it is freed, for the whole process. Says whether it could.
+
+    Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
+    """
+    libc = _glibc()
+    return libc is not None and bool(libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20))
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """A hint for one block of memory, before it is first written: fault it in 2 MiB at a time."""
+    if (libc := _glibc()) is not None:
+        slack = -address % mmap.PAGESIZE
+        libc.madvise(address + slack, (size - slack) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return libc

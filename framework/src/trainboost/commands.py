@@ -1,0 +1,45 @@
+"""For those who write a `trainboost` command. It imports nothing heavy, so mistakes in flags fail at once."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainboost.errors import ConfigurationError, TrainboostError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, **kwargs: Any) -> None:
+        super().__init__(f"trainboost {command}", description=description, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
+
+
+def check_model_path(name: str) -> None:
+    path = Path(name)
+    if path.is_file():
+        raise ConfigurationError(f"{name} is a file. Give --model the folder that holds config.json.")
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise ConfigurationError(f"The model folder {name} doesn't exist. Check the path.")
+
+
+def adapter_base(name: str) -> str | None:
+    """The base model of the adapter in this folder, if it holds one."""
+    config = Path(name) / "adapter_config.json"
+    return str(json.loads(config.read_text()).get("base_model_name_or_path")) if config.exists() else None
+
+
+@contextmanager
+def explaining_load(name: str, flag: str = "--model") -> Iterator[None]:
+    try:
+        yield
+    except TrainboostError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(
+            f"Can't load the model {name}: {str(error).strip().splitlines()[0]}\n"
+            f"{flag} takes a hub name, or a folder with config.json, safetensors weights and a tokenizer."
+        ) from error

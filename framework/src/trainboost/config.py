@@ -1,0 +1,99 @@
+"""Reads the YAML file and cuts it into the sections that plugins ask for."""
+
+import os
+from collections.abc import Collection, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainboost.errors import ConfigurationError, suggest
+
+CONFIG_VARIABLE = "ACCELERATION_FRAMEWORK_CONFIG_FILE"
+
+Section = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would silently drop a section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is repeated; keep one of them"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The mapping in a YAML file. No tag runs code, and a repeated key is an error."""
+    try:
+        content = yaml.load(Path(path).read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise ConfigurationError(f"Can't read {path}: {error.strerror}. Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigurationError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise ConfigurationError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise ConfigurationError(f"{path} is nested too deeply to be a configuration file.") from None
+    return _as_section(content, str(path))
+
+
+def read_sections(source: Source | None, known_paths: Collection[str]) -> dict[str, Section]:
+    """The sections that `source` holds under `plugins:`, by dotted path."""
+    if source is None:
+        source = os.environ.get(CONFIG_VARIABLE) or None
+    if source is None:
+        raise ConfigurationError(f"No configuration was given. Pass a path or a mapping, or set {CONFIG_VARIABLE}.")
+    content = source if isinstance(source, Mapping) else read_yaml(source)
+    for key in content:
+        if key != "plugins":
+            raise ConfigurationError(f"Unknown top-level key '{key}'. Every section goes under 'plugins:'.")
+    return _find_sections(_as_section(content.get("plugins"), "'plugins'"), "", known_paths)
+
+
+def merge_sections(sections: Mapping[str, Section]) -> Section:
+    """One plugin's sections as one mapping."""
+    merged: Section = {}
+    owners: dict[str, str] = {}
+    for path, section in sections.items():
+        for key, value in section.items():
+            if key in owners:
+                raise ConfigurationError(f"'{key}' is set under both '{owners[key]}' and '{path}'. Keep one of them.")
+            merged[key], owners[key] = value, path
+    return merged
+
+
+def _find_sections(
+    node: Section, prefix: str, known_paths: Collection[str], inside_section: bool = False
+) -> dict[str, Section]:
+    known_keys = {path.removeprefix(prefix).split(".")[0] for path in known_paths if path.startswith(prefix)}
+    found = {}
+    for key, value in node.items():
+        path = f"{prefix}{key}"
+        if key in known_keys:
+            child = _as_section(value, f"'{path}'")
+            if path in known_paths:
+                found[path] = child
+            found |= _find_sections(child, f"{path}.", known_paths, inside_section or path in known_paths)
+        elif not inside_section:  # inside one, the plugin judges its own keys
+            misplaced = [known for known in known_paths if key in known.split(".")]
+            hint = suggest(path, misplaced or [prefix + known for known in known_keys])
+            raise ConfigurationError(f"Unknown key '{path}' under 'plugins:'. {hint}")
+    return found
+
+
+def _as_section(value: object, where: str) -> Section:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(
+            f"{where} must hold a mapping (or {{}} for the defaults), not a {type(value).__name__}."
+        )
+    return dict(value)

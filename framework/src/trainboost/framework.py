@@ -1,0 +1,182 @@
+"""The host's side: builds the configured plugins and runs them in order."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+from trainboost import discovery
+from trainboost.config import Section, Source, merge_sections, read_sections
+from trainboost.errors import ConfigurationError, MissingPackageError, UnsupportedModelError
+from trainboost.plugin import AccelerationPlugin
+from trainboost.report import PluginReport, Report
+
+_Chosen = dict[type[AccelerationPlugin], dict[str, Section]]
+
+
+class AccelerationFramework:
+    """The plugins that one configuration asks for.
+
+    `configuration_file` is a path or a mapping. With none, `ACCELERATION_FRAMEWORK_CONFIG_FILE` names the file.
+    """
+
+    active_plugins: dict[str, AccelerationPlugin]
+    plugins_require_custom_loading: list[str]
+
+    def __init__(self, configuration_file: Source | None = None) -> None:
+        sections = read_sections(configuration_file, discovery.known_paths())
+        if not sections:
+            raise ConfigurationError(
+                "No plugins could be configured: no section stands under 'plugins:'. "
+                "Add one, such as 'training: {fused_ops_and_kernels: {}}'."
+            )
+        self._activate(
+            {
+                entry.plugin: {path: sections[path] for path in entry.configuration_paths if path in sections}
+                for entry in discovery.registrations_for(sections)
+            }
+        )
+
+    @classmethod
+    def from_defaults(cls, model_config: Any) -> Self:
+        """The installed plugins that are on by default for a model with this config. There may be none."""
+        framework = cls.__new__(cls)
+        framework._activate(_on_by_default(model_config))
+        return framework
+
+    def add_default_loader(self, model_config: Any) -> None:
+        """Unless a plugin owns the load already, add the installed one that does so by default for this config."""
+        if not any(plugin.requires_custom_loading for plugin in self.active_plugins.values()):
+            defaults = _on_by_default(model_config).items()
+            self._activate({each: found for each, found in defaults if each.requires_custom_loading} | self._chosen)
+
+    def _activate(self, chosen: _Chosen) -> None:
+        self._chosen = chosen
+        self._model: Any = None
+        self.active_plugins = {}
+        for plugin in chosen:
+            discovery.check_required_packages(plugin)
+        for plugin in sorted(chosen, key=lambda plugin: (plugin.stage, plugin.__name__)):
+            if plugin.__name__ in self.active_plugins:
+                raise ConfigurationError(f"Two configured plugins are both named {plugin.__name__}. Rename one.")
+            section = merge_sections(chosen[plugin])
+            try:
+                self.active_plugins[plugin.__name__] = plugin(section)
+            except ConfigurationError as error:
+                raise ConfigurationError(f"In '{', '.join(chosen[plugin])}': {error}") from None
+        owners = [name for name, plugin in self.active_plugins.items() if plugin.requires_custom_loading]
+        if len(owners) > 1:
+            raise ConfigurationError(
+                f"Only one plugin can load the model, but {' and '.join(owners)} each do. Remove all sections but one."
+            )
+        self.plugins_require_custom_loading = [
+            name for name, plugin in self.active_plugins.items() if name in owners or _joins_load(plugin)
+        ]
+
+    @property
+    def requires_custom_loading(self) -> bool:
+        return bool(self.plugins_require_custom_loading)
+
+    @property
+    def requires_augmentation(self) -> bool:
+        return any(map(_augments, self.active_plugins.values()))
+
+    requires_agumentation = requires_augmentation
+
+    @property
+    def requires_adapters(self) -> bool:
+        """Whether a plugin freezes the weights, so that only adapters can train."""
+        return any(plugin.requires_adapters for plugin in self.active_plugins.values())
+
+    def model_loader(self, model_path: str, **kwargs: Any) -> Any:
+        """Load a model through the plugins. Takes what `from_pretrained` takes."""
+        if not self.requires_custom_loading:
+            raise NotImplementedError("No active plugin takes part in loading. Use from_pretrained.")
+        if "torch_dtype" in kwargs:
+            kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
+        plugins = [self.active_plugins[name] for name in self.plugins_require_custom_loading]
+        for plugin in plugins:
+            kwargs = plugin.loader_arguments(model_path, **kwargs)
+        load = next((plugin.model_loader for plugin in plugins if plugin.requires_custom_loading), _load_stock)
+        model = load(model_path, **kwargs)
+        self._check_architecture(model)
+        for plugin in plugins:
+            model = plugin.place(model)
+        self._model = model
+        return model
+
+    def augmentation(
+        self, model: Any, train_args: Any = None, modifiable_args: Sequence[Any] = (None,)
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Let each plugin change the model. Returns it with `modifiable_args`, whose first item is the PEFT config."""
+        modifiable_args = tuple(modifiable_args)
+        self._check_architecture(model)
+        for plugin in self.active_plugins.values():
+            plugin.check(model, train_args, modifiable_args)
+        for plugin in filter(_augments, self.active_plugins.values()):
+            model, modifiable_args = plugin.augmentation(model, train_args, modifiable_args=modifiable_args)
+        self._model = model
+        return model, tuple(modifiable_args)
+
+    def callbacks(self, model: Any = None, **kwargs: Any) -> list[Any]:
+        """The callbacks to add to the trainer. `model` defaults to the one last loaded or augmented."""
+        model = self._model if model is None else model
+        return [callback for plugin in self.active_plugins.values() for callback in plugin.callbacks(model, **kwargs)]
+
+    def get_callbacks_and_ready_for_train(self, model: Any = None, accelerator: Any = None) -> list[Any]:
+        """`callbacks`, as hosts written against fms-acceleration call it."""
+        return self.callbacks(model, accelerator=accelerator)
+
+    def prepare(self, trainer: Any) -> None:
+        """Add the callbacks to this trainer, and let plugins give it what callbacks come too late for."""
+        for plugin in self.active_plugins.values():
+            plugin.prepare(trainer)
+        for callback in self.callbacks(trainer.model, accelerator=trainer.accelerator):
+            trainer.add_callback(callback)
+
+    def report(self) -> Report:
+        """Per plugin: its version, what it patched, what it left and why, the back end, and how often each ran."""
+        return Report(
+            (name, PluginReport(*discovery.origin_of(type(plugin)), {each.name: each for each in plugin.report()}))
+            for name, plugin in self.active_plugins.items()
+        )
+
+    def _check_architecture(self, model: Any) -> None:
+        names = getattr(getattr(model, "config", None), "architectures", None) or [type(model).__name__]
+        for name, plugin in self.active_plugins.items():
+            if plugin.restricted_model_archs and not set(names) & set(plugin.restricted_model_archs):
+                raise UnsupportedModelError(
+                    f"{name} serves only {', '.join(sorted(plugin.restricted_model_archs))}, not {', '.join(names)}. "
+                    "Remove its section, or use one of those models."
+                )
+
+
+def _on_by_default(model_config: Any) -> _Chosen:
+    chosen: _Chosen = {}
+    for found in discovery.installed_plugins():
+        if found.plugin is None:
+            warnings.warn(f"Skipping a plugin. {found.error}", stacklevel=3)
+        elif found.plugin.on_by_default(model_config):
+            try:
+                discovery.check_required_packages(found.plugin)
+            except MissingPackageError as error:
+                if found.plugin.requires_custom_loading:  # the model wouldn't load without it
+                    raise
+                warnings.warn(f"Skipping a plugin. {error}", stacklevel=3)
+            else:
+                chosen[found.plugin] = {found.configuration_paths[0]: {}}
+    return chosen
+
+
+def _augments(plugin: AccelerationPlugin) -> bool:
+    return plugin.requires_augmentation or plugin.requires_agumentation
+
+
+def _joins_load(plugin: AccelerationPlugin) -> bool:
+    hooks = ("loader_arguments", "place")
+    return any(getattr(type(plugin), hook) is not getattr(AccelerationPlugin, hook) for hook in hooks)
+
+
+def _load_stock(model_path: str, **kwargs: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model_path, **{"use_safetensors": True, **kwargs})

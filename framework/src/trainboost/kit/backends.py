@@ -1,0 +1,204 @@
+"""Chooses between a kernel's Triton, native and reference implementations."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainboost.errors import ConfigurationError, TrainboostError
+from trainboost.kit.native import NativeLibrary
+
+BACKEND_VARIABLE = "TRAINBOOST_BACKEND"
+BACKENDS = ("triton", "native", "reference")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...]]
+
+_TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+_CHECKED_ROWS = 37  # odd, so that the last tile is ragged
+_CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
+_LAST_BACKENDS: dict[object, str] = {}
+
+
+def forced_backend() -> str | None:
+    name = os.environ.get(BACKEND_VARIABLE) or None
+    if name is not None and name not in BACKENDS:
+        raise ConfigurationError(
+            f"{BACKEND_VARIABLE} is '{name}'. Set it to one of {', '.join(BACKENDS)}, or unset it."
+        )
+    return name
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force one back end for a while, in every thread: backward may run in another."""
+    before = os.environ.get(BACKEND_VARIABLE, "")
+    os.environ[BACKEND_VARIABLE] = name
+    try:
+        yield
+    finally:
+        os.environ[BACKEND_VARIABLE] = before
+
+
+@contextmanager
+def off_the_record() -> Iterator[None]:
+    """Run the references, and leave no mark on what reports say about back ends."""
+    before = dict(_LAST_BACKENDS)
+    try:
+        with use_backend("reference"):
+            yield
+    finally:
+        _LAST_BACKENDS.clear()
+        _LAST_BACKENDS.update(before)
+
+
+@contextmanager
+def forgetting_choices() -> Iterator[None]:
+    """For tests that change what the machine seems to have: every kernel chooses afresh, inside and afterwards."""
+    _CHOICES.clear()
+    try:
+        yield
+    finally:
+        _CHOICES.clear()
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and _has_triton()
+
+
+def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.dtype]) -> bool:
+    forced = forced_backend()
+    if forced not in (None, "native") or device.type != "cpu" or dtypes != {torch.float32}:
+        return False
+    if library.problem is not None:
+        if forced:
+            raise ConfigurationError(f"{BACKEND_VARIABLE}=native, but the library is {library.problem}.")
+        library.give_notice()
+    return library.problem is None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def describe_backends(library: NativeLibrary | None = None) -> dict[str, str]:
+    """Whether each back end can run here, for `AccelerationPlugin.backends`."""
+    triton = "ready" if torch.cuda.is_available() else "installed, but there is no GPU"
+    states = {"triton": triton if _has_triton() else "not installed"}
+    if library is not None:
+        states["native"] = library.problem or "ready"
+    return {**states, "reference": "ready"}
+
+
+class Kernel(Generic[P, R]):
+    """One computation on tensors: its PyTorch reference, and faster twins with the same signature.
+
+    `triton` is a "module:function" name, imported on first use. `native` serves float32 on a CPU.
+    The first argument decides the device. A kernel returns every tensor that it writes.
+    `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
+    Where that would break an index, it is a function that shortens all the arguments.
+    """
+
+    def __init__(
+        self,
+        reference: Callable[P, R],
+        *,
+        rows: Rows,
+        triton: str | None = None,
+        native: tuple[NativeLibrary, Callable[P, R]] | None = None,
+    ) -> None:
+        self.reference = reference
+        self._rows = rows
+        self._triton = triton
+        self._native = native
+
+    @property
+    def last_backend(self) -> str:
+        return _LAST_BACKENDS.get(self, "")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first = args[0]
+        assert isinstance(first, Tensor)
+        if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
+            return self.reference(*args, **kwargs)
+        device = first.device
+        variant = (self, forced_backend(), device, *map(_variant, args))
+        if variant not in _CHOICES:
+            _CHOICES[variant] = self._choose(device, args)
+        backend, implementation = _CHOICES[variant]
+        _LAST_BACKENDS[self] = backend
+        if backend == "triton" and device.type == "cuda":
+            with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
+                return implementation(*args, **kwargs)
+        return implementation(*args, **kwargs)
+
+    def _choose(self, device: torch.device, args: tuple[Any, ...]) -> tuple[str, Callable[P, R]]:
+        forced = forced_backend()
+        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()}
+        if forced == "triton" and not runs_triton(device):
+            raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
+        if forced in (None, "triton") and self._triton and runs_triton(device) and dtypes <= _TRITON_DTYPES:
+            try:
+                launcher = resolve_name(self._triton)
+                check_first_use(launcher, self.reference, args, self._rows)
+            except Exception as error:
+                problem = f"The Triton kernel {self._triton} failed its first-use check ({error})."
+                if forced:
+                    raise TrainboostError(f"{problem} Unset {BACKEND_VARIABLE} to fall back.") from error
+                warnings.warn(f"{problem} Its PyTorch reference runs instead.", stacklevel=2)
+            else:
+                return "triton", launcher
+        elif self._native and runs_native(self._native[0], device, dtypes):
+            return "native", self._native[1]
+        return "reference", self.reference
+
+
+def check_first_use(
+    launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows
+) -> None:
+    """Raise unless the two agree on a few random rows with the real call's widths, dtypes and options."""
+    device = args[0].device
+    # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        actual, expected = (_tensors(each(*_sample(args, rows))) for each in (launcher, reference))
+    coarsest = max(torch.finfo(t.dtype).eps for t in (*_tensors(args), *expected) if t.is_floating_point())
+    tolerance = max(2 * coarsest, 2e-3)  # TF32 products, if the user allows them, are this coarse
+    for ours, theirs in zip(actual, expected, strict=True):
+        error = (ours.float() - theirs.float()).norm()
+        if ours.shape != theirs.shape or not error <= tolerance * theirs.float().norm():
+            raise ArithmeticError(f"its result is off by {error / theirs.float().norm():.1e}")
+
+
+def _sample(args: tuple[Any, ...], rows: Rows) -> list[Any]:
+    if callable(rows):
+        args, rows = rows(args), {}
+    generator = torch.Generator().manual_seed(0)  # the training run's own random stream must not move
+    sample = []
+    for position, arg in enumerate(args):
+        if isinstance(arg, Tensor):
+            if position in rows:
+                arg = arg.narrow(rows[position], 0, min(_CHECKED_ROWS, arg.shape[rows[position]]))
+            if arg.is_floating_point():
+                arg = torch.empty_like(arg).copy_(torch.randn(arg.shape, generator=generator, device="cpu"))
+        sample.append(arg)
+    return sample
+
+
+def _variant(arg: object) -> object:
+    """What, about one argument, may select other compiled code."""
+    if isinstance(arg, Tensor):
+        return (arg.dtype, arg.shape[-1], arg.stride(-1) == 1) if arg.ndim > 1 else arg.dtype
+    return arg if arg is None or isinstance(arg, int | str | tuple | torch.dtype) else type(arg)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in (values if isinstance(values, tuple) else (values,)) if isinstance(value, Tensor)]

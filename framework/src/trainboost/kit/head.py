@@ -1,0 +1,108 @@
+"""The trainer's head protocol: what trainers ask of a causal LM's head, and the answer that they expect.
+
+Plain `Trainer` passes `labels` and reads `loss`. TRL's trainers replace the model's forward, pass
+`fused_lm_head=True`, and read scores for each token.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+IGNORE_INDEX = -100
+
+_SCORE_ARGUMENTS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef"}
+
+
+@dataclass
+class TokenScores(ModelOutput):
+    """The answer to `fused_lm_head=True`. Each per-token field is zero where there is no label."""
+
+    loss: Tensor | None = None
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    is_top1: Tensor | None = None
+    label_mask: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+def causal_lm(model: Any) -> Any:
+    """The transformers model inside PEFT's wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def next_token_targets(labels: Tensor | None, shift_labels: Tensor | None, ignore_index: int = IGNORE_INDEX) -> Tensor:
+    """For each position, the token that it must predict."""
+    if shift_labels is not None:
+        return shift_labels
+    assert labels is not None
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+
+
+def mean_loss(total: Tensor, counted: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
+    """A summed loss over the labels of the whole accumulated batch. With no label at all, zero."""
+    count = counted.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
+    return total / torch.where(count > 0, count, 1)
+
+
+def trainer_forward(model: Any) -> Callable[..., Any] | None:
+    """The unbound forward that a TRL trainer has given this model, without accelerate's autocast around it."""
+    forward = getattr(model.forward, "__func__", model.forward)
+    while forward is not None and "fused_lm_head" not in _keywords(forward):
+        forward = getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def unknown_score_arguments(forward: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """Arguments of this call that change what the trainer's head computes, in ways that `TokenScores` doesn't cover."""
+    return [name for name in _keywords(forward) if name not in _SCORE_ARGUMENTS and kwargs.get(name) is not None]
+
+
+def without_score_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The call's arguments, changed so that the trainer's forward hands them on to the model's own."""
+    kept = {name: value for name, value in kwargs.items() if name not in _SCORE_ARGUMENTS}
+    return {**kept, "use_cache": False, "return_dict": True}
+
+
+def wants_router_logits(model: Any, kwargs: Mapping[str, Any]) -> bool:
+    default = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return bool(kwargs.get("output_router_logits", default))
+
+
+def token_scores(
+    model: Any, kwargs: Mapping[str, Any], output: Any, log_probs: Tensor, entropy: Tensor, is_top1: Tensor
+) -> TokenScores:
+    """Answer a call with `kwargs`, given the model's `output` and the scores of its `next_token_targets`."""
+    targets = kwargs.get("shift_labels")
+    if targets is None:
+        targets = kwargs["labels"][:, 1:]
+        log_probs, entropy, is_top1 = log_probs[:, :-1], entropy[:, :-1], is_top1[:, :-1]
+    mask = targets.to(log_probs.device) != IGNORE_INDEX
+    loss = mean_loss(-log_probs.sum(), mask, kwargs.get("num_items_in_batch"))
+    aux_loss = None
+    if wants_router_logits(model, kwargs):
+        config = model.config.get_text_config()
+        aux_loss = _balancing_loss(config, output.router_logits, kwargs.get("attention_mask"), loss)
+        weight = kwargs.get("router_aux_loss_coef")
+        loss = loss + (getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight) * aux_loss
+    return TokenScores(loss, log_probs, entropy, is_top1, mask, aux_loss)
+
+
+def _balancing_loss(config: Any, router_logits: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+    # TRL gives every family Mixtral's formula.
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    if not router_logits:
+        return like.new_zeros(())
+    experts = router_logits[0].shape[-1]
+    return load_balancing_loss_func(router_logits, experts, config.num_experts_per_tok, attention_mask)
+
+
+def _keywords(function: Any) -> list[str]:
+    # From the code, because `functools.wraps` makes `inspect.signature` describe the model's own forward.
+    code = getattr(function, "__code__", None)
+    return inspect.getargs(code).args[code.co_argcount :] if code else []

@@ -1,0 +1,58 @@
+"""Loads a plugin's C library. The ABI is plain C, so one build fits every torch and Python."""
+
+import ctypes
+import warnings
+from functools import cached_property
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+
+
+class NativeLibrary:
+    """The library `<name>.so` inside a package.
+
+    Each of its functions returns nothing or an `int` status, and takes pointers, `int64_t` and `float`, then
+    the thread count.
+    """
+
+    def __init__(self, package: str, name: str) -> None:
+        self._package = package
+        self._name = name
+        self._noticed = False
+
+    @cached_property
+    def _loaded(self) -> ctypes.CDLL | str:
+        path = files(self._package) / f"{self._name}.so"
+        if not path.is_file():
+            return "not built; install a C++ compiler and reinstall the package"
+        try:
+            # torch is loaded first, so the library binds to torch's OpenMP runtime and shares its threads.
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            return f"not loadable ({error}); reinstall the package"
+
+    @property
+    def problem(self) -> str | None:
+        """Why the library can't run, if it can't."""
+        return self._loaded if isinstance(self._loaded, str) else None
+
+    def give_notice(self) -> None:
+        if not self._noticed:
+            self._noticed = True
+            warnings.warn(
+                f"The CPU kernels of {self._package} are {self.problem}. Slower PyTorch code runs instead.",
+                stacklevel=2,
+            )
+
+    def call(self, function: str, *args: Tensor | int | float | None) -> int:
+        values = map(_to_c, (*args, torch.get_num_threads()))
+        return getattr(self._loaded, function)(*values)
+
+
+def _to_c(value: Tensor | int | float | None) -> object:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if value is None:
+        return None
+    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)

@@ -1,0 +1,161 @@
+"""Patches module instances, never classes: a second model in the process stays stock."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+from trainboost.errors import ConfigurationError
+from trainboost.report import PatchRecord
+
+_PATCH = "_trainboost_patch"
+
+
+class LeaveStock(Exception):
+    """Raised while matching, with the reason why a module keeps its own forward."""
+
+
+class Patch:
+    """One module's new forward. The constructor matches the module, and raises `LeaveStock` if it differs."""
+
+    def __init__(self, module: nn.Module, record: PatchRecord) -> None:
+        self.module: Any = module
+        self.record = record
+
+    @property
+    def stock(self) -> Callable[..., Any]:
+        return MethodType(type(self.module).forward, self.module)
+
+    __wrapped__ = stock  # so that `inspect.signature` sees the stock arguments
+
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        """Whether the module is of the kind that this patch is for, and so is either patched or reported."""
+        raise NotImplementedError
+
+    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+        """Why this one call must run stock, if it must."""
+        if kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
+            return "the call has arguments that the patch doesn't know"
+        return None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # the compiler fuses the stock code itself
+            return self.stock(*args, **kwargs)
+        if reason := self.objection(*args, **kwargs):
+            self.record.fallbacks[reason] += 1
+            return self.stock(*args, **kwargs)
+        self.record.calls += 1
+        return self.forward(*args, **kwargs)
+
+
+AnyPatch = TypeVar("AnyPatch", bound=Patch)
+
+
+def apply_patch(model: nn.Module, patch: type[Patch], record: PatchRecord, skip: nn.Module | None = None) -> None:
+    """Patch each matching module, and note the others in `record`. A second call patches only what is new."""
+    record.patched.clear()
+    record.left.clear()
+    for name, module in model.named_modules():
+        if module is skip or not patch.concerns(module):
+            continue
+        try:
+            patch_module(module, patch, record)
+        except LeaveStock as reason:
+            record.left[name] = str(reason)
+            continue
+        record.patched.append(name)
+        if hasattr(module, "kernel_layer_name"):
+            _Keeper.of(model).modules[name] = module
+
+
+def patch_module(module: nn.Module, patch: type[AnyPatch], record: PatchRecord) -> AnyPatch:
+    """Patch one module, unless that is done already. Raises `LeaveStock`."""
+    installed = installed_patch(module)
+    if not isinstance(installed, patch):
+        if not _has_stock_forward(module):
+            raise LeaveStock("something else has replaced its forward")
+        installed = patch(module, record)
+        setattr(module, _PATCH, installed)
+    installed.record = record
+    _install(module)
+    return installed
+
+
+def installed_patch(module: nn.Module) -> Patch | None:
+    return vars(module).get(_PATCH)
+
+
+class _Keeper:
+    """transformers resets the forward of every layer that has a hub kernel on each `train()` and `eval()`.
+
+    This puts the patches back before the backbone runs.
+    """
+
+    def __init__(self) -> None:
+        self.modules: dict[str, nn.Module] = {}
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "_Keeper":
+        backbone: Any = getattr(model, "base_model", model)
+        keeper = next((hook for hook in backbone._forward_pre_hooks.values() if isinstance(hook, cls)), None)
+        if keeper is None:
+            backbone.register_forward_pre_hook(keeper := cls())
+        return keeper
+
+    def __call__(self, backbone: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            for module in self.modules.values():
+                _install(module)
+
+
+def _install(module: nn.Module) -> None:
+    if _has_stock_forward(module):
+        setattr(module, forward_slot(module), vars(module)[_PATCH])
+
+
+def _has_stock_forward(module: nn.Module) -> bool:
+    function = getattr(getattr(module, forward_slot(module)), "__func__", None)
+    return function is type(module).forward or (function is not None and "_kernel_repo" in vars(module))
+
+
+def is_plain_tensor(value: object) -> bool:
+    """False for sharded and quantised tensor subclasses, whose memory is not their values."""
+    return type(value) in (Tensor, nn.Parameter, FakeTensor)
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether reading this module's weights does all that calling it would."""
+    return (
+        type(module) is nn.Linear
+        and not has_hooks(module)
+        and isinstance(vars(module).get("forward"), Patch | None)
+        and is_plain_tensor(module.weight)
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def refuse_data_parallel(model: Any, train_args: Any) -> None:
+    """`nn.DataParallel` replicas would all run the patches that are bound to the first GPU's modules."""
+    split_across_devices = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+    if getattr(train_args, "n_gpu", 0) > 1 and not split_across_devices:
+        raise ConfigurationError(
+            "Several GPUs are visible to one process, so the trainer would use nn.DataParallel, which patched models "
+            "don't support. Launch with torchrun, or pick one GPU with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Where a new forward goes. accelerate's device hooks keep the real one aside, and load its weights first."""
+    return "_old_forward" if hasattr(module, "_hf_hook") and "_old_forward" in vars(module) else "forward"

@@ -1,0 +1,40 @@
+"""Runs a function's own code with one of its global names bound to something else."""
+
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+
+class _Overlay(dict[str, Any]):
+    """A live view of a module's globals, with some names covered."""
+
+    def __init__(self, module_globals: dict[str, Any], covered: dict[str, Any]) -> None:
+        super().__init__(covered, __name__=module_globals["__name__"], __builtins__=module_globals["__builtins__"])
+        self._module_globals = module_globals
+
+    def __missing__(self, name: str) -> Any:
+        return self._module_globals[name]
+
+
+def global_used_by(function: Callable[..., Any], name: str) -> Any:
+    """The global of that name, if the function under the decorators reads it."""
+    inner = inspect.unwrap(function)
+    return inner.__globals__.get(name) if isinstance(inner, FunctionType) and name in inner.__code__.co_names else None
+
+
+def rebind(function: Any, name: str, value: Any) -> FunctionType:
+    """A twin of `function`, decorators included, in which the global `name` is `value`."""
+    wrapped = getattr(function, "__wrapped__", None)
+    namespace, closure = function.__globals__, function.__closure__
+    if wrapped is None:
+        namespace = _Overlay(namespace, {name: value})
+    elif any(cell.cell_contents is wrapped for cell in closure or ()):
+        inner = CellType(rebind(wrapped, name, value))
+        closure = tuple(inner if cell.cell_contents is wrapped else cell for cell in closure)
+    else:
+        raise TypeError(f"a decorator of {function.__qualname__} hides the function that it wraps")
+    # Its own code object, because torch.compile keeps its work with the code and expects the same globals again.
+    twin = FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

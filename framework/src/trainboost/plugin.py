@@ -1,0 +1,106 @@
+"""The plugin's side: the base class and the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from trainboost.options import Options
+    from trainboost.report import PatchRecord
+
+
+class Stage(IntEnum):
+    """Plugins augment the model in this order, whatever their order in the file."""
+
+    ADAPTERS = 1
+    KERNELS = 2
+    PLACEMENT = 3
+
+
+@dataclass
+class PluginRegistration:
+    plugin: type[AccelerationPlugin]
+    configuration_paths: list[str]
+
+
+PLUGIN_REGISTRATIONS: list[PluginRegistration] = []
+
+
+class AccelerationPlugin:
+    """Every member is optional, and a subclass needn't call this constructor."""
+
+    stage: ClassVar[Stage] = Stage.KERNELS
+    options_class: ClassVar[type[Options] | None] = None
+    restricted_model_archs: Collection[str] | None = None
+    """Class names of the only models that the plugin serves."""
+    required_packages: Collection[str] | None = None
+    """Import names, checked before the plugin is built."""
+    requires_custom_loading: bool = False
+    """Whether `model_loader` owns the load. At most one active plugin may."""
+    requires_adapters: bool = False
+    """Whether it freezes the weights, so that a host can refuse full fine-tuning before they load."""
+    requires_augmentation: bool = False
+    requires_agumentation: bool = False
+    """The specification's spelling. Override either."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        spellings = {"requires_augmentation", "requires_agumentation"}
+        if len(overridden := spellings & vars(cls).keys()) == 1:
+            setattr(cls, (spellings - overridden).pop(), vars(cls)[overridden.pop()])
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        self.configurations = configurations
+
+    @staticmethod
+    def register_plugin(plugin: type[AccelerationPlugin], configuration_paths: Sequence[str]) -> None:
+        """Activate `plugin` whenever one of these dotted paths exists under `plugins:`."""
+        if isinstance(configuration_paths, str) or not configuration_paths:
+            raise ValueError(f"{plugin.__name__} needs a list of configuration paths, such as ['training.mine'].")
+        PLUGIN_REGISTRATIONS[:] = [entry for entry in PLUGIN_REGISTRATIONS if entry.plugin is not plugin]
+        PLUGIN_REGISTRATIONS.append(PluginRegistration(plugin, list(configuration_paths)))
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        """Whether a host with no YAML should run this plugin on a model with this config."""
+        return False
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        """Each back end that the plugin has, and whether it can run on this machine."""
+        return {}
+
+    def model_loader(self, model_path: str, **kwargs: Any) -> Any:
+        """Own the load. Takes what `from_pretrained` takes."""
+        raise NotImplementedError(f"{type(self).__name__} sets requires_custom_loading but has no model_loader.")
+
+    def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
+        """Join a load that another plugin, or transformers, owns: return the arguments to load with."""
+        return kwargs
+
+    def place(self, model: Any) -> Any:
+        """Join a load: put the loaded model where it will run."""
+        return model
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        """Raise a `TrainboostError` if augmentation can't work. Runs before any plugin changes the model."""
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Change the model. A plugin that installs adapters returns `None` in place of the PEFT config."""
+        return model, modifiable_args
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        """Callbacks for the trainer. Forgetting them may cost speed or raise, but must not change the result."""
+        return []
+
+    def prepare(self, trainer: Any) -> None:
+        """Give this trainer instance what callbacks come too late for."""
+
+    def report(self) -> list[PatchRecord]:
+        """What was patched, what was left and why, and how often each patch ran."""
+        return []

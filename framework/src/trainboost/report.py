@@ -1,0 +1,80 @@
+"""What the plugins did: the proof that a fast path ran, or the reason why it didn't."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass
+class PatchRecord:
+    """One kind of patch, over the whole model."""
+
+    name: str
+    patched: list[str] = field(default_factory=list)
+    """Names of the patched modules."""
+    left: dict[str, str] = field(default_factory=dict)
+    """Modules that were left stock, each with the reason."""
+    calls: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    """Calls that a patched module handed to its stock forward, by reason."""
+    backend: str = ""
+
+    @property
+    def active(self) -> bool:
+        return self.calls > 0
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # PEFT trains a copy of each `modules_to_save` module, whose calls count too
+
+    def __str__(self) -> str:
+        modules = _count(len(self.patched), "module")
+        if self.active:
+            state = f"{modules}, ran {_count(self.calls, 'time')}" + (f" ({self.backend})" if self.backend else "")
+        else:
+            state = f"{modules}, never ran" if self.patched else "matched nothing"
+        lines = [f"{self.name}: {state}"]
+        for reason, count in Counter(self.left.values()).items():
+            example = next(name for name in self.left if self.left[name] == reason) or "the model"
+            lines.append(f"  left stock: {example}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
+        lines += [f"  {_count(count, 'call')} ran stock: {reason}" for reason, count in self.fallbacks.items()]
+        return "\n".join(lines)
+
+
+@dataclass
+class PluginReport:
+    package: str
+    version: str
+    patches: dict[str, PatchRecord]
+
+    @property
+    def backend(self) -> str:
+        """The back ends that ran."""
+        used = {name for record in self.patches.values() if record.active for name in record.backend.split(", ")}
+        return ", ".join(sorted(used - {""}))
+
+
+class Report(dict[str, PluginReport]):
+    """A report for each active plugin, by class name. Print it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same facts, ready for JSON."""
+        return {
+            name: {
+                "package": plugin.package,
+                "version": plugin.version,
+                "backend": plugin.backend,
+                "patches": {key: {**vars(record), "active": record.active} for key, record in plugin.patches.items()},
+            }
+            for name, plugin in self.items()
+        }
+
+    def __str__(self) -> str:
+        lines = []
+        for name, plugin in self.items():
+            lines.append(f"{name} ({plugin.package} {plugin.version})")
+            lines += [f"  {line}" for record in plugin.patches.values() for line in str(record).splitlines()]
+        return "\n".join(lines) or "No plugin is active."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Test aids that every plugin shares. None needs pytest, a GPU or the network."""

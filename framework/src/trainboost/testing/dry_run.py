@@ -1,0 +1,139 @@
+"""Runs full-size training code on fake tensors, to find its peak memory and its Triton launches.
+
+New floating-point tensors are fake. Integer ones (tokens, labels, masks, positions) stay real, so code that looks at
+them takes the path that it would in earnest. Our ops are opened up, so their scratch memory counts. The figure is
+tensor memory: it leaves out the allocator's slack, the CUDA context, and workspace inside PyTorch's own kernels.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.jit import JITFunction
+
+from trainboost.kit import backends
+from trainboost.kit.ops import IMPLEMENTATIONS
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """All that Triton specialises on in a tensor argument."""
+
+    dtype: torch.dtype
+    misalignment: int
+    storage_bytes: int
+
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+    def ptr_range(self) -> int:
+        return self.storage_bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+
+class MemoryTracker(TorchDispatchMode):
+    """Counts the bytes of every tensor that is made while it is active, for as long as that tensor lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def reset_peak(self) -> None:
+        self.peak_bytes = self.live_bytes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:
+            if func._schema.name in IMPLEMENTATIONS:
+                return IMPLEMENTATIONS[func._schema.name](*args)
+            # Inside an op, composite functions arrive whole, and would hide their temporaries.
+            if func.namespace == "aten" and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return parts
+        result = self._run(func, args, kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.device.type != "meta":
+                self._count(tensor.untyped_storage())
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._storages:
+            self._storages.add(storage)
+            self.live_bytes += storage.nbytes()
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+            weakref.finalize(storage, self._release, storage.nbytes())
+
+    def _release(self, size: int) -> None:
+        self.live_bytes -= size
+
+
+class DryRun(MemoryTracker):
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: list[Launch] = []
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+            return True if args[0].dtype == torch.bool else 1  # a question about values that don't exist
+        is_factory = not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs)))
+        if is_factory and func.namespace == "aten":
+            sample = func(*args, **{**kwargs, "device": "meta"})
+            if sample.is_floating_point():
+                with self._fake_mode:
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def adopt(self, model: nn.Module) -> None:
+        """Give a model that was built on the meta device fake weights, which count as memory."""
+        twins: dict[Tensor, Any] = {}  # tied weights stay tied
+        for module in model.modules():
+            for members in (module._parameters, module._buffers):
+                for name, tensor in members.items():
+                    if tensor is None:
+                        continue
+                    if tensor not in twins:
+                        twin = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+                        is_parameter = isinstance(tensor, nn.Parameter)
+                        twins[tensor] = nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
+                    members[name] = twins[tensor]
+
+    def record(self, kernel: Any, *args: Any, **kwargs: Any) -> None:
+        def pointer(tensor: Tensor) -> Pointer:
+            offset = int(tensor.storage_offset()) * tensor.element_size()
+            return Pointer(tensor.dtype, offset % 16, tensor.untyped_storage().nbytes())
+
+        args, kwargs = tree_map_only(Tensor, pointer, (args, kwargs))
+        options = tuple((name, value) for name, value in kwargs.items() if name not in ("grid", "warmup"))
+        self.launches.append(Launch(kernel, args, options))
+
+
+@contextmanager
+def dry_run() -> Iterator[DryRun]:
+    """Adopt a model and run it inside this context. The CPU plays a GPU whose Triton launches are only noted."""
+    run = DryRun()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(backends, "runs_triton", lambda device: True))
+        stack.enter_context(mock.patch.object(backends, "check_first_use", lambda *args: None))
+        stack.enter_context(mock.patch.object(JITFunction, "run", lambda *args, **kwargs: run.record(*args, **kwargs)))
+        stack.enter_context(backends.forgetting_choices())
+        stack.enter_context(run)
+        yield run

@@ -1,0 +1,125 @@
+"""What "equals stock" means, and the runs that measure it."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from trainboost import AccelerationFramework, Report
+
+TOLERANCE = 1e-4
+
+
+def relative_errors(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> dict[str, float]:
+    """For each tensor, `|ours - stock| / (|stock| + 0.01 * the largest norm)`. Missing or NaN counts as infinite."""
+    floor = 0.01 * max((tensor.double().norm().item() for tensor in stock.values()), default=0)
+    errors = dict.fromkeys(ours.keys() | stock.keys(), float("inf"))
+    for name in ours.keys() & stock.keys():
+        if ours[name].shape == stock[name].shape and floor > 0:  # all-zero results would agree about nothing
+            error = (ours[name].double() - stock[name].double()).norm() / (stock[name].double().norm() + floor)
+            errors[name] = error.nan_to_num(nan=float("inf"), posinf=float("inf")).item()
+    return errors
+
+
+def assert_parity(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> None:
+    name, error = max(relative_errors(ours, stock).items(), key=lambda item: item[1])
+    if error > TOLERANCE:
+        raise AssertionError(f"{name} differs from stock by {error:.2e}")
+
+
+def gradients(model: Any, batch: Mapping[str, Any], *, autocast: torch.dtype | None = None) -> dict[str, Tensor]:
+    """Every gradient of the model's own loss on one batch."""
+    torch.manual_seed(0)
+    model.zero_grad()
+    with torch.autocast(model.device.type, dtype=autocast, enabled=autocast is not None):
+        loss = model(**batch).loss
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+@dataclass
+class TrainedRun:
+    updates: dict[str, Tensor]
+    logs: list[dict[str, float]]
+    report: Report
+    trainer: Any
+
+
+def train_two_steps(
+    model: Any,
+    examples: Sequence[Mapping[str, list[int]]],
+    config: Mapping[str, Any] | None = None,
+    peft_config: Any = None,
+    **arguments: Any,
+) -> TrainedRun:
+    """Two SGD steps with accumulation under an unmodified SFTTrainer: stock, or with the plugins in `config`.
+
+    Not AdamW, which magnifies rounding so much that stock misses the bound against itself.
+    `model` may be a folder, which the plugins then load.
+    """
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    from trainboost.testing.models import tiny_tokenizer
+
+    framework = None if config is None else AccelerationFramework(config)
+    if isinstance(model, Path):
+        model = _load(model, framework)
+    with tempfile.TemporaryDirectory() as folder:
+        args = SFTConfig(**{"output_dir": folder, **_TWO_STEPS, **arguments})
+        if framework:
+            model, (peft_config,) = framework.augmentation(model, args, modifiable_args=(peft_config,))
+        data = Dataset.from_list(list(examples))
+        trainer = SFTTrainer(
+            model,
+            args,
+            train_dataset=data,
+            eval_dataset=data,
+            processing_class=tiny_tokenizer(),
+            peft_config=peft_config,
+        )
+        if framework:
+            framework.prepare(trainer)
+        trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+        start = {name: p.detach().clone() for name, p in trainable.items()}
+        trainer.train()
+    updates = {name: p.detach() - start[name] for name, p in trainable.items()}
+    return TrainedRun(updates, trainer.state.log_history, framework.report() if framework else Report(), trainer)
+
+
+def dense_twin(folder: Path, config: Any) -> Any:
+    """A stock model with the weights that these plugins load, dequantised."""
+    model = _load(folder, AccelerationFramework(config))
+    return model.dequantize(torch.float32) if getattr(model, "is_quantized", False) else model
+
+
+def _load(folder: Path, framework: AccelerationFramework | None) -> Any:
+    load = (
+        framework.model_loader
+        if framework and framework.requires_custom_loading
+        else AutoModelForCausalLM.from_pretrained
+    )
+    return load(str(folder), dtype=torch.float32)
+
+
+_TWO_STEPS = {
+    "max_steps": 2,
+    "per_device_train_batch_size": 3,
+    "gradient_accumulation_steps": 2,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "activation_checkpointing": False,
+    "bf16": False,
+    "use_cpu": True,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
