@@ -1,0 +1,116 @@
+// See ops/scores.py for the definitions and the gradient.
+#include "vector_math.h"
+
+namespace {
+
+constexpr int64_t kBlock = 1024;  // summed in float32; the blocks' sums add up in float64
+
+// A `softcap` of zero means none.
+struct Transform {
+  float scale, softcap;
+};
+
+struct Scores {
+  float log_prob, entropy, log_total, miss;
+  bool is_top1;
+};
+
+}  // namespace
+
+INLINE void transform_block(float* out, const float* logits, int64_t count, Transform transform) {
+  if (transform.softcap == 0) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) out[i] = logits[i] * transform.scale;
+    return;
+  }
+  const float inner = transform.scale / transform.softcap;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) out[i] = transform.softcap * tanh_of(logits[i] * inner);
+}
+
+INLINE float largest(const float* values, int64_t count) {
+  float found = -INFINITY;
+#pragma omp simd reduction(max : found)
+  for (int64_t i = 0; i < count; ++i) found = values[i] > found ? values[i] : found;
+  return found;
+}
+
+VECTORISED Scores score_row(const float* logits, int64_t label, int64_t vocab, Transform transform) {
+  float z[kBlock];
+  const int64_t label_block = label / kBlock * kBlock;
+  transform_block(z, logits + label_block, std::min(kBlock, vocab - label_block), transform);
+  const float target = z[label - label_block];
+  float peak = std::max(target, -1e30f);
+  double rest = 0, moment = 0;  // sums of e^(z - peak) and e^(z - peak) (z - peak), without the label's own term
+  bool is_top1 = true;
+  for (int64_t start = 0; start < vocab; start += kBlock) {
+    const int64_t count = std::min(kBlock, vocab - start);
+    transform_block(z, logits + start, count, transform);
+    if (start == label_block) z[label - start] = -INFINITY;
+    const int64_t split = std::clamp<int64_t>(label - start, 0, count);
+    const float before = largest(z, split), after = largest(z + split, count - split);
+    is_top1 &= before < target && after <= target;  // as argmax does, give a tie to the earlier token
+    if (const float higher = std::max(before, after); higher > peak) {
+      const double shift = double(peak) - higher, shrink = std::exp(shift);
+      moment = (moment + rest * shift) * shrink;
+      rest *= shrink;
+      peak = higher;
+    }
+    float block_rest = 0, block_moment = 0;
+#pragma omp simd reduction(+ : block_rest, block_moment)
+    for (int64_t i = 0; i < count; ++i) {
+      const float gap = z[i] - peak, mass = exp_of(gap);
+      block_rest += mass;
+      block_moment += mass * (gap < -1e30f ? 0.0f : gap);
+    }
+    rest += block_rest;
+    moment += block_moment;
+  }
+  const double gap = double(target) - peak, own = std::exp(gap), total = rest + own, log_sum = std::log(total);
+  const double entropy = log_sum - (moment + (own > 0 ? own * gap : 0)) / total;
+  return {float(gap - log_sum), float(entropy), float(peak + log_sum), float(rest / total), is_top1};
+}
+
+VECTORISED void gradient_row(float* out, const float* logits, int64_t label, float log_total, float miss, float weight,
+                             int64_t vocab, Transform transform) {
+  const float inverse_cap = transform.softcap == 0 ? 0 : 1 / transform.softcap;
+  weight *= transform.scale;
+  float z[kBlock];
+  for (int64_t start = 0; start < vocab; start += kBlock) {
+    const int64_t count = std::min(kBlock, vocab - start);
+    transform_block(z, logits + start, count, transform);
+    const int own = label >= start && label < start + count ? label - start : -1;
+#pragma omp simd
+    for (int i = 0; i < int(count); ++i) {
+      const float squashed = inverse_cap == 0 ? 0.0f : z[i] * inverse_cap;
+      const float probability = exp_of(z[i] - log_total);
+      out[start + i] = weight * (i == own ? miss : -probability) * (1.0f - squashed * squashed);
+    }
+  }
+}
+
+EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_total, float* miss, const float* logits,
+                  int64_t stride, const int64_t* labels, int64_t rows, int64_t vocab, float scale, float softcap,
+                  int64_t threads) {
+  for_each_row(rows, vocab, threads, [=](int64_t row) {
+    const Scores found = labels[row] < 0 ? Scores{} : score_row(logits + row * stride, labels[row], vocab, {scale, softcap});
+    log_probs[row] = found.log_prob;
+    entropy[row] = found.entropy;
+    is_top1[row] = found.is_top1;
+    log_total[row] = found.log_total;
+    miss[row] = found.miss;
+  });
+}
+
+// `out` may be `logits` itself.
+EXPORT void score_gradient(float* out, const float* logits, int64_t stride, const int64_t* labels,
+                           const float* log_total, const float* miss, const float* weights, int64_t rows, int64_t vocab,
+                           float scale, float softcap, int64_t threads) {
+  for_each_row(rows, vocab, threads, [=](int64_t row) {
+    if (labels[row] < 0)
+      std::fill_n(out + row * vocab, vocab, 0.0f);
+    else
+      gradient_row(out + row * vocab, logits + row * stride, labels[row], log_total[row], miss[row], weights[row], vocab,
+                   {scale, softcap});
+  });
+}

@@ -1,0 +1,168 @@
+"""Each op beside the eager code that it replaces, for the tests and for scripts/gpu-check."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import trainboost_fused_ops as fused
+from trainboost.testing.cases import Case, Maker
+from trainboost.testing.models import Patching
+from trainboost_fused_ops.patches import Patcher
+
+_TOKENS, _HIDDEN, _INNER, _VOCAB = 4096, 4096, 14336, 128256  # Llama-3-8B
+
+
+def _liger(name: str) -> Any:
+    return getattr(import_module("liger_kernel.transformers.functional"), name)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _eager_norm(x: Tensor, weight: Tensor, offset: float) -> Tensor:
+    normed = _wide(x) * torch.rsqrt(_wide(x).pow(2).mean(-1, keepdim=True) + 1e-6)
+    return (normed * (offset + _wide(weight))).to(x.dtype) if offset else weight * normed.to(x.dtype)
+
+
+def _norm_case(name: str, offset: float, trainable: bool, model_shape: tuple[int, int]) -> Case:
+    return Case(
+        name,
+        partial(fused.rms_norm, offset=offset),
+        partial(_eager_norm, offset=offset),
+        lambda make, rows, width: (make(rows, width), make(width, grad=trainable)),
+        awkward_shapes=[(1, 7), (37, 130), (5, 2051)],
+        model_shape=model_shape,
+        peer=lambda x, weight: _liger("liger_rms_norm")(x, weight, 1e-6, offset, in_place=False),
+    )
+
+
+def _eager_rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def rotate(x: Tensor) -> Tensor:
+        turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        first, second = turned.chunk(2, -1)
+        turned = turned * cos[:, None] + torch.cat((-second, first), -1) * sin[:, None]
+        return torch.cat((turned, rest), -1) if rest.numel() else turned
+
+    return rotate(query), rotate(key)
+
+
+def _rope_inputs(make: Maker, batch: int, tokens: int, heads: int, width: int, rotated: int) -> tuple[Tensor, ...]:
+    query, key = (make(batch, tokens, count, width).transpose(1, 2) for count in (heads, max(1, heads // 4)))
+    return query, key, make(batch, tokens, rotated, grad=False), make(batch, tokens, rotated, grad=False)
+
+
+def _gated_case(name: str, op: Callable[..., Tensor], activation: Callable[[Tensor], Tensor]) -> Case:
+    return Case(
+        name,
+        op,
+        lambda gate, up: activation(gate) * up,
+        lambda make, rows, width: (make(rows, width, scale=3), make(rows, width)),
+        awkward_shapes=[(1, 7), (9, 130), (3, 2051)],
+        model_shape=(_TOKENS, _INNER),
+        peer=lambda gate, up: _liger(f"liger_{name}")(gate, up),
+    )
+
+
+def _eager_losses(logits: Tensor, labels: Tensor, logit_scale: float = 1, softcap: float | None = None) -> Tensor:
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits * logit_scale / softcap)
+    return functional.cross_entropy(_wide(logits), labels, reduction="none")
+
+
+def _loss_case(name: str, **transform: Any) -> Case:
+    return Case(
+        name,
+        partial(fused.cross_entropy, reduction="none", **transform),
+        partial(_eager_losses, **transform),
+        lambda make, rows, vocab: (make(rows, vocab, scale=4), make.labels(rows, vocab)),
+        awkward_shapes=[(1, 7), (13, 131), (5, 8203)],
+        model_shape=(_TOKENS, _VOCAB),
+        peer=None if transform else lambda *args: _liger("liger_cross_entropy")(*args, reduction="none"),
+    )
+
+
+def _head_case(name: str, trainable: bool) -> Case:
+    def inputs(make: Maker, rows: int, width: int, vocab: int) -> tuple[Tensor, ...]:
+        return make(rows, width), make(vocab, width, scale=3 * width**-0.5, grad=trainable), make.labels(rows, vocab)
+
+    return Case(
+        name,
+        lambda *args: -fused.linear_log_probs(*args).log_probs.sum(),
+        lambda hidden, weight, labels: _eager_losses(functional.linear(hidden, weight), labels).sum(),
+        inputs,
+        awkward_shapes=[(13, 9, 131), (11, 33, 4111)],
+        model_shape=(_TOKENS, _HIDDEN, _VOCAB),
+        peer=lambda *args: _liger("liger_fused_linear_cross_entropy")(*args, reduction="sum"),
+    )
+
+
+def _eager_lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, dropout: float) -> Tensor:
+    dropped = x.to(lora_a.dtype)
+    if dropout:
+        # From a mask that doesn't depend on the dtype, so that float64 sees the same one.
+        dropped = dropped * functional.dropout(torch.ones_like(x, dtype=torch.float32), dropout).to(dropped.dtype)
+    return (functional.linear(x, weight) + functional.linear(functional.linear(dropped, lora_a), lora_b) * 2).to(
+        x.dtype
+    )
+
+
+def _lora_case(name: str, dense: bool, dropout: float, adapter_dtype: torch.dtype | None = None) -> Case:
+    def op(x: Tensor, weight: Tensor, *adapter: Tensor) -> Tensor:
+        if dense:
+            return fused.lora_linear(x, weight, None, adapter[0], adapter[1], 2, dropout=dropout)
+        return fused.add_lora(functional.linear(x, weight), x, adapter[0], adapter[1], 2, dropout=dropout)
+
+    def inputs(make: Maker, rows: int, width: int, out: int, rank: int) -> tuple[Tensor, ...]:
+        lora_a = make(rank, width, scale=width**-0.5, dtype=adapter_dtype)
+        lora_b = make(out, rank, scale=rank**-0.5, dtype=adapter_dtype)
+        return make(rows, width), make(out, width, scale=width**-0.5, grad=False), lora_a, lora_b
+
+    return Case(
+        name,
+        op,
+        partial(_eager_lora, dropout=dropout),
+        inputs,
+        awkward_shapes=[(3, 7, 5, 1), (70, 131, 67, 9), (517, 9, 11, 70), (50, 100, 9, 33)],
+        model_shape=(_TOKENS, _HIDDEN, _INNER, 16),
+    )
+
+
+CASES = [
+    _norm_case("rms_norm", offset=0, trainable=False, model_shape=(_TOKENS, _HIDDEN)),
+    _norm_case("rms_norm_trainable", offset=1, trainable=True, model_shape=(_TOKENS, _HIDDEN)),
+    _norm_case("rms_norm_per_head", offset=0, trainable=True, model_shape=(_TOKENS * 32, 128)),
+    Case(
+        "rope",
+        lambda query, key, cos, sin: (fused.rope(query, cos, sin), fused.rope(key, cos, sin)),
+        _eager_rope,
+        _rope_inputs,
+        awkward_shapes=[(1, 1, 1, 2, 2), (2, 5, 9, 26, 26), (2, 3, 37, 96, 72)],
+        model_shape=(1, _TOKENS, 32, 128, 128),
+        peer=lambda *args: _liger("liger_rope")(*args),
+    ),
+    _gated_case("swiglu", fused.swiglu, functional.silu),
+    _gated_case("geglu", fused.geglu, partial(functional.gelu, approximate="tanh")),
+    _loss_case("cross_entropy"),
+    _loss_case("cross_entropy_capped", logit_scale=0.75, softcap=5.0),
+    _head_case("frozen_head", trainable=False),
+    _head_case("trainable_head", trainable=True),
+    _lora_case("lora_linear", dense=True, dropout=0),
+    _lora_case("add_lora", dense=False, dropout=0),
+    _lora_case("lora_float32_adapter", dense=True, dropout=0, adapter_dtype=torch.float32),
+    _lora_case("add_lora_dropout", dense=False, dropout=0.5, adapter_dtype=torch.float32),
+]
+
+
+def _patch(model: Any) -> Callable[[], list[Any]]:
+    patcher = Patcher()
+    patcher.apply(model)
+    return patcher.records
+
+
+PATCHING: Patching = _patch

@@ -1,0 +1,90 @@
+"""RMSNorm. A program holds whole rows: one wide row, or several narrow ones such as Qwen3's per-head norms."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_MOST_PARTIAL_SUMS = 512  # enough programs to fill any GPU, and few enough that adding their sums is free
+
+
+@triton.jit
+def _forward_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: int,
+    weight: tl.tensor,
+    rows: int,
+    width: int,
+    eps: float,
+    offset: float,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    inside = (row < rows) & (column < width)
+    values = tl.load(x + row * x_stride + column, inside, other=0).to(tl.float32)
+    gain = offset + tl.load(weight + column, column < width, other=0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+    tl.store(out + row * width + column, values * inverse_rms * gain, inside)
+
+
+@triton.jit
+def _backward_kernel(
+    grad_x: tl.tensor,
+    partial_sums: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: int,
+    x: tl.tensor,
+    x_stride: int,
+    weight: tl.tensor,
+    rows: int,
+    width: int,
+    eps: float,
+    offset: float,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    column = tl.arange(0, WIDTH)[None, :]
+    gain = offset + tl.load(weight + column, column < width, other=0).to(tl.float32)
+    grad_weight = tl.zeros((ROWS, WIDTH), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside = (row < rows) & (column < width)
+        values = tl.load(x + row * x_stride + column, inside, other=0).to(tl.float32)
+        upstream = tl.load(grad + row * grad_stride + column, inside, other=0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+        normed = tl.where(inside, values * inverse_rms, 0)
+        scaled = upstream * gain
+        along = tl.sum(scaled * normed, 1, keep_dims=True) / width
+        tl.store(grad_x + row * width + column, inverse_rms * (scaled - normed * along), inside)
+        grad_weight += upstream * normed
+    if partial_sums is not None:
+        sums = tl.sum(grad_weight, 0, keep_dims=True)
+        tl.store(partial_sums + tl.program_id(0) * width + column, sums, column < width)
+
+
+def _tiling(width: int) -> dict[str, int]:
+    padded = triton.next_power_of_2(width)
+    return {"ROWS": max(1, 2048 // padded), "WIDTH": padded, "num_warps": min(16, max(4, padded // 512))}
+
+
+def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    out, tiling = x.new_empty(x.shape, dtype=dtype), _tiling(x.shape[1])
+    grid = (triton.cdiv(len(x), tiling["ROWS"]),)
+    _forward_kernel[grid](out, x, x.stride(0), weight, *x.shape, eps, offset, **tiling)
+    return out
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
+) -> tuple[Tensor, Tensor]:
+    grad_x, tiling = x.new_empty(x.shape), _tiling(x.shape[1])
+    programs, sums = triton.cdiv(len(x), tiling["ROWS"]), None
+    if need_weight:
+        programs = min(programs, _MOST_PARTIAL_SUMS)
+        sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
+    inputs = grad, grad.stride(0), x, x.stride(0), weight
+    _backward_kernel[(programs,)](grad_x, sums, *inputs, *x.shape, eps, offset, **tiling)
+    return grad_x, x.new_empty(0, dtype=torch.float32) if sums is None else sums.sum(0)

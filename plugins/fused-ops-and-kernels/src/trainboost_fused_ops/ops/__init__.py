@@ -1,0 +1,1 @@
+"""Each op: its public function, PyTorch reference, shape function and gradient."""

@@ -1,0 +1,100 @@
+"""SwiGLU and GeGLU. SiLU and the tanh form of GELU are one function with different constants:
+
+s = sigmoid(g (linear + cubic g^2))       y = g s u
+
+dg = dy u (s + g s (1 - s) (linear + 3 cubic g^2))       du = dy g s
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.backends import Kernel
+from trainboost.kit.ops import as_rows, custom_op, from_rows, require_floats, widen
+from trainboost_fused_ops import native
+from trainboost_fused_ops.ops import recompute
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return _apply(gate, up, 1.0, 0.0)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`gelu(gate, approximate="tanh") * up`."""
+    return _apply(gate, up, _GELU_SLOPE, _GELU_SLOPE * 0.044715)
+
+
+def _apply(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+    require_floats(gate=gate, up=up)
+    if gate.shape != up.shape or gate.device != up.device:
+        raise ValueError(f"gate and up must have one shape and device, not {tuple(gate.shape)} and {tuple(up.shape)}.")
+    dtype = torch.promote_types(gate.dtype, up.dtype)
+    gate, up = gate.to(dtype), up.to(dtype)
+    out = _gated(gate, up, linear, cubic)
+    if recompute.wanted():
+        recompute.offer(out, lambda gate, up: _gated(gate, up, linear, cubic), gate, up)
+    return out
+
+
+def _forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+    g = widen(gate)
+    return (g * torch.sigmoid(g * (linear + cubic * g * g)) * up).to(gate.dtype)
+
+
+def _backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
+    g = widen(gate)
+    s = torch.sigmoid(g * (linear + cubic * g * g))
+    slope = s + g * s * (1 - s) * (linear + 3 * cubic * g * g)
+    return (slope * up * grad).to(gate.dtype), (g * s * grad).to(gate.dtype)
+
+
+FORWARD = Kernel(
+    _forward,
+    rows={0: 0, 1: 0},
+    triton="trainboost_fused_ops.kernels.gated:forward",
+    native=(native.LIBRARY, native.gated_forward),
+)
+BACKWARD = Kernel(
+    _backward,
+    rows={0: 0, 1: 0, 2: 0},
+    triton="trainboost_fused_ops.kernels.gated:backward",
+    native=(native.LIBRARY, native.gated_backward),
+)
+
+
+@custom_op
+def _gated(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+    return from_rows(FORWARD(as_rows(gate), as_rows(up), linear, cubic), gate)
+
+
+@_gated.register_fake
+def _(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+    return gate.new_empty(gate.shape)
+
+
+@custom_op
+def _gated_backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
+    grad_gate, grad_up = BACKWARD(as_rows(grad), as_rows(gate), as_rows(up), linear, cubic)
+    return from_rows(grad_gate, gate), from_rows(grad_up, gate)
+
+
+@_gated_backward.register_fake
+def _(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
+    return gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.constants = inputs[2:]
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gated_backward(grad, *ctx.saved_tensors, *ctx.constants), None, None
+
+
+_gated.register_autograd(_gradient, setup_context=_setup)

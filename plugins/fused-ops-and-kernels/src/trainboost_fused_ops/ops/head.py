@@ -1,0 +1,228 @@
+"""The LM head and its scores in one sweep over the labelled rows, a chunk of logits at a time.
+
+With G = d log_prob / d logits for a chunk (see scores.py), and u the gradient that arrives for each row:
+
+    d hidden = u (G W)        d W = (u G)^T hidden        d bias = sum over rows of u G
+
+G W doesn't depend on u, so the forward sweep takes it while the chunk is at hand, and backward only scales it: a
+frozen head costs two matrix products. For a trainable head the sweep also takes G^T hidden, which serves whenever u
+is the same on every row, as it is for a mean loss. Otherwise backward sweeps again.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats, widen
+from trainboost_fused_ops.ops import scores
+
+CHUNK_BYTES = 256 << 20
+# No loss scale has arrived yet in forward, and small probabilities would vanish in float16.
+_FLOAT16_BOOST = 256.0
+
+
+class LabelScores(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> LabelScores:
+    """Score `labels [...]` under `linear(hidden [..., width], weight, bias)`, without holding all the logits.
+
+    Gives each label's log-probability, the entropy, and whether the label is the likeliest token; all zero where
+    the label is `ignore_index`. The first two are float32 and differentiable.
+    """
+    require_floats(hidden=hidden, weight=weight)
+    if labels.shape != hidden.shape[:-1] or labels.device != hidden.device:
+        raise ValueError(f"labels must have shape {tuple(hidden.shape[:-1])} and lie on {hidden.device}.")
+    dtype, tracking = product_dtype(weight), torch.is_grad_enabled()
+    trainable = weight.requires_grad or (bias is not None and bias.requires_grad)
+    # Without the loss scale, a float16 sum over many rows could overflow.
+    takes = tracking and hidden.requires_grad, tracking and trainable and dtype != torch.float16
+    transform = scores.checked_transform(logit_scale, softcap)
+    results = _linear_log_probs(hidden, weight, bias, labels, ignore_index, *transform, dtype, *takes)
+    return LabelScores(*(result.view(labels.shape) for result in results[:3]))
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int,
+    scale: float,
+    softcap: float | None,
+    dtype: torch.dtype,
+    take_hidden: bool,
+    take_weight: bool,
+    upstream: tuple[Tensor, Tensor | None] | None = None,
+) -> tuple[Tensor, ...]:
+    """The three scores, then the gradients for hidden, weight and bias under `upstream` (by default, ones)."""
+    results = _allocate(hidden, weight, bias, dtype, take_hidden, take_weight)
+    *totals, grad_hidden, grad_weight, grad_bias = results
+    labels = scores.checked_labels(labels, len(weight), ignore_index)
+    hidden, weight = as_rows(hidden), weight.to(dtype)
+    boost = _FLOAT16_BOOST if dtype == torch.float16 and upstream is None else 1.0
+    # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
+    budget = max(CHUNK_BYTES, weight.nbytes if take_weight else 0)
+    labelled = (labels >= 0).nonzero()[:, 0]
+    chunks = -(-len(labelled) // max(1, budget // (len(weight) * dtype.itemsize)))
+    for rows in labelled.chunk(chunks) if chunks else ():
+        x, targets = hidden.index_select(0, rows).to(dtype), labels[rows]
+        logits = matmul(x, weight.t(), bias)
+        *found, log_total, miss = scores.SCORE(logits, targets, scale, softcap)
+        for total, part in zip(totals, found, strict=True):
+            total.index_copy_(0, rows, part)
+        if take_hidden or take_weight:
+            row_weights = torch.full_like(miss, boost) if upstream is None else upstream[0][rows]
+            extra = None
+            if upstream is not None and upstream[1] is not None:
+                extra = _entropy_gradient(logits, found[1], scale, softcap) * upstream[1][rows, None]
+            # From here on the buffer holds G.
+            scores.SCORE_GRADIENT(logits, logits, targets, log_total, miss, row_weights, scale, softcap)
+            if extra is not None:
+                logits += extra
+        if take_hidden:
+            grad_hidden.index_copy_(0, rows, widen(matmul(logits, weight)).div_(boost))
+        if take_weight:
+            _add_product(grad_weight, logits.t(), x)
+            if bias is not None:
+                grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+        del logits  # before the next chunk is allocated
+    return results
+
+
+def _allocate(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, take_hidden: bool, take_weight: bool
+) -> tuple[Tensor, ...]:
+    rows, wide = hidden.shape[:-1].numel(), torch.promote_types(dtype, torch.float32)
+    return (
+        hidden.new_zeros(rows, dtype=wide),
+        hidden.new_zeros(rows, dtype=wide),
+        hidden.new_zeros(rows, dtype=torch.bool),
+        hidden.new_zeros(rows if take_hidden else 0, hidden.shape[-1], dtype=wide),
+        hidden.new_zeros(weight.shape if take_weight else 0, dtype=wide),
+        hidden.new_zeros(bias.shape if take_weight and bias is not None else 0, dtype=wide),
+    )
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += matmul(left, right)
+
+
+def _is_uniform(values: Tensor) -> bool:
+    return len(values) > 0 and bool((values == values[0]).all())
+
+
+def _entropy_gradient(logits: Tensor, entropy: Tensor, scale: float, softcap: float | None) -> Tensor:
+    z = scores.transform(logits, scale, softcap)
+    log_p = z.log_softmax(-1)
+    return -log_p.exp() * (log_p + entropy[:, None]) * scores.transform_slope(z, scale, softcap)
+
+
+@custom_op
+def _linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int,
+    scale: float,
+    softcap: float | None,
+    dtype: torch.dtype,
+    take_hidden: bool,
+    take_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return _sweep(hidden, weight, bias, labels, ignore_index, scale, softcap, dtype, take_hidden, take_weight)  # type: ignore[return-value]
+
+
+@_linear_log_probs.register_fake
+def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+    return _allocate(hidden, weight, bias, *others[-3:])
+
+
+@custom_op
+def _linear_log_probs_backward(
+    grad: Tensor,
+    grad_entropy: Tensor | None,
+    unit_hidden: Tensor,
+    unit_weight: Tensor,
+    unit_bias: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int,
+    scale: float,
+    softcap: float | None,
+    dtype: torch.dtype,
+    need_hidden: bool,
+    need_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    problem = hidden, weight, bias, labels, ignore_index, scale, softcap, dtype
+    labelled = labels.reshape(-1) != ignore_index
+    if grad_entropy is not None and not grad_entropy.any():
+        grad_entropy = None
+    # An unlabelled row's gradient may be anything, even NaN: its score was a constant.
+    grad_hidden = unit_hidden * grad.where(labelled, 0)[:, None] if need_hidden else unit_hidden.clone()
+    grad_weight, grad_bias, factor = grad.new_empty(0), grad.new_empty(0), grad.new_ones(())
+    if grad_entropy is not None:
+        *_, grad_hidden, grad_weight, grad_bias = _sweep(*problem, need_hidden, need_weight, (grad, grad_entropy))
+    elif need_weight and unit_weight.numel() and _is_uniform(arrived := grad[labelled.nonzero()[:, 0]]):
+        grad_weight, grad_bias, factor = unit_weight, unit_bias, arrived[0]
+    elif need_weight:
+        *_, grad_weight, grad_bias = _sweep(*problem, False, True, (grad, None))
+    return (
+        grad_hidden.to(hidden.dtype),
+        torch.mul(grad_weight, factor, out=torch.empty_like(grad_weight, dtype=weight.dtype)),
+        (grad_bias * factor).to(weight.dtype),
+    )
+
+
+@_linear_log_probs_backward.register_fake
+def _(*args: Any) -> tuple[Tensor, ...]:
+    hidden, weight, bias = args[5:8]
+    *_, grad_hidden, grad_weight, grad_bias = _allocate(hidden, weight, bias, *args[-3:])
+    return grad_hidden.to(hidden.dtype), grad_weight.to(weight.dtype), grad_bias.to(weight.dtype)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.save_for_backward(*output[3:], *inputs[:4])
+    ctx.options = inputs[4:8]
+
+
+def _gradient(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    hidden, bias = saved[3], saved[5]
+    need_hidden, need_weight = ctx.needs_input_grad[:2]
+    need_bias = bias is not None and ctx.needs_input_grad[2]
+    if grad is None:
+        grad = saved[0].new_zeros(hidden.shape[:-1].numel())
+    grad_hidden, grad_weight, grad_bias = _linear_log_probs_backward(
+        grad, grad_entropy, *saved, *ctx.options, need_hidden, need_weight or need_bias
+    )
+    return (
+        from_rows(grad_hidden, hidden) if need_hidden else None,
+        grad_weight if need_weight else None,
+        grad_bias if need_bias else None,
+        *[None] * 7,
+    )
+
+
+_linear_log_probs.register_autograd(_gradient, setup_context=_setup)

@@ -1,0 +1,36 @@
+"""A trainable linear layer that keeps its input's recipe instead of its input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.ops import as_rows, from_rows, matmul, product_dtype
+from trainboost_fused_ops.ops import recompute
+
+
+def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = product_dtype(weight)
+    with torch.autocast(x.device.type, enabled=False):
+        return _LeanLinear.apply(x, weight, bias, dtype)
+
+
+class _LeanLinear(torch.autograd.Function):
+    # Not a library op: it has no kernel of its own, and no use under the compiler.
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        recompute.save(ctx, x, weight)
+        return from_rows(matmul(as_rows(x).to(dtype), weight.to(dtype).t(), bias), x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = recompute.restore(ctx)
+        grad = as_rows(grads[0])
+        need_x, need_weight, need_bias, _ = ctx.needs_input_grad
+        return (
+            from_rows(matmul(grad, weight.to(grad.dtype)), x) if need_x else None,
+            matmul(grad.t(), as_rows(x).to(grad.dtype)) if need_weight else None,
+            grad.sum(0) if need_bias else None,
+            None,
+        )

@@ -1,0 +1,108 @@
+"""RMSNorm.
+
+    r = (mean(x^2) + eps)^(-1/2)      n = r x      y = n (offset + w)
+
+With g = dy (offset + w):
+
+    dx = r (g - n mean(g n))          dw = sum over rows of dy n
+
+Backward works r out again, since it must read x anyway.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.backends import Kernel
+from trainboost.kit.ops import as_rows, custom_op, from_rows, require_floats, widen
+from trainboost_fused_ops import native
+from trainboost_fused_ops.ops import recompute
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, offset: float = 0.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Normalise the last dimension in float32, and scale by `offset + weight`. Gemma's offset is 1.
+
+    The result's `dtype` defaults to that of `x * weight`.
+    """
+    require_floats(x=x, weight=weight)
+    if weight.shape != x.shape[-1:] or weight.device != x.device:
+        raise ValueError(f"weight must have shape ({x.shape[-1]},) and lie on {x.device}, like the rows of x.")
+    options = float(eps), float(offset), dtype or torch.promote_types(x.dtype, weight.dtype)
+    out = _rms_norm(x, weight, *options)
+    if recompute.wanted():
+        # A copy, because sharding may have released the weight by the time that the next layer runs backward.
+        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, *options), x, weight.detach().clone())
+    return out
+
+
+def _normalise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x = widen(x)
+    inverse_rms = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * inverse_rms, inverse_rms
+
+
+def _forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    return (_normalise(x, eps)[0] * (offset + widen(weight))).to(dtype)
+
+
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
+) -> tuple[Tensor, Tensor]:
+    normed, inverse_rms = _normalise(x, eps)
+    scaled = grad * (offset + widen(weight))
+    grad_x = inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+    return grad_x.to(x.dtype), (grad * normed).sum(0) if need_weight else normed.new_empty(0)
+
+
+FORWARD = Kernel(
+    _forward,
+    rows={0: 0},
+    triton="trainboost_fused_ops.kernels.rms_norm:forward",
+    native=(native.LIBRARY, native.rms_norm_forward),
+)
+BACKWARD = Kernel(
+    _backward,
+    rows={0: 0, 1: 0},
+    triton="trainboost_fused_ops.kernels.rms_norm:backward",
+    native=(native.LIBRARY, native.rms_norm_backward),
+)
+
+
+@custom_op
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    return from_rows(FORWARD(as_rows(x), weight.contiguous(), eps, offset, dtype), x)
+
+
+@_rms_norm.register_fake
+def _(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@custom_op
+def _rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
+) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = BACKWARD(as_rows(grad), as_rows(x), weight.contiguous(), eps, offset, need_weight)
+    return from_rows(grad_x, x), grad_weight.to(weight.dtype)
+
+
+@_rms_norm_backward.register_fake
+def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape if need_weight else 0)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps, ctx.offset, _ = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    need_weight = ctx.needs_input_grad[1]
+    grad_x, grad_weight = _rms_norm_backward(grad, *ctx.saved_tensors, ctx.eps, ctx.offset, need_weight)
+    return grad_x, grad_weight if need_weight else None, None, None, None
+
+
+_rms_norm.register_autograd(_gradient, setup_context=_setup)

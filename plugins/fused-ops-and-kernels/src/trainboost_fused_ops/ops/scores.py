@@ -1,0 +1,85 @@
+"""Scores rows of logits against their labels: the part that plain cross-entropy and the fused head share.
+
+    z = softcap tanh(scale logits / softcap)      p = softmax(z)      log_prob = log p[label]
+
+    d log_prob / d logits = ([j = label] - p) scale (1 - (z / softcap)^2)
+
+At the label, 1 - p cancels when the model is confident. So `miss`, the sum of the other probabilities, stands in.
+A negative label marks a row to skip; all its results are zero.
+"""
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.backends import Kernel
+from trainboost.kit.ops import widen
+from trainboost_fused_ops import native
+
+
+def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
+    """Flat labels, with -1 for `ignore_index`. The kernels index memory by label, so a stray one is refused here."""
+    labels = labels.reshape(-1).long()
+    ignored = labels == ignore_index
+    stray = ~ignored & ((labels < 0) | (labels >= vocab))
+    if stray.any():
+        raise ValueError(
+            f"The label {int(labels[stray][0])} is outside the vocabulary of {vocab} tokens. Use the model's own "
+            f"tokenizer or resize its embeddings, and mark unlabelled positions with {ignore_index}."
+        )
+    return labels.masked_fill(ignored, -1)
+
+
+def checked_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive or None, not {softcap}.")
+    return float(logit_scale), None if softcap is None else float(softcap)
+
+
+def transform(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    z = widen(logits) * scale
+    return z if softcap is None else softcap * torch.tanh(z / softcap)
+
+
+def transform_slope(z: Tensor, scale: float, softcap: float | None) -> Tensor | float:
+    return scale if softcap is None else scale * (1 - (z / softcap).square())
+
+
+def _score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, ...]:
+    z, index = transform(logits, scale, softcap), labels.clamp(min=0)[:, None]
+    log_p = z.log_softmax(-1)
+    p = log_p.exp()
+    log_probs, entropy = log_p.gather(1, index)[:, 0], -(p * log_p.nan_to_num(neginf=0)).sum(-1)
+    results = log_probs, entropy, z.argmax(-1) == labels, z.logsumexp(-1), p.scatter_(1, index, 0).sum(-1)
+    return tuple(result.masked_fill(labels < 0, 0) for result in results)
+
+
+def _score_gradient(
+    out: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    log_total: Tensor,
+    miss: Tensor,
+    weights: Tensor,
+    scale: float,
+    softcap: float | None,
+) -> Tensor:
+    z = transform(logits, scale, softcap)
+    grad = (z - log_total[:, None]).exp_().neg_().scatter_(1, labels.clamp(min=0)[:, None], miss[:, None])
+    grad *= weights[:, None] * transform_slope(z, scale, softcap)
+    return out.copy_(grad.masked_fill_(labels[:, None] < 0, 0))
+
+
+# Gives log_probs, entropy, is_top1, log_total and miss.
+SCORE = Kernel(
+    _score,
+    rows={0: 0, 1: 0},
+    triton="trainboost_fused_ops.kernels.scores:score",
+    native=(native.LIBRARY, native.score),
+)
+# Writes each row's gradient, times its weight, into a contiguous `out`, which may be `logits` itself.
+SCORE_GRADIENT = Kernel(
+    _score_gradient,
+    rows=dict.fromkeys(range(6), 0),
+    triton="trainboost_fused_ops.kernels.scores:score_gradient",
+    native=(native.LIBRARY, native.score_gradient),
+)

@@ -1,0 +1,64 @@
+"""Which modules match, and their new forwards."""
+
+from collections.abc import Collection
+from typing import Any
+
+from trainboost import PatchRecord
+from trainboost.kit.backends import Kernel
+from trainboost.kit.head import causal_lm
+from trainboost.kit.patching import Patch, apply_patch
+from trainboost_fused_ops.ops import gated, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops.rope import ROTATE
+from trainboost_fused_ops.patches.head import patch_head
+from trainboost_fused_ops.patches.linear import LinearPatch
+from trainboost_fused_ops.patches.lora import LoraPatch
+from trainboost_fused_ops.patches.mlp import MlpPatch
+from trainboost_fused_ops.patches.norm import NormPatch
+from trainboost_fused_ops.patches.rope import RopePatch
+
+_LAYER_PATCHES: dict[str, type[Patch]] = {
+    "rms_norm": NormPatch,
+    "rope": RopePatch,
+    "gated_mlp": MlpPatch,
+    "lora": LoraPatch,
+    "lean_linear": LinearPatch,
+}
+_KERNELS: dict[str, list[Kernel[..., Any]]] = {
+    "rms_norm": [rms_norm.FORWARD, rms_norm.BACKWARD],
+    "rope": [ROTATE],
+    "gated_mlp": [gated.FORWARD, gated.BACKWARD],
+    "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.CORRELATE],
+    "lean_linear": [],
+    "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
+    "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
+}
+PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
+
+
+class Patcher:
+    """Applies the named patches, and keeps their records. Applying again reaches modules that were added since."""
+
+    def __init__(self, names: Collection[str] = PATCH_NAMES) -> None:
+        self._names = names
+        self._records: dict[str, PatchRecord] = {}
+
+    def apply(self, model: Any, adapters_to_come: bool = False) -> None:
+        has_adapters = adapters_to_come or any(map(LoraPatch.concerns, model.modules()))
+        model = causal_lm(model)
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        for name, patch in _LAYER_PATCHES.items():
+            if name in self._names and name != ("lean_linear" if has_adapters else "lora"):
+                apply_patch(model, patch, self._record(name), skip=head if name == "lean_linear" else None)
+        if "lm_head" in self._names:
+            patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
+        if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
+            del self._records["lean_linear"]
+
+    def records(self) -> list[PatchRecord]:
+        for name, record in self._records.items():
+            record.backend = ", ".join(sorted({kernel.last_backend for kernel in _KERNELS[name]} - {""}))
+        # Plain cross-entropy only stands in for the fused head, so its silence is no news.
+        return [record for record in self._records.values() if record.active or record.name != "cross_entropy"]
+
+    def _record(self, name: str) -> PatchRecord:
+        return self._records.setdefault(name, PatchRecord(name))

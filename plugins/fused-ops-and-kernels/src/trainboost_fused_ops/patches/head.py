@@ -1,0 +1,195 @@
+"""The LM-head loss, inside the model's own forward.
+
+For the length of one call, the head module scores the labels and hands on logits for no position at all. So the
+model's forward still does everything else (autocast, scaling the hidden states, the balancing loss), and whatever
+gathers the head's weight still runs. Hooks steer this, so it survives a trainer that replaces `forward`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from trainboost import PatchRecord
+from trainboost.kit import head as protocol
+from trainboost.kit.patching import LeaveStock, forward_slot, has_hooks, is_plain_tensor
+from trainboost_fused_ops.ops.cross_entropy import cross_entropy
+from trainboost_fused_ops.ops.head import LabelScores, linear_log_probs
+from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
+
+_ATTRIBUTE = "_trainboost_head"
+
+
+def patch_head(model: Any, record: PatchRecord, loss_record: PatchRecord) -> None:
+    """`record` counts fused heads, and `loss_record` the losses taken from logits that a caller needed."""
+    try:
+        patch = vars(model).get(_ATTRIBUTE) or HeadPatch(model)
+    except LeaveStock as reason:
+        record.left["lm_head"] = str(reason)
+    else:
+        patch.record, patch.loss_record = record, loss_record
+        record.patched, loss_record.patched = ["lm_head"], ["loss_function"]
+
+
+@dataclass
+class _Call:
+    """One forward call whose head is fused."""
+
+    head: nn.Linear
+    slot: str
+    displaced: Callable[..., Tensor] | None
+    kwargs: dict[str, Any]
+    scores: LabelScores | None = None
+
+
+class HeadPatch:
+    record: PatchRecord
+    loss_record: PatchRecord
+
+    def __init__(self, model: Any) -> None:
+        self._traits, self._settings = measure_head(model), _settings(model)
+        self._call: _Call | None = None
+        self._trainer_problems: dict[Callable[..., Any], str | None] = {}
+        setattr(model, _ATTRIBUTE, self)
+        model.register_forward_pre_hook(self._before, with_kwargs=True)
+        model.register_forward_hook(self._after, always_call=True)
+        if model.loss_function is ForCausalLMLoss:
+            model.loss_function = self._loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trainer_problems": {}}
+
+    @torch.compiler.disable
+    def _before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._finish()  # Ctrl-C skips even an `always_call` hook
+        wants_scores = kwargs.get("fused_lm_head")
+        labelled = kwargs.get("labels") is not None or (wants_scores and kwargs.get("shift_labels") is not None)
+        # Outside training, a caller who passes labels usually wants the logits too.
+        if not labelled or not (wants_scores or (model.training and torch.is_grad_enabled())):
+            return None
+        head = _active_head(model)
+        reason = _head_objection(head, kwargs) or self._measure_if_changed(model)
+        if reason is None:
+            reason = (
+                self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model, head, kwargs)
+            )
+        if reason:
+            self.record.fallbacks[reason] += 1
+            return None
+        slot = forward_slot(head)
+        self._call = _Call(head, slot, vars(head).get(slot), kwargs)
+        setattr(head, slot, self._score)
+        return args, protocol.without_score_arguments(kwargs) if wants_scores else kwargs
+
+    @torch.compiler.disable
+    def _score(self, hidden: Tensor) -> Tensor:
+        assert self._call is not None
+        head, kwargs = self._call.head, self._call.kwargs
+        ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
+        targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
+        self._call.scores = linear_log_probs(
+            hidden,
+            head.weight,
+            targets.to(hidden.device).reshape(hidden.shape[:-1]),
+            head.bias,
+            ignore_index=ignored,
+            logit_scale=self._traits.scale,
+            softcap=self._traits.softcap,
+        )
+        self.record.calls += 1
+        return hidden.new_empty(len(hidden), 0, len(head.weight))
+
+    @torch.compiler.disable
+    def _loss(
+        self,
+        logits: Tensor,
+        labels: Tensor | None,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = protocol.IGNORE_INDEX,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """The model's `loss_function`: from the head's scores if it was fused, and from the logits otherwise."""
+        if not is_plain_tensor(logits):
+            return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        targets = protocol.next_token_targets(labels, shift_labels, ignore_index).to(logits.device)
+        if self._call is not None and self._call.scores is not None:
+            total = -self._call.scores.log_probs.sum()
+        else:
+            self.loss_record.calls += 1
+            flat = logits.reshape(-1, vocab_size), targets.reshape(-1)
+            total = cross_entropy(*flat, reduction="sum", ignore_index=ignore_index)
+        return protocol.mean_loss(total, targets != ignore_index, num_items_in_batch)
+
+    @torch.compiler.disable
+    def _after(self, model: Any, args: tuple[Any, ...], output: Any) -> Any:
+        call = self._finish()
+        if call is None or output is None:
+            return None
+        assert call.scores is not None, "the model's forward never called its head"
+        if call.kwargs.get("fused_lm_head"):
+            return protocol.token_scores(model, call.kwargs, output, *call.scores)
+        return replace(output, logits=None)
+
+    def _finish(self) -> _Call | None:
+        call, self._call = self._call, None
+        if call is not None and call.displaced is None:
+            delattr(call.head, call.slot)
+        elif call is not None:
+            setattr(call.head, call.slot, call.displaced)
+        return call
+
+    def _measure_if_changed(self, model: Any) -> str | None:
+        if (settings := _settings(model)) != self._settings:
+            try:
+                self._traits, self._settings, self._trainer_problems = measure_head(model), settings, {}
+            except LeaveStock as reason:
+                return str(reason)
+        return None
+
+    def _loss_objection(self, model: Any, head: nn.Module, kwargs: dict[str, Any]) -> str | None:
+        if model.loss_function != self._loss or not self._traits.defers_loss:
+            return "the model has its own loss function"
+        if has_hooks(head):
+            return "the head has hooks"
+        if (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]) is False:
+            return "a tuple of outputs must hold the logits"
+        return None
+
+    def _trainer_objection(self, model: Any, kwargs: dict[str, Any]) -> str | None:
+        forward = protocol.trainer_forward(model)
+        if forward is None or protocol.unknown_score_arguments(forward, kwargs):
+            return "the trainer asks for scores that the patch doesn't know"
+        if protocol.wants_router_logits(model, kwargs) and not self._traits.has_router_logits:
+            return "the model's forward drops its router logits"
+        if forward not in self._trainer_problems:
+            self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
+        return self._trainer_problems[forward]
+
+
+def _settings(model: Any) -> list[tuple[str, Any]]:
+    """Every number that a scale or soft-cap could come from."""
+    members = (*vars(model).items(), *vars(model.config.get_text_config()).items())
+    return [(name, value) for name, value in members if type(value) in (int, float)]
+
+
+def _active_head(model: Any) -> Any:
+    """The module that computes the logits, which may be the trainable copy that PEFT's `modules_to_save` made."""
+    head = model.get_output_embeddings()
+    if "modules_to_save" not in head._modules:
+        return head
+    names = head.active_adapters
+    in_use = names and not head.disable_adapters and all(name in head.modules_to_save for name in names)
+    return head.modules_to_save[names[0]] if in_use else head.original_module
+
+
+def _head_objection(head: Any, kwargs: dict[str, Any]) -> str | None:
+    replaced = "forward" in vars(head) and forward_slot(head) == "forward"
+    if type(head) is not nn.Linear or replaced or not is_plain_tensor(head.weight):
+        return "the head is adapted, quantised or sharded"
+    kept = kwargs.get("logits_to_keep", 0)
+    return "the caller asks for some of the logits" if isinstance(kept, Tensor) or kept else None

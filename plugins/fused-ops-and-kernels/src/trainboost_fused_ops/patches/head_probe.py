@@ -1,0 +1,126 @@
+"""Finds out what a model does around its head, by running its forward over a stub backbone and a tiny head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainboost.kit import head as protocol
+from trainboost.kit.patching import LeaveStock
+from trainboost.kit.probing import close, probing, random_linear, random_tensor, stand_in
+from trainboost_fused_ops.ops.head import linear_log_probs
+from trainboost_fused_ops.ops.scores import transform
+
+_BATCH, _TOKENS, _WIDTH = 2, 5, 8
+
+
+@dataclass(frozen=True)
+class HeadTraits:
+    scale: float
+    softcap: float | None
+    defers_loss: bool
+    """Whether `loss` is just what `loss_function` makes of the caller's labels."""
+    has_router_logits: bool
+
+
+class _BackboneOutput:
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class _Stub(nn.Module):
+    def __init__(self, answer: Any) -> None:
+        super().__init__()
+        self.answer = answer
+        self.calls: list[list[Any]] = []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls.append([*args, *kwargs.values()])
+        return self.answer
+
+
+def measure_head(model: Any) -> HeadTraits:
+    """No config key is trusted: families name these constants differently, and some divide where others multiply."""
+    with probing():
+        inputs = {"input_ids": _tokens(model), "return_dict": True}
+        logits = 20 * torch.randn(_BATCH, _TOKENS, _vocab(model), dtype=torch.float32).double()
+        tiny, huge = 2.0**-30, 2.0**40
+        logits[0, 0, :2] = torch.tensor([tiny, huge])
+        found = _twin(model, _Stub(logits.clone()))(**inputs).logits
+        scale, largest = found[0, 0, 0].item() / tiny, found[0, 0, 1].item()
+        softcap = largest if largest < huge * scale / 2 else None
+        if not scale > 0 or not torch.allclose(found.double(), transform(logits, scale, softcap), atol=1e-5):
+            raise LeaveStock("the model does more to its logits than scale and soft-cap them")
+        head = _Stub(logits[:, :0])
+        output = _twin(model, head)(**inputs)
+        if len(head.calls) != 1 or head.calls[0][0].shape != (_BATCH, _TOKENS, _WIDTH):
+            raise LeaveStock("the model doesn't call its head once, on every position")
+    return HeadTraits(scale, softcap, _defers_loss(model), hasattr(output, "router_logits"))
+
+
+def trainer_problem(model: Any, traits: HeadTraits, forward: Callable[..., Any]) -> str | None:
+    """Why our scores can't stand in for those of a trainer's `forward`, if they can't."""
+    try:
+        with probing(), torch.no_grad():
+            head, spy = random_linear(_WIDTH, _vocab(model)), _Stub(torch.empty(_BATCH, 0, _vocab(model)))
+            twin, tokens = _twin(model, head), _tokens(model)
+            labels = tokens.masked_fill(torch.eye(_BATCH, _TOKENS).roll(2, 1) > 0, protocol.IGNORE_INDEX)
+            inputs = {"input_ids": tokens, "labels": labels, "fused_lm_head": True, "output_router_logits": False}
+            expected = forward(twin, **inputs)
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                insists_on_float32 = close(forward(twin, **inputs).log_probs, expected.log_probs)
+            setattr(twin, _head_name(model), spy)
+            output = twin(**protocol.without_score_arguments(inputs))
+            problem = spy.calls[0][0], head.weight, protocol.next_token_targets(labels, None), head.bias
+            scores = linear_log_probs(*problem, logit_scale=traits.scale, softcap=traits.softcap)
+            actual = protocol.token_scores(twin, inputs, output, *scores)
+            if missing := [name for name in expected if name not in actual]:
+                return f"the trainer asks for {missing[0]} too"
+            if not insists_on_float32 and all(close(actual[name], expected[name]) for name in expected):
+                return None
+    except LeaveStock:
+        pass
+    return "the trainer's head has a temperature or other options"
+
+
+def _defers_loss(model: Any) -> bool:
+    try:
+        with probing():
+            twin, tokens = _twin(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
+            loss_function = _Stub(torch.tensor(0.375))
+            vars(twin)["_loss_function"] = loss_function
+            loss = twin(input_ids=tokens, labels=tokens, return_dict=True).loss
+            return loss.item() == 0.375 and any(argument is tokens for argument in loss_function.calls[0])
+    except LeaveStock:
+        return False
+
+
+def _twin(model: Any, head: nn.Module) -> Any:
+    backbone = _Stub(_BackboneOutput(random_tensor(_BATCH, _TOKENS, _WIDTH)))
+    twin = stand_in(model, **{_head_name(model): head, model.base_model_prefix: backbone})
+    twin.get_output_embeddings = lambda: head  # the stock method wants to see input embeddings too
+    return twin
+
+
+def _head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    for name, child in model.named_children():
+        if child is head and model.base_model_prefix in model._modules:
+            return name
+    raise LeaveStock("the model is not a backbone and a head")
+
+
+def _vocab(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def _tokens(model: Any) -> Tensor:
+    return torch.randint(_vocab(model), (_BATCH, _TOKENS))

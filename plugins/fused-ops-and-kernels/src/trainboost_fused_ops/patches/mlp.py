@@ -1,0 +1,65 @@
+"""Gated MLPs. The projections are called as they are, so they may be adapted, quantised or sharded."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainboost import PatchRecord
+from trainboost.kit.patching import LeaveStock, Patch, has_hooks
+from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
+from trainboost_fused_ops.ops.gated import geglu, swiglu
+
+# Gate, up and down; or gate and up in one projection, then down.
+_LAYOUTS = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("gate_up_proj", "down_proj"),
+    ("input_linear", "output_linear"),
+)
+
+
+class MlpPatch(Patch):
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        return "MLP" in type(module).__name__ or _layout(module) is not None
+
+    def __init__(self, module: nn.Module, record: PatchRecord) -> None:
+        super().__init__(module, record)
+        layout = _layout(module)
+        if layout is None:
+            raise LeaveStock("not a gated MLP")
+        self._layout = layout
+        self._others = {name: child for name, child in module.named_children() if name not in layout}
+        extra_weights = [*module.parameters(recurse=False), *nn.ModuleDict(self._others).parameters()]
+        if extra_weights or len(self._others) > 1:
+            raise LeaveStock("it has more parts than projections and an activation")
+        with probing():
+            inner = getattr(module, layout[-1]).in_features
+            inputs = {name: random_linear(4, inner * (4 - len(layout))) for name in layout[:-1]}
+            twin = stand_in(module, **inputs, **{layout[-1]: random_linear(inner, 4)})
+            # Large rows find a clamp.
+            x = random_tensor(2, 3, 4) * torch.tensor([[0.3], [1], [30]])
+            for self._activate in (swiglu, geglu):
+                if agree(partial(twin, x), partial(self._run, twin, x), [x]):
+                    break
+            else:
+                raise LeaveStock("it computes something other than SwiGLU or tanh GeGLU")
+
+    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+        if any(has_hooks(child) or self.module._modules.get(name) is not child for name, child in self._others.items()):
+            return "the activation has hooks, or was replaced"
+        return super().objection(*args, **kwargs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run(self.module, x)
+
+    def _run(self, mlp: nn.Module, x: Tensor) -> Tensor:
+        *inputs, down = (getattr(mlp, name) for name in self._layout)
+        gate, up = (inputs[0](x), inputs[1](x)) if len(inputs) == 2 else inputs[0](x).chunk(2, dim=-1)
+        return down(self._activate(gate, up))
+
+
+def _layout(module: nn.Module) -> tuple[str, ...] | None:
+    return next((layout for layout in _LAYOUTS if all(name in module._modules for name in layout)), None)

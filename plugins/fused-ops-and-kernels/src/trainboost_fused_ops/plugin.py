@@ -1,0 +1,85 @@
+"""Options and hooks."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from transformers import TrainerCallback
+
+from trainboost import AccelerationPlugin, PatchRecord
+from trainboost.kit.backends import describe_backends, forced_backend
+from trainboost.kit.patching import refuse_data_parallel
+from trainboost.options import Options
+from trainboost_fused_ops.native import LIBRARY
+from trainboost_fused_ops.patches import Patcher
+
+
+class FusedOpsOptions(Options):
+    fused_lora: bool = True
+    """Add LoRA's update straight into the base layer's output."""
+    fast_loss: bool | Literal["fused_ce_liger"] = True
+    """Take the loss on labelled rows only, with no full logits."""
+    fast_rms_layernorm: bool = True
+    """Fuse RMSNorm, and rebuild its output in backward instead of storing it."""
+    fast_rope_embeddings: bool = True
+    """Fuse the rotary position embedding."""
+    fast_mlp: bool = True
+    """Fuse SwiGLU and GeGLU, and rebuild the gated product in backward instead of storing it."""
+    base_layer: Literal["auto_gptq", "bitsandbytes"] | None = None
+    """For fms-acceleration's files; it has no effect, because fused LoRA takes any base layer."""
+
+
+class FusedOpsPlugin(AccelerationPlugin):
+    """Fused norm, RoPE, gated MLP, LoRA and LM-head loss."""
+
+    options_class = FusedOpsOptions
+    requires_augmentation = True
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        options = FusedOpsOptions.parse(configurations)
+        forced_backend()  # a mistyped name fails now, before any weights load
+        switches = {
+            "rms_norm": options.fast_rms_layernorm,
+            "rope": options.fast_rope_embeddings,
+            "gated_mlp": options.fast_mlp,
+            "lora": options.fused_lora,
+            "lean_linear": options.fast_rms_layernorm or options.fast_mlp,
+            "lm_head": options.fast_loss,
+        }
+        self._patcher = Patcher({name for name, on in switches.items() if on})
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        return True
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        return describe_backends(LIBRARY)
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        refuse_data_parallel(model, train_args)
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        # The trainer installs the adapters, so that they start exactly as in a stock run. The callback patches them.
+        self._patcher.apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
+        return model, modifiable_args
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        return [_PatchAdapters(self._patcher)]
+
+    def report(self) -> list[PatchRecord]:
+        return self._patcher.records()
+
+
+class _PatchAdapters(TrainerCallback):
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+        self._patcher.apply(model)
+
+
+AccelerationPlugin.register_plugin(
+    FusedOpsPlugin, configuration_paths=["training.fused_ops_and_kernels", "peft.quantization.fused_ops_and_kernels"]
+)
