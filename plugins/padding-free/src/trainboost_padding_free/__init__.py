@@ -1,0 +1,1 @@
+"""No work on padding or repeated prefixes. The YAML sections are public; the Python modules are not."""

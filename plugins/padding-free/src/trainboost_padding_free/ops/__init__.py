@@ -1,0 +1,1 @@
+"""Attention within documents, on each kind of device."""

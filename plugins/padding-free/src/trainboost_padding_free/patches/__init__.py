@@ -1,0 +1,1 @@
+"""How a model comes to run on flat batches."""

@@ -1,0 +1,129 @@
+"""What a model must be like for flat batches to give its own results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainboost import UnsupportedModelError
+from trainboost.kit.ops import product_dtype
+from trainboost.kit.patching import LeaveStock
+from trainboost.kit.rebinding import global_used_by
+from trainboost_padding_free.layout import Layout, find_documents, plan
+
+_STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"
+
+_RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
+
+
+def attention_layers(backbone: Any) -> dict[str, nn.Module]:
+    """The text model's attention modules. Raises `LeaveStock` if anything else might mix tokens."""
+    config = backbone.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    convolves = config is backbone.config and any(isinstance(module, nn.Conv1d) for module in backbone.modules())
+    if convolves or getattr(backbone, "_is_stateful", False) or any("attention" not in kind for kind in layer_types):
+        raise LeaveStock(_STATEFUL)
+    if unknown := layer_types - {"full_attention", "sliding_attention"}:
+        raise LeaveStock(_STATEFUL if "linear_attention" in unknown else f"it has {unknown.pop()} layers")
+    layers = {
+        name: module
+        for name, module in backbone.named_modules()
+        if getattr(module, "config", None) is config and global_used_by(type(module).forward, "ALL_ATTENTION_FUNCTIONS")
+    }
+    if len(layers) != config.num_hidden_layers:
+        raise LeaveStock("its layers don't use transformers' attention interface")
+    return layers
+
+
+def randomness_switches(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module attribute that, above zero, makes training draw random numbers for each token."""
+    return [
+        (module, name)
+        for module in backbone.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float)
+        and (name.endswith(_RANDOM_SETTINGS) or (name == "p" and "Dropout" in type(module).__name__))
+    ]
+
+
+def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
+    """For mixed-adapter batches and aLoRA, PEFT hands each layer a value for each row, through hooks."""
+    hooks = (hook for layer in adapter_layers for hook in layer._forward_pre_hooks.values())
+    return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
+
+
+def compare_with_stock(backbone: Any, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]) -> None:
+    """Run a few tokens both ways, with padding, a shared prefix and unread tokens. A difference is a `LeaveStock`."""
+    device = backbone.get_input_embeddings().weight.device
+    device = torch.device("cpu") if device.type == "meta" else device  # offloaded
+    tokens = _tokens(backbone, 3, 10)
+    tokens[1, :5] = tokens[0, :5]
+    mask = np.arange(10) < np.array([[10], [8], [6]])
+    positions, scored = np.tile(np.arange(10), (3, 1)), mask & (np.arange(10) > 2)
+    layout = plan(find_documents(positions, mask), positions, device, tokens, scored)
+    ids, attention_mask, position_ids, read = (
+        torch.from_numpy(x).to(device) for x in (tokens, mask, positions, scored)
+    )
+    with _evaluating(backbone):
+        try:
+            expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
+            actual = flat(layout, ids, position_ids)[0]
+        except LeaveStock:
+            raise
+        except Exception as error:
+            raise LeaveStock(f"it doesn't run on a flat batch ({type(error).__name__})") from error
+    if not _near(backbone, actual, expected, read):
+        raise LeaveStock("a flat batch changes its outputs")
+
+
+def refuse_if_documents_mix(backbone: Any, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """For a model that stays stock and gets packed rows: its own code must keep documents apart."""
+    device = kwargs["position_ids"].device
+    bounds = torch.tensor([0, 4, 8], dtype=torch.int32, device=device)
+    steps = torch.arange(8, device=device)[None]
+    hints = {"position_ids": steps % 4, "seq_idx": (steps // 4).int(), "max_length_q": 4, "max_length_k": 4}
+    hints |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+    hints = {name: hint for name, hint in hints.items() if kwargs.get(name) is not None}
+    ids = torch.from_numpy(_tokens(backbone, 2, 8)).to(device)
+    ids[1, 4:] = ids[0, 4:]
+    with _evaluating(backbone):
+        first, second = (stock(input_ids=row[None], use_cache=False, **hints)[0] for row in ids)
+    if not _near(backbone, first, second, steps == 4):
+        raise UnsupportedModelError(
+            f"{type(backbone).__name__} carries state from one packed document into the next. "
+            "Train it on padded batches: switch off packing and padding_free in the trainer's arguments."
+        )
+
+
+def _near(backbone: Any, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
+    """The tolerance allows for rounding through many layers."""
+    weight = read.to(expected.device)[..., None]
+    error = ((actual.float() - expected.float()) * weight).nan_to_num(torch.inf).norm() / (
+        expected * weight
+    ).float().norm()
+    is_narrow = (
+        product_dtype(backbone.get_input_embeddings().weight).itemsize == 2 or product_dtype(expected).itemsize == 2
+    )
+    is_narrow |= getattr(backbone.config, "quantization_config", None) is not None
+    return bool(error <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3))  # a GPU may use TF32
+
+
+def _tokens(backbone: Any, rows: int, length: int) -> Any:
+    return np.random.default_rng(0).integers(2, min(1000, backbone.config.get_text_config().vocab_size), (rows, length))
+
+
+@contextmanager
+def _evaluating(backbone: nn.Module) -> Iterator[None]:
+    # Not `eval()`, which has side effects in transformers and PEFT.
+    training = [module for module in backbone.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,129 @@
+"""Options and hooks."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from transformers import TrainerCallback
+
+from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
+from trainboost.kit.backends import forced_backend
+from trainboost.kit.patching import refuse_data_parallel
+from trainboost.options import Options
+from trainboost_padding_free.multipack import give_multipack
+from trainboost_padding_free.native import LIBRARY
+from trainboost_padding_free.patches.patcher import Patcher, unpads
+
+
+class PaddingFreeOptions(Options):
+    method: Literal["huggingface"] = "huggingface"
+    """The only method: transformers' own attention interface."""
+    share_prefixes: bool = True
+    """Compute once what several rows of a batch begin with."""
+
+
+class PaddingFreePlugin(AccelerationPlugin):
+    """No work on padding or repeated prefixes, and attention within each document."""
+
+    options_class = PaddingFreeOptions
+    requires_augmentation = True
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        self._patcher = Patcher(PaddingFreeOptions.parse(configurations).share_prefixes)
+        forced_backend()  # a mistyped name fails now, before any weights load
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        return True
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        flash = "ready, if it passes its first-use check" if torch.cuda.is_available() else "there is no GPU"
+        return {"flash": flash, "native": LIBRARY.problem or "ready", "reference": "ready"}
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        refuse_data_parallel(model, train_args)
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        self._patcher.apply(model, _splits_sequences(train_args))
+        return model, modifiable_args
+
+    def report(self) -> list[PatchRecord]:
+        return self._patcher.records()
+
+
+class MultipackOptions(Options):
+    max_tokens: PositiveInt | None = None
+    """Tokens in a batch, on each device. By default, what an ordinary batch holds on average."""
+    num_processes: PositiveInt | None = None
+    """For fms-acceleration's files; it has no effect, because lengths are read straight from Arrow."""
+
+
+class MultipackPlugin(AccelerationPlugin):
+    """Token-budget batches, balanced across ranks. It changes the batches, so it is never on by default."""
+
+    options_class = MultipackOptions
+    requires_augmentation = True
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        self._max_tokens = MultipackOptions.parse(configurations).max_tokens
+        self._guard = _Guard()
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        if getattr(train_args, "train_sampling_strategy", "random") != "random":
+            raise ConfigurationError("multipack chooses the batches itself. Unset train_sampling_strategy.")
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        model.register_forward_pre_hook(self._guard.before_forward)
+        return model, modifiable_args
+
+    def prepare(self, trainer: Any) -> None:
+        if not (unpads(trainer.model) or getattr(trainer, "padding_free", False)):
+            raise ConfigurationError(
+                "multipack's batches have many rows, so their padding would overrun its budget. Add the section "
+                "'training.attention.padding_free', or remove multipack if that plugin leaves this model stock."
+            )
+        give_multipack(trainer, self._max_tokens)
+        self._guard.record.patched = ["train_dataloader"]
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        return [self._guard]
+
+    def report(self) -> list[PatchRecord]:
+        return [self._guard.record]
+
+
+class _Guard(TrainerCallback):
+    """Without `prepare`, the run would silently train on ordinary batches."""
+
+    def __init__(self) -> None:
+        self.record = PatchRecord("multipack")
+
+    def before_forward(self, model: Any, args: Any) -> None:
+        if model.training and torch.is_grad_enabled():
+            self.on_train_begin()
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not self.record.patched:
+            raise ConfigurationError("multipack must give the trainer its sampler. Call framework.prepare(trainer).")
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.record.calls += 1
+
+
+def _splits_sequences(train_args: Any) -> bool:
+    """Context and sequence parallelism hand each rank a slice of every row, through the stock attention."""
+    parallelism = getattr(train_args, "parallelism_config", None)
+    sizes = [getattr(parallelism, f"{kind}_size", None) or 1 for kind in ("cp", "sp")]
+    sizes += [int(os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", "1")) for kind in ("CP", "SP")]
+    return max(sizes) > 1
+
+
+AccelerationPlugin.register_plugin(PaddingFreePlugin, configuration_paths=["training.attention.padding_free"])
+AccelerationPlugin.register_plugin(MultipackPlugin, configuration_paths=["training.dataloader.multipack"])
