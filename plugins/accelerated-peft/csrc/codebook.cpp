@@ -1,0 +1,92 @@
+// See ops/codebook.py for the layout.
+#include <vector>
+
+#include "vector_math.h"
+
+namespace {
+
+struct Layer {
+  int64_t block_size, nested_size;  // powers of two
+  const uint8_t* qweight;
+  const float* code;
+  const void* absmax;
+  const float *nested_code, *nested_absmax, *offset;
+
+  float scale(int64_t block) const {
+    if (!nested_code) return static_cast<const float*>(absmax)[block];
+    const float step = nested_code[static_cast<const uint8_t*>(absmax)[block]];
+    return step * nested_absmax[block >> __builtin_ctzll(nested_size)] + *offset;
+  }
+};
+
+constexpr int64_t kChunk = 4096;  // the largest block
+constexpr int64_t kOutputs = 16;  // for one task of the product
+
+INLINE float look_up(const Layer& layer, int64_t index) {
+  return layer.code[layer.qweight[index / 2] >> (index % 2 ? 0 : 4) & 15];
+}
+
+// Eight weights from a multiple of eight.
+INLINE void decode_eight(float* out, const Layer& layer, int64_t start, float scale) {
+#if defined(__x86_64__) && !defined(__clang__)
+  typedef uint32_t Indices __attribute__((vector_size(32)));
+  uint32_t word;
+  std::memcpy(&word, layer.qweight + start / 2, sizeof word);
+  const Lanes* code = reinterpret_cast<const Lanes*>(layer.code);
+  // A shuffle reads only the low four bits of each index.
+  *reinterpret_cast<Lanes*>(out) = scale * __builtin_shuffle(code[0], code[1], word >> Indices{4, 0, 12, 8, 20, 16, 28, 24});
+#else
+  for (int i = 0; i < 4; ++i) {
+    const uint8_t pair = layer.qweight[start / 2 + i];
+    out[2 * i] = scale * layer.code[pair >> 4];
+    out[2 * i + 1] = scale * layer.code[pair & 15];
+  }
+#endif
+}
+
+// `start` is the first weight of a block.
+VECTORISED void decode(float* __restrict out, const Layer layer, int64_t start, int64_t count) {
+  int64_t block = start >> __builtin_ctzll(layer.block_size);
+  for (int64_t i = 0; i < count; ++block) {
+    const float scale = layer.scale(block);
+    const int64_t end = std::min(i + layer.block_size, count);
+    for (; i + 8 <= end; i += 8) decode_eight(out + i, layer, start + i, scale);
+    for (; i < end; ++i) out[i] = scale * look_up(layer, start + i);
+  }
+}
+
+// `count` is a multiple of 32. Separate sums hide the latency of adding.
+VECTORISED float dot(const float* left, const float* right, int64_t count) {
+  Lanes sums[4] = {};
+  for (int64_t i = 0; i < count; i += 32)
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) sums[j] += reinterpret_cast<const Lanes*>(left + i)[j] * reinterpret_cast<const Lanes*>(right + i)[j];
+  const Lanes sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
+}
+
+}  // namespace
+
+EXPORT void codebook_dequantize(float* out, int64_t count, int64_t block_size, int64_t nested_size,
+                                const uint8_t* qweight, const float* code, const void* absmax, const float* nested_code,
+                                const float* nested_absmax, const float* offset, int64_t threads) {
+  const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
+  for_each_row(round_up(count, kChunk) / kChunk, kChunk, threads, [&](int64_t chunk) {
+    decode(out + chunk * kChunk, layer, chunk * kChunk, std::min(kChunk, count - chunk * kChunk));
+  });
+}
+
+// `depth` is a whole number of blocks.
+EXPORT void codebook_multiply(float* out, const float* x, int64_t stride, int64_t rows, int64_t depth, int64_t width,
+                              int64_t block_size, int64_t nested_size, const uint8_t* qweight, const float* code,
+                              const void* absmax, const float* nested_code, const float* nested_absmax,
+                              const float* offset, int64_t threads) {
+  const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
+  for_each_row(round_up(width, kOutputs) / kOutputs, kOutputs * depth, threads, [&](int64_t part) {
+    std::vector<float> weights(depth);
+    for (int64_t n = part * kOutputs; n < std::min(width, (part + 1) * kOutputs); ++n) {
+      decode(weights.data(), layer, n * depth, depth);
+      for (int64_t row = 0; row < rows; ++row) out[row * width + n] = dot(x + row * stride, weights.data(), depth);
+    }
+  });
+}

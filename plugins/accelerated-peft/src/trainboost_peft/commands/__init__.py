@@ -1,0 +1,1 @@
+"""Commands for `trainboost`. They import torch only once their flags are found good."""

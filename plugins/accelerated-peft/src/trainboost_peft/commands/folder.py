@@ -1,0 +1,44 @@
+"""A command's output folder."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainboost import ConfigurationError
+
+
+@contextmanager
+def new_folder(output: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which appears whole or not at all. Enter it first, so that a bad path fails at once."""
+    output = output.resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
+        raise ConfigurationError(f"{output} is in use already. Choose another --output, or remove it.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        holder = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent))
+    except OSError as error:
+        raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
+    try:
+        staging = holder / "files"  # with the usual permissions, which `holder` lacks
+        staging.mkdir()
+        yield staging
+        for path in filter(Path.is_file, staging.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if output.exists():
+            output.rmdir()
+        staging.rename(output)
+    finally:
+        shutil.rmtree(holder, ignore_errors=True)
+
+
+def copy_processor(name: str, folder: Path) -> None:
+    """A model that takes images needs these beside its tokenizer."""
+    from transformers.utils import cached_file
+
+    for filename in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        if path := cached_file(name, filename, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(path, folder / filename)

@@ -1,0 +1,40 @@
+"""Launchers for the float32 CPU kernels in csrc/. Each has the signature of its reference in ops/."""
+
+from torch import Tensor
+
+from trainboost.kit.native import NativeLibrary
+
+LIBRARY = NativeLibrary("trainboost_peft", "cpu_kernels")
+
+
+def gptq_dequantize(out: Tensor, *layer: int | Tensor) -> Tensor:
+    LIBRARY.call("gptq_dequantize", out, len(out), *_gptq_layer(layer))
+    return out
+
+
+def gptq_multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
+    out = x.new_empty(len(x), width)
+    LIBRARY.call("gptq_multiply", out, x, x.stride(0), *x.shape, *_gptq_layer(layer))
+    return out
+
+
+def codebook_dequantize(out: Tensor, *layer: int | Tensor) -> Tensor:
+    LIBRARY.call("codebook_dequantize", out, out.numel(), *_with_nulls(layer))
+    return out
+
+
+def codebook_multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
+    out = x.new_empty(len(x), width)
+    LIBRARY.call("codebook_multiply", out, x, x.stride(0), *x.shape, width, *_with_nulls(layer))
+    return out
+
+
+def _gptq_layer(layer: tuple[int | Tensor, ...]) -> tuple[int | Tensor | None, ...]:
+    scales = layer[6]
+    assert isinstance(scales, Tensor)
+    return *_with_nulls(layer), *scales.shape
+
+
+def _with_nulls(layer: tuple[int | Tensor, ...]) -> tuple[int | Tensor | None, ...]:
+    """Either layout is described by eight values, of which the last may be absent."""
+    return *layer, *[None] * (8 - len(layer))

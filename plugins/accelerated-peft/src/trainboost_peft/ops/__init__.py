@@ -1,0 +1,1 @@
+"""Quantised formats and their products, on tensors."""

@@ -1,0 +1,1 @@
+"""Quantised layers, and how they get into a model."""

@@ -1,0 +1,79 @@
+"""Puts adapters on a quantised model, and has them record their base."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model
+from transformers import set_seed
+
+from trainboost import ConfigurationError, UnsupportedModelError
+from trainboost.adapter_base import FILE_NAME, AdapterBase
+from trainboost.kit.head import causal_lm
+from trainboost_peft.patches.layer import QuantizedLinear, quantized_layers
+
+_INITS_THAT_REWRITE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
+
+
+_BASE = "_trainboost_base"
+
+
+def check_adapters(model: Any, train_args: Any, peft_config: Any) -> None:
+    if not quantized_layers(model):
+        raise ConfigurationError("The model has no quantised layer. Load it with `framework.model_loader`.")
+    if peft_config is None and train_args is not None and not hasattr(causal_lm(model), "peft_config"):
+        raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Give a PEFT config.")
+    start = getattr(peft_config, "init_lora_weights", None)
+    if isinstance(start, str) and start.lower().startswith(_INITS_THAT_REWRITE_THE_BASE):
+        raise ConfigurationError(f"init_lora_weights='{start}' changes the base weights, which are quantised. Drop it.")
+    for whole in getattr(peft_config, "modules_to_save", None) or ():
+        if any(f".{whole}." in f".{name}." for name in quantized_layers(model)):
+            raise ConfigurationError(
+                f"'{whole}' holds quantised weights, so it can't be among modules_to_save. Adapt it."
+            )
+    checkpoint = getattr(train_args, "resume_from_checkpoint", None)
+    record = Path(checkpoint, FILE_NAME) if isinstance(checkpoint, str | Path) else None
+    if record and record.exists() and not AdapterBase.read(record).describes(causal_lm(model)):
+        raise ConfigurationError(
+            f"{checkpoint} was trained on other base weights. Resume with that run's model and flags."
+        )
+
+
+def install_adapters(model: Any, train_args: Any, peft_config: Any) -> Any:
+    """Nothing is upcast, apart from the adapters, which PEFT keeps in float32."""
+    if train_args is not None:
+        set_seed(train_args.seed)  # as SFTTrainer does, so that the adapters start as in a stock run
+    return get_peft_model(model, peft_config)
+
+
+def note_base(model: Any, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
+    layers = [name for name, layer in quantized_layers(model).items() if isinstance(layer, QuantizedLinear)]
+    if not layers:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."
+        )
+    if Path(name).is_dir():  # so that an adapter finds it from any folder
+        model.name_or_path = name = str(Path(name).resolve())
+    sampled = dict.fromkeys((layers[0], layers[len(layers) // 2], layers[-1]))
+    quantization = model.config.quantization_config.to_dict()
+    base = AdapterBase.of(model, sampled, name=name, revision=revision, sections=sections, quantization=quantization)
+    setattr(model, _BASE, base)
+
+
+def record_base_on_save(model: Any) -> None:
+    if base := getattr(causal_lm(model), _BASE, None):
+        model.save_pretrained = _SaveWithBase(model, base)
+
+
+@dataclass
+class _SaveWithBase:
+    model: Any
+    base: AdapterBase
+
+    def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        type(self.model).save_pretrained(self.model, save_directory, *args, **kwargs)
+        adapters = getattr(self.model, "peft_config", ())  # all but the default one have a folder of their own
+        for folder in (Path(save_directory), *(Path(save_directory, name) for name in adapters)):
+            if adapters and kwargs.get("is_main_process", True) and (folder / "adapter_config.json").exists():
+                self.base.write(folder)

@@ -1,0 +1,55 @@
+"""What a quantised layer shows as its `weight`."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trainboost import UnsupportedModelError
+
+_FROZEN = (
+    "A quantised weight can't be changed: rounding back to a few bits would erase a small update. "
+    "To merge an adapter, run `trainboost merge`, or call `dequantize()` on the model first."
+)
+
+
+class DenseView(Tensor):
+    """It has the dense weight's shape, dtype and device, and no memory. Reading its values dequantises them.
+
+    So code that reads `weight`, as DoRA does, stays right. Writing is refused, because it would silently be lost.
+    """
+
+    _is_hf_initialized = True
+    _read: Callable[[], Tensor]
+
+    def __new__(cls, read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
+        view: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view._read = read
+        return view
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0]._read, args[0].shape, args[0].dtype, args[0].device)
+        if func._schema.is_mutable and any(isinstance(target, cls) for target in (args[0], (kwargs or {}).get("out"))):
+            raise UnsupportedModelError(_FROZEN)
+        args, kwargs = tree_map_only(cls, lambda view: view._read(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise UnsupportedModelError(_FROZEN)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise UnsupportedModelError(_FROZEN)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"DenseView({self._read()})"

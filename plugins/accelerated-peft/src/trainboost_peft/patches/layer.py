@@ -1,0 +1,150 @@
+"""What every quantised linear layer has in common."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainboost import PatchRecord
+from trainboost.kit.experts import PackedExperts
+from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
+from trainboost_peft.patches.dense_view import DenseView
+
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+class QuantizedLinear(nn.Linear):
+    """Takes the place of `source`, a linear layer, and keeps its bias. It is an `nn.Linear` so that PEFT adapts it.
+
+    The packed tensors are frozen parameters, because FSDP shards parameters and not buffers. Those that hold floats are
+    registered as integers with the same bits, which neither `.to(dtype)` nor mixed precision will cast. The state dict
+    has them as the checkpoint format does.
+    """
+
+    qweight: Tensor
+    stored_names: Mapping[str, str] = {}
+    """State-dict keys that differ from their parameters' names."""
+
+    _is_hf_initialized = True
+
+    def __init__(self, source: Any, dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = linear_shape(source)
+        self.compute_dtype = dtype
+        self.was_conv1d = issubclass(getattr(source, "source_cls", type(source)), Conv1D)
+        self.record = PatchRecord("")
+        self._float_dtypes: dict[str, torch.dtype] = {}
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        self.register_parameter("bias", source.bias)
+        self.train(source.training)
+
+    def packed(self, whole: bool = False) -> Packed:
+        """Unless `whole`, it may leave out a tensor that changes nothing."""
+        raise NotImplementedError
+
+    def after_loading(self) -> None:
+        """Check the packed tensors, and update what is derived from them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self.record.calls += 1
+        return packed_linear(x, self.packed(), self.bias)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        shape, dtype = (self.out_features, self.in_features), self.compute_dtype
+        return DenseView(lambda: dequantize(self.packed(), dtype).contiguous(), shape, dtype, self.qweight.device)
+
+    def to_dense(self, dtype: torch.dtype) -> nn.Module:
+        """The layer that the stock model has here, frozen, with these weights."""
+        with torch.device("meta"):
+            sizes = self.in_features, self.out_features
+            dense = Conv1D(*sizes[::-1]) if self.was_conv1d else nn.Linear(*sizes)
+        weight = dequantize(self.packed(), dtype)
+        dense.weight = nn.Parameter((weight.t() if self.was_conv1d else weight).contiguous(), requires_grad=False)
+        dense.bias = None if self.bias is None else nn.Parameter(self.bias.to(dtype), self.bias.requires_grad)
+        return dense.train(self.training)
+
+    def stored(self, name: str) -> Tensor:
+        """A packed tensor in its true dtype."""
+        tensor = getattr(self, name)
+        return tensor.view(self._float_dtypes[name]) if name in self._float_dtypes else tensor
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name != "bias" and param is not None and param.is_floating_point():
+            self._float_dtypes[name] = param.dtype
+            param = nn.Parameter(as_integers(param.detach()), requires_grad=False)
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self.qweight.device)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        for name in self._parameters:
+            if getattr(self, name) is not None:
+                tensor = self.stored(name)
+                destination[prefix + self.stored_names.get(name, name)] = tensor if keep_vars else tensor.detach()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for name in self._parameters:
+            tensor = state_dict.pop(prefix + self.stored_names.get(name, name), None)
+            if tensor is not None and name in self._float_dtypes:
+                tensor = tensor.to(self._float_dtypes[name]).view(getattr(self, name).dtype)
+            if tensor is not None:
+                state_dict[prefix + name] = tensor
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self.after_loading()
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same bits."""
+    return tensor.view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
+
+
+def is_linear(module: nn.Module | None) -> bool:
+    """Whether it is a dense layer that a quantised one can stand in for. A subclass may compute something else."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def linear_shape(layer: Any) -> tuple[int, int]:
+    """Outputs and inputs. GPT-2's Conv1D is a linear layer that stores its weight transposed."""
+    return tuple(layer.weight.shape[::-1]) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Any]:
+    """Linear layers, and whole sets of experts."""
+    return {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear | PackedExperts)}
+
+
+def dequantize_layer(model: Any, name: str, dtype: torch.dtype) -> None:
+    dense = model.get_submodule(name).to_dense(dtype)
+    model.set_submodule(name, dense)
+    if name.endswith(".base_layer"):  # its adapter must know how it is laid out
+        for part in model.get_submodule(name.rpartition(".")[0]).modules():
+            if hasattr(part, "fan_in_fan_out"):
+                part.fan_in_fan_out = isinstance(dense, Conv1D)
+
+
+def keep_head_dense(model: Any) -> None:
+    """Trainers multiply by the head's weight themselves, a piece at a time."""
+    for name, layer in quantized_layers(model).items():
+        if layer is model.get_output_embeddings():
+            dequantize_layer(model, name, layer.compute_dtype)
+
+
+class Dequantizing:
+    """For transformers' quantizers: makes `model.dequantize()` work on our layers."""
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
+        """`dtype` comes from the config, where a save leaves it as text."""
+        for name in list(quantized_layers(model)):
+            dequantize_layer(model, name, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        vars(model).pop("is_loaded_in_4bit", None)
+        for module in model.modules():
+            if hasattr(module, "config") and hasattr(module.config, "_is_quantized"):
+                del module.config._is_quantized
+        return model

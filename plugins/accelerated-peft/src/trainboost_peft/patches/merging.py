@@ -1,0 +1,59 @@
+"""Folds adapters into dense weights."""
+
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+
+from trainboost.kit.head import causal_lm
+from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
+from trainboost_peft.patches.targets import decoder_blocks
+
+
+@torch.no_grad()
+def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
+    """The stock model, with dense weights of `dtype`. One block at a time is in float32, and each is rounded once."""
+    model = causal_lm(adapted)
+    if any(type(end).__module__.startswith("peft.") for end in _ends(model)):
+        # An update to one of a tied pair must not reach the other.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+        _untie_if_shared(model)
+    for part in (*decoder_blocks(model).values(), model):
+        for name in quantized_layers(part):
+            dequantize_layer(part, name, torch.float32)
+        for layer in part.modules():
+            if isinstance(layer, BaseTunerLayer) and not layer.merged:
+                _cast_weights(layer, torch.float32)
+                layer.merge(safe_merge=True)
+        _cast_weights(part, dtype)
+    for name, wrapper in list(model.named_modules()):
+        if isinstance(wrapper, ModulesToSaveWrapper):  # unloading would put the untrained original back
+            model.set_submodule(name, wrapper.modules_to_save[adapted.active_adapter])
+    if getattr(model, "is_quantized", False):
+        model.dequantize(dtype)
+    model = adapted.unload()
+    _untie_if_shared(model)
+    model.config.dtype = dtype
+    return model
+
+
+def _cast_weights(module: Any, dtype: torch.dtype) -> None:
+    """Not `.to(dtype)`, which would round the rotary frequencies too."""
+    for weight in module.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
+
+
+def _ends(model: Any) -> tuple[Any, Any]:
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def _untie_if_shared(model: Any) -> None:
+    """A save keeps only one of two tensors that share memory, which is right only if the config ties them."""
+    embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in _ends(model))
+    head = getattr(head, "original_module", head)
+    is_shared = getattr(embedding, "original_module", embedding).weight.data_ptr() == head.weight.data_ptr()
+    if is_shared and not model.all_tied_weights_keys:
+        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)

@@ -1,0 +1,32 @@
+"""What the report says of a quantised model."""
+
+from typing import Any
+
+from trainboost import PatchRecord
+from trainboost.kit.experts import accept_factors, find_experts
+from trainboost_peft.ops.linear import KERNELS
+from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
+
+
+def start_records(model: Any) -> list[PatchRecord]:
+    """Of the linear layers, the experts, and the experts' adapters."""
+    linear, experts, adapters = (PatchRecord(name) for name in ("quantized_linear", "quantized_experts", "expert_lora"))
+    for name, layer in quantized_layers(model).items():
+        layer.record = linear if isinstance(layer, QuantizedLinear) else experts
+        layer.record.patched.append(name)
+        if layer.record is experts:
+            accept_factors(model, name, adapters)
+    for name, module in model.named_modules():
+        if is_linear(module) and module is not model.get_output_embeddings():
+            linear.left[name] = "the checkpoint or its settings keep it dense"
+    for name in find_experts(model):
+        if name not in experts.patched:
+            experts.left[name] = "the checkpoint, its settings or the experts' form keep them dense"
+    return [linear, experts, adapters]
+
+
+def refresh(records: list[PatchRecord]) -> list[PatchRecord]:
+    backend = ", ".join(sorted({kernel.last_backend for pair in KERNELS.values() for kernel in pair} - {""}))
+    for record in records:
+        record.backend = backend
+    return [record for record in records if record.patched or record.left]

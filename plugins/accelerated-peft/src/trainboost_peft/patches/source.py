@@ -1,0 +1,102 @@
+"""The files of a model folder or hub repository."""
+
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+from transformers.utils import cached_file
+
+from trainboost import UnsupportedModelError
+
+REDOWNLOAD = "Download or copy the checkpoint again."
+
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class Source:
+    """One load. It takes what `from_pretrained` takes, and reads the config first, so that loaders can change it."""
+
+    def __init__(self, name: Any, arguments: Mapping[str, Any]) -> None:
+        self.name, self.arguments = str(name), {"use_safetensors": True, **arguments}
+        self._hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
+        config = self.arguments.pop("config", None) or self.name
+        if not isinstance(config, PreTrainedConfig):
+            config = AutoConfig.from_pretrained(
+                config, trust_remote_code=arguments.get("trust_remote_code"), **self._hub
+            )
+        self.config = deepcopy(config)
+        for key in arguments.keys() - {"dtype", "quantization_config", "config"}:
+            if hasattr(self.config, key):
+                setattr(self.config, key, self.arguments.pop(key))
+
+    def find(self, filename: str) -> str | None:
+        return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self._hub)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123
+                return dict(json.load(file))
+        except (ValueError, TypeError) as error:
+            raise UnsupportedModelError(f"{path} is not a JSON object ({error}). {REDOWNLOAD}") from None
+
+    def load(self, **overrides: Any) -> Any:
+        """transformers would fill in a missing weight at random, and go on."""
+        arguments = {**self.arguments, **overrides, "config": self.config, "output_loading_info": True}
+        try:
+            model, self.loading_info = AutoModelForCausalLM.from_pretrained(self.name, **arguments)
+        except SafetensorError as error:
+            raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
+        if missing := sorted(self.loading_info["missing_keys"]):
+            raise UnsupportedModelError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
+        return model
+
+    def result(self, model: Any) -> Any:
+        return (model, self.loading_info) if self.arguments.get("output_loading_info") else model
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """What a model's config says of its quantisation."""
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    return as_settings(found)
+
+
+def as_settings(quantization_config: Any) -> dict[str, Any]:
+    """transformers takes one as an object or as a mapping."""
+    return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})
+
+
+def open_tensors(files: list[str]) -> dict[str, Any]:
+    """Each tensor of some safetensors files, unread."""
+    tensors: dict[str, Any] = {}
+    for path in files:
+        try:
+            file = safe_open(path, "pt")
+        except FileNotFoundError:
+            raise UnsupportedModelError(f"{path} is missing. {REDOWNLOAD}") from None
+        except SafetensorError as error:
+            raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {REDOWNLOAD}") from None
+        tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    return tensors
+
+
+def by_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Some families are laid out differently on disk."""
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    renamed = {}
+    for key, tensor in tensors.items():
+        for renaming in renamings:
+            key = renaming.rename_source_key(key)[0]
+        renamed[key if key.split(".")[0] in model._modules else f"{model.base_model_prefix}.{key}"] = tensor
+    return renamed
+
+
+def ignore_key(model: Any, pattern: str) -> None:
+    """transformers will neither load nor report the checkpoint's keys that match."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}

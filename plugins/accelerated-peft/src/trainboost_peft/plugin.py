@@ -1,0 +1,167 @@
+"""Options and hooks."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, field_validator
+from transformers import TrainerCallback
+
+from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
+from trainboost.kit.backends import describe_backends, forced_backend
+from trainboost.options import Options
+from trainboost_peft.native import LIBRARY
+from trainboost_peft.patches import adapters, bitsandbytes_loader, gptq_loader, gptq_settings
+from trainboost_peft.patches.records import refresh, start_records
+from trainboost_peft.patches.source import Source, quantization_of
+
+
+class _QuantizedPlugin(AccelerationPlugin):
+    stage = Stage.ADAPTERS
+    requires_custom_loading = True
+    requires_augmentation = True
+    requires_adapters = True
+
+    _installs_adapters = True
+    _records: Sequence[PatchRecord] = ()
+
+    def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
+        """The model, and a configuration that would load it the same way again."""
+        raise NotImplementedError
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        return describe_backends(LIBRARY)
+
+    def model_loader(self, model_path: str, **kwargs: Any) -> Any:
+        forced_backend()  # a mistyped name fails before any weights load
+        source = Source(model_path, kwargs)
+        model, sections = self._load(source)
+        self._records = start_records(model)
+        adapters.note_base(model, source.name, kwargs.get("revision"), sections)
+        return source.result(model)
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        adapters.check_adapters(model, train_args, modifiable_args[0] if modifiable_args else None)
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        # A new chat template may add tokens, which only the trainer knows to make trainable.
+        is_ours_to_do = self._installs_adapters and not getattr(train_args, "chat_template_path", None)
+        if is_ours_to_do and modifiable_args and modifiable_args[0] is not None:
+            model = adapters.install_adapters(model, train_args, modifiable_args[0])
+            modifiable_args = (None, *modifiable_args[1:])
+        adapters.record_base_on_save(model)
+        return model, modifiable_args
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        return [_RecordBase()]
+
+    def report(self) -> list[PatchRecord]:
+        return refresh(list(self._records))
+
+
+class _RecordBase(TrainerCallback):
+    """For adapters that the trainer installed."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+        adapters.record_base_on_save(model)
+
+
+class GptqOptions(Options):
+    kernel: Literal["triton_v2"] = "triton_v2"
+    """The only kernel. Without a GPU, the CPU kernels run."""
+    from_quantized: bool = True
+    """If false, a dense checkpoint is rounded as it loads."""
+    bits: Literal[2, 3, 4, 8] = 4
+    """For that rounding."""
+    group_size: int = Field(128, ge=-1)
+    """For that rounding: inputs that share a scale, or -1 for all."""
+    use_external_lib: Literal[False] = False
+    """For fms-acceleration's files; auto-gptq is never used."""
+
+    @field_validator("group_size")
+    @classmethod
+    def _not_zero(cls, size: int) -> int:
+        if size == 0:
+            raise ValueError("it must be positive, or -1")
+        return size
+
+
+class GptqPlugin(_QuantizedPlugin):
+    """LoRA on GPTQ weights of 2, 3, 4 or 8 bits."""
+
+    options_class = GptqOptions
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        self._options = options = GptqOptions.parse(configurations)
+        if options.from_quantized and (unused := options.model_fields_set & {"bits", "group_size"}):
+            raise ConfigurationError(f"'{min(unused)}' is for 'from_quantized: false'. A checkpoint has its own.")
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        stated = quantization_of(model_config)
+        if stated:
+            return stated.get("quant_method") == "gptq"
+        return bool(model_config.name_or_path) and gptq_settings.has_settings_file(model_config)
+
+    def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
+        options, settings = self._options, gptq_settings.read_settings(source)
+        if source.arguments.get("quantization_config") is not None:
+            raise ConfigurationError(
+                "The 'auto_gptq' section takes no other quantisation. Drop --load_in_4bit or 8bit."
+            )
+        if "kernel" in options.model_fields_set and not torch.cuda.is_available():
+            warnings.warn("There is no GPU, so the CPU kernels run in place of 'triton_v2'.", stacklevel=1)
+        if options.from_quantized == (settings is None):
+            raise ConfigurationError(
+                f"{source.name} is not a GPTQ checkpoint. Run `trainboost quantize`, or set 'from_quantized: false'."
+                if settings is None
+                else f"{source.name} is quantised already. Remove 'from_quantized: false'."
+            )
+        if settings is not None:
+            return gptq_loader.load_quantized(source, settings), {"auto_gptq": {}}
+        warnings.warn(
+            f"Rounding {source.name} to {options.bits} bits as it loads, with no calibration. "
+            "`trainboost quantize` loses less.",
+            stacklevel=1,
+        )
+        settings = gptq_settings.new_settings(options.bits, options.group_size, symmetric=False, act_order=False)
+        section = options.model_dump(include={"from_quantized", "bits", "group_size"})
+        return gptq_loader.load_and_round(source, settings), {"auto_gptq": section}
+
+
+class BitsAndBytesOptions(Options):
+    quant_type: Literal["nf4", "fp4"] = bitsandbytes_loader.DEFAULTS["quant_type"]
+    """The 16 values that a weight may take."""
+    double_quant: bool = bitsandbytes_loader.DEFAULTS["double_quant"]
+    """Quantise the scales too, which saves 0.37 bits a weight."""
+    no_peft_model: bool = False
+    """Leave the adapters for the trainer to install."""
+
+
+class BitsAndBytesPlugin(_QuantizedPlugin):
+    """LoRA on bitsandbytes' NF4 or FP4 weights."""
+
+    options_class = BitsAndBytesOptions
+    required_packages = ("bitsandbytes",)
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        options = BitsAndBytesOptions.parse(configurations)
+        self._installs_adapters = not options.no_peft_model
+        self._chosen = options.model_dump(include=set(bitsandbytes_loader.OPTION_NAMES), exclude_unset=True)
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        return bitsandbytes_loader.is_4bit(quantization_of(model_config))
+
+    def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
+        model = bitsandbytes_loader.load_4bit(source, self._chosen)
+        used = quantization_of(model.config)
+        return model, {"bitsandbytes": {key: used[name] for key, name in bitsandbytes_loader.OPTION_NAMES.items()}}
+
+
+AccelerationPlugin.register_plugin(GptqPlugin, configuration_paths=["peft.quantization.auto_gptq"])
+AccelerationPlugin.register_plugin(BitsAndBytesPlugin, configuration_paths=["peft.quantization.bitsandbytes"])

@@ -1,0 +1,1 @@
+"""Turns dense weights into GPTQ ones."""

@@ -1,0 +1,49 @@
+"""Runs a model in float32 without ever holding it in float32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainboost_peft.patches.targets import decoder_blocks
+
+
+@contextmanager
+def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """The module's tensors are on `device` for a while, with floats widened. Changes to their values are lost."""
+    kept = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, data in kept:
+            tensor.data = data.to(device, torch.float32 if data.is_floating_point() else None)
+        yield
+    finally:
+        for tensor, data in kept:
+            tensor.data = data
+
+
+@contextmanager
+def outside_blocks_in_float32(model: Any, device: torch.device) -> Iterator[None]:
+    """Visits all but the decoder's blocks, which are nearly all of a large model."""
+    blocks = decoder_blocks(model)
+    parent = model.get_submodule(next(iter(blocks)).rpartition(".")[0])
+    with ExitStack() as stack:
+        children, parent._modules = parent._modules, {}
+        try:
+            stack.enter_context(visiting(model, device))
+        finally:
+            parent._modules = children
+        yield
+
+
+@contextmanager
+def in_float32(model: Any, device: torch.device) -> Iterator[None]:
+    """Each block is widened only while it runs."""
+    with outside_blocks_in_float32(model, device), ExitStack() as hooks, ExitStack() as visit, torch.no_grad():
+        for block in decoder_blocks(model).values():
+            hooks.enter_context(
+                block.register_forward_pre_hook(lambda block, _: visit.enter_context(visiting(block, device)))
+            )
+            hooks.enter_context(block.register_forward_hook(lambda *_: visit.close()))
+        yield

@@ -1,0 +1,102 @@
+import random
+
+import pytest
+import torch
+
+from trainboost.kit.backends import use_backend
+from trainboost.testing.cases import DTYPES, Maker, check_case
+from trainboost_peft.cases import CASES, random_codebook, random_gptq
+from trainboost_peft.ops import bit_fields
+from trainboost_peft.ops.linear import KERNELS, dequantize, packed_linear
+
+MAKE = Maker(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_each_product_is_as_near_float64_as_a_dense_layer(case, dtype, backend):
+    for shape in case.awkward_shapes:
+        check_case(case, shape, dtype)
+    dequantizing, multiplying = KERNELS["gptq" if "gptq" in case.name else "codebook"]
+    assert dequantizing.last_backend == backend
+    assert "few_rows" not in case.name or multiplying.last_backend == backend
+
+
+def random_weight(draw):
+    width, depth = draw.randint(1, 140), draw.choice([draw.randint(1, 200), 32 * draw.randint(1, 8)])
+    if draw.random() < 0.4:
+        return random_codebook(MAKE, width, depth, draw.choice([32, 64, 256, 4096]), draw.choice([0, 32, 256]))
+    style = draw.choice(["exact", "less_one", "less_one_with_borrow"])
+    grid = draw.choice([2, 3, 4, 8]), draw.choice([5, 16, 32, 128, depth])
+    return random_gptq(MAKE, width, depth, *grid, style, act_order=draw.random() < 0.5)
+
+
+def test_every_back_end_decodes_random_layouts_alike(backend):
+    draw = random.Random(0)
+    for seed in range(20 if backend == "triton" else 200):
+        torch.manual_seed(seed)
+        weight = random_weight(draw)
+        with use_backend("reference"):
+            expected = dequantize(weight, torch.float32)
+        torch.testing.assert_close(dequantize(weight, torch.float32), expected, rtol=1e-5, atol=1e-6)
+        x = torch.randn(draw.randint(0, 4), 2 * weight.in_features)[:, 1 : weight.in_features + 1]
+        torch.testing.assert_close(packed_linear(x, weight), x @ expected.t(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["gptq", "codebook"])
+def test_threads_share_a_large_layer_out_correctly(layout):
+    options = (4, 64, "exact", True) if layout == "gptq" else (64, 256)
+    weight = (random_gptq if layout == "gptq" else random_codebook)(MAKE, 2100, 192, *options)
+    x, threads = torch.randn(3, 192), torch.get_num_threads()
+    with use_backend("reference"):
+        expected = dequantize(weight, torch.float32)
+    torch.set_num_threads(3)
+    try:
+        torch.testing.assert_close(dequantize(weight, torch.float32), expected)
+        torch.testing.assert_close(packed_linear(x, weight), x @ expected.t())
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_fields_survive_packing(bits):
+    for count in (1, 11, 32, 43, 97):
+        fields = torch.randint(2**bits, (count, 9), dtype=torch.int32)
+        assert torch.equal(bit_fields.unpack(bit_fields.pack(fields, bits), bits, count), fields)
+
+
+@pytest.mark.parametrize("case", CASES[::3], ids=lambda case: case.name)
+def test_opcheck_and_compiling(case):
+    x, weight, bias = case.inputs(MAKE, *case.awkward_shapes[1])
+    torch.library.opcheck(torch.ops.trainboost.packed_product.default, (x, bias, False, *weight))
+    compiled = torch.compile(packed_linear, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, weight, bias), packed_linear(x, weight, bias))
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("case", CASES[::2], ids=lambda case: case.name)
+def test_backward_keeps_only_the_packed_tensors(case):
+    x, weight, bias = case.inputs(MAKE, *case.awkward_shapes[2])
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        packed_linear(x, weight, bias)
+    assert [tensor.data_ptr() for tensor in kept] == [tensor.data_ptr() for tensor in weight.tensors]
+
+
+def test_nothing_leaks_from_one_dtype_to_the_next(backend):
+    """Fault 20."""
+    weight, x = random_gptq(MAKE, 9, 40, 4, 16, "exact", False), torch.randn(20, 40)
+    first = packed_linear(x, weight)
+    assert packed_linear(x.bfloat16(), weight).dtype == torch.bfloat16
+    with torch.autocast("cpu", dtype=torch.float16):
+        assert packed_linear(x, weight).dtype == torch.float16
+    assert torch.equal(packed_linear(x, weight), first)
+
+
+def test_inputs_that_a_kernel_would_misread_are_refused():
+    weight = random_codebook(MAKE, 8, 64, 64, 0)
+    for x, message in ((torch.ones(2, 63), "64 features"), (torch.ones(2, 64).long(), "floating")):
+        with pytest.raises(ValueError, match=message):
+            packed_linear(x, weight)
+    with pytest.raises(ValueError, match="meta"):
+        packed_linear(torch.ones(2, 64), weight._replace(tensors=[tensor.to("meta") for tensor in weight.tensors]))
