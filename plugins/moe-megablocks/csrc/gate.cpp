@@ -1,0 +1,70 @@
+// See ops/gate.py for the definition.
+#include "vector_math.h"
+
+namespace {
+
+struct Gate {
+  float linear, cubic, limit, shift;
+
+  // Written so that a NaN passes through.
+  float capped(float x) const { return x > limit ? limit : x; }
+  float clamped(float x) const { return x < -limit ? -limit : capped(x); }
+};
+
+// With Step 2, gate and up alternate. With Step 1, each is half of the row.
+template <int Step>
+INLINE void forward_of(float* __restrict out, const float* both, int64_t width, Gate form) {
+  const int64_t apart = Step == 2 ? 1 : width;
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    const float g = form.capped(both[Step * i]), u = form.clamped(both[Step * i + apart]) + form.shift;
+    out[i] = g * sigmoid_of(g * (form.linear + form.cubic * g * g)) * u;
+  }
+}
+
+template <int Step>
+INLINE float backward_of(float* __restrict out, float* __restrict grad_both, const float* grad, const float* both,
+                         float scale, int64_t width, Gate form) {
+  const int64_t apart = Step == 2 ? 1 : width;
+  float grad_scale = 0;
+#pragma omp simd reduction(+ : grad_scale)
+  for (int64_t i = 0; i < width; ++i) {
+    const float gate = both[Step * i], up = both[Step * i + apart];
+    const float g = form.capped(gate), u = form.clamped(up) + form.shift;
+    const float open = sigmoid_of(g * (form.linear + form.cubic * g * g));
+    const float slope = open + g * open * (1.0f - open) * (form.linear + 3.0f * form.cubic * g * g);
+    out[i] = scale * g * open * u;
+    grad_scale += grad[i] * g * open * u;
+    grad_both[Step * i] = gate > form.limit ? 0.0f : scale * grad[i] * slope * u;
+    grad_both[Step * i + apart] = std::fabs(up) > form.limit ? 0.0f : scale * grad[i] * g * open;
+  }
+  return grad_scale;
+}
+
+VECTORISED void forward_row(float* out, const float* both, int64_t width, Gate form, bool interleaved) {
+  interleaved ? forward_of<2>(out, both, width, form) : forward_of<1>(out, both, width, form);
+}
+
+VECTORISED float backward_row(float* out, float* grad_both, const float* grad, const float* both, float scale,
+                              int64_t width, Gate form, bool interleaved) {
+  return interleaved ? backward_of<2>(out, grad_both, grad, both, scale, width, form)
+                     : backward_of<1>(out, grad_both, grad, both, scale, width, form);
+}
+
+}  // namespace
+
+EXPORT void gate_forward(float* out, const float* both, int64_t rows, int64_t width, float linear, float cubic,
+                         float limit, float shift, int64_t interleaved, int64_t threads) {
+  for_each_row(rows, width, threads, [=](int64_t row) {
+    forward_row(out + row * width, both + 2 * row * width, width, {linear, cubic, limit, shift}, interleaved);
+  });
+}
+
+EXPORT void gate_backward(float* out, float* grad_both, float* grad_scales, const float* grad, const float* both,
+                          const float* scales, int64_t rows, int64_t width, float linear, float cubic, float limit,
+                          float shift, int64_t interleaved, int64_t threads) {
+  for_each_row(rows, width, threads, [=](int64_t row) {
+    grad_scales[row] = backward_row(out + row * width, grad_both + 2 * row * width, grad + row * width,
+                                    both + 2 * row * width, scales[row], width, {linear, cubic, limit, shift}, interleaved);
+  });
+}

@@ -1,0 +1,208 @@
+"""Grouped products, with the gather, LoRA's update, the gate and the weighted scatter inside. See ops/products.py.
+
+The grids depend on shapes alone, so the host never waits for the routing. There are no atomics, so runs repeat exactly.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainboost.kit.ops import dot_precision
+from trainboost_moe.kernels.gate import open_gate
+
+
+@triton.jit
+def _find_rows(
+    offsets: tl.tensor, experts: int, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each expert's rows are cut into tiles. Gives this tile's expert, first row, and the end of that expert's rows."""
+    each = tl.arange(0, EXPERTS)
+    starts, ends = (
+        tl.load(offsets + each, each < experts, other=0),
+        tl.load(offsets + each + 1, each < experts, other=0),
+    )
+    counts = tl.cdiv(ends - starts, ROWS)
+    index = tile - (tl.cumsum(counts, 0) - counts)
+    is_mine = (index >= 0) & (index < counts)
+    first, end = tl.sum(tl.where(is_mine, starts + index * ROWS, 0)), tl.sum(tl.where(is_mine, ends, 0))
+    return tl.sum(tl.where(is_mine, each, 0)).to(tl.int64), first, end
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    rows: tl.tensor,
+    has_row: tl.tensor,
+    columns: tl.tensor,
+    has_column: tl.tensor,
+    stride: int,
+    depth: int,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    for start in range(0, depth, DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        left = tl.load(rows + k[None, :], has_row & (k[None, :] < depth), other=0)
+        right = tl.load(columns + k[:, None] * stride, has_column & (k[:, None] < depth), other=0)
+        total = tl.dot(left, right, total, PRECISION)
+    return total
+
+
+@triton.jit
+def _product_kernel(
+    out: tl.tensor,
+    gated: tl.tensor,
+    x: tl.tensor,
+    x_stride: int,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    weight: tl.tensor,
+    expert_stride: int,
+    column_stride: int,
+    depth_stride: int,
+    bias: tl.tensor,
+    thin: tl.tensor,
+    wide: tl.tensor,
+    wide_column_stride: int,
+    wide_rank_stride: int,
+    scales: tl.tensor,
+    experts: int,
+    width: int,
+    depth: int,
+    rank: int,
+    linear: float,
+    cubic: float,
+    limit: float,
+    shift: float,
+    INTERLEAVED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    FLOW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    # Programs that run together share rows and weights, in the L2 cache.
+    tile, block = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
+    expert, first, end = _find_rows(offsets, experts, tile, EXPERTS, ROWS)
+    if first == end:
+        return
+    row = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    lane = block * WIDTH + tl.arange(0, WIDTH)[None, :]
+    has_row, has_column, column = row < end, lane < width, lane
+    if gated is not None and not INTERLEAVED:  # so that each gate lies beside its up
+        column = lane // 2 + lane % 2 * (width // 2)
+    slot = tl.load(order + row, has_row, other=0).to(tl.int64)
+
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    if thin is not None:
+        factor = wide + expert * width * rank + column * wide_column_stride
+        total = _accumulate(
+            total, thin + row * rank, has_row, factor, has_column, wide_rank_stride, rank, 16, PRECISION
+        )
+    rows = x + (slot // TOP_K if FLOW == "gather" else row) * x_stride
+    columns = weight + expert * expert_stride + column * column_stride
+    total = _accumulate(total, rows, has_row, columns, has_column, depth_stride, depth, DEPTH, PRECISION)
+    if bias is not None:
+        total += tl.load(bias + expert * width + column, has_column, other=0).to(tl.float32)
+    if scales is not None:
+        total *= tl.load(scales + row, has_row, other=0)
+
+    result, start = total.to(out.dtype.element_ty), out + (slot if FLOW == "scatter" else row) * width
+    if gated is None or INTERLEAVED:
+        tl.store(start + lane, result, has_row & has_column)
+    if gated is not None:
+        half = block * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
+        inside = has_row & (half < width // 2)
+        gate, up = tl.split(result.reshape(ROWS, WIDTH // 2, 2))
+        if not INTERLEAVED:
+            tl.store(start + half, gate, inside)
+            tl.store(start + width // 2 + half, up, inside)
+        g, sigmoid, u = open_gate(gate.to(tl.float32), up.to(tl.float32), linear, cubic, limit, shift)
+        tl.store(gated + row * (width // 2) + half, g * sigmoid * u, inside)
+
+
+@triton.jit
+def _outer_kernel(
+    out: tl.tensor,
+    expert_stride: int,
+    line_stride: int,
+    column_stride: int,
+    x: tl.tensor,
+    x_stride: int,
+    other: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    height: int,
+    width: int,
+    TOP_K: tl.constexpr,
+    FLOW: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    line, expert = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[None, :], tl.program_id(2).to(tl.int64)
+    end = tl.load(offsets + expert + 1)
+    total = tl.zeros((WIDTH, HEIGHT), tl.float32)  # the side that is never thin first: tensor cores want many rows
+    for first in range(tl.load(offsets + expert), end, ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        source = tl.load(order + row, row < end, other=0).to(tl.int64) // TOP_K if FLOW == "gather" else row
+        left = tl.load(x + source * x_stride + column[None, :], (row < end) & (column[None, :] < width), other=0)
+        right = tl.load(other + row * height + line, (row < end) & (line < height), other=0)
+        total = tl.dot(tl.trans(left), right, total, PRECISION)
+    places = out + expert * expert_stride + line * line_stride + column[:, None] * column_stride
+    tl.store(places, total, (line < height) & (column[:, None] < width))
+
+
+def product(
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    top_k: int,
+    flow: str,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    thin: Tensor | None = None,
+    wide: Tensor | None = None,
+    scales: Tensor | None = None,
+    gate: Any = None,
+) -> Any:
+    (experts, width, depth), rows = weight.shape, len(order)
+    out, gated = x.new_empty(rows, width), None if gate is None else x.new_empty(rows, width // 2)
+    tile = {"ROWS": _side(rows // experts, x), "WIDTH": _side(width, x), "DEPTH": 64 // x.itemsize}
+    # Every expert may end in a tile that is nearly empty.
+    grid = triton.cdiv(width, tile["WIDTH"]), min(rows, rows // tile["ROWS"] + experts)
+    update = (thin, wide, *wide.stride()[1:]) if wide is not None else (None, None, 0, 0)
+    _product_kernel[grid](
+        *(out, gated, x, x.stride(0), order, offsets, weight, *weight.stride(), bias, *update, scales),
+        *(experts, width, depth, 0 if thin is None else thin.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
+        *(top_k, flow, triton.next_power_of_2(experts)),
+        **tile,
+        **_options(tile["ROWS"] * tile["WIDTH"], x),
+    )
+    if flow == "scatter":
+        return out.view(-1, top_k, width).sum(1)
+    return out if gated is None else (out, gated)
+
+
+def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
+    experts, height, width = out.shape
+    tile = {"HEIGHT": _side(height, x), "WIDTH": _side(width, x), "ROWS": 64 // x.itemsize}
+    grid = triton.cdiv(width, tile["WIDTH"]), triton.cdiv(height, tile["HEIGHT"]), experts
+    inputs = x, x.stride(0), other, order, offsets, height, width, top_k, flow
+    _outer_kernel[grid](out, *out.stride(), *inputs, **tile, **_options(tile["HEIGHT"] * tile["WIDTH"], x))
+    return out
+
+
+def _side(length: int, like: Tensor) -> int:
+    """Float32 products run outside the tensor cores, and need more registers."""
+    return min(256 // like.itemsize, max(16, triton.next_power_of_2(length)))
+
+
+def _options(area: int, like: Tensor) -> dict[str, int | str]:
+    return {"PRECISION": dot_precision(), "num_warps": 8 if area * like.itemsize**2 >= 1 << 16 else 4}

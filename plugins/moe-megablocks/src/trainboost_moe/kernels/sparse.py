@@ -1,0 +1,138 @@
+"""The block-sparse formulation (Gale et al., 2022) on stanford-stk. See ops/products.py for the signatures.
+
+Each expert's rows are padded to whole blocks. With all the experts' weights side by side, the rows then meet only
+their own expert in a block-diagonal matrix. Its layout is worked out on the host, so each product waits for the device.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import stk
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trainboost.kit.ops import dot_precision
+from trainboost_moe.kernels import grouped
+
+BLOCK = 128
+MOST_ROWS = 32768 - BLOCK
+"""stk's `sdd` is silently wrong from row 32,768 on under its own 16-bit indices, on current Triton."""
+MOST_ELEMENTS = 2**31 - 1
+"""stk's offsets have 32 bits."""
+
+
+@dataclass
+class _Piece:
+    """As many blocks of rows as stk can take at once."""
+
+    experts: slice
+    owners: Tensor
+    """Each block's expert, counted from the piece's first."""
+    rows: slice
+    places: Tensor
+    """Where those sorted rows lie among the padded ones."""
+
+    def padded(self, x: Tensor) -> Tensor:
+        out = x.new_zeros(len(self.owners) * BLOCK, _whole(x.shape[1]))
+        out[self.places, : x.shape[1]] = x[self.rows]
+        return out
+
+    def diagonal(self, rows: Tensor) -> Any:
+        """The sparse matrix that has these padded rows in their own expert's columns."""
+        height, across = len(self.owners), rows.shape[1] // BLOCK
+        count = torch.arange(max(height + 1, across), dtype=torch.int32, device=rows.device)
+        # 32-bit indices, because the columns of all the experts soon number more than 32,768 too.
+        indices = count[:height].repeat_interleave(across), (self.owners[:, None] * across + count[:across]).flatten()
+        blocks = rows.view(height, BLOCK, across, BLOCK).transpose(1, 2).reshape(-1, BLOCK, BLOCK)
+        shape = len(rows), (self.experts.stop - self.experts.start) * rows.shape[1]
+        return stk.Matrix(shape, blocks, *indices, count[: height + 1] * across)
+
+
+def product(
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    top_k: int,
+    flow: str,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    thin: Tensor | None = None,
+    wide: Tensor | None = None,
+    scales: Tensor | None = None,
+    gate: Any = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    rows, width = x[order // top_k] if flow == "gather" else x, weight.shape[1]
+    out = x.new_empty(len(order), width)
+    for piece in _pieces(offsets, *weight.shape[1:]):
+        with _exact_products():
+            out[piece.rows] = _multiply(piece, piece.padded(rows), weight[piece.experts])[piece.places, :width]
+    if thin is not None and wide is not None:
+        out += grouped.product(thin, order, offsets, top_k, "stay", wide)
+    if bias is not None:
+        out += bias.repeat_interleave(offsets.diff(), dim=0, output_size=len(out))
+    if flow == "scatter":
+        weighted = out if scales is None else out * scales[:, None]
+        return weighted[order.argsort()].view(-1, top_k, width).sum(1).to(x.dtype)
+    return out if gate is None else (out, gate.apply(out))
+
+
+def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
+    rows, (_, height, width) = x[order // top_k] if flow == "gather" else x, out.shape
+    out.zero_()
+    for piece in _pieces(offsets, height, width):
+        with _exact_products():
+            sums = stk.ops.dsd(piece.diagonal(piece.padded(other)).t(), piece.padded(rows))
+        out[piece.experts] += sums.view(-1, _whole(height), _whole(width))[:, :height, :width]
+    return out
+
+
+def _multiply(piece: _Piece, rows: Tensor, weight: Tensor) -> Tensor:
+    """Whichever side of the weights lies end to end in memory is the sparse side, so that they needn't be copied."""
+    if weight.stride(2) != 1:
+        return stk.ops.dsd(piece.diagonal(rows), _stacked(weight.mT))
+    width = _whole(weight.shape[1])
+    blocks = stk.ops.sdd(rows, _stacked(weight).t(), piece.diagonal(rows.new_empty(len(rows), width))).data
+    return blocks.view(-1, width // BLOCK, BLOCK, BLOCK).transpose(1, 2).reshape(-1, width)
+
+
+def _stacked(weight: Tensor) -> Tensor:
+    _, height, width = weight.shape
+    if height % BLOCK or width % BLOCK:
+        weight = pad(weight, (0, -width % BLOCK, 0, -height % BLOCK))
+    return weight.contiguous().flatten(0, 1)
+
+
+def _pieces(offsets: Tensor, height: int, width: int) -> Iterator[_Piece]:
+    blocks = [
+        (expert, first, min(first + BLOCK, end))
+        for expert, (start, end) in enumerate(pairwise(offsets.tolist()))
+        for first in range(start, end, BLOCK)
+    ]
+    most_blocks = min(MOST_ROWS, MOST_ELEMENTS // _whole(max(height, width))) // BLOCK
+    most_experts = max(1, MOST_ELEMENTS // (_whole(height) * _whole(width)))
+    while blocks:
+        taken = [block for block in blocks[:most_blocks] if block[0] < blocks[0][0] + most_experts]
+        del blocks[: len(taken)]
+        owners, firsts, ends = zip(*taken, strict=True)
+        filled = torch.arange(BLOCK) < (torch.tensor(ends) - torch.tensor(firsts))[:, None]
+        places = filled.flatten().nonzero()[:, 0].to(offsets.device)
+        yield _Piece(
+            slice(owners[0], owners[-1] + 1), offsets.new_tensor(owners) - owners[0], slice(firsts[0], ends[-1]), places
+        )
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """stk leaves float32 to Triton's default, which is TF32."""
+    with triton.knobs.language.scope():
+        triton.knobs.language.fp32_default = dot_precision()
+        yield
+
+
+def _whole(length: int) -> int:
+    return triton.cdiv(length, BLOCK) * BLOCK

@@ -1,0 +1,80 @@
+"""The float32 CPU path, and the launcher of the CUDA routing. Each has the signature of its reference in ops/.
+
+The CPU takes one expert at a time, so that its rows stay in cache from the gather to the scatter.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.native import NativeLibrary
+
+LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels")
+CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
+
+
+def product(
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    top_k: int,
+    flow: str,
+    weight: Any,
+    bias: Tensor | None = None,
+    thin: Tensor | None = None,
+    wide: Tensor | None = None,
+    scales: Tensor | None = None,
+    gate: Any = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    width, tokens = weight.shape[1], order // top_k
+    out = x.new_zeros(len(order) // top_k, width) if flow == "scatter" else x.new_empty(len(order), width)
+    for expert, span in _spans(offsets):
+        if span.start == span.stop:
+            continue
+        rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
+        part = x.new_empty(len(rows), width) if flow == "scatter" else out[span]
+        torch.mm(rows, weight[expert].t(), out=part)
+        if bias is not None:
+            part += bias[expert]
+        if thin is not None and wide is not None:
+            part.addmm_(thin[span], wide[expert].t())
+        if flow == "scatter":
+            LIBRARY.call("add_rows", out, part, tokens[span], None if scales is None else scales[span], *part.shape)
+    if gate is None:
+        return out
+    gated = x.new_empty(len(out), width // 2)
+    LIBRARY.call("gate_forward", gated, out, *gated.shape, *gate)
+    return out, gated
+
+
+def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
+    tokens = order // top_k
+    for expert, span in _spans(offsets):
+        torch.mm(other[span].t(), x.index_select(0, tokens[span]) if flow == "gather" else x[span], out=out[expert])
+    return out
+
+
+def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, gate: Any) -> tuple[Tensor, Tensor, Tensor]:
+    found = torch.empty_like(grad), torch.empty_like(both), torch.empty_like(scales)
+    LIBRARY.call("gate_backward", *found, grad, both, scales, *grad.shape, *gate)
+    return found
+
+
+def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    order, offsets = (choices.new_empty(count, dtype=torch.int32) for count in (len(choices), experts + 1))
+    size = torch.zeros((), dtype=torch.int64, device="cpu")
+    with torch.cuda.device(choices.device):
+        arguments = order, offsets, choices, len(choices), experts, torch.cuda.current_stream().cuda_stream
+        # With no scratch memory, it only says how much it needs.
+        status = CUDA_LIBRARY.call("route", None, size, *arguments)
+        status = status or CUDA_LIBRARY.call("route", choices.new_empty(int(size), dtype=torch.uint8), size, *arguments)
+    if status:
+        raise RuntimeError(f"CUDA error {status}")
+    return order, offsets
+
+
+def _spans(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    return enumerate(slice(*bounds) for bounds in pairwise(offsets.tolist()))

@@ -1,0 +1,1 @@
+"""Routing, grouped products and the experts that they make up, on tensors."""

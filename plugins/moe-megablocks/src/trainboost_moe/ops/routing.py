@@ -1,0 +1,45 @@
+"""Sorts the router's choices by expert, with no capacity limit and no wait for the device.
+
+Choice k of token t is slot `t * top_k + k`. Expert e's slots are `order[offsets[e] : offsets[e + 1]]`, in rising order.
+"""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.backends import forced_backend
+from trainboost_moe import native
+
+
+def route(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """`order` and `offsets`, in int32."""
+    choices = indices.reshape(-1).long().contiguous()
+    if len(choices) and choices.is_cuda and forced_backend() != "reference" and _has_cub(choices.device, experts):
+        return native.route(choices, experts)
+    return _reference(choices, experts)
+
+
+def _reference(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    ranked, order = choices.sort(stable=True)
+    return order.int(), torch.searchsorted(ranked, torch.arange(experts + 1, device=choices.device), out_int32=True)
+
+
+@cache
+def _has_cub(device: torch.device, experts: int) -> bool:
+    """Whether the CUDA library was built, and passes its first-use check."""
+    if native.CUDA_LIBRARY.problem is not None or torch.version.hip:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for count in (37, 50_021):  # CUB sorts few and many keys with different kernels
+            choices = torch.randint(experts, (count,), generator=generator, device="cpu").to(device)
+            if not all(map(torch.equal, native.route(choices, experts), _reference(choices, experts))):
+                raise ArithmeticError("its result differs")
+    except (ArithmeticError, RuntimeError) as error:
+        warnings.warn(
+            f"The CUDA routing failed its first-use check ({error}). PyTorch's sort runs instead.", stacklevel=2
+        )
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Which experts match, their new forward, and the log of their load."""

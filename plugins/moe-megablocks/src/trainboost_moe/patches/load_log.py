@@ -1,0 +1,51 @@
+"""Logs how many tokens each expert got. The counts leave their device only when the trainer logs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from trainboost_moe.patches.experts import ExpertsState
+
+FILE_NAME = "expert_load.jsonl"
+
+
+class LoadLog(TrainerCallback):
+    def __init__(self, layers: Mapping[str, ExpertsState]) -> None:
+        self._layers = layers
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Drops what an earlier run logged past the step that this one starts from."""
+        self._take_counts()
+        path = Path(args.output_dir, FILE_NAME)
+        if state.is_world_process_zero and path.exists():
+            lines = path.read_text().splitlines(keepends=True)
+            staging = path.with_name(f".{FILE_NAME}")
+            staging.write_text("".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
+            staging.replace(path)
+
+    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
+        counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None
+        if not counts or not state.is_world_process_zero:
+            return
+        imbalance = max(max(layer) * len(layer) / max(1, sum(layer)) for layer in counts.values())
+        logs["expert_imbalance"] = state.log_history[-1]["expert_imbalance"] = imbalance
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        with Path(args.output_dir, FILE_NAME).open("a") as file:
+            file.write(json.dumps({"step": state.global_step, "tokens": counts}) + "\n")
+
+    def _take_counts(self) -> dict[str, list[int]]:
+        counts = {name: layer.load.diff().tolist() for name, layer in self._layers.items() if layer.load is not None}
+        for layer in self._layers.values():
+            layer.load = None
+        return counts
+
+
+def _step_of(line: str) -> int:
+    """0 for a line that a crash cut short."""
+    try:
+        return int(json.loads(line)["step"]) if line.endswith("\n") else 0
+    except (ValueError, KeyError, TypeError):
+        return 0

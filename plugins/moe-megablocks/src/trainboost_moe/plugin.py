@@ -1,0 +1,90 @@
+"""Options and hooks."""
+
+import warnings
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from pydantic import field_validator
+
+from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
+from trainboost.kit.backends import describe_backends, forced_backend
+from trainboost.kit.head import causal_lm
+from trainboost.kit.patching import refuse_data_parallel
+from trainboost.options import Options
+from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
+from trainboost_moe.patches.experts import ExpertsState, patch_experts
+from trainboost_moe.patches.load_log import LoadLog
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+class MoeOptions(Options):
+    mlp_impl: Literal["grouped", "sparse"] = "grouped"
+    """Grouped products, or block-sparse ones on stanford-stk."""
+    ep_degree: int = 1
+    """Ranks that share the experts out. Only 1 is supported."""
+
+    @field_validator("ep_degree")
+    @classmethod
+    def _one_rank(cls, degree: int) -> int:
+        if degree != 1:
+            raise ValueError("expert parallelism is not supported, so it must be 1")
+        return degree
+
+
+class MoePlugin(AccelerationPlugin):
+    """Dropless experts, and LoRA on them in factored form."""
+
+    options_class = MoeOptions
+    requires_augmentation = True
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        self._sparse = MoeOptions.parse(configurations).mlp_impl == "sparse"
+        forced_backend()  # a mistyped name fails now, before any weights load
+        if self._sparse and not find_spec("stk"):
+            raise MissingPackageError(
+                "'mlp_impl: sparse' needs stanford-stk. Run: pip install 'trainboost-moe[sparse]'"
+            )
+        if self._sparse and not torch.cuda.is_available():
+            warnings.warn("There is no GPU, so the grouped CPU path runs in place of 'mlp_impl: sparse'.", stacklevel=1)
+        self._experts, self._adapters = PatchRecord("experts"), PatchRecord("expert_lora")
+        self._layers: dict[str, ExpertsState] = {}
+        self._log: LoadLog | None = LoadLog(self._layers)
+
+    @classmethod
+    def on_by_default(cls, model_config: Any) -> bool:
+        return any(getattr(model_config.get_text_config(), name, None) for name in _EXPERT_COUNTS)
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        routing = "not built; PyTorch's sort runs" if CUDA_LIBRARY.problem else "built"
+        return {**describe_backends(LIBRARY), "cuda routing": routing}
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        refuse_data_parallel(model, train_args)
+
+    def augmentation(
+        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        self._layers.clear()
+        self._layers.update(patch_experts(causal_lm(model), self._sparse, self._experts, self._adapters))
+        return model, modifiable_args
+
+    def prepare(self, trainer: Any) -> None:
+        """The log goes first, so that the callbacks that print and report see what it adds."""
+        trainer.callback_handler.callbacks.insert(0, LoadLog(self._layers))
+        self._log = None
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        return [self._log] if self._log else []
+
+    def report(self) -> list[PatchRecord]:
+        self._adapters.backend = self._experts.backend
+        return [self._experts, self._adapters] if self._adapters.patched or self._adapters.left else [self._experts]
+
+
+AccelerationPlugin.register_plugin(
+    MoePlugin, configuration_paths=["training.moe.megablocks", "training.moe.scattermoe"]
+)

@@ -1,0 +1,146 @@
+import random
+
+import pytest
+import torch
+
+from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
+from trainboost_moe import native
+from trainboost_moe.cases import CASES
+from trainboost_moe.ops import gate, products, routing
+
+MAKE = Maker(torch.float32)
+GROUPED = [case for case in CASES if "sparse" not in case.name]
+FULL, LORA = GROUPED[:2]
+
+
+def assert_like_eager(case, inputs):
+    for ours, eager in zip(run_both_ways(case.op, inputs), run_both_ways(case.eager, inputs), strict=True):
+        assert (ours - eager).norm() <= 2e-5 * eager.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)
+def test_every_result_is_as_near_float64_as_stocks(case, dtype, backend):
+    # A handful of numbers would measure luck, not rounding.
+    for shape in case.awkward_shapes[: 2 + (dtype == torch.float32)]:
+        check_case(case, shape, dtype)
+    expected = "reference" if backend == "native" and dtype != torch.float32 else backend
+    assert {kernel.last_backend for kernel in (products.PRODUCT, products.OUTER, gate.BACKWARD)} == {expected}
+
+
+def test_values_beyond_the_clamp(backend):
+    """The gradient jumps at the limit, so in 16 bits the error would only show which way a few values round."""
+    x, *others = GROUPED[3].inputs(MAKE, 19, 3, 2, 20, 11)
+    assert_like_eager(GROUPED[3], [(6 * x).detach().requires_grad_(), *others])
+
+
+def test_random_shapes(backend):
+    draw = random.Random(0)
+    for seed in range(3 if backend == "triton" else 60):
+        torch.manual_seed(seed)
+        case, experts = draw.choice(GROUPED), draw.randint(1, 9)
+        shape = draw.randint(1, 60), experts, draw.randint(1, experts), draw.randint(2, 90), draw.randint(2, 90)
+        assert_like_eager(case, case.inputs(MAKE, *shape))
+
+
+@pytest.mark.parametrize("case", [FULL, LORA], ids=lambda case: case.name)
+@pytest.mark.parametrize("chosen", [[0, 0], [3, 3], [1, 2]], ids=str)
+def test_unused_experts_and_every_token_on_one(backend, case, chosen):
+    """Fault 29."""
+    inputs = case.inputs(MAKE, 21, 4, 2, 12, 10)
+    inputs[1][:] = torch.tensor(chosen)
+    assert_like_eager(case, inputs)
+
+
+@pytest.mark.parametrize("shape", [(1, 12, 4, 9, 1), (3, 2, 1, 8, 1100), (2, 40, 2, 1, 3)], ids=str)
+def test_one_token_and_narrow_wide_or_many_experts(backend, shape):
+    """Fault 30."""
+    assert_like_eager(FULL, FULL.inputs(MAKE, *shape))
+
+
+def test_more_than_32768_routed_rows(backend):
+    """Fault 30."""
+    x, indices, _, up, *_ = inputs = FULL.inputs(MAKE, 8300, 5, 4, 6, 4)
+    if backend != "triton":
+        return assert_like_eager(FULL, inputs)
+    arguments = x.detach(), *routing.route(indices, 5), 4, "gather", up.detach()
+    return torch.testing.assert_close(products.PRODUCT(*arguments), products.PRODUCT.reference(*arguments))
+
+
+def test_no_tokens(backend):
+    out, *gradients = run_both_ways(LORA.op, LORA.inputs(MAKE, 0, 3, 2, 8, 4))
+    assert out.shape == (0, 8)
+    assert not any(gradient.any() for gradient in gradients)
+
+
+def test_strided_inputs_and_a_zero_stride_gradient(backend):
+    x, *others = FULL.inputs(MAKE, 9, 3, 2, 12, 10)
+    x = x.detach().t().contiguous().t().requires_grad_()
+    ours, eager = (torch.autograd.grad(run(x, *others).sum(), x)[0] for run in (FULL.op, FULL.eager))
+    torch.testing.assert_close(ours, eager)
+
+
+def test_runs_repeat_exactly_on_several_threads():
+    inputs, threads = LORA.inputs(MAKE, 300, 4, 2, 270, 130), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert_like_eager(LORA, inputs)
+        torch.testing.assert_close(run_both_ways(LORA.op, inputs), run_both_ways(LORA.op, inputs), rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_backward_keeps_nothing_of_the_weights_size_but_the_weights():
+    inputs, kept = LORA.inputs(MAKE, 5, 3, 2, 64, 48), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        LORA.op(*inputs)
+    given = {each.data_ptr() for each in inputs if each is not None}
+    assert sorted(tuple(each.shape) for each in kept if each.data_ptr() not in given) == [
+        (10,),
+        (10, 16),
+        (10, 16),
+        (10, 96),
+    ]
+
+
+def test_shapes_that_a_kernel_would_misread_are_refused():
+    x, indices, *others = FULL.inputs(MAKE, 4, 3, 2, 8, 4)
+    for spoiled in ((x[:, :7], indices), (x, indices[:3]), (x, indices[:, :1])):
+        with pytest.raises(ValueError, match="don't fit"):
+            FULL.op(*spoiled, *others)
+
+
+def test_routing_is_stable():
+    order, offsets = routing.route(torch.tensor([[2, 0], [0, 2], [3, 2]]), 5)
+    assert (order.tolist(), offsets.tolist()) == ([1, 2, 0, 3, 5, 4], [0, 2, 2, 5, 6, 6])
+
+
+def fail(choices, experts):
+    raise RuntimeError("CUDA error 209")
+
+
+def reverse(choices, experts):
+    order, offsets = routing._reference(choices, experts)
+    return order.flip(0), offsets
+
+
+@pytest.mark.parametrize("stand_in", [routing._reference, fail, reverse])
+def test_the_cuda_routing_is_used_only_if_it_passes_its_first_check(monkeypatch, recwarn, stand_in):
+    monkeypatch.setattr(native, "CUDA_LIBRARY", native.LIBRARY)
+    monkeypatch.setattr(native, "route", stand_in)
+    is_sound = stand_in is routing._reference
+    assert routing._has_cub.__wrapped__(torch.device("cpu"), 7) == is_sound
+    assert any("first-use check" in str(warning.message) for warning in recwarn) != is_sound
+
+
+def test_offsets_past_32_bits_dont_wrap():
+    """Fault 9. The weight's memory is never touched, apart from two small experts 2^31 elements apart."""
+    pytest.importorskip("triton")
+    from trainboost.testing.interpreter import interpreted
+    from trainboost_moe.kernels import grouped
+
+    weight = torch.empty((1 << 31) + 64, dtype=torch.float16).as_strided((3, 8, 8), (1 << 30, 8, 1))
+    weight.copy_(torch.randn(3, 8, 8))
+    arguments = torch.randn(3, 8).half(), *routing.route(torch.arange(3)[:, None], 3), 1, "gather", weight
+    with interpreted():
+        torch.testing.assert_close(grouped.product(*arguments), products.PRODUCT.reference(*arguments))
