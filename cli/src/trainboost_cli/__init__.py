@@ -1,0 +1,1 @@
+"""The `trainboost` command. Its flags are public; its Python modules are not."""

@@ -1,0 +1,5 @@
+import sys
+
+from trainboost_cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""trainboost's own flags for a training job. Reading them imports no torch, so mistakes in them fail at once."""
+
+import argparse
+import os
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from trainboost import ConfigurationError, read_yaml
+from trainboost.commands import Parser, adapter_base, check_model_path
+from trainboost_cli.data import check_data_path
+
+# Our short names, and the names that `trl sft` has for the same things.
+ALIASES = {
+    "model": "model_name_or_path",
+    "data": "dataset_name",
+    "output": "output_dir",
+    "acceleration_framework_config_file": "accel",
+}
+
+
+def job_parser(command: str, description: str) -> Parser:
+    parser = Parser(
+        command,
+        description,
+        epilog="Every flag of `trl sft` works too, with the same meaning: --use_peft, --lora_r, --learning_rate, "
+        "--max_steps, --max_length and so on. --help_all lists them.",
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("--model", "--model_name_or_path", "--model-name-or-path", dest="model_name_or_path", metavar="NAME",
+        help="a model folder or hub name")  # fmt: skip
+    add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", metavar="DATA",
+        help="a .jsonl, .json, .csv, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
+    add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where `train` saves")
+    add("--config", metavar="FILE", help="a YAML file of flags, as for `trl sft`; the command line wins")
+    add("--accel", "--acceleration_framework_config_file", metavar="FILE",
+        help="a YAML file that picks plugins, or `none` for stock (default: those that are on by default)")  # fmt: skip
+    add("--allocator", choices=["keep", "return", "system"],
+        help="on a CPU, `keep` reuses freed memory, which is fastest; `return` is smallest")  # fmt: skip
+    add("--help_all", action="store_true", help="list the flags of `trl sft` too")
+    return parser
+
+
+def read_flags(parser: Parser, argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings from `--config` and from our own flags, and the flags that are left for TRL."""
+    namespace, rest = parser.parse_known_args(argv)
+    given = vars(namespace)
+    if given.get("help_all"):
+        from trainboost_cli.job import trl_parser
+
+        print(parser.format_help(), trl_parser().format_help(), sep="\n")
+        parser.exit()
+    settings = {**_read_config(given.pop("config", None)), **given}
+    if not settings.get("model_name_or_path"):
+        parser.error("No model was named. Add --model, with a folder or a hub name")
+    if not settings.get("dataset_name") and not settings.get("datasets"):
+        parser.error("No data was named. Add --data, with a file or a hub name")
+    check_model_path(name := str(settings["model_name_or_path"]))
+    if (base := adapter_base(name)) is not None:
+        raise ConfigurationError(
+            f"{name} holds an adapter. Give --model its base, {base}. To carry a run on, add --resume_from_checkpoint."
+        )
+    if Path(name).is_dir():  # an adapter records this name, and must find its base from any folder
+        settings["model_name_or_path"] = str(Path(name).resolve())
+    for key in ("dataset_name", "eval_data"):
+        if settings.get(key):
+            check_data_path(str(settings[key]))
+    return settings, rest
+
+
+def unknown(kind: str, name: str, known: list[str]) -> ConfigurationError:
+    nearest = get_close_matches(name, known, n=2)
+    cure = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help_all lists the known ones."
+    return ConfigurationError(f"Unknown {kind} {name}. {cure}")
+
+
+def _read_config(path: str | None) -> dict[str, Any]:
+    config = read_yaml(path) if path else {}
+    environment = config.pop("env", None) or {}
+    if not isinstance(environment, dict):
+        raise ConfigurationError(f"'env' in {path} must map names of environment variables to values.")
+    os.environ.update({str(name): str(value) for name, value in environment.items()})
+    for alias, name in ALIASES.items():
+        if alias in config and name in config:
+            raise ConfigurationError(f"{path} sets both '{alias}' and '{name}', which mean the same. Keep one.")
+    return {ALIASES.get(key, key): value for key, value in config.items()}

@@ -1,0 +1,96 @@
+"""A training job: TRL's own argument classes, filled from the flags, with a precision that suits the device."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, SFTConfig, TrlParser
+
+from trainboost import ConfigurationError
+from trainboost_cli.flags import unknown
+from trainboost_cli.machine import default_dtype, pick_device
+
+_TRL_CLASSES = (ScriptArguments, SFTConfig, ModelConfig, DatasetMixtureConfig)
+_OWN_KEYS = ("accel", "eval_data", "sample_prompt", "allocator")
+
+# Overrides for the trial runs of `verify` and `bench`.
+LEAVE_NO_TRACE = {
+    "save_strategy": "no",
+    "eval_strategy": "no",
+    "eval_on_start": False,
+    "do_eval": False,
+    "eval_data": None,
+    "load_best_model_at_end": False,
+    "push_to_hub": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+@dataclasses.dataclass
+class Job:
+    script: Any
+    args: Any
+    model: Any
+    mixture: Any
+    accel: str | None = None
+    eval_data: str | None = None
+    sample_prompt: str | None = None
+    allocator: str | None = None
+
+
+class _TrlParser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigurationError(f"{message}.")
+
+
+def trl_parser() -> Any:
+    parser = _TrlParser(_TRL_CLASSES, prog="trl sft", usage="", allow_abbrev=False, add_help=False)
+    parser.set_defaults(dtype=None)  # so that silence can be told from a choice of float32
+    for action in parser._actions:
+        if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
+            action.nargs, action.const = "?", True
+    return parser
+
+
+def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, Any]:
+    """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
+    parser = trl_parser()
+    known = [*vars(parser.parse_args([])), *_OWN_KEYS]
+    for key in settings:
+        if key not in known:
+            raise unknown("key in the --config file:", str(key), known)
+    parser.set_defaults(**settings)
+    values, rest = parser.parse_known_args(trl_flags)
+    if rest:
+        raise unknown("flag", rest[0].split("=")[0], [f"--{key}" for key in (*known, "model", "data", "output")])
+    return vars(values)
+
+
+def make_job(values: Mapping[str, Any], **overrides: Any) -> Job:
+    values = {**values, **overrides}
+    values |= _device_settings(values)
+    filled = (
+        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.init})
+        for kind in _TRL_CLASSES
+    )
+    return Job(*filled, **{key: values.get(key) for key in _OWN_KEYS})
+
+
+def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user left open. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
+    device = "cpu" if values["use_cpu"] else pick_device()
+    narrow = default_dtype(device)
+    bf16, fp16 = values["bf16"], values["fp16"]
+    if bf16 is None and not fp16:
+        bf16 = narrow == "bfloat16" and values["dtype"] != "float16"
+        # The loss scaler refuses to train 16-bit weights.
+        can_scale = values["dtype"] in (None, "float32") or (values["use_peft"] and values["dtype"] != "bfloat16")
+        fp16 = narrow != "float32" and not bf16 and can_scale
+    if values["dtype"] == "float16" and not values["use_peft"]:
+        raise ConfigurationError("Small updates vanish in float16 weights. Use --fp16 without --dtype, or --use_peft.")
+    # Frozen weights may be narrow. Trained ones stay in float32, or small updates would round away.
+    frozen_dtype = "float32" if narrow == "float32" or not (bf16 or fp16) else "bfloat16" if bf16 else "float16"
+    dtype = values["dtype"] or (frozen_dtype if values["use_peft"] else "float32")
+    on_cpu = {"use_cpu": True, "dataloader_pin_memory": False} if device == "cpu" else {}
+    return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16, **on_cpu}

@@ -1,0 +1,118 @@
+"""Builds the framework, the model and an unmodified SFTTrainer, as any host of the framework would."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from trl import SFTTrainer, get_peft_config, get_quantization_config
+from trl.trainer.utils import create_model_from_path, model_accepts_images
+
+from trainboost import AccelerationFramework, ConfigurationError, keep_freed_memory, return_freed_memory
+from trainboost.commands import explaining_load
+from trainboost_cli.data import load_splits
+from trainboost_cli.job import Job
+
+STOCK = "none"
+
+
+def configured_framework(accel: str | None) -> AccelerationFramework | None:
+    """The plugins that `--accel`, or failing that the environment, names."""
+    accel = accel or os.environ.get("ACCELERATION_FRAMEWORK_CONFIG_FILE")
+    return None if not accel or accel == STOCK else AccelerationFramework(accel)
+
+
+def build_trainer(job: Job, dense_twin: bool = False) -> tuple[Any, AccelerationFramework | None]:
+    """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
+    framework = configured_framework(job.accel)
+    train_rows, held_out = load_splits(job)
+    peft_config = get_peft_config(job.model)
+    name, options = job.model.model_name_or_path, _load_options(job)
+    source = {key: options[key] for key in ("revision", "trust_remote_code")}
+    with explaining_load(name):
+        if job.accel != STOCK:
+            framework = _complete(framework, AutoConfig.from_pretrained(name, **source), options)
+        if framework and framework.requires_adapters and peft_config is None:
+            raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
+        _tune_allocator(job, None if dense_twin else framework)
+        if framework and framework.requires_custom_loading:
+            model = framework.model_loader(name, **{"device_map": _device_map(job.args), **options})
+            if dense_twin and getattr(model, "is_quantized", False):
+                model = model.dequantize(model.dtype)
+        else:
+            model = create_model_from_path(name, **options)
+        framework = None if dense_twin else framework
+        tokenizer = (AutoProcessor if model_accepts_images(model) else AutoTokenizer).from_pretrained(name, **source)
+    _check_chat_template(job, tokenizer, next(iter(train_rows)))
+    if framework and framework.requires_augmentation:
+        model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
+    try:
+        trainer = SFTTrainer(
+            model,
+            job.args,
+            train_dataset=train_rows,
+            eval_dataset=held_out,
+            processing_class=tokenizer,
+            peft_config=peft_config,
+        )
+    except StopIteration:  # TRL looks at the first prepared row
+        trainer = None
+    if trainer is None or next(iter(trainer.train_dataset), None) is None:
+        raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
+    if framework:
+        framework.prepare(trainer)
+    return trainer, framework
+
+
+def _complete(framework: AccelerationFramework | None, config: Any, options: dict[str, Any]) -> AccelerationFramework:
+    """With no file, the default plugins run. A quantised model gets its loader even if the file names none."""
+    if not getattr(config, "quantization_config", None) and options.get("quantization_config"):
+        config.quantization_config = options["quantization_config"]
+    if framework is None:
+        return AccelerationFramework.from_defaults(config)
+    if getattr(config, "quantization_config", None) or Path(config.name_or_path, "quantize_config.json").exists():
+        framework.add_default_loader(config)
+    return framework
+
+
+def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
+    if job.args.device.type != "cpu" or (framework is None and job.allocator is None):
+        return
+    # Who quantises the weights and recomputes the activations too is short of memory.
+    is_cramped = framework is not None and framework.requires_adapters and job.args.activation_checkpointing
+    choice = job.allocator or ("return" if is_cramped else "keep")
+    if choice == "keep":
+        keep_freed_memory()
+    elif choice == "return":
+        return_freed_memory()
+
+
+def _device_map(args: Any) -> Any:
+    """One process may spread a model over its GPUs."""
+    return "auto" if args.device.type == "cuda" and args.world_size == 1 else {"": args.device}
+
+
+def _load_options(job: Job) -> dict[str, Any]:
+    options = {
+        "revision": job.model.model_revision,
+        "trust_remote_code": job.args.trust_remote_code,
+        "attn_implementation": job.model.attn_implementation,
+        "dtype": job.model.dtype,
+        "use_safetensors": True,
+    }
+    if (quantization := get_quantization_config(job.model)) is not None:
+        options["quantization_config"] = quantization
+    if job.args.world_size > 1:
+        options["device_map"] = None
+    options |= job.args.model_init_kwargs or {}
+    job.args.model_init_kwargs = None  # spent; the trainer would warn that it ignores them
+    return options
+
+
+def _check_chat_template(job: Job, tokenizer: Any, row: dict[str, Any]) -> None:
+    is_chat = any(isinstance(row.get(column), list) for column in ("messages", "conversations", "prompt"))
+    if is_chat and "input_ids" not in row and not (tokenizer.chat_template or job.args.chat_template_path):
+        raise ConfigurationError(
+            f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. "
+            "Use an instruct model, or add --chat_template_path."
+        )

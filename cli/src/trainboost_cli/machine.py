@@ -1,0 +1,55 @@
+"""The device, its best dtype, and its memory."""
+
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+
+def pick_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def default_dtype(device: str) -> str:
+    """On most CPUs, 16-bit products are emulated and many times slower than float32 ones."""
+    if device != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    name = _proc_field("/proc/cpuinfo", "model name") or platform.machine()
+    return f"{name} CPU, {torch.get_num_threads()} threads"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: the most that tensors held on a GPU, or the process's peak resident size elsewhere."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # On Linux, getrusage would start from the peak of the process that launched this one.
+    if kibibytes := _proc_field("/proc/self/status", "VmHWM"):
+        return int(kibibytes.split()[0]) * 1024
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _proc_field(path: str, name: str) -> str | None:
+    found = re.search(rf"^{name}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE) if Path(path).exists() else None
+    return found[1] if found else None

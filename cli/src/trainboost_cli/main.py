@@ -1,0 +1,65 @@
+"""Picks the command, and turns failures into one message. It imports nothing heavy, so `--help` is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import entry_points, version
+from pkgutil import resolve_name
+
+COMMAND_GROUP = "trainboost.commands"
+DEBUG_VARIABLE = "TRAINBOOST_DEBUG"
+
+_COMMANDS = {
+    "train": "fine-tune a model; takes the flags of `trl sft`",
+    "verify": "check on your model and data that every gradient equals stock's",
+    "bench": "race stock TRL and trainboost on your model and data",
+    "generate": "answer a prompt with a model or adapter",
+    "plugins": "list the installed plugins, their options and back ends",
+}
+# Commands that arrive through entry points. This table only describes them, and names their package.
+_PLUGIN_COMMANDS = {
+    "quantize": ("make a GPTQ checkpoint from a dense model", "trainboost-peft"),
+    "merge": ("fold an adapter into dense weights", "trainboost-peft"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    targets = {entry.name: entry.value for entry in entry_points(group=COMMAND_GROUP)}
+    targets |= {name: f"trainboost_cli.{name}:run" for name in _COMMANDS}
+    parser = argparse.ArgumentParser(
+        prog="trainboost",
+        description="Faster, smaller Hugging Face fine-tuning that learns what stock training learns.",
+        epilog="Run `trainboost COMMAND --help` for a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"trainboost-cli {version('trainboost-cli')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    summaries = _COMMANDS | {name: summary for name, (summary, _) in _PLUGIN_COMMANDS.items()}
+    for name in (*summaries, *sorted(targets.keys() - summaries.keys())):
+        commands.add_parser(name, help=summaries.get(name, "from a plugin"))
+    command = parser.parse_args(argv[:1]).command
+    if command is None:
+        parser.print_help()
+        return 2
+    if command not in targets:
+        parser.exit(
+            2, f"trainboost {command}: error: it needs the package {_PLUGIN_COMMANDS[command][1]}. Install it.\n"
+        )
+    return guarded(command, targets[command], argv[1:])
+
+
+def guarded(command: str, target: str, argv: list[str]) -> int:
+    """Call `target`, a "module:function" that takes the flags and gives the exit status."""
+    try:
+        return resolve_name(target)(argv) or 0
+    except KeyboardInterrupt:
+        print(f"\ntrainboost {command}: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            raise
+        expected = isinstance(error, ValueError | OSError)
+        message = error if expected else f"{type(error).__name__}: {error}\nSet {DEBUG_VARIABLE}=1 for the traceback."
+        print(f"trainboost {command}: error: {message}", file=sys.stderr)
+        return 2

@@ -1,0 +1,55 @@
+"""Counts real tokens and time, step by step."""
+
+import time
+from typing import Any, NamedTuple
+
+import torch
+from transformers import TrainerCallback
+
+from trainboost_cli.machine import synchronize
+
+
+class Work(NamedTuple):
+    tokens: int
+    labels: int
+    seconds: float
+
+
+class Meter(TrainerCallback):
+    """Padding doesn't count, nor does the time spent evaluating and saving."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._steps: list[Work] = []
+        self._tokens: Any = 0
+        self._labels: Any = 0
+        self._clock = 0.0
+        trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
+        trainer.add_callback(self)
+
+    def total(self, untimed: int = 1) -> Work:
+        """The work of this process, without the first steps, which warm up."""
+        steps = self._steps[untimed:] or self._steps or [Work(0, 0, 1.0)]
+        return Work(*(sum(column) for column in zip(*steps, strict=True)))
+
+    @torch.compiler.disable
+    def _count(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            return
+        mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
+        if labels is not None:
+            self._labels += (labels[:, 1:] != -100).sum()
+        if mask is None:  # packed rows, whose padding is a document with no label
+            documents = (kwargs["position_ids"] == 0).flatten().cumsum(0)
+            mask = documents > 0 if labels is None else torch.isin(documents, documents * (labels != -100).flatten())
+        self._tokens += mask.sum()
+
+    def on_step_end(self, args: Any, *unused: Any, **kwargs: Any) -> None:
+        synchronize(args.device)
+        self._steps.append(Work(int(self._tokens), int(self._labels), time.perf_counter() - self._clock))
+        self._tokens = self._labels = 0
+        self._restart_clock()
+
+    def _restart_clock(self, *unused: Any, **kwargs: Any) -> None:
+        self._clock = time.perf_counter()
+
+    on_train_begin = on_evaluate = on_save = _restart_clock

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from trainboost.testing.models import tiny_model, tiny_tokenizer
+from trainboost_cli.main import main
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "sums.jsonl"
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"{n} + {n}?"}],
+            "completion": [{"role": "assistant", "content": str(2 * n)}],
+        }
+        for n in (3**power for power in range(12))
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def allocator_calls(monkeypatch):
+    """The real call would last for the rest of the test process."""
+    calls = []
+    for choice in ("keep", "return"):
+        monkeypatch.setattr(f"trainboost_cli.loading.{choice}_freed_memory", lambda choice=choice: calls.append(choice))
+    return calls
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch, allocator_calls):
+    """Runs a command in an empty folder, and gives its status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv):
+        capsys.readouterr()
+        try:
+            status = main([str(arg) for arg in argv])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def job(model, data):
+    return ["--model", model, "--data", data, "--per_device_train_batch_size", 3]

@@ -1,0 +1,4 @@
+# Fused kernels alone.
+plugins:
+  training:
+    fused_ops_and_kernels: {}

@@ -1,0 +1,5 @@
+# No work on padding or repeated prefixes, with stock kernels.
+plugins:
+  training:
+    attention:
+      padding_free: {}

@@ -1,0 +1,81 @@
+"""What spans packages: the sample files, the scripts and the builds."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from trainboost import AccelerationFramework
+from trainboost.testing.models import lora_config, random_examples, tiny_model
+from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_sample_config_trains_like_stock(path, tmp_path):
+    if "auto_gptq" in path.read_text():
+        rounding = {"plugins": {"peft": {"quantization": {"auto_gptq": {"from_quantized": False}}}}}
+        tiny_model().save_pretrained(tmp_path / "dense")
+        with pytest.warns(match="Rounding"):
+            AccelerationFramework(rounding).model_loader(tmp_path / "dense").save_pretrained(tmp_path)
+    else:
+        tiny_model("mixtral" if "moe" in path.name else "llama", router_aux_loss_coef=0.0).save_pretrained(tmp_path)
+    # Each step takes a whole epoch, so that multipack's other batches add up to the same.
+    stock, ours = (
+        train_two_steps(model, random_examples(prefix=6), each, lora_config(), gradient_accumulation_steps=9)
+        for model, each in ((dense_twin(tmp_path, path), None), (tmp_path, path))
+    )
+    assert_parity(ours.updates, stock.updates)
+    assert list(ours.report) == list(AccelerationFramework(path).active_plugins)
+    assert all(any(record.active for record in plugin.patches.values()) for plugin in ours.report.values())
+
+
+def test_gpu_checks_dry_run_needs_no_trl_datasets_or_pydantic(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(trl=None, datasets=None, pydantic=None)")
+    command = [sys.executable, ROOT / "scripts/gpu-check", "--dry-run", "--json", tmp_path / "results.json"]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads((tmp_path / "results.json").read_text())
+    assert "no GPU" in found["machine"]
+    assert {"check rope", "check llama LoRA", "time a LoRA step", "time frozen_head"} <= found["results"].keys()
+
+
+def test_gpu_check_never_passes_for_lack_of_a_gpu():
+    done = subprocess.run([sys.executable, ROOT / "scripts/gpu-check"], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "GPU" in done.stderr or "needs triton" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.parametrize("plugin", sorted(ROOT.glob("plugins/*/csrc")), ids=lambda path: path.parent.name)
+def test_the_wheel_builds_with_or_without_a_compiler(tmp_path, plugin, compiler):
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment |= {} if compiler else {"CXX": str(tmp_path / "absent")}
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(command, cwd=plugin.parent, env=environment, check=True)
+    (wheel,) = tmp_path.glob("*-py3-none-*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    package = wheel.name.split("-")[0]
+    assert f"{package}/py.typed" in names
+    assert (f"{package}/cpu_kernels.so" in names) == compiler
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_demo_learns_and_verifies_on_the_real_model(tmp_path):
+    def run(*command):
+        return subprocess.run([sys.executable, *command], cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+    out = run("scripts/demo", "--output", tmp_path, "--num_train_epochs", "1")
+    before, after = map(float, re.findall(r"held-out loss: (\S+)", out)[-2:])
+    assert after < before / 2
+    assert "never ran" not in out
+    assert "OK:" in run("-m", "trainboost_cli", "verify", "--config", "examples/commits/job.yaml")
