@@ -66,8 +66,8 @@ INLINE void multiply_tile(float* out, int64_t stride, int64_t columns, Strided l
 }
 
 // out[rows, columns] = (or +=) left[rows, depth] right[depth, columns]. The last panel of `right` must be whole.
-VECTORISED void multiply(float* out, int64_t stride, Strided left, Panels right, int64_t rows, int64_t columns,
-                         int64_t depth, bool add) {
+[[maybe_unused]] VECTORISED void multiply(float* out, int64_t stride, Strided left, Panels right, int64_t rows,
+                                          int64_t columns, int64_t depth, bool add) {
   for (int64_t j = 0; j < columns; j += kPanel) {
     const Panels panel = right.from(0, j);
     int64_t i = 0;

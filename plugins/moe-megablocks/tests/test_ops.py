@@ -80,8 +80,20 @@ def test_strided_inputs_and_a_zero_stride_gradient(backend):
     torch.testing.assert_close(ours, eager)
 
 
-def test_runs_repeat_exactly_on_several_threads():
-    inputs, threads = LORA.inputs(MAKE, 300, 4, 2, 270, 130), torch.get_num_threads()
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(60, {"grouped_product"}), (500, {"add_rows"})], ids=["few rows", "many rows"]
+)
+def test_experts_with_few_rows_go_round_blas(monkeypatch, tokens, expected):
+    called, call = set(), native.LIBRARY.call
+    monkeypatch.setattr(native.LIBRARY, "call", lambda name, *args: called.add(name) or call(name, *args))
+    for case in GROUPED:
+        assert_like_eager(case, case.inputs(MAKE, tokens, 3, 2, 280, 72))
+    assert called - {"gate_forward", "gate_backward"} == expected
+
+
+@pytest.mark.parametrize("tokens", [90, 260, 400])
+def test_runs_repeat_exactly_on_several_threads(tokens):
+    inputs, threads = LORA.inputs(MAKE, tokens, 4, 2, 270, 130), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
         assert_like_eager(LORA, inputs)

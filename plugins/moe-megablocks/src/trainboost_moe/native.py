@@ -14,6 +14,8 @@ from trainboost.kit.native import NativeLibrary
 
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels")
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
+FEW_ROWS = 128
+"""Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS."""
 
 
 def product(
@@ -31,9 +33,27 @@ def product(
 ) -> Tensor | tuple[Tensor, Tensor]:
     width, tokens = weight.shape[1], order // top_k
     out = x.new_zeros(len(order) // top_k, width) if flow == "scatter" else x.new_empty(len(order), width)
-    for expert, span in _spans(offsets):
-        if span.start == span.stop:
-            continue
+
+    def in_one_call(weights: Tensor, experts: slice) -> None:
+        ends = tokens if flow == "gather" else None, tokens if flow == "scatter" else None
+        bounds = offsets[experts.start : experts.stop + 1]
+        sums = None if bias is None else bias[experts], scales, thin
+        factors = _strided(None if wide is None else wide[experts])
+        LIBRARY.call(
+            "grouped_product",
+            out,
+            x,
+            x.stride(0),
+            *ends,
+            bounds,
+            len(weights),
+            width,
+            *sums,
+            *_strided(weights),
+            *factors,
+        )
+
+    def in_blas(expert: int, span: slice) -> None:
         rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
         part = x.new_empty(len(rows), width) if flow == "scatter" else out[span]
         torch.mm(rows, weight[expert].t(), out=part)
@@ -43,6 +63,15 @@ def product(
             part.addmm_(thin[span], wide[expert].t())
         if flow == "scatter":
             LIBRARY.call("add_rows", out, part, tokens[span], None if scales is None else scales[span], *part.shape)
+
+    if isinstance(weight, Tensor) and len(order) <= FEW_ROWS * len(weight):
+        in_one_call(weight, slice(0, len(weight)))
+    else:
+        for expert, span in _spans(offsets):
+            if span.stop - span.start > FEW_ROWS:
+                in_blas(expert, span)
+            elif span.stop > span.start:
+                in_one_call(weight[expert][None], slice(expert, expert + 1))
     if gate is None:
         return out
     gated = x.new_empty(len(out), width // 2)
@@ -74,6 +103,10 @@ def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     if status:
         raise RuntimeError(f"CUDA error {status}")
     return order, offsets
+
+
+def _strided(weights: Tensor | None) -> tuple[Any, ...]:
+    return (None, 0, 0, 0, 0) if weights is None else (weights, *weights.stride(), weights.shape[2])
 
 
 def _spans(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -1,0 +1,1 @@
+../../../framework/native/small_products.h
