@@ -31,7 +31,9 @@ def build_trainer(job: Job, dense_twin: bool = False) -> tuple[Any, Acceleration
     source = {key: options[key] for key in ("revision", "trust_remote_code")}
     with explaining_load(name):
         if job.accel != STOCK:
-            framework = _complete(framework, AutoConfig.from_pretrained(name, **source), options)
+            config = AutoConfig.from_pretrained(name, **source)
+            framework = _complete(framework, config, options)
+            framework.check_job(config, job.args, peft_config)
         if framework and framework.requires_adapters and peft_config is None:
             raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
         _tune_allocator(job, None if dense_twin else framework)

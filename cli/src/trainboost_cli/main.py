@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points, version
 from pkgutil import resolve_name
 
@@ -49,17 +49,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return guarded(command, targets[command], argv[1:])
 
 
-def guarded(command: str, target: str, argv: list[str]) -> int:
-    """Call `target`, a "module:function" that takes the flags and gives the exit status."""
+def _complain(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def guarded(command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain) -> int:
+    """Call `target`, a "module:function" that takes the flags and gives the exit status. `say` takes a failure."""
     try:
         return resolve_name(target)(argv) or 0
     except KeyboardInterrupt:
-        print(f"\ntrainboost {command}: interrupted", file=sys.stderr)
+        say(f"\ntrainboost {command}: interrupted")
         return 130
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise
         expected = isinstance(error, ValueError | OSError)
         message = error if expected else f"{type(error).__name__}: {error}\nSet {DEBUG_VARIABLE}=1 for the traceback."
-        print(f"trainboost {command}: error: {message}", file=sys.stderr)
+        say(f"trainboost {command}: error: {message}")
         return 2

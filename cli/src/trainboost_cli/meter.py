@@ -23,11 +23,14 @@ class Meter(TrainerCallback):
         self._tokens: Any = 0
         self._labels: Any = 0
         self._clock = 0.0
-        trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
+        # Ranks may run each other's batches, so among several the trainer's own count is used. It has no labels.
+        self._trainer, self._seen = trainer if trainer.args.world_size > 1 else None, 0
+        if self._trainer is None:
+            trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
         trainer.add_callback(self)
 
     def total(self, untimed: int = 1) -> Work:
-        """The work of this process, without the first steps, which warm up."""
+        """The work of all ranks, without the first steps, which warm up."""
         steps = self._steps[untimed:] or self._steps or [Work(0, 0, 1.0)]
         return Work(*(sum(column) for column in zip(*steps, strict=True)))
 
@@ -45,6 +48,8 @@ class Meter(TrainerCallback):
 
     def on_step_end(self, args: Any, *unused: Any, **kwargs: Any) -> None:
         synchronize(args.device)
+        if self._trainer is not None:
+            self._tokens, self._seen = self._trainer._total_train_tokens - self._seen, self._trainer._total_train_tokens
         self._steps.append(Work(int(self._tokens), int(self._labels), time.perf_counter() - self._clock))
         self._tokens = self._labels = 0
         self._restart_clock()

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost.adapter_base import FILE_NAME as BASE_RECORD
+from trainboost_cli import launch
 from trainboost_cli.flags import job_parser, read_flags
 
 
@@ -16,7 +17,12 @@ def run(argv: list[str]) -> int:
     parser = job_parser("train", "Fine-tune a model with TRL's SFTTrainer and trainboost's plugins.")
     parser.add_argument("--eval_data", metavar="DATA", help="held-out data; its loss is shown before and after")
     parser.add_argument("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")
+    launch.add_flags(parser)
     settings, trl_flags = read_flags(parser, argv)
+    if ranks := launch.take_settings(parser, settings):
+        return launch.run_ranks(ranks, argv)
+
+    from accelerate.utils import gather_object
 
     from trainboost_cli import machine
     from trainboost_cli.job import make_job, read_values
@@ -44,11 +50,13 @@ def run(argv: list[str]) -> int:
         trainer.push_to_hub(dataset_name=job.script.dataset_name)
 
     work = meter.total()
+    peak = max(gather_object([machine.peak_memory(device)]))
+    several = job.args.world_size > 1
     say(f"\nAccelerated\n{textwrap.indent(report, '  ')}\n")
     if after:
         say(f"{before}\n{after}\n")
-    say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{' on this rank' if job.args.world_size > 1 else ''}")
-    say(f"Peak memory: {machine.peak_memory(device) / 1e9:.2f} GB")
+    say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{f' on {job.args.world_size} ranks together' * several}")
+    say(f"Peak memory: {peak / 1e9:.2f} GB{' on the fullest rank' * several}")
     say(f'Saved to {output}. Try it: trainboost generate --model {output} --prompt "..."')
     trainer.end()
     return 0

@@ -1,9 +1,10 @@
 """Finds plugins through entry points, and imports only those that are asked for."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from typing import Any
 
 from trainboost.errors import MissingPackageError
 from trainboost.plugin import PLUGIN_REGISTRATIONS, AccelerationPlugin, PluginRegistration
@@ -63,13 +64,17 @@ def known_paths() -> set[str]:
     return registered | {entry.name for entry in _entries()} | _PACKAGE_HINTS.keys()
 
 
-def registrations_for(paths: Collection[str]) -> list[PluginRegistration]:
-    """The plugins that read these paths. Each path must have a reader."""
+def registrations_for(sections: Mapping[str, Mapping[str, Any]]) -> list[PluginRegistration]:
+    """The plugins that read these sections. Each must have a reader."""
     for entry in _entries():
-        if entry.name in paths:
+        if entry.name in sections:
             _load(entry)
-    found = [entry for entry in PLUGIN_REGISTRATIONS if any(path in paths for path in entry.configuration_paths)]
-    for path in paths:
+    found = [
+        entry
+        for entry in PLUGIN_REGISTRATIONS
+        if any(path in sections and entry.plugin.is_wanted(sections[path]) for path in entry.configuration_paths)
+    ]
+    for path in sections:
         if not any(path in entry.configuration_paths for entry in found):
             package = _PACKAGE_HINTS.get(path, "that offers it")
             raise MissingPackageError(

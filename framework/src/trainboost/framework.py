@@ -68,6 +68,12 @@ class AccelerationFramework:
             raise ConfigurationError(
                 f"Only one plugin can load the model, but {' and '.join(owners)} each do. Remove all sections but one."
             )
+        readers: dict[str, list[AccelerationPlugin]] = {}
+        for kind, sections in chosen.items():
+            for path in sections:
+                readers.setdefault(path, []).append(self.active_plugins[kind.__name__])
+        for each in self.active_plugins.values():
+            each.meet(readers)
         self.plugins_require_custom_loading = [
             name for name, plugin in self.active_plugins.items() if name in owners or _joins_load(plugin)
         ]
@@ -86,6 +92,11 @@ class AccelerationFramework:
     def requires_adapters(self) -> bool:
         """Whether a plugin freezes the weights, so that only adapters can train."""
         return any(plugin.requires_adapters for plugin in self.active_plugins.values())
+
+    def check_job(self, model_config: Any, train_args: Any, peft_config: Any = None) -> None:
+        """Refuse arguments that a plugin can't work with. Call it before the load; `augmentation` calls it too."""
+        for plugin in self.active_plugins.values():
+            plugin.check_job(model_config, train_args, peft_config)
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
         """Load a model through the plugins. Takes what `from_pretrained` takes."""
@@ -110,6 +121,7 @@ class AccelerationFramework:
         """Let each plugin change the model. Returns it with `modifiable_args`, whose first item is the PEFT config."""
         modifiable_args = tuple(modifiable_args)
         self._check_architecture(model)
+        self.check_job(getattr(model, "config", None), train_args, next(iter(modifiable_args), None))
         for plugin in self.active_plugins.values():
             plugin.check(model, train_args, modifiable_args)
         for plugin in filter(_augments, self.active_plugins.values()):

@@ -69,9 +69,20 @@ class AccelerationPlugin:
         return False
 
     @classmethod
+    def is_wanted(cls, section: Mapping[str, Any]) -> bool:
+        """For a plugin that shares its path with another: whether this section asks for it too."""
+        return True
+
+    @classmethod
     def backends(cls) -> dict[str, str]:
         """Each back end that the plugin has, and whether it can run on this machine."""
         return {}
+
+    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
+        """Learn the active plugins, by configured path. Raise a `ConfigurationError` for one that can't stack."""
+
+    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+        """Raise a `TrainboostError` if these arguments can't work. A host may ask before any weights load."""
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
         """Own the load. Takes what `from_pretrained` takes."""

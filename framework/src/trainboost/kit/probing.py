@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trainboost.kit.backends import off_the_record
 from trainboost.kit.patching import LeaveStock
 
+_CALL_OVERRIDES = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+
 
 @contextmanager
 def probing() -> Iterator[None]:
@@ -40,7 +42,7 @@ def probing() -> Iterator[None]:
 def stand_in(module: nn.Module, **members: nn.Module | nn.Parameter) -> Any:
     """A twin of `module` in training mode, with no hooks, patches or hub kernels, and these children or parameters."""
     twin = object.__new__(type(module))
-    state = {key: value for key, value in vars(module).items() if key not in ("forward", "_old_forward", "_hf_hook")}
+    state = {key: value for key, value in vars(module).items() if key not in _CALL_OVERRIDES}
     vars(twin).update(state)
     nn.Module.__init__(twin)
     for name, child in module.named_children():

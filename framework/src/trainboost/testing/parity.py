@@ -69,9 +69,9 @@ def train_two_steps(
 
     framework = None if config is None else AccelerationFramework(config)
     if isinstance(model, Path):
-        model = _load(model, framework)
+        model = load_with(model, framework)
     with tempfile.TemporaryDirectory() as folder:
-        args = SFTConfig(**{"output_dir": folder, **_TWO_STEPS, **arguments})
+        args = SFTConfig(**{"output_dir": folder, **TWO_STEPS, **arguments})
         if framework:
             model, (peft_config,) = framework.augmentation(model, args, modifiable_args=(peft_config,))
         data = Dataset.from_list(list(examples))
@@ -94,11 +94,11 @@ def train_two_steps(
 
 def dense_twin(folder: Path, config: Any) -> Any:
     """A stock model with the weights that these plugins load, dequantised."""
-    model = _load(folder, AccelerationFramework(config))
+    model = load_with(folder, AccelerationFramework(config))
     return model.dequantize(torch.float32) if getattr(model, "is_quantized", False) else model
 
 
-def _load(folder: Path, framework: AccelerationFramework | None) -> Any:
+def load_with(folder: Path, framework: AccelerationFramework | None) -> Any:
     load = (
         framework.model_loader
         if framework and framework.requires_custom_loading
@@ -107,7 +107,7 @@ def _load(folder: Path, framework: AccelerationFramework | None) -> Any:
     return load(str(folder), dtype=torch.float32)
 
 
-_TWO_STEPS = {
+TWO_STEPS = {
     "max_steps": 2,
     "per_device_train_batch_size": 3,
     "gradient_accumulation_steps": 2,

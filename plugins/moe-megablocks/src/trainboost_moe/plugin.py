@@ -1,12 +1,12 @@
 """Options and hooks."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
-from pydantic import field_validator
+from pydantic import PositiveInt
 
 from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
 from trainboost.kit.backends import describe_backends, forced_backend
@@ -23,15 +23,8 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 class MoeOptions(Options):
     mlp_impl: Literal["grouped", "sparse"] = "grouped"
     """Grouped products, or block-sparse ones on stanford-stk."""
-    ep_degree: int = 1
-    """Ranks that share the experts out. Only 1 is supported."""
-
-    @field_validator("ep_degree")
-    @classmethod
-    def _one_rank(cls, degree: int) -> int:
-        if degree != 1:
-            raise ValueError("expert parallelism is not supported, so it must be 1")
-        return degree
+    ep_degree: PositiveInt = 1
+    """Ranks that share the experts out. Above 1, it needs trainboost-distributed."""
 
 
 class MoePlugin(AccelerationPlugin):
@@ -41,7 +34,8 @@ class MoePlugin(AccelerationPlugin):
     requires_augmentation = True
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
-        self._sparse = MoeOptions.parse(configurations).mlp_impl == "sparse"
+        options = MoeOptions.parse(configurations)
+        self._sparse, self._ep_degree = options.mlp_impl == "sparse", options.ep_degree
         forced_backend()  # a mistyped name fails now, before any weights load
         if self._sparse and not find_spec("stk"):
             raise MissingPackageError(
@@ -51,7 +45,7 @@ class MoePlugin(AccelerationPlugin):
             warnings.warn("There is no GPU, so the grouped CPU path runs in place of 'mlp_impl: sparse'.", stacklevel=1)
         self._experts, self._adapters = PatchRecord("experts"), PatchRecord("expert_lora")
         self._layers: dict[str, ExpertsState] = {}
-        self._log: LoadLog | None = LoadLog(self._layers)
+        self._log, self._is_logging = LoadLog(self._layers, self._ep_degree), False
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
@@ -61,6 +55,12 @@ class MoePlugin(AccelerationPlugin):
     def backends(cls) -> dict[str, str]:
         routing = "not built; PyTorch's sort runs" if CUDA_LIBRARY.problem else "built"
         return {**describe_backends(LIBRARY), "cuda routing": routing}
+
+    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
+        if self._ep_degree > 1 and any(list(each) == [self] for each in readers.values()):
+            raise MissingPackageError(
+                "'ep_degree' needs the package trainboost-distributed. Install it, or set it to 1."
+            )
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
         refuse_data_parallel(model, train_args)
@@ -74,11 +74,11 @@ class MoePlugin(AccelerationPlugin):
 
     def prepare(self, trainer: Any) -> None:
         """The log goes first, so that the callbacks that print and report see what it adds."""
-        trainer.callback_handler.callbacks.insert(0, LoadLog(self._layers))
-        self._log = None
+        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._is_logging = True
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
-        return [self._log] if self._log else []
+        return [] if self._is_logging else [self._log]
 
     def report(self) -> list[PatchRecord]:
         self._adapters.backend = self._experts.backend

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from transformers import TrainerCallback
 
 from trainboost_moe.patches.experts import ExpertsState
@@ -13,8 +15,8 @@ FILE_NAME = "expert_load.jsonl"
 
 
 class LoadLog(TrainerCallback):
-    def __init__(self, layers: Mapping[str, ExpertsState]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Mapping[str, ExpertsState], ep_degree: int) -> None:
+        self._layers, self._ep_degree = layers, ep_degree
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Drops what an earlier run logged past the step that this one starts from."""
@@ -28,6 +30,8 @@ class LoadLog(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
         counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None
+        if counts and self._ep_degree > 1:
+            counts = self._of_all_ranks(counts)
         if not counts or not state.is_world_process_zero:
             return
         imbalance = max(max(layer) * len(layer) / max(1, sum(layer)) for layer in counts.values())
@@ -41,6 +45,13 @@ class LoadLog(TrainerCallback):
         for layer in self._layers.values():
             layer.load = None
         return counts
+
+    def _of_all_ranks(self, own: dict[str, list[int]]) -> dict[str, list[int]]:
+        """Each run of `ep_degree` ranks holds all the experts, in order."""
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, own)
+        copies = len(ranks) // self._ep_degree
+        return {name: torch.tensor([each[name] for each in ranks]).view(copies, -1).sum(0).tolist() for name in own}
 
 
 def _step_of(line: str) -> int:

@@ -1,0 +1,99 @@
+"""Refuses what a layout can't do. Nothing here needs weights."""
+
+import os
+from typing import Any
+
+from trainboost import ConfigurationError
+from trainboost_distributed.layout import Layout
+from trainboost_distributed.patches.blocks import find_blocks
+from trainboost_distributed.patches.experts import find_sets
+from trainboost_distributed.patches.pipeline import BALANCING_LOSS
+from trainboost_distributed.patches.shards import full_precision_modules
+from trainboost_distributed.patches.stage import sequence_of
+from trainboost_distributed.ranks import count_ranks
+
+# Others look across a whole tensor, or in blocks of it, so they would learn something else from a part of one.
+_ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
+
+def check_model(layout: Layout, model: Any) -> None:
+    layout.check_ranks(count_ranks())
+    if layout.tp_degree > 1:
+        find_blocks(model, layout.tp_degree)
+    if layout.stages > 1:
+        sequence_of(model, layout.stages)
+    if layout.ep_degree > 1:
+        find_sets(model, layout.ep_degree)
+    if layout.fsdp:
+        full_precision_modules(model, layout.fsdp)
+
+
+def other_engine(args: Any) -> str | None:
+    """The trainer's own way of sharding, if one is on."""
+    for name in ("fsdp", "deepspeed", "parallelism_config"):
+        if getattr(args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
+            return name
+    return None
+
+
+def check_arguments(layout: Layout, config: Any, args: Any, peft_config: Any) -> None:
+    layout.check_ranks(count_ranks())
+    if args is None:
+        return
+    if args.world_size != count_ranks():
+        raise ConfigurationError(
+            f"{count_ranks()} ranks are running, but the trainer sees one, and would train separate copies. "
+            "On a CPU, set use_cpu=True in its arguments."
+        )
+    if engine := other_engine(args):
+        raise ConfigurationError(f"The 'distributed' sections take the place of the trainer's {engine}. Keep one.")
+    if args.save_on_each_node:
+        raise ConfigurationError("Each rank writes its part of a checkpoint to one folder. Unset save_on_each_node.")
+    if key := layout.cut_by:
+        for name, is_used in _obstacles(layout, args, peft_config).items():
+            if is_used:
+                raise ConfigurationError(f"'{key}' doesn't work with {name}. Drop that, or use 'ddp' alone.")
+    if layout.stages > 1:
+        _check_pipeline(config.get_text_config(), args)
+
+
+def _obstacles(layout: Layout, args: Any, peft_config: Any) -> dict[str, Any]:
+    optimizer = getattr(args.optim, "value", args.optim)
+    start = getattr(peft_config, "init_lora_weights", True)
+    return {
+        f"optim={optimizer}, since only {', '.join(_ELEMENTWISE_OPTIMIZERS)} treat a tensor's parts alike": (
+            optimizer not in _ELEMENTWISE_OPTIMIZERS
+        ),
+        "adapters other than LoRA": peft_config is not None and peft_config.peft_type != "LORA",
+        "use_dora": getattr(peft_config, "use_dora", False),
+        f"init_lora_weights={start}": start not in (True, False, "gaussian"),
+        "load_best_model_at_end under save_only_model": args.load_best_model_at_end and args.save_only_model,
+        "fp16, whose loss scale would differ from rank to rank (bf16 works)": args.fp16 and layout.splits,
+        **{
+            name: getattr(args, name, False)
+            for name in (
+                "torch_compile",
+                "auto_find_batch_size",
+                "bf16_full_eval",
+                "fp16_full_eval",
+                "use_liger_kernel",
+            )
+        },
+    }
+
+
+def _check_pipeline(config: Any, args: Any) -> None:
+    weight = getattr(args, "router_aux_loss_coef", 0.0)
+    weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight
+    if getattr(config, "output_router_logits", False) or (hasattr(config, "output_router_logits") and weight):
+        raise ConfigurationError(BALANCING_LOSS)
+    obstacles = {
+        "loss_type=dft": getattr(args, "loss_type", None) == "dft",
+        "label_smoothing_factor": args.label_smoothing_factor,
+        "average_tokens_across_devices=False": not args.average_tokens_across_devices,
+        "use_reentrant": (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),
+        "activation_offloading": getattr(args, "activation_offloading", False),
+    }
+    for name, is_used in obstacles.items():
+        if is_used:
+            raise ConfigurationError(f"'pipeline_parallel' doesn't work with {name}. Drop that, or use 'fsdp'.")

@@ -1,0 +1,60 @@
+"""What is left to do between backward and the optimizer: sums that DDP and FSDP don't make, and the global norm."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainboost_distributed.layout import DdpOptions, as_dtype
+from trainboost_distributed.pieces import Pieces, local
+from trainboost_distributed.ranks import Group
+
+
+def clip_globally(trainer: Any, pieces: Pieces, options: DdpOptions) -> None:
+    """The trainer asks its accelerator for the norm once a step, even with clipping off. That would see one rank's."""
+    accelerator = trainer.accelerator
+
+    def clip_grad_norm_(parameters: Any, max_norm: float) -> Tensor:
+        accelerator.unscale_gradients()
+        _finish_reductions(pieces, options)
+        gradients = {piece: local(piece.parameter.grad) for piece in pieces if piece.parameter.grad is not None}
+        counted = [each for piece, each in gradients.items() if dist.get_rank() in piece.holders.values()]
+        square = torch.nn.utils.get_total_norm(counted).to(pieces.device, torch.float32).square()
+        dist.all_reduce(square)
+        norm = square.sqrt()
+        if max_norm != float("inf") and gradients:
+            scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_([*gradients.values()], scale.to(next(iter(gradients.values())).device))
+        return norm
+
+    accelerator.clip_grad_norm_ = clip_grad_norm_
+    trainer._mixed_mesh_grads = False  # or it would take the norm itself
+
+
+def _finish_reductions(pieces: Pieces, options: DdpOptions) -> None:
+    """Reductions are taken in one order on all ranks, that of their first parameters."""
+    waiting: dict[tuple[int, Group, int, torch.dtype], list[Tensor]] = defaultdict(list)
+    for piece in pieces:
+        for turn, (group, divisor) in enumerate(piece.reductions if piece.is_trained and piece.cut else ()):
+            if piece.parameter.grad is None:
+                piece.parameter.grad = torch.zeros_like(piece.parameter)
+            waiting[turn, group, divisor, piece.dtype].append(local(piece.parameter.grad))
+    for (_, group, divisor, dtype), gradients in waiting.items():
+        narrow = as_dtype(options.reduce_dtype) if divisor > 1 else None
+        for bucket in _buckets(gradients, options.bucket_cap_mb * 2**20):
+            flat = torch.cat([each.flatten() for each in bucket]).div_(divisor).to(pieces.device, narrow or dtype)
+            dist.all_reduce(flat, group=group)
+            for each, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                each.copy_(total.view(each.shape))
+
+
+def _buckets(tensors: list[Tensor], capacity: float) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        if (size := size + tensor.nbytes) >= capacity or tensor is tensors[-1]:
+            yield bucket
+            bucket, size = [], 0

@@ -1,0 +1,113 @@
+"""One distributed job, which the sections' plugins share: from the load, through the trainer, to its checkpoints."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from trainboost import ConfigurationError, PatchRecord
+from trainboost.kit.head import causal_lm, trainer_forward
+from trainboost_distributed import checks, loading, ranks
+from trainboost_distributed.layout import Layout
+from trainboost_distributed.parallelize import parallelize
+from trainboost_distributed.pieces import pieces_of
+from trainboost_distributed.saving.checkpoints import Checkpoints
+
+_RECORDS = ("buckets", "shards", "blocks", "vocabulary", "1f1b", "dispatch", "checkpoints")
+_QUANTIZATION_SECTIONS = ("peft.quantization.auto_gptq", "peft.quantization.bitsandbytes")
+
+
+class Job(TrainerCallback):
+    def __init__(self, layout: Layout, paths: Collection[str]) -> None:
+        self.layout = layout
+        self.records = {name: PatchRecord(name) for name in _RECORDS}
+        self._is_quantized = any(path in paths for path in _QUANTIZATION_SECTIONS)
+        self._has_multipack = "training.dataloader.multipack" in paths
+        self._parking: loading.Parking | None = None
+        self._is_parking = self._is_prepared = False
+        if "training.layer_streaming" in paths and (layout.cut_by or ranks.count_ranks() > 1):
+            key = layout.cut_by or "ddp"
+            raise ConfigurationError(f"'layer_streaming' and '{key}' don't work together. Remove one of them.")
+        if self._is_quantized:
+            self._refuse_split_quantization()
+
+    @property
+    def _is_optional(self) -> bool:
+        """Whether the trainer alone would do all that the sections ask."""
+        return not self.layout.cut_by and not (self.layout.ddp and self.layout.ddp.model_fields_set)
+
+    def loader_arguments(self, model_path: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        config = loading.read_config(model_path, arguments)
+        if self._is_quantized or arguments.get("quantization_config") or getattr(config, "quantization_config", None):
+            self._refuse_split_quantization()
+            return {**arguments, "device_map": {"": "cpu"}}  # packed; each layer goes to the device as it is sharded
+        model = loading.skeleton(config, arguments.get("trust_remote_code"))
+        checks.check_model(self.layout, model)
+        self._is_parking = bool(self.layout.cut_by) and ranks.count_ranks() > 1
+        if not self._is_parking:
+            return arguments
+        ranks.join()
+        return loading.parking_arguments(model, arguments)
+
+    def place(self, model: Any) -> None:
+        self._parking = loading.Parking(model) if self._is_parking else None
+        self.guard(model)
+
+    def check_job(self, config: Any, args: Any, peft_config: Any) -> None:
+        if not (self._is_optional and checks.other_engine(args)):
+            checks.check_arguments(self.layout, config, args, peft_config)
+
+    def check_model(self, model: Any) -> None:
+        if getattr(model, "is_quantized", False):
+            self._refuse_split_quantization()
+        checks.check_model(self.layout, causal_lm(model))
+
+    def guard(self, model: Any) -> None:
+        """Without `prepare`, the run would silently be plain DDP."""
+
+        def before_forward(model: Any, args: Any) -> None:
+            if model.training and torch.is_grad_enabled():
+                self.on_train_begin()
+
+        if not self._is_optional:
+            model.register_forward_pre_hook(before_forward)
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not (self._is_prepared or self._is_optional):
+            raise ConfigurationError("The 'distributed' sections apply to a trainer. Call framework.prepare(trainer).")
+
+    def prepare(self, trainer: Any) -> None:
+        if self._is_optional and (engine := checks.other_engine(trainer.args)):
+            self.records["buckets"].left[""] = f"the trainer's {engine} is on"
+            return
+        self._check_trainer(trainer)
+        ranks.join(trainer.args.device)
+        sections = filter(None, (self.layout.ddp, self.layout.fsdp))
+        ranks.check_reducible([section.reduce_dtype for section in sections], trainer.args.device)
+        if self._parking:
+            self._parking.end()
+        pieces = parallelize(trainer, self.layout, self.records)
+        Checkpoints(trainer, pieces, self.layout, self._has_multipack, self.records["checkpoints"])
+        self._is_prepared = True
+
+    def _check_trainer(self, trainer: Any) -> None:
+        model = trainer.model
+        if pieces_of(model) is not None:
+            raise ConfigurationError("This model is laid out for a trainer already. Load it again for another.")
+        self.check_job(model.config, trainer.args, getattr(model, "active_peft_config", None))
+        self.check_model(model)
+        if self.layout.cut_by and trainer.optimizer is not None:
+            raise ConfigurationError(
+                f"'{self.layout.cut_by}' replaces the parameters, so the trainer must make the optimizer itself. "
+                "Pass optimizer_cls_and_kwargs in place of optimizers."
+            )
+        is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
+        if self.layout.splits and trainer_forward(causal_lm(model)) and not is_sft:
+            raise ConfigurationError(
+                f"'{self.layout.cut_by}' serves Trainer and SFTTrainer, not {type(trainer).__name__}. Use 'fsdp'."
+            )
+
+    def _refuse_split_quantization(self) -> None:
+        for key in self.layout.splits:
+            raise ConfigurationError(f"'{key}' can't split quantised weights. Use 'ddp' or 'fsdp', or dense weights.")

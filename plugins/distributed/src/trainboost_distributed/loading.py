@@ -1,0 +1,111 @@
+"""Loads a model with its layers' matrices parked: each rank reads and holds only some rows of each.
+
+The layout can't be applied yet, because the trainer is still to add the adapters, and they must start as in a stock
+run. transformers' `DistributedConfig` does the reading, through a parallel style of ours.
+"""
+
+import math
+import re
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+from transformers.distributed import DistributedConfig
+from transformers.distributed.parallel_utils import ParallelInterface, replace_layer_number_by_wildcard
+from transformers.distributed.tensor_parallel import TensorParallelLayer
+
+from trainboost_distributed.patches.structure import decoder_layers
+
+_PARKED, _WHOLE = "trainboost_parked", "trainboost_whole"
+_HUB_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+# The trainer would take these to mean that transformers runs the layout.
+_MARKS = ("_device_mesh", "_fsdp_size", "_is_distributed_loading_by_transformers", "_mesh_manager", "_tp_size")
+
+
+class _Whole(TensorParallelLayer):
+    def install_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return module
+
+
+class _Parked(_Whole):
+    def shard_param(self, module: Any, param: str, mesh: DeviceMesh, **kwargs: Any) -> None:
+        empty = module._parameters[param]
+        ways = math.gcd(len(empty), mesh.size())  # so that no rank's part is empty
+        parts = distribute_tensor(empty, _mesh(mesh, ways), [Replicate(), Shard(0)], src_data_rank=None)
+        module._parameters[param] = nn.Parameter(parts, empty.requires_grad)
+
+
+ParallelInterface.register(_WHOLE, _Whole())
+ParallelInterface.register(_PARKED, _Parked())
+
+
+@cache
+def _mesh(world: DeviceMesh, ways: int) -> DeviceMesh:
+    return init_device_mesh(world.device_type, (world.size() // ways, ways), mesh_dim_names=("copies", "rows"))
+
+
+def read_config(model_path: str, arguments: dict[str, Any]) -> Any:
+    config = arguments.get("config") or model_path
+    if hasattr(config, "get_text_config"):
+        return config
+    return AutoConfig.from_pretrained(config, **{key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments})
+
+
+def skeleton(config: Any, trust_remote_code: bool | None = None) -> Any:
+    """The model with no weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def parking_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What `from_pretrained` needs to park the weights of this skeleton."""
+    # Joining a rank's rows of several stored matrices doesn't give its rows of the joined one. Stacking experts does.
+    converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
+    joined = [pattern for each in converters for pattern in each.target_patterns]
+    inside = {id(parameter) for layer in decoder_layers(model) for parameter in layer.parameters()}
+    plan = dict.fromkeys(model.tp_plan, _WHOLE)
+    for name, parameter in model.named_parameters():
+        least_dimensions = 3 if any(re.search(pattern, name) for pattern in joined) else 2
+        if id(parameter) in inside and parameter.ndim >= least_dimensions:
+            plan[replace_layer_number_by_wildcard(name)] = _PARKED
+    config = DistributedConfig(tp_size=dist.get_world_size(), tp_plan=plan)
+    return {**arguments, "device_map": None, "distributed_config": config}
+
+
+class Parking:
+    """Until the layout is applied, each layer gathers its weights while it runs. So all ranks can generate at once."""
+
+    def __init__(self, model: Any) -> None:
+        for mark in _MARKS:
+            vars(model).pop(mark, None)
+        for module in model.modules():
+            if hasattr(module, "config"):
+                vars(module.config).pop("distributed_config", None)
+        model.init_parallel_plans()
+        self._parked: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in decoder_layers(model)]
+        self._hooks += [layer.register_forward_hook(self._park, always_call=True) for layer in decoder_layers(model)]
+
+    def end(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        _mesh.cache_clear()
+
+    def _gather(self, layer: nn.Module, args: Any) -> None:
+        for module in layer.modules():
+            for name, parameter in module._parameters.items():
+                if isinstance(parameter, DTensor):
+                    self._parked.append((module, name, parameter))
+                    module._parameters[name] = nn.Parameter(parameter.detach().full_tensor(), requires_grad=False)
+
+    def _park(self, *unused: Any) -> None:
+        while self._parked:
+            module, name, parameter = self._parked.pop()
+            module._parameters[name] = parameter

@@ -1,0 +1,90 @@
+"""Collectives that autograd can pass through. Every rank of the group must make the same calls, in the same order."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainboost_distributed.ranks import Group
+
+
+def summed(x: Tensor, group: Group) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class FanOut(torch.autograd.Function):
+    """Marks an input that every rank has and uses for its own part. So its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return summed(grad, ctx.group), None
+
+
+class FanIn(torch.autograd.Function):
+    """The sum of the ranks' parts. All go on to compute the same from it, so each has its whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
+        return summed(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class Exchange(torch.autograd.Function):
+    """All-to-all over rows. Its gradient travels back, times `gradient_scale`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group, gradient_scale: float
+    ) -> Tensor:
+        ctx.way_back, ctx.gradient_scale = (received, sent, group), gradient_scale
+        return _exchange(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _exchange(grad, *ctx.way_back).mul_(ctx.gradient_scale), None, None, None, None
+
+
+def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    out = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
+    return out
+
+
+def keep_own(results: Sequence[Sequence[Tensor]], group: Group) -> tuple[Tensor, ...]:
+    """Every rank has computed `results[r]` for each rank r, and keeps its own.
+
+    In backward the ranks share what they got, so that each passes on the mean over all of them.
+    """
+    bounds = [0, *accumulate(map(len, results))]
+    own = slice(bounds[group.rank()], bounds[group.rank() + 1])
+    return _KeepOwn.apply(own, group, *(tensor for result in results for tensor in result))
+
+
+class _KeepOwn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: slice, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.own, ctx.group, ctx.shapes = own, group, [tensor.shape for tensor in tensors]
+        return tuple(tensor.clone() for tensor in tensors[own])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        sizes = [shape.numel() for shape in ctx.shapes]
+        flat = grads[0].new_zeros(sum(sizes), dtype=torch.promote_types(grads[0].dtype, torch.float32))
+        parts = [part.view(shape) for part, shape in zip(flat.split(sizes), ctx.shapes, strict=True)]
+        for part, grad in zip(parts[ctx.own], grads, strict=True):
+            part.copy_(grad)
+        dist.all_reduce(flat.div_(ctx.group.size()), group=ctx.group)
+        return None, None, *parts

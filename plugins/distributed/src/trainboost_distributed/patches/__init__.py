@@ -1,0 +1,1 @@
+"""How each kind of parallelism cuts a model, and what its modules then exchange."""

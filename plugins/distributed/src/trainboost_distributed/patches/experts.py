@@ -1,0 +1,73 @@
+"""Expert parallelism: each rank holds some of the experts, and tokens travel to theirs and back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainboost import PatchRecord, UnsupportedModelError
+from trainboost.kit.experts import find_experts
+from trainboost_distributed.ops.collectives import Exchange
+from trainboost_distributed.patches.structure import intercept
+from trainboost_distributed.pieces import Pieces
+from trainboost_distributed.ranks import Group, own_share
+
+
+def find_sets(model: Any, degree: int) -> dict[str, Any]:
+    """Each layer's experts, with the adapters that wrap them."""
+    sets = {}
+    for name, experts in find_experts(model).items():
+        if (count := len(experts.down_proj)) % degree:
+            raise UnsupportedModelError(
+                f"'ep_degree' of {degree} doesn't divide the model's {count} experts. Choose one that does."
+            )
+        if any(len(each) != count for each in (*experts.parameters(), *experts.buffers())):
+            raise UnsupportedModelError(f"'ep_degree' can't split {name}, whose experts share weights. Use 'fsdp'.")
+        place = name.replace(".base_layer", "")
+        sets[place] = model.get_submodule(place)
+    if not sets:
+        raise UnsupportedModelError(f"{type(model).__name__} has no experts to share out. Set 'ep_degree' to 1.")
+    return sets
+
+
+def split_set(outermost: Any, pieces: Pieces, group: Group, record: PatchRecord) -> None:
+    experts = outermost.get_base_layer() if hasattr(outermost, "base_layer") else outermost
+    span = own_share(len(experts.down_proj), group)
+    for piece in pieces.within(experts):
+        piece.narrow(0, span)
+    adapter = outermost
+    while adapter is not experts:
+        for name, rank in adapter.r.items():
+            pieces.at(adapter.lora_A[name], "weight").narrow(0, range(span.start * rank, span.stop * rank))
+            pieces.at(adapter.lora_B[name], "weight").narrow(2, span)
+        adapter.num_experts, adapter = len(span), adapter.base_layer
+    experts.num_experts = len(span)
+    intercept(outermost, _Dispatch(len(span), group, record))
+
+
+class _Dispatch:
+    def __init__(self, own_experts: int, group: Group, record: PatchRecord) -> None:
+        self._own_experts, self._group, self._record = own_experts, group, record
+
+    def __call__(self, call: Callable[..., Tensor], hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        self._record.calls += 1
+        # Families name these two differently, so their dtypes tell them apart.
+        indices, weights = sorted((*routing, *named.values()), key=Tensor.is_floating_point)
+        group, ranks, choices = self._group, self._group.size(), indices.flatten()
+        counts = torch.bincount(choices, minlength=ranks * self._own_experts).view(ranks, -1)
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=group)
+        sent, received = torch.stack([counts, arriving]).sum(2).tolist()
+        order = choices.argsort(stable=True)
+        # The experts see the whole group's tokens, and must learn from the mean over its ranks. So gradients shrink
+        # on their way to the experts, and grow back on their way home.
+        rows = Exchange.apply(hidden_states[order // indices.shape[1]], sent, received, group, ranks)
+        experts = torch.arange(self._own_experts, device=rows.device).repeat(ranks)
+        experts = experts.repeat_interleave(arriving.flatten(), output_size=len(rows))
+        if not len(rows):  # with no row at all, this rank would drop out of backward, and the others would wait
+            rows, experts = nn.functional.pad(rows, (0, 0, 0, 1)), experts.new_zeros(1)
+        results = call(rows, experts[:, None], weights.new_ones(len(rows), 1))[: sum(received)]
+        results = Exchange.apply(results, received, sent, group, 1 / ranks)[order.argsort()]
+        return (results.view(*weights.shape, -1) * weights[..., None]).sum(1).to(hidden_states.dtype)

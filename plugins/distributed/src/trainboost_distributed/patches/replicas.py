@@ -1,0 +1,36 @@
+"""Data parallelism with whole copies: torch's DDP, over the ranks that hold the same part of the model."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from trainboost import PatchRecord
+from trainboost_distributed.layout import DdpOptions, as_dtype
+from trainboost_distributed.ranks import Group
+
+
+def replicate(
+    model: Any, trainer: Any, group: Group, options: DdpOptions, ignored: Collection[str], record: PatchRecord
+) -> DistributedDataParallel:
+    """The trainer's own `ddp_` arguments hold, unless the section sets the same thing."""
+    arguments = trainer.accelerator.ddp_handler.to_kwargs()
+    if "bucket_cap_mb" in options.model_fields_set:
+        arguments["bucket_cap_mb"] = options.bucket_cap_mb
+    model._ddp_params_and_buffers_to_ignore = list(ignored)
+    wrapped = DistributedDataParallel(model, process_group=group, **arguments)
+    dtype = as_dtype(options.reduce_dtype)
+
+    def average(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        record.calls += 1
+        gradients = bucket.buffer()
+        sent = gradients.div_(group.size()).to(dtype or gradients.dtype)
+        arrived = dist.all_reduce(sent, group=group, async_op=True).get_future()
+        return arrived.then(lambda done: gradients.copy_(done.value()[0]))
+
+    wrapped.register_comm_hook(None, average)
+    record.patched = [""]
+    return wrapped

@@ -1,0 +1,113 @@
+"""Data parallelism with sharded weights: torch's FSDP, layer by layer, with three independent dtypes."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from trainboost import ConfigurationError, PatchRecord
+from trainboost.errors import suggest
+from trainboost_distributed.layout import FsdpOptions, as_dtype
+from trainboost_distributed.patches.structure import decoder_layers
+from trainboost_distributed.pieces import Pieces
+from trainboost_distributed.ranks import Groups
+
+_ORIGINAL_BUFFERS = "_trainboost_original_buffers"
+
+
+def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
+    """Inner ones first."""
+    modules = {name.replace(".base_layer", ""): module for name, module in reversed([*model.named_modules()])}
+    found = []
+    for ending in options.full_precision_modules:
+        matches = [module for name, module in modules.items() if f".{name}".endswith(f".{ending}")]
+        if not matches:
+            nearest = suggest(ending, {name.rpartition(".")[2] for name in modules})
+            raise ConfigurationError(f"'full_precision_modules' names '{ending}', which the model lacks. {nearest}")
+        ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+        if any(not ends.isdisjoint(module.modules()) for module in matches):
+            raise ConfigurationError(
+                f"'{ending}' can't be among 'full_precision_modules': trainers read the weights of the head and the "
+                "embeddings without calling them. Remove it."
+            )
+        found += matches
+    return [module for module in reversed([*model.modules()]) if module in found]
+
+
+class Sharder:
+    def __init__(
+        self, model: Any, pieces: Pieces, groups: Groups, options: FsdpOptions, experts: Collection[nn.Module]
+    ) -> None:
+        self._model, self._pieces, self._options = model, pieces, options
+        self._data = DeviceMesh.from_group(groups.data, pieces.device.type)
+        replicas = DeviceMesh.from_group(groups.expert_replicas, pieces.device.type)
+        self._meshes = {module: replicas for each in experts for module in each.modules()}
+        self._exempt = full_precision_modules(model, options)
+        self._units = {*self._exempt, *experts, *decoder_layers(model)}
+
+    def shard_layer(self, layer: nn.Module) -> None:
+        for module in reversed([*layer.modules()]):
+            if module in self._units:
+                self._units.remove(module)
+                self._shard(module, self._options.reshard_after_forward)
+
+    def finish(self, record: PatchRecord) -> None:
+        """The embeddings and the head go with the model itself, so that they are whole throughout its forward."""
+        self._narrow_buffers()
+        self.shard_layer(self._model)
+        self._shard(self._model, reshard_after_forward=False)
+        self._model._is_fsdp_managed_module = True  # with it, `generate` keeps the ranks in step
+        record.patched = [name for name, module in self._model.named_modules() if hasattr(module, "reshard")]
+
+        def after_forward(*unused: Any) -> None:
+            record.calls += 1
+            if not torch.is_grad_enabled():  # or an optimizer that is made next would get the gathered copies
+                self._pieces.reshard()
+
+        self._model.register_forward_hook(after_forward)
+
+    def _shard(self, module: nn.Module, reshard_after_forward: bool) -> None:
+        options, floats = self._options, [p for p in module.parameters() if p.is_floating_point()]
+        compute = as_dtype(options.param_dtype)
+        trained = next((p.dtype for p in floats if p.requires_grad), None)
+        reduce = as_dtype(options.reduce_dtype) or trained  # torch's own default is `param_dtype`
+        policy = MixedPrecisionPolicy(compute, reduce)
+        if compute and self._is_exempt(module):
+            own = floats[0].dtype if floats else torch.float32
+            is_outermost = not any(module in each.modules() for each in self._exempt if each is not module)
+            policy = MixedPrecisionPolicy(own, reduce, output_dtype=compute if is_outermost else None)
+        offload = CPUOffloadPolicy(self._data.device_type == "cuda") if options.cpu_offload else OffloadPolicy()
+        mesh = self._meshes.get(module, self._data)
+        fully_shard(
+            module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy, offload_policy=offload
+        )
+
+    def _is_exempt(self, module: nn.Module) -> bool:
+        return any(module in each.modules() for each in self._exempt)
+
+    def _narrow_buffers(self) -> None:
+        dtype = as_dtype(self._options.buffer_dtype)
+        for module in self._model.modules() if dtype else ():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                is_rotary = "inv_freq" in name or "rotary" in type(module).__name__.lower()
+                if buffer.is_floating_point() and not is_rotary and not self._is_exempt(module):
+                    vars(module).setdefault(_ORIGINAL_BUFFERS, {})[name] = buffer.cpu()
+                    module._buffers[name] = buffer.to(dtype)
+
+
+def read_buffer(module: nn.Module, name: str) -> Tensor:
+    """On the CPU, in its original precision. Values that training has not changed have lost nothing."""
+    current = getattr(module, name).cpu()
+    original = vars(module).get(_ORIGINAL_BUFFERS, {}).get(name)
+    if original is None:
+        return current
+    return torch.where(original.to(current.dtype) == current, original, current.to(original.dtype))
+
+
+def write_buffer(module: nn.Module, name: str, value: Tensor) -> None:
+    getattr(module, name).copy_(value)
+    if name in (originals := vars(module).get(_ORIGINAL_BUFFERS, {})):
+        originals[name] = value

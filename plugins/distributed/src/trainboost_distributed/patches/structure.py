@@ -1,0 +1,50 @@
+"""Finds a model's parts, and takes over its calls."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trainboost_distributed.ranks import Group, gather_objects
+
+Batch = dict[str, Any]
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """The outermost repeated blocks."""
+    unsplit = getattr(model, "_no_split_modules", None) or ()
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in unsplit:
+            return [module]
+        return [layer for child in module.children() for layer in search(child)]
+
+    return search(model)
+
+
+def intercept(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Have `module(...)` run `function(call, ...)`, where `call` runs the module with all its hooks.
+
+    This is the slot that `module.compile()` uses. In `forward`, we would be inside other plugins' hooks and FSDP's.
+    """
+    vars(module)["_compiled_call_impl"] = partial(function, module._call_impl)
+
+
+def as_batch(args: tuple[Any, ...], kwargs: Batch) -> Batch:
+    return {**dict(zip(("input_ids", "attention_mask"), args, strict=False)), **kwargs}
+
+
+def gather_batches(batch: Batch, group: Group, device: torch.device) -> list[Batch]:
+    """The trainer hands each rank a batch of its own. Ranks that share one model must each run all of theirs."""
+    batches = gather_objects(tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), batch), group)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), batches)
+
+
+def wants_only_loss(model: nn.Module, batch: Batch) -> bool:
+    """Whether the caller reads scores or a loss, and no logits."""
+    is_training = model.training and torch.is_grad_enabled()
+    return bool(batch.get("fused_lm_head")) or (is_training and batch.get("labels") is not None)

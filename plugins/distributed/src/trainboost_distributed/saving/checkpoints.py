@@ -1,0 +1,211 @@
+"""Gives one trainer instance its checkpoint I/O. The trainer still decides when to save, and writes its own state."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from transformers.trainer_utils import rotate_checkpoints
+
+from trainboost import ConfigurationError, PatchRecord
+from trainboost.kit.head import causal_lm
+from trainboost_distributed.layout import Layout
+from trainboost_distributed.pieces import Pieces
+from trainboost_distributed.ranks import gather_objects
+from trainboost_distributed.saving import state
+from trainboost_distributed.saving.manifest import Manifest
+from trainboost_distributed.saving.whole import whole_state_dict
+
+_STAGING = ".checkpoint-in-progress"
+_REPLACED = (
+    "_save",
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_load_best_model",
+)
+
+
+class Checkpoints:
+    """Each method named in `_REPLACED` takes the place of the trainer's."""
+
+    def __init__(self, trainer: Any, pieces: Pieces, layout: Layout, has_multipack: bool, record: PatchRecord) -> None:
+        self._trainer, self._args, self._pieces, self._layout = trainer, trainer.args, pieces, layout
+        self._has_multipack, self._record = has_multipack, record
+        self._stock = {name: getattr(trainer, name) for name in _REPLACED}
+        self._skips_model = False
+        if self._args.save_strategy != "no":
+            _check_shared(Path(self._args.output_dir))
+        for name in _REPLACED:
+            setattr(trainer, name, getattr(self, name))
+        record.patched = ["trainer"]
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """What `trainer.save_model` writes."""
+        if self._skips_model:
+            return
+        if not self._layout.cut_by:
+            self._stock["_save"](output_dir, state_dict)
+        else:
+            with whole_state_dict(self._pieces, Path(output_dir or self._args.output_dir)) as whole:
+                self._stock["_save"](output_dir, whole)
+        dist.barrier()
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """It is written aside, and gets its name only when every rank is done."""
+        trainer, args, is_writer = self._trainer, self._args, dist.get_rank() == 0
+        run = Path(trainer._get_output_dir(trial))
+        staged, final = (each / f"checkpoint-{trainer.state.global_step}" for each in (run / _STAGING, run))
+        if is_writer:
+            shutil.rmtree(run / _STAGING, ignore_errors=True)
+            staged.mkdir(parents=True)
+        dist.barrier()
+        # Gathering a whole model at each checkpoint would be slow, and its weights are in the shards.
+        is_adapter = causal_lm(trainer.model) is not trainer.model
+        with (
+            _setting(self, _skips_model=bool(self._layout.cut_by) and not is_adapter and not args.save_only_model),
+            _setting(trainer, _get_output_dir=lambda trial: str(staged.parent)),
+            _setting(args, push_to_hub=False),
+        ):
+            self._stock["_save_checkpoint"](model, trial)
+        if trainer.state.best_model_checkpoint == str(staged):
+            trainer.state.best_model_checkpoint = str(final)
+        dist.barrier()
+        if is_writer:
+            trainer.state.save_to_json(str(staged / "trainer_state.json"))
+            if not args.save_only_model:
+                self._describe(staged).write(staged)
+            _publish(staged, final)
+            best = trainer.state.best_model_checkpoint
+            rotate_checkpoints(str(run), args.save_total_limit, best_model_checkpoint=best, use_mtime=True)
+        dist.barrier()
+        self._record.calls += 1
+        if args.push_to_hub:
+            trainer._push_from_checkpoint(str(final))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._pieces.reshard()
+        state.save_state(Path(output_dir), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
+
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        if (saved := self._manifest(checkpoint)) is None:
+            self._stock["_load_from_checkpoint"](checkpoint, model)
+            return
+        now = self._describe()
+        if different := [
+            name for name in (*now.trained, *saved.trained) if now.trained.get(name) != saved.trained.get(name)
+        ]:
+            raise ConfigurationError(
+                f"{checkpoint} trained other parameters: {different[0]} differs. Use that run's model and flags."
+            )
+        if not self._args.ignore_data_skip:
+            self._check_data_position(checkpoint, saved, now)
+        self._pieces.reshard()
+        state.load_model(Path(checkpoint), self._pieces)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or self._manifest(checkpoint) is None:
+            self._stock["_load_optimizer_and_scheduler"](checkpoint)
+        else:
+            state.load_optimizer(Path(checkpoint), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Under another layout, every rank goes on from rank 0's: those that share a block must draw alike."""
+        saved, now = checkpoint and self._manifest(checkpoint), self._describe()
+        if not saved or (saved.ranks, saved.splits) == (now.ranks, now.splits):
+            self._stock["_load_rng_state"](checkpoint)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(
+                Path(str(checkpoint), _rng_file(saved.ranks, 0)), Path(folder, _rng_file(now.ranks, dist.get_rank()))
+            )
+            self._stock["_load_rng_state"](folder)
+
+    def _load_best_model(self) -> None:
+        if self._manifest(best := self._trainer.state.best_model_checkpoint) is None:
+            self._stock["_load_best_model"]()
+        else:
+            self._pieces.reshard()
+            state.load_model(Path(best), self._pieces)
+
+    def _manifest(self, checkpoint: str) -> Manifest | None:
+        manifest = Manifest.read(Path(checkpoint))
+        if manifest is None and (self._layout.cut_by or Path(checkpoint, state.SHARDS).exists()):
+            raise ConfigurationError(
+                f"{checkpoint} is no checkpoint that '{self._layout.cut_by or 'ddp'}' can resume: it lacks "
+                "distributed.json. Check the path, or resume it as it was trained."
+            )
+        return manifest
+
+    def _check_data_position(self, checkpoint: str, saved: Manifest, now: Manifest) -> None:
+        """The trainer finds its place in the data by counting steps."""
+        anyway = "or set ignore_data_skip to go on from the start of the epoch"
+        if self._has_multipack and saved.ranks != now.ranks:
+            raise ConfigurationError(
+                f"multipack dealt the batches of {checkpoint} to {saved.ranks} ranks. Resume on as many, {anyway}."
+            )
+        if saved.global_batch != now.global_batch:
+            raise ConfigurationError(
+                f"{checkpoint} took {saved.global_batch} examples a step, and this run takes {now.global_batch}. "
+                f"Change gradient_accumulation_steps or the batch size to match, {anyway}."
+            )
+
+    def _describe(self, folder: Path | None = None) -> Manifest:
+        args, files = self._args, []
+        if folder is not None:
+            files = [*folder.glob(f"{state.SHARDS}/*"), folder / state.SMALL_STATE, folder / state.SCHEDULER]
+        return Manifest(
+            args.world_size,
+            self._layout.splits,
+            args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            {piece.name: list(piece.stock_shape) for piece in self._pieces if piece.is_trained},
+            {path.relative_to(str(folder)).as_posix(): path.stat().st_size for path in files},
+        )
+
+
+def _rng_file(ranks: int, rank: int) -> str:
+    return "rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth"
+
+
+def _publish(staged: Path, final: Path) -> None:
+    for path in filter(Path.is_file, staged.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    if final.exists():  # an earlier run's
+        final.rename(staged.with_name("replaced"))
+    staged.rename(final)
+    shutil.rmtree(staged.parent)
+
+
+def _check_shared(folder: Path) -> None:
+    """Now, and not at the first checkpoint."""
+    marker = folder / f".{gather_objects(uuid.uuid4().hex)[0]}"
+    if dist.get_rank() == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    dist.barrier()
+    seen = gather_objects(marker.exists())
+    if dist.get_rank() == 0:
+        marker.unlink()
+    if not all(seen):
+        raise ConfigurationError(
+            f"Rank {seen.index(False)} doesn't see rank 0's {folder}, where each writes its part of a checkpoint. "
+            "Put the output on a shared file system, or set save_strategy to 'no'."
+        )
+
+
+@contextmanager
+def _setting(target: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(target, name) for name in values}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        vars(target).update(before)

@@ -1,0 +1,104 @@
+"""The model's and the optimizer's state by parameter name, so that it fits any layout."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from trainboost_distributed.patches.shards import read_buffer, write_buffer
+from trainboost_distributed.pieces import Piece, Pieces
+from trainboost_distributed.ranks import gather_objects
+from trainboost_distributed.saving import boxes
+from trainboost_distributed.saving.boxes import Boxed
+
+SHARDS = "shards"
+# The stock names, so that a trainer without this plugin fails on the first, and doesn't go on with a fresh optimizer.
+SMALL_STATE, SCHEDULER = "optimizer.pt", "scheduler.pt"
+
+
+def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def save_state(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> None:
+    """Tensors of a parameter's shape go into the shards. Rank 0 writes the rest."""
+    tensors, small, groups = {}, {}, _group_numbers(optimizer)
+    for piece in _trained(pieces):
+        state = optimizer.state.get(piece.parameter, {})
+        large = {key: value for key, value in state.items() if _is_like(value, piece)}
+        if piece.box:
+            tensors[piece.name] = Boxed.like(piece, piece.parameter)
+            tensors |= {f"{piece.name}:{key}": Boxed.like(piece, value) for key, value in large.items()}
+        small[piece.name] = {
+            "group": groups.get(piece.parameter),
+            "large": {key: value.dtype for key, value in large.items()},
+            "small": tree_map_only(Tensor, Tensor.cpu, {key: state[key] for key in state.keys() - large.keys()}),
+        }
+    boxes.write(tensors, folder / SHARDS)
+    everyones = gather_objects(small)
+    if dist.get_rank() == 0:
+        state = {
+            "parameters": {name: entry for each in everyones for name, entry in each.items()},
+            "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups],
+            "buffers": {name: read_buffer(*place) for name, place in saved_buffers(pieces.model).items()},
+        }
+        torch.save(state, folder / SMALL_STATE)
+        torch.save(scheduler.state_dict(), folder / SCHEDULER)
+
+
+def load_model(folder: Path, pieces: Pieces) -> None:
+    tensors = {piece.name: Boxed.like(piece, piece.parameter) for piece in _trained(pieces) if piece.box}
+    boxes.read(tensors, folder / SHARDS)
+    buffers = _small_state(folder)["buffers"]
+    for name, place in saved_buffers(pieces.model).items():
+        write_buffer(*place, buffers[name])
+
+
+def load_optimizer(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> None:
+    saved, tensors, states = _small_state(folder), {}, {}
+    entries = {piece.parameter: saved["parameters"][piece.name] for piece in _trained(pieces)}
+    for piece in _trained(pieces):
+        entry = entries[piece.parameter]
+        large = {key: torch.zeros_like(piece.parameter, dtype=dtype) for key, dtype in entry["large"].items()}
+        states[piece.parameter] = entry["small"] | large
+        tensors |= {f"{piece.name}:{key}": Boxed.like(piece, value) for key, value in large.items() if piece.box}
+    boxes.read(tensors, folder / SHARDS)
+
+    # Layouts split the optimizer's groups differently. Each goes on as the saved one that held its first parameter.
+    sources = [entries[group["params"][0]]["group"] if group["params"] else 0 for group in optimizer.param_groups]
+    numbered = zip(sources, optimizer.state_dict()["param_groups"], strict=True)
+    optimizer.load_state_dict(
+        {
+            "state": {number: states[p] for number, p in enumerate(_group_numbers(optimizer)) if states[p]},
+            "param_groups": [saved["groups"][source] | {"params": group["params"]} for source, group in numbered],
+        }
+    )
+    schedule = torch.load(folder / SCHEDULER, weights_only=True)
+    for key, value in schedule.items():
+        if isinstance(value, list) and len(value) == len(saved["groups"]):
+            schedule[key] = [value[source] for source in sources]
+    scheduler.load_state_dict(schedule)
+
+
+def _small_state(folder: Path) -> dict[str, Any]:
+    return torch.load(folder / SMALL_STATE, map_location="cpu", weights_only=True)
+
+
+def _trained(pieces: Pieces) -> list[Piece]:
+    return [piece for piece in pieces if piece.is_trained and piece.cut]
+
+
+def _group_numbers(optimizer: Any) -> dict[Tensor, int]:
+    return {parameter: number for number, group in enumerate(optimizer.param_groups) for parameter in group["params"]}
+
+
+def _is_like(value: object, piece: Piece) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == piece.parameter.shape

@@ -1,0 +1,37 @@
+"""Gathers what `save_pretrained` needs for one ordinary model or adapter."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainboost.kit.head import causal_lm
+from trainboost_distributed.patches.shards import read_buffer
+from trainboost_distributed.pieces import Pieces
+from trainboost_distributed.saving.state import saved_buffers
+
+
+@contextmanager
+def whole_state_dict(pieces: Pieces, folder: Path) -> Iterator[dict[str, Tensor]]:
+    """Rank 0 gets it, and the others an empty one. Its tensors are mapped from files, so they needn't fit in memory."""
+    model, state, is_writer = causal_lm(pieces.model), {}, dist.get_rank() == 0
+    # PEFT saves frozen embeddings too, if they were adapted or resized.
+    ends = pieces.within(model.get_input_embeddings(), model.get_output_embeddings())
+    pieces.reshard()
+    with ExitStack() as stack:
+        if is_writer:
+            folder.mkdir(parents=True, exist_ok=True)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".gathering-", dir=folder)))
+            state = {name: read_buffer(*place) for name, place in saved_buffers(pieces.model).items()}
+        for number, piece in enumerate(pieces):
+            if model is pieces.model or piece.is_trained or piece in ends:
+                whole = pieces.gather(piece)
+                if is_writer and model is pieces.model:
+                    save_file({"": whole}, scratch / str(number))
+                    whole = load_file(scratch / str(number))[""]
+                state |= dict.fromkeys(piece.places if is_writer else (), whole)
+        yield state
