@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attention_scaling import measure_scaling
 from chart import draw
+from layouts import race_layouts
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, trainboost
 from trainboost_cli.bench import table
@@ -70,12 +71,13 @@ RACES = {
         f"--steps 2 --rounds 1 {_EXPERT_LORA}",
         [*_FASTEST_STOCK, _OURS[0], "trainboost-nf4"],
     ),
-    "attention-lora": ("instructions", f"--steps 3 --rounds 1 {_ATTENTION_LORA}", [*_FASTEST_STOCK, _OURS[0]]),
+    "attention-lora": ("instructions", f"--steps 3 --rounds 2 {_ATTENTION_LORA}", [*_FASTEST_STOCK, _OURS[0]]),
 }
 _OTHERS: dict[str, Callable[[Path], None]] = {
     "scaling": lambda folder: measure_scaling(MODEL),
     "quantizers": race_quantizers,
     "adapter": train_and_merge,
+    "layouts": race_layouts,
 }
 
 

@@ -10,14 +10,27 @@ from pathlib import Path
 
 import pytest
 
-from trainboost import AccelerationFramework
+from trainboost import AccelerationFramework, read_yaml
+from trainboost.testing.jobs import TinyJob, assert_like_one_process
 from trainboost.testing.models import lora_config, random_examples, tiny_model
 from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
+FOR_RANKS = [path for path in CONFIGS if "--nproc" in path.read_text()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FOR_RANKS, ids=lambda path: path.name)
+def test_every_sample_config_for_several_ranks_trains_like_one_process(path, tmp_path):
+    tiny_model("mixtral" if "expert" in path.name else "llama").save_pretrained(tmp_path / "model")
+    job = TinyJob(tmp_path / "model", tmp_path / "ours", read_yaml(path)["plugins"], lora_config)
+    assert_like_one_process(job.but(gradient_accumulation_steps=12), 2)  # a whole epoch in each step
+
+
+@pytest.mark.parametrize("path", [path for path in CONFIGS if path not in FOR_RANKS], ids=lambda path: path.name)
 def test_every_sample_config_trains_like_stock(path, tmp_path):
     if "auto_gptq" in path.read_text():
         rounding = {"plugins": {"peft": {"quantization": {"auto_gptq": {"from_quantized": False}}}}}

@@ -14,7 +14,7 @@ from trainboost.commands import Parser
 from trainboost_cli.main import guarded
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
-_DEFAULTS = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
+_DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
 _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint true to go on from the last."
 
 

@@ -27,7 +27,7 @@ def on_ranks(count: int, function: Callable[[], T], timeout: float = 120) -> lis
     """What `function` gives on each rank. They meet through a file, and talk over gloo on loopback."""
     with tempfile.TemporaryDirectory() as name:
         folder, context = Path(name), multiprocessing.get_context("fork")
-        ranks = [context.Process(target=_run, args=(function, rank, count, folder)) for rank in range(count)]
+        ranks = [context.Process(target=_run, args=(function, rank, count, folder, timeout)) for rank in range(count)]
         deadline = time.monotonic() + timeout
         try:
             for process in ranks:
@@ -45,13 +45,13 @@ def on_ranks(count: int, function: Callable[[], T], timeout: float = 120) -> lis
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(count)]
 
 
-def _run(function: Callable[[], object], rank: int, count: int, folder: Path) -> None:
+def _run(function: Callable[[], object], rank: int, count: int, folder: Path, timeout: float) -> None:
     torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
     sizes = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "OMP_NUM_THREADS": 1}
     os.environ.update({name: str(size) for name, size in sizes.items()}, MASTER_ADDR="127.0.0.1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
-        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), count, rank)
+        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=timeout), count, rank)
         (folder / f"result-{rank}").write_bytes(pickle.dumps(function()))
         dist.barrier()
     except BaseException:

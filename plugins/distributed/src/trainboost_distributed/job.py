@@ -83,8 +83,8 @@ class Job(TrainerCallback):
             return
         self._check_trainer(trainer)
         ranks.join(trainer.args.device)
-        sections = filter(None, (self.layout.ddp, self.layout.fsdp))
-        ranks.check_reducible([section.reduce_dtype for section in sections], trainer.args.device)
+        if (section := self.layout.fsdp or self.layout.ddp) and section.reduce_dtype:
+            ranks.check_reducible(section.reduce_dtype, trainer.args.device)
         if self._parking:
             self._parking.end()
         pieces = parallelize(trainer, self.layout, self.records)

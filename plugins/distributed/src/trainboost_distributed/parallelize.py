@@ -35,7 +35,7 @@ def parallelize(trainer: Any, layout: Layout, records: Records) -> Pieces:
         for name, each in experts.items():
             split_set(each, pieces, groups.experts, records["dispatch"])
             records["dispatch"].patched.append(name)
-        sharder = layout.fsdp and Sharder(model, pieces, groups, layout.fsdp, experts.values())
+        sharder = Sharder(model, pieces, groups, layout.fsdp, experts.values()) if layout.fsdp else None
         _install(model, pieces, sharder, records)
         clip_globally(trainer, pieces, ddp)
     pieces.find_holders()

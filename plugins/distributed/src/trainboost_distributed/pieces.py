@@ -78,7 +78,7 @@ class Piece:
         old = self.parameter
         if not isinstance(old, DTensor) and self.cut and self.cut.sizes == self.shape:
             return
-        whole = old.detach().full_tensor() if isinstance(old, DTensor) else old.detach()
+        whole = (old.full_tensor() if isinstance(old, DTensor) else old).detach()
         if self.cut is None:
             new = nn.Parameter(whole.new_empty(0, device=device), requires_grad=False)
         else:

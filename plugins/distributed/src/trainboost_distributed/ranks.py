@@ -1,7 +1,6 @@
 """The job's ranks, and the groups that a layout makes of them."""
 
 import os
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -70,14 +69,12 @@ def own_share(total: int, group: Group) -> range:
     return share_of(total, group.size(), group.rank())
 
 
-def check_reducible(names: Sequence[str | None], device: torch.device) -> None:
+def check_reducible(name: str, device: torch.device) -> None:
     """Now, and not from inside the first backward."""
-    for name in filter(None, names):
-        try:
-            ones = torch.ones(2, device=device).to(getattr(torch, name))
-            dist.all_reduce(ones.div_(1))
-        except (RuntimeError, TypeError) as error:
-            raise ConfigurationError(
-                f"The {dist.get_backend()} back end can't average gradients in {name}. "
-                "Set 'reduce_dtype' to bfloat16, float16 or float32."
-            ) from error
+    try:
+        dist.all_reduce(torch.ones(2, device=device).to(getattr(torch, name)).div_(1))
+    except (RuntimeError, TypeError) as error:
+        raise ConfigurationError(
+            f"The {dist.get_backend()} back end can't average gradients in {name}. "
+            "Set 'reduce_dtype' to bfloat16, float16 or float32."
+        ) from error

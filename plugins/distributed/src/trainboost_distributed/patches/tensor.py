@@ -39,7 +39,7 @@ class Vocabulary:
         self._tokens = own_share(len(embeddings.weight), self._group)
         for piece in pieces.within(embeddings, head):
             piece.narrow(0, own_share(piece.shape[0], self._group))
-        padding = embeddings.padding_idx
+        padding = -1 if embeddings.padding_idx is None else embeddings.padding_idx
         embeddings.padding_idx = self._tokens.index(padding) if padding in self._tokens else None
         embeddings.register_forward_pre_hook(self._own_tokens)
         embeddings.register_forward_hook(self._sum_embeddings, prepend=True)

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from trainboost_distributed.pieces import Box, Piece, local
 
@@ -38,36 +41,46 @@ class Boxed:
         return WriteItem(MetadataIndex(name, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan([each.write_item(name) for name, each in self.state_dict.items()])
+class _SavePlanner(DefaultSavePlanner):
+    def __init__(self, tensors: dict[str, Boxed]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._tensors = tensors
+
+    def create_local_plan(self) -> SavePlan:
+        return SavePlan([each.write_item(name) for name, each in self._tensors.items()])
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].data
+        return self._tensors[index.fqn].data
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def create_local_plan(self) -> dcp.LoadPlan:
+class _LoadPlanner(DefaultLoadPlanner):
+    def __init__(self, tensors: dict[str, Boxed]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._tensors = tensors
+
+    def create_local_plan(self) -> LoadPlan:
         saved: Any = self.metadata and self.metadata.state_dict_metadata
-        items = (create_read_items_for_chunk_list(name, saved[name], [each.chunk]) for name, each in self.state_dict.items())
-        return dcp.LoadPlan([item for each in items for item in each])
+        items = []
+        for name, each in self._tensors.items():
+            items += create_read_items_for_chunk_list(name, saved[name], [each.chunk])
+        return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].data
+        return self._tensors[index.fqn].data
 
 
 def write(tensors: dict[str, Boxed], folder: Path) -> None:
     """All ranks call this together. A box that several hold is written once."""
     try:
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(tensors, storage_writer=writer, planner=_SavePlanner(flatten_state_dict=False))
+        writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        save({}, storage_writer=writer, planner=_SavePlanner(tensors))
     except CheckpointException as error:
         raise _first_cause(error) from None
 
 
 def read(tensors: dict[str, Boxed], folder: Path) -> None:
     try:
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), planner=_LoadPlanner(flatten_state_dict=False))
+        load({}, storage_reader=HuggingFaceStorageReader(str(folder)), planner=_LoadPlanner(tensors))
     except CheckpointException as error:
         raise _first_cause(error) from None
 

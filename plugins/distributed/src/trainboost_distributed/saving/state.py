@@ -63,7 +63,8 @@ def load_model(folder: Path, pieces: Pieces) -> None:
 
 
 def load_optimizer(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> None:
-    saved, tensors, states = _small_state(folder), {}, {}
+    saved, states = _small_state(folder), {}
+    tensors: dict[str, Boxed] = {}
     entries = {piece.parameter: saved["parameters"][piece.name] for piece in _trained(pieces)}
     for piece in _trained(pieces):
         entry = entries[piece.parameter]
