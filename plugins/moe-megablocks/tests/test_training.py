@@ -7,7 +7,7 @@ from peft import PeftModel, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from trainboost import AccelerationFramework, TrainboostError
+from trainboost import PLUGIN_REGISTRATIONS, AccelerationFramework, TrainboostError
 from trainboost.testing.models import ADAPTATIONS, MIXTURES, padded_batch, random_examples, tiny_model
 from trainboost.testing.parity import assert_parity, gradients, relative_errors, train_two_steps
 
@@ -184,7 +184,9 @@ def test_options(monkeypatch):
         return AccelerationFramework({"plugins": {"training": {"moe": {name: options}}}})
 
     assert list(build("scattermoe", ep_degree=1).active_plugins) == ["MoePlugin"]
-    with pytest.raises(TrainboostError, match="expert parallelism"):
+    alone = [entry for entry in PLUGIN_REGISTRATIONS if entry.plugin.__name__ == "MoePlugin"]
+    monkeypatch.setattr("trainboost.discovery.registrations_for", lambda sections: alone)
+    with pytest.raises(TrainboostError, match="needs the package trainboost-distributed"):
         build("megablocks", ep_degree=2)
     monkeypatch.setattr("trainboost_moe.plugin.find_spec", lambda name: None)
     with pytest.raises(TrainboostError, match=r"trainboost-moe\[sparse\]"):
