@@ -34,6 +34,12 @@ def return_freed_memory() -> bool:
     return libc is not None and bool(libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20))
 
 
+def trim_heap() -> None:
+    """Have glibc hand back the small blocks that are free right now."""
+    if (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
+
+
 def advise_huge_pages(address: int, size: int) -> None:
     """A hint for one block of memory, before it is first written: fault it in 2 MiB at a time."""
     if (libc := _glibc()) is not None:

@@ -49,6 +49,17 @@ class AccelerationFramework:
             defaults = _on_by_default(model_config).items()
             self._activate({each: found for each, found in defaults if each.requires_custom_loading} | self._chosen)
 
+    def set_options(self, path: str, **options: Any) -> None:
+        """Switch on the section at this dotted path, with these keys over any that it has. Call it before loading."""
+        for entry in discovery.registrations_for([path]):
+            sections = self._chosen.setdefault(entry.plugin, {})
+            sections[path] = {**sections.get(path, {}), **options}
+        self._activate(self._chosen)
+
+    def keep_only_loader(self) -> None:
+        """Drop every plugin but the one that owns the load. What then loads has the same weights, placed as stock."""
+        self._activate({each: found for each, found in self._chosen.items() if each.requires_custom_loading})
+
     def _activate(self, chosen: _Chosen) -> None:
         self._chosen = chosen
         self._model: Any = None
@@ -179,4 +190,8 @@ def _joins_load(plugin: AccelerationPlugin) -> bool:
 def _load_stock(model_path: str, **kwargs: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
+    if "open_weights" in kwargs:
+        from trainboost.kit.deferred import load_deferred
+
+        return load_deferred(model_path, **kwargs)
     return AutoModelForCausalLM.from_pretrained(model_path, **{"use_safetensors": True, **kwargs})
