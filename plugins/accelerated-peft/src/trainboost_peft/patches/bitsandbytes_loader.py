@@ -12,6 +12,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationMethod
 
 from trainboost import ConfigurationError, UnsupportedModelError
+from trainboost_peft.patches.bitsandbytes_streamed import load_streamed
 from trainboost_peft.patches.codebook_layer import CodebookLinear
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.experts_loader import ExpertsLoader
@@ -57,7 +58,10 @@ def load_4bit(source: Source, chosen: dict[str, Any]) -> Any:
         method = "8-bit bitsandbytes" if stored.get("load_in_8bit") else stored.get("quant_method", "gptq")
         cure = "the 'auto_gptq' section, without --load_in_4bit" if method == "gptq" else "the dense checkpoint"
         raise UnsupportedModelError(f"{source.name} is quantised already, with {method}. Use {cure}.")
-    model = source.load(quantization_config=None if stored else _settings(source, chosen))
+    if stored and source.is_streamed:
+        model = load_streamed(source, stored)
+    else:
+        model = source.load(quantization_config=None if stored else _settings(source, chosen))
     for name in [name for name, module in model.named_modules() if isinstance(module, Linear4bit)]:
         try:
             model.set_submodule(name, CodebookLinear(model.get_submodule(name), model.dtype))

@@ -1,6 +1,7 @@
 """A linear layer on the tensors of a bitsandbytes 4-bit layer. Its state dict is that layer's."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,16 +14,15 @@ from trainboost_peft.patches.layer import QuantizedLinear
 
 
 class CodebookLinear(QuantizedLinear):
-    def __init__(self, source: Any, dtype: torch.dtype) -> None:
-        state = getattr(source.weight, "quant_state", None)
-        if state is None:
-            raise UnsupportedModelError("its weight has no quantisation state")
-        # Cloned, because layers may share their codes, and a state dict mustn't.
-        stored = {key: value.clone() for key, value in state.as_dict(packed=True).items()}
-        tensors = {"qweight": source.weight.data, **{key.split(".")[0]: value for key, value in stored.items()}}
-        super().__init__(source, dtype, tensors)
-        self.quant_type = state.quant_type
-        self.stored_names = {"qweight": "weight", **{key.split(".")[0]: f"weight.{key}" for key in stored}}
+    def __init__(self, source: Any, dtype: torch.dtype, stored: Mapping[str, Tensor] | None = None) -> None:
+        """`stored` is the layer's part of a checkpoint. Without it, the tensors are those of `source`."""
+        stored = stored or _state_dict_of(source.weight)
+        names = {"qweight" if key == "weight" else key.split(".")[1]: key for key in stored}
+        if absent := {"qweight", "quant_state", "quant_map", "absmax"} - names.keys():
+            raise UnsupportedModelError(f"its weight has no {min(absent)}")
+        super().__init__(source, dtype, {name: stored[key] for name, key in names.items()})
+        self.quant_type = names["quant_state"].rpartition("__")[2]
+        self.stored_names = names
         self.after_loading()
 
     def packed(self, whole: bool = False) -> Packed:
@@ -59,3 +59,14 @@ class CodebookLinear(QuantizedLinear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, quant_type={self.quant_type}, double_quant={bool(self._settings[1])}"
+
+
+def _state_dict_of(weight: Any) -> dict[str, Tensor]:
+    state = getattr(weight, "quant_state", None)
+    if state is None:
+        raise UnsupportedModelError("its weight has no quantisation state")
+    # Cloned, because layers may share their codes, and a state dict mustn't.
+    return {
+        "weight": weight.data,
+        **{f"weight.{key}": each.clone() for key, each in state.as_dict(packed=True).items()},
+    }

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers.integrations.moe import use_experts_implementation
 
 from trainboost import PatchRecord, UnsupportedModelError
+from trainboost.kit.each_expert import add_small_terms, run_each
 from trainboost.kit.experts import WEIGHTS, Factors, take_factors
 from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
 from trainboost_peft.patches.dense_view import DenseView
 from trainboost_peft.patches.layer import QuantizedLinear, as_integers
-from trainboost_peft.patches.split_experts import empty_out, join, run_each
+from trainboost_peft.patches.split_experts import empty_out, join
 
 _PARTS = {"gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _GPTQ_TENSORS = ("qweight", "qzeros", "scales", "g_idx")
@@ -121,11 +121,7 @@ class QuantizedExperts(nn.Module):
     def _run(self, factors: Mapping[str, Factors], expert: int, x: Tensor) -> Tensor:
         def project(name: str, x: Tensor) -> Tensor:
             out = join(self, [packed_linear(x, weight) for weight in self._packed(name, expert)], 1)
-            if self.has_bias:
-                out = out + getattr(self, f"{name}_bias")[expert].to(out.dtype)
-            if name in factors:
-                out = out + linear(linear(x, factors[name].a[expert].to(x.dtype)), factors[name].b[expert].to(x.dtype))
-            return out
+            return add_small_terms(self, factors, name, expert, x, out)
 
         return project("down_proj", self._apply_gate(project("gate_up_proj", x)))
 

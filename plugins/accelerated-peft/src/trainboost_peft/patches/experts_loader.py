@@ -5,17 +5,16 @@ That loader would make them dense first, and keeps every page that it has read i
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from trainboost import UnsupportedModelError
+from trainboost.kit.deferred import name_of
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.gptq_tensors import empty_layer
 from trainboost_peft.patches.layer import QuantizedLinear
@@ -34,7 +33,7 @@ class ExpertsLoader:
 
     def set_aside(self, model: Any, files: list[str], bits: int, dense: Iterable[str] = ()) -> None:
         """Takes those in GPTQ form, and those of the `dense` ones that are stored as in memory or expert by expert."""
-        places = by_model_names(model, {key: (file, key) for file in files for key in open_tensors([file])})
+        places = by_model_names(model, {key: (file, key) for file in files or [""] for key in open_tensors([file])})
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
         dense = set(dense)
         for name, experts in gated_experts(model).items():
@@ -50,7 +49,7 @@ class ExpertsLoader:
                 continue
             self._places[name] = own
             # So that a device_map counts their size, and shows where they belong.
-            size = sum(weight.numel() for weight in experts.parameters()) * bits // 7
+            size = sum(weight.numel() for weight in experts.parameters()) * bits // 7 if files else 0
             experts.register_buffer(_ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
             empty_out(experts)
             ignore_key(model, re.escape(f"{name}."))
@@ -76,14 +75,13 @@ class ExpertsLoader:
     def _install(self, model: Any, name: str, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
         stock, places = model.get_submodule(name), self._places.get(name, {})
         device = stock._buffers.pop(_ROOM, stock.down_proj).device
-        with ExitStack() as stack:
-            files = {file: stack.enter_context(safe_open(file, "pt")) for file in {file for file, _ in places.values()}}
-            tensors = {key: files[file].get_slice(stored) for key, (file, stored) in places.items()}
-            try:
-                experts = [layers(stock, tensors, device, expert) for expert in range(expert_count(stock))]
-                model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
-            except UnsupportedModelError as error:
-                raise UnsupportedModelError(f"Can't load {name} from {model.name_or_path}: {error}") from None
+        opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that their pages go again
+        tensors = {key: opened[stored] for key, (_, stored) in places.items()}
+        try:
+            experts = [layers(stock, tensors, device, expert) for expert in range(expert_count(stock))]
+            model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
+        except UnsupportedModelError as error:
+            raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}") from None
 
 
 def _key(tensors: Mapping[str, Any], expert: int, part: str, suffix: str) -> str:

@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from trainboost import UnsupportedModelError
+from trainboost.kit.deferred import name_of
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.experts_loader import ExpertsLoader
 from trainboost_peft.patches.gptq_settings import weights_file
@@ -88,7 +89,7 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
             layers.setdefault(name, {})[part] = tensor
         layers = {name: parts for name, parts in layers.items() if parts.keys() & {"qweight", "qzeros", "B"}}
         if not layers:
-            raise UnsupportedModelError(f"{model.name_or_path} has GPTQ settings, but no GPTQ weights. {REDOWNLOAD}")
+            raise UnsupportedModelError(f"{name_of(model)} has GPTQ settings, but no GPTQ weights. {REDOWNLOAD}")
         experts = tuple(f"{name}." for name in gated_experts(model))
         for name, parts in layers.items():
             if name.startswith(experts):
@@ -96,16 +97,14 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
             try:
                 _install(model, name, parts, self.quantization_config.to_dict())
             except UnsupportedModelError as error:
-                raise UnsupportedModelError(f"Can't load {name} from {model.name_or_path}: {error}") from None
+                raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}") from None
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, layer in quantized_layers(model).items():
             try:
                 layer.after_loading()
             except UnsupportedModelError as error:
-                raise UnsupportedModelError(
-                    f"Can't load {name} from {model.name_or_path}: {error}. {REDOWNLOAD}"
-                ) from None
+                raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}. {REDOWNLOAD}") from None
         keep_head_dense(model)
         settings = self.quantization_config.to_dict()
         self._experts.load_gptq(model, settings)

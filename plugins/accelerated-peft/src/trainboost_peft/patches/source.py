@@ -2,20 +2,27 @@
 
 import json
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.utils import cached_file
 
 from trainboost import UnsupportedModelError
+from trainboost.kit.deferred import deferred_tensors, hub_arguments, load_deferred, take_config
 
 REDOWNLOAD = "Download or copy the checkpoint again."
 
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_STORED_DTYPES = {
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
 
 
 class Source:
@@ -23,16 +30,9 @@ class Source:
 
     def __init__(self, name: Any, arguments: Mapping[str, Any]) -> None:
         self.name, self.arguments = str(name), {"use_safetensors": True, **arguments}
-        self._hub = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
-        config = self.arguments.pop("config", None) or self.name
-        if not isinstance(config, PreTrainedConfig):
-            config = AutoConfig.from_pretrained(
-                config, trust_remote_code=arguments.get("trust_remote_code"), **self._hub
-            )
-        self.config = deepcopy(config)
-        for key in arguments.keys() - {"dtype", "quantization_config", "config"}:
-            if hasattr(self.config, key):
-                setattr(self.config, key, self.arguments.pop(key))
+        self._hub = hub_arguments(arguments)
+        self.config = take_config(self.name, self.arguments)
+        self.is_streamed = "open_weights" in arguments
 
     def find(self, filename: str) -> str | None:
         return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self._hub)
@@ -49,8 +49,9 @@ class Source:
     def load(self, **overrides: Any) -> Any:
         """transformers would fill in a missing weight at random, and go on."""
         arguments = {**self.arguments, **overrides, "config": self.config, "output_loading_info": True}
+        load = load_deferred if self.is_streamed else AutoModelForCausalLM.from_pretrained
         try:
-            model, self.loading_info = AutoModelForCausalLM.from_pretrained(self.name, **arguments)
+            model, self.loading_info = load(self.name, **arguments)
         except SafetensorError as error:
             raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
         if missing := sorted(self.loading_info["missing_keys"]):
@@ -72,8 +73,26 @@ def as_settings(quantization_config: Any) -> dict[str, Any]:
     return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})
 
 
+class _DeferredSlice:
+    """A streamed tensor, with the methods of safetensors' slices."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self._tensor.shape)
+
+    def get_dtype(self) -> str:
+        return _STORED_DTYPES.get(self._tensor.dtype, str(self._tensor.dtype))
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._tensor[index]
+
+
 def open_tensors(files: list[str]) -> dict[str, Any]:
-    """Each tensor of some safetensors files, unread."""
+    """Each tensor of some safetensors files, unread. A streamed load has no files, but tensors of its own."""
+    if (deferred := deferred_tensors()) is not None:
+        return {key: _DeferredSlice(tensor) for key, tensor in deferred.items()}
     tensors: dict[str, Any] = {}
     for path in files:
         try:

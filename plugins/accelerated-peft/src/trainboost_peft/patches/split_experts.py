@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from trainboost.kit.each_expert import run_each
 from trainboost.kit.experts import WEIGHTS, find_experts, is_gated
 
 OTHER_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -53,15 +54,6 @@ def join(experts: Any, parts: list[Tensor], dim: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts, dim) if experts.is_concatenated else torch.stack(parts, dim + 1).flatten(dim, dim + 1)
-
-
-def run_each(expert: Callable[[int, Tensor], Tensor], x: Tensor, *routing: Tensor) -> Tensor:
-    """`routing` is the router's indices and weights, in either order."""
-    (indices, weights), out = sorted(routing, key=Tensor.is_floating_point), torch.zeros_like(x)
-    for index in indices.unique().tolist():
-        token, choice = torch.where(indices == index)
-        out.index_add_(0, token, (expert(index, x[token]) * weights[token, choice, None]).to(out.dtype))
-    return out
 
 
 def empty_out(experts: nn.Module) -> None:
