@@ -15,6 +15,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
 from trainboost.kit import head as protocol
+from trainboost.kit.deferred import DeferredTensor
 from trainboost.kit.patching import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
 from trainboost_fused_ops.ops.head import LabelScores, linear_log_probs
@@ -189,7 +190,12 @@ def _active_head(model: Any) -> Any:
 
 def _head_objection(head: Any, kwargs: dict[str, Any]) -> str | None:
     replaced = "forward" in vars(head) and forward_slot(head) == "forward"
-    if type(head) is not nn.Linear or replaced or not is_plain_tensor(head.weight):
+    # The head's weight enters only PyTorch's products, so it may be on disk.
+    if (
+        type(head) is not nn.Linear
+        or replaced
+        or not (is_plain_tensor(head.weight) or isinstance(head.weight, DeferredTensor))
+    ):
         return "the head is adapted, quantised or sharded"
     kept = kwargs.get("logits_to_keep", 0)
     return "the caller asks for some of the logits" if isinstance(kept, Tensor) or kept else None
