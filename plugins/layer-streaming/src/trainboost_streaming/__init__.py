@@ -1,0 +1,1 @@
+"""Runs and LoRA-trains models larger than memory."""

@@ -1,0 +1,1 @@
+"""Tensors whose values stay on disk, and the operations that read them."""

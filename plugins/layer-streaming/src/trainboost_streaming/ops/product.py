@@ -1,0 +1,56 @@
+"""`x @ W` for a matrix W on disk, a tile of its stored rows at a time.
+
+If those rows are W's columns, as in a linear layer's forward, each tile gives some columns of the result. If they are
+W's rows, as in its backward, each tile adds a term to the whole result.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trainboost.kit.ops import new_matrix
+from trainboost_streaming.ops.view import View
+
+# With few rows, a CPU's time goes into moving the widened tile, so it is made to fit the cache.
+_FEW_ROWS, _CACHED_BYTES = 16, 2 << 20
+
+
+def can_tile(weight: View) -> bool:
+    layout, reader = weight.layout, weight.reader
+    rows = layout if layout.is_contiguous() else layout.t()
+    row_bytes = rows.shape[1] * max(layout.itemsize, weight.dtype.itemsize // 2)
+    return rows.is_contiguous() and layout.numel() > 0 and row_bytes <= reader.block_bytes
+
+
+def product(x: Tensor, weight: View, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    shape = (len(x), weight.layout.shape[1])
+    weight.reader.make_room(0 if out is not None else shape[0] * shape[1] * x.itemsize)
+    result = new_matrix(x, shape, x.dtype) if out is None else out if out.shape == shape else out.resize_(shape)
+    most_bytes = _CACHED_BYTES if x.is_cpu and len(x) <= _FEW_ROWS else None
+    x = x if x.stride(1) == 1 and x.stride(0) > 0 else x.contiguous()  # or every tile's product would copy it
+    if weight.layout.is_contiguous():
+        return _by_terms(x, weight, addend, result, most_bytes)
+
+    def columns(rows: slice, tile: Tensor) -> None:
+        if addend is None:
+            torch.mm(x, tile.t(), out=result[:, rows])
+        else:
+            torch.addmm(addend.expand(shape)[:, rows], x, tile.t(), out=result[:, rows])
+
+    replace(weight, layout=weight.layout.t()).each_tile(columns, most_bytes)
+    return result
+
+
+def _by_terms(x: Tensor, weight: View, addend: Tensor | None, result: Tensor, most_bytes: int | None) -> Tensor:
+    total = result if x.itemsize >= 4 else torch.empty_like(result, dtype=torch.float32)
+
+    def term(rows: slice, tile: Tensor) -> None:
+        if total is result:
+            total.addmm_(x[:, rows], tile)
+        else:
+            total.add_(x[:, rows] @ tile)
+
+    total.zero_() if addend is None else total.copy_(addend)
+    weight.each_tile(term, most_bytes)
+    return result.copy_(total)

@@ -1,0 +1,172 @@
+"""Brings weights to the device a block at a time, through a few buffers that a thread keeps filled.
+
+A buffer is lent to a callback and never outlives it, so nothing that backward keeps can point into one.
+What is asked for next is taken to be what followed this request last time, in the same phase of a step. That finds
+the order of forward, of recomputation and of backward for any model. A wrong guess costs only the read.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainboost import PatchRecord
+from trainboost.allocator import advise_huge_pages
+from trainboost_streaming.ops.stored import StoredBytes
+
+BLOCK_BYTES = 16 << 20
+BUFFERS = 3
+
+
+class Request(NamedTuple):
+    """Bytes `start` to `stop`, in blocks of `step`."""
+
+    stored: StoredBytes
+    start: int
+    stop: int
+    step: int
+
+    def blocks(self) -> list["_Block"]:
+        return [
+            _Block(self.stored, at, min(self.step, self.stop - at)) for at in range(self.start, self.stop, self.step)
+        ]
+
+
+class _Block(NamedTuple):
+    stored: StoredBytes
+    start: int
+    size: int
+
+
+class _Place(NamedTuple):
+    request: Request
+    is_in_backward: bool
+    records_graph: bool
+
+
+class Buffer:
+    """On a GPU it is a pinned half and a device half, with a side stream between them."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.data = self._host = new_bytes(size, device).zero_()  # touched, so that the budget sees it at once
+        self._stream = None
+        if device.type != "cpu":
+            self._host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._stream, self._released = torch.Stream(device), torch.Event(device)
+            self.release()
+
+    def fill(self, block: _Block) -> None:
+        block.stored.read_into(block.start, self._host[: block.size])
+        if self._stream is not None:
+            self._stream.wait_event(self._released)
+            with self._stream:
+                self.data[: block.size].copy_(self._host[: block.size], non_blocking=True)
+            self._stream.synchronize()
+
+    def release(self) -> None:
+        """The work that is queued on the device so far is the last to need these bytes."""
+        if self._stream is not None:
+            self._released.record(torch.accelerator.current_stream(self.data.device))
+
+
+class _Read(NamedTuple):
+    block: _Block
+    buffer: Buffer
+    done: Future[None]
+
+
+class Reader:
+    def __init__(self, device: torch.device, largest: int, widest_row: int) -> None:
+        """A block holds whole rows of a matrix, and needn't hold more than the `largest` weight."""
+        self.device = device
+        self.block_bytes = -(-max(min(BLOCK_BYTES, largest), widest_row, 1) // 8) * 8
+        self.streamed, self.resident = PatchRecord("streamed_weights"), PatchRecord("resident_weights")
+        self.make_room: Callable[[int], None] = lambda size: None
+        """Called before that many bytes are allocated."""
+        self.scratch = new_bytes(2 * self.block_bytes, device).zero_()
+        """Where a block is widened. It belongs to the callback that is running."""
+        self._buffers = [Buffer(self.block_bytes, device) for _ in range(BUFFERS)]
+        # One thread, so that reads into a buffer end in the order in which they were asked for.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainboost-prefetch")
+        self._lock = threading.Lock()
+        self._reads: deque[_Read] = deque()
+        self._followers: dict[_Place, _Place | None] = {}
+        self._last: _Place | None = None
+
+    def each_block(self, request: Request, use: Callable[[int, Tensor], None]) -> None:
+        """Call `use` with each block's offset in the request, and its bytes."""
+        own, resident = request.blocks(), request.stored.resident
+        with self._lock:
+            if resident is not None:
+                self.resident.calls += 1
+                for block in own:
+                    use(block.start - request.start, resident[block.start : block.start + block.size])
+                return
+            self.streamed.calls += 1
+            wanted = [*own, *islice(self._guesses(self._note(request)), BUFFERS)]
+            self._forget_reads_unlike(wanted)
+            for index, block in enumerate(own):
+                self._read_ahead(wanted[index : index + BUFFERS])
+                read = self._reads[0]
+                try:
+                    read.done.result()
+                    use(block.start - request.start, read.buffer.data[: block.size])
+                except BaseException:
+                    self._forget_reads_unlike([])  # they may have failed too, and the file may be put right
+                    raise
+                finally:
+                    read.buffer.release()
+                self._reads.popleft()
+            self._read_ahead(wanted[len(own) :])
+
+    def keep(self, stored: StoredBytes) -> None:
+        copy = new_bytes(stored.size, self.device)
+        if copy.is_cpu:
+            stored.read_into(0, copy)
+        else:
+            with torch.no_grad():
+                self.each_block(
+                    Request(stored, 0, stored.size, self.block_bytes), lambda at, data: fill(copy, at, data)
+                )
+        stored.resident = copy
+
+    def _note(self, request: Request) -> _Place | None:
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        place = None if request.stored.is_routed else _Place(request, is_in_backward, torch.is_grad_enabled())
+        if self._last is not None:
+            self._followers[self._last] = place
+        self._last = place
+        return place
+
+    def _guesses(self, place: _Place | None) -> Iterator[_Block]:
+        for _ in range(BUFFERS):
+            if place is None or (place := self._followers.get(place)) is None:
+                return
+            if place.request.stored.resident is None:
+                yield from place.request.blocks()
+
+    def _forget_reads_unlike(self, wanted: list[_Block]) -> None:
+        while [read.block for read in self._reads] != wanted[: len(self._reads)]:
+            self._reads.pop().done.cancel()
+
+    def _read_ahead(self, wanted: list[_Block]) -> None:
+        for block in wanted[len(self._reads) :]:
+            buffer = next(each for each in self._buffers if all(each is not read.buffer for read in self._reads))
+            self._reads.append(_Read(block, buffer, self._thread.submit(buffer.fill, block)))
+
+
+def new_bytes(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # it may outlive the caller's mode
+        data = torch.empty(size, dtype=torch.uint8, device=device)
+    if data.is_cpu and size >= 4 << 20:
+        advise_huge_pages(data.data_ptr(), size)
+    return data
+
+
+def fill(target: Tensor, offset: int, part: Tensor) -> None:
+    target[offset : offset + len(part)] = part

@@ -1,0 +1,1 @@
+"""What turns a transformers model into a streamed one."""

@@ -1,0 +1,111 @@
+"""Runs a model's own attention on a block of queries at a time, wherever it would hold all the scores at once."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from trainboost import PatchRecord
+from trainboost.kit.rebinding import global_used_by
+
+SCORE_BYTES = 16 << 20
+
+_NAMES = {"sdpa": "trainboost_blocks_of_sdpa", "eager": "trainboost_blocks_of_eager"}
+_RECORD = "_trainboost_blocks"
+
+
+def patch_attention(model: Any, record: PatchRecord) -> None:
+    config = model.config.get_text_config()
+    stock = config._attn_implementation
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if getattr(module, "config", None) is config and global_used_by(type(module).forward, "ALL_ATTENTION_FUNCTIONS")
+    }
+    if stock not in _NAMES:  # flash and flex attention hold no scores
+        return
+    if not layers or (stock == "eager" and not all(map(_eager_of, layers.values()))):
+        record.left[""] = (
+            "its layers don't use transformers' attention interface, so the budget counts all their scores"
+        )
+        return
+    if getattr(config, "reorder_and_upcast_attn", False):
+        record.left[""] = "it has an attention of its own, so the budget counts all its scores"
+        return
+    for module in layers.values():
+        vars(module)[_RECORD] = record
+    record.patched = list(layers)
+    config._attn_implementation_internal = _NAMES[stock]
+
+
+def _eager_of(module: Any) -> Any:
+    return global_used_by(type(module).forward, "eager_attention_forward")
+
+
+def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    # These are the cases in which a CPU has no fused kernel.
+    holds_scores = query.is_cpu and (kwargs.get("dropout") or key.shape[-1] != value.shape[-1])
+    attend = partial(sdpa_attention_forward, module)
+    if not holds_scores and attention_mask is None and kwargs.get("position_bias") is None:
+        vars(module)[_RECORD].calls += 1
+        return attend(query, key, value, None, **kwargs)
+    # A fused kernel holds no scores, but it widens the mask to floats.
+    return _in_blocks(attend, module, query, key, value, attention_mask, query.shape[1] if holds_scores else 1, kwargs)
+
+
+def _eager(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+        return _eager_of(module)(module, query, key, value, mask, **kwargs)
+
+    return _in_blocks(attend, module, query, key, value, attention_mask, query.shape[1], kwargs)
+
+
+def _in_blocks(
+    attend: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    heads: int,
+    kwargs: dict[str, Any],
+) -> Any:
+    vars(module)[_RECORD].calls += 1
+    length, keys = query.shape[2], key.shape[2]
+    step = max(1, SCORE_BYTES // (4 * len(query) * heads * keys))
+    if step >= length or kwargs.get("output_attentions", module.config.output_attentions):
+        return attend(query, key, value, mask, **kwargs)
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+
+    def block(rows: slice, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def cut(each: Any) -> Any:
+            has_rows = isinstance(each, Tensor) and each.ndim == 4 and each.shape[2] == length
+            return each[:, :, rows] if has_rows else each
+
+        own = cut(mask)
+        if mask is None and is_causal:  # SDPA's flag would count from the block's first query
+            steps = torch.arange(keys, device=query.device)
+            own = (steps[:length][rows, None] >= steps)[None, None]
+        return attend(query[:, :, rows], key, value, own, **{name: cut(each) for name, each in kwargs.items()})[0]
+
+    run = partial(checkpoint, block, use_reentrant=False) if torch.is_grad_enabled() else block
+    return torch.cat([run(slice(at, at + step), query, key, value) for at in range(0, length, step)], 1), None
+
+
+def _eager_mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    """A byte for each pair of tokens. Only a block of it is ever widened."""
+    return sdpa_mask(*args, **{**kwargs, "allow_is_causal_skip": False})
+
+
+AttentionInterface.register(_NAMES["sdpa"], _sdpa)
+AttentionMaskInterface.register(_NAMES["sdpa"], sdpa_mask)
+AttentionInterface.register(_NAMES["eager"], _eager)
+AttentionMaskInterface.register(_NAMES["eager"], _eager_mask)

@@ -1,0 +1,115 @@
+"""Keeps the promise: refuses work that won't fit, and gives what is left over to resident weights.
+
+What the process holds is measured, and only what a call is about to allocate is estimated.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainboost import ConfigurationError
+from trainboost.allocator import return_freed_memory, trim_heap
+from trainboost_streaming.ops.reader import Reader
+from trainboost_streaming.ops.stored import StoredBytes
+from trainboost_streaming.sizes import MIB, format_size
+
+# A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
+FIRST_CALL_BYTES = 64 * MIB
+_SHARE_OF_FREE = 0.8
+_JITTER = 16 * MIB  # between two runs of one job, so that the figure in a refusal serves the next run
+
+
+class Meter:
+    """Memory in use above the idle process, which is the process as it was when this was made."""
+
+    def __init__(self) -> None:
+        self._idle_host = psutil.Process().memory_info().rss
+        self._idle_device = 0
+        self.device = torch.device("cpu")
+
+    def watch(self, device: torch.device) -> None:
+        self.device = device
+        if device.type == "cpu":
+            return_freed_memory()
+        else:
+            self._idle_device = torch.accelerator.memory_allocated(device)
+
+    def used(self) -> int:
+        if self.device.type == "cpu":
+            return max(0, psutil.Process().memory_info().rss - self._idle_host)
+        return max(0, torch.accelerator.memory_allocated(self.device) - self._idle_device)
+
+    def automatic_limit(self) -> int:
+        free = _free_host() if self.device.type == "cpu" else torch.accelerator.get_memory_info(self.device)[0]
+        return self.used() + int(_SHARE_OF_FREE * free)
+
+
+class Budget:
+    def __init__(
+        self, limit: int, meter: Meter, reader: Reader, required: Sequence[StoredBytes], optional: Sequence[StoredBytes]
+    ) -> None:
+        """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
+        self.limit, self._meter, self._reader = limit, meter, reader
+        self._required, self._optional = required, optional
+        self.start_job()
+        reader.make_room = self.make_room
+
+    def start_job(self) -> None:
+        """Forget the calls so far. Otherwise room stays free for the largest, whose backward may be yet to come."""
+        self._largest_call = self._largest_need = 0
+
+    def plan(self, size: int, description: str) -> None:
+        """Get ready for a call that will allocate up to `size` bytes."""
+        if size <= self._largest_call:
+            return
+        trim_heap()
+        resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
+        required = sum(each.size for each in self._required)
+        allowance = FIRST_CALL_BYTES // (4 if self._largest_call else 1)
+        need = max(0, self._meter.used() - resident) + required + size + allowance
+        if need > self.limit:
+            cure = "lower resident_layers, " * bool(required)
+            raise ConfigurationError(
+                f"A memory_budget of {format_size(self.limit)} is too small for {description}. The least that would "
+                f"do is {format_size(need + _JITTER)}. Raise it, {cure}or use fewer or shorter rows."
+            )
+        self._largest_call, self._largest_need = size, max(self._largest_need, need)
+        self._settle(self.limit - self._largest_need)
+
+    def make_room(self, size: int) -> None:
+        """The safety net under the estimate, and under whatever else the process allocates."""
+        if self._meter.used() + size <= self.limit:
+            return
+        trim_heap()
+        for stored in reversed(self._optional):
+            if stored.resident is not None and self._meter.used() + size + FIRST_CALL_BYTES > self.limit:
+                stored.resident = None
+                self._largest_need += stored.size
+        if (need := self._meter.used() + size) > self.limit:
+            raise ConfigurationError(
+                f"The process needs {format_size(need)} or more, which is over its memory_budget of "
+                f"{format_size(self.limit)}. Raise the budget, or use fewer or shorter rows."
+            )
+
+    def _settle(self, spare: int) -> None:
+        chosen = list(self._required)
+        for stored in self._optional:
+            if stored.size <= spare:
+                chosen.append(stored)
+                spare -= stored.size
+            else:
+                stored.resident = None
+        for stored in chosen:
+            if stored.resident is None:
+                self._reader.keep(stored)
+
+
+def _free_host() -> int:
+    """A container's limit counts too."""
+    free = psutil.virtual_memory().available
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free

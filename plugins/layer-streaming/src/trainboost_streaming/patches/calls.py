@@ -1,0 +1,68 @@
+"""Reads from a call's arguments how much work it asks for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trainboost_streaming.patches.footprint import Head, Work
+
+_DEFAULT_NEW_TOKENS = 20  # transformers' own
+
+
+def forward_work(model: Any, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+    """`args` and `kwargs` are the backbone's, and `request` the keywords of the model's call around it."""
+    inputs = _inputs(args, kwargs)
+    if inputs is None:
+        return None
+    rows, length = inputs.shape[:2]
+    cache = _first(kwargs, "cache", "past_key_values")
+    config = model.config.get_text_config()
+    caches = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    kept = request.get("logits_to_keep", 0)
+    return Work(
+        rows,
+        length,
+        cached=int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0,
+        caching=length if caches or cache is not None else 0,
+        head=_head(model, request),
+        scored=len(kept) if isinstance(kept, Tensor) else min(kept or length, length),
+        keeps_states=bool(kwargs.get("output_hidden_states", config.output_hidden_states)),
+    )
+
+
+def generation_work(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+    """The whole of a `generate` call, to its last token."""
+    inputs = _inputs(args, kwargs)
+    if inputs is None:
+        return None
+    sources = [kwargs, *(vars(each) for each in (*args[1:2], kwargs.get("generation_config")) if each is not None)]
+
+    def setting(name: str) -> Any:
+        found = (source.get(name) for source in (*sources, vars(model.generation_config)))
+        return next((value for value in found if value is not None), None)
+
+    rows, length = len(inputs) * max(setting("num_beams") or 1, setting("num_return_sequences") or 1), inputs.shape[1]
+    new = setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length
+    total = length + max(new, 0)
+    if setting("use_cache") is False:
+        return Work(rows, total)
+    return Work(rows, min(length, setting("prefill_chunk_size") or length), caching=total)
+
+
+def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    inputs = _first({**kwargs, "first": args[0] if args else None}, "first", "inputs", "input_ids", "inputs_embeds")
+    return inputs if isinstance(inputs, Tensor) and inputs.ndim > 1 and inputs.numel() else None
+
+
+def _first(kwargs: Mapping[str, Any], *names: str) -> Any:
+    return next((kwargs[name] for name in names if kwargs.get(name) is not None), None)
+
+
+def _head(model: Any, request: Mapping[str, Any]) -> Head:
+    if _first(request, "labels", "shift_labels") is None:
+        return "logits"
+    # For the length of a call, the fused head stands in for the head's forward.
+    if any("forward" in vars(module) and not module._modules for module in model.get_output_embeddings().modules()):
+        return "fused"
+    return "trainer" if request.get("fused_lm_head") else "loss"

@@ -1,0 +1,59 @@
+"""Runs a mixture's experts one at a time, so that only those with tokens are read."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
+
+from trainboost import PatchRecord
+from trainboost.kit.each_expert import add_small_terms, run_each
+from trainboost.kit.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
+from trainboost_streaming.patches.weights import streamed_bytes
+
+NAME = "trainboost_streamed_experts"
+
+
+def patch_experts(model: Any, record: PatchRecord, adapters: PatchRecord) -> None:
+    for name, experts in find_experts(model).items():
+        for stored in streamed_bytes(experts):
+            stored.is_routed = True
+        record.patched.append(name)
+        experts.register_forward_pre_hook(partial(_count_call, record))
+        if isinstance(experts, PackedExperts):  # they run one at a time as it is
+            continue
+        experts.config = copy.copy(experts.config)
+        experts.config._experts_implementation_internal = NAME if is_gated(experts) else "eager"
+        if is_gated(experts):
+            experts.dense_weight = partial(_dense_weight, experts)  # which makes them `PackedExperts`
+            accept_factors(model, name, adapters)
+
+
+def _count_call(record: PatchRecord, experts: Any, args: Any) -> None:
+    record.calls += 1
+
+
+def _weight(experts: Any, name: str, expert: int) -> Tensor:
+    weight = getattr(experts, name)[expert]
+    return weight.t() if experts.is_transposed else weight
+
+
+def _dense_weight(experts: Any, name: str, expert: int, dtype: torch.dtype) -> Tensor:
+    return _weight(experts, name, expert).to(dtype).clone()
+
+
+def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    factors = take_factors(experts)
+
+    def project(name: str, expert: int, x: Tensor) -> Tensor:
+        return add_small_terms(experts, factors, name, expert, x, x @ _weight(experts, name, expert).t())
+
+    def run(expert: int, x: Tensor) -> Tensor:
+        return project("down_proj", expert, experts._apply_gate(project("gate_up_proj", expert, x)))
+
+    return run_each(run, hidden_states, *routing, *named.values())
+
+
+ExpertsInterface.register(NAME, _forward)

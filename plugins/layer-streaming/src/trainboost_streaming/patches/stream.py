@@ -1,0 +1,141 @@
+"""One streamed model: its patches, and the hooks that hold each call to the budget."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost_streaming.ops.stored import StoredBytes
+from trainboost_streaming.ops.tensor import StreamedTensor
+from trainboost_streaming.patches import calls
+from trainboost_streaming.patches.attention import patch_attention
+from trainboost_streaming.patches.budget import Budget, Meter
+from trainboost_streaming.patches.experts import patch_experts
+from trainboost_streaming.patches.footprint import Footprint, Work
+from trainboost_streaming.patches.weights import place_weights, read_adapted_embeddings, streamed_bytes
+
+FULL_FINE_TUNING = (
+    "Streamed weights stay in their files, so full fine-tuning is impossible. "
+    "Train an adapter: give a PEFT config, or --use_peft."
+)
+
+
+class Stream:
+    def __init__(self, model: Any, meter: Meter, limit: int | None, resident_layers: int | None) -> None:
+        self._model, self._layers = model, _decoder_layers(model)
+        if resident_layers is not None and resident_layers > len(self._layers):
+            raise ConfigurationError(f"resident_layers is {resident_layers}, but the model has {len(self._layers)}.")
+        self._reader = place_weights(model, meter.device)
+        self._names = {
+            each.view_of_disk.stored: name
+            for name, each in model.named_parameters()
+            if isinstance(each, StreamedTensor)
+        }
+        self._records = [PatchRecord(name) for name in ("bounded_attention", "routed_experts", "expert_lora")]
+        patch_attention(model, self._records[0])
+        patch_experts(model, *self._records[1:])
+        self._footprint = Footprint(model, self._layers, holds_scores=bool(self._records[0].left))
+        self._resident_layers = resident_layers
+        self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, *self._by_claim_to_memory())
+        self._request: dict[str, Any] = {}
+        self._is_generating = False
+        self._optimizer: Any = None
+        self._largest_batch = (0, 0)
+        model.register_forward_pre_hook(self._note_request, with_kwargs=True)
+        model.base_model.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
+        if hasattr(model, "generate"):
+            model.generate = partial(self._generate, model.generate)
+        model.save_pretrained = self._save_pretrained
+
+    def expect_training(self, optimizer: Any, rows: int, length: int) -> None:
+        """So that the first step is refused, and not one with a longer batch some hours later."""
+        self._optimizer, self._largest_batch = optimizer, (rows, length)
+        self._budget.start_job()
+
+    def records(self) -> list[PatchRecord]:
+        streamed, resident = self._reader.streamed, self._reader.resident
+        streamed.patched = [name for stored, name in self._names.items() if stored.resident is None]
+        resident.patched = [name for stored, name in self._names.items() if stored.resident is not None]
+        return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
+
+    def _by_claim_to_memory(self) -> tuple[list[StoredBytes], list[StoredBytes]]:
+        """Weights that must be resident, and those that may: first what every token reads whole."""
+        layers = [streamed_bytes(layer) for layer in self._layers]
+        if self._resident_layers is not None:
+            return list(dict.fromkeys(each for layer in layers[: self._resident_layers] for each in layer)), []
+        head = self._model.get_output_embeddings()
+        weights = [*(each for layer in layers for each in layer), *(streamed_bytes(head) if head else ())]
+        return [], sorted(dict.fromkeys(weights), key=lambda stored: stored.is_routed)
+
+    @torch.compiler.disable
+    def _note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._request = dict(kwargs)
+
+    @torch.compiler.disable
+    def _before_backbone(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        request, self._request = self._request, {}
+        work = None if self._is_generating else calls.forward_work(self._model, request, args, kwargs)
+        if work is None:
+            return
+        trainable = [each for each in self._model.parameters() if each.requires_grad] if torch.is_grad_enabled() else []
+        is_training = self._model.training and torch.is_grad_enabled() and request.get("labels") is not None
+        if any(isinstance(each, StreamedTensor) for each in trainable) or (is_training and not trainable):
+            raise ConfigurationError(FULL_FINE_TUNING)
+        if trainable:
+            self._plan_training(work, trainable)
+        else:
+            self._budget.plan(self._footprint.bytes_for(work), str(work))
+
+    def _plan_training(self, work: Work, trainable: list[Tensor]) -> None:
+        read_adapted_embeddings(self._model)
+        recomputes = self._model.training and self._model.supports_gradient_checkpointing
+        if recomputes and not all(getattr(layer, "gradient_checkpointing", False) for layer in self._layers):
+            self._model._set_gradient_checkpointing(True, partial(checkpoint, use_reentrant=False))
+        work = replace(work, graph="recomputed", caching=0) if recomputes else replace(work, graph="kept")
+        rows, length = self._largest_batch
+        if rows * length > work.rows * work.length:
+            work = replace(work, rows=rows, length=length, scored=length)
+        size, weights = self._footprint.bytes_for(work), sum(each.nbytes for each in trainable)
+        gradients = sum(each.nbytes for each in trainable if each.grad is None)
+        # Adam's two moments. They arrive at the first update, when the activations are gone.
+        if self._optimizer is None:
+            size = max(size, 3 * weights)
+        elif not self._optimizer.state and not _is_stateless(self._optimizer):
+            size += 2 * weights
+        self._budget.plan(size + gradients, str(work))
+
+    def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_generating or (work := calls.generation_work(self._model, args, kwargs)) is None:
+            return stock(*args, **kwargs)
+        self._budget.start_job()
+        self._budget.plan(self._footprint.bytes_for(work), f"{work}, prompt and answer together")
+        self._is_generating = True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._is_generating = False
+            self._budget.start_job()
+
+    def _save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(self._model, "_hf_peft_config_loaded", False):
+            raise UnsupportedModelError(
+                f"A streamed model's weights are those in {self._model.name_or_path}. Copy that, or save an adapter."
+            )
+        return type(self._model).save_pretrained(self._model, *args, **kwargs)
+
+
+def _is_stateless(optimizer: Any) -> bool:
+    inner = getattr(optimizer, "optimizer", optimizer)
+    return isinstance(inner, torch.optim.SGD) and not inner.defaults["momentum"]
+
+
+def _decoder_layers(model: Any) -> list[nn.Module]:
+    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    if not stacks:
+        raise UnsupportedModelError(f"{type(model).__name__} has no list of layers, so it can't be streamed.")
+    return list(max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters())))

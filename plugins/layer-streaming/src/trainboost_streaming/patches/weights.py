@@ -1,0 +1,88 @@
+"""Opens a checkpoint's tensors unread, and after the load chooses which of them stay that way."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainboost import ConfigurationError
+from trainboost_streaming.files import DTYPES, read_entries
+from trainboost_streaming.ops.reader import Reader
+from trainboost_streaming.ops.stored import StoredBytes
+from trainboost_streaming.ops.tensor import StreamedTensor
+from trainboost_streaming.ops.view import View
+
+
+def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dict[str, Tensor]:
+    entries = read_entries(name, filename, hub)
+    layouts = {
+        key: torch.empty(entry.shape, dtype=getattr(torch, DTYPES[entry.dtype][0]), device="meta")
+        for key, entry in entries.items()
+    }
+    reader = _reader_for(list(layouts.values()), torch.device("cpu"))
+    return {key: StreamedTensor(View(reader, StoredBytes([entries[key].span]), layouts[key])) for key in entries}
+
+
+def choose_device(device_map: Any) -> torch.device:
+    """Without a choice, the accelerator: a streamed model can't be moved afterwards."""
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map or "auto"}
+    if len(places) != 1 or places & {"disk", "meta", "balanced", "balanced_low_0", "sequential"}:
+        raise ConfigurationError("A streamed model runs on one device. Give device_map that device, or drop it.")
+    (place,) = (device_map,) if device_map == 0 else places
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = torch.device(accelerator or "cpu") if place == "auto" else torch.device(place)
+    return torch.empty(0, device=device).device  # with its index
+
+
+def place_weights(model: nn.Module, device: torch.device) -> Reader:
+    """Freeze every weight. Matrices and packed tensors stream to `device`; the small rest is read, and moves there."""
+    views = [each.view_of_disk for each in model.parameters() if isinstance(each, StreamedTensor)]
+    reader = _reader_for([view.layout for view in views], device)
+    placed: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = None if buffer is None else _in_memory(buffer).to(device)
+        for name, weight in module._parameters.items():
+            if weight is None:
+                continue
+            if weight not in placed:
+                if isinstance(weight, StreamedTensor) and not _is_small(module, name, weight):
+                    values: Tensor = StreamedTensor(replace(weight.view_of_disk, reader=reader))
+                else:
+                    values = _in_memory(weight).detach().to(device)
+                placed[weight] = nn.Parameter(values, requires_grad=False)
+            module._parameters[name] = placed[weight]
+    return reader
+
+
+def read_adapted_embeddings(model: Any) -> None:
+    """PEFT saves the embeddings and the head beside any adapter on them, so they must be in memory."""
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if end is None or not {"base_layer", "token_adapter"} & end._modules.keys():
+            continue
+        for weight in [each for each in end.parameters() if isinstance(each, StreamedTensor)]:
+            values = nn.Parameter(_in_memory(weight), requires_grad=False)
+            for module in model.modules():
+                module._parameters.update({name: values for name, each in module._parameters.items() if each is weight})
+
+
+def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
+    found = (each.view_of_disk.stored for each in module.parameters() if isinstance(each, StreamedTensor))
+    return list(dict.fromkeys(found))
+
+
+def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
+    """Kernels take norms, biases and convolutions by their address."""
+    is_convolution = isinstance(module, nn.modules.conv._ConvNd)
+    return weight.is_floating_point() and (weight.ndim < 2 or name.endswith("bias") or is_convolution)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    return tensor.view_of_disk.read() if isinstance(tensor, StreamedTensor) else tensor
+
+
+def _reader_for(layouts: list[Tensor], device: torch.device) -> Reader:
+    rows = [4 * max(layout.shape[-2:]) for layout in layouts if layout.ndim > 1 and layout.is_floating_point()]
+    return Reader(device, max((layout.nbytes for layout in layouts), default=0), max(rows, default=0))

@@ -1,0 +1,94 @@
+"""Options and hooks."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, field_validator
+from transformers import TrainerCallback
+
+from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
+from trainboost.kit.deferred import hub_arguments
+from trainboost.kit.head import causal_lm
+from trainboost.kit.patching import refuse_data_parallel
+from trainboost.options import Options
+from trainboost_streaming.patches.budget import Meter
+from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream
+from trainboost_streaming.patches.weights import choose_device, open_weights
+from trainboost_streaming.sizes import parse_size
+
+
+class StreamingOptions(Options):
+    memory_budget: str = "auto"
+    """The most device memory to use above the idle process, such as 600MiB or 4GB. `auto` is 80% of what is free."""
+    resident_layers: NonNegativeInt | Literal["auto"] = "auto"
+    """How many layers stay in memory. `auto` keeps as much as the budget has room for."""
+
+    @field_validator("memory_budget", mode="before")
+    @classmethod
+    def _is_a_size(cls, budget: object) -> object:
+        if budget != "auto":
+            parse_size(str(budget))
+        return budget
+
+
+class StreamingPlugin(AccelerationPlugin):
+    """Weights stay on disk and are read just before use, within a memory budget."""
+
+    stage = Stage.PLACEMENT
+    options_class = StreamingOptions
+    requires_adapters = True
+    requires_augmentation = True  # so that hosts call `check`
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        options = StreamingOptions.parse(configurations)
+        self._limit = None if options.memory_budget == "auto" else parse_size(options.memory_budget)
+        self._resident_layers = None if options.resident_layers == "auto" else options.resident_layers
+        self._meter = Meter()
+        self._model: Any = None
+        self._stream: Stream | None = None
+
+    def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
+        self._meter.watch(choose_device(kwargs.pop("device_map", None)))
+        return {**kwargs, "open_weights": partial(open_weights, str(model_path), hub_arguments(kwargs))}
+
+    def place(self, model: Any) -> Any:
+        self._model = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
+        self._stream = Stream(self._model, self._meter, self._limit, self._resident_layers)
+        return model
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        if causal_lm(model) is not self._model:
+            raise ConfigurationError("This model is not streamed. Load it with `framework.model_loader`.")
+        has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(self._model, "peft_config")
+        if train_args is not None and not has_adapters:
+            raise ConfigurationError(FULL_FINE_TUNING)
+        if getattr(train_args, "torch_compile", False):
+            raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
+        refuse_data_parallel(model, train_args)
+
+    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+        return [_ExpectTraining(self._stream)] if self._stream else []
+
+    def report(self) -> list[PatchRecord]:
+        return self._stream.records() if self._stream else []
+
+
+class _ExpectTraining(TrainerCallback):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def on_train_begin(
+        self, args: Any, *unused: Any, optimizer: Any = None, train_dataloader: Any = None, **kwargs: Any
+    ) -> None:
+        data = getattr(train_dataloader, "dataset", None)
+        rows = length = 0
+        if hasattr(data, "__len__") and "input_ids" in (getattr(data, "column_names", None) or ()):
+            assert data is not None
+            rows = min(args.per_device_train_batch_size, len(data))
+            batches = data.with_format("arrow").select_columns("input_ids").iter(batch_size=4096)
+            length = max(int(batch[0].combine_chunks().value_lengths().to_numpy().max()) for batch in batches)
+        self._stream.expect_training(optimizer, rows, length)
+
+
+AccelerationPlugin.register_plugin(StreamingPlugin, configuration_paths=["training.layer_streaming"])
