@@ -38,6 +38,8 @@ def job_parser(command: str, description: str) -> Parser:
         help="a YAML file that picks plugins, or `none` for stock (default: those that are on by default)")  # fmt: skip
     add("--allocator", choices=["keep", "return", "system"],
         help="on a CPU, `keep` reuses freed memory, which is fastest; `return` is smallest")  # fmt: skip
+    add("--memory_budget", metavar="SIZE",
+        help="leave the weights on disk, and use at most this much memory, such as 4GiB; needs --use_peft")  # fmt: skip
     add("--help_all", action="store_true", help="list the flags of `trl sft` too")
     return parser
 

@@ -11,7 +11,7 @@ from trainboost_cli.flags import unknown
 from trainboost_cli.machine import default_dtype, pick_device
 
 _TRL_CLASSES = (ScriptArguments, SFTConfig, ModelConfig, DatasetMixtureConfig)
-_OWN_KEYS = ("accel", "eval_data", "sample_prompt", "allocator")
+_OWN_KEYS = ("accel", "eval_data", "sample_prompt", "allocator", "memory_budget")
 
 # Overrides for the trial runs of `verify` and `bench`.
 LEAVE_NO_TRACE = {
@@ -37,6 +37,7 @@ class Job:
     eval_data: str | None = None
     sample_prompt: str | None = None
     allocator: str | None = None
+    memory_budget: str | None = None
 
 
 class _TrlParser(TrlParser):

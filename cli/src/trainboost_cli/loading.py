@@ -32,8 +32,14 @@ def build_trainer(job: Job, dense_twin: bool = False) -> tuple[Any, Acceleration
     with explaining_load(name):
         if job.accel != STOCK:
             framework = _complete(framework, AutoConfig.from_pretrained(name, **source), options)
+            if job.memory_budget is not None:
+                framework.set_options("training.layer_streaming", memory_budget=job.memory_budget)
+            if dense_twin:
+                framework.keep_only_loader()
         if framework and framework.requires_adapters and peft_config is None:
-            raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
+            raise ConfigurationError(
+                "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
+            )
         _tune_allocator(job, None if dense_twin else framework)
         if framework and framework.requires_custom_loading:
             model = framework.model_loader(name, **{"device_map": _device_map(job.args), **options})
@@ -80,7 +86,7 @@ def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
         return
     # Who quantises the weights and recomputes the activations too is short of memory.
     is_cramped = framework is not None and framework.requires_adapters and job.args.activation_checkpointing
-    choice = job.allocator or ("return" if is_cramped else "keep")
+    choice = job.allocator or ("return" if is_cramped or (framework and job.memory_budget) else "keep")
     if choice == "keep":
         keep_freed_memory()
     elif choice == "return":

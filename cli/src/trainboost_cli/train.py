@@ -20,10 +20,12 @@ def run(argv: list[str]) -> int:
 
     from trainboost_cli import machine
     from trainboost_cli.job import make_job, read_values
-    from trainboost_cli.loading import build_trainer
+    from trainboost_cli.loading import STOCK, build_trainer
     from trainboost_cli.meter import Meter
 
     job = make_job(read_values(settings, trl_flags))
+    if job.memory_budget is not None and job.accel == STOCK:
+        raise ConfigurationError("--memory_budget needs a plugin, so it can't go with --accel none. Drop one.")
     output = Path(job.args.output_dir)
     _check_writable(output)
     _check_not_mixed(output, job.model.use_peft)
@@ -49,7 +51,8 @@ def run(argv: list[str]) -> int:
         say(f"{before}\n{after}\n")
     say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{' on this rank' if job.args.world_size > 1 else ''}")
     say(f"Peak memory: {machine.peak_memory(device) / 1e9:.2f} GB")
-    say(f'Saved to {output}. Try it: trainboost generate --model {output} --prompt "..."')
+    budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
+    say(f'Saved to {output}. Try it: trainboost generate --model {output}{budget} --prompt "..."')
     trainer.end()
     return 0
 
