@@ -1,16 +1,23 @@
 """`trainboost generate`."""
 
+import json
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from trainboost import ConfigurationError
 from trainboost.commands import Parser, check_model_path, explaining_load
 
 
 def run(argv: list[str]) -> int:
-    parser = Parser("generate", "Answer a prompt with a model, or with an adapter that `train` saved.")
+    parser = Parser("generate", "Answer prompts with a model, or with an adapter that `train` saved.")
     add = parser.add_argument
     add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
-    add("--prompt", metavar="TEXT", help="the prompt (default: standard input)")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--prompt", metavar="TEXT", help="the prompt (default: standard input)")
+    source("--prompts", type=Path, metavar="FILE", help='one on each line, as text or, in a .jsonl file, as "prompt"')
+    add("--batch_size", type=int, default=16, metavar="N", help="prompts that share each pass (default: 16)")
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
     add("--max_new_tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
@@ -18,49 +25,102 @@ def run(argv: list[str]) -> int:
     add("--seed", type=int, default=0, help="for sampling (default: 0)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: what suits the device)")
     add("--trust_remote_code", action="store_true", help="run the Python code that comes with the model")
+    add("--memory_budget", metavar="SIZE", help="leave the weights on disk, and use at most this, such as 2GiB")
     flags = parser.parse_args(argv)
     check_model_path(flags.model)
-    if flags.max_new_tokens < 1 or not flags.temperature >= 0:
-        parser.error("--max_new_tokens must be at least 1, and --temperature at least 0")
-    prompt = flags.prompt if flags.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
-    if not prompt or not prompt.strip():
-        parser.error("There is no prompt. Add --prompt, or pipe one in")
+    if flags.max_new_tokens < 1 or flags.batch_size < 1 or not flags.temperature >= 0:
+        parser.error("--max_new_tokens and --batch_size must be at least 1, and --temperature at least 0")
+    if flags.prompts:
+        prompts = _read_prompts(flags.prompts)
+    else:
+        prompt = flags.prompt if flags.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
+        if not prompt or not prompt.strip():
+            parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
+        prompts = [prompt]
 
     from transformers import TextStreamer, set_seed
 
-    model, tokenizer = _load(flags.model, flags.dtype, flags.trust_remote_code)
+    model, tokenizer = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
     if flags.system and (flags.raw or not tokenizer.chat_template):
         parser.error("--system needs a chat template. Put the text into --prompt instead")
     set_seed(flags.seed)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    options = {"max_new_tokens": flags.max_new_tokens, "temperature": flags.temperature, "streamer": streamer}
-    answer(model, tokenizer, prompt, system=flags.system, raw=flags.raw, **options)
+    options = {name: getattr(flags, name) for name in ("system", "raw", "temperature", "max_new_tokens")}
+    if not flags.prompts:
+        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        answer(model, tokenizer, prompts[0], streamer=streamer, **options)
+        return 0
+    for start in range(0, len(prompts), flags.batch_size):
+        batch = prompts[start : start + flags.batch_size]
+        for prompt, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
+            print(json.dumps({"prompt": prompt, "answer": text}, ensure_ascii=False), flush=True)
     return 0
 
 
-def answer(
+def answer(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
+    return answers(model, tokenizer, [prompt], **options)[0]
+
+
+def answers(
     model: Any,
     tokenizer: Any,
-    prompt: str,
+    prompts: Sequence[str],
     *,
     system: str | None = None,
     raw: bool = False,
     temperature: float = 0.0,
     **options: Any,
-) -> str:
+) -> list[str]:
+    """As one batch, so that each pass over the weights serves every prompt."""
+    import torch
+
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    rows = [_encode(tokenizer, prompt, system, raw) for prompt in prompts]
+    # Rows that end early are filled with it, so it must be a token that decoding skips.
+    pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
+    width = max(map(len, rows))
+    ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
+    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    tokens = model.eval().generate(input_ids=ids, attention_mask=mask, pad_token_id=pad, use_cache=True, **options)
+    return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
+
+
+def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
     if raw or not tokenizer.chat_template:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    else:
-        messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask")}
-    tokens = model.eval().generate(**inputs, use_cache=True, **sampling, **options)
-    return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return tokenizer(prompt)["input_ids"]
+    messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
-def _load(name: str, dtype: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
+def _read_prompts(path: Path) -> list[str]:
+    if path.suffix.lower() in (".json", ".csv", ".tsv", ".parquet"):
+        raise ConfigurationError(
+            f"{path} is neither plain text nor .jsonl. Put one prompt on each line of a .txt file."
+        )
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise ConfigurationError(f"Can't read the prompts in {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise ConfigurationError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    is_json = path.suffix.lower() == ".jsonl"
+    prompts = [_prompt_in(line, path, at) if is_json else line for at, line in enumerate(lines, 1) if line.strip()]
+    if not prompts:
+        raise ConfigurationError(f"{path} holds no prompt. Put one on each line.")
+    return prompts
+
+
+def _prompt_in(line: str, path: Path, number: int) -> str:
+    try:
+        prompt = json.loads(line)["prompt"]
+    except (ValueError, TypeError, KeyError):
+        prompt = None
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ConfigurationError(f'Line {number} of {path} has no prompt. Write it as {{"prompt": "some text"}}.')
+    return prompt
+
+
+def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any]:
     from trainboost.saved import SavedModel
     from trainboost_cli.machine import default_dtype, pick_device
 
@@ -68,7 +128,9 @@ def _load(name: str, dtype: str | None, trust_remote_code: bool) -> tuple[Any, A
     with explaining_load(name):
         saved = SavedModel(name, trust_remote_code)
     with explaining_load(f"{name}, or its base {saved.base}" if saved.adapter else name):
-        loaded = saved.load(dtype=dtype or default_dtype(device), device_map="auto" if device == "cuda" else device)
+        loaded = saved.load(
+            memory_budget, dtype=dtype or default_dtype(device), device_map="auto" if device == "cuda" else device
+        )
     if saved.base_differs:
         print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
     return loaded

@@ -31,13 +31,18 @@ class SavedModel:
             self.base = base or self.adapter.base_model_name_or_path
             self._source["revision"] = None if base else self.adapter.revision or (self.record and self.record.revision)
 
-    def load(self, **options: Any) -> tuple[Any, Any]:
-        """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `config` and `base_differs`."""
+    def load(self, memory_budget: str | None = None, **options: Any) -> tuple[Any, Any]:
+        """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `config` and `base_differs`.
+
+        With a `memory_budget`, the weights are streamed.
+        """
         self.config = AutoConfig.from_pretrained(self.base, **self._source)
         if self.record:
             framework = AccelerationFramework({"plugins": {"peft": {"quantization": self.record.sections}}})
         else:
             framework = AccelerationFramework.from_defaults(self.config)
+        if memory_budget is not None:
+            framework.set_options("training.layer_streaming", memory_budget=memory_budget)
         load = framework.model_loader if framework.requires_custom_loading else AutoModelForCausalLM.from_pretrained
         wanted = options.pop("dtype", "auto")
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.
