@@ -12,6 +12,7 @@ from trainboost.kit.deferred import hub_arguments
 from trainboost.kit.head import causal_lm
 from trainboost.kit.patching import refuse_data_parallel
 from trainboost.options import Options
+from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Meter
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream
 from trainboost_streaming.patches.weights import choose_device, open_weights
@@ -47,6 +48,10 @@ class StreamingPlugin(AccelerationPlugin):
         self._meter = Meter()
         self._model: Any = None
         self._stream: Stream | None = None
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        return {"native": LIBRARY.problem or "ready", "reference": "ready"}
 
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
         self._meter.watch(choose_device(kwargs.pop("device_map", None)))

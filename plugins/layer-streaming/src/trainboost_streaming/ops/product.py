@@ -9,11 +9,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trainboost.kit.backends import Kernel, runs_native
 from trainboost.kit.ops import new_matrix
+from trainboost_streaming import native
 from trainboost_streaming.ops.view import View
 
-# With few rows, a CPU's time goes into moving the widened tile, so it is made to fit the cache.
+# With few rows, a CPU's time goes into moving the widened tile, so a kernel skips that, or it fits the cache.
 _FEW_ROWS, _CACHED_BYTES = 16, 2 << 20
+
+
+def _narrow_product(out: Tensor, x: Tensor, bits: Tensor, dtype: torch.dtype, is_streaming: bool) -> Tensor:
+    """`x W^T` in float32, for the `bits` of a W in a 16-bit `dtype`. While streaming, a core is left to the reader."""
+    return out.copy_(x @ bits.view(dtype).float().t())
+
+
+NARROW_PRODUCT = Kernel(_narrow_product, rows={0: 0, 1: 0}, native=(native.LIBRARY, native.narrow_product))
 
 
 def can_tile(weight: View) -> bool:
@@ -38,7 +48,16 @@ def product(x: Tensor, weight: View, addend: Tensor | None = None, out: Tensor |
         else:
             torch.addmm(addend.expand(shape)[:, rows], x, tile.t(), out=result[:, rows])
 
-    replace(weight, layout=weight.layout.t()).each_tile(columns, most_bytes)
+    def narrow_columns(rows: slice, tile: Tensor) -> None:
+        part = NARROW_PRODUCT(x.new_empty(len(x), len(tile)), x, tile.view(torch.int16), tile.dtype, is_streaming)
+        result[:, rows] = part if addend is None else part.add_(addend.expand(shape)[:, rows])
+
+    stored, is_streaming = replace(weight, layout=weight.layout.t()), weight.stored.resident is None
+    is_widened = stored.layout.dtype in (torch.bfloat16, torch.float16) and stored.casts == (torch.float32,)
+    if most_bytes and is_widened and runs_native(native.LIBRARY, x.device, {x.dtype}):
+        replace(stored, casts=()).each_tile(narrow_columns)
+    else:
+        stored.each_tile(columns, most_bytes)
     return result
 
 

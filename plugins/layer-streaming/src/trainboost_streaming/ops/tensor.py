@@ -126,7 +126,8 @@ def _mm(func: Any, *args: Any, out: Tensor | None = None, **scales: Any) -> Tens
         return None
     if x.shape[1] != len(weight) or any(isinstance(each, StreamedTensor) for each in (x, *addend)):
         return None
-    return product(x, weight.view_of_disk, *addend, out=args[0] if func.overloadpacket is aten.addmm_ else out)
+    out = args[0] if func.overloadpacket is aten.addmm_ else out
+    return product(x, weight.view_of_disk, addend[0] if addend else None, out)
 
 
 def _bmm(func: Any, x: Tensor, weight: Tensor, **others: Any) -> Tensor | None:

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from trainboost_streaming.files import Span
 from trainboost_streaming.ops.reader import Reader, Request, fill, new_bytes
 from trainboost_streaming.ops.stored import StoredBytes
 
@@ -108,7 +109,7 @@ def joined(views: Sequence[View], dim: int) -> View | None:
     is_alike = all((view.layout.dtype, view.casts) == (layout.dtype, first.casts) for view in views)
     if not is_alike or not all(view.layout.is_contiguous() for view in views) or runs * len(views) > _MOST_SPANS:
         return None
-    spans = []
+    spans: list[Span] = []
     for run in range(runs):
         for view in views:
             size = view.layout.nbytes // runs

@@ -25,7 +25,8 @@ class Meter:
     """Memory in use above the idle process, which is the process as it was when this was made."""
 
     def __init__(self) -> None:
-        self._idle_host = psutil.Process().memory_info().rss
+        self._process = psutil.Process()
+        self._idle_host = self._process.memory_info().rss
         self._idle_device = 0
         self.device = torch.device("cpu")
 
@@ -38,7 +39,7 @@ class Meter:
 
     def used(self) -> int:
         if self.device.type == "cpu":
-            return max(0, psutil.Process().memory_info().rss - self._idle_host)
+            return max(0, self._process.memory_info().rss - self._idle_host)
         return max(0, torch.accelerator.memory_allocated(self.device) - self._idle_device)
 
     def automatic_limit(self) -> int:

@@ -109,7 +109,7 @@ class Footprint:
 
 def _sides(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
     """The outputs and inputs of each product that a token goes through."""
-    sides = []
+    sides: list[Any] = []
     for module in layer.modules():
         if hasattr(module, "in_features"):
             sides.append((module.out_features, module.in_features))
@@ -120,7 +120,7 @@ def _sides(layer: nn.Module, top_k: int) -> list[tuple[int, int]]:
         elif not isinstance(module, nn.ParameterList | nn.Embedding):
             shapes = [each.shape for each in module.parameters(recurse=False) if each.ndim > 1]
             sides += [(shape[:-1].numel(), shape[-1]) for shape in shapes]
-    return sides  # type: ignore[return-value]
+    return sides
 
 
 def _cache_width(config: Any, heads: int) -> int:

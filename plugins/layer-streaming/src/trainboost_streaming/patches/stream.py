@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import calls
@@ -61,6 +62,7 @@ class Stream:
         streamed, resident = self._reader.streamed, self._reader.resident
         streamed.patched = [name for stored, name in self._names.items() if stored.resident is None]
         resident.patched = [name for stored, name in self._names.items() if stored.resident is not None]
+        streamed.backend = resident.backend = NARROW_PRODUCT.last_backend
         return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
 
     def _by_claim_to_memory(self) -> tuple[list[StoredBytes], list[StoredBytes]]:

@@ -1,0 +1,1 @@
+../../../framework/native/vector_math.h
