@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FOLDER = OUTPUT / "streaming"
 AIRLLM = Path(sys.prefix, "oracles", "airllm")
 
-_KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
+_KERNELS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
 _LLAMA_2_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 CONTENDERS = {
@@ -53,7 +53,7 @@ def generate(contender: str) -> dict[str, Any]:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     else:
         model = _framework("600MiB").model_loader(MODEL, dtype=torch.float32)
-    tokens = 5 if contender in ("airllm", "streamed-cold") else 16
+    tokens = 4 if contender in ("airllm", "streamed-cold") else 12
     return _decode(model, ids, tokens, weights if "cold" in contender else None) | peak()
 
 
@@ -118,11 +118,12 @@ def _framework(budget: str | None, others: dict[str, Any] | None = None) -> Any:
 
 def _decode(model: Any, ids: Any, tokens: int, evicted: Path | None = None) -> dict[str, Any]:
     """The median time between tokens, which leaves out the prompt. `evicted` leaves the page cache before each."""
-    gaps, clock = [], time.perf_counter()
+    gaps, from_disk, clock = [], [], time.perf_counter()
 
     def tick(ids: Any, scores: Any) -> Any:
         nonlocal clock
         gaps.append(time.perf_counter() - clock)
+        from_disk.append(_proc("io", "read_bytes"))
         if evicted:
             with evicted.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -131,18 +132,23 @@ def _decode(model: Any, ids: Any, tokens: int, evicted: Path | None = None) -> d
 
     options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False, "use_cache": True}
     out = model.generate(ids, attention_mask=ids.new_ones(ids.shape), logits_processor=[tick], **options)
-    return {"s/token": round(statistics.median(gaps[1:]), 3), "tokens": out[0, ids.shape[1] :].tolist()}
+    return {
+        "s/token": round(statistics.median(gaps[1:]), 3),
+        "MiB/token from disk": (from_disk[-1] - from_disk[0]) // (tokens - 1) >> 20,
+        "tokens": out[0, ids.shape[1] :].tolist(),
+    }
+
+
+def _proc(file: str, field: str) -> int:
+    return int(re.findall(rf"^{field}:\s*(\d+)", Path("/proc/self", file).read_text(), re.MULTILINE)[0])
 
 
 def _start_measuring() -> Callable[[], dict[str, int]]:
     """The idle process has imported its libraries, and holds no model."""
     import trainboost_streaming.plugin  # noqa: F401
 
-    def status(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
-
-    idle = status("VmRSS")
-    return lambda: {"idle MiB": idle, "peak MiB above idle": status("VmHWM") - idle}
+    idle = _proc("status", "VmRSS") // 1024
+    return lambda: {"idle MiB": idle, "peak MiB above idle": _proc("status", "VmHWM") // 1024 - idle}
 
 
 def _write_wide_checkpoint(folder: Path, layers: int) -> None:
