@@ -86,7 +86,7 @@ def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
         return
     # Who quantises the weights and recomputes the activations too is short of memory.
     is_cramped = framework is not None and framework.requires_adapters and job.args.activation_checkpointing
-    choice = job.allocator or ("return" if is_cramped or (framework and job.memory_budget) else "keep")
+    choice = job.allocator or ("return" if is_cramped else "keep")
     if choice == "keep":
         keep_freed_memory()
     elif choice == "return":

@@ -31,7 +31,7 @@ def return_freed_memory() -> bool:
     Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
     """
     libc = _glibc()
-    return libc is not None and bool(libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20))
+    return libc is not None and bool(libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20) and libc.mallopt(_M_MMAP_MAX, 1 << 16))
 
 
 def trim_heap() -> None:
