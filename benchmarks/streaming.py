@@ -66,7 +66,7 @@ def wide(contender: str) -> dict[str, Any]:
 
 
 def train(contender: str) -> dict[str, Any]:
-    """Steps of one row of 1,024 random tokens, all labelled, with AdamW and rank 16 on every linear layer."""
+    """A short step to warm up, then a timed one on 1,024 random tokens. AdamW, and rank 16 on every linear layer."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -89,12 +89,14 @@ def train(contender: str) -> dict[str, Any]:
         MODEL, dtype=torch.float32
     )
     settings = {"max_steps": 2, "per_device_train_batch_size": 1, "max_length": 1024, "logging_steps": 1}
+    settings |= {"train_sampling_strategy": "sequential"}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     args = SFTConfig(str(FOLDER), activation_checkpointing=True, use_cpu=True, bf16=False, **settings, **quiet)
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     if framework:
         model, (adapter,) = framework.augmentation(model, args, modifiable_args=(adapter,))
     rows = torch.randint(100, 40_000, (2, 1024), generator=torch.Generator().manual_seed(0)).tolist()
+    rows[0] = rows[0][:64]
     data, tokenizer = Dataset.from_dict({"input_ids": rows}), AutoTokenizer.from_pretrained(MODEL)
     trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, peft_config=adapter)
     trainer.add_callback(Clock())

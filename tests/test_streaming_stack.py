@@ -43,7 +43,9 @@ def config(training, quantization=None):
 def save(folder, family="llama", form="dense"):
     """In files so small that a layer's scales lie apart from its packed weights."""
     model = tiny_model(family)
-    if form != "dense":
+    if form == "nf4 without experts":  # only its settings matter
+        model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    elif form != "dense":
         model.save_pretrained(folder / "dense")
         model = AccelerationFramework(config({}, ROUNDING[form])).model_loader(folder / "dense")
     model.save_pretrained(folder, max_shard_size="1KB" if family == "llama" else "8KB")
@@ -95,6 +97,7 @@ def test_a_quantised_layer_spread_over_several_files_arrives_whole(family, form,
     [
         ("llama", "dense", ROUNDING["gptq"], "can't be quantised as they load"),
         ("llama", "dense", ROUNDING["nf4"], "can't be quantised as they load"),
+        ("mixtral", "nf4 without experts", READING["nf4"], "holds its experts dense"),
         ("llama", "gptq", None, "peft.quantization.auto_gptq"),
     ],
 )

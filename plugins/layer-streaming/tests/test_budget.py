@@ -65,7 +65,8 @@ def test_too_small_a_budget_is_refused_before_any_read_with_one_that_works(check
     cache_bytes = 2 * 400_000 * 2 * (2 * 20) * 4
     assert parse_size(least_in(longer.value)) - parse_size(least_in(error.value)) > cache_bytes
     model, _ = streamed(checkpoint(), memory_budget=least_in(error.value))
-    assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (2, 23)
+    for held["bytes"] in (0, budget.FIRST_CALL_BYTES):  # what a first call leaves behind doesn't count twice
+        assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (2, 23)
 
 
 def test_training_is_refused_at_once_for_its_longest_row(checkpoint, held):

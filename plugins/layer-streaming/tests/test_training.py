@@ -69,6 +69,8 @@ def test_other_adapters_equal_stock_and_open_in_stock_peft(options, checkpoint, 
         AutoModelForCausalLM.from_pretrained(checkpoint(), dtype=torch.float32), tmp_path
     )
     torch.testing.assert_close(opened(**batch).loss, stock(**batch).loss)
+    opened = PeftModel.from_pretrained(streamed(checkpoint())[0], tmp_path)
+    torch.testing.assert_close(opened(**batch).loss, stock(**batch).loss)
 
 
 def test_autocast_gives_stocks_gradients_to_16_bit_precision(checkpoint, streamed):

@@ -48,13 +48,16 @@ def install_adapters(model: Any, train_args: Any, peft_config: Any) -> Any:
 
 
 def note_base(model: Any, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
-    layers = [name for name, layer in quantized_layers(model).items() if isinstance(layer, QuantizedLinear)]
-    if not layers:
+    linears = {name: layer for name, layer in quantized_layers(model).items() if isinstance(layer, QuantizedLinear)}
+    if not linears:
         raise UnsupportedModelError(
             f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."
         )
     if Path(name).is_dir():  # so that an adapter finds it from any folder
         model.name_or_path = name = str(Path(name).resolve())
+    # Each is dequantised whole, so the smallest serve.
+    least = min(layer.weight.numel() for layer in linears.values())
+    layers = [name for name, layer in linears.items() if layer.weight.numel() == least]
     sampled = dict.fromkeys((layers[0], layers[len(layers) // 2], layers[-1]))
     quantization = model.config.quantization_config.to_dict()
     base = AdapterBase.of(model, sampled, name=name, revision=revision, sections=sections, quantization=quantization)

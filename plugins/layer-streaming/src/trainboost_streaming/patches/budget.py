@@ -54,8 +54,8 @@ class Budget:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
         self.limit, self._meter, self._reader = limit, meter, reader
         self._required, self._optional = required, optional
+        self._largest_accepted = 0
         self.start_job()
-        reader.make_room = self.make_room
 
     def start_job(self) -> None:
         """Forget the calls so far. Otherwise room stays free for the largest, whose backward may be yet to come."""
@@ -68,18 +68,20 @@ class Budget:
         trim_heap()
         resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
         required = sum(each.size for each in self._required)
-        allowance = FIRST_CALL_BYTES // (4 if self._largest_call else 1)
+        allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
         need = max(0, self._meter.used() - resident) + required + size + allowance
-        if need > self.limit:
+        if need > self.limit and size > self._largest_accepted:
             cure = "lower resident_layers, " * bool(required)
             raise ConfigurationError(
                 f"A memory_budget of {format_size(self.limit)} is too small for {description}. The least that would "
                 f"do is {format_size(need + _JITTER)}. Raise it, {cure}or use fewer or shorter rows."
             )
         self._largest_call, self._largest_need = size, max(self._largest_need, need)
+        self._largest_accepted = max(self._largest_accepted, size)
+        self._reader.make_room = self._make_room  # not before, so that a first refusal names the least for the job
         self._settle(self.limit - self._largest_need)
 
-    def make_room(self, size: int) -> None:
+    def _make_room(self, size: int) -> None:
         """The safety net under the estimate, and under whatever else the process allocates."""
         if self._meter.used() + size <= self.limit:
             return

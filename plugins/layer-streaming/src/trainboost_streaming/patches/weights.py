@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost import ConfigurationError
+from trainboost import ConfigurationError, PatchRecord
 from trainboost_streaming.files import DTYPES, read_entries
 from trainboost_streaming.ops.reader import Reader
 from trainboost_streaming.ops.stored import StoredBytes
@@ -39,9 +39,10 @@ def choose_device(device_map: Any) -> torch.device:
 def place_weights(model: nn.Module, device: torch.device) -> Reader:
     """Freeze every weight. Matrices and packed tensors stream to `device`; the small rest is read, and moves there."""
     views = [each.view_of_disk for each in model.parameters() if isinstance(each, StreamedTensor)]
-    reader = _reader_for([view.layout for view in views], device)
+    reader = views[0].reader if device.type == "cpu" else _reader_for([view.layout for view in views], device)
+    left = {}
     placed: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
-    for module in model.modules():
+    for prefix, module in model.named_modules():
         for name, buffer in module._buffers.items():
             module._buffers[name] = None if buffer is None else _in_memory(buffer).to(device)
         for name, weight in module._parameters.items():
@@ -52,20 +53,37 @@ def place_weights(model: nn.Module, device: torch.device) -> Reader:
                     values: Tensor = StreamedTensor(replace(weight.view_of_disk, reader=reader))
                 else:
                     values = _in_memory(weight).detach().to(device)
+                    if weight.ndim > 1 and not _is_small(module, name, weight):
+                        left[f"{prefix}.{name}"] = "its loader computes it, so it stays in memory"
                 placed[weight] = nn.Parameter(values, requires_grad=False)
             module._parameters[name] = placed[weight]
+    for end in _ends(model):
+        end.register_load_state_dict_pre_hook(lambda *args: _before_loading_into(model, *args))
+    reader.streamed = PatchRecord(reader.streamed.name, left=left)  # the load's own reads don't count
     return reader
 
 
 def read_adapted_embeddings(model: Any) -> None:
     """PEFT saves the embeddings and the head beside any adapter on them, so they must be in memory."""
-    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
-        if end is None or not {"base_layer", "token_adapter"} & end._modules.keys():
-            continue
-        for weight in [each for each in end.parameters() if isinstance(each, StreamedTensor)]:
-            values = nn.Parameter(_in_memory(weight), requires_grad=False)
-            for module in model.modules():
-                module._parameters.update({name: values for name, each in module._parameters.items() if each is weight})
+    for end in _ends(model):
+        if {"base_layer", "token_adapter"} & end._modules.keys():
+            _read_for_good(model, end)
+
+
+def _before_loading_into(model: Any, end: nn.Module, state: Mapping[str, Tensor], prefix: str, *unused: Any) -> None:
+    if f"{prefix}weight" in state:  # such an adapter is being opened
+        _read_for_good(model, end)
+
+
+def _read_for_good(model: nn.Module, part: nn.Module) -> None:
+    for weight in [each for each in part.parameters() if isinstance(each, StreamedTensor)]:
+        values = nn.Parameter(_in_memory(weight), requires_grad=False)
+        for module in model.modules():
+            module._parameters.update({name: values for name, each in module._parameters.items() if each is weight})
+
+
+def _ends(model: Any) -> list[nn.Module]:
+    return [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
 
 
 def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
