@@ -7,6 +7,7 @@ import platform
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MOST_MAPS = 1 << 16  # glibc's default
 
 
 def keep_freed_memory() -> bool:
@@ -14,28 +15,32 @@ def keep_freed_memory() -> bool:
 
     This changes the whole process for good: its resident size no longer shrinks. Call it before loading the model.
     """
-    libc = _glibc()
-    if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
-        return False
-    # Grow the heap now, to mark it for huge pages. Pages that are never touched cost nothing.
-    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
-    if block := libc.malloc(size):
-        advise_huge_pages(block, size)
-        libc.free(block)
-    return True
+    # Pages that are never touched cost nothing.
+    return _glibc() is not None and _grow_heap(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
 
 
-def return_freed_memory() -> bool:
+def return_freed_memory(least_size: int = 1 << 20) -> bool:
     """Have glibc hand back every large block as it is freed, for the whole process. Says whether it could.
 
     Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
     """
     libc = _glibc()
-    return libc is not None and bool(libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20) and libc.mallopt(_M_MMAP_MAX, 1 << 16))
+    return libc is not None and bool(
+        libc.mallopt(_M_MMAP_THRESHOLD, least_size) and libc.mallopt(_M_MMAP_MAX, _MOST_MAPS)
+    )
+
+
+def grow_heap(size: int) -> bool:
+    """After `return_freed_memory`: set aside this much, in which even large blocks are reused. Says whether it could.
+
+    Blocks that find no room there are still handed back, so no more than `size` is ever free but resident.
+    """
+    libc = _glibc()
+    return libc is not None and _grow_heap(size) and bool(libc.mallopt(_M_MMAP_MAX, _MOST_MAPS))
 
 
 def trim_heap() -> None:
-    """Have glibc hand back the small blocks that are free right now."""
+    """Have glibc hand back the pages of its heap that are free right now."""
     if (libc := _glibc()) is not None:
         libc.malloc_trim(0)
 
@@ -45,6 +50,17 @@ def advise_huge_pages(address: int, size: int) -> None:
     if (libc := _glibc()) is not None:
         slack = -address % mmap.PAGESIZE
         libc.madvise(address + slack, (size - slack) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+def _grow_heap(size: int) -> bool:
+    """Grow it now, to mark it for huge pages. From here on it never shrinks, and serves every block."""
+    libc = _glibc()
+    if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+        return False
+    if block := libc.malloc(size):
+        advise_huge_pages(block, size)
+        libc.free(block)
+    return True
 
 
 @cache
