@@ -32,7 +32,8 @@ def harsh_streaming(monkeypatch):
     monkeypatch.setattr("trainboost_streaming.ops.reader.BLOCK_BYTES", 3000)
     monkeypatch.setattr(Buffer, "release", lambda buffer: buffer.data.fill_(0xFF))
     for name in ("trainboost_streaming.patches.budget", "trainboost_cli.loading"):
-        monkeypatch.setattr(f"{name}.return_freed_memory", lambda: None)
+        monkeypatch.setattr(f"{name}.return_freed_memory", lambda *size: None)
+    monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
     monkeypatch.setattr("trainboost_cli.loading.keep_freed_memory", lambda: None)
 
 

@@ -32,7 +32,7 @@ def held(monkeypatch):
 @pytest.fixture
 def planned(monkeypatch):
     sizes = []
-    monkeypatch.setattr(budget.Budget, "plan", lambda self, size, description: sizes.append(size))
+    monkeypatch.setattr(budget.Budget, "plan", lambda self, size, *others: sizes.append(size))
     return sizes
 
 
@@ -142,7 +142,7 @@ def test_a_real_process_stays_within_the_least_budget(job, tmp_path):
         command = [sys.executable, Path(__file__).with_name("peak_worker.py"), tmp_path, job, size]
         return subprocess.run(command, capture_output=True, text=True)
 
-    least = least_in(run("1MiB").stderr)
-    assert (done := run(least)).returncode == 0, done.stderr
-    weights = (tmp_path / "model.safetensors").stat().st_size
-    assert json.loads(done.stdout.splitlines()[-1]) <= parse_size(least) < weights
+    least = parse_size(least_in(run("1MiB").stderr))
+    for size in (least, least + 80 * MIB):  # what is spare goes to resident weights, and in training to the heap
+        assert (done := run(f"{size}B")).returncode == 0, done.stderr
+        assert json.loads(done.stdout.splitlines()[-1]) <= size < (tmp_path / "model.safetensors").stat().st_size

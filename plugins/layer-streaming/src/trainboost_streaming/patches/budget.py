@@ -10,13 +10,14 @@ import psutil
 import torch
 
 from trainboost import ConfigurationError
-from trainboost.allocator import return_freed_memory, trim_heap
+from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
 from trainboost_streaming.ops.reader import Reader
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.sizes import MIB, format_size
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
 FIRST_CALL_BYTES = 64 * MIB
+_LEAST_RETURNED = 128 << 10
 _SHARE_OF_FREE = 0.8
 _JITTER = 16 * MIB  # between two runs of one job, so that the figure in a refusal serves the next run
 
@@ -33,7 +34,7 @@ class Meter:
     def watch(self, device: torch.device) -> None:
         self.device = device
         if device.type == "cpu":
-            return_freed_memory()
+            return_freed_memory(_LEAST_RETURNED)
         else:
             self._idle_device = torch.accelerator.memory_allocated(device)
 
@@ -54,15 +55,16 @@ class Budget:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
         self.limit, self._meter, self._reader = limit, meter, reader
         self._required, self._optional = required, optional
-        self._largest_accepted = 0
+        self._largest_accepted = self._heap_slack = 0
+        self._headroom = _JITTER
         self.start_job()
 
     def start_job(self) -> None:
         """Forget the calls so far. Otherwise room stays free for the largest, whose backward may be yet to come."""
         self._largest_call = self._largest_need = 0
 
-    def plan(self, size: int, description: str) -> None:
-        """Get ready for a call that will allocate up to `size` bytes."""
+    def plan(self, size: int, description: str, churn: int = 0) -> None:
+        """Get ready for a call that holds up to `size` bytes. In training, it allocates `churn` between products."""
         if size <= self._largest_call:
             return
         trim_heap()
@@ -79,13 +81,21 @@ class Budget:
         self._largest_call, self._largest_need = size, max(self._largest_need, need)
         self._largest_accepted = max(self._largest_accepted, size)
         self._reader.make_room = self._make_room  # not before, so that a first refusal names the least for the job
-        self._settle(self.limit - self._largest_need)
+        spare = self.limit - self._largest_need
+        # A CPU's training step gains more from reusing its activations' pages than from resident weights.
+        if 0 < churn <= spare and self._meter.device.type == "cpu" and not self._heap_slack:
+            slack = min(spare, size)
+            self._heap_slack = slack if grow_heap(2 * slack) else 0  # about half of it will be in use
+        self._headroom = max(self._headroom, churn if self._heap_slack else 0)
+        self._settle(spare - self._heap_slack)
 
     def _make_room(self, size: int) -> None:
         """The safety net under the estimate, and under whatever else the process allocates."""
-        if self._meter.used() + size <= self.limit:
+        if self._meter.used() + size + self._headroom <= self.limit:
             return
         trim_heap()
+        if self._meter.used() + size + _JITTER <= self.limit:
+            return
         for stored in reversed(self._optional):
             if stored.resident is not None and self._meter.used() + size + FIRST_CALL_BYTES > self.limit:
                 stored.resident = None

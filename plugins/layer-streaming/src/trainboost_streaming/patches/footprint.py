@@ -68,6 +68,10 @@ class Footprint:
             return held + self._layers * layer + self._whole_weight_bytes(work) + self._head_bytes(work)
         return held + max(layer + self._whole_weight_bytes(work), self._head_bytes(work))
 
+    def churn_for(self, work: Work) -> int:
+        """What is allocated between one product and the next, whether or not it is freed again."""
+        return max(_FLOAT * work.rows * work.length * self._layer_width(work), self._head_bytes(work)) // 2
+
     def _layer_width(self, work: Work) -> int:
         if work.graph == "none":
             return 4 * self._widest + 4 * self._hidden

@@ -109,7 +109,7 @@ class Stream:
             size = max(size, 3 * weights)
         elif not self._optimizer.state and not _is_stateless(self._optimizer):
             size += 2 * weights
-        self._budget.plan(size + gradients, str(work))
+        self._budget.plan(size + gradients, str(work), self._footprint.churn_for(work))
 
     def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_generating or (work := calls.generation_work(self._model, args, kwargs)) is None:
