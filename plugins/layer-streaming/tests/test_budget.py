@@ -69,6 +69,12 @@ def test_too_small_a_budget_is_refused_before_any_read_with_one_that_works(check
         assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (2, 23)
 
 
+def test_scoring_is_held_to_the_budget_where_the_model_skips_its_base_model(checkpoint, streamed, held):
+    model, _ = streamed(checkpoint("opt", ffn_dim=52, word_embed_proj_dim=40), memory_budget="1MiB")
+    with pytest.raises(ConfigurationError, match="2 x 20 tokens"):
+        model(TOKENS)
+
+
 def test_training_is_refused_at_once_for_its_longest_row(checkpoint, held):
     examples = [*random_examples(), {"input_ids": [5] * 500, "labels": [5] * 500}]
     config = {"plugins": {"training": {"layer_streaming": {"memory_budget": "80MiB"}}}}

@@ -28,7 +28,8 @@ FULL_FINE_TUNING = (
 
 class Stream:
     def __init__(self, model: Any, meter: Meter, limit: int | None, resident_layers: int | None) -> None:
-        self._model, self._layers = model, _decoder_layers(model)
+        self._model = model
+        backbone, self._layers = _backbone_and_layers(model)
         if resident_layers is not None and resident_layers > len(self._layers):
             raise ConfigurationError(f"resident_layers is {resident_layers}, but the model has {len(self._layers)}.")
         self._reader = place_weights(model, meter.device)
@@ -48,7 +49,7 @@ class Stream:
         self._optimizer: Any = None
         self._largest_batch = (0, 0)
         model.register_forward_pre_hook(self._note_request, with_kwargs=True)
-        model.base_model.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
+        backbone.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
         if hasattr(model, "generate"):
             model.generate = partial(self._generate, model.generate)
         model.save_pretrained = self._save_pretrained
@@ -136,8 +137,10 @@ def _is_stateless(optimizer: Any) -> bool:
     return isinstance(inner, torch.optim.SGD) and not inner.defaults["momentum"]
 
 
-def _decoder_layers(model: Any) -> list[nn.Module]:
-    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+def _backbone_and_layers(model: Any) -> tuple[nn.Module, list[nn.Module]]:
+    """The layers are the list with the most weights, and the backbone is what calls them."""
+    stacks = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
     if not stacks:
         raise UnsupportedModelError(f"{type(model).__name__} has no list of layers, so it can't be streamed.")
-    return list(max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters())))
+    name = max(stacks, key=lambda name: sum(each.numel() for each in stacks[name].parameters()))
+    return model.get_submodule(name.rpartition(".")[0]), list(stacks[name])

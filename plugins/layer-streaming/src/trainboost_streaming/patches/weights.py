@@ -27,10 +27,10 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
 
 def choose_device(device_map: Any) -> torch.device:
     """Without a choice, the accelerator: a streamed model can't be moved afterwards."""
-    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map or "auto"}
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {"auto" if device_map is None else device_map}
     if len(places) != 1 or places & {"disk", "meta", "balanced", "balanced_low_0", "sequential"}:
         raise ConfigurationError("A streamed model runs on one device. Give device_map that device, or drop it.")
-    (place,) = (device_map,) if device_map == 0 else places
+    (place,) = places
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(accelerator or "cpu") if place == "auto" else torch.device(place)
     return torch.empty(0, device=device).device  # with its index
