@@ -33,9 +33,15 @@ def build_trainer(job: Job, dense_twin: bool = False) -> tuple[Any, Acceleration
         if job.accel != STOCK:
             config = AutoConfig.from_pretrained(name, **source)
             framework = _complete(framework, config, options)
+            if job.memory_budget is not None:
+                framework.set_options("training.layer_streaming", memory_budget=job.memory_budget)
+            if dense_twin:
+                framework.keep_only_loader()
             framework.check_job(config, job.args, peft_config)
         if framework and framework.requires_adapters and peft_config is None:
-            raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
+            raise ConfigurationError(
+                "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
+            )
         _tune_allocator(job, None if dense_twin else framework)
         if framework and framework.requires_custom_loading:
             model = framework.model_loader(name, **{"device_map": _device_map(job.args), **options})
