@@ -27,7 +27,9 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
 
 def choose_device(device_map: Any) -> torch.device:
     """Without a choice, the accelerator: a streamed model can't be moved afterwards."""
-    places = set(device_map.values()) if isinstance(device_map, Mapping) else {"auto" if device_map is None else device_map}
+    places = (
+        set(device_map.values()) if isinstance(device_map, Mapping) else {"auto" if device_map is None else device_map}
+    )
     if len(places) != 1 or places & {"disk", "meta", "balanced", "balanced_low_0", "sequential"}:
         raise ConfigurationError("A streamed model runs on one device. Give device_map that device, or drop it.")
     (place,) = places
