@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from trainboost.errors import UnsupportedModelError
+from trainboost.staging import write_whole
 
 FILE_NAME = "trainboost_base.json"
 
@@ -46,9 +47,7 @@ class AdapterBase(BaseModel):
             raise UnsupportedModelError(f"{path} is damaged ({cause}). Copy it again from the run.") from None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        staging = Path(folder, f".{FILE_NAME}.{os.getpid()}")
-        staging.write_text(json.dumps(self.model_dump(mode="json"), indent=2))
-        staging.replace(Path(folder, FILE_NAME))
+        write_whole(Path(folder, FILE_NAME), json.dumps(self.model_dump(mode="json"), indent=2))
 
     def describes(self, model: Any) -> bool:
         """Whether nearly all the sampled weights are the same in `model`, to 16-bit precision."""

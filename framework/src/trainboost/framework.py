@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, Self
 
 from trainboost import discovery
@@ -51,10 +52,18 @@ class AccelerationFramework:
 
     def set_options(self, path: str, **options: Any) -> None:
         """Switch on the section at this dotted path, with these keys over any that it has. Call it before loading."""
-        for entry in discovery.registrations_for([path]):
+        for entry in discovery.registrations_for({path: options}):
             sections = self._chosen.setdefault(entry.plugin, {})
             sections[path] = {**sections.get(path, {}), **options}
         self._activate(self._chosen)
+
+    def configuration(self) -> dict[str, Any]:
+        """The sections in force, as the constructor takes them."""
+        plugins: dict[str, Any] = {}
+        for sections in self._chosen.values():
+            for path, section in sections.items():
+                reduce(lambda node, key: node.setdefault(key, {}), path.split("."), plugins).update(section)
+        return {"plugins": plugins}
 
     def keep_only_loader(self) -> None:
         """Drop every plugin but the one that owns the load. What then loads has the same weights, placed as stock."""

@@ -11,12 +11,12 @@ import torch
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost.testing.dry_run import MemoryTracker
+from trainboost.memory import MIB, parse_size
 from trainboost.testing.models import lora_config, random_examples, tiny_model
 from trainboost.testing.parity import train_two_steps
+from trainboost.testing.tensor_memory import MemoryTracker
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import budget
-from trainboost_streaming.sizes import MIB, parse_size
 
 TOKENS = torch.arange(2, 42).view(2, 20)
 

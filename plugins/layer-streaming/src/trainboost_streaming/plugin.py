@@ -11,12 +11,12 @@ from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stag
 from trainboost.kit.deferred import hub_arguments
 from trainboost.kit.head import causal_lm
 from trainboost.kit.patching import refuse_data_parallel
+from trainboost.memory import parse_size
 from trainboost.options import Options
 from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Meter
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream
 from trainboost_streaming.patches.weights import choose_device, open_weights
-from trainboost_streaming.sizes import parse_size
 
 
 class StreamingOptions(Options):
@@ -53,6 +53,10 @@ class StreamingPlugin(AccelerationPlugin):
     def backends(cls) -> dict[str, str]:
         return {"native": LIBRARY.problem or "ready", "reference": "ready"}
 
+    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+        if getattr(train_args, "torch_compile", False):
+            raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
+
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
         self._meter.watch(choose_device(kwargs.pop("device_map", None)))
         return {**kwargs, "open_weights": partial(open_weights, str(model_path), hub_arguments(kwargs))}
@@ -68,8 +72,6 @@ class StreamingPlugin(AccelerationPlugin):
         has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(self._model, "peft_config")
         if train_args is not None and not has_adapters:
             raise ConfigurationError(FULL_FINE_TUNING)
-        if getattr(train_args, "torch_compile", False):
-            raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
         refuse_data_parallel(model, train_args)
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """A command's output folder."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainboost import ConfigurationError
+from trainboost.staging import flush
 
 
 @contextmanager
@@ -25,9 +25,7 @@ def new_folder(output: Path) -> Iterator[Path]:
         staging = holder / "files"  # with the usual permissions, which `holder` lacks
         staging.mkdir()
         yield staging
-        for path in filter(Path.is_file, staging.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+        flush(staging)
         if output.exists():
             output.rmdir()
         staging.rename(output)

@@ -1,19 +1,17 @@
 """Gives one trainer instance its checkpoint I/O. The trainer still decides when to save, and writes its own state."""
 
-import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from transformers.trainer_utils import rotate_checkpoints
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.kit.head import causal_lm
+from trainboost.staging import save_aside, setting
 from trainboost_distributed.layout import Layout
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import gather_objects
@@ -21,7 +19,6 @@ from trainboost_distributed.saving import state
 from trainboost_distributed.saving.manifest import Manifest
 from trainboost_distributed.saving.whole import whole_state_dict
 
-_STAGING = ".checkpoint-in-progress"
 _REPLACED = (
     "_save",
     "_save_checkpoint",
@@ -59,36 +56,15 @@ class Checkpoints:
         dist.barrier()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """It is written aside, and gets its name only when every rank is done."""
-        trainer, args, is_writer = self._trainer, self._args, dist.get_rank() == 0
-        run = Path(trainer._get_output_dir(trial))
-        staged, final = (each / f"checkpoint-{trainer.state.global_step}" for each in (run / _STAGING, run))
-        if is_writer:
-            shutil.rmtree(run / _STAGING, ignore_errors=True)
-            staged.mkdir(parents=True)
-        dist.barrier()
+        trainer, has_state = self._trainer, not self._args.save_only_model
         # Gathering a whole model at each checkpoint would be slow, and its weights are in the shards.
         is_adapter = causal_lm(trainer.model) is not trainer.model
-        with (
-            _setting(self, _skips_model=bool(self._layout.cut_by) and not is_adapter and not args.save_only_model),
-            _setting(trainer, _get_output_dir=lambda trial: str(staged.parent)),
-            _setting(args, push_to_hub=False),
-        ):
-            self._stock["_save_checkpoint"](model, trial)
-        if trainer.state.best_model_checkpoint == str(staged):
-            trainer.state.best_model_checkpoint = str(final)
-        dist.barrier()
-        if is_writer:
-            trainer.state.save_to_json(str(staged / "trainer_state.json"))
-            if not args.save_only_model:
-                self._describe(staged).write(staged)
-            _publish(staged, final)
-            best = trainer.state.best_model_checkpoint
-            rotate_checkpoints(str(run), args.save_total_limit, best_model_checkpoint=best, use_mtime=True)
-        dist.barrier()
+        with setting(self, _skips_model=bool(self._layout.cut_by) and not is_adapter and has_state):
+            save = partial(self._stock["_save_checkpoint"], model, trial)
+            save_aside(
+                trainer, trial, save, (lambda folder: self._describe(folder).write(folder)) if has_state else None
+            )
         self._record.calls += 1
-        if args.push_to_hub:
-            trainer._push_from_checkpoint(str(final))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._pieces.reshard()
@@ -174,16 +150,6 @@ def _rng_file(ranks: int, rank: int) -> str:
     return "rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth"
 
 
-def _publish(staged: Path, final: Path) -> None:
-    for path in filter(Path.is_file, staged.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-    if final.exists():  # an earlier run's
-        final.rename(staged.with_name("replaced"))
-    staged.rename(final)
-    shutil.rmtree(staged.parent)
-
-
 def _check_shared(folder: Path) -> None:
     """Now, and not at the first checkpoint."""
     marker = folder / f".{gather_objects(uuid.uuid4().hex)[0]}"
@@ -199,13 +165,3 @@ def _check_shared(folder: Path) -> None:
             f"Rank {seen.index(False)} doesn't see rank 0's {folder}, where each writes its part of a checkpoint. "
             "Put the output on a shared file system, or set save_strategy to 'no'."
         )
-
-
-@contextmanager
-def _setting(target: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)

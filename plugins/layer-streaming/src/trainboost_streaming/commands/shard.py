@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trainboost import ConfigurationError
 from trainboost.commands import Parser, check_model_path, explaining_load
+from trainboost.memory import format_size
 from trainboost_streaming.files import DTYPES, INDEX_NAME, Entry, read_entries
-from trainboost_streaming.sizes import format_size
 
 PROGRESS_NAME = "trainboost_shards.json"
 

@@ -4,16 +4,15 @@ What the process holds is measured, and only what a call is about to allocate is
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import psutil
 import torch
 
 from trainboost import ConfigurationError
 from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
+from trainboost.memory import MIB, format_size, free_memory
 from trainboost_streaming.ops.reader import Reader
 from trainboost_streaming.ops.stored import StoredBytes
-from trainboost_streaming.sizes import MIB, format_size
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
 FIRST_CALL_BYTES = 64 * MIB
@@ -44,8 +43,7 @@ class Meter:
         return max(0, torch.accelerator.memory_allocated(self.device) - self._idle_device)
 
     def automatic_limit(self) -> int:
-        free = _free_host() if self.device.type == "cpu" else torch.accelerator.get_memory_info(self.device)[0]
-        return self.used() + int(_SHARE_OF_FREE * free)
+        return self.used() + int(_SHARE_OF_FREE * free_memory(self.device))
 
 
 class Budget:
@@ -117,12 +115,3 @@ class Budget:
         for stored in chosen:
             if stored.resident is None:
                 self._reader.keep(stored)
-
-
-def _free_host() -> int:
-    """A container's limit counts too."""
-    free = psutil.virtual_memory().available
-    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.is_file() and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free

@@ -1,0 +1,39 @@
+"""Amounts of memory: as people write them, and what is free."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+MIB = 1 << 20
+
+_UNITS = {"b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
+    if found is None or found[2] not in _UNITS or float(found[1]) == 0:
+        raise ValueError(f"'{text}' is not a size. Give a positive number and a unit, such as 600MiB or 4GB")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def format_size(size: int) -> str:
+    """Rounded up, in a form that `parse_size` reads."""
+    return f"{-(-size // MIB)}MiB"
+
+
+def free_memory(device: Any) -> int:
+    """Bytes that this process could still take on a `torch.device`. A container's limit counts too."""
+    import psutil
+    import torch
+
+    if device.type != "cpu":
+        return torch.accelerator.get_memory_info(device)[0]
+    free = psutil.virtual_memory().available
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
