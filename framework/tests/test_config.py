@@ -1,6 +1,6 @@
 import pytest
 
-from trainboost import AccelerationFramework, ConfigurationError, MissingPackageError, discovery
+from trainboost import AccelerationFramework, ConfigurationError, MissingPackageError, discovery, read_yaml
 from trainboost.options import Options
 
 
@@ -93,3 +93,24 @@ def test_bad_options_name_their_section_and_key(register, section, message):
     register("Mine", ["a"], __init__=lambda self, section: setattr(self, "options", Sized.parse(section)))
     with pytest.raises(ConfigurationError, match=message):
         AccelerationFramework({"plugins": {"a": section}})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\n" + "#" * 300_000, "over 256 KiB"),
+        ("a: " + "[" * 33 + "]" * 33, "over 32 levels"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "over 10,000 values"),
+        ("a: &a [*a]", "over 10,000 values"),
+    ],
+    ids=["size", "nesting", "aliases", "a cycle"],
+)
+def test_yaml_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigurationError, match=message):
+        read_yaml(tmp_path / "a.yaml")
+
+
+def test_aliases_within_the_limits_work(tmp_path):
+    (tmp_path / "a.yaml").write_text("a: &shared {x: 1}\nb: {<<: *shared, y: 2}")
+    assert read_yaml(tmp_path / "a.yaml")["b"] == {"x": 1, "y": 2}

@@ -15,10 +15,35 @@ Section = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
+_MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 256 << 10, 32, 10_000
+
+
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a section."""
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._level = self._values = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """An alias counts as all that it stands for: a few nested ones can stand for billions of values."""
+        mark, is_alias, before = self.peek_event().start_mark, self.check_event(yaml.AliasEvent), self._values
+        if self._level == _MOST_LEVELS:
+            raise yaml.MarkedYAMLError(
+                problem=f"it is nested too deeply, over {_MOST_LEVELS} levels", problem_mark=mark
+            )
+        self._level += 1
+        node: Any = super().compose_node(parent, index)
+        self._level -= 1
+        # An alias inside what it names has no size yet, and no end.
+        self._values += self._sizes.get(node, _MOST_VALUES) if is_alias else 1
+        self._sizes.setdefault(node, self._values - before)
+        if self._values > _MOST_VALUES:
+            problem = f"it has over {_MOST_VALUES:,} values, with what its aliases stand for"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """PyYAML keeps the last of two equal keys, which would silently drop a section."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -32,7 +57,11 @@ class _StrictLoader(yaml.SafeLoader):
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in a YAML file. No tag runs code, and a repeated key is an error."""
     try:
-        content = yaml.load(Path(path).read_bytes(), _StrictLoader)
+        with Path(path).open("rb") as file:
+            text = file.read(_MOST_BYTES + 1)
+        if len(text) > _MOST_BYTES:
+            raise ConfigurationError(f"{path} is over {_MOST_BYTES >> 10} KiB: no configuration file. Check the path.")
+        content = yaml.load(text, _StrictLoader)
     except OSError as error:
         raise ConfigurationError(f"Can't read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -40,8 +69,6 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigurationError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise ConfigurationError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise ConfigurationError(f"{path} is nested too deeply to be a configuration file.") from None
     return _as_section(content, str(path))
 
 
