@@ -18,6 +18,17 @@ class Parser(argparse.ArgumentParser):
         raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
 
 
+def add_data_flags(parser: Parser) -> None:
+    """Those that `Reader.from_flags` takes."""
+    add = parser.add_argument_group("reading the data").add_argument
+    add("--prompt_column", nargs="+", metavar="NAME", help="the questions; several columns are joined")
+    add("--completion_column", metavar="NAME", help="their answers")
+    add("--messages_column", metavar="NAME", help="whole conversations")
+    add("--dataset_text_field", "--text_column", metavar="NAME", help="plain text, all of which is trained")
+    add("--dataset_config", "--sheet", metavar="NAME", help="a workbook's sheet, or a hub data set's subset")
+    add("--data_encoding", metavar="NAME", help="such as cp1252 (default: detected)")
+
+
 def check_model_path(name: str) -> None:
     path = Path(name)
     if path.is_file():

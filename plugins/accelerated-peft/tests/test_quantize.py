@@ -114,7 +114,9 @@ def test_it_is_nearer_the_dense_model_than_rounding(saved, load, run, tmp_path):
     [
         ("a.txt", "ab\r\ncd\r\n".encode("utf-16"), "ab\ncd\n"),
         ("a.TXT", "ab\ncd\n".encode("utf-8-sig"), "ab\ncd\n"),
-        ("a.jsonl", b'{"text": "ab"}\n\n{"prompt": "c", "completion": "d"}', "ab<end>cd<end>"),
+        ("a.jsonl", b'{"text": "ab"}\n\n{"text": "cd"}', "ab<end>cd<end>"),
+        ("a.jsonl", b'{"prompt": "ab", "completion": "cde"}', "abcde<end>"),
+        ("a.csv", b"Quiz\r\nQuestion;Answer\r\na;b", "u:a<end>a:"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "abc"}]}', "u:abc<end>"),
     ],
 )
@@ -127,10 +129,10 @@ def test_text_files(tmp_path, name, content, expected):
     ("name", "content", "flags", "message"),
     [
         ("a.txt", b"too short", [], "fewer than 64 tokens"),
-        ("a.txt", b"caf\xe9", [], "not UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ', [], "line 2, is not valid JSON"),
-        ("a.jsonl", b'{"words": "a"}', [], "line 1, has no text"),
-        ("a.csv", b"text\na", [], r"Use a \.txt file"),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9", [], "line 2 is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', [], "line 2, column 10 is not valid JSON"),
+        ("a.jsonl", b'{"words": "a"}', [], "line 1 has the columns 'words'"),
+        ("a.docx", b"PK", [], "Can't tell the format"),
         ("a.txt", TEXT.encode(), ["--group_size", 0], "--group_size"),
         ("a.txt", TEXT.encode(), ["--damping", "nan"], "--damping"),
     ],

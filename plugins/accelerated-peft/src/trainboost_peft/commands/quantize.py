@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser, adapter_base, check_model_path, explaining_load
+from trainboost.commands import Parser, adapter_base, add_data_flags, check_model_path, explaining_load
+from trainboost.data.examples import Reader
 from trainboost_peft.commands.folder import copy_processor, new_folder
 from trainboost_peft.quantizing.text import check_text_path, read_windows
 
@@ -17,7 +18,7 @@ def run(argv: list[str]) -> int:
     parser = Parser("quantize", "Make a GPTQ checkpoint from a dense model, and measure what it loses.")
     add = parser.add_argument
     add("--model", required=True, metavar="NAME", help="a model folder or hub name")
-    add("--data", required=True, type=Path, metavar="FILE", help="calibration text: .txt, or .jsonl as `train` takes")
+    add("--data", required=True, type=Path, metavar="FILE", help="calibration text, or any file that `train` takes")
     add("--output", required=True, type=Path, metavar="DIR", help="a new folder")
     add("--bits", type=int, choices=[2, 3, 4, 8], default=4, help="(default: 4)")
     add("--group_size", type=int, default=128, metavar="N", help="inputs that share a scale; -1 for all (default: 128)")
@@ -29,6 +30,7 @@ def run(argv: list[str]) -> int:
     add("--eval_data", type=Path, metavar="FILE", help="text for perplexity (default: a held-out part of --data)")
     add("--eval_samples", type=int, default=16, metavar="N", help="windows for perplexity; 0 skips it (default: 16)")
     add("--trust_remote_code", action="store_true", help="run the Python code that comes with the model")
+    add_data_flags(parser)
     flags = parser.parse_args(argv)
     if flags.group_size < 1 and flags.group_size != -1:
         parser.error("--group_size must be positive, or -1")
@@ -98,7 +100,7 @@ def _read_text(flags: Namespace, tokenizer: Any, length: int) -> tuple[list[list
     """Windows to calibrate on, and others to measure perplexity on."""
 
     def read(path: Path, most: int, least: int) -> list[list[int]]:
-        windows = read_windows(path, tokenizer, length, most)
+        windows = read_windows(path, tokenizer, length, most, Reader.from_flags(vars(flags)))
         if len(windows) < least:
             raise ConfigurationError(f"{path} has fewer than {least * length} tokens. Add text, or lower --max_length.")
         return windows
