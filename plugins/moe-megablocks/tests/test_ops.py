@@ -156,3 +156,13 @@ def test_offsets_past_32_bits_dont_wrap():
     arguments = torch.randn(3, 8).half(), *routing.route(torch.arange(3)[:, None], 3), 1, "gather", weight
     with interpreted():
         torch.testing.assert_close(grouped.product(*arguments), products.PRODUCT.reference(*arguments))
+
+
+@pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)
+def test_compiles_with_no_graph_break(case):
+    torch.compiler.reset()
+    inputs, compiled = (
+        case.inputs(MAKE, *case.awkward_shapes[0]),
+        torch.compile(case.op, fullgraph=True, backend="aot_eager"),
+    )
+    torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(case.op, inputs))

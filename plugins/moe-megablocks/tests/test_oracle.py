@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from trainboost.testing.parity import assert_parity
-from trainboost_moe.ops.experts import Projection, run_experts
+from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU
+from trainboost_moe.ops.passes import Projection
 
 pytestmark = pytest.mark.slow
 

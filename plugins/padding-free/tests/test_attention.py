@@ -37,7 +37,7 @@ def test_lengths_that_do_not_add_up_never_reach_a_kernel():
 
 def test_ten_times_the_documents_cost_ten_times_as_much(backend):
     pytest.importorskip("triton")
-    from trainboost.testing.dry_run import MemoryTracker
+    from trainboost.testing.tensor_memory import MemoryTracker
 
     def cost(documents):
         inputs = [torch.randn(64 * documents, 2, 8, requires_grad=True) for _ in range(3)]
@@ -109,3 +109,13 @@ def test_the_first_use_check_may_run_inside_a_checkpoint(pretend_flash):
         lambda *args: torch.utils.checkpoint.checkpoint(CASES[1].op, *args, use_reentrant=False), inputs
     )
     torch.testing.assert_close(checkpointed, run_both_ways(CASES[1].op, inputs))
+
+
+@each_case
+def test_compiles_with_no_graph_break(case):
+    torch.compiler.reset()
+    inputs, compiled = (
+        case.inputs(Maker(torch.float32), *case.awkward_shapes[0]),
+        torch.compile(case.op, fullgraph=True, backend="aot_eager"),
+    )
+    torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(case.op, inputs))

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from trainboost.testing.cases import Case, Maker
-from trainboost_moe.ops.experts import Projection, run_experts
+from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU, Gate
+from trainboost_moe.ops.passes import Projection
 
 # Tokens, experts, choices, width, and an expert's inner width.
 MIXTRAL_8X7B = (4096, 8, 2, 4096, 14336)

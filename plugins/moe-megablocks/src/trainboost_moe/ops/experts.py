@@ -1,37 +1,15 @@
-"""A token's chosen experts, weighted and summed. For one choice, with weight s and expert e:
+"""The experts as one differentiable function. passes.py has the mathematics."""
 
-    both = x U^T + bias        hidden = gate(both)        y += s (hidden D^T + bias)
-
-Under LoRA, each of U and D is W + B A, which is never built: x (W + B A)^T = x W^T + (x A^T) B^T. Backward goes
-the same way, dy (W + B A) = dy W + (dy B) A, and those thin results give dA and dB.
-
-Backward keeps x, `both` and the thin results. It rebuilds `hidden`, and never needs an expert's unweighted output:
-
-    ds = dy . (hidden D^T + bias) = (dy D) . hidden + dy . bias
-"""
-
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import product_dtype, require_floats, unit_stride, widen
-from trainboost_moe.ops import gate as gates
+from trainboost.kit.ops import custom_op, product_dtype, require_floats, widen
 from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.products import OUTER, PACKED_PRODUCT, PRODUCT, SPARSE_OUTER, SPARSE_PRODUCT, Flow, PackedWeight
+from trainboost_moe.ops.passes import Projection, Routing, backward_pass, forward_pass
+from trainboost_moe.ops.products import PackedWeight
 from trainboost_moe.ops.routing import route
-
-
-class Projection(NamedTuple):
-    weight: Tensor | PackedWeight
-    """`[experts, outputs, inputs]`, with any strides."""
-    bias: Tensor | None = None
-    lora_a: Tensor | None = None
-    """`[experts, rank, inputs]`, scaled."""
-    lora_b: Tensor | None = None
-    """`[experts, outputs, rank]`"""
 
 
 def run_experts(
@@ -51,14 +29,13 @@ def run_experts(
     ):
         raise ValueError(f"The tokens {[*x.shape]} and their choices {[*indices.shape]} don't fit these experts.")
     dtype = product_dtype(x)
-    routing = _Routing(*route(indices, experts), indices.shape[1], sparse)
+    inputs = x.to(dtype), widen(weights), *_prepare(up, dtype), *_prepare(down, dtype)
+    if torch.compiler.is_compiling() and isinstance(up.weight, Tensor):
+        out, _, offsets, *_ = _experts(indices, [float(each) for each in gate], sparse, *inputs)
+        return out.to(x.dtype), offsets
+    routing = Routing(*route(indices, experts), indices.shape[1], sparse)
     with torch.autocast(x.device.type, enabled=False):
-        out = _Experts.apply(routing, gate, x.to(dtype), widen(weights), *_prepare(up, dtype), *_prepare(down, dtype))
-    return out.to(x.dtype), routing.offsets
-
-
-def product_kernel(weight: Tensor | PackedWeight, sparse: bool) -> Kernel[..., Any]:
-    return PACKED_PRODUCT if isinstance(weight, PackedWeight) else SPARSE_PRODUCT if sparse else PRODUCT
+        return _Experts.apply(routing, gate, *inputs).to(x.dtype), routing.offsets
 
 
 def _prepare(projection: Projection, dtype: torch.dtype) -> Projection:
@@ -67,85 +44,96 @@ def _prepare(projection: Projection, dtype: torch.dtype) -> Projection:
     return Projection(weight, *(None if each is None else each.to(dtype).contiguous() for each in small))
 
 
-@dataclass
-class _Routing:
-    order: Tensor
-    offsets: Tensor
-    top_k: int
-    sparse: bool
-
-    def shrink(self, x: Tensor, flow: Flow, factor: Tensor | None) -> Tensor | None:
-        return None if factor is None else PRODUCT(x, self.order, self.offsets, self.top_k, flow, factor)
-
-    def product(self, x: Tensor, flow: Flow, weight: Tensor | PackedWeight, *others: Any) -> Any:
-        return product_kernel(weight, self.sparse)(x, self.order, self.offsets, self.top_k, flow, weight, *others)
-
-    def outer(self, x: Tensor, flow: Flow, out: Tensor, other: Tensor, is_thin: bool = True) -> Tensor:
-        kernel = SPARSE_OUTER if self.sparse and not is_thin else OUTER
-        return kernel(x, self.order, self.offsets, self.top_k, flow, out, other)
-
-
 class _Experts(torch.autograd.Function):
+    """An op couldn't take packed weights, and would have streamed ones read whole."""
+
     @staticmethod
-    def forward(ctx: Any, routing: _Routing, gate: Gate, x: Tensor, weights: Tensor, *parts: Any) -> Tensor:
-        x, up, down = unit_stride(x), Projection(*parts[:4]), Projection(*parts[4:])
-        scales = weights.reshape(-1).index_select(0, routing.order)
-        thin_up = routing.shrink(x, "gather", up.lora_a)
-        both, hidden = routing.product(x, "gather", up.weight, up.bias, thin_up, up.lora_b, None, gate)
-        thin_down = routing.shrink(hidden, "stay", down.lora_a)
+    def forward(ctx: Any, routing: Routing, gate: Gate, x: Tensor, weights: Tensor, *parts: Any) -> Tensor:
+        out, *kept = forward_pass(routing, gate, x, weights, *parts)
         ctx.routing, ctx.gate = routing, gate
         ctx.packed = [part if isinstance(part, PackedWeight) else None for part in parts]
-        tensors = (part if isinstance(part, Tensor) else None for part in parts)
-        ctx.save_for_backward(x, scales, both, thin_up, thin_down, *tensors)
-        return routing.product(hidden, "scatter", down.weight, down.bias, thin_down, down.lora_b, scales)
+        ctx.save_for_backward(*kept, x, *(part if isinstance(part, Tensor) else None for part in parts))
+        return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        parts = [tensor if packed is None else packed for tensor, packed in zip(saved[5:], ctx.packed, strict=True)]
         with torch.autocast(grad.device.type, enabled=False):
-            return None, None, *_gradients(ctx, unit_stride(grad))
+            return None, None, *backward_pass(ctx.routing, ctx.gate, ctx.needs_input_grad[2:], grad, *saved[:5], *parts)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    x, scales, both, thin_up, thin_down, *tensors = ctx.saved_tensors
-    parts = [tensor if packed is None else packed for tensor, packed in zip(tensors, ctx.packed, strict=True)]
-    up, down, routing = Projection(*parts[:4]), Projection(*parts[4:]), ctx.routing
-    found = [
-        torch.empty_like(part) if need else None for part, need in zip(parts, ctx.needs_input_grad[4:], strict=True)
-    ]
-    grad_up, grad_down = Projection(*found[:4]), Projection(*found[4:])  # type: ignore[arg-type]
-
-    back_down = routing.shrink(grad, "gather", _transposed(down.lora_b))
-    grad_hidden = routing.product(grad, "gather", down.weight.mT, None, back_down, _transposed(down.lora_a))
-    hidden, grad_both, grad_scales = gates.BACKWARD(grad_hidden, both, scales, ctx.gate)
-    del grad_hidden
-    if down.bias is not None:
-        grad_scales += routing.shrink(grad, "gather", down.bias[:, None])[:, 0]
-    if isinstance(grad_down.weight, Tensor):
-        routing.outer(grad, "gather", grad_down.weight.mT, hidden, is_thin=False)
-    if grad_down.bias is not None:
-        routing.outer(grad, "gather", grad_down.bias[:, None], scales[:, None].to(grad.dtype))
-    if grad_down.lora_a is not None:
-        routing.outer(hidden, "stay", grad_down.lora_a, back_down)
-    if grad_down.lora_b is not None:
-        routing.outer(grad, "gather", grad_down.lora_b.mT, (thin_down * scales[:, None]).to(grad.dtype))
-    del hidden
-
-    back_up = routing.shrink(grad_both, "stay", _transposed(up.lora_b))
-    if isinstance(grad_up.weight, Tensor):
-        routing.outer(x, "gather", grad_up.weight, grad_both, is_thin=False)
-    if grad_up.bias is not None:
-        routing.outer(grad_both, "stay", grad_up.bias[:, None], grad.new_ones(len(both), 1))
-    if grad_up.lora_a is not None:
-        routing.outer(x, "gather", grad_up.lora_a, back_up)
-    if grad_up.lora_b is not None:
-        routing.outer(grad_both, "stay", grad_up.lora_b.mT, thin_up)
-    grad_x = None
-    if ctx.needs_input_grad[2]:
-        grad_x = routing.product(grad_both, "scatter", up.weight.mT, None, back_up, _transposed(up.lora_a))
-    grad_weights = torch.empty_like(scales).index_copy_(0, routing.order.long(), grad_scales.to(scales.dtype))
-    return [grad_x, grad_weights.view(-1, routing.top_k), *found]
+# The same as two ops, for torch.compile. An op gives an empty tensor in place of None.
 
 
-def _transposed(factor: Tensor | None) -> Tensor | None:
-    return None if factor is None else factor.mT
+@custom_op
+def _experts(
+    indices: Tensor,
+    gate: list[float],
+    sparse: bool,
+    x: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    up_a: Tensor | None,
+    up_b: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
+) -> list[Tensor]:
+    routing = Routing(*route(indices, len(up)), indices.shape[1], sparse)
+    out, *kept = forward_pass(
+        routing, _as_gate(gate), x, weights, up, up_bias, up_a, up_b, down, down_bias, down_a, down_b
+    )
+    return [out, routing.order, routing.offsets, *(x.new_empty(0) if each is None else each for each in kept)]
+
+
+@_experts.register_fake
+def _(indices: Tensor, gate: list[float], sparse: bool, x: Tensor, weights: Tensor, *parts: Any) -> list[Tensor]:
+    slots, (experts, both, _) = indices.numel(), parts[0].shape
+    routing = [indices.new_empty(size, dtype=torch.int32) for size in (slots, experts + 1)]
+    thin = [x.new_empty(0) if a is None else x.new_empty(slots, a.shape[1]) for a in parts[2::4]]
+    return [x.new_empty(x.shape), *routing, weights.new_empty(slots), x.new_empty(slots, both), *thin]
+
+
+@custom_op
+def _experts_backward(
+    grad: Tensor, gate: list[float], sparse: bool, top_k: int, needs: list[bool], saved: list[Tensor | None]
+) -> list[Tensor]:
+    order, offsets, *rest = saved
+    assert order is not None
+    assert offsets is not None
+    found = backward_pass(Routing(order, offsets, top_k, sparse), _as_gate(gate), needs, grad, *rest)
+    return [grad.new_empty(0) if each is None else each for each in found]
+
+
+@_experts_backward.register_fake
+def _(grad: Tensor, gate: Any, sparse: bool, top_k: int, needs: list[bool], saved: list[Any]) -> list[Tensor]:
+    scales, x, *parts = saved[2], *saved[6:]
+    grad_x, grad_weights = x.new_empty(x.shape if needs[0] else 0), scales.new_empty(len(x), top_k)
+    others = (
+        torch.empty_like(part) if need else grad.new_empty(0) for part, need in zip(parts, needs[2:], strict=True)
+    )
+    return [grad_x, grad_weights, *others]
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    indices, gate, sparse, x, _, *parts = inputs
+    ctx.options = gate, sparse, indices.shape[1]
+    ctx.save_for_backward(*output[1:], x, *parts)
+
+
+def _gradient(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[3:])
+    found = _experts_backward(grads[0], *ctx.options, needs, list(ctx.saved_tensors))
+    return None, None, None, *(each if need else None for each, need in zip(found, needs, strict=True))
+
+
+def _as_gate(values: list[float]) -> Gate:
+    linear, cubic, limit, shift, interleaved = values
+    return Gate(linear, cubic, limit, shift, bool(interleaved))
+
+
+_experts.register_autograd(_gradient, setup_context=_setup)

@@ -16,8 +16,9 @@ from trainboost.kit.experts import WEIGHTS, Factors, PackedExperts, accept_facto
 from trainboost.kit.ops import product_dtype
 from trainboost.kit.patching import LeaveStock, is_plain_tensor
 from trainboost.kit.probing import agree, probing
-from trainboost_moe.ops.experts import Projection, product_kernel, run_experts
+from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate
+from trainboost_moe.ops.passes import Projection, product_kernel
 from trainboost_moe.ops.products import PackedWeight
 
 NAME = "trainboost_experts"
