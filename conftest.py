@@ -11,6 +11,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_data_cache(tmp_path_factory):
+    """The user's would hold rows that an earlier state of the code has read."""
+    import datasets
+
+    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in ("TRAINBOOST_BACKEND", "TRAINBOOST_DEBUG", "ACCELERATION_FRAMEWORK_CONFIG_FILE"):

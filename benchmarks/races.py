@@ -8,8 +8,10 @@ from pathlib import Path
 from attention_scaling import measure_scaling
 from chart import draw
 from layouts import race_layouts
+from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, trainboost
+from streaming import race_streaming
 from trainboost_cli.bench import table
 
 _OFF = "--activation_checkpointing false"
@@ -78,6 +80,8 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "quantizers": race_quantizers,
     "adapter": train_and_merge,
     "layouts": race_layouts,
+    "streaming": lambda folder: race_streaming(),
+    "plan": lambda folder: check_plans(),
 }
 
 

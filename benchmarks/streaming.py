@@ -88,7 +88,7 @@ def train(contender: str) -> dict[str, Any]:
     model = (framework.model_loader if is_streamed else AutoModelForCausalLM.from_pretrained)(
         MODEL, dtype=torch.float32
     )
-    settings = {"max_steps": 2, "per_device_train_batch_size": 1, "max_length": 1024, "logging_steps": 1}
+    settings: dict[str, Any] = {"max_steps": 2, "per_device_train_batch_size": 1, "max_length": 1024, "logging_steps": 1}
     settings |= {"train_sampling_strategy": "sequential"}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     args = SFTConfig(str(FOLDER), activation_checkpointing=True, use_cpu=True, bf16=False, **settings, **quiet)
@@ -185,20 +185,26 @@ def main() -> None:
         race = {"generate": generate, "train": train, "wide": wide}[flags.race]
         print(f"\n{json.dumps(race(flags.contenders[0]))}")
         return
-    for contender in flags.contenders or CONTENDERS[flags.race]:
-        if contender == "airllm" and not AIRLLM.exists():
-            print("airllm: not installed; `scripts/test --all` installs it")
-            continue
+    _race(flags.race, flags.contenders or CONTENDERS[flags.race])
+
+
+def race_streaming() -> None:
+    for race, contenders in CONTENDERS.items():
+        _race(race, contenders)
+
+
+def _race(race: str, contenders: list[str]) -> None:
+    for contender in contenders:
         try:
-            if flags.race == "wide":
+            if race == "wide":
                 _write_wide_checkpoint(FOLDER / contender, int(contender[0]))
-            command = [sys.executable, __file__, flags.race, contender, "--in_process"]
+            command = [sys.executable, __file__, race, contender, "--in_process"]
             done = subprocess.run(command, capture_output=True, text=True)
         finally:
             shutil.rmtree(FOLDER / contender, ignore_errors=True)
         if done.returncode:
             sys.exit(done.stderr)
-        print(f"{contender}: {done.stdout.splitlines()[-1]}", flush=True)
+        print(f"{race}, {contender}: {done.stdout.splitlines()[-1]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,60 +1,172 @@
-import gzip
+"""From files, folders and hub names to the trainer's rows, and what is shown of them."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 from trainboost import ConfigurationError
+from trainboost.testing.models import END, tiny_model, tiny_tokenizer
 from trainboost_cli.data import check_data_path, load_splits
 from trainboost_cli.job import make_job, read_values
+from trainboost_cli.loading import build_trainer, gather_inputs
+from trainboost_cli.summary import summarize
 
-LINES = '{"text": "NA"}\n{"text": "007"}\n{"text": "é"}\n'
-TEXTS = ["NA", "007", "é"]
-
-
-def load(path):
-    check_data_path(str(path))
-    return list(load_splits(make_job(read_values({"dataset_name": str(path)}, [])))[0]["text"])
+ROWS = [{"Question": "Namibia?", "Answer": "NA"}, {"Question": "Bond?", "Answer": "007"}]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", LINES.encode()),
-        ("a [1].JSONL", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
-        ("a.json", f"[{','.join(LINES.splitlines())}]".encode()),
-        ("a.csv", "text,n\nNA,\n007,\n,\né,\n".encode("utf-8-sig")),
-        ("a.txt", "NA\n007\né\n".encode("utf-16")),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_files(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert load(tmp_path / name) == TEXTS
+def write(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
-def test_parquet_and_folders(tmp_path):
-    rows = Dataset.from_dict({"text": TEXTS})
-    rows.to_parquet(tmp_path / "files/train.parquet")
-    rows.save_to_disk(tmp_path / "saved")
-    assert load(tmp_path / "files/train.parquet") == load(tmp_path / "files") == load(tmp_path / "saved") == TEXTS
+def make(data, *flags, model="any"):
+    check_data_path(str(data))
+    return make_job(read_values({"dataset_name": str(data), "model_name_or_path": str(model)}, [*map(str, flags)]))
+
+
+def load(data, *flags, **own):
+    job = make(data, *flags)
+    vars(job).update(own)
+    return load_splits(job)
+
+
+@pytest.mark.parametrize("form", ["files [1]", "saved", "saved splits", "hub", "stream", "hub stream"])
+def test_each_source_gives_the_clean_files_rows(tmp_path, monkeypatch, form):
+    clean, rows, source = load(write(tmp_path / "clean.jsonl", ROWS)).train, Dataset.from_list(ROWS), tmp_path / form
+    assert clean[1]["completion"] == [{"role": "assistant", "content": "007"}]
+    if form.startswith("files"):
+        write(source / "train-1.jsonl", ROWS[:1])
+        write(source / "test.jsonl", [{"question": "held", "answer": "out"}])
+        (source / "train-2.csv").write_text("question;answer\nBond?;007\n", encoding="utf-16")
+    elif form.startswith("saved"):
+        (rows if form == "saved" else DatasetDict(train=rows)).save_to_disk(source)
+    elif form == "stream":
+        source = tmp_path / "clean.jsonl"
+    else:
+        served, source = {"someone/quiz": rows}, "someone/quiz"
+        monkeypatch.setattr(
+            datasets,
+            "load_dataset",
+            lambda path, name, streaming: {"train": served[path].to_iterable_dataset() if streaming else served[path]},
+        )
+    assert list(load(source, *["--dataset_streaming"] * ("stream" in form)).train) == list(clean)
+
+
+def test_tools_and_uneven_messages_survive_the_cache(tmp_path):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"a": 0.1, "b": "2"}}]}
+    rows = [
+        {"messages": [{"role": "user", "content": "1"}], "tools": None, "chat_template_kwargs": {}},
+        {"messages": [call], "tools": [{"name": "add"}], "chat_template_kwargs": {"thinking": False}},
+    ]
+    assert list(load(write(tmp_path / "a.jsonl", rows)).train) == rows
+    assert list(load(write(tmp_path / "a.jsonl", [{"text": "changed"}])).train) == [{"text": "changed"}]
+
+
+def test_notes_come_from_the_cache_too(tmp_path):
+    path = write(tmp_path / "a.jsonl", [*ROWS, {"Question": "why?", "Answer": ""}])
+    assert load(path).notes == load(path).notes
+    assert "line 3 has no 'answer'" in load(path).notes[-1]
+
+
+def test_eval_fraction_holds_out_the_same_rows_each_time(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"text": str(number)} for number in range(20)])
+    assert load(path).held_out is None
+    first, second = (load(path, eval_fraction=0.2) for _ in range(2))
+    assert (len(first.train), len(first.held_out), list(first.held_out)) == (16, 4, list(second.held_out))
+    assert not set(first.train["text"]) & set(first.held_out["text"])
+    with pytest.raises(ConfigurationError, match="leaves none"):
+        load(path, eval_fraction=0.99)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [
-        ("a.jsonl", b"", "is empty"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": oops}\n', "line 2, column 10 is not valid JSON"),
-        ("a.jsonl", LINES.encode("cp1252"), "line 3 is not UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n{"other": "b"}\n', "Row 2 .* has no 'text'"),
-        ("a.jsonl", b'{"question": "a"}\n', "has the columns 'question'. It needs 'messages'"),
-        ("a.jsonl", b'{"text": 5}\n', "must hold text"),
-        ("a.parquet", b"not parquet", "Can't read"),
-        ("a.docx", b"PK", "Can't tell the format"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    [("a.jsonl", "", "is empty"), ("a.csv", "text\n\n", "has no rows"), ("a.docx", "PK", "Can't tell the format")],
 )
-def test_bad_files_name_the_cause(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
+def test_a_file_with_nothing_to_read(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
     with pytest.raises(ConfigurationError, match=message):
         load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cut", "unlabelled"),
+    [
+        (["--max_length", 100], 0, 0),
+        (["--max_length", 12], 2, 1),
+        (["--max_length", 12, "--truncation_mode", "keep_end"], 2, 0),
+        (["--max_length", 12, "--completion_only_loss", "false"], 2, 0),
+    ],
+)
+def test_the_summary_counts_what_the_trainer_gets(tmp_path, model, flags, cut, unlabelled):
+    """Fault 42."""
+    rows = [{"question": "q" * asked, "answer": "a" * answered} for asked, answered in ((1, 2), (2, 20), (30, 1))]
+    job = make(write(tmp_path / "a.jsonl", rows), *flags, "--output_dir", tmp_path, model=model)
+    job.allocator, inputs = "system", gather_inputs(job)
+    summary = summarize(job, inputs.processor, inputs.splits)
+    caches = set(Path(inputs.splits.train.cache_files[0]["filename"]).parent.iterdir())
+    labels = build_trainer(job, inputs=inputs)[0].train_dataset["labels"]
+    assert (summary.cut, summary.unlabelled, sorted(summary.lengths)) == (cut, unlabelled, [9, 28, 37])
+    assert summary.labels == sum(label != -100 for row in labels for label in row[1:])
+    assert summary.tokens == sum(map(len, labels))
+    assert summary.example == ("u[[:q<end>a:aa<end>]]" if "false" in flags else "u:q<end>a:[[aa<end>]]")
+    # Only cutting and filtering are left for the trainer.
+    assert len(set(next(iter(caches)).parent.iterdir()) - caches) == 2
+
+
+def test_a_run_with_no_labelled_row_stops_before_the_weights_load(cli, job, monkeypatch):
+    """Fault 42."""
+    monkeypatch.delattr("trainboost_cli.loading.create_model_from_path")
+    status, _, error = cli("train", *job, "--max_length", 4)
+    assert status == 2
+    assert "No row has a token to train on within --max_length 4" in error
+
+
+@pytest.mark.parametrize("template", [True, False])
+def test_padding_that_equals_the_end_token_hides_no_label(tmp_path, template):
+    """Fault 43."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = None, tokenizer.chat_template if template else None
+    for part in (tiny_model(), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    job = make(write(tmp_path / "a.jsonl", ROWS), "--output_dir", tmp_path, model=tmp_path / "model")
+    job.allocator = "system"
+    trainer, framework = build_trainer(job)
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    assert batch["input_ids"][1, -1] == END == trainer.processing_class.pad_token_id
+    assert [tokenizer.decode(row[row != -100]) for row in batch["labels"]] == ["NA<end>", "007<end>"]
+    scores = trainer.model(**batch, fused_lm_head=True)
+    assert (scores.log_probs != 0).sum(1).tolist() == [3, 4]
+    assert framework.report()["FusedOpsPlugin"].patches["lm_head"].active
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+def test_memory_is_flat_from_100_000_rows_to_a_million(tmp_path, suffix):
+    program = """
+import sys
+from trainboost_cli import data, machine
+from trainboost_cli.job import make_job, read_values
+import torch
+for path in sys.argv[1:]:
+    rows = data.load_splits(make_job(read_values({"dataset_name": path}, []))).train
+    print(len(rows), machine.peak_memory(torch.device("cpu")))
+"""
+    start, row, end = {
+        "jsonl": ("", '{{"text": "{} {}"}}\n', ""),
+        "json": ("[", '{{"text": "{} {}"}},', "]"),
+        "csv": ("id,text\n", "{},{}\n", ""),
+    }[suffix]
+    paths = [tmp_path / f"{count}.{suffix}" for count in (100_000, 1_000_000)]
+    for path in paths:
+        path.write_text(start + "".join(row.format(n, "word " * 40) for n in range(int(path.stem))) + end)
+    out = subprocess.run([sys.executable, "-c", program, *paths], check=True, capture_output=True, text=True).stdout
+    few, small, many, large = map(int, out.split())
+    assert (few, many) == (100_000, 1_000_000)
+    assert large - small < 0.25 * paths[1].stat().st_size, (small, large)

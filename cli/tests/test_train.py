@@ -16,7 +16,7 @@ SGD = ["--max_steps", 2, "--optim", "sgd", "--learning_rate", 0.5]
 def test_help_imports_nothing_heavy():
     program = (
         "import sys\nfrom trainboost_cli.main import main\n"
-        "for argv in ([], ['train'], ['verify'], ['bench'], ['generate'], ['plugins']):\n"
+        "for argv in ([], ['train'], ['verify'], ['bench'], ['generate'], ['plugins'], ['plan']):\n"
         "    try: main([*argv, '--help'])\n"
         "    except SystemExit as stop: assert stop.code == 0\n"
         "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
@@ -89,7 +89,7 @@ def test_a_failed_save_keeps_the_earlier_model(cli, job, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("trl.SFTTrainer.save_model", full_disk)
-    status, _, error = cli("train", *flags, "--seed", 1)
+    status, _, error = cli("train", *flags, "--seed", 1, "--overwrite")
     assert (status, Path("run/model.safetensors").read_bytes()) == (2, before)
     assert "No space left" in error
 
@@ -172,7 +172,7 @@ def test_an_adapter_finds_its_base_from_any_folder(cli, job, model, monkeypatch)
         (["--accel", "none"], []),
         (["--allocator", "system"], []),
         (["--accel", "none", "--allocator", "keep"], ["keep"]),
-        (["--use_peft", "--load_in_4bit"], ["return"]),
+        (["--use_peft", "--load_in_4bit", "--activation_checkpointing"], ["return"]),
         (["--use_peft", "--load_in_4bit", "--activation_checkpointing", "false"], ["keep"]),
     ],
 )

@@ -3,6 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: examples/commits/train.jsonl
 eval_data: examples/commits/held-out.jsonl
 output: outputs/demo
+overwrite: true
 sample_prompt: Write a commit subject. The signup form rejected emails that contain a plus sign.
 
 use_peft: true

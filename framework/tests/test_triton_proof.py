@@ -13,8 +13,9 @@ import triton.language as tl  # noqa: E402
 from triton.runtime.errors import InterpreterError  # noqa: E402
 
 from trainboost.testing.compiling import compile_launches  # noqa: E402
-from trainboost.testing.dry_run import MemoryTracker, dry_run  # noqa: E402
+from trainboost.testing.dry_run import dry_run  # noqa: E402
 from trainboost.testing.interpreter import interpreted  # noqa: E402
+from trainboost.testing.tensor_memory import MemoryTracker  # noqa: E402
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost.commands import Parser
+from trainboost_cli import launch
 from trainboost_cli.flags import job_parser, read_flags
 
 _STOCK = "--accel none"
@@ -40,6 +41,7 @@ def bench_parser() -> Parser:
 
 def split_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the race's own settings out of the job's."""
+    launch.take_out(settings)
     defaults = {"steps": 6, "untimed": 1, "rounds": 3, "only": list(CONTENDERS), "also": [], "json": False}
     return {name: settings.pop(name, default) for name, default in defaults.items()}
 

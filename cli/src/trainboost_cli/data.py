@@ -1,157 +1,195 @@
-"""Reads the training data, and says what is wrong with it before any weights load."""
+"""Gives the job its rows as `datasets` holds them: on disk, checked, and in one of TRL's shapes."""
 
 from __future__ import annotations
 
-import codecs
+import hashlib
 import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainboost import ConfigurationError
+from trainboost.data.examples import Reader, check_file, form_of, format_of
+from trainboost.data.shapes import TOKEN_COLUMNS, Example
 
 if TYPE_CHECKING:
     from trainboost_cli.job import Job
 
-_BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
-_SHAPES = "'messages', 'prompt' and 'completion', or '{text}' (--dataset_text_field names another text column)"
+Source = list[Path] | Any
+"""A split's files, or its rows as `datasets` loaded them."""
+
+
+class Splits(NamedTuple):
+    train: Any
+    held_out: Any
+    notes: list[str]
 
 
 def check_data_path(name: str) -> None:
     path = Path(name)
-    if path.is_file():
-        if _builder(path) is None:
-            raise ConfigurationError(f"Can't tell the format of {name}. Use one of {', '.join(_BUILDERS)}.")
-        if path.stat().st_size == 0:
-            raise ConfigurationError(f"{name} is empty. Put one example on each line.")
-    elif not path.exists() and (_builder(path) or name.startswith((".", "/", "~"))):
-        raise ConfigurationError(f"The data file {name} doesn't exist. Check the path.")
+    if path.is_file() or (not path.exists() and (format_of(path) or name.startswith((".", "/", "~")))):
+        check_file(path)
 
 
-def load_splits(job: Job) -> tuple[Any, Any]:
-    """The training rows, and the held-out rows if the job evaluates."""
+def load_splits(job: Job, as_chat: bool = True) -> Splits:
+    """Unless `as_chat`, questions and their answers stay plain text."""
     from trl import get_dataset
 
-    script = job.script
+    script, reader = job.script, replace(job.reader, as_chat=as_chat, notes=[])
+    if job.eval_fraction and (job.eval_data or script.dataset_streaming):
+        rival = "--eval_data" if job.eval_data else "--dataset_streaming"
+        raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
+
+    def rows(splits: Any, name: str, source: str, cure: str) -> Any:
+        if name not in splits:
+            raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
+        return _converted(splits[name], source, reader, script.dataset_streaming)
+
     # As in `trl sft`, a mixture wins over a name.
     source = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name
-    splits = get_dataset(job.mixture) if job.mixture.datasets else _load(source, script, script.dataset_config)
-    train = _split(splits, script.dataset_train_split, source, "Choose one with --dataset_train_split.")
-    _check_rows(train, source, job.args.dataset_text_field)
-    held_out = None
-    if job.eval_data:
-        source, splits = job.eval_data, _load(job.eval_data, script, None)
+    splits = get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config)
+    train, held_out = rows(splits, script.dataset_train_split, source, "Choose one with --dataset_train_split."), None
+    if job.eval_fraction:
+        train, held_out = _hold_out(train, job.eval_fraction, job.args.data_seed or job.args.seed)
+    elif job.eval_data:
+        splits = _find(job.eval_data, script, None)
         name = script.dataset_test_split if len(splits) > 1 else next(iter(splits))
-        held_out = _split(splits, name, source, "Choose one with --dataset_test_split.")
+        held_out = rows(splits, name, job.eval_data, "Choose one with --dataset_test_split.")
     elif job.args.eval_strategy != "no":
-        held_out = _split(splits, script.dataset_test_split, source, "Add --eval_data, or drop --eval_strategy.")
-    if held_out is not None:
-        _check_rows(held_out, source, job.args.dataset_text_field)
-    return train, held_out
+        cure = "Add --eval_data or --eval_fraction, or drop --eval_strategy."
+        held_out = rows(splits, script.dataset_test_split, source, cure)
+    return Splits(train, held_out, reader.notes)
 
 
-def _builder(path: Path) -> str | None:
-    return _BUILDERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
+    count = max(1, round(fraction * len(rows)))
+    if count >= len(rows):
+        raise ConfigurationError(f"--eval_fraction {fraction} leaves none of the {len(rows)} rows to train. Lower it.")
+    parts = rows.train_test_split(count, seed=seed)
+    return parts["train"], parts["test"]
 
 
-def _load(name: str, script: Any, config_name: str | None) -> Any:
+def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
     import datasets
 
     path = Path(name)
     if path.is_file():
-        return _load_file(path, script)
+        return {script.dataset_train_split: [path]}
     try:
         if (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        return datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
+        return _files_in(path) or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
     except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
         raise ConfigurationError(
-            f"Can't load the data set '{name}': {_root_cause(error)}\nGive --data a file, a folder or a hub name."
+            f"Can't load the data set '{name}': {(str(cause).strip() or type(cause).__name__).splitlines()[0]}\n"
+            "Give --data a file, a folder or a hub name."
         ) from error
 
 
-def _load_file(path: Path, script: Any) -> Any:
+def _files_in(folder: Path) -> dict[str, Source]:
+    """By split, as `datasets` tells them from their names. None for a folder with a data set card, or with images."""
     import glob
 
+    from datasets.data_files import DataFilesDict, get_data_patterns
+
+    card = folder / "README.md"
+    if not folder.is_dir() or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        return {}
+    base = glob.escape(str(folder.resolve()))
+    found = DataFilesDict.from_patterns(get_data_patterns(base), base)
+    splits = {}
+    for split, names in found.items():
+        files = [path for path in map(Path, names) if format_of(path) and not path.name.startswith("~$")]
+        if any(path.stem == "metadata" for path in files):
+            return {}
+        # Text files beside tables are their notes.
+        splits[str(split)] = [path for path in files if format_of(path) != "text"] or files
+    return {split: files for split, files in splits.items() if files}
+
+
+def _converted(source: Source, name: str, reader: Reader, is_streaming: bool) -> Any:
     import datasets
 
-    builder, options = _builder(path), {}
-    if builder != "parquet" and path.suffix != ".gz":
-        options["encoding"] = _encoding(path, builder)
-    try:
-        if builder == "csv":
-            options |= _csv_options(path, options.get("encoding"))
-        files = {script.dataset_train_split: glob.escape(str(path.resolve()))}
-        splits = datasets.load_dataset(builder, data_files=files, streaming=script.dataset_streaming, **options)
-        return splits.filter(lambda row: any(row.values())) if builder == "csv" else splits  # a spreadsheet's blanks
-    except Exception as error:
-        cause = _first_bad_line(path, options["encoding"]) if builder == "json" and options else None
-        raise ConfigurationError(f"Can't read {path}: {cause or _root_cause(error)}") from error
+    if not isinstance(source, list) and {"image", "images"} & set(source.column_names or ()):
+        return source
+    own = replace(reader, notes=[])
+    examples = partial(_examples, source, name, own)
+    if is_streaming or isinstance(source, datasets.IterableDataset):
+        rows = datasets.IterableDataset.from_generator(examples, features=_features(next(examples())))
+    else:
+        contents = [(str(path), _digest(path)) for path in source] if isinstance(source, list) else source._fingerprint
+        rows = _stored(repr((contents, own, version("trainboost"), version("trainboost-cli"))), examples, own.notes)
+    reader.notes += [note for note in own.notes if note not in reader.notes]
+    return rows
 
 
-def _encoding(path: Path, builder: str | None) -> str:
-    with path.open("rb") as file:
-        start = file.read(3)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        if builder == "json":
-            raise ConfigurationError(f"{path} is UTF-16. Save it as UTF-8.")
-        return "utf-16"
-    return "utf-8-sig" if start == codecs.BOM_UTF8 and builder != "json" else "utf-8"
+def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
+    parts: Iterable[tuple[object, Iterator[Example]]] = (
+        ((path, reader.read_file(path)) for path in source)
+        if isinstance(source, list)
+        else [(name, reader.convert(enumerate(source, 1), f"{name}, row"))]
+    )
+    form = None
+    for part, examples in parts:
+        for first in islice(examples, 1):
+            if (form := form or form_of(first)) != form_of(first):
+                raise ConfigurationError(f"The rows of {part} have another form than the rest of {name}. Move it away.")
+            yield first
+        yield from examples
+    if form is None:
+        raise ConfigurationError(" ".join([f"{name} has no rows. Add some examples.", *reader.notes[1:]]))
 
 
-def _csv_options(path: Path, encoding: str | None) -> dict[str, Any]:
-    """Every cell is text: "NA" is no missing value, and "007" no number."""
-    import pandas
+def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str]) -> Any:
+    """Through the `datasets` cache, where the trainer then keeps its tokens too. `notes` gets the reader's."""
+    import datasets
+    from datasets.arrow_writer import ArrowWriter
 
-    columns = pandas.read_csv(path, nrows=0, encoding=encoding).columns
-    return {"converters": dict.fromkeys(columns, str), "na_filter": False}
-
-
-def _first_bad_line(path: Path, encoding: str) -> str | None:
-    text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    is_one_document = text.lstrip().startswith(b"[")
-    for number, line in enumerate([text] if is_one_document else text.splitlines(), 1):
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", hashlib.sha256(key.encode()).hexdigest()[:32])
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staged, rows = Path(tempfile.mkdtemp(dir=folder.parent)), examples()
         try:
-            if line.strip():
-                json.loads(line.decode(encoding))
-        except UnicodeDecodeError as error:
-            return f"line {number + line.count(10, 0, error.start)} is not UTF-8. Save the file as UTF-8."
-        except json.JSONDecodeError as error:
-            where = f"line {number + error.lineno - 1}, column {error.colno}"
-            return f"{where} is not valid JSON ({error.msg}). Mend or remove it."
-    return None
+            features = _features(first := next(rows))
+            with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
+                for example in chain([first], rows):
+                    writer.write(example)
+                writer.finalize()
+            (staged / "notes.json").write_text(json.dumps(notes))
+            staged.rename(folder)
+        except OSError:
+            if not folder.exists():  # or else another rank was first
+                raise
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+    notes[:] = json.loads((folder / "notes.json").read_text())
+    return datasets.Dataset.from_file(str(folder / "rows.arrow"))
 
 
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    if isinstance(error, UnicodeDecodeError):
-        return "it is not UTF-8. Save it as UTF-8."
-    return (str(error).strip() or f"it holds no rows ({type(error).__name__}).").splitlines()[0]
+def _features(example: Example) -> Any:
+    """Messages are kept as JSON, since one may have keys that the others lack."""
+    from datasets import Features, Json, List, Value
+
+    def feature(name: str, value: Any) -> Any:
+        if name in TOKEN_COLUMNS:
+            return List(Value("int32"))
+        return Value("string") if isinstance(value, str) else Json()
+
+    return Features({name: feature(name, value) for name, value in example.items()})
 
 
-def _split(splits: Any, name: str, source: str, cure: str) -> Any:
-    if name not in splits:
-        raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
-    return splits[name]
-
-
-def _check_rows(rows: Any, source: str, text_field: str) -> None:
-    first = next(iter(rows), None)
-    if first is None:
-        raise ConfigurationError(f"{source} has no rows. Add some examples.")
-    shapes = (("input_ids",), ("prompt", "completion"), ("messages",), ("conversations",), (text_field,))
-    shape = next((shape for shape in shapes if set(shape) <= first.keys()), None)
-    if shape is None:
-        raise ConfigurationError(
-            f"{source} has the columns {', '.join(map(repr, first))}. It needs {_SHAPES.format(text=text_field)}."
-        )
-    if not hasattr(rows, "data"):  # a stream can't be checked ahead
-        return
-    for column in shape:
-        if not isinstance(first[column], str | list | None):
-            raise ConfigurationError(f"'{column}' in {source} must hold text or a list, not {first[column]!r}.")
-        if rows.data.column(column).null_count:
-            number = rows.data.column(column).is_null().index(True).as_py() + 1
-            raise ConfigurationError(f"Row {number} of {source} has no '{column}'. Fill it in, or remove the row.")
+def _digest(path: Path) -> str:
+    check_file(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

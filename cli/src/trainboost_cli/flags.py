@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError, read_yaml
-from trainboost.commands import Parser, adapter_base, check_model_path
+from trainboost.commands import Parser, adapter_base, add_data_flags, check_model_path
 from trainboost_cli.data import check_data_path
 
 # Our short names, and the names that `trl sft` has for the same things.
@@ -16,6 +16,7 @@ ALIASES = {
     "data": "dataset_name",
     "output": "output_dir",
     "acceleration_framework_config_file": "accel",
+    "overwrite_output_dir": "overwrite",
 }
 
 
@@ -31,7 +32,7 @@ def job_parser(command: str, description: str) -> Parser:
     add("--model", "--model_name_or_path", "--model-name-or-path", dest="model_name_or_path", metavar="NAME",
         help="a model folder or hub name")  # fmt: skip
     add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", metavar="DATA",
-        help="a .jsonl, .json, .csv, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
+        help="a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
     add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where `train` saves")
     add("--config", metavar="FILE", help="a YAML file of flags, as for `trl sft`; the command line wins")
     add("--accel", "--acceleration_framework_config_file", metavar="FILE",
@@ -40,11 +41,13 @@ def job_parser(command: str, description: str) -> Parser:
         help="on a CPU, `keep` reuses freed memory, which is fastest; `return` is smallest")  # fmt: skip
     add("--memory_budget", metavar="SIZE",
         help="leave the weights on disk, and use at most this much memory, such as 4GiB; needs --use_peft")  # fmt: skip
+    add("--eval_fraction", type=float, metavar="X", help="hold this share of the rows out (default: 0)")
+    add_data_flags(parser)
     add("--help_all", action="store_true", help="list the flags of `trl sft` too")
     return parser
 
 
-def read_flags(parser: Parser, argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tuple[dict[str, Any], list[str]]:
     """The settings from `--config` and from our own flags, and the flags that are left for TRL."""
     namespace, rest = parser.parse_known_args(argv)
     given = vars(namespace)
@@ -56,8 +59,10 @@ def read_flags(parser: Parser, argv: list[str]) -> tuple[dict[str, Any], list[st
     settings = {**_read_config(given.pop("config", None)), **given}
     if not settings.get("model_name_or_path"):
         parser.error("No model was named. Add --model, with a folder or a hub name")
-    if not settings.get("dataset_name") and not settings.get("datasets"):
+    if needs_data and not settings.get("dataset_name") and not settings.get("datasets"):
         parser.error("No data was named. Add --data, with a file or a hub name")
+    if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:
+        parser.error("--eval_fraction must be at least 0 and below 1")
     check_model_path(name := str(settings["model_name_or_path"]))
     if (base := adapter_base(name)) is not None:
         raise ConfigurationError(

@@ -8,6 +8,8 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost.commands import Parser, check_model_path, explaining_load
+from trainboost.data.text import find_encoding, read_lines
+from trainboost_cli.terminal import printable
 
 
 def run(argv: list[str]) -> int:
@@ -47,13 +49,19 @@ def run(argv: list[str]) -> int:
     options = {name: getattr(flags, name) for name in ("system", "raw", "temperature", "max_new_tokens")}
     if not flags.prompts:
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" * stream_end)
         answer(model, tokenizer, prompts[0], streamer=streamer, **options)
         return 0
     for start in range(0, len(prompts), flags.batch_size):
         batch = prompts[start : start + flags.batch_size]
         for prompt, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
-            print(json.dumps({"prompt": prompt, "answer": text}, ensure_ascii=False), flush=True)
+            _show(json.dumps({"prompt": prompt, "answer": text}, ensure_ascii=False), "\n")
     return 0
+
+
+def _show(text: str, end: str) -> None:
+    """A pipe gets the text as it is."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def answer(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
@@ -97,12 +105,7 @@ def _read_prompts(path: Path) -> list[str]:
         raise ConfigurationError(
             f"{path} is neither plain text nor .jsonl. Put one prompt on each line of a .txt file."
         )
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise ConfigurationError(f"Can't read the prompts in {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    lines = (line.removesuffix("\n") for line in read_lines(path, find_encoding(path)))
     is_json = path.suffix.lower() == ".jsonl"
     prompts = [_prompt_in(line, path, at) if is_json else line for at, line in enumerate(lines, 1) if line.strip()]
     if not prompts:

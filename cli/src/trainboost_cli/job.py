@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, SFTConfig, TrlParser
 
 from trainboost import ConfigurationError
+from trainboost.data.examples import Reader
 from trainboost_cli.flags import unknown
 from trainboost_cli.machine import default_dtype, pick_device
 
 _TRL_CLASSES = (ScriptArguments, SFTConfig, ModelConfig, DatasetMixtureConfig)
-_OWN_KEYS = ("accel", "eval_data", "sample_prompt", "allocator", "memory_budget")
+_OWN_KEYS = ("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator", "memory_budget", "overwrite")
+_DATA_KEYS = ("prompt_column", "completion_column", "messages_column", "data_encoding")
 
 # Overrides for the trial runs of `verify` and `bench`.
 LEAVE_NO_TRACE = {
@@ -20,6 +22,7 @@ LEAVE_NO_TRACE = {
     "eval_on_start": False,
     "do_eval": False,
     "eval_data": None,
+    "eval_fraction": 0,
     "load_best_model_at_end": False,
     "push_to_hub": False,
     "report_to": "none",
@@ -33,11 +36,14 @@ class Job:
     args: Any
     model: Any
     mixture: Any
-    accel: str | None = None
+    reader: Reader
+    accel: str | dict[str, Any] | None = None
     eval_data: str | None = None
+    eval_fraction: float | None = None
     sample_prompt: str | None = None
     allocator: str | None = None
     memory_budget: str | None = None
+    overwrite: bool = False
 
 
 class _TrlParser(TrlParser):
@@ -47,7 +53,7 @@ class _TrlParser(TrlParser):
 
 def trl_parser() -> Any:
     parser = _TrlParser(_TRL_CLASSES, prog="trl sft", usage="", allow_abbrev=False, add_help=False)
-    parser.set_defaults(dtype=None)  # so that silence can be told from a choice of float32
+    parser.set_defaults(dtype=None, dataset_text_field=None)  # so that silence can be told from a choice
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
             action.nargs, action.const = "?", True
@@ -57,7 +63,7 @@ def trl_parser() -> Any:
 def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, Any]:
     """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
     parser = trl_parser()
-    known = [*vars(parser.parse_args([])), *_OWN_KEYS]
+    known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS]
     for key in settings:
         if key not in known:
             raise unknown("key in the --config file:", str(key), known)
@@ -68,20 +74,32 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
     return vars(values)
 
 
+def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the user set, as YAML can hold them."""
+    defaults = vars(trl_parser().parse_args([]))
+    return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
+
+
 def make_job(values: Mapping[str, Any], **overrides: Any) -> Job:
     values = {**values, **overrides}
-    values |= _device_settings(values)
+    reader = Reader.from_flags(values)
+    values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
     filled = (
         kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.init})
         for kind in _TRL_CLASSES
     )
-    return Job(*filled, **{key: values.get(key) for key in _OWN_KEYS})
+    return Job(*filled, reader=reader, **{key: values[key] for key in _OWN_KEYS if key in values})  # type: ignore[misc]
 
 
 def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """What the user left open. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
     device = "cpu" if values["use_cpu"] else pick_device()
-    narrow = default_dtype(device)
+    on_cpu = {"use_cpu": True, "dataloader_pin_memory": False} if device == "cpu" else {}
+    return precision(values, default_dtype(device)) | on_cpu
+
+
+def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
+    """`narrow` is the dtype that the device is fastest in."""
     bf16, fp16 = values["bf16"], values["fp16"]
     if bf16 is None and not fp16:
         bf16 = narrow == "bfloat16" and values["dtype"] != "float16"
@@ -93,5 +111,4 @@ def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     # Frozen weights may be narrow. Trained ones stay in float32, or small updates would round away.
     frozen_dtype = "float32" if narrow == "float32" or not (bf16 or fp16) else "bfloat16" if bf16 else "float16"
     dtype = values["dtype"] or (frozen_dtype if values["use_peft"] else "float32")
-    on_cpu = {"use_cpu": True, "dataloader_pin_memory": False} if device == "cpu" else {}
-    return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16, **on_cpu}
+    return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16}

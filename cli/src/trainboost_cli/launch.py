@@ -15,7 +15,7 @@ from trainboost_cli.main import guarded
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
-_RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint true to go on from the last."
+_RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
 
 
 def add_flags(parser: Parser) -> None:
@@ -55,6 +55,8 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
             f"--nproc is {ranks['nproc']}, but {torch.cuda.device_count()} GPUs are visible. Lower it."
         )
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks["nproc"])))
+    # After a signal, the ranks finish their step and save.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     flags = [f"--nproc-per-node={ranks['nproc']}", f"--nnodes={ranks['nnodes']}"]
     if ranks["nnodes"] == 1:
         flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -67,14 +69,22 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
         os.environ[_FAILURES] = folder
         try:
             torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, *argv]))
-        except SignalException:
-            raise KeyboardInterrupt from None
+        except SignalException as stop:
+            messages = [path.read_text() for path in sorted(Path(folder).iterdir())]
+            print(messages[0] if messages else "\ntrainboost train: interrupted", file=sys.stderr)
+            return 128 + stop.sigval
         except ChildFailedError as error:
             print(_first_failure(error.failures, Path(folder)), file=sys.stderr)
             return 2
         finally:
             del os.environ[_FAILURES]
     return 0
+
+
+def take_out(settings: dict[str, Any]) -> None:
+    """For commands that run a `train` job's file in one process."""
+    for name in _DEFAULTS:
+        settings.pop(name, None)
 
 
 def _first_failure(failures: dict[int, Any], folder: Path) -> str:

@@ -2,65 +2,96 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl import SFTTrainer, get_peft_config, get_quantization_config
-from trl.trainer.utils import create_model_from_path, model_accepts_images
+from trl.trainer.utils import create_model_from_path
 
 from trainboost import AccelerationFramework, ConfigurationError, keep_freed_memory, return_freed_memory
 from trainboost.commands import explaining_load
-from trainboost_cli.data import load_splits
+from trainboost_cli.data import Splits, load_splits
 from trainboost_cli.job import Job
 
 STOCK = "none"
 
 
-def configured_framework(accel: str | None) -> AccelerationFramework | None:
+class Inputs(NamedTuple):
+    """All that a job needs but the weights, checked."""
+
+    framework: AccelerationFramework | None
+    config: Any
+    processor: Any
+    splits: Splits
+
+
+def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFramework | None:
     """The plugins that `--accel`, or failing that the environment, names."""
     accel = accel or os.environ.get("ACCELERATION_FRAMEWORK_CONFIG_FILE")
     return None if not accel or accel == STOCK else AccelerationFramework(accel)
 
 
-def build_trainer(job: Job, dense_twin: bool = False) -> tuple[Any, AccelerationFramework | None]:
-    """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
-    framework = configured_framework(job.accel)
-    train_rows, held_out = load_splits(job)
-    peft_config = get_peft_config(job.model)
-    name, options = job.model.model_name_or_path, _load_options(job)
-    source = {key: options[key] for key in ("revision", "trust_remote_code")}
-    with explaining_load(name):
-        if job.accel != STOCK:
-            config = AutoConfig.from_pretrained(name, **source)
-            framework = _complete(framework, config, options)
-            if job.memory_budget is not None:
-                framework.set_options("training.layer_streaming", memory_budget=job.memory_budget)
-            if dense_twin:
-                framework.keep_only_loader()
-            framework.check_job(config, job.args, peft_config)
-        if framework and framework.requires_adapters and peft_config is None:
+def read_config(job: Job) -> Any:
+    with explaining_load(job.model.model_name_or_path):
+        return AutoConfig.from_pretrained(job.model.model_name_or_path, **_source(job))
+
+
+def read_data(job: Job, config: Any) -> tuple[Any, Splits]:
+    """The tokenizer, or for a model that takes images its processor, and the rows."""
+    with explaining_load(name := job.model.model_name_or_path):
+        kind = AutoProcessor if getattr(config, "vision_config", None) else AutoTokenizer
+        processor = kind.from_pretrained(name, **_source(job))
+    has_template = bool(processor.chat_template or job.args.chat_template_path)
+    splits = load_splits(job, as_chat=has_template)
+    if not has_template and "tools" in next(iter(splits.train)):
+        raise ConfigurationError(
+            f"The data holds conversations, but {name} has no chat template. "
+            "Use an instruct model, or add --chat_template_path."
+        )
+    return processor, splits
+
+
+def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
+    framework, config, peft_config = configured_framework(job.accel), read_config(job), get_peft_config(job.model)
+    if job.accel != STOCK:
+        framework = _complete(framework, config, _load_options(job))
+        if job.memory_budget is not None:
+            framework.set_options("training.layer_streaming", memory_budget=job.memory_budget)
+        if dense_twin:
+            framework.keep_only_loader()
+        framework.check_job(config, job.args, peft_config)
+        if framework.requires_adapters and peft_config is None:
             raise ConfigurationError(
                 "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
             )
-        _tune_allocator(job, None if dense_twin else framework)
+    return Inputs(framework, config, *read_data(job, config))
+
+
+def build_trainer(
+    job: Job, dense_twin: bool = False, inputs: Inputs | None = None
+) -> tuple[Any, AccelerationFramework | None]:
+    """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
+    framework, _, processor, splits = inputs or gather_inputs(job, dense_twin)
+    name, options, peft_config = job.model.model_name_or_path, _load_options(job), get_peft_config(job.model)
+    job.args.model_init_kwargs = None  # spent; the trainer would warn that it ignores them
+    _tune_allocator(job, None if dense_twin else framework)
+    with explaining_load(name):
         if framework and framework.requires_custom_loading:
             model = framework.model_loader(name, **{"device_map": _device_map(job.args), **options})
             if dense_twin and getattr(model, "is_quantized", False):
                 model = model.dequantize(model.dtype)
         else:
             model = create_model_from_path(name, **options)
-        framework = None if dense_twin else framework
-        tokenizer = (AutoProcessor if model_accepts_images(model) else AutoTokenizer).from_pretrained(name, **source)
-    _check_chat_template(job, tokenizer, next(iter(train_rows)))
+    framework = None if dense_twin else framework
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
     try:
         trainer = SFTTrainer(
             model,
             job.args,
-            train_dataset=train_rows,
-            eval_dataset=held_out,
-            processing_class=tokenizer,
+            train_dataset=splits.train,
+            eval_dataset=splits.held_out,
+            processing_class=processor,
             peft_config=peft_config,
         )
     except StopIteration:  # TRL looks at the first prepared row
@@ -112,15 +143,8 @@ def _load_options(job: Job) -> dict[str, Any]:
         options["quantization_config"] = quantization
     if job.args.world_size > 1:
         options["device_map"] = None
-    options |= job.args.model_init_kwargs or {}
-    job.args.model_init_kwargs = None  # spent; the trainer would warn that it ignores them
-    return options
+    return options | (job.args.model_init_kwargs or {})
 
 
-def _check_chat_template(job: Job, tokenizer: Any, row: dict[str, Any]) -> None:
-    is_chat = any(isinstance(row.get(column), list) for column in ("messages", "conversations", "prompt"))
-    if is_chat and "input_ids" not in row and not (tokenizer.chat_template or job.args.chat_template_path):
-        raise ConfigurationError(
-            f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. "
-            "Use an instruct model, or add --chat_template_path."
-        )
+def _source(job: Job) -> dict[str, Any]:
+    return {key: value for key, value in _load_options(job).items() if key in ("revision", "trust_remote_code")}

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 
@@ -34,6 +35,11 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize()
 
 
+def held_memory(device: torch.device) -> int:
+    """Bytes: what tensors hold on a GPU, or the process's resident size elsewhere."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def peak_memory(device: torch.device) -> int:
     """Bytes: the most that tensors held on a GPU, or the process's peak resident size elsewhere."""
     if device.type == "cuda":
@@ -42,8 +48,6 @@ def peak_memory(device: torch.device) -> int:
     if kibibytes := _proc_field("/proc/self/status", "VmHWM"):
         return int(kibibytes.split()[0]) * 1024
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     import resource
 

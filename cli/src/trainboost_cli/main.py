@@ -1,21 +1,30 @@
 """Picks the command, and turns failures into one message. It imports nothing heavy, so `--help` is instant."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points, version
 from pkgutil import resolve_name
 
+from trainboost_cli.terminal import printable
+
 COMMAND_GROUP = "trainboost.commands"
 DEBUG_VARIABLE = "TRAINBOOST_DEBUG"
 
 _COMMANDS = {
+    "plan": "say whether a job fits in memory, and choose the fastest way that does",
     "train": "fine-tune a model; takes the flags of `trl sft`",
     "verify": "check on your model and data that every gradient equals stock's",
     "bench": "race stock TRL and trainboost on your model and data",
     "generate": "answer a prompt with a model or adapter",
     "plugins": "list the installed plugins, their options and back ends",
+}
+_LESS_MEMORY = {
+    "verify": "Lower --per_device_train_batch_size or --max_length.",
+    "generate": "Lower --batch_size, or leave the weights on disk with --memory_budget.",
+    "quantize": "Lower --samples or --max_length.",
 }
 # Commands that arrive through entry points. This table only describes them, and names their package.
 _PLUGIN_COMMANDS = {
@@ -25,8 +34,24 @@ _PLUGIN_COMMANDS = {
 }
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the command, which has this to say."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
+    is_from_torch = isinstance(error, RuntimeError | OSError) and any(each in str(error).lower() for each in words)
+    return is_from_torch or isinstance(error, MemoryError)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console's code page may lack what the data holds
+        sys.stdout.reconfigure(errors="backslashreplace")
     targets = {entry.name: entry.value for entry in entry_points(group=COMMAND_GROUP)}
     targets |= {name: f"trainboost_cli.{name}:run" for name in _COMMANDS}
     parser = argparse.ArgumentParser(
@@ -58,13 +83,15 @@ def guarded(command: str, target: str, argv: list[str], say: Callable[[str], obj
     """Call `target`, a "module:function" that takes the flags and gives the exit status. `say` takes a failure."""
     try:
         return resolve_name(target)(argv) or 0
-    except KeyboardInterrupt:
-        say(f"\ntrainboost {command}: interrupted")
-        return 130
+    except KeyboardInterrupt as stop:
+        say(printable(f"\ntrainboost {command}: {str(stop) or 'interrupted'}"))
+        return stop.status if isinstance(stop, Interrupted) else 130
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise
         expected = isinstance(error, ValueError | OSError)
         message = error if expected else f"{type(error).__name__}: {error}\nSet {DEBUG_VARIABLE}=1 for the traceback."
-        say(f"trainboost {command}: error: {message}")
+        if is_out_of_memory(error):
+            message = f"It ran out of memory. {_LESS_MEMORY.get(command, 'Free some, or use a larger machine.')}"
+        say(printable(f"trainboost {command}: error: {message}"))
         return 2

@@ -34,6 +34,9 @@ class Meter(TrainerCallback):
         steps = self._steps[untimed:] or self._steps or [Work(0, 0, 1.0)]
         return Work(*(sum(column) for column in zip(*steps, strict=True)))
 
+    def last(self) -> Work:
+        return self._steps[-1]
+
     @torch.compiler.disable
     def _count(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if not (model.training and torch.is_grad_enabled()):

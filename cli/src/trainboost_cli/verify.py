@@ -1,5 +1,6 @@
 """`trainboost verify`."""
 
+from trainboost_cli import launch
 from trainboost_cli.flags import job_parser, read_flags
 
 
@@ -7,6 +8,7 @@ def run(argv: list[str]) -> int:
     parser = job_parser("verify", "Run stock and accelerated on the same batches, and compare loss and every gradient.")
     parser.add_argument("--batches", type=int, metavar="N", help="batches to accumulate (default: 2)")
     settings, trl_flags = read_flags(parser, argv)
+    launch.take_out(settings)
     batches = settings.pop("batches", 2)
     if not isinstance(batches, int) or batches < 1:
         parser.error("--batches must be at least 1")

@@ -5,7 +5,6 @@ them takes the path that it would in earnest. Our ops are opened up, so their sc
 tensor memory: it leaves out the allocator's slack, the CUDA context, and workspace inside PyTorch's own kernels.
 """
 
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,12 +14,11 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import JITFunction
 
 from trainboost.kit import backends
-from trainboost.kit.ops import IMPLEMENTATIONS
+from trainboost.testing.tensor_memory import MemoryTracker
 
 
 @dataclass(frozen=True)
@@ -43,46 +41,6 @@ class Launch:
     kernel: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-
-
-class MemoryTracker(TorchDispatchMode):
-    """Counts the bytes of every tensor that is made while it is active, for as long as that tensor lives."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live_bytes = 0
-        self.peak_bytes = 0
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def reset_peak(self) -> None:
-        self.peak_bytes = self.live_bytes
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with self:
-            if func._schema.name in IMPLEMENTATIONS:
-                return IMPLEMENTATIONS[func._schema.name](*args)
-            # Inside an op, composite functions arrive whole, and would hide their temporaries.
-            if func.namespace == "aten" and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return parts
-        result = self._run(func, args, kwargs)
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.device.type != "meta":
-                self._count(tensor.untyped_storage())
-        return result
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
-
-    def _count(self, storage: torch.UntypedStorage) -> None:
-        if storage not in self._storages:
-            self._storages.add(storage)
-            self.live_bytes += storage.nbytes()
-            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-            weakref.finalize(storage, self._release, storage.nbytes())
-
-    def _release(self, size: int) -> None:
-        self.live_bytes -= size
 
 
 class DryRun(MemoryTracker):

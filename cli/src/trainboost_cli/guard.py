@@ -1,0 +1,127 @@
+"""Keeps a run's work: saves when told to stop, writes checkpoints whole, and stops at a non-finite loss."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from trainboost import TrainboostError
+from trainboost.staging import save_aside
+from trainboost_cli.main import Interrupted
+from trainboost_cli.output import last_checkpoint
+
+_NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
+
+
+class _NothingLeft(Exception):
+    """The trainer would take one more step before it looked."""
+
+
+class Guard(TrainerCallback):
+    """Add it before callbacks that read `loss`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.loss = 0.0
+        """Of the last step, over all ranks."""
+        self._trainer, self._signal, self._stopping, self._logged = trainer, 0, 0, 0.0
+        trainer.args.logging_nan_inf_filter = False  # it would put the mean in a NaN's place
+        save = trainer._save_checkpoint
+        is_whole_already = "_save_checkpoint" in vars(trainer)  # a plugin's
+        trainer._save_checkpoint = partial(self._save, save if is_whole_already else partial(self._save_aside, save))
+        trainer.add_callback(self)
+
+    def train(self, resume: Path | None) -> None:
+        trainer = self._trainer
+        try:
+            trainer.train(resume_from_checkpoint=resume and str(resume))
+        except _NothingLeft:
+            if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+                trainer._load_best_model()
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, partial(self._note, os.getpid())) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def explaining_write(self, what: str) -> Iterator[None]:
+        """torch and safetensors each have their own words for a full disk."""
+        try:
+            yield
+        except TrainboostError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise TrainboostError(
+                f"Can't write {what} in {self._trainer.args.output_dir}: {cause}\n"
+                f"If the disk is full, free some of it. {self.way_back()}"
+            ) from error
+
+    def way_back(self) -> str:
+        last = last_checkpoint(Path(self._trainer.args.output_dir))
+        return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
+
+    def on_train_begin(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+        if state.global_step >= state.max_steps:
+            raise _NothingLeft
+
+    def on_step_begin(self, *unused: Any, **kwargs: Any) -> None:
+        self._logged = self._trainer._tr_loss.clone()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, *unused: Any, model: Any, **kwargs: Any) -> None:
+        """Before the update, so that no bad weight is ever saved. One reduction serves all ranks and all questions."""
+        accelerator, loss = self._trainer.accelerator, self._trainer._tr_loss - self._logged
+        # Under a loss scale, gradients do overflow, and the step is skipped.
+        gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
+        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        norm = torch.nn.utils.get_total_norm(local).to(loss)
+        is_signalled = [self._signal == number for number in (signal.SIGINT, signal.SIGTERM)]
+        facts = torch.cat([torch.stack([loss, norm]), loss.new_tensor(is_signalled)])
+        facts = accelerator.reduce(facts, "mean")
+        if not facts[:2].isfinite().all():
+            what = "A gradient is not finite" if facts[0].isfinite() else f"The loss is {facts[0].item()}"
+            cure = "Lower --learning_rate" + ", or use --bf16 in place of float16" * args.fp16
+            raise TrainboostError(
+                f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
+                f"{cure}, or check the data. {self.way_back()}"
+            )
+        self.loss, _, interrupted, terminated = facts.tolist()
+        self._stopping = signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_training_stop:  # the result is saved next
+            self._stopping = 0
+        elif self._stopping:
+            control.should_save, control.should_evaluate, args.save_only_model = True, False, False
+
+    def on_save(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+        if self._stopping:
+            raise Interrupted(f"stopped after step {state.global_step}. {self.way_back()}", self._stopping)
+
+    def _note(self, process: int, number: int, frame: Any) -> None:
+        if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
+            return
+        if self._signal and number == signal.SIGINT:
+            raise Interrupted(f"interrupted. {self.way_back()}", number)
+        if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
+            os.write(2, _NOTICE)  # print isn't safe in a handler
+        self._signal = number
+
+    def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+        with self.explaining_write(f"checkpoint-{self._trainer.state.global_step}"):
+            save(model, trial)
+
+    def _save_aside(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+        save_aside(self._trainer, trial, partial(save, model, trial))

@@ -1,0 +1,151 @@
+"""One rank's run of `trainboost train`, from the checks to the report."""
+
+import json
+import textwrap
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from trainboost import AccelerationFramework, TrainboostError
+from trainboost.staging import write_whole
+from trainboost_cli import machine, output, report
+from trainboost_cli.fitting import choose_checkpointing
+from trainboost_cli.generate import answer
+from trainboost_cli.guard import Guard
+from trainboost_cli.history import History
+from trainboost_cli.job import Job, changed_values, make_job
+from trainboost_cli.loading import build_trainer, gather_inputs
+from trainboost_cli.main import is_out_of_memory
+from trainboost_cli.meter import Meter
+from trainboost_cli.summary import summarize
+from trainboost_cli.terminal import printable
+
+
+def train(values: Mapping[str, Any]) -> None:
+    job = make_job(values)
+    try:
+        _Run(job, values).go()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainboostError(_ways_to_save_memory(job)) from error
+
+
+class _Run:
+    def __init__(self, job: Job, values: Mapping[str, Any]) -> None:
+        self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
+        self._sections: dict[str, str] = {}
+        self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
+        is_resumed_here = self._resume is not None and self._resume.resolve().parent == self._folder.resolve()
+        output.check_output(self._folder, job.model.use_peft, may_be_used=job.overwrite or is_resumed_here)
+        inputs = gather_inputs(job)
+        if summary := summarize(job, inputs.processor, inputs.splits):
+            self._show("Data", str(summary))
+        if inputs.framework and values["activation_checkpointing"] is values["gradient_checkpointing"] is None:
+            self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
+        self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)
+        self._history = History(self._trainer, self._guard, self._meter)
+        if self._resume:
+            self._history.load(json.loads((self._resume / "trainer_state.json").read_bytes())["global_step"])
+        if job.overwrite and not is_resumed_here and self._resume is None and job.args.should_save:
+            output.remove_checkpoints(self._folder)
+        self._held_out: list[tuple[int, float]] = []
+
+    def go(self) -> None:
+        job, args, trainer = self._job, self._job.args, self._trainer
+        autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
+        setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
+        self._say(f"Training {job.model.model_name_or_path} {setting}{f', from {self._resume}' * bool(self._resume)}.")
+        if not self._resume and (before := self._snapshot()):
+            self._show("Before training", before)
+        try:
+            with self._guard.catching_signals():
+                self._guard.train(self._resume)
+                with self._guard.explaining_write("the result"):
+                    output.save_result(trainer, self._folder)
+        except BaseException as error:
+            with suppress(OSError):  # the first error is the one to tell
+                self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
+            raise
+        self._say("")
+        self._show("Accelerated", _accelerated(self._framework))
+        if after := self._snapshot():
+            if before := self._sections.get("Before training", ""):
+                self._show("Before training", before)
+            self._show("After training", after)
+        self._write_report(f"Finished, {setting}.")
+        if args.push_to_hub:
+            trainer.push_to_hub(dataset_name=job.script.dataset_name)
+        self._sum_up()
+        trainer.end()
+
+    def _sum_up(self) -> None:
+        job, folder, work = self._job, self._folder, self._meter.total()
+        peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
+        self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{f' on {ranks} ranks together' * (ranks > 1)}")
+        self._say(f"Peak memory: {peak / 1e9:.2f} GB{' on the fullest rank' * (ranks > 1)}")
+        self._say(f"Report: {folder / 'report.html'}")
+        budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
+        self._say(f'Saved to {folder}. Try it: trainboost generate --model {folder}{budget} --prompt "..."')
+
+    def _snapshot(self) -> str:
+        job, trainer, lines = self._job, self._trainer, []
+        if job.eval_data or job.eval_fraction:
+            self._held_out.append((trainer.state.global_step, trainer.evaluate()["eval_loss"]))
+            lines.append(f"held-out loss: {self._held_out[-1][1]:.3f}")
+        if job.sample_prompt:
+            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, max_new_tokens=60)
+            lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
+        return "\n".join(lines)
+
+    def _write_report(self, outcome: str) -> None:
+        args, framework = self._job.args, self._framework
+        if not args.should_save:
+            return
+        logged = [(each["step"], each["eval_loss"]) for each in self._trainer.state.log_history if "eval_loss" in each]
+        page = report.render(
+            f"{self._folder.resolve().name}: {self._job.model.model_name_or_path}",
+            outcome,
+            self._history.points,
+            sorted(dict(logged + self._held_out).items()),
+            {"Accelerated": _accelerated(framework), **self._sections},
+            changed_values(self._values)
+            | {"activation_checkpointing": args.activation_checkpointing}
+            | (framework.configuration() if framework else {}),
+            args.to_dict(),
+        )
+        self._history.write()
+        write_whole(self._folder / "report.html", page)
+
+    def _show(self, title: str, text: str) -> None:
+        self._sections[title] = text
+        self._say(f"{title}\n{textwrap.indent(text, '  ')}\n")
+
+    def _say(self, text: str) -> None:
+        if self._job.args.local_process_index == 0:
+            print(printable(text), flush=True)
+
+
+def _accelerated(framework: AccelerationFramework | None) -> str:
+    return str(framework.report()) if framework else "Nothing: this was a stock run."
+
+
+def _ways_to_save_memory(job: Job) -> str:
+    args, model, rows = job.args, job.model, job.args.per_device_train_batch_size
+    smaller = f"--per_device_train_batch_size {rows // 2} --gradient_accumulation_steps "
+    ways = {
+        "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
+        f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
+        f"a --max_length below {args.max_length}": args.max_length,
+        "--use_peft, to train an adapter alone": not model.use_peft,
+        "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),
+        "--memory_budget SIZE, to leave the weights on disk": model.use_peft and not job.memory_budget,
+    }
+    advice = "".join(f"\n  {way}" for way, helps in ways.items() if helps)
+    last = output.last_checkpoint(Path(args.output_dir))
+    back = f" Add --resume_from_checkpoint to go on from {last}." if last else ""
+    return f"The run is out of memory. Try one of:{advice}\n`trainboost plan` shows what fits.{back}"

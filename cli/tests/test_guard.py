@@ -1,0 +1,156 @@
+"""No lost work."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer
+from trl import SFTTrainer
+
+from trainboost.testing.ranks import RankFailure, on_ranks
+from trainboost_cli.main import main
+
+
+@pytest.fixture
+def train(cli, job):
+    """Seven steps over two epochs, with dropout, Adam and a schedule."""
+    flags = [*job, "--use_peft", "--lora_dropout", 0.2, "--learning_rate", 0.01, "--max_steps", 7, "--output"]
+
+    def run(output, *more):
+        return cli("train", *flags, output, *more)
+
+    run.flags = [str(flag) for flag in flags]
+    return run
+
+
+@pytest.fixture
+def during_step(monkeypatch):
+    """Calls a function with the trainer, once, before that step's forward."""
+
+    def plant(step, function):
+        stock, left = SFTTrainer.training_step, [function]
+
+        def training_step(trainer, *args, **kwargs):
+            if trainer.state.global_step + 1 == step and left:
+                left.pop()(trainer)
+            return stock(trainer, *args, **kwargs)
+
+        monkeypatch.setattr(SFTTrainer, "training_step", training_step)
+
+    return plant
+
+
+def assert_same_adapter(*folders):
+    torch.testing.assert_close(*(load_file(f"{each}/adapter_model.safetensors") for each in folders), rtol=0, atol=0)
+
+
+def names(folder):
+    return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
+
+
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 4)])
+def test_a_signal_saves_and_the_resume_ends_as_an_unbroken_run(train, during_step, number, step):
+    train("unbroken")
+    handler = signal.getsignal(number)
+    during_step(step, lambda trainer: signal.raise_signal(number))
+    status, _, error = train("run", "--save_strategy", "no")
+    assert (status, names("run"), signal.getsignal(number)) == (128 + number, [f"checkpoint-{step}"], handler)
+    assert f"checkpoint-{step} is whole" in error
+    assert "Not finished" in Path("run/report.html").read_text()
+    assert "Add --resume_from_checkpoint" in train("run")[2]
+    assert train("run", "--resume_from_checkpoint")[0] == 0
+    assert_same_adapter("run", "unbroken")
+    ours, theirs = (pandas.read_csv(f"{each}/steps.csv") for each in ("run", "unbroken"))
+    assert list(ours.step) == list(range(1, 8))
+    assert list(ours.loss) == pytest.approx(list(theirs.loss), rel=1e-4)
+
+
+def test_a_second_ctrl_c_stops_at_once(train, during_step):
+    during_step(2, lambda trainer: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    status, _, error = train("run")
+    assert (status, names("run")) == (130, [])
+    assert "No checkpoint is saved" in error
+
+
+def test_a_signal_to_one_rank_stops_them_all(train, during_step, monkeypatch):
+    during_step(2, lambda trainer: trainer.args.process_index and signal.raise_signal(signal.SIGTERM))
+    assert on_ranks(2, lambda: main(["train", *train.flags, "run"])) == [143, 143]
+    assert names("run") == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("fault", ["full disk", "kill"])
+def test_a_failed_save_leaves_the_last_checkpoint_whole(train, monkeypatch, fault):
+    train("unbroken")
+    stock, flags = Trainer._save_rng_state, ["--save_steps", "2", "--save_total_limit", "1"]
+
+    def save(trainer, folder):
+        if trainer.state.global_step == 4:
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise RuntimeError("[enforce fail at inline_container.cc:672] . unexpected pos 64 vs 0")
+        stock(trainer, folder)
+
+    def alone():
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        torch.distributed.destroy_process_group()
+        main(["train", *train.flags, "run", *flags])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_save_rng_state", save)
+        if fault == "kill":
+            with pytest.raises(RankFailure, match=r"\[-9\]"):
+                on_ranks(1, alone)
+        else:
+            error = train("run", *flags)[2]
+            assert "Can't write checkpoint-4" in error
+            assert "checkpoint-2 is whole" in error
+    assert names("run") == [".checkpoint-in-progress"] * (fault == "kill") + ["checkpoint-2"]
+    Path("run/checkpoint-6").mkdir()  # as a stock trainer leaves it
+    assert train("run", *flags, "--resume_from_checkpoint")[0] == 0
+    assert_same_adapter("run", "unbroken")
+
+
+def test_a_finished_run_is_replaced_only_when_asked(train):
+    assert "no whole checkpoint" in train("run", "--resume_from_checkpoint")[2]
+    train("run")
+    before = Path("run/adapter_model.safetensors").read_bytes()
+    status, _, error = train("run", "--seed", 1)
+    assert status == 2
+    assert "holds a finished run" in error
+    assert train("run", "--resume_from_checkpoint")[0] == 0  # with no step left to take
+    assert Path("run/adapter_model.safetensors").read_bytes() == before
+    assert train("run", "--max_steps", 1, "--overwrite")[0] == 0
+    assert (names("run"), json.loads(Path("run/trainer_state.json").read_text())["global_step"]) == (
+        ["checkpoint-1"],
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "message"), [("loss", "The loss is nan"), ("gradient", "A gradient is not finite")]
+)
+def test_a_non_finite_step_is_named_and_never_saved(train, during_step, spoiled, message):
+    def spoil(trainer):
+        weight = next(each for each in trainer.model.parameters() if each.requires_grad)
+        weight.data.fill_(torch.nan) if spoiled == "loss" else weight.register_hook(lambda grad: grad * torch.inf)
+
+    during_step(3, spoil)
+    status, _, error = train("run", "--save_steps", 1)
+    assert (status, names("run")) == (2, ["checkpoint-1", "checkpoint-2"])
+    assert f"{message} at step 3" in error
+    assert not Path("run/adapter_model.safetensors").exists()
+
+
+def test_running_out_of_memory_says_what_to_change(train, during_step):
+    during_step(2, lambda trainer: torch.empty(1 << 60, dtype=torch.uint8))
+    status, _, error = train("run", "--save_steps", 1)
+    assert status == 2
+    for advice in ("--activation_checkpointing true", "--load_in_4bit", "trainboost plan", "run/checkpoint-1"):
+        assert advice in error
+    assert "--use_peft" not in error

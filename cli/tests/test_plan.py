@@ -1,0 +1,129 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import LlamaConfig
+
+from trainboost import AccelerationFramework
+from trainboost.testing.models import tiny_model, tiny_tokenizer
+from trainboost.testing.tensor_memory import training_peak
+from trainboost_cli import fitting
+from trainboost_cli.footprint import Footprint
+from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
+from trainboost_cli.loading import build_trainer
+
+LORA = "--use_peft --lora_target_modules all-linear"
+EXPERTS = "--use_peft --lora_target_modules q_proj --lora_target_parameters gate_up_proj down_proj --lora_dropout 0"
+WIDE = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+def table(out):
+    return {name.strip(): float(peak) for name, peak in re.findall(r"^[> ] (\S.{29}) *(\S+) GB", out, re.MULTILINE)}
+
+
+@pytest.fixture
+def peaks(monkeypatch):
+    """What was computed, by step."""
+    found, stock = {}, Footprint.peak
+    monkeypatch.setattr(Footprint, "peak", lambda self, step: found.setdefault(step, stock(self, step)))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "checkpointing"),
+    [
+        ("llama", LORA, False),
+        ("llama", f"{LORA} --load_in_4bit", True),
+        pytest.param("llama", "", False, marks=pytest.mark.slow),
+        pytest.param("qwen3", f"{LORA} --lora_dropout 0", False, marks=pytest.mark.slow),
+        pytest.param("granitemoe", EXPERTS, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_computed_peak_is_within_a_tenth_of_the_measured(cli, peaks, family, flags, checkpointing):
+    sizes = {"hidden_size": 128, "intermediate_size": 128 if "moe" in family else 384, "head_dim": 32}
+    for part in (tiny_model(family, num_hidden_layers=6, vocab_size=1000, **sizes), tiny_tokenizer()):
+        part.save_pretrained("model")
+    rows = [{"input_ids": random.Random(seed).choices(range(2, 1000), k=128)} for seed in range(6)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = [*flags.split(), "--per_device_train_batch_size", "3"]
+    assert cli("plan", "--model", "model", "--data", "rows.jsonl", *flags)[0] == 0
+    computed = next(peak for step, peak in peaks.items() if step.checkpointing == checkpointing)
+    values = read_values({"model_name_or_path": "model", "dataset_name": "rows.jsonl"}, flags)
+    job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, activation_checkpointing=checkpointing)
+    assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointing):
+    from trainboost.testing.full_size import llama_3_8b_step
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    (config := LlamaConfig(vocab_size=128256, num_hidden_layers=6, **sizes)).save_pretrained("model")
+    flags = f"{LORA} --lora_dropout 0 --optim sgd --per_device_train_batch_size 1 --max_length 4096 --memory 80GB"
+    computed = table(cli("plan", "--model", "model", "--device", "gpu", *flags.split())[1])
+    run = llama_3_8b_step(
+        AccelerationFramework.from_defaults(config).augmentation, checkpointing=checkpointing, layers=6
+    )
+    assert computed["dense" + ", checkpointed" * checkpointing] == pytest.approx(run.peak_bytes / 1e9, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--memory 80GB", {"activation_checkpointing": False}),
+        ("--memory 20GB", {"activation_checkpointing": True}),
+        ("--memory 18GB --allow_4bit", {"activation_checkpointing": False, "load_in_4bit": True}),
+        ("--memory 80GB --devices 4", {"activation_checkpointing": False, "nproc": 4}),
+        ("--memory 18GB --devices 8", {"activation_checkpointing": False, "nproc": 8, "accel": ["fsdp"]}),
+        ("--memory 8GiB", {"activation_checkpointing": True, "memory_budget": "7168MiB"}),
+        ("--memory 1GiB", None),
+        ("--memory 18GB --use_peft false", None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_fastest_way_that_fits_is_written_from_a_config_alone(cli, flags, expected):
+    LlamaConfig(num_hidden_layers=7, **WIDE).save_pretrained("model")
+    job = f"--model model --device gpu {LORA} --per_device_train_batch_size 4 --lora_dropout 0 {flags}"
+    status, out, _ = cli("plan", *job.split())
+    assert {"dense", "dense, checkpointed", "4-bit", "dense, sharded", "streamed"} <= table(out).keys()
+    assert (status, Path("plan.yaml").exists()) == ((0, True) if expected else (1, False)), out
+    if expected:
+        written = yaml.safe_load(Path("plan.yaml").read_text())
+        if "accel" in written:
+            assert "FusedOpsPlugin" in AccelerationFramework(written["accel"]).active_plugins
+            written["accel"] = list(written["accel"]["plugins"]["training"]["distributed"])
+        given = {"model", "use_peft", "lora_target_modules", "per_device_train_batch_size", "lora_dropout"}
+        assert {name: written[name] for name in written.keys() - given} == expected, out
+
+
+def test_the_plan_runs_and_replaces_no_other_file(cli, job):
+    Path("mine.yaml").write_text("a: 1")
+    assert "not a plan" in cli("plan", *job, "--save", "mine.yaml")[2]
+    assert "not a size" in cli("plan", *job, "--memory", "24")[2]
+    assert cli("plan", *job, "--use_peft", "--max_steps", 2, "--output", "run", "--optim", "sgd")[0] == 0
+    first = Path("plan.yaml").read_text()
+    assert cli("plan", "--config", "plan.yaml")[0] == 0
+    assert yaml.safe_load(Path("plan.yaml").read_text()) == yaml.safe_load(first)
+    assert cli("train", "--config", "plan.yaml")[0] == 0
+    assert json.loads(Path("run/trainer_state.json").read_text())["global_step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "recomputes"),
+    [
+        (1 << 40, [], False),
+        (1 << 20, [], True),
+        (1 << 40, ["--activation_checkpointing"], True),
+        (1 << 20, ["--gradient_checkpointing", "false"], False),
+    ],
+)
+def test_train_checkpoints_only_when_needed_or_told_and_never_quantises(cli, job, monkeypatch, free, flags, recomputes):
+    monkeypatch.setattr(fitting, "free_memory", lambda device: free)
+    out = cli("train", *job, "--use_peft", "--max_steps", 1, *flags)[1]
+    assert f"rope: 2 modules, ran {4 if recomputes else 2} times" in out, out
+    assert ("Checkpointing is" in out) == (not flags)
+    assert "BitsAndBytes" not in out
