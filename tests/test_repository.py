@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
 import zipfile
@@ -12,7 +14,7 @@ import pytest
 
 from trainboost import AccelerationFramework, read_yaml
 from trainboost.testing.jobs import TinyJob, assert_like_one_process
-from trainboost.testing.models import lora_config, random_examples, tiny_model
+from trainboost.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
 from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
 
 ROOT = Path(__file__).parent.parent
@@ -92,3 +94,34 @@ def test_the_demo_learns_and_verifies_on_the_real_model(tmp_path):
     assert after < before / 2
     assert "never ran" not in out
     assert "OK:" in run("-m", "trainboost_cli", "verify", "--config", "examples/commits/job.yaml")
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path):
+    """On a tiny model. Its first `train` is interrupted, as the page says."""
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    page = (ROOT / "docs/tutorial.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "").splitlines()
+    assert [each.split()[1] for each in commands] == [
+        "plan",
+        "quantize",
+        "train",
+        "train",
+        "verify",
+        "merge",
+        "generate",
+    ]
+    for number, command in enumerate(commands):
+        argv = [sys.executable, "-m", "trainboost_cli", *shlex.split(command)[1:]]
+        with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+            out = b""
+            while number == 2 and not re.search(rb" [1-9]\d*/45", out) and (more := process.stdout.read1()):
+                out += more
+            if number == 2:
+                process.send_signal(signal.SIGINT)
+            out += process.stdout.read()
+        assert process.returncode == (130 if number == 2 else 0), out.decode()
+    stock = "import sys\nsys.modules.update(trainboost=None)\n" + re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    subprocess.run([sys.executable, "-c", stock], cwd=tmp_path, check=True)

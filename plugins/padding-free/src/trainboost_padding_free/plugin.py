@@ -1,7 +1,7 @@
 """Options and hooks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,11 @@ from trainboost.options import Options
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.patcher import Patcher, unpads
+
+_NEEDS_UNPADDING = (
+    "multipack's batches have many rows, so their padding would overrun its budget. Add the section "
+    "'training.attention.padding_free', or remove multipack if that plugin leaves this model stock."
+)
 
 
 class PaddingFreeOptions(Options):
@@ -71,9 +76,15 @@ class MultipackPlugin(AccelerationPlugin):
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         self._max_tokens = MultipackOptions.parse(configurations).max_tokens
-        self._guard = _Guard()
+        self._guard, self._has_unpadding = _Guard(), False
 
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
+        self._has_unpadding = "training.attention.padding_free" in readers
+
+    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+        is_flat = getattr(train_args, "padding_free", False) or getattr(train_args, "packing", False)
+        if train_args is not None and not (self._has_unpadding or is_flat):
+            raise ConfigurationError(_NEEDS_UNPADDING)
         if getattr(train_args, "train_sampling_strategy", "random") != "random":
             raise ConfigurationError("multipack chooses the batches itself. Unset train_sampling_strategy.")
 
@@ -85,10 +96,7 @@ class MultipackPlugin(AccelerationPlugin):
 
     def prepare(self, trainer: Any) -> None:
         if not (unpads(trainer.model) or getattr(trainer, "padding_free", False)):
-            raise ConfigurationError(
-                "multipack's batches have many rows, so their padding would overrun its budget. Add the section "
-                "'training.attention.padding_free', or remove multipack if that plugin leaves this model stock."
-            )
+            raise ConfigurationError(_NEEDS_UNPADDING)
         give_multipack(trainer, self._max_tokens)
         self._guard.record.patched = ["train_dataloader"]
 
