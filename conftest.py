@@ -1,4 +1,5 @@
 import os
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -9,6 +10,24 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check is the test for GPUs
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `one_each`, each value of the named parameters keeps one quick case. The other parameters take turns."""
+    grids = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        if marker := item.get_closest_marker("one_each"):
+            values = tuple(repr(item.callspec.params[name]) for name in marker.args)
+            grids[item.function][values].append(item)
+    for grid in grids.values():
+        used = Counter()
+        for cases in grid.values():
+            values = {case: [(name, repr(value)) for name, value in case.callspec.params.items()] for case in cases}
+            quick = min(cases, key=lambda case: sum(used[each] for each in values[case]))
+            used.update(values[quick])
+            for case in set(cases) - {quick}:
+                case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -88,7 +88,12 @@ def train(contender: str) -> dict[str, Any]:
     model = (framework.model_loader if is_streamed else AutoModelForCausalLM.from_pretrained)(
         MODEL, dtype=torch.float32
     )
-    settings: dict[str, Any] = {"max_steps": 2, "per_device_train_batch_size": 1, "max_length": 1024, "logging_steps": 1}
+    settings: dict[str, Any] = {
+        "max_steps": 2,
+        "per_device_train_batch_size": 1,
+        "max_length": 1024,
+        "logging_steps": 1,
+    }
     settings |= {"train_sampling_strategy": "sequential"}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     args = SFTConfig(str(FOLDER), activation_checkpointing=True, use_cpu=True, bf16=False, **settings, **quiet)

@@ -13,10 +13,9 @@ from trainboost_cli.main import main
 STACK = Path(__file__).parent.parent / "configs/moe.yaml"
 
 
-@pytest.mark.parametrize(
-    "adaptation", ["expert LoRA", *(pytest.param(name, marks=pytest.mark.slow) for name in ("full", "attention LoRA"))]
-)
+@pytest.mark.parametrize("adaptation", ADAPTATIONS)
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.one_each("adaptation")
 def test_fused_ops_and_unpadding_stack_on_top(family, adaptation):
     """Fault 28: the balancing loss ignores padding, counts each row's prefix, and isn't doubled by recomputation."""
     examples, adapt = random_examples(prefix=9), ADAPTATIONS[adaptation]
@@ -31,6 +30,7 @@ def test_fused_ops_and_unpadding_stack_on_top(family, adaptation):
 @pytest.mark.filterwarnings("ignore:Rounding")
 @pytest.mark.parametrize("section", [{"bitsandbytes": {}}, {"auto_gptq": {"from_quantized": False}}], ids=str)
 @pytest.mark.parametrize("family", ["granitemoe", "qwen2_moe", "gpt_oss"])
+@pytest.mark.one_each("section")
 def test_the_moe_plugin_runs_packed_experts(tmp_path, family, section):
     tiny_model(family).save_pretrained(tmp_path)
     config, adapt = yaml.safe_load(STACK.read_text()), ADAPTATIONS["expert LoRA"]

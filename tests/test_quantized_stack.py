@@ -60,6 +60,7 @@ def test_fused_lora_and_unpadding_stack_on_top(files, config, model, checkpointi
         (["--model", "dense", "--accel", CONFIGS / "nf4.yaml"], "BitsAndBytesPlugin"),
     ],
 )
+@pytest.mark.one_each("plugin")
 def test_verify_train_generate_and_merge(cli, tmp_path, base, plugin):
     status, out, err = cli("verify", *base, "--use_peft")
     assert (status, plugin in out) == (0, True), out + err

@@ -15,6 +15,7 @@ DEFAULT = Path(__file__).parent.parent / "configs/default.yaml"
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
+@pytest.mark.one_each("family")
 def test_updates_equal_stocks(family, lora, checkpointing):
     examples, options = random_examples(prefix=9), {"activation_checkpointing": checkpointing}
     stock, ours = (

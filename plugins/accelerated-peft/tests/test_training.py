@@ -83,6 +83,7 @@ def test_a_state_dict_loads_back(quantized):
     assert torch.equal(first.weight.clone(), second.weight.clone())
 
 
+@pytest.mark.slow
 def test_sharded_in_mixed_precision_over_two_ranks(quantized, tmp_path):
     """Faults 18 and 19."""
     worker = [sys.executable, Path(__file__).with_name("sharded_worker.py"), quantized[0], json.dumps(quantized[1])]

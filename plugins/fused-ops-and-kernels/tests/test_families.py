@@ -27,6 +27,7 @@ def race(config, family="llama", adapter=None, **arguments):
 
 @lora_and_full
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_each("family")
 def test_updates_and_metrics_equal_stocks_and_every_patch_ran(config, family, lora):
     records = race(config, family, lora_config if lora else None)
     assert set(records) == {"rms_norm", "rope", "gated_mlp", "lora" if lora else "lean_linear", "lm_head"}
@@ -39,6 +40,7 @@ def test_updates_and_metrics_equal_stocks_and_every_patch_ran(config, family, lo
 
 @lora_and_full
 @pytest.mark.parametrize("family", OTHER_DECODERS)
+@pytest.mark.one_each("family")
 def test_other_decoders_train_correctly_with_whatever_matches(config, family, lora):
     assert race(config, family, lora_config if lora else None)["lm_head"].calls == 4
 
@@ -77,6 +79,7 @@ def test_the_trainer_may_compile_the_model(config):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 @lora_and_full
+@pytest.mark.one_each("backend")
 def test_whole_models_on_every_back_end(fuse, family, lora, backend):
     stock, ours = (get_peft_model(m, lora_config()) if lora else m for m in map(tiny_model, [family] * 2))
     ours.load_state_dict(stock.state_dict())
@@ -88,6 +91,7 @@ def test_whole_models_on_every_back_end(fuse, family, lora, backend):
 @lora_and_full
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bf16 weights", "autocast only"])
+@pytest.mark.one_each("family")
 def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights):
     """Fault 6 too: autocast over float32 weights."""
 

@@ -33,6 +33,7 @@ def adapted(**options):
     ],
     ids=lambda options: next(iter(options)),
 )
+@pytest.mark.one_each("options")
 def test_these_are_fused_and_match_peft(fuse, options, backend):
     """Faults 13 and 15."""
     record = compare(fuse, adapted(**options))

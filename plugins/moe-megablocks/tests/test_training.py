@@ -28,6 +28,7 @@ def accelerate(model):
 
 @pytest.mark.parametrize("adaptation", ADAPTATIONS)
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.one_each("family")
 def test_updates_equal_stocks(family, adaptation):
     """Fault 27. The balancing loss is on wherever the family has one."""
     stock, ours = (
@@ -43,6 +44,7 @@ def test_updates_equal_stocks(family, adaptation):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.one_each("backend")
 def test_every_back_end_gives_stocks_gradients(backend, family):
     report = accelerate(ours := adapted(family))
     assert_parity(gradients(ours, BATCH), gradients(adapted(family), BATCH))

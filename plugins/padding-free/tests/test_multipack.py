@@ -92,6 +92,7 @@ with open(f"{os.environ['RANK']}.json", "w") as file:
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_see_every_example_once_and_resume_mid_epoch(tmp_path, monkeypatch):
     settings = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     settings |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": 1}

@@ -26,6 +26,7 @@ def race(config, family="llama", adapter=None, prefix=9, model=None, **arguments
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_each("family")
 def test_updates_equal_stocks(config, family, checkpointing, share):
     """Fault 26 too: these documents are longer than the windows of Mistral and Gemma."""
     config["plugins"]["training"]["attention"]["padding_free"]["share_prefixes"] = share
@@ -36,6 +37,7 @@ def test_updates_equal_stocks(config, family, checkpointing, share):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "cohere", "gpt2", "gpt_neox", "gpt_oss", "mixtral", "olmo2"])
+@pytest.mark.one_each("family")
 def test_windows_caps_sinks_learned_positions_and_experts(config, family, backend):
     records = race(config, family, lora_config)
     assert records["shared_prefixes"].calls == 4

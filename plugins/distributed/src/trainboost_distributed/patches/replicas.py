@@ -20,7 +20,9 @@ def replicate(
     arguments = trainer.accelerator.ddp_handler.to_kwargs()
     if "bucket_cap_mb" in options.model_fields_set:
         arguments["bucket_cap_mb"] = options.bucket_cap_mb
-    model._ddp_params_and_buffers_to_ignore = list(ignored)
+    # Every rank has read the same packed weights, and neither gloo nor NCCL can send their 16-bit integers.
+    packed = [name for name, weight in model.named_parameters() if not weight.is_floating_point()]
+    model._ddp_params_and_buffers_to_ignore = [*ignored, *packed]
     wrapped = DistributedDataParallel(model, process_group=group, **arguments)
     dtype = as_dtype(options.reduce_dtype)
 
