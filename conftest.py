@@ -2,6 +2,7 @@ import os
 from collections import Counter, defaultdict
 
 import pytest
+import tqdm
 
 # Before any Hugging Face library is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -10,6 +11,9 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check is the test for GPUs
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+# Forked ranks would share tqdm's locks, and one that is killed while it holds them would hang every later test.
+tqdm.std.TqdmDefaultWriteLock.mp_lock = None
+tqdm.std.tqdm.monitor_interval = 0
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,7 +21,8 @@ def pytest_collection_modifyitems(items):
     """Under `one_each`, each value of the named parameters keeps one quick case. The other parameters take turns."""
     grids = defaultdict(lambda: defaultdict(list))
     for item in items:
-        if marker := item.get_closest_marker("one_each"):
+        marker = item.get_closest_marker("one_each")
+        if marker and marker.kwargs.items() <= item.callspec.params.items():
             values = tuple(repr(item.callspec.params[name]) for name in marker.args)
             grids[item.function][values].append(item)
     for grid in grids.values():

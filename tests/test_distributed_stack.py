@@ -8,16 +8,18 @@ import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainboost import AccelerationFramework, ConfigurationError
+from trainboost import AccelerationFramework
 from trainboost.testing.jobs import TinyJob, assert_like_one_process
 from trainboost.testing.models import ADAPTATIONS, lora_config, tiny_model, tiny_tokenizer
 from trainboost.testing.ranks import on_ranks
+from trainboost_cli import launch
 from trainboost_cli.main import main
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -72,12 +74,12 @@ def test_quantised_weights_under_data_parallelism(tmp_path, quantization, layout
     assert (tmp_path / "ours/trainboost_base.json").exists()
 
 
-@pytest.mark.parametrize("layout", ["tensor_parallel", "pipeline_parallel", "experts"])
-def test_quantised_weights_are_not_split(layout):
-    with pytest.raises(ConfigurationError, match="can't split quantised weights"):
-        AccelerationFramework(
-            {"plugins": {"training": sections(layout), "peft": {"quantization": QUANTIZATIONS["nf4"]}}}
-        )
+def test_quantised_weights_stay_on_the_host_until_they_are_sharded(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    plugins = {"training": sections("fsdp"), "peft": {"quantization": QUANTIZATIONS["nf4"]}}
+    framework = AccelerationFramework({"plugins": plugins})
+    model, _ = framework.augmentation(framework.model_loader(tmp_path), None, (lora_config(),))
+    assert all(each.is_cpu for each in model.to("meta").parameters())  # as the trainer would move it to a GPU
 
 
 @pytest.mark.slow
@@ -159,6 +161,21 @@ def test_two_nodes_on_one_machine(train):
 def test_a_mistake_is_reported_once(train):
     output = finish(train("--nproc 2 --accel fsdp.yaml --optim adafactor"), 2)
     assert output.count("error: 'fsdp' doesn't work with optim=adafactor") == 1
+
+
+@pytest.mark.parametrize(("message", "told"), [("the disk is full", "disk"), ("Rank 1 lost another rank", "SIGKILL")])
+def test_a_ranks_own_error_is_told_though_the_others_had_to_be_killed(tmp_path, message, told):
+    (tmp_path / "1").write_text(message)
+    assert told in launch._first_failure({0: SimpleNamespace(exitcode=-9), 1: SimpleNamespace(exitcode=2)}, tmp_path)
+
+
+@pytest.mark.slow
+def test_ctrl_c_reaches_the_ranks_which_save(train, tmp_path):
+    job = train("--nproc 2 --max_steps 4000 --save_steps 3000 --output run")
+    next(line for line in job.stdout if "'loss'" in line)
+    job.send_signal(signal.SIGINT)
+    assert "is whole: add --resume_from_checkpoint" in finish(job, 130)
+    assert list(tmp_path.glob("run/checkpoint-*/distributed.json"))
 
 
 @pytest.mark.parametrize(

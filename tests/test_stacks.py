@@ -108,7 +108,8 @@ def job_with(tmp_path, monkeypatch):
 
 def assert_equals_stock(job, ranks=1):
     report = assert_like_one_process(job, ranks)[0].report
-    assert all(any(record.active for record in plugin.patches.values()) for plugin in report.values())
+    idle = {name for name, plugin in report.items() if not any(each.active for each in plugin.patches.values())}
+    assert idle <= ({"DdpPlugin"} if "PipelineParallelPlugin" in report else set())  # a pipeline has no buckets
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,16 @@ def test_verify_fails_on_one_wrong_gradient_or_an_idle_plugin(cli, job, skew, ca
     assert message in out
 
 
+def test_verify_leaves_out_what_changes_the_batches_or_needs_ranks(cli, job):
+    sections = (
+        "attention: {padding_free: {}}, dataloader: {multipack: {}}, distributed: {fsdp: {}, tensor_parallel: {}}"
+    )
+    Path("accel.yaml").write_text(f"plugins: {{training: {{{sections}}}}}")
+    status, _, error = cli("verify", *job, "--accel", "accel.yaml")
+    assert status == 0
+    assert "leaves out: distributed, dataloader" in error
+
+
 def test_bench_races_real_processes_on_the_same_real_tokens(cli, job, data):
     race = ["--steps", 3, "--rounds", 1, "--only", "stock-padding-free", "trainboost", "--also", "bad=--lora_rr 1"]
     status, out, _ = cli("bench", *job, *race, "--json", "--train_sampling_strategy", "sequential")

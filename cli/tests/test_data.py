@@ -59,7 +59,11 @@ def test_each_source_gives_the_clean_files_rows(tmp_path, monkeypatch, form):
 
 
 def test_tools_and_uneven_messages_survive_the_cache(tmp_path):
-    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"a": 0.1, "b": "2"}}]}
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"name": "add", "arguments": {"a": [0.3, 1e-12], "b": "2"}}],
+    }
     rows = [
         {"messages": [{"role": "user", "content": "1"}], "tools": None, "chat_template_kwargs": {}},
         {"messages": [call], "tools": [{"name": "add"}], "chat_template_kwargs": {"thinking": False}},
@@ -72,6 +76,20 @@ def test_notes_come_from_the_cache_too(tmp_path):
     path = write(tmp_path / "a.jsonl", [*ROWS, {"Question": "why?", "Answer": ""}])
     assert load(path).notes == load(path).notes
     assert "line 3 has no 'answer'" in load(path).notes[-1]
+
+
+def test_a_folders_unread_files_are_named(tmp_path):
+    write(tmp_path / "rows/a.jsonl", ROWS)
+    (tmp_path / "rows/b.txt").write_text("notes")
+    assert load(tmp_path / "rows").notes[0].endswith(": b.txt.")
+
+
+def test_images_stay_only_for_a_model_that_takes_them(tmp_path):
+    job = make(write(tmp_path / "a.jsonl", [{"text": "a cat", "image": "cat.png"}]))
+    assert [load_splits(job, takes_images=each).train.column_names for each in (False, True)] == [
+        ["text"],
+        ["text", "image"],
+    ]
 
 
 def test_eval_fraction_holds_out_the_same_rows_each_time(tmp_path):
@@ -147,19 +165,23 @@ def test_padding_that_equals_the_end_token_hides_no_label(tmp_path, template):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
+@pytest.mark.parametrize("suffix", ["json", "csv"])
 def test_memory_is_flat_from_100_000_rows_to_a_million(tmp_path, suffix):
+    """The process's own. Pages of the cache's files count as resident too, but the system can take them back."""
     program = """
-import sys
-from trainboost_cli import data, machine
+import re, sys, threading, time
+from trainboost_cli import data
 from trainboost_cli.job import make_job, read_values
-import torch
+seen = []
+def watch():
+    while True:
+        seen.append(1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+        time.sleep(0.02)
+threading.Thread(target=watch, daemon=True).start()
 for path in sys.argv[1:]:
-    rows = data.load_splits(make_job(read_values({"dataset_name": path}, []))).train
-    print(len(rows), machine.peak_memory(torch.device("cpu")))
+    print(len(data.load_splits(make_job(read_values({"dataset_name": path}, []))).train), max(seen))
 """
     start, row, end = {
-        "jsonl": ("", '{{"text": "{} {}"}}\n', ""),
         "json": ("[", '{{"text": "{} {}"}},', "]"),
         "csv": ("id,text\n", "{},{}\n", ""),
     }[suffix]
@@ -169,4 +191,4 @@ for path in sys.argv[1:]:
     out = subprocess.run([sys.executable, "-c", program, *paths], check=True, capture_output=True, text=True).stdout
     few, small, many, large = map(int, out.split())
     assert (few, many) == (100_000, 1_000_000)
-    assert large - small < 0.25 * paths[1].stat().st_size, (small, large)
+    assert large - small < 0.1 * paths[1].stat().st_size

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pandas
@@ -114,6 +116,29 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(train, monkeypatch, faul
     Path("run/checkpoint-6").mkdir()  # as a stock trainer leaves it
     assert train("run", *flags, "--resume_from_checkpoint")[0] == 0
     assert_same_adapter("run", "unbroken")
+
+
+def test_a_resume_takes_no_other_jobs_checkpoint_unasked(train, model, tmp_path):
+    train("run", "--max_steps", 3, "--save_steps", 1)
+    other = shutil.copytree(model, tmp_path / "other")
+    assert f"and now it is {other}" in train("run", "--resume_from_checkpoint", "--model", other)[2]
+    assert "the data was 12 rows" in train("run", "--resume_from_checkpoint", "--eval_fraction", 0.5)[2]
+    rewind = ["run", "--resume_from_checkpoint", "run/checkpoint-1", "--max_steps", 2]
+    assert "has later checkpoints" in train(*rewind)[2]
+    assert (train(*rewind, "--overwrite")[0], names("run")) == (0, ["checkpoint-1", "checkpoint-2"])
+
+
+def test_a_pipe_that_the_signal_has_closed_spoils_no_save(train, during_step):
+    def lose_the_reader(trainer):
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
+        signal.raise_signal(signal.SIGINT)
+
+    during_step(2, lose_the_reader)
+    assert on_ranks(1, lambda: main(["train", *train.flags, "run", "--use_peft", "false"])) == [130]
+    assert names("run") == ["checkpoint-2"]
 
 
 def test_a_finished_run_is_replaced_only_when_asked(train):

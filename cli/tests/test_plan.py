@@ -80,6 +80,12 @@ def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointin
         ("--memory 80GB --devices 4", {"activation_checkpointing": False, "nproc": 4}),
         ("--memory 18GB --devices 8", {"activation_checkpointing": False, "nproc": 8, "accel": ["fsdp"]}),
         ("--memory 8GiB", {"activation_checkpointing": True, "memory_budget": "7168MiB"}),
+        ("--memory 80GB --activation_checkpointing", {"activation_checkpointing": True}),
+        ("--memory 24GB", {"activation_checkpointing": False}),
+        (
+            "--memory 24GB --label_smoothing_factor 0.1",
+            {"activation_checkpointing": True, "label_smoothing_factor": 0.1},
+        ),
         ("--memory 1GiB", None),
         ("--memory 18GB --use_peft false", None),
     ],
@@ -103,6 +109,7 @@ def test_the_fastest_way_that_fits_is_written_from_a_config_alone(cli, flags, ex
 def test_the_plan_runs_and_replaces_no_other_file(cli, job):
     Path("mine.yaml").write_text("a: 1")
     assert "not a plan" in cli("plan", *job, "--save", "mine.yaml")[2]
+    assert "Drop accel" in cli("plan", *job, "--accel", "none")[2]
     assert "not a size" in cli("plan", *job, "--memory", "24")[2]
     assert cli("plan", *job, "--use_peft", "--max_steps", 2, "--output", "run", "--optim", "sgd")[0] == 0
     first = Path("plan.yaml").read_text()
@@ -124,6 +131,6 @@ def test_the_plan_runs_and_replaces_no_other_file(cli, job):
 def test_train_checkpoints_only_when_needed_or_told_and_never_quantises(cli, job, monkeypatch, free, flags, recomputes):
     monkeypatch.setattr(fitting, "free_memory", lambda device: free)
     out = cli("train", *job, "--use_peft", "--max_steps", 1, *flags)[1]
-    assert f"rope: 2 modules, ran {4 if recomputes else 2} times" in out, out
+    assert f"rope: 2 modules, ran {8 if recomputes else 6} times" in out  # four are padding-free's checks
     assert ("Checkpointing is" in out) == (not flags)
     assert "BitsAndBytes" not in out

@@ -94,6 +94,7 @@ FORMS = {
     "title.csv": "Quiz, exported today\n\n" + table(delimiter=";"),
     "title that is a name.csv": "Text\n" + table(),
     "empty rows.csv": ",\n" + table(rows=[(), *PAIRS[:2], ("", ""), (" ",), *PAIRS[2:]]),
+    "a cell that is a name.csv": table(("", "question", "answer", "type"), [(1, *pair, "text") for pair in PAIRS]),
     "names.csv": table((" Question", "ANSWER ")),
     "spare columns.csv": table(("", "question", "answer", ""), [("", *pair, "") for pair in PAIRS]),
     "joined.csv": table(rows=PAIRS[:2]) + table(rows=PAIRS[2:]),
@@ -157,6 +158,7 @@ def test_a_code_page_is_found_and_named(read, encoding, pair):
             {"prompt_column": ["my_q", "b"], "completion_column": "C"},
         ),
         ({"log": turns("q", "a")}, {"messages": turns("q", "a"), **EXTRAS}, {"messages_column": "log"}),
+        ({"question": "q", "answer": "a"}, chat("q", "a"), {"dataset_text_field": "text"}),
         ({"question": "q", "answer": "a"}, {"text": "a"}, {"dataset_text_field": "answer"}),
     ],
 )
@@ -173,6 +175,7 @@ def test_cells_as_people_fill_them(read):
             {"text": "NA"},
         ]
     )
+    assert read("a.csv", "text\nsome, text\n") == [{"text": "some, text"}]
     assert read("a.csv", 'question, answer\nq, "a, b"\n') == [chat("q", "a, b")]
     assert read("a.csv", table(["messages"], [[json.dumps(turns("q", "a"))]]))[0]["messages"] == turns("q", "a")
     assert read("a.csv", table(), Reader(as_chat=False))[0] == {"prompt": "Code for Namibia?\n", "completion": "NA"}

@@ -60,9 +60,9 @@ def run(argv: list[str]) -> int:
 
     from trainboost_cli.data import load_splits
     from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.loading import configured_framework
+    from trainboost_cli.loading import for_one_process
 
-    configured_framework(settings.get("accel"))  # mistakes fail here, and not once in every process
+    for_one_process(settings)  # mistakes fail here, and not once in every process
     load_splits(make_job(read_values(settings, trl_flags), **LEAVE_NO_TRACE))
     runs = _race(argv, contenders, race["rounds"])
     results = summarise(runs, contenders)

@@ -12,7 +12,7 @@ from trainboost_cli import machine
 from trainboost_cli.bench import bench_parser, split_settings
 from trainboost_cli.flags import read_flags
 from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
-from trainboost_cli.loading import build_trainer
+from trainboost_cli.loading import build_trainer, for_one_process
 from trainboost_cli.main import guarded
 from trainboost_cli.meter import Meter
 
@@ -22,7 +22,12 @@ def run(argv: list[str]) -> int:
     settings, trl_flags = read_flags(bench_parser(), argv[1:])
     race = split_settings(settings)
     steps = race["untimed"] + race["steps"]
-    job = make_job(read_values(settings, trl_flags), **LEAVE_NO_TRACE, max_steps=steps, output_dir=str(result.parent))
+    job = make_job(
+        for_one_process(read_values(settings, trl_flags)),
+        **LEAVE_NO_TRACE,
+        max_steps=steps,
+        output_dir=str(result.parent),
+    )
     trainer, framework = build_trainer(job)
     meter = Meter(trainer)
     loss = trainer.train().training_loss

@@ -14,7 +14,7 @@ from trainboost import ConfigurationError, Report
 from trainboost.testing.cases import STOCK_ERROR_FACTOR
 from trainboost.testing.parity import TOLERANCE, relative_errors
 from trainboost_cli.job import LEAVE_NO_TRACE, make_job
-from trainboost_cli.loading import build_trainer, configured_framework
+from trainboost_cli.loading import build_trainer, for_one_process
 
 _FLOAT32 = {"dtype": "float32", "bf16": False, "fp16": False, "tf32": None}
 # One step that changes no weight. Clipping at a huge norm only undoes float16's loss scale.
@@ -38,7 +38,7 @@ class _KeepGradients(TrainerCallback):
 
 def compare(values: Mapping[str, Any], batches: int) -> bool:
     """Print the comparison, and say whether it passed."""
-    configured_framework(values.get("accel"))  # a bad file fails before the stock run, not after it
+    values = for_one_process(values, keeps_batches=True)  # a bad file fails here, before the stock run
     values = {**values, **_ONE_STEP, **LEAVE_NO_TRACE, "gradient_accumulation_steps": batches}
     is_narrow = values["bf16"] or values["fp16"] or values["dtype"] not in (None, "float32")
     exact = _step("stock in float32", {**values, **_FLOAT32}, is_stock=True)

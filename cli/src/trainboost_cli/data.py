@@ -7,6 +7,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -37,7 +38,7 @@ def check_data_path(name: str) -> None:
         check_file(path)
 
 
-def load_splits(job: Job, as_chat: bool = True) -> Splits:
+def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False) -> Splits:
     """Unless `as_chat`, questions and their answers stay plain text."""
     from trl import get_dataset
 
@@ -49,16 +50,20 @@ def load_splits(job: Job, as_chat: bool = True) -> Splits:
     def rows(splits: Any, name: str, source: str, cure: str) -> Any:
         if name not in splits:
             raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
+        if takes_images and (with_images := _with_images(splits[name])) is not None:
+            return with_images
         return _converted(splits[name], source, reader, script.dataset_streaming)
 
     # As in `trl sft`, a mixture wins over a name.
     source = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name
-    splits = get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config)
+    splits = (
+        get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config, reader.notes)
+    )
     train, held_out = rows(splits, script.dataset_train_split, source, "Choose one with --dataset_train_split."), None
     if job.eval_fraction:
         train, held_out = _hold_out(train, job.eval_fraction, job.args.data_seed or job.args.seed)
     elif job.eval_data:
-        splits = _find(job.eval_data, script, None)
+        splits = _find(job.eval_data, script, None, reader.notes)
         name = script.dataset_test_split if len(splits) > 1 else next(iter(splits))
         held_out = rows(splits, name, job.eval_data, "Choose one with --dataset_test_split.")
     elif job.args.eval_strategy != "no":
@@ -75,7 +80,7 @@ def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
     return parts["train"], parts["test"]
 
 
-def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
+def _find(name: str, script: Any, config_name: str | None, notes: list[str]) -> dict[str, Source]:
     import datasets
 
     path = Path(name)
@@ -86,7 +91,9 @@ def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        return _files_in(path) or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
+        return _files_in(path, notes) or datasets.load_dataset(
+            name, name=config_name, streaming=script.dataset_streaming
+        )
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -97,7 +104,7 @@ def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
         ) from error
 
 
-def _files_in(folder: Path) -> dict[str, Source]:
+def _files_in(folder: Path, notes: list[str]) -> dict[str, Source]:
     """By split, as `datasets` tells them from their names. None for a folder with a data set card, or with images."""
     import glob
 
@@ -115,14 +122,37 @@ def _files_in(folder: Path) -> dict[str, Source]:
             return {}
         # Text files beside tables are their notes.
         splits[str(split)] = [path for path in files if format_of(path) != "text"] or files
+    read = {path for files in splits.values() for path in files}
+    if read and (
+        unread := sorted(Path(name).name for names in found.values() for name in names if Path(name) not in read)
+    ):
+        notes.append(f"Not read, of the files in {folder}: {', '.join(unread[:10])}{', ...' * (len(unread) > 10)}.")
     return {split: files for split, files in splits.items() if files}
+
+
+def _with_images(source: Source) -> Any:
+    """Rows that have images go to the trainer as `datasets` reads them."""
+    import glob
+
+    import datasets
+
+    names = {"image", "images"}
+    if not isinstance(source, list):
+        return source if names & next(iter(source), {}).keys() else None
+    if (kind := format_of(source[0])) not in ("json", "parquet"):
+        return None
+    load = partial(datasets.load_dataset, kind, data_files=[glob.escape(str(path)) for path in source], split="train")
+    with suppress(Exception):  # our own reader then says what is wrong
+        if names & next(iter(load(streaming=True))).keys():
+            return load()
+    return None
 
 
 def _converted(source: Source, name: str, reader: Reader, is_streaming: bool) -> Any:
     import datasets
 
-    if not isinstance(source, list) and {"image", "images"} & set(source.column_names or ()):
-        return source
+    import trainboost_cli.exact_json  # noqa: F401  (the cache's files name it)
+
     own = replace(reader, notes=[])
     examples = partial(_examples, source, name, own)
     if is_streaming or isinstance(source, datasets.IterableDataset):
@@ -164,7 +194,7 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str
             features = _features(first := next(rows))
             with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
                 for example in chain([first], rows):
-                    writer.write(example)
+                    writer.write(features.encode_example(example))
                 writer.finalize()
             (staged / "notes.json").write_text(json.dumps(notes))
             staged.rename(folder)
@@ -179,12 +209,14 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str
 
 def _features(example: Example) -> Any:
     """Messages are kept as JSON, since one may have keys that the others lack."""
-    from datasets import Features, Json, List, Value
+    from datasets import Features, List, Value
+
+    from trainboost_cli.exact_json import ExactJson
 
     def feature(name: str, value: Any) -> Any:
         if name in TOKEN_COLUMNS:
             return List(Value("int32"))
-        return Value("string") if isinstance(value, str) else Json()
+        return Value("string") if isinstance(value, str) else ExactJson()
 
     return Features({name: feature(name, value) for name, value in example.items()})
 

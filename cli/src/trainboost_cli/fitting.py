@@ -14,6 +14,8 @@ from trainboost_cli.job import Job
 from trainboost_cli.summary import Summary
 
 NF4_BITS = 4.5
+CHECKPOINTING_KEYS = [f"{kind}_checkpointing{more}" for more in ("", "_kwargs") for kind in ("activation", "gradient")]
+"""Whoever sets one has chosen."""
 
 # Beside tensors, a process holds its libraries or its GPU context, and its allocator leaves gaps.
 _OVERHEAD = 1 << 30
@@ -43,6 +45,7 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
         getattr(args.optim, "value", args.optim),
         args.gradient_accumulation_steps > 1,
         is_fused=not args.torch_compile,
+        needs_logits=args.label_smoothing_factor > 0,
         packed_bits=_packed_bits(job, config),
     )
 

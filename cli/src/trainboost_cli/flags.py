@@ -47,6 +47,15 @@ def job_parser(command: str, description: str) -> Parser:
     return parser
 
 
+def add_run_flags(parser: Parser) -> None:
+    """For `train`, and for `plan` to pass on."""
+    add = parser.add_argument
+    add("--eval_data", metavar="DATA", help="held-out data; its loss is shown before and after")
+    add("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")
+    add("--resume_from_checkpoint", nargs="?", const="true", metavar="DIR", help="(default: the last one in --output)")
+    add("--overwrite", "--overwrite_output_dir", action="store_true", help="replace the run that --output holds")
+
+
 def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tuple[dict[str, Any], list[str]]:
     """The settings from `--config` and from our own flags, and the flags that are left for TRL."""
     namespace, rest = parser.parse_known_args(argv)

@@ -28,6 +28,7 @@ class Step:
     accumulates: bool = False
     is_fused: bool = True
     """Whether the fused ops and padding-free run."""
+    needs_logits: bool = False
     checkpointing: bool = False
     packed_bits: float | None = None
     """Bits that a quantised weight takes, with its scales."""
@@ -140,6 +141,8 @@ class Footprint:
         (vocabulary, width), tokens = self._head, step.rows * step.length
         head = self._trains_head * self._head.numel()
         cast = self._head.numel() * step.product_size * (step.weight_size > step.product_size)
+        if step.needs_logits:  # and their softmax, and the gradients of both
+            return (5 * tokens * vocabulary + 2 * head) * _FLOAT + cast
         if not step.is_fused:
             block = min(tokens, _TRL_ROWS) * (_TRL_COLUMNS + 6 * min(vocabulary, _TRL_COLUMNS))
             return (block + 2 * head + 2 * tokens * width) * _FLOAT + cast

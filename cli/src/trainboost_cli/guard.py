@@ -1,10 +1,12 @@
 """Keeps a run's work: saves when told to stop, writes checkpoints whole, and stops at a non-finite loss."""
 
 import os
+import select
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -99,6 +101,8 @@ class Guard(TrainerCallback):
             )
         self.loss, _, interrupted, terminated = facts.tolist()
         self._stopping = signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
+        if self._stopping:
+            _drop_dead_pipes()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if control.should_training_stop:  # the result is saved next
@@ -113,10 +117,11 @@ class Guard(TrainerCallback):
     def _note(self, process: int, number: int, frame: Any) -> None:
         if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
             return
-        if self._signal and number == signal.SIGINT:
+        if self._signal and signal.SIGINT in (self._signal, number):  # torchrun passes a second Ctrl-C on as SIGTERM
             raise Interrupted(f"interrupted. {self.way_back()}", number)
         if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
-            os.write(2, _NOTICE)  # print isn't safe in a handler
+            with suppress(OSError):
+                os.write(2, _NOTICE)  # print isn't safe in a handler
         self._signal = number
 
     def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
@@ -125,3 +130,15 @@ class Guard(TrainerCallback):
 
     def _save_aside(self, save: Callable[..., None], model: Any, trial: Any) -> None:
         save_aside(self._trainer, trial, partial(save, model, trial))
+
+
+def _drop_dead_pipes() -> None:
+    """Ctrl-C also ends the `tee` that the output goes through, and the next progress bar would then spoil the save."""
+    if not hasattr(select, "poll"):
+        return
+    time.sleep(0.2)
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR)
+    for descriptor, _ in outputs.poll(0):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

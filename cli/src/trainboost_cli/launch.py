@@ -15,6 +15,7 @@ from trainboost_cli.main import guarded
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
+_LOST = "lost another rank"
 _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
 
 
@@ -92,7 +93,8 @@ def _first_failure(failures: dict[int, Any], folder: Path) -> str:
     by_signal = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}
     messages = sorted(folder.iterdir())
-    if messages and not killed:
+    # On GPUs the others wait for a rank that failed, until torchrun kills them.
+    if messages and not (killed and _LOST in messages[0].read_text()):
         return messages[0].read_text()
     for rank, number in (killed or by_signal).items():
         guess = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
@@ -102,7 +104,7 @@ def _first_failure(failures: dict[int, Any], folder: Path) -> str:
 
 def _leave_message(message: str) -> None:
     if "by peer" in message:  # gloo's words for a rank that is gone, here on another machine
-        message = f"trainboost train: error: Rank {os.environ['RANK']} lost another rank, which died. {_RESUME}"
+        message = f"trainboost train: error: Rank {os.environ['RANK']} {_LOST}, which died. {_RESUME}"
     Path(os.environ[_FAILURES], f"{time.time_ns()}-{os.getpid()}").write_text(message)
 
 

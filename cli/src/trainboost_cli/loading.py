@@ -1,6 +1,8 @@
 """Builds the framework, the model and an unmodified SFTTrainer, as any host of the framework would."""
 
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,21 @@ def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFram
     return None if not accel or accel == STOCK else AccelerationFramework(accel)
 
 
+def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> dict[str, Any]:
+    """Without the sections that need several ranks. If it `keeps_batches`, without multipack too."""
+    framework = configured_framework(values.get("accel"))
+    plugins = framework.configuration()["plugins"] if framework else {}
+    training = plugins.get("training", {})
+    dropped = [key for key in ("distributed", *["dataloader"] * keeps_batches) if training.pop(key, None) is not None]
+    dropped += ["ep_degree" for section in training.get("moe", {}).values() if section.pop("ep_degree", 1) != 1]
+    if not dropped:
+        return dict(values)
+    if not any(plugins.values()):
+        raise ConfigurationError(f"This command can't run '{dropped[0]}', and the file has no other section. Add one.")
+    print(f"This command runs in one process, and leaves out: {', '.join(dropped)}.", file=sys.stderr)
+    return {**values, "accel": {"plugins": plugins}}
+
+
 def read_config(job: Job) -> Any:
     with explaining_load(job.model.model_name_or_path):
         return AutoConfig.from_pretrained(job.model.model_name_or_path, **_source(job))
@@ -38,11 +55,11 @@ def read_config(job: Job) -> Any:
 
 def read_data(job: Job, config: Any) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows."""
+    takes_images = bool(getattr(config, "vision_config", None))
     with explaining_load(name := job.model.model_name_or_path):
-        kind = AutoProcessor if getattr(config, "vision_config", None) else AutoTokenizer
-        processor = kind.from_pretrained(name, **_source(job))
+        processor = (AutoProcessor if takes_images else AutoTokenizer).from_pretrained(name, **_source(job))
     has_template = bool(processor.chat_template or job.args.chat_template_path)
-    splits = load_splits(job, as_chat=has_template)
+    splits = load_splits(job, has_template, takes_images)
     if not has_template and "tools" in next(iter(splits.train)):
         raise ConfigurationError(
             f"The data holds conversations, but {name} has no chat template. "

@@ -40,7 +40,7 @@ def find_resume(flag: object, output: Path) -> Path | None:
     if str(flag).lower() in ("none", "false"):
         return None
     folder = output if str(flag).lower() == "true" else Path(str(flag))
-    found = last_checkpoint(folder) or (folder if folder is not output and _is_whole(folder) else None)
+    found = last_checkpoint(folder) or (folder if folder is not output and is_whole(folder) else None)
     if found is None:
         raise ConfigurationError(
             f"{folder} holds no whole checkpoint. Check the path, or drop --resume_from_checkpoint."
@@ -50,14 +50,20 @@ def find_resume(flag: object, output: Path) -> Path | None:
 
 def last_checkpoint(output: Path) -> Path | None:
     """One that another program was killed in the middle of lacks its state, which the trainer writes last."""
-    return next(filter(_is_whole, reversed(_checkpoints(output))), None)
+    return next(filter(is_whole, reversed(_checkpoints(output))), None)
 
 
-def remove_checkpoints(output: Path) -> None:
-    """An earlier run's would be taken for this one's."""
-    for folder in _checkpoints(output):
-        (folder / _STATE).unlink(missing_ok=True)
-        shutil.rmtree(folder)
+def step_of(checkpoint: Path) -> int:
+    return json.loads((checkpoint / _STATE).read_bytes())["global_step"]
+
+
+def checkpoints_after(output: Path, step: int) -> list[Path]:
+    return [folder for folder in _checkpoints(output) if int(folder.name.partition("-")[2]) > step]
+
+
+def remove_checkpoint(folder: Path) -> None:
+    (folder / _STATE).unlink(missing_ok=True)  # first, so that no part of it looks whole
+    shutil.rmtree(folder)
 
 
 def save_result(trainer: Any, output: Path) -> None:
@@ -94,7 +100,7 @@ def _checkpoints(output: Path) -> list[Path]:
     return sorted(filter(Path.is_dir, found), key=lambda folder: int(folder.name.partition("-")[2]))
 
 
-def _is_whole(checkpoint: Path) -> bool:
+def is_whole(checkpoint: Path) -> bool:
     try:
         return "global_step" in json.loads((checkpoint / _STATE).read_bytes())
     except (OSError, ValueError):

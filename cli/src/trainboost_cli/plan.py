@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from trainboost import ConfigurationError
+from trainboost import ConfigurationError, read_yaml
 from trainboost.commands import Parser
 from trainboost.memory import format_size, free_memory, parse_size
 from trainboost.staging import write_whole
-from trainboost_cli.flags import ALIASES, job_parser, read_flags
+from trainboost_cli.flags import ALIASES, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 _HEADER = "# Written by `trainboost plan`."
 _OWN = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
-# What a plan decides, so that an earlier one can be planned again.
-_DECIDED = ("activation_checkpointing", "gradient_checkpointing", "memory_budget", "nproc", "accel")
+_DECIDED = ("activation_checkpointing", "memory_budget", "nproc", "accel")
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,35 @@ def run(argv: list[str]) -> int:
     )
     add = parser.add_argument_group("the plan").add_argument
     add("--memory", metavar="SIZE", help="of each device, such as 24GB (default: what is free here)")
-    add("--devices", type=int, metavar="N", help="GPUs, or ranks on a CPU (default: 1)")
+    add("--devices", "--nproc", type=int, metavar="N", help="GPUs, or ranks on a CPU (default: 1)")
     add("--device", choices=["cpu", "gpu"], help="where the job will run (default: as here)")
     add("--allow_4bit", action="store_true", help="let the plan quantise the weights, which changes what is learned")
     add("--save", metavar="FILE", help="for `trainboost train --config` (default: plan.yaml)")
+    add_run_flags(parser)
     settings, trl_flags = read_flags(parser, argv, needs_data=False)
+    typed = vars(parser.parse_known_args(argv)[0])
+    source = Path(typed["config"]) if "config" in typed else None
+    if source and (header := _header_of(source)):  # what that plan decided is open again
+        decided = {*_DECIDED, *["load_in_4bit"] * ("4-bit" in header)} - typed.keys()
+        settings = {name: value for name, value in settings.items() if name not in decided}
+    for name in {"accel", "memory_budget"} & settings.keys():
+        parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
+    settings.setdefault("devices", settings.pop("nproc", 1))
     own = {name: settings.pop(name, default) for name, default in _OWN.items()}
+    own["env"] = source and read_yaml(source).get("env")
     memory, path = own["memory"] and parse_size(str(own["memory"])), Path(own["save"])
     if not isinstance(own["devices"], int) or own["devices"] < 1:
         parser.error("--devices must be at least 1")
-    if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):
+    if path.exists() and not _header_of(path):
         raise ConfigurationError(f"{path} exists, and is not a plan. Choose another file with --save.")
-    settings = {name: value for name, value in settings.items() if name not in _DECIDED}
     return _plan(parser, settings, trl_flags, own, memory, path)
+
+
+def _header_of(path: Path) -> str:
+    """Empty, unless the file is a plan."""
+    with path.open(errors="replace") as file:
+        line = file.readline(200)
+    return line if line.startswith(_HEADER) else ""
 
 
 def _plan(
@@ -91,10 +106,13 @@ def _plan(
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
     four_bit = replace(step_for(True), packed_bits=step.packed_bits or fitting.NF4_BITS)
+    has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
     for way in _ways(step, four_bit, step_for(True), devices, job.model, own["allow_4bit"]):
         peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
         need = fitting.needed_memory(peak, "cpu" if way.step.is_streamed else device)
-        verdict = "too large" if need > memory else f"fits, but {way.obstacle}" if way.obstacle else "fits"
+        is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
+        obstacle = way.obstacle or "goes against --activation_checkpointing" * is_overruled
+        verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
         chosen = chosen or (way if verdict == "fits" else None)
         rows.append((">" * (way is chosen), way.name, f"{peak / 1e9:.2f} GB", f"{need / 1e9:.2f} GB", verdict))
     print(
@@ -108,7 +126,8 @@ def _plan(
         print("Nothing fits as asked. Lower --per_device_train_batch_size or --max_length, or follow a hint above.")
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
-    asked = {short.get(name, name): value for name, value in changed_values(values).items() if name not in _DECIDED}
+    asked = {short.get(name, name): value for name, value in changed_values(values).items()}
+    asked |= {"env": own["env"]} if own["env"] else {}
     flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")

@@ -2,16 +2,12 @@
 
 from trainboost import ConfigurationError
 from trainboost_cli import launch
-from trainboost_cli.flags import job_parser, read_flags
+from trainboost_cli.flags import add_run_flags, job_parser, read_flags
 
 
 def run(argv: list[str]) -> int:
     parser = job_parser("train", "Fine-tune a model with TRL's SFTTrainer and trainboost's plugins.")
-    add = parser.add_argument
-    add("--eval_data", metavar="DATA", help="held-out data; its loss is shown before and after")
-    add("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")
-    add("--resume_from_checkpoint", nargs="?", const="true", metavar="DIR", help="(default: the last one in --output)")
-    add("--overwrite", "--overwrite_output_dir", action="store_true", help="replace the run that --output holds")
+    add_run_flags(parser)
     launch.add_flags(parser)
     settings, trl_flags = read_flags(parser, argv)
     if settings.get("memory_budget") is not None and settings.get("accel") == "none":

@@ -1,6 +1,5 @@
 """One rank's run of `trainboost train`, from the checks to the report."""
 
-import json
 import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,10 +8,10 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from trainboost import AccelerationFramework, TrainboostError
+from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost.staging import write_whole
 from trainboost_cli import machine, output, report
-from trainboost_cli.fitting import choose_checkpointing
+from trainboost_cli.fitting import CHECKPOINTING_KEYS, choose_checkpointing
 from trainboost_cli.generate import answer
 from trainboost_cli.guard import Guard
 from trainboost_cli.history import History
@@ -20,6 +19,7 @@ from trainboost_cli.job import Job, changed_values, make_job
 from trainboost_cli.loading import build_trainer, gather_inputs
 from trainboost_cli.main import is_out_of_memory
 from trainboost_cli.meter import Meter
+from trainboost_cli.resuming import JobRecord
 from trainboost_cli.summary import summarize
 from trainboost_cli.terminal import printable
 
@@ -38,22 +38,41 @@ class _Run:
     def __init__(self, job: Job, values: Mapping[str, Any]) -> None:
         self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
         self._sections: dict[str, str] = {}
-        self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
-        is_resumed_here = self._resume is not None and self._resume.resolve().parent == self._folder.resolve()
-        output.check_output(self._folder, job.model.use_peft, may_be_used=job.overwrite or is_resumed_here)
+        self._resume = resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
+        stale = self._check_folder()
         inputs = gather_inputs(job)
+        if job.sample_prompt and inputs.framework and "PipelineParallelPlugin" in inputs.framework.active_plugins:
+            raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
-        if inputs.framework and values["activation_checkpointing"] is values["gradient_checkpointing"] is None:
+        record = JobRecord(job, summary)
+        if resume and not job.overwrite:
+            record.check(resume)
+        if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        self._trainer.add_callback(record)
         self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)
         self._history = History(self._trainer, self._guard, self._meter)
-        if self._resume:
-            self._history.load(json.loads((self._resume / "trainer_state.json").read_bytes())["global_step"])
-        if job.overwrite and not is_resumed_here and self._resume is None and job.args.should_save:
-            output.remove_checkpoints(self._folder)
+        self._history.load(output.step_of(resume) if resume else 0)
+        for folder in stale if job.args.should_save else ():
+            output.remove_checkpoint(folder)
+        # An upload leaves out names that begin so, and the report shows a row of the data.
+        self._page = self._folder / ("_report.html" if job.args.push_to_hub else "report.html")
         self._held_out: list[tuple[int, float]] = []
+
+    def _check_folder(self) -> list[Path]:
+        """Gives the checkpoints that a later resume would take for this run's."""
+        job, resume, folder = self._job, self._resume, self._folder
+        step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
+        output.check_output(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
+        later = output.checkpoints_after(folder, step)
+        # Past the one that resumes, a broken one is what a kill left.
+        if not job.overwrite and any(output.is_whole(each) or not step for each in later):
+            raise ConfigurationError(
+                f"{folder} has later checkpoints, up to {later[-1].name}. --overwrite removes them."
+            )
+        return later
 
     def go(self) -> None:
         job, args, trainer = self._job, self._job.args, self._trainer
@@ -88,7 +107,7 @@ class _Run:
         peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
         self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{f' on {ranks} ranks together' * (ranks > 1)}")
         self._say(f"Peak memory: {peak / 1e9:.2f} GB{' on the fullest rank' * (ranks > 1)}")
-        self._say(f"Report: {folder / 'report.html'}")
+        self._say(f"Report: {self._page}")
         budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
         self._say(f'Saved to {folder}. Try it: trainboost generate --model {folder}{budget} --prompt "..."')
 
@@ -119,7 +138,7 @@ class _Run:
             args.to_dict(),
         )
         self._history.write()
-        write_whole(self._folder / "report.html", page)
+        write_whole(self._page, page)
 
     def _show(self, title: str, text: str) -> None:
         self._sections[title] = text

@@ -14,7 +14,7 @@ MAKE = Maker(torch.float32)
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.one_each("case", "backend")
+@pytest.mark.one_each("case", backend="triton")
 def test_each_product_is_as_near_float64_as_a_dense_layer(case, dtype, backend):
     for shape in case.awkward_shapes:
         check_case(case, shape, dtype)

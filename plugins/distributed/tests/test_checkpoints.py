@@ -169,3 +169,15 @@ def _in_own_folder(made):
     (folder := made.output.with_name(f"machine-{dist.get_rank()}")).mkdir()
     os.chdir(folder)
     made.but(output_dir="run").build()
+
+
+def test_an_optimizer_of_the_hosts_that_holds_frozen_weights_resumes(job):
+    made = job("ddp", adaptation="lora")
+
+    def run(steps, resume):
+        trainer, _ = made.but(max_steps=steps, save_strategy="steps", save_steps=1).build()
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+        trainer.train(resume_from_checkpoint=resume)
+        return {int(state["step"]) for state in trainer.optimizer.state.values()}
+
+    assert on_ranks(1, lambda: [run(1, False), run(2, True)]) == [[{1}, {2}]]

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -179,3 +180,15 @@ def test_a_rank_whose_experts_get_no_token_stays_in_step(job):
     for counts in json.loads((made.output / "expert_load.jsonl").read_text().splitlines()[0])["tokens"].values():
         assert counts[0] == counts[1] > 100
         assert counts[2:] == [2, 0]  # a filler row in each microbatch
+
+
+def test_ranks_that_divide_no_width_still_share_the_load(job):
+    made = job("fsdp")
+    whole = sum(each.nbytes for each in AutoModelForCausalLM.from_pretrained(made.model).model.layers.parameters())
+
+    def load():
+        model = AccelerationFramework({"plugins": made.plugins}).model_loader(str(made.model))
+        return sum(local(each).nbytes for each in model.model.layers.parameters())
+
+    assert max(on_ranks(3, load)) < 0.4 * whole
+    assert_like_one_process(replace(made, examples=36), 3)

@@ -42,7 +42,7 @@ def eager(hidden, weight, labels, bias, logit_scale=1.0, softcap=None):
     [lambda s: s[0], lambda s: s[0].sum(), lambda s: s[1], lambda s: s[:2]],
     ids=["uneven weights", "even weights", "entropy", "both"],
 )
-@pytest.mark.one_each("objective", "backend")
+@pytest.mark.one_each("objective", backend="triton")
 def test_every_gradient(objective, transform, trainable, backend):
     """Faults 2, 4 and 6: uneven upstream weights, scaling and soft-capping, a bias."""
     actual = run_both_ways(lambda *args: objective(linear_log_probs(*args, **transform)), problem(trainable))

@@ -29,7 +29,7 @@ def sample(case):
 
 @each_case
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.one_each("case", "backend")
+@pytest.mark.one_each("case", backend="triton")
 def test_against_float64(case, dtype, backend):
     for shape in case.awkward_shapes:
         check_case(case, shape, dtype)

@@ -20,7 +20,7 @@ def assert_like_eager(case, inputs):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)
-@pytest.mark.one_each("case", "backend")
+@pytest.mark.one_each("case", backend="triton")
 def test_every_result_is_as_near_float64_as_stocks(case, dtype, backend):
     # A handful of numbers would measure luck, not rounding.
     for shape in case.awkward_shapes[: 2 + (dtype == torch.float32)]:

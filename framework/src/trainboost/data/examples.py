@@ -138,7 +138,7 @@ def _check(example: Example, form: dict[str, bool]) -> None:
     if form_of(example) != form:
         raise RowError("has another form than the first row. Make them alike, or remove it.")
     try:
-        written = json.dumps(example, ensure_ascii=False, default=lambda image: "")
+        written = json.dumps(example, ensure_ascii=False, default=str)
         written.encode()
     except (UnicodeError, RecursionError):
         raise RowError("has half of a character, or is nested too deeply. Mend it, or remove the row.") from None

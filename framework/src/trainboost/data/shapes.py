@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -46,8 +46,9 @@ class Shape:
     """Whether a question and its answer become a conversation, or stay plain text."""
 
     def uses(self, name: str) -> bool:
-        extras = {"tokens": TOKEN_COLUMNS, "text": ()}.get(self.kind, ("system", "tools", "chat_template_kwargs"))
-        return canonical(name) in (*self.needed, *self.optional, *extras, "image", "images")
+        chat = ("tools", "chat_template_kwargs")
+        extras = {"tokens": TOKEN_COLUMNS, "text": (), "prompt and completion": chat}.get(self.kind, ("system", *chat))
+        return canonical(name) in (*self.needed, *self.optional, *extras)
 
     def convert(self, row: Mapping[str, Any]) -> Example | None:
         """`row` has canonical names. An empty one gives None."""
@@ -56,19 +57,18 @@ class Shape:
             return None
         for name in blank:
             raise BlankCell(f"'{name}'") if name in row else RowError(f"has no '{name}'. Add it, or remove the row.")
-        images = {name: row[name] for name in ("image", "images") if name in row}
         if self.kind == "tokens":
             return {name: _integers(name, row[name]) for name in TOKEN_COLUMNS if name in row}
         if self.kind == "text":
-            return {"text": _text(row, self.needed[0]), **images}
+            return {"text": _text(row, self.needed[0])}
         example = self._conversation(row) if self.kind == "messages" else self._pair(row)
         opening = next(iter(example.values()))
         if isinstance(opening, list):
-            if not _is_blank(row.get("system")) and opening[0]["role"] != "system":
+            if not _is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":
                 opening.insert(0, {"role": "system", "content": _text(row, "system")})
             example["tools"] = _parsed(row, "tools") or None
             example["chat_template_kwargs"] = _parsed(row, "chat_template_kwargs") or {}
-        return example | images
+        return example
 
     def _conversation(self, row: Mapping[str, Any]) -> Example:
         return {"messages": _messages(self.needed[0], _parsed(row, self.needed[0]))}
@@ -101,7 +101,7 @@ def canonical(name: object) -> str:
 def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> Shape:
     known = [canonical(name) for name in names]
     listed = f"has the columns {', '.join(repr(str(name)[:40]) for name in names[:20])}"
-    shape = _named_shape(columns) or _usual_shape(set(known), listed)
+    shape = _named_shape(columns, known) or _usual_shape(set(known), listed)
     for name in (*shape.needed, *(shape.optional if columns.prompt else ())):
         if name not in known:
             raise RowError(f"{listed}, and no '{name}'. Check the name.")
@@ -113,18 +113,20 @@ def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> 
 
 def is_header(names: Sequence[str], columns: Columns) -> bool:
     known = {canonical(name) for name in names}
-    if named := _named_shape(columns):
+    if named := _named_shape(columns, known):
         return set(named.needed) <= known
     has_pair = not known.isdisjoint(_QUESTIONS) and not known.isdisjoint(_ANSWERS)
     return has_pair or not known.isdisjoint(("input_ids", "text", *_CONVERSATIONS))
 
 
-def _named_shape(columns: Columns) -> Shape | None:
+def _named_shape(columns: Columns, known: Collection[str]) -> Shape | None:
     if columns.prompt:
         question, *more = map(canonical, columns.prompt)
         return Shape("question and answer", (question, canonical(columns.completion)), tuple(more))
     if columns.messages:
         return Shape("messages", (canonical(columns.messages),))
+    if columns.text == "text" and "text" not in known:  # files for `trl sft` spell out this default
+        return None
     return Shape("text", (canonical(columns.text),)) if columns.text else None
 
 

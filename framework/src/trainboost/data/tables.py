@@ -6,17 +6,20 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from trainboost.data.shapes import canonical
 from trainboost.data.text import ROW_LIMIT, TOO_LONG, read_lines
 from trainboost.errors import ConfigurationError
 
 IsHeader = Callable[[Sequence[str]], bool]
 Cells = Iterator[tuple[int, list[str]]]
 """Numbered rows, the header first."""
+_Split = tuple[int, str, list[str]]
+"""A row's number, its delimiter and its cells."""
 
 _TITLE_ROWS = 30
 _DELIMITERS = ",;\t|"
@@ -33,7 +36,7 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
         if not splits:
             return
         # With none, the likeliest goes into the message about the columns.
-        skipped, delimiter, names = max([each for each in splits if is_header(each[2])] or splits, key=_width)
+        skipped, delimiter, names = _find_header(splits, is_header) or max(splits, key=_width)
         spaced = top[skipped].count(f"{delimiter} ") == len(names) - 1 > 0  # as typed by hand
         rows = _Rows(path, chain(top[skipped:], lines), skipped)
         reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -47,7 +50,16 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
             ) from None
 
 
-def _width(split: tuple[int, str, list[str]]) -> int:
+def _find_header(rows: list[_Split], is_header: IsHeader) -> _Split | None:
+    """The first that could be one. But a lone "Text" is a title, if a header with other names follows."""
+    found = [row for row in rows if is_header(row[2])]
+    if found and _width(found[0]) == 1:
+        wider = (row for row in found if _width(row) > 1)
+        return next((row for row in wider if is_header([n for n in row[2] if canonical(n) != "text"])), found[0])
+    return next(iter(found), None)
+
+
+def _width(split: _Split) -> int:
     return sum(bool(name.strip()) for name in split[2])
 
 
@@ -103,8 +115,8 @@ def _choose_sheet(path: Path, book: Any, name: str | None, is_header: IsHeader) 
     for sheet in sheets:
         sheet.reset_dimensions()  # some writers state them wrongly
         top = [(number, "", cells) for number, cells in islice(_sheet_rows(sheet), _TITLE_ROWS)]
-        with suppress(ValueError):
-            headers[sheet] = max((each for each in top if is_header(each[2])), key=_width)[0]
+        if header := _find_header(top, is_header):
+            headers[sheet] = header[0]
     if len(headers) > 1:
         titles = ", ".join(repr(each.title) for each in headers)
         raise ConfigurationError(f"{path} has data on the sheets {titles}. Choose one with --dataset_config.")

@@ -32,7 +32,7 @@ def find_encoding(path: Path) -> str:
     if b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         wide = codecs.lookup(chardet.detect(start)["encoding"] or "ascii").name
         if wide not in UNICODE:
-            raise ConfigurationError(f"{path} is not text. Check that its name ends as its format does.")
+            raise ConfigurationError(f"{path} is not text: it has zero bytes. Check that its suffix is right.")
         return wide
     sample, foreign, native = bytearray(), [], int(start.startswith(codecs.BOM_UTF8))
     for number, piece in _pieces(path, "utf-8"):

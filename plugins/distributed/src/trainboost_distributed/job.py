@@ -1,9 +1,10 @@
 """One distributed job, which the sections' plugins share: from the load, through the trainer, to its checkpoints."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import TrainerCallback
 
 from trainboost import ConfigurationError, PatchRecord
@@ -73,6 +74,16 @@ class Job(TrainerCallback):
         if not self._is_optional:
             model.register_forward_pre_hook(before_forward)
 
+    def keep_on_host(self, model: Any) -> None:
+        """The trainer's constructor would move the whole of it to the device, before `prepare` could shard it."""
+        fsdp, inner = self.layout.fsdp, causal_lm(model)
+
+        def unless_moving(change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+            return type(inner)._apply(inner, change, recurse) if change(torch.empty(0, device="cpu")).is_cpu else inner
+
+        if fsdp and (fsdp.cpu_offload or getattr(model, "is_quantized", False)):
+            vars(inner)["_apply"] = unless_moving
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if not (self._is_prepared or self._is_optional):
             raise ConfigurationError("The 'distributed' sections apply to a trainer. Call framework.prepare(trainer).")
@@ -87,6 +98,7 @@ class Job(TrainerCallback):
             ranks.check_reducible(section.reduce_dtype, trainer.args.device)
         if self._parking:
             self._parking.end()
+        vars(causal_lm(trainer.model)).pop("_apply", None)
         pieces = parallelize(trainer, self.layout, self.records)
         Checkpoints(trainer, pieces, self.layout, self._has_multipack, self.records["checkpoints"])
         self._is_prepared = True

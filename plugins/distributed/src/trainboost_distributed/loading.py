@@ -4,7 +4,6 @@ The layout can't be applied yet, because the trainer is still to add the adapter
 run. transformers' `DistributedConfig` does the reading, through a parallel style of ours.
 """
 
-import math
 import re
 from functools import cache
 from typing import Any
@@ -37,7 +36,9 @@ class _Whole(TensorParallelLayer):
 class _Parked(_Whole):
     def shard_param(self, module: Any, param: str, mesh: DeviceMesh, **kwargs: Any) -> None:
         empty = module._parameters[param]
-        ways = math.gcd(len(empty), mesh.size())  # so that no rank's part is empty
+        rows = len(empty)
+        # As many parts as can be had, with none of them empty.
+        ways = max(n for n in range(1, mesh.size() + 1) if mesh.size() % n == 0 and (n - 1) * -(-rows // n) < rows)
         parts = distribute_tensor(empty, _mesh(mesh, ways), [Replicate(), Shard(0)], src_data_rank=None)
         module._parameters[param] = nn.Parameter(parts, empty.requires_grad)
 

@@ -51,6 +51,8 @@ def parallelize(trainer: Any, layout: Layout, records: Records) -> Pieces:
         if any(piece.is_trained for piece in {*pieces} - {*apart}):
             ignored = [name for piece in apart for name in piece.places]
             prepared = replicate(prepared, trainer, groups.data, ddp, ignored, records["buckets"])
+        else:
+            records["buckets"].left[""] = "this layout averages its gradients after backward"
     trainer.model_wrapped = prepared
     return pieces
 

@@ -60,6 +60,7 @@ class _SectionPlugin(AccelerationPlugin):
     ) -> tuple[Any, tuple[Any, ...]]:
         if self._leads:
             self._job.guard(model)
+            self._job.keep_on_host(model)
         return model, modifiable_args
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:

@@ -54,6 +54,8 @@ class StreamingPlugin(AccelerationPlugin):
         return {"native": LIBRARY.problem or "ready", "reference": "ready"}
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+        if getattr(train_args, "world_size", 1) > 1:
+            raise ConfigurationError("'layer_streaming' runs in one process. Remove it, or start only one rank.")
         if getattr(train_args, "torch_compile", False):
             raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
 

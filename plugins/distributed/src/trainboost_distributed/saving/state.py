@@ -74,11 +74,14 @@ def load_optimizer(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any)
     boxes.read(tensors, folder / SHARDS)
 
     # Layouts split the optimizer's groups differently. Each goes on as the saved one that held its first parameter.
-    sources = [entries[group["params"][0]]["group"] if group["params"] else 0 for group in optimizer.param_groups]
+    sources = [
+        next((entries[each]["group"] for each in group["params"] if each in entries), min(at, len(saved["groups"]) - 1))
+        for at, group in enumerate(optimizer.param_groups)
+    ]
     numbered = zip(sources, optimizer.state_dict()["param_groups"], strict=True)
     optimizer.load_state_dict(
         {
-            "state": {number: states[p] for number, p in enumerate(_group_numbers(optimizer)) if states[p]},
+            "state": {number: states[p] for number, p in enumerate(_group_numbers(optimizer)) if states.get(p)},
             "param_groups": [saved["groups"][source] | {"params": group["params"]} for source, group in numbered],
         }
     )

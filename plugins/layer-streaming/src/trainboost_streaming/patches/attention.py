@@ -49,14 +49,21 @@ def _eager_of(module: Any) -> Any:
 
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
-    # These are the cases in which a CPU has no fused kernel.
-    holds_scores = query.is_cpu and (kwargs.get("dropout") or key.shape[-1] != value.shape[-1])
+    holds_scores = key.shape[-1] != value.shape[-1] or not _has_fused_kernel(query, kwargs.get("dropout"))
     attend = partial(sdpa_attention_forward, module)
     if not holds_scores and attention_mask is None and kwargs.get("position_bias") is None:
         vars(module)[_RECORD].calls += 1
         return attend(query, key, value, None, **kwargs)
     # A fused kernel holds no scores, but it widens the mask to floats.
     return _in_blocks(attend, module, query, key, value, attention_mask, query.shape[1] if holds_scores else 1, kwargs)
+
+
+def _has_fused_kernel(query: Tensor, dropout: float | None) -> bool:
+    """For certain. On a GPU, only flash attention takes grouped heads."""
+    if query.is_cpu:
+        return not dropout
+    is_recent = query.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return is_recent and query.dtype.itemsize == 2 and query.shape[-1] <= 128
 
 
 def _eager(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
