@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 _FLOAT = 4
 # The fused head holds this much of the logits at a time. TRL's own holds blocks of these rows and columns.
 _FUSED_CHUNK, _TRL_ROWS, _TRL_COLUMNS = 256 << 20, 4096, 32768
-_STREAMING_BUFFERS = 3 * (16 << 20)
+_STREAMING_BUFFERS = 320 << 20  # with the tokenizer and the data, which its budget counts too
 
 
 @dataclass(frozen=True)
