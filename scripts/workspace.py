@@ -13,6 +13,7 @@ VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 
 _INSTALL = ("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+_TOOLS = ("build", "cibuildwheel", "cmake", "dumb-pypi", "hatchling", "ninja", "scikit-build-core")
 
 
 def members() -> list[Path]:
@@ -41,13 +42,29 @@ def set_up() -> None:
     if stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Setting up {VENV}. The first time, this takes some minutes.", flush=True)
-    if not any(BIN.glob("pip*")):
-        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    _create()
     # torch first, so that no other package's open range picks a different build of it.
     run(*_INSTALL, "--constraint", pins, "torch")
     run(*_INSTALL, "--requirement", pins)
     run(*_INSTALL, "--no-deps", "--no-build-isolation", *(f"--editable={member}" for member in members()))
     stamp.write_text(digest)
+
+
+def set_up_tools() -> None:
+    """Only what builds wheels and the index."""
+    _create()
+    run(*_INSTALL, "--constraint", ROOT / "requirements.txt", *_TOOLS)
+
+
+def set_up_overlay(requirements: list[str]) -> Path:
+    """A folder of other versions, to put on the path ahead of the pinned ones. Remove it to look for newer ones."""
+    folder = VENV / "overlays" / hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
+    if not (folder / "trainboost.stamp").exists():
+        print(f"Installing {', '.join(requirements)} into {folder}.", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        run(*_INSTALL, "--no-compile", "--no-warn-conflicts", "--target", folder, *requirements)
+        (folder / "trainboost.stamp").write_text(" ".join(requirements))
+    return folder
 
 
 def set_up_oracles() -> None:
@@ -74,6 +91,11 @@ def set_up_oracles() -> None:
         ):  # this file fails on transformers 5, but the quantiser and the layers run without it
             (folder / "auto_gptq/__init__.py").write_text("")
         stamp.write_text(digest)
+
+
+def _create() -> None:
+    if not any(BIN.glob("pip*")):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
 
 
 def _digest(paths: list[Path]) -> str:

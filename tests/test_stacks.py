@@ -3,6 +3,7 @@
 The tables of docs/stacks.md are made from the lists here.
 """
 
+from importlib.metadata import requires
 from itertools import combinations
 from math import prod
 from pathlib import Path
@@ -163,8 +164,11 @@ def test_a_file_for_fms_acceleration_equals_stock(job_with, form):
 
 
 def test_every_installed_plugin_is_in_the_walk():
-    walked = sections_of(SECTIONS)
-    assert all(walked.keys() & set(plugin.configuration_paths) for plugin in installed_plugins())
+    """Of those that the command offers. A new one needn't join before it does."""
+    walked, offered = sections_of(SECTIONS), " ".join(requires("trainboost-cli"))
+    ours = [plugin for plugin in installed_plugins() if plugin.package in offered]
+    assert ours
+    assert all(walked.keys() & set(plugin.configuration_paths) for plugin in ours)
 
 
 def test_the_docs_show_these_stacks():

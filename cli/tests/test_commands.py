@@ -113,3 +113,13 @@ def test_plugins_lists_options_and_back_ends(cli):
     ):
         assert text in out
     assert "FusedOpsPlugin" in [plugin["name"] for plugin in json.loads(cli("plugins", "--json")[1])]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "variant"), [(None, "cpu"), ("11.8", "cpu"), ("12.6", "cu126"), ("12.9", "cu128"), ("13.2", "cu130")]
+)
+def test_plugins_names_the_install_line_for_this_torch(cli, monkeypatch, cuda, variant):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr("trainboost_cli.plugins.installed_plugins", list)
+    monkeypatch.setenv("TRAINBOOST_INDEX", "file:///index/")
+    assert f'--no-deps --index-url "file:///index/{variant}" trainboost trainboost-distributed' in cli("plugins")[1]

@@ -2,19 +2,52 @@
 
 import inspect
 import json
+import re
+from importlib.metadata import requires
 from typing import Any
 
 from trainboost import InstalledPlugin, installed_plugins
 from trainboost.commands import Parser
+from trainboost_cli.installing import install_line
 
 
 def run(argv: list[str]) -> int:
     parser = Parser("plugins", "List the installed plugins, their options, and the back ends that can run here.")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    as_json = parser.parse_args(argv).json
-    found = [_facts(plugin) for plugin in installed_plugins()]
-    print(json.dumps(found, indent=2) if as_json else "\n\n".join(map(_describe, found)) or "No plugin is installed.")
+    parser.add_argument("--schema", action="store_true", help="print a JSON Schema of the plugins' YAML file")
+    flags, plugins = parser.parse_args(argv), installed_plugins()
+    found = [_facts(plugin) for plugin in plugins]
+    if flags.schema or flags.json:
+        print(json.dumps(schema_of(plugins) if flags.schema else found, indent=2))
+    else:
+        print("\n\n".join(map(_describe, found)) or "No plugin is installed.", _installing(plugins), sep="\n\n")
     return 0
+
+
+def schema_of(plugins: list[InstalledPlugin]) -> dict[str, Any]:
+    def mapping() -> dict[str, Any]:
+        return {"type": ["object", "null"], "properties": {}, "additionalProperties": False}
+
+    root = {"$schema": "https://json-schema.org/draft/2020-12/schema", **mapping()}
+    for found in plugins:
+        options = found.plugin and found.plugin.options_class
+        for path in found.configuration_paths if options else ():
+            node: Any = root
+            for key in ("plugins", *path.split(".")):
+                node = node["properties"].setdefault(key, mapping())
+            node["properties"] |= options.model_json_schema()["properties"] if options else {}
+    return root
+
+
+def _installing(plugins: list[InstalledPlugin]) -> str:
+    import torch
+
+    needs = (line for line in requires("trainboost-cli") or () if line.startswith("trainboost-"))
+    offered = sorted({re.split(r"[^\w-]", line)[0] for line in needs} - {"trainboost-cli"})
+    missing = [name for name in offered if name not in {each.package for each in plugins}]
+    purpose = "To add the others" if missing else "To install these elsewhere"
+    line = install_line(["trainboost", *(missing or offered)], torch.version.cuda)
+    return f"{purpose}, for torch {torch.__version__}:\n  {line}"
 
 
 def _facts(found: InstalledPlugin) -> dict[str, Any]:

@@ -1,0 +1,22 @@
+name: gpu
+
+# Only by hand, since it runs the chosen branch's code on a machine of your own.
+on: workflow_dispatch
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: [self-hosted, linux]
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+        with: { persist-credentials: false }
+      - uses: actions/setup-python@v6
+        with: { python-version: "3.11" }
+      - run: scripts/setup
+      - run: scripts/gpu-check --json gpu-check.json
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with: { name: gpu-check, path: gpu-check.json }
