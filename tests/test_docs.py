@@ -1,0 +1,105 @@
+"""The manual against the code."""
+
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import yaml
+
+from trainboost import installed_plugins
+from trainboost.commands import Parser
+from trainboost.testing.models import tiny_model, tiny_tokenizer
+from trainboost_cli.installing import CUDA_VERSIONS
+from trainboost_cli.job import trl_parser
+from trainboost_cli.plugins import schema_of
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted(path for pattern in ("*.md", "*/*.md", "plugins/*/*.md") for path in ROOT.glob(pattern))
+PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def offered_plugins():
+    extras = str(tomllib.loads((ROOT / "cli/pyproject.toml").read_text())["project"]["optional-dependencies"])
+    return [plugin for plugin in installed_plugins() if plugin.package in extras]
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+@each_page
+def test_commands_have_the_flags_that_they_are_shown_with(page, monkeypatch):
+    def give_flags(parser, *args):
+        raise argparse.ArgumentTypeError(parser._option_string_actions)
+
+    monkeypatch.setattr(Parser, "parse_known_args", give_flags)
+    others = {entry.name: entry for entry in entry_points(group="trainboost.commands")}
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("trainboost "):
+            _, name, *words = shlex.split(line, comments=True)
+            with pytest.raises(argparse.ArgumentTypeError) as found:
+                (others[name].load() if name in others else import_module(f"trainboost_cli.{name}").run)([])
+            known = {*found.value.args[0]}
+            known |= {*trl_parser()._option_string_actions} if "--help_all" in known else set()
+            assert {word for word in words if word.startswith("--")} <= known
+
+
+def test_the_schema_and_the_reference_are_those_of_the_option_models():
+    schema = schema_of(offered_plugins())
+    assert json.loads((ROOT / "docs/schema.json").read_text()) == schema, "write `trainboost plugins --schema` to it"
+    (reference,) = map(yaml.safe_load, blocks(ROOT / "docs/configuration.md", "yaml"))
+    page = (ROOT / "docs/configuration.md").read_text()
+    for plugin in (each for each in offered_plugins() if each.plugin.options_class):
+        section = reference["plugins"]
+        for key in plugin.configuration_paths[0].split("."):
+            section = section[key]
+        defaults = plugin.plugin.options_class().model_dump(mode="json")
+        assert all(defaults[name] == value for name, value in section.items())
+        assert all(name in page for name in defaults)
+
+
+def test_the_command_knows_the_variants_that_are_built():
+    variants = tomllib.loads((ROOT / "wheels/matrix.toml").read_text())
+    assert {name: each["cuda"] for name, each in variants.items()} == {
+        f"cu{major}{minor}": f"{major}.{minor}" for major, minor in CUDA_VERSIONS
+    }
+
+
+def test_every_dependency_is_listed_with_its_licence():
+    page = (ROOT / "docs/dependencies.md").read_text()
+    for path in (*ROOT.glob("*/pyproject.toml"), *ROOT.glob("plugins/*/pyproject.toml")):
+        project = tomllib.loads(path.read_text())["project"]
+        extras = [each for group in project.get("optional-dependencies", {}).values() for each in group]
+        for name in (re.match(r"[\w-]+", each)[0] for each in (*project["dependencies"], *extras)):
+            assert name.startswith("trainboost") or re.search(rf"^\|[^|]*\b{name}\b", page, re.MULTILINE), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["python-api", "streaming", "development"])
+def test_the_python_examples_run_on_a_tiny_model(tmp_path, name):
+    for part in (tiny_model(vocab_size=7000), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    for folder in ("configs", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    program = re.sub(r"HuggingFaceTB/[\w.-]+", "model", "\n".join(blocks(ROOT / f"docs/{name}.md", "python")))
+    assert "trainboost" in program
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
