@@ -38,7 +38,7 @@ def build(package: Package, output: Path, variant: str | None = None, portable: 
             settings = "--config-file", _HERE / "cibuildwheel.toml", "--platform", "linux"
             _run("cibuildwheel", *settings, "--output-dir", scratch / "dist", cwd=source, **variables)
         else:
-            _run("build", "--wheel", "--no-isolation", "--outdir", scratch / "dist", source, **variables)
+            _run("build", "--wheel", "--no-isolation", "--outdir", scratch / "dist", cwd=source, **variables)
         for wheel in (scratch / "dist").glob("*.whl"):
             _check_libraries(wheel, ["cpu_kernels.so"] * package.is_native + ["cuda_kernels.so"] * bool(variant))
         output.mkdir(parents=True, exist_ok=True)

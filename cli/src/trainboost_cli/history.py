@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
-from trainboost.staging import write_whole
+from trainboost.files import write_whole
 from trainboost_cli import machine
 from trainboost_cli.guard import Guard
 from trainboost_cli.meter import Meter

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost.adapter_base import FILE_NAME as BASE_RECORD
-from trainboost.staging import flush
+from trainboost.files import flush
 
 _STATE = "trainer_state.json"
 

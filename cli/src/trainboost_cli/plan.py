@@ -11,8 +11,8 @@ import yaml
 
 from trainboost import ConfigurationError, read_yaml
 from trainboost.commands import Parser
+from trainboost.files import write_whole
 from trainboost.memory import format_size, free_memory, parse_size
-from trainboost.staging import write_whole
 from trainboost_cli.flags import ALIASES, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
 

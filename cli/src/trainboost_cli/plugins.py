@@ -30,12 +30,13 @@ def schema_of(plugins: list[InstalledPlugin]) -> dict[str, Any]:
 
     root = {"$schema": "https://json-schema.org/draft/2020-12/schema", **mapping()}
     for found in plugins:
-        options = found.plugin and found.plugin.options_class
-        for path in found.configuration_paths if options else ():
+        if found.plugin is None or found.plugin.options_class is None:
+            continue
+        for path in found.configuration_paths:
             node: Any = root
             for key in ("plugins", *path.split(".")):
                 node = node["properties"].setdefault(key, mapping())
-            node["properties"] |= options.model_json_schema()["properties"] if options else {}
+            node["properties"] |= found.plugin.options_class.model_json_schema()["properties"]
     return root
 
 

@@ -57,7 +57,7 @@ def render(
     charts = (
         line_chart("Loss", {"training": line("loss"), "held out": held_out}, from_zero=False),
         line_chart("Speed, in real tokens/s", {"speed": line("tokens_per_second")}),
-        line_chart("Memory, in GB", {"between steps": line("memory_gb"), "peak": line("peak_memory_gb")}),
+        line_chart("Memory, in GB", {"peak": line("peak_memory_gb"), "between steps": line("memory_gb")}),
     )
     installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     return _PAGE.format(

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trainboost import ConfigurationError
-from trainboost.staging import write_whole
+from trainboost.files import write_whole
 from trainboost_cli.job import Job
 from trainboost_cli.summary import Summary
 

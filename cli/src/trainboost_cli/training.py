@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
-from trainboost.staging import write_whole
+from trainboost.files import write_whole
 from trainboost_cli import machine, output, report
 from trainboost_cli.fitting import CHECKPOINTING_KEYS, choose_checkpointing
 from trainboost_cli.generate import answer

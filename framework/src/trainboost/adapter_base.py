@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from trainboost.errors import UnsupportedModelError
-from trainboost.staging import write_whole
+from trainboost.files import write_whole
 
 FILE_NAME = "trainboost_base.json"
 

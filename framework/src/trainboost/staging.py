@@ -1,11 +1,14 @@
 """Makes a trainer's checkpoints appear whole or not at all. The trainer itself writes them in place."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from transformers.trainer_utils import rotate_checkpoints
+
+from trainboost.files import flush
 
 _STAGING = ".checkpoint-in-progress"
 
@@ -17,8 +20,6 @@ def save_aside(
 
     `complete` may add files before that, on the rank that writes.
     """
-    from transformers.trainer_utils import rotate_checkpoints
-
     args, state, wait = trainer.args, trainer.state, trainer.accelerator.wait_for_everyone
     run = Path(trainer._get_output_dir(trial))
     staged, final = (each / f"checkpoint-{state.global_step}" for each in (run / _STAGING, run))
@@ -45,22 +46,6 @@ def save_aside(
     wait()
     if args.push_to_hub:
         trainer._push_from_checkpoint(str(final))
-
-
-def flush(folder: Path) -> None:
-    """So that a power cut after a rename can't leave empty files under the new name."""
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-
-
-def write_whole(path: Path, text: str) -> None:
-    staged = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        staged.write_text(text, encoding="utf-8", errors="replace")
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 @contextmanager

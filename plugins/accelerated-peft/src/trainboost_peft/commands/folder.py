@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainboost import ConfigurationError
-from trainboost.staging import flush
+from trainboost.files import flush
 
 
 @contextmanager
