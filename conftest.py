@@ -21,6 +21,9 @@ def pytest_collection_modifyitems(items):
     """Under `one_each`, each value of the named parameters keeps one quick case. The other parameters take turns."""
     grids = defaultdict(lambda: defaultdict(list))
     for item in items:
+        if any(each.kwargs.items() <= item.callspec.params.items() for each in item.iter_markers("slow_where")):
+            item.add_marker(pytest.mark.slow)
+            continue
         marker = item.get_closest_marker("one_each")
         if marker and marker.kwargs.items() <= item.callspec.params.items():
             values = tuple(repr(item.callspec.params[name]) for name in marker.args)

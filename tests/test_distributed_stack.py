@@ -125,6 +125,7 @@ def finish(process, status=0):
     return output
 
 
+@pytest.mark.slow
 def test_the_command_starts_its_ranks(train, tmp_path):
     output = finish(train("--nproc 2 --output run --max_steps 2 --use_peft"))
     assert output.count("tokens/s on 2 ranks together") == 1

@@ -43,6 +43,7 @@ def test_the_moe_plugin_runs_packed_experts(tmp_path, family, section):
 
 
 @pytest.mark.parametrize("flags", [[], ["--load_in_4bit"]], ids=str)
+@pytest.mark.slow
 def test_verify_train_generate_and_merge(tmp_path, monkeypatch, capsys, flags):
     def cli(*argv):
         assert main(list(argv)) == 0, capsys.readouterr()

@@ -90,6 +90,7 @@ def test_sft_trainers_other_losses(tmp_path, option):
 
 @each_family
 @pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.one_each("family")
 def test_dpo_trainer(tmp_path, family, lora):
     rows = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no" * (n % 5)} for n in range(3, 99, 8)]
 
@@ -129,6 +130,7 @@ def test_a_hand_written_loop(family):
 
 @each_family
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.one_each("family")
 def test_evaluating_and_generating_during_training(tmp_path, family, checkpointing):
     answers, prompts = [], padded_batch(random_examples(2), side="left")
 

@@ -69,7 +69,7 @@ def test_verify_train_generate_and_merge(cli, tmp_path, base, plugin):
     assert "quantized_linear: 14 modules, ran" in cli("train", *base, *flags)[1]
     assert (run / "checkpoint-2/trainboost_base.json").exists()
     adapter = (run / "adapter_model.safetensors").read_bytes()
-    assert cli("train", *base, *flags, "--resume_from_checkpoint", run / "checkpoint-2")[0] == 0
+    assert cli("train", *base, *flags, "--resume_from_checkpoint", run / "checkpoint-2", "--overwrite")[0] == 0
     assert (run / "adapter_model.safetensors").read_bytes() == adapter
 
     assert "dequantised" in cli("merge", "--model", run, "--output", merged)[1]
@@ -82,7 +82,7 @@ def test_verify_train_generate_and_merge(cli, tmp_path, base, plugin):
 
 
 def test_a_dense_run_drops_an_earlier_runs_record_of_its_base(cli, tmp_path):
-    for flags in (["--load_in_4bit"], []):
+    for flags in (["--load_in_4bit"], ["--overwrite"]):
         assert cli("train", "--model", "dense", "--use_peft", "--max_steps", 1, "--output", tmp_path, *flags)[0] == 0
         assert (tmp_path / "trainboost_base.json").exists() == bool(flags)
 

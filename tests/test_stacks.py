@@ -116,7 +116,7 @@ def assert_equals_stock(job, ranks=1):
 @pytest.mark.parametrize(
     "stack",
     [
-        pytest.param(stack, id="+".join(stack), marks=[pytest.mark.slow] * (ranks_of(stack) > 1))
+        pytest.param(stack, id="+".join(stack), marks=[pytest.mark.slow] * (ranks_of(stack) > 1 or len(stack) == 2))
         for stack in (*combinations(SECTIONS, 2), *LARGER)
         if stack not in REFUSED
     ],

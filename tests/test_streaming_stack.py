@@ -58,6 +58,7 @@ def save(folder, family="llama", form="dense"):
     ("family", "form"),
     [("llama", "dense"), ("llama", "gptq"), ("llama", "nf4"), ("mixtral", "dense"), ("mixtral", "gptq")],
 )
+@pytest.mark.one_each("family")
 def test_the_whole_stack_trains_like_stock(family, form, tmp_path, monkeypatch):
     # TRL would round the adapters of a 4-bit model to bfloat16.
     monkeypatch.setattr(PreTrainedModel, "is_loaded_in_4bit", property(lambda _: False, lambda *_: None), raising=False)

@@ -15,6 +15,7 @@ from trainboost_cli.bench_worker import needed_flops
 
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--use_peft", "--bf16"], ["--dtype", "auto"]], ids=str)
+@pytest.mark.one_each
 def test_verify_passes_and_leaves_nothing_behind(cli, job, flags):
     status, out, _ = cli("verify", *job, *flags)
     assert status == 0, out
@@ -54,6 +55,7 @@ def test_verify_leaves_out_what_changes_the_batches_or_needs_ranks(cli, job):
     assert "leaves out: distributed, dataloader" in error
 
 
+@pytest.mark.slow
 def test_bench_races_real_processes_on_the_same_real_tokens(cli, job, data):
     race = ["--steps", 3, "--rounds", 1, "--only", "stock-padding-free", "trainboost", "--also", "bad=--lora_rr 1"]
     status, out, _ = cli("bench", *job, *race, "--json", "--train_sampling_strategy", "sequential")

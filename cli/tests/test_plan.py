@@ -36,7 +36,7 @@ def peaks(monkeypatch):
     ("family", "flags", "checkpointing"),
     [
         ("llama", LORA, False),
-        ("llama", f"{LORA} --load_in_4bit", True),
+        pytest.param("llama", f"{LORA} --load_in_4bit", True, marks=pytest.mark.slow),
         pytest.param("llama", "", False, marks=pytest.mark.slow),
         pytest.param("qwen3", f"{LORA} --lora_dropout 0", False, marks=pytest.mark.slow),
         pytest.param("granitemoe", EXPERTS, False, marks=pytest.mark.slow),

@@ -73,6 +73,7 @@ def test_a_32_bit_offset_that_wraps_is_caught():
 
 
 @pytest.mark.parametrize("target", ["sm80", "gfx942"])
+@pytest.mark.slow_where(target="gfx942")
 def test_spills_narrow_loads_and_idle_tensor_cores_are_caught(target):
     with dry_run() as run:
         x = torch.empty(1 << 16)

@@ -20,6 +20,8 @@ def run():
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942", pytest.param("sm100", marks=pytest.mark.slow)])
+@pytest.mark.slow_where(target="sm80")
+@pytest.mark.slow_where(target="gfx942")
 def test_no_spills_wide_loads_and_tensor_cores(run, target):
     compiled = compile_launches(run.launches, target)
     assert [problem for kernel in compiled for problem in kernel.problems()] == []

@@ -182,6 +182,7 @@ def test_a_rank_whose_experts_get_no_token_stays_in_step(job):
         assert counts[2:] == [2, 0]  # a filler row in each microbatch
 
 
+@pytest.mark.slow
 def test_ranks_that_divide_no_width_still_share_the_load(job):
     made = job("fsdp")
     whole = sum(each.nbytes for each in AutoModelForCausalLM.from_pretrained(made.model).model.layers.parameters())

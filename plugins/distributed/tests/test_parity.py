@@ -65,17 +65,20 @@ def test_mixtures(job, family, adaptation):
 
 
 @pytest.mark.parametrize("layout", ["tensor", "pipeline", slow("fsdp"), slow("ddp")])
+@pytest.mark.slow
 def test_plain_trainer(job, layout):
     check(job(layout, "gemma2", plain_trainer=True), layout, 2)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "tensor", "pipeline"])
+@pytest.mark.slow
 def test_checkpointing_evaluation_and_no_clipping(job, layout):
     arguments = {"activation_checkpointing": True, "max_grad_norm": 0.0, "eval_strategy": "steps", "eval_steps": 1}
     check(job(layout, "granite", "lora").but(**arguments, eval_on_start=True), layout, 2)
 
 
 @pytest.mark.parametrize("layout", [slow("fsdp"), "tensor", "pipeline"])
+@pytest.mark.slow
 def test_a_trained_copy_of_the_head_and_adapters_on_few_layers(job, layout):
     adapter = partial(lora_config, target_modules=["q_proj"], layers_to_transform=[1], modules_to_save=["lm_head"])
     check(job(layout, "llama", adapter), layout, 2)
@@ -86,6 +89,7 @@ def test_packed_rows(job, layout):
     check(job(layout).but(padding_free=True, max_length=None), layout, 2)
 
 
+@pytest.mark.slow
 def test_stages_of_unequal_length_with_one_in_the_middle(job):
     sections = {"pipeline_parallel": {"stages": 3, "microbatches": 3}}
     config = {"num_hidden_layers": 4}

@@ -76,6 +76,7 @@ def test_rotary_frequencies_and_integer_buffers_are_never_cast(job):
 
 
 @pytest.mark.parametrize("layout", ["tensor", "pipeline", pytest.param("experts", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_autocast_reaches_every_layout(job, layout):
     made = job(layout, "mixtral" if layout == "experts" else "llama").but(bf16=True, max_steps=1)
 

@@ -143,6 +143,7 @@ def test_a_host_that_forgets_the_callbacks_is_only_slower(config, monkeypatch):
         ("fast_mlp", "gated_mlp"),
     ],
 )
+@pytest.mark.slow
 def test_each_switch_turns_off_its_own_patch(key, gone):
     records = race({"plugins": {"training": {"fused_ops_and_kernels": {key: False}}}}, adapter=lora_config)
     assert set(records) == {"rms_norm", "rope", "gated_mlp", "lora", "lm_head"} - {gone}

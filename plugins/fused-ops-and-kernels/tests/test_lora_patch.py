@@ -34,6 +34,7 @@ def adapted(**options):
     ids=lambda options: next(iter(options)),
 )
 @pytest.mark.one_each("options")
+@pytest.mark.slow_where(backend="triton")
 def test_these_are_fused_and_match_peft(fuse, options, backend):
     """Faults 13 and 15."""
     record = compare(fuse, adapted(**options))

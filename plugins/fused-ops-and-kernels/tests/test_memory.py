@@ -10,6 +10,7 @@ from trainboost.testing.full_size import GIB, llama_3_8b_step
 
 
 @pytest.mark.parametrize(("checkpointing", "limit"), [(False, 29), (True, 17.2)])
+@pytest.mark.slow
 def test_computed_peak_at_llama_3_8bs_shape(fuse, checkpointing, limit):
     assert 16 < llama_3_8b_step(fuse, checkpointing=checkpointing).peak_bytes / GIB <= limit
 

@@ -99,6 +99,7 @@ def test_backward_overwrites_nothing(case, backend):
 
 @each_case
 @pytest.mark.parametrize("layout", ["every other column", "padded rows", "columns first"])
+@pytest.mark.slow_where(backend="triton")
 def test_strided_inputs_and_zero_stride_gradients(case, layout, backend):
     """Fault 11."""
 
@@ -135,6 +136,7 @@ def test_results_may_be_changed_in_place(case):
     assert out.requires_grad
 
 
+@pytest.mark.slow_where(backend="triton")
 def test_a_norm_weights_gradient_is_summed_in_float32(backend):
     """Fault 8. A bfloat16 sum of ones stalls at 256. So many rows also make each Triton program loop."""
     rows = 1024 + 512

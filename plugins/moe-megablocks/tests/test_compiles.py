@@ -34,6 +34,8 @@ def check(launches, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow_where(target="sm80")
+@pytest.mark.slow_where(target="gfx942")
 def test_at_mixtrals_and_qwen3s_shapes(target):
     launches = launches_of("experts", MIXTRAL_8X7B) + launches_of("expert_lora", QWEN3_30B_A3B)
     assert check(launches, target) == {"_product_kernel", "_outer_kernel", "_backward_kernel"}

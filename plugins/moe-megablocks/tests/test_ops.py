@@ -35,6 +35,7 @@ def test_values_beyond_the_clamp(backend):
     assert_like_eager(GROUPED[3], [(6 * x).detach().requires_grad_(), *others])
 
 
+@pytest.mark.slow_where(backend="triton")
 def test_random_shapes(backend):
     draw = random.Random(0)
     for seed in range(3 if backend == "triton" else 60):
@@ -46,6 +47,7 @@ def test_random_shapes(backend):
 
 @pytest.mark.parametrize("case", [FULL, LORA], ids=lambda case: case.name)
 @pytest.mark.parametrize("chosen", [[0, 0], [3, 3], [1, 2]], ids=str)
+@pytest.mark.slow_where(backend="triton")
 def test_unused_experts_and_every_token_on_one(backend, case, chosen):
     """Fault 29."""
     inputs = case.inputs(MAKE, 21, 4, 2, 12, 10)
@@ -54,11 +56,13 @@ def test_unused_experts_and_every_token_on_one(backend, case, chosen):
 
 
 @pytest.mark.parametrize("shape", [(1, 12, 4, 9, 1), (3, 2, 1, 8, 1100), (2, 40, 2, 1, 3)], ids=str)
+@pytest.mark.slow_where(backend="triton")
 def test_one_token_and_narrow_wide_or_many_experts(backend, shape):
     """Fault 30."""
     assert_like_eager(FULL, FULL.inputs(MAKE, *shape))
 
 
+@pytest.mark.slow_where(backend="triton")
 def test_more_than_32768_routed_rows(backend):
     """Fault 30."""
     x, indices, _, up, *_ = inputs = FULL.inputs(MAKE, 8300, 5, 4, 6, 4)

@@ -24,6 +24,7 @@ def launches():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.one_each
 def test_every_result_is_as_near_float64_as_stocks(launches, dtype):
     check_case(CASES[-1], (150, 3, 2, 130, 37), dtype)
     assert {"stk.backend.triton_kernels._sdd_kernel", "stk.backend.triton_kernels._dsd_kernel"} <= launches.keys()

@@ -45,6 +45,7 @@ def test_updates_equal_stocks(family, adaptation):
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 @pytest.mark.one_each("backend")
+@pytest.mark.slow_where(backend="triton")
 def test_every_back_end_gives_stocks_gradients(backend, family):
     report = accelerate(ours := adapted(family))
     assert_parity(gradients(ours, BATCH), gradients(adapted(family), BATCH))

@@ -51,7 +51,7 @@ def test_it_never_silently_does_nothing(config, tmp_path, host):
     sections = config["plugins"]["training"] if host != "no padding_free" else {}
     framework = AccelerationFramework({"plugins": {"training": {**sections, "dataloader": {"multipack": {}}}}})
     args = SFTConfig(tmp_path, use_cpu=True, bf16=False)
-    model, _ = framework.augmentation(tiny_model(), args)
+    model, _ = framework.augmentation(tiny_model(), args if sections else None)  # with them, it is refused here
     callbacks = framework.callbacks() if host == "callbacks only" else []
     data = Dataset.from_list(random_examples())
     trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tiny_tokenizer(), callbacks=callbacks)

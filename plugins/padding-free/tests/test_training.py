@@ -57,6 +57,7 @@ def test_windows_caps_sinks_learned_positions_and_experts(config, family, backen
     ],
     ids=lambda arguments: list(arguments)[-1],
 )
+@pytest.mark.slow
 def test_the_trainers_other_options(config, arguments):
     records = race(config, "mistral", lora_config, **arguments)
     assert records["shared_prefixes"].active

@@ -94,7 +94,7 @@ def assert_like_one_process(job: TinyJob, ranks: int) -> list[Outcome]:
     start = stock.saved()
     trainer.train()
     trainer.save_model()
-    outcomes = on_ranks(ranks, job.run) if ranks > 1 else [job.run()]
+    outcomes = on_ranks(ranks, job.run) if ranks > 1 or "distributed" in str(job.plugins) else [job.run()]
     assert_same_logs(outcomes[0].logs, trainer.state.log_history)
     assert outcomes[0].logs[-1].get("num_tokens") == trainer.state.log_history[-1].get("num_tokens")
     ours, theirs = ({name: each - start[name] for name, each in run.saved().items()} for run in (job, stock))
