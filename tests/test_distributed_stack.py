@@ -50,6 +50,8 @@ def sections(layout):
         slow("tensor_parallel+pipeline_parallel", "lora", 4, False),
     ],
 )
+@pytest.mark.slow_where(layout="pipeline_parallel")
+@pytest.mark.slow_where(layout="experts")
 def test_fused_ops_and_unpadding_run_under_every_layout(tmp_path, layout, adaptation, ranks, checkpointing):
     """Fault 16."""
     tiny_model("mixtral" if "experts" in layout else "llama").save_pretrained(tmp_path / "model")

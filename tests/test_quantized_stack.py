@@ -82,8 +82,13 @@ def test_verify_train_generate_and_merge(cli, tmp_path, base, plugin):
 
 
 def test_a_dense_run_drops_an_earlier_runs_record_of_its_base(cli, tmp_path):
-    for flags in (["--load_in_4bit"], ["--overwrite"]):
-        assert cli("train", "--model", "dense", "--use_peft", "--max_steps", 1, "--output", tmp_path, *flags)[0] == 0
+    for flags in (["--load_in_4bit"], []):
+        assert (
+            cli(
+                "train", "--model", "dense", "--use_peft", "--max_steps", 1, "--output", tmp_path, "--overwrite", *flags
+            )[0]
+            == 0
+        )
         assert (tmp_path / "trainboost_base.json").exists() == bool(flags)
 
 

@@ -33,6 +33,7 @@ def test_every_sample_config_for_several_ranks_trains_like_one_process(path, tmp
 
 
 @pytest.mark.parametrize("path", [path for path in CONFIGS if path not in FOR_RANKS], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_every_sample_config_trains_like_stock(path, tmp_path):
     if "auto_gptq" in path.read_text():
         rounding = {"plugins": {"peft": {"quantization": {"auto_gptq": {"from_quantized": False}}}}}

@@ -28,6 +28,7 @@ def expert_bytes(model):
 
 @pytest.mark.parametrize("name", ["bitsandbytes", pytest.param("auto_gptq", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.one_each
 def test_updates_equal_those_of_dense_experts_with_the_same_weights(saved, section, family, name):
     folder, config, adapt = saved(family), section(name, **SECTIONS[name]), ADAPTATIONS["expert LoRA"]
     stock = train_two_steps(dense_twin(folder, config), random_examples(), None, adapt())

@@ -141,6 +141,7 @@ def test_each_rank_reads_only_its_own_seeded_share_of_the_rows(job):
 @pytest.mark.parametrize(
     ("layout", "family"), [("fsdp", "llama"), ("tensor", "llama"), ("pipeline", "llama"), ("experts", "mixtral")]
 )
+@pytest.mark.one_each("family")
 def test_no_rank_holds_the_whole_model_yet_it_generates_at_once_and_can_be_inspected(job, layout, family):
     made, prompt = job(layout, family).but(optim="adamw_torch", max_steps=1), torch.tensor([[5, 6, 7]])
     stock = AutoModelForCausalLM.from_pretrained(made.model)

@@ -18,6 +18,7 @@ def check(job, layout, ranks):
 
 @pytest.mark.parametrize("adaptation", ["full", "lora"])
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "tensor", "pipeline"])
+@pytest.mark.one_each("layout")
 def test_two_ranks(job, layout, adaptation):
     check(job(layout, "llama", adaptation), layout, 2)
 
@@ -42,6 +43,7 @@ def test_two_ranks(job, layout, adaptation):
         slow("ddp+experts", "mixtral", "expert LoRA", 4),
     ],
 )
+@pytest.mark.slow_where(ranks=4)
 def test_experts_and_combinations(job, layout, family, adaptation, ranks):
     check(job(layout, family, adaptation, examples=48), layout.replace("ddp+", ""), ranks)
 

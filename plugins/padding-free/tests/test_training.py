@@ -37,7 +37,7 @@ def test_updates_equal_stocks(config, family, checkpointing, share):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "cohere", "gpt2", "gpt_neox", "gpt_oss", "mixtral", "olmo2"])
-@pytest.mark.one_each("family")
+@pytest.mark.slow
 def test_windows_caps_sinks_learned_positions_and_experts(config, family, backend):
     records = race(config, family, lora_config)
     assert records["shared_prefixes"].calls == 4
