@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -210,8 +211,13 @@ def test_a_tag_builds_its_own_package_at_its_own_version():
     builds = json.loads(tool("matrix", "wheels", f"trainboost-moe-v{version}"))
     assert sorted(each["variant"] for each in builds) == sorted(2 * ["cpu", *VARIANTS])
     assert "names no package at its version" in tool("matrix", "wheels", "trainboost-moe-v99.0.0", fails=True)
-    assert json.loads(tool("matrix", "tests", "HEAD")) == []
-    assert len(json.loads(tool("matrix", "tests", "0" * 40))) == len(FOLDERS)
+
+
+def test_a_change_selects_the_packages_that_it_may_break(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    affected = runpy.run_path(str(ROOT / "wheels/matrix.py"))["affected"]
+    assert affected(["cli/src/a.py", "docs/cli.md", "plugins/distributed/README.md"]) == ["cli"]
+    assert len(affected(["requirements.txt"])) == len(json.loads(tool("matrix", "tests", "0" * 40))) == len(FOLDERS)
 
 
 def test_cibuildwheel_takes_its_settings():
