@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trainboost import AccelerationFramework
 from trainboost.testing.jobs import TinyJob, assert_like_one_process, assert_same_logs
 from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import TWO_STEPS, assert_parity
+from trainboost.testing.parity import assert_parity, train_for_updates, two_steps
 
 each_family = pytest.mark.parametrize("family", ["llama", "mixtral"])
 
@@ -37,11 +37,7 @@ def stock_and_ours(family, make_trainer):
         trainer = make_trainer(model)
         if framework:
             framework.prepare(trainer)
-        trained = {name: each for name, each in trainer.model.named_parameters() if each.requires_grad}
-        start = {name: each.detach().clone() for name, each in trained.items()}
-        trainer.train()
-        updates = {name: each.detach() - start[name] for name, each in trained.items()}
-        yield updates, trainer.state.log_history, framework and ran(framework.report())
+        yield train_for_updates(trainer), trainer.state.log_history, framework and ran(framework.report())
 
 
 @each_family
@@ -79,7 +75,7 @@ def test_sft_trainers_other_losses(tmp_path, option):
     )
 
     def make(model):
-        args = SFTConfig(str(tmp_path), **TWO_STEPS, **option)
+        args = SFTConfig(str(tmp_path), **two_steps(**option))
         return SFTTrainer(model, args, None, Dataset.from_list(rows), None, tokenizer, peft_config=lora_config())
 
     stock, ours = stock_and_ours("llama", make)
@@ -95,7 +91,7 @@ def test_dpo_trainer(tmp_path, family, lora):
     rows = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no" * (n % 5)} for n in range(3, 99, 8)]
 
     def make(model):
-        args, reference = DPOConfig(str(tmp_path), **TWO_STEPS), None if lora else tiny_model(family, seed=1)
+        args, reference = DPOConfig(str(tmp_path), **two_steps()), None if lora else tiny_model(family, seed=1)
         data = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny_tokenizer()}
         return DPOTrainer(model, reference, args, **data, peft_config=lora_config() if lora else None)
 
@@ -141,7 +137,7 @@ def test_evaluating_and_generating_during_training(tmp_path, family, checkpointi
 
     def make(model):
         options = {"eval_strategy": "steps", "eval_steps": 1, "activation_checkpointing": checkpointing}
-        args, rows = SFTConfig(str(tmp_path), **TWO_STEPS | options), Dataset.from_list(random_examples(prefix=4))
+        args, rows = SFTConfig(str(tmp_path), **two_steps(**options)), Dataset.from_list(random_examples(prefix=4))
         return SFTTrainer(
             model, args, None, rows, rows, tiny_tokenizer(), callbacks=[Generate()], peft_config=lora_config()
         )

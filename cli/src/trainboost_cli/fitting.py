@@ -9,6 +9,7 @@ from trl import get_peft_config
 
 from trainboost import AccelerationFramework
 from trainboost.memory import free_memory
+from trainboost.model_files import quantization_of
 from trainboost_cli.footprint import Footprint, Step
 from trainboost_cli.job import Job
 from trainboost_cli.summary import Summary
@@ -80,8 +81,7 @@ def _has_experts(config: Any) -> bool:
 
 
 def _packed_bits(job: Job, config: Any) -> float | None:
-    stated = getattr(config, "quantization_config", None) or {}
-    stated = stated if isinstance(stated, dict) else stated.to_dict()
+    stated = quantization_of(config)
     if stated.get("quant_method") == "gptq":
         group = stated.get("group_size", 128)
         return stated["bits"] + (32 / group if group > 0 else 0)

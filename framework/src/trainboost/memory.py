@@ -1,10 +1,12 @@
-"""Amounts of memory: as people write them, and what is free."""
+"""Amounts of memory: as people write them, what is free, and what the chunked heads hold."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 MIB = 1 << 20
+FUSED_HEAD_BYTES = 256 * MIB
+"""The logits that the fused head holds at a time."""
 
 _UNITS = {"b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -23,6 +25,12 @@ def parse_size(text: str) -> int:
 def format_size(size: int) -> str:
     """Rounded up, in a form that `parse_size` reads."""
     return f"{-(-size // MIB)}MiB"
+
+
+def trainer_head_bytes(positions: int, vocabulary: int) -> int:
+    """The logits that TRL's own head holds at a time, with their temporaries."""
+    rows, columns = 4096, 32768
+    return 4 * min(positions, rows) * (columns + 6 * min(vocabulary, columns))
 
 
 def free_memory(device: Any) -> int:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
 from trainboost.adapter_base import FILE_NAME, AdapterBase
 from trainboost.errors import ConfigurationError
 from trainboost.framework import AccelerationFramework
+from trainboost.model_files import find_file
 
 
 class SavedModel:
@@ -50,7 +50,7 @@ class SavedModel:
         model = load(self.base, use_safetensors=True, dtype=dtype, **self._source, **options)
         self.base_differs = self.record is not None and not self.record.describes(model)
         if wanted not in ("auto", dtype):
-            _cast(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+            cast_weights(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
         if self.adapter and not self._find("tokenizer_config.json"):
             tokenizer = AutoTokenizer.from_pretrained(self.base, **self._source)
         else:
@@ -64,10 +64,10 @@ class SavedModel:
         return model.eval(), tokenizer
 
     def _find(self, filename: str) -> str | None:
-        return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False)
+        return find_file(self.name, filename)
 
 
-def _cast(model: Any, dtype: torch.dtype) -> None:
+def cast_weights(model: Any, dtype: torch.dtype) -> None:
     """Buffers keep their dtype, or the rotary frequencies would round."""
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     torch.nn.Module.to(model, dtype)

@@ -14,7 +14,7 @@ ROWS, WIDTH, VOCAB = 23, 12, 67
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_BYTES", 5 * VOCAB * 4)
+    monkeypatch.setattr(head, "FUSED_HEAD_BYTES", 5 * VOCAB * 4)
 
 
 def problem(trainable=True, dtype=torch.float32):
@@ -80,7 +80,7 @@ def test_a_confident_prediction_keeps_its_gradient_in_bfloat16(backend):
 
 def test_sums_over_chunks_stay_in_float32(monkeypatch):
     """Fault 3. In bfloat16, a sum of 600 equal chunks would stall."""
-    monkeypatch.setattr(head, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(head, "FUSED_HEAD_BYTES", 1)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     linear_log_probs(torch.ones(600, 1).bfloat16(), weight, torch.zeros(600).long()).log_probs.sum().backward()
     assert weight.grad[:, 0].tolist() == [300, -300]

@@ -25,7 +25,7 @@ TOKENS = torch.arange(2, 42).view(2, 20)
 def held(monkeypatch):
     """What the process is taken to hold, in place of the test process's own size."""
     held = {"bytes": 0}
-    monkeypatch.setattr(budget.Meter, "used", lambda meter: held["bytes"])
+    monkeypatch.setattr(budget.Gauge, "used", lambda gauge: held["bytes"])
     return held
 
 

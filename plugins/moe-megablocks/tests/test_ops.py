@@ -141,6 +141,15 @@ def reverse(choices, experts):
     return order.flip(0), offsets
 
 
+@pytest.mark.parametrize(("forced", "is_used"), [("", True), ("reference", False)])
+def test_the_cuda_routing_takes_the_choices_on_a_gpu(monkeypatch, forced, is_used):
+    monkeypatch.setenv("TRAINBOOST_BACKEND", forced)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(routing, "_has_cub", lambda device, experts: True)
+    monkeypatch.setattr(native, "route", lambda choices, experts: "from CUB")
+    assert (routing.route(torch.tensor([[1, 0]]), 2) == "from CUB") == is_used
+
+
 @pytest.mark.parametrize("stand_in", [routing._reference, fail, reverse])
 def test_the_cuda_routing_is_used_only_if_it_passes_its_first_check(monkeypatch, recwarn, stand_in):
     monkeypatch.setattr(native, "CUDA_LIBRARY", native.LIBRARY)

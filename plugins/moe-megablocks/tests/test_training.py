@@ -192,5 +192,5 @@ def test_options(monkeypatch):
     with pytest.raises(TrainboostError, match="needs the package trainboost-distributed"):
         build("megablocks", ep_degree=2)
     monkeypatch.setattr("trainboost_moe.plugin.find_spec", lambda name: None)
-    with pytest.raises(TrainboostError, match=r"trainboost-moe\[sparse\]"):
+    with pytest.raises(TrainboostError, match="pip install 'stanford-stk"):
         build("megablocks", mlp_impl="sparse")

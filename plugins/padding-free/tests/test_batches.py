@@ -9,7 +9,15 @@ from peft import get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
-from trainboost.testing.models import FAMILIES, PAD, lora_config, padded_batch, random_examples, tiny_model
+from trainboost.testing.models import (
+    FAMILIES,
+    PAD,
+    enable_checkpointing,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_model,
+)
 from trainboost.testing.parity import assert_parity, gradients
 
 EXAMPLES = random_examples(3, prefix=8)
@@ -169,7 +177,7 @@ def test_generation_saving_and_other_models_are_untouched(unpad, tmp_path):
     model, batch = tiny_model(), padded_batch(EXAMPLES, "left")
     inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "max_new_tokens": 5}
     records = unpad(model)
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     gradients(model, batch)
     for use_cache in (True, False):
         assert torch.equal(model.eval().generate(**inputs, use_cache=use_cache), tiny_model().eval().generate(**inputs))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
@@ -90,10 +90,10 @@ def _has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def describe_backends(library: NativeLibrary | None = None) -> dict[str, str]:
+def describe_backends(library: NativeLibrary | None = None, has_triton: bool = True) -> dict[str, str]:
     """Whether each back end can run here, for `AccelerationPlugin.backends`."""
     triton = "ready" if torch.cuda.is_available() else "installed, but there is no GPU"
-    states = {"triton": triton if _has_triton() else "not installed"}
+    states = {"triton": triton if _has_triton() else "not installed"} if has_triton else {}
     if library is not None:
         states["native"] = library.problem or "ready"
     return {**states, "reference": "ready"}
@@ -160,6 +160,11 @@ class Kernel(Generic[P, R]):
         elif self._native and runs_native(self._native[0], device, dtypes):
             return "native", self._native[1]
         return "reference", self.reference
+
+
+def last_backends(kernels: Iterable[Kernel[..., Any]]) -> str:
+    """For `PatchRecord.backend`."""
+    return ", ".join(sorted({kernel.last_backend for kernel in kernels} - {""}))
 
 
 def check_first_use(

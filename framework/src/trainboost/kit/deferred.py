@@ -9,13 +9,12 @@ from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
-
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+from trainboost.kit.structure import skeleton
+from trainboost.model_files import REDOWNLOAD, hub_arguments, quantization_of
 
 _LOADING: ContextVar[tuple[str, Mapping[str, Tensor]] | None] = ContextVar("deferred tensors", default=None)
 
@@ -32,10 +31,6 @@ def deferred_tensors() -> Mapping[str, Tensor] | None:
 def name_of(model: Any) -> str:
     """Where a model that is being loaded comes from. transformers doesn't know, if it was given the tensors."""
     return loading[0] if (loading := _LOADING.get()) else model.name_or_path
-
-
-def hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
 
 
 def take_config(name: str, arguments: dict[str, Any]) -> Any:
@@ -56,24 +51,22 @@ def load_deferred(name: str, *, open_weights: Callable[[str | None], Mapping[str
     config, hub = take_config(name, arguments), hub_arguments(arguments)
     tensors = open_weights(getattr(config, "transformers_weights", None))
     _refuse_unknown_quantization(name, config, arguments, tensors)
-    with torch.device("meta"):  # the Auto class finds the model's class and config, but takes no state dict
-        skeleton = AutoModelForCausalLM.from_config(
-            deepcopy(config), trust_remote_code=arguments.get("trust_remote_code")
-        )
-    if type(skeleton.config) is not type(config):  # the text model of a checkpoint that holds more
+    # The Auto class finds the model's class and config, but takes no state dict.
+    empty = skeleton(deepcopy(config), arguments.get("trust_remote_code"))
+    if type(empty.config) is not type(config):  # the text model of a checkpoint that holds more
         whole, config = config, config.get_text_config()
         vars(config).update({key: vars(whole)[key] for key in ("quantization_config", "dtype") if vars(whole).get(key)})
     wants_info = arguments.pop("output_loading_info", False)
     arguments["generation_config"] = arguments.get("generation_config") or _generation_config(name, hub)
     token = _LOADING.set((name, tensors))
     try:
-        model, info = type(skeleton).from_pretrained(
+        model, info = type(empty).from_pretrained(
             None, config=config, state_dict=dict(tensors), output_loading_info=True, **arguments
         )
     finally:
         _LOADING.reset(token)
     if missing := sorted(info["missing_keys"]):
-        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
     model.name_or_path = model.config.name_or_path = str(name)
     return (model, info) if wants_info else model
 
@@ -93,10 +86,8 @@ def _refuse_unknown_quantization(
             "Streamed weights can't be quantised as they load. Stream the dense checkpoint, or a quantised one, "
             "such as `trainboost quantize` makes."
         )
-    stated = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", {}
-    )
-    method = (stated.to_dict() if hasattr(stated, "to_dict") else stated or {}).get("quant_method", "")
+    stated = quantization_of(config)
+    method = stated.get("quant_method", "")
     if (stated or any(key.endswith(".qweight") for key in tensors)) and not method.startswith("trainboost"):
         raise UnsupportedModelError(
             f"{name} is quantised{f' with {method}' if method else ''}. Only GPTQ and 4-bit bitsandbytes checkpoints "

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trainboost.kit.experts import Factors
+from trainboost.kit.experts import Factors, routing_of
 
 
-def run_each(expert: Callable[[int, Tensor], Tensor], x: Tensor, *routing: Tensor) -> Tensor:
-    """`routing` is the router's indices and weights, in either order."""
-    (indices, weights), out = sorted(routing, key=Tensor.is_floating_point), torch.zeros_like(x)
+def run_each(expert: Callable[[int, Tensor], Tensor], x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    (indices, weights), out = routing_of(*routing, **named), torch.zeros_like(x)
     for index in indices.unique().tolist():
         token, choice = torch.where(indices == index)
         out.index_add_(0, token, (expert(index, x[token]) * weights[token, choice, None]).to(out.dtype))

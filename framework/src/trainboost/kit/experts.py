@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainboost.errors import UnsupportedModelError
 from trainboost.kit.patching import LeaveStock, Patch, installed_patch, patch_module
+from trainboost.kit.structure import stock_name
 from trainboost.report import PatchRecord
 
 WEIGHTS = ("gate_up_proj", "down_proj")
@@ -43,6 +44,12 @@ def is_gated(experts: Any) -> bool:
     return experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
 
 
+def routing_of(*args: Tensor, **kwargs: Tensor) -> tuple[Tensor, Tensor]:
+    """The router's indices and weights. Families name and order them differently, so their dtypes tell them apart."""
+    indices, weights = sorted((*args, *kwargs.values()), key=Tensor.is_floating_point)
+    return indices, weights
+
+
 def accept_factors(
     model: nn.Module, name: str, record: PatchRecord, objection: Callable[[Any], str | None] | None = None
 ) -> None:
@@ -50,7 +57,7 @@ def accept_factors(
 
     The experts' forward must call `take_factors`, unless `objection(experts)` gives a reason to leave a call to PEFT.
     """
-    place = name.replace(".base_layer", "")
+    place = stock_name(name)
     vars(model.get_submodule(name))[_INBOX] = _Inbox(place, record, objection)
     # Adapters may come at any time, and wrap the experts. Their block sees them before they first run.
     block = model.get_submodule(place.rpartition(".")[0])

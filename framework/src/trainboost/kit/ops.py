@@ -45,6 +45,11 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def is_in_backward() -> bool:
+    """So also while a checkpointed layer is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def dot_precision() -> str:
     """For `tl.dot` on float32. Triton's default is TF32; this follows torch's switch instead."""
     return "tf32" if torch.version.hip is None and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from trainboost.errors import ConfigurationError
 from trainboost.report import PatchRecord
 
 _PATCH = "_trainboost_patch"
@@ -144,16 +143,6 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     )
-
-
-def refuse_data_parallel(model: Any, train_args: Any) -> None:
-    """`nn.DataParallel` replicas would all run the patches that are bound to the first GPU's modules."""
-    split_across_devices = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
-    if getattr(train_args, "n_gpu", 0) > 1 and not split_across_devices:
-        raise ConfigurationError(
-            "Several GPUs are visible to one process, so the trainer would use nn.DataParallel, which patched models "
-            "don't support. Launch with torchrun, or pick one GPU with CUDA_VISIBLE_DEVICES."
-        )
 
 
 def forward_slot(module: nn.Module) -> str:

@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from trainboost.testing.dry_run import DryRun, dry_run
+from trainboost.testing.models import enable_checkpointing
 
 GIB = 1 << 30
 
@@ -35,7 +36,7 @@ def llama_3_8b_step(
     with dry_run() as run:
         run.adopt(model)
         if checkpointing:
-            model.activation_checkpointing_enable()
+            enable_checkpointing(model)
         if accelerate is not None:
             accelerate(model)
         tokens = torch.randint(config.vocab_size, (1, 4096))

@@ -19,6 +19,7 @@ import torch
 from peft import get_peft_model
 from torch import Tensor
 
+from trainboost.files import write_whole
 from trainboost.kit.backends import use_backend
 from trainboost.testing.cases import DTYPES, Case, Maker, check_case
 from trainboost.testing.models import Patching, lora_config, padded_batch, random_examples, tiny_model
@@ -62,9 +63,7 @@ def main(packages: Sequence[str], argv: Sequence[str] | None = None) -> int:
             results[name] = _outcome(check) if time.monotonic() < deadline else "NOT RUN: out of time; use --only"
             print(f"{name:44} {results[name]}", flush=True)
     if flags.json:
-        staging = flags.json.with_name(f"{flags.json.name}.partial")
-        staging.write_text(json.dumps({"machine": machine, "results": results}, indent=2))
-        staging.replace(flags.json)
+        write_whole(flags.json, json.dumps({"machine": machine, "results": results}, indent=2))
     failed, unrun = (sum(text.startswith(word) for text in results.values()) for word in ("FAILED", "NOT RUN"))
     print(f"{len(results) - failed - unrun} checks held, {failed} did not, {unrun} not run")
     return 1 if failed or unrun else 0

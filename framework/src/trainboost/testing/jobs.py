@@ -15,10 +15,10 @@ from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, Report
 from trainboost.testing.models import padded_batch, random_examples, tiny_tokenizer
-from trainboost.testing.parity import TOLERANCE, TWO_STEPS, assert_parity, dense_twin, load_with
+from trainboost.testing.parity import TOLERANCE, assert_parity, dense_twin, load_with, two_steps
 from trainboost.testing.ranks import on_ranks
 
-_ARGUMENTS = {**TWO_STEPS, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_grad_norm": 0.5}
+_ARGUMENTS = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_grad_norm": 0.5}
 # Not entropy and accuracy: the trainer averages those over microbatches, whose size the ranks change.
 _COMPARED_LOGS = ("loss", "grad_norm", "aux_loss", "eval_loss")
 
@@ -54,7 +54,8 @@ class TinyJob:
     def build(self) -> tuple[Any, AccelerationFramework | None]:
         framework = None if self.plugins is None else AccelerationFramework({"plugins": self.plugins})
         kind = TrainingArguments if self.plain_trainer else SFTConfig
-        args, adapter = kind(**{"output_dir": str(self.output), **_ARGUMENTS, **self.arguments}), self.adapter()
+        arguments = two_steps(**{"output_dir": str(self.output), **_ARGUMENTS, **self.arguments})
+        args, adapter = kind(**arguments), self.adapter()
         model = dense_twin(self.model, {"plugins": self.twin_of}) if self.twin_of else load_with(self.model, framework)
         if framework:
             model, (adapter,) = framework.augmentation(model, args, modifiable_args=(adapter,))
@@ -77,7 +78,7 @@ class TinyJob:
 
     def alone(self, ranks: int) -> Self:
         """The stock job of one process that takes the same batches."""
-        steps = {**_ARGUMENTS, **self.arguments}["gradient_accumulation_steps"] * ranks
+        steps = two_steps(**self.arguments)["gradient_accumulation_steps"] * ranks
         quantization = {"peft": self.plugins["peft"]} if self.plugins and "peft" in self.plugins else None
         stock = replace(self, plugins=None, twin_of=quantization, output=self.output.with_name("stock"))
         return stock.but(gradient_accumulation_steps=steps)

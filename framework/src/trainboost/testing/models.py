@@ -102,6 +102,11 @@ def tiny_model(family: str = "llama", *, seed: int = 0, dtype: torch.dtype = tor
     return model.train()
 
 
+def enable_checkpointing(model: Any) -> None:
+    """Under either name that transformers has had for it."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+
+
 def lora_config(**overrides: Any) -> Any:
     """LoRA on every linear layer, with B not zero: a zero B gives A no gradient to compare."""
     from peft import LoraConfig

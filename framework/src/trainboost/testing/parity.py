@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 from trainboost import AccelerationFramework, Report
 
@@ -71,7 +71,7 @@ def train_two_steps(
     if isinstance(model, Path):
         model = load_with(model, framework)
     with tempfile.TemporaryDirectory() as folder:
-        args = SFTConfig(**{"output_dir": folder, **TWO_STEPS, **arguments})
+        args = SFTConfig(folder, **two_steps(**arguments))
         if framework:
             model, (peft_config,) = framework.augmentation(model, args, modifiable_args=(peft_config,))
         data = Dataset.from_list(list(examples))
@@ -85,11 +85,15 @@ def train_two_steps(
         )
         if framework:
             framework.prepare(trainer)
-        trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
-        start = {name: p.detach().clone() for name, p in trainable.items()}
-        trainer.train()
-    updates = {name: p.detach() - start[name] for name, p in trainable.items()}
+        updates = train_for_updates(trainer)
     return TrainedRun(updates, trainer.state.log_history, framework.report() if framework else Report(), trainer)
+
+
+def train_for_updates(trainer: Any) -> dict[str, Tensor]:
+    trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    start = {name: p.detach().clone() for name, p in trainable.items()}
+    trainer.train()
+    return {name: p.detach() - start[name] for name, p in trainable.items()}
 
 
 def dense_twin(folder: Path, config: Any) -> Any:
@@ -107,7 +111,14 @@ def load_with(folder: Path, framework: AccelerationFramework | None) -> Any:
     return load(str(folder), dtype=torch.float32)
 
 
-TWO_STEPS = {
+def two_steps(**arguments: Any) -> dict[str, Any]:
+    """The trainer's arguments, under the names that this transformers has for them."""
+    name = "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
+    settings = _TWO_STEPS | arguments
+    return {key.replace("activation_checkpointing", f"{name}_checkpointing"): settings[key] for key in settings}
+
+
+_TWO_STEPS = {
     "max_steps": 2,
     "per_device_train_batch_size": 3,
     "gradient_accumulation_steps": 2,

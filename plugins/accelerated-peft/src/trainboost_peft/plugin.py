@@ -10,11 +10,12 @@ from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.kit.backends import describe_backends, forced_backend
+from trainboost.model_files import quantization_of
 from trainboost.options import Options
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters, bitsandbytes_loader, gptq_loader, gptq_settings
 from trainboost_peft.patches.records import refresh, start_records
-from trainboost_peft.patches.source import Source, quantization_of
+from trainboost_peft.patches.source import Source
 
 
 class _QuantizedPlugin(AccelerationPlugin):

@@ -8,7 +8,10 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from trainboost import ConfigurationError, PatchRecord
+from trainboost.kit.deferred import take_config
 from trainboost.kit.head import causal_lm, trainer_forward
+from trainboost.kit.structure import skeleton
+from trainboost.model_files import quantization_of
 from trainboost_distributed import checks, loading, ranks
 from trainboost_distributed.layout import Layout
 from trainboost_distributed.parallelize import parallelize
@@ -39,11 +42,11 @@ class Job(TrainerCallback):
         return not self.layout.cut_by and not (self.layout.ddp and self.layout.ddp.model_fields_set)
 
     def loader_arguments(self, model_path: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        config = loading.read_config(model_path, arguments)
-        if self._is_quantized or arguments.get("quantization_config") or getattr(config, "quantization_config", None):
+        config = take_config(model_path, dict(arguments))
+        if self._is_quantized or arguments.get("quantization_config") or quantization_of(config):
             self._refuse_split_quantization()
             return {**arguments, "device_map": {"": "cpu"}}  # packed; each layer goes to the device as it is sharded
-        model = loading.skeleton(config, arguments.get("trust_remote_code"))
+        model = skeleton(config, arguments.get("trust_remote_code"))
         checks.check_model(self.layout, model)
         self._is_parking = bool(self.layout.cut_by) and ranks.count_ranks() > 1
         if not self._is_parking:

@@ -8,22 +8,19 @@ import re
 from functools import cache
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.distributed import DistributedConfig
 from transformers.distributed.parallel_utils import ParallelInterface, replace_layer_number_by_wildcard
 from transformers.distributed.tensor_parallel import TensorParallelLayer
 
-from trainboost_distributed.patches.structure import decoder_layers
+from trainboost_distributed.patches.structure import repeated_layers
 
 _PARKED, _WHOLE = "trainboost_parked", "trainboost_whole"
-_HUB_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 # The trainer would take these to mean that transformers runs the layout.
 _MARKS = ("_device_mesh", "_fsdp_size", "_is_distributed_loading_by_transformers", "_mesh_manager", "_tp_size")
 
@@ -52,25 +49,12 @@ def _mesh(world: DeviceMesh, ways: int) -> DeviceMesh:
     return init_device_mesh(world.device_type, (world.size() // ways, ways), mesh_dim_names=("copies", "rows"))
 
 
-def read_config(model_path: str, arguments: dict[str, Any]) -> Any:
-    config = arguments.get("config") or model_path
-    if hasattr(config, "get_text_config"):
-        return config
-    return AutoConfig.from_pretrained(config, **{key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments})
-
-
-def skeleton(config: Any, trust_remote_code: bool | None = None) -> Any:
-    """The model with no weights."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-
-
 def parking_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """What `from_pretrained` needs to park the weights of this skeleton."""
     # Joining a rank's rows of several stored matrices doesn't give its rows of the joined one. Stacking experts does.
     converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
     joined = [pattern for each in converters for pattern in each.target_patterns]
-    inside = {id(parameter) for layer in decoder_layers(model) for parameter in layer.parameters()}
+    inside = {id(parameter) for layer in repeated_layers(model) for parameter in layer.parameters()}
     plan = dict.fromkeys(model.tp_plan, _WHOLE)
     for name, parameter in model.named_parameters():
         least_dimensions = 3 if any(re.search(pattern, name) for pattern in joined) else 2
@@ -91,8 +75,8 @@ class Parking:
                 vars(module.config).pop("distributed_config", None)
         model.init_parallel_plans()
         self._parked: list[tuple[nn.Module, str, nn.Parameter]] = []
-        self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in decoder_layers(model)]
-        self._hooks += [layer.register_forward_hook(self._park, always_call=True) for layer in decoder_layers(model)]
+        self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in repeated_layers(model)]
+        self._hooks += [layer.register_forward_hook(self._park, always_call=True) for layer in repeated_layers(model)]
 
     def end(self) -> None:
         for hook in self._hooks:

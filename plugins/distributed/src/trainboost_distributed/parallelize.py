@@ -17,7 +17,7 @@ from trainboost_distributed.patches.pipeline import Pipeline
 from trainboost_distributed.patches.replicas import replicate
 from trainboost_distributed.patches.shards import Sharder
 from trainboost_distributed.patches.stage import keep_own_stage
-from trainboost_distributed.patches.structure import decoder_layers, intercept
+from trainboost_distributed.patches.structure import intercept, repeated_layers
 from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
@@ -86,8 +86,8 @@ def _share_layers(model: Any, pieces: Pieces, layout: Layout, groups: Groups, re
 
 def _install(model: nn.Module, pieces: Pieces, sharder: Sharder | None, records: Records) -> None:
     """A layer at a time, so that no more than one is ever whole."""
-    inside = set(pieces.within(*decoder_layers(model)))
-    for layer in decoder_layers(model):
+    inside = set(pieces.within(*repeated_layers(model)))
+    for layer in repeated_layers(model):
         for piece in pieces.within(layer):
             piece.install(pieces.device)
         if sharder:

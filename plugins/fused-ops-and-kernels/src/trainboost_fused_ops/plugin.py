@@ -6,8 +6,7 @@ from typing import Any, Literal
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, PatchRecord
-from trainboost.kit.backends import describe_backends, forced_backend
-from trainboost.kit.patching import refuse_data_parallel
+from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
@@ -28,15 +27,15 @@ class FusedOpsOptions(Options):
     """For fms-acceleration's files; it has no effect, because fused LoRA takes any base layer."""
 
 
-class FusedOpsPlugin(AccelerationPlugin):
+class FusedOpsPlugin(PatchingPlugin):
     """Fused norm, RoPE, gated MLP, LoRA and LM-head loss."""
 
     options_class = FusedOpsOptions
-    requires_augmentation = True
+    library = LIBRARY
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
         options = FusedOpsOptions.parse(configurations)
-        forced_backend()  # a mistyped name fails now, before any weights load
         switches = {
             "rms_norm": options.fast_rms_layernorm,
             "rope": options.fast_rope_embeddings,
@@ -50,13 +49,6 @@ class FusedOpsPlugin(AccelerationPlugin):
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
         return True
-
-    @classmethod
-    def backends(cls) -> dict[str, str]:
-        return describe_backends(LIBRARY)
-
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
-        refuse_data_parallel(model, train_args)
 
     def augmentation(
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]

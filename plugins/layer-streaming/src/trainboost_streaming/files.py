@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from trainboost import TrainboostError
+from trainboost.model_files import REDOWNLOAD, find_file
 
 INDEX_NAME = "model.safetensors.index.json"
 DTYPES = {
@@ -28,7 +29,6 @@ DTYPES = {
 """torch's name for each, and its bytes."""
 
 _LONGEST_HEADER = 100_000_000  # the format's own limit
-_REDOWNLOAD = "Download or copy the checkpoint again."
 
 
 class CheckpointError(TrainboostError):
@@ -83,11 +83,11 @@ def read_entries(name: str, filename: str | None = None, hub: Mapping[str, Any] 
         places = dict(json.loads(path.read_bytes())["weight_map"])
         shards = sorted({str(shard) for shard in places.values()})
     except (ValueError, TypeError, KeyError):
-        raise CheckpointError(f"{path} is not an index of weights files. {_REDOWNLOAD}") from None
+        raise CheckpointError(f"{path} is not an index of weights files. {REDOWNLOAD}") from None
     headers = {shard: _read_header(_find(name, shard, hub or {}) or path.parent / shard) for shard in shards}
     for key, shard in places.items():
         if key not in headers[str(shard)]:
-            raise CheckpointError(f"{path.parent / str(shard)} lacks {key}, which the index puts there. {_REDOWNLOAD}")
+            raise CheckpointError(f"{path.parent / str(shard)} lacks {key}, which the index puts there. {REDOWNLOAD}")
     unlisted = {key: entry for header in headers.values() for key, entry in header.items()}
     return unlisted | {key: headers[str(shard)][key] for key, shard in places.items()}
 
@@ -108,9 +108,7 @@ def _find(name: str, filename: str, hub: Mapping[str, Any]) -> Path | None:
     if Path(name).is_dir():
         path = Path(name, hub.get("subfolder") or "", filename)
         return path.absolute() if path.is_file() else None
-    from transformers.utils import cached_file
-
-    found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+    found = find_file(name, filename, **hub)
     return Path(found) if found else None
 
 
@@ -125,9 +123,9 @@ def _read_header(path: Path) -> dict[str, Entry]:
         header.pop("__metadata__", None)
         return {key: _entry(file, 8 + length, key, described) for key, described in header.items()}
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing. {_REDOWNLOAD}") from None
+        raise CheckpointError(f"{path} is missing. {REDOWNLOAD}") from None
     except (ValueError, TypeError, KeyError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REDOWNLOAD}") from None
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). {REDOWNLOAD}") from None
 
 
 def _entry(file: WeightsFile, data_start: int, key: str, described: Any) -> Entry:

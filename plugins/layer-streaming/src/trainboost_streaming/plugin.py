@@ -8,13 +8,13 @@ from pydantic import NonNegativeInt, field_validator
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
-from trainboost.kit.deferred import hub_arguments
 from trainboost.kit.head import causal_lm
-from trainboost.kit.patching import refuse_data_parallel
+from trainboost.kit.plugin import PatchingPlugin
 from trainboost.memory import parse_size
+from trainboost.model_files import hub_arguments
 from trainboost.options import Options
 from trainboost_streaming.native import LIBRARY
-from trainboost_streaming.patches.budget import Meter
+from trainboost_streaming.patches.budget import Gauge
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream
 from trainboost_streaming.patches.weights import choose_device, open_weights
 
@@ -33,25 +33,23 @@ class StreamingOptions(Options):
         return budget
 
 
-class StreamingPlugin(AccelerationPlugin):
+class StreamingPlugin(PatchingPlugin):
     """Weights stay on disk and are read just before use, within a memory budget."""
 
     stage = Stage.PLACEMENT
     options_class = StreamingOptions
+    library = LIBRARY
+    has_triton = False
     requires_adapters = True
-    requires_augmentation = True  # so that hosts call `check`
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
         options = StreamingOptions.parse(configurations)
         self._limit = None if options.memory_budget == "auto" else parse_size(options.memory_budget)
         self._resident_layers = None if options.resident_layers == "auto" else options.resident_layers
-        self._meter = Meter()
+        self._gauge = Gauge()
         self._model: Any = None
         self._stream: Stream | None = None
-
-    @classmethod
-    def backends(cls) -> dict[str, str]:
-        return {"native": LIBRARY.problem or "ready", "reference": "ready"}
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         if getattr(train_args, "world_size", 1) > 1:
@@ -60,12 +58,12 @@ class StreamingPlugin(AccelerationPlugin):
             raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
 
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
-        self._meter.watch(choose_device(kwargs.pop("device_map", None)))
+        self._gauge.watch(choose_device(kwargs.pop("device_map", None)))
         return {**kwargs, "open_weights": partial(open_weights, str(model_path), hub_arguments(kwargs))}
 
     def place(self, model: Any) -> Any:
         self._model = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
-        self._stream = Stream(self._model, self._meter, self._limit, self._resident_layers)
+        self._stream = Stream(self._model, self._gauge, self._limit, self._resident_layers)
         return model
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
@@ -74,7 +72,7 @@ class StreamingPlugin(AccelerationPlugin):
         has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(self._model, "peft_config")
         if train_args is not None and not has_adapters:
             raise ConfigurationError(FULL_FINE_TUNING)
-        refuse_data_parallel(model, train_args)
+        super().check(model, train_args, modifiable_args)
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
         return [_ExpectTraining(self._stream)] if self._stream else []

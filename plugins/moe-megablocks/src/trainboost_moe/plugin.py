@@ -9,9 +9,8 @@ import torch
 from pydantic import PositiveInt
 
 from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
-from trainboost.kit.backends import describe_backends, forced_backend
 from trainboost.kit.head import causal_lm
-from trainboost.kit.patching import refuse_data_parallel
+from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
 from trainboost_moe.patches.experts import ExpertsState, patch_experts
@@ -27,20 +26,18 @@ class MoeOptions(Options):
     """Ranks that share the experts out. Above 1, it needs trainboost-distributed."""
 
 
-class MoePlugin(AccelerationPlugin):
+class MoePlugin(PatchingPlugin):
     """Dropless experts, and LoRA on them in factored form."""
 
     options_class = MoeOptions
-    requires_augmentation = True
+    library = LIBRARY
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
         options = MoeOptions.parse(configurations)
         self._sparse, self._ep_degree = options.mlp_impl == "sparse", options.ep_degree
-        forced_backend()  # a mistyped name fails now, before any weights load
         if self._sparse and not find_spec("stk"):
-            raise MissingPackageError(
-                "'mlp_impl: sparse' needs stanford-stk. Run: pip install 'trainboost-moe[sparse]'"
-            )
+            raise MissingPackageError("'mlp_impl: sparse' needs stanford-stk. Run: pip install 'stanford-stk<0.8'")
         if self._sparse and not torch.cuda.is_available():
             warnings.warn("There is no GPU, so the grouped CPU path runs in place of 'mlp_impl: sparse'.", stacklevel=1)
         self._experts, self._adapters = PatchRecord("experts"), PatchRecord("expert_lora")
@@ -54,16 +51,13 @@ class MoePlugin(AccelerationPlugin):
     @classmethod
     def backends(cls) -> dict[str, str]:
         routing = "not built; PyTorch's sort runs" if CUDA_LIBRARY.problem else "built"
-        return {**describe_backends(LIBRARY), "cuda routing": routing}
+        return {**super().backends(), "cuda routing": routing}
 
     def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
         if self._ep_degree > 1 and any(list(each) == [self] for each in readers.values()):
             raise MissingPackageError(
                 "'ep_degree' needs the package trainboost-distributed. Install it, or set it to 1."
             )
-
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
-        refuse_data_parallel(model, train_args)
 
     def augmentation(
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]

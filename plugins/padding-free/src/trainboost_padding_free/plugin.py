@@ -9,8 +9,7 @@ from pydantic import PositiveInt
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
-from trainboost.kit.backends import forced_backend
-from trainboost.kit.patching import refuse_data_parallel
+from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
@@ -29,15 +28,16 @@ class PaddingFreeOptions(Options):
     """Compute once what several rows of a batch begin with."""
 
 
-class PaddingFreePlugin(AccelerationPlugin):
+class PaddingFreePlugin(PatchingPlugin):
     """No work on padding or repeated prefixes, and attention within each document."""
 
     options_class = PaddingFreeOptions
-    requires_augmentation = True
+    library = LIBRARY
+    has_triton = False
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
         self._patcher = Patcher(PaddingFreeOptions.parse(configurations).share_prefixes)
-        forced_backend()  # a mistyped name fails now, before any weights load
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
@@ -46,10 +46,7 @@ class PaddingFreePlugin(AccelerationPlugin):
     @classmethod
     def backends(cls) -> dict[str, str]:
         flash = "ready, if it passes its first-use check" if torch.cuda.is_available() else "there is no GPU"
-        return {"flash": flash, "native": LIBRARY.problem or "ready", "reference": "ready"}
-
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
-        refuse_data_parallel(model, train_args)
+        return {"flash": flash, **super().backends()}
 
     def augmentation(
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainboost import ConfigurationError
 from trainboost.files import flush
+from trainboost.model_files import find_file
 
 
 @contextmanager
@@ -35,8 +36,6 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 def copy_processor(name: str, folder: Path) -> None:
     """A model that takes images needs these beside its tokenizer."""
-    from transformers.utils import cached_file
-
     for filename in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-        if path := cached_file(name, filename, _raise_exceptions_for_missing_entries=False):
+        if path := find_file(name, filename):
             shutil.copyfile(path, folder / filename)

@@ -41,9 +41,9 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     import torch
     from transformers import AutoModelForCausalLM
 
+    from trainboost.model_files import quantization_of
     from trainboost.saved import SavedModel
     from trainboost_peft.patches.merging import merge_adapter
-    from trainboost_peft.patches.source import quantization_of
 
     with explaining_load(flags.model):
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)

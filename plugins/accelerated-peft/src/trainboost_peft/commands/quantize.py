@@ -52,11 +52,12 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     from tqdm import tqdm
     from transformers import AutoTokenizer
 
+    from trainboost.kit.structure import decoder_layers
+    from trainboost.model_files import quantization_of
     from trainboost_peft.patches.gptq_settings import SETTINGS_FILE, new_settings
     from trainboost_peft.patches.records import start_records
-    from trainboost_peft.patches.source import Source, quantization_of
+    from trainboost_peft.patches.source import Source
     from trainboost_peft.patches.split_experts import split_experts
-    from trainboost_peft.patches.targets import decoder_blocks
     from trainboost_peft.quantizing.calibration import quantize_blocks
     from trainboost_peft.quantizing.perplexity import perplexity
 
@@ -78,7 +79,7 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     settings |= {"damp_percent": flags.damping, "meta": {"quantizer": [f"trainboost:{version('trainboost-peft')}"]}}
     split_experts(model)
     start, blocks = time.perf_counter(), quantize_blocks(model, calibration, settings, device)
-    for _ in tqdm(blocks, "Quantising", len(decoder_blocks(model)), unit="layer"):
+    for _ in tqdm(blocks, "Quantising", len(decoder_layers(model)), unit="layer"):
         pass
     (record, experts, _), seconds = start_records(model), time.perf_counter() - start
     print(f"Quantised {len(record.patched)} linear layers on {calibration.numel():,} tokens in {seconds:,.0f} s.")

@@ -12,13 +12,14 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationMethod
 
 from trainboost import ConfigurationError, UnsupportedModelError
+from trainboost.model_files import REDOWNLOAD, as_settings, quantization_of
 from trainboost_peft.patches.bitsandbytes_streamed import load_streamed
 from trainboost_peft.patches.codebook_layer import CodebookLinear
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.experts_loader import ExpertsLoader
 from trainboost_peft.patches.gptq_settings import SETTINGS_FILE
 from trainboost_peft.patches.layer import Dequantizing, keep_head_dense
-from trainboost_peft.patches.source import REDOWNLOAD, Source, as_settings, quantization_of
+from trainboost_peft.patches.source import Source
 from trainboost_peft.patches.split_experts import gated_experts
 
 OPTION_NAMES = {"quant_type": "bnb_4bit_quant_type", "double_quant": "bnb_4bit_use_double_quant"}

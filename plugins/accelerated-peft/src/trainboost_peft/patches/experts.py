@@ -78,7 +78,7 @@ class QuantizedExperts(nn.Module):
         return self
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        return run_each(partial(self._run, take_factors(self)), hidden_states, *routing, *named.values())
+        return run_each(partial(self._run, take_factors(self)), hidden_states, *routing, **named)
 
     def dense_weight(self, name: str, expert: int, dtype: torch.dtype) -> Tensor:
         weights = [dequantize(weight, dtype) for weight in self._packed(name, expert)]

@@ -15,10 +15,11 @@ from transformers.core_model_loading import WeightConverter
 
 from trainboost import UnsupportedModelError
 from trainboost.kit.deferred import name_of
+from trainboost.model_files import REDOWNLOAD
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.gptq_tensors import empty_layer
 from trainboost_peft.patches.layer import QuantizedLinear
-from trainboost_peft.patches.source import REDOWNLOAD, by_model_names, ignore_key, open_tensors
+from trainboost_peft.patches.source import by_model_names, ignore_key, open_tensors
 from trainboost_peft.patches.split_experts import OTHER_NAMES, empty_out, expert_count, gated_experts, linear_layers
 
 _ROOM = "_room_for_packed_weights"

@@ -13,12 +13,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from trainboost import UnsupportedModelError
 from trainboost.kit.deferred import name_of
+from trainboost.model_files import REDOWNLOAD
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.experts_loader import ExpertsLoader
 from trainboost_peft.patches.gptq_settings import weights_file
 from trainboost_peft.patches.gptq_tensors import empty_layer
 from trainboost_peft.patches.layer import Dequantizing, is_linear, keep_head_dense, quantized_layers
-from trainboost_peft.patches.source import REDOWNLOAD, Source, by_model_names, ignore_key, open_tensors
+from trainboost_peft.patches.source import Source, by_model_names, ignore_key, open_tensors
 from trainboost_peft.patches.split_experts import disk_names, gated_experts
 from trainboost_peft.patches.targets import layers_to_quantize, rounded_layer
 

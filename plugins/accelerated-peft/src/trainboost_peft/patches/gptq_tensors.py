@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from trainboost import UnsupportedModelError
+from trainboost.model_files import REDOWNLOAD
 from trainboost_peft.ops.gptq import WIDTHS
 from trainboost_peft.patches.gptq_layer import GptqLinear, packed_shapes
 from trainboost_peft.patches.gptq_settings import zero_style
 from trainboost_peft.patches.layer import linear_shape
-from trainboost_peft.patches.source import REDOWNLOAD
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _INTEGERS = {"I32": torch.int32, "I64": torch.int64}

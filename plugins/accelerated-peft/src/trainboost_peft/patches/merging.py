@@ -7,8 +7,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 
 from trainboost.kit.head import causal_lm
+from trainboost.kit.structure import decoder_layers
+from trainboost.saved import cast_weights
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
-from trainboost_peft.patches.targets import decoder_blocks
 
 
 @torch.no_grad()
@@ -20,14 +21,14 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
         _untie_if_shared(model)
-    for part in (*decoder_blocks(model).values(), model):
+    for part in (*decoder_layers(model).values(), model):
         for name in quantized_layers(part):
             dequantize_layer(part, name, torch.float32)
         for layer in part.modules():
             if isinstance(layer, BaseTunerLayer) and not layer.merged:
-                _cast_weights(layer, torch.float32)
+                cast_weights(layer, torch.float32)
                 layer.merge(safe_merge=True)
-        _cast_weights(part, dtype)
+        cast_weights(part, dtype)
     for name, wrapper in list(model.named_modules()):
         if isinstance(wrapper, ModulesToSaveWrapper):  # unloading would put the untrained original back
             model.set_submodule(name, wrapper.modules_to_save[adapted.active_adapter])
@@ -37,13 +38,6 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
     _untie_if_shared(model)
     model.config.dtype = dtype
     return model
-
-
-def _cast_weights(module: Any, dtype: torch.dtype) -> None:
-    """Not `.to(dtype)`, which would round the rotary frequencies too."""
-    for weight in module.parameters():
-        if weight.is_floating_point():
-            weight.data = weight.data.to(dtype)
 
 
 def _ends(model: Any) -> tuple[Any, Any]:

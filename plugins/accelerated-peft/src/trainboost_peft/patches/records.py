@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainboost import PatchRecord
+from trainboost.kit.backends import last_backends
 from trainboost.kit.experts import accept_factors, find_experts
 from trainboost_peft.ops.linear import KERNELS
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
@@ -26,7 +27,7 @@ def start_records(model: Any) -> list[PatchRecord]:
 
 
 def refresh(records: list[PatchRecord]) -> list[PatchRecord]:
-    backend = ", ".join(sorted({kernel.last_backend for pair in KERNELS.values() for kernel in pair} - {""}))
+    backend = last_backends(kernel for pair in KERNELS.values() for kernel in pair)
     for record in records:
         record.backend = backend
     return [record for record in records if record.patched or record.left]

@@ -9,12 +9,10 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
-from transformers.utils import cached_file
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import deferred_tensors, hub_arguments, load_deferred, take_config
-
-REDOWNLOAD = "Download or copy the checkpoint again."
+from trainboost.kit.deferred import deferred_tensors, load_deferred, take_config
+from trainboost.model_files import REDOWNLOAD, find_file, hub_arguments
 
 _STORED_DTYPES = {
     torch.float16: "F16",
@@ -35,7 +33,7 @@ class Source:
         self.is_streamed = "open_weights" in arguments
 
     def find(self, filename: str) -> str | None:
-        return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self._hub)
+        return find_file(self.name, filename, **self._hub)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -60,17 +58,6 @@ class Source:
 
     def result(self, model: Any) -> Any:
         return (model, self.loading_info) if self.arguments.get("output_loading_info") else model
-
-
-def quantization_of(config: Any) -> dict[str, Any]:
-    """What a model's config says of its quantisation."""
-    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
-    return as_settings(found)
-
-
-def as_settings(quantization_config: Any) -> dict[str, Any]:
-    """transformers takes one as an object or as a mapping."""
-    return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})
 
 
 class _DeferredSlice:

@@ -75,7 +75,7 @@ class SplitExperts(nn.ModuleList):
         vars(self)["_stock"] = experts
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        return run_each(self._run, hidden_states, *routing, *named.values())
+        return run_each(self._run, hidden_states, *routing, **named)
 
     def _run(self, expert: int, x: Tensor) -> Tensor:
         (gate, up, down), stock = self[expert].children(), vars(self)["_stock"]

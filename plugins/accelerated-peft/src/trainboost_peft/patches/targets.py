@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainboost import UnsupportedModelError
+from trainboost.kit.structure import decoder_layers
 from trainboost_peft.ops.bit_fields import pack
 from trainboost_peft.patches.gptq_layer import GptqLinear
 from trainboost_peft.patches.gptq_settings import zero_style
@@ -17,22 +17,11 @@ from trainboost_peft.quantizing.grid import Grid, Levels, round_to_nearest
 _KEPT_DENSE = {"gate", "router", "shared_expert_gate", "altup"}
 
 
-def decoder_blocks(model: Any) -> dict[str, nn.Module]:
-    count = model.config.get_text_config().num_hidden_layers
-    inside = set(model.get_decoder().modules())
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count and module in inside:
-            return {f"{name}.{index}": block for index, block in enumerate(module)}
-    raise UnsupportedModelError(
-        f"{type(model).__name__} has no list of {count} decoder layers. Use a decoder-only model."
-    )
-
-
 def layers_to_quantize(model: Any) -> list[str]:
     """The linear layers of the decoder's blocks."""
     return [
         f"{prefix}.{name}"
-        for prefix, block in decoder_blocks(model).items()
+        for prefix, block in decoder_layers(model).items()
         for name, module in block.named_modules()
         if is_linear(module) and not _KEPT_DENSE & set(name.split("."))
     ]

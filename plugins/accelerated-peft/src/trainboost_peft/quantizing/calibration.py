@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
+from trainboost.kit.structure import decoder_layers
 from trainboost_peft.patches.layer import linear_shape
-from trainboost_peft.patches.targets import by_input, decoder_blocks, grid_of, layers_to_quantize, packed_layer
+from trainboost_peft.patches.targets import by_input, grid_of, layers_to_quantize, packed_layer
 from trainboost_peft.quantizing.float32 import in_float32, outside_blocks_in_float32, visiting
 from trainboost_peft.quantizing.solver import solve
 
@@ -36,7 +37,7 @@ class _Call:
 @torch.no_grad()
 def quantize_blocks(model: Any, windows: Tensor, settings: dict[str, Any], device: torch.device) -> Iterator[str]:
     """Replaces the model's linear layers, and yields each block's name once it is done."""
-    blocks, targets = decoder_blocks(model), layers_to_quantize(model)
+    blocks, targets = decoder_layers(model), layers_to_quantize(model)
     outputs = _check_replay(model, windows[:1, :8].to(device))
     batches = windows.to(device).split(max(1, TOKENS_PER_BATCH // windows.shape[1]))
     with outside_blocks_in_float32(model, device):
@@ -106,7 +107,7 @@ def _watching(block: nn.Module, names: list[str], see: Callable[[str, Tensor], N
 
 def _record_calls(model: Any, tokens: Tensor, outputs: list[Any]) -> tuple[Tensor, list[_Call]]:
     """The first block's input, and each block's other arguments. No block runs; each answers as `outputs` do."""
-    blocks, inputs, calls = list(decoder_blocks(model).values()), [], list[_Call]()
+    blocks, inputs, calls = list(decoder_layers(model).values()), [], list[_Call]()
 
     def note(*args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")
@@ -130,7 +131,7 @@ def _record_calls(model: Any, tokens: Tensor, outputs: list[Any]) -> tuple[Tenso
 
 def _check_replay(model: Any, tokens: Tensor) -> list[Any]:
     """Raise unless running the blocks one by one gives what the model gives. Returns their outputs."""
-    blocks, outputs = list(decoder_blocks(model).values()), list[Any]()
+    blocks, outputs = list(decoder_layers(model).values()), list[Any]()
     with in_float32(model, tokens.device):
         with ExitStack() as hooks:
             for block in blocks:

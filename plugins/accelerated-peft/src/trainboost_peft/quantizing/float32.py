@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainboost_peft.patches.targets import decoder_blocks
+from trainboost.kit.structure import decoder_layers
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
 @contextmanager
 def outside_blocks_in_float32(model: Any, device: torch.device) -> Iterator[None]:
     """Visits all but the decoder's blocks, which are nearly all of a large model."""
-    blocks = decoder_blocks(model)
+    blocks = decoder_layers(model)
     parent = model.get_submodule(next(iter(blocks)).rpartition(".")[0])
     with ExitStack() as stack:
         children, parent._modules = parent._modules, {}
@@ -41,7 +41,7 @@ def outside_blocks_in_float32(model: Any, device: torch.device) -> Iterator[None
 def in_float32(model: Any, device: torch.device) -> Iterator[None]:
     """Each block is widened only while it runs."""
     with outside_blocks_in_float32(model, device), ExitStack() as hooks, ExitStack() as visit, torch.no_grad():
-        for block in decoder_blocks(model).values():
+        for block in decoder_layers(model).values():
             hooks.enter_context(
                 block.register_forward_pre_hook(lambda block, _: visit.enter_context(visiting(block, device)))
             )

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost import PatchRecord, UnsupportedModelError
-from trainboost.kit.experts import find_experts
+from trainboost.kit.experts import find_experts, routing_of
+from trainboost.kit.structure import stock_name
 from trainboost_distributed.ops.collectives import Exchange
 from trainboost_distributed.patches.structure import intercept
 from trainboost_distributed.pieces import Pieces
@@ -25,7 +26,7 @@ def find_sets(model: Any, degree: int) -> dict[str, Any]:
             )
         if any(len(each) != count for each in (*experts.parameters(), *experts.buffers())):
             raise UnsupportedModelError(f"'ep_degree' can't split {name}, whose experts share weights. Use 'fsdp'.")
-        place = name.replace(".base_layer", "")
+        place = stock_name(name)
         sets[place] = model.get_submodule(place)
     if not sets:
         raise UnsupportedModelError(f"{type(model).__name__} has no experts to share out. Set 'ep_degree' to 1.")
@@ -53,8 +54,7 @@ class _Dispatch:
 
     def __call__(self, call: Callable[..., Tensor], hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         self._record.calls += 1
-        # Families name these two differently, so their dtypes tell them apart.
-        indices, weights = sorted((*routing, *named.values()), key=Tensor.is_floating_point)
+        indices, weights = routing_of(*routing, **named)
         group, ranks, choices = self._group, self._group.size(), indices.flatten()
         counts = torch.bincount(choices, minlength=ranks * self._own_experts).view(ranks, -1)
         arriving = torch.empty_like(counts)

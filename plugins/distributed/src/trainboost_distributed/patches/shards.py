@@ -10,8 +10,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.errors import suggest
+from trainboost.kit.structure import stock_name
 from trainboost_distributed.layout import FsdpOptions, as_dtype
-from trainboost_distributed.patches.structure import decoder_layers
+from trainboost_distributed.patches.structure import repeated_layers
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
 
@@ -20,7 +21,7 @@ _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
 
 def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
     """Inner ones first."""
-    modules = {name.replace(".base_layer", ""): module for name, module in reversed([*model.named_modules()])}
+    modules = {stock_name(name): module for name, module in reversed([*model.named_modules()])}
     found = []
     for ending in options.full_precision_modules:
         matches = [module for name, module in modules.items() if f".{name}".endswith(f".{ending}")]
@@ -46,7 +47,7 @@ class Sharder:
         replicas = DeviceMesh.from_group(groups.expert_replicas, pieces.device.type)
         self._meshes = {module: replicas for each in experts for module in each.modules()}
         self._exempt = full_precision_modules(model, options)
-        self._units = {*self._exempt, *experts, *decoder_layers(model)}
+        self._units = {*self._exempt, *experts, *repeated_layers(model)}
 
     def shard_layer(self, layer: nn.Module) -> None:
         for module in reversed([*layer.modules()]):

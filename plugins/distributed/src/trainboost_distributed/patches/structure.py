@@ -14,8 +14,8 @@ from trainboost_distributed.ranks import Group, gather_objects
 Batch = dict[str, Any]
 
 
-def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost repeated blocks."""
+def repeated_layers(model: nn.Module) -> list[nn.Module]:
+    """The outermost repeated modules: the decoder's layers, and those of any vision tower."""
     unsplit = getattr(model, "_no_split_modules", None) or ()
 
     def search(module: nn.Module) -> list[nn.Module]:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats, widen
+from trainboost.memory import FUSED_HEAD_BYTES
 from trainboost_fused_ops.ops import scores
 
-CHUNK_BYTES = 256 << 20
 # No loss scale has arrived yet in forward, and small probabilities would vanish in float16.
 _FLOAT16_BOOST = 256.0
 
@@ -75,7 +75,7 @@ def _sweep(
     hidden, weight = as_rows(hidden), weight.to(dtype)
     boost = _FLOAT16_BOOST if dtype == torch.float16 and upstream is None else 1.0
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(CHUNK_BYTES, weight.nbytes if take_weight else 0)
+    budget = max(FUSED_HEAD_BYTES, weight.nbytes if take_weight else 0)
     labelled = (labels >= 0).nonzero()[:, 0]
     chunks = -(-len(labelled) // max(1, budget // (len(weight) * dtype.itemsize)))
     for rows in labelled.chunk(chunks) if chunks else ():

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from trainboost import PatchRecord
-from trainboost.kit.backends import Kernel
+from trainboost.kit.backends import Kernel, last_backends
 from trainboost.kit.head import causal_lm
 from trainboost.kit.patching import Patch, apply_patch
 from trainboost_fused_ops.ops import gated, rms_norm, scores, thin_products
@@ -56,7 +56,7 @@ class Patcher:
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
-            record.backend = ", ".join(sorted({kernel.last_backend for kernel in _KERNELS[name]} - {""}))
+            record.backend = last_backends(_KERNELS[name])
         # Plain cross-entropy only stands in for the fused head, so its silence is no news.
         return [record for record in self._records.values() if record.active or record.name != "cross_entropy"]
 

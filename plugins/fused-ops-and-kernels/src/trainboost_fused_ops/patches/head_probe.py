@@ -97,7 +97,9 @@ def _defers_loss(model: Any) -> bool:
             twin, tokens = _twin(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
             loss_function = _Stub(torch.tensor(0.375))
             vars(twin)["_loss_function"] = loss_function
-            loss = twin(input_ids=tokens, labels=tokens, return_dict=True).loss
+            # The stub has no router logits to take a balancing loss of.
+            options = {"output_router_logits": False} if protocol.wants_router_logits(model, {}) else {}
+            loss = twin(input_ids=tokens, labels=tokens, return_dict=True, **options).loss
             return loss.item() == 0.375 and any(argument is tokens for argument in loss_function.calls[0])
     except LeaveStock:
         return False

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from trainboost import PatchRecord
 from trainboost.allocator import advise_huge_pages
+from trainboost.kit.ops import is_in_backward
 from trainboost_streaming.ops.stored import StoredBytes
 
 BLOCK_BYTES = 16 << 20
@@ -136,8 +137,7 @@ class Reader:
         stored.resident = copy
 
     def _note(self, request: Request) -> _Place | None:
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        place = None if request.stored.is_routed else _Place(request, is_in_backward, torch.is_grad_enabled())
+        place = None if request.stored.is_routed else _Place(request, is_in_backward(), torch.is_grad_enabled())
         if self._last is not None:
             self._followers[self._last] = place
         self._last = place

@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord
 from trainboost.kit.rebinding import global_used_by
+from trainboost.kit.structure import attention_layers
 
 SCORE_BYTES = 16 << 20
 
@@ -23,11 +24,7 @@ _RECORD = "_trainboost_blocks"
 def patch_attention(model: Any, record: PatchRecord) -> None:
     config = model.config.get_text_config()
     stock = config._attn_implementation
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if getattr(module, "config", None) is config and global_used_by(type(module).forward, "ALL_ATTENTION_FUNCTIONS")
-    }
+    layers = attention_layers(model)
     if stock not in _NAMES:  # flash and flex attention hold no scores
         return
     if not layers or (stock == "eager" and not all(map(_eager_of, layers.values()))):

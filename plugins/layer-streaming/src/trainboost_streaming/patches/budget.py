@@ -21,7 +21,7 @@ _SHARE_OF_FREE = 0.8
 _JITTER = 16 * MIB  # between two runs of one job, so that the figure in a refusal serves the next run
 
 
-class Meter:
+class Gauge:
     """Memory in use above the idle process, which is the process as it was when this was made."""
 
     def __init__(self) -> None:
@@ -48,10 +48,10 @@ class Meter:
 
 class Budget:
     def __init__(
-        self, limit: int, meter: Meter, reader: Reader, required: Sequence[StoredBytes], optional: Sequence[StoredBytes]
+        self, limit: int, gauge: Gauge, reader: Reader, required: Sequence[StoredBytes], optional: Sequence[StoredBytes]
     ) -> None:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
-        self.limit, self._meter, self._reader = limit, meter, reader
+        self.limit, self._gauge, self._reader = limit, gauge, reader
         self._required, self._optional = required, optional
         self._largest_accepted = self._heap_slack = 0
         self._headroom = _JITTER
@@ -69,7 +69,7 @@ class Budget:
         resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
         required = sum(each.size for each in self._required)
         allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
-        need = max(0, self._meter.used() - resident) + required + size + allowance
+        need = max(0, self._gauge.used() - resident) + required + size + allowance
         if need > self.limit and size > self._largest_accepted:
             cure = "lower resident_layers, " * bool(required)
             raise ConfigurationError(
@@ -81,7 +81,7 @@ class Budget:
         self._reader.make_room = self._make_room  # not before, so that a first refusal names the least for the job
         spare = self.limit - self._largest_need
         # A CPU's training step gains more from reusing its activations' pages than from resident weights.
-        if 0 < churn <= spare and self._meter.device.type == "cpu" and not self._heap_slack:
+        if 0 < churn <= spare and self._gauge.device.type == "cpu" and not self._heap_slack:
             slack = min(spare, size)
             self._heap_slack = slack if grow_heap(2 * slack) else 0  # about half of it will be in use
         self._headroom = max(self._headroom, churn if self._heap_slack else 0)
@@ -89,16 +89,16 @@ class Budget:
 
     def _make_room(self, size: int) -> None:
         """The safety net under the estimate, and under whatever else the process allocates."""
-        if self._meter.used() + size + self._headroom <= self.limit:
+        if self._gauge.used() + size + self._headroom <= self.limit:
             return
         trim_heap()
-        if self._meter.used() + size + _JITTER <= self.limit:
+        if self._gauge.used() + size + _JITTER <= self.limit:
             return
         for stored in reversed(self._optional):
-            if stored.resident is not None and self._meter.used() + size + FIRST_CALL_BYTES > self.limit:
+            if stored.resident is not None and self._gauge.used() + size + FIRST_CALL_BYTES > self.limit:
                 stored.resident = None
                 self._largest_need += stored.size
-        if (need := self._meter.used() + size) > self.limit:
+        if (need := self._gauge.used() + size) > self.limit:
             raise ConfigurationError(
                 f"The process needs {format_size(need)} or more, which is over its memory_budget of "
                 f"{format_size(self.limit)}. Raise the budget, or use fewer or shorter rows."

@@ -53,7 +53,7 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Ten
     def run(expert: int, x: Tensor) -> Tensor:
         return project("down_proj", expert, experts._apply_gate(project("gate_up_proj", expert, x)))
 
-    return run_each(run, hidden_states, *routing, *named.values())
+    return run_each(run, hidden_states, *routing, **named)
 
 
 ExpertsInterface.register(NAME, _forward)

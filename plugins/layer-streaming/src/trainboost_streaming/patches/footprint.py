@@ -6,15 +6,13 @@ from typing import Any, Literal
 from torch import nn
 
 from trainboost.kit.experts import WEIGHTS, find_experts, is_gated
+from trainboost.memory import FUSED_HEAD_BYTES, trainer_head_bytes
 from trainboost_streaming.patches import attention
 
 _FLOAT = 4  # norms, adapters and losses compute in float32, whatever the weights are
 
 Head = Literal["logits", "loss", "fused", "trainer"]
 """Plain logits; logits and the model's loss; the fused-ops plugin's scores; or those of TRL's chunked head."""
-
-# Those two heads' own chunk sizes.
-_FUSED_CHUNK_BYTES, _TRAINER_CHUNK = 256 << 20, (4096, 32768)
 
 
 @dataclass(frozen=True)
@@ -100,10 +98,9 @@ class Footprint:
         positions = work.rows * work.scored
         logits, hidden = _FLOAT * positions * self._vocab, 4 * _FLOAT * positions * self._hidden
         if work.head == "fused":
-            return hidden + min(logits, _FUSED_CHUNK_BYTES) * (1 if self._model.dtype.itemsize == _FLOAT else 3)
+            return hidden + min(logits, FUSED_HEAD_BYTES) * (1 if self._model.dtype.itemsize == _FLOAT else 3)
         if work.head == "trainer":
-            rows, columns = _TRAINER_CHUNK
-            return hidden + _FLOAT * min(positions, rows) * (columns + 6 * min(self._vocab, columns))
+            return hidden + trainer_head_bytes(positions, self._vocab)
         sampling = 10 * _FLOAT * work.rows * self._vocab
         return hidden + sampling + logits * (4 if work.head == "loss" else 3)
 

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost.kit.structure import decoder_layers
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import calls
 from trainboost_streaming.patches.attention import patch_attention
-from trainboost_streaming.patches.budget import Budget, Meter
+from trainboost_streaming.patches.budget import Budget, Gauge
 from trainboost_streaming.patches.experts import patch_experts
 from trainboost_streaming.patches.footprint import Footprint, Work
 from trainboost_streaming.patches.weights import place_weights, read_adapted_embeddings, streamed_bytes
@@ -27,12 +28,14 @@ FULL_FINE_TUNING = (
 
 
 class Stream:
-    def __init__(self, model: Any, meter: Meter, limit: int | None, resident_layers: int | None) -> None:
+    def __init__(self, model: Any, gauge: Gauge, limit: int | None, resident_layers: int | None) -> None:
         self._model = model
-        backbone, self._layers = _backbone_and_layers(model)
+        layers = decoder_layers(model)
+        self._layers = list(layers.values())
+        backbone = model.get_submodule(".".join(next(iter(layers)).split(".")[:-2]))  # whatever calls them
         if resident_layers is not None and resident_layers > len(self._layers):
             raise ConfigurationError(f"resident_layers is {resident_layers}, but the model has {len(self._layers)}.")
-        self._reader = place_weights(model, meter.device)
+        self._reader = place_weights(model, gauge.device)
         self._names = {
             each.view_of_disk.stored: name
             for name, each in model.named_parameters()
@@ -43,7 +46,7 @@ class Stream:
         patch_experts(model, *self._records[1:])
         self._footprint = Footprint(model, self._layers, holds_scores=bool(self._records[0].left))
         self._resident_layers = resident_layers
-        self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, *self._by_claim_to_memory())
+        self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._by_claim_to_memory())
         self._request: dict[str, Any] = {}
         self._is_generating = False
         self._optimizer: Any = None
@@ -135,12 +138,3 @@ class Stream:
 def _is_stateless(optimizer: Any) -> bool:
     inner = getattr(optimizer, "optimizer", optimizer)
     return isinstance(inner, torch.optim.SGD) and not inner.defaults["momentum"]
-
-
-def _backbone_and_layers(model: Any) -> tuple[nn.Module, list[nn.Module]]:
-    """The layers are the list with the most weights, and the backbone is what calls them."""
-    stacks = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
-    if not stacks:
-        raise UnsupportedModelError(f"{type(model).__name__} has no list of layers, so it can't be streamed.")
-    name = max(stacks, key=lambda name: sum(each.numel() for each in stacks[name].parameters()))
-    return model.get_submodule(name.rpartition(".")[0]), list(stacks[name])

@@ -12,10 +12,20 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from trainboost import PatchRecord
-from trainboost.kit.experts import WEIGHTS, Factors, PackedExperts, accept_factors, find_experts, is_gated, take_factors
-from trainboost.kit.ops import product_dtype
+from trainboost.kit.experts import (
+    WEIGHTS,
+    Factors,
+    PackedExperts,
+    accept_factors,
+    find_experts,
+    is_gated,
+    routing_of,
+    take_factors,
+)
+from trainboost.kit.ops import is_in_backward, product_dtype
 from trainboost.kit.patching import LeaveStock, is_plain_tensor
 from trainboost.kit.probing import agree, probing
+from trainboost.kit.structure import stock_name
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate
 from trainboost_moe.ops.passes import Projection, product_kernel
@@ -41,7 +51,7 @@ def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: Patch
     states = {}
     record.left.clear()
     for name, experts in find_experts(model).items():
-        place = name.replace(".base_layer", "")
+        place = stock_name(name)
         try:
             gate = _match(experts)
         except LeaveStock as reason:
@@ -92,15 +102,13 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Ten
         state.record.fallbacks[reason] += 1
         return _stock(experts, state, hidden_states, *routing, **named)
     state.record.calls += 1
-    # Families name these two differently, so their dtypes tell them apart.
-    indices, weights = sorted((*routing, *named.values()), key=Tensor.is_floating_point)
+    indices, weights = routing_of(*routing, **named)
     factors, dtype = take_factors(experts), product_dtype(hidden_states)
     up, down = (_projection(experts, name, factors.get(name), dtype) for name in WEIGHTS)
     out, offsets = run_experts(hidden_states, indices, weights, up, down, state.gate, state.sparse)
     backend = product_kernel(up.weight, state.sparse).last_backend
     state.record.backend = "stk" if state.sparse and backend == "triton" else backend
-    is_recomputed = torch._C._current_graph_task_id() != -1
-    if experts.training and not is_recomputed:
+    if experts.training and not is_in_backward():
         state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
     return out
 

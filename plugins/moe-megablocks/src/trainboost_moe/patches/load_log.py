@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
+from trainboost.files import write_whole
 from trainboost_moe.patches.experts import ExpertsState
 
 FILE_NAME = "expert_load.jsonl"
@@ -24,9 +25,7 @@ class LoadLog(TrainerCallback):
         path = Path(args.output_dir, FILE_NAME)
         if state.is_world_process_zero and path.exists():
             lines = path.read_text().splitlines(keepends=True)
-            staging = path.with_name(f".{FILE_NAME}")
-            staging.write_text("".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
-            staging.replace(path)
+            write_whole(path, "".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
         counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None

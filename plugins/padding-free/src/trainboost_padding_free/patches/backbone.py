@@ -39,7 +39,7 @@ class BackbonePatch(Patch):
         self._adapter_layers: list[nn.Module] = []
         self.problem: str | None = None
         try:
-            layers = checks.attention_layers(module)
+            layers = checks.checked_attention_layers(module)
         except LeaveStock as reason:
             self.problem = str(reason)
             return

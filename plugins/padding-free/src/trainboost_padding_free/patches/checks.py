@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainboost import UnsupportedModelError
 from trainboost.kit.ops import product_dtype
 from trainboost.kit.patching import LeaveStock
-from trainboost.kit.rebinding import global_used_by
+from trainboost.kit.structure import attention_layers
 from trainboost_padding_free.layout import Layout, find_documents, plan
 
 _STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"
@@ -19,7 +19,7 @@ _STATEFUL = "it has recurrent or convolutional state, which would run on from on
 _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
 
 
-def attention_layers(backbone: Any) -> dict[str, nn.Module]:
+def checked_attention_layers(backbone: Any) -> dict[str, nn.Module]:
     """The text model's attention modules. Raises `LeaveStock` if anything else might mix tokens."""
     config = backbone.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -28,11 +28,7 @@ def attention_layers(backbone: Any) -> dict[str, nn.Module]:
         raise LeaveStock(_STATEFUL)
     if unknown := layer_types - {"full_attention", "sliding_attention"}:
         raise LeaveStock(_STATEFUL if "linear_attention" in unknown else f"it has {unknown.pop()} layers")
-    layers = {
-        name: module
-        for name, module in backbone.named_modules()
-        if getattr(module, "config", None) is config and global_used_by(type(module).forward, "ALL_ATTENTION_FUNCTIONS")
-    }
+    layers = attention_layers(backbone)
     if len(layers) != config.num_hidden_layers:
         raise LeaveStock("its layers don't use transformers' attention interface")
     return layers

@@ -1,0 +1,30 @@
+"""Finds a model's files, and reads what its config says of them. It needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+REDOWNLOAD = "Download or copy the checkpoint again."
+
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained` that say where the files are."""
+    return {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
+
+
+def find_file(name: str, filename: str, **hub: Any) -> str | None:
+    """In a folder or a hub repository, if it is there."""
+    from transformers.utils import cached_file
+
+    return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    return as_settings(found)
+
+
+def as_settings(quantization_config: Any) -> dict[str, Any]:
+    """transformers takes one as an object or as a mapping."""
+    return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})
