@@ -158,6 +158,18 @@ def test_flags_that_a_plugin_cant_take_are_refused_before_any_weights_load(
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", ["train", "plan"])
+@pytest.mark.parametrize("family", ["mixtral", "olmo2"])
+def test_lora_with_no_default_layers_is_refused_with_no_weights(tmp_path, monkeypatch, capsys, command, family):
+    from trainboost_cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    tiny_model(family).config.save_pretrained("model")
+    Path("rows.txt").write_text("a row")
+    assert main(f"{command} --model model --use_peft {'--data rows.txt' * (command == 'train')}".split()) == 2
+    assert "--lora_target_modules" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("form", FMS_FORMS)
 def test_a_file_for_fms_acceleration_equals_stock(job_with, form):
     assert_equals_stock(job_with(FMS_FORMS[form]))
@@ -178,6 +190,7 @@ def test_the_docs_show_these_stacks():
         verdicts = ["**no**" if (other, name) in REFUSED else "yes" for other in names[:at]]
         rows.append([name, *verdicts, *[""] * (len(names) - 1 - at)])
     pairs = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    larger = "".join(f"- {', '.join(stack[len(KERNELS) :])}\n" for stack in LARGER)
+    larger = "; ".join(", ".join(stack[len(KERNELS) :]) for stack in LARGER)
     page = (Path(__file__).parent.parent / "docs/stacks.md").read_text()
-    assert pairs in page and larger in page, f"docs/stacks.md must hold:\n{pairs}\n{larger}"  # noqa: PT018
+    assert pairs in page, f"docs/stacks.md must hold:\n{pairs}"
+    assert larger in " ".join(page.split())

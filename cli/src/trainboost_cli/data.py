@@ -51,6 +51,7 @@ def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False) -> S
         if name not in splits:
             raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
         if takes_images and (with_images := _with_images(splits[name])) is not None:
+            job.args.dataset_text_field = reader.columns.text or "text"  # these rows keep their names
             return with_images
         return _converted(splits[name], source, reader, script.dataset_streaming)
 

@@ -10,9 +10,10 @@ from peft import get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from trainboost import ConfigurationError
+from trainboost.memory import FUSED_HEAD_BYTES, trainer_head_bytes
+
 _FLOAT = 4
-# The fused head holds this much of the logits at a time. TRL's own holds blocks of these rows and columns.
-_FUSED_CHUNK, _TRL_ROWS, _TRL_COLUMNS = 256 << 20, 4096, 32768
 _STREAMING_BUFFERS = 320 << 20  # with the tokenizer and the data, which its budget counts too
 
 
@@ -66,7 +67,7 @@ class Footprint:
             top_k = getattr(text, "num_experts_per_tok", None) or 1
             self._layers = [_describe(layer, top_k) for layer in layers]
             if peft_config is not None:
-                get_peft_model(model, copy.deepcopy(peft_config))
+                _adapt(model, peft_config)
                 for layer, described in zip(layers, self._layers, strict=True):
                     _describe_adapters(layer, top_k, described)
         trained = [each for each in model.parameters() if each.requires_grad]
@@ -144,9 +145,8 @@ class Footprint:
         if step.needs_logits:  # and their softmax, and the gradients of both
             return (5 * tokens * vocabulary + 2 * head) * _FLOAT + cast
         if not step.is_fused:
-            block = min(tokens, _TRL_ROWS) * (_TRL_COLUMNS + 6 * min(vocabulary, _TRL_COLUMNS))
-            return (block + 2 * head + 2 * tokens * width) * _FLOAT + cast
-        most = max(1, max(_FUSED_CHUNK, head * step.product_size) // (vocabulary * step.product_size))
+            return trainer_head_bytes(tokens, vocabulary) + (2 * head + 2 * tokens * width) * _FLOAT + cast
+        most = max(1, max(FUSED_HEAD_BYTES, head * step.product_size) // (vocabulary * step.product_size))
         rows = -(-tokens // -(-tokens // most))
         logits = rows * vocabulary * step.product_size
         return (head + tokens * width + 2 * rows * width) * _FLOAT + max(logits + cast, head * _FLOAT)
@@ -154,6 +154,22 @@ class Footprint:
     def _update_bytes(self, step: Step, trained: int) -> int:
         """Unless it is fused, Adam takes the root of its second moments into new tensors."""
         return 0 if step.optimizer in ("adamw_torch_fused", "sgd") else trained
+
+
+def names_no_target(peft_config: Any) -> bool:
+    return peft_config is not None and not (peft_config.target_modules or peft_config.target_parameters)
+
+
+def _adapt(model: Any, peft_config: Any) -> None:
+    try:
+        get_peft_model(model, copy.deepcopy(peft_config))
+    except ValueError:
+        if not names_no_target(peft_config):
+            raise
+        raise ConfigurationError(
+            f"PEFT has no default layers to adapt in {type(model).__name__}. "
+            "Name them, as with --lora_target_modules q_proj v_proj, or all-linear."
+        ) from None
 
 
 def _states(optimizer: str) -> float:

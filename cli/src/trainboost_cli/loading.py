@@ -13,6 +13,7 @@ from trl.trainer.utils import create_model_from_path
 from trainboost import AccelerationFramework, ConfigurationError, keep_freed_memory, return_freed_memory
 from trainboost.commands import explaining_load
 from trainboost_cli.data import Splits, load_splits
+from trainboost_cli.footprint import Footprint, names_no_target
 from trainboost_cli.job import Job
 
 STOCK = "none"
@@ -81,6 +82,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
             raise ConfigurationError(
                 "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
             )
+    _check_default_targets(job, config, peft_config)
     return Inputs(framework, config, *read_data(job, config))
 
 
@@ -118,6 +120,17 @@ def build_trainer(
     if framework:
         framework.prepare(trainer)
     return trainer, framework
+
+
+def _check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
+    """On a model with no weights. The trainer would find out only after the load."""
+    try:
+        if names_no_target(peft_config):
+            Footprint(config, peft_config, job.args.trust_remote_code)
+    except ConfigurationError:
+        raise
+    except Exception:  # the load says what is wrong, if anything is
+        return
 
 
 def _complete(framework: AccelerationFramework | None, config: Any, options: dict[str, Any]) -> AccelerationFramework:
