@@ -23,6 +23,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from trainboost.testing.models import tiny_model, tiny_tokenizer
+from trainboost_cli.installing import install_line
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = [ROOT / "framework", ROOT / "cli", *sorted(ROOT.glob("plugins/*"))]
@@ -72,6 +73,16 @@ class Environment:
     def install(self, dist, *names):
         self.pip("install", "--no-index", "--find-links", dist, *names)
 
+    def follow_install_line(self, index, names, cuda=None, others=None, fails=False):
+        """`others` stands for PyPI, and for any extra index that the user has set up."""
+        (shim := self.folder / "bin/pip").write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" -m pip --python "{self.python}" --disable-pip-version-check "$@"\n'
+        )
+        shim.chmod(0o755)
+        indexes = {"PIP_INDEX_URL": others, "PIP_EXTRA_INDEX_URL": others} if others else {"PIP_NO_INDEX": "1"}
+        variables = {"PATH": f"{shim.parent}:{os.environ['PATH']}", "PIP_CONFIG_FILE": os.devnull, **indexes}
+        return run("sh", "-c", install_line(names, cuda), fails=fails, TRAINBOOST_INDEX=index, **variables)
+
     def train(self, *flags, family="llama"):
         for part in (tiny_model(family), tiny_tokenizer()):
             part.save_pretrained(self.folder / "model")
@@ -116,11 +127,37 @@ def test_train_runs_from_the_built_wheels(dist, tmp_path):
 def test_train_runs_from_the_index_and_outlives_an_uninstall(dist, tmp_path, serve):
     tool("indexing", dist, tmp_path / "site")
     environment = Environment(tmp_path / "env", "trainboost-cli[all]")
-    environment.pip("install", "--no-deps", "--index-url", f"{serve(tmp_path / 'site')}/cpu", *NAMES)
+    environment.follow_install_line(serve(tmp_path / "site"), NAMES)
     environment.pip("uninstall", "--yes", "trainboost-fused-ops")
     out = environment.train()
     assert re.search(r"unpadding: .* \(native\)", out)
     assert "FusedOps" not in out
+
+
+def write_empty_wheel(folder, name, version, *requirements):
+    folder.mkdir(exist_ok=True)
+    stem, needs = f"{name.replace('-', '_')}-{version}", "".join(f"Requires-Dist: {each}\n" for each in requirements)
+    described = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{stem}.dist-info/METADATA", described)
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{stem}.dist-info/RECORD", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("released", ["0.1.0", "0.2.0"], ids=["in range", "ahead of the plugin"])
+def test_the_install_line_never_takes_a_strangers_package(tmp_path, serve, released):
+    write_empty_wheel(tmp_path / "ours", "trainboost", released)
+    write_empty_wheel(tmp_path / "ours", "trainboost-moe", "0.1.0", "trainboost<0.2", "library")
+    for name, version in (("trainboost", "0.1.99"), ("trainboost", "9.0"), ("trainboost-moe", "9.0"), ("library", "1")):
+        write_empty_wheel(tmp_path / "others", name, version)
+    for name in ("ours", "others"):
+        tool("indexing", tmp_path / name, tmp_path / f"site/{name}")
+    environment, address, fits = Environment(tmp_path / "env"), serve(tmp_path / "site"), released == "0.1.0"
+    names = ["trainboost", "trainboost-moe"]
+    environment.follow_install_line(f"{address}/ours", names, others=f"{address}/others/cpu", fails=not fits)
+    installed = re.findall(r"^\S+==\S+", environment.pip("list", "--format=freeze"), re.MULTILINE)
+    assert installed == [*["library==1"] * fits, f"trainboost=={released}", "trainboost-moe==0.1.0"]
 
 
 @pytest.mark.slow
@@ -178,7 +215,8 @@ def test_pip_picks_the_cuda_wheel_which_has_its_architectures_and_falls_back(dis
         tool("indexing", folder, tmp_path / "site")
     environment, address = Environment(tmp_path / "env", "trainboost-cli[moe]"), serve(tmp_path / "site")
     for each in ("cpu", other, variant):
-        out = environment.pip("install", "--no-deps", "--upgrade", "--index-url", f"{address}/{each}", "trainboost-moe")
+        cuda = VARIANTS.get(each, {}).get("cuda")
+        out = environment.follow_install_line(address, ["trainboost", "trainboost-moe"], cuda)
         assert ("+cu" in out) == (each == variant)
     environment.install(dist, "trainboost-cli")
     (library,) = environment.folder.glob("lib/*/site-packages/trainboost_moe/cuda_kernels.so")
@@ -235,9 +273,10 @@ def test_the_workflows_pass_actionlint():
 def test_a_new_plugin_installs_and_passes_its_tests_and_checks(dist, tmp_path):
     script = sys.executable, ROOT / "scripts/new-plugin"
     assert "is taken" in run(*script, "moe", "--into", tmp_path, fails=True)
-    run(*script, "fast-act", "--into", tmp_path / "plugins")
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
+    run(*script, "fast-act", "--into", tmp_path / "plugins")
+    assert (tmp_path / "pyproject.toml").read_text().count("trainboost_fast_act") == 3  # in each list of packages
     (tmp_path / "framework").symlink_to(ROOT / "framework")
     environment = Environment(tmp_path / "env", "trainboost-cli", "hatchling", "pytest-timeout", "triton")
     environment.pip(

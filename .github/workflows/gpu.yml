@@ -1,7 +1,12 @@
 name: gpu
 
 # Only by hand, since it runs the chosen branch's code on a machine of your own.
-on: workflow_dispatch
+on:
+  workflow_dispatch:
+    inputs:
+      architectures:
+        description: For the nvcc-built routing; "none" if the runner has no nvcc
+        default: native
 
 permissions:
   contents: read
@@ -16,6 +21,8 @@ jobs:
       - uses: actions/setup-python@v6
         with: { python-version: "3.11" }
       - run: scripts/setup
+        env:
+          TRAINBOOST_CUDA_ARCHITECTURES: ${{ inputs.architectures != 'none' && inputs.architectures || '' }}
       - run: scripts/gpu-check --json gpu-check.json
       - if: always()
         uses: actions/upload-artifact@v4

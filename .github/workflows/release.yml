@@ -32,7 +32,7 @@ jobs:
       - uses: actions/checkout@v5
         with: { persist-credentials: false }
       - uses: actions/checkout@v5
-        with: { ref: gh-pages, path: site }
+        with: { ref: gh-pages, path: site, persist-credentials: false }
       - uses: actions/setup-python@v6
         with: { python-version: "3.11" }
       - uses: actions/download-artifact@v5
@@ -40,8 +40,10 @@ jobs:
       - run: scripts/build-index dist site
       # If another release got there first, the push is refused and nothing is lost. Run this job again.
       - working-directory: site
+        env:
+          TOKEN: ${{ github.token }}
         run: |
           git add --all
           git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
             commit --allow-empty --message "Publish $GITHUB_REF_NAME"
-          git push
+          git push "https://x-access-token:$TOKEN@github.com/$GITHUB_REPOSITORY" HEAD:gh-pages

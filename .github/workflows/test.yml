@@ -22,6 +22,13 @@ jobs:
         with: { python-version: "3.11" }
       - run: .ci/run
 
+  workflows:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+        with: { persist-credentials: false }
+      - run: go run github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+
   changed:
     runs-on: ubuntu-24.04
     outputs:

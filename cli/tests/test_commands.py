@@ -124,4 +124,4 @@ def test_plugins_names_the_install_line_for_this_torch(cli, monkeypatch, cuda, v
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr("trainboost_cli.plugins.installed_plugins", list)
     monkeypatch.setenv("TRAINBOOST_INDEX", "file:///index/")
-    assert f'--no-deps --index-url "file:///index/{variant}" trainboost trainboost-distributed' in cli("plugins")[1]
+    assert f'--index-url "file:///index/{variant}" trainboost trainboost-cli trainboost-d' in cli("plugins")[1]

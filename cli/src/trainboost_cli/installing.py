@@ -6,6 +6,8 @@ from collections.abc import Sequence
 INDEX_VARIABLE = "TRAINBOOST_INDEX"
 CUDA_VERSIONS = ((12, 6), (12, 8), (13, 0))
 
+_ISOLATED_PIP = "PIP_CONFIG_FILE=/dev/null pip --isolated"
+
 
 def variant_for(cuda: str | None) -> str:
     """The newest of torch's major CUDA version that is no newer than it, so that a driver that runs torch runs it."""
@@ -15,6 +17,10 @@ def variant_for(cuda: str | None) -> str:
 
 
 def install_line(packages: Sequence[str], cuda: str | None) -> str:
-    """Ours come from our index alone, so that no stranger's package of the same name can. Then what they need."""
+    """Ours come from our index, whatever other one pip is set to ask. Then, pinned, they fetch what they need.
+
+    Either half alone could take a stranger's package of the same name.
+    """
     index, names = os.environ.get(INDEX_VARIABLE, f"${INDEX_VARIABLE}").rstrip("/"), " ".join(packages)
-    return f'pip install --no-deps --index-url "{index}/{variant_for(cuda)}" {names} && pip install {names}'
+    ours = f'{_ISOLATED_PIP} install --upgrade --no-deps --index-url "{index}/{variant_for(cuda)}" {names}'
+    return f"{ours} && pip install $(pip list --format=freeze | grep ^trainboost)"

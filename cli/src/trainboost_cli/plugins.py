@@ -47,7 +47,7 @@ def _installing(plugins: list[InstalledPlugin]) -> str:
     offered = sorted({re.split(r"[^\w-]", line)[0] for line in needs} - {"trainboost-cli"})
     missing = [name for name in offered if name not in {each.package for each in plugins}]
     purpose = "To add the others" if missing else "To install these elsewhere"
-    line = install_line(["trainboost", *(missing or offered)], torch.version.cuda)
+    line = install_line(["trainboost", "trainboost-cli", *(missing or offered)], torch.version.cuda)
     return f"{purpose}, for torch {torch.__version__}:\n  {line}"
 
 
