@@ -21,7 +21,7 @@ def members() -> list[Path]:
     return [path.parent for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 
-def run(tool: str, *args: object, **variables: str) -> None:
+def run(tool: str | Path, *args: object, **variables: str) -> None:
     """Run one of the environment's tools from the repository's root, and stop if it fails."""
     environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}", **variables}
     try:
@@ -37,8 +37,7 @@ def set_up() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"trainboost needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     pins = ROOT / "requirements.txt"
-    sources = [path for member in members() for path in (member / "pyproject.toml", *sorted(member.glob("csrc/*.*")))]
-    stamp, digest = VENV / "trainboost.stamp", _digest([pins, *sources])
+    stamp, digest = VENV / "trainboost.stamp", _digest([pins]) + _build_digest(members())
     if stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Setting up {VENV}. The first time, this takes some minutes.", flush=True)
@@ -56,15 +55,17 @@ def set_up_tools() -> None:
     run(*_INSTALL, "--constraint", ROOT / "requirements.txt", *_TOOLS)
 
 
-def set_up_overlay(requirements: list[str]) -> Path:
-    """A folder of other versions, to put on the path ahead of the pinned ones. Remove it to look for newer ones."""
-    folder = VENV / "overlays" / hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
-    if not (folder / "trainboost.stamp").exists():
+def set_up_other(requirements: list[str], packages: list[Path]) -> Path:
+    """The Python of an environment with other versions than the pinned ones. Remove its folder to get newer ones."""
+    folder = VENV / "others" / hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:12]
+    python, stamp, digest = folder / BIN.name / "python", folder / "trainboost.stamp", _build_digest(packages)
+    if not stamp.exists() or stamp.read_text() != digest:
         print(f"Installing {', '.join(requirements)} into {folder}.", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        run(*_INSTALL, "--no-compile", "--no-warn-conflicts", "--target", folder, *requirements)
-        (folder / "trainboost.stamp").write_text(" ".join(requirements))
-    return folder
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        run(python, *_INSTALL[1:], *requirements)
+        run(python, *_INSTALL[1:], "--no-deps", *(f"--editable={each}" for each in packages))
+        stamp.write_text(digest)
+    return python
 
 
 def set_up_oracles() -> None:
@@ -96,6 +97,11 @@ def set_up_oracles() -> None:
 def _create() -> None:
     if not any(BIN.glob("pip*")):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+
+
+def _build_digest(packages: list[Path]) -> str:
+    sources = [path for each in packages for path in (each / "pyproject.toml", *sorted(each.glob("csrc/*.*")))]
+    return _digest(sources) + os.environ.get("TRAINBOOST_CUDA_ARCHITECTURES", "")
 
 
 def _digest(paths: list[Path]) -> str:
