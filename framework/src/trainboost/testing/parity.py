@@ -71,7 +71,7 @@ def train_two_steps(
     if isinstance(model, Path):
         model = load_with(model, framework)
     with tempfile.TemporaryDirectory() as folder:
-        args = SFTConfig(folder, **two_steps(**arguments))
+        args = SFTConfig(**{"output_dir": folder, **two_steps(**arguments)})
         if framework:
             model, (peft_config,) = framework.augmentation(model, args, modifiable_args=(peft_config,))
         data = Dataset.from_list(list(examples))
