@@ -108,9 +108,9 @@ def train(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     started = []
 
-    def start(flags):
+    def start(flags, program=("-m", "trainboost_cli")):
         job = "train --model model --data sums.jsonl --per_device_train_batch_size 2 --logging_steps 1"
-        command = [sys.executable, "-m", "trainboost_cli", *job.split(), *flags.split()]
+        command = [sys.executable, *program, *job.split(), *flags.split()]
         started.append(psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         return started[-1]
 
@@ -150,14 +150,36 @@ def test_a_killed_rank_ends_the_job_and_the_restart_finishes_as_an_unbroken_run(
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
+LAST_TO_LEAVE = """
+import runpy, time
+from torch.distributed.elastic.utils import store
+
+def check_in_slowly(*, check_in=store._barrier_nonblocking, **barrier):
+    time.sleep(2)
+    key = check_in(**barrier)
+    time.sleep(0.5)
+    return key
+
+store._barrier_nonblocking = check_in_slowly
+runpy.run_module("trainboost_cli", run_name="__main__")
+"""
+
+
 @pytest.mark.slow
 def test_two_nodes_on_one_machine(train):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--nnodes 2 --master_addr 127.0.0.1 --master_port {port} --accel fsdp.yaml --max_steps 3 --output run"
-    first, second = [train(f"{flags} --node_rank {rank}") for rank in range(2)]
+    first, second = train(f"{flags} --node_rank 0"), train(f"{flags} --node_rank 1", ("-c", LAST_TO_LEAVE))
     assert "on 2 ranks together" in finish(first)
     finish(second)
+
+
+@pytest.mark.slow
+def test_a_master_port_that_is_taken(train):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = f"--nnodes 2 --node_rank 0 --master_addr 127.0.0.1 --master_port {taken.getsockname()[1]}"
+        assert "give a free --master_port" in finish(train(flags), 2)
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from trainboost_cli.main import guarded
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
+_LINGER_SECONDS = 3
 _LOST = "lost another rank"
 _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
 
@@ -66,7 +69,7 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
         flags += [f"--{name}={ranks[name]}" for name in ("node_rank", "master_addr", "master_port")]
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _lingering_store(ranks):
         os.environ[_FAILURES] = folder
         try:
             torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, *argv]))
@@ -80,6 +83,26 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
         finally:
             del os.environ[_FAILURES]
     return 0
+
+
+@contextmanager
+def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
+    """torchrun on machine 0 closes the store as the last machine checks out, which then prints a traceback."""
+    from torch.distributed import DistNetworkError, TCPStore
+
+    if ranks["nnodes"] == 1 or ranks["node_rank"]:
+        yield
+        return
+    host, port = ranks["master_addr"], ranks["master_port"]
+    try:
+        store = TCPStore(host, port, is_master=True, multi_tenant=True, wait_for_workers=False)
+    except DistNetworkError as error:
+        raise ConfigurationError(
+            f"Machine 0 can't listen at {host}:{port}. Check --master_addr, and give a free --master_port."
+        ) from error
+    yield
+    time.sleep(_LINGER_SECONDS)
+    del store
 
 
 def take_out(settings: dict[str, Any]) -> None:
