@@ -46,6 +46,7 @@ def test_verify_fails_on_one_wrong_gradient_or_an_idle_plugin(cli, job, skew, ca
 
 
 def test_verify_leaves_out_what_changes_the_batches_or_needs_ranks(cli, job):
+    pytest.importorskip("trainboost_distributed")  # it needs a newer torch than the command does
     sections = (
         "attention: {padding_free: {}}, dataloader: {multipack: {}}, distributed: {fsdp: {}, tensor_parallel: {}}"
     )

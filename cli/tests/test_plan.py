@@ -92,6 +92,8 @@ def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointin
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_fastest_way_that_fits_is_written_from_a_config_alone(cli, flags, expected):
+    if "--devices" in flags:
+        pytest.importorskip("trainboost_distributed")  # it needs a newer torch than the command does
     LlamaConfig(num_hidden_layers=7, **WIDE).save_pretrained("model")
     job = f"--model model --device gpu {LORA} --per_device_train_batch_size 4 --lora_dropout 0 {flags}"
     status, out, _ = cli("plan", *job.split())
