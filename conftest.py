@@ -46,6 +46,14 @@ def own_data_cache(tmp_path_factory):
     datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def forkable_autograd():
+    """The first backward starts a thread for each device, even a fake one, and forked ranks could then run none."""
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in ("TRAINBOOST_BACKEND", "TRAINBOOST_DEBUG", "ACCELERATION_FRAMEWORK_CONFIG_FILE"):
