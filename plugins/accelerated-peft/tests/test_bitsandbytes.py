@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
@@ -19,6 +21,13 @@ def stock(folder, quant_type="nf4", double_quant=False, **others):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
 
 
+def dequantize_as_one_row(weight):
+    """On AVX-512, bitsandbytes 0.50 misreads some weights whose blocks run on from one row into the next."""
+    state = copy.copy(weight.quant_state)
+    state.shape = torch.Size([1, state.shape.numel()])
+    return dequantize_4bit(weight.data, state).view(weight.quant_state.shape)
+
+
 @pytest.mark.parametrize("double_quant", [False, True])
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 def test_weights_and_state_dict_are_bitsandbytes_own(saved, load, backend, quant_type, double_quant):
@@ -28,8 +37,7 @@ def test_weights_and_state_dict_are_bitsandbytes_own(saved, load, backend, quant
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert len(quantized_layers(ours)) == 14
     for name, layer in quantized_layers(ours).items():
-        weight = theirs.get_submodule(name).weight
-        torch.testing.assert_close(layer.weight.clone(), dequantize_4bit(weight.data, weight.quant_state))
+        torch.testing.assert_close(layer.weight.clone(), dequantize_as_one_row(theirs.get_submodule(name).weight))
 
 
 @pytest.mark.parametrize("storage", ["uint8", "bfloat16"])
@@ -43,9 +51,10 @@ def test_checkpoints_go_both_ways(saved, load, tmp_path, double_quant, storage):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_updates_equal_stock_qloras(saved, section, family):
-    folder = saved(family)
+# GPT-2's default of 160 is one of the widths that stock misreads on AVX-512.
+@pytest.mark.parametrize(("family", "sizes"), [("llama", {}), ("gpt2", {"n_inner": 192})], ids=["llama", "gpt2"])
+def test_updates_equal_stock_qloras(saved, section, family, sizes):
+    folder = saved(family, **sizes)
     theirs = train_two_steps(stock(folder, double_quant=True), random_examples(), None, lora_config())
     ours = train_two_steps(folder, random_examples(), section("bitsandbytes", double_quant=True), lora_config())
     assert_parity(ours.updates, theirs.updates)
