@@ -23,6 +23,13 @@ class PatchRecord:
     def active(self) -> bool:
         return self.calls > 0
 
+    def count(self, fallback: str | None = None) -> None:
+        """Note one call of the patch, or with a reason, one call that ran stock."""
+        if fallback:
+            self.fallbacks[fallback] += 1
+        else:
+            self.calls += 1
+
     def __deepcopy__(self, memo: object) -> Self:
         return self  # PEFT trains a copy of each `modules_to_save` module, whose calls count too
 

@@ -2,17 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from trainboost.errors import ConfigurationError, TrainboostError
+from trainboost.kit.first_use import STATE, CheckFailed, Rows, check_first_use
 from trainboost.kit.native import NativeLibrary
 
 BACKEND_VARIABLE = "TRAINBOOST_BACKEND"
@@ -20,10 +22,8 @@ BACKENDS = ("triton", "native", "reference")
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
-_CHECKED_ROWS = 37  # odd, so that the last tile is ragged
 _CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
 _LAST_BACKENDS: dict[object, str] = {}
 
@@ -103,7 +103,8 @@ class Kernel(Generic[P, R]):
     """One computation on tensors: its PyTorch reference, and faster twins with the same signature.
 
     `triton` is a "module:function" name, imported on first use. `native` serves float32 on a CPU.
-    The first argument decides the device. A kernel returns every tensor that it writes.
+    The first argument decides the device. A kernel returns every tensor that it writes, and changes an argument only
+    in its last launch: any launch may fail its first-use check, and the reference then starts over.
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
     Where that would break an index, it is a function that shortens all the arguments.
     """
@@ -136,29 +137,51 @@ class Kernel(Generic[P, R]):
             _CHOICES[variant] = self._choose(device, args)
         backend, implementation = _CHOICES[variant]
         _LAST_BACKENDS[self] = backend
-        if backend == "triton" and device.type == "cuda":
+        if backend != "triton" or device.type != "cuda":
+            return implementation(*args, **kwargs)
+        outer, STATE.check = STATE.check, partial(self._check, implementation, args)
+        try:
+            if device.index == torch.cuda.current_device():
+                return implementation(*args, **kwargs)
             with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
                 return implementation(*args, **kwargs)
-        return implementation(*args, **kwargs)
+        except CheckFailed as failure:
+            _CHOICES[variant] = self._fall_back(failure)
+        finally:
+            STATE.check = outer
+        return self(*args, **kwargs)
 
     def _choose(self, device: torch.device, args: tuple[Any, ...]) -> tuple[str, Callable[P, R]]:
         forced = forced_backend()
-        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()}
+        dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
         if forced == "triton" and not runs_triton(device):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
         if forced in (None, "triton") and self._triton and runs_triton(device) and dtypes <= _TRITON_DTYPES:
             try:
                 launcher = resolve_name(self._triton)
-                check_first_use(launcher, self.reference, args, self._rows)
-            except Exception as error:
-                problem = f"The Triton kernel {self._triton} failed its first-use check ({error})."
-                if forced:
-                    raise TrainboostError(f"{problem} Unset {BACKEND_VARIABLE} to fall back.") from error
-                warnings.warn(f"{problem} Its PyTorch reference runs instead.", stacklevel=2)
-            else:
-                return "triton", launcher
-        elif self._native and runs_native(self._native[0], device, dtypes):
+                self._check(launcher, args)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:
+                return self._fall_back(failure)
+            return "triton", launcher
+        if self._native and runs_native(self._native[0], device, dtypes):
             return "native", self._native[1]
+        return "reference", self.reference
+
+    def _check(self, launcher: Callable[P, R], args: tuple[Any, ...], *binary: Hashable) -> None:
+        try:
+            check_first_use(launcher, self.reference, args, self._rows, *binary)
+        except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
+            raise
+        except Exception as error:
+            raise CheckFailed(error) from error
+
+    def _fall_back(self, failure: Exception) -> tuple[str, Callable[P, R]]:
+        problem = f"The Triton kernel {self._triton} failed its first-use check ({failure})."
+        if forced_backend():
+            raise TrainboostError(f"{problem} Unset {BACKEND_VARIABLE} to fall back.") from failure
+        warnings.warn(f"{problem} Its PyTorch reference runs instead.", stacklevel=2)
         return "reference", self.reference
 
 
@@ -167,43 +190,10 @@ def last_backends(kernels: Iterable[Kernel[..., Any]]) -> str:
     return ", ".join(sorted({kernel.last_backend for kernel in kernels} - {""}))
 
 
-def check_first_use(
-    launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows
-) -> None:
-    """Raise unless the two agree on a few random rows with the real call's widths, dtypes and options."""
-    device = args[0].device
-    # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        actual, expected = (_tensors(each(*_sample(args, rows))) for each in (launcher, reference))
-    coarsest = max(torch.finfo(t.dtype).eps for t in (*_tensors(args), *expected) if t.is_floating_point())
-    tolerance = max(2 * coarsest, 2e-3)  # TF32 products, if the user allows them, are this coarse
-    for ours, theirs in zip(actual, expected, strict=True):
-        error = (ours.float() - theirs.float()).norm()
-        if ours.shape != theirs.shape or not error <= tolerance * theirs.float().norm():
-            raise ArithmeticError(f"its result is off by {error / theirs.float().norm():.1e}")
-
-
-def _sample(args: tuple[Any, ...], rows: Rows) -> list[Any]:
-    if callable(rows):
-        args, rows = rows(args), {}
-    generator = torch.Generator().manual_seed(0)  # the training run's own random stream must not move
-    sample = []
-    for position, arg in enumerate(args):
-        if isinstance(arg, Tensor):
-            if position in rows:
-                arg = arg.narrow(rows[position], 0, min(_CHECKED_ROWS, arg.shape[rows[position]]))
-            if arg.is_floating_point():
-                arg = torch.empty_like(arg).copy_(torch.randn(arg.shape, generator=generator, device="cpu"))
-        sample.append(arg)
-    return sample
-
-
-def _variant(arg: object) -> object:
+def _variant(arg: Any) -> object:
     """What, about one argument, may select other compiled code."""
     if isinstance(arg, Tensor):
         return (arg.dtype, arg.shape[-1], arg.stride(-1) == 1) if arg.ndim > 1 else arg.dtype
-    return arg if arg is None or isinstance(arg, int | str | tuple | torch.dtype) else type(arg)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in (values if isinstance(values, tuple) else (values,)) if isinstance(value, Tensor)]
+    if isinstance(arg, tuple | list):
+        return tuple([each if type(each) is float else _variant(each) for each in arg])
+    return arg if arg is None or isinstance(arg, int | str | torch.dtype) else type(arg)

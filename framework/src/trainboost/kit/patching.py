@@ -1,8 +1,8 @@
 """Patches module instances, never classes: a second model in the process stays stock."""
 
 from collections.abc import Callable
-from types import MethodType
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,9 @@ from trainboost.report import PatchRecord
 
 _PATCH = "_trainboost_patch"
 
+# Compiled code can't count, so under torch.compile a call counts once, when it is traced.
+torch.compiler.assume_constant_result(PatchRecord.count)
+
 
 class LeaveStock(Exception):
     """Raised while matching, with the reason why a module keeps its own forward."""
@@ -20,13 +23,16 @@ class LeaveStock(Exception):
 class Patch:
     """One module's new forward. The constructor matches the module, and raises `LeaveStock` if it differs."""
 
+    compiles: ClassVar[bool] = False
+    """Whether torch.compile can trace `objection` and `forward`. If not, it gets the stock code."""
+
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         self.module: Any = module
         self.record = record
 
     @property
     def stock(self) -> Callable[..., Any]:
-        return MethodType(type(self.module).forward, self.module)
+        return partial(type(self.module).forward, self.module)  # torch.compile can't trace a new bound method
 
     __wrapped__ = stock  # so that `inspect.signature` sees the stock arguments
 
@@ -45,13 +51,11 @@ class Patch:
         raise NotImplementedError
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler fuses the stock code itself
+        if torch.compiler.is_compiling() and not self.compiles:
             return self.stock(*args, **kwargs)
-        if reason := self.objection(*args, **kwargs):
-            self.record.fallbacks[reason] += 1
-            return self.stock(*args, **kwargs)
-        self.record.calls += 1
-        return self.forward(*args, **kwargs)
+        reason = self.objection(*args, **kwargs)
+        self.record.count(reason)
+        return self.stock(*args, **kwargs) if reason else self.forward(*args, **kwargs)
 
 
 AnyPatch = TypeVar("AnyPatch", bound=Patch)
@@ -108,9 +112,10 @@ class _Keeper:
             backbone.register_forward_pre_hook(keeper := cls())
         return keeper
 
+    @torch.compiler.disable
     def __call__(self, backbone: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            for module in self.modules.values():
+        for module in self.modules.values():
+            if vars(module).get("forward") is not vars(module)[_PATCH]:
                 _install(module)
 
 

@@ -1,0 +1,117 @@
+"""Compares each GPU binary with its reference, on random values, before it first touches real ones."""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...]]
+
+CHECKED: dict[Hashable, Any] = {}
+"""The binaries that may be launched, by specialisation."""
+
+_CHECKED_ROWS = 37  # odd, so that the last tile is ragged
+_NOISE_PERIOD = 262_147  # prime, so that no two rows or tiles hold the same values
+
+
+class CheckFailed(Exception):
+    """A binary didn't compile, or didn't agree with its reference."""
+
+
+class _State(threading.local):
+    check: Callable[[Hashable], None] | None = None
+    """Checks the call that is under way, so that the given binary runs."""
+    on_trial: dict[Hashable, Any] | None = None
+    """The new binaries that a check has launched so far."""
+
+
+STATE = _State()
+
+
+def launch_new(key: Hashable, launch: Callable[[], Any]) -> None:
+    """For a binary that is not in `CHECKED`. `launch` runs it, and returns it."""
+    if STATE.on_trial is not None:
+        STATE.on_trial[key] = launch()
+    elif STATE.check is None:  # a launcher that is called by hand has no reference
+        launch()
+    else:
+        STATE.check(key)
+        CHECKED[key] = launch()
+
+
+def check_first_use(
+    launcher: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: tuple[Any, ...],
+    rows: Rows,
+    binary: Hashable | None = None,
+) -> None:
+    """Raise unless the two agree on a few random rows with the real call's widths, strides, dtypes and options.
+
+    If so few rows don't launch `binary`, the check is repeated at the call's full size.
+    """
+    for cut in (rows, {}):
+        launched: dict[Hashable, Any] = {}
+        STATE.on_trial = launched
+        try:
+            _compare(launcher, reference, args, cut)
+        finally:
+            STATE.on_trial = None
+        CHECKED.update(launched)
+        if binary is None or binary in CHECKED:
+            return
+    raise ArithmeticError("its check launched another binary than the call does")
+
+
+def _compare(launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows) -> None:
+    device = args[0].device
+    # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))
+    coarsest = max(torch.finfo(t.dtype).eps for t in (*_tensors(args), *expected) if t.is_floating_point())
+    tolerance = max(2 * coarsest, 2e-3)  # TF32 products, if the user allows them, are this coarse
+    for ours, theirs in zip(actual, expected, strict=True):
+        if ours.shape != theirs.shape:
+            raise ArithmeticError(f"its result has the shape {[*ours.shape]}, not {[*theirs.shape]}")
+        error = (ours.float() - theirs.float()).norm()
+        if not error <= tolerance * theirs.float().norm():
+            raise ArithmeticError(f"its result is off by {error / theirs.float().norm():.1e}")
+
+
+def sample(args: tuple[Any, ...], rows: Rows) -> list[Any]:
+    """The arguments with few rows, and with random values in place of floats. One may be a tuple of tensors."""
+    if callable(rows):
+        args, rows = rows(args), {}
+    generator = torch.Generator().manual_seed(0)  # the training run's own random stream must not move
+
+    def replace(tensor: Tensor, dimension: int | None) -> Tensor:
+        if dimension is not None:
+            tensor = tensor.narrow(dimension, 0, min(_CHECKED_ROWS, tensor.shape[dimension]))
+        return _random_like(tensor, generator) if tensor.is_floating_point() and tensor.numel() else tensor
+
+    return [
+        tree_map_only(Tensor, lambda tensor, place=place: replace(tensor, rows.get(place)), arg)
+        for place, arg in enumerate(args)
+    ]
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """With the same strides and alignment, since those select the binary."""
+    offset = int(tensor.storage_offset()) % (16 // tensor.element_size())
+    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(torch.randint(_NOISE_PERIOD, (), generator=generator, device="cpu"))
+    noise = _noise().roll(start)[:span].to(tensor.device, tensor.dtype)
+    return noise.repeat(-(-span // len(noise))).as_strided(tensor.shape, tensor.stride(), offset)
+
+
+@cache
+def _noise() -> Tensor:
+    return torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
