@@ -74,6 +74,11 @@ def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda" and _has_triton()
 
 
+def has_triton_tensor_cores(device: torch.device) -> bool:
+    """Triton uses no tensor cores on NVIDIA GPUs before Ampere, such as the T4. cuBLAS does."""
+    return device.type != "cuda" or torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.dtype]) -> bool:
     forced = forced_backend()
     if forced not in (None, "native") or device.type != "cpu" or dtypes != {torch.float32}:
@@ -107,6 +112,7 @@ class Kernel(Generic[P, R]):
     in its last launch: any launch may fail its first-use check, and the reference then starts over.
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
     Where that would break an index, it is a function that shortens all the arguments.
+    A kernel that `multiplies` matrices leaves them to its reference where Triton has no tensor cores.
     """
 
     def __init__(
@@ -116,8 +122,10 @@ class Kernel(Generic[P, R]):
         rows: Rows,
         triton: str | None = None,
         native: tuple[NativeLibrary, Callable[P, R]] | None = None,
+        multiplies: bool = False,
     ) -> None:
         self.reference = reference
+        self._multiplies = multiplies
         self._rows = rows
         self._triton = triton
         self._native = native
@@ -156,6 +164,8 @@ class Kernel(Generic[P, R]):
         dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
         if forced == "triton" and not runs_triton(device):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
+        if self._multiplies and runs_triton(device) and not has_triton_tensor_cores(device):
+            return "cublas", self.reference
         if forced in (None, "triton") and self._triton and runs_triton(device) and dtypes <= _TRITON_DTYPES:
             try:
                 launcher = resolve_name(self._triton)
