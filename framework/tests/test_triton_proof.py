@@ -42,6 +42,21 @@ def hoard(out, x, N: tl.constexpr):
     tl.store(out + tl.arange(0, N), values / tl.sum(values))
 
 
+@triton.jit
+def looped(out, x, y, stride, depth, N: tl.constexpr):
+    lane, total = tl.arange(0, N), tl.zeros((N, N), tl.float32)
+    for start in range(0, depth, N):
+        left = tl.load(x + lane[:, None] * depth + start + lane[None, :])
+        right = tl.load(y + lane[None, :] * depth + (start + lane[:, None]) * stride)
+        total = tl.dot(left, right, total)
+    tl.store(out + lane[:, None] * N + lane[None, :], total)
+
+
+@triton.jit
+def annotated(out, x, y, stride: int, depth: int, N: tl.constexpr):
+    looped(out, x, y, stride, depth, N)
+
+
 def test_bfloat16_agrees_with_torch():
     torch.manual_seed(0)
     x, y = torch.randn(256), torch.randn(256).bfloat16()
@@ -86,6 +101,32 @@ def test_spills_narrow_loads_and_idle_tensor_cores_are_caught(target):
     assert sound.problems() == []
     assert "tensor cores" in dataclasses.replace(sound, uses_tensor_cores=False).problems()[0]
     assert not strided.uses_tensor_cores
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm86", "gfx942"])
+@pytest.mark.slow_where(target="sm86")
+@pytest.mark.slow_where(target="gfx942")
+def test_one_narrow_operand_and_a_loop_that_waits_are_caught(target):
+    with dry_run(target) as run:
+        x = torch.empty(1 << 16, dtype=torch.bfloat16)
+        for kernel, stages in ((looped, 2), (annotated, 2), (looped, 1)):
+            kernel[(1,)](x, x, x, 1, 1024, N=64, num_stages=stages)
+    sound, narrow, waiting = compile_launches(run.launches, target)
+    assert sound.problems() == []
+    assert narrow.has_wide_loads
+    assert len(narrow.narrow_loads) == 1
+    assert "narrow loads at test_triton_proof.py:" in narrow.problems()[0]
+    if target != "gfx942":  # which has no asynchronous copies
+        assert narrow.waiting_loads == narrow.narrow_loads
+        assert len(waiting.waiting_loads) == 2
+        assert "doesn't pipeline" in waiting.problems()[0]
+
+
+@pytest.mark.slow
+def test_a_t4_gets_no_tensor_cores_from_triton():
+    with dry_run("sm75") as run:
+        product[(1,)](*[torch.empty(1 << 16, dtype=torch.float16)] * 3, N=32)
+    assert "doesn't use tensor cores" in compile_launches(run.launches, "sm75")[0].problems()[-1]
 
 
 def test_a_dry_run_counts_the_bytes_of_a_real_run():

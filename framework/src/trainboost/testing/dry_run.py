@@ -17,8 +17,19 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import JITFunction
 
-from trainboost.kit import backends
+from trainboost.kit import backends, gpus
 from trainboost.testing.tensor_memory import MemoryTracker
+
+SHARED_BYTES = {
+    "sm75": 64 << 10,
+    "sm80": 163 << 10,
+    "sm86": 99 << 10,
+    "sm89": 99 << 10,
+    "sm90": 227 << 10,
+    "sm100": 227 << 10,
+    "gfx942": 64 << 10,
+}
+"""The GPUs that a dry run can play, and the shared memory that one program may use on each."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +96,13 @@ class DryRun(MemoryTracker):
 
 
 @contextmanager
-def dry_run() -> Iterator[DryRun]:
-    """Adopt a model and run it inside this context. The CPU plays a GPU whose Triton launches are only noted."""
+def dry_run(target: str = "sm90") -> Iterator[DryRun]:
+    """Adopt a model and run it inside this context. The CPU plays that GPU, whose Triton launches are only noted."""
     run = DryRun()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends, "runs_triton", lambda device: True))
+        stack.enter_context(mock.patch.object(backends, "has_triton_tensor_cores", lambda device: target != "sm75"))
+        stack.enter_context(mock.patch.object(gpus, "describe", lambda device: gpus.Gpu(target, SHARED_BYTES[target])))
         stack.enter_context(mock.patch.object(backends, "check_first_use", lambda *args: None))
         stack.enter_context(mock.patch.object(JITFunction, "run", lambda *args, **kwargs: run.record(*args, **kwargs)))
         stack.enter_context(backends.forgetting_choices())
