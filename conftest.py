@@ -1,8 +1,12 @@
 import os
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 import tqdm
+
+from trainboost.testing import pretend_gpu
+from trainboost.testing.pretend_gpu.inner_pytest import run_test
 
 # Before any Hugging Face library is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -38,6 +42,33 @@ def pytest_collection_modifyitems(items):
                 case.add_marker(pytest.mark.slow)
 
 
+def _pretend_machine(item):
+    """The machine that a test is to be sent to, unless it is already there."""
+    marker = item.get_closest_marker("pretend_gpu")
+    return pretend_gpu.Machine(**marker.kwargs) if marker and not pretend_gpu.is_installed() else None
+
+
+def pytest_itemcollected(item):
+    if _pretend_machine(item):
+        item.fixturenames = []  # they are set up where the test runs
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    machine = _pretend_machine(pyfuncitem)
+    if machine is None:
+        return None
+    if problem := pretend_gpu.find_problem():
+        pytest.skip(problem)
+    outcome, text = pretend_gpu.call(partial(run_test, pyfuncitem.config.rootpath, pyfuncitem.nodeid), machine)
+    if outcome == "skipped":
+        pytest.skip(text)
+    if outcome == "failed":
+        pytest.fail(text, pytrace=False)
+    print(text)
+    return True
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_data_cache(tmp_path_factory):
     """The user's would hold rows that an earlier state of the code has read."""
@@ -51,7 +82,8 @@ def forkable_autograd():
     """The first backward starts a thread for each device, even a fake one, and forked ranks could then run none."""
     import torch
 
-    torch.ones((), requires_grad=True).backward()
+    if not pretend_gpu.is_installed():  # there, a test must fork before its first backward
+        torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)

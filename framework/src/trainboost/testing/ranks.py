@@ -16,6 +16,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from trainboost.testing import pretend_gpu
+
 T = TypeVar("T")
 
 
@@ -24,7 +26,10 @@ class RankFailure(Exception):
 
 
 def on_ranks(count: int, function: Callable[[], T], timeout: float = 120) -> list[T]:
-    """What `function` gives on each rank. They meet through a file, and talk over gloo on loopback."""
+    """What `function` gives on each rank. They meet through a file, and talk over gloo on loopback.
+
+    On a pretend GPU, they keep NCCL's rules.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, context = Path(name), multiprocessing.get_context("fork")
         ranks = [context.Process(target=_run, args=(function, rank, count, folder, timeout)) for rank in range(count)]
@@ -51,7 +56,8 @@ def _run(function: Callable[[], object], rank: int, count: int, folder: Path, ti
     os.environ.update({name: str(size) for name, size in sizes.items()}, MASTER_ADDR="127.0.0.1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
-        dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=timeout), count, rank)
+        backend = "nccl" if pretend_gpu.is_installed() else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), count, rank)
         (folder / f"result-{rank}").write_bytes(pickle.dumps(function()))
         dist.barrier()
     except BaseException:

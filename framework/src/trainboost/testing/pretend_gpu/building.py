@@ -1,0 +1,54 @@
+"""Compiles the device against the installed torch, once for each source and torch version."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+_SOURCE = Path(__file__).with_name("device.cpp")
+
+
+def torch_folder() -> Path:
+    spec = find_spec("torch")
+    assert spec
+    return Path(str(spec.origin)).parent
+
+
+def find_problem() -> str | None:
+    """Why there can be no pretend GPU here, if so."""
+    if sys.platform != "linux":
+        return "The pretend GPU needs Linux."
+    if not _library_path().exists() and not _compiler():
+        return "The pretend GPU needs a C++ compiler. Install g++, or set CXX."
+    return None
+
+
+def build_library() -> Path:
+    from filelock import FileLock
+
+    library, torch = _library_path(), torch_folder()
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            unfinished = library.with_suffix(".part")
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-isystem", f"{torch}/include", f"-L{torch}/lib"]
+            command = [str(_compiler()), *flags, str(_SOURCE), "-o", str(unfinished), "-ltorch_cpu", "-lc10"]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode:
+                raise RuntimeError(f"The pretend GPU didn't compile:\n{result.stderr[-4000:]}")
+            unfinished.rename(library)
+    return library
+
+
+def _compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX") or "c++")
+
+
+def _library_path() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
+    return cache / "trainboost" / f"pretend-gpu-{version('torch')}-{digest}.so"

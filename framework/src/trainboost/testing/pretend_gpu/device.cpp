@@ -1,0 +1,344 @@
+// A pretend CUDA device: "cuda:N" tensors whose memory is the host's.
+// Each op runs its CPU kernel on a view of that memory, after the checks that a GPU would make.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_native.h>
+#include <ATen/ops/where.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <set>
+
+using at::Tensor;
+using namespace c10;
+using std::optional;
+using torch::jit::Stack;
+
+constexpr int kMostDevices = 16;
+
+// Python reads and writes these through ctypes.
+extern "C" {
+int pretend_device_count = 1;
+int pretend_fresh_byte = 0;
+void (*pretend_watcher)(const char* op, int launches, int waits) = nullptr;
+std::atomic<int64_t> pretend_live_bytes[kMostDevices], pretend_peak_bytes[kMostDevices];
+}
+
+namespace {
+
+thread_local DeviceIndex current = 0;
+
+void note_wait(const char* what) {
+  if (pretend_watcher) pretend_watcher(what, 0, 1);
+}
+
+// Host memory that counts as a device's for as long as it is held.
+struct Block {
+  Storage memory;
+  DeviceIndex device;
+  int64_t size;
+};
+
+DataPtr on_device(const Storage& memory, Device device) {
+  auto* block = new Block{memory, device.index(), static_cast<int64_t>(memory.nbytes())};
+  int64_t live = pretend_live_bytes[block->device] += block->size;
+  if (live > pretend_peak_bytes[block->device]) pretend_peak_bytes[block->device] = live;
+  auto release = [](void* context) {
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    pretend_live_bytes[block->device] -= block->size;
+  };
+  return {const_cast<void*>(memory.data()), block, release, device};
+}
+
+struct PretendAllocator : Allocator {
+  DataPtr allocate(size_t size) override {
+    Storage memory(Storage::use_byte_size_t(), size, GetCPUAllocator());
+    // A GPU's fresh memory is dirty. Large blocks stay untouched, so that they cost nothing.
+    if (size) memset(memory.mutable_data(), pretend_fresh_byte, std::min<size_t>(size, 1 << 20));
+    return on_device(memory, Device(kCUDA, current));
+  }
+  void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
+} allocator;
+
+// There is one stream for each device, and all its work is always done.
+struct PretendGuard : impl::DeviceGuardImplInterface {
+  DeviceType type() const override { return kCUDA; }
+  DeviceIndex deviceCount() const noexcept override { return pretend_device_count; }
+  Device getDevice() const override { return Device(kCUDA, current); }
+  Device exchangeDevice(Device device) const override {
+    Device before = getDevice();
+    setDevice(device);
+    return before;
+  }
+  void setDevice(Device device) const override {
+    TORCH_CHECK(device.index() < pretend_device_count, "CUDA error: invalid device ordinal");
+    uncheckedSetDevice(device);
+  }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.has_index()) current = device.index();
+  }
+  Stream getStream(Device device) const override {
+    return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice());
+  }
+  Stream getDefaultStream(Device device) const override { return getStream(device); }
+  Stream getNewStream(Device device, int) const override { return getStream(device); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
+  Stream exchangeStream(Stream stream) const override { return stream; }
+  void record(void** event, const Stream&, const DeviceIndex, const EventFlag) const override { *event = &allocator; }
+  void block(void*, const Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  bool queryStream(const Stream&) const override { return true; }
+  void synchronizeStream(const Stream&) const override { note_wait("Stream.synchronize"); }
+  void synchronizeEvent(void*) const override { note_wait("Event.synchronize"); }
+  void synchronizeDevice(const DeviceIndex) const override { note_wait("synchronize"); }
+};
+C10_REGISTER_GUARD_IMPL(CUDA, PretendGuard);
+
+struct PretendHooks : at::CUDAHooksInterface {
+  PretendHooks(at::CUDAHooksArgs) {}
+  void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasCUDA() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  DeviceIndex deviceCount() const override { return pretend_device_count; }
+  int getNumGPUs() const override { return pretend_device_count; }
+  DeviceIndex current_device() const override { return current; }
+  DeviceIndex getCurrentDevice() const override { return current; }
+  Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  const at::Generator& getDefaultGenerator(DeviceIndex) const override { return at::detail::getDefaultCPUGenerator(); }
+  at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
+};
+using HooksRegisterer = at::RegistererCUDAHooksRegistry;
+// Preferred, because a CUDA build has registered hooks of its own.
+HooksRegisterer hooks(
+    "CUDAHooks", REGISTRY_PREFERRED, at::CUDAHooksRegistry(), HooksRegisterer::DefaultCreator<PretendHooks>);
+
+Tensor laid_out_like(const Tensor& model, Storage storage, DispatchKey key) {
+  auto result = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), model.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+  return result;
+}
+
+Tensor host_view(const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
+  const Storage& held = tensor.storage();
+  auto release = [](void* context) { delete static_cast<Storage*>(context); };
+  DataPtr data(const_cast<void*>(held.data()), new Storage(held), release, kCPU);
+  Storage storage(Storage::use_byte_size_t(), held.nbytes(), std::move(data), GetCPUAllocator(), true);
+  return laid_out_like(tensor, std::move(storage), DispatchKey::CPU);
+}
+
+Storage device_storage(const Storage& memory, Device device) {
+  return Storage(Storage::use_byte_size_t(), memory.nbytes(), on_device(memory, device), &allocator, true);
+}
+
+Tensor device_view(const Tensor& tensor, Device device) {
+  if (!tensor.defined() || !tensor.is_cpu()) return tensor;
+  return laid_out_like(tensor, device_storage(tensor.storage(), device), DispatchKey::CUDA);
+}
+
+template <class Function>
+IValue map_tensors(const IValue& value, Function function) {
+  if (value.isTensor()) return value.toTensor().defined() ? IValue(function(value.toTensor())) : value;
+  if (value.isTuple()) {
+    std::vector<IValue> items;
+    for (const auto& item : value.toTupleRef().elements()) items.push_back(map_tensors(item, function));
+    return ivalue::Tuple::create(items);
+  }
+  if (!value.isList()) return value;
+  impl::GenericList items(value.toList().elementType());
+  for (IValue item : value.toList()) items.push_back(map_tensors(item, function));
+  return items;
+}
+
+Device device_of(const std::vector<IValue>& arguments) {
+  optional<Device> found;
+  for (const auto& argument : arguments) {
+    if (argument.isDevice() && argument.toDevice().is_cuda()) found = argument.toDevice();
+    map_tensors(argument, [&](const Tensor& tensor) {
+      if (tensor.is_cuda() && !found) found = tensor.device();
+      return tensor;
+    });
+  }
+  return found && found->has_index() ? *found : Device(kCUDA, current);
+}
+
+// Whether the op's result, or the size of it, has to come back to the host.
+bool reads_back(const std::string& name, const std::vector<IValue>& arguments) {
+  static const std::set<std::string> always = {
+      "aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::bincount",  "aten::equal",
+      "aten::_unique",             "aten::_unique2", "aten::unique_dim",   "aten::unique_consecutive"};
+  if (name == "aten::repeat_interleave") return arguments.back().isNone();
+  if (name == "aten::_grouped_mm") return arguments[0].toTensor().scalar_type() != kBFloat16;
+  return always.count(name);
+}
+
+void run_on_host(const OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const auto& name = schema.name();
+  const size_t count = schema.arguments().size();
+  const std::vector<IValue> given = torch::jit::pop(*stack, count);
+  const Device device = device_of(given);
+  const bool copies = name == "aten::copy_" || name == "aten::_foreach_copy_";
+  const bool indexes = name == "aten::index" || name == "aten::_index_put_impl_";
+  // Putting one number under a mask is a masked fill.
+  const bool fills = name == "aten::_index_put_impl_" && given[2].toTensor().is_cpu() && !given[3].toBool();
+  bool waits = reads_back(name, given);
+  std::vector<std::pair<Tensor, Tensor>> written;
+  for (size_t place = 0; place < count; ++place) {
+    const auto* alias = schema.arguments()[place].alias_info();
+    const bool writes = alias && alias->isWrite(), is_index = indexes && place == 1;
+    auto to_host = [&](const Tensor& tensor) {
+      if (tensor.device() != device) {
+        TORCH_CHECK(
+            copies || (tensor.is_cpu() && ((tensor.dim() == 0 && !writes) || is_index)),
+            "Expected all tensors to be on the same device, but found at least two devices, ", device, " and ",
+            tensor.device(), "! (", name, ")");
+        waits |= tensor.is_cpu() && tensor.numel() && (copies ? !given[2].toBool() : tensor.dim() > 0);
+      }
+      waits |= is_index && !fills && tensor.scalar_type() == kBool;
+      Tensor view = host_view(tensor);
+      if (writes && tensor.is_cuda()) written.emplace_back(tensor, view);
+      return view;
+    };
+    stack->push_back(given[place].isDevice() ? IValue(Device(kCPU)) : map_tensors(given[place], to_host));
+  }
+  if (pretend_watcher) pretend_watcher(name.c_str(), name != "aten::resize_", waits);
+  {
+    impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset);
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  }
+  for (auto& [tensor, view] : written) {  // an op may resize its output
+    const bool moved = tensor.storage().data() != view.storage().data();
+    if (moved) tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(device_storage(view.storage(), tensor.device()));
+    if (moved || tensor.sizes() != view.sizes() || tensor.strides() != view.strides())
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
+  }
+  auto result = stack->end() - schema.returns().size();
+  for (const auto& returned : schema.returns()) {
+    const auto* alias = returned.alias_info();
+    auto source = std::find_if(schema.arguments().begin(), schema.arguments().end(), [&](const Argument& argument) {
+      return alias && alias->isWrite() && argument.alias_info() && *argument.alias_info() == *alias;
+    });
+    *result = source != schema.arguments().end()
+        ? given[source - schema.arguments().begin()]
+        : map_tensors(*result, [&](const Tensor& tensor) { return device_view(tensor, device); });
+    ++result;
+  }
+}
+
+Tensor empty(IntArrayRef sizes, optional<ScalarType> dtype, optional<Layout>, optional<Device> device, optional<bool>,
+             optional<MemoryFormat> format) {
+  OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(sizes, &allocator, DispatchKeySet(DispatchKey::CUDA), dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<ScalarType> dtype, optional<Layout>,
+                     optional<Device> device, optional<bool>) {
+  OptionalDeviceGuard guard(device);
+  DispatchKeySet keys(DispatchKey::CUDA);
+  return at::detail::empty_strided_generic(sizes, strides, &allocator, keys, dtype_or_default(dtype));
+}
+
+Tensor& set_storage(Tensor& tensor, Storage storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {
+  auto* inner = tensor.unsafeGetTensorImpl();
+  inner->set_storage_keep_dtype(storage);
+  if (strides.size() == sizes.size()) {
+    inner->set_sizes_and_strides(sizes, strides, offset);
+  } else {
+    inner->set_sizes_contiguous(sizes);
+    inner->set_storage_offset(offset);
+  }
+  return tensor;
+}
+
+void resize_storage(const Tensor& tensor, int64_t size) {
+  DeviceGuard guard(tensor.device());
+  auto* storage = tensor.storage().unsafeGetStorageImpl();
+  DataPtr data = allocator.allocate(size);
+  if (size && storage->nbytes()) memcpy(data.get(), storage->data(), std::min<size_t>(size, storage->nbytes()));
+  storage->set_data_ptr_noswap(std::move(data));
+  storage->set_nbytes(size);
+}
+
+// One launch, as on a GPU. Left to itself, torch would take the many ops of its "math" back end.
+Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const optional<Tensor>& given_mask,
+              double dropout, bool is_causal, optional<double> scale, bool groups_heads) {
+  optional<Tensor> mask = given_mask && given_mask->defined() ? given_mask : std::nullopt;
+  if (mask && mask->scalar_type() == kBool) mask = at::where(*mask, 0.0, -INFINITY).to(query.scalar_type());
+  bool fuses = query.dim() == 4 && dropout == 0 && query.sym_size(3) == value.sym_size(3) && query.sym_numel() > 0 &&
+      (groups_heads || query.sym_size(1) == key.sym_size(1)) && query.sym_size(0) == key.sym_size(0) &&
+      (!mask || (mask->dim() % 2 == 0 && !mask->requires_grad()));
+  for (const Tensor& each : {query, key, value}) fuses = fuses && each.sym_stride(3) == 1;
+  if (fuses)
+    return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, mask, scale));
+  return std::get<0>(
+      at::_scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, {}, scale, groups_heads));
+}
+
+struct Quiet : WarningHandler {
+  void process(const Warning&) override {}
+};
+
+}  // namespace
+
+TORCH_LIBRARY(pretend, library) {
+  library.def("host_view", host_view);
+  library.def("resize_storage", resize_storage);
+}
+
+extern "C" int pretend_exchange_device(int index) {
+  int before = current;
+  if (index >= 0) current = index;
+  return before;
+}
+
+// Call it once torch is imported. The registrations last as long as the process.
+extern "C" void pretend_take_over() {
+  Quiet quiet;  // torch warns of each kernel that is replaced
+  WarningUtils::WarningHandlerGuard silence(&quiet);
+  auto open = [](const char* space, DispatchKey key) {
+    return new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+  };
+  auto on_host = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); };
+  SetAllocator(kCUDA, &allocator, 1);
+  open("_", DispatchKey::CUDA)->fallback(on_host());
+
+  // The fallback doesn't reach an op with a CUDA kernel, or with a composite that calls CUDA code or takes many launches.
+  auto *aten = open("aten", DispatchKey::CUDA), *collectives = open("c10d", DispatchKey::CUDA);
+  for (const auto& name : Dispatcher::singleton().getAllOpNames()) {
+    auto op = Dispatcher::singleton().findSchema(name);
+    auto has = [&](DispatchKey key) { return op && op->hasKernelForDispatchKey(key); };
+    auto* library = name.getNamespace() == "aten" ? aten : name.getNamespace() == "c10d" ? collectives : nullptr;
+    if (library && (has(DispatchKey::CUDA) || (has(DispatchKey::CPU) && !has(DispatchKey::CompositeImplicitAutograd))))
+      library->impl(toString(name).c_str(), on_host());
+  }
+  for (const char* name : {"copy_", "_grouped_mm", "_foreach_copy_"}) aten->impl(name, on_host());
+
+  // These make or view memory, and launch nothing.
+  aten->impl("empty.memory_format", empty);
+  aten->impl("empty_strided", empty_strided);
+  aten->impl("as_strided", at::native::as_strided_tensorimpl);
+  aten->impl("view", at::native::view);
+  aten->impl("unfold", at::native::unfold);
+  aten->impl("_reshape_alias", at::native::_reshape_alias);
+  aten->impl("set_.source_Storage", at::native::set_);
+  aten->impl("set_.source_Tensor", at::native::set_tensor_);
+  aten->impl("set_.source_Storage_storage_offset", set_storage);
+  aten->impl("record_stream", [](Tensor&, Stream) {});
+
+  aten->impl("scaled_dot_product_attention", attend);
+  open("aten", DispatchKey::AutogradCUDA)->impl("scaled_dot_product_attention", attend);
+}
