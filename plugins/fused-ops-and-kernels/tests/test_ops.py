@@ -5,10 +5,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import trainboost_fused_ops as fused
 from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_fused_ops.cases import CASES
-from trainboost_fused_ops.ops import gated, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_library_op = pytest.mark.parametrize("case", [c for c in CASES if "block" not in c.name], ids=lambda c: c.name)
 NATIVE_KERNELS = [
     rms_norm.FORWARD,
     rms_norm.BACKWARD,
@@ -39,7 +40,8 @@ def test_the_chosen_back_end_is_the_one_that_runs(backend):
     for case in CASES:
         run_both_ways(case.op, sample(case))
     assert {kernel.last_backend for kernel in NATIVE_KERNELS} == {backend}
-    assert thin_products.EXPAND.last_backend == backend.replace("native", "reference")
+    without_native = thin_products.EXPAND, thin_products.EXPAND_SUM, lora_mlp.FORWARD, lora_mlp.BACKWARD
+    assert {kernel.last_backend for kernel in without_native} == {backend.replace("native", "reference")}
 
 
 @each_case
@@ -64,7 +66,7 @@ class OurCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@each_case
+@each_library_op
 def test_opcheck(case):
     with OurCalls() as seen:
         run_both_ways(case.op, sample(case))
@@ -75,7 +77,7 @@ def test_opcheck(case):
         torch.library.opcheck(op, args)
 
 
-@each_case
+@pytest.mark.parametrize("case", [case for case in CASES if "qkv" not in case.name], ids=lambda case: case.name)
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()
     compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")

@@ -24,6 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+_SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
 _CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
 _LAST_BACKENDS: dict[object, str] = {}
 
@@ -108,8 +109,8 @@ class Kernel(Generic[P, R]):
     """One computation on tensors: its PyTorch reference, and faster twins with the same signature.
 
     `triton` is a "module:function" name, imported on first use. `native` serves float32 on a CPU.
-    The first argument decides the device. A kernel returns every tensor that it writes, and changes an argument only
-    in its last launch: any launch may fail its first-use check, and the reference then starts over.
+    Arguments may be tuples, and the first tensor decides the device. A kernel returns every tensor that it writes.
+    Only its last launch may change an argument: any launch may fail its check, and the reference then starts over.
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
     Where that would break an index, it is a function that shortens all the arguments.
     A kernel that `multiplies` matrices leaves them to its reference where Triton has no tensor cores.
@@ -135,8 +136,7 @@ class Kernel(Generic[P, R]):
         return _LAST_BACKENDS.get(self, "")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        first = args[0]
-        assert isinstance(first, Tensor)
+        first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
         if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
             return self.reference(*args, **kwargs)
         device = first.device
@@ -203,7 +203,7 @@ def last_backends(kernels: Iterable[Kernel[..., Any]]) -> str:
 def _variant(arg: Any) -> object:
     """What, about one argument, may select other compiled code."""
     if isinstance(arg, Tensor):
-        return (arg.dtype, arg.shape[-1], arg.stride(-1) == 1) if arg.ndim > 1 else arg.dtype
-    if isinstance(arg, tuple | list):
-        return tuple([each if type(each) is float else _variant(each) for each in arg])
-    return arg if arg is None or isinstance(arg, int | str | torch.dtype) else type(arg)
+        return (arg.dtype, arg.shape[-1], arg.stride()[-1] == 1) if arg.ndim > 1 else arg.dtype
+    if isinstance(arg, _SEQUENCES):
+        return tuple([each if type(each) in _BY_VALUE else _variant(each) for each in arg])
+    return arg if isinstance(arg, _SETTINGS) else type(arg)

@@ -68,7 +68,7 @@ def check_first_use(
 
 
 def _compare(launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows) -> None:
-    device = args[0].device
+    device = _tensors(args)[0].device
     # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
     with torch.cuda.device(device if device.type == "cuda" else -1):
         actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))

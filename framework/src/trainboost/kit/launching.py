@@ -23,7 +23,7 @@ def next_power_of_2(count: int) -> int:
 
 
 def jit(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit` for a kernel that the host launches. Its first argument must be a tensor.
+    """`triton.jit` for a kernel that the host launches. Its first argument must be a tensor, or a tuple of them.
 
     `varying` names the integers that change from batch to batch, so that new values compile nothing.
     Don't annotate integer parameters: `: int` means 32 bits, and hides a stride of 1 from the compiler.
@@ -47,7 +47,7 @@ class CachedKernel:
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-        kernel, device = self.kernel, args[0].get_device()
+        kernel, device = self.kernel, (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
         if device >= 0 and device not in kernel.device_caches and not self._is_interpreted:
             self._is_interpreted = kernel.run(*args, grid=grid, warmup=True, **kwargs) is None
         if device < 0 or self._is_interpreted:

@@ -14,34 +14,80 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 """Each op's Python body, by name. A dry run calls these to see the scratch memory that an op hides."""
 
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+
+
 def custom_op(function: Callable[..., Any]) -> Any:
-    """Register `function` as `torch.ops.trainboost.<its name>`. It mutates no input, and picks its own dtypes."""
-    name = f"trainboost::{function.__name__.strip('_')}"
+    """Register `function` as `torch.ops.trainboost.<its name>`. It mutates no input, and picks its own dtypes.
 
-    @wraps(function)
-    def without_autocast(*args: Any) -> Any:
-        device_type = args[0].device.type
-        if not _autocast_enabled(device_type):
-            return function(*args)
-        with torch.autocast(device_type, enabled=False):
-            return function(*args)
-
-    IMPLEMENTATIONS[name] = without_autocast
-    op = torch.library.custom_op(name, without_autocast, mutates_args=())
+    Unless something traces the call, it skips the dispatcher, which takes more host time than a kernel launch.
+    """
+    short_name = function.__name__.strip("_")
+    name, body = f"trainboost::{short_name}", without_autocast(function)
+    IMPLEMENTATIONS[name] = body
+    op = torch.library.custom_op(name, body, mutates_args=())
+    eager: list[Callable[..., Any]] = []
 
     def call(*args: Any) -> Any:
-        # With no graph to record and nobody tracing, as in backward, the dispatcher would only add Python frames.
-        is_watched = torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()
-        return op(*args) if is_watched or type(args[0]) is not Tensor or args[0].is_meta else without_autocast(*args)
+        if is_traced() or type(args[0]) is not Tensor or args[0].is_meta:
+            return op(*args)
+        if not torch.is_grad_enabled():
+            return body(*args)
+        return eager[0](*args) if eager and _PLAIN.issuperset(map(type, args)) else op(*args)
 
-    vars(call).update(register_fake=op.register_fake, register_autograd=op.register_autograd)
+    def register_autograd(backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None) -> None:
+        op.register_autograd(backward, setup_context=setup_context)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = body(*args)
+            if setup_context is not None:
+                setup_context(ctx, args, output)
+            return output
+
+        if "[]" not in op._schema.rpartition("->")[2]:  # autograd doesn't look into lists
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            node: Any = type(f"trainboost_{short_name}_", (torch.autograd.Function,), methods)
+            eager.append(node.apply)
+
+    vars(call).update(register_fake=op.register_fake, register_autograd=register_autograd)
     return call
+
+
+def is_traced() -> bool:
+    """By torch.compile, a dispatch mode or torch.func."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Autocast is off on the first argument's device while `function` runs. `torch.autocast` is much slower."""
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        device_type = _device_type(args[0])
+        if not _autocast_enabled(device_type):
+            return function(*args)
+        torch.set_autocast_enabled(device_type, False)
+        try:
+            return function(*args)
+        finally:
+            torch.set_autocast_enabled(device_type, True)
+
+    return call
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, in less host time when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which stock PyTorch would multiply by `tensor` right now."""
-    if _autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(tensor.device.type)
+    if _autocast_enabled(device_type := _device_type(tensor)) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
     return tensor.dtype
 
 
@@ -74,21 +120,28 @@ def unit_stride(tensor: Tensor) -> Tensor:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix with one row for each vector along the last dimension. Rows may lie any distance apart."""
-    return unit_stride(tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1]))
+    return unit_stride(tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None])
 
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     """Fresh `rows` with the leading dimensions of `like`. Not a tracked view, so callers may change it in place."""
-    return torch.ops.aten._unsafe_view(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
+    return torch.ops.aten._unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype."""
-    dtype = torch.float32 if _is_emulated(left.dtype, left.device) else left.dtype
-    operands = left.to(dtype), right.to(dtype)
-    out = new_matrix(left, (len(left), right.shape[1]), dtype)
-    product = torch.mm(*operands, out=out) if bias is None else torch.addmm(bias.to(dtype), *operands, out=out)
-    return product.to(left.dtype)
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype.
+
+    `out`, if given, receives the result. It may be `bias` itself.
+    """
+    dtype = left.dtype
+    if not left.is_cuda and _is_emulated(dtype, left.device):
+        product = matmul(left.float(), right, bias)
+        return product.to(dtype) if out is None else out.copy_(product)
+    if out is None:
+        out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
+    if bias is None:
+        return torch.mm(left, cast(right, dtype), out=out)
+    return torch.addmm(cast(bias, dtype), left, cast(right, dtype), out=out)
 
 
 def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
@@ -104,6 +157,10 @@ def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype.itemsize > 2 or device.type != "cpu" or backends.runs_triton(device):
         return False
     return not (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+
+
+def _device_type(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else tensor.device.type  # the first is much quicker
 
 
 def _autocast_enabled(device_type: str) -> bool:

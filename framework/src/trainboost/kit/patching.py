@@ -92,7 +92,7 @@ def patch_module(module: nn.Module, patch: type[AnyPatch], record: PatchRecord) 
 
 
 def installed_patch(module: nn.Module) -> Patch | None:
-    return vars(module).get(_PATCH)
+    return module.__dict__.get(_PATCH)
 
 
 class _Keeper:
@@ -139,8 +139,8 @@ def is_plain_linear(module: Any) -> bool:
     return (
         type(module) is nn.Linear
         and not has_hooks(module)
-        and isinstance(vars(module).get("forward"), Patch | None)
-        and is_plain_tensor(module.weight)
+        and ("forward" not in module.__dict__ or isinstance(module.forward, Patch))
+        and is_plain_tensor(module._parameters.get("weight"))
     )
 
 

@@ -23,18 +23,24 @@ def global_used_by(function: Callable[..., Any], name: str) -> Any:
     return inner.__globals__.get(name) if isinstance(inner, FunctionType) and name in inner.__code__.co_names else None
 
 
-def rebind(function: Any, name: str, value: Any) -> FunctionType:
-    """A twin of `function`, decorators included, in which the global `name` is `value`."""
+def rebind(function: Any, name: str, value: Any, traceable: bool = False) -> FunctionType:
+    """A twin of `function`, decorators included, in which the global `name` is `value`.
+
+    torch.compile needs a `traceable` twin, which doesn't see later changes to the module's globals.
+    """
     wrapped = getattr(function, "__wrapped__", None)
     namespace, closure = function.__globals__, function.__closure__
-    if wrapped is None:
+    if wrapped is None and traceable:  # given the module's name, Dynamo would look the globals up there
+        namespace = {key: each for key, each in namespace.items() if key != "__name__"} | {name: value}
+    elif wrapped is None:
         namespace = _Overlay(namespace, {name: value})
     elif any(cell.cell_contents is wrapped for cell in closure or ()):
-        inner = CellType(rebind(wrapped, name, value))
+        inner = CellType(rebind(wrapped, name, value, traceable))
         closure = tuple(inner if cell.cell_contents is wrapped else cell for cell in closure)
     else:
         raise TypeError(f"a decorator of {function.__qualname__} hides the function that it wraps")
     # Its own code object, because torch.compile keeps its work with the code and expects the same globals again.
     twin = FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__module__ = function.__module__
     return twin

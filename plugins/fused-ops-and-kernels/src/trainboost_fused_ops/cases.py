@@ -1,6 +1,6 @@
 """Each op beside the eager code that it replaces, for the tests and for scripts/gpu-check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,6 +12,9 @@ from torch.nn import functional
 import trainboost_fused_ops as fused
 from trainboost.testing.cases import Case, Maker
 from trainboost.testing.models import Patching
+from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
+from trainboost_fused_ops.ops.lora_mlp import lora_mlp
+from trainboost_fused_ops.ops.projections import Projection, dense_weight, project
 from trainboost_fused_ops.patches import Patcher
 
 _TOKENS, _HIDDEN, _INNER, _VOCAB = 4096, 4096, 14336, 128256  # Llama-3-8B
@@ -102,14 +105,15 @@ def _head_case(name: str, trainable: bool) -> Case:
     )
 
 
+def _dropped(x: Tensor, lora_a: Tensor, dropout: float) -> Tensor:
+    if not dropout:
+        return x.to(lora_a.dtype)
+    # From a mask that doesn't depend on the dtype, so that float64 sees the same one.
+    return x.to(lora_a.dtype) * functional.dropout(torch.ones_like(x, dtype=torch.float32), dropout).to(lora_a.dtype)
+
+
 def _eager_lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, dropout: float) -> Tensor:
-    dropped = x.to(lora_a.dtype)
-    if dropout:
-        # From a mask that doesn't depend on the dtype, so that float64 sees the same one.
-        dropped = dropped * functional.dropout(torch.ones_like(x, dtype=torch.float32), dropout).to(dropped.dtype)
-    return (functional.linear(x, weight) + functional.linear(functional.linear(dropped, lora_a), lora_b) * 2).to(
-        x.dtype
-    )
+    return _eager_projection(x, Projection(dense_weight(weight), None, lora_a, lora_b, 2, dropout))
 
 
 def _lora_case(name: str, dense: bool, dropout: float, adapter_dtype: torch.dtype | None = None) -> Case:
@@ -131,6 +135,56 @@ def _lora_case(name: str, dense: bool, dropout: float, adapter_dtype: torch.dtyp
         awkward_shapes=[(3, 7, 5, 1), (70, 131, 67, 9), (517, 9, 11, 70), (50, 100, 9, 33)],
         model_shape=(_TOKENS, _HIDDEN, _INNER, 16),
     )
+
+
+def _layers(make: Maker, sides: Sequence[tuple[int, int]], rank: int, dropout: float) -> list[Tensor]:
+    """For each layer: the weight, the bias, A and B. With dropout, the adapters are float32, as PEFT makes them."""
+    dtype, tensors = torch.float32 if dropout else None, []
+    for inputs, outputs in sides:
+        tensors += [make(outputs, inputs, scale=inputs**-0.5, grad=False), make(outputs, grad=False)]
+        tensors += [make(rank, inputs, scale=inputs**-0.5, dtype=dtype), make(outputs, rank, scale=0.2, dtype=dtype)]
+    return tensors
+
+
+def _projections(tensors: Sequence[Tensor], dropout: float) -> list[Projection]:
+    """Each has its own scale, so that a mix-up shows."""
+    fields = zip(tensors[::4], tensors[1::4], tensors[2::4], tensors[3::4], strict=True)
+    return [Projection(dense_weight(w), bias, a, b, 0.5 * (1 + i), dropout) for i, (w, bias, a, b) in enumerate(fields)]
+
+
+def _eager_projection(x: Tensor, layer: Projection) -> Tensor:
+    update = functional.linear(functional.linear(_dropped(x, layer.lora_a, layer.dropout), layer.lora_a), layer.lora_b)
+    return (functional.linear(x, layer.weight.tensors[0], layer.bias) + update * layer.scale).to(x.dtype)
+
+
+def _attention_block_case(name: str, dropout: float) -> Case:
+    def inputs(make: Maker, rows: int, width: int, key_width: int, rank: int) -> list[Tensor]:
+        return [make(rows, width), *_layers(make, [(width, width), *[(width, key_width)] * 2], rank, dropout)]
+
+    return Case(
+        name,
+        lambda x, *tensors: project(x, _projections(tensors, dropout)),
+        lambda x, *tensors: [_eager_projection(x, layer) for layer in _projections(tensors, dropout)],
+        inputs,
+        awkward_shapes=[(3, 7, 5, 2), (70, 131, 67, 9), (33, 20, 150, 40)],
+        model_shape=(_TOKENS, _HIDDEN, _HIDDEN // 4, 16),
+    )
+
+
+def _mlp_block_case(name: str, curve: Curve, activation: Callable[[Tensor], Tensor], dropout: float) -> Case:
+    def op(x: Tensor, *tensors: Tensor) -> Tensor:
+        gate, up, down = _projections(tensors, dropout)
+        return lora_mlp(x, gate, up, down, curve)
+
+    def eager(x: Tensor, *tensors: Tensor) -> Tensor:
+        gate, up, down = _projections(tensors, dropout)
+        return _eager_projection(activation(_eager_projection(x, gate)) * _eager_projection(x, up), down)
+
+    def inputs(make: Maker, rows: int, width: int, inner: int, rank: int) -> list[Tensor]:
+        return [make(rows, width), *_layers(make, [(width, inner), (width, inner), (inner, width)], rank, dropout)]
+
+    shapes = [(5, 7, 9, 2), (70, 37, 131, 9), (33, 20, 50, 40)]
+    return Case(name, op, eager, inputs, shapes, model_shape=(_TOKENS, _HIDDEN, _INNER, 16))
 
 
 CASES = [
@@ -156,6 +210,10 @@ CASES = [
     _lora_case("add_lora", dense=False, dropout=0),
     _lora_case("lora_float32_adapter", dense=True, dropout=0, adapter_dtype=torch.float32),
     _lora_case("add_lora_dropout", dense=False, dropout=0.5, adapter_dtype=torch.float32),
+    _attention_block_case("qkv_block", dropout=0),
+    _attention_block_case("qkv_block_dropout", dropout=0.5),
+    _mlp_block_case("mlp_block", SILU, functional.silu, dropout=0),
+    _mlp_block_case("mlp_block_dropout", GELU, partial(functional.gelu, approximate="tanh"), dropout=0.5),
 ]
 
 

@@ -1,5 +1,7 @@
 """Launchers for the float32 CPU kernels in csrc/. Each has the signature of its reference in ops/."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -71,22 +73,30 @@ def score_gradient(
     return out
 
 
-def shrink(wide: Tensor, keep: Tensor | None, weight: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    wide = _masked(wide, keep)
+def shrink(wides: Any, keeps: Any, factors: Any, scales: Any, is_b: bool, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    weights = [factor.t() if is_b else factor for factor in factors]
+    return tuple(thin.to(dtype) for thin in map(_shrink, map(_masked, wides, keeps), weights, scales))
+
+
+def _shrink(wide: Tensor, weight: Tensor, scale: float) -> Tensor:
     if len(weight) > _THIN:
-        return (wide @ weight.t()).mul_(scale).to(dtype)
+        return (wide @ weight.t()).mul_(scale)
     thin = wide.new_empty(len(wide), len(weight))
     LIBRARY.call("shrink", thin, wide, wide.stride(0), weight, *weight.stride(), *wide.shape, len(weight), scale)
-    return thin.to(dtype)
+    return thin
 
 
-def correlate(wide: Tensor, keep: Tensor | None, thin: Tensor) -> Tensor:
-    wide = _masked(wide, keep)
+def correlate(wides: Any, keeps: Any, thins: Any) -> tuple[Tensor, ...]:
+    products = map(_correlate, map(_masked, wides, keeps), thins)
+    return tuple((each if i % 2 else each.t()).contiguous() for i, each in enumerate(products))
+
+
+def _correlate(wide: Tensor, thin: Tensor) -> Tensor:
     if thin.shape[1] > _THIN:
-        return thin.t() @ wide
+        return (thin.t() @ wide).t()
     out = wide.new_empty(wide.shape[1], thin.shape[1])
     LIBRARY.call("correlate", out, wide, wide.stride(0), thin, *wide.shape, thin.shape[1])
-    return out.t()
+    return out
 
 
 def _masked(wide: Tensor, keep: Tensor | None) -> Tensor:

@@ -1,24 +1,25 @@
 """SwiGLU and GeGLU. A program takes one stretch of one row, so gate and up may be halves of a wider tensor."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
+
+from trainboost.kit.launching import cdiv, jit
 
 _BLOCK = 2048
 
 
-@triton.jit
+@jit()
 def _forward_kernel(
-    out: tl.tensor,
-    gate: tl.tensor,
-    gate_stride: int,
-    up: tl.tensor,
-    up_stride: int,
-    width: int,
-    linear: float,
-    cubic: float,
+    out,
+    gate,
+    gate_stride,
+    up,
+    up_stride,
+    width,
+    linear,
+    cubic,
     BLOCK: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
@@ -27,21 +28,21 @@ def _forward_kernel(
     tl.store(out + row * width + column, g * tl.sigmoid(g * (linear + cubic * g * g)) * u, inside)
 
 
-@triton.jit
+@jit()
 def _backward_kernel(
-    grad_gate: tl.tensor,
-    grad_up: tl.tensor,
-    grad: tl.tensor,
-    grad_stride: int,
-    gate: tl.tensor,
-    gate_stride: int,
-    up: tl.tensor,
-    up_stride: int,
-    width: int,
-    linear: float,
-    cubic: float,
+    grad_gate,
+    grad_up,
+    grad,
+    grad_stride,
+    gate,
+    gate_stride,
+    up,
+    up_stride,
+    width,
+    linear,
+    cubic,
     BLOCK: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
@@ -58,7 +59,7 @@ def forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     rows, width = gate.shape
     out = gate.new_empty(gate.shape)
     inputs = gate, gate.stride(0), up, up.stride(0)
-    _forward_kernel[rows, triton.cdiv(width, _BLOCK)](out, *inputs, width, linear, cubic, BLOCK=_BLOCK)
+    _forward_kernel[rows, cdiv(width, _BLOCK)](out, *inputs, width, linear, cubic, BLOCK=_BLOCK)
     return out
 
 
@@ -66,5 +67,5 @@ def backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float
     rows, width = gate.shape
     outputs = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
     inputs = grad, grad.stride(0), gate, gate.stride(0), up, up.stride(0)
-    _backward_kernel[rows, triton.cdiv(width, _BLOCK)](*outputs, *inputs, width, linear, cubic, BLOCK=_BLOCK)
+    _backward_kernel[rows, cdiv(width, _BLOCK)](*outputs, *inputs, width, linear, cubic, BLOCK=_BLOCK)
     return outputs

@@ -1,26 +1,27 @@
 """RMSNorm. A program holds whole rows: one wide row, or several narrow ones such as Qwen3's per-head norms."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
+
+from trainboost.kit.launching import cdiv, jit, next_power_of_2
 
 _MOST_PARTIAL_SUMS = 512  # enough programs to fill any GPU, and few enough that adding their sums is free
 
 
-@triton.jit
+@jit("rows")
 def _forward_kernel(
-    out: tl.tensor,
-    x: tl.tensor,
-    x_stride: int,
-    weight: tl.tensor,
-    rows: int,
-    width: int,
-    eps: float,
-    offset: float,
+    out,
+    x,
+    x_stride,
+    weight,
+    rows,
+    width,
+    eps,
+    offset,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     inside = (row < rows) & (column < width)
@@ -30,22 +31,22 @@ def _forward_kernel(
     tl.store(out + row * width + column, values * inverse_rms * gain, inside)
 
 
-@triton.jit
+@jit("rows")
 def _backward_kernel(
-    grad_x: tl.tensor,
-    partial_sums: tl.tensor,
-    grad: tl.tensor,
-    grad_stride: int,
-    x: tl.tensor,
-    x_stride: int,
-    weight: tl.tensor,
-    rows: int,
-    width: int,
-    eps: float,
-    offset: float,
+    grad_x,
+    partial_sums,
+    grad,
+    grad_stride,
+    x,
+    x_stride,
+    weight,
+    rows,
+    width,
+    eps,
+    offset,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
+):
     column = tl.arange(0, WIDTH)[None, :]
     gain = offset + tl.load(weight + column, column < width, other=0).to(tl.float32)
     grad_weight = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -66,13 +67,13 @@ def _backward_kernel(
 
 
 def _tiling(width: int) -> dict[str, int]:
-    padded = triton.next_power_of_2(width)
+    padded = next_power_of_2(width)
     return {"ROWS": max(1, 2048 // padded), "WIDTH": padded, "num_warps": min(16, max(4, padded // 512))}
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
     out, tiling = x.new_empty(x.shape, dtype=dtype), _tiling(x.shape[1])
-    grid = (triton.cdiv(len(x), tiling["ROWS"]),)
+    grid = (cdiv(x.shape[0], tiling["ROWS"]),)
     _forward_kernel[grid](out, x, x.stride(0), weight, *x.shape, eps, offset, **tiling)
     return out
 
@@ -81,7 +82,7 @@ def backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, tiling = x.new_empty(x.shape), _tiling(x.shape[1])
-    programs, sums = triton.cdiv(len(x), tiling["ROWS"]), None
+    programs, sums = cdiv(x.shape[0], tiling["ROWS"]), None
     if need_weight:
         programs = min(programs, _MOST_PARTIAL_SUMS)
         sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)

@@ -1,30 +1,31 @@
 """RoPE. A program rotates a block of one token's heads, which share that token's angles."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit.launching import cdiv, jit, next_power_of_2
 
-@triton.jit
+
+@jit("tokens")
 def _rotate_kernel(
-    out: tl.tensor,
-    x: tl.tensor,
-    batch_stride: int,
-    head_stride: int,
-    token_stride: int,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    angle_batch_stride: int,
-    heads: int,
-    tokens: int,
+    out,
+    x,
+    batch_stride,
+    head_stride,
+    token_stride,
+    cos,
+    sin,
+    angle_batch_stride,
+    heads,
+    tokens,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64)
     sample, token = row // tokens, row % tokens
     head = tl.program_id(1).to(tl.int64) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -55,15 +56,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.d
     batch, heads, tokens, width = x.shape
     half = cos.shape[2] // 2
     out = x.new_empty(batch, tokens, heads, width, dtype=dtype)
-    half_block = triton.next_power_of_2(half)
-    head_block = min(triton.next_power_of_2(heads), max(1, 1024 // half_block))
-    _rotate_kernel[batch * tokens, triton.cdiv(heads, head_block)](
+    half_block = next_power_of_2(half)
+    head_block = min(next_power_of_2(heads), max(1, 1024 // half_block))
+    _rotate_kernel[batch * tokens, cdiv(heads, head_block)](
         out,
         x,
-        *x.stride()[:3],
+        x.stride(0) if batch > 1 else 0,  # with one sample it follows the length, and so might select another binary
+        *x.stride()[1:3],
         cos,
         sin,
-        cos.stride(0) if len(cos) > 1 else 0,
+        cos.stride(0) if cos.shape[0] > 1 else 0,
         heads,
         tokens,
         WIDTH=width,
@@ -71,7 +73,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.d
         TRANSPOSED=transposed,
         HEAD_BLOCK=head_block,
         HALF_BLOCK=half_block,
-        REST_BLOCK=triton.next_power_of_2(width - 2 * half) if width > 2 * half else 0,
+        REST_BLOCK=next_power_of_2(width - 2 * half) if width > 2 * half else 0,
         num_warps=max(1, head_block * half_block // 512),  # eight values a lane, even in a warp of 64
     )
     return out

@@ -5,12 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit.launching import cdiv, jit
+
 _BLOCK = 4096
 _WARPS = 8
 
 
 @triton.jit
-def _transform(logits: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tensor:
+def _transform(logits, scale, softcap):
     z = logits.to(tl.float32) * scale
     if softcap is not None:
         # tanh, which plain Triton lacks. Near zero the exponential form cancels, so the series takes over.
@@ -21,21 +23,21 @@ def _transform(logits: tl.tensor, scale: float, softcap: tl.tensor) -> tl.tensor
     return z
 
 
-@triton.jit
+@jit()
 def _score_kernel(
-    log_probs: tl.tensor,
-    entropy: tl.tensor,
-    is_top1: tl.tensor,
-    log_total: tl.tensor,
-    miss: tl.tensor,
-    logits: tl.tensor,
-    stride: int,
-    labels: tl.tensor,
-    vocab: int,
-    scale: float,
-    softcap: tl.tensor,
+    log_probs,
+    entropy,
+    is_top1,
+    log_total,
+    miss,
+    logits,
+    stride,
+    labels,
+    vocab,
+    scale,
+    softcap,
     BLOCK: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int32)
     if label >= 0:
@@ -67,20 +69,20 @@ def _score_kernel(
         tl.store(miss + row, others / total)
 
 
-@triton.jit
+@jit()
 def _gradient_kernel(
-    out: tl.tensor,
-    logits: tl.tensor,
-    stride: int,
-    labels: tl.tensor,
-    log_total: tl.tensor,
-    miss: tl.tensor,
-    weights: tl.tensor,
-    vocab: int,
-    scale: float,
-    softcap: tl.tensor,
+    out,
+    logits,
+    stride,
+    labels,
+    log_total,
+    miss,
+    weights,
+    vocab,
+    scale,
+    softcap,
     BLOCK: tl.constexpr,
-) -> None:
+):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     label = tl.load(labels + row).to(tl.int32)
@@ -108,11 +110,11 @@ def score_gradient(
     log_total: Tensor,
     miss: Tensor,
     weights: Tensor,
-    scale: float,
+    scale,
     softcap: float | None,
 ) -> Tensor:
     rows, vocab = logits.shape
     inputs = logits, logits.stride(0), labels, log_total, miss, weights
-    grid = rows, triton.cdiv(vocab, _BLOCK)
+    grid = rows, cdiv(vocab, _BLOCK)
     _gradient_kernel[grid](out, *inputs, vocab, scale, softcap, BLOCK=_BLOCK, num_warps=_WARPS)
     return out

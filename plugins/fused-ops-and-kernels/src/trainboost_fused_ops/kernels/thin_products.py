@@ -1,154 +1,220 @@
-"""LoRA's thin products. Memory bounds them, so each passes once over the wide tensor, masking as it goes."""
+"""LoRA's thin products. Memory bounds them, so each passes once over its wide tensors, masking as it goes.
+
+One launch serves several adapters: their tensors arrive as tuples, and each program works on one of them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit.launching import cdiv, jit, next_power_of_2
 from trainboost.kit.ops import dot_precision
 
-_ROWS_PER_PARTIAL_SUM = 512
+# By the bytes of a multiplied number. Float32 products run outside the tensor cores, and need more registers.
+_SHRINK_TILES = {2: {"ROWS": 32, "WIDTH": 128, "num_stages": 4}, 4: {"ROWS": 32, "WIDTH": 32}}
+_EXPAND_TILES = {2: {"ROWS": 64, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
+_CORRELATE_TILES = {2: {"ROWS": 128, "WIDTH": 64, "num_stages": 3}, 4: {"ROWS": 32, "WIDTH": 32}}
+_ROWS_PER_PARTIAL_SUM = 8192
 
 
 @triton.jit
-def _load_wide(
-    wide: tl.tensor, stride: int, keep: tl.tensor, row: tl.tensor, column: tl.tensor, rows: int, width: int
-) -> tl.tensor:
+def _load_wide(wide, keep, row, column, rows, width):
     inside = (row < rows) & (column < width)
-    values = tl.load(wide + row * stride + column, inside, other=0)
+    values = tl.load(wide + row * width + column, inside, other=0)
     if keep is not None:
         values = tl.where(tl.load(keep + row * width + column, inside, other=0), values, 0)
     return values
 
 
 @triton.jit
-def _shrink_kernel(
-    thin: tl.tensor,
-    wide: tl.tensor,
-    wide_stride: int,
-    keep: tl.tensor,
-    weight: tl.tensor,
-    rank_stride: int,
-    width_stride: int,
-    rows: int,
-    width: int,
-    rank: int,
-    scale: float,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    RANK: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    lane = tl.program_id(1) * RANK + tl.arange(0, RANK)[None, :]
-    total = tl.zeros((ROWS, RANK), tl.float32)
-    for start in range(0, width, WIDTH):
-        column = start + tl.arange(0, WIDTH)
-        values = _load_wide(wide, wide_stride, keep, row, column[None, :], rows, width)
-        inside = (column[:, None] < width) & (lane < rank)
-        weights = tl.load(weight + lane * rank_stride + column[:, None] * width_stride, inside, other=0)
-        total = tl.dot(values.to(thin.dtype.element_ty), weights.to(thin.dtype.element_ty), total, PRECISION)
-    tl.store(thin + row * rank + lane, total * scale, (row < rows) & (lane < rank))
+def _factor_offsets(lane, column, width, RANK: tl.constexpr, IS_B: tl.constexpr):
+    """A is `[rank, width]`, and B is `[width, rank]`."""
+    return column * RANK + lane if IS_B else lane * width + column
 
 
 @triton.jit
-def _expand_kernel(
-    out: tl.tensor,
-    addend: tl.tensor,
-    addend_stride: int,
-    thin: tl.tensor,
-    keep: tl.tensor,
-    weight: tl.tensor,
-    rank_stride: int,
-    width_stride: int,
-    rows: int,
-    width: int,
-    rank: int,
+def update_tile(
+    thin,
+    keep,
+    factor,
+    row,
+    column,
+    rows,
+    width,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    IS_B: tl.constexpr,
+):
+    """One tile of `keep (thin factor)`, in float32. `row` is a column of indices, and `column` a row of them."""
+    total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
+    for start in range(0, RANK, LANES):
+        lane = start + tl.arange(0, LANES)
+        values = tl.load(thin + row * RANK + lane[None, :], (row < rows) & (lane[None, :] < RANK), other=0)
+        places = factor + _factor_offsets(lane[:, None], column, width, RANK, IS_B)
+        weights = tl.load(places, (lane[:, None] < RANK) & (column < width), other=0)
+        total = tl.dot(values, weights.to(values.dtype), total, PRECISION)
+    if keep is not None:
+        total = tl.where(tl.load(keep + row * width + column, (row < rows) & (column < width), other=0), total, 0)
+    return total
+
+
+@jit("rows")
+def _shrink_kernel(
+    thins,
+    wides,
+    keeps,
+    factors,
+    scales,
+    widths,
+    rows,
+    IS_B: tl.constexpr,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+):
+    # Neighbouring programs take the same rows, so a shared input comes from memory once.
+    tile, adapter = tl.program_id(0) // len(thins), tl.program_id(0) % len(thins)
+    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]
+    dtype: tl.constexpr = thins[0].dtype.element_ty
+    for i in tl.static_range(len(thins)):
+        if adapter == i:
+            total = tl.zeros((ROWS, LANES), tl.float32)
+            for start in range(0, widths[i], WIDTH):
+                column = start + tl.arange(0, WIDTH)
+                values = _load_wide(wides[i], keeps[i], row, column[None, :], rows, widths[i])
+                places = factors[i] + _factor_offsets(lane, column[:, None], widths[i], RANK, IS_B)
+                weights = tl.load(places, (column[:, None] < widths[i]) & (lane < RANK), other=0)
+                total = tl.dot(values.to(dtype), weights.to(dtype), total, PRECISION)
+            tl.store(thins[i] + row * RANK + lane, total * scales[i], (row < rows) & (lane < RANK))
+
+
+@jit("rows")
+def _expand_kernel(
+    outs,
+    addends,
+    thins,
+    factors,
+    widths,
+    rows,
     RANK: tl.constexpr,
+    LANES: tl.constexpr,
     PRECISION: tl.constexpr,
-) -> None:
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    for i in tl.static_range(len(outs)):
+        if (tl.program_id(2) == i) & (tl.program_id(1) * WIDTH < widths[i]):
+            addend = _load_wide(addends[i], None, row, column, rows, widths[i])
+            total = update_tile(thins[i], None, factors[i], row, column, rows, widths[i], RANK, LANES, PRECISION, True)
+            inside = (row < rows) & (column < widths[i])
+            tl.store(outs[i] + row * widths[i] + column, total + addend.to(tl.float32), inside)
+
+
+@jit("rows")
+def _expand_sum_kernel(
+    out,
+    addend,
+    thins,
+    keeps,
+    factors,
+    width,
+    rows,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for start in range(0, rank, RANK):
-        lane = start + tl.arange(0, RANK)
-        values = tl.load(thin + row * rank + lane[None, :], (row < rows) & (lane[None, :] < rank), other=0)
-        within = (lane[:, None] < rank) & (column < width)
-        weights = tl.load(weight + lane[:, None] * rank_stride + column * width_stride, within, other=0)
-        total = tl.dot(values, weights.to(values.dtype), total, PRECISION)
-    inside = (row < rows) & (column < width)
-    if keep is not None:
-        total = tl.where(tl.load(keep + row * width + column, inside, other=0), total, 0)
     if addend is not None:
-        total += tl.load(addend + row * addend_stride + column, inside, other=0).to(tl.float32)
-    tl.store(out + row * width + column, total, inside)
+        total = _load_wide(addend, None, row, column, rows, width).to(tl.float32)
+    for i in tl.static_range(len(thins)):
+        total += update_tile(thins[i], keeps[i], factors[i], row, column, rows, width, RANK, LANES, PRECISION, False)
+    tl.store(out + row * width + column, total, (row < rows) & (column < width))
 
 
-@triton.jit
+@jit("rows")
 def _correlate_kernel(
-    partial_sums: tl.tensor,
-    wide: tl.tensor,
-    wide_stride: int,
-    keep: tl.tensor,
-    thin: tl.tensor,
-    rows: int,
-    width: int,
-    rank: int,
+    sums,
+    wides,
+    keeps,
+    thins,
+    widths,
+    rows,
     SPAN: tl.constexpr,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    RANK: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    span = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    lane = tl.program_id(2) * RANK + tl.arange(0, RANK)[None, :]
-    total = tl.zeros((WIDTH, RANK), tl.float32)  # the wide side first: tensor cores want many rows
-    for start in range(0, SPAN, ROWS):
-        row = span * SPAN + start + tl.arange(0, ROWS)[:, None]
-        narrow = tl.load(thin + row * rank + lane, (row < rows) & (lane < rank), other=0)
-        values = _load_wide(wide, wide_stride, keep, row, column[None, :], rows, width)
-        total = tl.dot(tl.trans(values.to(narrow.dtype)), narrow, total, PRECISION)
-    inside = (column[:, None] < width) & (lane < rank)
-    tl.store(partial_sums + (span * rank + lane) * width + column[:, None], total, inside)
+):
+    block, product = tl.program_id(0) // len(sums), tl.program_id(0) % len(sums)
+    column = block * WIDTH + tl.arange(0, WIDTH)
+    lane, span = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :], tl.program_id(2)
+    for i in tl.static_range(len(sums)):
+        if (product == i) & (block * WIDTH < widths[i]):
+            total = tl.zeros((WIDTH, LANES), tl.float32)  # the wide side first: tensor cores want many rows
+            for start in range(span * SPAN, tl.minimum(rows, (span + 1) * SPAN), ROWS):
+                row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+                narrow = tl.load(thins[i] + row * RANK + lane, (row < rows) & (lane < RANK), other=0)
+                values = _load_wide(wides[i], keeps[i], row, column[None, :], rows, widths[i])
+                total = tl.dot(tl.trans(values.to(narrow.dtype)), narrow, total, PRECISION)
+            places = _factor_offsets(lane, column[:, None], widths[i], RANK, i % 2 == 1)
+            inside = (column[:, None] < widths[i]) & (lane < RANK)
+            tl.store(sums[i] + span.to(tl.int64) * RANK * widths[i] + places, total, inside)
 
 
-def _options(rank: int) -> dict[str, int | str]:
-    return {"RANK": _rank_block(rank), "PRECISION": dot_precision()}
+def rank_options(rank: int) -> tuple[int, int, str]:
+    """RANK, LANES and PRECISION."""
+    return rank, min(32, max(16, next_power_of_2(rank))), dot_precision()
 
 
-def _rank_block(rank: int) -> int:
-    return min(64, max(16, triton.next_power_of_2(rank)))
+def _widths(wides: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple([wide.shape[1] for wide in wides])
 
 
-def shrink(wide: Tensor, keep: Tensor | None, weight: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    (rows, width), rank = wide.shape, len(weight)
-    thin = wide.new_empty(rows, rank, dtype=dtype)
-    # Short tiles, because the rows alone must supply enough programs.
-    grid = triton.cdiv(rows, 32), triton.cdiv(rank, _rank_block(rank))
-    inputs = wide, wide.stride(0), keep, weight, *weight.stride()
-    _shrink_kernel[grid](
-        thin, *inputs, rows, width, rank, scale, ROWS=32, WIDTH=256 // dtype.itemsize, **_options(rank)
-    )
-    return thin
+def shrink(
+    wides: tuple[Tensor, ...], keeps: Any, factors: tuple[Tensor, ...], scales: Any, is_b: bool, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    rows, rank, tile = wides[0].shape[0], factors[0].shape[is_b], _SHRINK_TILES[dtype.itemsize]
+    thins, options = tuple([wide.new_empty((rows, rank), dtype=dtype) for wide in wides]), rank_options(rank)
+    grid = cdiv(rows, tile["ROWS"]) * len(wides), cdiv(rank, options[1])
+    _shrink_kernel[grid](thins, wides, keeps, factors, scales, _widths(wides), rows, is_b, *options, **tile)
+    return thins
 
 
-def expand(out: Tensor, addend: Tensor | None, thin: Tensor, keep: Tensor | None, weight: Tensor) -> Tensor:
-    (rows, width), rank = out.shape, len(weight)
-    # Float32 products run outside the tensor cores, and need more registers.
-    tile = {"ROWS": 64 if thin.dtype.itemsize == 2 else 16, "WIDTH": 128}
-    grid = triton.cdiv(rows, tile["ROWS"]), triton.cdiv(width, tile["WIDTH"])
-    inputs = addend, 0 if addend is None else addend.stride(0), thin, keep, weight, *weight.stride()
-    _expand_kernel[grid](out, *inputs, rows, width, rank, **tile, num_stages=1, **_options(rank))
+def expand(outs: tuple[Tensor, ...], addends: Any, thins: tuple[Tensor, ...], factors: Any) -> tuple[Tensor, ...]:
+    (rows, rank), widths, tile = thins[0].shape, _widths(outs), _EXPAND_TILES[thins[0].itemsize]
+    grid = cdiv(rows, tile["ROWS"]), cdiv(max(widths), tile["WIDTH"]), len(outs)
+    _expand_kernel[grid](outs, addends, thins, factors, widths, rows, *rank_options(rank), **tile)
+    return outs
+
+
+def expand_sum(out: Tensor, addend: Tensor | None, thins: tuple[Tensor, ...], keeps: Any, factors: Any) -> Tensor:
+    (rows, width), tile = out.shape, _EXPAND_TILES[thins[0].itemsize]
+    grid = cdiv(rows, tile["ROWS"]), cdiv(width, tile["WIDTH"])
+    _expand_sum_kernel[grid](out, addend, thins, keeps, factors, width, rows, *rank_options(thins[0].shape[1]), **tile)
     return out
 
 
-def correlate(wide: Tensor, keep: Tensor | None, thin: Tensor) -> Tensor:
-    (rows, width), rank = wide.shape, thin.shape[1]
-    grid = triton.cdiv(rows, _ROWS_PER_PARTIAL_SUM), triton.cdiv(width, 64), triton.cdiv(rank, _rank_block(rank))
-    sums = wide.new_empty(grid[0], rank, width, dtype=torch.float32)  # no atomics, so that runs repeat exactly
-    tile = {"SPAN": _ROWS_PER_PARTIAL_SUM, "ROWS": 128 // thin.dtype.itemsize, "WIDTH": 64}
-    _correlate_kernel[grid](sums, wide, wide.stride(0), keep, thin, rows, width, rank, **tile, **_options(rank))
-    return sums.sum(0)
+def correlate(wides: tuple[Tensor, ...], keeps: Any, thins: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    (rows, rank), widths, tile = thins[0].shape, _widths(wides), _CORRELATE_TILES[thins[0].itemsize]
+    spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(rank)
+    stack = (spans,) if spans > 1 else ()  # no atomics, so that runs repeat exactly
+    shapes = [(*stack, width, rank) if i % 2 else (*stack, rank, width) for i, width in enumerate(widths)]
+    sums = tuple([thins[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
+    grid = cdiv(max(widths), tile["WIDTH"]) * len(wides), cdiv(rank, options[1]), spans
+    _correlate_kernel[grid](sums, wides, keeps, thins, widths, rows, _ROWS_PER_PARTIAL_SUM, *options, **tile)
+    return tuple([each.sum(0) for each in sums]) if stack else sums

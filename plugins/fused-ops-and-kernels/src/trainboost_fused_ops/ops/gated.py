@@ -18,18 +18,22 @@ from trainboost_fused_ops.ops import recompute
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
 
+Curve = tuple[float, float]
+"""`linear` and `cubic`."""
+SILU, GELU = (1.0, 0.0), (_GELU_SLOPE, _GELU_SLOPE * 0.044715)
+
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
-    return _apply(gate, up, 1.0, 0.0)
+    return activate(gate, up, *SILU)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`."""
-    return _apply(gate, up, _GELU_SLOPE, _GELU_SLOPE * 0.044715)
+    return activate(gate, up, *GELU)
 
 
-def _apply(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+def activate(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     require_floats(gate=gate, up=up)
     if gate.shape != up.shape or gate.device != up.device:
         raise ValueError(f"gate and up must have one shape and device, not {tuple(gate.shape)} and {tuple(up.shape)}.")

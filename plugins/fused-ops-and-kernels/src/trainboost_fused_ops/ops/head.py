@@ -43,6 +43,20 @@ def linear_log_probs(
     Gives each label's log-probability, the entropy, and whether the label is the likeliest token; all zero where
     the label is `ignore_index`. The first two are float32 and differentiable.
     """
+    return score_rows(hidden, weight, labels, bias, None, ignore_index, logit_scale, softcap)
+
+
+def score_rows(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    labelled: Tensor | None,
+    ignore_index: int,
+    logit_scale: float,
+    softcap: float | None,
+) -> LabelScores:
+    """`linear_log_probs`. Given what `scores.labelled_rows` found, it doesn't wait for the device."""
     require_floats(hidden=hidden, weight=weight)
     if labels.shape != hidden.shape[:-1] or labels.device != hidden.device:
         raise ValueError(f"labels must have shape {tuple(hidden.shape[:-1])} and lie on {hidden.device}.")
@@ -51,7 +65,7 @@ def linear_log_probs(
     # Without the loss scale, a float16 sum over many rows could overflow.
     takes = tracking and hidden.requires_grad, tracking and trainable and dtype != torch.float16
     transform = scores.checked_transform(logit_scale, softcap)
-    results = _linear_log_probs(hidden, weight, bias, labels, ignore_index, *transform, dtype, *takes)
+    results = _linear_log_probs(hidden, weight, bias, labels, labelled, ignore_index, *transform, dtype, *takes)
     return LabelScores(*(result.view(labels.shape) for result in results[:3]))
 
 
@@ -60,6 +74,7 @@ def _sweep(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    labelled: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
@@ -71,12 +86,11 @@ def _sweep(
     """The three scores, then the gradients for hidden, weight and bias under `upstream` (by default, ones)."""
     results = _allocate(hidden, weight, bias, dtype, take_hidden, take_weight)
     *totals, grad_hidden, grad_weight, grad_bias = results
-    labels = scores.checked_labels(labels, len(weight), ignore_index)
+    labelled, labels = _found(labelled, labels, len(weight), ignore_index), labels.reshape(-1).long()
     hidden, weight = as_rows(hidden), weight.to(dtype)
     boost = _FLOAT16_BOOST if dtype == torch.float16 and upstream is None else 1.0
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
     budget = max(FUSED_HEAD_BYTES, weight.nbytes if take_weight else 0)
-    labelled = (labels >= 0).nonzero()[:, 0]
     chunks = -(-len(labelled) // max(1, budget // (len(weight) * dtype.itemsize)))
     for rows in labelled.chunk(chunks) if chunks else ():
         x, targets = hidden.index_select(0, rows).to(dtype), labels[rows]
@@ -94,13 +108,18 @@ def _sweep(
             if extra is not None:
                 logits += extra
         if take_hidden:
-            grad_hidden.index_copy_(0, rows, widen(matmul(logits, weight)).div_(boost))
+            grad_hidden.index_copy_(0, rows, _unboosted(widen(matmul(logits, weight)), boost))
         if take_weight:
             _add_product(grad_weight, logits.t(), x)
             if bias is not None:
                 grad_bias += logits.sum(0, dtype=grad_bias.dtype)
         del logits  # before the next chunk is allocated
     return results
+
+
+def _found(labelled: Tensor | None, labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
+    rows = scores.labelled_rows(labels, vocab, ignore_index) if labelled is None else labelled
+    return rows.to(labels.device, non_blocking=True)
 
 
 def _allocate(
@@ -124,6 +143,10 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += matmul(left, right)
 
 
+def _unboosted(product: Tensor, boost: float) -> Tensor:
+    return product if boost == 1 else product.div_(boost)
+
+
 def _is_uniform(values: Tensor) -> bool:
     return len(values) > 0 and bool((values == values[0]).all())
 
@@ -140,6 +163,7 @@ def _linear_log_probs(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    labelled: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
@@ -147,7 +171,8 @@ def _linear_log_probs(
     take_hidden: bool,
     take_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    return _sweep(hidden, weight, bias, labels, ignore_index, scale, softcap, dtype, take_hidden, take_weight)  # type: ignore[return-value]
+    problem = hidden, weight, bias, labels, labelled, ignore_index, scale, softcap, dtype
+    return _sweep(*problem, take_hidden, take_weight)  # type: ignore[return-value]
 
 
 @_linear_log_probs.register_fake
@@ -166,6 +191,7 @@ def _linear_log_probs_backward(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    labelled: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
@@ -173,16 +199,18 @@ def _linear_log_probs_backward(
     need_hidden: bool,
     need_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    problem = hidden, weight, bias, labels, ignore_index, scale, softcap, dtype
-    labelled = labels.reshape(-1) != ignore_index
+    if need_weight:
+        labelled = _found(labelled, labels, len(weight), ignore_index)
+    problem = hidden, weight, bias, labels, labelled, ignore_index, scale, softcap, dtype
+    has_label = labels.reshape(-1) != ignore_index
     if grad_entropy is not None and not grad_entropy.any():
         grad_entropy = None
     # An unlabelled row's gradient may be anything, even NaN: its score was a constant.
-    grad_hidden = unit_hidden * grad.where(labelled, 0)[:, None] if need_hidden else unit_hidden.clone()
+    grad_hidden = unit_hidden * grad.where(has_label, 0)[:, None] if need_hidden else unit_hidden.clone()
     grad_weight, grad_bias, factor = grad.new_empty(0), grad.new_empty(0), grad.new_ones(())
     if grad_entropy is not None:
         *_, grad_hidden, grad_weight, grad_bias = _sweep(*problem, need_hidden, need_weight, (grad, grad_entropy))
-    elif need_weight and unit_weight.numel() and _is_uniform(arrived := grad[labelled.nonzero()[:, 0]]):
+    elif need_weight and unit_weight.numel() and _is_uniform(arrived := grad[labelled]):
         grad_weight, grad_bias, factor = unit_weight, unit_bias, arrived[0]
     elif need_weight:
         *_, grad_weight, grad_bias = _sweep(*problem, False, True, (grad, None))
@@ -203,8 +231,8 @@ def _(*args: Any) -> tuple[Tensor, ...]:
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*output[3:], *inputs[:4])
-    ctx.options = inputs[4:8]
+    ctx.save_for_backward(*output[3:], *inputs[:5])
+    ctx.options = inputs[5:9]
 
 
 def _gradient(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
@@ -221,7 +249,7 @@ def _gradient(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, *unuse
         from_rows(grad_hidden, hidden) if need_hidden else None,
         grad_weight if need_weight else None,
         grad_bias if need_bias else None,
-        *[None] * 7,
+        *[None] * 8,
     )
 
 

@@ -1,20 +1,15 @@
-"""LoRA, added straight into the base layer's output. With m the dropout mask, and s the scale over (1 - dropout):
+"""One adapter on one layer, as a library op. See projections.py for the mathematics."""
 
-    h = s (m x) A^T       y = base + h B^T
-
-    dh = s dy B           dB = dy^T h           dA = dh^T (m x)           dx = m (dh A) [+ dy W]
-
-Backward keeps h, the mask, and x or its recipe. No cast or dropped copy of x is kept.
-"""
-
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats
+from trainboost.kit.ops import custom_op, from_rows, product_dtype, require_floats
 from trainboost_fused_ops.ops import recompute
-from trainboost_fused_ops.ops.thin_products import CORRELATE, EXPAND, SHRINK
+from trainboost_fused_ops.ops.projections import Group, backward_pass, contiguous_rows, dense_weight, draw_mask
+from trainboost_fused_ops.ops.thin_products import EXPAND
 
 
 def add_lora(
@@ -62,20 +57,16 @@ def _apply(
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
     if not dtype.is_floating_point:
         raise ValueError(f"The base must hold floating-point numbers, not {dtype}.")
-    keep = _draw_mask(x, dropout, lora_a.dtype) if dropout else None
+    keep = draw_mask(x, dropout, lora_a.dtype)
     options = float(scale / (1 - dropout)), dtype, product_dtype(lora_a)
     return _lora(x, lora_a, lora_b, base_output, weight, bias, keep, *options)[0]
 
 
-def _draw_mask(x: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
-    """Draw as `nn.Dropout` does on `x.to(dtype)`, so that one seed gives stock's mask and checkpointing replays it."""
-    if x.device.type == "cpu":
-        return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout)
-    return torch.native_dropout(torch.empty_like(x, dtype=dtype), dropout, True)[1]
-
-
-def _mask_rows(keep: Tensor | None) -> Tensor | None:
-    return None if keep is None else as_rows(keep).contiguous()
+def _as_group(
+    lora_a: Tensor, lora_b: Tensor, keep: Tensor | None, scale: float, weight: Tensor | None, bias: Tensor | None = None
+) -> Group:
+    base = () if weight is None else ([dense_weight(weight)], [bias])
+    return Group((lora_a.contiguous(),), (lora_b.contiguous(),), (keep,), (scale,), *base)
 
 
 @custom_op
@@ -91,21 +82,20 @@ def _lora(
     dtype: torch.dtype,
     adapter_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    rows = as_rows(x)
-    if weight is not None:
-        out = addend = matmul(rows.to(dtype), weight.to(dtype).t(), bias)
+    rows, group = contiguous_rows(x), _as_group(lora_a, lora_b, keep, scale, weight, bias)
+    if base_output is None:
+        outs = addends = group.bases(rows, dtype)
     else:
-        assert base_output is not None
-        addend = as_rows(base_output)
-        out = addend.new_empty(addend.shape)
-    thin = SHRINK(rows, _mask_rows(keep), lora_a, scale, adapter_dtype)
-    return from_rows(EXPAND(out, addend, thin, None, lora_b.t()), x), thin
+        addends = (contiguous_rows(base_output),)
+        outs = (torch.empty_like(addends[0]),)
+    thins = group.thins(rows, adapter_dtype)
+    return from_rows(EXPAND(outs, addends, thins, group.lora_bs)[0], x), thins[0]
 
 
 @_lora.register_fake
 def _(x: Tensor, lora_a: Tensor, lora_b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    (width, rank), (dtype, adapter_dtype) = lora_b.shape, others[-2:]
-    return x.new_empty(*x.shape[:-1], width, dtype=dtype), x.new_empty(x.shape[:-1].numel(), rank, dtype=adapter_dtype)
+    rows, (width, rank), (dtype, adapter_dtype) = math.prod(x.shape[:-1]), lora_b.shape, others[-2:]
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype), x.new_empty(rows, rank, dtype=adapter_dtype)
 
 
 @custom_op
@@ -120,15 +110,8 @@ def _lora_backward(
     scale: float,
     need_x: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, rows, keep = as_rows(grad), as_rows(x), _mask_rows(keep)
-    grad_thin = SHRINK(grad, None, lora_b.t(), scale, thin.dtype)
-    grad_b = CORRELATE(grad, None, thin).t().contiguous().to(lora_b.dtype)
-    grad_a = CORRELATE(rows, keep, grad_thin).contiguous().to(lora_a.dtype)
-    if not need_x:
-        return x.new_empty(0), grad_a, grad_b
-    addend = None if weight is None else matmul(grad, weight.to(grad.dtype)).to(x.dtype)
-    out = rows.new_empty(rows.shape) if addend is None else addend
-    return from_rows(EXPAND(out, addend, grad_thin, keep, lora_a), x), grad_a, grad_b
+    grad_x, found = backward_pass(x, _as_group(lora_a, lora_b, keep, scale, weight), (thin,), [grad], need_x)
+    return x.new_empty(0) if grad_x is None else grad_x, found[0], found[1]
 
 
 @_lora_backward.register_fake

@@ -12,10 +12,11 @@ Backward works r out again, since it must read x anyway.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import as_rows, custom_op, from_rows, require_floats, widen
+from trainboost.kit.ops import as_rows, cast, custom_op, from_rows, require_floats, widen
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 
@@ -33,8 +34,9 @@ def rms_norm(
     options = float(eps), float(offset), dtype or torch.promote_types(x.dtype, weight.dtype)
     out = _rms_norm(x, weight, *options)
     if recompute.wanted():
-        # A copy, because sharding may have released the weight by the time that the next layer runs backward.
-        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, *options), x, weight.detach().clone())
+        # Sharding may have released the weight by the time that the next layer runs backward.
+        kept = weight.detach().clone() if dist.is_available() and dist.is_initialized() else weight
+        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, *options), x, kept)
     return out
 
 
@@ -86,12 +88,12 @@ def _rms_norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, grad_weight = BACKWARD(as_rows(grad), as_rows(x), weight.contiguous(), eps, offset, need_weight)
-    return from_rows(grad_x, x), grad_weight.to(weight.dtype)
+    return from_rows(grad_x, x), cast(grad_weight, weight.dtype) if need_weight else grad_weight
 
 
 @_rms_norm_backward.register_fake
 def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), weight.new_empty(weight.shape if need_weight else 0)
+    return x.new_empty(x.shape), weight.new_empty(weight.shape) if need_weight else widen(x.new_empty(0))
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -28,6 +28,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rope(x.transpose(1, 2), cos, sin, False, torch.promote_types(x.dtype, cos.dtype)).transpose(1, 2)
 
 
+def rope_pair(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`rope` on both, as one autograd node. Neither may be a `misfit`."""
+    dtypes = torch.promote_types(query.dtype, cos.dtype), torch.promote_types(key.dtype, cos.dtype)
+    return _rope_pair(query, key, cos, sin, False, *dtypes)
+
+
 def misfit(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     """Why `rope` can't take these arguments, if it can't."""
     if x.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape:
@@ -81,3 +87,31 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _rope.register_autograd(_gradient, setup_context=_setup)
+
+
+@custom_op
+def _rope_pair(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype, key_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    angles = cos.contiguous(), sin.contiguous(), transposed
+    query, key = ROTATE(unit_stride(query), *angles, dtype), ROTATE(unit_stride(key), *angles, key_dtype)
+    return query.transpose_(1, 2), key.transpose_(1, 2)  # not views, so callers may change them in place
+
+
+@_rope_pair.register_fake
+def _(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    pairs = zip((query.transpose(1, 2), key.transpose(1, 2)), others[-2:], strict=True)
+    return tuple(x.new_empty(x.shape, dtype=dtype).transpose(1, 2) for x, dtype in pairs)
+
+
+def _setup_pair(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, cos, sin, transposed, *_ = inputs
+    ctx.options = not transposed, query.dtype, key.dtype
+    ctx.save_for_backward(cos, sin)
+
+
+def _pair_gradient(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
+    return *_rope_pair(grad_query, grad_key, *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+_rope_pair.register_autograd(_pair_gradient, setup_context=_setup_pair)

@@ -18,15 +18,23 @@ from trainboost_fused_ops import native
 
 def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
     """Flat labels, with -1 for `ignore_index`. The kernels index memory by label, so a stray one is refused here."""
+    labelled_rows(labels, vocab, ignore_index)
     labels = labels.reshape(-1).long()
-    ignored = labels == ignore_index
-    stray = ~ignored & ((labels < 0) | (labels >= vocab))
-    if stray.any():
+    return labels.masked_fill(labels == ignore_index, -1)
+
+
+def labelled_rows(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
+    """The flat indices that have a label, on the host. It refuses stray labels too, in one wait for the device."""
+    labels = labels.reshape(-1).cpu()
+    rows = (labels != ignore_index).nonzero()[:, 0]
+    found = labels[rows]
+    stray = found[(found < 0) | (found >= vocab)]
+    if len(stray):
         raise ValueError(
-            f"The label {int(labels[stray][0])} is outside the vocabulary of {vocab} tokens. Use the model's own "
+            f"The label {int(stray[0])} is outside the vocabulary of {vocab} tokens. Use the model's own "
             f"tokenizer or resize its embeddings, and mark unlabelled positions with {ignore_index}."
         )
-    return labels.masked_fill(ignored, -1)
+    return rows
 
 
 def checked_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:

@@ -7,7 +7,7 @@ from trainboost import PatchRecord
 from trainboost.kit.backends import Kernel, last_backends
 from trainboost.kit.head import causal_lm
 from trainboost.kit.patching import Patch, apply_patch
-from trainboost_fused_ops.ops import gated, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.head import patch_head
 from trainboost_fused_ops.patches.linear import LinearPatch
@@ -26,8 +26,8 @@ _LAYER_PATCHES: dict[str, type[Patch]] = {
 _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "rms_norm": [rms_norm.FORWARD, rms_norm.BACKWARD],
     "rope": [ROTATE],
-    "gated_mlp": [gated.FORWARD, gated.BACKWARD],
-    "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.CORRELATE],
+    "gated_mlp": [gated.FORWARD, gated.BACKWARD, lora_mlp.FORWARD, lora_mlp.BACKWARD],
+    "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.EXPAND_SUM, thin_products.CORRELATE],
     "lean_linear": [],
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],

@@ -18,7 +18,8 @@ from trainboost.kit import head as protocol
 from trainboost.kit.deferred import DeferredTensor
 from trainboost.kit.patching import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
-from trainboost_fused_ops.ops.head import LabelScores, linear_log_probs
+from trainboost_fused_ops.ops.head import LabelScores, score_rows
+from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
 
 _ATTRIBUTE = "_trainboost_head"
@@ -43,6 +44,8 @@ class _Call:
     slot: str
     displaced: Callable[..., Tensor] | None
     kwargs: dict[str, Any]
+    targets: Tensor
+    labelled: Tensor
     scores: LabelScores | None = None
 
 
@@ -81,25 +84,21 @@ class HeadPatch:
             self.record.fallbacks[reason] += 1
             return None
         slot = forward_slot(head)
-        self._call = _Call(head, slot, vars(head).get(slot), kwargs)
+        ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
+        targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
+        # Now, while the device has little to do. A wait after the layers would lose the host's lead.
+        labelled = labelled_rows(targets, len(head.weight), ignored)
+        self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled)
         setattr(head, slot, self._score)
         return args, protocol.without_score_arguments(kwargs) if wants_scores else kwargs
 
     @torch.compiler.disable
     def _score(self, hidden: Tensor) -> Tensor:
-        assert self._call is not None
-        head, kwargs = self._call.head, self._call.kwargs
-        ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
-        targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
-        self._call.scores = linear_log_probs(
-            hidden,
-            head.weight,
-            targets.to(hidden.device).reshape(hidden.shape[:-1]),
-            head.bias,
-            ignore_index=ignored,
-            logit_scale=self._traits.scale,
-            softcap=self._traits.softcap,
-        )
+        call = self._call
+        assert call is not None
+        head, targets = call.head, call.targets.to(hidden.device).reshape(hidden.shape[:-1])
+        options = call.kwargs.get("ignore_index", protocol.IGNORE_INDEX), self._traits.scale, self._traits.softcap
+        call.scores = score_rows(hidden, head.weight, targets, head.bias, call.labelled, *options)
         self.record.calls += 1
         return hidden.new_empty(len(hidden), 0, len(head.weight))
 

@@ -15,7 +15,7 @@ class LinearPatch(Patch):
         return type(module) is nn.Linear and module.weight.requires_grad
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # With nothing to save, stock is the fast path and not a fallback.
+        # With nothing to save, stock is the fast path and not a fallback. The compiler chooses what to save itself.
         if recompute.wanted() and self.module.weight.requires_grad and args and recompute.has_recipe(args[0]):
             return super().__call__(*args, **kwargs)
         return self.stock(*args, **kwargs)

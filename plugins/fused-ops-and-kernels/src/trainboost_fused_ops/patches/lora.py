@@ -1,17 +1,31 @@
-"""PEFT's LoRA layers, over any base layer. Adapters can be switched at any time, so each call is judged afresh."""
+"""PEFT's LoRA layers, over any base layer. Adapters can be switched at any time, so each call is judged afresh.
 
+That happens seven times a layer, so this file reads a module's dictionaries: `nn.Module.__getattr__` is slow.
+"""
+
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost.kit.frozen import FrozenWeight
 from trainboost.kit.patching import LeaveStock, Patch, has_hooks, is_plain_linear, is_plain_tensor
 from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
 from trainboost_fused_ops.ops.lora import add_lora, lora_linear
+from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
+
+Adapter = tuple[Tensor, Tensor, float, float]
+"""A, B, the scale and the dropout rate."""
 
 
 class LoraPatch(Patch):
+    compiles = True
+    shared_input: "SharedInput | None" = None
+    """Set while the attention layer that owns this projection runs."""
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         is_on_experts = getattr(module, "num_experts", 1) > 1  # the MoE plugin's concern
@@ -34,49 +48,134 @@ class LoraPatch(Patch):
             vars(twin).update(_active_adapter=["probe"], scaling={"probe": 0.7}, _disable_adapters=False)
             vars(twin).update(merged_adapters=[], lora_variant={})
             x = random_tensor(2, 3, 6)
-            if not agree(partial(twin, x), partial(_run, twin, x), [x, *twin.lora_A.parameters()]):
+            ours = partial(_run, twin.base_layer, _find_adapters(twin)[0], x)
+            if not agree(partial(twin, x), ours, [x, *twin.lora_A.parameters()]):
                 raise LeaveStock("it computes something other than plain LoRA")
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
-        layer = self.module
-        if layer.disable_adapters or layer.merged:
-            return "adapters are disabled or merged"
-        names = _active(layer)
-        if not names:
-            return "no adapter of this layer is active"
-        for name in names:
-            lora_a, lora_b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-            if name in layer.lora_variant:
-                return "the adapter is a LoRA variant, such as DoRA"
-            if not (is_plain_linear(lora_a) and is_plain_linear(lora_b)) or has_hooks(dropout):
-                return "the adapter is sharded or has hooks"
-            if lora_a.bias is not None or lora_b.bias is not None:
-                return "the adapter has a bias"
-            if type(dropout) not in (nn.Identity, nn.Dropout) or _rate(dropout) >= 1:
-                return "the adapter's dropout is unusual"
-        return super().objection(*args, **kwargs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _run(self.module, x)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        reason = self.objection(*args, **kwargs)
+        if not reason and self.shared_input is not None and (out := self.shared_input.take(self, args[0])) is not None:
+            self.record.count()
+            return out
+        adapters, unfit = _find_adapters(self.module)
+        self.record.count(unfit or reason)
+        if unfit or reason:
+            return self.stock(*args, **kwargs)
+        return _run(self.module._modules["base_layer"], adapters, args[0])
 
 
-def _run(layer: Any, x: Tensor) -> Tensor:
-    base = layer.base_layer
-    out = None if is_plain_linear(base) and (base.bias is None or is_plain_tensor(base.bias)) else base(x)
-    for name in _active(layer):
-        adapter = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-        rate = _rate(layer.lora_dropout[name])
-        if out is None:
-            out = lora_linear(x, base.weight, base.bias, *adapter, dropout=rate)
-        else:
-            out = add_lora(out, x, *adapter, dropout=rate)
-    assert out is not None
+class SharedInput:
+    """Query, key and value projections. The first that is called computes them all, and the others take their result.
+
+    A projection that turns out to have another input computes its own.
+    """
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._patches = [patch for patch in map(_live_patch, layers) if patch is not None]
+        self._input: Tensor | None = None
+        self._state: tuple[int, bool] | None = None
+        self._outputs: dict[LoraPatch, Tensor] = {}
+
+    def __enter__(self) -> None:
+        for patch in self._patches if len(self._patches) > 1 else ():
+            patch.shared_input = self
+
+    def __exit__(self, *error: object) -> None:
+        for patch in self._patches:
+            patch.shared_input = None
+
+    def take(self, patch: LoraPatch, x: Tensor) -> Tensor | None:
+        state = 0 if x.is_inference() else x._version, torch.is_grad_enabled()
+        if self._input is None:
+            self._input, self._state = x, state
+            if found := _projections(self._patches, x):
+                self._outputs = dict(zip(self._patches, project(x, found), strict=True))
+        return self._outputs.pop(patch, None) if x is self._input and state == self._state else None
+
+
+def take_projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
+    """For a block that does the work of these layers without calling them, if it can. That counts as their calls."""
+    patches = [patch for patch in map(_live_patch, layers) if patch is not None]
+    found = _projections(patches, x) if len(patches) == len(layers) else None
+    for patch in patches if found else ():
+        patch.record.count()
+    return found
+
+
+def _live_patch(layer: Any) -> LoraPatch | None:
+    """The patch, if calling the layer would run it and nothing else."""
+    forward = None if layer is None else layer.forward
+    return forward if isinstance(forward, LoraPatch) and not has_hooks(layer) else None
+
+
+def _projections(patches: Sequence[LoraPatch], x: Tensor) -> list[Projection] | None:
+    found = []
+    for patch in patches:
+        adapters, _ = _find_adapters(patch.module)
+        each = _projection(patch.module._modules["base_layer"], adapters[0]) if len(adapters) == 1 else None
+        if each is None:
+            return None
+        found.append(each)
+    return found if _fits(found[0], x) and can_group(found) else None
+
+
+def _projection(base: Any, adapter: Adapter) -> Projection | None:
+    """None unless the base is frozen, and multiplying by its weight does all that calling it would."""
+    bias = base._parameters.get("bias")
+    if bias is not None and (bias.requires_grad or not is_plain_tensor(bias)):
+        return None
+    if not (adapter[0].is_contiguous() and adapter[1].is_contiguous()):
+        return None
+    weight = _frozen_weight(base)
+    return None if weight is None else Projection(weight, bias, *adapter)
+
+
+def _frozen_weight(base: Any) -> FrozenWeight | None:
+    if is_plain_linear(base):
+        weight = base._parameters["weight"]
+        return None if weight.requires_grad else dense_weight(weight)
+    if torch.compiler.is_compiling() or has_hooks(base) or "forward" in vars(base):
+        return None
+    return base.frozen_weight() if hasattr(type(base), "frozen_weight") else None
+
+
+def _fits(projection: Projection, x: Tensor) -> bool:
+    """The kernels trust shapes. For an input that doesn't fit, the public ops give the error."""
+    return x.is_floating_point() and x.shape[-1] == projection.lora_a.shape[1] and x.device == projection.lora_a.device
+
+
+def _run(base: Any, adapters: Sequence[Adapter], x: Tensor) -> Tensor:
+    first = _projection(base, adapters[0])
+    if first is None or not (_fits(first, x) and can_group([first])):
+        out = base(x)
+    elif torch.compiler.is_compiling():
+        out = lora_linear(x, first.weight.tensors[0], first.bias, *adapters[0][:3], dropout=first.dropout)
+        adapters = adapters[1:]
+    else:
+        out, adapters = project(x, [first])[0], adapters[1:]
+    for lora_a, lora_b, scale, dropout in adapters:
+        out = add_lora(out, x, lora_a, lora_b, scale, dropout=dropout)
     return out
 
 
-def _active(layer: Any) -> list[str]:
-    return [name for name in layer.active_adapters if name in layer.lora_A]
-
-
-def _rate(dropout: nn.Module) -> float:
-    return dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
+    """The active adapters, or none and the reason why PEFT must run them."""
+    if layer.disable_adapters or layer.merged:
+        return [], "adapters are disabled or merged"
+    children, found = layer._modules, []
+    for name in layer.active_adapters:
+        if name not in children["lora_A"]._modules:
+            continue
+        lora_a, lora_b = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
+        dropout = children["lora_dropout"]._modules[name]
+        if name in layer.lora_variant:
+            return [], "the adapter is a LoRA variant, such as DoRA"
+        if not (is_plain_linear(lora_a) and is_plain_linear(lora_b)) or has_hooks(dropout):
+            return [], "the adapter is sharded or has hooks"
+        if lora_a._parameters.get("bias") is not None or lora_b._parameters.get("bias") is not None:
+            return [], "the adapter has a bias"
+        rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+        if type(dropout) not in (nn.Identity, nn.Dropout) or rate >= 1:
+            return [], "the adapter's dropout is unusual"
+        found.append((lora_a._parameters["weight"], lora_b._parameters["weight"], layer.scaling[name], rate))
+    return found, None if found else "no adapter of this layer is active"

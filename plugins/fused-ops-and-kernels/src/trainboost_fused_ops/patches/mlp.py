@@ -1,4 +1,7 @@
-"""Gated MLPs. The projections are called as they are, so they may be adapted, quantised or sharded."""
+"""Gated MLPs. On a GPU, one with LoRA on three frozen projections runs as one block.
+
+Otherwise the projections are called as they are, so they may be adapted, quantised or sharded.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost.kit import backends
 from trainboost.kit.patching import LeaveStock, Patch, has_hooks
 from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
-from trainboost_fused_ops.ops.gated import geglu, swiglu
+from trainboost_fused_ops.ops.gated import GELU, SILU, activate
+from trainboost_fused_ops.ops.lora_mlp import lora_mlp
+from trainboost_fused_ops.patches.lora import take_projections
 
 # Gate, up and down; or gate and up in one projection, then down.
 _LAYOUTS = (
@@ -21,6 +27,8 @@ _LAYOUTS = (
 
 
 class MlpPatch(Patch):
+    compiles = True
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         return "MLP" in type(module).__name__ or _layout(module) is not None
@@ -41,7 +49,7 @@ class MlpPatch(Patch):
             twin = stand_in(module, **inputs, **{layout[-1]: random_linear(inner, 4)})
             # Large rows find a clamp.
             x = random_tensor(2, 3, 4) * torch.tensor([[0.3], [1], [30]])
-            for self._activate in (swiglu, geglu):
+            for self._curve in (SILU, GELU):
                 if agree(partial(twin, x), partial(self._run, twin, x), [x]):
                     break
             else:
@@ -53,12 +61,21 @@ class MlpPatch(Patch):
         return super().objection(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
+        if len(self._layout) == 3 and _has_block_kernels(x.device):
+            found = take_projections([self.module._modules[name] for name in self._layout], x)
+            if found is not None:
+                return lora_mlp(x, found[0], found[1], found[2], self._curve)
         return self._run(self.module, x)
 
     def _run(self, mlp: nn.Module, x: Tensor) -> Tensor:
         *inputs, down = (getattr(mlp, name) for name in self._layout)
         gate, up = (inputs[0](x), inputs[1](x)) if len(inputs) == 2 else inputs[0](x).chunk(2, dim=-1)
-        return down(self._activate(gate, up))
+        return down(activate(gate, up, *self._curve))
+
+
+@torch.compiler.assume_constant_result
+def _has_block_kernels(device: torch.device) -> bool:
+    return backends.runs_triton(device) and backends.has_triton_tensor_cores(device)
 
 
 def _layout(module: nn.Module) -> tuple[str, ...] | None:

@@ -13,6 +13,8 @@ from trainboost_fused_ops.ops.rms_norm import rms_norm
 
 
 class NormPatch(Patch):
+    compiles = True
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         return "Norm" in type(module).__name__

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,11 @@ from trainboost import PatchRecord
 from trainboost.kit.patching import LeaveStock, Patch, is_plain_tensor
 from trainboost.kit.probing import agree, probing, random_tensor, stand_in
 from trainboost.kit.rebinding import global_used_by, rebind
-from trainboost_fused_ops.ops.rope import misfit, rope
+from trainboost_fused_ops.ops.rope import misfit, rope_pair
+from trainboost_fused_ops.patches.lora import SharedInput
 
 _NAME = "apply_rotary_pos_emb"
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 class RopePatch(Patch):
@@ -21,10 +24,29 @@ class RopePatch(Patch):
     def concerns(cls, module: nn.Module) -> bool:
         return global_used_by(type(module).forward, _NAME) is not None
 
-    def __init__(self, module: nn.Module, record: PatchRecord) -> None:
-        super().__init__(module, record)
+    @property
+    def record(self) -> PatchRecord:
+        return self._rotation.record
+
+    @record.setter
+    def record(self, record: PatchRecord) -> None:
+        self._rotation = _rotation_for(type(self.module), record)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The decision and the count wait until the layer reaches the rotation.
+        if torch.compiler.is_compiling():
+            return self._rotation.traceable_forward(self.module, *args, **kwargs)
+        with SharedInput([self.module._modules.get(name) for name in _PROJECTIONS]):
+            return self._rotation.forward(self.module, *args, **kwargs)
+
+
+class _Rotation:
+    """Serves all of a model's attention layers of one class, so that torch.compile sees the same code in each."""
+
+    def __init__(self, kind: type[nn.Module], record: PatchRecord) -> None:
+        self._kind, self.record = kind, record
+        self._stock = stock = global_used_by(kind.forward, _NAME)
         with probing():
-            stock = self._stock_rotation
             if isinstance(stock, nn.Module):  # transformers' wrapper, which may hold a hub kernel for GPUs only
                 stock = stand_in(stock)
             if not _matches(stock, rotated=8):
@@ -32,24 +54,13 @@ class RopePatch(Patch):
             self._may_be_partial = False
             with suppress(RuntimeError):  # most families' own function can't take a narrower table
                 self._may_be_partial = _matches(stock, rotated=4)
-            self._forward = rebind(type(module).forward, _NAME, self._rotate)
+            self.forward = rebind(kind.forward, _NAME, self._rotate)
+            self.traceable_forward = rebind(kind.forward, _NAME, self._rotate, traceable=True)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The decision and the count wait until the layer reaches the rotation.
-        if torch.compiler.is_compiling():
-            return self.stock(*args, **kwargs)
-        if self._forward is None:
-            self._forward = rebind(type(self.module).forward, _NAME, self._rotate)
-        return self._forward(self.module, *args, **kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rotation_for, (self._kind, self.record)  # a rebound function can't be pickled
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_forward": None}  # a rebound function can't be pickled
-
-    @property
-    def _stock_rotation(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        return global_used_by(type(self.module).forward, _NAME)
-
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def _objection(self, *args: Any, **kwargs: Any) -> str | None:
         if kwargs or len(args) != 4 or not all(map(is_plain_tensor, args)):
             return "the rotation has arguments that the patch doesn't know"
         query, key, cos, sin = args
@@ -58,18 +69,22 @@ class RopePatch(Patch):
         return misfit(query, cos, sin) or misfit(key, cos, sin)
 
     def _rotate(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if reason := self.objection(*args, **kwargs):
-            self.record.fallbacks[reason] += 1
-            return self._stock_rotation(*args, **kwargs)
-        self.record.calls += 1
-        return _rotate_both(*args)
+        reason = self._objection(*args, **kwargs)
+        self.record.count(reason)
+        return self._stock(*args, **kwargs) if reason else rope_pair(*args)
 
 
-def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return rope(query, cos, sin), rope(key, cos, sin)
+_ROTATIONS: WeakValueDictionary[tuple[type, int], _Rotation] = WeakValueDictionary()
+
+
+def _rotation_for(kind: type[nn.Module], record: PatchRecord) -> _Rotation:
+    rotation = _ROTATIONS.get((kind, id(record)))
+    if rotation is None:
+        rotation = _ROTATIONS[kind, id(record)] = _Rotation(kind, record)
+    return rotation
 
 
 def _matches(stock: Callable[..., tuple[Tensor, Tensor]], rotated: int) -> bool:
     query, key = random_tensor(2, 4, 3, 8), random_tensor(2, 2, 3, 8)
     args = query, key, *random_tensor(2, 2, 3, rotated).detach()
-    return agree(lambda: torch.cat(stock(*args), 1), lambda: torch.cat(_rotate_both(*args), 1), [query, key])
+    return agree(lambda: torch.cat(stock(*args), 1), lambda: torch.cat(rope_pair(*args), 1), [query, key])

@@ -1,0 +1,108 @@
+"""The gated activation, with the neighbouring adapters' updates added on the way in. See ops/lora_mlp.py."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainboost.kit.launching import cdiv, jit
+from trainboost_fused_ops.kernels.thin_products import rank_options, update_tile
+
+# By the bytes of a multiplied number.
+_FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
+_BACKWARD_TILES = {2: {"ROWS": 32, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 32, "num_stages": 1}}
+
+Pair = tuple[Tensor, Tensor]
+
+
+@triton.jit
+def _adapted(base, thin, lora_b, row, column, rows, width, RANK: tl.constexpr, LANES: tl.constexpr, DOT: tl.constexpr):
+    values = tl.load(base + row * width + column, (row < rows) & (column < width), other=0).to(tl.float32)
+    return values + update_tile(thin, None, lora_b, row, column, rows, width, RANK, LANES, DOT, True)
+
+
+@jit("rows")
+def _forward_kernel(
+    hidden,
+    bases,
+    thins,
+    lora_bs,
+    rows,
+    width,
+    linear,
+    cubic,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    blocks = tl.cdiv(width, WIDTH)
+    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
+    g = _adapted(bases[0], thins[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
+    u = _adapted(bases[1], thins[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
+    gated = g * tl.sigmoid(g * (linear + cubic * g * g)) * u
+    tl.store(hidden + row * width + column, gated, (row < rows) & (column < width))
+
+
+@jit("rows")
+def _backward_kernel(
+    grad,
+    grad_up,
+    hidden,
+    grad_thin,
+    keep,
+    lora_a,
+    bases,
+    thins,
+    lora_bs,
+    rows,
+    width,
+    linear,
+    cubic,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    blocks = tl.cdiv(width, WIDTH)
+    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
+    places, inside = row * width + column, (row < rows) & (column < width)
+    upstream = tl.load(grad + places, inside, other=0).to(tl.float32)
+    g = _adapted(bases[0], thins[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
+    u = _adapted(bases[1], thins[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
+    upstream += update_tile(grad_thin, keep, lora_a, row, column, rows, width, RANK, LANES, PRECISION, False)
+    s = tl.sigmoid(g * (linear + cubic * g * g))
+    slope = s + g * s * (1 - s) * (linear + 3 * cubic * g * g)
+    tl.store(grad + places, upstream * u * slope, inside)
+    tl.store(grad_up + places, upstream * g * s, inside)
+    tl.store(hidden + places, g * s * u, inside)
+
+
+def forward(bases: Pair, thins: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
+    (rows, width), tile = bases[0].shape, _FORWARD_TILES[thins[0].itemsize]
+    hidden, grid = bases[0].new_empty((rows, width)), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
+    options = rows, width, linear, cubic, *rank_options(thins[0].shape[1])
+    _forward_kernel[grid](hidden, bases, thins, lora_bs, *options, **tile)
+    return hidden
+
+
+def backward(
+    grad: Tensor,
+    grad_thin: Tensor,
+    keep: Tensor | None,
+    lora_a: Tensor,
+    bases: Pair,
+    thins: Pair,
+    lora_bs: Pair,
+    linear: float,
+    cubic: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_thin.itemsize]
+    results = grad, grad.new_empty((rows, width)), grad.new_empty((rows, width))
+    grid = (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
+    options = rows, width, linear, cubic, *rank_options(grad_thin.shape[1])
+    _backward_kernel[grid](*results, grad_thin, keep, lora_a, bases, thins, lora_bs, *options, **tile)
+    return results
