@@ -129,16 +129,14 @@ def test_generation_copies_and_other_models():
     assert all(weight.grad is None for weight in ours.parameters())
 
 
-def test_a_compiled_model_runs_the_stock_experts():
-    ours = tiny_model("mixtral")
-    report = accelerate(ours)
-    compiled = {
-        key.removeprefix("_orig_mod."): grad
-        for key, grad in gradients(torch.compile(ours, backend="eager"), BATCH).items()
-    }
-    torch.compiler.reset()
-    assert_parity(compiled, gradients(tiny_model("mixtral"), BATCH))
-    assert not report()["experts"].active
+def test_the_gate_is_probed_without_its_hub_kernel():
+    def only_on_a_gpu(x):
+        raise NotImplementedError
+
+    model = tiny_model("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.experts.act_fn.forward = only_on_a_gpu
+    assert len(accelerate(model)()["experts"].patched) == 2
 
 
 @pytest.mark.parametrize(("activation", "is_patched"), [("gelu_pytorch_tanh", True), ("gelu", False), ("relu2", False)])

@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -29,7 +30,7 @@ def interpreted() -> Iterator[Counter[str]]:
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
         launches[f"{kernel.fn.__module__}.{kernel.fn.__name__}"] += 1
-        extents[:] = [_extent(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+        extents[:] = [_extent(arg) for arg in tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor)]
         with np.errstate(all="ignore"):
             _interpret(kernel.fn).run(*args, **kwargs)
 

@@ -1,14 +1,16 @@
 """Each product beside a plain linear layer on the dequantised weight, for the tests and for scripts/gpu-check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from trainboost.kit.experts import PackedStack
 from trainboost.testing.cases import Case, Maker
 from trainboost_peft.ops.gptq import ZeroStyle, zero_shifts
 from trainboost_peft.ops.linear import KERNELS, Packed, packed_linear
+from trainboost_peft.ops.stack import DECODER, describe_stack
 from trainboost_peft.patches.gptq_layer import packed_shapes
 
 _HIDDEN, _INNER = 4096, 14336  # Llama-3-8B
@@ -37,6 +39,13 @@ def random_codebook(make: Maker, width: int, depth: int, block_size: int, nested
     if nested_size:
         tensors[2:] = random_bytes(blocks), floats(256), floats(-(-blocks // nested_size), size), floats(1, size)
     return Packed("codebook", width, depth, [block_size, nested_size], tensors)
+
+
+def stack_of(*parts: Sequence[Packed], is_interleaved: bool = False) -> PackedStack:
+    """Each part has a weight for each expert."""
+    layers = [(part[0], [tensor.dtype for tensor in part[0].tensors]) for part in parts]
+    tensors = [torch.stack(column) for part in parts for column in zip(*(each.tensors for each in part), strict=True)]
+    return PackedStack(DECODER, describe_stack(len(parts[0]), layers, is_interleaved), tensors)
 
 
 def _eager(x: Tensor, weight: Packed, bias: Tensor) -> Tensor:

@@ -79,17 +79,19 @@ def product(
     return out, gated
 
 
-def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
-    tokens = order // top_k
+def outer(
+    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
+) -> Tensor:
+    tokens, result = order // top_k, out if 1 in out.stride()[1:] and scale == 1 else x.new_empty(out.shape)
     for expert, span in _spans(offsets):
-        torch.mm(other[span].t(), x.index_select(0, tokens[span]) if flow == "gather" else x[span], out=out[expert])
-    return out
+        torch.mm(other[span].t(), x.index_select(0, tokens[span]) if flow == "gather" else x[span], out=result[expert])
+    return out if result is out else torch.mul(result, scale, out=out)
 
 
-def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, gate: Any) -> tuple[Tensor, Tensor, Tensor]:
+def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, gate: Any, again: bool = True) -> tuple[Any, ...]:
     found = torch.empty_like(grad), torch.empty_like(both), torch.empty_like(scales)
     LIBRARY.call("gate_backward", *found, grad, both, scales, *grad.shape, *gate)
-    return found
+    return found if again else (None, *found[1:])
 
 
 def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

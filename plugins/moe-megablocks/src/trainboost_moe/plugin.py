@@ -13,6 +13,7 @@ from trainboost.kit.head import causal_lm
 from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
+from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.patches.experts import ExpertsState, patch_experts
 from trainboost_moe.patches.load_log import LoadLog
 
@@ -75,6 +76,8 @@ class MoePlugin(PatchingPlugin):
         return [] if self._is_logging else [self._log]
 
     def report(self) -> list[PatchRecord]:
+        if self._experts.active and not self._experts.backend:  # compiled code notes none
+            self._experts.backend = RAN.get("backend", "")
         self._adapters.backend = self._experts.backend
         return [self._experts, self._adapters] if self._adapters.patched or self._adapters.left else [self._experts]
 

@@ -4,21 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit.launching import cdiv, jit
 from trainboost_peft.kernels.splitting import DEPTH, ROWS, WIDTH, split_product
 
-_RUNS = 256  # of DEPTH weights, for each program that dequantises: 128 bits a thread, even in 64-lane warps
+_TILE = {"RUNS": 256, "RUN": 32, "num_warps": 4}  # for dequantising: 128 bits a thread, even in 64-lane warps
 
 
 @triton.jit
 def _decode(
-    qweight: tl.tensor,
-    code: tl.tensor,
-    absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_absmax: tl.tensor,
-    offset: tl.tensor,
-    start: tl.tensor,
-    count: int,
+    qweight,
+    code,
+    absmax,
+    nested_code,
+    nested_absmax,
+    offset,
+    start,
+    count,
     BLOCK: tl.constexpr,
     NESTED: tl.constexpr,
     RUN: tl.constexpr,
@@ -38,20 +39,20 @@ def _decode(
 
 
 @triton.jit
-def _dequantize_kernel(
-    out: tl.tensor,
-    qweight: tl.tensor,
-    code: tl.tensor,
-    absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_absmax: tl.tensor,
-    offset: tl.tensor,
-    count: int,
+def _write(
+    out,
+    qweight,
+    code,
+    absmax,
+    nested_code,
+    nested_absmax,
+    offset,
+    count,
     BLOCK: tl.constexpr,
     NESTED: tl.constexpr,
+    RAGGED: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
-    RAGGED: tl.constexpr,
 ) -> None:
     start = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]) * RUN
     tile = _decode(qweight, code, absmax, nested_code, nested_absmax, offset, start, count, BLOCK, NESTED, RUN, RAGGED)
@@ -59,22 +60,73 @@ def _dequantize_kernel(
     tl.store(out + index, tile, index < count)
 
 
-@triton.jit
+@jit()
+def _dequantize_kernel(
+    out,
+    qweight,
+    code,
+    absmax,
+    nested_code,
+    nested_absmax,
+    offset,
+    count,
+    BLOCK: tl.constexpr,
+    NESTED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    _write(out, qweight, code, absmax, nested_code, nested_absmax, offset, count, BLOCK, NESTED, RAGGED, RUNS, RUN)
+
+
+@jit("offsets", "nested_absmax", "offset")  # a group may start at any expert
+def _stack_kernel(
+    out,
+    offsets,
+    qweight,
+    code,
+    absmax,
+    nested_code,
+    nested_absmax,
+    offset,
+    out_stride,
+    qweight_stride,
+    absmax_stride,
+    nested_stride,
+    count,
+    BLOCK: tl.constexpr,
+    NESTED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1).to(tl.int64)
+    if tl.load(offsets + expert) == tl.load(offsets + expert + 1):
+        return
+    out, qweight = out + expert * out_stride, qweight + expert * qweight_stride
+    code, absmax = code + expert * 16, absmax + expert * absmax_stride
+    if nested_code is not None:
+        nested_code, nested_absmax = nested_code + expert * 256, nested_absmax + expert * nested_stride
+        offset += expert
+    _write(out, qweight, code, absmax, nested_code, nested_absmax, offset, count, BLOCK, NESTED, RAGGED, RUNS, RUN)
+
+
+@jit("rows")
 def _multiply_kernel(
-    sums: tl.tensor,
-    x: tl.tensor,
-    stride: int,
-    rows: int,
-    span: int,
-    qweight: tl.tensor,
-    code: tl.tensor,
-    absmax: tl.tensor,
-    nested_code: tl.tensor,
-    nested_absmax: tl.tensor,
-    offset: tl.tensor,
-    count: int,
-    depth: int,
-    width: int,
+    sums,
+    x,
+    stride,
+    rows,
+    span,
+    qweight,
+    code,
+    absmax,
+    nested_code,
+    nested_absmax,
+    offset,
+    count,
+    depth,
+    width,
     BLOCK: tl.constexpr,
     NESTED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -95,17 +147,27 @@ def _multiply_kernel(
 
 
 def dequantize(out: Tensor, block_size: int, nested_size: int, *tensors: Tensor) -> Tensor:
-    grid = (triton.cdiv(out.numel(), _RUNS * DEPTH),)
-    _dequantize_kernel[grid](
-        out, *_six(tensors), out.numel(), block_size, nested_size, _RUNS, DEPTH, out.numel() % DEPTH > 0
-    )
+    count = out.numel()
+    grid = (cdiv(count, _TILE["RUNS"] * _TILE["RUN"]),)
+    _dequantize_kernel[grid](out, *_six(tensors), count, block_size, nested_size, count % _TILE["RUN"] > 0, **_TILE)
+    return out
+
+
+def dequantize_stack(out: Tensor, offsets: Tensor, block_size: int, nested_size: int, *tensors: Tensor) -> Tensor:
+    experts, count = out.shape[0], out.shape[1] * out.shape[2]
+    grid = cdiv(count, _TILE["RUNS"] * _TILE["RUN"]), experts
+    strides = out.stride(0), tensors[0].stride(0), tensors[2].stride(0), tensors[4].stride(0) if nested_size else 0
+    sizes = count, block_size, nested_size, count % _TILE["RUN"] > 0
+    _stack_kernel[grid](out, offsets, *_six(tensors), *strides, *sizes, **_TILE)
     return out
 
 
 def multiply(x: Tensor, width: int, block_size: int, nested_size: int, *tensors: Tensor) -> Tensor:
-    (grid, span, sums), (rows, depth) = split_product(x, width), x.shape
+    (grid, span, sums), (rows, depth) = split_product(x, width, 2 * WIDTH), x.shape
     layer = *_six(tensors), depth * width, depth, width, block_size, nested_size
-    _multiply_kernel[grid](sums, x, x.stride(0), rows, span, *layer, ROWS, DEPTH, WIDTH)
+    _multiply_kernel[grid](
+        sums, x, x.stride(0), rows, span, *layer, ROWS, DEPTH, 2 * WIDTH, num_warps=2
+    )  # 128 bits a lane
     return sums.sum(0).to(x.dtype)
 
 

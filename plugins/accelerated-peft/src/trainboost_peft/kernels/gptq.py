@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit.launching import cdiv, jit
 from trainboost_peft.kernels.splitting import DEPTH, ROWS, WIDTH, split_product
+
+_TILE = {"DEPTH": 32, "WIDTH": 128, "num_warps": 4}  # for dequantising
 
 
 @triton.jit
-def _fields(
-    words: tl.tensor, stride: int, index: tl.tensor, inside: tl.tensor, ADD: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
+def _fields(words, stride, index, inside, ADD: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """Field number `index` of a stream whose words lie `stride` apart, with other fields' bits left above it."""
     shift = (index * BITS % 32).to(tl.uint32)
     word = words + (index * BITS // 32).to(tl.int64) * stride
@@ -25,14 +26,14 @@ def _fields(
 
 @triton.jit
 def _decode(
-    qweight: tl.tensor,
-    qzeros: tl.tensor,
-    scales: tl.tensor,
-    g_idx: tl.tensor,
-    top: int,
-    n: tl.tensor,
-    depth: int,
-    width: int,
+    qweight,
+    qzeros,
+    scales,
+    g_idx,
+    top,
+    n,
+    depth,
+    width,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FIELD_SHIFT: tl.constexpr,
@@ -55,15 +56,15 @@ def _decode(
     return tl.where(inside, ((level & mask) - (zero & mask)).to(tl.float32) * scale, 0)
 
 
-@triton.jit
+@jit("depth")  # so that the first-use check of a few rows runs the same binary
 def _dequantize_kernel(
-    out: tl.tensor,
-    qweight: tl.tensor,
-    qzeros: tl.tensor,
-    scales: tl.tensor,
-    g_idx: tl.tensor,
-    depth: int,
-    width: int,
+    out,
+    qweight,
+    qzeros,
+    scales,
+    g_idx,
+    depth,
+    width,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FIELD_SHIFT: tl.constexpr,
@@ -77,19 +78,56 @@ def _dequantize_kernel(
     tl.store(out + k.to(tl.int64) * width + n, tile, (k < depth) & (n < width))
 
 
-@triton.jit
+@jit("offsets", "depth")
+def _stack_kernel(
+    out,
+    offsets,
+    qweight,
+    qzeros,
+    scales,
+    g_idx,
+    depth,
+    width,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FIELD_SHIFT: tl.constexpr,
+    WORD_SHIFT: tl.constexpr,
+    out_stride,
+    row_stride,
+    column_stride,
+    qweight_stride,
+    qzeros_stride,
+    scales_stride,
+    g_idx_stride,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    expert, top = tl.program_id(2).to(tl.int64), tl.program_id(1) * DEPTH
+    if tl.load(offsets + expert) == tl.load(offsets + expert + 1):
+        return
+    qweight, qzeros = qweight + expert * qweight_stride, qzeros + expert * qzeros_stride
+    scales += expert * scales_stride
+    if g_idx is not None:
+        g_idx += expert * g_idx_stride
+    k, n = top + tl.arange(0, DEPTH)[:, None], tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tile = _decode(qweight, qzeros, scales, g_idx, top, n, depth, width, BITS, GROUP, FIELD_SHIFT, WORD_SHIFT, DEPTH)
+    places = out + expert * out_stride + k.to(tl.int64) * row_stride + n * column_stride
+    tl.store(places, tile, (k < depth) & (n < width))
+
+
+@jit("rows")
 def _multiply_kernel(
-    sums: tl.tensor,
-    x: tl.tensor,
-    stride: int,
-    rows: int,
-    span: int,
-    qweight: tl.tensor,
-    qzeros: tl.tensor,
-    scales: tl.tensor,
-    g_idx: tl.tensor,
-    depth: int,
-    width: int,
+    sums,
+    x,
+    stride,
+    rows,
+    span,
+    qweight,
+    qzeros,
+    scales,
+    g_idx,
+    depth,
+    width,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FIELD_SHIFT: tl.constexpr,
@@ -112,8 +150,17 @@ def _multiply_kernel(
 
 
 def dequantize(out: Tensor, *layer: Any) -> Tensor:
-    grid = triton.cdiv(out.shape[1], 256), triton.cdiv(len(out), 8)
-    _dequantize_kernel[grid](out, *_arguments(*out.shape, *layer), DEPTH=8, WIDTH=256)
+    depth, width = out.shape
+    grid = cdiv(width, _TILE["WIDTH"]), cdiv(depth, _TILE["DEPTH"])
+    _dequantize_kernel[grid](out, *_arguments(depth, width, *layer), **_TILE)
+    return out
+
+
+def dequantize_stack(out: Tensor, offsets: Tensor, *layer: Any) -> Tensor:
+    experts, depth, width = out.shape
+    grid = cdiv(width, _TILE["WIDTH"]), cdiv(depth, _TILE["DEPTH"]), experts
+    strides = [*(tensor.stride(0) for tensor in layer[4:]), 0][:4]
+    _stack_kernel[grid](out, offsets, *_arguments(depth, width, *layer), *out.stride(), *strides, **_TILE)
     return out
 
 

@@ -48,4 +48,5 @@ MULTIPLY: Kernel[..., Tensor] = Kernel(
     rows={0: 0},
     triton="trainboost_peft.kernels.codebook:multiply",
     native=(native.LIBRARY, native.codebook_multiply),
+    multiplies=True,
 )

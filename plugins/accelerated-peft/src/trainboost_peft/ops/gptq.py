@@ -66,4 +66,5 @@ MULTIPLY: Kernel[..., Tensor] = Kernel(
     rows={0: 0},
     triton="trainboost_peft.kernels.gptq:multiply",
     native=(native.LIBRARY, native.gptq_multiply),
+    multiplies=True,
 )

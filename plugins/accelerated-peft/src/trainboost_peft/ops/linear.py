@@ -5,19 +5,32 @@
 Each direction makes the dense W for as long as its product takes. Backward keeps only the packed tensors.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainboost.kit import backends
-from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, new_matrix, product_dtype, require_floats
+from trainboost.kit.ops import (
+    as_rows,
+    cast,
+    custom_op,
+    from_rows,
+    is_traced,
+    matmul,
+    new_matrix,
+    product_dtype,
+    require_floats,
+)
 from trainboost_peft.ops import codebook, gptq
 
 FEW_ROWS = 16
 """Up to here, decoding is most of the work, and a kernel multiplies as it decodes."""
 
 KERNELS = {"gptq": (gptq.DEQUANTIZE, gptq.MULTIPLY), "codebook": (codebook.DEQUANTIZE, codebook.MULTIPLY)}
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Packed(NamedTuple):
@@ -35,30 +48,56 @@ def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tens
     require_floats(x=x)
     if x.shape[-1] != weight.in_features:
         raise ValueError(f"The layer takes {weight.in_features} features, not {x.shape[-1]}.")
-    if any(tensor.device != x.device for tensor in weight.tensors):
-        raise ValueError(f"The input lies on {x.device}, but the layer on {weight.tensors[0].device}.")
-    dtype = product_dtype(x)
-    return _packed_product(x.to(dtype), None if bias is None else bias.to(dtype), False, *weight)
+    device, dtype = x.device, product_dtype(x)
+    for tensor in weight.tensors:
+        if tensor.device != device:
+            raise ValueError(f"The input lies on {device}, but the layer on {tensor.device}.")
+    x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
+    # Tracers and tensor subclasses, such as streamed weights, must see the op.
+    if is_traced() or not all(type(tensor) in _PLAIN for tensor in (x, *weight.tensors)):
+        return _packed_product(x, bias, False, *weight)
+    return _PackedLinear.apply(x, bias, False, weight)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
     """The dense weight, `[out_features, in_features]`, with whichever strides suit the layout."""
-    working = _working_dtype(weight.tensors[0].device, dtype)
-    shape, is_transposed = (weight.out_features, weight.in_features), weight.layout == "gptq"
-    out = new_matrix(weight.tensors[0], shape[::-1] if is_transposed else shape, working)
-    KERNELS[weight.layout][0](out, *_kernel_arguments(weight))
-    return (out.t() if is_transposed else out).to(dtype)
+    return decode(*weight, dtype)
 
 
-def _working_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def decode(
+    layout: str, outputs: int, inputs: int, settings: Sequence[int], tensors: Sequence[Tensor], dtype: torch.dtype
+) -> Tensor:
+    """`dequantize`, from the fields of a `Packed`."""
+    first, is_transposed = tensors[0], layout == "gptq"
+    out = new_matrix(first, (inputs, outputs) if is_transposed else (outputs, inputs), _working_dtype(first, dtype))
+    KERNELS[layout][0](out, *settings, *_kernel_tensors(tensors))
+    return cast(out.t() if is_transposed else out, dtype)
+
+
+def _working_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The CPU kernels take float32 only."""
-    is_plain_cpu = device.type == "cpu" and not backends.runs_triton(device)
+    is_plain_cpu = like.is_cpu and not backends.runs_triton(like.device)
     return torch.promote_types(dtype, torch.float32) if is_plain_cpu else dtype
 
 
-def _kernel_arguments(weight: Packed) -> list[int | Tensor]:
-    tensors = (t.to(_working_dtype(t.device, t.dtype)) if t.is_floating_point() else t for t in weight.tensors)
-    return [*weight.settings, *(tensor.contiguous() for tensor in tensors)]
+def _kernel_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if tensors[0].is_cpu:
+        tensors = [each.to(_working_dtype(each, each.dtype)) if each.is_floating_point() else each for each in tensors]
+    return [tensor.contiguous() for tensor in tensors]
+
+
+class _PackedLinear(torch.autograd.Function):
+    """The op's gradient without the op's dispatch, which takes longer than a small layer's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, backward: bool, weight: Packed) -> Tensor:
+        ctx.is_backward, ctx.description = backward, weight[:4]
+        ctx.save_for_backward(*weight.tensors)
+        return _packed_product(x, bias, backward, *weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return _gradient(ctx, grad)[:4]
 
 
 @custom_op
@@ -72,13 +111,13 @@ def _packed_product(
     settings: list[int],
     tensors: list[Tensor],
 ) -> Tensor:
-    weight, rows = Packed(layout, out_features, in_features, settings, tensors), as_rows(x)
-    working = _working_dtype(x.device, x.dtype)
+    rows, working = as_rows(x), _working_dtype(x, x.dtype)
     has_whole_blocks = layout != "codebook" or in_features % settings[0] == 0
-    if len(rows) <= FEW_ROWS and has_whole_blocks and not backward:
-        out = KERNELS[layout][1](rows.to(working), out_features, *_kernel_arguments(weight))
+    # Where Triton has no tensor cores, its decoding and cuBLAS's product take the few rows too.
+    if len(rows) <= FEW_ROWS and has_whole_blocks and not backward and backends.has_triton_tensor_cores(x.device):
+        out = KERNELS[layout][1](rows.to(working), out_features, *settings, *_kernel_tensors(tensors))
         return from_rows((out if bias is None else out.add_(bias)).to(x.dtype), x)
-    dense = dequantize(weight, working)
+    dense = decode(layout, out_features, in_features, settings, tensors, working)
     return from_rows(matmul(rows, dense if backward else dense.t(), bias), x)
 
 

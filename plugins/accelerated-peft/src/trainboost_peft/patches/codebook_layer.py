@@ -26,7 +26,9 @@ class CodebookLinear(QuantizedLinear):
         self.after_loading()
 
     def packed(self, whole: bool = False) -> Packed:
-        tensors = [self.stored("qweight").view(-1).view(torch.uint8), self.stored("quant_map"), self.stored("absmax")]
+        qweight = self.stored("qweight").view(-1)
+        qweight = qweight if qweight.dtype == torch.uint8 else qweight.view(torch.uint8)
+        tensors = [qweight, self.stored("quant_map"), self.stored("absmax")]
         if self._settings[1]:
             offset = self.nested_offset.view(torch.float32)
             tensors += [self.stored("nested_quant_map"), self.stored("nested_absmax"), offset]

@@ -1,4 +1,4 @@
-"""A mixture's experts on packed weights. They run one at a time, here or in the MoE plugin."""
+"""A mixture's experts on packed weights. Here they run one at a time, and in the MoE plugin together."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,8 +11,10 @@ from transformers.integrations.moe import use_experts_implementation
 
 from trainboost import PatchRecord, UnsupportedModelError
 from trainboost.kit.each_expert import add_small_terms, run_each
-from trainboost.kit.experts import WEIGHTS, Factors, take_factors
+from trainboost.kit.experts import WEIGHTS, Factors, PackedStack, take_factors
+from trainboost.kit.patching import is_plain_tensor
 from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
+from trainboost_peft.ops.stack import DECODER, describe_stack
 from trainboost_peft.patches.dense_view import DenseView
 from trainboost_peft.patches.layer import QuantizedLinear, as_integers
 from trainboost_peft.patches.split_experts import empty_out, join
@@ -31,6 +33,8 @@ class _Stack(nn.ParameterList):
         columns = zip(*(weight.tensors for weight in weights), strict=True)
         super().__init__(nn.Parameter(as_integers(torch.stack(column)), requires_grad=False) for column in columns)
         self._form, self._dtypes = weights[0]._replace(tensors=[]), [tensor.dtype for tensor in weights[0].tensors]
+        self.needed = max(len(layer.packed().tensors) for layer in layers)
+        """How many of the tensors decoding needs."""
 
     def packed(self, expert: int) -> Packed:
         rows = zip(self._parameters.values(), self._dtypes, strict=True)
@@ -38,8 +42,7 @@ class _Stack(nn.ParameterList):
 
 
 def _count_call(experts: Any, args: Any) -> None:
-    if not torch.compiler.is_compiling():
-        experts.record.calls += 1
+    experts.record.count()
 
 
 @use_experts_implementation
@@ -50,6 +53,7 @@ class QuantizedExperts(nn.Module):
     gate_up_proj_bias: Tensor
     down_proj_bias: Tensor
     _stock: Any
+    _forms: dict[str, str]
     _is_hf_initialized = True
 
     def __init__(self, config: Any) -> None:
@@ -67,6 +71,7 @@ class QuantizedExperts(nn.Module):
         vars(self).update(settings, _stock=stock, compute_dtype=dtype)
         # Under other names than the layers', which PEFT's `target_modules` would match.
         self.stacks = nn.ModuleDict({f"{part}_": _Stack([each[part] for each in experts]) for part in experts[0]})
+        self._forms = {name: self._describe(name, len(experts)) for name in WEIGHTS}
         for name in stock._parameters:
             if name in WEIGHTS:  # PEFT finds a target among the parameters, and then reads the property
                 placeholder = self.stacks["down_proj_"][0].new_zeros(len(experts))
@@ -84,6 +89,10 @@ class QuantizedExperts(nn.Module):
         weights = [dequantize(weight, dtype) for weight in self._packed(name, expert)]
         # Joined along GPTQ's own memory order, which is by input.
         return weights[0] if len(weights) == 1 else join(self, [weight.t() for weight in weights], 1).t()
+
+    def packed_stack(self, name: str) -> PackedStack | None:
+        tensors = [each for stack in self._stacks(name) for each in [*stack._parameters.values()][: stack.needed]]
+        return PackedStack(DECODER, self._forms[name], tensors) if all(map(is_plain_tensor, tensors)) else None
 
     @property
     def gate_up_proj(self) -> Tensor:
@@ -126,7 +135,15 @@ class QuantizedExperts(nn.Module):
         return project("down_proj", self._apply_gate(project("gate_up_proj", x)))
 
     def _packed(self, name: str, expert: int) -> list[Packed]:
-        return [self.stacks[f"{part}_"].packed(expert) for part in _PARTS[name] if f"{part}_" in self.stacks]
+        return [stack.packed(expert) for stack in self._stacks(name)]
+
+    def _stacks(self, name: str) -> list[Any]:
+        stacks = self.stacks._modules
+        return [stacks[f"{part}_"] for part in _PARTS[name] if f"{part}_" in stacks]
+
+    def _describe(self, name: str, count: int) -> str:
+        parts = [(stack._form, stack._dtypes[: stack.needed]) for stack in self._stacks(name)]
+        return describe_stack(count, parts, is_interleaved=not self.is_concatenated)
 
     def _whole(self, name: str, dtype: torch.dtype) -> Tensor:
         weights = (self.dense_weight(name, expert, dtype) for expert in range(len(self._stock.down_proj)))

@@ -1,6 +1,7 @@
 """What every quantised linear layer has in common."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,7 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from trainboost import PatchRecord
 from trainboost.kit.experts import PackedExperts
-from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
+from trainboost.kit.frozen import FrozenWeight
+from trainboost.kit.patching import is_plain_tensor
+from trainboost_peft.ops.linear import Packed, decode, dequantize, packed_linear
 from trainboost_peft.patches.dense_view import DenseView
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
@@ -49,9 +52,18 @@ class QuantizedLinear(nn.Linear):
         """Check the packed tensors, and update what is derived from them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            self.record.calls += 1
+        self.record.count()
         return packed_linear(x, self.packed(), self.bias)
+
+    def frozen_weight(self) -> FrozenWeight | None:
+        """For plugins that fuse this layer with its neighbours."""
+        if not is_plain_tensor(self._parameters["qweight"]):
+            return None
+        *description, tensors = self.packed()
+        if not all(map(is_plain_tensor, tensors)):
+            return None
+        self.record.calls += 1
+        return FrozenWeight(tensors, partial(decode, *description))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -70,7 +82,7 @@ class QuantizedLinear(nn.Linear):
 
     def stored(self, name: str) -> Tensor:
         """A packed tensor in its true dtype."""
-        tensor = getattr(self, name)
+        tensor: Any = self._parameters[name]
         return tensor.view(self._float_dtypes[name]) if name in self._float_dtypes else tensor
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

@@ -6,6 +6,7 @@ from trainboost import PatchRecord
 from trainboost.kit.backends import last_backends
 from trainboost.kit.experts import accept_factors, find_experts
 from trainboost_peft.ops.linear import KERNELS
+from trainboost_peft.ops.stack import STACKS
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
 
@@ -27,7 +28,7 @@ def start_records(model: Any) -> list[PatchRecord]:
 
 
 def refresh(records: list[PatchRecord]) -> list[PatchRecord]:
-    backend = last_backends(kernel for pair in KERNELS.values() for kernel in pair)
+    backend = last_backends([*(kernel for pair in KERNELS.values() for kernel in pair), *STACKS.values()])
     for record in records:
         record.backend = backend
     return [record for record in records if record.patched or record.left]

@@ -9,13 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost.kit import gpus
+from trainboost.kit.launching import cdiv, jit, next_power_of_2
 from trainboost.kit.ops import dot_precision
 from trainboost_moe.kernels.gate import open_gate
+from trainboost_moe.kernels.tiles import outer_tile, product_tile
 
 
 @triton.jit
 def _find_rows(
-    offsets: tl.tensor, experts: int, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+    offsets, experts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each expert's rows are cut into tiles. Gives this tile's expert, first row, and the end of that expert's rows."""
     each = tl.arange(0, EXPERTS)
@@ -32,13 +35,13 @@ def _find_rows(
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor,
-    rows: tl.tensor,
-    has_row: tl.tensor,
-    columns: tl.tensor,
-    has_column: tl.tensor,
-    stride: int,
-    depth: int,
+    total,
+    rows,
+    has_row,
+    columns,
+    has_column,
+    stride,
+    depth,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
@@ -50,32 +53,32 @@ def _accumulate(
     return total
 
 
-@triton.jit
+@jit("offsets", "experts")
 def _product_kernel(
-    out: tl.tensor,
-    gated: tl.tensor,
-    x: tl.tensor,
-    x_stride: int,
-    order: tl.tensor,
-    offsets: tl.tensor,
-    weight: tl.tensor,
-    expert_stride: int,
-    column_stride: int,
-    depth_stride: int,
-    bias: tl.tensor,
-    thin: tl.tensor,
-    wide: tl.tensor,
-    wide_column_stride: int,
-    wide_rank_stride: int,
-    scales: tl.tensor,
-    experts: int,
-    width: int,
-    depth: int,
-    rank: int,
-    linear: float,
-    cubic: float,
-    limit: float,
-    shift: float,
+    out,
+    gated,
+    x,
+    x_stride,
+    order,
+    offsets,
+    weight,
+    expert_stride,
+    column_stride,
+    depth_stride,
+    bias,
+    thin,
+    wide,
+    wide_column_stride,
+    wide_rank_stride,
+    scales,
+    experts,
+    width,
+    depth,
+    RANK: tl.constexpr,
+    linear,
+    cubic,
+    limit,
+    shift,
     INTERLEAVED: tl.constexpr,
     TOP_K: tl.constexpr,
     FLOW: tl.constexpr,
@@ -95,15 +98,14 @@ def _product_kernel(
     has_row, has_column, column = row < end, lane < width, lane
     if gated is not None and not INTERLEAVED:  # so that each gate lies beside its up
         column = lane // 2 + lane % 2 * (width // 2)
-    slot = tl.load(order + row, has_row, other=0).to(tl.int64)
 
     total = tl.zeros((ROWS, WIDTH), tl.float32)
     if thin is not None:
-        factor = wide + expert * width * rank + column * wide_column_stride
+        factor = wide + expert * width * RANK + column * wide_column_stride
         total = _accumulate(
-            total, thin + row * rank, has_row, factor, has_column, wide_rank_stride, rank, 16, PRECISION
+            total, thin + row * RANK, has_row, factor, has_column, wide_rank_stride, RANK, 16, PRECISION
         )
-    rows = x + (slot // TOP_K if FLOW == "gather" else row) * x_stride
+    rows = x + ((tl.load(order + row, has_row, other=0) // TOP_K).to(tl.int64) if FLOW == "gather" else row) * x_stride
     columns = weight + expert * expert_stride + column * column_stride
     total = _accumulate(total, rows, has_row, columns, has_column, depth_stride, depth, DEPTH, PRECISION)
     if bias is not None:
@@ -111,7 +113,8 @@ def _product_kernel(
     if scales is not None:
         total *= tl.load(scales + row, has_row, other=0)
 
-    result, start = total.to(out.dtype.element_ty), out + (slot if FLOW == "scatter" else row) * width
+    place = tl.load(order + row, has_row, other=0).to(tl.int64) if FLOW == "scatter" else row
+    result, start = total.to(out.dtype.element_ty), out + place * width
     if gated is None or INTERLEAVED:
         tl.store(start + lane, result, has_row & has_column)
     if gated is not None:
@@ -125,19 +128,20 @@ def _product_kernel(
         tl.store(gated + row * (width // 2) + half, g * sigmoid * u, inside)
 
 
-@triton.jit
+@jit("offsets")
 def _outer_kernel(
-    out: tl.tensor,
-    expert_stride: int,
-    line_stride: int,
-    column_stride: int,
-    x: tl.tensor,
-    x_stride: int,
-    other: tl.tensor,
-    order: tl.tensor,
-    offsets: tl.tensor,
-    height: int,
-    width: int,
+    out,
+    expert_stride,
+    line_stride,
+    column_stride,
+    x,
+    x_stride,
+    other,
+    order,
+    offsets,
+    scale,
+    width,
+    LINES: tl.constexpr,
     TOP_K: tl.constexpr,
     FLOW: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -153,10 +157,10 @@ def _outer_kernel(
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         source = tl.load(order + row, row < end, other=0).to(tl.int64) // TOP_K if FLOW == "gather" else row
         left = tl.load(x + source * x_stride + column[None, :], (row < end) & (column[None, :] < width), other=0)
-        right = tl.load(other + row * height + line, (row < end) & (line < height), other=0)
+        right = tl.load(other + row * LINES + line, (row < end) & (line < LINES), other=0)
         total = tl.dot(tl.trans(left), right, total, PRECISION)
     places = out + expert * expert_stride + line * line_stride + column[:, None] * column_stride
-    tl.store(places, total, (line < height) & (column[:, None] < width))
+    tl.store(places, scale * total, (line < LINES) & (column[:, None] < width))
 
 
 def product(
@@ -172,37 +176,50 @@ def product(
     scales: Tensor | None = None,
     gate: Any = None,
 ) -> Any:
-    (experts, width, depth), rows = weight.shape, len(order)
+    rows, width = order.shape[0], weight.shape[1]
     out, gated = x.new_empty(rows, width), None if gate is None else x.new_empty(rows, width // 2)
-    tile = {"ROWS": _side(rows // experts, x), "WIDTH": _side(width, x), "DEPTH": 64 // x.itemsize}
-    # Every expert may end in a tile that is nearly empty.
-    grid = triton.cdiv(width, tile["WIDTH"]), min(rows, rows // tile["ROWS"] + experts)
-    update = (thin, wide, *wide.stride()[1:]) if wide is not None else (None, None, 0, 0)
-    _product_kernel[grid](
-        *(out, gated, x, x.stride(0), order, offsets, weight, *weight.stride(), bias, *update, scales),
-        *(experts, width, depth, 0 if thin is None else thin.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
-        *(top_k, flow, triton.next_power_of_2(experts)),
-        **tile,
-        **_options(tile["ROWS"] * tile["WIDTH"], x),
-    )
+    fill(x, order, offsets, top_k, flow, weight, bias, thin, wide, scales, out, gated, gate)
     if flow == "scatter":
         return out.view(-1, top_k, width).sum(1)
     return out if gated is None else (out, gated)
 
 
-def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
-    experts, height, width = out.shape
-    tile = {"HEIGHT": _side(height, x), "WIDTH": _side(width, x), "ROWS": 64 // x.itemsize}
-    grid = triton.cdiv(width, tile["WIDTH"]), triton.cdiv(height, tile["HEIGHT"]), experts
-    inputs = x, x.stride(0), other, order, offsets, height, width, top_k, flow
-    _outer_kernel[grid](out, *out.stride(), *inputs, **tile, **_options(tile["HEIGHT"] * tile["WIDTH"], x))
+def fill(
+    x: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    top_k: int,
+    flow: str,
+    weight: Tensor,
+    bias: Tensor | None,
+    thin: Tensor | None,
+    wide: Tensor | None,
+    scales: Tensor | None,
+    out: Tensor,
+    gated: Tensor | None = None,
+    gate: Any = None,
+) -> Tensor:
+    (experts, width, depth), rows = weight.shape, order.shape[0]
+    tile = product_tile(gpus.describe(x.device), x.itemsize, width, depth)
+    # Every expert may end in a tile that is nearly empty.
+    grid = cdiv(width, tile["WIDTH"]), min(rows, rows // tile["ROWS"] + experts)
+    update = (thin, wide, *wide.stride()[1:]) if wide is not None else (None, None, 0, 0)
+    _product_kernel[grid](
+        *(out, gated, x, x.stride(0), order, offsets, weight, *weight.stride(), bias, *update, scales),
+        *(experts, width, depth, 0 if thin is None else thin.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
+        *(top_k if flow == "gather" else 1, flow, max(128, next_power_of_2(experts))),
+        **tile,
+        PRECISION=dot_precision() if x.itemsize == 4 else "ieee",
+    )
     return out
 
 
-def _side(length: int, like: Tensor) -> int:
-    """Float32 products run outside the tensor cores, and need more registers."""
-    return min(256 // like.itemsize, max(16, triton.next_power_of_2(length)))
-
-
-def _options(area: int, like: Tensor) -> dict[str, int | str]:
-    return {"PRECISION": dot_precision(), "num_warps": 8 if area * like.itemsize**2 >= 1 << 16 else 4}
+def outer(
+    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
+) -> Tensor:
+    experts, height, width = out.shape
+    tile = outer_tile(gpus.describe(x.device), x.itemsize, height, width)
+    grid = cdiv(width, tile["WIDTH"]), cdiv(height, tile["HEIGHT"]), experts
+    inputs = x, x.stride(0), other, order, offsets, float(scale), width, height, top_k if flow == "gather" else 1, flow
+    _outer_kernel[grid](out, *out.stride(), *inputs, **tile, PRECISION=dot_precision() if x.itemsize == 4 else "ieee")
+    return out

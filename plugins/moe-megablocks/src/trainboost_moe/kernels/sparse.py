@@ -81,13 +81,15 @@ def product(
     return out if gate is None else (out, gate.apply(out))
 
 
-def outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor) -> Tensor:
+def outer(
+    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
+) -> Tensor:
     rows, (_, height, width) = x[order // top_k] if flow == "gather" else x, out.shape
     out.zero_()
     for piece in _pieces(offsets, height, width):
         with _exact_products():
             sums = stk.ops.dsd(piece.diagonal(piece.padded(other)).t(), piece.padded(rows))
-        out[piece.experts] += sums.view(-1, _whole(height), _whole(width))[:, :height, :width]
+        out[piece.experts].add_(sums.view(-1, _whole(height), _whole(width))[:, :height, :width], alpha=scale)
     return out
 
 

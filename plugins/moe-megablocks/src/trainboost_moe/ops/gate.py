@@ -4,7 +4,7 @@ g = min(gate, limit)        u = clamp(up, -limit, limit) + shift        out = g 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,17 +33,21 @@ SWIGLU = Gate()
 GEGLU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
-def _backward(grad: Tensor, both: Tensor, scales: Tensor, form: Gate) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(grad: Tensor, both: Tensor, scales: Tensor, form: Gate, again: bool = True) -> tuple[Any, ...]:
     with torch.enable_grad():
         leaf = widen(both).detach().requires_grad_()
         out = form.apply(leaf)
     (grad_both,) = torch.autograd.grad(out, leaf, grad * scales[:, None])
     out = out.detach()
-    return (out * scales[:, None]).to(both.dtype), grad_both.to(both.dtype), (out * grad).sum(1)
+    return (out * scales[:, None]).to(both.dtype) if again else None, grad_both.to(both.dtype), (out * grad).sum(1)
 
 
-# For `scales * form.apply(both)`: that value again, and the gradients of `both` and `scales`. Inputs are contiguous.
-BACKWARD: Kernel[..., tuple[Tensor, Tensor, Tensor]] = Kernel(
+# Inputs are contiguous. This one is for products that don't have the gate inside.
+FORWARD: Kernel[..., Tensor] = Kernel(
+    lambda both, form: form.apply(both), rows={0: 0}, triton="trainboost_moe.kernels.gate:forward"
+)
+# For `scales * form.apply(both)`: that value if it is wanted `again`, and the gradients of `both` and `scales`.
+BACKWARD: Kernel[..., tuple[Any, ...]] = Kernel(
     _backward,
     rows={0: 0, 1: 0, 2: 0},
     triton="trainboost_moe.kernels.gate:backward",

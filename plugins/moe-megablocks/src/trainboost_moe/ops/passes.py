@@ -10,75 +10,54 @@ Backward keeps x, `both` and the thin results. It rebuilds `hidden`, and never n
     ds = dy . (hidden D^T + bias) = (dy D) . hidden + dy . bias
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import unit_stride
+from trainboost.kit.experts import PackedStack
+from trainboost.kit.ops import unit_stride, without_autocast
 from trainboost_moe.ops import gate as gates
+from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.products import OUTER, PACKED_PRODUCT, PRODUCT, SPARSE_OUTER, SPARSE_PRODUCT, Flow, PackedWeight
+from trainboost_moe.ops.products import PackedWeight
 
 
 class Projection(NamedTuple):
-    weight: Tensor | PackedWeight
+    weight: Tensor | PackedWeight | PackedStack
     """`[experts, outputs, inputs]`, with any strides."""
     bias: Tensor | None = None
     lora_a: Tensor | None = None
-    """`[experts, rank, inputs]`, scaled."""
+    """`[experts, rank, inputs]`"""
     lora_b: Tensor | None = None
     """`[experts, outputs, rank]`"""
+    lora_scale: float = 1.0
+    """What multiplies `lora_a`. The passes take a `lora_a` that it has multiplied already."""
 
 
-def product_kernel(weight: Tensor | PackedWeight, sparse: bool) -> Kernel[..., Any]:
-    return PACKED_PRODUCT if isinstance(weight, PackedWeight) else SPARSE_PRODUCT if sparse else PRODUCT
-
-
-@dataclass
-class Routing:
-    order: Tensor
-    offsets: Tensor
-    top_k: int
-    sparse: bool
-
-    def shrink(self, x: Tensor, flow: Flow, factor: Tensor | None) -> Any:
-        return None if factor is None else PRODUCT(x, self.order, self.offsets, self.top_k, flow, factor)
-
-    def product(self, x: Tensor, flow: Flow, weight: Tensor | PackedWeight, *others: Any) -> Any:
-        return product_kernel(weight, self.sparse)(x, self.order, self.offsets, self.top_k, flow, weight, *others)
-
-    def outer(self, x: Tensor, flow: Flow, out: Tensor, other: Tensor, is_thin: bool = True) -> Tensor:
-        kernel = SPARSE_OUTER if self.sparse and not is_thin else OUTER
-        return kernel(x, self.order, self.offsets, self.top_k, flow, out, other)
-
-
-def forward_pass(routing: Routing, gate: Gate, x: Tensor, weights: Tensor, *parts: Any) -> tuple[Any, ...]:
-    """The output, and what backward needs beside the inputs."""
-    x, up, down = unit_stride(x), Projection(*parts[:4]), Projection(*parts[4:])
-    scales = weights.reshape(-1).index_select(0, routing.order)
+def forward_pass(routing: Routing, gate: Gate, x: Tensor, scales: Tensor, up: Any, down: Any) -> tuple[Any, ...]:
+    """The output, and what backward needs beside the inputs. `scales` are the router's weights, sorted."""
+    x = unit_stride(x)
     thin_up = routing.shrink(x, "gather", up.lora_a)
     both, hidden = routing.product(x, "gather", up.weight, up.bias, thin_up, up.lora_b, None, gate)
     thin_down = routing.shrink(hidden, "stay", down.lora_a)
     out = routing.product(hidden, "scatter", down.weight, down.bias, thin_down, down.lora_b, scales)
-    return out, scales, both, thin_up, thin_down
+    return out, both, thin_up, thin_down
 
 
+@without_autocast
 def backward_pass(
-    routing: Routing, gate: Gate, needs: Sequence[bool], grad: Tensor, *saved: Any
-) -> list[Tensor | None]:
-    """Of x, the weights and the projections' parts."""
-    scales, both, thin_up, thin_down, x, *parts = saved
-    grad, x, up, down = unit_stride(grad), unit_stride(x), Projection(*parts[:4]), Projection(*parts[4:])
-    found = [torch.empty_like(part) if need else None for part, need in zip(parts, needs[2:], strict=True)]
-    grad_up, grad_down = Projection(*found[:4]), Projection(*found[4:])  # type: ignore[arg-type]
+    grad: Tensor, routing: Routing, gate: Gate, needs_x: bool, kept: Any, projections: Any, found: list[Any]
+) -> tuple[Tensor | None, Tensor]:
+    """The gradients of x and of the router's weights. Those of the projections' eight parts go into `found`."""
+    (x, scales, both, thin_up, thin_down), (up, down) = kept, projections
+    grad, x = unit_stride(grad), unit_stride(x)
+    grad_up, grad_down = Projection(*found[:4]), Projection(*found[4:])
 
     back_down = routing.shrink(grad, "gather", _transposed(down.lora_b))
     grad_hidden = routing.product(grad, "gather", down.weight.mT, None, back_down, _transposed(down.lora_a))
-    hidden, grad_both, grad_scales = gates.BACKWARD(grad_hidden, both, scales, gate)
+    needs_hidden = grad_down.weight is not None or grad_down.lora_a is not None
+    hidden, grad_both, grad_scales = gates.BACKWARD(grad_hidden, both, scales, gate, needs_hidden)
     del grad_hidden
     if down.bias is not None:
         grad_scales += routing.shrink(grad, "gather", down.bias[:, None])[:, 0]
@@ -87,9 +66,10 @@ def backward_pass(
     if grad_down.bias is not None:
         routing.outer(grad, "gather", grad_down.bias[:, None], scales[:, None].to(grad.dtype))
     if grad_down.lora_a is not None:
-        routing.outer(hidden, "stay", grad_down.lora_a, back_down)
+        routing.outer(hidden, "stay", grad_down.lora_a, back_down, down.lora_scale)
     if grad_down.lora_b is not None:
-        routing.outer(grad, "gather", grad_down.lora_b.mT, (thin_down * scales[:, None]).to(grad.dtype))
+        weighted = torch.mul(thin_down, scales[:, None], out=torch.empty_like(thin_down))
+        routing.outer(grad, "gather", grad_down.lora_b.mT, weighted)
     del hidden
 
     back_up = routing.shrink(grad_both, "stay", _transposed(up.lora_b))
@@ -98,14 +78,14 @@ def backward_pass(
     if grad_up.bias is not None:
         routing.outer(grad_both, "stay", grad_up.bias[:, None], grad.new_ones(len(both), 1))
     if grad_up.lora_a is not None:
-        routing.outer(x, "gather", grad_up.lora_a, back_up)
+        routing.outer(x, "gather", grad_up.lora_a, back_up, up.lora_scale)
     if grad_up.lora_b is not None:
         routing.outer(grad_both, "stay", grad_up.lora_b.mT, thin_up)
     grad_x = None
-    if needs[0]:
+    if needs_x:
         grad_x = routing.product(grad_both, "scatter", up.weight.mT, None, back_up, _transposed(up.lora_a))
-    grad_weights = torch.empty_like(scales).index_copy_(0, routing.order.long(), grad_scales.to(scales.dtype))
-    return [grad_x, grad_weights.view(-1, routing.top_k), *found]
+    grad_weights = torch.empty_like(scales).index_put_((routing.order,), grad_scales.to(scales.dtype))
+    return grad_x, grad_weights.view(-1, routing.top_k)
 
 
 def _transposed(factor: Tensor | None) -> Tensor | None:

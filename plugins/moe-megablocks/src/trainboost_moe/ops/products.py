@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from trainboost.kit.backends import Kernel
+from trainboost.kit.experts import PackedStack
 from trainboost.kit.ops import matmul, widen
 from trainboost_moe import native
+from trainboost_moe.ops import looped
 from trainboost_moe.ops.gate import Gate
 
 Flow = Literal["gather", "stay", "scatter"]
@@ -28,9 +30,23 @@ class PackedWeight:
     read: Callable[[int], Tensor]
     shape: tuple[int, int, int]
     is_transposed: bool = False
+    stack: PackedStack | None = None
+    """The same weight, if several experts can be decoded at once."""
+    dtype: torch.dtype = torch.float32
+    """What `stack` is decoded to."""
+
+    @classmethod
+    def of(cls, stack: PackedStack, dtype: torch.dtype) -> Self:
+        return cls(lambda expert: stack.decode(slice(expert, expert + 1), dtype)[0], stack.shape, False, stack, dtype)
 
     def __getitem__(self, expert: int) -> Tensor:
         return self.read(expert).t() if self.is_transposed else self.read(expert)
+
+    def group(self, experts: slice, offsets: Tensor) -> Tensor:
+        """Dense, apart from those of the experts to which their `offsets` give no rows."""
+        assert self.stack is not None
+        dense = self.stack.decode(experts, self.dtype, offsets)
+        return dense.mT if self.is_transposed else dense
 
     @property
     def mT(self) -> Self:
@@ -69,21 +85,23 @@ def _product(
     return out if gate is None else (out, gate.apply(out))
 
 
-def _outer(x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: Flow, out: Tensor, other: Tensor) -> Tensor:
-    """Fills `out[e]` with `other^T x` over expert e's rows, which is a weight's gradient. `other` is sorted."""
+def _outer(
+    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: Flow, out: Tensor, other: Tensor, scale: float = 1.0
+) -> Tensor:
+    """Fills `out[e]` with `scale other^T x` over expert e's rows, which is a weight's gradient. `other` is sorted."""
     rows = x[order // top_k] if flow == "gather" else x
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        out[expert] = matmul(other[start:end].t(), rows[start:end])
+        out[expert] = scale * widen(matmul(other[start:end].t(), rows[start:end]))
     return out
 
 
 def _few_rows(by_expert: tuple[int, ...], args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For the first-use check: up to 37 tokens, spread unevenly over the first few experts.
+    """For the first-use check: up to 37 tokens, spread unevenly over the first two experts.
 
     Of the tensors after `flow`, those at the places `by_expert` have a row for each expert, and the rest are sorted.
     """
     x, order, offsets, top_k, flow, *others = args
-    experts, rows = min(3, len(offsets) - 1), min(37 * top_k, len(order))
+    experts, rows = min(2, len(offsets) - 1), min(37 * top_k, len(order))
     order = torch.arange(rows, dtype=order.dtype, device=order.device).roll(1)
     offsets = offsets.new_tensor([0, *[rows // 3] * (experts - 1), rows])
     others = [
@@ -101,11 +119,21 @@ def _kernels(module: str) -> tuple[Kernel[..., Any], Kernel[..., Tensor]]:
             rows=partial(_few_rows, (0, 1, 3)),
             triton=f"{name}:product",
             native=(native.LIBRARY, native.product),
+            multiplies=True,
         ),
-        Kernel(_outer, rows=partial(_few_rows, (0,)), triton=f"{name}:outer", native=(native.LIBRARY, native.outer)),
+        Kernel(
+            _outer,
+            rows=partial(_few_rows, (0,)),
+            triton=f"{name}:outer",
+            native=(native.LIBRARY, native.outer),
+            multiplies=True,
+        ),
     )
 
 
 PRODUCT, OUTER = _kernels("grouped")
 SPARSE_PRODUCT, SPARSE_OUTER = _kernels("sparse")
+FILL: Kernel[..., Tensor] = Kernel(
+    looped.fill, rows=partial(_few_rows, (0, 1, 3)), triton="trainboost_moe.kernels.grouped:fill", multiplies=True
+)
 PACKED_PRODUCT: Kernel[..., Any] = Kernel(_product, rows={}, native=(native.LIBRARY, native.product))

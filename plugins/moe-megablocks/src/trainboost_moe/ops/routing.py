@@ -9,8 +9,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import forced_backend
+from trainboost.kit.backends import Kernel, forced_backend
+from trainboost.kit.ops import widen
 from trainboost_moe import native
+
+MOST_COMPARISONS = 1 << 25
+"""Slots times experts. Beyond this, a radix sort beats the kernel that compares every slot with every expert."""
 
 
 def route(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -19,6 +23,17 @@ def route(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     if len(choices) and choices.is_cuda and forced_backend() != "reference" and _has_cub(choices.device, experts):
         return native.route(choices, experts)
     return _reference(choices, experts)
+
+
+def _sort(weights: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    order, offsets = route(indices, experts)
+    return order, offsets, widen(weights).reshape(-1).index_select(0, order)
+
+
+# `order`, `offsets`, and the router's weights in that order. Inputs are contiguous.
+SORT: Kernel[..., tuple[Tensor, Tensor, Tensor]] = Kernel(
+    _sort, rows={0: 0, 1: 0}, triton="trainboost_moe.kernels.routing:sort"
+)
 
 
 def _reference(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

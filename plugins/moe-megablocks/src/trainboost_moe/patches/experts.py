@@ -8,27 +8,28 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from trainboost import PatchRecord
 from trainboost.kit.experts import (
     WEIGHTS,
-    Factors,
-    PackedExperts,
+    Adapter,
     accept_factors,
     find_experts,
     is_gated,
+    is_packed,
     routing_of,
-    take_factors,
+    take_adapters,
 )
 from trainboost.kit.ops import is_in_backward, product_dtype
 from trainboost.kit.patching import LeaveStock, is_plain_tensor
-from trainboost.kit.probing import agree, probing
+from trainboost.kit.probing import agree, probing, stand_in
 from trainboost.kit.structure import stock_name
+from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate
-from trainboost_moe.ops.passes import Projection, product_kernel
+from trainboost_moe.ops.passes import Projection
 from trainboost_moe.ops.products import PackedWeight
 
 NAME = "trainboost_experts"
@@ -62,7 +63,7 @@ def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: Patch
         # A config of its own, so that the model's stays stock for whatever shares or saves it.
         experts.config = copy.copy(stock_config)
         experts.config._experts_implementation_internal = NAME
-        accept_factors(model, name, adapters, None if isinstance(experts, PackedExperts) else _objection)
+        accept_factors(model, name, adapters, _objection, compiles=True)
     record.patched = list(states)
     return states
 
@@ -74,6 +75,8 @@ def _match(experts: Any) -> Gate:
         raise LeaveStock("its weights are quantised in another format")
     alpha, limit = (getattr(experts, name, getattr(experts, f"swiglu_{name}", None)) for name in ("alpha", "limit"))
     with probing():
+        twin = stand_in(experts)  # the real activation may be a Hub kernel that runs only on a GPU
+        vars(twin).update({key: stand_in(each) for key, each in vars(twin).items() if isinstance(each, nn.Module)})
         curves = [SWIGLU, GEGLU, *([Gate(float(alpha))] if alpha else [])]
         # Large values too, since small ones would hide a clamp.
         both = (torch.randn(12, 64) * torch.logspace(-1, 3, 12)[:, None]).requires_grad_()
@@ -81,47 +84,50 @@ def _match(experts: Any) -> Gate:
             curves, (math.inf, limit or math.inf), (0.0, 1.0), (False, True)
         ):
             gate = curve._replace(limit=float(bound), shift=shift, interleaved=interleaved)
-            if agree(partial(experts._apply_gate, both), partial(gate.apply, both), [both]):
+            if agree(partial(twin._apply_gate, both), partial(gate.apply, both), [both]):
                 return gate
     raise LeaveStock("its gate is none of SwiGLU, tanh GeGLU and their clamped forms")
 
 
 def _objection(experts: Any) -> str | None:
-    if isinstance(experts, PackedExperts):
+    if is_packed(experts):
         return None
     if getattr(experts, "_is_expert_parallel", False) or not all(is_plain_tensor(getattr(experts, n)) for n in WEIGHTS):
         return "the weights are sharded"
     return None
 
 
-def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    state: ExpertsState = vars(experts)[_STATE]
-    if torch.compiler.is_compiling():  # the compiler takes the stock code whole
+def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any) -> Tensor:
+    state: ExpertsState = experts.__dict__[_STATE]
+    reason = _objection(experts)
+    state.record.count(reason)
+    if reason:
         return _stock(experts, state, hidden_states, *routing, **named)
-    if reason := _objection(experts):
-        state.record.fallbacks[reason] += 1
-        return _stock(experts, state, hidden_states, *routing, **named)
-    state.record.calls += 1
+    adapters, dtype = take_adapters(experts, named), product_dtype(hidden_states)
     indices, weights = routing_of(*routing, **named)
-    factors, dtype = take_factors(experts), product_dtype(hidden_states)
-    up, down = (_projection(experts, name, factors.get(name), dtype) for name in WEIGHTS)
-    out, offsets = run_experts(hidden_states, indices, weights, up, down, state.gate, state.sparse)
-    backend = product_kernel(up.weight, state.sparse).last_backend
-    state.record.backend = "stk" if state.sparse and backend == "triton" else backend
+    up, down = (_projection(experts, name, adapters.get(name), dtype) for name in WEIGHTS)
+    run = _run_untraced if isinstance(up.weight, PackedWeight) else run_experts
+    out, offsets = run(hidden_states, indices, weights, up, down, state.gate, state.sparse)
+    if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
+        return out
+    state.record.backend = RAN["backend"]
     if experts.training and not is_in_backward():
         state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
     return out
 
 
-def _projection(experts: Any, name: str, factors: Factors | None, dtype: torch.dtype) -> Projection:
-    weight = getattr(experts, name)
-    if isinstance(experts, PackedExperts):
-        count, *sides = weight.shape
+_run_untraced = torch.compiler.disable(run_experts)  # for experts that are read from a disk as they are needed
+
+
+def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.dtype) -> Projection:
+    weight = experts.packed_stack(name) if hasattr(experts, "packed_stack") else None
+    if weight is None and is_packed(experts):
+        count, *sides = getattr(experts, name).shape
         outputs, inputs = sides[::-1] if getattr(experts, "is_transposed", False) else sides
         weight = PackedWeight(partial(experts.dense_weight, name, dtype=dtype), (count, outputs, inputs))
-    elif experts.is_transposed:
-        weight = weight.mT
-    return Projection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *factors or ())
+    elif weight is None:
+        weight = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
+    return Projection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *adapter or ())
 
 
 def _stock(experts: Any, state: ExpertsState, *args: Tensor, **kwargs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Logs how many tokens each expert got. The counts leave their device only when the trainer logs."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class LoadLog(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
         counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None
+        if "loss" in logs and not counts and any(layer.record.active for layer in self._layers.values()):
+            warnings.warn(f"Compiled experts don't count their tokens, so {FILE_NAME} is not written.", stacklevel=1)
         if counts and self._ep_degree > 1:
             counts = self._of_all_ranks(counts)
         if not counts or not state.is_world_process_zero:

@@ -1,0 +1,43 @@
+"""The grouped products' tiles. They depend on the GPU and the weights, and never on the batch."""
+
+from functools import cache
+
+from trainboost.kit.gpus import Gpu
+from trainboost.kit.launching import next_power_of_2
+
+_THIN = 64
+"""Up to this side, as with LoRA's rank, a product only streams its other operand."""
+
+
+@cache
+def product_tile(gpu: Gpu, itemsize: int, width: int, depth: int) -> dict[str, int]:
+    if itemsize == 4:  # exact float32 products run outside the tensor cores, and need more registers
+        rows, columns, step, warps, stages = 64, 64, 16, 8, 3
+    elif width <= _THIN:
+        rows, columns, step, warps, stages = 64, _THIN, 64, 4, 4
+    elif gpu.architecture == "sm90":
+        rows, columns, step, warps, stages = 128, 256, 64, 8, 4
+    else:
+        rows, columns, step, warps, stages = 128, 128, 32, 8, 4
+    return {"ROWS": rows, "WIDTH": _fit(width, columns), "DEPTH": _fit(depth, step), **_options(gpu, warps, stages)}
+
+
+@cache
+def outer_tile(gpu: Gpu, itemsize: int, height: int, width: int) -> dict[str, int]:
+    if itemsize == 4:
+        lines, columns, step, warps, stages = 64, 64, 16, 8, 3
+    elif height <= _THIN:
+        lines, columns, step, warps, stages = _THIN, 64, 64, 4, 5
+    elif gpu.architecture == "sm90":
+        lines, columns, step, warps, stages = 128, 128, 32, 4, 5
+    else:
+        lines, columns, step, warps, stages = 128, 128, 32, 8, 4
+    return {"HEIGHT": _fit(height, lines), "WIDTH": _fit(width, columns), "ROWS": step, **_options(gpu, warps, stages)}
+
+
+def _fit(length: int, most: int) -> int:
+    return min(most, max(16, next_power_of_2(length)))
+
+
+def _options(gpu: Gpu, warps: int, stages: int) -> dict[str, int]:
+    return {"num_warps": warps, "num_stages": stages if gpu.shared_bytes > 64 << 10 else 2}
