@@ -1,0 +1,83 @@
+"""Whether the host can run ahead of the GPU: a step's waits, and a layer in a CUDA graph."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost.testing.cases import relative_error
+from trainboost.testing.gpu_check.hosting import strictly
+from trainboost.testing.gpu_check.plan import Settings
+from trainboost.testing.gpu_check.results import Result, verdict
+from trainboost.testing.gpu_check.whole_models import Variant
+
+_MOST_WAITS = 3
+_REPLAY_TOLERANCE = 2.0**-7  # atomic sums may come in another order, and so round differently
+
+
+def check_waits(settings: Settings, family: str) -> Result:
+    variant = Variant(settings, family)
+    with strictly() as problems:
+        model, framework = variant.ours()
+        variant.gradients(model, variant.precision)  # first-use checks may wait
+    if settings.device == "cpu":
+        return verdict("rehearsed; only a GPU has waits to count", problems)
+    batch = variant.batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            variant.gradients(model, variant.precision, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "a synchronizing" in str(each.message)]
+    if len(waits) > _MOST_WAITS:
+        problems.append(f"a step may wait at most {_MOST_WAITS} times")
+    places = f" ({', '.join(dict.fromkeys(waits))})" if waits else ""
+    return verdict(f"waits in a step: {len(waits)}{places}", problems + variant.slow_paths(framework))
+
+
+def check_capture(settings: Settings, family: str) -> Result:
+    variant, errors = Variant(settings, family), []
+
+    def capture(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        errors.append(_replay_error(layer, args, kwargs, variant))
+
+    with strictly() as problems:
+        model, framework = variant.ours()
+        variant.gradients(model, variant.precision)
+        # From inside a step, since that is where a layer gets its arguments and its attention.
+        model.get_base_model().model.layers[0].register_forward_pre_hook(capture, with_kwargs=True)
+        variant.gradients(model, variant.precision)
+    if not errors[0] <= _REPLAY_TOLERANCE:
+        problems.append("the replay differs from an eager run")
+    text = f"a layer's forward and backward replay on new values within {errors[0]:.1e}"
+    return verdict("rehearsed with no graph" if settings.small else text, problems + variant.slow_paths(framework))
+
+
+def _replay_error(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Variant) -> float:
+    hidden, upstream = torch.randn_like(args[0]).requires_grad_(), torch.randn_like(args[0])
+    leaves = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+
+    def run() -> list[Tensor]:
+        with torch.autocast(variant.settings.device, dtype=variant.precision, cache_enabled=False):
+            out = layer.forward(hidden, *args[1:], **kwargs)
+        with torch.autocast(variant.settings.device, enabled=False):
+            return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+    if variant.settings.small:  # a rehearsal's device has no graphs
+        replayed = run()
+    else:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = run()
+        hidden.data.normal_()
+        upstream.normal_()
+        graph.replay()
+    errors = [relative_error(ours, eager) for ours, eager in zip(replayed, run(), strict=True)]
+    return float(torch.tensor(errors).max())  # Python's `max` would drop a NaN
