@@ -77,11 +77,11 @@ class TinyJob:
         return Outcome(trainer.state.log_history, framework.report() if framework else Report())
 
     def alone(self, ranks: int) -> Self:
-        """The stock job of one process that takes the same batches."""
+        """The stock job of one CPU process that takes the same batches."""
         steps = two_steps(**self.arguments)["gradient_accumulation_steps"] * ranks
         quantization = {"peft": self.plugins["peft"]} if self.plugins and "peft" in self.plugins else None
         stock = replace(self, plugins=None, twin_of=quantization, output=self.output.with_name("stock"))
-        return stock.but(gradient_accumulation_steps=steps)
+        return stock.but(gradient_accumulation_steps=steps, use_cpu=True)
 
     def saved(self) -> dict[str, Tensor]:
         return load_file(next(self.output.glob("*model.safetensors")))
@@ -89,13 +89,14 @@ class TinyJob:
 
 def assert_like_one_process(job: TinyJob, ranks: int) -> list[Outcome]:
     """Logs and saved updates equal those of one stock process, and the files open in stock libraries."""
+    # First, because on a pretend GPU no process can fork after a backward pass.
+    outcomes = on_ranks(ranks, job.run) if ranks > 1 or "distributed" in str(job.plugins) else [job.run()]
     stock = job.alone(ranks)
     trainer, _ = stock.build()
     trainer.save_model()
     start = stock.saved()
     trainer.train()
     trainer.save_model()
-    outcomes = on_ranks(ranks, job.run) if ranks > 1 or "distributed" in str(job.plugins) else [job.run()]
     assert_same_logs(outcomes[0].logs, trainer.state.log_history)
     assert outcomes[0].logs[-1].get("num_tokens") == trainer.state.log_history[-1].get("num_tokens")
     ours, theirs = ({name: each - start[name] for name, each in run.saved().items()} for run in (job, stock))

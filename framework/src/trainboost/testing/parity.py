@@ -108,7 +108,7 @@ def load_with(folder: Path, framework: AccelerationFramework | None) -> Any:
         if framework and framework.requires_custom_loading
         else AutoModelForCausalLM.from_pretrained
     )
-    return load(str(folder), dtype=torch.float32)
+    return load(str(folder), dtype=torch.float32, use_kernels=False)
 
 
 def two_steps(**arguments: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@
 #include <ATen/ops/where.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
 #include <atomic>
@@ -71,6 +72,20 @@ struct PretendAllocator : Allocator {
   void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
 } allocator;
 
+// Host memory that only its deleter marks as pinned.
+struct PinnedAllocator : Allocator {
+  static void release(void* context) { delete static_cast<Storage*>(context); }
+  DataPtr allocate(size_t size) override {
+    auto* memory = new Storage(Storage::use_byte_size_t(), size, GetCPUAllocator());
+    return {memory->mutable_data(), memory, release, kCPU};
+  }
+  void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
+} pinned_allocator;
+
+bool is_pinned(const Tensor& tensor, optional<Device>) {
+  return tensor.storage().data_ptr().get_deleter() == &PinnedAllocator::release;
+}
+
 // There is one stream for each device, and all its work is always done.
 struct PretendGuard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
@@ -116,7 +131,7 @@ struct PretendHooks : at::CUDAHooksInterface {
   int getNumGPUs() const override { return pretend_device_count; }
   DeviceIndex current_device() const override { return current; }
   DeviceIndex getCurrentDevice() const override { return current; }
-  Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   const at::Generator& getDefaultGenerator(DeviceIndex) const override { return at::detail::getDefaultCPUGenerator(); }
   at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
@@ -124,6 +139,14 @@ using HooksRegisterer = at::RegistererCUDAHooksRegistry;
 // Preferred, because a CUDA build has registered hooks of its own.
 HooksRegisterer hooks(
     "CUDAHooks", REGISTRY_PREFERRED, at::CUDAHooksRegistry(), HooksRegisterer::DefaultCreator<PretendHooks>);
+
+// DDP insists on one for its device.
+struct PretendTimer : c10d::Timer {
+  PretendTimer(Device) {}
+  optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+using TimerRegisterer = c10d::RegistererTimerRegistry;
+TimerRegisterer timer(kCUDA, REGISTRY_PREFERRED, c10d::TimerRegistry(), TimerRegisterer::DefaultCreator<PretendTimer>);
 
 Tensor laid_out_like(const Tensor& model, Storage storage, DispatchKey key) {
   auto result = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), model.dtype());
@@ -339,6 +362,7 @@ extern "C" void pretend_take_over() {
   aten->impl("set_.source_Storage_storage_offset", set_storage);
   aten->impl("record_stream", [](Tensor&, Stream) {});
 
+  open("aten", DispatchKey::CPU)->impl("is_pinned", is_pinned);
   aten->impl("scaled_dot_product_attention", attend);
   open("aten", DispatchKey::AutogradCUDA)->impl("scaled_dot_product_attention", attend);
 }

@@ -1,7 +1,6 @@
 """Stands in for the kernels that transformers fetches from the Hub. Like the real ones, they are for CUDA only."""
 
 import inspect
-import os
 from importlib import import_module
 from typing import Any
 
@@ -11,10 +10,11 @@ FETCHED: list[str] = []
 
 def _fetch(repository: Any, stock: Any) -> type:
     import torch
+    from huggingface_hub import is_offline_mode
 
     FETCHED.append(repository.layer_name)
-    if os.environ.get("HF_HUB_OFFLINE", "0") != "0":
-        raise FileNotFoundError(f"The Hub kernel {repository.layer_name} is not in the cache, and the Hub is offline.")
+    if is_offline_mode():  # the real load then fails in its own way, and reaches no network
+        return repository.load()
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not args[0].is_cuda:

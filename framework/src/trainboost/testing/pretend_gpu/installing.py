@@ -18,7 +18,7 @@ from trainboost.testing.pretend_gpu.building import build_library, torch_folder
 
 _VARIABLE = "TRAINBOOST_PRETEND_GPU"
 _STAND_INS = {
-    "torch": ["runtime", "ops", "flash", "nccl"],
+    "torch": ["runtime", "ops", "flash", "attention", "nccl"],
     "triton": ["triton_driver"],
     "kernels": ["hub"],
     "trainboost.kit.backends": ["triton_modes"],
@@ -30,7 +30,7 @@ _STAND_INS = {
 class Machine:
     gpus: int = 1
     triton: str = "interpret"
-    """`interpret` computes each launch. `stub` only counts it, and leaves zeros. `off` is a machine without Triton."""
+    """`interpret` computes each launch. `stub` only counts it, and leaves zeros. `off` keeps our kernels out."""
     capability: int = 90
 
     def environment(self) -> dict[str, str]:

@@ -65,6 +65,7 @@ def install() -> None:
         _new_process_group_helper=make_gloo_group,
         _get_object_coll_device=lambda group=None: "cuda" if _is_nccl(group) else object_device(group),
     )
+    vars(torch.cuda.nccl).update(version=lambda: (0, 0, 0))
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, _with_rules(name))

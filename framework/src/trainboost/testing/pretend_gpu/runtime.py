@@ -13,6 +13,7 @@ from trainboost.testing.pretend_gpu.counts import note_wait
 from trainboost.testing.pretend_gpu.installing import State
 
 _MEMORY = 80 << 30
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
 
 
 def host_view(tensor: Any) -> Any:
@@ -48,6 +49,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
         total_memory=_MEMORY,
         multi_processor_count=132,
         warp_size=32,
+        shared_memory_per_block_optin=_SHARED_KIB.get(State.machine.capability, 227) << 10,
         memory_clock_rate=2_619_000,
         memory_bus_width=5120,
     )
@@ -62,14 +64,16 @@ def _reset_peak(device: Any = None) -> None:
     _bytes("peak", device).value = _bytes("live", device).value
 
 
-class Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time = 0.0
+class Event(torch.Event):
+    _time = 0.0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
+        return super().__new__(cls, torch.device("cuda", current_device()))
 
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end: Any) -> float:
         return 1000 * (end._time - self._time)
 
     def query(self) -> bool:

@@ -3,12 +3,16 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 from trainboost.testing.pretend_gpu import counts
@@ -35,7 +39,7 @@ class Binary:
             each.triton[self.name] += 1
         if max(y, z) > 65535:
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
-        if State.machine.triton == "interpret":
+        if State.machine.triton != "stub":
             self._interpret((x, y, z), rest[6:])  # after the stream, the function, two metadata and two hooks
 
     def _interpret(self, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
@@ -63,7 +67,13 @@ def _interpreter() -> Callable[..., None]:
     _FOR_GOOD.enter_context(interpreted())
     run = JITFunction.run
     JITFunction.run, backends.runs_triton = stock
+    # The interpreter has no libdevice, and TRL's own kernels use it.
+    vars(libdevice).update({name: partial(_elementwise, getattr(np, name)) for name in ("expm1", "log1p", "tanh")})
     return run
+
+
+def _elementwise(function: Callable[[Any], Any], x: Any) -> Any:
+    return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
 
 def _compile(kernel: Any, key: Any, signature: Any, device: int, *rest: Any) -> Binary:
