@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from trl import get_peft_config
 
@@ -53,27 +54,64 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
 
 def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any, summary: Summary | None) -> str:
     """Switch it off if the step fits without it, and give the reason."""
-    args, active = job.args, framework.active_plugins.keys()
-    if "StreamingPlugin" in active:
+    args = job.args
+    if "StreamingPlugin" in framework.active_plugins:
         return "on, as streaming needs it"
+    needs = _memory_needs(job, framework, config, summary) if summary else None
+    if needs is None:
+        return "on, since this job's memory can't be computed"
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if args.device.type == "cpu" else 1
+    free = min(gather_object([free_memory(args.device) // sharers]))  # so that all ranks choose alike
+    without, least = needs
+    args.activation_checkpointing = args.gradient_checkpointing = without > free
+    reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
+    if least > free and not _has_spare_gpus(args):
+        reason += f". Even so it needs {least / 1e9:.1f} GB: `trainboost plan` shows what fits"
+    return f"{'on' if without > free else 'off'}: {reason}"
+
+
+def choose_devices(job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None) -> str:
+    """Set `job.device_map`. With several GPUs for one process, give a line that says which are used."""
+    args, given = job.args, job.args.model_init_kwargs or {}
+    job.device_map = given.get("device_map", "auto" if args.device.type == "cuda" and args.world_size == 1 else None)
+    if "device_map" in given or not _has_spare_gpus(args):
+        return ""
+    gpus, free = torch.cuda.device_count(), free_memory(args.device)
+    if framework and "StreamingPlugin" in framework.active_plugins:
+        job.device_map = {"": args.device}
+        return f"A streamed model uses one of the {gpus} GPUs."
+    needs = _memory_needs(job, framework, config, summary)
+    need = needs and needs[bool(args.activation_checkpointing)]
+    if need and need <= free:  # the parts of a split model take turns, so it is no faster
+        job.device_map = {"": args.device}
+        return f"The job fits on one of the {gpus} GPUs, and uses that one. Add --nproc {gpus} to train on all."
+    reason = f"needs {need / 1e9:.1f} GB (computed)" if need else "may need more"
+    return (
+        f"The layers are split over {gpus} GPUs, which take turns: one has {free / 1e9:.1f} GB free, and the job "
+        f"{reason}. `trainboost plan --nproc {gpus}` shows whether a faster layout fits."
+    )
+
+
+def _has_spare_gpus(args: Any) -> bool:
+    return args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1
+
+
+def _memory_needs(
+    job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None
+) -> tuple[int, int] | None:
+    """Of one device, without checkpointing and with it."""
+    args, active = job.args, set(framework.active_plugins if framework else ())
     try:
         footprint = Footprint(config, get_peft_config(job.model), args.trust_remote_code)
         step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     except Exception:  # the load says what is wrong, if anything is
-        summary = None
-    if summary is None:
-        return "on, since this job's memory can't be computed"
+        return None
     kernels = {"FusedOpsPlugin", "PaddingFreePlugin", *["MoePlugin"] * _has_experts(config)}
     spread = {"shards" if "FsdpPlugin" in active else "replicas": args.world_size}
     step = replace(step, is_fused=step.is_fused and kernels <= active, **spread)
     device = "cpu" if args.device.type == "cpu" else "gpu"
-    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device == "cpu" else 1
-    free = min(gather_object([free_memory(args.device) // sharers]))  # so that all ranks choose alike
     without, least = (needed_memory(footprint.peak(replace(step, checkpointing=on)), device) for on in (False, True))
-    args.activation_checkpointing = args.gradient_checkpointing = without > free
-    reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
-    warning = f". Even so it needs {least / 1e9:.1f} GB: `trainboost plan` shows what fits" * (least > free)
-    return f"{'on' if without > free else 'off'}: {reason}{warning}"
+    return without, least
 
 
 def _has_experts(config: Any) -> bool:

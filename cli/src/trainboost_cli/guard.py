@@ -1,5 +1,6 @@
 """Keeps a run's work: saves when told to stop, writes checkpoints whole, and stops at a non-finite loss."""
 
+import math
 import os
 import select
 import signal
@@ -88,18 +89,18 @@ class Guard(TrainerCallback):
         # Under a loss scale, gradients do overflow, and the step is skipped.
         gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
         local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
-        norm = torch.nn.utils.get_total_norm(local).to(loss)
+        norm = torch.nn.utils.get_total_norm(local).to(loss) if local else torch.zeros_like(loss)
         is_signalled = [self._signal == number for number in (signal.SIGINT, signal.SIGTERM)]
-        facts = torch.cat([torch.stack([loss, norm]), loss.new_tensor(is_signalled)])
-        facts = accelerator.reduce(facts, "mean")
-        if not facts[:2].isfinite().all():
-            what = "A gradient is not finite" if facts[0].isfinite() else f"The loss is {facts[0].item()}"
+        facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in is_signalled)])
+        mean_loss, mean_norm, interrupted, terminated = accelerator.reduce(facts, "mean").tolist()
+        if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
+            what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
             cure = "Lower --learning_rate" + ", or use --bf16 in place of float16" * args.fp16
             raise TrainboostError(
                 f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
                 f"{cure}, or check the data. {self.way_back()}"
             )
-        self.loss, _, interrupted, terminated = facts.tolist()
+        self.loss = mean_loss
         self._stopping = signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
         if self._stopping:
             _drop_dead_pipes()

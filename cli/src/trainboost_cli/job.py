@@ -44,6 +44,8 @@ class Job:
     allocator: str | None = None
     memory_budget: str | None = None
     overwrite: bool = False
+    device_map: Any = None
+    """Where the weights go, once `choose_devices` has decided."""
 
 
 class _TrlParser(TrlParser):
@@ -88,7 +90,10 @@ def make_job(values: Mapping[str, Any], **overrides: Any) -> Job:
         kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.init})
         for kind in _TRL_CLASSES
     )
-    return Job(*filled, reader=reader, **{key: values[key] for key in _OWN_KEYS if key in values})  # type: ignore[misc]
+    job = Job(*filled, reader=reader, **{key: values[key] for key in _OWN_KEYS if key in values})  # type: ignore[misc]
+    # With more, the trainer would multiply the batch and use nn.DataParallel, which TRL refuses.
+    job.args._n_gpu = min(job.args.n_gpu, 1)
+    return job
 
 
 def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:

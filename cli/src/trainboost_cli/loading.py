@@ -1,18 +1,22 @@
 """Builds the framework, the model and an unmodified SFTTrainer, as any host of the framework would."""
 
+import gc
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelerate.utils import send_to_device
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl import SFTTrainer, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from trainboost import AccelerationFramework, ConfigurationError, keep_freed_memory, return_freed_memory
-from trainboost.commands import explaining_load
+from trainboost.commands import explaining_load, is_from_hub_kernel
+from trainboost.model_files import without_hub_kernels
 from trainboost_cli.data import Splits, load_splits
+from trainboost_cli.fitting import choose_devices
 from trainboost_cli.footprint import Footprint, names_no_target
 from trainboost_cli.job import Job
 
@@ -90,17 +94,22 @@ def build_trainer(
     job: Job, dense_twin: bool = False, inputs: Inputs | None = None
 ) -> tuple[Any, AccelerationFramework | None]:
     """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
-    framework, _, processor, splits = inputs or gather_inputs(job, dense_twin)
+    framework, config, processor, splits = inputs or gather_inputs(job, dense_twin)
+    if job.device_map is None:
+        choose_devices(job, None if dense_twin else framework, config, None)
     name, options, peft_config = job.model.model_name_or_path, _load_options(job), get_peft_config(job.model)
     job.args.model_init_kwargs = None  # spent; the trainer would warn that it ignores them
     _tune_allocator(job, None if dense_twin else framework)
     with explaining_load(name):
         if framework and framework.requires_custom_loading:
-            model = framework.model_loader(name, **{"device_map": _device_map(job.args), **options})
+            is_open = options["device_map"] is None and job.args.world_size == 1  # a loader would pick a GPU
+            model = framework.model_loader(name, **options | ({"device_map": {"": job.args.device}} if is_open else {}))
             if dense_twin and getattr(model, "is_quantized", False):
                 model = model.dequantize(model.dtype)
+        elif job.accel == STOCK:
+            model = _load_stock(name, options)
         else:
-            model = create_model_from_path(name, **options)
+            model = create_model_from_path(name, **without_hub_kernels(options))
     framework = None if dense_twin else framework
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
@@ -117,6 +126,8 @@ def build_trainer(
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
+    if trainer.is_model_parallel:  # TRL's head leaves its scores on the last GPU, and its loss expects the first
+        trainer.model.register_forward_hook(lambda model, args, output: send_to_device(output, job.args.device))
     if framework:
         framework.prepare(trainer)
     return trainer, framework
@@ -156,9 +167,16 @@ def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
         return_freed_memory()
 
 
-def _device_map(args: Any) -> Any:
-    """One process may spread a model over its GPUs."""
-    return "auto" if args.device.type == "cuda" and args.world_size == 1 else {"": args.device}
+def _load_stock(name: str, options: dict[str, Any]) -> Any:
+    """With the Hub kernels that transformers picks, since a race against stock must not take them away."""
+    try:
+        return create_model_from_path(name, **options)
+    except Exception as error:
+        if not is_from_hub_kernel(error) or without_hub_kernels(options)["use_kernels"]:
+            raise
+    print("The Hub's kernels can't be fetched, so this stock run goes without them.", file=sys.stderr)
+    gc.collect()  # the first load's weights
+    return create_model_from_path(name, **without_hub_kernels(options))
 
 
 def _load_options(job: Job) -> dict[str, Any]:
@@ -168,11 +186,10 @@ def _load_options(job: Job) -> dict[str, Any]:
         "attn_implementation": job.model.attn_implementation,
         "dtype": job.model.dtype,
         "use_safetensors": True,
+        "device_map": job.device_map,
     }
     if (quantization := get_quantization_config(job.model)) is not None:
         options["quantization_config"] = quantization
-    if job.args.world_size > 1:
-        options["device_map"] = None
     return options | (job.args.model_init_kwargs or {})
 
 

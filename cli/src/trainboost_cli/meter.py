@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from trainboost_cli.machine import synchronize
-
 
 class Work(NamedTuple):
     tokens: int
@@ -20,8 +18,8 @@ class Meter(TrainerCallback):
 
     def __init__(self, trainer: Any) -> None:
         self._steps: list[Work] = []
-        self._tokens: Any = 0
-        self._labels: Any = 0
+        self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
+        """The step's tokens and labels."""
         self._clock = 0.0
         # Ranks may run each other's batches, so among several the trainer's own count is used. It has no labels.
         self._trainer, self._seen = trainer if trainer.args.world_size > 1 else None, 0
@@ -43,18 +41,19 @@ class Meter(TrainerCallback):
             return
         mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
         if labels is not None:
-            self._labels += (labels[:, 1:] != -100).sum()
+            self._counts[1] += (labels[:, 1:] != -100).sum()
         if mask is None:  # packed rows, whose padding is a document with no label
             documents = (kwargs["position_ids"] == 0).flatten().cumsum(0)
-            mask = documents > 0 if labels is None else torch.isin(documents, documents * (labels != -100).flatten())
-        self._tokens += mask.sum()
+            is_labelled = torch.ones_like(documents) if labels is None else (labels != -100).flatten().long()
+            mask = documents.new_zeros(len(documents) + 1).index_add_(0, documents, is_labelled)[documents] > 0
+        self._counts[0] += mask.sum()
 
     def on_step_end(self, args: Any, *unused: Any, **kwargs: Any) -> None:
-        synchronize(args.device)
+        tokens, labels = self._counts.tolist()  # this waits for the device, so the step is over
         if self._trainer is not None:
-            self._tokens, self._seen = self._trainer._total_train_tokens - self._seen, self._trainer._total_train_tokens
-        self._steps.append(Work(int(self._tokens), int(self._labels), time.perf_counter() - self._clock))
-        self._tokens = self._labels = 0
+            tokens, self._seen = self._trainer._total_train_tokens - self._seen, self._trainer._total_train_tokens
+        self._steps.append(Work(tokens, labels, time.perf_counter() - self._clock))
+        self._counts.zero_()
         self._restart_clock()
 
     def _restart_clock(self, *unused: Any, **kwargs: Any) -> None:

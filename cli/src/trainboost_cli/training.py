@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost.files import write_whole
 from trainboost_cli import machine, output, report
-from trainboost_cli.fitting import CHECKPOINTING_KEYS, choose_checkpointing
+from trainboost_cli.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
 from trainboost_cli.generate import answer
 from trainboost_cli.guard import Guard
 from trainboost_cli.history import History
@@ -50,6 +50,8 @@ class _Run:
             record.check(resume)
         if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
+        if devices := choose_devices(job, inputs.framework, inputs.config, summary):
+            self._say(devices)
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
         self._trainer.add_callback(record)
         self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, NoReturn
 
 from trainboost.errors import ConfigurationError, TrainboostError
@@ -49,8 +50,29 @@ def explaining_load(name: str, flag: str = "--model") -> Iterator[None]:
         yield
     except TrainboostError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        if is_from_hub_kernel(error):
+            raise ConfigurationError(
+                f"Can't get a kernel from the Hub: {cause}\n"
+                "Go online once, or drop what asks for it: use_kernels, or a Hub kernel as --attn_implementation."
+            ) from error
+        if not isinstance(error, OSError | ValueError):
+            raise
+        hint = f"\n{flag} takes a hub name, or a folder with config.json, safetensors weights and a tokenizer."
         raise ConfigurationError(
-            f"Can't load the model {name}: {str(error).strip().splitlines()[0]}\n"
-            f"{flag} takes a hub name, or a folder with config.json, safetensors weights and a tokenizer."
+            f"Can't load the model {name}: {cause}{hint if _lacks_files(Path(name), error) else ''}"
         ) from error
+
+
+def is_from_hub_kernel(error: BaseException) -> bool:
+    """Whether it, or an error behind it, arose in the `kernels` package."""
+    if any(frame.f_globals.get("__name__", "").startswith("kernels.") for frame, _ in walk_tb(error.__traceback__)):
+        return True
+    return error.__cause__ is not None and is_from_hub_kernel(error.__cause__)
+
+
+def _lacks_files(folder: Path, error: Exception) -> bool:
+    if not folder.is_dir():
+        return isinstance(error, OSError)
+    return not all(any(folder.glob(pattern)) for pattern in ("config.json", "*.safetensors", "tokenizer*"))

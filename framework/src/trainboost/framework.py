@@ -8,6 +8,7 @@ from typing import Any, Self
 from trainboost import discovery
 from trainboost.config import Section, Source, merge_sections, read_sections
 from trainboost.errors import ConfigurationError, MissingPackageError, UnsupportedModelError
+from trainboost.model_files import without_hub_kernels
 from trainboost.plugin import AccelerationPlugin
 from trainboost.report import PluginReport, Report
 
@@ -119,11 +120,12 @@ class AccelerationFramework:
             plugin.check_job(model_config, train_args, peft_config)
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
-        """Load a model through the plugins. Takes what `from_pretrained` takes."""
+        """Load a model through the plugins. Takes what `from_pretrained` takes, but `use_kernels` is off unless given."""
         if not self.requires_custom_loading:
             raise NotImplementedError("No active plugin takes part in loading. Use from_pretrained.")
         if "torch_dtype" in kwargs:
             kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
+        kwargs = without_hub_kernels(kwargs)
         plugins = [self.active_plugins[name] for name in self.plugins_require_custom_loading]
         for plugin in plugins:
             kwargs = plugin.loader_arguments(model_path, **kwargs)

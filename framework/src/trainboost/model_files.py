@@ -13,6 +13,12 @@ def hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
 
 
+def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained`, which on a GPU would download kernels unasked, and fail offline."""
+    is_asked = arguments.get("use_kernels") or (arguments.get("use_kernels") is None and arguments.get("kernel_config"))
+    return {**arguments, "use_kernels": bool(is_asked)}
+
+
 def find_file(name: str, filename: str, **hub: Any) -> str | None:
     """In a folder or a hub repository, if it is there."""
     from transformers.utils import cached_file

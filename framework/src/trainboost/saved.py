@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from trainboost.adapter_base import FILE_NAME, AdapterBase
 from trainboost.errors import ConfigurationError
 from trainboost.framework import AccelerationFramework
-from trainboost.model_files import find_file
+from trainboost.model_files import find_file, without_hub_kernels
 
 
 class SavedModel:
@@ -47,7 +47,7 @@ class SavedModel:
         wanted = options.pop("dtype", "auto")
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.
         dtype = self.record.dtype if self.record else wanted
-        model = load(self.base, use_safetensors=True, dtype=dtype, **self._source, **options)
+        model = load(self.base, use_safetensors=True, dtype=dtype, **self._source, **without_hub_kernels(options))
         self.base_differs = self.record is not None and not self.record.describes(model)
         if wanted not in ("auto", dtype):
             cast_weights(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
 from trainboost.kit.structure import skeleton
-from trainboost.model_files import REDOWNLOAD, hub_arguments, quantization_of
+from trainboost.model_files import REDOWNLOAD, hub_arguments, quantization_of, without_hub_kernels
 
 _LOADING: ContextVar[tuple[str, Mapping[str, Tensor]] | None] = ContextVar("deferred tensors", default=None)
 
@@ -61,7 +61,7 @@ def load_deferred(name: str, *, open_weights: Callable[[str | None], Mapping[str
     token = _LOADING.set((name, tensors))
     try:
         model, info = type(empty).from_pretrained(
-            None, config=config, state_dict=dict(tensors), output_loading_info=True, **arguments
+            None, config=config, state_dict=dict(tensors), output_loading_info=True, **without_hub_kernels(arguments)
         )
     finally:
         _LOADING.reset(token)

@@ -45,7 +45,10 @@ def next_token_targets(labels: Tensor | None, shift_labels: Tensor | None, ignor
 
 def mean_loss(total: Tensor, counted: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
     """A summed loss over the labels of the whole accumulated batch. With no label at all, zero."""
-    count = counted.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
+    count = counted.sum() if num_items_in_batch is None else num_items_in_batch
+    if not isinstance(count, Tensor):  # making a tensor of it would wait for the device
+        return total / (count if count > 0 else 1)
+    count = count.to(total.device)
     return total / torch.where(count > 0, count, 1)
 
 
@@ -81,12 +84,14 @@ def token_scores(
     if targets is None:
         targets = kwargs["labels"][:, 1:]
         log_probs, entropy, is_top1 = log_probs[:, :-1], entropy[:, :-1], is_top1[:, :-1]
-    mask = targets.to(log_probs.device) != IGNORE_INDEX
+    # A model may be split over several devices, and the trainer expects the answer where its batch is.
+    log_probs, entropy, is_top1 = (each.to(targets.device) for each in (log_probs, entropy, is_top1))
+    mask = targets != IGNORE_INDEX
     loss = mean_loss(-log_probs.sum(), mask, kwargs.get("num_items_in_batch"))
     aux_loss = None
     if wants_router_logits(model, kwargs):
         config = model.config.get_text_config()
-        aux_loss = _balancing_loss(config, output.router_logits, kwargs.get("attention_mask"), loss)
+        aux_loss = _balancing_loss(config, output.router_logits, kwargs.get("attention_mask"), loss).to(loss.device)
         weight = kwargs.get("router_aux_loss_coef")
         loss = loss + (getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight) * aux_loss
     return TokenScores(loss, log_probs, entropy, is_top1, mask, aux_loss)

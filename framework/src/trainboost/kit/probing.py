@@ -49,6 +49,8 @@ def stand_in(module: nn.Module, **members: nn.Module | nn.Parameter) -> Any:
         twin._modules[name] = None if name in members else stand_in(child)
     twin._parameters.update(module._parameters)
     twin._buffers.update(module._buffers)
+    if "_kernel_funcs" in state:  # where the `kernels` package keeps a module's hub kernels for plain functions
+        vars(twin)["_kernel_funcs"] = {name: stand_in(each) for name, each in state["_kernel_funcs"].items()}
     for name, member in members.items():
         setattr(twin, name, member)
     return twin

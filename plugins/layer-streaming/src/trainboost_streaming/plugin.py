@@ -64,6 +64,8 @@ class StreamingPlugin(PatchingPlugin):
     def place(self, model: Any) -> Any:
         self._model = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
         self._stream = Stream(self._model, self._gauge, self._limit, self._resident_layers)
+        if getattr(self._model, "use_kernels", False):  # they were chosen before the model had its device
+            self._model.set_use_kernels(True)
         return model
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:

@@ -72,7 +72,9 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     del model
     gc.collect()
     # What is checked is what stock transformers makes of the files.
-    merged = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=flags.trust_remote_code)
+    merged = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=flags.trust_remote_code, use_kernels=False
+    )
     effect, error = (((each - trained).norm() / trained.norm()).item() for each in (untrained, _logits(merged, tokens)))
 
     weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"

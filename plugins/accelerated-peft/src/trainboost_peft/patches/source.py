@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
 from trainboost.kit.deferred import deferred_tensors, load_deferred, take_config
-from trainboost.model_files import REDOWNLOAD, find_file, hub_arguments
+from trainboost.model_files import REDOWNLOAD, find_file, hub_arguments, without_hub_kernels
 
 _STORED_DTYPES = {
     torch.float16: "F16",
@@ -27,7 +27,7 @@ class Source:
     """One load. It takes what `from_pretrained` takes, and reads the config first, so that loaders can change it."""
 
     def __init__(self, name: Any, arguments: Mapping[str, Any]) -> None:
-        self.name, self.arguments = str(name), {"use_safetensors": True, **arguments}
+        self.name, self.arguments = str(name), {"use_safetensors": True, **without_hub_kernels(arguments)}
         self._hub = hub_arguments(arguments)
         self.config = take_config(self.name, self.arguments)
         self.is_streamed = "open_weights" in arguments
