@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trainboost.errors import ConfigurationError, TrainboostError
-from trainboost.kit.first_use import STATE, CheckFailed, Rows, check_first_use
+from trainboost.kit.first_use import STATE, CheckedLaunches, CheckFailed, Rows, check_first_use
 from trainboost.kit.native import NativeLibrary
 
 BACKEND_VARIABLE = "TRAINBOOST_BACKEND"
@@ -26,6 +26,7 @@ R = TypeVar("R")
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
 _CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
+_FAILED: set[object] = set()
 _LAST_BACKENDS: dict[object, str] = {}
 
 
@@ -140,12 +141,18 @@ class Kernel(Generic[P, R]):
         if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
             return self.reference(*args, **kwargs)
         device = first.device
-        variant = (self, forced_backend(), device, *map(_variant, args))
-        if variant not in _CHOICES:
-            _CHOICES[variant] = self._choose(device, args)
-        backend, implementation = _CHOICES[variant]
+        coarse = (self, forced_backend(), device, first.dtype)
+        choice = _CHOICES.get(coarse)
+        if choice is None:
+            variant = (*coarse, *map(_variant, args))
+            if variant not in _CHOICES:
+                _CHOICES[variant] = self._choose(device, args)
+            choice = _CHOICES[variant]
+            if first.is_cuda and self not in _FAILED and _checks_its_binaries(choice[1]):
+                _CHOICES[coarse] = choice  # later calls needn't look at every argument
+        backend, implementation = choice
         _LAST_BACKENDS[self] = backend
-        if backend != "triton" or device.type != "cuda":
+        if backend != "triton" or not first.is_cuda:
             return implementation(*args, **kwargs)
         outer, STATE.check = STATE.check, partial(self._check, implementation, args)
         try:
@@ -154,7 +161,8 @@ class Kernel(Generic[P, R]):
             with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
                 return implementation(*args, **kwargs)
         except CheckFailed as failure:
-            _CHOICES[variant] = self._fall_back(failure)
+            _CHOICES.pop(coarse, None)
+            _CHOICES[*coarse, *map(_variant, args)] = self._fall_back(failure)
         finally:
             STATE.check = outer
         return self(*args, **kwargs)
@@ -188,6 +196,7 @@ class Kernel(Generic[P, R]):
             raise CheckFailed(error) from error
 
     def _fall_back(self, failure: Exception) -> tuple[str, Callable[P, R]]:
+        _FAILED.add(self)
         problem = f"The Triton kernel {self._triton} failed its first-use check ({failure})."
         if forced_backend():
             raise TrainboostError(f"{problem} Unset {BACKEND_VARIABLE} to fall back.") from failure
@@ -198,6 +207,11 @@ class Kernel(Generic[P, R]):
 def last_backends(kernels: Iterable[Kernel[..., Any]]) -> str:
     """For `PatchRecord.backend`."""
     return ", ".join(sorted({kernel.last_backend for kernel in kernels} - {""}))
+
+
+def _checks_its_binaries(launcher: Callable[..., Any]) -> bool:
+    """Whether its module declares its kernels with `launching.jit`, which has each new binary checked."""
+    return any(isinstance(each, CheckedLaunches) for each in getattr(launcher, "__globals__", {}).values())
 
 
 def _variant(arg: Any) -> object:

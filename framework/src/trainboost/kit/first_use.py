@@ -22,6 +22,10 @@ class CheckFailed(Exception):
     """A binary didn't compile, or didn't agree with its reference."""
 
 
+class CheckedLaunches:
+    """A kernel that passes each binary that isn't in `CHECKED` to `launch_new`."""
+
+
 class _State(threading.local):
     check: Callable[[Hashable], None] | None = None
     """Checks the call that is under way, so that the given binary runs."""

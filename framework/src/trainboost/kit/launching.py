@@ -36,7 +36,7 @@ def jit(*varying: str) -> Callable[[Callable[..., None]], Any]:
     return decorate
 
 
-class CachedKernel:
+class CachedKernel(first_use.CheckedLaunches):
     """Launched as Triton's kernels are: `kernel[grid](*arguments)`, on the current device."""
 
     def __init__(self, kernel: Any) -> None:

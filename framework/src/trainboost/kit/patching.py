@@ -1,7 +1,8 @@
 """Patches module instances, never classes: a second model in the process stays stock."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -95,6 +96,12 @@ def installed_patch(module: nn.Module) -> Patch | None:
     return module.__dict__.get(_PATCH)
 
 
+def running_patch(module: nn.Module) -> Patch | None:
+    """The patch that is this module's `forward` right now, with nothing wrapped around it."""
+    owner = getattr(module.__dict__.get("forward"), "__self__", None)
+    return owner if isinstance(owner, Patch) else None
+
+
 class _Keeper:
     """transformers resets the forward of every layer that has a hub kernel on each `train()` and `eval()`.
 
@@ -115,18 +122,31 @@ class _Keeper:
     @torch.compiler.disable
     def __call__(self, backbone: nn.Module, args: Any) -> None:
         for module in self.modules.values():
-            if vars(module).get("forward") is not vars(module)[_PATCH]:
+            if running_patch(module) is None:
                 _install(module)
 
 
 def _install(module: nn.Module) -> None:
     if _has_stock_forward(module):
-        setattr(module, forward_slot(module), vars(module)[_PATCH])
+        patch = vars(module)[_PATCH]
+        # A method, not the patch itself: torch.compile would guard on its identity, and compile every layer anew.
+        setattr(module, forward_slot(module), MethodType(_entry(type(patch), type(module).forward), patch))
+
+
+@cache
+def _entry(kind: type[Patch], stock: Callable[..., Any]) -> FunctionType:
+    """A copy of the patch's `__call__`, in which `inspect.signature` sees the stock arguments."""
+    call: Any = kind.__call__
+    entry = FunctionType(call.__code__, call.__globals__, "__call__", call.__defaults__, call.__closure__)
+    entry.__kwdefaults__, vars(entry)["__wrapped__"] = call.__kwdefaults__, stock
+    return entry
 
 
 def _has_stock_forward(module: nn.Module) -> bool:
-    function = getattr(getattr(module, forward_slot(module)), "__func__", None)
-    return function is type(module).forward or (function is not None and "_kernel_repo" in vars(module))
+    forward = getattr(module, forward_slot(module))
+    if not isinstance(forward, MethodType) or isinstance(forward.__self__, Patch):
+        return False
+    return forward.__func__ is type(module).forward or "_kernel_repo" in vars(module)
 
 
 def is_plain_tensor(value: object) -> bool:
@@ -139,7 +159,7 @@ def is_plain_linear(module: Any) -> bool:
     return (
         type(module) is nn.Linear
         and not has_hooks(module)
-        and ("forward" not in module.__dict__ or isinstance(module.forward, Patch))
+        and ("forward" not in module.__dict__ or running_patch(module) is not None)
         and is_plain_tensor(module._parameters.get("weight"))
     )
 

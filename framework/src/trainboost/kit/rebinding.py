@@ -29,6 +29,9 @@ def rebind(function: Any, name: str, value: Any, traceable: bool = False) -> Fun
     torch.compile needs a `traceable` twin, which doesn't see later changes to the module's globals.
     """
     wrapped = getattr(function, "__wrapped__", None)
+    if traceable and wrapped is not None and function.__globals__["__name__"].startswith("kernels."):
+        # It only routes calls to hub kernels, through a global that can't be changed in a compiled checkpoint.
+        return rebind(wrapped, name, value, traceable)
     namespace, closure = function.__globals__, function.__closure__
     if wrapped is None and traceable:  # given the module's name, Dynamo would look the globals up there
         namespace = {key: each for key, each in namespace.items() if key != "__name__"} | {name: value}

@@ -84,7 +84,7 @@ def _backward_kernel(
 def forward(bases: Pair, thins: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
     (rows, width), tile = bases[0].shape, _FORWARD_TILES[thins[0].itemsize]
     hidden, grid = bases[0].new_empty((rows, width)), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(thins[0].shape[1])
+    options = rows, width, linear, cubic, *rank_options(thins[0])
     _forward_kernel[grid](hidden, bases, thins, lora_bs, *options, **tile)
     return hidden
 
@@ -103,6 +103,6 @@ def backward(
     (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_thin.itemsize]
     results = grad, grad.new_empty((rows, width)), grad.new_empty((rows, width))
     grid = (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(grad_thin.shape[1])
+    options = rows, width, linear, cubic, *rank_options(grad_thin)
     _backward_kernel[grid](*results, grad_thin, keep, lora_a, bases, thins, lora_bs, *options, **tile)
     return results

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit, next_power_of_2
+from trainboost.kit.launching import cdiv, jit
 from trainboost.kit.ops import dot_precision
 
 # By the bytes of a multiplied number. Float32 products run outside the tensor cores, and need more registers.
@@ -176,9 +176,10 @@ def _correlate_kernel(
             tl.store(sums[i] + span.to(tl.int64) * RANK * widths[i] + places, total, inside)
 
 
-def rank_options(rank: int) -> tuple[int, int, str]:
+def rank_options(thin: Tensor) -> tuple[int, int, str]:
     """RANK, LANES and PRECISION."""
-    return rank, min(32, max(16, next_power_of_2(rank))), dot_precision()
+    rank = thin.shape[1]
+    return rank, 16 if rank <= 16 else 32, dot_precision() if thin.itemsize == 4 else "ieee"
 
 
 def _widths(wides: Sequence[Tensor]) -> tuple[int, ...]:
@@ -189,29 +190,30 @@ def shrink(
     wides: tuple[Tensor, ...], keeps: Any, factors: tuple[Tensor, ...], scales: Any, is_b: bool, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
     rows, rank, tile = wides[0].shape[0], factors[0].shape[is_b], _SHRINK_TILES[dtype.itemsize]
-    thins, options = tuple([wide.new_empty((rows, rank), dtype=dtype) for wide in wides]), rank_options(rank)
+    thins = tuple([wide.new_empty((rows, rank), dtype=dtype) for wide in wides])
+    options = rank_options(thins[0])
     grid = cdiv(rows, tile["ROWS"]) * len(wides), cdiv(rank, options[1])
     _shrink_kernel[grid](thins, wides, keeps, factors, scales, _widths(wides), rows, is_b, *options, **tile)
     return thins
 
 
 def expand(outs: tuple[Tensor, ...], addends: Any, thins: tuple[Tensor, ...], factors: Any) -> tuple[Tensor, ...]:
-    (rows, rank), widths, tile = thins[0].shape, _widths(outs), _EXPAND_TILES[thins[0].itemsize]
+    rows, widths, tile = thins[0].shape[0], _widths(outs), _EXPAND_TILES[thins[0].itemsize]
     grid = cdiv(rows, tile["ROWS"]), cdiv(max(widths), tile["WIDTH"]), len(outs)
-    _expand_kernel[grid](outs, addends, thins, factors, widths, rows, *rank_options(rank), **tile)
+    _expand_kernel[grid](outs, addends, thins, factors, widths, rows, *rank_options(thins[0]), **tile)
     return outs
 
 
 def expand_sum(out: Tensor, addend: Tensor | None, thins: tuple[Tensor, ...], keeps: Any, factors: Any) -> Tensor:
     (rows, width), tile = out.shape, _EXPAND_TILES[thins[0].itemsize]
     grid = cdiv(rows, tile["ROWS"]), cdiv(width, tile["WIDTH"])
-    _expand_sum_kernel[grid](out, addend, thins, keeps, factors, width, rows, *rank_options(thins[0].shape[1]), **tile)
+    _expand_sum_kernel[grid](out, addend, thins, keeps, factors, width, rows, *rank_options(thins[0]), **tile)
     return out
 
 
 def correlate(wides: tuple[Tensor, ...], keeps: Any, thins: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     (rows, rank), widths, tile = thins[0].shape, _widths(wides), _CORRELATE_TILES[thins[0].itemsize]
-    spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(rank)
+    spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(thins[0])
     stack = (spans,) if spans > 1 else ()  # no atomics, so that runs repeat exactly
     shapes = [(*stack, width, rank) if i % 2 else (*stack, rank, width) for i, width in enumerate(widths)]
     sums = tuple([thins[0].new_empty(shape, dtype=torch.float32) for shape in shapes])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost.kit.frozen import FrozenWeight
-from trainboost.kit.patching import LeaveStock, Patch, has_hooks, is_plain_linear, is_plain_tensor
+from trainboost.kit.patching import LeaveStock, Patch, has_hooks, is_plain_linear, is_plain_tensor, running_patch
 from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
 from trainboost_fused_ops.ops.lora import add_lora, lora_linear
 from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
@@ -104,8 +104,8 @@ def take_projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | Non
 
 def _live_patch(layer: Any) -> LoraPatch | None:
     """The patch, if calling the layer would run it and nothing else."""
-    forward = None if layer is None else layer.forward
-    return forward if isinstance(forward, LoraPatch) and not has_hooks(layer) else None
+    patch = None if layer is None else running_patch(layer)
+    return patch if isinstance(patch, LoraPatch) and not has_hooks(layer) else None
 
 
 def _projections(patches: Sequence[LoraPatch], x: Tensor) -> list[Projection] | None:

@@ -51,9 +51,7 @@ class _Rotation:
                 stock = stand_in(stock)
             if not _matches(stock, rotated=8):
                 raise LeaveStock("its rotation is not the half-split one")
-            self._may_be_partial = False
-            with suppress(RuntimeError):  # most families' own function can't take a narrower table
-                self._may_be_partial = _matches(stock, rotated=4)
+            self._may_be_partial = _matches(stock, rotated=4)
             self.forward = rebind(kind.forward, _NAME, self._rotate)
             self.traceable_forward = rebind(kind.forward, _NAME, self._rotate, traceable=True)
 
@@ -87,4 +85,6 @@ def _rotation_for(kind: type[nn.Module], record: PatchRecord) -> _Rotation:
 def _matches(stock: Callable[..., tuple[Tensor, Tensor]], rotated: int) -> bool:
     query, key = random_tensor(2, 4, 3, 8), random_tensor(2, 2, 3, 8)
     args = query, key, *random_tensor(2, 2, 3, rotated).detach()
-    return agree(lambda: torch.cat(stock(*args), 1), lambda: torch.cat(rope_pair(*args), 1), [query, key])
+    with suppress(RuntimeError):  # most families' own function takes a table of only one width
+        return agree(lambda: torch.cat(stock(*args), 1), lambda: torch.cat(rope_pair(*args), 1), [query, key])
+    return False

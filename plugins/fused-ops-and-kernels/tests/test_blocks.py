@@ -1,0 +1,141 @@
+"""Query, key and value as one node, and the MLP as one block."""
+
+from collections import Counter
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainboost.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
+from trainboost.testing.parity import assert_parity, gradients
+from trainboost_fused_ops.patches import mlp
+
+BATCH = {**padded_batch(random_examples(3)), "use_cache": False}
+
+
+@pytest.fixture(autouse=True)
+def mlp_blocks(monkeypatch):
+    """The block is for GPUs, but its references run anywhere."""
+    monkeypatch.setattr(mlp, "_has_block_kernels", lambda device: True)
+
+
+def adapted(**options):
+    return get_peft_model(tiny_model(num_hidden_layers=1), lora_config(**options))
+
+
+def layer_of(model):
+    return model.base_model.model.model.layers[0]
+
+
+def compare(fuse, change=lambda model: None, **options):
+    """Asserts parity, and gives the numbers of projection nodes and of MLP nodes."""
+    stock, ours = adapted(**options), adapted(**options)
+    fuse(ours)
+    for model in (stock, ours):
+        change(model)
+    assert_parity(gradients(ours, BATCH), gradients(stock, BATCH))
+    seen, stack = set(), [ours(**BATCH).loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    names = Counter(node.name() for node in seen)
+    return names["LoraProjectionsBackward"], names["LoraMlpBackward"]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_a_layer_has_three_lora_nodes(fuse, dropout, backend):
+    assert compare(fuse, lora_dropout=dropout, alpha_pattern={"k_proj": 1, "up_proj": 11}) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ({"target_modules": ["q_proj", "v_proj", "up_proj"]}, (2, 0)),
+        ({"rank_pattern": {"k_proj": 2, "down_proj": 7}}, (7, 0)),
+        ({"bias": "all"}, (0, 0)),
+    ],
+    ids=["some layers", "unequal ranks", "trained biases"],
+)
+def test_layers_that_differ_run_apart(fuse, options, nodes):
+    assert compare(fuse, **options) == nodes
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("self_attn.k_proj", (3, 1)), ("mlp.down_proj", (5, 0))])
+def test_a_hook_on_a_projection_still_runs(fuse, name, nodes):
+    def hook(model):
+        layer_of(model).get_submodule(name).register_forward_pre_hook(lambda module, args: 2 * args[0])
+
+    assert compare(fuse, hook) == nodes
+
+
+@pytest.mark.parametrize("twist", ["another input", "changed in place", "never read", "no gradient"])
+def test_a_result_is_taken_only_for_the_same_input(fuse, twist):
+    def change(model):
+        attention = layer_of(model).self_attn
+
+        class Twisted(type(attention)):
+            def forward(self, hidden_states, **kwargs):
+                x = hidden_states.clone()
+                total = self.q_proj(x.clone() if twist == "changed in place" and is_stock else x)
+                if twist == "changed in place":
+                    total = total.detach()
+                    x *= 2
+                with torch.set_grad_enabled(twist != "no gradient"):
+                    value = self.v_proj(3 * x if twist == "another input" else x)
+                key = value if twist == "never read" else self.k_proj(x)
+                return total + torch.cat((key, value), -1), None
+
+        is_stock = "forward" not in vars(attention)
+        attention.__class__ = Twisted
+        if not is_stock:
+            attention.forward.__self__._rotation.forward = Twisted.forward
+
+    compare(fuse, change)
+
+
+def test_a_frozen_adapter_and_a_frozen_input(fuse):
+    def freeze(model):
+        layer_of(model).self_attn.k_proj.requires_grad_(False)
+        layer_of(model).mlp.up_proj.lora_A.requires_grad_(False)
+
+    assert compare(fuse, freeze) == (2, 1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_the_masks(fuse, reentrant):
+    def checkpoint(model):
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+
+    compare(fuse, checkpoint, lora_dropout=0.3)
+
+
+def test_checkpointing_does_not_recompute_the_last_product(fuse):
+    def flops(checkpointing):
+        model = adapted()
+        model.enable_input_require_grads()
+        if checkpointing:
+            enable_checkpointing(model)
+        fuse(model)
+        loss = model(**BATCH).loss
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.addmm]
+
+    layer = layer_of(adapted())
+    recomputed = [*layer.self_attn.children(), layer.mlp.gate_proj, layer.mlp.up_proj]
+    least = 2 * BATCH["input_ids"].numel() * sum(each.weight.numel() for each in recomputed if hasattr(each, "weight"))
+    last = 2 * BATCH["input_ids"].numel() * layer.mlp.down_proj.weight.numel()
+    assert least <= flops(True) - flops(False) < least + last
+
+
+def test_a_second_derivative_is_refused(fuse):
+    model = adapted()
+    fuse(model)
+    x = torch.randn(2, 40, requires_grad=True)
+    for block in (layer_of(model).mlp, layer_of(model).self_attn.o_proj):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(block(x).sum(), x, create_graph=True)
