@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -97,10 +97,7 @@ def sample(args: tuple[Any, ...], rows: Rows) -> list[Any]:
             tensor = tensor.narrow(dimension, 0, min(_CHECKED_ROWS, tensor.shape[dimension]))
         return _random_like(tensor, generator) if tensor.is_floating_point() and tensor.numel() else tensor
 
-    return [
-        tree_map_only(Tensor, lambda tensor, place=place: replace(tensor, rows.get(place)), arg)
-        for place, arg in enumerate(args)
-    ]
+    return [tree_map_only(Tensor, partial(replace, dimension=rows.get(place)), arg) for place, arg in enumerate(args)]
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

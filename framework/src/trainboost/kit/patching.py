@@ -128,9 +128,9 @@ class _Keeper:
 
 def _install(module: nn.Module) -> None:
     if _has_stock_forward(module):
-        patch = vars(module)[_PATCH]
+        patch, stock = vars(module)[_PATCH], type(module).forward
         # A method, not the patch itself: torch.compile would guard on its identity, and compile every layer anew.
-        setattr(module, forward_slot(module), MethodType(_entry(type(patch), type(module).forward), patch))
+        setattr(module, forward_slot(module), MethodType(_entry(patch.__class__, stock), patch))
 
 
 @cache

@@ -10,16 +10,16 @@ _BLOCK = 2048
 
 @jit()
 def _forward_kernel(
-    out,
-    gate,
-    gate_stride,
-    up,
-    up_stride,
-    width,
-    linear,
-    cubic,
+    out: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
+    width: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
@@ -30,19 +30,19 @@ def _forward_kernel(
 
 @jit()
 def _backward_kernel(
-    grad_gate,
-    grad_up,
-    grad,
-    grad_stride,
-    gate,
-    gate_stride,
-    up,
-    up_stride,
-    width,
-    linear,
-    cubic,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    up: tl.tensor,
+    up_stride: tl.tensor,
+    width: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width

@@ -15,27 +15,38 @@ Pair = tuple[Tensor, Tensor]
 
 
 @triton.jit
-def _adapted(base, thin, lora_b, row, column, rows, width, RANK: tl.constexpr, LANES: tl.constexpr, DOT: tl.constexpr):
+def _adapted(
+    base: tl.tensor,
+    thin: tl.tensor,
+    lora_b: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    RANK: tl.constexpr,
+    LANES: tl.constexpr,
+    DOT: tl.constexpr,
+) -> tl.tensor:
     values = tl.load(base + row * width + column, (row < rows) & (column < width), other=0).to(tl.float32)
     return values + update_tile(thin, None, lora_b, row, column, rows, width, RANK, LANES, DOT, True)
 
 
 @jit("rows")
 def _forward_kernel(
-    hidden,
-    bases,
-    thins,
-    lora_bs,
-    rows,
-    width,
-    linear,
-    cubic,
+    hidden: tl.tensor,
+    bases: tl.tuple,
+    thins: tl.tuple,
+    lora_bs: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     blocks = tl.cdiv(width, WIDTH)
     row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -47,25 +58,25 @@ def _forward_kernel(
 
 @jit("rows")
 def _backward_kernel(
-    grad,
-    grad_up,
-    hidden,
-    grad_thin,
-    keep,
-    lora_a,
-    bases,
-    thins,
-    lora_bs,
-    rows,
-    width,
-    linear,
-    cubic,
+    grad: tl.tensor,
+    grad_up: tl.tensor,
+    hidden: tl.tensor,
+    grad_thin: tl.tensor,
+    keep: tl.tensor,
+    lora_a: tl.tensor,
+    bases: tl.tuple,
+    thins: tl.tuple,
+    lora_bs: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     blocks = tl.cdiv(width, WIDTH)
     row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]

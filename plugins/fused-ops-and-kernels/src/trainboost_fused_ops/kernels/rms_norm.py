@@ -11,17 +11,17 @@ _MOST_PARTIAL_SUMS = 512  # enough programs to fill any GPU, and few enough that
 
 @jit("rows")
 def _forward_kernel(
-    out,
-    x,
-    x_stride,
-    weight,
-    rows,
-    width,
-    eps,
-    offset,
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     inside = (row < rows) & (column < width)
@@ -33,20 +33,20 @@ def _forward_kernel(
 
 @jit("rows")
 def _backward_kernel(
-    grad_x,
-    partial_sums,
-    grad,
-    grad_stride,
-    x,
-    x_stride,
-    weight,
-    rows,
-    width,
-    eps,
-    offset,
+    grad_x: tl.tensor,
+    partial_sums: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     column = tl.arange(0, WIDTH)[None, :]
     gain = offset + tl.load(weight + column, column < width, other=0).to(tl.float32)
     grad_weight = tl.zeros((ROWS, WIDTH), tl.float32)

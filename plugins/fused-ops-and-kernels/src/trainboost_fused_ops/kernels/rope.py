@@ -9,23 +9,23 @@ from trainboost.kit.launching import cdiv, jit, next_power_of_2
 
 @jit("tokens")
 def _rotate_kernel(
-    out,
-    x,
-    batch_stride,
-    head_stride,
-    token_stride,
-    cos,
-    sin,
-    angle_batch_stride,
-    heads,
-    tokens,
+    out: tl.tensor,
+    x: tl.tensor,
+    batch_stride: tl.tensor,
+    head_stride: tl.tensor,
+    token_stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    angle_batch_stride: tl.tensor,
+    heads: tl.tensor,
+    tokens: tl.tensor,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     sample, token = row // tokens, row % tokens
     head = tl.program_id(1).to(tl.int64) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]

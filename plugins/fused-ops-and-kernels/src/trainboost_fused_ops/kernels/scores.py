@@ -12,7 +12,7 @@ _WARPS = 8
 
 
 @triton.jit
-def _transform(logits, scale, softcap):
+def _transform(logits: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     z = logits.to(tl.float32) * scale
     if softcap is not None:
         # tanh, which plain Triton lacks. Near zero the exponential form cancels, so the series takes over.
@@ -25,19 +25,19 @@ def _transform(logits, scale, softcap):
 
 @jit()
 def _score_kernel(
-    log_probs,
-    entropy,
-    is_top1,
-    log_total,
-    miss,
-    logits,
-    stride,
-    labels,
-    vocab,
-    scale,
-    softcap,
+    log_probs: tl.tensor,
+    entropy: tl.tensor,
+    is_top1: tl.tensor,
+    log_total: tl.tensor,
+    miss: tl.tensor,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    labels: tl.tensor,
+    vocab: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int32)
     if label >= 0:
@@ -71,18 +71,18 @@ def _score_kernel(
 
 @jit()
 def _gradient_kernel(
-    out,
-    logits,
-    stride,
-    labels,
-    log_total,
-    miss,
-    weights,
-    vocab,
-    scale,
-    softcap,
+    out: tl.tensor,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    labels: tl.tensor,
+    log_total: tl.tensor,
+    miss: tl.tensor,
+    weights: tl.tensor,
+    vocab: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     label = tl.load(labels + row).to(tl.int32)
@@ -110,7 +110,7 @@ def score_gradient(
     log_total: Tensor,
     miss: Tensor,
     weights: Tensor,
-    scale,
+    scale: float,
     softcap: float | None,
 ) -> Tensor:
     rows, vocab = logits.shape

@@ -22,7 +22,9 @@ _ROWS_PER_PARTIAL_SUM = 8192
 
 
 @triton.jit
-def _load_wide(wide, keep, row, column, rows, width):
+def _load_wide(
+    wide: tl.tensor, keep: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor
+) -> tl.tensor:
     inside = (row < rows) & (column < width)
     values = tl.load(wide + row * width + column, inside, other=0)
     if keep is not None:
@@ -31,25 +33,27 @@ def _load_wide(wide, keep, row, column, rows, width):
 
 
 @triton.jit
-def _factor_offsets(lane, column, width, RANK: tl.constexpr, IS_B: tl.constexpr):
+def _factor_offsets(
+    lane: tl.tensor, column: tl.tensor, width: tl.tensor, RANK: tl.constexpr, IS_B: tl.constexpr
+) -> tl.tensor:
     """A is `[rank, width]`, and B is `[width, rank]`."""
     return column * RANK + lane if IS_B else lane * width + column
 
 
 @triton.jit
 def update_tile(
-    thin,
-    keep,
-    factor,
-    row,
-    column,
-    rows,
-    width,
+    thin: tl.tensor,
+    keep: tl.tensor,
+    factor: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     IS_B: tl.constexpr,
-):
+) -> tl.tensor:
     """One tile of `keep (thin factor)`, in float32. `row` is a column of indices, and `column` a row of them."""
     total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
     for start in range(0, RANK, LANES):
@@ -65,20 +69,20 @@ def update_tile(
 
 @jit("rows")
 def _shrink_kernel(
-    thins,
-    wides,
-    keeps,
-    factors,
-    scales,
-    widths,
-    rows,
+    thins: tl.tuple,
+    wides: tl.tuple,
+    keeps: tl.tuple,
+    factors: tl.tuple,
+    scales: tl.tuple,
+    widths: tl.tuple,
+    rows: tl.tensor,
     IS_B: tl.constexpr,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     # Neighbouring programs take the same rows, so a shared input comes from memory once.
     tile, adapter = tl.program_id(0) // len(thins), tl.program_id(0) % len(thins)
     row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -98,18 +102,18 @@ def _shrink_kernel(
 
 @jit("rows")
 def _expand_kernel(
-    outs,
-    addends,
-    thins,
-    factors,
-    widths,
-    rows,
+    outs: tl.tuple,
+    addends: tl.tuple,
+    thins: tl.tuple,
+    factors: tl.tuple,
+    widths: tl.tuple,
+    rows: tl.tensor,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     for i in tl.static_range(len(outs)):
@@ -122,19 +126,19 @@ def _expand_kernel(
 
 @jit("rows")
 def _expand_sum_kernel(
-    out,
-    addend,
-    thins,
-    keeps,
-    factors,
-    width,
-    rows,
+    out: tl.tensor,
+    addend: tl.tensor,
+    thins: tl.tuple,
+    keeps: tl.tuple,
+    factors: tl.tuple,
+    width: tl.tensor,
+    rows: tl.tensor,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     total = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -147,19 +151,19 @@ def _expand_sum_kernel(
 
 @jit("rows")
 def _correlate_kernel(
-    sums,
-    wides,
-    keeps,
-    thins,
-    widths,
-    rows,
+    sums: tl.tuple,
+    wides: tl.tuple,
+    keeps: tl.tuple,
+    thins: tl.tuple,
+    widths: tl.tuple,
+    rows: tl.tensor,
     SPAN: tl.constexpr,
     RANK: tl.constexpr,
     LANES: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     block, product = tl.program_id(0) // len(sums), tl.program_id(0) % len(sums)
     column = block * WIDTH + tl.arange(0, WIDTH)
     lane, span = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :], tl.program_id(2)

@@ -42,7 +42,7 @@ class Group(NamedTuple):
     biases: Sequence[Tensor | None] = ()
 
     def part(self, start: int, end: int) -> "Group":
-        return Group(*[field[start:end] for field in self])
+        return Group._make([field[start:end] for field in self])
 
     def dense(self, index: int, dtype: torch.dtype) -> Tensor:
         tensors, decode = self.weights[index]
@@ -165,7 +165,7 @@ class LoraProjections(torch.autograd.Function):
         if not used:
             return None, None, None, None, *found
         if len(used) < len(grads):  # the adapter of an output that nobody read gets no gradient
-            group = Group(*[tuple(field[index] for index in used) for field in group[:-1]])
+            group = Group._make([tuple(field[index] for index in used) if field else () for field in group])
             thins = tuple(thins[index] for index in used)
         grad_x, adapters = _backward(x, group, thins, [grads[index] for index in used], ctx.needs_input_grad[0])
         for place, index in enumerate(used):

@@ -87,7 +87,7 @@ class HeadPatch:
         ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
         targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
         # Now, while the device has little to do. A wait after the layers would lose the host's lead.
-        labelled = labelled_rows(targets, len(head.weight), ignored)
+        labelled = labelled_rows(targets, max(head.out_features, len(head.weight)), ignored)  # it may be sharded now
         self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled)
         setattr(head, slot, self._score)
         return args, protocol.without_score_arguments(kwargs) if wants_scores else kwargs
@@ -98,7 +98,8 @@ class HeadPatch:
         assert call is not None
         head, targets = call.head, call.targets.to(hidden.device).reshape(hidden.shape[:-1])
         options = call.kwargs.get("ignore_index", protocol.IGNORE_INDEX), self._traits.scale, self._traits.softcap
-        call.scores = score_rows(hidden, head.weight, targets, head.bias, call.labelled, *options)
+        labelled = call.labelled if len(head.weight) >= head.out_features else None
+        call.scores = score_rows(hidden, head.weight, targets, head.bias, labelled, *options)
         self.record.calls += 1
         return hidden.new_empty(len(hidden), 0, len(head.weight))
 
