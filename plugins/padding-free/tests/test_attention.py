@@ -1,17 +1,32 @@
-import sys
-from types import SimpleNamespace
+"""The op, on the back ends that need no GPU."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainboost.kit import gpus
+from trainboost.kit.backends import use_backend
 from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
-from trainboost_padding_free.cases import CASES, dense_attention
+from trainboost_padding_free.cases import CASES
 from trainboost_padding_free.layout import Spans
-from trainboost_padding_free.ops import attention, flash
+from trainboost_padding_free.ops import attention
 from trainboost_padding_free.ops.reference import Settings
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+NAMED = {case.name: case for case in CASES}
+each_case = pytest.mark.parametrize(
+    "case", [case for case in CASES if "_by_" not in case.name or "triton" in case.name], ids=lambda case: case.name
+)
+
+
+@pytest.fixture
+def launches():
+    pytest.importorskip("triton")
+    from trainboost.testing.interpreter import interpreted
+
+    with use_backend("triton"), interpreted() as counts:
+        yield counts
 
 
 @each_case
@@ -19,14 +34,68 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_against_float64(case, dtype, backend):
     for shape in case.awkward_shapes if dtype == torch.float32 else case.awkward_shapes[:2]:
         check_case(case, shape, dtype)
-    ran = attention.attend(*case.inputs(Maker(dtype), *case.awkward_shapes[0]))[1]
+    ran = attention.attend(*case.inputs(Maker(dtype), *case.awkward_shapes[0])[:5])[1]
     assert ran == (backend if dtype == torch.float32 else "reference")
 
 
+@each_case
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.one_each("case")
+def test_triton_against_float64(case, dtype, launches):
+    tokens, _, _, *widths = case.awkward_shapes[1]
+    check_case(case, (tokens, 2, 1, *widths), dtype)
+    assert sum(count for name, count in launches.items() if "forward" in name) == 2  # its first-use check, and the call
+
+
+@each_case
+@pytest.mark.parametrize("target", ["sm90", "sm86", "sm75"])
+@pytest.mark.slow
+def test_triton_with_each_gpus_blocks(case, target, launches, monkeypatch):
+    monkeypatch.setattr("trainboost.kit.gpus.describe", lambda device: gpus.Gpu(target, 0))
+    monkeypatch.setattr("trainboost.kit.backends.has_triton_tensor_cores", lambda device: target != "sm75")
+    for shape in case.awkward_shapes:
+        check_case(case, shape, torch.float16)
+
+
+@pytest.mark.parametrize("window", [2, 64, 65, 129, 300])
+@pytest.mark.slow
+def test_triton_with_windows_at_the_edges_of_blocks(window, launches):
+    case = NAMED["attention_by_triton"]
+
+    def inputs(*args):
+        *others, settings = case.inputs(*args)
+        return *others, replace(settings, window=window)
+
+    check_case(replace(case, inputs=inputs), (1030, 1, 1, 16), torch.float16)
+
+
+@pytest.mark.parametrize("name", ["native", "triton"])
+def test_strided_inputs_and_an_expanded_gradient(name, request):
+    if name == "triton":
+        request.getfixturevalue("launches")
+    spans, settings = Spans([5, 4], [5, 4]), Settings(0.3)
+    together, head_major = torch.randn(9, 3, 2, 8, requires_grad=True), torch.randn(2, 9, 16, requires_grad=True)
+    inputs = together[:, 0], together[:, 1], head_major.transpose(0, 1)[..., 1::2]
+    results = [attention.attend(*inputs, spans, settings, each) for each in (name, "reference")]
+    assert [ran for _, ran in results] == [name, "reference"]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), [together, head_major]) for out, _ in results))
+
+
 def test_opcheck():
-    query, key, value, spans, _ = CASES[1].inputs(Maker(torch.float32), 20, 4, 2, 8)
-    arguments = query, key, value, spans.starts(query.device, torch.long), 5, 0.3, 2.0
+    query, key, value, spans, _ = NAMED["attention_by_triton"].inputs(Maker(torch.float32), 20, 4, 2, 8)
+    arguments = query.detach(), key.detach(), value.detach(), None, spans.host_table, None, 0.3, 5, 2.0, 0.0, None
     torch.library.opcheck(torch.ops.trainboost.document_attention.default, arguments)
+    out, log_total = torch.ops.trainboost.document_attention(*arguments)
+    torch.library.opcheck(torch.ops.trainboost.document_attention_backward.default, (out, out, log_total, *arguments))
+
+
+def test_spans_come_back_from_a_copy_of_their_table():
+    for case in (NAMED["attention_after_prefix"], NAMED["attention_by_triton"]):
+        spans = case.inputs(Maker(torch.float32), 300, 1, 1, 8)[3]
+        again = Spans.of(spans.host_table.clone())
+        assert Spans.of(spans.host_table) is spans is not again
+        assert again == spans
+        assert (again.key_lengths, again.shares_keys) == (spans.key_lengths, spans.shares_keys)
 
 
 def test_lengths_that_do_not_add_up_never_reach_a_kernel():
@@ -52,70 +121,17 @@ def test_ten_times_the_documents_cost_ten_times_as_much(backend):
     assert few_flops or backend == "native"
 
 
-@pytest.fixture
-def pretend_flash(monkeypatch):
-    """Stand-ins that follow the documented arguments of the two GPU functions. They show only that we call them so."""
-
-    def varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window_size, softcap=0):
-        spans = Spans(query_starts.diff().tolist(), key_starts.diff().tolist())
-        assert query_starts.dtype == torch.int32
-        assert (most_queries, most_keys) == (max(spans.query_lengths), max(spans.key_lengths))
-        settings = Settings(scale, window_size[0] + 1 or None, softcap or None)
-        return dense_attention(query.float(), key.float(), value.float(), spans, settings).to(query.dtype)
-
-    def torchs(*args, scale, window_size, enable_gqa):
-        assert window_size[1] == 0
-        return varlen(*args, scale, window_size)
-
-    def older_torchs(query, key, *args, scale, window_size):
-        assert query.shape[1] == key.shape[1]
-        return varlen(query, key, *args, scale, window_size)
-
-    def flash_attns(*args, dropout_p, softmax_scale, causal, window_size, softcap):
-        assert causal
-        return varlen(*args, softmax_scale, window_size, softcap)
-
-    def install(name):
-        functions = {"torch": torchs, "older torch": older_torchs, "faulty": lambda query, *args, **kwargs: query * 1}
-        monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", functions.get(name))
-        monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attns))
-        monkeypatch.setattr(flash, "_has_flash_attn", lambda: name == "flash-attn")
-        monkeypatch.setattr(attention, "_may_flash", lambda device: True)
-
-    flash._passes_check.cache_clear()
-    yield install
-    flash._passes_check.cache_clear()
-
-
-@each_case
-@pytest.mark.parametrize("name", ["torch", "older torch", "flash-attn"])
-def test_flash_attention_gets_the_right_arguments(pretend_flash, name, case):
-    pretend_flash(name)
-    check_case(case, case.awkward_shapes[1], torch.bfloat16)
-    expected = name if name == "flash-attn" else "reference" if "capped" in case.name else "torch varlen"
-    assert attention.attend(*case.inputs(Maker(torch.bfloat16), *case.awkward_shapes[1]))[1] == expected
-
-
-def test_a_faulty_flash_attention_warns_and_falls_back(pretend_flash):
-    pretend_flash("faulty")
-    with pytest.warns(UserWarning, match="failed its first-use check"):
-        check_case(CASES[0], CASES[0].awkward_shapes[1], torch.bfloat16)
-
-
-def test_the_first_use_check_may_run_inside_a_checkpoint(pretend_flash):
-    pretend_flash("torch")
-    inputs = CASES[1].inputs(Maker(torch.bfloat16), *CASES[1].awkward_shapes[1])
-    checkpointed = run_both_ways(
-        lambda *args: torch.utils.checkpoint.checkpoint(CASES[1].op, *args, use_reentrant=False), inputs
-    )
-    torch.testing.assert_close(checkpointed, run_both_ways(CASES[1].op, inputs))
-
-
 @each_case
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()
-    inputs, compiled = (
-        case.inputs(Maker(torch.float32), *case.awkward_shapes[0]),
-        torch.compile(case.op, fullgraph=True, backend="aot_eager"),
-    )
+    inputs = case.inputs(Maker(torch.float32), *case.awkward_shapes[0])
+    compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(case.op, inputs))
+
+
+def test_compiled_dropout_keeps_its_masks_for_the_gradient():
+    spans, settings = Spans([6, 3], [6, 3]), Settings(0.5, dropout=0.4)
+    compiled = torch.compile(lambda *x: attention.attend(*x, spans, settings)[0], fullgraph=True, backend="aot_eager")
+    inputs = [torch.randn(9, 1, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert not torch.equal(compiled(*inputs), compiled(*inputs))
+    assert torch.autograd.gradcheck(lambda *x: (torch.manual_seed(0), compiled(*x))[1], inputs, fast_mode=True)

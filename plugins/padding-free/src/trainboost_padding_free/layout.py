@@ -5,32 +5,26 @@ The plan is made on the host, once a batch, so that no layer needs to wait for t
 
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Indices = NDArray[np.int64]
+from trainboost_padding_free.spans import KEY_SOURCES, Indices, Spans, upload
 
-_LEAST_SHARED = 4  # a lone start-of-text token isn't worth gathering keys for
+__all__ = [
+    "Indices",
+    "Layout",
+    "Spans",
+    "arrange",
+    "find_documents",
+    "plan",
+    "share_prefixes",
+    "without_unscored_tails",
+]
 
-
-@dataclass
-class Spans:
-    """The queries and keys of each document. Its queries are its last tokens: a shared prefix brings keys only."""
-
-    query_lengths: list[int]
-    key_lengths: list[int]
-    _starts: dict[tuple[torch.device, torch.dtype], Tensor] = field(default_factory=dict, init=False)
-
-    def starts(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """Running totals from zero: a row for queries and a row for keys."""
-        if (device, dtype) not in self._starts:
-            totals = [list(accumulate(lengths, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
-            self._starts[device, dtype] = torch.tensor(totals, dtype=dtype, device=device)
-        return self._starts[device, dtype]
+_LEAST_SHARED = 4  # a lone start-of-text token isn't worth summing gradients for
 
 
 @dataclass
@@ -46,20 +40,30 @@ class Layout:
     """The flat index of every document's every key, if some are shared."""
     scored: Tensor | None
     """The flat tokens whose final state is read, if not all are."""
+    repeats: tuple[Tensor, Tensor] | None = None
+    """The caller's tokens that repeat another, and the flat index of each."""
+    is_whole: bool = False
+    """Whether the flat batch is all of the caller's, in order."""
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    """Arguments of the model that were flattened on the host."""
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """`[batch, length, ...]` to `[1, tokens, ...]`."""
-        return tensor.flatten(0, 1).index_select(0, self.sources.to(tensor.device))[None]
+        rows = tensor.flatten(0, 1)
+        return (rows if self.is_whole else rows.index_select(0, self.sources.to(tensor.device)))[None]
 
     def restore(self, flat: Tensor) -> Tensor:
         """`[1, tokens, ...]` to `[batch, length, ...]`, or `[tokens, ...]` to `[batch * length, ...]`."""
-        if flat.ndim > 2 and flat.shape[:2] == (1, len(self.sources)):
-            return self.restore(flat[0]).unflatten(0, self.shape)
-        if flat.shape[:1] != self.sources.shape:
+        if flat.ndim > 2 and flat.shape[:2] == (1, self.spans.queries):
+            return self.restore(flat.squeeze(0)).unflatten(0, self.shape)
+        if flat.shape[:1] != self.sources.shape or self.is_whole:
             return flat
-        places = self.places.to(flat.device)
-        absent = (places < 0).view(-1, *[1] * (flat.ndim - 1))
-        return flat.index_select(0, places.clamp(min=0)).masked_fill_(absent, 0)
+        rows = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])
+        rows.index_copy_(0, self.sources.to(flat.device), flat)
+        if self.repeats is not None:
+            targets, places = (each.to(flat.device) for each in self.repeats)
+            rows.index_copy_(0, targets, flat.index_select(0, places))
+        return rows
 
 
 def find_documents(positions: Indices, mask: NDArray[np.bool_] | None) -> list[Indices]:
@@ -90,10 +94,27 @@ def plan(
     scored: NDArray[np.bool_] | None = None,
 ) -> Layout:
     """With `shareable_tokens`, documents that begin with the same tokens at the same positions share that prefix."""
-    shared = [0] * len(documents)
-    if shareable_tokens is not None:
-        documents, shared = _sort_by_content(documents, np.stack((shareable_tokens, positions), -1).reshape(-1, 2))
-    places = np.full(positions.size, -1)
+    return arrange(*share_prefixes(documents, positions, shareable_tokens), positions.shape, device, scored, {})
+
+
+def share_prefixes(
+    documents: list[Indices], positions: Indices, tokens: Indices | None
+) -> tuple[list[Indices], list[int]]:
+    """The documents in a new order, and how many tokens each shares with the one before it."""
+    if tokens is None or len(documents) < 2:
+        return documents, [0] * len(documents)
+    return _sort_by_content(documents, np.stack((tokens, positions), -1).reshape(-1, 2))
+
+
+def arrange(
+    documents: list[Indices],
+    shared: list[int],
+    shape: tuple[int, ...],
+    device: torch.device,
+    scored: NDArray[np.bool_] | None,
+    inputs: dict[str, Indices],
+) -> Layout:
+    places = np.full(shape[0] * shape[1], -1)
     sources, keys, path, total = [], [], places[:0], 0
     for document, common in zip(documents, shared, strict=True):
         fresh = len(document) - common
@@ -104,17 +125,43 @@ def plan(
             keys.append(path)
             total += fresh
 
-    def tensor(values: Any) -> Tensor:
-        return torch.from_numpy(values).to(device, non_blocking=True)
-
-    return Layout(
-        shape=(positions.shape[0], positions.shape[1]),
-        sources=tensor(np.concatenate(sources)),
-        places=tensor(places),
-        spans=Spans([*map(len, sources)], [*map(len, keys)]),
-        key_sources=tensor(np.concatenate(keys)) if any(shared) else None,
-        scored=None if scored is None else tensor(np.unique(places[scored.reshape(-1)])),
+    spans = Spans(
+        [*map(len, sources)], [*map(len, keys)], np.concatenate(keys) if sum(map(len, keys)) > total else None
     )
+    order, is_repeat = np.concatenate(sources), places >= 0
+    is_repeat[order] = False
+    arrays = {"sources": order, "places": places, "repeats": np.flatnonzero(is_repeat), "originals": places[is_repeat]}
+    if scored is not None:
+        arrays["scored"] = np.flatnonzero(np.bincount(places[scored.reshape(-1)]))
+    arrays |= {name: values.reshape(-1)[order] for name, values in inputs.items()}
+    tensors = _upload_together(arrays, spans, device)
+    return Layout(
+        shape=(shape[0], shape[1]),
+        sources=tensors["sources"],
+        places=tensors["places"],
+        spans=spans,
+        key_sources=spans.section(KEY_SOURCES, tensors["sources"].device) if spans.shares_keys else None,
+        scored=tensors.get("scored"),
+        repeats=(tensors["repeats"], tensors["originals"]) if is_repeat.any() else None,
+        is_whole=np.array_equal(order, np.arange(len(places))),
+        inputs={name: tensors[name][None].detach() for name in inputs},
+    )
+
+
+def _upload_together(arrays: dict[str, Indices], spans: Spans, device: torch.device) -> dict[str, Tensor]:
+    """In one copy with the table of `spans`. Each array starts on a multiple of 16 bytes."""
+    table = spans.host_table.numpy()
+    sizes = [-(-len(table) // 2), *map(len, arrays.values())]
+    starts = list(accumulate((size + size % 2 for size in sizes), initial=0))
+    packed = np.zeros(starts[-1], np.int64)
+    packed.view(np.int32)[: len(table)] = table
+    for values, start in zip(arrays.values(), starts[1:], strict=False):
+        packed[start : start + len(values)] = values
+    whole = upload(torch.from_numpy(packed), device)
+    spans.tables[whole.device] = whole.view(torch.int32)[: len(table)]
+    # Detached, or torch.compile would guard on the size of what they are views of.
+    parts = zip(arrays, starts[1:], sizes[1:], strict=False)
+    return {name: whole[start : start + size].detach() for name, start, size in parts}
 
 
 def _sort_by_content(documents: list[Indices], content: Indices) -> tuple[list[Indices], list[int]]:

@@ -33,7 +33,6 @@ class PaddingFreePlugin(PatchingPlugin):
 
     options_class = PaddingFreeOptions
     library = LIBRARY
-    has_triton = False
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)

@@ -1,73 +1,58 @@
-"""Variable-length flash attention on a GPU: flash-attn's if it is installed, and torch's own otherwise."""
+"""Variable-length attention from libraries, in one launch: FlashAttention-2, and where that can't run, CUTLASS's.
 
-import inspect
-import warnings
+torch's ops are called directly. Its `varlen_attn` wraps the same one in Python, and before 2.12 takes no grouped heads.
+"""
+
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import widen
-from trainboost_padding_free.layout import Spans
-from trainboost_padding_free.ops.reference import Settings, per_document
+from trainboost_padding_free.ops.backend import Kind, from_library
+from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.spans import KEY_STARTS, QUERY_STARTS, Spans
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans, Settings], Tensor]
 
-
-def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    return flash_attn_varlen_func(
-        query,
-        key,
-        value,
-        *_bounds(spans, query.device),
-        dropout_p=settings.dropout,
-        softmax_scale=settings.scale,
-        causal=True,
-        window_size=(settings.window - 1, 0) if settings.window else (-1, -1),
-        softcap=settings.softcap or 0.0,
-    )
-
-
-def _torch_varlen(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    bounds, window = _bounds(spans, query.device), (settings.window - 1 if settings.window else -1, 0)
-    if _takes_grouped_heads(varlen_attn):
-        out = varlen_attn(query, key, value, *bounds, scale=settings.scale, window_size=window, enable_gqa=True)
-    else:
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-        out = varlen_attn(query, key, value, *bounds, scale=settings.scale, window_size=window)
-    assert isinstance(out, Tensor)
-    return out
-
-
-@cache
-def _takes_grouped_heads(function: Callable[..., object]) -> bool:
-    return "enable_gqa" in inspect.signature(function).parameters
+_aten = torch.ops.aten
+_FROM_BOTTOM_RIGHT = 2  # the causal mask in which a document's last query sees its last key
 
 
 def _bounds(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
-    queries, keys = spans.starts(device, torch.int32)
-    return queries, keys, max(spans.query_lengths), max(spans.key_lengths)
+    # Told of one query at most, FlashAttention would lay its log-sums out for decoding.
+    starts = spans.section(QUERY_STARTS, device), spans.section(KEY_STARTS, device)
+    return *starts, max(2, spans.most_queries), spans.most_keys
 
 
-def find_flash(query: Tensor, key: Tensor, settings: Settings) -> tuple[str, Attention] | None:
-    """A flash attention that takes these settings and has passed its first-use check, and its name."""
-    if settings.sinks is not None or query.dtype.itemsize != 2:
-        return None
-    # A short window, so that the check's small documents exceed it.
-    trial = replace(settings, window=settings.window and 9, dropout=0.0)
-    shape = query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2]
-    if _has_flash_attn() and _passes_check(_flash_attn, trial, *shape):
-        return "flash-attn", _flash_attn
-    if settings.softcap is None and not settings.dropout and _passes_check(_torch_varlen, trial, *shape):
-        return "torch varlen", _torch_varlen
-    return None
+def _window(settings: Settings) -> dict[str, int]:
+    return {"window_size_left": settings.window - 1 if settings.window else -1, "window_size_right": 0}
+
+
+@cache
+def unused_seed(device: torch.device) -> Tensor:
+    """The backward ops ask for the dropout's state even without dropout."""
+    with torch.inference_mode(False):
+        return torch.empty(2, dtype=torch.long, device=device)
+
+
+def _flash_takes(kind: Kind) -> bool:
+    fits = kind.width == kind.value_width <= 256 and kind.width % 8 == 0
+    return fits and kind.is_half_on_gpu and not kind.is_before_ampere
+
+
+def _torch_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+    arguments = query, key, value, *_bounds(spans, query.device), settings.dropout, True, False
+    return _aten._flash_attention_forward.default(*arguments, scale=settings.scale, **_window(settings))[:2]
+
+
+def _torch_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+    key, value, spans, settings = others
+    tensors, seed = (grad, query, key, value, out, log_total.view(query.shape[1], -1)), unused_seed(query.device)
+    arguments = *tensors, *_bounds(spans, query.device), 0.0, True, seed, seed
+    return _aten._flash_attention_backward.default(*arguments, scale=settings.scale, **_window(settings))
 
 
 @cache
@@ -75,38 +60,97 @@ def _has_flash_attn() -> bool:
     return find_spec("flash_attn") is not None
 
 
-@cache
-def _passes_check(
-    attention: Attention,
-    settings: Settings,
-    device: torch.device,
-    dtype: torch.dtype,
-    heads: int,
-    key_heads: int,
-    width: int,
-) -> bool:
-    spans, generator = Spans([19, 1, 7], [19, 1, 30]), torch.Generator().manual_seed(0)
-    try:
-        # Outside any checkpoint's hooks, which would count the check's tensors as the layer's.
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(device.type, enabled=False),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        ):
-            shapes = (27, heads), (27, heads), (50, key_heads), (50, key_heads)
-            upstream, *inputs = (
-                torch.randn(*shape, width, generator=generator, device="cpu").to(device, dtype).requires_grad_()
-                for shape in shapes
-            )
-            actual = attention(inputs[0], inputs[1], inputs[2], spans, settings)
-            expected = per_document(widen(inputs[0]), widen(inputs[1]), widen(inputs[2]), spans, settings)
-            results = [(out, *torch.autograd.grad(out, inputs, upstream.to(out))) for out in (actual, expected)]
-            for ours, theirs in zip(*results, strict=True):
-                error = (widen(ours) - theirs).norm() / widen(theirs).norm()
-                if not error <= 2 * torch.finfo(dtype).eps:
-                    raise ArithmeticError(f"its result is off by {error:.1e}")
-    except Exception as error:
-        warnings.warn(f"Flash attention ({attention.__name__}) failed its first-use check ({error}).", stacklevel=2)
+def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings, **options: Any) -> Any:
+    from flash_attn import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        *(query, key, value, *_bounds(spans, query.device)),
+        dropout_p=settings.dropout,
+        softmax_scale=settings.scale,
+        causal=True,
+        window_size=tuple(_window(settings).values()),
+        softcap=settings.softcap or 0.0,
+        **options,
+    )
+
+
+def _flash_attn_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+    from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
+
+    key, value, spans, settings = others
+    gradients = [x.new_empty(x.shape) for x in (query, key, value)]
+    _flash_attn_varlen_backward(
+        *(grad, query, key, value, out, log_total.view(query.shape[1], -1), *gradients, *_bounds(spans, query.device)),
+        dropout_p=0.0,
+        softmax_scale=settings.scale,
+        causal=True,
+        **_window(settings),
+        softcap=settings.softcap or 0.0,
+        alibi_slopes=None,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return tuple(gradients)
+
+
+def _efficient_takes(kind: Kind) -> bool:
+    if kind.device.type != "cuda" or kind.capped or kind.width % 8 or kind.value_width % 8:
         return False
-    return True
+    probe = torch.empty(1, 1, 8, kind.width, dtype=kind.dtype, device=kind.device)
+    cuda = torch.backends.cuda
+    return torch.version.hip is None and cuda.can_use_efficient_attention(
+        cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)
+    )
+
+
+def _efficient_inputs(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    group = query.shape[1] // key.shape[1]
+    return [query[None], *(x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)[None] for x in (key, value))]
+
+
+def _padded_places(spans: Spans, device: torch.device) -> tuple[Tensor, int]:
+    """This kernel keeps log-sums as `[documents, heads, length]`. Gives each query's place, and that length."""
+    if (name := ("padded places", device)) not in spans.memo:
+        length, starts = -(-spans.most_queries // 32) * 32, spans.starts(device, torch.long)[0]
+        tokens = torch.arange(spans.queries, device=device)
+        documents = torch.bucketize(tokens, starts[1:], right=True)
+        spans.memo[name] = tokens - starts[documents] + documents * length, length
+    return spans.memo[name]
+
+
+def _efficient_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+    bounds = *_bounds(spans, query.device)[:2], spans.most_queries, spans.most_keys
+    arguments = *_efficient_inputs(query, key, value), None, *bounds, 0.0, _FROM_BOTTOM_RIGHT, True
+    out, padded, *_ = _aten._efficient_attention_forward(*arguments, scale=settings.scale, window_size=settings.window)
+    return out[0], padded.transpose(0, 1).flatten(1).index_select(1, _padded_places(spans, query.device)[0])
+
+
+def _efficient_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+    key, value, spans, settings = others
+    (places, length), heads, seed = _padded_places(spans, query.device), query.shape[1], unused_seed(query.device)
+    padded = log_total.new_full((heads, len(spans.query_lengths) * length), torch.inf)
+    padded = padded.index_copy_(1, places, log_total.view(heads, -1)).view(heads, -1, length).transpose(0, 1)
+    grad_query, *repeated, _ = _aten._efficient_attention_backward(
+        *(grad[None], *_efficient_inputs(query, key, value), None, out[None], *_bounds(spans, query.device)[:2]),
+        *(spans.most_queries, spans.most_keys, padded.contiguous(), 0.0, seed, seed, _FROM_BOTTOM_RIGHT, False),
+        scale=settings.scale,
+        window_size=settings.window,
+    )
+    return grad_query[0], *(each[0].unflatten(1, (key.shape[1], -1)).sum(2) for each in repeated)
+
+
+TORCH_VARLEN = from_library(
+    "torch varlen", lambda kind: _flash_takes(kind) and not kind.capped, _torch_forward, _torch_backward
+)
+FLASH_ATTN = from_library(
+    "flash-attn",
+    lambda kind: _flash_takes(kind) and _has_flash_attn(),
+    lambda *args: _flash_attn(*args, return_attn_probs=True)[:2],
+    _flash_attn_backward,
+)
+EFFICIENT = from_library("torch efficient", _efficient_takes, _efficient_forward, _efficient_backward)
+
+WITH_DROPOUT: dict[str, Attention] = {
+    FLASH_ATTN.name: _flash_attn,
+    TORCH_VARLEN.name: lambda *args: _torch_forward(*args)[0],
+}
+"""These take gathered keys, and leave the gradient to the library's own autograd, which keeps the dropout's state."""

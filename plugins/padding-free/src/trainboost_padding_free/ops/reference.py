@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainboost.kit.ops import widen
-from trainboost_padding_free.layout import Spans
+from trainboost_padding_free.spans import Spans
 
 _MASKED_QUERIES = 512  # where a mask is needed, it covers only this many queries
 
@@ -21,10 +21,13 @@ class Settings:
     sinks: Tensor | None = None
     """For each head, the score of one more key that has no value."""
     dropout: float = 0.0
+    seed: int = 0
+    """Of the dropout in compiled code, whose backward pass must draw the same masks again."""
 
 
 def per_document(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:
     """Takes and gives `[tokens, heads, width]`."""
+    key, value = spans.gather(key), spans.gather(value)
     parts = zip(
         query.split(spans.query_lengths), key.split(spans.key_lengths), value.split(spans.key_lengths), strict=True
     )

@@ -1,4 +1,7 @@
-"""Flattens a batch on its way into the backbone, and gives the outputs back in the caller's shape."""
+"""Flattens a batch on its way into the backbone, and gives the outputs back in the caller's shape.
+
+Under torch.compile the planning stays in Python, and the model's own forward is compiled for the flat batch.
+"""
 
 from typing import Any
 
@@ -9,18 +12,17 @@ from torch.utils._pytree import tree_map_only
 
 from trainboost import PatchRecord
 from trainboost.kit import head as protocol
-from trainboost.kit.ops import product_dtype
 from trainboost.kit.patching import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Layout
-from trainboost_padding_free.ops.attention import has_native
-from trainboost_padding_free.patches import checks
-from trainboost_padding_free.patches.interface import BYSTANDERS, Recomputation, attending_by_document
+from trainboost_padding_free.ops import choice
+from trainboost_padding_free.ops.attention import name_of
+from trainboost_padding_free.ops.backend import Kind
+from trainboost_padding_free.patches import checks, compiling
+from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, read_batch
+from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp
 
-_BATCH = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
-# A collator's description of packed rows, which the layout replaces.
-_PACKING_HINTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 _LEAST_SAVING = 0.02
 
 
@@ -33,74 +35,123 @@ class BackbonePatch(Patch):
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
         self._checked = self._checked_packing = False
+        self._config = self.module.config.get_text_config()
         self._last_mlp: LastMlp | None = None
         self._switches: list[tuple[nn.Module, str]] = []
         self._adapters: list[str] = []
+        self._surveyed: list[str] | None = None
         self._adapter_layers: list[nn.Module] = []
+        self._kinds: list[Kind] = []
         self.problem: str | None = None
         try:
-            layers = checks.checked_attention_layers(module)
+            attentions = checks.checked_attention_layers(module)
         except LeaveStock as reason:
             self.problem = str(reason)
             return
-        for attention in layers.values():
+        for attention in attentions.values():
             Recomputation(attention)
-        name, attention = layers.popitem()
-        mlp = getattr(module.get_submodule(name.rpartition(".")[0]), "mlp", None)
+        self._layers = [module.get_submodule(name.rpartition(".")[0]) for name in attentions]
+        mlp = getattr(self._layers[-1], "mlp", None)
         if type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts"):
             assert mlp is not None
-            self._last_mlp = LastMlp(attention, mlp)
+            self._last_mlp = LastMlp(attentions.popitem()[1], mlp)
 
     def note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labelled = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-        if torch.compiler.is_compiling():
-            return
         self.request = kwargs if labelled else None
-        if (adapters := list(getattr(model, "peft_config", ()))) != self._adapters:
-            self._adapters = adapters
-            self._survey()
-
-    def _survey(self) -> None:
-        self._switches = checks.randomness_switches(self.module)
-        self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
+        self._adapters = list(getattr(model, "peft_config", ()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # ever-changing shapes would defeat the compiler
-            return self.stock(*args, **kwargs)
         request, self.request = self.request, None
-        has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+        if self._last_mlp is not None:
+            self._last_mlp.layout = None
+        has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
         is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
-        if has_cache or not (request or is_training) or len(args) > 1:
+        if has_cache or not (request is not None or is_training) or len(args) > 1:
             return self.stock(*args, **kwargs)  # generation and plain inference
         if args:
             kwargs["input_ids"] = args[0]
+        if torch.compiler.is_compiling() and compiling.needs_one_graph():
+            self.record.count("a full graph can't stop to plan a batch")
+            return self.stock(**kwargs)
+        return self._unpadded(kwargs, request or {}, torch.compiler.is_compiling())
+
+    @compiling.in_python
+    def _unpadded(self, kwargs: dict[str, Any], request: dict[str, Any], is_compiled: bool) -> Any:
+        """This runs in Python. Of what it calls, torch.compile sees only the model's forward."""
+        stock, flat, mask = self._enter(kwargs, request, is_compiled)
+        if mask is None:
+            return stock(**kwargs)
         try:
+            output = _run_flat(stock, flat)
+        finally:
+            self._leave(mask)
+        return self._restore(mask.layout, output)
+
+    @torch.compiler.disable
+    def _enter(
+        self, kwargs: dict[str, Any], request: dict[str, Any], is_compiled: bool
+    ) -> tuple[Any, dict[str, Any], DocumentMask | None]:
+        try:
+            if self._adapters != self._surveyed:
+                self._survey()
             if checks.adapts_row_by_row(self._adapter_layers):
                 raise LeaveStock("the adapters differ from row to row")
             self._check_once()
             if self.problem is not None:
-                self._check_packing({**(request or {}), **kwargs})
-                return self.stock(**kwargs)
-            layout, positions = self._plan(kwargs, request)
+                self._check_packing({**request, **kwargs})
+                return self.stock, kwargs, None
+            layout = self._plan(kwargs, request)
         except LeaveStock as reason:
             self.record.fallbacks[str(reason)] += 1
-            return self.stock(**kwargs)
+            return self.stock, kwargs, None
         self.record.calls += 1
-        return self._run_flat(layout, positions, kwargs)
+        if self.sharing is not None and layout.spans.shares_keys:
+            self.sharing.calls += 1
+        flat = self._flat_arguments(layout, kwargs)
+        compiling.prepare(layout, flat, self._layers, is_compiled)
+        if self._last_mlp is not None and is_compiled:
+            self._last_mlp.layout = layout
+        return self.stock, flat, attend_by_document(self._config, layout, self.record)
+
+    @torch.compiler.disable
+    def _leave(self, mask: DocumentMask) -> None:
+        attend_as_stock(mask)
+        if self._last_mlp is not None:
+            self._last_mlp.layout = None
+
+    @torch.compiler.disable
+    def _restore(self, layout: Layout, output: Any) -> Any:
+        self._kinds = list(layout.spans.ran) or self._kinds
+        names = {*self.record.backend.split(", "), *map(name_of, layout.spans.ran.values())}
+        self.record.backend = ", ".join(sorted(names - {""}))
+        return tree_map_only(Tensor, layout.restore, output)
+
+    def _survey(self) -> None:
+        self._surveyed = self._adapters
+        self._switches = checks.randomness_switches(self.module)
+        self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
 
     def _check_once(self) -> None:
         """On the first batch, when the weights are on their device and the adapters are in place."""
         if self.problem is None and not self._checked:
-            self._checked = True
             self._survey()
             try:
-                checks.compare_with_stock(
-                    self.module,
-                    self.stock,
-                    lambda layout, ids, positions: self._run_flat(layout, positions, {"input_ids": ids}),
-                )
+                with torch.compiler.set_stance("force_eager"):
+                    checks.compare_with_stock(self.module, self.stock, self._run_trial)
             except LeaveStock as reason:
                 self.problem = str(reason)
+            self._checked = True
+
+    def _run_trial(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
+        layout.inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
+        flat = self._flat_arguments(layout, {"input_ids": ids})
+        mask = attend_by_document(self._config, layout, self.record)
+        try:
+            return tree_map_only(Tensor, layout.restore, self.stock(**flat))
+        finally:
+            self._leave(mask)
+            self._kinds = list(layout.spans.ran)
 
     def _check_packing(self, kwargs: dict[str, Any]) -> None:
         positions = kwargs.get("position_ids")
@@ -115,46 +166,52 @@ class BackbonePatch(Patch):
                 checks.refuse_if_documents_mix(self.module, self.stock, kwargs)
                 self._checked_packing = True
 
-    def _plan(self, kwargs: dict[str, Any], request: dict[str, Any] | None) -> tuple[Layout, Tensor]:
-        config = self.module.config.get_text_config()
-        inputs, mask, positions = _batch_of(kwargs, config)
-        on_host = positions.cpu().numpy()
-        real = None if mask is None else mask.cpu().numpy() != 0
-        if real is None and (np.diff(on_host) > 1).any():
-            raise LeaveStock("the positions skip forward")
-        documents = layouts.find_documents(on_host, real)
-        is_packed = len(documents) > (len(on_host) if real is None else real.any(1).sum())
-        if getattr(config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
-            raise LeaveStock("a sliding window would span padding inside a row")
-
-        scored = _scored(request, on_host.shape)
-        if scored is not None and real is not None and (scored & ~real).any():
-            raise LeaveStock("a label is predicted from a padded position")
+    def _plan(self, kwargs: dict[str, Any], request: dict[str, Any]) -> Layout:
+        batch = read_batch(kwargs, request, self._config)
+        whole = self._documents(batch)
         # Only a trainer that asks for scores is sure to read nothing but the labelled positions.
-        if request is None or scored is None or not scored.any() or not _wants_only_scores(self.module, request):
+        scored = batch.scored
+        if scored is None or not scored.any() or not _wants_only_scores(self.module, request):
             scored = None
-        else:
-            documents = layouts.without_unscored_tails(documents, scored)
+        documents = whole if scored is None else layouts.without_unscored_tails(whole, scored)
+        positions = batch.positions.reshape(-1)
+        if _frequencies_follow_length(self._config) and positions.max() > max(
+            positions[each[-1]] for each in documents
+        ):
+            documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
+
+        shareable = batch.tokens if self._may_share(batch) else None
+        documents, shared = layouts.share_prefixes(documents, batch.positions, shareable)
+        rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
+        if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
+            if not any(map(choice.has_kernel, self._kinds)):
+                raise LeaveStock("there is next to nothing to remove")
+            if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
+                documents, shared = whole, [0] * len(whole)  # equal rows can run as a batch, as stock's do
+
+        inputs = {"position_ids": batch.positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
+        layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
+        for kind in self._kinds:  # here, so that no layer waits for a timing or a copy
+            choice.choose(kind, layout.spans)
+            layout.spans.table(kind.device)
+        return layout
+
+    def _documents(self, batch: Batch) -> list[layouts.Indices]:
+        if batch.real is None and (np.diff(batch.positions) > 1).any():
+            raise LeaveStock("the positions skip forward")
+        documents = layouts.find_documents(batch.positions, batch.real)
+        if getattr(self._config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
+            raise LeaveStock("a sliding window would span padding inside a row")
+        if batch.scored is not None and batch.real is not None and (batch.scored & ~batch.real).any():
+            raise LeaveStock("a label is predicted from a padded position")
         if not documents:
             raise LeaveStock("the batch is all padding")
-        if _frequencies_follow_length(config) and not any(
-            on_host.reshape(-1)[each[-1]] == on_host.max() for each in documents
-        ):
-            documents.append(np.array([on_host.argmax()]))  # a dropped token, kept only for its position
+        return documents
 
-        tokens = inputs.cpu().numpy() if self._may_share(kwargs) else None
-        layout = layouts.plan(documents, on_host, inputs.device, tokens, scored)
-        saves_little = len(layout.sources) > (1 - _LEAST_SAVING) * on_host.size and not is_packed
-        if saves_little and not has_native(inputs.device, product_dtype(self.module.get_input_embeddings().weight)):
-            raise LeaveStock("there is next to nothing to remove")
-        if self.sharing is not None and layout.key_sources is not None:
-            self.sharing.calls += 1
-        return layout, positions
-
-    def _may_share(self, kwargs: dict[str, Any]) -> bool:
+    def _may_share(self, batch: Batch) -> bool:
         if self.sharing is None:
             return False
-        if kwargs.get("input_ids") is None or self._adds_noise():
+        if batch.tokens is None or self._adds_noise():
             self.sharing.fallbacks["equal tokens may have unequal embeddings"] += 1
         elif any(module.training and getattr(module, name) > 0 for module, name in self._switches):
             self.sharing.fallbacks["dropout or jitter makes each row's prefix its own (is lora_dropout 0?)"] += 1
@@ -165,52 +222,20 @@ class BackbonePatch(Patch):
     def _adds_noise(self) -> bool:
         return self.module.training and hasattr(self.module.get_input_embeddings(), "neftune_noise_alpha")
 
-    def _run_flat(self, layout: Layout, positions: Tensor, kwargs: dict[str, Any]) -> Any:
-        name = "inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"
-        inputs = kwargs[name]
-        if name == "input_ids" and self._adds_noise():  # NEFTune scales its noise by the padded length
-            name, inputs = "inputs_embeds", self.module.get_input_embeddings()(inputs)
-        flat = {key: value for key, value in kwargs.items() if key not in _BATCH | _PACKING_HINTS}
-        flat |= {name: layout.flatten(inputs), "position_ids": layout.flatten(positions), "use_cache": False}
+    def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
+        flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
+        if "input_ids" not in flat:
+            flat["inputs_embeds"] = layout.flatten(kwargs["inputs_embeds"])
+        elif self._adds_noise():  # NEFTune scales its noise by the padded length
+            del flat["input_ids"]
+            flat["inputs_embeds"] = layout.flatten(self.module.get_input_embeddings()(kwargs["input_ids"]))
         # With a mask, transformers doesn't look for packed rows, which would make it wait for the device.
-        flat["attention_mask"] = torch.ones_like(flat["position_ids"], dtype=torch.bool)
-        if self._last_mlp is not None:
-            self._last_mlp.forget()
-        with attending_by_document(self.module.config.get_text_config(), layout, self.record):
-            return tree_map_only(Tensor, layout.restore, self.stock(**flat))
+        return flat | {"attention_mask": torch.ones_like(flat["position_ids"], dtype=torch.bool), "use_cache": False}
 
 
-def _batch_of(kwargs: dict[str, Any], config: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Tokens or embeddings, the padding mask, and positions for each row."""
-    inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    known = _BATCH | _PACKING_HINTS | BYSTANDERS - {"cache_position"}
-    if unknown := [name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in known]:
-        raise LeaveStock(f"the batch has {unknown[0]}")
-    if (
-        kwargs.get("output_attentions")
-        or getattr(config, "output_attentions", False)
-        or kwargs.get("is_causal") is False
-    ):
-        raise LeaveStock("the caller asks for attention weights, or for attention that isn't causal")
-    if inputs is None or inputs.ndim < 2 or (positions is None and kwargs.get("cu_seq_lens_q") is not None):
-        raise LeaveStock("the batch has no rows of tokens, or is packed without position_ids")
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]):
-        raise LeaveStock("the caller brings a mask of its own")
-    if positions is None:
-        positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
-    if positions.ndim != 2 or positions.is_floating_point():
-        raise LeaveStock("the positions are not one whole number for each token")
-    return inputs, mask, positions.expand(inputs.shape[:2])
-
-
-def _scored(request: dict[str, Any] | None, shape: tuple[int, ...]) -> Any:
-    """Which positions predict a label."""
-    if request is None:
-        return None
-    ignored = request.get("ignore_index", protocol.IGNORE_INDEX)
-    targets = protocol.next_token_targets(request.get("labels"), request.get("shift_labels"), ignored)
-    return (targets != ignored).cpu().numpy() if targets.shape == shape else None
+def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
+    """A frame of its own. torch.compile allows few graphs for each, and transformers' decorators share theirs."""
+    return stock(**flat)
 
 
 def _wants_only_scores(backbone: Any, request: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
+from trainboost.errors import TrainboostError
 from trainboost.kit.ops import product_dtype
 from trainboost.kit.patching import LeaveStock
 from trainboost.kit.structure import attention_layers
@@ -67,7 +68,7 @@ def compare_with_stock(backbone: Any, stock: Callable[..., Any], flat: Callable[
         try:
             expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
             actual = flat(layout, ids, position_ids)[0]
-        except LeaveStock:
+        except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise LeaveStock(f"it doesn't run on a flat batch ({type(error).__name__})") from error

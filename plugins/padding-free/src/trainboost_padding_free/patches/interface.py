@@ -5,10 +5,9 @@ implementation. The "mask" that the layers get is a description of the documents
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trainboost import PatchRecord
 from trainboost.kit.patching import LeaveStock
 from trainboost_padding_free.layout import Layout
-from trainboost_padding_free.ops.attention import attend
+from trainboost_padding_free.ops.attention import attend_by_head
 from trainboost_padding_free.ops.reference import Settings
 
 NAME = "trainboost_documents"
@@ -32,25 +31,38 @@ class DocumentMask:
     record: PatchRecord
     stock_implementation: str
     window: int | None = None
+    config: Any = None
+    flat_config: Any = None
+    """A copy that keeps our name."""
 
 
-_CURRENT: ContextVar[DocumentMask] = ContextVar("documents")
+class _Current(threading.local):
+    """Not a `ContextVar`, which torch.compile can't read."""
+
+    def __init__(self) -> None:
+        self.mask: DocumentMask | None = None
 
 
-@contextmanager
-def attending_by_document(config: Any, layout: Layout, record: PatchRecord) -> Iterator[None]:
-    stock = config._attn_implementation
-    token = _CURRENT.set(DocumentMask(layout, record, stock))
-    config._attn_implementation_internal = NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = stock
-        _CURRENT.reset(token)
+CURRENT = _Current()
+
+
+def attend_by_document(config: Any, layout: Layout, record: PatchRecord) -> DocumentMask:
+    """Until `attend_as_stock`. A context manager's frames would be compiled."""
+    stock, config._attn_implementation_internal = config._attn_implementation, NAME
+    CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config))
+    return CURRENT.mask
+
+
+def attend_as_stock(mask: DocumentMask) -> None:
+    mask.config._attn_implementation_internal = mask.stock_implementation
+    CURRENT.mask = None
 
 
 def find_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> DocumentMask | None:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, DocumentMask)), None)
+    for value in (*kwargs.values(), *args):
+        if type(value) is DocumentMask:
+            return value
+    return None
 
 
 class Recomputation:
@@ -63,9 +75,8 @@ class Recomputation:
 
     def _lend(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._take_back(attention)  # Ctrl-C skips even an `always_call` hook
-        if attention.config._attn_implementation != NAME and find_mask(args, kwargs):
-            self._config, attention.config = attention.config, copy.copy(attention.config)
-            attention.config._attn_implementation_internal = NAME
+        if attention.config._attn_implementation != NAME and (mask := find_mask(args, kwargs)) is not None:
+            self._config, attention.config = attention.config, mask.flat_config
 
     def _take_back(self, attention: Any, *unused: Any) -> None:
         if self._config is not None:
@@ -73,16 +84,18 @@ class Recomputation:
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> DocumentMask:
-    if local_size == 0:  # Qwen2-MoE makes such a mask, and gives it to no layer
-        return replace(_CURRENT.get(), window=0)
-    # Chunked attention has a `local_size` too, so ask the function itself.
-    reach = local_size or 1 << 20
-    query = torch.tensor([[reach], [reach + 1], [3 * reach + 2]], device="cpu")
-    distance = torch.tensor([-1, 0, 1, reach - 1, reach], device="cpu")
-    expected = (distance >= 0) & (distance < (local_size or reach + 1))
-    if kwargs.get("use_vmap") or not (mask_function(0, 0, query, query - distance) == expected).all():
-        raise LeaveStock("its mask is neither causal nor a sliding window")
-    return replace(_CURRENT.get(), window=local_size)
+    # Qwen2-MoE makes a mask of size 0, and gives it to no layer. A compiled model's masks were checked in its trial.
+    if local_size != 0 and not torch.compiler.is_compiling():
+        # Chunked attention has a `local_size` too, so ask the function itself.
+        reach = local_size or 1 << 20
+        query = torch.tensor([[reach], [reach + 1], [3 * reach + 2]], device="cpu")
+        distance = torch.tensor([-1, 0, 1, reach - 1, reach], device="cpu")
+        expected = (distance >= 0) & (distance < (local_size or reach + 1))
+        if kwargs.get("use_vmap") or not (mask_function(0, 0, query, query - distance) == expected).all():
+            raise LeaveStock("its mask is neither causal nor a sliding window")
+    mask = CURRENT.mask
+    assert mask is not None
+    return DocumentMask(mask.layout, mask.record, mask.stock_implementation, local_size, mask.config, mask.flat_config)
 
 
 def _attention(
@@ -102,16 +115,11 @@ def _attention(
         raise LeaveStock("its attention is not causal, or has a bias or mask of its own")
     if attention_mask.window == 0:
         raise LeaveStock("its sliding window is empty")
-    layout = attention_mask.layout
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    if layout.key_sources is not None:
-        key, value = (x.index_select(0, layout.key_sources.to(x.device)) for x in (key, value))
     if attention_mask.stock_implementation == "sdpa":
         softcap = None  # older transformers let SDPA ignore it; newer ones refuse the pair
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
     settings = Settings(scale, attention_mask.window, None if softcap is None else float(softcap), s_aux, dropout)
-    out, attention_mask.record.backend = attend(query, key, value, layout.spans, settings)
-    return out[None], None
+    return attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0], None
 
 
 AttentionInterface.register(NAME, _attention)

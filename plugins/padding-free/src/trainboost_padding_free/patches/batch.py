@@ -1,0 +1,81 @@
+"""Reads a call's arguments onto the host, with one wait for the device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainboost.kit import head as protocol
+from trainboost.kit.patching import LeaveStock
+from trainboost_padding_free.patches.interface import BYSTANDERS
+from trainboost_padding_free.spans import Indices
+
+# With a collator's description of packed rows, which the layout replaces.
+BATCH_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
+BATCH_ARGUMENTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_KNOWN = BATCH_ARGUMENTS | BYSTANDERS - {"cache_position"}
+
+
+class Batch(NamedTuple):
+    """Each array is `[batch, length]`."""
+
+    device: torch.device
+    tokens: Indices | None
+    positions: Indices
+    real: NDArray[np.bool_] | None
+    """Which positions aren't padding."""
+    scored: NDArray[np.bool_] | None
+    """Which positions predict a label."""
+
+
+def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: Any) -> Batch:
+    """From the arguments of the backbone and of the model around it. Raises `LeaveStock`."""
+    ids, mask, positions = (kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
+    inputs = kwargs.get("inputs_embeds") if ids is None else ids
+    if inputs is None or inputs.ndim < 2 or (positions is None and kwargs.get("cu_seq_lens_q") is not None):
+        raise LeaveStock("the batch has no rows of tokens, or is packed without position_ids")
+    shape = inputs.shape[:2]
+    _check_options(kwargs, config)
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
+        raise LeaveStock("the caller brings a mask of its own")
+    if positions is not None and (positions.ndim != 2 or positions.is_floating_point()):
+        raise LeaveStock("the positions are not one whole number for each token")
+    if ids is not None and (ids.ndim != 2 or ids.is_floating_point()):
+        raise LeaveStock("the batch has no rows of tokens")
+    if inputs.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise LeaveStock("a CUDA graph of the whole model can't follow each batch's documents")
+
+    is_shifted = request.get("shift_labels") is not None
+    labels = request.get("shift_labels" if is_shifted else "labels")
+    if labels is not None and (labels.shape != shape or labels.is_floating_point()):
+        labels = None
+    if mask is not None and mask.is_floating_point():
+        mask = mask != 0
+    tokens, places, real, targets = _fetch([ids, positions, mask, labels], inputs.device)
+    scored = None
+    if targets is not None:
+        scored = targets != request.get("ignore_index", protocol.IGNORE_INDEX)
+        scored = scored if is_shifted else np.concatenate((scored[:, 1:], np.zeros((shape[0], 1), bool)), 1)
+    places = np.broadcast_to(np.arange(shape[1]) if places is None else places, shape)
+    return Batch(inputs.device, tokens, places, None if real is None else real != 0, scored)
+
+
+def _check_options(kwargs: dict[str, Any], config: Any) -> None:
+    if unknown := [name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in _KNOWN]:
+        raise LeaveStock(f"the batch has {unknown[0]}")
+    wants_weights = kwargs.get("output_attentions") or getattr(config, "output_attentions", False)
+    if wants_weights or kwargs.get("is_causal") is False:
+        raise LeaveStock("the caller asks for attention weights, or for attention that isn't causal")
+
+
+def _fetch(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
+    """Those that aren't on the host come in one copy."""
+    away = [each.reshape(-1).to(device) for each in tensors if each is not None and not each.is_cpu]
+    sizes = [len(each) for each in away]
+    fetched = iter(torch.cat(away).cpu().split(sizes) if away else ())
+    return [
+        None if each is None else (each if each.is_cpu else next(fetched).view(each.shape)).long().numpy()
+        for each in tensors
+    ]

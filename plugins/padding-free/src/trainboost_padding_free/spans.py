@@ -1,0 +1,134 @@
+"""Where a flat batch's documents lie, as one table of integers that the host and each device have a copy of.
+
+Everything that varies from batch to batch is in that table, so compiled code needs no Python number about a batch.
+"""
+
+from collections import deque
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+TILE = 128
+"""Tokens in one entry of a kernel's work list."""
+TILE_FIELDS = 5
+
+QUERY_STARTS, KEY_STARTS, QUERY_TILES, KEY_TILES, KEY_SOURCES, COPY_STARTS, COPIES = range(7)
+"""The table's sections. It begins with the place of each, and its own length."""
+_HEADER = 8
+
+_LIVE: WeakValueDictionary[int, "Spans"] = WeakValueDictionary()
+_RECENT: deque["Spans"] = deque(maxlen=1)  # compiled code's backward pass outlives the layers' arguments
+
+
+class Spans:
+    """The queries and keys of each document. Its queries are its last tokens: a shared prefix brings keys only.
+
+    `key_sources` gives the row of every document's every key. Without it, each document's keys follow the last one's.
+    """
+
+    def __init__(self, query_lengths: list[int], key_lengths: list[int], key_sources: Indices | None = None) -> None:
+        self.query_lengths, self.key_lengths = query_lengths, key_lengths
+        self.queries, self.keys = sum(query_lengths), sum(key_lengths)
+        self.most_queries, self.most_keys = max(query_lengths), max(key_lengths)
+        self.shares_keys = key_sources is not None
+        self.key_rows = self.queries if self.shares_keys else self.keys
+        sections = _sections(np.array(query_lengths), np.array(key_lengths), key_sources)
+        self.places = list(accumulate(map(len, sections), initial=_HEADER))
+        """Where each section of the table begins."""
+        self.host_table = torch.from_numpy(np.concatenate((self.places, *sections)).astype(np.int32))
+        self.tables: dict[torch.device, Tensor] = {}
+        self.choices: dict[Any, Any] = {}
+        """The back end for each kind of layer."""
+        self.ran: dict[Any, Any] = {}
+        """The same, of the layers that have run."""
+        self.memo: dict[Any, Any] = {}
+        """What one layer has worked out about this batch, for the others."""
+        _LIVE[self.host_table.data_ptr()] = self
+
+    def __repr__(self) -> str:
+        return f"Spans({self.query_lengths}, {self.key_lengths})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spans) and torch.equal(self.host_table, other.host_table)
+
+    @classmethod
+    def of(cls, host_table: Tensor) -> "Spans":
+        """The spans that have this table. If they are gone, or it is a copy, they are made again."""
+        spans = _LIVE.get(host_table.data_ptr())
+        if spans is None and _RECENT and torch.equal(_RECENT[0].host_table, host_table):
+            return _RECENT[0]
+        if spans is None:
+            values = host_table.cpu().numpy().astype(np.int64)
+            sections = np.split(values, values[: _HEADER - 1])[1:]
+            queries, keys = (np.diff(sections[part]).tolist() for part in (QUERY_STARTS, KEY_STARTS))
+            spans = cls(queries, keys, sections[KEY_SOURCES] if len(sections[COPIES]) else None)
+        _RECENT.append(spans)
+        return spans
+
+    @cached_property
+    def bounds(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        """Each document's range of queries, and of keys."""
+        queries, keys = (pairwise(accumulate(each, initial=0)) for each in (self.query_lengths, self.key_lengths))
+        return list(zip(queries, keys, strict=True))
+
+    def table(self, device: torch.device) -> Tensor:
+        if device not in self.tables:
+            self.tables[device] = upload(self.host_table, device)
+        return self.tables[device]
+
+    def section(self, part: int, device: torch.device) -> Tensor:
+        if (part, device) not in self.memo:
+            self.memo[part, device] = self.table(device)[self.places[part] : self.places[part + 1]]
+        return self.memo[part, device]
+
+    def starts(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Running totals from zero: a row for queries and a row for keys."""
+        if (device, dtype) not in self.memo:
+            self.memo[device, dtype] = self.table(device)[_HEADER : self.places[QUERY_TILES]].view(2, -1).to(dtype)
+        return self.memo[device, dtype]
+
+    def gather(self, keys: Tensor) -> Tensor:
+        """Keys or values, with a copy of its shared prefix for each document."""
+        return keys.index_select(0, self.section(KEY_SOURCES, keys.device)) if self.shares_keys else keys
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, since CUDA may wait for the device before it copies any other."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def _sections(queries: Indices, keys: Indices, sources: Indices | None) -> list[Indices]:
+    query_starts, key_starts = (np.append(0, lengths.cumsum()) for lengths in (queries, keys))
+    documents = np.stack((query_starts[:-1], queries, key_starts[1:] - queries, keys - queries), 1)
+    sections = [query_starts, key_starts, _query_tiles(documents), _key_tiles(documents)]
+    if sources is None:
+        return [*sections, np.arange(key_starts[-1]), keys[:0], keys[:0]]
+    # And the other way: for each row, which of the documents' keys are copies of it.
+    return [*sections, sources, np.append(0, np.bincount(sources).cumsum()), sources.argsort(kind="stable")]
+
+
+def _query_tiles(documents: Indices) -> Indices:
+    """Tiles count from a document's first query. Those with the most work come first, so that a GPU ends evenly."""
+    tiles = _tiles(documents, np.zeros_like(documents[:, 1]))
+    return tiles[np.argsort(-tiles[:, 0] - tiles[:, 4])].reshape(-1)
+
+
+def _key_tiles(documents: Indices) -> Indices:
+    """So the tiles of a prefix have negative numbers."""
+    tiles = _tiles(documents, -documents[:, 3] // TILE)
+    return tiles[np.argsort(tiles[:, 0].clip(0) - tiles[:, 2])].reshape(-1)
+
+
+def _tiles(documents: Indices, first: Indices) -> Indices:
+    """For each: its first token; its document's first query, number of queries, first own key, and prefix's length."""
+    counts = -(-documents[:, 1] // TILE) - first
+    numbers = np.arange(counts.sum()) + np.repeat(first - counts.cumsum() + counts, counts)
+    return np.column_stack((numbers * TILE, np.repeat(documents, counts, 0)))
