@@ -4,29 +4,36 @@ import pytest
 import torch
 
 from trainboost.testing.cases import Maker
-from trainboost_peft.cases import CASES
+from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
 
 pytest.importorskip("triton")
 from trainboost.testing.compiling import compile_launches
 from trainboost.testing.dry_run import dry_run
 
 
-@pytest.fixture(scope="module")
-def run():
-    with dry_run() as run:
+def launches_on(target):
+    make = Maker(torch.float16 if target == "sm75" else torch.bfloat16)
+    with dry_run(target) as run:
         for case in CASES:
-            case.op(*case.inputs(Maker(torch.bfloat16), *case.model_shape)).sum().backward()
-    return run
+            case.op(*case.inputs(make, *case.model_shape)).sum().backward()
+        for expert in (random_codebook(make, 768, 2048, 64, 256), random_gptq(make, 768, 2048, 4, 128, "exact", False)):
+            stack_of([expert] * 2).decode(slice(None), make.dtype, torch.arange(3, dtype=torch.int32))
+    return run.launches
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942", pytest.param("sm100", marks=pytest.mark.slow)])
-@pytest.mark.slow_where(target="sm80")
-@pytest.mark.slow_where(target="gfx942")
-def test_no_spills_wide_loads_and_tensor_cores(run, target):
-    compiled = compile_launches(run.launches, target)
+@pytest.mark.parametrize(
+    "target",
+    [
+        "sm90",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm75", "sm80", "sm86", "sm89", "sm100", "gfx942")),
+    ],
+)
+def test_no_spills_wide_loads_and_tensor_cores(target):
+    compiled = compile_launches(launches_on(target), target)
     assert [problem for kernel in compiled for problem in kernel.problems()] == []
     assert {(*kernel.name.split(".")[2:], kernel.uses_tensor_cores) for kernel in compiled} == {
         (layout, f"_{job}_kernel", job == "multiply")
         for layout in ("gptq", "codebook")
-        for job in ("dequantize", "multiply")
+        for job in ("dequantize", "stack", "multiply")
+        if (job, target) != ("multiply", "sm75")
     }

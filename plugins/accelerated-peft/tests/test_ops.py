@@ -5,7 +5,7 @@ import torch
 
 from trainboost.kit.backends import use_backend
 from trainboost.testing.cases import DTYPES, Maker, check_case
-from trainboost_peft.cases import CASES, random_codebook, random_gptq
+from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
 from trainboost_peft.ops import bit_fields
 from trainboost_peft.ops.linear import KERNELS, dequantize, packed_linear
 
@@ -57,6 +57,31 @@ def test_threads_share_a_large_layer_out_correctly(layout):
         torch.testing.assert_close(packed_linear(x, weight), x @ expected.t())
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("weight", "parts", "is_interleaved"),
+    [
+        (lambda: random_codebook(MAKE, 7, 45, 32, 0), 1, False),
+        (lambda: random_codebook(MAKE, 40, 64, 64, 32), 1, False),
+        (lambda: random_gptq(MAKE, 9, 40, 4, 32, "less_one", False), 2, False),
+        (lambda: random_gptq(MAKE, 35, 50, 3, 16, "exact", True), 2, True),
+    ],
+    ids=["nf4", "double_quant", "gptq", "gptq_interleaved"],
+)
+def test_a_group_of_experts_is_decoded_in_a_launch_for_each_layer(weight, parts, is_interleaved):
+    interpreter = pytest.importorskip("trainboost.testing.interpreter")
+    layers = [[weight() for _ in range(5)] for _ in range(parts)]
+    dense = torch.stack([torch.stack([dequantize(each, torch.float32) for each in layer]) for layer in layers])
+    expected = dense.movedim(0, 2 if is_interleaved else 1).flatten(1, 2)
+    stack, offsets = stack_of(*layers, is_interleaved=is_interleaved), torch.tensor([4, 6, 6, 7], dtype=torch.int32)
+    assert stack.shape == expected.shape
+    torch.testing.assert_close(stack.decode(slice(1, 3), torch.float32), expected[1:3])
+    with interpreter.interpreted() as launches, use_backend("triton"):
+        stack.decode(slice(2, 9), torch.float32, offsets)  # with its first-use check
+        launches.clear()
+        torch.testing.assert_close(stack.decode(slice(2, 9), torch.float32, offsets)[::2], expected[2::2])
+    assert launches.total() == parts
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

@@ -17,13 +17,17 @@ triton = pytest.importorskip("triton")
 from trainboost.testing.compiling import compile_launches  # noqa: E402
 from trainboost.testing.dry_run import dry_run  # noqa: E402
 
-TARGETS = ["sm80", "sm90", "gfx942", pytest.param("sm100", marks=pytest.mark.slow)]
+TARGETS = [
+    "sm90",
+    *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm80", "sm86", "sm89", "sm100", "gfx942")),
+]
 NAMED = {case.name: case for case in CASES}
+KERNELS = {"_sort_kernel", "_product_kernel", "_outer_kernel", "_backward_kernel"}
 
 
-def launches_of(name, shape, dtype=torch.bfloat16):
-    with dry_run() as run:
-        NAMED[name].op(*NAMED[name].inputs(Maker(dtype), *shape)).sum().backward()
+def launches_of(name, shape, target="sm90", dtype=torch.bfloat16, **options):
+    with dry_run(target) as run:
+        NAMED[name].op(*NAMED[name].inputs(Maker(dtype), *shape, **options)).sum().backward()
     return run.launches
 
 
@@ -34,26 +38,35 @@ def check(launches, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.slow_where(target="sm80")
-@pytest.mark.slow_where(target="gfx942")
 def test_at_mixtrals_and_qwen3s_shapes(target):
-    launches = launches_of("experts", MIXTRAL_8X7B) + launches_of("expert_lora", QWEN3_30B_A3B)
-    assert check(launches, target) == {"_product_kernel", "_outer_kernel", "_backward_kernel"}
+    launches = launches_of("experts", MIXTRAL_8X7B, target) + launches_of("expert_lora", QWEN3_30B_A3B, target)
+    assert check(launches, target) == KERNELS
+
+
+def test_a_t4_multiplies_in_cublas():
+    launches = launches_of("expert_lora", (4096, 8, 2, 1024, 512), "sm75", torch.float16)
+    assert check(launches, "sm75") == {"_forward_kernel", "_backward_kernel"}
+
+
+def test_other_lengths_need_no_other_binary():
+    first, *others = (launches_of("expert_lora", (tokens, *QWEN3_30B_A3B[1:])) for tokens in (4096, 1, 333))
+    assert len(compile_launches(sum(others, first), "sm90")) == len(compile_launches(first, "sm90"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("name", "shape", "dtype"),
+    ("name", "shape", "dtype", "options"),
     [
-        ("experts", QWEN3_30B_A3B, torch.float32),
-        ("expert_lora", MIXTRAL_8X7B, torch.float16),
-        ("experts_clamped", (4096, 32, 4, 2880, 2880), torch.bfloat16),
+        ("experts", QWEN3_30B_A3B, torch.float32, {}),
+        ("expert_lora", MIXTRAL_8X7B, torch.float16, {"rank": 8}),
+        ("expert_lora", QWEN3_30B_A3B, torch.bfloat16, {"rank": 64}),
+        ("experts_clamped", (4096, 32, 4, 2880, 2880), torch.bfloat16, {}),
     ],
-    ids=str,
+    ids=["float32", "rank 8", "rank 64", "gpt-oss"],
 )
-def test_other_dtypes_and_gpt_oss(target, name, shape, dtype):
-    assert len(check(launches_of(name, shape, dtype), target)) == 3
+def test_other_dtypes_ranks_and_gpt_oss(target, name, shape, dtype, options):
+    assert check(launches_of(name, shape, target, dtype, **options), target) == KERNELS
 
 
 @pytest.mark.slow
@@ -70,7 +83,7 @@ def test_the_host_never_reads_the_routing(monkeypatch):
             monkeypatch.setattr(torch.Tensor, name, None)
         NAMED["expert_lora"].op(*inputs).sum().backward()
         monkeypatch.undo()
-    assert len(run.launches) == 13
+    assert len(run.launches) == 14
 
 
 def build_with_cuda(folder, **variables):

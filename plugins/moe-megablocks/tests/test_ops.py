@@ -3,10 +3,13 @@ import random
 import pytest
 import torch
 
+from trainboost.kit.backends import use_backend
 from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_moe import native
 from trainboost_moe.cases import CASES
 from trainboost_moe.ops import gate, products, routing
+from trainboost_moe.ops.experts import run_experts
+from trainboost_moe.ops.passes import Projection
 
 MAKE = Maker(torch.float32)
 GROUPED = [case for case in CASES if "sparse" not in case.name]
@@ -130,6 +133,30 @@ def test_shapes_that_a_kernel_would_misread_are_refused():
 def test_routing_is_stable():
     order, offsets = routing.route(torch.tensor([[2, 0], [0, 2], [3, 2]]), 5)
     assert (order.tolist(), offsets.tolist()) == ([1, 2, 0, 3, 5, 4], [0, 2, 2, 5, 6, 6])
+
+
+@pytest.mark.parametrize("tokens", [1, 1500])
+def test_the_sort_kernel_equals_torchs_even_on_choices_that_name_no_expert(tokens):
+    interpreter = pytest.importorskip("trainboost.testing.interpreter")
+    inputs = torch.randn(tokens, 3).bfloat16(), torch.randint(-1, 6, (tokens, 3)), 5
+    with interpreter.interpreted(), use_backend("triton"):
+        torch.testing.assert_close(routing.SORT(*inputs), routing.SORT.reference(*inputs), rtol=0, atol=0)
+
+
+def test_factors_in_pefts_layout_get_their_gradients_in_it(backend):
+    def ours(x, indices, weights, up, _, a, b, *down):
+        return run_experts(x, indices, weights, Projection(up, None, a, b, 1.5), Projection(*down), gate.SWIGLU)[0]
+
+    inputs = LORA.inputs(MAKE, 9, 3, 2, 12, 10)
+    inputs[6] = MAKE(20, 16, 3).permute(2, 0, 1)
+    found = run_both_ways(ours, inputs)
+    torch.testing.assert_close(
+        found,
+        run_both_ways(lambda *args: LORA.eager(*args[:5], 1.5 * args[5], *args[6:]), inputs),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+    assert found[4].stride() == inputs[6].stride()
 
 
 def fail(choices, experts):

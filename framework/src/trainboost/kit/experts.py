@@ -134,9 +134,9 @@ def accept_factors(
 
 def take_adapters(experts: nn.Module, named: dict[str, Any] | None = None) -> dict[str, Adapter]:
     """The adapters of the call that is under way, by weight. `named` are that call's keyword arguments."""
-    if named is not None and torch.compiler.is_compiling():
-        return named.pop(_KEYWORD, {})
     inbox = experts.__dict__[_INBOX]
+    if named is not None and inbox.compiles and torch.compiler.is_compiling():
+        return named.pop(_KEYWORD, {})
     adapters, inbox.adapters = inbox.adapters, {}
     return adapters
 
