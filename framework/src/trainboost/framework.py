@@ -120,7 +120,7 @@ class AccelerationFramework:
             plugin.check_job(model_config, train_args, peft_config)
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
-        """Load a model through the plugins. Takes what `from_pretrained` takes, but `use_kernels` is off unless given."""
+        """Load a model through the plugins. Takes what `from_pretrained` takes, with `use_kernels` off."""
         if not self.requires_custom_loading:
             raise NotImplementedError("No active plugin takes part in loading. Use from_pretrained.")
         if "torch_dtype" in kwargs:

@@ -19,6 +19,7 @@ def run_test(root: Path, test: str) -> tuple[str, str]:
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
         options = [f"--basetemp={folder}/test", "--tb=short", "--runxfail", "-p", "no:cacheprovider"]
+        options += ["--no-header", "-W", "ignore::pytest.PytestAssertRewriteWarning"]  # the server imported first
         status = pytest.main([f"{root}/{test}", *options], [Recorder()])
     if status != pytest.ExitCode.OK:
         return "failed", output.getvalue()
