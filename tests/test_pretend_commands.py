@@ -52,6 +52,7 @@ def assert_ran_on_the_gpu(printed, patches):
         slow(f"llama {LORA} --load_in_4bit --fp16", {*DENSE, "quantized_linear"}),
         slow(f"qwen2 {LORA} --load_in_4bit --use_bnb_nested_quant", {*DENSE, "quantized_linear"}),
         slow(f"llama {LORA} --memory_budget 600MiB", DENSE),
+        slow(f"llama {LORA} --torch_compile --torch_compile_backend aot_eager", DENSE),
         slow(f"gemma2 {LORA}", DENSE),
         slow(f"gpt_oss {LORA}", MIXTURE),
         slow("mixtral", MIXTURE),

@@ -46,7 +46,6 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
         2 if precision["bf16"] or precision["fp16"] else weight_size,
         getattr(args.optim, "value", args.optim),
         args.gradient_accumulation_steps > 1,
-        is_fused=not args.torch_compile,
         needs_logits=args.label_smoothing_factor > 0,
         packed_bits=_packed_bits(job, config),
     )
