@@ -23,7 +23,7 @@ jobs:
       - run: scripts/setup
         env:
           TRAINBOOST_CUDA_ARCHITECTURES: ${{ inputs.architectures != 'none' && inputs.architectures || '' }}
-      - run: scripts/gpu-check --json gpu-check.json
+      - run: scripts/gpu-check --output gpu-check
       - if: always()
         uses: actions/upload-artifact@v4
-        with: { name: gpu-check, path: gpu-check.json }
+        with: { name: gpu-check, path: gpu-check }
