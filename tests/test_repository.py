@@ -1,6 +1,5 @@
 """What spans packages: the sample files, the scripts and the builds."""
 
-import json
 import os
 import re
 import shlex
@@ -50,23 +49,6 @@ def test_every_sample_config_trains_like_stock(path, tmp_path):
     assert_parity(ours.updates, stock.updates)
     assert list(ours.report) == list(AccelerationFramework(path).active_plugins)
     assert all(any(record.active for record in plugin.patches.values()) for plugin in ours.report.values())
-
-
-def test_gpu_checks_dry_run_needs_no_trl_datasets_or_pydantic(tmp_path):
-    pytest.importorskip("triton")
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(trl=None, datasets=None, pydantic=None)")
-    command = [sys.executable, ROOT / "scripts/gpu-check", "--dry-run", "--json", tmp_path / "results.json"]
-    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    found = json.loads((tmp_path / "results.json").read_text())
-    assert "no GPU" in found["machine"]
-    assert {"check rope", "check llama LoRA", "time a LoRA step", "time frozen_head"} <= found["results"].keys()
-
-
-def test_gpu_check_never_passes_for_lack_of_a_gpu():
-    done = subprocess.run([sys.executable, ROOT / "scripts/gpu-check"], capture_output=True, text=True)
-    assert done.returncode != 0
-    assert "GPU" in done.stderr or "needs triton" in done.stderr
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def _register_varlen() -> None:
     options: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **kwargs: Any) -> Any:
-        rows = [each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value)]
+        rows: Any = [each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value)]
         bounds = [kwargs[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
         out: Any = varlen_attn(*rows, *bounds, scale=module.scaling, window_size=(-1, 0), **options)
         return out.unsqueeze(0), None

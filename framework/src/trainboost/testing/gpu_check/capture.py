@@ -1,12 +1,15 @@
 """Whether the host can run ahead of the GPU: a step's waits, and a layer in a CUDA graph."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainboost.testing import pretend_gpu
 from trainboost.testing.cases import relative_error
 from trainboost.testing.gpu_check.hosting import strictly
 from trainboost.testing.gpu_check.plan import Settings
@@ -24,19 +27,29 @@ def check_waits(settings: Settings, family: str) -> Result:
         variant.gradients(model, variant.precision)  # first-use checks may wait
     if settings.device == "cpu":
         return verdict("rehearsed; only a GPU has waits to count", problems)
-    batch = variant.batch()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            variant.gradients(model, variant.precision, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits = [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "a synchronizing" in str(each.message)]
+    if not _waits(torch.ones((), device="cuda").item):
+        return Result("NOT RUN", "this build of torch doesn't report waits")
+    waits = _waits(partial(variant.gradients, model, variant.precision, variant.batch()))
     if len(waits) > _MOST_WAITS:
         problems.append(f"a step may wait at most {_MOST_WAITS} times")
     places = f" ({', '.join(dict.fromkeys(waits))})" if waits else ""
     return verdict(f"waits in a step: {len(waits)}{places}", problems + variant.slow_paths(framework))
+
+
+def _waits(run: Callable[[], object]) -> list[str]:
+    """The source line of each."""
+    if pretend_gpu.is_installed():
+        with pretend_gpu.counting() as counts:
+            run()
+        return [Path(wait.where).name for wait in counts.waits]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "a synchronizing" in str(each.message)]
 
 
 def check_capture(settings: Settings, family: str) -> Result:
@@ -70,7 +83,7 @@ def _replay_error(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], var
     if variant.settings.small:  # a rehearsal's device has no graphs
         replayed = run()
     else:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()

@@ -7,8 +7,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
 from trainboost import AccelerationFramework
 from trainboost.kit.backends import use_backend
 from trainboost.testing.gpu_check.plan import Settings
@@ -20,7 +18,7 @@ def new_framework(settings: Settings, *, is_mixture: bool, nf4: bool) -> Acceler
         if find_spec(f"{package}.plugin"):
             import_module(f"{package}.plugin")
     training: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
-    plugins = {"training": training | ({"moe": {"megablocks": {}}} if is_mixture else {})}
+    plugins: dict[str, Any] = {"training": training | ({"moe": {"megablocks": {}}} if is_mixture else {})}
     if nf4:
         plugins["peft"] = {"quantization": {"bitsandbytes": {"quant_type": "nf4", "double_quant": True}}}
     return AccelerationFramework({"plugins": plugins})
@@ -42,19 +40,21 @@ def _is_ours(warning: warnings.WarningMessage) -> bool:
     return warning.category is UserWarning and package.startswith(("_", "/kit/"))
 
 
-def slow_paths(framework: AccelerationFramework, dtype: torch.dtype, device: str, unused: Collection[str]) -> list[str]:
+def slow_paths(framework: AccelerationFramework, unused: Collection[str]) -> list[str]:
     """Each patch that was idle, fell back or ran its reference. `unused` names those that the job has no use for."""
-    # Fused attention needs a 16-bit dtype, and a GPU from Ampere on.
-    fuses_attention = device == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability()[0] >= 8
     problems = []
     for plugin in framework.report().values():
         for name, record in plugin.patches.items():
-            is_slow = "reference" in record.backend and (
-                fuses_attention or name not in ("unpadding", "shared_prefixes")
-            )
-            if record.fallbacks or is_slow or (name not in unused and (record.left or not record.active)):
+            is_idle = name not in unused and (record.left or not record.active)
+            if is_idle or record.fallbacks or "reference" in record.backend:
                 problems.append(" ".join(str(record).split()))
     return problems
+
+
+def forget_timings(settings: Settings) -> None:
+    """What a plugin chose by timing it while the GPU was shared, it chooses again."""
+    for package in settings.packages:
+        getattr(import_module(f"{package}.cases"), "forget_timings", lambda: None)()
 
 
 def backends_used(framework: AccelerationFramework) -> str:

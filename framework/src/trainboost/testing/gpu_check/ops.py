@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainboost.testing.cases import DTYPES, Case, Maker, check_case, run_both_ways
-from trainboost.testing.gpu_check.hosting import strictly
+from trainboost.testing.gpu_check.hosting import forget_timings, strictly
 from trainboost.testing.gpu_check.plan import Settings
 from trainboost.testing.gpu_check.results import Result, verdict
 
@@ -31,7 +31,8 @@ def check_op(settings: Settings, case: tuple[str, str]) -> Result | Callable[[],
 
     def at_full_size() -> Result:  # in float64 that takes much of the GPU's memory
         with strictly() as more:
-            errors["at full size"] = check_case(found, _shape(found, settings), torch.bfloat16, settings.device)
+            if not settings.small:
+                errors["at full size"] = check_case(found, found.model_shape, torch.bfloat16, settings.device)
         return verdict("error " + ", ".join(f"{error:.1e} {where}" for where, error in errors.items()), problems + more)
 
     return at_full_size
@@ -52,6 +53,7 @@ def time_op(settings: Settings, case: tuple[str, str]) -> Callable[[], Result]:
 
 
 def _race(case: Case, rivals: dict[str, Any], settings: Settings, problems: list[str]) -> Result:
+    forget_timings(settings)
     with strictly() as more:
         timings = [f"ours {_measure(case.op, _inputs(case, settings), settings)}"]
     for name, function in rivals.items():
@@ -97,8 +99,8 @@ def _measure(function: Callable[..., Any], inputs: Sequence[Any], settings: Sett
             leaf.data.copy_(original)
         for each in upstream:
             each.normal_()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]  # so that the host's time is hidden
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # so that the host's time is hidden
         start.record()
         run()
         end.record()

@@ -1,7 +1,7 @@
 """The checks, most important first, and how they are shared out among processes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -66,6 +66,7 @@ class Task:
     gib: float = 1
     """About the most GPU memory that it holds while it shares the GPU."""
     takes_turn: bool = False
+    runs_alone: bool = False
 
 
 def step_name(job: str, arm: str) -> str:
@@ -77,7 +78,7 @@ def tasks(packages: Sequence[str], only: Sequence[str], skip: Sequence[str]) -> 
     wants_ops = not only or any({"models", "steps"}.isdisjoint(pattern.split()) for pattern in only)
     for task in (*_model_tasks(), *_step_tasks(), *(_op_tasks(packages) if wants_ops else ())):
         if checks := [each for each in task.checks if (not only or each.matches(only)) and not each.matches(skip)]:
-            yield Task(checks, task.gib, task.takes_turn)
+            yield replace(task, checks=checks)
 
 
 def _model_tasks() -> Iterator[Task]:

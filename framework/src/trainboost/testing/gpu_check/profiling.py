@@ -1,13 +1,15 @@
 """Splits a step into the host's time and the GPU's, and lists where each goes."""
 
+import cProfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 _LONGEST_CALL_NS = 30_000  # a call of CUDA's API that takes longer is waiting for the GPU, or for room in its queue
@@ -67,12 +69,24 @@ def time_waited(calls: Iterable[tuple[int, int]]) -> int:
     return total
 
 
-def top_host_functions(run: Callable[[], object]) -> str:
+def top_host_ops(run: Callable[[], object]) -> str:
     """torch's ops and autograd's nodes in one step, by their own time. A node's includes its Python code."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         run()
     rows = [(each.self_cpu_time_total / 1e3, each.count, each.key) for each in profiler.key_averages()]
-    return _listing("Host functions", sorted(rows, reverse=True))
+    return _listing("Ops on the host", sorted(rows, reverse=True))
+
+
+def top_python_functions(run: Callable[[], object]) -> str:
+    """By their own time, which the profiler about doubles."""
+    with torch.autograd.set_multithreading_enabled(False), cProfile.Profile() as profiler:  # to see backward too
+        run()
+    profiler.create_stats()
+    rows = [
+        (1e3 * seconds, float(calls), f"{name} ({Path(file).name}:{line})")
+        for (file, line, name), (calls, _, seconds, *_) in profiler.stats.items()
+    ]
+    return _listing("Python functions", sorted(rows, reverse=True))
 
 
 def _listing(title: str, rows: list[tuple[float, float, str]]) -> str:

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 Status = Literal["passed", "FAILED", "NOT RUN", "note"]
 
+OUT_OF_MEMORY = "out of memory"
+
 
 @dataclass
 class Result:

@@ -15,8 +15,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from trainboost.testing.gpu_check.plan import Check, Settings, Task
-from trainboost.testing.gpu_check.results import Result
+from trainboost.testing.gpu_check.results import OUT_OF_MEMORY, Result
 
+_WORKER = "trainboost.testing.gpu_check.worker"
 _CONTEXT_GIB = 0.8  # what a process holds on the GPU while it waits
 _TURN_SECONDS = 7
 
@@ -41,7 +42,7 @@ class Worker:
         self.pipe, theirs = Pipe()
         with theirs, self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "trainboost.testing.gpu_check.worker", str(theirs.fileno())],
+                [sys.executable, "-u", "-m", _WORKER, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -108,8 +109,10 @@ class Scheduler:
         busy = [worker.task.gib for worker in self._workers if not worker.is_ready]
         in_wave = task.takes_turn + sum(worker.task.takes_turn for worker in self._workers)
         held = task.gib + sum(busy) + _CONTEXT_GIB * (len(self._workers) - len(busy))
+        may_share = not task.runs_alone and not any(worker.task.runs_alone for worker in self._workers)
         return not self._workers or (
-            len(busy) < self._limits.workers
+            may_share
+            and len(busy) < self._limits.workers
             and held <= 0.9 * self._limits.gib
             and in_wave <= min(0.19 * self._limits.gib / _CONTEXT_GIB, 2 * self._limits.workers)
         )
@@ -151,7 +154,10 @@ class Scheduler:
             case ("ready",):
                 worker.is_ready = True
             case ("result", name, result):
-                self._on_result(worker.left.pop(name), result)
+                check = worker.left.pop(name)
+                self._on_result(check, result)
+                if result.text == OUT_OF_MEMORY and len(self._workers) > 1:  # the others hold some
+                    self._queue.append(replace(worker.task, checks=[check], runs_alone=True))
                 if not worker.left:
                     self._retire(worker, "")
 

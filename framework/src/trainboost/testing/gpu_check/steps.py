@@ -17,21 +17,24 @@ from torch._dynamo.utils import counters
 
 from trainboost.testing.gpu_check import arms, profiling
 from trainboost.testing.gpu_check.autotuning import hasten_autotuning
-from trainboost.testing.gpu_check.hosting import backends_used, slow_paths, strictly
+from trainboost.testing.gpu_check.hosting import backends_used, forget_timings, slow_paths, strictly
 from trainboost.testing.gpu_check.plan import Settings, step_name
 from trainboost.testing.gpu_check.results import Result, describe, verdict
 from trainboost.testing.gpu_check.scheduler import file_name
 from trainboost.testing.gpu_check.workloads import Workload
 
 _PASSES, _ENOUGH_SECONDS = 5, 1.5
+_SHOWN = ("step_ms", "host_ms", "gpu_ms", "launches", "peak_gib", "loss", "gradient_norm")
 
 
 class Loop:
     """Forward under autocast, backward, and a step of fused AdamW."""
 
-    def __init__(self, arm: arms.Arm) -> None:
-        self.arm, self.device = arm, arm.workload.settings.device
-        self.parameters = [parameter for parameter in arm.model.parameters() if parameter.requires_grad]
+    def __init__(self, name: str, workload: Workload) -> None:
+        self.device = workload.settings.device
+        self.held_before = torch.cuda.memory_allocated() if self.device == "cuda" else 0  # by an earlier model
+        self.arm = arms.build(name, workload)
+        self.parameters = [parameter for parameter in self.arm.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
 
     def backward(self, batch: dict[str, Any]) -> torch.Tensor:
@@ -62,7 +65,7 @@ def time_step(settings: Settings, job: str, arm: str) -> Callable[[], Result]:
     """Compiles on two layers and writes any checkpoint now. The whole model is built in this worker's turn."""
     workload, is_ours = Workload(settings, job), arm.startswith("ours")
     watch: Callable[[], AbstractContextManager[list[str]]] = strictly if is_ours else lambda: nullcontext([])
-    forget_tuning = hasten_autotuning() if not is_ours else lambda: None
+    forget_tuning = partial(forget_timings, settings) if is_ours else hasten_autotuning()
     if workload.nf4 or arm == "Unsloth":
         workload.checkpoint()
     with watch() as problems, suppress(torch.OutOfMemoryError):  # the GPU is shared, so its turn may still fit
@@ -70,16 +73,19 @@ def time_step(settings: Settings, job: str, arm: str) -> Callable[[], Result]:
 
     def turn() -> Result:
         forget_tuning()
+        start, graphs = time.monotonic(), _graphs()
         with watch() as more:
-            loop = Loop(arms.build(arm, workload))
+            loop = Loop(arm, workload)
+            built = time.monotonic()
             text, figures = _race(loop)
+        figures |= {"build_s": built - start, "turn_s": time.monotonic() - start, "late_graphs": _graphs() - graphs}
         if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
             more.append("its first step is not finite")
         if figures["recompiled"]:
             more.append("it compiled while it was timed")
         if framework := loop.arm.framework:
             unused = ["shared_prefixes", *(["gated_mlp"] if workload.is_mixture else [])]
-            more += slow_paths(framework, torch.bfloat16, settings.device, unused)
+            more += slow_paths(framework, unused)
             text += f" ({backends_used(framework)})"
         result = verdict(text, problems + more, **figures)
         return replace(result, status="note") if result.status == "FAILED" and not is_ours else result
@@ -88,7 +94,7 @@ def time_step(settings: Settings, job: str, arm: str) -> Callable[[], Result]:
 
 
 def _rehearse(name: str, workload: Workload) -> None:
-    loop = Loop(arms.build(name, workload))
+    loop = Loop(name, workload)
     if name == "stock":  # nothing to compile, and its logits would crowd the others out
         loop.train([{key: value[:1, :8] for key, value in loop.arm.select("padded")[0].items()}])
         return
@@ -126,9 +132,6 @@ def _race(loop: Loop) -> tuple[str, dict[str, Any]]:
     return f"{figures['tokens_per_second']:,.0f} tokens/s; {shown}; trials: {', '.join(notes)}", figures
 
 
-_SHOWN = ("step_ms", "host_ms", "gpu_ms", "launches", "peak_gib", "loss", "gradient_norm")
-
-
 def _trial(loop: Loop, form: str) -> dict[str, Any]:
     """The first batch's loss, gradient and time. The weights don't move."""
     first = loop.arm.select(form)[0]
@@ -144,22 +147,26 @@ def _timed(loop: Loop, run: Callable[[], object], steps: int) -> dict[str, Any]:
     gc.freeze()  # a full collection of all that was imported would land in one pass at random
     if loop.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    graphs, times = counters["stats"]["unique_graphs"], [loop.seconds(run)]
+    graphs, times = _graphs(), [loop.seconds(run)]
     while not loop.arm.workload.settings.small and len(times) < (_PASSES if sum(times) < _ENOUGH_SECONDS else 2):
         times.append(loop.seconds(run))
     figures = {"step_ms": 1e3 * statistics.median(times) / steps, "passes_ms": [1e3 * each / steps for each in times]}
-    figures["recompiled"] = counters["stats"]["unique_graphs"] > graphs
-    return figures | ({"peak_gib": torch.cuda.max_memory_allocated() / 2**30} if loop.device == "cuda" else {})
+    figures["recompiled"] = _graphs() > graphs
+    if loop.device == "cuda":
+        figures["peak_gib"] = (torch.cuda.max_memory_allocated() - loop.held_before) / 2**30
+    return figures
+
+
+def _graphs() -> int:
+    return counters["stats"]["unique_graphs"]
 
 
 def _profiled(loop: Loop, batches: list[dict[str, Any]]) -> dict[str, float]:
     workload = loop.arm.workload
     trace = profiling.trace(partial(loop.train, batches), len(batches))
     if folder := workload.settings.profiles:
-        name, host = (
-            step_name(workload.job, loop.arm.name),
-            profiling.top_host_functions(partial(loop.train, batches[:1])),
-        )
+        name, step = step_name(workload.job, loop.arm.name), partial(loop.train, batches[:1])
+        parts = [f"{name}\n", trace.top_kernels(), profiling.top_host_ops(step), profiling.top_python_functions(step)]
         Path(folder).mkdir(exist_ok=True)
-        Path(folder, f"{file_name(name)}.txt").write_text(f"{name}\n\n{trace.top_kernels()}\n{host}\n")
+        Path(folder, f"{file_name(name)}.txt").write_text("\n".join(parts))
     return trace.figures()

@@ -41,7 +41,10 @@ def compared(results: Mapping[str, Result]) -> dict[str, Result]:
 def markdown(machine: str, rows: int, length: int, checks: Sequence[Check], results: Mapping[str, Result]) -> str:
     parts = [machine]
     if steps := [row for job in JOBS for row in _step_rows(job, results)]:
-        parts.append(f"Training steps on {rows} rows of uneven length, {length} tokens on average:")
+        parts.append(
+            f"Training steps in bfloat16 on {rows} rows of uneven length, {length} tokens on average, with LoRA of "
+            "rank 16 and no checkpointing. Compiled arms compile each decoder layer, and stock's loss."
+        )
         parts.append(_table(["Job", "Arm", "Ours is", *_STEP_COLUMNS], steps))
     # Timed steps are in the table above, and the ops that pass are only counted.
     listed = [

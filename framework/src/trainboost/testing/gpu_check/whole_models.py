@@ -82,8 +82,9 @@ class Variant:
         return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
 
     def slow_paths(self, framework: AccelerationFramework) -> list[str]:
-        unused = ["gated_mlp"] if self.family in MIXTURES else []
-        return slow_paths(framework, self.precision, self.settings.device, unused)
+        # A mixture has no dense MLP, and gpt-oss has a rotation of its own.
+        unused = {"qwen3_moe": ["gated_mlp"], "gpt_oss": ["gated_mlp", "rope"]}.get(self.family, [])
+        return slow_paths(framework, unused)
 
     @property
     def _vocab(self) -> int:

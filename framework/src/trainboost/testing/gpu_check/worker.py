@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from trainboost.testing.gpu_check.plan import Check, Settings, Task
-from trainboost.testing.gpu_check.results import Result, describe
+from trainboost.testing.gpu_check.results import OUT_OF_MEMORY, Result, describe
 
 
 def serve(pipe: Connection) -> None:
@@ -46,7 +46,7 @@ def _attempt(pipe: Connection, settings: Settings, check: Check, function: Calla
         if settings.device == "cuda":
             torch.cuda.synchronize()
     except torch.OutOfMemoryError:
-        outcome = Result("note" if check.is_peer else "NOT RUN", "out of memory")
+        outcome = Result("note" if check.is_peer else "NOT RUN", OUT_OF_MEMORY)
     except Exception as error:
         traceback.print_exc()
         outcome = Result("note" if check.is_peer else "FAILED", describe(error))

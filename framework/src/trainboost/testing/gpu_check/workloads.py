@@ -95,7 +95,7 @@ class Workload:
         for name, parameter in skeleton.named_parameters():
             part = name.split(".")[2] if ".layers." in name else "rest"
             files.setdefault(f"{self.job.replace(' ', '-')}-{part}.safetensors", {})[name] = parameter.shape
-        folder, index = Path(tempfile.mkdtemp(dir=self.settings.checkpoints)), {}
+        folder = Path(tempfile.mkdtemp(dir=self.settings.checkpoints))
         for file, shapes in files.items():
             shared = folder.parent / file
             with FileLock(shared.with_suffix(".lock")):
@@ -103,10 +103,10 @@ class Workload:
                     save_file(self._stored(shapes), folder / file, {"format": "pt"})
                     (folder / file).rename(shared)
             (folder / file).hardlink_to(shared)
-            index |= dict.fromkeys(shapes, file)
+        index = {name: file for file, shapes in files.items() for name in shapes}
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
         if self.nf4:
-            config.quantization_config = BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+            config.quantization_config = BitsAndBytesConfig(
                 load_in_4bit=True,
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_use_double_quant=True,
