@@ -1,5 +1,6 @@
 """Chooses between a kernel's Triton, native and reference implementations."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
+from time import perf_counter
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -26,8 +28,10 @@ R = TypeVar("R")
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
 _CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
+_NEVER = "", -math.inf
 _FAILED: set[object] = set()
-_LAST_BACKENDS: dict[object, str] = {}
+_LAST_BACKENDS: dict[object, tuple[str, float]] = {}
+"""For each kernel, the back end of its last call, and when that was."""
 
 
 def forced_backend() -> str | None:
@@ -134,7 +138,7 @@ class Kernel(Generic[P, R]):
 
     @property
     def last_backend(self) -> str:
-        return _LAST_BACKENDS.get(self, "")
+        return _LAST_BACKENDS.get(self, _NEVER)[0]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
@@ -151,7 +155,7 @@ class Kernel(Generic[P, R]):
             if first.is_cuda and self not in _FAILED and _checks_its_binaries(choice[1]):
                 _CHOICES[coarse] = choice  # later calls needn't look at every argument
         backend, implementation = choice
-        _LAST_BACKENDS[self] = backend
+        _LAST_BACKENDS[self] = backend, perf_counter()
         if backend != "triton" or not first.is_cuda:
             return implementation(*args, **kwargs)
         outer, STATE.check = STATE.check, partial(self._check, implementation, args)
@@ -204,9 +208,10 @@ class Kernel(Generic[P, R]):
         return "reference", self.reference
 
 
-def last_backends(kernels: Iterable[Kernel[..., Any]]) -> str:
-    """For `PatchRecord.backend`."""
-    return ", ".join(sorted({kernel.last_backend for kernel in kernels} - {""}))
+def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:
+    """For `PatchRecord.backend`. It leaves out the kernels that haven't run `since` that `time.perf_counter()`."""
+    calls = (_LAST_BACKENDS.get(kernel, _NEVER) for kernel in kernels)
+    return ", ".join(sorted({backend for backend, when in calls if when > since}))
 
 
 def _checks_its_binaries(launcher: Callable[..., Any]) -> bool:

@@ -1,5 +1,6 @@
 """Which modules match, and their new forwards."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -39,7 +40,7 @@ class Patcher:
     """Applies the named patches, and keeps their records. Applying again reaches modules that were added since."""
 
     def __init__(self, names: Collection[str] = PATCH_NAMES) -> None:
-        self._names = names
+        self._names, self._start = names, time.perf_counter()
         self._records: dict[str, PatchRecord] = {}
 
     def apply(self, model: Any, adapters_to_come: bool = False) -> None:
@@ -56,7 +57,7 @@ class Patcher:
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
-            record.backend = last_backends(_KERNELS[name])
+            record.backend = last_backends(_KERNELS[name], since=self._start)
         # Plain cross-entropy only stands in for the fused head, so its silence is no news.
         return [record for record in self._records.values() if record.active or record.name != "cross_entropy"]
 
