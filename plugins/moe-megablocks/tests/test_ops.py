@@ -200,7 +200,10 @@ def test_offsets_past_32_bits_dont_wrap():
 
 
 @pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)
-def test_compiles_with_no_graph_break(case):
+@pytest.mark.parametrize("backend_name", ["native", "reference"])
+@pytest.mark.one_each("case")
+def test_compiles_with_no_graph_break(case, backend_name, monkeypatch):
+    monkeypatch.setenv("TRAINBOOST_BACKEND", backend_name)
     torch.compiler.reset()
     inputs, compiled = (
         case.inputs(MAKE, *case.awkward_shapes[0]),

@@ -35,13 +35,16 @@ class _Tile:
 
 def main_loads(ttir: str, assembly: str, threads: int) -> list[Load]:
     """Leaves out table lookups, and tiles that are small beside the largest or can't fill a vector in every thread."""
-    tiles = [tile for tile in _tiles(ttir) if not tile.is_lookup]
+    found = _tiles(ttir)
+    tiles, lookups = [tile for tile in found if not tile.is_lookup], {tile.place for tile in found if tile.is_lookup}
     least = max([_VECTOR_BYTES * threads, *(tile.size // 8 for tile in tiles)])
     moved, loads = _bytes_by_place(assembly), []
     for tile in tiles:
         if tile.size >= least:
             counts = moved[tile.place]
-            wide, asynchronous = (counts[kind] >= _LEAST_SHARE * counts["all"] for kind in ("wide", "async"))
+            # A helper's line may also make lookups, whose instructions can't be told from this tile's.
+            expected = min(counts["all"], tile.size // threads) if tile.place in lookups else counts["all"]
+            wide, asynchronous = (counts[kind] >= _LEAST_SHARE * expected for kind in ("wide", "async"))
             loads.append(Load(tile.place, wide, asynchronous, tile.feeds_product_loop))
     return list(dict.fromkeys(loads))
 
@@ -49,7 +52,7 @@ def main_loads(ttir: str, assembly: str, threads: int) -> list[Load]:
 def _tiles(ttir: str) -> list[_Tile]:
     places, tiles = _places(ttir), list[_Tile]()
     sources: dict[str, set[int]] = defaultdict(set)  # the tiles that each value is computed from
-    irregular: set[str] = set()  # values in which every lane was loaded or divided on its own
+    irregular: dict[str, set[int]] = defaultdict(set)  # the axes along which a value was loaded or divided
     loops: list[int] = []
     for line in ttir.splitlines():
         found = re.match(r"( +)(?:(%[^=]*) = )?\"?(\w+\.\w+)(.*)", line)
@@ -59,28 +62,38 @@ def _tiles(ttir: str) -> list[_Tile]:
         results, operands = (re.findall(r"%[\w.$-]+", text or "") for text in (found[2], rest))
         loops = [each for each in loops if each < indent]
         inputs = set[int]().union(*(sources[operand] for operand in operands))
-        is_irregular = op in ("tt.load", "arith.divsi", "arith.remsi") or not irregular.isdisjoint(operands)
+        axes, shape = set[int]().union(*(irregular[operand] for operand in operands)), _shape(rest)
+        long_axes = {axis for axis, size in enumerate(shape) if size > 1}
         if op in ("scf.for", "scf.while"):
             loops.append(indent)
         elif op == "tt.load":
             inputs = {len(tiles)}
             place = places.get(re.findall(r"#loc\d*", rest)[-1], "")
-            tiles.append(_Tile(place, _tile_bytes(rest), operands[0] in irregular, bool(loops)))
+            tiles.append(
+                _Tile(place, math.prod(shape) * _element_bytes(rest), long_axes <= irregular[operands[0]], bool(loops))
+            )
         elif op == "tt.dot":
             for index in sources[operands[0]] | sources[operands[1]]:
                 tiles[index].feeds_product_loop |= tiles[index].in_loop
             inputs = set()
+        elif op == "tt.expand_dims":
+            axes = {axis + (axis >= int(re.findall(r"axis = (\d)", rest)[0])) for axis in axes}
         for result in results:
             sources[result] = inputs
-            irregular.discard(result)
-            if is_irregular and op not in ("tt.broadcast", "tt.splat"):
-                irregular.add(result)
+            irregular[result] = (
+                long_axes if op in ("tt.load", "arith.divsi", "arith.remsi") or (axes and op == "tt.reshape") else axes
+            )
     return tiles
 
 
-def _tile_bytes(load: str) -> int:
-    found = re.search(r"tensor<([\dx]+)x!tt\.ptr<\D+(\d+)", load)
-    return math.prod(map(int, found[1].split("x"))) * int(found[2]) // 8 if found else 0
+def _shape(instruction: str) -> list[int]:
+    """Of its result, which is the last type that it names."""
+    found = re.findall(r"tensor<([\dx]+)x", instruction)
+    return [int(size) for size in found[-1].split("x")] if found else []
+
+
+def _element_bytes(load: str) -> int:
+    return int(re.findall(r"!tt\.ptr<\D+(\d+)", load)[0]) // 8
 
 
 def _places(ttir: str) -> dict[str, str]:

@@ -88,10 +88,10 @@ def outer(
     return out if result is out else torch.mul(result, scale, out=out)
 
 
-def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, gate: Any, again: bool = True) -> tuple[Any, ...]:
+def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, order: Tensor, gate: Any, again: bool) -> tuple[Any, ...]:
     found = torch.empty_like(grad), torch.empty_like(both), torch.empty_like(scales)
     LIBRARY.call("gate_backward", *found, grad, both, scales, *grad.shape, *gate)
-    return found if again else (None, *found[1:])
+    return found[0] if again else None, found[1], torch.empty_like(scales).index_put_((order,), found[2])
 
 
 def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -26,13 +26,15 @@ class Decoder:
 
     def __init__(self, form: str) -> None:
         experts, self._is_interleaved, layers = json.loads(form)
-        self._layers = [(*layer, [getattr(torch, name) for name in dtypes]) for *layer, dtypes in layers]
+        self._layers = [
+            (Packed._make([*layer, []]), [getattr(torch, name) for name in dtypes]) for *layer, dtypes in layers
+        ]
         self.shape = experts, sum(layer[1] for layer in layers), layers[0][2]
 
     def __call__(self, tensors: list[Tensor], experts: slice, dtype: torch.dtype, offsets: Tensor | None) -> Tensor:
         (count, outputs, inputs), remaining, layers = self.shape, iter(tensors), []
-        for *description, dtypes in self._layers:
-            layers.append(Packed(*description, [next(remaining)[experts].view(each) for each in dtypes]))
+        for layer, dtypes in self._layers:
+            layers.append(layer._replace(tensors=[next(remaining)[experts].view(each) for each in dtypes]))
         count, is_transposed = len(range(count)[experts]), layers[0].layout == "gptq"
         if count == 1 and offsets is None and len(layers) == 1:
             return _one_expert(layers[0], 0, dtype)[None]

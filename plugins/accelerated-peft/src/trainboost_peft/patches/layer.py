@@ -59,11 +59,11 @@ class QuantizedLinear(nn.Linear):
         """For plugins that fuse this layer with its neighbours."""
         if not is_plain_tensor(self._parameters["qweight"]):
             return None
-        *description, tensors = self.packed()
+        layout, outputs, inputs, settings, tensors = self.packed()
         if not all(map(is_plain_tensor, tensors)):
             return None
         self.record.calls += 1
-        return FrozenWeight(tensors, partial(decode, *description))
+        return FrozenWeight(tensors, partial(decode, layout, outputs, inputs, settings))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -50,6 +50,7 @@ def _backward_kernel(
     grad,
     both,
     scales,
+    order,
     width,
     linear,
     cubic,
@@ -78,7 +79,7 @@ def _backward_kernel(
         else:
             tl.store(grad_both + column, grad_gate, inside)
             tl.store(grad_both + width + column, grad_up, inside)
-    tl.store(grad_scales + row, tl.sum(total))
+    tl.store(grad_scales + tl.load(order + row), tl.sum(total))
 
 
 def forward(both: Tensor, gate: Any) -> Tensor:
@@ -88,7 +89,7 @@ def forward(both: Tensor, gate: Any) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, both: Tensor, scales: Tensor, gate: Any, again: bool = True) -> tuple[Any, ...]:
+def backward(grad: Tensor, both: Tensor, scales: Tensor, order: Tensor, gate: Any, again: bool) -> tuple[Any, ...]:
     found = torch.empty_like(grad) if again else None, torch.empty_like(both), torch.empty_like(scales)
-    _backward_kernel[(grad.shape[0],)](*found[1:], found[0], grad, both, scales, grad.shape[1], *gate, **_TILE)
+    _backward_kernel[(grad.shape[0],)](*found[1:], found[0], grad, both, scales, order, grad.shape[1], *gate, **_TILE)
     return found

@@ -154,11 +154,12 @@ def _outer_kernel(
     end = tl.load(offsets + expert + 1)
     total = tl.zeros((WIDTH, HEIGHT), tl.float32)  # the side that is never thin first: tensor cores want many rows
     for first in range(tl.load(offsets + expert), end, ROWS):
-        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        row = (first + tl.arange(0, ROWS)).to(tl.int64)
         source = tl.load(order + row, row < end, other=0).to(tl.int64) // TOP_K if FLOW == "gather" else row
-        left = tl.load(x + source * x_stride + column[None, :], (row < end) & (column[None, :] < width), other=0)
-        right = tl.load(other + row * LINES + line, (row < end) & (line < LINES), other=0)
-        total = tl.dot(tl.trans(left), right, total, PRECISION)
+        inside = (row[None, :] < end) & (column[:, None] < width)
+        left = tl.load(x + source[None, :] * x_stride + column[:, None], inside, other=0)
+        right = tl.load(other + row[:, None] * LINES + line, (row[:, None] < end) & (line < LINES), other=0)
+        total = tl.dot(left, right, total, PRECISION)
     places = out + expert * expert_stride + line * line_stride + column[:, None] * column_stride
     tl.store(places, scale * total, (line < LINES) & (column[:, None] < width))
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from trainboost.kit.launching import jit
 
+_TILE = {"BLOCK": 4096, "num_warps": 16}
+
 
 @jit("tokens")
 def _sort_kernel(
@@ -37,6 +39,3 @@ def sort(weights: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor
     scales = weights.new_empty(slots, dtype=torch.float32)
     _sort_kernel[(experts + 2,)](order, offsets, scales, weights, indices, tokens, experts, top_k, **_TILE)
     return order, offsets, scales
-
-
-_TILE = {"BLOCK": 4096, "num_warps": 16}

@@ -29,7 +29,7 @@ def outer_tile(gpu: Gpu, itemsize: int, height: int, width: int) -> dict[str, in
     elif height <= _THIN:
         lines, columns, step, warps, stages = _THIN, 64, 64, 4, 5
     elif gpu.architecture == "sm90":
-        lines, columns, step, warps, stages = 128, 128, 32, 4, 5
+        lines, columns, step, warps, stages = 128, 128, 64, 4, 5
     else:
         lines, columns, step, warps, stages = 128, 128, 32, 8, 4
     return {"HEIGHT": _fit(height, lines), "WIDTH": _fit(width, columns), "ROWS": step, **_options(gpu, warps, stages)}

@@ -48,7 +48,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: Tensor, options: Any, x: Tensor, weights: Tensor, *parts: Any) -> Any:
         gate, sparse, up_scale, down_scale = ctx.options = options
-        up, down = _cast(x.dtype, *parts[:4], up_scale), _cast(x.dtype, *parts[4:], down_scale)
+        up, down = _cast(x.dtype, up_scale, *parts[:4]), _cast(x.dtype, down_scale, *parts[4:])
         ctx.routing, scales = Routing.sort(indices, weights, up.weight, sparse)
         out, *kept = forward_pass(ctx.routing, gate, x, scales, up, down)
         ctx.packed = [part if isinstance(part, PackedWeight) else None for part in parts]
@@ -64,9 +64,10 @@ class _Experts(torch.autograd.Function):
         if grad is None:
             return (None,) * len(needs)
         parts = [tensor if packed is None else packed for tensor, packed in zip(saved[9:], ctx.packed, strict=True)]
-        projections = Projection(*parts[:2], *saved[5:7], up_scale), Projection(*parts[4:6], *saved[7:9], down_scale)
+        up = Projection(parts[0], parts[1], saved[5], saved[6], up_scale)
+        down = Projection(parts[4], parts[5], saved[7], saved[8], down_scale)
         found = [torch.empty_like(part) if need else None for part, need in zip(parts, needs[4:], strict=True)]
-        return None, None, *backward_pass(grad, ctx.routing, gate, needs[2], saved[:5], projections, found), *found
+        return None, None, *backward_pass(grad, ctx.routing, gate, needs[2], saved[:5], (up, down), found), *found
 
 
 _apply = without_autocast(_Experts.apply)
@@ -81,7 +82,7 @@ def _parts(projection: Projection, dtype: torch.dtype) -> tuple[Any, ...]:
     return weight, None if bias is None else bias.to(dtype).contiguous(), lora_a, lora_b
 
 
-def _cast(dtype: torch.dtype, weight: Any, bias: Any, lora_a: Any, lora_b: Any, scale: float) -> Projection:
+def _cast(dtype: torch.dtype, scale: float, weight: Any, bias: Any, lora_a: Any, lora_b: Any) -> Projection:
     """One launch for each factor, which leaves its long side end to end in memory."""
     if lora_a is None:
         return Projection(weight, bias)

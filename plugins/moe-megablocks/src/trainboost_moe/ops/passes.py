@@ -57,10 +57,12 @@ def backward_pass(
     back_down = routing.shrink(grad, "gather", _transposed(down.lora_b))
     grad_hidden = routing.product(grad, "gather", down.weight.mT, None, back_down, _transposed(down.lora_a))
     needs_hidden = grad_down.weight is not None or grad_down.lora_a is not None
-    hidden, grad_both, grad_scales = gates.BACKWARD(grad_hidden, both, scales, gate, needs_hidden)
+    hidden, grad_both, grad_weights = gates.BACKWARD(grad_hidden, both, scales, routing.order, gate, needs_hidden)
     del grad_hidden
     if down.bias is not None:
-        grad_scales += routing.shrink(grad, "gather", down.bias[:, None])[:, 0]
+        grad_weights.index_add_(
+            0, routing.order, routing.shrink(grad, "gather", down.bias[:, None])[:, 0].to(scales.dtype)
+        )
     if isinstance(grad_down.weight, Tensor):
         routing.outer(grad, "gather", grad_down.weight.mT, hidden, is_thin=False)
     if grad_down.bias is not None:
@@ -84,7 +86,6 @@ def backward_pass(
     grad_x = None
     if needs_x:
         grad_x = routing.product(grad_both, "scatter", up.weight.mT, None, back_up, _transposed(up.lora_a))
-    grad_weights = torch.empty_like(scales).index_put_((routing.order,), grad_scales.to(scales.dtype))
     return grad_x, grad_weights.view(-1, routing.top_k)
 
 
