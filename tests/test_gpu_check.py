@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -235,6 +236,15 @@ def test_the_model_check_passes_and_then_finds_one_gradient_that_is_a_tenth_off(
     assert (result := model_check(tmp_path)).status == "passed", result
     monkeypatch.setattr(Variant, "ours", spoilt)
     assert str(model_check(tmp_path)).startswith("FAILED: 1 gradients are off")
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+def test_the_waits_of_a_warm_step_are_counted(tmp_path):
+    from trainboost.testing.gpu_check.capture import check_waits
+
+    result = check_waits(settings(tmp_path), "llama")
+    assert re.match(r"waits in a step: [123] ", str(result)), result
 
 
 def test_an_idle_patch_a_fallback_a_reference_and_a_warning_are_failures():

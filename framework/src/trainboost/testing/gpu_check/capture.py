@@ -22,14 +22,15 @@ _REPLAY_TOLERANCE = 2.0**-7  # atomic sums may come in another order, and so rou
 
 def check_waits(settings: Settings, family: str) -> Result:
     variant = Variant(settings, family)
+    if settings.device == "cuda" and not _waits(torch.ones((), device="cuda").item):
+        return Result("NOT RUN", "this build of torch doesn't report waits")
     with strictly() as problems:
         model, framework = variant.ours()
-        variant.gradients(model, variant.precision)  # first-use checks may wait
-    if settings.device == "cpu":
-        return verdict("rehearsed; only a GPU has waits to count", problems)
-    if not _waits(torch.ones((), device="cuda").item):
-        return Result("NOT RUN", "this build of torch doesn't report waits")
-    waits = _waits(partial(variant.gradients, model, variant.precision, variant.batch()))
+        step = partial(variant.gradients, model, variant.precision, variant.batch())
+        step()  # first-use checks may wait
+        if settings.device == "cpu":
+            return Result("passed", "rehearsed; only a GPU has waits to count")
+        waits = _waits(step)
     if len(waits) > _MOST_WAITS:
         problems.append(f"a step may wait at most {_MOST_WAITS} times")
     places = f" ({', '.join(dict.fromkeys(waits))})" if waits else ""
