@@ -41,6 +41,10 @@ def test_against_float64(case, dtype, backend):
 @each_case
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.one_each("case")
+@pytest.mark.slow_where(case=NAMED["attention"])
+@pytest.mark.slow_where(case=NAMED["attention_after_prefix"])
+@pytest.mark.slow_where(case=NAMED["attention_in_window"])
+@pytest.mark.slow_where(case=NAMED["attention_by_triton"])
 def test_triton_against_float64(case, dtype, launches):
     tokens, _, _, *widths = case.awkward_shapes[1]
     check_case(case, (tokens, 2, 1, *widths), dtype)
@@ -48,11 +52,10 @@ def test_triton_against_float64(case, dtype, launches):
 
 
 @each_case
-@pytest.mark.parametrize("target", ["sm90", "sm86", "sm75"])
+@pytest.mark.parametrize("target", ["sm90", "sm86", "sm75", "gfx942"])
 @pytest.mark.slow
 def test_triton_with_each_gpus_blocks(case, target, launches, monkeypatch):
     monkeypatch.setattr("trainboost.kit.gpus.describe", lambda device: gpus.Gpu(target, 0))
-    monkeypatch.setattr("trainboost.kit.backends.has_triton_tensor_cores", lambda device: target != "sm75")
     for shape in case.awkward_shapes:
         check_case(case, shape, torch.float16)
 
@@ -69,7 +72,7 @@ def test_triton_with_windows_at_the_edges_of_blocks(window, launches):
     check_case(replace(case, inputs=inputs), (1030, 1, 1, 16), torch.float16)
 
 
-@pytest.mark.parametrize("name", ["native", "triton"])
+@pytest.mark.parametrize("name", ["native", pytest.param("triton", marks=pytest.mark.slow)])
 def test_strided_inputs_and_an_expanded_gradient(name, request):
     if name == "triton":
         request.getfixturevalue("launches")

@@ -190,6 +190,7 @@ def in_layers(model):
 
 
 @pytest.mark.pretend_gpu(triton="off")
+@pytest.mark.slow
 def test_full_rows_stay_whole_and_go_as_one_batch(unpad):
     model = tiny_model(head_dim=8, num_hidden_layers=1, dtype=torch.bfloat16).cuda()
     records, ids = unpad(model), torch.randint(2, 100, (2, 512), device="cuda")

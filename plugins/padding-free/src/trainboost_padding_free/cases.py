@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from trainboost.testing.cases import Case, Maker
 from trainboost.testing.models import Patching
+from trainboost_padding_free.ops import choice
 from trainboost_padding_free.ops.attention import attend
-from trainboost_padding_free.ops.reference import Settings
 from trainboost_padding_free.patches.patcher import Patcher
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 
@@ -116,3 +117,4 @@ def _patch(model: Any) -> Callable[[], list[Any]]:
 
 
 PATCHING: Patching = _patch
+forget_timings = choice.forget_timings

@@ -24,7 +24,7 @@ from trainboost_padding_free.kernels.tiles import (
     store_rows,
     stream_rows,
 )
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, KEY_TILES, QUERY_TILES, Spans
 
 

@@ -18,7 +18,7 @@ from trainboost_padding_free.kernels.tiles import (
     programs,
     store_rows,
 )
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, QUERY_TILES, Spans
 
 

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit import backends, gpus
+from trainboost.kit import gpus
 from trainboost.kit.launching import next_power_of_2
 from trainboost.kit.ops import dot_precision
 from trainboost_padding_free import spans
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 
 LOG2_E = tl.constexpr(log2(e))
 _TILE, _TILE_FIELDS = tl.constexpr(spans.TILE), tl.constexpr(spans.TILE_FIELDS)
@@ -25,41 +25,48 @@ class Blocks(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-    """A limit that lets one more program run on each multiprocessor."""
+    """Each thread's limit on NVIDIA GPUs, where the assembler would choose badly."""
 
 
 # By a head's width: for the forward kernel, for the queries' gradient, and for the keys' and values'.
 _HOPPER = {
-    64: (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)),
+    64: (Blocks(128, 64, 8, 3, 128), Blocks(64, 64, 4, 3), Blocks(64, 64, 4, 3)),
     128: (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 128, 8, 3)),
-    256: (Blocks(128, 32, 8, 2), Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2)),
+    256: (Blocks(128, 32, 8, 2), Blocks(128, 16, 8, 3), Blocks(32, 32, 8, 2)),
 }
 _OTHERS = {
     64: (Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(32, 128, 8, 3)),
-    128: (Blocks(128, 32, 8, 3), Blocks(64, 32, 4, 2), Blocks(32, 64, 8, 2)),
-    256: (Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(32, 32, 8, 1)),
+    128: (Blocks(128, 32, 8, 2), Blocks(64, 32, 4, 2), Blocks(32, 64, 8, 2)),
+    256: (Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(16, 32, 8, 2)),
+}
+_AMD = {
+    64: (Blocks(128, 64, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 64, 4, 2)),
+    128: (Blocks(128, 32, 4, 2), Blocks(64, 32, 4, 2), Blocks(16, 64, 4, 2)),
+    256: (Blocks(64, 32, 4, 2), Blocks(32, 16, 4, 1), Blocks(16, 32, 4, 1)),
 }
 _WITHOUT_TENSOR_CORES = {
-    64: (Blocks(32, 32, 8, 1), Blocks(32, 32, 8, 1), Blocks(32, 32, 8, 1)),
-    128: (Blocks(32, 16, 8, 1), Blocks(16, 16, 8, 1), Blocks(16, 16, 8, 1)),
-    256: (Blocks(16, 16, 8, 1), Blocks(16, 16, 8, 1), Blocks(16, 16, 8, 1)),
+    64: (Blocks(32, 32, 8, 2, 255),) * 3,
+    128: (Blocks(16, 16, 8, 2, 255),) * 3,
+    256: (Blocks(16, 16, 8, 2, 255),) * 3,
 }
 
 
 def constants(which: int, query: Tensor, value: Tensor, settings: Settings) -> dict[str, Any]:
     """The compile-time arguments of one of the three kernels."""
     precision = dot_precision() if query.dtype == torch.float32 else "ieee"
-    has_tensor_cores = query.dtype.itemsize == 2 and backends.has_triton_tensor_cores(query.device)
-    architecture = gpus.describe(query.device).architecture if has_tensor_cores else None
-    return _constants(which, architecture, query.shape[1:] + value.shape[1:], settings.softcap is not None, precision)
+    shape, capped = query.shape[1:] + value.shape[1:], settings.softcap is not None
+    return _constants(which, gpus.describe(query.device).architecture, query.dtype, shape, capped, precision)
 
 
 @cache
 def _constants(
-    which: int, architecture: str | None, shape: tuple[int, ...], capped: bool, precision: str
+    which: int, architecture: str, dtype: torch.dtype, shape: tuple[int, ...], capped: bool, precision: str
 ) -> dict[str, Any]:
     heads, width, key_heads, value_width = shape
-    table = {None: _WITHOUT_TENSOR_CORES, "sm90": _HOPPER}.get(architecture, _OTHERS)
+    is_amd = architecture.startswith("gfx")
+    table = _AMD if is_amd else _HOPPER if architecture == "sm90" else _OTHERS
+    if dtype == torch.float32 or (not is_amd and int(architecture[2:]) < 80):
+        table = _WITHOUT_TENSOR_CORES
     blocks = table[max(64, next_power_of_2(max(width, value_width)))][which]
     return {
         "HEADS": heads,
@@ -74,7 +81,7 @@ def _constants(
         "KEYS": blocks.keys,
         "num_warps": blocks.warps,
         "num_stages": blocks.stages,
-        **({"maxnreg": blocks.registers} if blocks.registers else {}),
+        **({"maxnreg": blocks.registers} if blocks.registers and not is_amd else {}),
     }
 
 

@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from trainboost.kit.ops import product_dtype, widen
+from trainboost.kit.patching import is_plain_tensor
 from trainboost_padding_free.ops import choice, own
 from trainboost_padding_free.ops.backend import Backend, Kind
 from trainboost_padding_free.ops.flash import WITH_DROPOUT
 from trainboost_padding_free.ops.own import has_native
-from trainboost_padding_free.ops.reference import Settings, per_document
+from trainboost_padding_free.ops.reference import per_document
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 __all__ = ["attend", "attend_by_head", "has_native", "name_of"]
@@ -30,7 +33,7 @@ def attend(
 
     `backend` asks for one by name. Compiled code chooses only when it runs, and gives no name.
     """
-    out, chosen = attend_by_head(*(x.transpose(0, 1)[None] for x in (query, key, value)), spans, settings, backend)
+    out, chosen = attend_by_head(_by_head(query), _by_head(key), _by_head(value), spans, settings, backend)
     return out.squeeze(0), "" if chosen is None else name_of(chosen)
 
 
@@ -71,7 +74,10 @@ def _check_shapes(heads_match: bool, queries: int, keys: int, spans: Spans) -> N
 def _backend(query: Tensor, sizes: tuple[int, ...], spans: Spans, settings: Settings, name: str | None) -> Backend:
     options = settings.window, settings.softcap is not None, settings.sinks is not None, settings.dropout > 0
     kind = Kind._make((query.device, query.dtype, *sizes, *options))
-    if settings.scale <= 0:  # kernels take a row's largest product for its largest score
+    if (sinks := settings.sinks) is not None and (sinks.numel(), sinks.device) != (kind.heads, kind.device):
+        raise ValueError("There must be one sink for each head, on the queries' device.")
+    # Kernels take a row's largest product for its largest score, and read the sinks' memory.
+    if settings.scale <= 0 or not (sinks is None or (is_plain_tensor(sinks) and sinks.stride() == (1,))):
         name = own.REFERENCE.name
     backend = spans.ran[kind] = choice.choose(kind, spans) if name is None else choice.named(name, kind, spans)
     return backend
@@ -118,9 +124,8 @@ class _Attention(torch.autograd.Function):
         return out.unsqueeze(0)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("This attention has no second derivative. Set TRAINBOOST_BACKEND=reference.")
         (spans, settings, backend), (sinks, *saved), grad = ctx.others, ctx.saved_tensors, grad.squeeze(0)
         grad_sinks = _sink_gradient(grad, saved[0], saved[1], sinks) if ctx.needs_input_grad[3] else None
         return *map(_by_head, _gradients(backend, grad, *saved, spans, settings)), grad_sinks, None, None, None

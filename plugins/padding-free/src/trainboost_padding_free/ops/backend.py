@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 Forward = Callable[[Tensor, Tensor, Tensor, Spans, Settings], tuple[Tensor, Tensor]]

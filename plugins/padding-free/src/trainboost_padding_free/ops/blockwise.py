@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainboost.kit.ops import widen, without_autocast
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 
 _QUERIES = 256

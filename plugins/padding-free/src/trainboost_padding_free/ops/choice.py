@@ -20,14 +20,14 @@ from trainboost_padding_free.ops.backend import Backend, Kind
 from trainboost_padding_free.ops.cudnn import CUDNN
 from trainboost_padding_free.ops.flash import EFFICIENT, FLASH_ATTN, TORCH_VARLEN, WITH_DROPOUT
 from trainboost_padding_free.ops.own import NATIVE, REFERENCE, TRITON
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 BACKENDS = {each.name: each for each in (TRITON, FLASH_ATTN, TORCH_VARLEN, EFFICIENT, CUDNN, NATIVE, REFERENCE)}
 
 _LEAST_TIMED_TOKENS = 256
 _MARGIN = 1.05  # by which a later candidate must win, so that noise seldom changes the choice from run to run
-_CUDNN_LEAST_LENGTH = 1024
+_CUDNN_LEAST_LENGTH = 512  # of equal rows. Each call takes host time, so others must be longer.
 _CUDNN_MOST_WASTE = 1.25
 
 _TIMED: dict[tuple[Any, ...], Backend] = {}
@@ -51,7 +51,12 @@ def named(name: str, kind: Kind, spans: Spans) -> Backend:
 
 def has_kernel(kind: Kind) -> bool:
     """Whether anything but the reference's loop over documents can serve such a layer."""
-    return backends.forced_backend() != "reference" and bool(_candidates(kind, with_cudnn=False))
+    return backends.forced_backend() != "reference" and bool({*_candidates(kind, with_cudnn=False)} - {REFERENCE})
+
+
+def forget_timings() -> None:
+    """For a benchmark whose first batches shared the GPU."""
+    _TIMED.clear()
 
 
 def forget() -> None:
@@ -91,8 +96,10 @@ def _candidates(kind: Kind, with_cudnn: bool) -> list[Backend]:
         libraries = [EFFICIENT]
     if with_cudnn and CUDNN.takes(kind):
         libraries.append(CUDNN)
-    has_tensor_cores = kind.dtype.itemsize == 2 and backends.has_triton_tensor_cores(kind.device)
-    ours = [TRITON] if TRITON.takes(kind) and (has_tensor_cores or not libraries) else []
+    ours = [TRITON] if TRITON.takes(kind) else []
+    if ours and not (kind.dtype.itemsize == 2 and backends.has_triton_tensor_cores(kind.device)):
+        # Without tensor cores Triton can't beat a library, and on long documents not even a loop over cuBLAS.
+        ours = [] if libraries else [TRITON, REFERENCE]
     return [each for each in ours + libraries if _drops(each, kind)]
 
 
@@ -105,8 +112,8 @@ def _work(spans: Spans) -> int:
 def _suits_cudnn(spans: Spans) -> bool:
     """Even timing it costs a plan for each length, so it needs long documents that its rounding adds little to."""
     if cudnn.has_equal_rows(spans):
-        return spans.most_keys >= _CUDNN_LEAST_LENGTH // 2
-    is_long = spans.queries >= _CUDNN_LEAST_LENGTH * len(spans.key_lengths)
+        return spans.most_keys >= _CUDNN_LEAST_LENGTH
+    is_long = spans.queries >= _CUDNN_LEAST_LENGTH * (4 * len(spans.key_lengths) - 2)
     return is_long and sum(cudnn.rounded(keys) ** 2 for keys in spans.key_lengths) <= _CUDNN_MOST_WASTE * _work(spans)
 
 
@@ -126,6 +133,9 @@ def _fastest(candidates: list[Backend], kind: Kind, spans: Spans) -> Backend:
             try:
                 seconds = _time(backend, *arguments)
             except torch.OutOfMemoryError:
+                continue
+            except RuntimeError as error:  # such as a shape that cuDNN has no plan for
+                _report(backend, error)
                 continue
             if seconds * _MARGIN < least and (backend is not TRITON or _triton_ran()):
                 best, least = backend, seconds
@@ -185,6 +195,7 @@ def _is_sound(backend: Backend, kind: Kind) -> bool:
 
 @cache
 def _passes_check(backend: Backend, kind: Kind, forced: str | None) -> bool:
+    """`forced` is for the cache: with a forced back end, a failure must raise even after it has warned."""
     try:
         with torch.no_grad():
             grad, *tensors, spans, settings = _random_arguments(kind, own.trial_spans())
@@ -197,9 +208,13 @@ def _passes_check(backend: Backend, kind: Kind, forced: str | None) -> bool:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        problem = f"The attention back end '{backend.name}' failed its first-use check ({error})."
-        if forced:
-            raise TrainboostError(f"{problem} Unset {backends.BACKEND_VARIABLE} to fall back.") from error
-        warnings.warn(f"{problem} Another runs instead.", stacklevel=2)
+        _report(backend, error)
         return False
     return True
+
+
+def _report(backend: Backend, error: Exception) -> None:
+    problem = f"The attention back end '{backend.name}' failed its first-use check ({error})."
+    if backends.forced_backend():
+        raise TrainboostError(f"{problem} Unset {backends.BACKEND_VARIABLE} to fall back.") from error
+    warnings.warn(f"{problem} Another runs instead.", stacklevel=2)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trainboost_padding_free.ops.backend import Kind, from_library
 from trainboost_padding_free.ops.flash import unused_seed
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 _aten = torch.ops.aten

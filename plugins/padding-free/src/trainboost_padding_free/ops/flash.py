@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainboost_padding_free.ops.backend import Kind, from_library
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_STARTS, QUERY_STARTS, Spans
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans, Settings], Tensor]

@@ -13,7 +13,7 @@ from trainboost.kit.backends import Kernel
 from trainboost_padding_free import native
 from trainboost_padding_free.ops import blockwise
 from trainboost_padding_free.ops.backend import Backend, Kind, from_library
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 _KERNELS = "trainboost_padding_free.kernels"
@@ -64,15 +64,17 @@ def _native_takes(kind: Kind) -> bool:
     return kind.width == kind.value_width and not kind.has_sinks and has_native(kind.device, kind.dtype)
 
 
-def _native_arguments(spans: Spans, settings: Settings) -> tuple[Tensor, int | None, float, float | None]:
-    return spans.starts(spans.host_table.device, torch.long), settings.window, settings.scale, settings.softcap
+def _native_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+    options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
+    return native.attention_forward(query, key, value, *options)
+
+
+def _native_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+    key, value, spans, settings = others
+    options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
+    return native.attention_backward(grad, out, log_total, query, key, value, *options)
 
 
 TRITON = Backend("triton", _triton_takes, FORWARD, BACKWARD)
-NATIVE = from_library(
-    "native",
-    _native_takes,
-    lambda *args: native.attention_forward(*args[:3], *_native_arguments(*args[3:])),
-    lambda *args: native.attention_backward(*args[:6], *_native_arguments(*args[6:])),
-)
+NATIVE = from_library("native", _native_takes, _native_forward, _native_backward)
 REFERENCE = Backend("reference", lambda kind: True, blockwise.forward, blockwise.backward)

@@ -1,28 +1,16 @@
 """The definition of attention within documents: SDPA on each one. It serves any device."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trainboost.kit.ops import widen
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
+__all__ = ["Settings", "per_document"]
+
 _MASKED_QUERIES = 512  # where a mask is needed, it covers only this many queries
-
-
-@dataclass(frozen=True)
-class Settings:
-    scale: float
-    window: int | None = None
-    """A query sees this many keys, its own included."""
-    softcap: float | None = None
-    sinks: Tensor | None = None
-    """For each head, the score of one more key that has no value."""
-    dropout: float = 0.0
-    seed: int = 0
-    """Of the dropout in compiled code, whose backward pass must draw the same masks again."""
 
 
 def per_document(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:

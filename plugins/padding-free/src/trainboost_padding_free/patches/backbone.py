@@ -35,12 +35,12 @@ class BackbonePatch(Patch):
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
         self._checked = self._checked_packing = False
-        self._config = self.module.config.get_text_config()
         self._last_mlp: LastMlp | None = None
         self._switches: list[tuple[nn.Module, str]] = []
         self._adapters: list[str] = []
         self._surveyed: list[str] | None = None
         self._adapter_layers: list[nn.Module] = []
+        self._layers: list[nn.Module] = []
         self._kinds: list[Kind] = []
         self.problem: str | None = None
         try:
@@ -50,11 +50,15 @@ class BackbonePatch(Patch):
             return
         for attention in attentions.values():
             Recomputation(attention)
-        self._layers = [module.get_submodule(name.rpartition(".")[0]) for name in attentions]
-        mlp = getattr(self._layers[-1], "mlp", None)
+        name, attention = attentions.popitem()
+        mlp = getattr(module.get_submodule(name.rpartition(".")[0]), "mlp", None)
         if type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts"):
             assert mlp is not None
-            self._last_mlp = LastMlp(attentions.popitem()[1], mlp)
+            self._last_mlp = LastMlp(attention, mlp)
+
+    @property
+    def _config(self) -> Any:
+        return self.module.config.get_text_config()
 
     def note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labelled = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
@@ -131,6 +135,7 @@ class BackbonePatch(Patch):
         self._surveyed = self._adapters
         self._switches = checks.randomness_switches(self.module)
         self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
+        self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
 
     def _check_once(self) -> None:
         """On the first batch, when the weights are on their device and the adapters are in place."""

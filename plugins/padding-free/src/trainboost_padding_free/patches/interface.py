@@ -18,7 +18,7 @@ from trainboost import PatchRecord
 from trainboost.kit.patching import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.settings import Settings
 
 NAME = "trainboost_documents"
 # Tensors that reach attention, but that no implementation of it reads once it has a mask.

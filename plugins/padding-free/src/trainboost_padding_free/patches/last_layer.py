@@ -28,7 +28,7 @@ class LastMlp:
     def _note(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
             mask = find_mask(args, kwargs)
-            self.layout = None if mask is None else mask.layout
+            self.layout = None if mask is None or mask.layout.scored is None else mask.layout
 
     def _gather(self, mlp: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         if self.layout is None or self.layout.scored is None or len(args) != 1:
