@@ -48,6 +48,7 @@ def test_a_t4_multiplies_in_cublas():
     assert check(launches, "sm75") == {"_forward_kernel", "_backward_kernel"}
 
 
+@pytest.mark.slow
 def test_other_lengths_need_no_other_binary():
     first, *others = (launches_of("expert_lora", (tokens, *QWEN3_30B_A3B[1:])) for tokens in (4096, 1, 333))
     assert len(compile_launches(sum(others, first), "sm90")) == len(compile_launches(first, "sm90"))
@@ -62,8 +63,9 @@ def test_other_lengths_need_no_other_binary():
         ("expert_lora", MIXTRAL_8X7B, torch.float16, {"rank": 8}),
         ("expert_lora", QWEN3_30B_A3B, torch.bfloat16, {"rank": 64}),
         ("experts_clamped", (4096, 32, 4, 2880, 2880), torch.bfloat16, {}),
+        ("expert_lora_clamped", (4096, 32, 4, 2880, 2880), torch.bfloat16, {"rank": 16}),
     ],
-    ids=["float32", "rank 8", "rank 64", "gpt-oss"],
+    ids=["float32", "rank 8", "rank 64", "gpt-oss", "gpt-oss LoRA"],
 )
 def test_other_dtypes_ranks_and_gpt_oss(target, name, shape, dtype, options):
     assert check(launches_of(name, shape, target, dtype, **options), target) == KERNELS

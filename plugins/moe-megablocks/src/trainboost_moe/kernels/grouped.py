@@ -38,18 +38,22 @@ def _accumulate(
     total,
     rows,
     has_row,
+    matrix,
     columns,
     has_column,
     stride,
     depth,
     DEPTH: tl.constexpr,
+    WHOLE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
+    """`matrix` is one address, and only it moves: an address for each lane would take too many registers."""
+    k = tl.arange(0, DEPTH)
+    places = columns + k[:, None] * stride
     for start in range(0, depth, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        left = tl.load(rows + k[None, :], has_row & (k[None, :] < depth), other=0)
-        right = tl.load(columns + k[:, None] * stride, has_column & (k[:, None] < depth), other=0)
-        total = tl.dot(left, right, total, PRECISION)
+        left = tl.load(rows + start + k[None, :], has_row if WHOLE else has_row & (k[None, :] < depth - start), other=0)
+        inside = has_column if WHOLE else has_column & (k[:, None] < depth - start)
+        total = tl.dot(left, tl.load(matrix + start * stride + places, inside, other=0), total, PRECISION)
     return total
 
 
@@ -83,6 +87,7 @@ def _product_kernel(
     TOP_K: tl.constexpr,
     FLOW: tl.constexpr,
     EXPERTS: tl.constexpr,
+    WHOLE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -100,16 +105,16 @@ def _product_kernel(
         column = lane // 2 + lane % 2 * (width // 2)
 
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    if thin is not None:
-        factor = wide + expert * width * RANK + column * wide_column_stride
-        total = _accumulate(
-            total, thin + row * RANK, has_row, factor, has_column, wide_rank_stride, RANK, 16, PRECISION
-        )
-    rows = x + ((tl.load(order + row, has_row, other=0) // TOP_K).to(tl.int64) if FLOW == "gather" else row) * x_stride
-    columns = weight + expert * expert_stride + column * column_stride
-    total = _accumulate(total, rows, has_row, columns, has_column, depth_stride, depth, DEPTH, PRECISION)
     if bias is not None:
         total += tl.load(bias + expert * width + column, has_column, other=0).to(tl.float32)
+    if thin is not None:
+        rows, matrix, columns = thin + row * RANK, wide + expert * width * RANK, column * wide_column_stride
+        total = _accumulate(
+            total, rows, has_row, matrix, columns, has_column, wide_rank_stride, RANK, 16, RANK % 16 == 0, PRECISION
+        )
+    rows = x + ((tl.load(order + row, has_row, other=0) // TOP_K).to(tl.int64) if FLOW == "gather" else row) * x_stride
+    matrix, columns = weight + expert * expert_stride, column * column_stride
+    total = _accumulate(total, rows, has_row, matrix, columns, has_column, depth_stride, depth, DEPTH, WHOLE, PRECISION)
     if scales is not None:
         total *= tl.load(scales + row, has_row, other=0)
 
@@ -201,14 +206,14 @@ def fill(
     gate: Any = None,
 ) -> Tensor:
     (experts, width, depth), rows = weight.shape, order.shape[0]
-    tile = product_tile(gpus.describe(x.device), x.itemsize, width, depth)
+    tile = product_tile(gpus.describe(x.device), x.itemsize, width, depth, gate is not None and gate.interleaved)
     # Every expert may end in a tile that is nearly empty.
     grid = cdiv(width, tile["WIDTH"]), min(rows, rows // tile["ROWS"] + experts)
     update = (thin, wide, *wide.stride()[1:]) if wide is not None else (None, None, 0, 0)
     _product_kernel[grid](
         *(out, gated, x, x.stride(0), order, offsets, weight, *weight.stride(), bias, *update, scales),
         *(experts, width, depth, 0 if thin is None else thin.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
-        *(top_k if flow == "gather" else 1, flow, max(128, next_power_of_2(experts))),
+        *(top_k if flow == "gather" else 1, flow, max(128, next_power_of_2(experts)), depth % tile["DEPTH"] == 0),
         **tile,
         PRECISION=dot_precision() if x.itemsize == 4 else "ieee",
     )

@@ -10,13 +10,15 @@ _THIN = 64
 
 
 @cache
-def product_tile(gpu: Gpu, itemsize: int, width: int, depth: int) -> dict[str, int]:
+def product_tile(gpu: Gpu, itemsize: int, width: int, depth: int, has_interleaved_gate: bool) -> dict[str, int]:
     if itemsize == 4:  # exact float32 products run outside the tensor cores, and need more registers
         rows, columns, step, warps, stages = 64, 64, 16, 8, 3
     elif width <= _THIN:
         rows, columns, step, warps, stages = 64, _THIN, 64, 4, 4
     elif gpu.architecture == "sm90":
         rows, columns, step, warps, stages = 128, 256, 64, 8, 4
+        if has_interleaved_gate:  # which would spill registers
+            columns, stages = 128, 3
     else:
         rows, columns, step, warps, stages = 128, 128, 32, 8, 4
     return {"ROWS": rows, "WIDTH": _fit(width, columns), "DEPTH": _fit(depth, step), **_options(gpu, warps, stages)}

@@ -88,7 +88,7 @@ def _cast(dtype: torch.dtype, scale: float, weight: Any, bias: Any, lora_a: Any,
         return Projection(weight, bias)
     if scale != 1 or lora_a.dtype != dtype or not lora_a.is_contiguous():
         lora_a = torch.mul(lora_a, scale, out=lora_a.new_empty(lora_a.shape, dtype=dtype))
-    if lora_b.dtype != dtype or not lora_b.is_contiguous():
-        _, outputs, rank = lora_b.shape
+    _, outputs, rank = lora_b.shape
+    if lora_b.dtype != dtype or not lora_b.is_contiguous() or rank % 16:  # rows of another length load slowly
         lora_b = lora_b.new_empty_strided(lora_b.shape, (outputs * rank, 1, outputs), dtype=dtype).copy_(lora_b)
     return Projection(weight, bias, lora_a, lora_b)

@@ -20,7 +20,7 @@ from trainboost.kit.ops import unit_stride, without_autocast
 from trainboost_moe.ops import gate as gates
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.products import PackedWeight
+from trainboost_moe.ops.products import Flow, PackedWeight
 
 
 class Projection(NamedTuple):
@@ -66,7 +66,7 @@ def backward_pass(
     if isinstance(grad_down.weight, Tensor):
         routing.outer(grad, "gather", grad_down.weight.mT, hidden, is_thin=False)
     if grad_down.bias is not None:
-        routing.outer(grad, "gather", grad_down.bias[:, None], scales[:, None].to(grad.dtype))
+        _sum_rows(routing, grad, "gather", grad_down.bias, scales)
     if grad_down.lora_a is not None:
         routing.outer(hidden, "stay", grad_down.lora_a, back_down, down.lora_scale)
     if grad_down.lora_b is not None:
@@ -78,7 +78,7 @@ def backward_pass(
     if isinstance(grad_up.weight, Tensor):
         routing.outer(x, "gather", grad_up.weight, grad_both, is_thin=False)
     if grad_up.bias is not None:
-        routing.outer(grad_both, "stay", grad_up.bias[:, None], grad.new_ones(len(both), 1))
+        _sum_rows(routing, grad_both, "stay", grad_up.bias, torch.ones_like(scales))
     if grad_up.lora_a is not None:
         routing.outer(x, "gather", grad_up.lora_a, back_up, up.lora_scale)
     if grad_up.lora_b is not None:
@@ -87,6 +87,12 @@ def backward_pass(
     if needs_x:
         grad_x = routing.product(grad_both, "scatter", up.weight.mT, None, back_up, _transposed(up.lora_a))
     return grad_x, grad_weights.view(-1, routing.top_k)
+
+
+def _sum_rows(routing: Routing, x: Tensor, flow: Flow, out: Tensor, scales: Tensor) -> None:
+    """Each expert's weighted sum of rows. It is taken 8 times over, since a GPU is slow to load a single column."""
+    columns = x.new_empty(len(scales), 8).copy_(scales[:, None])
+    out.copy_(routing.outer(x, flow, out.new_empty(len(out), 8, out.shape[1]), columns)[:, 0])
 
 
 def _transposed(factor: Tensor | None) -> Tensor | None:
