@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from trainboost.testing.pretend_gpu.installing import State
+
 ROWS = [
     {
         "prompt": [{"role": "user", "content": f"{n} + {n}?"}],
@@ -19,6 +21,13 @@ class Printed(str):
     def backends(self):
         """For each patch that ran, what ran it."""
         return dict(re.findall(r"^ +(\w+): .*, ran [\d,]+ times?(?: \((.*)\))?$", self, re.MULTILINE))
+
+
+@pytest.fixture
+def stubs_allowed(monkeypatch):
+    """Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse."""
+    if State.machine.triton == "stub":
+        monkeypatch.setattr("trainboost_padding_free.patches.checks._near", lambda *args: True)
 
 
 @pytest.fixture

@@ -16,7 +16,11 @@ from trainboost.testing.parity import two_steps
 from trainboost.testing.pretend_gpu import counting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
-pytestmark = [pytest.mark.pretend_gpu(triton="stub"), pytest.mark.filterwarnings("error:.*first-use check")]
+pytestmark = [
+    pytest.mark.pretend_gpu(triton="stub"),
+    pytest.mark.usefixtures("stubs_allowed"),
+    pytest.mark.filterwarnings("error:.*first-use check"),
+]
 
 NF4 = {"peft": {"quantization": {"bitsandbytes": {}}}}
 JOBS = {
@@ -31,12 +35,6 @@ JOBS = {
 }
 QUICK = ("dense LoRA", "4-bit MoE")
 each_job = pytest.mark.parametrize("job", [job if job in QUICK else slow(job) for job in JOBS])
-
-
-@pytest.fixture(autouse=True)
-def any_output_will_do(monkeypatch):
-    """Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse."""
-    monkeypatch.setattr("trainboost_padding_free.patches.checks._near", lambda *args: True)
 
 
 class LastStep(TrainerCallback):

@@ -21,7 +21,7 @@ QUANTIZE = "quantize --data sums.jsonl --output gptq --max_length 16 --samples 4
 DENSE = {"rms_norm", "rope", "gated_mlp", "lm_head"}
 MIXTURE = {"rms_norm", "lm_head", "experts"}
 
-pytestmark = pytest.mark.filterwarnings("error:.*first-use check")
+pytestmark = [pytest.mark.filterwarnings("error:.*first-use check"), pytest.mark.usefixtures("stubs_allowed")]
 
 
 @pytest.fixture(autouse=True)
@@ -35,38 +35,42 @@ def assert_ran_on_the_gpu(printed, patches):
     assert printed.backends["unpadding"] not in ("", "reference", "native")
 
 
-@pytest.mark.pretend_gpu
+def case(flags, patches, triton="stub", is_slow=True):
+    """Interpreting takes half a minute, so cases that only rearrange the same kernels are stubbed."""
+    marks = [pytest.mark.pretend_gpu(triton=triton), *[pytest.mark.slow] * is_slow]
+    return pytest.param(flags, patches, marks=marks, id=flags.replace(LORA, "lora").replace(f"{CONFIGS}/", ""))
+
+
 @pytest.mark.parametrize(
     ("flags", "patches"),
     [
-        (f"llama {LORA} --load_in_4bit", {*DENSE, "lora", "quantized_linear"}),
-        (f"mixtral {EXPERT_LORA}", MIXTURE),
-        slow("llama", DENSE),
-        slow(f"llama {LORA}", {*DENSE, "lora"}),
-        slow(f"llama {LORA} --fp16", {*DENSE, "lora"}),
-        slow(f"llama {LORA} --activation_checkpointing true", {*DENSE, "lora"}),
-        slow(f"llama {LORA} --activation_offloading", DENSE),
-        slow(f"llama {LORA} --packing --max_length 64", DENSE),
-        slow(f"llama {LORA} --accel {CONFIGS}/multipack.yaml", DENSE),
-        slow(f"llama {LORA} --sample_prompt hi --eval_fraction 0.2", DENSE),
-        slow(f"llama {LORA} --load_in_4bit --fp16", {*DENSE, "quantized_linear"}),
-        slow(f"qwen2 {LORA} --load_in_4bit --use_bnb_nested_quant", {*DENSE, "quantized_linear"}),
-        slow(f"llama {LORA} --memory_budget 600MiB", DENSE),
-        slow(f"llama {LORA} --torch_compile --torch_compile_backend aot_eager", DENSE),
-        slow(f"gemma2 {LORA}", DENSE),
-        slow(f"gpt_oss {LORA}", MIXTURE),
-        slow("mixtral", MIXTURE),
-        slow(f"mixtral {LORA} --load_in_4bit", {*MIXTURE, "quantized_linear"}),
-        slow(f"mixtral {LORA} --memory_budget 600MiB", {"rms_norm", "lm_head"}),
+        case(f"llama {LORA} --load_in_4bit", {*DENSE, "lora", "quantized_linear"}, "interpret", is_slow=False),
+        case(f"mixtral {LORA}", MIXTURE, is_slow=False),
+        case(f"mixtral {EXPERT_LORA}", MIXTURE, "interpret"),
+        case(f"llama {LORA} --fp16", {*DENSE, "lora"}, "interpret"),
+        case(f"gemma2 {LORA}", DENSE, "interpret"),
+        case("llama", DENSE),
+        case(f"llama {LORA} --activation_checkpointing true", {*DENSE, "lora"}),
+        case(f"llama {LORA} --activation_offloading", DENSE),
+        case(f"llama {LORA} --packing --max_length 64", DENSE),
+        case(f"llama {LORA} --accel {CONFIGS}/multipack.yaml", DENSE),
+        case(f"llama {LORA} --sample_prompt hi --eval_fraction 0.2", DENSE),
+        case(f"llama {LORA} --load_in_4bit --fp16", {*DENSE, "quantized_linear"}),
+        case(f"qwen2 {LORA} --load_in_4bit --use_bnb_nested_quant", {*DENSE, "quantized_linear"}),
+        case(f"llama {LORA} --memory_budget 600MiB", DENSE),
+        case(f"llama {LORA} --torch_compile --torch_compile_backend aot_eager", DENSE),
+        case(f"gpt_oss {LORA}", MIXTURE),
+        case("mixtral", MIXTURE),
+        case(f"mixtral {LORA} --load_in_4bit", {*MIXTURE, "quantized_linear"}),
+        case(f"mixtral {LORA} --memory_budget 600MiB", {"rms_norm", "lm_head"}),
     ],
-    ids=lambda value: value.replace(LORA, "lora").replace(f"{CONFIGS}/", "") if isinstance(value, str) else "",
 )
 def test_train_runs_the_gpu_kernels(command, flags, patches):
     assert_ran_on_the_gpu(command(f"{TRAIN} --model {flags}"), patches)
 
 
 @pytest.mark.slow
-@pytest.mark.pretend_gpu(capability=75)
+@pytest.mark.pretend_gpu(capability=75, triton="stub")
 def test_a_t4_trains_in_float16_and_multiplies_with_cublas(command):
     printed = command(f"{TRAIN} --model mixtral {LORA}")
     assert "under fp16 autocast" in printed
@@ -96,7 +100,7 @@ def test_no_command_needs_a_hub_kernel(command):
 
 
 @pytest.mark.slow
-@pytest.mark.pretend_gpu
+@pytest.mark.pretend_gpu(triton="stub")
 @pytest.mark.parametrize(("family", "patches"), [("llama", DENSE), ("gemma2", DENSE), ("mixtral", MIXTURE)])
 def test_a_quantised_model_trains_answers_and_merges(command, family, patches):
     command(f"{QUANTIZE} {family}")

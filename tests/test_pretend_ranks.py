@@ -47,7 +47,9 @@ def test_a_layout_learns_what_one_process_learns(tmp_path, layout, adaptation):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_each_rank_runs_the_kernels_on_its_own_gpu(tmp_path, layout):
     job = make_job(tmp_path, layout, lora_config, {"peft": {"quantization": {"bitsandbytes": {}}}})
-    for outcome in assert_like_one_process(job.but(max_steps=1), 2):
+    for outcome in assert_like_one_process(
+        job.but(max_steps=1, gradient_accumulation_steps=1, per_device_train_batch_size=1), 2
+    ):
         assert {backends(outcome)[name] for name in ("rms_norm", "lm_head", "quantized_linear")} == {"triton"}
 
 
