@@ -125,7 +125,6 @@ class AccelerationFramework:
             raise NotImplementedError("No active plugin takes part in loading. Use from_pretrained.")
         if "torch_dtype" in kwargs:
             kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
-        kwargs = without_hub_kernels(kwargs)
         plugins = [self.active_plugins[name] for name in self.plugins_require_custom_loading]
         for plugin in plugins:
             kwargs = plugin.loader_arguments(model_path, **kwargs)
@@ -217,4 +216,4 @@ def _load_stock(model_path: str, **kwargs: Any) -> Any:
         from trainboost.kit.deferred import load_deferred
 
         return load_deferred(model_path, **kwargs)
-    return AutoModelForCausalLM.from_pretrained(model_path, **{"use_safetensors": True, **kwargs})
+    return AutoModelForCausalLM.from_pretrained(model_path, **{"use_safetensors": True, **without_hub_kernels(kwargs)})

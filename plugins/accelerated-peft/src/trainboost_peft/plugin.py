@@ -1,5 +1,6 @@
 """Options and hooks."""
 
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -26,6 +27,7 @@ class _QuantizedPlugin(AccelerationPlugin):
 
     _installs_adapters = True
     _records: Sequence[PatchRecord] = ()
+    _loaded_at = 0.0
 
     def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
         """The model, and a configuration that would load it the same way again."""
@@ -39,7 +41,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         forced_backend()  # a mistyped name fails before any weights load
         source = Source(model_path, kwargs)
         model, sections = self._load(source)
-        self._records = start_records(model)
+        self._records, self._loaded_at = start_records(model), time.perf_counter()
         adapters.note_base(model, source.name, kwargs.get("revision"), sections)
         return source.result(model)
 
@@ -61,7 +63,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         return [_RecordBase()]
 
     def report(self) -> list[PatchRecord]:
-        return refresh(list(self._records))
+        return refresh(list(self._records), self._loaded_at)
 
 
 class _RecordBase(TrainerCallback):

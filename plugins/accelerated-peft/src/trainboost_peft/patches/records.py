@@ -27,8 +27,8 @@ def start_records(model: Any) -> list[PatchRecord]:
     return [linear, experts, adapters]
 
 
-def refresh(records: list[PatchRecord]) -> list[PatchRecord]:
-    backend = last_backends([*(kernel for pair in KERNELS.values() for kernel in pair), *STACKS.values()])
+def refresh(records: list[PatchRecord], since: float) -> list[PatchRecord]:
+    backend = last_backends([*(kernel for pair in KERNELS.values() for kernel in pair), *STACKS.values()], since)
     for record in records:
         record.backend = backend
     return [record for record in records if record.patched or record.left]
