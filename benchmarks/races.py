@@ -20,6 +20,7 @@ _FASTEST_STOCK = ["stock-no-checkpointing", "stock-no-checkpointing-padding-free
 _EXTRAS = {
     "stock-keeping-memory": f"--accel none {_OFF} --padding_free true --allocator keep",
     "stock-torch-compile": f"--accel none {_OFF} --padding_free true --torch_compile",
+    "trainboost-torch-compile": f"{_LIBRARY} --torch_compile",
     "fused-ops-alone": f"--accel configs/fused-ops.yaml {_LIBRARY}",
     "padding-free-alone": f"--accel configs/padding-free.yaml {_LIBRARY}",
     "both-without-sharing": f"--accel configs/no-sharing.yaml {_LIBRARY}",
@@ -49,7 +50,7 @@ RACES = {
     "compile": (
         "instructions",
         "--steps 4 --untimed 3 --rounds 1",
-        ["stock-torch-compile", _FASTEST_STOCK[1], _OURS[0]],
+        ["stock-torch-compile", "trainboost-torch-compile", _FASTEST_STOCK[1], _OURS[0]],
     ),
     "gsm8k": (
         "gsm8k-train",
