@@ -128,20 +128,24 @@ def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype.
+def matmul(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """`scale * left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype.
 
     `out`, if given, receives the result. It may be `bias` itself.
     """
     dtype = left.dtype
     if not left.is_cuda and _is_emulated(dtype, left.device):
-        product = matmul(left.float(), right, bias)
+        product = matmul(left.float(), right, bias, scale=scale)
         return product.to(dtype) if out is None else out.copy_(product)
     if out is None:
         out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
-    if bias is None:
-        return torch.mm(left, cast(right, dtype), out=out)
-    return torch.addmm(cast(bias, dtype), left, cast(right, dtype), out=out)
+    if bias is not None:
+        return torch.addmm(cast(bias, dtype), left, cast(right, dtype), alpha=scale, out=out)
+    if scale != 1:  # scaling afterwards would round twice
+        return out.addmm_(left, cast(right, dtype), beta=0, alpha=scale)
+    return torch.mm(left, cast(right, dtype), out=out)
 
 
 def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:

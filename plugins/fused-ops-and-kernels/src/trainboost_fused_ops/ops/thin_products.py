@@ -33,7 +33,7 @@ def _shrink(
     wides: Tensors, keeps: Masks, factors: Tensors, scales: tuple[float, ...], is_b: bool, dtype: torch.dtype
 ) -> Tensors:
     return tuple(
-        matmul(_masked(wide, keep).to(dtype), (factor if is_b else factor.t()).to(dtype)).mul_(scale)
+        matmul(_masked(wide, keep).to(dtype), (factor if is_b else factor.t()).to(dtype), scale=scale)
         for wide, keep, factor, scale in zip(wides, keeps, factors, scales, strict=True)
     )
 
