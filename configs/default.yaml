@@ -10,3 +10,4 @@ plugins:
     attention:
       padding_free:
         share_prefixes: true
+        share_under_dropout: true

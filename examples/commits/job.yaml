@@ -8,7 +8,6 @@ sample_prompt: Write a commit subject. The signup form rejected emails that cont
 
 use_peft: true
 lora_r: 16
-lora_dropout: 0.0
 lora_target_modules: all-linear
 learning_rate: 1.0e-3
 num_train_epochs: 3

@@ -223,7 +223,8 @@ def test_adapters_that_differ_by_row_run_stock(unpad):
     assert "row to row" in str(records()["unpadding"])
 
 
-def test_a_later_adapters_dropout_stops_sharing(unpad):
+def test_a_later_adapters_dropout_is_seen(config, unpad):
+    config["plugins"]["training"]["attention"]["padding_free"]["share_under_dropout"] = False
     model, batch = get_peft_model(tiny_model(), lora_config()), padded_batch(EXAMPLES)
     records = unpad(model)
     model(**batch)

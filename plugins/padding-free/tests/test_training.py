@@ -79,14 +79,6 @@ def test_rope_that_follows_the_padded_length(config, rope):
     assert race(config, model=model, pad_to_multiple_of=64)["unpadding"].calls == 4
 
 
-@pytest.mark.parametrize(("adapter", "model"), [({"lora_dropout": 0.1}, {}), ({}, {"attention_dropout": 0.1})])
-def test_dropout_stops_sharing(config, adapter, model):
-    run = train_two_steps(tiny_model(**model), random_examples(prefix=9), config, lora_config(**adapter))
-    records = run.report["PaddingFreePlugin"].patches
-    assert (records["unpadding"].calls, records["shared_prefixes"].calls) == (4, 0)
-    assert "dropout" in str(records["shared_prefixes"])
-
-
 def test_a_stateful_model_stays_stock_and_says_so(config):
     """Fault 25."""
     records = race(config, "lfm2")

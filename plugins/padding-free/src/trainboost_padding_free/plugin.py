@@ -26,6 +26,8 @@ class PaddingFreeOptions(Options):
     """The only method: transformers' own attention interface."""
     share_prefixes: bool = True
     """Compute once what several rows of a batch begin with."""
+    share_under_dropout: bool = True
+    """Let those rows share the prefix's dropout masks, if the loss sums over rows."""
 
 
 class PaddingFreePlugin(PatchingPlugin):
@@ -36,7 +38,8 @@ class PaddingFreePlugin(PatchingPlugin):
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
-        self._patcher = Patcher(PaddingFreeOptions.parse(configurations).share_prefixes)
+        options = PaddingFreeOptions.parse(configurations)
+        self._patcher = Patcher(options.share_prefixes, options.share_under_dropout)
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
@@ -51,7 +54,11 @@ class PaddingFreePlugin(PatchingPlugin):
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         self._patcher.apply(model, _splits_sequences(train_args))
+        self._patcher.shared_masks.note_arguments(train_args)
         return model, modifiable_args
+
+    def prepare(self, trainer: Any) -> None:
+        self._patcher.shared_masks.note_trainer(trainer)
 
     def report(self) -> list[PatchRecord]:
         return self._patcher.records()

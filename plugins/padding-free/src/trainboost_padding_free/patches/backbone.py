@@ -22,6 +22,7 @@ from trainboost_padding_free.patches import checks, compiling
 from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, read_batch
 from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp
+from trainboost_padding_free.patches.shared_masks import SharedMasks
 
 _LEAST_SAVING = 0.02
 
@@ -34,6 +35,7 @@ class BackbonePatch(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
+        self.shared_masks = SharedMasks()
         self._checked = self._checked_packing = False
         self._last_mlp: LastMlp | None = None
         self._switches: list[tuple[nn.Module, str]] = []
@@ -185,7 +187,7 @@ class BackbonePatch(Patch):
         ):
             documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
 
-        shareable = batch.tokens if self._may_share(batch) else None
+        shareable = batch.tokens if self._may_share(batch, request) else None
         documents, shared = layouts.share_prefixes(documents, batch.positions, shareable)
         rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
         if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
@@ -213,16 +215,17 @@ class BackbonePatch(Patch):
             raise LeaveStock("the batch is all padding")
         return documents
 
-    def _may_share(self, batch: Batch) -> bool:
+    def _may_share(self, batch: Batch, request: dict[str, Any]) -> bool:
         if self.sharing is None:
             return False
+        reason = None
         if batch.tokens is None or self._adds_noise():
-            self.sharing.fallbacks["equal tokens may have unequal embeddings"] += 1
+            reason = "equal tokens may have unequal embeddings"
         elif any(module.training and getattr(module, name) > 0 for module, name in self._switches):
-            self.sharing.fallbacks["dropout or jitter makes each row's prefix its own (is lora_dropout 0?)"] += 1
-        else:
-            return True
-        return False
+            reason = self.shared_masks.objection(self.module, request)
+        if reason:
+            self.sharing.fallbacks[reason] += 1
+        return reason is None
 
     def _adds_noise(self) -> bool:
         return self.module.training and hasattr(self.module.get_input_embeddings(), "neftune_noise_alpha")

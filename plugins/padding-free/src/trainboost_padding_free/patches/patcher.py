@@ -6,10 +6,12 @@ from trainboost import PatchRecord
 from trainboost.kit.head import causal_lm
 from trainboost.kit.patching import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
+from trainboost_padding_free.patches.shared_masks import SharedMasks
 
 
 class Patcher:
-    def __init__(self, share_prefixes: bool = True) -> None:
+    def __init__(self, share_prefixes: bool = True, share_under_dropout: bool = True) -> None:
+        self.shared_masks = SharedMasks(share_under_dropout)
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
         self._patch: BackbonePatch | None = None
@@ -28,7 +30,7 @@ class Patcher:
         except LeaveStock as reason:
             self._unpadding.left[self._name] = str(reason)
             return
-        self._patch.sharing = self._sharing
+        self._patch.sharing, self._patch.shared_masks = self._sharing, self.shared_masks
         if is_new:  # first, because a fused head takes the labels out of the arguments
             model.register_forward_pre_hook(self._patch.note_request, with_kwargs=True, prepend=True)
 
