@@ -20,7 +20,19 @@
 
 typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
 
+constexpr int64_t kLine = 16;  // floats in a cache line
+
 INLINE int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+INLINE int64_t parts_of(int64_t value, int64_t size) { return (value + size - 1) / size; }
+
+// `keep ? value : 0` for a `keep` of 0 or 1, in a form that every compiler vectorises.
+INLINE float kept(float value, uint8_t keep) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  bits &= -uint32_t(keep);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
 
 template <typename Body>
 static void for_each_row(int64_t rows, int64_t width, int64_t threads, Body body) {

@@ -1,5 +1,5 @@
-// See ops/gated.py for the definition and the gradient.
-#include "vector_math.h"
+// See ops/gated.py for the definition and the gradient, and ops/lora_mlp.py for the kernels that add LoRA's updates.
+#include "thin_products.h"
 
 // Both activations are x * sigmoid(x * (linear + cubic * x^2)).
 struct Activation {
@@ -14,30 +14,74 @@ VECTORISED void forward_row(float* out, const float* gate, const float* up, int6
   }
 }
 
-VECTORISED void backward_row(float* grad_gate, float* grad_up, const float* grad, const float* gate, const float* up,
-                             int64_t width, Activation act) {
+VECTORISED void backward_row(float* grad_gate, float* grad_up, float* hidden, const float* grad, const float* gate,
+                             const float* up, int64_t width, Activation act) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    const float x = gate[i];
+    const float x = gate[i], upstream = grad[i], other = up[i];
     const float open = sigmoid_of(x * (act.linear + act.cubic * x * x));
     const float slope = open + x * open * (1.0f - open) * (act.linear + 3.0f * act.cubic * x * x);
-    grad_gate[i] = grad[i] * up[i] * slope;
-    grad_up[i] = grad[i] * x * open;
+    grad_gate[i] = upstream * other * slope;
+    grad_up[i] = upstream * x * open;
+    hidden[i] = x * open * other;
   }
 }
 
-EXPORT void gated_forward(float* out, const float* gate, int64_t gate_stride, const float* up, int64_t up_stride,
-                          int64_t rows, int64_t width, float linear, float cubic, int64_t threads) {
-  for_each_row(rows, width, threads, [=](int64_t row) {
-    forward_row(out + row * width, gate + row * gate_stride, up + row * up_stride, width, {linear, cubic});
+static void forward_tile(const Matrix& out, Block gate, Block up, Activation act, Scratch& scratch) {
+  const Block values = out.target(scratch);
+  for (int64_t i = 0; i < out.rows; ++i) forward_row(values[i], gate[i], up[i], out.columns, act);
+  out.write(values);
+}
+
+// `hidden` may be null.
+static void backward_tile(const Matrix& grad_gate, const Matrix& grad_up, const Matrix& hidden, Block grad, Block gate,
+                          Block up, Activation act, Scratch& scratch) {
+  const Block first = grad_gate.target(scratch), second = grad_up.target(scratch);
+  const Block third = hidden.data ? hidden.target(scratch) : Block{scratch.take(grad_up.columns), 0};
+  for (int64_t i = 0; i < grad_up.rows; ++i)
+    backward_row(first[i], second[i], third[i], grad[i], gate[i], up[i], grad_up.columns, act);
+  grad_gate.write(first), grad_up.write(second);
+  if (hidden.data) hidden.write(third);
+}
+
+EXPORT void gated_forward(const Matrix& out, const Matrix& gate, const Matrix& up, float linear, float cubic,
+                          int64_t threads) {
+  for_each_row(out.rows, out.columns, threads, [&](int64_t i) {
+    Scratch scratch;
+    forward_tile(out.row(i), gate.row(i).read(scratch), up.row(i).read(scratch), {linear, cubic}, scratch);
   });
 }
 
-EXPORT void gated_backward(float* grad_gate, float* grad_up, const float* grad, int64_t grad_stride, const float* gate,
-                           int64_t gate_stride, const float* up, int64_t up_stride, int64_t rows, int64_t width,
-                           float linear, float cubic, int64_t threads) {
-  for_each_row(rows, width, threads, [=](int64_t row) {
-    backward_row(grad_gate + row * width, grad_up + row * width, grad + row * grad_stride, gate + row * gate_stride,
-                 up + row * up_stride, width, {linear, cubic});
+EXPORT void gated_backward(const Matrix& grad_gate, const Matrix& grad_up, const Matrix& grad, const Matrix& gate,
+                           const Matrix& up, float linear, float cubic, int64_t threads) {
+  for_each_row(grad.rows, grad.columns, threads, [&](int64_t i) {
+    Scratch scratch;
+    backward_tile(grad_gate.row(i), grad_up.row(i), {}, grad.row(i).read(scratch), gate.row(i).read(scratch),
+                  up.row(i).read(scratch), {linear, cubic}, scratch);
+  });
+}
+
+// `bases`, `thins` and `lora_bs` hold the gate's, then up's.
+EXPORT void lora_gated_forward(const Matrix& out, const Matrix* bases, const Matrix* thins, const Matrix* lora_bs,
+                               float linear, float cubic, int64_t threads) {
+  Scratch shared;
+  const Update gate = Update::with_b(shared, thins[0], lora_bs[0]), up = Update::with_b(shared, thins[1], lora_bs[1]);
+  for_each_tile(out, threads, [&](Tile tile, Scratch& scratch) {
+    forward_tile(tile.of(out), gate.plus(tile.of(bases[0]), tile, scratch), up.plus(tile.of(bases[1]), tile, scratch),
+                 {linear, cubic}, scratch);
+  });
+}
+
+// The gate's gradient replaces `grad`.
+EXPORT void lora_gated_backward(const Matrix& grad, const Matrix& grad_up, const Matrix& hidden, const Matrix& grad_thin,
+                                const Matrix& keep, const Matrix& lora_a, const Matrix* bases, const Matrix* thins,
+                                const Matrix* lora_bs, float linear, float cubic, int64_t threads) {
+  Scratch shared;
+  const Update gate = Update::with_b(shared, thins[0], lora_bs[0]), up = Update::with_b(shared, thins[1], lora_bs[1]);
+  const Update down = Update::with_a(shared, grad_thin, lora_a, keep);
+  for_each_tile(grad, threads, [&](Tile tile, Scratch& scratch) {
+    backward_tile(tile.of(grad), tile.of(grad_up), tile.of(hidden), down.plus(tile.of(grad), tile, scratch),
+                  gate.plus(tile.of(bases[0]), tile, scratch), up.plus(tile.of(bases[1]), tile, scratch),
+                  {linear, cubic}, scratch);
   });
 }

@@ -1,5 +1,5 @@
 // See ops/rms_norm.py for the definition and the gradient.
-#include "vector_math.h"
+#include "matrix.h"
 
 INLINE float inverse_rms(const float* x, int64_t width, float eps) {
   float squares = 0;
@@ -28,19 +28,31 @@ VECTORISED void backward_row(float* grad_x, float* grad_weight, const float* gra
   for (int64_t i = 0; i < width; ++i) grad_weight[i] += grad[i] * x[i] * scale;
 }
 
-EXPORT void rms_norm_forward(float* out, const float* x, int64_t x_stride, const float* weight, int64_t rows,
-                             int64_t width, float eps, float offset, int64_t threads) {
-  for_each_row(rows, width, threads,
-               [=](int64_t row) { forward_row(out + row * width, x + row * x_stride, weight, width, eps, offset); });
+EXPORT void rms_norm_forward(const Matrix& out, const Matrix& x, const Matrix& weight, float eps, float offset,
+                             int64_t threads) {
+  Scratch shared;
+  const float* weights = weight.read(shared).data;
+  for_each_row(x.rows, x.columns, threads, [&](int64_t i) {
+    Scratch scratch;
+    const Block values = out.row(i).target(scratch);
+    forward_row(values.data, x.row(i).read(scratch).data, weights, x.columns, eps, offset);
+    out.row(i).write(values);
+  });
 }
 
 // Each group of rows adds into its own row of `partial_sums`, so the result doesn't depend on the thread count.
-EXPORT void rms_norm_backward(float* grad_x, float* partial_sums, const float* grad, int64_t grad_stride,
-                              const float* x, int64_t x_stride, const float* weight, int64_t rows, int64_t width,
-                              int64_t groups, float eps, float offset, int64_t threads) {
-  for_each_row(groups, rows * width / groups, threads, [=](int64_t group) {
-    float* sums = partial_sums ? partial_sums + group * width : nullptr;
-    for (int64_t row = rows * group / groups; row < rows * (group + 1) / groups; ++row)
-      backward_row(grad_x + row * width, sums, grad + row * grad_stride, x + row * x_stride, weight, width, eps, offset);
+EXPORT void rms_norm_backward(const Matrix& grad_x, float* partial_sums, const Matrix& grad, const Matrix& x,
+                              const Matrix& weight, int64_t groups, float eps, float offset, int64_t threads) {
+  Scratch shared;
+  const float* weights = weight.read(shared).data;
+  for_each_row(groups, x.rows * x.columns / groups, threads, [&](int64_t group) {
+    float* sums = partial_sums ? partial_sums + group * x.columns : nullptr;
+    for (int64_t i = x.rows * group / groups; i < x.rows * (group + 1) / groups; ++i) {
+      Scratch scratch;
+      const Block values = grad_x.row(i).target(scratch);
+      backward_row(values.data, sums, grad.row(i).read(scratch).data, x.row(i).read(scratch).data, weights, x.columns,
+                   eps, offset);
+      grad_x.row(i).write(values);
+    }
   });
 }

@@ -1,12 +1,14 @@
 // See ops/rope.py for the definition and the gradient.
-#include "vector_math.h"
+#include "matrix.h"
 
-VECTORISED void rotate_token(float* out, const float* x, int64_t head_stride, const float* cos, const float* sin,
-                             int64_t heads, int64_t width, int64_t half, bool transposed) {
+VECTORISED void rotate_token(Block outs, Block xs, const float* cos, const float* sin, int64_t heads, int64_t width,
+                             int64_t half, bool transposed) {
   const float* into_first = transposed ? sin + half : sin;
   const float* into_second = transposed ? sin : sin + half;
   const float sign = transposed ? -1.0f : 1.0f;
-  for (int64_t head = 0; head < heads; ++head, x += head_stride, out += width) {
+  for (int64_t head = 0; head < heads; ++head) {
+    float* out = outs[head];
+    const float* x = xs[head];
 #pragma omp simd
     for (int64_t i = 0; i < half; ++i) {
       out[i] = x[i] * cos[i] - sign * x[half + i] * into_first[i];
@@ -16,14 +18,19 @@ VECTORISED void rotate_token(float* out, const float* x, int64_t head_stride, co
   }
 }
 
-// `out` is [batch, tokens, heads, width]. An `angle_batch_stride` of zero shares one table among the batch.
-EXPORT void rope(float* out, const float* x, int64_t batch_stride, int64_t head_stride, int64_t token_stride,
-                 const float* cos, const float* sin, int64_t angle_batch_stride, int64_t batch, int64_t heads,
-                 int64_t tokens, int64_t width, int64_t half, int64_t transposed, int64_t threads) {
-  for_each_row(batch * tokens, heads * width, threads, [=](int64_t row) {
-    const int64_t sample = row / tokens, token = row % tokens;
-    const int64_t angles = sample * angle_batch_stride + token * 2 * half;
-    rotate_token(out + row * heads * width, x + sample * batch_stride + token * token_stride, head_stride, cos + angles,
-                 sin + angles, heads, width, half, transposed);
+// `out` is [batch * tokens * heads, width], and `first` is the first token's [heads, width].
+// `cos` and `sin` have a row for each token, of one sample or of them all.
+EXPORT void rope(const Matrix& out, const Matrix& first, int64_t batch_stride, int64_t token_stride, const Matrix& cos,
+                 const Matrix& sin, int64_t tokens, int64_t transposed, int64_t threads) {
+  const int64_t heads = first.rows, width = first.columns;
+  for_each_row(out.rows / heads, heads * width, threads, [&](int64_t row) {
+    Scratch scratch;
+    Matrix x = first;
+    x.data = first.at(0, row / tokens * batch_stride + row % tokens * token_stride);
+    const Matrix target = out.part(row * heads, heads);
+    const Block values = target.target(scratch);
+    rotate_token(values, x.read(scratch), cos.row(row % cos.rows).read(scratch).data,
+                 sin.row(row % sin.rows).read(scratch).data, heads, width, cos.columns / 2, transposed);
+    target.write(values);
   });
 }

@@ -1,5 +1,5 @@
 // See ops/scores.py for the definitions and the gradient.
-#include "vector_math.h"
+#include "matrix.h"
 
 namespace {
 
@@ -89,11 +89,12 @@ VECTORISED void gradient_row(float* out, const float* logits, int64_t label, flo
   }
 }
 
-EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_total, float* miss, const float* logits,
-                  int64_t stride, const int64_t* labels, int64_t rows, int64_t vocab, float scale, float softcap,
-                  int64_t threads) {
-  for_each_row(rows, vocab, threads, [=](int64_t row) {
-    const Scores found = labels[row] < 0 ? Scores{} : score_row(logits + row * stride, labels[row], vocab, {scale, softcap});
+EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_total, float* miss, const Matrix& logits,
+                  const int64_t* labels, float scale, float softcap, int64_t threads) {
+  for_each_row(logits.rows, logits.columns, threads, [&](int64_t row) {
+    Scratch scratch;
+    Scores found{};
+    if (labels[row] >= 0) found = score_row(logits.row(row).read(scratch).data, labels[row], logits.columns, {scale, softcap});
     log_probs[row] = found.log_prob;
     entropy[row] = found.entropy;
     is_top1[row] = found.is_top1;
@@ -103,14 +104,16 @@ EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_to
 }
 
 // `out` may be `logits` itself.
-EXPORT void score_gradient(float* out, const float* logits, int64_t stride, const int64_t* labels,
-                           const float* log_total, const float* miss, const float* weights, int64_t rows, int64_t vocab,
-                           float scale, float softcap, int64_t threads) {
-  for_each_row(rows, vocab, threads, [=](int64_t row) {
+EXPORT void score_gradient(const Matrix& out, const Matrix& logits, const int64_t* labels, const float* log_total,
+                           const float* miss, const float* weights, float scale, float softcap, int64_t threads) {
+  for_each_row(logits.rows, logits.columns, threads, [&](int64_t row) {
+    Scratch scratch;
+    const Block values = out.row(row).target(scratch);
     if (labels[row] < 0)
-      std::fill_n(out + row * vocab, vocab, 0.0f);
+      std::fill_n(values.data, out.columns, 0.0f);
     else
-      gradient_row(out + row * vocab, logits + row * stride, labels[row], log_total[row], miss[row], weights[row], vocab,
-                   {scale, softcap});
+      gradient_row(values.data, logits.row(row).read(scratch).data, labels[row], log_total[row], miss[row], weights[row],
+                   logits.columns, {scale, softcap});
+    out.row(row).write(values);
   });
 }

@@ -16,8 +16,8 @@ BATCH = {**padded_batch(random_examples(3)), "use_cache": False}
 
 @pytest.fixture(autouse=True)
 def mlp_blocks(monkeypatch):
-    """The block is for GPUs, but its references run anywhere."""
-    monkeypatch.setattr(mlp, "_has_block_kernels", lambda device: True)
+    """The block runs only where it has kernels, but its references must be right too."""
+    monkeypatch.setattr(mlp, "_has_block_kernels", lambda *_: True)
 
 
 def adapted(**options):

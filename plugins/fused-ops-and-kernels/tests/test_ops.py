@@ -18,7 +18,11 @@ NATIVE_KERNELS = [
     gated.BACKWARD,
     scores.SCORE,
     thin_products.SHRINK,
+    thin_products.EXPAND,
+    thin_products.EXPAND_SUM,
     thin_products.CORRELATE,
+    lora_mlp.FORWARD,
+    lora_mlp.BACKWARD,
     scores.SCORE_GRADIENT,
 ]
 
@@ -40,8 +44,6 @@ def test_the_chosen_back_end_is_the_one_that_runs(backend):
     for case in CASES:
         run_both_ways(case.op, sample(case))
     assert {kernel.last_backend for kernel in NATIVE_KERNELS} == {backend}
-    without_native = thin_products.EXPAND, thin_products.EXPAND_SUM, lora_mlp.FORWARD, lora_mlp.BACKWARD
-    assert {kernel.last_backend for kernel in without_native} == {backend.replace("native", "reference")}
 
 
 @each_case

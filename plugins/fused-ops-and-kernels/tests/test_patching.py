@@ -125,9 +125,12 @@ def test_the_fused_ops_are_really_in_the_graph(fuse):
     model = get_peft_model(tiny_model(), lora_config())
     fuse(model)
     nodes = str(graph_nodes(model(**BATCH).loss))
-    for op in ("rms_norm", "rope", "gated", "linear_log_probs"):
+    for op in ("rms_norm", "rope", "linear_log_probs"):
         assert f"trainboost_{op}_" in nodes
     assert "LoraProjectionsBackward" in nodes
+    assert "LoraMlpBackward" in nodes
+    fuse(model := tiny_model())
+    assert "trainboost_gated_" in str(graph_nodes(model(**BATCH).loss))
 
 
 def test_every_weight_and_name_is_kept(fuse):

@@ -34,7 +34,7 @@ def assert_like_stock(ours, stock, batch):
 
 
 def test_layers_share_one_graph_and_new_lengths_compile_once(fuse, monkeypatch):
-    monkeypatch.setattr(mlp, "_has_block_kernels", lambda device: True)
+    monkeypatch.setattr(mlp, "_has_block_kernels", lambda *_: True)
     ours, stock, spy = build(3), build(3), Spy("eager")
     enable_checkpointing(ours)
     ours.enable_input_require_grads()
@@ -50,7 +50,7 @@ def test_layers_share_one_graph_and_new_lengths_compile_once(fuse, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "lora in blocks", "full"])
 def test_a_whole_model_under_inductor(fuse, monkeypatch, kind):
-    monkeypatch.setattr(mlp, "_has_block_kernels", lambda device: "blocks" in kind)
+    monkeypatch.setattr(mlp, "_has_block_kernels", lambda *_: "blocks" in kind)
     ours, stock, spy = build(2, kind != "full"), build(2, kind != "full"), Spy("inductor")
     records, compiled, counts = fuse(ours), torch.compile(ours, backend=spy), []
     for batch in BATCHES:

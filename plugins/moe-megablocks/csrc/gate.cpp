@@ -1,5 +1,5 @@
 // See ops/gate.py for the definition.
-#include "vector_math.h"
+#include "matrix.h"
 
 namespace {
 
@@ -53,18 +53,24 @@ VECTORISED float backward_row(float* out, float* grad_both, const float* grad, c
 
 }  // namespace
 
-EXPORT void gate_forward(float* out, const float* both, int64_t rows, int64_t width, float linear, float cubic,
-                         float limit, float shift, int64_t interleaved, int64_t threads) {
-  for_each_row(rows, width, threads, [=](int64_t row) {
-    forward_row(out + row * width, both + 2 * row * width, width, {linear, cubic, limit, shift}, interleaved);
+EXPORT void gate_forward(const Matrix& out, const Matrix& both, float linear, float cubic, float limit, float shift,
+                         int64_t interleaved, int64_t threads) {
+  for_each_row(out.rows, out.columns, threads, [&](int64_t i) {
+    Scratch scratch;
+    const Block values = out.row(i).target(scratch);
+    forward_row(values.data, both.row(i).read(scratch).data, out.columns, {linear, cubic, limit, shift}, interleaved);
+    out.row(i).write(values);
   });
 }
 
-EXPORT void gate_backward(float* out, float* grad_both, float* grad_scales, const float* grad, const float* both,
-                          const float* scales, int64_t rows, int64_t width, float linear, float cubic, float limit,
-                          float shift, int64_t interleaved, int64_t threads) {
-  for_each_row(rows, width, threads, [=](int64_t row) {
-    grad_scales[row] = backward_row(out + row * width, grad_both + 2 * row * width, grad + row * width,
-                                    both + 2 * row * width, scales[row], width, {linear, cubic, limit, shift}, interleaved);
+EXPORT void gate_backward(const Matrix& out, const Matrix& grad_both, float* grad_scales, const Matrix& grad,
+                          const Matrix& both, const float* scales, float linear, float cubic, float limit, float shift,
+                          int64_t interleaved, int64_t threads) {
+  for_each_row(out.rows, out.columns, threads, [&](int64_t i) {
+    Scratch scratch;
+    const Block values = out.row(i).target(scratch), grads = grad_both.row(i).target(scratch);
+    grad_scales[i] = backward_row(values.data, grads.data, grad.row(i).read(scratch).data, both.row(i).read(scratch).data,
+                                  scales[i], out.columns, {linear, cubic, limit, shift}, interleaved);
+    out.row(i).write(values), grad_both.row(i).write(grads);
   });
 }

@@ -28,7 +28,7 @@ def test_every_result_is_as_near_float64_as_stocks(case, dtype, backend):
     # A handful of numbers would measure luck, not rounding.
     for shape in case.awkward_shapes[: 2 + (dtype == torch.float32)]:
         check_case(case, shape, dtype)
-    expected = "reference" if backend == "native" and dtype != torch.float32 else backend
+    expected = "reference" if backend == "native" and dtype == torch.float16 else backend
     assert {kernel.last_backend for kernel in (products.PRODUCT, products.OUTER, gate.BACKWARD)} == {expected}
 
 

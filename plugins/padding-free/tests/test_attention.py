@@ -35,7 +35,7 @@ def test_against_float64(case, dtype, backend):
     for shape in case.awkward_shapes if dtype == torch.float32 else case.awkward_shapes[:2]:
         check_case(case, shape, dtype)
     ran = attention.attend(*case.inputs(Maker(dtype), *case.awkward_shapes[0])[:5])[1]
-    assert ran == (backend if dtype == torch.float32 else "reference")
+    assert ran == ("reference" if dtype == torch.float16 else backend)
 
 
 @each_case

@@ -87,7 +87,7 @@ def has_triton_tensor_cores(device: torch.device) -> bool:
 
 def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.dtype]) -> bool:
     forced = forced_backend()
-    if forced not in (None, "native") or device.type != "cpu" or dtypes != {torch.float32}:
+    if forced not in (None, "native") or device.type != "cpu" or not dtypes or not dtypes <= library.dtypes:
         return False
     if library.problem is not None:
         if forced:
@@ -113,7 +113,7 @@ def describe_backends(library: NativeLibrary | None = None, has_triton: bool = T
 class Kernel(Generic[P, R]):
     """One computation on tensors: its PyTorch reference, and faster twins with the same signature.
 
-    `triton` is a "module:function" name, imported on first use. `native` serves float32 on a CPU.
+    `triton` is a "module:function" name, imported on first use. `native` serves its library's dtypes on a CPU.
     Arguments may be tuples, and the first tensor decides the device. A kernel returns every tensor that it writes.
     Only its last launch may change an argument: any launch may fail its check, and the reference then starts over.
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
@@ -187,6 +187,7 @@ class Kernel(Generic[P, R]):
             except Exception as failure:
                 return self._fall_back(failure)
             return "triton", launcher
+        dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
         if self._native and runs_native(self._native[0], device, dtypes):
             return "native", self._native[1]
         return "reference", self.reference

@@ -1,22 +1,29 @@
 """Loads a plugin's C library. The ABI is plain C, so one build fits every torch and Python."""
 
 import ctypes
+import struct
 import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from importlib.resources import files
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_MATRIX = struct.Struct("P4q")  # as in matrix.h
+_NO_MATRIX = bytes(_MATRIX.size)
 
 
 class NativeLibrary:
     """The library `<name>.so` inside a package.
 
     Each of its functions returns nothing or an `int` status, and takes pointers, `int64_t` and `float`, then
-    the thread count.
+    the thread count. A list or tuple of matrices arrives as an array of `Matrix`. `dtypes` are the floats it serves.
     """
 
-    def __init__(self, package: str, name: str) -> None:
+    def __init__(self, package: str, name: str, dtypes: Iterable[torch.dtype] = (torch.float32,)) -> None:
+        self.dtypes = frozenset(dtypes)
         self._package = package
         self._name = name
         self._noticed = False
@@ -45,14 +52,23 @@ class NativeLibrary:
                 stacklevel=2,
             )
 
-    def call(self, function: str, *args: Tensor | int | float | None) -> int:
+    def call(self, function: str, *args: Any) -> int:
         values = map(_to_c, (*args, torch.get_num_threads()))
         return getattr(self._loaded, function)(*values)
 
 
-def _to_c(value: Tensor | int | float | None) -> object:
+def _to_c(value: Any) -> object:
     if isinstance(value, Tensor):
         return ctypes.c_void_p(value.data_ptr())
-    if value is None:
-        return None
+    if isinstance(value, (list, tuple)):
+        return b"".join(map(_matrix, value))
+    if value is None or isinstance(value, ctypes.Array):
+        return value
     return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+def _matrix(tensor: Tensor | None) -> bytes:
+    """Its rows may lie any distance apart, but each must be contiguous."""
+    if tensor is None:
+        return _NO_MATRIX
+    return _MATRIX.pack(tensor.data_ptr(), *tensor.shape, tensor.stride(0), tensor.itemsize)

@@ -148,7 +148,8 @@ def _layers(make: Maker, sides: Sequence[tuple[int, int]], rank: int, dropout: f
 
 def _projections(tensors: Sequence[Tensor], dropout: float) -> list[Projection]:
     """Each has its own scale, so that a mix-up shows."""
-    fields = zip(tensors[::4], tensors[1::4], tensors[2::4], tensors[3::4], strict=True)
+    lora_as, lora_bs = ([each.contiguous() for each in tensors[start::4]] for start in (2, 3))
+    fields = zip(tensors[::4], tensors[1::4], lora_as, lora_bs, strict=True)
     return [Projection(dense_weight(w), bias, a, b, 0.5 * (1 + i), dropout) for i, (w, bias, a, b) in enumerate(fields)]
 
 

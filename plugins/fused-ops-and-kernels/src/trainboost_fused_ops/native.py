@@ -1,22 +1,24 @@
-"""Launchers for the float32 CPU kernels in csrc/. Each has the signature of its reference in ops/."""
+"""Launchers for the CPU kernels in csrc/. Each has the signature of its reference in ops/."""
 
-from typing import Any
+import ctypes
 
 import torch
 from torch import Tensor
 
 from trainboost.kit.native import NativeLibrary
 
-LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels")
+LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
+
+Tensors = tuple[Tensor, ...]
+Masks = tuple[Tensor | None, ...]
 
 _ROWS_PER_PARTIAL_SUM = 32
-_THIN = 64  # above this rank, BLAS is as fast or faster
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(x.shape)
-    LIBRARY.call("rms_norm_forward", out, x, x.stride(0), weight, *x.shape, eps, offset)
-    return out.to(dtype)
+    out = x.new_empty(x.shape, dtype=dtype)
+    LIBRARY.call("rms_norm_forward", [out], [x], [weight[None]], eps, offset)
+    return out
 
 
 def rms_norm_backward(
@@ -24,37 +26,58 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     groups = -(-len(x) // _ROWS_PER_PARTIAL_SUM)
     grad_x = x.new_empty(x.shape)
-    sums = x.new_zeros(groups, x.shape[1]) if need_weight else None
-    inputs = grad, grad.stride(0), x, x.stride(0), weight
-    LIBRARY.call("rms_norm_backward", grad_x, sums, *inputs, *x.shape, groups, eps, offset)
-    return grad_x, x.new_empty(0) if sums is None else sums.sum(0)
+    sums = x.new_zeros(groups, x.shape[1], dtype=torch.float32) if need_weight else None
+    LIBRARY.call("rms_norm_backward", [grad_x], sums, [grad], [x], [weight[None]], groups, eps, offset)
+    return grad_x, x.new_empty(0, dtype=torch.float32) if sums is None else sums.sum(0)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
     batch, heads, tokens, width = x.shape
-    out = x.new_empty(batch, tokens, heads, width)
-    angles = cos, sin, cos.stride(0) if len(cos) > 1 else 0
-    LIBRARY.call("rope", out, x, *x.stride()[:3], *angles, *x.shape, cos.shape[2] // 2, transposed)
-    return out.to(dtype)
+    out = x.new_empty(batch, tokens, heads, width, dtype=dtype)
+    angles = [cos.flatten(0, 1)], [sin.flatten(0, 1)]
+    LIBRARY.call("rope", [out.view(-1, width)], [x[0, :, 0]], x.stride(0), x.stride(2), *angles, tokens, transposed)
+    return out
 
 
 def gated_forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     out = gate.new_empty(gate.shape)
-    LIBRARY.call("gated_forward", out, gate, gate.stride(0), up, up.stride(0), *gate.shape, linear, cubic)
+    LIBRARY.call("gated_forward", [out], [gate], [up], linear, cubic)
     return out
 
 
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
-    outputs = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-    inputs = grad, grad.stride(0), gate, gate.stride(0), up, up.stride(0)
-    LIBRARY.call("gated_backward", *outputs, *inputs, *gate.shape, linear, cubic)
-    return outputs
+    grad_gate, grad_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    LIBRARY.call("gated_backward", [grad_gate], [grad_up], [grad], [gate], [up], linear, cubic)
+    return grad_gate, grad_up
 
 
-def score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, ...]:
-    log_probs, entropy, log_total, miss = (logits.new_empty(len(logits)) for _ in range(4))
+def lora_gated_forward(bases: Tensors, thins: Tensors, lora_bs: Tensors, linear: float, cubic: float) -> Tensor:
+    out = torch.empty_like(bases[0])
+    LIBRARY.call("lora_gated_forward", [out], bases, thins, lora_bs, linear, cubic)
+    return out
+
+
+def lora_gated_backward(
+    grad: Tensor,
+    grad_thin: Tensor,
+    keep: Tensor | None,
+    lora_a: Tensor,
+    bases: Tensors,
+    thins: Tensors,
+    lora_bs: Tensors,
+    linear: float,
+    cubic: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_up, hidden = torch.empty_like(grad), torch.empty_like(grad)
+    down = [grad_thin], [keep], [lora_a]
+    LIBRARY.call("lora_gated_backward", [grad], [grad_up], [hidden], *down, bases, thins, lora_bs, linear, cubic)
+    return grad, grad_up, hidden
+
+
+def score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) -> Tensors:
+    log_probs, entropy, log_total, miss = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(4))
     outputs = log_probs, entropy, torch.empty_like(labels, dtype=torch.bool), log_total, miss
-    LIBRARY.call("score", *outputs, logits, logits.stride(0), labels, *logits.shape, scale, softcap or 0.0)
+    LIBRARY.call("score", *outputs, [logits], labels, scale, softcap or 0.0)
     return outputs
 
 
@@ -68,36 +91,31 @@ def score_gradient(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
-    inputs = logits, logits.stride(0), labels, log_total, miss, weights
-    LIBRARY.call("score_gradient", out, *inputs, *logits.shape, scale, softcap or 0.0)
+    LIBRARY.call("score_gradient", [out], [logits], labels, log_total, miss, weights.float(), scale, softcap or 0.0)
     return out
 
 
-def shrink(wides: Any, keeps: Any, factors: Any, scales: Any, is_b: bool, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    weights = [factor.t() if is_b else factor for factor in factors]
-    return tuple(thin.to(dtype) for thin in map(_shrink, map(_masked, wides, keeps), weights, scales))
+def shrink(
+    wides: Tensors, keeps: Masks, factors: Tensors, scales: tuple[float, ...], is_b: bool, dtype: torch.dtype
+) -> Tensors:
+    thins = tuple([wide.new_empty(len(wide), factors[0].shape[is_b], dtype=dtype) for wide in wides])
+    LIBRARY.call("shrink", thins, wides, keeps, factors, (ctypes.c_float * len(scales))(*scales), len(wides), is_b)
+    return thins
 
 
-def _shrink(wide: Tensor, weight: Tensor, scale: float) -> Tensor:
-    if len(weight) > _THIN:
-        return (wide @ weight.t()).mul_(scale)
-    thin = wide.new_empty(len(wide), len(weight))
-    LIBRARY.call("shrink", thin, wide, wide.stride(0), weight, *weight.stride(), *wide.shape, len(weight), scale)
-    return thin
+def expand(outs: Tensors, addends: Tensors, thins: Tensors, lora_bs: Tensors) -> Tensors:
+    LIBRARY.call("expand", outs, addends, thins, lora_bs, len(outs))
+    return outs
 
 
-def correlate(wides: Any, keeps: Any, thins: Any) -> tuple[Tensor, ...]:
-    products = map(_correlate, map(_masked, wides, keeps), thins)
-    return tuple((each if i % 2 else each.t()).contiguous() for i, each in enumerate(products))
-
-
-def _correlate(wide: Tensor, thin: Tensor) -> Tensor:
-    if thin.shape[1] > _THIN:
-        return (thin.t() @ wide).t()
-    out = wide.new_empty(wide.shape[1], thin.shape[1])
-    LIBRARY.call("correlate", out, wide, wide.stride(0), thin, *wide.shape, thin.shape[1])
+def expand_sum(out: Tensor, addend: Tensor | None, thins: Tensors, keeps: Masks, lora_as: Tensors) -> Tensor:
+    LIBRARY.call("expand_sum", [out], [addend], thins, keeps, lora_as, len(thins))
     return out
 
 
-def _masked(wide: Tensor, keep: Tensor | None) -> Tensor:
-    return wide if keep is None else wide.where(keep, 0).contiguous()
+def correlate(wides: Tensors, keeps: Masks, thins: Tensors) -> Tensors:
+    rank = thins[0].shape[1]
+    shapes = [(wide.shape[1], rank) if i % 2 else (rank, wide.shape[1]) for i, wide in enumerate(wides)]
+    outs = tuple([thins[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
+    LIBRARY.call("correlate", outs, wides, keeps, thins, len(wides))
+    return outs

@@ -1,4 +1,4 @@
-"""The float32 CPU path, and the launcher of the CUDA routing. Each has the signature of its reference in ops/.
+"""The CPU path, and the launcher of the CUDA routing. Each has the signature of its reference in ops/.
 
 The CPU takes one expert at a time, so that its rows stay in cache from the gather to the scatter.
 """
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from trainboost.kit.native import NativeLibrary
+from trainboost.kit.ops import matmul, unit_stride
 
-LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels")
+LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
 FEW_ROWS = 128
 """Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS."""
@@ -32,37 +33,29 @@ def product(
     gate: Any = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     width, tokens = weight.shape[1], order // top_k
-    out = x.new_zeros(len(order) // top_k, width) if flow == "scatter" else x.new_empty(len(order), width)
+    x, bias, thin = (each if each is None else unit_stride(each) for each in (x, bias, thin))
+    scales = None if scales is None else scales.float()
+    if flow == "scatter":
+        out = x.new_zeros(len(order) // top_k, width, dtype=torch.float32)
+    else:
+        out = x.new_empty(len(order), width)
 
     def in_one_call(weights: Tensor, experts: slice) -> None:
         ends = tokens if flow == "gather" else None, tokens if flow == "scatter" else None
         bounds = offsets[experts.start : experts.stop + 1]
-        sums = None if bias is None else bias[experts], scales, thin
-        factors = _strided(None if wide is None else wide[experts])
-        LIBRARY.call(
-            "grouped_product",
-            out,
-            x,
-            x.stride(0),
-            *ends,
-            bounds,
-            len(weights),
-            width,
-            *sums,
-            *_strided(weights),
-            *factors,
-        )
+        sums = [None if bias is None else bias[experts]], scales, [thin]
+        operands = *_operand(weights), *_operand(None if wide is None else wide[experts])
+        LIBRARY.call("grouped_product", [out], [x], *ends, bounds, len(weights), *sums, *operands)
 
     def in_blas(expert: int, span: slice) -> None:
         rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
-        part = x.new_empty(len(rows), width) if flow == "scatter" else out[span]
-        torch.mm(rows, weight[expert].t(), out=part)
-        if bias is not None:
-            part += bias[expert]
+        addend = None if bias is None else bias[expert]
         if thin is not None and wide is not None:
-            part.addmm_(thin[span], wide[expert].t())
+            addend = matmul(thin[span].float(), wide[expert].t(), addend)
+        part = matmul(rows, weight[expert].t(), addend, None if flow == "scatter" else out[span])
         if flow == "scatter":
-            LIBRARY.call("add_rows", out, part, tokens[span], None if scales is None else scales[span], *part.shape)
+            weights = None if scales is None else scales[span]
+            LIBRARY.call("add_rows", out, part.float(), tokens[span], weights, *part.shape)
 
     if isinstance(weight, Tensor) and len(order) <= FEW_ROWS * len(weight):
         in_one_call(weight, slice(0, len(weight)))
@@ -73,25 +66,28 @@ def product(
             elif span.stop > span.start:
                 in_one_call(weight[expert][None], slice(expert, expert + 1))
     if gate is None:
-        return out
+        return out.to(x.dtype)
     gated = x.new_empty(len(out), width // 2)
-    LIBRARY.call("gate_forward", gated, out, *gated.shape, *gate)
+    LIBRARY.call("gate_forward", [gated], [out], *gate)
     return out, gated
 
 
 def outer(
     x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
 ) -> Tensor:
-    tokens, result = order // top_k, out if 1 in out.stride()[1:] and scale == 1 else x.new_empty(out.shape)
+    tokens, result = order // top_k, out if 1 in out.stride()[1:] else out.new_empty(out.shape)
+    dtype = out.dtype
     for expert, span in _spans(offsets):
-        torch.mm(other[span].t(), x.index_select(0, tokens[span]) if flow == "gather" else x[span], out=result[expert])
-    return out if result is out else torch.mul(result, scale, out=out)
+        rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
+        matmul(other[span].t().to(dtype), rows, out=result[expert], scale=scale)
+    return out if result is out else out.copy_(result)
 
 
 def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, order: Tensor, gate: Any, again: bool) -> tuple[Any, ...]:
-    found = torch.empty_like(grad), torch.empty_like(both), torch.empty_like(scales)
-    LIBRARY.call("gate_backward", *found, grad, both, scales, *grad.shape, *gate)
-    return found[0] if again else None, found[1], torch.empty_like(scales).index_put_((order,), found[2])
+    out, grad_both, grad_scales = torch.empty_like(grad), torch.empty_like(both), grad.new_empty(len(grad)).float()
+    LIBRARY.call("gate_backward", [out], [grad_both], grad_scales, [grad], [both], scales.float(), *gate)
+    grad_weights = torch.empty_like(scales).index_put_((order,), grad_scales.to(scales.dtype))
+    return out if again else None, grad_both, grad_weights
 
 
 def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -107,8 +103,14 @@ def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, offsets
 
 
-def _strided(weights: Tensor | None) -> tuple[Any, ...]:
-    return (None, 0, 0, 0, 0) if weights is None else (weights, *weights.stride(), weights.shape[2])
+def _operand(weights: Tensor | None) -> tuple[list[Tensor | None], bool, int]:
+    """The first expert's matrix as it is stored, whether that is `[outputs, inputs]`, and the way to the next."""
+    if weights is None:
+        return [None], False, 0
+    if 1 not in weights.stride()[1:]:
+        weights = weights.contiguous()
+    is_transposed = weights.stride(2) == 1
+    return [weights[0] if is_transposed else weights[0].t()], is_transposed, weights.stride(0)
 
 
 def _spans(offsets: Tensor) -> Iterator[tuple[int, slice]]:

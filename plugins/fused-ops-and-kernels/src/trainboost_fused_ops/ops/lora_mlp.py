@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainboost.kit.backends import Kernel
 from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, widen, without_autocast
+from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import gated, projections
 from trainboost_fused_ops.ops.gated import Curve
 from trainboost_fused_ops.ops.projections import Group, Projection, contiguous_rows, draw_mask, interleave
@@ -58,12 +59,19 @@ def _activate_backward(
     return grad.copy_(grad_gate), grad_up.to(grad.dtype), hidden.to(grad.dtype)
 
 
-FORWARD = Kernel(_activate, rows={0: 0, 1: 0}, triton="trainboost_fused_ops.kernels.lora_mlp:forward", multiplies=True)
+FORWARD = Kernel(
+    _activate,
+    rows={0: 0, 1: 0},
+    triton="trainboost_fused_ops.kernels.lora_mlp:forward",
+    native=(native.LIBRARY, native.lora_gated_forward),
+    multiplies=True,
+)
 # Gives the gate's gradient in the memory of `grad`, up's gradient, and the hidden values again.
 BACKWARD = Kernel(
     _activate_backward,
     rows=dict.fromkeys((0, 1, 2, 4, 5), 0),
     triton="trainboost_fused_ops.kernels.lora_mlp:backward",
+    native=(native.LIBRARY, native.lora_gated_backward),
     multiplies=True,
 )
 

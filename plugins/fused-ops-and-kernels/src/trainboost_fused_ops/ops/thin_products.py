@@ -65,9 +65,21 @@ SHRINK = Kernel(
     _shrink, rows={0: 0, 1: 0}, triton=f"{_KERNELS}:shrink", native=(native.LIBRARY, native.shrink), multiplies=True
 )
 # out = addend + thin B^T; an `out` may be its `addend`
-EXPAND = Kernel(_expand, rows=dict.fromkeys(range(3), 0), triton=f"{_KERNELS}:expand", multiplies=True)
+EXPAND = Kernel(
+    _expand,
+    rows=dict.fromkeys(range(3), 0),
+    triton=f"{_KERNELS}:expand",
+    native=(native.LIBRARY, native.expand),
+    multiplies=True,
+)
 # out = addend + the sum of keep (thin A); `out` may be `addend`
-EXPAND_SUM = Kernel(_expand_sum, rows=dict.fromkeys(range(4), 0), triton=f"{_KERNELS}:expand_sum", multiplies=True)
+EXPAND_SUM = Kernel(
+    _expand_sum,
+    rows=dict.fromkeys(range(4), 0),
+    triton=f"{_KERNELS}:expand_sum",
+    native=(native.LIBRARY, native.expand_sum),
+    multiplies=True,
+)
 # thin^T (keep wide), in at least float32. Results alternate between the shape of A and that of B.
 CORRELATE = Kernel(
     _correlate,

@@ -1,4 +1,4 @@
-"""Gated MLPs. On a GPU, one with LoRA on three frozen projections runs as one block.
+"""Gated MLPs. One with LoRA on three frozen projections runs as one block.
 
 Otherwise the projections are called as they are, so they may be adapted, quantised or sharded.
 """
@@ -13,6 +13,7 @@ from trainboost import PatchRecord
 from trainboost.kit import backends
 from trainboost.kit.patching import LeaveStock, Patch, has_hooks
 from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
+from trainboost_fused_ops import native
 from trainboost_fused_ops.ops.gated import GELU, SILU, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.patches.lora import take_projections
@@ -61,7 +62,7 @@ class MlpPatch(Patch):
         return super().objection(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(self._layout) == 3 and _has_block_kernels(x.device):
+        if len(self._layout) == 3 and _has_block_kernels(x.device, x.dtype):
             found = take_projections([self.module._modules[name] for name in self._layout], x)
             if found is not None:
                 return lora_mlp(x, found[0], found[1], found[2], self._curve)
@@ -74,8 +75,11 @@ class MlpPatch(Patch):
 
 
 @torch.compiler.assume_constant_result
-def _has_block_kernels(device: torch.device) -> bool:
-    return backends.runs_triton(device) and backends.has_triton_tensor_cores(device)
+def _has_block_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """The block's references are slower than separate projections."""
+    if backends.runs_triton(device):
+        return backends.has_triton_tensor_cores(device)
+    return backends.runs_native(native.LIBRARY, device, {dtype})
 
 
 def _layout(module: nn.Module) -> tuple[str, ...] | None:
