@@ -9,7 +9,7 @@ from trainboost_fused_ops.kernels.thin_products import rank_options, update_tile
 
 # By the bytes of a multiplied number.
 _FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
-_BACKWARD_TILES = {2: {"ROWS": 32, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 32, "num_stages": 1}}
+_BACKWARD_TILES = {2: {"ROWS": 16, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
 
 Pair = tuple[Tensor, Tensor]
 

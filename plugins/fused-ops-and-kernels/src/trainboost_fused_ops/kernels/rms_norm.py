@@ -68,7 +68,7 @@ def _backward_kernel(
 
 def _tiling(width: int) -> dict[str, int]:
     padded = next_power_of_2(width)
-    return {"ROWS": max(1, 2048 // padded), "WIDTH": padded, "num_warps": min(16, max(4, padded // 512))}
+    return {"ROWS": max(1, 4096 // padded), "WIDTH": padded, "num_warps": min(16, max(8, padded // 512))}
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,8 @@ from trainboost.kit.ops import dot_precision
 # By the bytes of a multiplied number. Float32 products run outside the tensor cores, and need more registers.
 _SHRINK_TILES = {2: {"ROWS": 32, "WIDTH": 128, "num_stages": 4}, 4: {"ROWS": 32, "WIDTH": 64}}
 _EXPAND_TILES = {2: {"ROWS": 64, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
-_CORRELATE_TILES = {2: {"ROWS": 128, "WIDTH": 64, "num_stages": 3}, 4: {"ROWS": 32, "WIDTH": 64}}
+_EXPAND_SUM_TILES = {**_EXPAND_TILES, 2: {"ROWS": 16, "WIDTH": 256, "num_stages": 1}}
+_CORRELATE_TILES = {2: {"ROWS": 128, "WIDTH": 64, "num_stages": 3}, 4: {"ROWS": 32, "WIDTH": 128, "num_warps": 8}}
 _ROWS_PER_PARTIAL_SUM = 8192
 
 
@@ -165,17 +166,17 @@ def _correlate_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     block, product = tl.program_id(0) // len(sums), tl.program_id(0) % len(sums)
-    column = block * WIDTH + tl.arange(0, WIDTH)[None, :]
-    lane, span = tl.program_id(1) * LANES + tl.arange(0, LANES)[:, None], tl.program_id(2)
+    column = block * WIDTH + tl.arange(0, WIDTH)[:, None]
+    lane, span = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :], tl.program_id(2)
     for i in tl.static_range(len(sums)):
         if (product == i) & (block * WIDTH < widths[i]):
-            total = tl.zeros((LANES, WIDTH), tl.float32)
+            total = tl.zeros((WIDTH, LANES), tl.float32)
             for start in range(span * SPAN, tl.minimum(rows, (span + 1) * SPAN), ROWS):
                 row = (start + tl.arange(0, ROWS)).to(tl.int64)
+                narrow = tl.load(thins[i] + row[:, None] * RANK + lane, (row[:, None] < rows) & (lane < RANK), other=0)
                 # Loaded transposed: Ampere doesn't pipeline a load through `tl.trans`.
-                narrow = tl.load(thins[i] + row[None, :] * RANK + lane, (row[None, :] < rows) & (lane < RANK), other=0)
-                values = _load_wide(wides[i], keeps[i], row[:, None], column, rows, widths[i])
-                total = tl.dot(narrow, values.to(narrow.dtype), total, PRECISION)
+                values = _load_wide(wides[i], keeps[i], row[None, :], column, rows, widths[i])
+                total = tl.dot(values.to(narrow.dtype), narrow, total, PRECISION)
             places = _factor_offsets(lane, column, widths[i], RANK, i % 2 == 1)
             inside = (column < widths[i]) & (lane < RANK)
             tl.store(sums[i] + span.to(tl.int64) * RANK * widths[i] + places, total, inside)
@@ -210,7 +211,7 @@ def expand(outs: tuple[Tensor, ...], addends: Any, thins: tuple[Tensor, ...], fa
 
 
 def expand_sum(out: Tensor, addend: Tensor | None, thins: tuple[Tensor, ...], keeps: Any, factors: Any) -> Tensor:
-    (rows, width), tile = out.shape, _EXPAND_TILES[thins[0].itemsize]
+    (rows, width), tile = out.shape, _EXPAND_SUM_TILES[thins[0].itemsize]
     grid = cdiv(rows, tile["ROWS"]), cdiv(width, tile["WIDTH"])
     _expand_sum_kernel[grid](out, addend, thins, keeps, factors, width, rows, *rank_options(thins[0]), **tile)
     return out
