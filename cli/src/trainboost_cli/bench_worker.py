@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainboost import cpu
 from trainboost_cli import machine
 from trainboost_cli.bench import bench_parser, split_settings
 from trainboost_cli.flags import read_flags
@@ -79,16 +80,19 @@ def needed_flops(model: Any) -> tuple[float, float]:
 
 
 def _ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of square matrix products, in FLOP/s. A CPU gets float32, which it never emulates."""
-    sizes, dtype = ((512, 1024), torch.float32) if device.type == "cpu" else ((4096, 8192), dtype)
+    """The best rate of square matrix products in any of torch's libraries, in FLOP/s."""
+    sizes, products = (4096, 8192), [cpu.LIBRARIES["blas"]]
+    if device.type == "cpu":
+        sizes, products = (512, 1024), [*products, cpu.LIBRARIES[cpu.product_library()]]
+        dtype = dtype if dtype == torch.bfloat16 and cpu.has_bfloat16() else torch.float32  # as the plugins multiply
     best = 0.0
     for size in sizes:
-        left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
-        for _ in range(5):
+        left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+        for product in products * 5:
             machine.synchronize(device)
             start = time.perf_counter()
             for _ in range(4):
-                torch.mm(left, right, out=out)
+                product(left, right)
             machine.synchronize(device)
             best = max(best, 4 * 2 * size**3 / (time.perf_counter() - start))
     return best

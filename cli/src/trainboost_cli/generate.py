@@ -131,9 +131,8 @@ def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: 
     with explaining_load(name):
         saved = SavedModel(name, trust_remote_code)
     with explaining_load(f"{name}, or its base {saved.base}" if saved.adapter else name):
-        loaded = saved.load(
-            memory_budget, dtype=dtype or default_dtype(device), device_map="auto" if device == "cuda" else device
-        )
+        dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
+        loaded = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
     if saved.base_differs:
         print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
     return loaded

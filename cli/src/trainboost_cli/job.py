@@ -98,9 +98,19 @@ def make_job(values: Mapping[str, Any], **overrides: Any) -> Job:
 
 def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """What the user left open. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
-    device = "cpu" if values["use_cpu"] else pick_device()
-    on_cpu = {"use_cpu": True, "dataloader_pin_memory": False} if device == "cpu" else {}
-    return precision(values, default_dtype(device)) | on_cpu
+    if not is_on_cpu(values):
+        return precision(values, default_dtype(pick_device()))
+    return cpu_precision(values, default_dtype("cpu")) | {"use_cpu": True, "dataloader_pin_memory": False}
+
+
+def is_on_cpu(values: Mapping[str, Any]) -> bool:
+    return values["use_cpu"] or pick_device() == "cpu"
+
+
+def cpu_precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
+    """On a CPU, to ask for another dtype is also to turn bf16 autocast off."""
+    asks_for_another = values["dtype"] in ("float32", "float16") or values["fp16"] or values["bf16"] is False
+    return precision(values, "float32" if asks_for_another else narrow)
 
 
 def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:

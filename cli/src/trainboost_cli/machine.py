@@ -1,5 +1,6 @@
 """The device, its best dtype, and its memory."""
 
+import os
 import platform
 import re
 import sys
@@ -8,6 +9,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from trainboost import ConfigurationError, cpu
+
+_DTYPE_VARIABLE = "TRAINBOOST_CPU_DTYPE"
+
 
 def pick_device() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -15,7 +20,12 @@ def pick_device() -> str:
 
 
 def default_dtype(device: str) -> str:
-    """On most CPUs, 16-bit products are emulated and many times slower than float32 ones."""
+    """The one that trains fastest."""
+    if device == "cpu":
+        chosen = os.environ.get(_DTYPE_VARIABLE) or ("bfloat16" if cpu.has_bfloat16() else "float32")
+        if chosen not in ("float32", "bfloat16"):
+            raise ConfigurationError(f"{_DTYPE_VARIABLE} is '{chosen}'. Set it to float32 or bfloat16, or unset it.")
+        return chosen
     if device != "cuda":
         return "float32"
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"

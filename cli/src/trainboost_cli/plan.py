@@ -77,7 +77,7 @@ def _plan(
 
     from trainboost_cli import fitting, machine
     from trainboost_cli.footprint import Footprint
-    from trainboost_cli.job import changed_values, make_job, precision, read_values
+    from trainboost_cli.job import changed_values, cpu_precision, make_job, precision, read_values
     from trainboost_cli.loading import read_config, read_data
     from trainboost_cli.report import without_secrets
     from trainboost_cli.summary import summarize
@@ -88,7 +88,9 @@ def _plan(
     if not memory and device != kind:
         parser.error(f"This machine's memory says nothing about a {device}. Add --memory")
     memory = memory or free_memory(torch.device("cpu" if kind == "cpu" else here)) // (devices if kind == "cpu" else 1)
-    narrow = "float32" if device == "cpu" else machine.default_dtype(here) if kind == "gpu" else "bfloat16"
+    choose_precision, narrow = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
+    if device == kind:
+        narrow = machine.default_dtype("cpu" if kind == "cpu" else here)
     job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None)
     config, summary = read_config(job), None
     if job.script.dataset_name or job.mixture.datasets:
@@ -96,7 +98,7 @@ def _plan(
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 
     def step_for(use_peft: bool) -> Step:
-        return fitting.describe_step(job, precision({**values, "use_peft": use_peft}, narrow), config, summary)
+        return fitting.describe_step(job, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
 
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
     uses = {job.model.use_peft, True}

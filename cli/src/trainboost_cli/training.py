@@ -19,13 +19,13 @@ from trainboost_cli.job import Job, changed_values, make_job
 from trainboost_cli.loading import build_trainer, gather_inputs
 from trainboost_cli.main import is_out_of_memory
 from trainboost_cli.meter import Meter
-from trainboost_cli.resuming import JobRecord
+from trainboost_cli.resuming import JobRecord, first_precision
 from trainboost_cli.summary import summarize
 from trainboost_cli.terminal import printable
 
 
 def train(values: Mapping[str, Any]) -> None:
-    job = make_job(values)
+    job = make_job(values, **first_precision(values))
     try:
         _Run(job, values).go()
     except Exception as error:
@@ -81,6 +81,8 @@ class _Run:
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
         self._say(f"Training {job.model.model_name_or_path} {setting}{f', from {self._resume}' * bool(self._resume)}.")
+        if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
+            self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
         if not self._resume and (before := self._snapshot()):
             self._show("Before training", before)
         try:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost import cpu
 from trainboost.allocator import advise_huge_pages
 from trainboost.kit import backends
 
@@ -15,6 +16,8 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+# A smaller product wouldn't earn back the time in which oneDNN compiles its shape.
+_ONEDNN_LEAST_SIDE, _ONEDNN_LEAST_WORK = 32, 1 << 24
 
 
 def custom_op(function: Callable[..., Any]) -> Any:
@@ -139,6 +142,9 @@ def matmul(
     if not left.is_cuda and _is_emulated(dtype, left.device):
         product = matmul(left.float(), right, bias, scale=scale)
         return product.to(dtype) if out is None else out.copy_(product)
+    if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
+        product = cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
+        return product if out is None else out.copy_(product)
     if out is None:
         out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
     if bias is not None:
@@ -146,6 +152,26 @@ def matmul(
     if scale != 1:  # scaling afterwards would round twice
         return out.addmm_(left, cast(right, dtype), beta=0, alpha=scale)
     return torch.mm(left, cast(right, dtype), out=out)
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """Whether oneDNN is faster than `torch.mm` for these matrices, and can read them as they lie."""
+    if not left.is_cpu or left.dtype != torch.float32 or is_traced():
+        return False
+    return (
+        type(left) in _PLAIN
+        and type(right) in _PLAIN
+        and min(*left.shape, right.shape[1]) >= _ONEDNN_LEAST_SIDE
+        and left.numel() * right.shape[1] >= _ONEDNN_LEAST_WORK
+        and left.is_contiguous()
+        and (right.is_contiguous() or right.t().is_contiguous())
+        and cpu.product_library() == "onednn"
+    )
+
+
+def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
+    shapes = (right.shape[1],), (left.shape[0], right.shape[1])
+    return type(bias) in _PLAIN and bias.shape in shapes and bias.is_contiguous()
 
 
 def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
@@ -160,7 +186,7 @@ def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tens
 def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype.itemsize > 2 or device.type != "cpu" or backends.runs_triton(device):
         return False
-    return not (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return not (dtype == torch.bfloat16 and cpu.has_bfloat16())
 
 
 def _device_type(tensor: Tensor) -> str:

@@ -1,6 +1,7 @@
 """Launchers for the CPU kernels in csrc/. Each has the signature of its reference in ops/."""
 
 import ctypes
+import math
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.flo
 Tensors = tuple[Tensor, ...]
 Masks = tuple[Tensor | None, ...]
 
+GENERATOR_BYTES = 5056  # the size of the state whose layout csrc/dropout.cpp knows
 _ROWS_PER_PARTIAL_SUM = 32
 
 
@@ -119,3 +121,10 @@ def correlate(wides: Tensors, keeps: Masks, thins: Tensors) -> Tensors:
     outs = tuple([thins[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
     LIBRARY.call("correlate", outs, wides, keeps, thins, len(wides))
     return outs
+
+
+def bernoulli(keep: Tensor, probability: float, generator: torch.Generator) -> Tensor:
+    state = generator.get_state()
+    LIBRARY.call("bernoulli", keep, keep.numel(), math.ceil(probability * 2**53), state)
+    generator.set_state(state)
+    return keep

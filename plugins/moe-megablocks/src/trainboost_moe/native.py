@@ -33,7 +33,8 @@ def product(
     gate: Any = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     width, tokens = weight.shape[1], order // top_k
-    x, bias, thin = (each if each is None else unit_stride(each) for each in (x, bias, thin))
+    x = unit_stride(x)
+    bias, thin = (each if each is None else unit_stride(each) for each in (bias, thin))
     scales = None if scales is None else scales.float()
     if flow == "scatter":
         out = x.new_zeros(len(order) // top_k, width, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""A trainable linear layer that keeps its input's recipe instead of its input."""
+"""A linear layer on the fastest product library. It keeps its input's recipe, and only if its weight trains."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class _LeanLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        recompute.save(ctx, x, weight)
+        recompute.save(ctx, x if ctx.needs_input_grad[1] else x.new_empty((*x.shape[:-1], 0)), weight)
         return from_rows(matmul(as_rows(x).to(dtype), weight.to(dtype).t(), bias), x)
 
     @staticmethod

@@ -14,8 +14,9 @@ from trainboost.kit.backends import Kernel
 from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, widen, without_autocast
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import gated, projections
+from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.gated import Curve
-from trainboost_fused_ops.ops.projections import Group, Projection, contiguous_rows, draw_mask, interleave
+from trainboost_fused_ops.ops.projections import Group, Projection, contiguous_rows, interleave
 from trainboost_fused_ops.ops.thin_products import EXPAND, Tensors
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from trainboost.kit.frozen import FrozenWeight
 from trainboost.kit.ops import as_rows, cast, from_rows, matmul, product_dtype, without_autocast
 from trainboost_fused_ops.ops import recompute
+from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.thin_products import CORRELATE, EXPAND, EXPAND_SUM, SHRINK, Masks, Tensors
 
 
@@ -93,19 +94,6 @@ def can_group(projections: Sequence[Projection]) -> bool:
     first = projections[0].lora_a
     rank, dtype = first.shape[0], first.dtype
     return all(each.lora_a.shape[0] == rank and each.lora_a.dtype == each.lora_b.dtype == dtype for each in projections)
-
-
-def draw_mask(x: Tensor, dropout: float, dtype: torch.dtype, width: int | None = None) -> Tensor | None:
-    """Draw as `nn.Dropout` does on `x.to(dtype)`, so that one seed gives stock's mask and checkpointing replays it.
-
-    With a `width`, it is for a contiguous tensor with that many columns.
-    """
-    if not dropout:
-        return None
-    dtype = torch.bool if x.device.type == "cpu" else dtype
-    blank = torch.empty_like(x, dtype=dtype) if width is None else x.new_empty((*x.shape[:-1], width), dtype=dtype)
-    keep = blank.bernoulli_(1 - dropout) if dtype == torch.bool else torch.native_dropout(blank, dropout, True)[1]
-    return contiguous_rows(keep)
 
 
 def make_group(projections: Sequence[Projection], keeps: Sequence[Tensor | None]) -> Group:

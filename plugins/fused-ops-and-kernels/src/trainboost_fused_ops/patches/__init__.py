@@ -11,7 +11,7 @@ from trainboost.kit.patching import Patch, apply_patch
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.head import patch_head
-from trainboost_fused_ops.patches.linear import LinearPatch
+from trainboost_fused_ops.patches.linear import FrozenLinearPatch, LinearPatch
 from trainboost_fused_ops.patches.lora import LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import NormPatch
@@ -30,9 +30,12 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "gated_mlp": [gated.FORWARD, gated.BACKWARD, lora_mlp.FORWARD, lora_mlp.BACKWARD],
     "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.EXPAND_SUM, thin_products.CORRELATE],
     "lean_linear": [],
+    "frozen_linear": [],
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
 }
+# They run only where another patch doesn't, so their silence is no news.
+_STAND_INS = ("cross_entropy", "frozen_linear")
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
 
@@ -50,6 +53,8 @@ class Patcher:
         for name, patch in _LAYER_PATCHES.items():
             if name in self._names and name != ("lean_linear" if has_adapters else "lora"):
                 apply_patch(model, patch, self._record(name), skip=head if name == "lean_linear" else None)
+        if "lora" in self._names and has_adapters and not adapters_to_come:
+            apply_patch(model, FrozenLinearPatch, self._record("frozen_linear"), skip=head)
         if "lm_head" in self._names:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
@@ -58,8 +63,7 @@ class Patcher:
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
             record.backend = last_backends(_KERNELS[name], since=self._start)
-        # Plain cross-entropy only stands in for the fused head, so its silence is no news.
-        return [record for record in self._records.values() if record.active or record.name != "cross_entropy"]
+        return [record for record in self._records.values() if record.active or record.name not in _STAND_INS]
 
     def _record(self, name: str) -> PatchRecord:
         return self._records.setdefault(name, PatchRecord(name))

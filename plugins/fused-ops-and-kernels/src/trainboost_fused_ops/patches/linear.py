@@ -1,15 +1,21 @@
-"""Linear layers in full fine-tuning, which would otherwise store the normed inputs and the gated product."""
+"""Linear layers without an adapter."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from trainboost.kit.ops import product_dtype, suits_onednn
 from trainboost.kit.patching import Patch, is_plain_tensor
 from trainboost_fused_ops.ops import recompute
 from trainboost_fused_ops.ops.linear import lean_linear
 
+_TYPICAL_ROWS = 256
+
 
 class LinearPatch(Patch):
+    """Trained layers, which would otherwise store the normed inputs and the gated product."""
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         return type(module) is nn.Linear and module.weight.requires_grad
@@ -25,3 +31,25 @@ class LinearPatch(Patch):
 
     def forward(self, x: Tensor) -> Tensor:
         return lean_linear(x, self.module.weight, self.module.bias)
+
+
+class FrozenLinearPatch(LinearPatch):
+    """Frozen float32 layers on a CPU, where torch's own choice of library may be the slower one."""
+
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        if type(module) is not nn.Linear or module.weight.requires_grad:
+            return False
+        weight = module.weight
+        is_dense_on_cpu = is_plain_tensor(weight) and weight.is_cpu
+        return is_dense_on_cpu and suits_onednn(weight.new_empty(_TYPICAL_ROWS, module.in_features), weight.t())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not self.objection(*args, **kwargs) and self._is_faster(args[0]):
+            self.record.count()
+            return self.forward(args[0])
+        return self.stock(*args, **kwargs)
+
+    def _is_faster(self, x: Tensor) -> bool:
+        fits = x.ndim > 1 and x.shape[-1] == self.module.in_features and product_dtype(x) == self.module.weight.dtype
+        return fits and x.is_contiguous() and suits_onednn(x.flatten(0, -2), self.module.weight.t())
