@@ -13,7 +13,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts/gpu-check is the test for GPUs
-os.environ.setdefault("TRAINBOOST_CPU_DTYPE", "float32")  # the same on every CPU
+# The same paths on every CPU.
+os.environ.setdefault("TRAINBOOST_CPU_DTYPE", "float32")
+os.environ.setdefault("TRAINBOOST_CPU_LIBRARY", "onednn")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 # Forked ranks would share tqdm's locks, and one that is killed while it holds them would hang every later test.

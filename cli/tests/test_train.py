@@ -110,6 +110,7 @@ def test_a_failed_save_keeps_the_earlier_model(cli, job, monkeypatch):
     ],
 )
 def test_precision_suits_the_device_unless_the_user_chose(monkeypatch, best, flags, expected):
+    monkeypatch.setattr(jobs, "pick_device", lambda: "cuda")
     monkeypatch.setattr(jobs, "default_dtype", lambda device: best)
     chosen = jobs._device_settings(jobs.read_values({}, flags))
     assert (chosen["dtype"], chosen["bf16"], chosen["fp16"]) == expected

@@ -1,7 +1,7 @@
 // See ops/codebook.py for the layout.
 #include <vector>
 
-#include "vector_math.h"
+#include "matrix.h"
 
 namespace {
 
@@ -67,12 +67,17 @@ VECTORISED float dot(const float* left, const float* right, int64_t count) {
 
 }  // namespace
 
-EXPORT void codebook_dequantize(float* out, int64_t count, int64_t block_size, int64_t nested_size,
+// `out` holds all the weights in one row.
+EXPORT void codebook_dequantize(const Matrix& out, int64_t block_size, int64_t nested_size,
                                 const uint8_t* qweight, const float* code, const void* absmax, const float* nested_code,
                                 const float* nested_absmax, const float* offset, int64_t threads) {
   const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
-  for_each_row(round_up(count, kChunk) / kChunk, kChunk, threads, [&](int64_t chunk) {
-    decode(out + chunk * kChunk, layer, chunk * kChunk, std::min(kChunk, count - chunk * kChunk));
+  for_each_row(parts_of(out.columns, kChunk), kChunk, threads, [&](int64_t chunk) {
+    Scratch scratch;
+    const Matrix part = out.part(0, 1, chunk * kChunk, kChunk);
+    const Block values = part.target(scratch);
+    decode(values.data, layer, chunk * kChunk, part.columns);
+    part.write(values);
   });
 }
 

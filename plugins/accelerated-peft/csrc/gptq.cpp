@@ -1,7 +1,7 @@
 // See ops/gptq.py for the layout.
 #include <vector>
 
-#include "vector_math.h"
+#include "matrix.h"
 
 namespace {
 
@@ -80,12 +80,17 @@ VECTORISED void multiply_slab(float* out, const float* x, int64_t stride, int64_
 
 }  // namespace
 
-EXPORT void gptq_dequantize(float* out, int64_t depth, int64_t bits, int64_t group_size, int64_t field_shift,
+EXPORT void gptq_dequantize(const Matrix& out, int64_t bits, int64_t group_size, int64_t field_shift,
                             int64_t word_shift, const uint32_t* qweight, const uint32_t* qzeros, const float* scales,
                             const int32_t* g_idx, int64_t groups, int64_t width, int64_t threads) {
   const auto zeros = unpack_zeros(qzeros, bits, groups, width, field_shift, word_shift, threads);
   const Layer layer{bits, group_size, groups, width, qweight, scales, g_idx, zeros.data()};
-  for_each_row(depth, width, threads, [&](int64_t k) { decode_row(out + k * width, layer, k); });
+  for_each_row(out.rows, width, threads, [&](int64_t k) {
+    Scratch scratch;
+    const Block values = out.row(k).target(scratch);
+    decode_row(values.data, layer, k);
+    out.row(k).write(values);
+  });
 }
 
 EXPORT void gptq_multiply(float* out, const float* x, int64_t stride, int64_t rows, int64_t depth, int64_t bits,

@@ -1,14 +1,16 @@
-"""Launchers for the float32 CPU kernels in csrc/. Each has the signature of its reference in ops/."""
+"""Launchers for the CPU kernels in csrc/. Each has the signature of its reference in ops/."""
 
+import torch
 from torch import Tensor
 
 from trainboost.kit.native import NativeLibrary
 
-LIBRARY = NativeLibrary("trainboost_peft", "cpu_kernels")
+# Only a decoded weight may be bfloat16.
+LIBRARY = NativeLibrary("trainboost_peft", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 
 
 def gptq_dequantize(out: Tensor, *layer: int | Tensor) -> Tensor:
-    LIBRARY.call("gptq_dequantize", out, len(out), *_gptq_layer(layer))
+    LIBRARY.call("gptq_dequantize", [out], *_gptq_layer(layer))
     return out
 
 
@@ -19,7 +21,7 @@ def gptq_multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
 
 
 def codebook_dequantize(out: Tensor, *layer: int | Tensor) -> Tensor:
-    LIBRARY.call("codebook_dequantize", out, out.numel(), *_with_nulls(layer))
+    LIBRARY.call("codebook_dequantize", [out.view(1, -1)], *_with_nulls(layer))
     return out
 
 

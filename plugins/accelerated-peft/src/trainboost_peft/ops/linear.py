@@ -69,13 +69,14 @@ def decode(
 ) -> Tensor:
     """`dequantize`, from the fields of a `Packed`."""
     first, is_transposed = tensors[0], layout == "gptq"
-    out = new_matrix(first, (inputs, outputs) if is_transposed else (outputs, inputs), _working_dtype(first, dtype))
+    decoded_dtype = dtype if dtype == torch.bfloat16 else _working_dtype(first, dtype)
+    out = new_matrix(first, (inputs, outputs) if is_transposed else (outputs, inputs), decoded_dtype)
     KERNELS[layout][0](out, *settings, *_kernel_tensors(tensors))
     return cast(out.t() if is_transposed else out, dtype)
 
 
 def _working_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """The CPU kernels take float32 only."""
+    """The CPU kernels' inputs are float32."""
     is_plain_cpu = like.is_cpu and not backends.runs_triton(like.device)
     return torch.promote_types(dtype, torch.float32) if is_plain_cpu else dtype
 
@@ -117,7 +118,9 @@ def _packed_product(
     if len(rows) <= FEW_ROWS and has_whole_blocks and not backward and backends.has_triton_tensor_cores(x.device):
         out = KERNELS[layout][1](rows.to(working), out_features, *settings, *_kernel_tensors(tensors))
         return from_rows((out if bias is None else out.add_(bias)).to(x.dtype), x)
-    dense = decode(layout, out_features, in_features, settings, tensors, working)
+    dense = decode(
+        layout, out_features, in_features, settings, tensors, x.dtype if x.dtype == torch.bfloat16 else working
+    )
     return from_rows(matmul(rows, dense if backward else dense.t(), bias), x)
 
 

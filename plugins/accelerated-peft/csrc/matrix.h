@@ -1,0 +1,1 @@
+../../../framework/native/matrix.h

@@ -1,0 +1,55 @@
+"""What only a CPU runs: dropout masks from torch's generator, and products in oneDNN."""
+
+import pytest
+import torch
+from peft import get_peft_model
+
+from trainboost import cpu
+from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model
+from trainboost.testing.parity import assert_parity, gradients
+from trainboost_fused_ops import native
+from trainboost_fused_ops.ops import dropout
+from trainboost_fused_ops.patches import Patcher
+
+
+@pytest.mark.parametrize("skipped", [0, 1, 623, 624])
+def test_masks_and_later_random_numbers_are_stocks(skipped):
+    def draw(mask):
+        torch.manual_seed(skipped)
+        torch.rand(skipped)
+        sizes = [(1, 1), (1, 311), (2, 312), (3, 1), (2000, 1501)]
+        return [mask(torch.ones(size), rate) for size in sizes for rate in (0.05, 0.5)], torch.randn(3)
+
+    ours = draw(lambda x, rate: dropout.draw_mask(x, rate, x.dtype))
+    torch.testing.assert_close(ours, draw(lambda x, rate: torch.nn.Dropout(rate)(x) != 0), rtol=0, atol=0)
+
+
+def test_the_native_generator_decides_on_all_53_bits():
+    numbers = torch.rand(700, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    for probability in (numbers[400].item(), numbers[400].item() + 2**-53):
+        keep = native.bernoulli(torch.empty(700, dtype=torch.bool), probability, torch.Generator().manual_seed(3))
+        assert torch.equal(keep, numbers < probability)
+
+
+def test_a_generator_that_draws_otherwise_is_noticed(monkeypatch):
+    monkeypatch.setattr(native, "bernoulli", lambda keep, rate, generator: keep.bernoulli_(0.5, generator=generator))
+    assert not dropout._draws_as_torch_does.__wrapped__()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("library", cpu.LIBRARIES)
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
+def test_frozen_layers_follow_the_chosen_library(monkeypatch, library, targets):
+    monkeypatch.setenv(cpu.LIBRARY_VARIABLE, library)
+    monkeypatch.setattr("trainboost.kit.ops._ONEDNN_LEAST_SIDE", 1)
+    monkeypatch.setattr("trainboost.kit.ops._ONEDNN_LEAST_WORK", 1)
+    stock, ours = (get_peft_model(tiny_model(), lora_config(target_modules=targets)) for _ in range(2))
+    batch, patcher = {**padded_batch(random_examples(3)), "use_cache": False}, Patcher()
+    patcher.apply(ours)
+    with torch.profiler.profile() as profile:
+        found = gradients(ours, batch)
+    assert_parity(found, gradients(stock, batch))
+    names = {event.name for event in profile.events()}
+    assert ("aten::mm" in names, "mkldnn::_linear_pointwise" in names) == (library == "blas", library == "onednn")
+    calls = sum(record.calls for record in patcher.records() if record.name == "frozen_linear")
+    assert calls == (5 * ours.config.num_hidden_layers if library == "onednn" and targets != "all-linear" else 0)
