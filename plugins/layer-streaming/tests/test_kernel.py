@@ -10,8 +10,10 @@ DTYPES = [torch.bfloat16, torch.float16]
 
 
 def multiply(x, weight):
-    with use_backend("native"):
-        return NARROW_PRODUCT(x.new_empty(len(x), len(weight)), x, weight.view(torch.int16), weight.dtype, True)
+    out = x.new_empty(len(x), len(weight))
+    NARROW_PRODUCT(out, x, weight.view(torch.int16), weight.dtype == torch.bfloat16, True)
+    assert NARROW_PRODUCT.last_backend == "native"
+    return out
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -18,9 +18,9 @@ from trainboost_streaming.ops.view import View
 _FEW_ROWS, _CACHED_BYTES = 16, 2 << 20
 
 
-def _narrow_product(out: Tensor, x: Tensor, bits: Tensor, dtype: torch.dtype, is_streaming: bool) -> Tensor:
-    """`x W^T` in float32, for the `bits` of a W in a 16-bit `dtype`. While streaming, a core is left to the reader."""
-    return out.copy_(x @ bits.view(dtype).float().t())
+def _narrow_product(out: Tensor, x: Tensor, bits: Tensor, is_bfloat16: bool, is_streaming: bool) -> Tensor:
+    """`x W^T` in float32, for the `bits` of a 16-bit W. While streaming, a core is left to the reader."""
+    return out.copy_(x @ bits.view(torch.bfloat16 if is_bfloat16 else torch.float16).float().t())
 
 
 NARROW_PRODUCT = Kernel(_narrow_product, rows={0: 0, 1: 0}, native=(native.LIBRARY, native.narrow_product))
@@ -49,7 +49,8 @@ def product(x: Tensor, weight: View, addend: Tensor | None = None, out: Tensor |
             torch.addmm(addend.expand(shape)[:, rows], x, tile.t(), out=result[:, rows])
 
     def narrow_columns(rows: slice, tile: Tensor) -> None:
-        part = NARROW_PRODUCT(x.new_empty(len(x), len(tile)), x, tile.view(torch.int16), tile.dtype, is_streaming)
+        bits, is_bfloat16 = tile.view(torch.int16), tile.dtype == torch.bfloat16
+        part = NARROW_PRODUCT(x.new_empty(len(x), len(tile)), x, bits, is_bfloat16, is_streaming)
         result[:, rows] = part if addend is None else part.add_(addend.expand(shape)[:, rows])
 
     stored, is_streaming = replace(weight, layout=weight.layout.t()), weight.stored.resident is None
