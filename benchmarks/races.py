@@ -1,4 +1,4 @@
-"""The races behind docs/benchmarks.md. Each is one `trainboost bench` command, which is printed before it runs."""
+"""The races behind docs/benchmarks.md. Most are one `trainboost bench` command, which is printed before it runs."""
 
 import argparse
 import json
@@ -10,9 +10,11 @@ from chart import draw
 from layouts import race_layouts
 from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
-from running import MODEL, OUTPUT, trainboost
+from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
+from trainboost.cpu import has_bfloat16
 from trainboost_cli.bench import table
+from unsloth_race import race_unsloth
 
 _OFF = "--activation_checkpointing false"
 _LIBRARY = f"{_OFF} --allocator system"  # as a Python host runs, unless it calls keep_freed_memory()
@@ -42,6 +44,8 @@ RACES = {
         "--steps 5 --rounds 3",
         ["stock-padding-free", *_FASTEST_STOCK, "stock-keeping-memory", "fused-ops-alone", *_OURS],
     ),
+    "dropout": ("instructions", "--steps 5 --rounds 3 --lora_dropout 0.05", [_FASTEST_STOCK[1], _OURS[0]]),
+    "bfloat16": ("instructions", "--steps 5 --rounds 3 --dtype bfloat16 --bf16 true", [*_FASTEST_STOCK, _OURS[0]]),
     "switches": (
         "instructions",
         "--steps 4 --rounds 1",
@@ -76,7 +80,13 @@ RACES = {
     ),
     "attention-lora": ("instructions", f"--steps 3 --rounds 2 {_ATTENTION_LORA}", [*_FASTEST_STOCK, _OURS[0]]),
 }
+_PROFILE = f"benchmarks/step_profile.py --config benchmarks/reference.yaml --steps 10 {_LIBRARY}"
 _OTHERS: dict[str, Callable[[Path], None]] = {
+    "unsloth": race_unsloth,
+    "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
+    "host-time": lambda folder: python(
+        "-m", "trainboost.testing.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
+    ),
     "scaling": lambda folder: measure_scaling(MODEL),
     "quantizers": race_quantizers,
     "adapter": train_and_merge,
@@ -106,6 +116,9 @@ def derive_data(instructions: Path) -> None:
 def race(name: str, folder: Path) -> None:
     data, flags, contenders = RACES[name]
     path = (folder if data in ("instructions", "gsm8k-train") else OUTPUT) / f"{data}.jsonl"
+    if name == "bfloat16" and not has_bfloat16():
+        print("\nThis CPU has no bfloat16 instructions, so that race is left out.")
+        return
     if name == "large":
         save_rounded("HuggingFaceTB/SmolLM2-1.7B-Instruct", OUTPUT / "gptq-1.7b")
     if name == "4-bit" and not (OUTPUT / "gptq").exists():

@@ -12,6 +12,5 @@ lora_target_modules: all-linear
 learning_rate: 1.0e-3
 num_train_epochs: 3
 per_device_train_batch_size: 4
-activation_checkpointing: false
 logging_steps: 8
 save_strategy: "no"
