@@ -79,6 +79,18 @@ def test_the_whole_stack_trains_like_stock(family, form, tmp_path, monkeypatch):
     assert all(isinstance(each, StreamedTensor) for each in frozen)
 
 
+@pytest.mark.parametrize("form", ["dense", "gptq", "nf4"])
+@pytest.mark.parametrize("streaming", [STREAMING, {}], ids=["streamed", "resident"])
+def test_the_mlp_is_one_block_unless_few_rows_have_a_faster_kernel(form, streaming, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainboost_fused_ops.patches.mlp._has_block_kernels", lambda *_: True)
+    plugins = config({**streaming, **KERNELS}, READING.get(form))
+    model = train_two_steps(save(tmp_path, form=form), random_examples(), plugins, lora_config()).trainer.model
+    mlp = model.get_base_model().model.layers[0].mlp
+    few, many = (mlp(torch.randn(rows, model.config.hidden_size)).grad_fn.name() for rows in (16, 17))
+    assert many == "LoraMlpBackward"
+    assert (few == many) == (form == "dense")
+
+
 @pytest.mark.parametrize(("family", "form"), [("llama", "gptq"), ("llama", "nf4"), ("gpt_oss", "gptq")])
 def test_a_quantised_layer_spread_over_several_files_arrives_whole(family, form, tmp_path):
     folder = save(tmp_path, family, form)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class FrozenWeight(NamedTuple):
-    """What a layer's `frozen_weight()` method returns, if the layer computes just `linear(x, weight, self.bias)`.
+    """What a layer's `frozen_weight(rows)` method returns, if the layer computes just `linear(x, weight, self.bias)`.
 
     The method counts as a call of the layer. It returns None when the layer must be called instead.
     """

@@ -9,13 +9,18 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainboost import PatchRecord
+from trainboost.kit.deferred import DeferredTensor
 from trainboost.kit.experts import PackedExperts
 from trainboost.kit.frozen import FrozenWeight
 from trainboost.kit.patching import is_plain_tensor
-from trainboost_peft.ops.linear import Packed, decode, dequantize, packed_linear
+from trainboost_peft.ops.linear import FEW_ROWS, Packed, decode, dequantize, packed_linear
 from trainboost_peft.patches.dense_view import DenseView
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+def _is_readable(tensor: Tensor | None) -> bool:
+    return is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
 
 
 class QuantizedLinear(nn.Linear):
@@ -55,12 +60,12 @@ class QuantizedLinear(nn.Linear):
         self.record.count()
         return packed_linear(x, self.packed(), self.bias)
 
-    def frozen_weight(self) -> FrozenWeight | None:
-        """For plugins that fuse this layer with its neighbours."""
-        if not is_plain_tensor(self._parameters["qweight"]):
+    def frozen_weight(self, rows: int) -> FrozenWeight | None:
+        """For plugins that fuse this layer with its neighbours. Few rows, as in generating, have a faster kernel."""
+        if rows <= FEW_ROWS or not _is_readable(self._parameters["qweight"]):
             return None
         layout, outputs, inputs, settings, tensors = self.packed()
-        if not all(map(is_plain_tensor, tensors)):
+        if not all(map(_is_readable, tensors)):
             return None
         self.record.calls += 1
         return FrozenWeight(tensors, partial(decode, layout, outputs, inputs, settings))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost.kit.deferred import DeferredTensor
 from trainboost.kit.frozen import FrozenWeight
 from trainboost.kit.patching import LeaveStock, Patch, has_hooks, is_plain_linear, is_plain_tensor, running_patch
 from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
@@ -112,31 +113,33 @@ def _projections(patches: Sequence[LoraPatch], x: Tensor) -> list[Projection] | 
     found = []
     for patch in patches:
         adapters, _ = _find_adapters(patch.module)
-        each = _projection(patch.module._modules["base_layer"], adapters[0]) if len(adapters) == 1 else None
+        each = _projection(patch.module._modules["base_layer"], adapters[0], x) if len(adapters) == 1 else None
         if each is None:
             return None
         found.append(each)
     return found if _fits(found[0], x) and can_group(found) else None
 
 
-def _projection(base: Any, adapter: Adapter) -> Projection | None:
+def _projection(base: Any, adapter: Adapter, x: Tensor) -> Projection | None:
     """None unless the base is frozen, and multiplying by its weight does all that calling it would."""
     bias = base._parameters.get("bias")
     if bias is not None and (bias.requires_grad or not is_plain_tensor(bias)):
         return None
     if not (adapter[0].is_contiguous() and adapter[1].is_contiguous()):
         return None
-    weight = _frozen_weight(base)
+    weight = _frozen_weight(base, x)
     return None if weight is None else Projection(weight, bias, *adapter)
 
 
-def _frozen_weight(base: Any) -> FrozenWeight | None:
+def _frozen_weight(base: Any, x: Tensor) -> FrozenWeight | None:
     if is_plain_linear(base):
         weight = base._parameters["weight"]
         return None if weight.requires_grad else dense_weight(weight)
     if torch.compiler.is_compiling() or has_hooks(base) or "forward" in vars(base):
         return None
-    return base.frozen_weight() if hasattr(type(base), "frozen_weight") else None
+    if type(base) is nn.Linear:  # a block gives its weights only to PyTorch's products, so they may be on disk
+        return dense_weight(base.weight) if isinstance(base.weight, DeferredTensor) else None
+    return base.frozen_weight(x.shape[:-1].numel()) if hasattr(type(base), "frozen_weight") else None
 
 
 def _fits(projection: Projection, x: Tensor) -> bool:
@@ -145,7 +148,7 @@ def _fits(projection: Projection, x: Tensor) -> bool:
 
 
 def _run(base: Any, adapters: Sequence[Adapter], x: Tensor) -> Tensor:
-    first = _projection(base, adapters[0])
+    first = _projection(base, adapters[0], x)
     if first is None or not (_fits(first, x) and can_group([first])):
         out = base(x)
     elif torch.compiler.is_compiling():
