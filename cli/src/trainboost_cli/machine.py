@@ -37,7 +37,8 @@ def describe(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type
     name = _proc_field("/proc/cpuinfo", "model name") or platform.machine()
-    return f"{name} CPU, {torch.get_num_threads()} threads"
+    instructions = torch.backends.cpu.get_cpu_capability() + " with bfloat16" * cpu.has_bfloat16()
+    return f"{name} CPU ({instructions}), {torch.get_num_threads()} threads"
 
 
 def synchronize(device: torch.device) -> None:
