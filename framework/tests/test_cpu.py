@@ -1,6 +1,7 @@
 """The choice of a product library, and the products that follow it."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,6 +36,16 @@ def test_a_cpu_keeps_its_first_choice_and_another_cpu_makes_its_own(choose, monk
     assert torch.equal(torch.get_rng_state(), state)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"})
     assert choose(slow=first) == second
+
+
+@pytest.mark.parametrize(("lead", "chosen"), [(1.1, "blas"), (1.3, "onednn")])
+def test_onednn_needs_a_clear_lead(monkeypatch, lead, chosen):
+    ticks = []
+    monkeypatch.setattr(cpu, "_SHAPES", [(8, 8, 8)])
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    monkeypatch.setitem(cpu.LIBRARIES, "blas", lambda *_: ticks.append(lead))
+    monkeypatch.setitem(cpu.LIBRARIES, "onednn", lambda *_: ticks.append(1))
+    assert cpu._measured_library() == chosen
 
 
 def test_a_damaged_choice_is_made_again(choose, tmp_path):

@@ -19,7 +19,8 @@ LIBRARY_VARIABLE = "TRAINBOOST_CPU_LIBRARY"
 
 _BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 _SHAPES = ((384, 768, 2048), (256, 2048, 2048))  # rows, inputs and outputs
-_LEAST_GAIN = 1.05  # oneDNN also takes about a millisecond to compile each new shape
+# In a step, oneDNN also compiles each new shape and can't write in place. A smaller lead doesn't pay for that.
+_LEAST_GAIN = 1.2
 
 
 @cache
