@@ -87,6 +87,7 @@ def _layer_and_rest(shallow: float, deep: float) -> tuple[float, float]:
 def main() -> None:
     if not pretend_gpu.is_installed():
         sys.exit(__doc__)
+    torch.set_num_threads(1)  # a second thread's spinning would count, and most against stock's many ops
     contenders = ["stock", *(["Liger"] if find_spec("liger_kernel") else []), "trainboost"]
     # A process each, since Liger changes transformers itself.
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in contenders}
