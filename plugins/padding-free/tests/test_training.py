@@ -95,3 +95,17 @@ def test_a_stateful_model_is_refused_packed_rows_unless_it_resets(unpad, family)
     ids = torch.arange(2, 10)[None]
     with pytest.raises(UnsupportedModelError, match="carries state"):
         model(input_ids=ids, labels=ids, position_ids=ids % 4)
+
+
+def test_trls_head_scores_only_labelled_tokens_and_only_in_our_model(config, monkeypatch):
+    from trl.trainer.utils import _ChunkedLogProbFunction as head
+
+    def rows_scored(each):
+        rows = []
+        monkeypatch.setattr(head, "apply", lambda hidden, *rest: rows.append(len(hidden)) or apply(hidden, *rest))
+        train_two_steps(tiny_model(), examples, each, None)
+        return sum(rows)
+
+    apply, examples = head.apply, random_examples(prefix=9)
+    before, ours, after = rows_scored(None), rows_scored(config), rows_scored(None)
+    assert 0 < ours < before == after

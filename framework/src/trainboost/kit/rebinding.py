@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import update_wrapper
 from types import CellType, FunctionType
 from typing import Any
 
@@ -33,8 +34,8 @@ def rebind(function: Any, name: str, value: Any, traceable: bool = False) -> Fun
         # It only routes calls to hub kernels, through a global that can't be changed in a compiled checkpoint.
         return rebind(wrapped, name, value, traceable)
     namespace, closure = function.__globals__, function.__closure__
-    if wrapped is None and traceable:  # given the module's name, Dynamo would look the globals up there
-        namespace = {key: each for key, each in namespace.items() if key != "__name__"} | {name: value}
+    if wrapped is None and traceable:
+        namespace = _traceable_globals(function, name, value)
     elif wrapped is None:
         namespace = _Overlay(namespace, {name: value})
     elif any(cell.cell_contents is wrapped for cell in closure or ()):
@@ -42,6 +43,23 @@ def rebind(function: Any, name: str, value: Any, traceable: bool = False) -> Fun
         closure = tuple(inner if cell.cell_contents is wrapped else cell for cell in closure)
     else:
         raise TypeError(f"a decorator of {function.__qualname__} hides the function that it wraps")
+    return _twin(function, namespace, closure)
+
+
+def rebind_outermost(function: Any, name: str, value: Any) -> FunctionType:
+    """A traceable twin, for a function that only borrows another's signature through `functools.wraps`."""
+    twin = _twin(function, _traceable_globals(function, name, value), function.__closure__)
+    update_wrapper(twin, function)
+    vars(twin).update(vars(function))  # it wraps what the function wraps
+    return twin
+
+
+def _traceable_globals(function: Any, name: str, value: Any) -> dict[str, Any]:
+    # Given the module's name, Dynamo would look the globals up there.
+    return {key: each for key, each in function.__globals__.items() if key != "__name__"} | {name: value}
+
+
+def _twin(function: Any, namespace: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
     # Its own code object, because torch.compile keeps its work with the code and expects the same globals again.
     twin = FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__

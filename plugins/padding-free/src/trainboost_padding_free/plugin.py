@@ -14,6 +14,7 @@ from trainboost.options import Options
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.patcher import Patcher, unpads
+from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 _NEEDS_UNPADDING = (
     "multipack's batches have many rows, so their padding would overrun its budget. Add the section "
@@ -59,6 +60,8 @@ class PaddingFreePlugin(PatchingPlugin):
 
     def prepare(self, trainer: Any) -> None:
         self._patcher.shared_masks.note_trainer(trainer)
+        if unpads(trainer.model):
+            score_only_labels(trainer.model)
 
     def report(self) -> list[PatchRecord]:
         return self._patcher.records()

@@ -1,0 +1,30 @@
+"""Keeps TRL's head off the padding that the backbone gives back.
+
+On a GPU it scores only labelled tokens. Elsewhere it scores every position, to keep its shapes fixed for devices that
+compile them. A CPU compiles nothing, and there the padding would cost the head more than the layers had saved.
+"""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+
+from trainboost.kit.head import causal_lm, trainer_forward
+from trainboost.kit.rebinding import rebind_outermost
+
+_SWITCH = "_use_triton"  # that forward reads it only to choose between those two ways
+
+
+def score_only_labels(model: Any) -> None:
+    """For this model alone. Does nothing if its forward isn't the one that a TRL trainer has just given it."""
+    model = causal_lm(model)
+    forward: Any = trainer_forward(model)
+    is_unwrapped = isinstance(model.forward, MethodType) and model.forward.__func__ is forward
+    if is_unwrapped and _SWITCH in forward.__code__.co_names:
+        switch = partial(_selects_labels, forward.__globals__[_SWITCH])
+        model.forward = MethodType(rebind_outermost(forward, _SWITCH, switch), model)
+
+
+def _selects_labels(stock: Any, device: torch.device) -> bool:
+    return (device.type == "cpu" and not torch.compiler.is_compiling()) or stock(device)
