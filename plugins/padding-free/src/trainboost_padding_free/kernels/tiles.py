@@ -47,7 +47,7 @@ _AMD = {
 _WITHOUT_TENSOR_CORES = {
     64: (Blocks(32, 32, 8, 2, 255),) * 3,
     128: (Blocks(16, 16, 8, 2, 255),) * 3,
-    256: (Blocks(16, 16, 8, 2, 255),) * 3,
+    256: (Blocks(16, 16, 8, 2, 255), Blocks(16, 16, 8, 2, 255), Blocks(16, 8, 8, 2, 255)),  # a T4 has 64 KiB to share
 }
 
 
