@@ -42,7 +42,9 @@ class FrozenLinearPatch(LinearPatch):
             return False
         weight = module.weight
         is_dense_on_cpu = is_plain_tensor(weight) and weight.is_cpu
-        return is_dense_on_cpu and suits_onednn(weight.new_empty(_TYPICAL_ROWS, module.in_features), weight.t())
+        if not is_dense_on_cpu or weight.ndim != 2:  # a pipeline's stage empties the other stages' weights
+            return False
+        return suits_onednn(weight.new_empty(_TYPICAL_ROWS, module.in_features), weight.t())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and not self.objection(*args, **kwargs) and self._is_faster(args[0]):
