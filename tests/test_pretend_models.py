@@ -26,7 +26,8 @@ def load(folder, config=None, **options):
 
 
 def has_hub_kernels(model):
-    return any("_kernel_repo" in vars(module) for module in model.modules())
+    functions = [each for module in model.modules() for each in vars(module).get("_kernel_funcs", {}).values()]
+    return any("_kernel_repo" in vars(each) for each in (*model.modules(), *functions))
 
 
 @pytest.mark.pretend_gpu(triton="off")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.utils import send_to_device
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl import SFTTrainer, get_peft_config, get_quantization_config
@@ -126,11 +127,29 @@ def build_trainer(
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
-    if trainer.is_model_parallel:  # TRL's head leaves its scores on the last GPU, and its loss expects the first
-        trainer.model.register_forward_hook(lambda model, args, output: send_to_device(output, job.args.device))
+    if trainer.is_model_parallel:
+        _follow_split_head(trainer.model, job.args.device)
     if framework:
         framework.prepare(trainer)
     return trainer, framework
+
+
+def _follow_split_head(model: Any, first: torch.device) -> None:
+    """TRL's head launches on the current GPU and leaves its scores on the last. Its loss expects them on the first."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    last = inner.get_output_embeddings().weight.device
+
+    def go_to_last(*unused: Any) -> None:
+        torch.cuda.set_device(last)
+
+    def return_to_first(module: Any, args: Any, output: Any) -> Any:
+        if first.type == "cuda":
+            torch.cuda.set_device(first)
+        return send_to_device(output, first)
+
+    if last.type == "cuda":
+        inner.base_model.register_forward_hook(go_to_last)
+    model.register_forward_hook(return_to_first, always_call=True)
 
 
 def _check_default_targets(job: Job, config: Any, peft_config: Any) -> None:

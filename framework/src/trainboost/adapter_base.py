@@ -61,6 +61,9 @@ class AdapterBase(BaseModel):
 
 
 def _sample(model: Any, layer: str) -> list[float]:
+    from trainboost.kit.backends import off_the_record
+
     module = model.get_submodule(layer)
-    weights = getattr(module, "base_layer", module).weight.flatten()
+    with off_the_record():  # the record must not depend on a kernel, which may also need compiling
+        weights = getattr(module, "base_layer", module).weight.flatten()
     return weights[:: len(weights) // _SAMPLED_WEIGHTS + 1].tolist()

@@ -40,6 +40,7 @@ def interpreted() -> Iterator[Counter[str]]:
         stack.enter_context(mock.patch.multiple(InterpreterBuilder, **_bfloat16_fixes(), **_memory_checks(extents)))
         stack.enter_context(mock.patch.object(InterpreterBuilder, "get_bf16", _bfloat16_constant, create=True))
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", _with_loop_bounds()))
+        stack.enter_context(mock.patch.object(interpreter, "_implicit_cvt", _with_float32_scalars()))
         stack.enter_context(backends.forgetting_choices())
         yield launches
 
@@ -65,6 +66,18 @@ def _with_loop_bounds() -> Callable[[Any, Any], None]:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     return patch
+
+
+def _with_float32_scalars() -> Callable[[Any], Any]:
+    """A compiled kernel gets a float argument as a float32 scalar. Triton 3.6's interpreter leaves it a Python float."""
+    original = interpreter._implicit_cvt
+
+    def convert(argument: Any) -> Any:
+        if isinstance(argument, float):
+            return tl.tensor(TensorHandle(np.array([argument], dtype=np.float32), tl.float32), tl.float32)
+        return original(argument)
+
+    return convert
 
 
 def _widen(handle: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +68,18 @@ def _histogram(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) 
     return values.double().histc(bins, min, max).to(values.dtype)  # the CPU's takes no integers
 
 
+def _softmax(function: Callable[..., Tensor], x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return function(x.float() if half_to_float else x, dim, False)  # the CPU's can't widen
+
+
+def _softmax_backward(function: Callable[..., Tensor], grad: Tensor, out: Tensor, dim: int, dtype: Any) -> Tensor:
+    return function(grad, out, dim, grad.dtype).to(dtype)
+
+
 def install() -> None:
+    for op in ("_softmax", "_log_softmax"):
+        stand_in(op, partial(_softmax, getattr(torch, op)))
+        stand_in(f"{op}_backward_data", partial(_softmax_backward, getattr(torch, f"{op}_backward_data")))
     for overload in ("dtype", "dtype_out"):
         stand_in(f"mm.{overload}", _product)
         stand_in(f"addmm.{overload}", _add_product)

@@ -116,7 +116,7 @@ _FUNCTIONS = {
     "current_device": current_device,
     "set_device": lambda device: _exchange_device(_index(device)),
     "_exchange_device": _exchange_device,
-    "_maybe_exchange_device": _exchange_device,
+    "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo refuses one function under two names
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties().name,
     "get_device_capability": lambda device=None: divmod(State.machine.capability, 10),
