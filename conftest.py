@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import tqdm
 
-from trainboost.testing import pretend_gpu
-from trainboost.testing.pretend_gpu.inner_pytest import run_test
+from trainboost_kit.testing import pretend_gpu
+from trainboost_kit.testing.pretend_gpu.inner_pytest import run_test
 
 # Before any Hugging Face library is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -98,14 +98,14 @@ def clean_environment(monkeypatch):
 @pytest.fixture(params=["reference", "native", "triton"])
 def backend(request):
     """Runs a test on each back end, with Triton interpreted."""
-    from trainboost.kit.backends import use_backend
+    from trainboost_kit.kernels.backends import use_backend
 
     with use_backend(request.param):
         if request.param != "triton":
             yield request.param
             return
         pytest.importorskip("triton")
-        from trainboost.testing.interpreter import interpreted
+        from trainboost_kit.testing.interpreter import interpreted
 
         with interpreted():
             yield request.param

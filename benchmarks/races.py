@@ -12,8 +12,8 @@ from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
-from trainboost.cpu import has_bfloat16
 from trainboost_cli.bench import table
+from trainboost_kit.kernels.cpu import has_bfloat16
 from unsloth_race import race_unsloth
 
 _OFF = "--activation_checkpointing false"
@@ -85,7 +85,7 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
     "host-time": lambda folder: python(
-        "-m", "trainboost.testing.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
+        "-m", "trainboost_kit.testing.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
     ),
     "scaling": lambda folder: measure_scaling(MODEL),
     "quantizers": race_quantizers,

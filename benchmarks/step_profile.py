@@ -12,12 +12,12 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
-from trainboost import cpu
-from trainboost.kit.native import NativeLibrary
 from trainboost_cli.bench import bench_parser, split_settings
 from trainboost_cli.flags import read_flags
 from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.loading import build_trainer, for_one_process
+from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels.native import NativeLibrary
 
 # The adapters' products run in our own kernels, so these are the base weights'.
 _BASE_PRODUCTS = ((torch, "mm"), (torch, "addmm"), (cpu, "onednn_product"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trainboost.testing.pretend_gpu.installing import State
+from trainboost_kit.testing.pretend_gpu.installing import State
 
 ROWS = [
     {
@@ -35,8 +35,8 @@ def command(capfd, tmp_path, monkeypatch):
     """Runs `trainboost` beside sums.jsonl, and gives what it printed. A family's name as --model is a tiny model."""
     from accelerate.state import AcceleratorState
 
-    from trainboost.testing.models import FAMILIES, MIXTURES, tiny_model, tiny_tokenizer
     from trainboost_cli.main import main
+    from trainboost_kit.testing.models import FAMILIES, MIXTURES, tiny_model, tiny_tokenizer
 
     monkeypatch.chdir(tmp_path)
     Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
-from trainboost.testing.parity import assert_parity
+from trainboost_kit.testing.parity import assert_parity
 
 TRAIN = (
     "train --model llama --data sums.jsonl --per_device_train_batch_size 2 --optim sgd --learning_rate 0.1 "

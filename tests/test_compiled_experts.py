@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import ADAPTATIONS, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, dense_twin, gradients, load_with, train_two_steps
+from trainboost_kit.testing.models import ADAPTATIONS, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, load_with, train_two_steps
 
 MOE = {"training": {"moe": {"megablocks": {}}}}
 QUANTIZATIONS = {

@@ -15,11 +15,11 @@ import pytest
 import yaml
 
 from trainboost import installed_plugins
-from trainboost.commands import Parser
-from trainboost.testing.models import tiny_model, tiny_tokenizer
 from trainboost_cli.installing import CUDA_VERSIONS
 from trainboost_cli.job import trl_parser
 from trainboost_cli.plugins import schema_of
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(path for pattern in ("*.md", "*/*.md", "plugins/*/*.md") for path in ROOT.glob(pattern))

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from trainboost.testing.models import ADAPTATIONS, MIXTURES, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_cli.main import main
+from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 
 STACK = Path(__file__).parent.parent / "configs/moe.yaml"
 

@@ -17,11 +17,11 @@ import torch
 
 from trainboost.errors import ConfigurationError, TrainboostError
 from trainboost.report import PatchRecord, PluginReport
-from trainboost.testing.gpu_check import hosting, main, plan, table
-from trainboost.testing.gpu_check.profiling import time_waited
-from trainboost.testing.gpu_check.results import Journal, Result
-from trainboost.testing.gpu_check.scheduler import Limits, Scheduler
-from trainboost.testing.models import padded_batch, random_examples
+from trainboost_kit.testing.gpu_check import hosting, main, plan, table
+from trainboost_kit.testing.gpu_check.profiling import time_waited
+from trainboost_kit.testing.gpu_check.results import Journal, Result
+from trainboost_kit.testing.gpu_check.scheduler import Limits, Scheduler
+from trainboost_kit.testing.models import padded_batch, random_examples
 
 pytest.importorskip("triton")
 
@@ -34,7 +34,7 @@ import os, sys, time, types
 from multiprocessing.connection import Connection
 
 sys.modules["torch"] = types.SimpleNamespace()  # which the package imports
-from trainboost.testing.gpu_check.results import Result
+from trainboost_kit.testing.gpu_check.results import Result
 
 pipe = Connection(int(sys.argv[1]))
 settings, task = pipe.recv()
@@ -69,7 +69,7 @@ def settings(folder, device="cuda"):
 
 def schedule(folder, monkeypatch, tasks, **limits):
     (folder / "stand_in.py").write_text(WORKER)
-    monkeypatch.setattr("trainboost.testing.gpu_check.scheduler._WORKER", "stand_in")
+    monkeypatch.setattr("trainboost_kit.testing.gpu_check.scheduler._WORKER", "stand_in")
     results, limits = {}, replace(Limits(workers=4, gib=80, seconds=100, timeout=30), **limits)
 
     def on_result(check, result):
@@ -196,7 +196,7 @@ def test_a_dry_run_needs_no_trl_or_datasets_and_goes_on_where_it_stopped(tmp_pat
 
 
 def model_check(folder):
-    from trainboost.testing.gpu_check.whole_models import check_gradients
+    from trainboost_kit.testing.gpu_check.whole_models import check_gradients
 
     return check_gradients(settings(folder))
 
@@ -209,7 +209,7 @@ def test_the_model_check_fails_without_the_kernels(tmp_path):
 
 @pytest.mark.pretend_gpu
 def test_the_model_check_fails_when_flash_attention_returns_zeros(tmp_path, monkeypatch):
-    from trainboost.testing.pretend_gpu import flash, ops
+    from trainboost_kit.testing.pretend_gpu import flash, ops
 
     def zeros(*args, **kwargs):
         out, *others = flash._forward(*args, **kwargs)
@@ -217,7 +217,7 @@ def test_the_model_check_fails_when_flash_attention_returns_zeros(tmp_path, monk
 
     # As many tokens as on a real GPU: flash attention is no candidate for a very small batch.
     batch = {name: value.cuda() for name, value in padded_batch(random_examples(24, prefix=9)).items()}
-    monkeypatch.setattr("trainboost.testing.gpu_check.whole_models.Variant.batch", lambda variant: batch)
+    monkeypatch.setattr("trainboost_kit.testing.gpu_check.whole_models.Variant.batch", lambda variant: batch)
     ops.stand_in("_flash_attention_forward", zeros)
     with pytest.raises(TrainboostError, match="'torch varlen' failed its first-use check"):
         model_check(tmp_path)
@@ -226,7 +226,7 @@ def test_the_model_check_fails_when_flash_attention_returns_zeros(tmp_path, monk
 @pytest.mark.slow
 @pytest.mark.pretend_gpu
 def test_the_model_check_passes_and_then_finds_one_gradient_that_is_a_tenth_off(tmp_path, monkeypatch):
-    from trainboost.testing.gpu_check.whole_models import Variant
+    from trainboost_kit.testing.gpu_check.whole_models import Variant
 
     def spoilt(variant, sound=Variant.ours):
         model, framework = sound(variant)
@@ -241,7 +241,7 @@ def test_the_model_check_passes_and_then_finds_one_gradient_that_is_a_tenth_off(
 @pytest.mark.slow
 @pytest.mark.pretend_gpu
 def test_the_waits_of_a_warm_step_are_counted(tmp_path):
-    from trainboost.testing.gpu_check.capture import check_waits
+    from trainboost_kit.testing.gpu_check.capture import check_waits
 
     result = check_waits(settings(tmp_path), "llama")
     assert re.match(r"waits in a step: [123] ", str(result)), result
@@ -279,7 +279,7 @@ def test_the_bundle_runs_beside_nothing_but_the_oldest_versions(tmp_path):
     assert {"pydantic", "pydantic_core", "bitsandbytes"} < {path.name for path in tmp_path.glob("gpu-check/packages/*")}
     only = ["models llama NF4", "steps LoRA 1B ours", "steps LoRA 1B stock", "time swiglu"]
     flags = ["--small", "--timeout", "1500", "--seconds", "3000", "--json", "found.json", "--skip", "compiled"]
-    command = [python, "-m", "trainboost.testing.pretend_gpu", "gpu-check", *flags, "--only", *only]
+    command = [python, "-m", "trainboost_kit.testing.pretend_gpu", "gpu-check", *flags, "--only", *only]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "gpu-check/packages")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

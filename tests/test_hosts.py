@@ -10,9 +10,9 @@ from transformers import TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework
-from trainboost.testing.jobs import TinyJob, assert_like_one_process, assert_same_logs
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, train_for_updates, two_steps
+from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process, assert_same_logs
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, train_for_updates, two_steps
 
 each_family = pytest.mark.parametrize("family", ["llama", "mixtral"])
 

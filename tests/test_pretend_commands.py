@@ -8,7 +8,7 @@ import huggingface_hub.constants
 import pytest
 import torch
 
-from trainboost.testing.pretend_gpu import counting
+from trainboost_kit.testing.pretend_gpu import counting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -86,7 +86,7 @@ def test_verify_passes(command, flags):
 
 @pytest.mark.pretend_gpu(triton="off")
 def test_no_command_needs_a_hub_kernel(command):
-    from trainboost.testing.pretend_gpu.hub import FETCHED
+    from trainboost_kit.testing.pretend_gpu.hub import FETCHED
 
     command(f"plan {JOB} --model llama {LORA}")
     command(f"{TRAIN} --model llama {LORA} --save_steps 1")
@@ -133,7 +133,7 @@ def test_a_failed_load_names_its_cause(command):
 @pytest.mark.slow
 @pytest.mark.pretend_gpu(triton="off")
 def test_a_stock_run_keeps_the_hub_kernels_that_it_can_fetch(command, monkeypatch):
-    from trainboost.testing.pretend_gpu.hub import FETCHED
+    from trainboost_kit.testing.pretend_gpu.hub import FETCHED
 
     line, notice = f"{TRAIN} --model llama --accel none --overwrite", "goes without them"
     assert notice in command(line)

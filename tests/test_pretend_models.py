@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import FAMILIES, MIXTURES, lora_config, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, train_two_steps
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, lora_config, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, train_two_steps
 
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
 NF4 = {"peft": {"quantization": {"bitsandbytes": {}}}}

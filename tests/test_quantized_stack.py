@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from trainboost.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_cli.main import main
+from trainboost_kit.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 

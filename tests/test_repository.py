@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from trainboost import AccelerationFramework, read_yaml
-from trainboost.testing.jobs import TinyJob, assert_like_one_process
-from trainboost.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
+from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_kit.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 
 ROOT = Path(__file__).parent.parent
 

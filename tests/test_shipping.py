@@ -22,11 +22,11 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from trainboost.testing.models import tiny_model, tiny_tokenizer
 from trainboost_cli.installing import install_line
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = [ROOT / "framework", ROOT / "cli", *sorted(ROOT.glob("plugins/*"))]
+FOLDERS = [ROOT / "framework", ROOT / "kit", ROOT / "cli", *sorted(ROOT.glob("plugins/*"))]
 PROJECTS = {folder: tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in FOLDERS}
 NAMES = [project["name"] for project in PROJECTS.values()]
 VARIANTS = tomllib.loads((ROOT / "wheels/matrix.toml").read_text())
@@ -165,7 +165,8 @@ def test_train_runs_from_a_git_url(tmp_path):
     """Of the last commit."""
     environment = Environment(tmp_path, "trainboost-cli", "hatchling", "scikit-build-core")
     urls = [
-        f"git+{ROOT.as_uri()}#subdirectory={each}" for each in ("framework", "cli", "plugins/fused-ops-and-kernels")
+        f"git+{ROOT.as_uri()}#subdirectory={each}"
+        for each in ("framework", "kit", "cli", "plugins/fused-ops-and-kernels")
     ]
     environment.pip("install", "--no-index", "--no-build-isolation", *urls)
     assert re.search(r"rms_norm: .* \(native\)", environment.train())
@@ -216,7 +217,7 @@ def test_pip_picks_the_cuda_wheel_which_has_its_architectures_and_falls_back(dis
     environment, address = Environment(tmp_path / "env", "trainboost-cli[moe]"), serve(tmp_path / "site")
     for each in ("cpu", other, variant):
         cuda = VARIANTS.get(each, {}).get("cuda")
-        out = environment.follow_install_line(address, ["trainboost", "trainboost-moe"], cuda)
+        out = environment.follow_install_line(address, ["trainboost", "trainboost-kit", "trainboost-moe"], cuda)
         assert ("+cu" in out) == (each == variant)
     environment.install(dist, "trainboost-cli")
     (library,) = environment.folder.glob("lib/*/site-packages/trainboost_moe/cuda_kernels.so")
@@ -277,7 +278,8 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_checks(dist, tmp_path):
         shutil.copy(ROOT / name, tmp_path)
     run(*script, "fast-act", "--into", tmp_path / "plugins")
     assert (tmp_path / "pyproject.toml").read_text().count("trainboost_fast_act") == 3  # in each list of packages
-    (tmp_path / "framework").symlink_to(ROOT / "framework")
+    for name in ("framework", "kit"):
+        (tmp_path / name).symlink_to(ROOT / name)
     environment = Environment(tmp_path / "env", "trainboost-cli", "hatchling", "pytest-timeout", "triton")
     environment.pip(
         "install", "--no-index", "--no-build-isolation", "--find-links", dist, tmp_path / "plugins/fast-act"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import FAMILIES, lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients, train_two_steps
+from trainboost_kit.testing.models import FAMILIES, lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
 DEFAULT = Path(__file__).parent.parent / "configs/default.yaml"
 
@@ -42,7 +42,7 @@ def test_a_compiled_model_gives_stocks_gradients():
 
 def test_the_computed_peak_is_no_higher_for_the_stack():
     pytest.importorskip("triton")
-    from trainboost.testing.full_size import llama_3_8b_step
+    from trainboost_kit.testing.full_size import llama_3_8b_step
 
     alone, stacked = (
         llama_3_8b_step(AccelerationFramework(path).augmentation, layers=2).peak_bytes

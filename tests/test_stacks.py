@@ -12,8 +12,8 @@ import pytest
 from transformers import PreTrainedModel
 
 from trainboost import AccelerationFramework, ConfigurationError, installed_plugins
-from trainboost.testing.jobs import TinyJob, assert_like_one_process
-from trainboost.testing.models import ADAPTATIONS, lora_config, tiny_model
+from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model
 
 SECTIONS = {
     "fused ops": {"training.fused_ops_and_kernels": {}},

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from trainboost import AccelerationFramework, TrainboostError
-from trainboost.testing.models import ADAPTATIONS, lora_config, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_cli.main import main
+from trainboost_kit.testing.models import ADAPTATIONS, lora_config, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_streaming.files import read_entries
 from trainboost_streaming.ops.reader import Buffer
 from trainboost_streaming.ops.tensor import StreamedTensor

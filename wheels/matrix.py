@@ -44,7 +44,7 @@ def affected(paths: list[str]) -> list[str]:
     folders = [each.folder.relative_to(ROOT).as_posix() for each in packages().values()]
     code = [path for path in paths if not path.endswith(".md") and not path.startswith(("docs/", "tests/"))]
     owners = {next((each for each in folders if path.startswith(f"{each}/")), "framework") for path in code}
-    return folders if "framework" in owners else [each for each in folders if each in owners]
+    return folders if owners & {"framework", "kit"} else [each for each in folders if each in owners]
 
 
 def builds(tag: str | None) -> list[dict[str, str]]:

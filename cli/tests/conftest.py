@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from trainboost.testing.models import tiny_model, tiny_tokenizer
 from trainboost_cli.main import main
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ from peft import get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainboost import PLUGIN_REGISTRATIONS, AccelerationPlugin, PatchRecord
-from trainboost.testing.models import lora_config, tiny_model
 from trainboost_cli import bench
 from trainboost_cli.bench_worker import needed_flops
+from trainboost_kit.testing.models import lora_config, tiny_model
 
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft"], ["--use_peft", "--bf16"], ["--dtype", "auto"]], ids=str)

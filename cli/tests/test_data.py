@@ -10,11 +10,11 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from trainboost import ConfigurationError
-from trainboost.testing.models import END, tiny_model, tiny_tokenizer
 from trainboost_cli.data import check_data_path, load_splits
 from trainboost_cli.job import make_job, read_values
 from trainboost_cli.loading import build_trainer, gather_inputs
 from trainboost_cli.summary import summarize
+from trainboost_kit.testing.models import END, tiny_model, tiny_tokenizer
 
 ROWS = [{"Question": "Namibia?", "Answer": "NA"}, {"Question": "Bond?", "Answer": "007"}]
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from transformers import Trainer
 from trl import SFTTrainer
 
-from trainboost.testing.ranks import RankFailure, on_ranks
 from trainboost_cli.main import main
+from trainboost_kit.testing.ranks import RankFailure, on_ranks
 
 
 @pytest.fixture

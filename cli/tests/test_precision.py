@@ -13,7 +13,7 @@ from trainboost_cli import job as jobs
 @pytest.fixture
 def cpu_has_bfloat16(monkeypatch):
     monkeypatch.delenv("TRAINBOOST_CPU_DTYPE")
-    return lambda answer: monkeypatch.setattr("trainboost.cpu.has_bfloat16", lambda: answer)
+    return lambda answer: monkeypatch.setattr("trainboost_kit.kernels.cpu.has_bfloat16", lambda: answer)
 
 
 @pytest.fixture

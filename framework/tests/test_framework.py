@@ -122,7 +122,7 @@ def test_one_plugin_owns_the_load_and_others_join(register):
 def test_with_no_owner_transformers_loads(register, tmp_path):
     import torch
 
-    from trainboost.testing.models import tiny_model
+    from trainboost_kit.testing.models import tiny_model
 
     tiny_model().save_pretrained(tmp_path)
     register("Joiner", ["a"], loader_arguments=lambda self, path, **kwargs: {**kwargs, "dtype": torch.float16})

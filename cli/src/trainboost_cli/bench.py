@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser
 from trainboost_cli import launch
 from trainboost_cli.flags import job_parser, read_flags
+from trainboost_kit.host.commands import Parser
 
 _STOCK = "--accel none"
 CONTENDERS = {

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from trainboost import cpu
 from trainboost_cli import machine
 from trainboost_cli.bench import bench_parser, split_settings
 from trainboost_cli.flags import read_flags
@@ -16,6 +15,7 @@ from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.loading import build_trainer, for_one_process
 from trainboost_cli.main import guarded
 from trainboost_cli.meter import Meter
+from trainboost_kit.kernels import cpu
 
 
 def run(argv: list[str]) -> int:

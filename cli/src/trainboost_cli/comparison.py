@@ -11,10 +11,9 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from trainboost import ConfigurationError, Report
-from trainboost.testing.cases import STOCK_ERROR_FACTOR
-from trainboost.testing.parity import TOLERANCE, relative_errors
 from trainboost_cli.job import LEAVE_NO_TRACE, make_job
 from trainboost_cli.loading import build_trainer, for_one_process
+from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR, TOLERANCE, relative_errors
 
 _FLOAT32 = {"dtype": "float32", "bf16": False, "fp16": False, "tf32": None}
 # One step that changes no weight. Clipping at a huge norm only undoes float16's loss scale.

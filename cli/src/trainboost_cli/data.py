@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainboost import ConfigurationError
-from trainboost.data.examples import Reader, check_file, form_of, format_of
-from trainboost.data.shapes import TOKEN_COLUMNS, Example
+from trainboost_kit.data.examples import Reader, check_file, form_of, format_of
+from trainboost_kit.data.shapes import TOKEN_COLUMNS, Example
 
 if TYPE_CHECKING:
     from trainboost_cli.job import Job
@@ -160,7 +160,7 @@ def _converted(source: Source, name: str, reader: Reader, is_streaming: bool) ->
         rows = datasets.IterableDataset.from_generator(examples, features=_features(next(examples())))
     else:
         contents = [(str(path), _digest(path)) for path in source] if isinstance(source, list) else source._fingerprint
-        rows = _stored(repr((contents, own, version("trainboost"), version("trainboost-cli"))), examples, own.notes)
+        rows = _stored(repr((contents, own, version("trainboost-kit"), version("trainboost-cli"))), examples, own.notes)
     reader.notes += [note for note in own.notes if note not in reader.notes]
     return rows
 

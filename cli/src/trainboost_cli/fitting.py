@@ -9,11 +9,11 @@ from accelerate.utils import gather_object
 from trl import get_peft_config
 
 from trainboost import AccelerationFramework
-from trainboost.memory import free_memory
-from trainboost.model_files import quantization_of
 from trainboost_cli.footprint import Footprint, Step
 from trainboost_cli.job import Job
 from trainboost_cli.summary import Summary
+from trainboost_kit.host.memory import free_memory
+from trainboost_kit.models.files import quantization_of
 
 NF4_BITS = 4.5
 CHECKPOINTING_KEYS = [f"{kind}_checkpointing{more}" for more in ("", "_kwargs") for kind in ("activation", "gradient")]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError, read_yaml
-from trainboost.commands import Parser, adapter_base, add_data_flags, check_model_path
 from trainboost_cli.data import check_data_path
+from trainboost_kit.host.commands import Parser, adapter_base, add_data_flags, check_model_path
 
 # Our short names, and the names that `trl sft` has for the same things.
 ALIASES = {

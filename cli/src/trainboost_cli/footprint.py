@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from trainboost import ConfigurationError
-from trainboost.memory import FUSED_HEAD_BYTES, trainer_head_bytes
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES, trainer_head_bytes
+from trainboost_kit.models.loading import skeleton
 
 _FLOAT = 4
 _STREAMING_BUFFERS = 320 << 20  # with the tokenizer and the data, which its budget counts too
@@ -57,7 +57,7 @@ class Footprint:
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            model = skeleton(config, trust_remote_code)
             text, stacks = config.get_text_config(), [m for m in model.modules() if isinstance(m, nn.ModuleList)]
             layers = max(stacks, key=_count)
             self._weights, self._matrices = _count(model), sum(_count(layer, 2) for layer in layers)

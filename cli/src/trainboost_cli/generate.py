@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser, check_model_path, explaining_load
-from trainboost.data.text import find_encoding, read_lines
 from trainboost_cli.terminal import printable
+from trainboost_kit.data.text import find_encoding, read_lines
+from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 
 
 def run(argv: list[str]) -> int:
@@ -124,8 +124,8 @@ def _prompt_in(line: str, path: Path, number: int) -> str:
 
 
 def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any]:
-    from trainboost.saved import SavedModel
     from trainboost_cli.machine import default_dtype, pick_device
+    from trainboost_kit.models.saved import SavedModel
 
     device = pick_device()
     with explaining_load(name):

@@ -16,9 +16,9 @@ import torch
 from transformers import TrainerCallback
 
 from trainboost import TrainboostError
-from trainboost.staging import save_aside
 from trainboost_cli.main import Interrupted
 from trainboost_cli.output import last_checkpoint
+from trainboost_kit.host.staging import save_aside
 
 _NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
-from trainboost.files import write_whole
 from trainboost_cli import machine
 from trainboost_cli.guard import Guard
 from trainboost_cli.meter import Meter
+from trainboost_kit.host.files import write_whole
 
 
 class Point(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, SFTConfig, TrlParser
 
 from trainboost import ConfigurationError
-from trainboost.data.examples import Reader
 from trainboost_cli.flags import unknown
 from trainboost_cli.machine import default_dtype, pick_device
+from trainboost_kit.data.examples import Reader
 
 _TRL_CLASSES = (ScriptArguments, SFTConfig, ModelConfig, DatasetMixtureConfig)
 _OWN_KEYS = ("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator", "memory_budget", "overwrite")

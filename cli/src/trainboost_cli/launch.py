@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser
 from trainboost_cli.main import guarded
+from trainboost_kit.host.commands import Parser
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}

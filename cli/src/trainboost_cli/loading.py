@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,15 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl import SFTTrainer, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
-from trainboost import AccelerationFramework, ConfigurationError, keep_freed_memory, return_freed_memory
-from trainboost.commands import explaining_load, is_from_hub_kernel
-from trainboost.model_files import without_hub_kernels
+from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.data import Splits, load_splits
 from trainboost_cli.fitting import choose_devices
 from trainboost_cli.footprint import Footprint, names_no_target
 from trainboost_cli.job import Job
+from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
+from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
+from trainboost_kit.models.files import without_hub_kernels
+from trainboost_kit.models.loading import model_class
 
 STOCK = "none"
 
@@ -108,9 +111,9 @@ def build_trainer(
             if dense_twin and getattr(model, "is_quantized", False):
                 model = model.dequantize(model.dtype)
         elif job.accel == STOCK:
-            model = _load_stock(name, options)
+            model = _load_stock(name, config, options)
         else:
-            model = create_model_from_path(name, **without_hub_kernels(options))
+            model = create_model_from_path(name, model_class(config, as_saved=True), **without_hub_kernels(options))
     framework = None if dense_twin else framework
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
@@ -186,16 +189,17 @@ def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
         return_freed_memory()
 
 
-def _load_stock(name: str, options: dict[str, Any]) -> Any:
+def _load_stock(name: str, config: Any, options: dict[str, Any]) -> Any:
     """With the Hub kernels that transformers picks, since a race against stock must not take them away."""
+    load = partial(create_model_from_path, name, model_class(config, as_saved=True))
     try:
-        return create_model_from_path(name, **options)
+        return load(**options)
     except Exception as error:
         if not is_from_hub_kernel(error) or without_hub_kernels(options)["use_kernels"]:
             raise
     print("The Hub's kernels can't be fetched, so this stock run goes without them.", file=sys.stderr)
     gc.collect()  # the first load's weights
-    return create_model_from_path(name, **without_hub_kernels(options))
+    return load(**without_hub_kernels(options))
 
 
 def _load_options(job: Job) -> dict[str, Any]:

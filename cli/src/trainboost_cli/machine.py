@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from trainboost import ConfigurationError, cpu
+from trainboost import ConfigurationError
+from trainboost_kit.kernels import cpu
 
 _DTYPE_VARIABLE = "TRAINBOOST_CPU_DTYPE"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.adapter_base import FILE_NAME as BASE_RECORD
-from trainboost.files import flush
+from trainboost_kit.host.files import flush
+from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
 
 _STATE = "trainer_state.json"
 

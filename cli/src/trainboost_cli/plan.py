@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from trainboost import ConfigurationError, read_yaml
-from trainboost.commands import Parser
-from trainboost.files import write_whole
-from trainboost.memory import format_size, free_memory, parse_size
 from trainboost_cli.flags import ALIASES, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.memory import format_size, free_memory, parse_size
 
 if TYPE_CHECKING:
     from trainboost_cli.footprint import Step

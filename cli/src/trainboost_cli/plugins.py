@@ -7,8 +7,8 @@ from importlib.metadata import requires
 from typing import Any
 
 from trainboost import InstalledPlugin, installed_plugins
-from trainboost.commands import Parser
 from trainboost_cli.installing import install_line
+from trainboost_kit.host.commands import Parser
 
 
 def run(argv: list[str]) -> int:
@@ -44,10 +44,10 @@ def _installing(plugins: list[InstalledPlugin]) -> str:
     import torch
 
     needs = (line for line in requires("trainboost-cli") or () if line.startswith("trainboost-"))
-    offered = sorted({re.split(r"[^\w-]", line)[0] for line in needs} - {"trainboost-cli"})
+    offered = sorted({re.split(r"[^\w-]", line)[0] for line in needs} - {"trainboost-cli", "trainboost-kit"})
     missing = [name for name in offered if name not in {each.package for each in plugins}]
     purpose = "To add the others" if missing else "To install these elsewhere"
-    line = install_line(["trainboost", "trainboost-cli", *(missing or offered)], torch.version.cuda)
+    line = install_line(["trainboost", "trainboost-kit", "trainboost-cli", *(missing or offered)], torch.version.cuda)
     return f"{purpose}, for torch {torch.__version__}:\n  {line}"
 
 

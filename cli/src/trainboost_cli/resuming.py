@@ -8,10 +8,10 @@ from typing import Any
 from transformers import TrainerCallback
 
 from trainboost import ConfigurationError
-from trainboost.files import write_whole
 from trainboost_cli.job import Job, cpu_precision, is_on_cpu
 from trainboost_cli.output import find_resume
 from trainboost_cli.summary import Summary
+from trainboost_kit.host.files import write_whole
 
 _FILE_NAME = "trainboost_job.json"
 _PRECISION = "the precision on a CPU"

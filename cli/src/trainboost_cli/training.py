@@ -9,7 +9,6 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
-from trainboost.files import write_whole
 from trainboost_cli import machine, output, report
 from trainboost_cli.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
 from trainboost_cli.generate import answer
@@ -22,6 +21,7 @@ from trainboost_cli.meter import Meter
 from trainboost_cli.resuming import JobRecord, first_precision
 from trainboost_cli.summary import summarize
 from trainboost_cli.terminal import printable
+from trainboost_kit.host.files import write_whole
 
 
 def train(values: Mapping[str, Any]) -> None:

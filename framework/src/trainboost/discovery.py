@@ -1,12 +1,13 @@
 """Finds plugins through entry points, and imports only those that are asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
 
 from trainboost.errors import MissingPackageError
+from trainboost.moved import INSTALL_KIT
 from trainboost.plugin import PLUGIN_REGISTRATIONS, AccelerationPlugin, PluginRegistration
 
 ENTRY_POINT_GROUP = "trainboost.plugins"
@@ -82,6 +83,13 @@ def registrations_for(sections: Mapping[str, Mapping[str, Any]]) -> list[PluginR
                 "Install it, or remove the section."
             )
     return found
+
+
+def default_loader() -> Callable[..., Any]:
+    """What loads a model when no plugin owns the load. The kit supplies it."""
+    for entry in entry_points(group="trainboost.hooks", name="default_loader"):
+        return entry.load()
+    raise MissingPackageError(f"Loading a model {INSTALL_KIT}")
 
 
 def check_required_packages(plugin: type[AccelerationPlugin]) -> None:

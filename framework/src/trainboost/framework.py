@@ -8,7 +8,6 @@ from typing import Any, Self
 from trainboost import discovery
 from trainboost.config import Section, Source, merge_sections, read_sections
 from trainboost.errors import ConfigurationError, MissingPackageError, UnsupportedModelError
-from trainboost.model_files import without_hub_kernels
 from trainboost.plugin import AccelerationPlugin
 from trainboost.report import PluginReport, Report
 
@@ -128,8 +127,8 @@ class AccelerationFramework:
         plugins = [self.active_plugins[name] for name in self.plugins_require_custom_loading]
         for plugin in plugins:
             kwargs = plugin.loader_arguments(model_path, **kwargs)
-        load = next((plugin.model_loader for plugin in plugins if plugin.requires_custom_loading), _load_stock)
-        model = load(model_path, **kwargs)
+        owner = next((plugin for plugin in plugins if plugin.requires_custom_loading), None)
+        model = (owner.model_loader if owner else discovery.default_loader())(model_path, **kwargs)
         self._check_architecture(model)
         for plugin in plugins:
             model = plugin.place(model)
@@ -207,13 +206,3 @@ def _augments(plugin: AccelerationPlugin) -> bool:
 def _joins_load(plugin: AccelerationPlugin) -> bool:
     hooks = ("loader_arguments", "place")
     return any(getattr(type(plugin), hook) is not getattr(AccelerationPlugin, hook) for hook in hooks)
-
-
-def _load_stock(model_path: str, **kwargs: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    if "open_weights" in kwargs:
-        from trainboost.kit.deferred import load_deferred
-
-        return load_deferred(model_path, **kwargs)
-    return AutoModelForCausalLM.from_pretrained(model_path, **{"use_safetensors": True, **without_hub_kernels(kwargs)})

@@ -1,1 +1,1 @@
-../../../framework/native/CMakeLists.txt
+../../../kit/native/CMakeLists.txt

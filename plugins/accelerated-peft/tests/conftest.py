@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import tiny_model, tiny_tokenizer
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 
 def pack_slowly(fields, bits):

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from trainboost import AccelerationFramework, TrainboostError
-from trainboost.testing.models import lora_config, random_examples
-from trainboost.testing.parity import assert_parity, train_two_steps
+from trainboost_kit.testing.models import lora_config, random_examples
+from trainboost_kit.testing.parity import assert_parity, train_two_steps
 from trainboost_peft.patches.layer import quantized_layers
 
 SIZES = {"hidden_size": 64, "intermediate_size": 288}  # enough blocks for two nested scales

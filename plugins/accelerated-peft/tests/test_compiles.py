@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from trainboost.testing.cases import Maker
+from trainboost_kit.testing.cases import Maker
 from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
 
 pytest.importorskip("triton")
-from trainboost.testing.compiling import compile_launches
-from trainboost.testing.dry_run import dry_run
+from trainboost_kit.testing.compiling import compile_launches
+from trainboost_kit.testing.dry_run import dry_run
 
 
 def launches_on(target):

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from trainboost import AccelerationFramework, TrainboostError
-from trainboost.kit.experts import WEIGHTS, find_experts
-from trainboost.testing.models import ADAPTATIONS, MIXTURES, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
+from trainboost_kit.contracts.experts import WEIGHTS, find_experts
+from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_peft.commands import quantize
 from trainboost_peft.patches import experts_loader
 

@@ -106,7 +106,7 @@ def test_no_dense_weight_is_made_while_loading(checkpoint, load, monkeypatch):
             return out
 
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode sees only its own thread
-    monkeypatch.setattr("trainboost.adapter_base._sample", lambda *args: [])
+    monkeypatch.setattr("trainboost_kit.models.adapter_base._sample", lambda *args: [])
     folder = made.write()
     with Watch():
         model = load("auto_gptq", folder)

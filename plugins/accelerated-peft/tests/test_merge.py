@@ -7,8 +7,8 @@ from peft import IA3Config, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainboost import AccelerationFramework, TrainboostError
-from trainboost.saved import SavedModel
-from trainboost.testing.models import lora_config
+from trainboost_kit.models.saved import SavedModel
+from trainboost_kit.testing.models import lora_config
 from trainboost_peft.commands import merge
 
 

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from trainboost.kit.backends import use_backend
-from trainboost.testing.cases import DTYPES, Maker, check_case
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
 from trainboost_peft.ops import bit_fields
 from trainboost_peft.ops.linear import KERNELS, dequantize, packed_linear
@@ -70,7 +70,7 @@ def test_threads_share_a_large_layer_out_correctly(layout):
     ids=["nf4", "double_quant", "gptq", "gptq_interleaved"],
 )
 def test_a_group_of_experts_is_decoded_in_a_launch_for_each_layer(weight, parts, is_interleaved):
-    interpreter = pytest.importorskip("trainboost.testing.interpreter")
+    interpreter = pytest.importorskip("trainboost_kit.testing.interpreter")
     layers = [[weight() for _ in range(5)] for _ in range(parts)]
     dense = torch.stack([torch.stack([dequantize(each, torch.float32) for each in layer]) for layer in layers])
     expected = dense.movedim(0, 2 if is_interleaved else 1).flatten(1, 2)

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainboost.testing.models import lora_config, random_examples
-from trainboost.testing.parity import assert_parity, dense_twin, train_two_steps
+from trainboost_kit.testing.models import lora_config, random_examples
+from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_peft.commands import quantize
 from trainboost_peft.patches.gptq_layer import GptqLinear
 

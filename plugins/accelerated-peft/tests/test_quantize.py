@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainboost import TrainboostError
-from trainboost.testing.models import FAMILIES, OTHER_DECODERS, tiny_tokenizer
+from trainboost_kit.testing.models import FAMILIES, OTHER_DECODERS, tiny_tokenizer
 from trainboost_peft.commands import quantize
 from trainboost_peft.patches.layer import quantized_layers
 from trainboost_peft.quantizing import calibration

@@ -1,8 +1,8 @@
 import pytest
 
 import trainboost_distributed.plugin  # noqa: F401  (once, and not in every forked rank)
-from trainboost.testing.jobs import TinyJob
-from trainboost.testing.models import ADAPTATIONS, lora_config, tiny_model
+from trainboost_kit.testing.jobs import TinyJob
+from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model
 
 SECTIONS = {
     "ddp": {"ddp": {}},

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from trainboost.testing.jobs import assert_like_one_process
-from trainboost.testing.models import FAMILIES, MIXTURES, lora_config
+from trainboost_kit.testing.jobs import assert_like_one_process
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, lora_config
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 PROOF = {"ddp": "buckets", "fsdp": "shards", "tensor": "blocks", "pipeline": "1f1b", "experts": "dispatch"}

@@ -7,9 +7,9 @@ import torch
 from peft import get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainboost.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients
 from trainboost_fused_ops.patches import mlp
+from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 BATCH = {**padded_batch(random_examples(3)), "use_cache": False}
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainboost.testing.cases import Maker
 from trainboost_fused_ops import kernels
 from trainboost_fused_ops.cases import CASES, PATCHING
+from trainboost_kit.testing.cases import Maker
 
 pytest.importorskip("triton")
-from trainboost.testing.compiling import TARGETS, compile_launches
-from trainboost.testing.dry_run import dry_run
-from trainboost.testing.full_size import llama_3_8b_step
 from trainboost_fused_ops.kernels import thin_products
+from trainboost_kit.testing.compiling import TARGETS, compile_launches
+from trainboost_kit.testing.dry_run import dry_run
+from trainboost_kit.testing.full_size import llama_3_8b_step
 
 
 @cache

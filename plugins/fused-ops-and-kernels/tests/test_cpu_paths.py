@@ -4,12 +4,12 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from trainboost import cpu
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import dropout
 from trainboost_fused_ops.patches import Patcher
+from trainboost_kit.kernels import cpu
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 
 @pytest.mark.parametrize("skipped", [0, 1, 623, 624])
@@ -41,8 +41,8 @@ def test_a_generator_that_draws_otherwise_is_noticed(monkeypatch):
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
 def test_frozen_layers_follow_the_chosen_library(monkeypatch, library, targets):
     monkeypatch.setenv(cpu.LIBRARY_VARIABLE, library)
-    monkeypatch.setattr("trainboost.kit.ops._ONEDNN_LEAST_SIDE", 1)
-    monkeypatch.setattr("trainboost.kit.ops._ONEDNN_LEAST_WORK", 1)
+    monkeypatch.setattr("trainboost_kit.kernels.ops._ONEDNN_LEAST_SIDE", 1)
+    monkeypatch.setattr("trainboost_kit.kernels.ops._ONEDNN_LEAST_WORK", 1)
     stock, ours = (get_peft_model(tiny_model(), lora_config(target_modules=targets)) for _ in range(2))
     batch, patcher = {**padded_batch(random_examples(3)), "use_cache": False}, Patcher()
     patcher.apply(ours)

@@ -4,10 +4,17 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from trainboost.kit.backends import use_backend
-from trainboost.testing.cases import STOCK_ERROR_FACTOR, relative_error
-from trainboost.testing.models import FAMILIES, OTHER_DECODERS, lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients, train_two_steps
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
+from trainboost_kit.testing.models import (
+    FAMILIES,
+    OTHER_DECODERS,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_model,
+)
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
 lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainboost.testing.cases import Maker, relative_error, run_both_ways
 from trainboost_fused_ops import cross_entropy, linear_log_probs
 from trainboost_fused_ops.ops import head
+from trainboost_kit.testing.cases import Maker, relative_error, run_both_ways
 
 ROWS, WIDTH, VOCAB = 23, 12, 67
 
@@ -126,7 +126,7 @@ def test_banned_tokens_and_nan(backend):
 
 @pytest.mark.parametrize(("trainable", "products"), [(False, 2), (True, 3)])
 def test_the_products_are_few_and_on_labelled_rows_only(trainable, products):
-    from trainboost.testing.tensor_memory import MemoryTracker
+    from trainboost_kit.testing.tensor_memory import MemoryTracker
 
     inputs = problem(trainable)
     counted = {torch.ops.aten.addmm_: lambda total, left, right, **kwargs: 2 * left[0] * left[1] * right[1]}

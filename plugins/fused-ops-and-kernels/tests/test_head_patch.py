@@ -5,8 +5,8 @@ from peft import get_peft_model
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from trl.trainer.utils import add_fused_lm_head
 
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, gradients, train_two_steps
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
 
 @pytest.fixture

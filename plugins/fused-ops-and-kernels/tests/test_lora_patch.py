@@ -2,8 +2,8 @@ import pytest
 import torch
 from peft import get_peft_model
 
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 BATCH = padded_batch(random_examples(3))
 

@@ -3,10 +3,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainboost_fused_ops as fused
-from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_fused_ops.cases import CASES
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
+from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 each_library_op = pytest.mark.parametrize("case", [c for c in CASES if "block" not in c.name], ids=lambda c: c.name)
@@ -167,7 +167,7 @@ def test_positions_may_differ_by_row_and_restart(backend):
     """Fault 10."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-    from trainboost.testing.models import tiny_model
+    from trainboost_kit.testing.models import tiny_model
 
     query = torch.randn(2, 4, 6, 10, requires_grad=True)
     for positions in ([[0, 1, 2, 0, 1, 0], [7, 8, 9, 10, 0, 1]], [[3, 4, 0, 1, 2, 3]]):

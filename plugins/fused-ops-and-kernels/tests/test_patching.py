@@ -12,8 +12,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, gradients, train_two_steps
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
 BATCH = padded_batch(random_examples(3))
 LAYER = tiny_model().model.layers[0]

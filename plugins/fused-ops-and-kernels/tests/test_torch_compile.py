@@ -3,9 +3,9 @@ import torch
 from peft import get_peft_model
 from torch._dynamo.backends.registry import lookup_backend
 
-from trainboost.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients
 from trainboost_fused_ops.patches import mlp
+from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 BATCHES = [{**padded_batch(random_examples(3, seed=n, prefix=7 * n)), "use_cache": False} for n in range(4)]
 

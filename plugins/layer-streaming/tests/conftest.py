@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import tiny_model
+from trainboost_kit.testing.models import tiny_model
 from trainboost_streaming.ops.reader import Buffer
 
 

@@ -9,8 +9,8 @@ from trl import SFTTrainer  # noqa: F401  (the idle process has its libraries lo
 
 import trainboost_streaming.plugin  # noqa: F401
 from trainboost import AccelerationFramework
-from trainboost.testing.models import lora_config
-from trainboost.testing.parity import train_two_steps
+from trainboost_kit.testing.models import lora_config
+from trainboost_kit.testing.parity import train_two_steps
 
 
 def status(field):

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from trainboost import TrainboostError
-from trainboost.testing.models import FAMILIES, MIXTURES, OTHER_DECODERS, padded_batch, random_examples
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, OTHER_DECODERS, padded_batch, random_examples
 from trainboost_streaming.files import WeightsFile, read_entries
 from trainboost_streaming.ops.tensor import StreamedTensor
 

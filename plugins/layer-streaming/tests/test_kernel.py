@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainboost.kit.backends import use_backend
+from trainboost_kit.kernels.backends import use_backend
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 
 DTYPES = [torch.bfloat16, torch.float16]

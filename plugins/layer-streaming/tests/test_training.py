@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost.testing.models import ADAPTATIONS, lora_config, padded_batch, random_examples, tiny_tokenizer
-from trainboost.testing.parity import assert_parity, gradients, train_two_steps
+from trainboost_kit.testing.models import ADAPTATIONS, lora_config, padded_batch, random_examples, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 from trainboost_streaming.ops.reader import Reader
 
 CONFIG = {"plugins": {"training": {"layer_streaming": {"resident_layers": 0}}}}

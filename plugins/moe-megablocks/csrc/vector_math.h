@@ -1,1 +1,1 @@
-../../../framework/native/vector_math.h
+../../../kit/native/vector_math.h

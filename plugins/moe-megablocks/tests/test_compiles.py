@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainboost.testing.cases import Maker
+from trainboost_kit.testing.cases import Maker
 from trainboost_moe.cases import CASES, MIXTRAL_8X7B, QWEN3_30B_A3B
 
 triton = pytest.importorskip("triton")
-from trainboost.testing.compiling import compile_launches  # noqa: E402
-from trainboost.testing.dry_run import dry_run  # noqa: E402
+from trainboost_kit.testing.compiling import compile_launches  # noqa: E402
+from trainboost_kit.testing.dry_run import dry_run  # noqa: E402
 
 TARGETS = [
     "sm90",

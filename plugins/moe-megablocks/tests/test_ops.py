@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from trainboost.kit.backends import use_backend
-from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_moe import native
 from trainboost_moe.cases import CASES
 from trainboost_moe.ops import gate, products, routing
@@ -137,7 +137,7 @@ def test_routing_is_stable():
 
 @pytest.mark.parametrize("tokens", [1, 1500])
 def test_the_sort_kernel_equals_torchs_even_on_choices_that_name_no_expert(tokens):
-    interpreter = pytest.importorskip("trainboost.testing.interpreter")
+    interpreter = pytest.importorskip("trainboost_kit.testing.interpreter")
     inputs = torch.randn(tokens, 3).bfloat16(), torch.randint(-1, 6, (tokens, 3)), 5
     with interpreter.interpreted(), use_backend("triton"):
         torch.testing.assert_close(routing.SORT(*inputs), routing.SORT.reference(*inputs), rtol=0, atol=0)
@@ -189,7 +189,7 @@ def test_the_cuda_routing_is_used_only_if_it_passes_its_first_check(monkeypatch,
 def test_offsets_past_32_bits_dont_wrap():
     """Fault 9. The weight's memory is never touched, apart from two small experts 2^31 elements apart."""
     pytest.importorskip("triton")
-    from trainboost.testing.interpreter import interpreted
+    from trainboost_kit.testing.interpreter import interpreted
     from trainboost_moe.kernels import grouped
 
     weight = torch.empty((1 << 31) + 64, dtype=torch.float16).as_strided((3, 8, 8), (1 << 30, 8, 1))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainboost.testing.parity import assert_parity
+from trainboost_kit.testing.parity import assert_parity
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU
 from trainboost_moe.ops.passes import Projection
@@ -33,7 +33,7 @@ def grouped_product(x, weights, sizes, trans_b=False):
 def megablocks(monkeypatch):
     from triton.runtime.autotuner import Autotuner
 
-    from trainboost.testing.interpreter import interpreted
+    from trainboost_kit.testing.interpreter import interpreted
 
     extension = SimpleNamespace(
         sort=sort,

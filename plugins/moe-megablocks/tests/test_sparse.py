@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from trainboost.kit.backends import use_backend
-from trainboost.testing.cases import DTYPES, Maker, check_case
-from trainboost.testing.models import lora_config, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, train_two_steps
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import DTYPES, Maker, check_case
+from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, train_two_steps
 from trainboost_moe.cases import CASES
 from trainboost_moe.ops import products, routing
 
 pytest.importorskip("stk")
-from trainboost.testing.interpreter import interpreted
+from trainboost_kit.testing.interpreter import interpreted
 from trainboost_moe.kernels import sparse
 
 SPARSE = {"plugins": {"training": {"moe": {"megablocks": {"mlp_impl": "sparse"}}}}}

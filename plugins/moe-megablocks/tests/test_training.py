@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from trainboost import PLUGIN_REGISTRATIONS, AccelerationFramework, TrainboostError
-from trainboost.testing.models import ADAPTATIONS, MIXTURES, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients, relative_errors, train_two_steps
+from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients, relative_errors, train_two_steps
 
 MOE = {"plugins": {"training": {"moe": {"megablocks": {}}}}}
 BATCH = padded_batch(random_examples(3))

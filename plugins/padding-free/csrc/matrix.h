@@ -1,1 +1,1 @@
-../../../framework/native/matrix.h
+../../../kit/native/matrix.h

@@ -1,1 +1,1 @@
-../../../framework/native/small_products.h
+../../../kit/native/small_products.h

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainboost.kit import gpus
-from trainboost.kit.backends import use_backend
-from trainboost.testing.cases import DTYPES, Maker, check_case, run_both_ways
+from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_padding_free.cases import CASES
 from trainboost_padding_free.layout import Spans
 from trainboost_padding_free.ops import attention
@@ -23,7 +23,7 @@ each_case = pytest.mark.parametrize(
 @pytest.fixture
 def launches():
     pytest.importorskip("triton")
-    from trainboost.testing.interpreter import interpreted
+    from trainboost_kit.testing.interpreter import interpreted
 
     with use_backend("triton"), interpreted() as counts:
         yield counts
@@ -55,7 +55,7 @@ def test_triton_against_float64(case, dtype, launches):
 @pytest.mark.parametrize("target", ["sm90", "sm86", "sm75", "gfx942"])
 @pytest.mark.slow
 def test_triton_with_each_gpus_blocks(case, target, launches, monkeypatch):
-    monkeypatch.setattr("trainboost.kit.gpus.describe", lambda device: gpus.Gpu(target, 0))
+    monkeypatch.setattr("trainboost_kit.kernels.gpus.describe", lambda device: gpus.Gpu(target, 0))
     for shape in case.awkward_shapes:
         check_case(case, shape, torch.float16)
 
@@ -109,7 +109,7 @@ def test_lengths_that_do_not_add_up_never_reach_a_kernel():
 
 def test_ten_times_the_documents_cost_ten_times_as_much(backend):
     pytest.importorskip("triton")
-    from trainboost.testing.tensor_memory import MemoryTracker
+    from trainboost_kit.testing.tensor_memory import MemoryTracker
 
     def cost(documents):
         inputs = [torch.randn(64 * documents, 2, 8, requires_grad=True) for _ in range(3)]

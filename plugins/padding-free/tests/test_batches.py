@@ -9,7 +9,7 @@ from peft import get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
-from trainboost.testing.models import (
+from trainboost_kit.testing.models import (
     FAMILIES,
     PAD,
     enable_checkpointing,
@@ -18,7 +18,7 @@ from trainboost.testing.models import (
     random_examples,
     tiny_model,
 )
-from trainboost.testing.parity import assert_parity, gradients
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 EXAMPLES = random_examples(3, prefix=8)
 
@@ -208,7 +208,7 @@ def test_a_model_that_mixes_tokens_elsewhere_is_caught_by_the_first_check(unpad)
 def test_chunked_attention_is_not_taken_for_a_window():
     from transformers.masking_utils import chunked_causal_mask_function
 
-    from trainboost.kit.patching import LeaveStock
+    from trainboost_kit.patching.patches import LeaveStock
     from trainboost_padding_free.patches.interface import _mask
 
     with pytest.raises(LeaveStock, match="neither causal nor"):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from trainboost.testing.cases import Maker
+from trainboost_kit.testing.cases import Maker
 from trainboost_padding_free.cases import CASES
 
 pytest.importorskip("triton")
-from trainboost.testing.compiling import TARGETS, compile_launches
-from trainboost.testing.dry_run import SHARED_BYTES, dry_run
+from trainboost_kit.testing.compiling import TARGETS, compile_launches
+from trainboost_kit.testing.dry_run import SHARED_BYTES, dry_run
 
 NAMED = {case.name: case for case in CASES}
 

@@ -8,7 +8,7 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost.testing.models import random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.models import random_examples, tiny_model, tiny_tokenizer
 from trainboost_padding_free.multipack import MultipackSampler
 
 
@@ -64,7 +64,7 @@ import json, os
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 from trainboost import AccelerationFramework
-from trainboost.testing.models import random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.models import random_examples, tiny_model, tiny_tokenizer
 import torch.distributed as dist
 
 # Through a file, because the usual store would listen on every interface.

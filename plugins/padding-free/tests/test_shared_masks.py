@@ -7,8 +7,8 @@ from trl import DPOConfig, SFTConfig
 from trl.trainer.utils import add_fused_lm_head
 
 from trainboost import AccelerationFramework
-from trainboost.testing.models import lora_config, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import train_two_steps
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import train_two_steps
 
 BATCH = padded_batch(random_examples(4, prefix=20))
 

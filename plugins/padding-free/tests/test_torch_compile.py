@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from trainboost.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, gradients
+from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
 
 # Rows, and the length of the prefix that they share.
 BATCHES = [(3, 20), (4, 0), (2, 7), (5, 0), (6, 11)]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from trainboost import UnsupportedModelError
-from trainboost.testing.models import FAMILIES, lora_config, random_examples, tiny_model
-from trainboost.testing.parity import assert_parity, train_two_steps
+from trainboost_kit.testing.models import FAMILIES, lora_config, random_examples, tiny_model
+from trainboost_kit.testing.parity import assert_parity, train_two_steps
 
 
 def race(config, family="llama", adapter=None, prefix=9, model=None, **arguments):

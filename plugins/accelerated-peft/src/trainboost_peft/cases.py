@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainboost.kit.experts import PackedStack
-from trainboost.testing.cases import Case, Maker
+from trainboost_kit.contracts.experts import PackedStack
+from trainboost_kit.testing.cases import Case, Maker
 from trainboost_peft.ops.gptq import ZeroStyle, zero_shifts
 from trainboost_peft.ops.linear import KERNELS, Packed, packed_linear
 from trainboost_peft.ops.stack import DECODER, describe_stack

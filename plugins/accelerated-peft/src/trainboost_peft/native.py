@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainboost.kit.native import NativeLibrary
+from trainboost_kit.kernels.native import NativeLibrary
 
 # Only a decoded weight may be bfloat16.
 LIBRARY = NativeLibrary("trainboost_peft", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))

@@ -10,9 +10,9 @@ from pydantic import Field, field_validator
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
-from trainboost.kit.backends import describe_backends, forced_backend
-from trainboost.model_files import quantization_of
 from trainboost.options import Options
+from trainboost_kit.kernels.backends import describe_backends, forced_backend
+from trainboost_kit.models.files import quantization_of
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters, bitsandbytes_loader, gptq_loader, gptq_settings
 from trainboost_peft.patches.records import refresh, start_records

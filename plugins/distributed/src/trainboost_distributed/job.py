@@ -8,15 +8,15 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from trainboost import ConfigurationError, PatchRecord
-from trainboost.kit.deferred import take_config
-from trainboost.kit.head import causal_lm, trainer_forward
-from trainboost.kit.structure import skeleton
-from trainboost.model_files import quantization_of
 from trainboost_distributed import checks, loading, ranks
 from trainboost_distributed.layout import Layout
 from trainboost_distributed.parallelize import parallelize
 from trainboost_distributed.pieces import pieces_of
 from trainboost_distributed.saving.checkpoints import Checkpoints
+from trainboost_kit.contracts.deferred import take_config
+from trainboost_kit.contracts.head import causal_lm, trainer_forward
+from trainboost_kit.models.files import quantization_of
+from trainboost_kit.models.loading import skeleton
 
 _RECORDS = ("buckets", "shards", "blocks", "vocabulary", "1f1b", "dispatch", "checkpoints")
 _QUANTIZATION_SECTIONS = ("peft.quantization.auto_gptq", "peft.quantization.bitsandbytes")

@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from trainboost import PatchRecord
-from trainboost.kit.head import causal_lm
 from trainboost_distributed.gradients import clip_globally
 from trainboost_distributed.layout import DdpOptions, Layout
 from trainboost_distributed.patches.blocks import find_blocks, split_block
@@ -21,6 +20,7 @@ from trainboost_distributed.patches.structure import intercept, repeated_layers
 from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
+from trainboost_kit.contracts.head import causal_lm
 
 Records = Mapping[str, PatchRecord]
 

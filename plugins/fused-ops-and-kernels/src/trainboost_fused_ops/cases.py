@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import trainboost_fused_ops as fused
-from trainboost.testing.cases import Case, Maker
-from trainboost.testing.models import Patching
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.ops.projections import Projection, dense_weight, project
 from trainboost_fused_ops.patches import Patcher
+from trainboost_kit.testing.cases import Case, Maker
+from trainboost_kit.testing.models import Patching
 
 _TOKENS, _HIDDEN, _INNER, _VOCAB = 4096, 4096, 14336, 128256  # Llama-3-8B
 

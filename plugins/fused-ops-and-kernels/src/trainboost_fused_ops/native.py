@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from trainboost.kit.native import NativeLibrary
+from trainboost_kit.kernels.native import NativeLibrary
 
 LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, PatchRecord
-from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
+from trainboost_kit.patching.plugin import PatchingPlugin
 
 
 class FusedOpsOptions(Options):

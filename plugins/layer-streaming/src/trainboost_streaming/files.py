@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from trainboost import TrainboostError
-from trainboost.model_files import REDOWNLOAD, find_file
+from trainboost_kit.models.files import REDOWNLOAD, find_file
 
 INDEX_NAME = "model.safetensors.index.json"
 DTYPES = {

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trainboost.kit.native import NativeLibrary
+from trainboost_kit.kernels.native import NativeLibrary
 
 LIBRARY = NativeLibrary("trainboost_streaming", "cpu_kernels")
 

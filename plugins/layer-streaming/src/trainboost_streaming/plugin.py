@@ -8,11 +8,11 @@ from pydantic import NonNegativeInt, field_validator
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
-from trainboost.kit.head import causal_lm
-from trainboost.kit.plugin import PatchingPlugin
-from trainboost.memory import parse_size
-from trainboost.model_files import hub_arguments
 from trainboost.options import Options
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.host.memory import parse_size
+from trainboost_kit.models.files import hub_arguments
+from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Gauge
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream

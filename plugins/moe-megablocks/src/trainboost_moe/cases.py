@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trainboost.testing.cases import Case, Maker
+from trainboost_kit.testing.cases import Case, Maker
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU, Gate
 from trainboost_moe.ops.passes import Projection

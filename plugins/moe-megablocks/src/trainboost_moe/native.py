@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.native import NativeLibrary
-from trainboost.kit.ops import matmul, unit_stride
+from trainboost_kit.kernels.native import NativeLibrary
+from trainboost_kit.kernels.ops import matmul, unit_stride
 
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")

@@ -9,9 +9,9 @@ import torch
 from pydantic import PositiveInt
 
 from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
-from trainboost.kit.head import causal_lm
-from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.patches.experts import ExpertsState, patch_experts

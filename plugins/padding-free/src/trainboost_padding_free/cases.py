@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainboost.testing.cases import Case, Maker
-from trainboost.testing.models import Patching
+from trainboost_kit.testing.cases import Case, Maker
+from trainboost_kit.testing.models import Patching
 from trainboost_padding_free.ops import choice
 from trainboost_padding_free.ops.attention import attend
 from trainboost_padding_free.patches.patcher import Patcher

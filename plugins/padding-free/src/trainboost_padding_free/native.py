@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.native import NativeLibrary
-from trainboost.kit.ops import cast, unit_stride
+from trainboost_kit.kernels.native import NativeLibrary
+from trainboost_kit.kernels.ops import cast, unit_stride
 
 LIBRARY = NativeLibrary("trainboost_padding_free", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 

@@ -9,8 +9,8 @@ from pydantic import PositiveInt
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
-from trainboost.kit.plugin import PatchingPlugin
 from trainboost.options import Options
+from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.patcher import Patcher, unpads

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainboost import ConfigurationError
-from trainboost.files import flush
-from trainboost.model_files import find_file
+from trainboost_kit.host.files import flush
+from trainboost_kit.models.files import find_file
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError, TrainboostError
-from trainboost.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_processor, new_folder
 
 _TEXT = "A merged model must answer as its base and adapter did: 12 + 30 = 42, and Paris is the capital of France."
@@ -39,10 +39,10 @@ def run(argv: list[str]) -> int:
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     """Whether the result was near enough to save. If not, and nothing else can be tried, it raises."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    from trainboost.model_files import quantization_of
-    from trainboost.saved import SavedModel
+    from trainboost_kit.models.files import quantization_of
+    from trainboost_kit.models.loading import load_model
+    from trainboost_kit.models.saved import SavedModel
     from trainboost_peft.patches.merging import merge_adapter
 
     with explaining_load(flags.model):
@@ -72,9 +72,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     del model
     gc.collect()
     # What is checked is what stock transformers makes of the files.
-    merged = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, trust_remote_code=flags.trust_remote_code, use_kernels=False
-    )
+    merged = load_model(str(folder), dtype=dtype, trust_remote_code=flags.trust_remote_code)
     effect, error = (((each - trained).norm() / trained.norm()).item() for each in (untrained, _logits(merged, tokens)))
 
     weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"
@@ -93,7 +91,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
 
 def _logits(model: Any, tokens: Any) -> Any:
     """Less each row's mean, which no probability depends on."""
-    from trainboost.kit.head import causal_lm
+    from trainboost_kit.contracts.head import causal_lm
     from trainboost_peft.quantizing.float32 import in_float32
 
     with in_float32(causal_lm(model), tokens.device):

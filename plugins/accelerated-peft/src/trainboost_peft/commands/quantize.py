@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser, adapter_base, add_data_flags, check_model_path, explaining_load
-from trainboost.data.examples import Reader
+from trainboost_kit.data.examples import Reader
+from trainboost_kit.host.commands import Parser, adapter_base, add_data_flags, check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_processor, new_folder
 from trainboost_peft.quantizing.text import check_text_path, read_windows
 
@@ -52,8 +52,8 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     from tqdm import tqdm
     from transformers import AutoTokenizer
 
-    from trainboost.kit.structure import decoder_layers
-    from trainboost.model_files import quantization_of
+    from trainboost_kit.models.files import quantization_of
+    from trainboost_kit.models.structure import decoder_layers
     from trainboost_peft.patches.gptq_settings import SETTINGS_FILE, new_settings
     from trainboost_peft.patches.records import start_records
     from trainboost_peft.patches.source import Source

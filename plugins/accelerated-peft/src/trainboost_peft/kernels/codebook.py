@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 from trainboost_peft.kernels.splitting import DEPTH, ROWS, WIDTH, split_product
 
 _TILE = {"RUNS": 256, "RUN": 32, "num_warps": 4}  # for dequantising: 128 bits a thread, even in 64-lane warps

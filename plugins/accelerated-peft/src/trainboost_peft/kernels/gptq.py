@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 from trainboost_peft.kernels.splitting import DEPTH, ROWS, WIDTH, split_product
 
 _TILE = {"DEPTH": 32, "WIDTH": 128, "num_warps": 4}  # for dequantising

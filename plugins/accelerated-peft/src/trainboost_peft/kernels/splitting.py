@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv
+from trainboost_kit.kernels.launching import cdiv
 
 ROWS, DEPTH, WIDTH = 16, 32, 64
 """The tile. 16 rows are the least that tensor cores take."""

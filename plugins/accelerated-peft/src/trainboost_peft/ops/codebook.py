@@ -11,8 +11,8 @@ quantisation a byte:
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import matmul
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import matmul
 from trainboost_peft import native
 
 BLOCK_SIZES = tuple(2**power for power in range(5, 13))

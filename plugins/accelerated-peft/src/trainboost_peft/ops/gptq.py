@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import matmul, widen
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import matmul, widen
 from trainboost_peft import native
 from trainboost_peft.ops.bit_fields import unpack
 

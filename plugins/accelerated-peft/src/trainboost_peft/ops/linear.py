@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost.kit import backends
-from trainboost.kit.ops import (
+from trainboost_kit.kernels import backends
+from trainboost_kit.kernels.ops import (
     as_rows,
     cast,
     custom_op,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel
 from trainboost_peft.ops.linear import KERNELS, Packed, decode
 
 DECODER = f"{__name__}:Decoder"

@@ -9,8 +9,8 @@ from peft import get_peft_model
 from transformers import set_seed
 
 from trainboost import ConfigurationError, UnsupportedModelError
-from trainboost.adapter_base import FILE_NAME, AdapterBase
-from trainboost.kit.head import causal_lm
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_peft.patches.layer import QuantizedLinear, quantized_layers
 
 _INITS_THAT_REWRITE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")

@@ -12,7 +12,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationMethod
 
 from trainboost import ConfigurationError, UnsupportedModelError
-from trainboost.model_files import REDOWNLOAD, as_settings, quantization_of
+from trainboost_kit.models.files import REDOWNLOAD, as_settings, quantization_of
 from trainboost_peft.patches.bitsandbytes_streamed import load_streamed
 from trainboost_peft.patches.codebook_layer import CodebookLinear
 from trainboost_peft.patches.experts import QuantizedExperts

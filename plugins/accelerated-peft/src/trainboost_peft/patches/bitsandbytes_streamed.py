@@ -9,8 +9,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import deferred_tensors, name_of
-from trainboost.model_files import REDOWNLOAD
+from trainboost_kit.contracts.deferred import deferred_tensors, name_of
+from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.codebook_layer import CodebookLinear
 from trainboost_peft.patches.source import Source, by_model_names, ignore_key
 from trainboost_peft.patches.split_experts import gated_experts

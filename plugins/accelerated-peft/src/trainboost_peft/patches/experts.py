@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers.integrations.moe import use_experts_implementation
 
 from trainboost import PatchRecord, UnsupportedModelError
-from trainboost.kit.each_expert import add_small_terms, run_each
-from trainboost.kit.experts import WEIGHTS, Factors, PackedStack, take_factors
-from trainboost.kit.patching import is_plain_tensor
+from trainboost_kit.contracts.each_expert import add_small_terms, run_each
+from trainboost_kit.contracts.experts import WEIGHTS, Factors, PackedStack, take_factors
+from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
 from trainboost_peft.ops.stack import DECODER, describe_stack
 from trainboost_peft.patches.dense_view import DenseView

@@ -14,8 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import name_of
-from trainboost.model_files import REDOWNLOAD
+from trainboost_kit.contracts.deferred import name_of
+from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.gptq_tensors import empty_layer
 from trainboost_peft.patches.layer import QuantizedLinear

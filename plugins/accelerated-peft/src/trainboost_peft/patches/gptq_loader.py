@@ -12,8 +12,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import name_of
-from trainboost.model_files import REDOWNLOAD
+from trainboost_kit.contracts.deferred import name_of
+from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.experts import QuantizedExperts
 from trainboost_peft.patches.experts_loader import ExpertsLoader
 from trainboost_peft.patches.gptq_settings import weights_file

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import UnsupportedModelError
-from trainboost.model_files import quantization_of
+from trainboost_kit.models.files import quantization_of
 from trainboost_peft.ops.gptq import WIDTHS, ZeroStyle
 from trainboost_peft.patches.source import Source
 

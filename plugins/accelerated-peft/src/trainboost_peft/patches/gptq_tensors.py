@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainboost import UnsupportedModelError
-from trainboost.model_files import REDOWNLOAD
+from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.ops.gptq import WIDTHS
 from trainboost_peft.patches.gptq_layer import GptqLinear, packed_shapes
 from trainboost_peft.patches.gptq_settings import zero_style

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainboost import PatchRecord
-from trainboost.kit.deferred import DeferredTensor
-from trainboost.kit.experts import PackedExperts
-from trainboost.kit.frozen import FrozenWeight
-from trainboost.kit.patching import is_plain_tensor
+from trainboost_kit.contracts.deferred import DeferredTensor
+from trainboost_kit.contracts.experts import PackedExperts
+from trainboost_kit.contracts.frozen import FrozenWeight
+from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_peft.ops.linear import FEW_ROWS, Packed, decode, dequantize, packed_linear
 from trainboost_peft.patches.dense_view import DenseView
 

@@ -6,9 +6,9 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 
-from trainboost.kit.head import causal_lm
-from trainboost.kit.structure import decoder_layers
-from trainboost.saved import cast_weights
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.models.saved import cast_weights
+from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
 
 

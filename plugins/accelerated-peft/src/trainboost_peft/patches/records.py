@@ -3,8 +3,8 @@
 from typing import Any
 
 from trainboost import PatchRecord
-from trainboost.kit.backends import last_backends
-from trainboost.kit.experts import accept_factors, find_experts
+from trainboost_kit.contracts.experts import accept_factors, find_experts
+from trainboost_kit.kernels.backends import last_backends
 from trainboost_peft.ops.linear import KERNELS
 from trainboost_peft.ops.stack import STACKS
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers

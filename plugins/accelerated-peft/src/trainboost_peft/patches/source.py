@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import deferred_tensors, load_deferred, take_config
-from trainboost.model_files import REDOWNLOAD, find_file, hub_arguments, without_hub_kernels
+from trainboost_kit.contracts.deferred import deferred_tensors, take_config
+from trainboost_kit.models.files import REDOWNLOAD, find_file, hub_arguments, without_hub_kernels
+from trainboost_kit.models.loading import load_model
 
 _STORED_DTYPES = {
     torch.float16: "F16",
@@ -47,9 +47,8 @@ class Source:
     def load(self, **overrides: Any) -> Any:
         """transformers would fill in a missing weight at random, and go on."""
         arguments = {**self.arguments, **overrides, "config": self.config, "output_loading_info": True}
-        load = load_deferred if self.is_streamed else AutoModelForCausalLM.from_pretrained
         try:
-            model, self.loading_info = load(self.name, **arguments)
+            model, self.loading_info = load_model(self.name, **arguments)
         except SafetensorError as error:
             raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
         if missing := sorted(self.loading_info["missing_keys"]):

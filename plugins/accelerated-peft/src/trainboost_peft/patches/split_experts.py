@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from trainboost.kit.each_expert import run_each
-from trainboost.kit.experts import WEIGHTS, find_experts, is_gated
+from trainboost_kit.contracts.each_expert import run_each
+from trainboost_kit.contracts.experts import WEIGHTS, find_experts, is_gated
 
 OTHER_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 """What Mixtral and its kin call an expert's layers on disk."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainboost.kit.structure import decoder_layers
+from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.ops.bit_fields import pack
 from trainboost_peft.patches.gptq_layer import GptqLinear
 from trainboost_peft.patches.gptq_settings import zero_style

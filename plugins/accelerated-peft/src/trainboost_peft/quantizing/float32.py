@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainboost.kit.structure import decoder_layers
+from trainboost_kit.models.structure import decoder_layers
 
 
 @contextmanager

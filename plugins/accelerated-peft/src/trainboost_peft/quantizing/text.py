@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost.data.examples import Reader, check_file, format_of
-from trainboost.data.text import find_encoding, read_pieces
+from trainboost_kit.data.examples import Reader, check_file, format_of
+from trainboost_kit.data.text import find_encoding, read_pieces
 
 _CHARACTERS_AT_A_TIME = 1 << 18
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainboost.kit.ops import widen
 from trainboost_distributed.ranks import Group
+from trainboost_kit.kernels.ops import widen
 
 
 def score_labels(logits: Tensor, columns: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost import PatchRecord, UnsupportedModelError
-from trainboost.kit.experts import find_experts, routing_of
-from trainboost.kit.structure import stock_name
 from trainboost_distributed.ops.collectives import Exchange
 from trainboost_distributed.patches.structure import intercept
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
+from trainboost_kit.contracts.experts import find_experts, routing_of
+from trainboost_kit.models.structure import stock_name
 
 
 def find_sets(model: Any, degree: int) -> dict[str, Any]:

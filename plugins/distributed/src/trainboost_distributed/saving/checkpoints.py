@@ -10,14 +10,14 @@ from typing import Any
 import torch.distributed as dist
 
 from trainboost import ConfigurationError, PatchRecord
-from trainboost.kit.head import causal_lm
-from trainboost.staging import save_aside, setting
 from trainboost_distributed.layout import Layout
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import state
 from trainboost_distributed.saving.manifest import Manifest
 from trainboost_distributed.saving.whole import whole_state_dict
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.host.staging import save_aside, setting
 
 _REPLACED = (
     "_save",

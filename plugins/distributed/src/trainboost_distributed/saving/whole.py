@@ -9,10 +9,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trainboost.kit.head import causal_lm
 from trainboost_distributed.patches.shards import read_buffer
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.saving.state import saved_buffers
+from trainboost_kit.contracts.head import causal_lm
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 
 _BLOCK = 2048
 

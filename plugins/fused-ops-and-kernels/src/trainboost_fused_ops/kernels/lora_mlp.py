@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
 from trainboost_fused_ops.kernels.thin_products import rank_options, update_tile
+from trainboost_kit.kernels.launching import cdiv, jit
 
 # By the bytes of a multiplied number.
 _FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit, next_power_of_2
+from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
 
 
 @jit("tokens")

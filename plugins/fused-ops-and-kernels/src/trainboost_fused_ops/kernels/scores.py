@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 
 _BLOCK = 4096
 _WARPS = 8

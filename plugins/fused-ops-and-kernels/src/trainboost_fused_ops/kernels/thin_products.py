@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
-from trainboost.kit.ops import dot_precision
+from trainboost_kit.kernels.launching import cdiv, jit
+from trainboost_kit.kernels.ops import dot_precision
 
 # By the bytes of a multiplied number. Float32 products run outside the tensor cores, and need more registers.
 _SHRINK_TILES = {2: {"ROWS": 32, "WIDTH": 128, "num_stages": 4}, 4: {"ROWS": 32, "WIDTH": 64}}

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import as_rows, custom_op, from_rows, require_floats
 from trainboost_fused_ops.ops.scores import SCORE, SCORE_GRADIENT, checked_labels, checked_transform
+from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, require_floats
 
 
 def cross_entropy(

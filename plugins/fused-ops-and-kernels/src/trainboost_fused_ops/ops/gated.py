@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import as_rows, custom_op, from_rows, require_floats, widen
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, require_floats, widen
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats, widen
-from trainboost.memory import FUSED_HEAD_BYTES
 from trainboost_fused_ops.ops import scores
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES
+from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats, widen
 
 # No loss scale has arrived yet in forward, and small probabilities would vanish in float16.
 _FLOAT16_BOOST = 256.0

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import as_rows, from_rows, matmul, product_dtype
 from trainboost_fused_ops.ops import recompute
+from trainboost_kit.kernels.ops import as_rows, from_rows, matmul, product_dtype
 
 
 def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import custom_op, from_rows, product_dtype, require_floats
 from trainboost_fused_ops.ops import recompute
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.projections import Group, backward_pass, contiguous_rows, dense_weight
 from trainboost_fused_ops.ops.thin_products import EXPAND
+from trainboost_kit.kernels.ops import custom_op, from_rows, product_dtype, require_floats
 
 
 def add_lora(

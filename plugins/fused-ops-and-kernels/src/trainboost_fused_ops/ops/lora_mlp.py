@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import as_rows, custom_op, from_rows, matmul, product_dtype, widen, without_autocast
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import gated, projections
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.gated import Curve
 from trainboost_fused_ops.ops.projections import Group, Projection, contiguous_rows, interleave
 from trainboost_fused_ops.ops.thin_products import EXPAND, Tensors
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, matmul, product_dtype, widen, without_autocast
 
 
 def lora_mlp(x: Tensor, gate: Projection, up: Projection, down: Projection, curve: Curve) -> Tensor:

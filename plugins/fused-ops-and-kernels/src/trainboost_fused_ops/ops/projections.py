@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost.kit.frozen import FrozenWeight
-from trainboost.kit.ops import as_rows, cast, from_rows, matmul, product_dtype, without_autocast
 from trainboost_fused_ops.ops import recompute
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.thin_products import CORRELATE, EXPAND, EXPAND_SUM, SHRINK, Masks, Tensors
+from trainboost_kit.contracts.frozen import FrozenWeight
+from trainboost_kit.kernels.ops import as_rows, cast, from_rows, matmul, product_dtype, without_autocast
 
 
 class Projection(NamedTuple):

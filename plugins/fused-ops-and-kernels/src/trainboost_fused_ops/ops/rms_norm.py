@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import as_rows, cast, custom_op, from_rows, require_floats, widen
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import as_rows, cast, custom_op, from_rows, require_floats, widen
 
 
 def rms_norm(

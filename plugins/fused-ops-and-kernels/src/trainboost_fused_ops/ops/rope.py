@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import custom_op, require_floats, unit_stride, widen
 from trainboost_fused_ops import native
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import custom_op, require_floats, unit_stride, widen
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ A negative label marks a row to skip; all its results are zero.
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import widen
 from trainboost_fused_ops import native
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import widen
 
 
 def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:

@@ -7,9 +7,9 @@ over the wide side, or None. The dtype of the thin tensors is the one to multipl
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import matmul, widen
 from trainboost_fused_ops import native
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import matmul, widen
 
 Tensors = tuple[Tensor, ...]
 Masks = tuple[Tensor | None, ...]

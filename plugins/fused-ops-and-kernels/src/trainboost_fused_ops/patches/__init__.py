@@ -5,9 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 from trainboost import PatchRecord
-from trainboost.kit.backends import Kernel, last_backends
-from trainboost.kit.head import causal_lm
-from trainboost.kit.patching import Patch, apply_patch
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.head import patch_head
@@ -16,6 +13,9 @@ from trainboost_fused_ops.patches.lora import LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import NormPatch
 from trainboost_fused_ops.patches.rope import RopePatch
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.kernels.backends import Kernel, last_backends
+from trainboost_kit.patching.patches import Patch, apply_patch
 
 _LAYER_PATCHES: dict[str, type[Patch]] = {
     "rms_norm": NormPatch,

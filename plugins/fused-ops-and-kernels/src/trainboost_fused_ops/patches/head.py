@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
-from trainboost.kit import head as protocol
-from trainboost.kit.deferred import DeferredTensor
-from trainboost.kit.patching import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
 from trainboost_fused_ops.ops.head import LabelScores, score_rows
 from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
+from trainboost_kit.contracts import head as protocol
+from trainboost_kit.contracts.deferred import DeferredTensor
+from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 
 _ATTRIBUTE = "_trainboost_head"
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost.kit import head as protocol
-from trainboost.kit.patching import LeaveStock
-from trainboost.kit.probing import close, probing, random_linear, random_tensor, stand_in
 from trainboost_fused_ops.ops.head import linear_log_probs
 from trainboost_fused_ops.ops.scores import transform
+from trainboost_kit.contracts import head as protocol
+from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.probing import close, probing, random_linear, random_tensor, stand_in
 
 _BATCH, _TOKENS, _WIDTH = 2, 5, 8
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost.kit.ops import product_dtype, suits_onednn
-from trainboost.kit.patching import Patch, is_plain_tensor
 from trainboost_fused_ops.ops import recompute
 from trainboost_fused_ops.ops.linear import lean_linear
+from trainboost_kit.kernels.ops import product_dtype, suits_onednn
+from trainboost_kit.patching.patches import Patch, is_plain_tensor
 
 _TYPICAL_ROWS = 256
 

@@ -11,12 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
-from trainboost.kit.deferred import DeferredTensor
-from trainboost.kit.frozen import FrozenWeight
-from trainboost.kit.patching import LeaveStock, Patch, has_hooks, is_plain_linear, is_plain_tensor, running_patch
-from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
 from trainboost_fused_ops.ops.lora import add_lora, lora_linear
 from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
+from trainboost_kit.contracts.deferred import DeferredTensor
+from trainboost_kit.contracts.frozen import FrozenWeight
+from trainboost_kit.patching.patches import (
+    LeaveStock,
+    Patch,
+    has_hooks,
+    is_plain_linear,
+    is_plain_tensor,
+    running_patch,
+)
+from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
 Adapter = tuple[Tensor, Tensor, float, float]
 """A, B, the scale and the dropout rate."""

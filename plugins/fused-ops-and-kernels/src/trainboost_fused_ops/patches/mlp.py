@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
-from trainboost.kit import backends
-from trainboost.kit.patching import LeaveStock, Patch, has_hooks
-from trainboost.kit.probing import agree, probing, random_linear, random_tensor, stand_in
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops.gated import GELU, SILU, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.patches.lora import take_projections
+from trainboost_kit.kernels import backends
+from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks
+from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
 # Gate, up and down; or gate and up in one projection, then down.
 _LAYOUTS = (

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
-from trainboost.kit.patching import LeaveStock, Patch, is_plain_tensor
-from trainboost.kit.probing import agree, probing, random_tensor, stand_in
 from trainboost_fused_ops.ops.rms_norm import rms_norm
+from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor
+from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 
 
 class NormPatch(Patch):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
-from trainboost.kit.patching import LeaveStock, Patch, is_plain_tensor
-from trainboost.kit.probing import agree, probing, random_tensor, stand_in
-from trainboost.kit.rebinding import global_used_by, rebind
 from trainboost_fused_ops.ops.rope import misfit, rope_pair
 from trainboost_fused_ops.patches.lora import SharedInput
+from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor
+from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
+from trainboost_kit.patching.rebinding import global_used_by, rebind
 
 _NAME = "apply_rotary_pos_emb"
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")

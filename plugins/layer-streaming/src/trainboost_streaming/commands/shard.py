@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainboost import ConfigurationError
-from trainboost.commands import Parser, check_model_path, explaining_load
-from trainboost.memory import format_size
+from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.memory import format_size
 from trainboost_streaming.files import DTYPES, INDEX_NAME, Entry, read_entries
 
 PROGRESS_NAME = "trainboost_shards.json"

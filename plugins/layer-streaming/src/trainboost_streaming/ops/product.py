@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel, runs_native
-from trainboost.kit.ops import new_matrix
+from trainboost_kit.kernels.backends import Kernel, runs_native
+from trainboost_kit.kernels.ops import new_matrix
 from trainboost_streaming import native
 from trainboost_streaming.ops.view import View
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from trainboost import PatchRecord
-from trainboost.allocator import advise_huge_pages
-from trainboost.kit.ops import is_in_backward
+from trainboost_kit.host.allocator import advise_huge_pages
+from trainboost_kit.kernels.ops import is_in_backward
 from trainboost_streaming.ops.stored import StoredBytes
 
 BLOCK_BYTES = 16 << 20

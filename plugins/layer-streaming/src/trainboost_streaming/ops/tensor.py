@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainboost import UnsupportedModelError
-from trainboost.kit.deferred import DeferredTensor, deferred_tensors
-from trainboost.kit.ops import IMPLEMENTATIONS
+from trainboost_kit.contracts.deferred import DeferredTensor, deferred_tensors
+from trainboost_kit.kernels.ops import IMPLEMENTATIONS
 from trainboost_streaming.ops.product import can_tile, product
 from trainboost_streaming.ops.view import View, joined
 

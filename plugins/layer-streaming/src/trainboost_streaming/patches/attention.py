@@ -12,8 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord
-from trainboost.kit.rebinding import global_used_by
-from trainboost.kit.structure import attention_layers
+from trainboost_kit.models.structure import attention_layers
+from trainboost_kit.patching.rebinding import global_used_by
 
 SCORE_BYTES = 16 << 20
 

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from trainboost import ConfigurationError
-from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
-from trainboost.memory import MIB, format_size, free_memory
+from trainboost_kit.host.allocator import grow_heap, return_freed_memory, trim_heap
+from trainboost_kit.host.memory import MIB, format_size, free_memory
 from trainboost_streaming.ops.reader import Reader
 from trainboost_streaming.ops.stored import StoredBytes
 

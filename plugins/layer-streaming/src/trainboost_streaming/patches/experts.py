@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from trainboost import PatchRecord
-from trainboost.kit.each_expert import add_small_terms, run_each
-from trainboost.kit.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
+from trainboost_kit.contracts.each_expert import add_small_terms, run_each
+from trainboost_kit.contracts.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
 from trainboost_streaming.patches.weights import streamed_bytes
 
 NAME = "trainboost_streamed_experts"

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from trainboost.kit.experts import WEIGHTS, find_experts, is_gated
-from trainboost.memory import FUSED_HEAD_BYTES, trainer_head_bytes
+from trainboost_kit.contracts.experts import WEIGHTS, find_experts, is_gated
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES, trainer_head_bytes
 from trainboost_streaming.patches import attention
 
 _FLOAT = 4  # norms, adapters and losses compute in float32, whatever the weights are

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
-from trainboost.kit.structure import decoder_layers
+from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor

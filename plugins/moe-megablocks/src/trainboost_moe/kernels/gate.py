@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 
 _TILE = {"BLOCK": 512, "num_warps": 1}
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit import gpus
-from trainboost.kit.launching import cdiv, jit, next_power_of_2
-from trainboost.kit.ops import dot_precision
+from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
+from trainboost_kit.kernels.ops import dot_precision
 from trainboost_moe.kernels.gate import open_gate
 from trainboost_moe.kernels.tiles import outer_tile, product_tile
 

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import jit
+from trainboost_kit.kernels.launching import jit
 
 _TILE = {"BLOCK": 4096, "num_warps": 16}
 

@@ -16,7 +16,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainboost.kit.ops import dot_precision
+from trainboost_kit.kernels.ops import dot_precision
 from trainboost_moe.kernels import grouped
 
 BLOCK = 128

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from trainboost.kit.gpus import Gpu
-from trainboost.kit.launching import next_power_of_2
+from trainboost_kit.kernels.gpus import Gpu
+from trainboost_kit.kernels.launching import next_power_of_2
 
 _THIN = 64
 """Up to this side, as with LoRA's rank, a product only streams its other operand."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from trainboost.kit import backends
+from trainboost_kit.kernels import backends
 from trainboost_moe.ops import gate as gates
 from trainboost_moe.ops import looped
 from trainboost_moe.ops.gate import Gate

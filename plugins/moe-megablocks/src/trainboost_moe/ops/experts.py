@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.experts import PackedStack
-from trainboost.kit.ops import cast, product_dtype, require_floats, without_autocast
+from trainboost_kit.contracts.experts import PackedStack
+from trainboost_kit.kernels.ops import cast, product_dtype, require_floats, without_autocast
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.passes import Projection, backward_pass, forward_pass

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.ops import widen
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import widen
 from trainboost_moe import native
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost.kit.experts import PackedStack
-from trainboost.kit.ops import unit_stride, without_autocast
+from trainboost_kit.contracts.experts import PackedStack
+from trainboost_kit.kernels.ops import unit_stride, without_autocast
 from trainboost_moe.ops import gate as gates
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate

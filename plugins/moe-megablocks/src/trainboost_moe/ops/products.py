@@ -12,9 +12,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel
-from trainboost.kit.experts import PackedStack
-from trainboost.kit.ops import matmul, widen
+from trainboost_kit.contracts.experts import PackedStack
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import matmul, widen
 from trainboost_moe import native
 from trainboost_moe.ops import looped
 from trainboost_moe.ops.gate import Gate

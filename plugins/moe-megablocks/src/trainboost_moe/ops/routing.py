@@ -9,8 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trainboost.kit.backends import Kernel, forced_backend
-from trainboost.kit.ops import widen
+from trainboost_kit.kernels.backends import Kernel, forced_backend
+from trainboost_kit.kernels.ops import widen
 from trainboost_moe import native
 
 MOST_COMPARISONS = 1 << 25

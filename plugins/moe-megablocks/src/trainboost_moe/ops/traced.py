@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.kit.experts import PackedStack
-from trainboost.kit.ops import custom_op, widen
+from trainboost_kit.contracts.experts import PackedStack
+from trainboost_kit.kernels.ops import custom_op, widen
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.passes import Projection, backward_pass, forward_pass

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from trainboost import PatchRecord
-from trainboost.kit.experts import (
+from trainboost_kit.contracts.experts import (
     WEIGHTS,
     Adapter,
     accept_factors,
@@ -22,10 +22,10 @@ from trainboost.kit.experts import (
     routing_of,
     take_adapters,
 )
-from trainboost.kit.ops import is_in_backward, product_dtype
-from trainboost.kit.patching import LeaveStock, is_plain_tensor
-from trainboost.kit.probing import agree, probing, stand_in
-from trainboost.kit.structure import stock_name
+from trainboost_kit.kernels.ops import is_in_backward, product_dtype
+from trainboost_kit.models.structure import stock_name
+from trainboost_kit.patching.patches import LeaveStock, is_plain_tensor
+from trainboost_kit.patching.probing import agree, probing, stand_in
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate

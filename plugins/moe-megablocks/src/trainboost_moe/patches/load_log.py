@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from trainboost.files import write_whole
+from trainboost_kit.host.files import write_whole
 from trainboost_moe.patches.experts import ExpertsState
 
 FILE_NAME = "expert_load.jsonl"

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import jit
+from trainboost_kit.kernels.launching import jit
 from trainboost_padding_free.kernels.tiles import (
     LOG2_E,
     constants,

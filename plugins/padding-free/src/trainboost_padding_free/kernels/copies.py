@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import cdiv, jit
+from trainboost_kit.kernels.launching import cdiv, jit
 from trainboost_padding_free.spans import COPIES, COPY_STARTS, Spans
 
 _BLOCK = 1024

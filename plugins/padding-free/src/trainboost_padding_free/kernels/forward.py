@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit.launching import jit
+from trainboost_kit.kernels.launching import jit
 from trainboost_padding_free.kernels.tiles import (
     LOG2_E,
     constants,

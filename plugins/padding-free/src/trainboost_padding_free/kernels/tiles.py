@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost.kit import gpus
-from trainboost.kit.launching import next_power_of_2
-from trainboost.kit.ops import dot_precision
+from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.launching import next_power_of_2
+from trainboost_kit.kernels.ops import dot_precision
 from trainboost_padding_free import spans
 from trainboost_padding_free.settings import Settings
 

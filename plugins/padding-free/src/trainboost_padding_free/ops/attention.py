@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from trainboost.kit.ops import product_dtype, widen
-from trainboost.kit.patching import is_plain_tensor
+from trainboost_kit.kernels.ops import product_dtype, widen
+from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_padding_free.ops import choice, own
 from trainboost_padding_free.ops.backend import Backend, Kind
 from trainboost_padding_free.ops.flash import WITH_DROPOUT

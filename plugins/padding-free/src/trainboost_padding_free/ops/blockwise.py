@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from trainboost.kit.ops import widen, without_autocast
+from trainboost_kit.kernels.ops import widen, without_autocast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 

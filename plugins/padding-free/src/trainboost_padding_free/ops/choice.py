@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from trainboost.errors import TrainboostError
-from trainboost.kit import backends
-from trainboost.kit.ops import widen
+from trainboost_kit.kernels import backends
+from trainboost_kit.kernels.ops import widen
 from trainboost_padding_free.ops import cudnn, own
 from trainboost_padding_free.ops.backend import Backend, Kind
 from trainboost_padding_free.ops.cudnn import CUDNN

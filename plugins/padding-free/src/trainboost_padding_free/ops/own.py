@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainboost.kit import backends
-from trainboost.kit.backends import Kernel
+from trainboost_kit.kernels import backends
+from trainboost_kit.kernels.backends import Kernel
 from trainboost_padding_free import native
 from trainboost_padding_free.ops import blockwise
 from trainboost_padding_free.ops.backend import Backend, Kind, from_library

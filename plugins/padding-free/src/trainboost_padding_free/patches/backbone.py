@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainboost import PatchRecord
-from trainboost.kit import head as protocol
-from trainboost.kit.patching import LeaveStock, Patch
+from trainboost_kit.contracts import head as protocol
+from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops import choice

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost.kit import head as protocol
-from trainboost.kit.patching import LeaveStock
+from trainboost_kit.contracts import head as protocol
+from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.patches.interface import BYSTANDERS
 from trainboost_padding_free.spans import Indices
 

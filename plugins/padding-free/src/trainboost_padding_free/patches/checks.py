@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
-from trainboost.kit.ops import product_dtype
-from trainboost.kit.patching import LeaveStock
-from trainboost.kit.structure import attention_layers
+from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.models.structure import attention_layers
+from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout, find_documents, plan
 
 _STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"

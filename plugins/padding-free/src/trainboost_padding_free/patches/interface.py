@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainboost import PatchRecord
-from trainboost.kit.patching import LeaveStock
+from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
 from trainboost_padding_free.settings import Settings

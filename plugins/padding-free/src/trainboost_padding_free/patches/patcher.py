@@ -3,8 +3,8 @@
 from typing import Any
 
 from trainboost import PatchRecord
-from trainboost.kit.head import causal_lm
-from trainboost.kit.patching import LeaveStock, installed_patch, patch_module
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
 

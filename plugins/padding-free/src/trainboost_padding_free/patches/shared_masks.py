@@ -7,7 +7,7 @@ only if the loss is a sum of terms that each depend on one row.
 from dataclasses import dataclass
 from typing import Any
 
-from trainboost.kit import head as protocol
+from trainboost_kit.contracts import head as protocol
 
 _UNKNOWN_LOSS = "under dropout, only a loss that is known to sum over rows can share"
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from trainboost.kit.head import causal_lm, trainer_forward
-from trainboost.kit.rebinding import rebind_outermost
+from trainboost_kit.contracts.head import causal_lm, trainer_forward
+from trainboost_kit.patching.rebinding import rebind_outermost
 
 _SWITCH = "_use_triton"  # that forward reads it only to choose between those two ways
 

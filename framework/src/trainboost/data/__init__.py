@@ -1,1 +1,0 @@
-"""Reads data files as people have them, for any command that takes one. It needs the extra `trainboost[data]`."""

@@ -1,1 +1,0 @@
-"""What plugin authors share. These modules import torch, so `import trainboost` leaves them alone."""

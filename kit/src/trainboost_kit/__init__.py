@@ -1,0 +1,1 @@
+"""What trainboost's plugins and its command share."""

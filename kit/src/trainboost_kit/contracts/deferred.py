@@ -1,0 +1,59 @@
+"""Where the plugin that leaves weights on disk meets whatever loads the model.
+
+That plugin adds `open_weights` to the loader's arguments. It takes the name of the weights file or index, if that is
+not the usual one, and gives the checkpoint's tensors, unread. transformers then renames, joins and ties them as ever.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+
+from trainboost.moved import moved_names
+from trainboost_kit.models.files import hub_arguments
+
+_LOADING: ContextVar[tuple[str, Mapping[str, Tensor]] | None] = ContextVar("deferred tensors", default=None)
+
+
+class DeferredTensor(Tensor):
+    """A frozen tensor with no memory. PyTorch's ops read its values; a kernel must call `contiguous()` to get them."""
+
+
+def deferred_tensors() -> Mapping[str, Tensor] | None:
+    """The checkpoint's tensors by their names on disk, while `load_deferred` runs."""
+    return loading[1] if (loading := _LOADING.get()) else None
+
+
+def name_of(model: Any) -> str:
+    """Where a model that is being loaded comes from. transformers doesn't know, if it was given the tensors."""
+    return loading[0] if (loading := _LOADING.get()) else model.name_or_path
+
+
+def take_config(name: str, arguments: dict[str, Any]) -> Any:
+    """A config of the load's own. Whatever `arguments` say of it moves into it."""
+    config = arguments.pop("config", None) or name
+    if not isinstance(config, PreTrainedConfig):
+        trusted = arguments.get("trust_remote_code")
+        config = AutoConfig.from_pretrained(config, trust_remote_code=trusted, **hub_arguments(arguments))
+    config = deepcopy(config)
+    for key in arguments.keys() - {"dtype", "quantization_config"}:
+        if hasattr(config, key):
+            setattr(config, key, arguments.pop(key))
+    return config
+
+
+@contextmanager
+def deferring(name: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Marks the load of the checkpoint `name`, whose `tensors` are unread."""
+    token = _LOADING.set((name, tensors))
+    try:
+        yield
+    finally:
+        _LOADING.reset(token)
+
+
+__getattr__ = moved_names(load_deferred="trainboost_kit.models.loading:load_deferred")

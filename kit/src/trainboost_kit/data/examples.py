@@ -1,0 +1,169 @@
+"""From a data file, or any rows, to examples in TRL's shapes. It holds one row at a time."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from trainboost.errors import ConfigurationError
+from trainboost_kit.data import tables, text
+from trainboost_kit.data.json_rows import read_json
+from trainboost_kit.data.shapes import BlankCell, Columns, Example, RowError, Shape, canonical, find_shape, is_header
+
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "delimited"),
+    ".xlsx": "workbook",
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+
+Rows = Iterable[tuple[int, Any]]
+
+
+def format_of(path: Path) -> str | None:
+    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def check_file(path: Path) -> None:
+    if not path.is_file():
+        raise ConfigurationError(f"The data file {path} doesn't exist. Check the path.")
+    if format_of(path) is None:
+        raise ConfigurationError(f"Can't tell the format of {path}. Use one of {', '.join(FORMATS)}.")
+    if path.stat().st_size == 0:
+        raise ConfigurationError(f"{path} is empty. Put one example on each line.")
+
+
+@dataclass
+class Reader:
+    columns: Columns = field(default_factory=Columns)
+    as_chat: bool = True
+    encoding: str | None = None
+    sheet: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What it took the columns for, what it guessed, and what it left out."""
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        names = ("prompt_column", "completion_column", "messages_column", "dataset_text_field", "data_encoding")
+        prompt, completion, messages, plain, encoding = map(flags.get, names)
+        if bool(prompt) != bool(completion):
+            raise ConfigurationError("--prompt_column and --completion_column go together. Add the other.")
+        if sum(map(bool, (prompt, messages, plain))) > 1:
+            raise ConfigurationError("Choose one of --prompt_column, --messages_column and --dataset_text_field.")
+        try:
+            "a".encode(str(encoding or "utf-8"))
+        except LookupError:
+            raise ConfigurationError(f"{encoding} is no encoding. Give --data_encoding one such as cp1252.") from None
+        prompts = tuple(prompt) if isinstance(prompt, list) else (prompt,) if prompt else ()
+        return cls(Columns(prompts, completion, messages, plain), encoding=encoding, sheet=flags.get("dataset_config"))
+
+    def read_file(self, path: Path) -> Iterator[Example]:
+        kind, wanted = format_of(path), partial(is_header, columns=self.columns)
+        if kind == "parquet":
+            return self.convert(_parquet_rows(path), f"{path}, row")
+        if kind == "workbook":
+            return self._convert_table(tables.read_workbook(path, self.sheet, wanted), f"{path}, row")
+        encoding, place = self.encoding or text.find_encoding(path), f"{path}, line"
+        if not self.encoding and encoding not in text.UNICODE:
+            self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
+        if kind == "delimited":
+            return self._convert_table(tables.read_delimited(path, encoding, wanted), place)
+        if kind == "json":
+            return self.convert(self._unwrapped(read_json(path, encoding)), place)
+        lines = (line.removesuffix("\n") for line in text.read_lines(path, encoding))
+        return self.convert(enumerate(({"text": line} for line in lines), 1), place, Shape("text", ("text",)))
+
+    def convert(self, rows: Rows, place: str, shape: Shape | None = None) -> Iterator[Example]:
+        """`place` and a row's number say where that row is."""
+        first_blank, blanks, first_form = "", 0, None
+        for number, row in rows:
+            try:
+                if not isinstance(row, Mapping):
+                    raise RowError(f"holds a {type(row).__name__}, and not an object with named fields.")
+                if not row:
+                    continue
+                shape = shape or self._find_shape(list(row))
+                example = shape.convert({canonical(name): value for name, value in row.items()})
+                if example is not None:
+                    first_form = first_form or form_of(example)
+                    _check(example, first_form)
+                    yield example
+            except BlankCell as cell:
+                first_blank, blanks = first_blank or f"{place} {number} has no {cell}", blanks + 1
+            except RowError as error:
+                raise ConfigurationError(f"{place} {number} {error}") from None
+        if blanks:
+            self._note(f"{first_blank}. Such rows are left out: {blanks:,}.")
+
+    def _convert_table(self, rows: tables.Cells, place: str) -> Iterator[Example]:
+        for number, header in rows:
+            try:
+                shape = self._find_shape(header)
+            except RowError as error:
+                raise ConfigurationError(f"{place} {number} {error}") from None
+            yield from self.convert(_under_header(rows, header, place), place, shape)
+
+    def _find_shape(self, names: list[str]) -> Shape:
+        shape = find_shape(names, self.columns, self.as_chat)
+        used, unused = ([repr(n) for n in names if shape.uses(n) == each and str(n).strip()] for each in (True, False))
+        others = f"; not used: {', '.join(unused[:10])}" if unused else ""
+        self._note(f"Read as {shape.kind}, from {', '.join(used)}{others}.")
+        return shape
+
+    def _unwrapped(self, rows: Rows) -> Rows:
+        """Some files hold their rows in one field, as in {"data": [...]}. A row that is a string is plain text."""
+        for at, (number, row) in enumerate(rows):
+            is_wrapper = at == 0 and isinstance(row, dict) and not is_header(list(row), self.columns)
+            lists = [each for each in row.values() if isinstance(each, list) and each] if is_wrapper else []
+            inner = lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) else None
+            if inner and is_header(list(inner[0]), self.columns):
+                yield from ((number, each) for each in inner)
+            else:
+                yield number, {"text": row} if isinstance(row, str) else row
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+
+def form_of(example: Example) -> dict[str, bool]:
+    """What all the examples of a data set must share."""
+    return {name: name != "tools" and isinstance(value, list) for name, value in example.items()}
+
+
+def _check(example: Example, form: dict[str, bool]) -> None:
+    if form_of(example) != form:
+        raise RowError("has another form than the first row. Make them alike, or remove it.")
+    try:
+        written = json.dumps(example, ensure_ascii=False, default=str)
+        written.encode()
+    except (UnicodeError, RecursionError):
+        raise RowError("has half of a character, or is nested too deeply. Mend it, or remove the row.") from None
+    if len(written) > text.ROW_LIMIT:
+        raise RowError(text.TOO_LONG)
+
+
+def _under_header(rows: tables.Cells, header: list[str], place: str) -> Rows:
+    named = max(at for at, name in enumerate(header, 1) if name.strip())
+    for number, cells in rows:
+        if any(cell.strip() for cell in cells[named:]) or (len(cells) < named and any(map(str.strip, cells))):
+            raise ConfigurationError(
+                f"{place} {number} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header names {named}. "
+                "Mend it: a cell with a delimiter or a line break in it needs quotes."
+            )
+        if cells != header or named == 1:  # files that were joined repeat it
+            yield number, dict(zip(header, cells, strict=False))
+
+
+def _parquet_rows(path: Path) -> Rows:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from enumerate((row for batch in file.iter_batches(256) for row in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigurationError(f"Can't read {path} as Parquet ({error}). Export it again.") from None

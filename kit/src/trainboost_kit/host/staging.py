@@ -1,0 +1,68 @@
+"""Makes a trainer's checkpoints appear whole or not at all. The trainer itself writes them in place."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import rotate_checkpoints
+
+from trainboost_kit.host.files import flush
+
+_STAGING = ".checkpoint-in-progress"
+
+
+def save_aside(
+    trainer: Any, trial: Any, save: Callable[[], object], complete: Callable[[Path], object] | None = None
+) -> None:
+    """Run the trainer's `save` into a side folder, which is renamed when every rank is done. Call it on every rank.
+
+    `complete` may add files before that, on the rank that writes.
+    """
+    args, state, wait = trainer.args, trainer.state, trainer.accelerator.wait_for_everyone
+    run = Path(trainer._get_output_dir(trial))
+    staged, final = (each / f"checkpoint-{state.global_step}" for each in (run / _STAGING, run))
+    try:
+        if args.should_save:
+            shutil.rmtree(staged.parent, ignore_errors=True)
+            staged.mkdir(parents=True)
+        wait()
+        with setting(trainer, _get_output_dir=lambda trial: str(staged.parent)), setting(args, push_to_hub=False):
+            save()
+        if state.best_model_checkpoint == str(staged):
+            state.best_model_checkpoint = str(final)
+        wait()
+        if args.should_save:
+            state.save_to_json(str(staged / "trainer_state.json"))
+            if complete:
+                complete(staged)
+            _publish(staged, final)
+    finally:
+        if args.should_save:
+            shutil.rmtree(staged.parent, ignore_errors=True)  # a full disk gets its room back
+    if args.should_save:
+        rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+    wait()
+    if args.push_to_hub:
+        trainer._push_from_checkpoint(str(final))
+
+
+@contextmanager
+def setting(target: Any, **values: Any) -> Iterator[None]:
+    """Give an instance these attributes for a while."""
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+def _publish(staged: Path, final: Path) -> None:
+    flush(staged)
+    if final.exists():  # of the same step, or of an earlier run
+        final.rename(staged.with_name("replaced"))
+    staged.rename(final)

@@ -1,0 +1,1 @@
+"""Ops, the choice among their back ends, and the loading of C libraries."""

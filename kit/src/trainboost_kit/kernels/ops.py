@@ -1,0 +1,196 @@
+"""Small tools for writing `torch.library` ops."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.host.allocator import advise_huge_pages
+from trainboost_kit.kernels import backends, cpu
+
+IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
+"""Each op's Python body, by name. A dry run calls these to see the scratch memory that an op hides."""
+
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+# A smaller product wouldn't earn back the time in which oneDNN compiles its shape.
+_ONEDNN_LEAST_SIDE, _ONEDNN_LEAST_WORK = 32, 1 << 24
+
+
+def custom_op(function: Callable[..., Any]) -> Any:
+    """Register `function` as `torch.ops.trainboost.<its name>`. It mutates no input, and picks its own dtypes.
+
+    Unless something traces the call, it skips the dispatcher, which takes more host time than a kernel launch.
+    """
+    short_name = function.__name__.strip("_")
+    name, body = f"trainboost::{short_name}", without_autocast(function)
+    IMPLEMENTATIONS[name] = body
+    op = torch.library.custom_op(name, body, mutates_args=())
+    eager: list[Callable[..., Any]] = []
+
+    def call(*args: Any) -> Any:
+        if is_traced() or type(args[0]) is not Tensor or args[0].is_meta:
+            return op(*args)
+        if not torch.is_grad_enabled():
+            return body(*args)
+        return eager[0](*args) if eager and _PLAIN.issuperset(map(type, args)) else op(*args)
+
+    def register_autograd(backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None) -> None:
+        op.register_autograd(backward, setup_context=setup_context)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = body(*args)
+            if setup_context is not None:
+                setup_context(ctx, args, output)
+            return output
+
+        if "[]" not in op._schema.rpartition("->")[2]:  # autograd doesn't look into lists
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            node: Any = type(f"trainboost_{short_name}_", (torch.autograd.Function,), methods)
+            eager.append(node.apply)
+
+    vars(call).update(register_fake=op.register_fake, register_autograd=register_autograd)
+    return call
+
+
+def is_traced() -> bool:
+    """By torch.compile, a dispatch mode or torch.func."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Autocast is off on the first argument's device while `function` runs. `torch.autocast` is much slower."""
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        device_type = _device_type(args[0])
+        if not _autocast_enabled(device_type):
+            return function(*args)
+        torch.set_autocast_enabled(device_type, False)
+        try:
+            return function(*args)
+        finally:
+            torch.set_autocast_enabled(device_type, True)
+
+    return call
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, in less host time when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which stock PyTorch would multiply by `tensor` right now."""
+    if _autocast_enabled(device_type := _device_type(tensor)) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return tensor.dtype
+
+
+def is_in_backward() -> bool:
+    """So also while a checkpointed layer is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def dot_precision() -> str:
+    """For `tl.dot` on float32. Triton's default is TF32; this follows torch's switch instead."""
+    return "tf32" if torch.version.hip is None and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def require_floats(**tensors: Tensor) -> None:
+    """A kernel would read any other tensor's memory as floats."""
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            raise ValueError(f"{name} must hold floating-point numbers, not {tensor.dtype}.")
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """At least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    """`tensor`, copied only if neighbours along its last dimension aren't neighbours in memory."""
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A matrix with one row for each vector along the last dimension. Rows may lie any distance apart."""
+    return unit_stride(tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None])
+
+
+def from_rows(rows: Tensor, like: Tensor) -> Tensor:
+    """Fresh `rows` with the leading dimensions of `like`. Not a tracked view, so callers may change it in place."""
+    return torch.ops.aten._unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
+
+
+def matmul(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """`scale * left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype.
+
+    `out`, if given, receives the result. It may be `bias` itself.
+    """
+    dtype = left.dtype
+    if not left.is_cuda and _is_emulated(dtype, left.device):
+        product = matmul(left.float(), right, bias, scale=scale)
+        return product.to(dtype) if out is None else out.copy_(product)
+    if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
+        product = cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
+        return product if out is None else out.copy_(product)
+    if out is None:
+        out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
+    if bias is not None:
+        return torch.addmm(cast(bias, dtype), left, cast(right, dtype), alpha=scale, out=out)
+    if scale != 1:  # scaling afterwards would round twice
+        return out.addmm_(left, cast(right, dtype), beta=0, alpha=scale)
+    return torch.mm(left, cast(right, dtype), out=out)
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """Whether oneDNN is faster than `torch.mm` for these matrices, and can read them as they lie."""
+    if not left.is_cpu or left.dtype != torch.float32 or is_traced():
+        return False
+    return (
+        type(left) in _PLAIN
+        and type(right) in _PLAIN
+        and min(*left.shape, right.shape[1]) >= _ONEDNN_LEAST_SIDE
+        and left.numel() * right.shape[1] >= _ONEDNN_LEAST_WORK
+        and left.is_contiguous()
+        and (right.is_contiguous() or right.t().is_contiguous())
+        and cpu.product_library() == "onednn"
+    )
+
+
+def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
+    shapes = (right.shape[1],), (left.shape[0], right.shape[1])
+    return type(bias) in _PLAIN and bias.shape in shapes and bias.is_contiguous()
+
+
+def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty`, for a result that may be large."""
+    out = like.new_empty(shape, dtype=dtype)
+    # glibc maps a block this large afresh every time, and faulting it in takes about as long as filling it.
+    if out.is_cpu and type(out) is Tensor and out.nbytes >= 32 << 20:
+        advise_huge_pages(out.data_ptr(), out.nbytes)
+    return out
+
+
+def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
+    if dtype.itemsize > 2 or device.type != "cpu" or backends.runs_triton(device):
+        return False
+    return not (dtype == torch.bfloat16 and cpu.has_bfloat16())
+
+
+def _device_type(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else tensor.device.type  # the first is much quicker
+
+
+def _autocast_enabled(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)

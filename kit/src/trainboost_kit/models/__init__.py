@@ -1,0 +1,1 @@
+"""A model's structure, its files, and the ways to open it."""

@@ -1,0 +1,92 @@
+"""Chooses a model's class, and opens it. Every command and plugin that loads a model comes through here."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from trainboost.errors import ConfigurationError, UnsupportedModelError
+from trainboost_kit.contracts.deferred import deferring, take_config
+from trainboost_kit.models.files import REDOWNLOAD, hub_arguments, quantization_of, without_hub_kernels
+
+
+def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) -> Any:
+    """The class that opens a checkpoint: its language model, or if `as_saved` all of it, with any vision tower."""
+    if config is None or not as_saved:
+        return AutoModelForCausalLM
+    if saved := getattr(transformers, (config.architectures or [""])[0], None):
+        return saved
+    is_remote_vision = AutoModelForImageTextToText.__name__ in (getattr(config, "auto_map", None) or ())
+    return AutoModelForImageTextToText if is_remote_vision else AutoModelForCausalLM
+
+
+def skeleton(config: PreTrainedConfig, trust_remote_code: bool | None = None) -> PreTrainedModel:
+    """The model with no weights."""
+    with torch.device("meta"):
+        return model_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def load_model(name: str, **arguments: Any) -> Any:
+    """`from_pretrained`, from safetensors and without Hub kernels unless `arguments` ask for them.
+
+    This is the framework's default loader. With `open_weights` among the arguments, the weights stay on disk.
+    """
+    if "open_weights" in arguments:
+        return load_deferred(name, **arguments)
+    return model_class().from_pretrained(name, **{"use_safetensors": True, **without_hub_kernels(arguments)})
+
+
+def load_deferred(name: str, *, open_weights: Callable[[str | None], Mapping[str, Tensor]], **arguments: Any) -> Any:
+    """`from_pretrained`, on the tensors that `open_weights` gives."""
+    config, hub = take_config(name, arguments), hub_arguments(arguments)
+    tensors = open_weights(getattr(config, "transformers_weights", None))
+    _refuse_unknown_quantization(name, config, arguments, tensors)
+    # The Auto class finds the model's class and config, but takes no state dict.
+    empty = skeleton(deepcopy(config), arguments.get("trust_remote_code"))
+    if type(empty.config) is not type(config):  # the text model of a checkpoint that holds more
+        whole, config = config, config.get_text_config()
+        vars(config).update({key: vars(whole)[key] for key in ("quantization_config", "dtype") if vars(whole).get(key)})
+    wants_info = arguments.pop("output_loading_info", False)
+    arguments["generation_config"] = arguments.get("generation_config") or _generation_config(name, hub)
+    with deferring(name, tensors):
+        model, info = type(empty).from_pretrained(
+            None, config=config, state_dict=dict(tensors), output_loading_info=True, **without_hub_kernels(arguments)
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
+    model.name_or_path = model.config.name_or_path = str(name)
+    return (model, info) if wants_info else model
+
+
+def _generation_config(name: str, hub: Mapping[str, Any]) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(name, **hub)
+    except OSError:  # the file is optional
+        return None
+
+
+def _refuse_unknown_quantization(
+    name: str, config: Any, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    if arguments.get("quantization_config") is not None:
+        raise ConfigurationError(
+            "Streamed weights can't be quantised as they load. Stream the dense checkpoint, or a quantised one, "
+            "such as `trainboost quantize` makes."
+        )
+    stated = quantization_of(config)
+    method = stated.get("quant_method", "")
+    if (stated or any(key.endswith(".qweight") for key in tensors)) and not method.startswith("trainboost"):
+        raise UnsupportedModelError(
+            f"{name} is quantised{f' with {method}' if method else ''}. Only GPTQ and 4-bit bitsandbytes checkpoints "
+            "stream, and they need the section 'peft.quantization.auto_gptq' or 'peft.quantization.bitsandbytes'."
+        )

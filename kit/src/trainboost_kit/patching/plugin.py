@@ -1,0 +1,32 @@
+"""The base of plugins that patch a model's modules."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from trainboost.errors import ConfigurationError
+from trainboost.plugin import AccelerationPlugin
+from trainboost_kit.kernels.backends import describe_backends, forced_backend
+from trainboost_kit.kernels.native import NativeLibrary
+
+
+class PatchingPlugin(AccelerationPlugin):
+    library: ClassVar[NativeLibrary | None] = None
+    has_triton: ClassVar[bool] = True
+    requires_augmentation = True
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
+        forced_backend()  # a mistyped name fails now, before any weights load
+
+    @classmethod
+    def backends(cls) -> dict[str, str]:
+        return describe_backends(cls.library, cls.has_triton)
+
+    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+        """`nn.DataParallel` replicas would all run the patches that are bound to the first GPU's modules."""
+        split_across_devices = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+        if getattr(train_args, "n_gpu", 0) > 1 and not split_across_devices:
+            raise ConfigurationError(
+                "Several GPUs are visible to one process, so the trainer would use nn.DataParallel, which patched "
+                "models don't support. Launch with torchrun, or pick one GPU with CUDA_VISIBLE_DEVICES."
+            )
