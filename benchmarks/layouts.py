@@ -33,7 +33,7 @@ class Figures(NamedTuple):
 
 
 def race_layouts(folder: Path) -> None:
-    import trainboost_cli.loading  # noqa: F401  (once, and not in every rank)
+    import trainboost_cli.job.loading  # noqa: F401  (once, and not in every rank)
     from trainboost_kit.testing.ranks import on_ranks
 
     for job, (flags, rounds, alone, layouts) in JOBS.items():
@@ -60,10 +60,10 @@ def _train(argv: list[str]) -> Figures:
     from transformers import PrinterCallback
 
     from trainboost_cli import machine
-    from trainboost_cli.flags import job_parser, read_flags
-    from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.loading import build_trainer
-    from trainboost_cli.meter import Meter
+    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
+    from trainboost_cli.job.flags import job_parser, read_flags
+    from trainboost_cli.run.building import build_trainer
+    from trainboost_cli.run.meter import Meter
     from trainboost_distributed.pieces import local
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))

@@ -41,11 +41,12 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     from transformers import PrinterCallback
     from trl import get_peft_config
 
-    from trainboost_cli.fitting import describe_step
-    from trainboost_cli.flags import job_parser, read_flags
-    from trainboost_cli.footprint import Footprint
-    from trainboost_cli.job import LEAVE_NO_TRACE, make_job, precision, read_values
-    from trainboost_cli.loading import build_trainer, read_config
+    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, precision, read_values
+    from trainboost_cli.job.flags import job_parser, read_flags
+    from trainboost_cli.job.loading import read_config
+    from trainboost_cli.memory.fitting import describe_step
+    from trainboost_cli.memory.footprint import Footprint
+    from trainboost_cli.run.building import build_trainer
     from trainboost_kit.testing.tensor_memory import training_peak
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))

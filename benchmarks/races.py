@@ -12,7 +12,7 @@ from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
-from trainboost_cli.bench import table
+from trainboost_cli.commands.bench import table
 from trainboost_kit.kernels.cpu import has_bfloat16
 from unsloth_race import race_unsloth
 

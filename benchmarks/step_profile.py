@@ -12,10 +12,11 @@ from unittest.mock import patch
 import torch
 from transformers import TrainerCallback
 
-from trainboost_cli.bench import bench_parser, split_settings
-from trainboost_cli.flags import read_flags
-from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
-from trainboost_cli.loading import build_trainer, for_one_process
+from trainboost_cli.commands.bench import bench_parser, split_settings
+from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
+from trainboost_cli.job.flags import read_flags
+from trainboost_cli.job.loading import for_one_process
+from trainboost_cli.run.building import build_trainer
 from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.native import NativeLibrary
 

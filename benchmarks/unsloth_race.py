@@ -36,10 +36,10 @@ def race_unsloth(folder: Path) -> None:
 
 def _describe(flags: list[str]) -> dict[str, Any]:
     """With the rows as TRL prepares them here, so that both sides train on the same tokens."""
-    from trainboost_cli.bench import bench_parser
-    from trainboost_cli.flags import read_flags
-    from trainboost_cli.job import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.loading import build_trainer
+    from trainboost_cli.commands.bench import bench_parser
+    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
+    from trainboost_cli.job.flags import read_flags
+    from trainboost_cli.run.building import build_trainer
 
     values = read_values(*read_flags(bench_parser(), [*flags, "--accel", "none"]))
     job = make_job(values, **LEAVE_NO_TRACE, output_dir=str(OUTPUT / "unsloth"))

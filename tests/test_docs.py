@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from trainboost import installed_plugins
+from trainboost_cli.commands.plugins import schema_of
 from trainboost_cli.installing import CUDA_VERSIONS
-from trainboost_cli.job import trl_parser
-from trainboost_cli.plugins import schema_of
+from trainboost_cli.job.arguments import trl_parser
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
@@ -57,7 +57,7 @@ def test_commands_have_the_flags_that_they_are_shown_with(page, monkeypatch):
         if line.startswith("trainboost "):
             _, name, *words = shlex.split(line, comments=True)
             with pytest.raises(argparse.ArgumentTypeError) as found:
-                (others[name].load() if name in others else import_module(f"trainboost_cli.{name}").run)([])
+                (others[name].load() if name in others else import_module(f"trainboost_cli.commands.{name}").run)([])
             known = {*found.value.args[0]}
             known |= {*trl_parser()._option_string_actions} if "--help_all" in known else set()
             assert {word for word in words if word.startswith("--")} <= known

@@ -153,7 +153,7 @@ def test_of_two_gpus_a_job_that_fits_uses_one_with_the_same_batch(command):
 @pytest.mark.pretend_gpu(gpus=2, triton="off")
 @pytest.mark.parametrize("flags", [LORA, slow(f"{LORA} --load_in_4bit"), slow("--accel none")])
 def test_of_two_gpus_a_job_that_does_not_fit_is_split(command, monkeypatch, flags):
-    monkeypatch.setattr("trainboost_cli.fitting.free_memory", lambda device: 1 << 20)
+    monkeypatch.setattr("trainboost_cli.memory.fitting.free_memory", lambda device: 1 << 20)
     assert "split over 2 GPUs" in command(f"{TRAIN} --model llama {flags}")
     assert torch.cuda.max_memory_allocated(1) > 0
 

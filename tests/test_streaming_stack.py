@@ -31,10 +31,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Rounding")
 def harsh_streaming(monkeypatch):
     monkeypatch.setattr("trainboost_streaming.ops.reader.BLOCK_BYTES", 3000)
     monkeypatch.setattr(Buffer, "release", lambda buffer: buffer.data.fill_(0xFF))
-    for name in ("trainboost_streaming.patches.budget", "trainboost_cli.loading"):
+    for name in ("trainboost_streaming.patches.budget", "trainboost_cli.run.building"):
         monkeypatch.setattr(f"{name}.return_freed_memory", lambda *size: None)
     monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
-    monkeypatch.setattr("trainboost_cli.loading.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("trainboost_cli.run.building.keep_freed_memory", lambda: None)
 
 
 def config(training, quantization=None):
@@ -151,8 +151,8 @@ def test_train_verify_and_generate_take_a_budget(cli, tmp_path):
 
 
 def test_verifys_stock_twin_is_resident(cli, tmp_path):
-    from trainboost_cli.job import make_job, read_values
-    from trainboost_cli.loading import build_trainer
+    from trainboost_cli.job.arguments import make_job, read_values
+    from trainboost_cli.run.building import build_trainer
 
     (tmp_path / "data.jsonl").write_text('{"text": "1 + 1"}\n')
     settings = {"model_name_or_path": "model", "dataset_name": "data.jsonl", "use_peft": True, "memory_budget": "1GiB"}

@@ -33,7 +33,9 @@ def allocator_calls(monkeypatch):
     """The real call would last for the rest of the test process."""
     calls = []
     for choice in ("keep", "return"):
-        monkeypatch.setattr(f"trainboost_cli.loading.{choice}_freed_memory", lambda choice=choice: calls.append(choice))
+        monkeypatch.setattr(
+            f"trainboost_cli.run.building.{choice}_freed_memory", lambda choice=choice: calls.append(choice)
+        )
     return calls
 
 

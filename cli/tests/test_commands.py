@@ -9,8 +9,8 @@ from peft import get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainboost import PLUGIN_REGISTRATIONS, AccelerationPlugin, PatchRecord
-from trainboost_cli import bench
-from trainboost_cli.bench_worker import needed_flops
+from trainboost_cli.commands import bench
+from trainboost_cli.commands.bench_worker import needed_flops
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 
@@ -123,6 +123,6 @@ def test_plugins_lists_options_and_back_ends(cli):
 )
 def test_plugins_names_the_install_line_for_this_torch(cli, monkeypatch, cuda, variant):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr("trainboost_cli.plugins.installed_plugins", list)
+    monkeypatch.setattr("trainboost_cli.commands.plugins.installed_plugins", list)
     monkeypatch.setenv("TRAINBOOST_INDEX", "file:///index/")
-    assert f'--index-url "file:///index/{variant}" trainboost trainboost-cli trainboost-d' in cli("plugins")[1]
+    assert f'--index-url "file:///index/{variant}" trainboost trainboost-kit trainboost-cli' in cli("plugins")[1]

@@ -10,10 +10,11 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from trainboost import ConfigurationError
-from trainboost_cli.data import check_data_path, load_splits
-from trainboost_cli.job import make_job, read_values
-from trainboost_cli.loading import build_trainer, gather_inputs
-from trainboost_cli.summary import summarize
+from trainboost_cli.job.arguments import make_job, read_values
+from trainboost_cli.job.data import check_data_path, load_splits
+from trainboost_cli.job.loading import gather_inputs
+from trainboost_cli.report.summary import summarize
+from trainboost_cli.run.building import build_trainer
 from trainboost_kit.testing.models import END, tiny_model, tiny_tokenizer
 
 ROWS = [{"Question": "Namibia?", "Answer": "NA"}, {"Question": "Bond?", "Answer": "007"}]
@@ -148,7 +149,7 @@ def test_the_summary_counts_what_the_trainer_gets(tmp_path, model, flags, cut, u
 
 def test_a_run_with_no_labelled_row_stops_before_the_weights_load(cli, job, monkeypatch):
     """Fault 42."""
-    monkeypatch.delattr("trainboost_cli.loading.create_model_from_path")
+    monkeypatch.delattr("trainboost_cli.job.loading.create_model_from_path")
     status, _, error = cli("train", *job, "--max_length", 4)
     assert status == 2
     assert "No row has a token to train on within --max_length 4" in error
@@ -179,8 +180,8 @@ def test_memory_is_flat_from_100_000_rows_to_a_million(tmp_path, suffix):
     """The process's own. Pages of the cache's files count as resident too, but the system can take them back."""
     program = """
 import re, sys, threading, time
-from trainboost_cli import data
-from trainboost_cli.job import make_job, read_values
+from trainboost_cli.job import data
+from trainboost_cli.job.arguments import make_job, read_values
 seen = []
 def watch():
     while True:

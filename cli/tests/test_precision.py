@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainboost_cli import job as jobs
+from trainboost_cli.job import arguments as jobs
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from trainboost_cli.charts import line_chart
+from trainboost_cli.report.charts import line_chart
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x>\x1b[2J\u202e"
 

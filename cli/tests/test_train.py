@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from trainboost_cli import job as jobs
+from trainboost_cli.job import arguments as jobs
 from trainboost_kit.testing.parity import assert_parity
 
 SGD = ["--max_steps", 2, "--optim", "sgd", "--learning_rate", 0.5]

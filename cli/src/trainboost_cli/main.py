@@ -1,17 +1,14 @@
-"""Picks the command, and turns failures into one message. It imports nothing heavy, so `--help` is instant."""
+"""Picks the command. It imports nothing heavy, so `--help` is instant."""
 
 import argparse
 import io
-import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import entry_points, version
-from pkgutil import resolve_name
 
-from trainboost_cli.terminal import printable
+from trainboost_cli.failures import guarded
 
 COMMAND_GROUP = "trainboost.commands"
-DEBUG_VARIABLE = "TRAINBOOST_DEBUG"
 
 _COMMANDS = {
     "plan": "say whether a job fits in memory, and choose the fastest way that does",
@@ -21,11 +18,6 @@ _COMMANDS = {
     "generate": "answer a prompt with a model or adapter",
     "plugins": "list the installed plugins, their options and back ends",
 }
-_LESS_MEMORY = {
-    "verify": "Lower --per_device_train_batch_size or --max_length.",
-    "generate": "Lower --batch_size, or leave the weights on disk with --memory_budget.",
-    "quantize": "Lower --samples or --max_length.",
-}
 # Commands that arrive through entry points. This table only describes them, and names their package.
 _PLUGIN_COMMANDS = {
     "quantize": ("make a GPTQ checkpoint from a dense model", "trainboost-peft"),
@@ -34,26 +26,12 @@ _PLUGIN_COMMANDS = {
 }
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal ended the command, which has this to say."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.status = 128 + signal_number
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
-    is_from_torch = isinstance(error, RuntimeError | OSError) and any(each in str(error).lower() for each in words)
-    return is_from_torch or isinstance(error, MemoryError)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console's code page may lack what the data holds
         sys.stdout.reconfigure(errors="backslashreplace")
     targets = {entry.name: entry.value for entry in entry_points(group=COMMAND_GROUP)}
-    targets |= {name: f"trainboost_cli.{name}:run" for name in _COMMANDS}
+    targets |= {name: f"trainboost_cli.commands.{name}:run" for name in _COMMANDS}
     parser = argparse.ArgumentParser(
         prog="trainboost",
         description="Faster, smaller Hugging Face fine-tuning that learns what stock training learns.",
@@ -73,25 +51,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             2, f"trainboost {command}: error: it needs the package {_PLUGIN_COMMANDS[command][1]}. Install it.\n"
         )
     return guarded(command, targets[command], argv[1:])
-
-
-def _complain(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def guarded(command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain) -> int:
-    """Call `target`, a "module:function" that takes the flags and gives the exit status. `say` takes a failure."""
-    try:
-        return resolve_name(target)(argv) or 0
-    except KeyboardInterrupt as stop:
-        say(printable(f"\ntrainboost {command}: {str(stop) or 'interrupted'}"))
-        return stop.status if isinstance(stop, Interrupted) else 130
-    except Exception as error:
-        if os.environ.get(DEBUG_VARIABLE):
-            raise
-        expected = isinstance(error, ValueError | OSError)
-        message = error if expected else f"{type(error).__name__}: {error}\nSet {DEBUG_VARIABLE}=1 for the traceback."
-        if is_out_of_memory(error):
-            message = f"It ran out of memory. {_LESS_MEMORY.get(command, 'Free some, or use a larger machine.')}"
-        say(printable(f"trainboost {command}: error: {message}"))
-        return 2

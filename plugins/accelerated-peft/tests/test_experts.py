@@ -14,7 +14,7 @@ from trainboost_kit.contracts.experts import WEIGHTS, find_experts
 from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_peft.commands import quantize
-from trainboost_peft.patches import experts_loader
+from trainboost_peft.patches.experts import loader as experts_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rounding")
 

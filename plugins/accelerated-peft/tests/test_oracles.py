@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from trainboost_kit.testing.models import lora_config, random_examples
 from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 from trainboost_peft.commands import quantize
-from trainboost_peft.patches.gptq_layer import GptqLinear
+from trainboost_peft.patches.gptq.layer import GptqLinear
 
 pytestmark = pytest.mark.slow
 

@@ -105,11 +105,7 @@ def test_a_faulty_library_warns_or_with_a_forced_back_end_raises(monkeypatch):
     def zeros(query, *args, **options):
         return torch.zeros_like(query), query.new_zeros(query.shape[1], len(query), dtype=torch.float32)
 
-    faulty = SimpleNamespace(
-        _flash_attention_forward=SimpleNamespace(default=zeros),
-        _flash_attention_backward=torch.ops.aten._flash_attention_backward,
-    )
-    monkeypatch.setattr(flash, "_aten", faulty)
+    monkeypatch.setattr(flash, "flash_attention", SimpleNamespace(default=zeros))
     with pytest.warns(UserWarning, match="'torch varlen' failed its first-use check"):
         check_case(NAMED["attention"], SHAPE, torch.bfloat16, "cuda")
     model = tiny_model(head_dim=8, dtype=torch.bfloat16).cuda()

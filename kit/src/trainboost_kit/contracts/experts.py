@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trainboost.errors import UnsupportedModelError
 from trainboost.report import PatchRecord
+from trainboost_kit.compat.peft import swaps_features
 from trainboost_kit.models.structure import stock_name
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
 
@@ -235,7 +236,7 @@ class _FactoredLora(Patch):
             a.reshape(layer.num_experts, -1, a.shape[1]),
             b.reshape(b.shape[0], -1, layer.num_experts).permute(2, 0, 1),
         )
-        if layer._did_swap_in_out_features == experts.is_transposed:
+        if swaps_features(layer) == experts.is_transposed:
             a, b = b.mT, a.mT
         return Adapter(a, b, layer.scaling[name])
 

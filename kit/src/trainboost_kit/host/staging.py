@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.trainer_utils import rotate_checkpoints
 
+from trainboost_kit.compat import trainer as internals
 from trainboost_kit.host.files import flush
 
 _STAGING = ".checkpoint-in-progress"
@@ -21,14 +22,15 @@ def save_aside(
     `complete` may add files before that, on the rank that writes.
     """
     args, state, wait = trainer.args, trainer.state, trainer.accelerator.wait_for_everyone
-    run = Path(trainer._get_output_dir(trial))
+    run = Path(internals.method(trainer, "output_dir")(trial))
     staged, final = (each / f"checkpoint-{state.global_step}" for each in (run / _STAGING, run))
     try:
         if args.should_save:
             shutil.rmtree(staged.parent, ignore_errors=True)
             staged.mkdir(parents=True)
         wait()
-        with setting(trainer, _get_output_dir=lambda trial: str(staged.parent)), setting(args, push_to_hub=False):
+        redirected = {internals.METHODS["output_dir"]: lambda trial: str(staged.parent)}
+        with setting(trainer, **redirected), setting(args, push_to_hub=False):
             save()
         if state.best_model_checkpoint == str(staged):
             state.best_model_checkpoint = str(final)
@@ -45,7 +47,7 @@ def save_aside(
         rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
     wait()
     if args.push_to_hub:
-        trainer._push_from_checkpoint(str(final))
+        internals.method(trainer, "push_checkpoint")(str(final))
 
 
 @contextmanager

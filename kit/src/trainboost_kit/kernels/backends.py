@@ -13,9 +13,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from trainboost.errors import ConfigurationError, TrainboostError
+from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.kernels.first_use import STATE, CheckedLaunches, CheckFailed, Rows, check_first_use
 from trainboost_kit.kernels.native import NativeLibrary
 

@@ -13,6 +13,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from trainboost.errors import ConfigurationError
+from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.host.files import write_whole
 
 LIBRARY_VARIABLE = "TRAINBOOST_CPU_LIBRARY"
@@ -32,7 +33,7 @@ def has_bfloat16() -> bool:
 
 def onednn_product(left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
     """`left @ right + addend`, in exact float32. `addend` is one row, or has the result's shape."""
-    linear = torch.ops.mkldnn._linear_pointwise
+    linear = onednn_linear()
     if addend is None or addend.ndim == 1:
         return linear.default(left, right.t(), addend, "none", [], "")
     return linear.binary(left, addend, right.t(), None, "add")

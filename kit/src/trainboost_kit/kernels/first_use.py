@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainboost_kit.compat.torch import tree_leaves, tree_map_only
 
 Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...]]
 

@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.torch import (
+    count_dispatch_modes,
+    current_backward_id,
+    is_in_functorch,
+    schema_of,
+    unsafe_view,
+)
 from trainboost_kit.host.allocator import advise_huge_pages
 from trainboost_kit.kernels import backends, cpu
 
@@ -46,7 +53,7 @@ def custom_op(function: Callable[..., Any]) -> Any:
                 setup_context(ctx, args, output)
             return output
 
-        if "[]" not in op._schema.rpartition("->")[2]:  # autograd doesn't look into lists
+        if "[]" not in schema_of(op).rpartition("->")[2]:  # autograd doesn't look into lists
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             node: Any = type(f"trainboost_{short_name}_", (torch.autograd.Function,), methods)
             eager.append(node.apply)
@@ -57,11 +64,7 @@ def custom_op(function: Callable[..., Any]) -> Any:
 
 def is_traced() -> bool:
     """By torch.compile, a dispatch mode or torch.func."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
+    return torch.compiler.is_compiling() or count_dispatch_modes() > 0 or is_in_functorch()
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +98,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 def is_in_backward() -> bool:
     """So also while a checkpointed layer is recomputed."""
-    return torch._C._current_graph_task_id() != -1
+    return current_backward_id() != -1
 
 
 def dot_precision() -> str:
@@ -127,7 +130,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     """Fresh `rows` with the leading dimensions of `like`. Not a tracked view, so callers may change it in place."""
-    return torch.ops.aten._unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
+    return unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
 
 
 def matmul(

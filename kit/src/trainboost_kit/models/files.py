@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainboost_kit.compat.transformers import find_file as find_file
+
 REDOWNLOAD = "Download or copy the checkpoint again."
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -17,13 +19,6 @@ def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `from_pretrained`, which on a GPU would download kernels unasked, and fail offline."""
     is_asked = arguments.get("use_kernels") or (arguments.get("use_kernels") is None and arguments.get("kernel_config"))
     return {**arguments, "use_kernels": bool(is_asked)}
-
-
-def find_file(name: str, filename: str, **hub: Any) -> str | None:
-    """In a folder or a hub repository, if it is there."""
-    from transformers.utils import cached_file
-
-    return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
 
 
 def quantization_of(config: Any) -> dict[str, Any]:

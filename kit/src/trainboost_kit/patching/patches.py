@@ -7,9 +7,11 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
 from trainboost.report import PatchRecord
+from trainboost_kit.compat.hooks import HUB_KERNEL
+from trainboost_kit.compat.hooks import forward_slot as forward_slot
+from trainboost_kit.compat.torch import FakeTensor
 
 _PATCH = "_trainboost_patch"
 
@@ -146,7 +148,7 @@ def _has_stock_forward(module: nn.Module) -> bool:
     forward = getattr(module, forward_slot(module))
     if not isinstance(forward, MethodType) or isinstance(forward.__self__, Patch):
         return False
-    return forward.__func__ is type(module).forward or "_kernel_repo" in vars(module)
+    return forward.__func__ is type(module).forward or HUB_KERNEL in vars(module)
 
 
 def is_plain_tensor(value: object) -> bool:
@@ -168,8 +170,3 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     )
-
-
-def forward_slot(module: nn.Module) -> str:
-    """Where a new forward goes. accelerate's device hooks keep the real one aside, and load its weights first."""
-    return "_old_forward" if hasattr(module, "_hf_hook") and "_old_forward" in vars(module) else "forward"

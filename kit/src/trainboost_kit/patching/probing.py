@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from trainboost_kit.compat.hooks import DEVICE_HOOK, HOOKED_FORWARD, HUB_FUNCTIONS
+from trainboost_kit.compat.torch import CALL_OVERRIDE, without_dispatch_modes
 from trainboost_kit.kernels.backends import off_the_record
 from trainboost_kit.patching.patches import LeaveStock
 
-_CALL_OVERRIDES = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+_CALL_OVERRIDES = ("forward", HOOKED_FORWARD, DEVICE_HOOK, CALL_OVERRIDE)
 
 
 @contextmanager
 def probing() -> Iterator[None]:
     """Seeded float32 work on the CPU that leaves the caller's random stream alone. A crash means "no match"."""
     with (
-        _disable_current_modes(),  # a dry run's fake tensors have no values to compare
+        without_dispatch_modes(),  # a dry run's fake tensors have no values to compare
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -49,8 +50,8 @@ def stand_in(module: nn.Module, **members: nn.Module | nn.Parameter) -> Any:
         twin._modules[name] = None if name in members else stand_in(child)
     twin._parameters.update(module._parameters)
     twin._buffers.update(module._buffers)
-    if "_kernel_funcs" in state:  # where the `kernels` package keeps a module's hub kernels for plain functions
-        vars(twin)["_kernel_funcs"] = {name: stand_in(each) for name, each in state["_kernel_funcs"].items()}
+    if HUB_FUNCTIONS in state:
+        vars(twin)[HUB_FUNCTIONS] = {name: stand_in(each) for name, each in state[HUB_FUNCTIONS].items()}
     for name, member in members.items():
         setattr(twin, name, member)
     return twin

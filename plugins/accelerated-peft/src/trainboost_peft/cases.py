@@ -11,7 +11,7 @@ from trainboost_kit.testing.cases import Case, Maker
 from trainboost_peft.ops.gptq import ZeroStyle, zero_shifts
 from trainboost_peft.ops.linear import KERNELS, Packed, packed_linear
 from trainboost_peft.ops.stack import DECODER, describe_stack
-from trainboost_peft.patches.gptq_layer import packed_shapes
+from trainboost_peft.patches.gptq.layer import packed_shapes
 
 _HIDDEN, _INNER = 4096, 14336  # Llama-3-8B
 

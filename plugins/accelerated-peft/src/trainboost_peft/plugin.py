@@ -14,7 +14,10 @@ from trainboost.options import Options
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.models.files import quantization_of
 from trainboost_peft.native import LIBRARY
-from trainboost_peft.patches import adapters, bitsandbytes_loader, gptq_loader, gptq_settings
+from trainboost_peft.patches import adapters
+from trainboost_peft.patches.bitsandbytes import loader as bitsandbytes_loader
+from trainboost_peft.patches.gptq import loader as gptq_loader
+from trainboost_peft.patches.gptq import settings as gptq_settings
 from trainboost_peft.patches.records import refresh, start_records
 from trainboost_peft.patches.source import Source
 

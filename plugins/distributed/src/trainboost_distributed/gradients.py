@@ -11,6 +11,8 @@ from torch import Tensor
 from trainboost_distributed.layout import DdpOptions, as_dtype
 from trainboost_distributed.pieces import Pieces, local
 from trainboost_distributed.ranks import Group
+from trainboost_kit.compat.torch import multiply_each
+from trainboost_kit.compat.trainer import leave_norm_to_accelerator
 
 
 def clip_globally(trainer: Any, pieces: Pieces, options: DdpOptions) -> None:
@@ -27,11 +29,11 @@ def clip_globally(trainer: Any, pieces: Pieces, options: DdpOptions) -> None:
         norm = square.sqrt()
         if max_norm != float("inf") and gradients:
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            torch._foreach_mul_([*gradients.values()], scale.to(next(iter(gradients.values())).device))
+            multiply_each([*gradients.values()], scale.to(next(iter(gradients.values())).device))
         return norm
 
     accelerator.clip_grad_norm_ = clip_grad_norm_
-    trainer._mixed_mesh_grads = False  # or it would take the norm itself
+    leave_norm_to_accelerator(trainer)
 
 
 def _finish_reductions(pieces: Pieces, options: DdpOptions) -> None:

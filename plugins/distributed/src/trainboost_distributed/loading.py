@@ -19,10 +19,9 @@ from transformers.distributed.parallel_utils import ParallelInterface, replace_l
 from transformers.distributed.tensor_parallel import TensorParallelLayer
 
 from trainboost_distributed.patches.structure import repeated_layers
+from trainboost_kit.compat.transformers import unmark_distributed
 
 _PARKED, _WHOLE = "trainboost_parked", "trainboost_whole"
-# The trainer would take these to mean that transformers runs the layout.
-_MARKS = ("_device_mesh", "_fsdp_size", "_is_distributed_loading_by_transformers", "_mesh_manager", "_tp_size")
 
 
 class _Whole(TensorParallelLayer):
@@ -68,8 +67,7 @@ class Parking:
     """Until the layout is applied, each layer gathers its weights while it runs. So all ranks can generate at once."""
 
     def __init__(self, model: Any) -> None:
-        for mark in _MARKS:
-            vars(model).pop(mark, None)
+        unmark_distributed(model)
         for module in model.modules():
             if hasattr(module, "config"):
                 vars(module.config).pop("distributed_config", None)

@@ -54,10 +54,10 @@ def _quantize(flags: Namespace, folder: Path) -> None:
 
     from trainboost_kit.models.files import quantization_of
     from trainboost_kit.models.structure import decoder_layers
-    from trainboost_peft.patches.gptq_settings import SETTINGS_FILE, new_settings
+    from trainboost_peft.patches.experts.split import split_experts
+    from trainboost_peft.patches.gptq.settings import SETTINGS_FILE, new_settings
     from trainboost_peft.patches.records import start_records
     from trainboost_peft.patches.source import Source
-    from trainboost_peft.patches.split_experts import split_experts
     from trainboost_peft.quantizing.calibration import quantize_blocks
     from trainboost_peft.quantizing.perplexity import perplexity
 

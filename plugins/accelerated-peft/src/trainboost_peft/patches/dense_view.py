@@ -5,9 +5,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from trainboost import UnsupportedModelError
+from trainboost_kit.compat.torch import (
+    disabled_torch_function,
+    make_wrapper_subclass,
+    schema_of,
+    tree_map_only,
+)
 
 _FROZEN = (
     "A quantised weight can't be changed: rounding back to a few bits would erase a small update. "
@@ -25,17 +30,19 @@ class DenseView(Tensor):
     _read: Callable[[], Tensor]
 
     def __new__(cls, read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
-        view: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view: Any = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view._read = read
         return view
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             return cls(args[0]._read, args[0].shape, args[0].dtype, args[0].device)
-        if func._schema.is_mutable and any(isinstance(target, cls) for target in (args[0], (kwargs or {}).get("out"))):
+        if schema_of(func).is_mutable and any(
+            isinstance(target, cls) for target in (args[0], (kwargs or {}).get("out"))
+        ):
             raise UnsupportedModelError(_FROZEN)
         args, kwargs = tree_map_only(cls, lambda view: view._read(), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.transformers import unmark_quantized
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import PackedExperts
 from trainboost_kit.contracts.frozen import FrozenWeight
@@ -162,6 +163,6 @@ class Dequantizing:
             dequantize_layer(model, name, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         vars(model).pop("is_loaded_in_4bit", None)
         for module in model.modules():
-            if hasattr(module, "config") and hasattr(module.config, "_is_quantized"):
-                del module.config._is_quantized
+            if hasattr(module, "config"):
+                unmark_quantized(module.config)
         return model

@@ -100,8 +100,3 @@ def by_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
             key = renaming.rename_source_key(key)[0]
         renamed[key if key.split(".")[0] in model._modules else f"{model.base_model_prefix}.{key}"] = tensor
     return renamed
-
-
-def ignore_key(model: Any, pattern: str) -> None:
-    """transformers will neither load nor report the checkpoint's keys that match."""
-    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_peft.patches.gptq.targets import by_input, grid_of, layers_to_quantize, packed_layer
 from trainboost_peft.patches.layer import linear_shape
-from trainboost_peft.patches.targets import by_input, grid_of, layers_to_quantize, packed_layer
 from trainboost_peft.quantizing.float32 import in_float32, outside_blocks_in_float32, visiting
 from trainboost_peft.quantizing.solver import solve
 

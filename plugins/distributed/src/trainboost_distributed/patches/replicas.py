@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainboost import PatchRecord
 from trainboost_distributed.layout import DdpOptions, as_dtype
 from trainboost_distributed.ranks import Group
+from trainboost_kit.compat.torch import exclude_from_ddp
 
 
 def replicate(
@@ -22,7 +23,7 @@ def replicate(
         arguments["bucket_cap_mb"] = options.bucket_cap_mb
     # Every rank has read the same packed weights, and neither gloo nor NCCL can send their 16-bit integers.
     packed = [name for name, weight in model.named_parameters() if not weight.is_floating_point()]
-    model._ddp_params_and_buffers_to_ignore = [*ignored, *packed]
+    exclude_from_ddp(model, [*ignored, *packed])
     wrapped = DistributedDataParallel(model, process_group=group, **arguments)
     dtype = as_dtype(options.reduce_dtype)
 

@@ -14,6 +14,7 @@ from trainboost_distributed.layout import FsdpOptions, as_dtype
 from trainboost_distributed.patches.structure import repeated_layers
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
+from trainboost_kit.compat.transformers import mark_sharded
 from trainboost_kit.models.structure import stock_name
 
 _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
@@ -60,7 +61,7 @@ class Sharder:
         self._narrow_buffers()
         self.shard_layer(self._model)
         self._shard(self._model, reshard_after_forward=False)
-        self._model._is_fsdp_managed_module = True  # with it, `generate` keeps the ranks in step
+        mark_sharded(self._model)
         record.patched = [name for name, module in self._model.named_modules() if hasattr(module, "reshard")]
 
         def after_forward(*unused: Any) -> None:

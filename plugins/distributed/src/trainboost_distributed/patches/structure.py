@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainboost_distributed.ranks import Group, gather_objects
+from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
 
 Batch = dict[str, Any]
 
@@ -31,7 +31,7 @@ def intercept(module: nn.Module, function: Callable[..., Any]) -> None:
 
     This is the slot that `module.compile()` uses. In `forward`, we would be inside other plugins' hooks and FSDP's.
     """
-    vars(module)["_compiled_call_impl"] = partial(function, module._call_impl)
+    vars(module)[CALL_OVERRIDE] = partial(function, hooked_call(module))
 
 
 def as_batch(args: tuple[Any, ...], kwargs: Batch) -> Batch:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
@@ -13,6 +12,7 @@ from trainboost_distributed.ops.vocabulary import score_labels
 from trainboost_distributed.patches.structure import Batch, as_batch, gather_batches, wants_only_loss
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
+from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts import head as protocol
 
 

@@ -16,17 +16,18 @@ from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import state
 from trainboost_distributed.saving.manifest import Manifest
 from trainboost_distributed.saving.whole import whole_state_dict
+from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.staging import save_aside, setting
 
 _REPLACED = (
-    "_save",
-    "_save_checkpoint",
-    "_save_optimizer_and_scheduler",
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
-    "_load_rng_state",
-    "_load_best_model",
+    "save",
+    "save_checkpoint",
+    "save_optimizer",
+    "load_checkpoint",
+    "load_optimizer",
+    "load_rng_state",
+    "load_best_model",
 )
 
 
@@ -36,43 +37,43 @@ class Checkpoints:
     def __init__(self, trainer: Any, pieces: Pieces, layout: Layout, has_multipack: bool, record: PatchRecord) -> None:
         self._trainer, self._args, self._pieces, self._layout = trainer, trainer.args, pieces, layout
         self._has_multipack, self._record = has_multipack, record
-        self._stock = {name: getattr(trainer, name) for name in _REPLACED}
+        self._stock = {name: internals.method(trainer, name) for name in _REPLACED}
         self._skips_model = False
         if self._args.save_strategy != "no":
             _check_shared(Path(self._args.output_dir))
         for name in _REPLACED:
-            setattr(trainer, name, getattr(self, name))
+            internals.rebind(trainer, name, getattr(self, name))
         record.patched = ["trainer"]
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """What `trainer.save_model` writes."""
         if self._skips_model:
             return
         if not self._layout.cut_by:
-            self._stock["_save"](output_dir, state_dict)
+            self._stock["save"](output_dir, state_dict)
         else:
             with whole_state_dict(self._pieces, Path(output_dir or self._args.output_dir)) as whole:
-                self._stock["_save"](output_dir, whole)
+                self._stock["save"](output_dir, whole)
         dist.barrier()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def save_checkpoint(self, model: Any, trial: Any) -> None:
         trainer, has_state = self._trainer, not self._args.save_only_model
         # Gathering a whole model at each checkpoint would be slow, and its weights are in the shards.
         is_adapter = causal_lm(trainer.model) is not trainer.model
         with setting(self, _skips_model=bool(self._layout.cut_by) and not is_adapter and has_state):
-            save = partial(self._stock["_save_checkpoint"], model, trial)
+            save = partial(self._stock["save_checkpoint"], model, trial)
             save_aside(
                 trainer, trial, save, (lambda folder: self._describe(folder).write(folder)) if has_state else None
             )
         self._record.calls += 1
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def save_optimizer(self, output_dir: str) -> None:
         self._pieces.reshard()
         state.save_state(Path(output_dir), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
 
-    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+    def load_checkpoint(self, checkpoint: str, model: Any = None) -> None:
         if (saved := self._manifest(checkpoint)) is None:
-            self._stock["_load_from_checkpoint"](checkpoint, model)
+            self._stock["load_checkpoint"](checkpoint, model)
             return
         now = self._describe()
         if different := [
@@ -86,27 +87,27 @@ class Checkpoints:
         self._pieces.reshard()
         state.load_model(Path(checkpoint), self._pieces)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def load_optimizer(self, checkpoint: str | None) -> None:
         if checkpoint is None or self._manifest(checkpoint) is None:
-            self._stock["_load_optimizer_and_scheduler"](checkpoint)
+            self._stock["load_optimizer"](checkpoint)
         else:
             state.load_optimizer(Path(checkpoint), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
+    def load_rng_state(self, checkpoint: str | None) -> None:
         """Under another layout, every rank goes on from rank 0's: those that share a block must draw alike."""
         saved, now = checkpoint and self._manifest(checkpoint), self._describe()
         if not saved or (saved.ranks, saved.splits) == (now.ranks, now.splits):
-            self._stock["_load_rng_state"](checkpoint)
+            self._stock["load_rng_state"](checkpoint)
             return
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy(
                 Path(str(checkpoint), _rng_file(saved.ranks, 0)), Path(folder, _rng_file(now.ranks, dist.get_rank()))
             )
-            self._stock["_load_rng_state"](folder)
+            self._stock["load_rng_state"](folder)
 
-    def _load_best_model(self) -> None:
+    def load_best_model(self) -> None:
         if self._manifest(best := self._trainer.state.best_model_checkpoint) is None:
-            self._stock["_load_best_model"]()
+            self._stock["load_best_model"]()
         else:
             self._pieces.reshard()
             state.load_model(Path(best), self._pieces)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from trainboost_distributed.patches.shards import read_buffer, write_buffer
 from trainboost_distributed.pieces import Piece, Pieces
 from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import boxes
 from trainboost_distributed.saving.boxes import Boxed
+from trainboost_kit.compat.torch import tree_map_only
 
 SHARDS = "shards"
 # The stock names, so that a trainer without this plugin fails on the first, and doesn't go on with a fresh optimizer.

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainboost_kit.compat.torch import version_of
+
 
 class _Rebuilder:
     """Rebuilds a tensor once for all the layers that read it (query, key and value), and drops it after the last."""
@@ -74,4 +76,4 @@ def restore(ctx: Any) -> tuple[Any, ...]:
 
 def _versions(*tensors: Tensor) -> list[int]:
     # An in-place change makes the recipe stale.
-    return [tensor._version for tensor in tensors]
+    return list(map(version_of, tensors))

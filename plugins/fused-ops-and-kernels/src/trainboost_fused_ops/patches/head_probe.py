@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainboost_fused_ops.ops.head import linear_log_probs
 from trainboost_fused_ops.ops.scores import transform
+from trainboost_kit.compat.transformers import LOSS_FUNCTION
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import close, probing, random_linear, random_tensor, stand_in
@@ -96,7 +97,7 @@ def _defers_loss(model: Any) -> bool:
         with probing():
             twin, tokens = _twin(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
             loss_function = _Stub(torch.tensor(0.375))
-            vars(twin)["_loss_function"] = loss_function
+            vars(twin)[LOSS_FUNCTION] = loss_function
             # The stub has no router logits to take a balancing loss of.
             options = {"output_router_logits": False} if protocol.wants_router_logits(model, {}) else {}
             loss = twin(input_ids=tokens, labels=tokens, return_dict=True, **options).loss

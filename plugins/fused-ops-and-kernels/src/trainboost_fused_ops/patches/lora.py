@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops.lora import add_lora, lora_linear
 from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
+from trainboost_kit.compat.peft import force_adapter
+from trainboost_kit.compat.torch import version_of
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.frozen import FrozenWeight
 from trainboost_kit.patching.patches import (
@@ -53,8 +55,8 @@ class LoraPatch(Patch):
                 lora_B=nn.ModuleDict({"probe": random_linear(2, 5, bias=False)}),
                 lora_dropout=nn.ModuleDict({"probe": nn.Identity()}),
             )
-            vars(twin).update(_active_adapter=["probe"], scaling={"probe": 0.7}, _disable_adapters=False)
-            vars(twin).update(merged_adapters=[], lora_variant={})
+            force_adapter(twin, "probe")
+            vars(twin).update(scaling={"probe": 0.7}, merged_adapters=[], lora_variant={})
             x = random_tensor(2, 3, 6)
             ours = partial(_run, twin.base_layer, _find_adapters(twin)[0], x)
             if not agree(partial(twin, x), ours, [x, *twin.lora_A.parameters()]):
@@ -93,7 +95,7 @@ class SharedInput:
             patch.shared_input = None
 
     def take(self, patch: LoraPatch, x: Tensor) -> Tensor | None:
-        state = 0 if x.is_inference() else x._version, torch.is_grad_enabled()
+        state = 0 if x.is_inference() else version_of(x), torch.is_grad_enabled()
         if self._input is None:
             self._input, self._state = x, state
             if found := _projections(self._patches, x):

@@ -11,9 +11,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from trainboost import UnsupportedModelError
+from trainboost_kit.compat.torch import (
+    disabled_torch_function,
+    make_wrapper_subclass,
+    schema_of,
+    to_copy,
+    tree_map_only,
+    unsafe_view,
+)
 from trainboost_kit.contracts.deferred import DeferredTensor, deferred_tensors
 from trainboost_kit.kernels.ops import IMPLEMENTATIONS
 from trainboost_streaming.ops.product import can_tile, product
@@ -33,21 +40,21 @@ class StreamedTensor(DeferredTensor):
     def __new__(cls, view: View) -> Self:
         layout = view.layout
         with torch.inference_mode(False):  # a view of an ordinary tensor is ordinary in any mode
-            tensor: Any = Tensor._make_wrapper_subclass(
+            tensor: Any = make_wrapper_subclass(
                 cls, layout.shape, layout.stride(), dtype=view.dtype, device=view.reader.device
             )
         tensor.view_of_disk = view
         return tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func._schema.is_mutable and any(isinstance(target, cls) for target in (args[0], kwargs.get("out"))):
+        if schema_of(func).is_mutable and any(isinstance(target, cls) for target in (args[0], kwargs.get("out"))):
             raise UnsupportedModelError(_FROZEN)
-        if func._schema.name in IMPLEMENTATIONS:  # our own ops are made of PyTorch's
-            return IMPLEMENTATIONS[func._schema.name](*args)
+        if schema_of(func).name in IMPLEMENTATIONS:  # our own ops are made of PyTorch's
+            return IMPLEMENTATIONS[schema_of(func).name](*args)
         # Composite functions arrive whole when autograd is out of the way.
         if func.namespace == "aten" and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -164,8 +171,8 @@ def _shape_only(func: Any, tensor: StreamedTensor, *args: Any, **kwargs: Any) ->
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    aten._unsafe_view: _view,
-    aten._to_copy: _cast,
+    unsafe_view: _view,
+    to_copy: _cast,
     aten.mm: _mm,
     aten.addmm: _mm,
     aten.addmm_: _mm,

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.models.structure import attention_layers
 from trainboost_kit.patching.rebinding import global_used_by
 
@@ -23,7 +24,7 @@ _RECORD = "_trainboost_blocks"
 
 def patch_attention(model: Any, record: PatchRecord) -> None:
     config = model.config.get_text_config()
-    stock = config._attn_implementation
+    stock = attention_name(config)
     layers = attention_layers(model)
     if stock not in _NAMES:  # flash and flex attention hold no scores
         return
@@ -38,7 +39,7 @@ def patch_attention(model: Any, record: PatchRecord) -> None:
     for module in layers.values():
         vars(module)[_RECORD] = record
     record.patched = list(layers)
-    config._attn_implementation_internal = _NAMES[stock]
+    set_attention_name(config, _NAMES[stock])
 
 
 def _eager_of(module: Any) -> Any:

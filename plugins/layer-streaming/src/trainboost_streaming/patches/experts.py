@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.transformers import apply_gate, set_experts_name
 from trainboost_kit.contracts.each_expert import add_small_terms, run_each
 from trainboost_kit.contracts.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
 from trainboost_streaming.patches.weights import streamed_bytes
@@ -25,7 +26,7 @@ def patch_experts(model: Any, record: PatchRecord, adapters: PatchRecord) -> Non
         if isinstance(experts, PackedExperts):  # they run one at a time as it is
             continue
         experts.config = copy.copy(experts.config)
-        experts.config._experts_implementation_internal = NAME if is_gated(experts) else "eager"
+        set_experts_name(experts.config, NAME if is_gated(experts) else "eager")
         if is_gated(experts):
             experts.dense_weight = partial(_dense_weight, experts)  # which makes them `PackedExperts`
             accept_factors(model, name, adapters)
@@ -51,7 +52,7 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Ten
         return add_small_terms(experts, factors, name, expert, x, x @ _weight(experts, name, expert).t())
 
     def run(expert: int, x: Tensor) -> Tensor:
-        return project("down_proj", expert, experts._apply_gate(project("gate_up_proj", expert, x)))
+        return project("down_proj", expert, apply_gate(experts, project("gate_up_proj", expert, x)))
 
     return run_each(run, hidden_states, *routing, **named)
 

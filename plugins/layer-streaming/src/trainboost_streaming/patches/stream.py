@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
@@ -101,7 +102,7 @@ class Stream:
         read_adapted_embeddings(self._model)
         recomputes = self._model.training and self._model.supports_gradient_checkpointing
         if recomputes and not all(getattr(layer, "gradient_checkpointing", False) for layer in self._layers):
-            self._model._set_gradient_checkpointing(True, partial(checkpoint, use_reentrant=False))
+            enable_checkpointing(self._model, partial(checkpoint, use_reentrant=False))
         work = replace(work, graph="recomputed", caching=0) if recomputes else replace(work, graph="kept")
         rows, length = self._largest_batch
         if rows * length > work.rows * work.length:
@@ -128,7 +129,7 @@ class Stream:
             self._budget.start_job()
 
     def _save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(self._model, "_hf_peft_config_loaded", False):
+        if not has_own_adapter(self._model):
             raise UnsupportedModelError(
                 f"A streamed model's weights are those in {self._model.name_or_path}. Copy that, or save an adapter."
             )

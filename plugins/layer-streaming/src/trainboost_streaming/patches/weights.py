@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import ConfigurationError, PatchRecord
+from trainboost_kit.compat.torch import Convolution
 from trainboost_streaming.files import DTYPES, read_entries
 from trainboost_streaming.ops.reader import Reader
 from trainboost_streaming.ops.stored import StoredBytes
@@ -95,7 +96,7 @@ def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
 
 def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
     """Kernels take norms, biases and convolutions by their address."""
-    is_convolution = isinstance(module, nn.modules.conv._ConvNd)
+    is_convolution = isinstance(module, Convolution)
     return weight.is_floating_point() and (weight.ndim < 2 or name.endswith("bias") or is_convolution)
 
 

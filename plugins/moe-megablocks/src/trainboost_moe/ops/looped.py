@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.torch import add_to_each
+
 
 def fill(
     x: Tensor,
@@ -35,7 +37,7 @@ def fill(
             if count:
                 part.addmm_(left, right)
     if bias is not None:
-        torch._foreach_add_(parts, bias.unbind())
+        add_to_each(parts, bias.unbind())
     if flow == "scatter":
         out[order[span]] = result if scales is None else result.mul_(scales[span, None])
     return out

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.transformers import apply_gate, experts_name, is_expert_parallel, set_experts_name
 from trainboost_kit.contracts.experts import (
     WEIGHTS,
     Adapter,
@@ -62,7 +63,7 @@ def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: Patch
         states[place] = vars(experts)[_STATE] = ExpertsState(gate, sparse, record, stock_config)
         # A config of its own, so that the model's stays stock for whatever shares or saves it.
         experts.config = copy.copy(stock_config)
-        experts.config._experts_implementation_internal = NAME
+        set_experts_name(experts.config, NAME)
         accept_factors(model, name, adapters, _objection, compiles=True)
     record.patched = list(states)
     return states
@@ -84,7 +85,7 @@ def _match(experts: Any) -> Gate:
             curves, (math.inf, limit or math.inf), (0.0, 1.0), (False, True)
         ):
             gate = curve._replace(limit=float(bound), shift=shift, interleaved=interleaved)
-            if agree(partial(twin._apply_gate, both), partial(gate.apply, both), [both]):
+            if agree(partial(apply_gate, twin, both), partial(gate.apply, both), [both]):
                 return gate
     raise LeaveStock("its gate is none of SwiGLU, tanh GeGLU and their clamped forms")
 
@@ -92,7 +93,7 @@ def _match(experts: Any) -> Gate:
 def _objection(experts: Any) -> str | None:
     if is_packed(experts):
         return None
-    if getattr(experts, "_is_expert_parallel", False) or not all(is_plain_tensor(getattr(experts, n)) for n in WEIGHTS):
+    if is_expert_parallel(experts) or not all(is_plain_tensor(getattr(experts, n)) for n in WEIGHTS):
         return "the weights are sharded"
     return None
 
@@ -132,9 +133,7 @@ def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.d
 
 def _stock(experts: Any, state: ExpertsState, *args: Tensor, **kwargs: Tensor) -> Tensor:
     eager = type(experts).forward.__wrapped__
-    return ALL_EXPERTS_FUNCTIONS.get_interface(state.stock_config._experts_implementation, eager)(
-        experts, *args, **kwargs
-    )
+    return ALL_EXPERTS_FUNCTIONS.get_interface(experts_name(state.stock_config), eager)(experts, *args, **kwargs)
 
 
 ExpertsInterface.register(NAME, _forward)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trainboost_kit.compat.torch import cudnn_attention, cudnn_attention_backward
 from trainboost_padding_free.ops.backend import Kind, from_library
 from trainboost_padding_free.ops.flash import unused_seed
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
-_aten = torch.ops.aten
 _NO_WEIGHT = 1e30  # the log-sum of a query that only fills a row
 
 
@@ -75,7 +75,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: 
     results = []
     for call in _calls(spans):
         arguments = *_inputs(query, key, value, call), None, True, 0.0, True
-        out, log_total, *_ = _aten._scaled_dot_product_cudnn_attention.default(*arguments, scale=settings.scale)
+        out, log_total, *_ = cudnn_attention.default(*arguments, scale=settings.scale)
         by_head = log_total.flatten(2)[..., call.prefix : call.keys].transpose(0, 1).flatten(1)
         results.append((_tokens(out, call.prefix, call), by_head))
     outs, log_totals = zip(*results, strict=True)
@@ -90,7 +90,7 @@ def _backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *othe
         totals = log_total.view(heads, -1)[:, first : first + call.rows * queries].unflatten(1, (call.rows, queries))
         if queries < call.length:
             totals = functional.pad(totals, (call.prefix, call.length - call.keys), value=_NO_WEIGHT)
-        grad_query, grad_key, grad_value = _aten._scaled_dot_product_cudnn_attention_backward.default(
+        grad_query, grad_key, grad_value = cudnn_attention_backward.default(
             *(_rows(grad, call.query_start, call), *_inputs(query, key, value, call)),
             *(_rows(out, call.query_start, call), totals.transpose(0, 1).contiguous()[..., None]),
             *(seed, seed, None, None, None, call.length, call.length, 0.0, True),

@@ -11,13 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.flash_attn import varlen_backward
+from trainboost_kit.compat.torch import (
+    efficient_attention,
+    efficient_attention_backward,
+    flash_attention,
+    flash_attention_backward,
+)
 from trainboost_padding_free.ops.backend import Kind, from_library
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_STARTS, QUERY_STARTS, Spans
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans, Settings], Tensor]
 
-_aten = torch.ops.aten
 _FROM_BOTTOM_RIGHT = 2  # the causal mask in which a document's last query sees its last key
 
 
@@ -45,14 +51,14 @@ def _flash_takes(kind: Kind) -> bool:
 
 def _torch_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
     arguments = query, key, value, *_bounds(spans, query.device), settings.dropout, True, False
-    return _aten._flash_attention_forward.default(*arguments, scale=settings.scale, **_window(settings))[:2]
+    return flash_attention.default(*arguments, scale=settings.scale, **_window(settings))[:2]
 
 
 def _torch_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
     key, value, spans, settings = others
     tensors, seed = (grad, query, key, value, out, log_total.view(query.shape[1], -1)), unused_seed(query.device)
     arguments = *tensors, *_bounds(spans, query.device), 0.0, True, seed, seed
-    return _aten._flash_attention_backward.default(*arguments, scale=settings.scale, **_window(settings))
+    return flash_attention_backward.default(*arguments, scale=settings.scale, **_window(settings))
 
 
 @cache
@@ -75,11 +81,9 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, setting
 
 
 def _flash_attn_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
-    from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
-
     key, value, spans, settings = others
     gradients = [x.new_empty(x.shape) for x in (query, key, value)]
-    _flash_attn_varlen_backward(
+    varlen_backward(
         *(grad, query, key, value, out, log_total.view(query.shape[1], -1), *gradients, *_bounds(spans, query.device)),
         dropout_p=0.0,
         softmax_scale=settings.scale,
@@ -120,7 +124,7 @@ def _padded_places(spans: Spans, device: torch.device) -> tuple[Tensor, int]:
 def _efficient_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
     bounds = *_bounds(spans, query.device)[:2], spans.most_queries, spans.most_keys
     arguments = *_efficient_inputs(query, key, value), None, *bounds, 0.0, _FROM_BOTTOM_RIGHT, True
-    out, padded, *_ = _aten._efficient_attention_forward(*arguments, scale=settings.scale, window_size=settings.window)
+    out, padded, *_ = efficient_attention(*arguments, scale=settings.scale, window_size=settings.window)
     return out[0], padded.transpose(0, 1).flatten(1).index_select(1, _padded_places(spans, query.device)[0])
 
 
@@ -129,7 +133,7 @@ def _efficient_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Ten
     (places, length), heads, seed = _padded_places(spans, query.device), query.shape[1], unused_seed(query.device)
     padded = log_total.new_full((heads, len(spans.query_lengths) * length), torch.inf)
     padded = padded.index_copy_(1, places, log_total.view(heads, -1)).view(heads, -1, length).transpose(0, 1)
-    grad_query, *repeated, _ = _aten._efficient_attention_backward(
+    grad_query, *repeated, _ = efficient_attention_backward(
         *(grad[None], *_efficient_inputs(query, key, value), None, out[None], *_bounds(spans, query.device)[:2]),
         *(spans.most_queries, spans.most_keys, padded.contiguous(), 0.0, seed, seed, _FROM_BOTTOM_RIGHT, False),
         scale=settings.scale,

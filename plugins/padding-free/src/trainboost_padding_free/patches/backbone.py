@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts

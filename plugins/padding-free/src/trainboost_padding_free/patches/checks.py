@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
+from trainboost_kit.compat.transformers import is_stateful
 from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import attention_layers
 from trainboost_kit.patching.patches import LeaveStock
@@ -25,7 +26,7 @@ def checked_attention_layers(backbone: Any) -> dict[str, nn.Module]:
     config = backbone.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
     convolves = config is backbone.config and any(isinstance(module, nn.Conv1d) for module in backbone.modules())
-    if convolves or getattr(backbone, "_is_stateful", False) or any("attention" not in kind for kind in layer_types):
+    if convolves or is_stateful(backbone) or any("attention" not in kind for kind in layer_types):
         raise LeaveStock(_STATEFUL)
     if unknown := layer_types - {"full_attention", "sliding_attention"}:
         raise LeaveStock(_STATEFUL if "linear_attention" in unknown else f"it has {unknown.pop()} layers")

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.decorators import skip
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from trainboost_kit.compat.dynamo import is_tracing_fullgraph, maybe_mark_dynamic, skip
+from trainboost_kit.compat.torch import CALL_OVERRIDE
+from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches.interface import CURRENT, attend_as_stock, attend_by_document
 
@@ -18,22 +19,22 @@ in_python = skip
 @torch.compiler.assume_constant_result
 def needs_one_graph() -> bool:
     """Under `fullgraph=True` or torch.export."""
-    return torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph
+    return torch.compiler.is_exporting() or is_tracing_fullgraph()
 
 
 def prepare(layout: Layout, flat: dict[str, Any], layers: list[nn.Module], is_compiled: bool) -> None:
     """Say which sizes will change, so that the first graph serves them all."""
-    torch._dynamo.maybe_mark_dynamic(layout.spans.host_table, 0)
+    maybe_mark_dynamic(layout.spans.host_table, 0)
     if is_compiled:
         for name in flat.keys() & {"input_ids", "inputs_embeds", "position_ids", "attention_mask"}:
-            torch._dynamo.maybe_mark_dynamic(flat[name], 1)
+            maybe_mark_dynamic(flat[name], 1)
         for indices in (layout.sources, layout.scored):
             if indices is not None:
-                torch._dynamo.maybe_mark_dynamic(indices, 0)
+                maybe_mark_dynamic(indices, 0)
     for layer in layers:
-        checkpoint = layer.__dict__.get("_gradient_checkpointing_func")
-        if checkpoint and layer._compiled_call_impl and not isinstance(checkpoint, _Checkpoint):
-            layer.__dict__["_gradient_checkpointing_func"] = _Checkpoint(checkpoint)
+        checkpoint = layer.__dict__.get(CHECKPOINT_FUNCTION)
+        if checkpoint and getattr(layer, CALL_OVERRIDE) and not isinstance(checkpoint, _Checkpoint):
+            layer.__dict__[CHECKPOINT_FUNCTION] = _Checkpoint(checkpoint)
 
 
 class _Checkpoint:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
@@ -48,13 +49,14 @@ CURRENT = _Current()
 
 def attend_by_document(config: Any, layout: Layout, record: PatchRecord) -> DocumentMask:
     """Until `attend_as_stock`. A context manager's frames would be compiled."""
-    stock, config._attn_implementation_internal = config._attn_implementation, NAME
+    stock = attention_name(config)
+    set_attention_name(config, NAME)
     CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config))
     return CURRENT.mask
 
 
 def attend_as_stock(mask: DocumentMask) -> None:
-    mask.config._attn_implementation_internal = mask.stock_implementation
+    set_attention_name(mask.config, mask.stock_implementation)
     CURRENT.mask = None
 
 
@@ -75,7 +77,7 @@ class Recomputation:
 
     def _lend(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._take_back(attention)  # Ctrl-C skips even an `always_call` hook
-        if attention.config._attn_implementation != NAME and (mask := find_mask(args, kwargs)) is not None:
+        if attention_name(attention.config) != NAME and (mask := find_mask(args, kwargs)) is not None:
             self._config, attention.config = attention.config, mask.flat_config
 
     def _take_back(self, attention: Any, *unused: Any) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
+from trainboost_kit.compat.trl import HEAD_SWITCH
 from trainboost_kit.contracts.head import causal_lm, trainer_forward
 from trainboost_kit.patching.rebinding import rebind_outermost
-
-_SWITCH = "_use_triton"  # that forward reads it only to choose between those two ways
 
 
 def score_only_labels(model: Any) -> None:
@@ -21,9 +20,9 @@ def score_only_labels(model: Any) -> None:
     model = causal_lm(model)
     forward: Any = trainer_forward(model)
     is_unwrapped = isinstance(model.forward, MethodType) and model.forward.__func__ is forward
-    if is_unwrapped and _SWITCH in forward.__code__.co_names:
-        switch = partial(_selects_labels, forward.__globals__[_SWITCH])
-        model.forward = MethodType(rebind_outermost(forward, _SWITCH, switch), model)
+    if is_unwrapped and HEAD_SWITCH in forward.__code__.co_names:
+        switch = partial(_selects_labels, forward.__globals__[HEAD_SWITCH])
+        model.forward = MethodType(rebind_outermost(forward, HEAD_SWITCH, switch), model)
 
 
 def _selects_labels(stock: Any, device: torch.device) -> bool:

@@ -1,0 +1,103 @@
+"""`trainboost generate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainboost import ConfigurationError
+from trainboost_cli.terminal import printable
+from trainboost_kit.data.text import find_encoding, read_lines
+from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+
+
+def run(argv: list[str]) -> int:
+    parser = Parser("generate", "Answer prompts with a model, or with an adapter that `train` saved.")
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--prompt", metavar="TEXT", help="the prompt (default: standard input)")
+    source("--prompts", type=Path, metavar="FILE", help='one on each line, as text or, in a .jsonl file, as "prompt"')
+    add("--batch_size", type=int, default=16, metavar="N", help="prompts that share each pass (default: 16)")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
+    add("--max_new_tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="above 0, sample (default: 0, the likeliest token)")
+    add("--seed", type=int, default=0, help="for sampling (default: 0)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: what suits the device)")
+    add("--trust_remote_code", action="store_true", help="run the Python code that comes with the model")
+    add("--memory_budget", metavar="SIZE", help="leave the weights on disk, and use at most this, such as 2GiB")
+    flags = parser.parse_args(argv)
+    check_model_path(flags.model)
+    if flags.max_new_tokens < 1 or flags.batch_size < 1 or not flags.temperature >= 0:
+        parser.error("--max_new_tokens and --batch_size must be at least 1, and --temperature at least 0")
+    if flags.prompts:
+        prompts = _read_prompts(flags.prompts)
+    else:
+        prompt = flags.prompt if flags.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
+        if not prompt or not prompt.strip():
+            parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
+        prompts = [prompt]
+
+    from transformers import TextStreamer, set_seed
+
+    from trainboost_cli.run.answers import answer, answers
+
+    model, tokenizer = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
+    if flags.system and (flags.raw or not tokenizer.chat_template):
+        parser.error("--system needs a chat template. Put the text into --prompt instead")
+    set_seed(flags.seed)
+    options = {name: getattr(flags, name) for name in ("system", "raw", "temperature", "max_new_tokens")}
+    if not flags.prompts:
+        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" * stream_end)
+        answer(model, tokenizer, prompts[0], streamer=streamer, **options)
+        return 0
+    for start in range(0, len(prompts), flags.batch_size):
+        batch = prompts[start : start + flags.batch_size]
+        for prompt, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
+            _show(json.dumps({"prompt": prompt, "answer": text}, ensure_ascii=False), "\n")
+    return 0
+
+
+def _show(text: str, end: str) -> None:
+    """A pipe gets the text as it is."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def _read_prompts(path: Path) -> list[str]:
+    if path.suffix.lower() in (".json", ".csv", ".tsv", ".parquet"):
+        raise ConfigurationError(
+            f"{path} is neither plain text nor .jsonl. Put one prompt on each line of a .txt file."
+        )
+    lines = (line.removesuffix("\n") for line in read_lines(path, find_encoding(path)))
+    is_json = path.suffix.lower() == ".jsonl"
+    prompts = [_prompt_in(line, path, at) if is_json else line for at, line in enumerate(lines, 1) if line.strip()]
+    if not prompts:
+        raise ConfigurationError(f"{path} holds no prompt. Put one on each line.")
+    return prompts
+
+
+def _prompt_in(line: str, path: Path, number: int) -> str:
+    try:
+        prompt = json.loads(line)["prompt"]
+    except (ValueError, TypeError, KeyError):
+        prompt = None
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ConfigurationError(f'Line {number} of {path} has no prompt. Write it as {{"prompt": "some text"}}.')
+    return prompt
+
+
+def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any]:
+    from trainboost_cli.machine import default_dtype, pick_device
+    from trainboost_kit.models.saved import SavedModel
+
+    device = pick_device()
+    with explaining_load(name):
+        saved = SavedModel(name, trust_remote_code)
+    with explaining_load(f"{name}, or its base {saved.base}" if saved.adapter else name):
+        dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
+        loaded = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
+    if saved.base_differs:
+        print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
+    return loaded

@@ -1,0 +1,173 @@
+"""`trainboost plan`."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from trainboost import ConfigurationError, read_yaml
+from trainboost_cli.job.flags import ALIASES, add_run_flags, job_parser, read_flags
+from trainboost_cli.terminal import printable
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.memory import format_size, free_memory, parse_size
+
+if TYPE_CHECKING:
+    from trainboost_cli.memory.footprint import Step
+
+_HEADER = "# Written by `trainboost plan`."
+_OWN = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
+_DECIDED = ("activation_checkpointing", "memory_budget", "nproc", "accel")
+
+
+@dataclass(frozen=True)
+class Way:
+    name: str
+    step: Step
+    obstacle: str = ""
+    """Why it can't be chosen, even if it fits."""
+
+
+def run(argv: list[str]) -> int:
+    parser = job_parser(
+        "plan", "Say whether a job fits, from the model's config alone, and write the fastest that does."
+    )
+    add = parser.add_argument_group("the plan").add_argument
+    add("--memory", metavar="SIZE", help="of each device, such as 24GB (default: what is free here)")
+    add("--devices", "--nproc", type=int, metavar="N", help="GPUs, or ranks on a CPU (default: 1)")
+    add("--device", choices=["cpu", "gpu"], help="where the job will run (default: as here)")
+    add("--allow_4bit", action="store_true", help="let the plan quantise the weights, which changes what is learned")
+    add("--save", metavar="FILE", help="for `trainboost train --config` (default: plan.yaml)")
+    add_run_flags(parser)
+    settings, trl_flags = read_flags(parser, argv, needs_data=False)
+    typed = vars(parser.parse_known_args(argv)[0])
+    source = Path(typed["config"]) if "config" in typed else None
+    if source and (header := _header_of(source)):  # what that plan decided is open again
+        decided = {*_DECIDED, *["load_in_4bit"] * ("4-bit" in header)} - typed.keys()
+        settings = {name: value for name, value in settings.items() if name not in decided}
+    for name in {"accel", "memory_budget"} & settings.keys():
+        parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
+    settings.setdefault("devices", settings.pop("nproc", 1))
+    own = {name: settings.pop(name, default) for name, default in _OWN.items()}
+    own["env"] = source and read_yaml(source).get("env")
+    memory, path = own["memory"] and parse_size(str(own["memory"])), Path(own["save"])
+    if not isinstance(own["devices"], int) or own["devices"] < 1:
+        parser.error("--devices must be at least 1")
+    if path.exists() and not _header_of(path):
+        raise ConfigurationError(f"{path} exists, and is not a plan. Choose another file with --save.")
+    return _plan(parser, settings, trl_flags, own, memory, path)
+
+
+def _header_of(path: Path) -> str:
+    """Empty, unless the file is a plan."""
+    with path.open(errors="replace") as file:
+        line = file.readline(200)
+    return line if line.startswith(_HEADER) else ""
+
+
+def _plan(
+    parser: Parser, settings: dict[str, Any], trl_flags: list[str], own: dict[str, Any], memory: int | None, path: Path
+) -> int:
+    import torch
+    from trl import get_peft_config
+
+    from trainboost_cli import machine
+    from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
+    from trainboost_cli.job.loading import read_config, read_data
+    from trainboost_cli.memory import fitting
+    from trainboost_cli.memory.footprint import Footprint
+    from trainboost_cli.report.page import without_secrets
+    from trainboost_cli.report.summary import summarize
+
+    values, here = read_values(settings, trl_flags), machine.pick_device()
+    kind = "cpu" if values["use_cpu"] or here == "cpu" else "gpu"
+    device, devices = own["device"] or kind, own["devices"]
+    if not memory and device != kind:
+        parser.error(f"This machine's memory says nothing about a {device}. Add --memory")
+    memory = memory or free_memory(torch.device("cpu" if kind == "cpu" else here)) // (devices if kind == "cpu" else 1)
+    choose_precision, narrow = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
+    if device == kind:
+        narrow = machine.default_dtype("cpu" if kind == "cpu" else here)
+    job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None)
+    config, summary = read_config(job), None
+    if job.script.dataset_name or job.mixture.datasets:
+        summary = summarize(job, *read_data(job, config))
+        print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
+
+    def step_for(use_peft: bool) -> Step:
+        return fitting.describe_step(job, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
+
+    # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
+    uses = {job.model.use_peft, True}
+    adapters = {each: get_peft_config(replace(job.model, use_peft=each)) for each in uses}
+    footprints = {each: Footprint(config, adapters[each], job.args.trust_remote_code) for each in uses}
+    step, chosen, rows = step_for(job.model.use_peft), None, [("", "", "peak tensors", "needs", "")]
+    if step.packed_bits and not job.model.use_peft:
+        raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
+    four_bit = replace(step_for(True), packed_bits=step.packed_bits or fitting.NF4_BITS)
+    has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
+    for way in _ways(step, four_bit, step_for(True), devices, job.model, own["allow_4bit"]):
+        peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
+        need = fitting.needed_memory(peak, "cpu" if way.step.is_streamed else device)
+        is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
+        obstacle = way.obstacle or "goes against --activation_checkpointing" * is_overruled
+        verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
+        chosen = chosen or (way if verdict == "fits" else None)
+        rows.append((">" * (way is chosen), way.name, f"{peak / 1e9:.2f} GB", f"{need / 1e9:.2f} GB", verdict))
+    print(
+        f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
+        f"{step.rows} x {step.length:,} tokens on {'each of ' * (devices > 1)}{devices} {device.upper()}"
+        f"{'s' * (devices > 1)} with {memory / 1e9:.1f} GB.\n"
+        "Memory is computed, for one device. The fastest way comes first.\n"
+    )
+    print("\n".join(f"{row[0]:2}{row[1]:30}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
+    if chosen is None:
+        print("Nothing fits as asked. Lower --per_device_train_batch_size or --max_length, or follow a hint above.")
+        return 1
+    short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
+    asked = {short.get(name, name): value for name, value in changed_values(values).items()}
+    asked |= {"env": own["env"]} if own["env"] else {}
+    flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
+    print(f"Chose {chosen.name}. Train: trainboost train --config {path}{' --data FILE' * (not summary)}")
+    return 0
+
+
+def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, allow_4bit: bool) -> list[Way]:
+    """By the work that each adds: decoding weights, then gathering them, then a second forward pass, then reading."""
+    frozen = "" if model.use_peft else "needs --use_peft"
+    forms = {"quantised" if step.packed_bits else "dense": (step, "")}
+    if not step.packed_bits:
+        forms["4-bit"] = four_bit, frozen or ("" if allow_4bit else "needs --allow_4bit")
+    ways = []
+    for checkpointing in (False, True):
+        for is_sharded in (False, True):
+            for form, (each, obstacle) in forms.items():
+                spread: Any = {"shards": max(2, devices)} if is_sharded else {"replicas": devices}
+                name = form + ", sharded" * is_sharded + ", checkpointed" * checkpointing
+                lacking = "needs --devices 2" if is_sharded and devices == 1 else ""
+                ways.append(Way(name, replace(each, checkpointing=checkpointing, **spread), lacking or obstacle))
+    unreadable = "can't go with --load_in_4bit or 8bit" if model.load_in_4bit or model.load_in_8bit else ""
+    return [*ways, Way("streamed", replace(adapted, checkpointing=True, is_streamed=True), frozen or unreadable)]
+
+
+def _flags(chosen: Step, asked: Step, config: Any, room: int) -> dict[str, Any]:
+    from trainboost import AccelerationFramework
+
+    flags: dict[str, Any] = {"activation_checkpointing": chosen.checkpointing}
+    if chosen.packed_bits and not asked.packed_bits:
+        flags["load_in_4bit"] = True
+    if chosen.is_streamed:
+        return flags | {"memory_budget": format_size(room)}
+    if (ranks := max(chosen.shards, chosen.replicas)) > 1:
+        flags["nproc"] = ranks
+    if chosen.shards > 1:
+        framework = AccelerationFramework.from_defaults(config)
+        framework.set_options("training.distributed.fsdp")
+        flags["accel"] = framework.configuration()
+    return flags

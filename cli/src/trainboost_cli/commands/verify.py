@@ -1,0 +1,21 @@
+"""`trainboost verify`."""
+
+from trainboost_cli.job.flags import job_parser, read_flags
+from trainboost_cli.run import launch
+
+
+def run(argv: list[str]) -> int:
+    parser = job_parser("verify", "Run stock and accelerated on the same batches, and compare loss and every gradient.")
+    parser.add_argument("--batches", type=int, metavar="N", help="batches to accumulate (default: 2)")
+    settings, trl_flags = read_flags(parser, argv)
+    launch.take_out(settings)
+    batches = settings.pop("batches", 2)
+    if not isinstance(batches, int) or batches < 1:
+        parser.error("--batches must be at least 1")
+    if settings.get("accel") == "none":
+        parser.error("With --accel none there is nothing to verify")
+
+    from trainboost_cli.job.arguments import read_values
+    from trainboost_cli.run.comparison import compare
+
+    return 0 if compare(read_values(settings, trl_flags), batches) else 1

@@ -1,0 +1,1 @@
+"""From flags and YAML to arguments, data and a loaded model."""

@@ -1,0 +1,143 @@
+"""A training job: TRL's own argument classes, filled from the flags, with a precision that suits the device."""
+
+import dataclasses
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from transformers import TrainingArguments
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
+
+from trainboost import ConfigurationError
+from trainboost_cli.machine import default_dtype, pick_device
+from trainboost_cli.methods.method import Method
+from trainboost_cli.methods.sft import SFT
+from trainboost_kit.compat.trainer import use_one_gpu
+from trainboost_kit.data.examples import Reader
+
+_OWN_KEYS = ("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator", "memory_budget", "overwrite")
+_DATA_KEYS = ("prompt_column", "completion_column", "messages_column", "data_encoding")
+
+# Overrides for the trial runs of `verify` and `bench`.
+LEAVE_NO_TRACE = {
+    "save_strategy": "no",
+    "eval_strategy": "no",
+    "eval_on_start": False,
+    "do_eval": False,
+    "eval_data": None,
+    "eval_fraction": 0,
+    "load_best_model_at_end": False,
+    "push_to_hub": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+@dataclasses.dataclass
+class Job:
+    script: ScriptArguments
+    args: TrainingArguments
+    model: ModelConfig
+    mixture: DatasetMixtureConfig
+    method: Method
+    reader: Reader
+    accel: str | dict[str, Any] | None = None
+    eval_data: str | None = None
+    eval_fraction: float | None = None
+    sample_prompt: str | None = None
+    allocator: str | None = None
+    memory_budget: str | None = None
+    overwrite: bool = False
+    device_map: Any = None
+    """Where the weights go, once `choose_devices` has decided."""
+
+
+class _TrlParser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigurationError(f"{message}.")
+
+
+def _trl_classes(method: Method) -> tuple[type, ...]:
+    return ScriptArguments, method.config_class, ModelConfig, DatasetMixtureConfig
+
+
+def trl_parser(method: Method = SFT) -> TrlParser:
+    parser = _TrlParser(_trl_classes(method), prog=f"trl {method.name}", usage="", allow_abbrev=False, add_help=False)
+    parser.set_defaults(dtype=None, dataset_text_field=None)  # so that silence can be told from a choice
+    for action in parser._actions:
+        if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
+            action.nargs, action.const = "?", True
+    return parser
+
+
+def read_values(settings: Mapping[str, Any], trl_flags: list[str], method: Method = SFT) -> dict[str, Any]:
+    """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
+    parser = trl_parser(method)
+    known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS]
+    for key in settings:
+        if key not in known:
+            raise _unknown("key in the --config file:", str(key), known)
+    parser.set_defaults(**settings)
+    values, rest = parser.parse_known_args(trl_flags)
+    if rest:
+        raise _unknown("flag", rest[0].split("=")[0], [f"--{key}" for key in (*known, "model", "data", "output")])
+    return vars(values)
+
+
+def changed_values(values: Mapping[str, Any], method: Method = SFT) -> dict[str, Any]:
+    """Those that the user set, as YAML can hold them."""
+    defaults = vars(trl_parser(method).parse_args([]))
+    return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
+
+
+def make_job(values: Mapping[str, Any], method: Method = SFT, /, **overrides: Any) -> Job:
+    values = {**values, **overrides}
+    reader = Reader.from_flags(values)
+    values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
+    filled = (
+        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.init})
+        for kind in _trl_classes(method)
+    )
+    script, args, model, mixture = filled
+    job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
+    use_one_gpu(job.args)
+    return job
+
+
+def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user left open. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
+    if not is_on_cpu(values):
+        return precision(values, default_dtype(pick_device()))
+    return cpu_precision(values, default_dtype("cpu")) | {"use_cpu": True, "dataloader_pin_memory": False}
+
+
+def is_on_cpu(values: Mapping[str, Any]) -> bool:
+    return values["use_cpu"] or pick_device() == "cpu"
+
+
+def cpu_precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
+    """On a CPU, to ask for another dtype is also to turn bf16 autocast off."""
+    asks_for_another = values["dtype"] in ("float32", "float16") or values["fp16"] or values["bf16"] is False
+    return precision(values, "float32" if asks_for_another else narrow)
+
+
+def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
+    """`narrow` is the dtype that the device is fastest in."""
+    bf16, fp16 = values["bf16"], values["fp16"]
+    if bf16 is None and not fp16:
+        bf16 = narrow == "bfloat16" and values["dtype"] != "float16"
+        # The loss scaler refuses to train 16-bit weights.
+        can_scale = values["dtype"] in (None, "float32") or (values["use_peft"] and values["dtype"] != "bfloat16")
+        fp16 = narrow != "float32" and not bf16 and can_scale
+    if values["dtype"] == "float16" and not values["use_peft"]:
+        raise ConfigurationError("Small updates vanish in float16 weights. Use --fp16 without --dtype, or --use_peft.")
+    # Frozen weights may be narrow. Trained ones stay in float32, or small updates would round away.
+    frozen_dtype = "float32" if narrow == "float32" or not (bf16 or fp16) else "bfloat16" if bf16 else "float16"
+    dtype = values["dtype"] or (frozen_dtype if values["use_peft"] else "float32")
+    return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16}
+
+
+def _unknown(kind: str, name: str, known: list[str]) -> ConfigurationError:
+    nearest = get_close_matches(name, known, n=2)
+    cure = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help_all lists the known ones."
+    return ConfigurationError(f"Unknown {kind} {name}. {cure}")

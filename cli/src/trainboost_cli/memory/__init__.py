@@ -1,0 +1,1 @@
+"""Whether a job fits, and how to make it fit."""

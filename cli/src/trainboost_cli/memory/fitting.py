@@ -1,0 +1,127 @@
+"""Turns a job into the step that it takes, and says whether a step fits in a device's memory."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from trl import get_peft_config
+
+from trainboost import AccelerationFramework
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.memory.footprint import Footprint, Step
+from trainboost_cli.report.summary import Summary
+from trainboost_kit.host.memory import free_memory
+from trainboost_kit.models.files import quantization_of
+
+NF4_BITS = 4.5
+CHECKPOINTING_KEYS = [f"{kind}_checkpointing{more}" for more in ("", "_kwargs") for kind in ("activation", "gradient")]
+"""Whoever sets one has chosen."""
+
+# Beside tensors, a process holds its libraries or its GPU context, and its allocator leaves gaps.
+_OVERHEAD = 1 << 30
+_SLACK = {"cpu": 1.25, "gpu": 1.1}
+
+
+def needed_memory(peak: int, device: str) -> int:
+    return int(peak * _SLACK[device]) + _OVERHEAD
+
+
+def room_for_tensors(memory: int) -> int:
+    return memory - _OVERHEAD
+
+
+def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Summary | None) -> Step:
+    """The largest that the job may take: every row as long as the longest."""
+    args = job.args
+    longest = max(summary.lengths) if summary and not (summary.is_sample or args.packing) else None
+    limits = [each for each in (longest, args.max_length) if each]
+    dtype = str(config.dtype) if precision["dtype"] == "auto" else precision["dtype"]
+    weight_size = 2 if "16" in dtype else 4
+    return Step(
+        args.per_device_train_batch_size,
+        min(limits) if limits else config.get_text_config().max_position_embeddings,
+        weight_size,
+        2 if precision["bf16"] or precision["fp16"] else weight_size,
+        getattr(args.optim, "value", args.optim),
+        args.gradient_accumulation_steps > 1,
+        needs_logits=args.label_smoothing_factor > 0,
+        packed_bits=_packed_bits(job, config),
+    )
+
+
+def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any, summary: Summary | None) -> str:
+    """Switch it off if the step fits without it, and give the reason."""
+    args = job.args
+    if "StreamingPlugin" in framework.active_plugins:
+        return "on, as streaming needs it"
+    needs = _memory_needs(job, framework, config, summary) if summary else None
+    if needs is None:
+        return "on, since this job's memory can't be computed"
+    sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if args.device.type == "cpu" else 1
+    free = min(gather_object([free_memory(args.device) // sharers]))  # so that all ranks choose alike
+    without, least = needs
+    args.activation_checkpointing = args.gradient_checkpointing = without > free
+    reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
+    if least > free and not _has_spare_gpus(args):
+        reason += f". Even so it needs {least / 1e9:.1f} GB: `trainboost plan` shows what fits"
+    return f"{'on' if without > free else 'off'}: {reason}"
+
+
+def choose_devices(job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None) -> str:
+    """Set `job.device_map`. With several GPUs for one process, give a line that says which are used."""
+    args, given = job.args, job.args.model_init_kwargs or {}
+    job.device_map = given.get("device_map", "auto" if args.device.type == "cuda" and args.world_size == 1 else None)
+    if "device_map" in given or not _has_spare_gpus(args):
+        return ""
+    gpus, free = torch.cuda.device_count(), free_memory(args.device)
+    if framework and "StreamingPlugin" in framework.active_plugins:
+        job.device_map = {"": args.device}
+        return f"A streamed model uses one of the {gpus} GPUs."
+    needs = _memory_needs(job, framework, config, summary)
+    need = needs and needs[bool(args.activation_checkpointing)]
+    if need and need <= free:  # the parts of a split model take turns, so it is no faster
+        job.device_map = {"": args.device}
+        return f"The job fits on one of the {gpus} GPUs, and uses that one. Add --nproc {gpus} to train on all."
+    reason = f"needs {need / 1e9:.1f} GB (computed)" if need else "may need more"
+    return (
+        f"The layers are split over {gpus} GPUs, which take turns: one has {free / 1e9:.1f} GB free, and the job "
+        f"{reason}. `trainboost plan --nproc {gpus}` shows whether a faster layout fits."
+    )
+
+
+def _has_spare_gpus(args: Any) -> bool:
+    return args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1
+
+
+def _memory_needs(
+    job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None
+) -> tuple[int, int] | None:
+    """Of one device, without checkpointing and with it."""
+    args, active = job.args, set(framework.active_plugins if framework else ())
+    try:
+        footprint = Footprint(config, get_peft_config(job.model), args.trust_remote_code)
+        step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
+    except Exception:  # the load says what is wrong, if anything is
+        return None
+    kernels = {"FusedOpsPlugin", "PaddingFreePlugin", *["MoePlugin"] * _has_experts(config)}
+    spread = {"shards" if "FsdpPlugin" in active else "replicas": args.world_size}
+    step = replace(step, is_fused=step.is_fused and kernels <= active, **spread)
+    device = "cpu" if args.device.type == "cpu" else "gpu"
+    without, least = (needed_memory(footprint.peak(replace(step, checkpointing=on)), device) for on in (False, True))
+    return without, least
+
+
+def _has_experts(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "num_experts_per_tok", None))
+
+
+def _packed_bits(job: Job, config: Any) -> float | None:
+    stated = quantization_of(config)
+    if stated.get("quant_method") == "gptq":
+        group = stated.get("group_size", 128)
+        return stated["bits"] + (32 / group if group > 0 else 0)
+    if job.model.load_in_4bit or stated.get("load_in_4bit"):
+        return NF4_BITS
+    return 8 if job.model.load_in_8bit or stated.get("load_in_8bit") else None

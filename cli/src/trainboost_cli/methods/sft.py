@@ -1,0 +1,27 @@
+"""Supervised fine-tuning."""
+
+import copy
+
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+from trl import SFTConfig, SFTTrainer
+from trl.chat_template_utils import get_training_chat_template
+
+from trainboost_cli.methods.method import Method
+from trainboost_kit.compat.trl import prepare_sft_rows
+
+
+def _tokenize(rows: Dataset, processor: PreTrainedTokenizerBase, args: SFTConfig) -> Dataset:
+    """By TRL's own code, so that the trainer finds the result in the cache."""
+    uncut = copy.copy(args)
+    uncut.max_length, uncut.shuffle_dataset = None, False
+    completion_only = args.completion_only_loss
+    if completion_only is None:
+        completion_only = "completion" in next(iter(rows))
+    template = None
+    if args.assistant_only_loss:
+        template = get_training_chat_template(processor, require_prefix_preservation=False)
+    return prepare_sft_rows(SFTTrainer, rows, processor, uncut, template, completion_only)
+
+
+SFT = Method("sft", SFTConfig, SFTTrainer, _tokenize)

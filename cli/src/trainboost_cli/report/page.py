@@ -1,0 +1,99 @@
+"""A run's report: one HTML page that loads nothing and runs nothing."""
+
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from html import escape
+from importlib.metadata import distributions
+from importlib.resources import files
+from statistics import median
+from typing import Any, NamedTuple
+
+from trainboost_cli.report.charts import line_chart
+from trainboost_cli.terminal import printable
+
+_LIBRARIES = re.compile(r"trainboost.*|torch|transformers|trl|peft|accelerate|datasets|triton|bitsandbytes")
+_SECRET = re.compile(r"(^|_)(hub_token|api_key|password|secret)$|^token$")
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>{style}</style>
+<h1>{title}</h1>
+<p>{outcome}</p>
+<dl>{figures}</dl>
+<div class="charts">{charts}</div>
+{sections}
+<h2>Configuration</h2>
+{chosen}
+<details><summary>Every argument of the trainer</summary>{arguments}</details>
+<h2>Versions</h2>
+{versions}
+</html>
+"""
+
+
+class Point(NamedTuple):
+    step: int
+    loss: float
+    tokens_per_second: float
+    memory_gb: float
+    peak_memory_gb: float
+
+
+def render(
+    title: str,
+    outcome: str,
+    points: Sequence[Point],
+    held_out: Sequence[tuple[int, float]],
+    sections: Mapping[str, str],
+    chosen: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+) -> str:
+    def line(field: str) -> list[tuple[float, float]]:
+        return [(point.step, getattr(point, field)) for point in points]
+
+    figures = {}
+    if points:
+        figures["Steps"], figures["Last loss"] = f"{points[-1].step:,}", f"{points[-1].loss:.3f}"
+        figures |= {"Held-out loss": f"{held_out[-1][1]:.3f}"} if held_out else {}
+        figures["Median speed"] = f"{median(point.tokens_per_second for point in points):,.0f} tokens/s"
+        figures["Peak memory"] = f"{max(point.peak_memory_gb for point in points):.2f} GB"
+    charts = (
+        line_chart("Loss", {"training": line("loss"), "held out": held_out}, from_zero=False),
+        line_chart("Speed, in real tokens/s", {"speed": line("tokens_per_second")}),
+        line_chart("Memory, in GB", {"peak": line("peak_memory_gb"), "between steps": line("memory_gb")}),
+    )
+    installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
+    return _PAGE.format(
+        title=_text(title),
+        style=(files("trainboost_cli.report") / "page.css").read_text(),
+        outcome=_text(outcome),
+        figures="".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()),
+        charts="".join(charts),
+        sections="".join(f"<h2>{name}</h2><pre>{_text(text)}</pre>" for name, text in sections.items() if text),
+        chosen=_table(chosen),
+        arguments=_table(arguments),
+        versions=_table({**dict(sorted(installed.items())), "Python": platform.python_version()}),
+    )
+
+
+def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_secrets(value) if isinstance(value, Mapping) else value
+        for name, value in values.items()
+        if not _SECRET.search(str(name))
+    }
+
+
+def _table(values: Mapping[str, Any]) -> str:
+    rows = (
+        f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in without_secrets(values).items()
+    )
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _text(value: object) -> str:
+    return escape(printable(value))

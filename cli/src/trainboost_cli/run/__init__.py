@@ -1,0 +1,1 @@
+"""Builds a trainer and runs it: the guard, the output folder, resuming and launching."""

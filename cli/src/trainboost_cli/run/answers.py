@@ -1,0 +1,40 @@
+"""Answers prompts with a loaded model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def answer(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
+    return answers(model, tokenizer, [prompt], **options)[0]
+
+
+def answers(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[str],
+    *,
+    system: str | None = None,
+    raw: bool = False,
+    temperature: float = 0.0,
+    **options: Any,
+) -> list[str]:
+    """As one batch, so that each pass over the weights serves every prompt."""
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    rows = [_encode(tokenizer, prompt, system, raw) for prompt in prompts]
+    # Rows that end early are filled with it, so it must be a token that decoding skips.
+    pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
+    width = max(map(len, rows))
+    ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
+    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    tokens = model.eval().generate(input_ids=ids, attention_mask=mask, pad_token_id=pad, use_cache=True, **options)
+    return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
+
+
+def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+    if raw or not tokenizer.chat_template:
+        return tokenizer(prompt)["input_ids"]
+    messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -1,0 +1,77 @@
+"""Builds an unmodified trainer, as any host of the framework would."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from transformers import Trainer
+from trl import get_peft_config
+
+from trainboost import AccelerationFramework, ConfigurationError
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.loading import Inputs, gather_inputs, open_model
+from trainboost_cli.memory.fitting import choose_devices
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
+
+
+def build_trainer(
+    job: Job, dense_twin: bool = False, inputs: Inputs | None = None
+) -> tuple[Trainer, AccelerationFramework | None]:
+    """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
+    inputs = inputs or gather_inputs(job, dense_twin)
+    framework, peft_config = None if dense_twin else inputs.framework, get_peft_config(job.model)
+    if job.device_map is None:
+        choose_devices(job, framework, inputs.config, None)
+    _tune_allocator(job, framework)
+    model = open_model(job, inputs, dense_twin)
+    if framework and framework.requires_augmentation:
+        model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
+    try:
+        trainer = job.method.trainer_class(
+            model,
+            args=job.args,
+            train_dataset=inputs.splits.train,
+            eval_dataset=inputs.splits.held_out,
+            processing_class=inputs.processor,
+            peft_config=peft_config,
+        )
+    except StopIteration:  # TRL looks at the first prepared row
+        trainer = None
+    if trainer is None or next(iter(trainer.train_dataset), None) is None:
+        raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
+    if trainer.is_model_parallel:
+        _follow_split_head(trainer.model, job.args.device)
+    if framework:
+        framework.prepare(trainer)
+    return trainer, framework
+
+
+def _follow_split_head(model: Any, first: torch.device) -> None:
+    """TRL's head launches on the current GPU and leaves its scores on the last. Its loss expects them on the first."""
+    inner = causal_lm(model)
+    last = inner.get_output_embeddings().weight.device
+
+    def go_to_last(*unused: Any) -> None:
+        torch.cuda.set_device(last)
+
+    def return_to_first(module: Any, args: Any, output: Any) -> Any:
+        if first.type == "cuda":
+            torch.cuda.set_device(first)
+        return send_to_device(output, first)
+
+    if last.type == "cuda":
+        inner.base_model.register_forward_hook(go_to_last)
+    model.register_forward_hook(return_to_first, always_call=True)
+
+
+def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
+    if job.args.device.type != "cpu" or (framework is None and job.allocator is None):
+        return
+    # Frozen weights together with checkpointing suggest that memory is short.
+    is_cramped = framework is not None and framework.requires_adapters and job.args.activation_checkpointing
+    choice = job.allocator or ("return" if is_cramped else "keep")
+    if choice == "keep":
+        keep_freed_memory()
+    elif choice == "return":
+        return_freed_memory()

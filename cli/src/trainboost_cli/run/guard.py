@@ -1,0 +1,148 @@
+"""Keeps a run's work: saves when told to stop, writes checkpoints whole, and stops at a non-finite loss."""
+
+import math
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from trainboost import TrainboostError
+from trainboost_cli.failures import Interrupted
+from trainboost_cli.run.output import last_checkpoint
+from trainboost_kit.compat import trainer as internals
+from trainboost_kit.host.staging import save_aside
+
+_NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
+
+
+class _NothingLeft(Exception):
+    """The trainer would take one more step before it looked."""
+
+
+class Guard(TrainerCallback):
+    """Add it before callbacks that read `loss`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.loss = 0.0
+        """Of the last step, over all ranks."""
+        self._trainer, self._signal, self._stopping = trainer, 0, 0
+        self._logged = torch.zeros(())
+        trainer.args.logging_nan_inf_filter = False  # it would put the mean in a NaN's place
+        save = internals.method(trainer, "save_checkpoint")
+        if not internals.is_rebound(trainer, "save_checkpoint"):  # a plugin's is atomic already
+            save = partial(self._save_aside, save)
+        internals.rebind(trainer, "save_checkpoint", partial(self._save, save))
+        trainer.add_callback(self)
+
+    def train(self, resume: Path | None) -> None:
+        trainer = self._trainer
+        try:
+            trainer.train(resume_from_checkpoint=resume and str(resume))
+        except _NothingLeft:
+            if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+                internals.method(trainer, "load_best_model")()
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, partial(self._note, os.getpid())) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def explaining_write(self, what: str) -> Iterator[None]:
+        """torch and safetensors each have their own words for a full disk."""
+        try:
+            yield
+        except TrainboostError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise TrainboostError(
+                f"Can't write {what} in {self._trainer.args.output_dir}: {cause}\n"
+                f"If the disk is full, free some of it. {self.way_back()}"
+            ) from error
+
+    def way_back(self) -> str:
+        last = last_checkpoint(Path(self._trainer.args.output_dir))
+        return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
+
+    def on_train_begin(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+        if state.global_step >= state.max_steps:
+            raise _NothingLeft
+
+    def on_step_begin(self, *unused: Any, **kwargs: Any) -> None:
+        self._logged = internals.loss_since_last_log(self._trainer).clone()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, *unused: Any, model: Any, **kwargs: Any) -> None:
+        """Before the update, so that no bad weight is ever saved. One reduction serves all ranks and all questions."""
+        accelerator, loss = self._trainer.accelerator, internals.loss_since_last_log(self._trainer) - self._logged
+        # Under a loss scale, gradients do overflow, and the step is skipped.
+        gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
+        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        norm = torch.nn.utils.get_total_norm(local).to(loss) if local else torch.zeros_like(loss)
+        is_signalled = [self._signal == number for number in (signal.SIGINT, signal.SIGTERM)]
+        facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in is_signalled)])
+        mean_loss, mean_norm, interrupted, terminated = accelerator.reduce(facts, "mean").tolist()
+        if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
+            what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
+            cure = "Lower --learning_rate" + ", or use --bf16 in place of float16" * args.fp16
+            raise TrainboostError(
+                f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
+                f"{cure}, or check the data. {self.way_back()}"
+            )
+        self.loss = mean_loss
+        self._stopping = signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
+        if self._stopping:
+            _drop_dead_pipes()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_training_stop:  # the result is saved next
+            self._stopping = 0
+        elif self._stopping:
+            control.should_save, control.should_evaluate, args.save_only_model = True, False, False
+
+    def on_save(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+        if self._stopping:
+            raise Interrupted(f"stopped after step {state.global_step}. {self.way_back()}", self._stopping)
+
+    def _note(self, process: int, number: int, frame: Any) -> None:
+        if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
+            return
+        if self._signal and signal.SIGINT in (self._signal, number):  # torchrun passes a second Ctrl-C on as SIGTERM
+            raise Interrupted(f"interrupted. {self.way_back()}", number)
+        if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
+            with suppress(OSError):
+                os.write(2, _NOTICE)  # print isn't safe in a handler
+        self._signal = number
+
+    def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+        with self.explaining_write(f"checkpoint-{self._trainer.state.global_step}"):
+            save(model, trial)
+
+    def _save_aside(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+        save_aside(self._trainer, trial, partial(save, model, trial))
+
+
+def _drop_dead_pipes() -> None:
+    """Ctrl-C also ends the `tee` that the output goes through, and the next progress bar would then spoil the save."""
+    if not hasattr(select, "poll"):
+        return
+    time.sleep(0.2)
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR)
+    for descriptor, _ in outputs.poll(0):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -1,0 +1,135 @@
+"""`trainboost train --nproc`: runs the same command on each rank through torchrun, and reports the first failure."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainboost import ConfigurationError
+from trainboost_cli.failures import guarded
+from trainboost_kit.host.commands import Parser
+
+_FAILURES = "TRAINBOOST_FAILURE_FOLDER"
+_DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
+_LINGER_SECONDS = 3
+_LOST = "lost another rank"
+_RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("several ranks").add_argument
+    add("--nproc", type=int, metavar="N", help="ranks on this machine: one for each GPU, or a share of the CPU")
+    add("--nnodes", type=int, metavar="N", help="machines, each running this command (default: 1)")
+    add("--node_rank", type=int, metavar="N", help="this machine's number, from 0")
+    add("--master_addr", metavar="HOST", help="the address of machine 0")
+    add("--master_port", type=int, metavar="PORT", help="a free port on machine 0 (default: 29500)")
+
+
+def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Takes the launch's settings out of the job's. None if this process is to train itself."""
+    given = {name: settings.pop(name) for name in _DEFAULTS if name in settings}
+    if not given or _FAILURES in os.environ:
+        return None
+    if "LOCAL_RANK" in os.environ:
+        parser.error(f"A launcher has started the ranks already. Drop --{next(iter(given))}")
+    ranks = _DEFAULTS | given
+    if not all(type(ranks[name]) is int and ranks[name] > 0 for name in ("nproc", "nnodes", "master_port")):
+        parser.error("--nproc, --nnodes and --master_port must be at least 1")
+    if ranks["node_rank"] not in range(ranks["nnodes"]):
+        parser.error(f"--node_rank must be from 0 to {ranks['nnodes'] - 1}")
+    if ranks["nnodes"] > 1 and not {"node_rank", "master_addr"} <= given.keys():
+        parser.error("With several machines, each needs its --node_rank, and machine 0's --master_addr")
+    return ranks
+
+
+def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
+    import torch
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if 0 < torch.cuda.device_count() < ranks["nproc"]:
+        raise ConfigurationError(
+            f"--nproc is {ranks['nproc']}, but {torch.cuda.device_count()} GPUs are visible. Lower it."
+        )
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks["nproc"])))
+    # After a signal, the ranks finish their step and save.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
+    flags = [f"--nproc-per-node={ranks['nproc']}", f"--nnodes={ranks['nnodes']}"]
+    if ranks["nnodes"] == 1:
+        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    else:
+        flags += [f"--{name}={ranks[name]}" for name in ("node_rank", "master_addr", "master_port")]
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as folder, _lingering_store(ranks):
+        os.environ[_FAILURES] = folder
+        try:
+            torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, *argv]))
+        except SignalException as stop:
+            messages = [path.read_text() for path in sorted(Path(folder).iterdir())]
+            print(messages[0] if messages else "\ntrainboost train: interrupted", file=sys.stderr)
+            return 128 + stop.sigval
+        except ChildFailedError as error:
+            print(_first_failure(error.failures, Path(folder)), file=sys.stderr)
+            return 2
+        finally:
+            del os.environ[_FAILURES]
+    return 0
+
+
+@contextmanager
+def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
+    """torchrun on machine 0 closes the store as the last machine checks out, which then prints a traceback."""
+    from torch.distributed import DistNetworkError, TCPStore
+
+    if ranks["nnodes"] == 1 or ranks["node_rank"]:
+        yield
+        return
+    host, port = ranks["master_addr"], ranks["master_port"]
+    try:
+        store = TCPStore(host, port, is_master=True, multi_tenant=True, wait_for_workers=False)
+    except DistNetworkError as error:
+        raise ConfigurationError(
+            f"Machine 0 can't listen at {host}:{port}. Check --master_addr, and give a free --master_port."
+        ) from error
+    yield
+    time.sleep(_LINGER_SECONDS)
+    del store
+
+
+def take_out(settings: dict[str, Any]) -> None:
+    """For commands that run a `train` job's file in one process."""
+    for name in _DEFAULTS:
+        settings.pop(name, None)
+
+
+def _first_failure(failures: dict[int, Any], folder: Path) -> str:
+    """Once a rank is gone the others fail too, or torchrun ends them with SIGTERM. That is no news."""
+    by_signal = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
+    killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}
+    messages = sorted(folder.iterdir())
+    # On GPUs the others wait for a rank that failed, until torchrun kills them.
+    if messages and not (killed and _LOST in messages[0].read_text()):
+        return messages[0].read_text()
+    for rank, number in (killed or by_signal).items():
+        guess = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+        return f"trainboost train: error: Rank {rank} was killed by {signal.Signals(number).name}{guess}. {_RESUME}"
+    return f"trainboost train: error: Rank {min(failures)} failed, as shown above. {_RESUME}"
+
+
+def _leave_message(message: str) -> None:
+    if "by peer" in message:  # gloo's words for a rank that is gone, here on another machine
+        message = f"trainboost train: error: Rank {os.environ['RANK']} {_LOST}, which died. {_RESUME}"
+    Path(os.environ[_FAILURES], f"{time.time_ns()}-{os.getpid()}").write_text(message)
+
+
+if __name__ == "__main__":
+    sys.exit(guarded("train", "trainboost_cli.commands.train:run", sys.argv[1:], _leave_message))

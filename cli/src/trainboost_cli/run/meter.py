@@ -1,0 +1,65 @@
+"""Counts real tokens and time, step by step."""
+
+import time
+from typing import Any, NamedTuple
+
+import torch
+from transformers import TrainerCallback
+
+from trainboost_kit.compat.trl import trained_tokens
+
+
+class Work(NamedTuple):
+    tokens: int
+    labels: int
+    seconds: float
+
+
+class Meter(TrainerCallback):
+    """Padding doesn't count, nor does the time spent evaluating and saving."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._steps: list[Work] = []
+        self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
+        """The step's tokens and labels."""
+        self._clock = 0.0
+        # Ranks may run each other's batches, so among several the trainer's own count is used. It has no labels.
+        self._trainer, self._seen = trainer if trainer.args.world_size > 1 else None, 0
+        if self._trainer is None:
+            trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
+        trainer.add_callback(self)
+
+    def total(self, untimed: int = 1) -> Work:
+        """The work of all ranks, without the first steps, which warm up."""
+        steps = self._steps[untimed:] or self._steps or [Work(0, 0, 1.0)]
+        return Work(*(sum(column) for column in zip(*steps, strict=True)))
+
+    def last(self) -> Work:
+        return self._steps[-1]
+
+    @torch.compiler.disable
+    def _count(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            return
+        mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
+        if labels is not None:
+            self._counts[1] += (labels[:, 1:] != -100).sum()
+        if mask is None:  # packed rows, whose padding is a document with no label
+            documents = (kwargs["position_ids"] == 0).flatten().cumsum(0)
+            is_labelled = torch.ones_like(documents) if labels is None else (labels != -100).flatten().long()
+            mask = documents.new_zeros(len(documents) + 1).index_add_(0, documents, is_labelled)[documents] > 0
+        self._counts[0] += mask.sum()
+
+    def on_step_end(self, args: Any, *unused: Any, **kwargs: Any) -> None:
+        tokens, labels = self._counts.tolist()  # this waits for the device, so the step is over
+        if self._trainer is not None:
+            tokens = trained_tokens(self._trainer) - self._seen
+            self._seen += tokens
+        self._steps.append(Work(tokens, labels, time.perf_counter() - self._clock))
+        self._counts.zero_()
+        self._restart_clock()
+
+    def _restart_clock(self, *unused: Any, **kwargs: Any) -> None:
+        self._clock = time.perf_counter()
+
+    on_train_begin = on_evaluate = on_save = _restart_clock

@@ -1,0 +1,177 @@
+"""One rank's run of `trainboost train`, from the checks to the report."""
+
+import textwrap
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
+from trainboost_cli import machine
+from trainboost_cli.failures import is_out_of_memory
+from trainboost_cli.job.arguments import Job, changed_values, make_job
+from trainboost_cli.job.loading import gather_inputs
+from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
+from trainboost_cli.report import page
+from trainboost_cli.report.summary import summarize
+from trainboost_cli.run import output
+from trainboost_cli.run.answers import answer
+from trainboost_cli.run.building import build_trainer
+from trainboost_cli.run.guard import Guard
+from trainboost_cli.run.history import History
+from trainboost_cli.run.meter import Meter
+from trainboost_cli.run.resuming import JobRecord, first_precision
+from trainboost_cli.terminal import printable
+from trainboost_kit.host.files import write_whole
+
+
+def train(values: Mapping[str, Any]) -> None:
+    job = make_job(values, **first_precision(values))
+    try:
+        _Run(job, values).go()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainboostError(_ways_to_save_memory(job)) from error
+
+
+class _Run:
+    def __init__(self, job: Job, values: Mapping[str, Any]) -> None:
+        self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
+        self._sections: dict[str, str] = {}
+        self._resume = resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
+        stale = self._check_folder()
+        inputs = gather_inputs(job)
+        if job.sample_prompt and inputs.framework and "PipelineParallelPlugin" in inputs.framework.active_plugins:
+            raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
+        if summary := summarize(job, inputs.processor, inputs.splits):
+            self._show("Data", str(summary))
+        record = JobRecord(job, summary)
+        if resume and not job.overwrite:
+            record.check(resume)
+        if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
+            self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
+        if devices := choose_devices(job, inputs.framework, inputs.config, summary):
+            self._say(devices)
+        self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        self._trainer.add_callback(record)
+        self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)
+        self._history = History(self._trainer, self._guard, self._meter)
+        self._history.load(output.step_of(resume) if resume else 0)
+        for folder in stale if job.args.should_save else ():
+            output.remove_checkpoint(folder)
+        # An upload leaves out names that begin so, and the report shows a row of the data.
+        self._page = self._folder / ("_report.html" if job.args.push_to_hub else "report.html")
+        self._held_out: list[tuple[int, float]] = []
+
+    def _check_folder(self) -> list[Path]:
+        """Gives the checkpoints that a later resume would take for this run's."""
+        job, resume, folder = self._job, self._resume, self._folder
+        step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
+        output.check_output(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
+        later = output.checkpoints_after(folder, step)
+        # Past the one that resumes, a broken one is what a kill left.
+        if not job.overwrite and any(output.is_whole(each) or not step for each in later):
+            raise ConfigurationError(
+                f"{folder} has later checkpoints, up to {later[-1].name}. --overwrite removes them."
+            )
+        return later
+
+    def go(self) -> None:
+        job, args, trainer = self._job, self._job.args, self._trainer
+        autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
+        setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
+        self._say(f"Training {job.model.model_name_or_path} {setting}{f', from {self._resume}' * bool(self._resume)}.")
+        if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
+            self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
+        if not self._resume and (before := self._snapshot()):
+            self._show("Before training", before)
+        try:
+            with self._guard.catching_signals():
+                self._guard.train(self._resume)
+                with self._guard.explaining_write("the result"):
+                    output.save_result(trainer, self._folder)
+        except BaseException as error:
+            with suppress(OSError):  # the first error is the one to tell
+                self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
+            raise
+        self._say("")
+        self._show("Accelerated", _accelerated(self._framework))
+        if after := self._snapshot():
+            if before := self._sections.get("Before training", ""):
+                self._show("Before training", before)
+            self._show("After training", after)
+        self._write_report(f"Finished, {setting}.")
+        if args.push_to_hub:
+            trainer.push_to_hub(dataset_name=job.script.dataset_name)
+        self._sum_up()
+        trainer.end()
+
+    def _sum_up(self) -> None:
+        job, folder, work = self._job, self._folder, self._meter.total()
+        peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
+        self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{f' on {ranks} ranks together' * (ranks > 1)}")
+        self._say(f"Peak memory: {peak / 1e9:.2f} GB{' on the fullest rank' * (ranks > 1)}")
+        self._say(f"Report: {self._page}")
+        budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
+        self._say(f'Saved to {folder}. Try it: trainboost generate --model {folder}{budget} --prompt "..."')
+
+    def _snapshot(self) -> str:
+        job, trainer, lines = self._job, self._trainer, []
+        if job.eval_data or job.eval_fraction:
+            self._held_out.append((trainer.state.global_step, trainer.evaluate()["eval_loss"]))
+            lines.append(f"held-out loss: {self._held_out[-1][1]:.3f}")
+        if job.sample_prompt:
+            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, max_new_tokens=60)
+            lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
+        return "\n".join(lines)
+
+    def _write_report(self, outcome: str) -> None:
+        args, framework = self._job.args, self._framework
+        if not args.should_save:
+            return
+        logged = [(each["step"], each["eval_loss"]) for each in self._trainer.state.log_history if "eval_loss" in each]
+        html = page.render(
+            f"{self._folder.resolve().name}: {self._job.model.model_name_or_path}",
+            outcome,
+            self._history.points,
+            sorted(dict(logged + self._held_out).items()),
+            {"Accelerated": _accelerated(framework), **self._sections},
+            changed_values(self._values)
+            | {"activation_checkpointing": args.activation_checkpointing}
+            | (framework.configuration() if framework else {}),
+            args.to_dict(),
+        )
+        self._history.write()
+        write_whole(self._page, html)
+
+    def _show(self, title: str, text: str) -> None:
+        self._sections[title] = text
+        self._say(f"{title}\n{textwrap.indent(text, '  ')}\n")
+
+    def _say(self, text: str) -> None:
+        if self._job.args.local_process_index == 0:
+            print(printable(text), flush=True)
+
+
+def _accelerated(framework: AccelerationFramework | None) -> str:
+    return str(framework.report()) if framework else "Nothing: this was a stock run."
+
+
+def _ways_to_save_memory(job: Job) -> str:
+    args, model, rows = job.args, job.model, job.args.per_device_train_batch_size
+    smaller = f"--per_device_train_batch_size {rows // 2} --gradient_accumulation_steps "
+    ways = {
+        "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
+        f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
+        f"a --max_length below {args.max_length}": args.max_length,
+        "--use_peft, to train an adapter alone": not model.use_peft,
+        "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),
+        "--memory_budget SIZE, to leave the weights on disk": model.use_peft and not job.memory_budget,
+    }
+    advice = "".join(f"\n  {way}" for way, helps in ways.items() if helps)
+    last = output.last_checkpoint(Path(args.output_dir))
+    back = f" Add --resume_from_checkpoint to go on from {last}." if last else ""
+    return f"The run is out of memory. Try one of:{advice}\n`trainboost plan` shows what fits.{back}"

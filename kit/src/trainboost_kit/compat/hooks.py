@@ -1,0 +1,13 @@
+"""What accelerate's device hooks and the `kernels` package leave on a module."""
+
+from torch import nn
+
+DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
+HUB_KERNEL = "_kernel_repo"
+HUB_FUNCTIONS = "_kernel_funcs"
+"""Holds a module's Hub kernels for plain functions, by name."""
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Where a new forward goes. accelerate's device hooks keep the real one aside, and load its weights first."""
+    return HOOKED_FORWARD if hasattr(module, DEVICE_HOOK) and HOOKED_FORWARD in vars(module) else "forward"

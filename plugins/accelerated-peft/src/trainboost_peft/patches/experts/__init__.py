@@ -1,0 +1,1 @@
+"""Quantised experts, in either format."""

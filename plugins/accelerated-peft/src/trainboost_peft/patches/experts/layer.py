@@ -1,0 +1,161 @@
+"""A mixture's experts on packed weights. Here they run one at a time, and in the MoE plugin together."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import use_experts_implementation
+
+from trainboost import PatchRecord, UnsupportedModelError
+from trainboost_kit.compat.transformers import apply_gate, set_experts_name
+from trainboost_kit.contracts.each_expert import add_small_terms, run_each
+from trainboost_kit.contracts.experts import WEIGHTS, Factors, PackedStack, take_factors
+from trainboost_kit.patching.patches import is_plain_tensor
+from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
+from trainboost_peft.ops.stack import DECODER, describe_stack
+from trainboost_peft.patches.dense_view import DenseView
+from trainboost_peft.patches.experts.split import empty_out, join
+from trainboost_peft.patches.layer import QuantizedLinear, as_integers
+
+_PARTS = {"gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_GPTQ_TENSORS = ("qweight", "qzeros", "scales", "g_idx")
+
+
+class _Stack(nn.ParameterList):
+    """One layer of every expert. Each packed tensor is a frozen integer parameter with a row for each expert."""
+
+    def __init__(self, layers: Sequence[QuantizedLinear]) -> None:
+        weights = [layer.packed(whole=True) for layer in layers]
+        if len({(*map(str, each[:4]), *((t.shape, t.dtype) for t in each.tensors)) for each in weights}) > 1:
+            raise UnsupportedModelError("its experts are not all quantised alike. Use a checkpoint with one grid.")
+        columns = zip(*(weight.tensors for weight in weights), strict=True)
+        super().__init__(nn.Parameter(as_integers(torch.stack(column)), requires_grad=False) for column in columns)
+        self._form, self._dtypes = weights[0]._replace(tensors=[]), [tensor.dtype for tensor in weights[0].tensors]
+        self.needed = max(len(layer.packed().tensors) for layer in layers)
+        """How many of the tensors decoding needs."""
+
+    def packed(self, expert: int) -> Packed:
+        rows = zip(self._parameters.values(), self._dtypes, strict=True)
+        return self._form._replace(tensors=[stack[expert].view(dtype) for stack, dtype in rows])  # type: ignore[index]
+
+
+def _count_call(experts: Any, args: Any) -> None:
+    experts.record.count()
+
+
+@use_experts_implementation
+class QuantizedExperts(nn.Module):
+    """Takes the place of a stock module. No child is a linear layer, so PEFT adapts it just as it would that module."""
+
+    stacks: Any
+    gate_up_proj_bias: Tensor
+    down_proj_bias: Tensor
+    _stock: Any
+    _forms: dict[str, str]
+    _is_hf_initialized = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.record = PatchRecord("")
+        self.register_forward_pre_hook(_count_call)  # whichever implementation runs
+
+    @classmethod
+    def of(cls, stock: Any, experts: Sequence[Mapping[str, QuantizedLinear]], dtype: torch.dtype) -> Self:
+        config = copy.copy(stock.config)
+        set_experts_name(config, "eager")  # transformers' other ones would want dense weights
+        self: Any = cls(config)
+        empty_out(stock)
+        settings = {key: value for key, value in vars(stock).items() if isinstance(value, bool | int | float)}
+        vars(self).update(settings, _stock=stock, compute_dtype=dtype)
+        # Under other names than the layers', which PEFT's `target_modules` would match.
+        self.stacks = nn.ModuleDict({f"{part}_": _Stack([each[part] for each in experts]) for part in experts[0]})
+        self._forms = {name: self._describe(name, len(experts)) for name in WEIGHTS}
+        for name in stock._parameters:
+            if name in WEIGHTS:  # PEFT finds a target among the parameters, and then reads the property
+                placeholder = self.stacks["down_proj_"][0].new_zeros(len(experts))
+                self._parameters[name] = nn.Parameter(placeholder, requires_grad=False)
+            else:
+                parts = [part for part in _PARTS[name.removesuffix("_bias")] if part in experts[0]]
+                biases = [torch.stack([each[part].bias.detach() for each in experts]) for part in parts]
+                self.register_parameter(name, nn.Parameter(join(self, biases, 1).to(dtype)))
+        return self
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        return run_each(partial(self._run, take_factors(self)), hidden_states, *routing, **named)
+
+    def dense_weight(self, name: str, expert: int, dtype: torch.dtype) -> Tensor:
+        weights = [dequantize(weight, dtype) for weight in self._packed(name, expert)]
+        # Joined along GPTQ's own memory order, which is by input.
+        return weights[0] if len(weights) == 1 else join(self, [weight.t() for weight in weights], 1).t()
+
+    def packed_stack(self, name: str) -> PackedStack | None:
+        tensors = [each for stack in self._stacks(name) for each in [*stack._parameters.values()][: stack.needed]]
+        return PackedStack(DECODER, self._forms[name], tensors) if all(map(is_plain_tensor, tensors)) else None
+
+    @property
+    def gate_up_proj(self) -> Tensor:
+        return self._view("gate_up_proj")
+
+    @property
+    def down_proj(self) -> Tensor:
+        return self._view("down_proj")
+
+    def to_dense(self, dtype: torch.dtype) -> nn.Module:
+        """The stock module, with these weights."""
+        dense = copy.copy(self._stock)
+        dense._parameters = {}
+        for name in self._stock._parameters:
+            del vars(dense)[name]
+            value = self._whole(name, dtype) if name in WEIGHTS else getattr(self, name).to(dtype)
+            dense.register_parameter(name, nn.Parameter(value, value.requires_grad))
+        return dense.train(self.training)
+
+    def gptq_tensors(self, names: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
+        """What a per-expert GPTQ checkpoint holds."""
+        for expert in range(len(self._stock.down_proj)):
+            for part, name in names.items():
+                for key, tensor in zip(_GPTQ_TENSORS, self.stacks[f"{part}_"].packed(expert).tensors, strict=False):
+                    yield f"{expert}.{name}.{key}", tensor.clone()
+            if self.has_bias:
+                both = self.gate_up_proj_bias[expert]
+                halves = both.chunk(2) if self.is_concatenated else (both[::2], both[1::2])
+                for name, bias in zip(names.values(), (*halves, self.down_proj_bias[expert]), strict=True):
+                    yield f"{expert}.{name}.bias", bias.detach().clone()
+
+    def _apply_gate(self, both: Tensor) -> Tensor:
+        return apply_gate(self._stock, both)
+
+    def _run(self, factors: Mapping[str, Factors], expert: int, x: Tensor) -> Tensor:
+        def project(name: str, x: Tensor) -> Tensor:
+            out = join(self, [packed_linear(x, weight) for weight in self._packed(name, expert)], 1)
+            return add_small_terms(self, factors, name, expert, x, out)
+
+        return project("down_proj", self._apply_gate(project("gate_up_proj", x)))
+
+    def _packed(self, name: str, expert: int) -> list[Packed]:
+        return [stack.packed(expert) for stack in self._stacks(name)]
+
+    def _stacks(self, name: str) -> list[Any]:
+        stacks = self.stacks._modules
+        return [stacks[f"{part}_"] for part in _PARTS[name] if f"{part}_" in stacks]
+
+    def _describe(self, name: str, count: int) -> str:
+        parts = [(stack._form, stack._dtypes[: stack.needed]) for stack in self._stacks(name)]
+        return describe_stack(count, parts, is_interleaved=not self.is_concatenated)
+
+    def _whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        weights = (self.dense_weight(name, expert, dtype) for expert in range(len(self._stock.down_proj)))
+        return torch.stack([weight.t() if self.is_transposed else weight for weight in weights])
+
+    def _view(self, name: str) -> Tensor:
+        shape, device = getattr(self._stock, name).shape, self.stacks["down_proj_"][0].device
+        return DenseView(partial(self._whole, name, self.compute_dtype), shape, self.compute_dtype, device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.compute_dtype: torch.dtype = fn(
+            torch.empty(0, dtype=self.compute_dtype, device=self.down_proj.device)
+        ).dtype
+        return super()._apply(fn, recurse)

@@ -1,0 +1,1 @@
+"""The GPTQ format: its layer, its settings, and its loader."""
