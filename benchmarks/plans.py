@@ -45,8 +45,8 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     from trainboost_cli.job.flags import job_parser, read_flags
     from trainboost_cli.job.loading import read_config
     from trainboost_cli.memory.fitting import describe_step
-    from trainboost_cli.memory.footprint import Footprint
     from trainboost_cli.run.building import build_trainer
+    from trainboost_kit.models.footprint import Footprint
     from trainboost_kit.testing.tensor_memory import training_peak
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
@@ -56,4 +56,4 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
         step = replace(step, checkpointing=job.args.activation_checkpointing)
         trainer, _ = build_trainer(job)
         trainer.remove_callback(PrinterCallback)
-        return Footprint(config, get_peft_config(job.model)).peak(step), training_peak(trainer)
+        return Footprint.of_job(config, get_peft_config(job.model)).peak(step), training_peak(trainer)

@@ -10,8 +10,8 @@ from transformers import LlamaConfig
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.memory import fitting
-from trainboost_cli.memory.footprint import Footprint
 from trainboost_cli.run.building import build_trainer
+from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 from trainboost_kit.testing.tensor_memory import training_peak
 

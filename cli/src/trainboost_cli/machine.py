@@ -37,8 +37,10 @@ def describe(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    name = _proc_field("/proc/cpuinfo", "model name") or platform.machine()
-    instructions = torch.backends.cpu.get_cpu_capability() + " with bfloat16" * cpu.has_bfloat16()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    instructions = torch.backends.cpu.get_cpu_capability()
+    if cpu.has_bfloat16():
+        instructions += " with bfloat16"
     return f"{name} CPU ({instructions}), {torch.get_num_threads()} threads"
 
 
@@ -57,15 +59,10 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage would start from the peak of the process that launched this one.
-    if kibibytes := _proc_field("/proc/self/status", "VmHWM"):
-        return int(kibibytes.split()[0]) * 1024
+    if sys.platform == "linux" and (kibibytes := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return int(kibibytes[1]) * 1024
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _proc_field(path: str, name: str) -> str | None:
-    found = re.search(rf"^{name}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE) if Path(path).exists() else None
-    return found[1] if found else None

@@ -55,7 +55,7 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The mapping in a YAML file. No tag runs code, and a repeated key is an error."""
+    """The mapping in the YAML file at `path`. No tag runs code, and a repeated key is an error."""
     try:
         with Path(path).open("rb") as file:
             text = file.read(_MOST_BYTES + 1)

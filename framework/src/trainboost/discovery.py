@@ -1,6 +1,6 @@
 """Finds plugins through entry points, and imports only those that are asked for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
@@ -28,6 +28,7 @@ _PACKAGE_HINTS = {
     "training.distributed.pipeline_parallel": "trainboost-distributed",
     "training.layer_streaming": "trainboost-streaming",
 }
+_CAPABILITY_HINTS = {"sharded_weights": "trainboost-distributed", "streamed_weights": "trainboost-streaming"}
 _PIP_NAMES = {"flash_attn": "flash-attn", "stk": "stanford-stk", "yaml": "PyYAML"}
 
 
@@ -36,9 +37,11 @@ class InstalledPlugin:
     """A plugin that an installed package offers, or the reason why it doesn't import."""
 
     package: str
+    """The distribution's name."""
     version: str
     configuration_paths: list[str]
     plugin: type[AccelerationPlugin] | None = None
+    """None if it doesn't import."""
     error: str | None = None
 
 
@@ -83,6 +86,16 @@ def registrations_for(sections: Mapping[str, Mapping[str, Any]]) -> list[PluginR
                 "Install it, or remove the section."
             )
     return found
+
+
+def path_providing(capability: str) -> str:
+    """The first path of a plugin whose class declares it."""
+    errors = [found.error for found in installed_plugins() if found.error]  # which imports, and so registers, them
+    for entry in PLUGIN_REGISTRATIONS:
+        if isinstance(entry.plugin.provides, Collection) and capability in entry.plugin.provides:
+            return entry.configuration_paths[0]
+    package = _CAPABILITY_HINTS.get(capability, "that offers it")
+    raise MissingPackageError(" ".join([f"No plugin provides '{capability}'. Install the package {package}.", *errors]))
 
 
 def default_loader() -> Callable[..., Any]:

@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Sequence
 from functools import reduce
+from itertools import permutations
 from typing import Any, Self
 
 from trainboost import discovery
 from trainboost.config import Section, Source, merge_sections, read_sections
 from trainboost.errors import ConfigurationError, MissingPackageError, UnsupportedModelError
 from trainboost.plugin import AccelerationPlugin
-from trainboost.report import PluginReport, Report
+from trainboost.report import PluginReport, Report, by_name
 
 _Chosen = dict[type[AccelerationPlugin], dict[str, Section]]
 
@@ -17,11 +18,14 @@ _Chosen = dict[type[AccelerationPlugin], dict[str, Section]]
 class AccelerationFramework:
     """The plugins that one configuration asks for.
 
-    `configuration_file` is a path or a mapping. With none, `ACCELERATION_FRAMEWORK_CONFIG_FILE` names the file.
+    Args:
+        configuration_file: A path or a mapping. With none, `ACCELERATION_FRAMEWORK_CONFIG_FILE` names the file.
     """
 
     active_plugins: dict[str, AccelerationPlugin]
+    """By class name, in the order in which they run."""
     plugins_require_custom_loading: list[str]
+    """The names of those that own or join the load."""
 
     def __init__(self, configuration_file: Source | None = None) -> None:
         sections = read_sections(configuration_file, discovery.known_paths())
@@ -39,23 +43,48 @@ class AccelerationFramework:
 
     @classmethod
     def from_defaults(cls, model_config: Any) -> Self:
-        """The installed plugins that are on by default for a model with this config. There may be none."""
+        """The installed plugins that are on by default for the transformers config `model_config`, if any."""
         framework = cls.__new__(cls)
         framework._activate(_on_by_default(model_config))
         return framework
 
     def add_default_loader(self, model_config: Any) -> None:
-        """Unless a plugin owns the load already, add the installed one that does so by default for this config."""
+        """Unless a plugin owns the load already, add the installed one that does so by default for `model_config`."""
         if not any(plugin.requires_custom_loading for plugin in self.active_plugins.values()):
             defaults = _on_by_default(model_config).items()
             self._activate({each: found for each, found in defaults if each.requires_custom_loading} | self._chosen)
 
     def set_options(self, path: str, **options: Any) -> None:
-        """Switch on the section at this dotted path, with these keys over any that it has. Call it before loading."""
+        """Switch on the section at the dotted `path`, with `options` over its own keys. Call it before loading."""
         for entry in discovery.registrations_for({path: options}):
             sections = self._chosen.setdefault(entry.plugin, {})
             sections[path] = {**sections.get(path, {}), **options}
         self._activate(self._chosen)
+
+    def enable(self, capability: str, **options: Any) -> None:
+        """As `set_options`, with these `options`, for the installed plugin that provides `capability`."""
+        self.set_options(discovery.path_providing(capability), **options)
+
+    def disable(self, capability: str) -> list[str]:
+        """Switch off every plugin that provides `capability`. Returns the keys of the file that this leaves out."""
+        dropped = [kind for kind in self._chosen if capability in self.active_plugins[kind.__name__].provides]
+        keys = [self._key_of(kind) for kind in dropped]
+        for kind in dropped:
+            paths = self._chosen.pop(kind)
+            for sections in self._chosen.values():
+                for path in paths.keys() & sections.keys():
+                    sections[path] = {key: each for key, each in sections[path].items() if key not in kind.switch_keys}
+        self._activate(self._chosen)
+        return keys
+
+    def provides(self, capability: str) -> bool:
+        """Whether an active plugin provides `capability`."""
+        return any(capability in plugin.provides for plugin in self.active_plugins.values())
+
+    @property
+    def memory_effects(self) -> frozenset[str]:
+        """All that the active plugins say that they do to memory."""
+        return frozenset(effect for plugin in self.active_plugins.values() for effect in plugin.memory_effects)
 
     def configuration(self) -> dict[str, Any]:
         """The sections in force, as the constructor takes them."""
@@ -88,22 +117,39 @@ class AccelerationFramework:
             raise ConfigurationError(
                 f"Only one plugin can load the model, but {' and '.join(owners)} each do. Remove all sections but one."
             )
-        readers: dict[str, list[AccelerationPlugin]] = {}
-        for kind, sections in chosen.items():
-            for path in sections:
-                readers.setdefault(path, []).append(self.active_plugins[kind.__name__])
-        for each in self.active_plugins.values():
-            each.meet(readers)
+        self._check_compatibility()
         self.plugins_require_custom_loading = [
             name for name, plugin in self.active_plugins.items() if name in owners or _joins_load(plugin)
         ]
 
+    def _check_compatibility(self) -> None:
+        plugins = list(self.active_plugins.values())
+        readers: dict[str, list[AccelerationPlugin]] = {}
+        for kind, sections in self._chosen.items():
+            for path in sections:
+                readers.setdefault(path, []).append(self.active_plugins[kind.__name__])
+        for plugin in plugins:
+            plugin.meet(readers)
+            plugin.check_compatibility(plugins)
+        for plugin, other in permutations(plugins, 2):
+            for capability in plugin.conflicts.keys() & other.provides:
+                first, second = self._key_of(type(other)), self._key_of(type(plugin))
+                raise ConfigurationError(
+                    f"'{first}' and '{second}' don't work together: {plugin.conflicts[capability]}"
+                )
+
+    def _key_of(self, kind: type[AccelerationPlugin]) -> str:
+        """What the user wrote to switch it on."""
+        return next(iter(kind.switch_keys or self._chosen[kind])).rpartition(".")[2]
+
     @property
     def requires_custom_loading(self) -> bool:
+        """Whether the model must be loaded through `model_loader`."""
         return bool(self.plugins_require_custom_loading)
 
     @property
     def requires_augmentation(self) -> bool:
+        """Whether the model must go through `augmentation`."""
         return any(map(_augments, self.active_plugins.values()))
 
     requires_agumentation = requires_augmentation
@@ -114,12 +160,23 @@ class AccelerationFramework:
         return any(plugin.requires_adapters for plugin in self.active_plugins.values())
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any = None) -> None:
-        """Refuse arguments that a plugin can't work with. Call it before the load; `augmentation` calls it too."""
+        """Refuse arguments that a plugin can't work with. Call it before the load; `augmentation` calls it too.
+
+        Args:
+            model_config: The model's transformers config.
+            train_args: The trainer's `TrainingArguments`, or None if there is no trainer.
+            peft_config: The adapters to train, or None for full fine-tuning.
+        """
         for plugin in self.active_plugins.values():
             plugin.check_job(model_config, train_args, peft_config)
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
-        """Load a model through the plugins. Takes what `from_pretrained` takes, with `use_kernels` off."""
+        """Load a model through the plugins. It can generate at once, before any augmentation.
+
+        Args:
+            model_path: A folder or a hub name.
+            **kwargs: What `from_pretrained` takes. `use_kernels` is off unless it is given.
+        """
         if not self.requires_custom_loading:
             raise NotImplementedError("No active plugin takes part in loading. Use from_pretrained.")
         if "torch_dtype" in kwargs:
@@ -138,7 +195,13 @@ class AccelerationFramework:
     def augmentation(
         self, model: Any, train_args: Any = None, modifiable_args: Sequence[Any] = (None,)
     ) -> tuple[Any, tuple[Any, ...]]:
-        """Let each plugin change the model. Returns it with `modifiable_args`, whose first item is the PEFT config."""
+        """Let each plugin change the model. Returns it with the new `modifiable_args`.
+
+        Args:
+            model: A transformers model, or PEFT's wrapper of one. Call this for each model that is to be accelerated.
+            train_args: The trainer's `TrainingArguments`, or None if there is no trainer.
+            modifiable_args: Its first item is the PEFT config, which becomes None if a plugin installs the adapters.
+        """
         modifiable_args = tuple(modifiable_args)
         self._check_architecture(model)
         self.check_job(getattr(model, "config", None), train_args, next(iter(modifiable_args), None))
@@ -150,16 +213,21 @@ class AccelerationFramework:
         return model, tuple(modifiable_args)
 
     def callbacks(self, model: Any = None, **kwargs: Any) -> list[Any]:
-        """The callbacks to add to the trainer. `model` defaults to the one last loaded or augmented."""
+        """The callbacks to add to the trainer.
+
+        Args:
+            model: The model to train. By default, the one last loaded or augmented.
+            **kwargs: Passed on to each plugin. `prepare` passes `accelerator`.
+        """
         model = self._model if model is None else model
         return [callback for plugin in self.active_plugins.values() for callback in plugin.callbacks(model, **kwargs)]
 
     def get_callbacks_and_ready_for_train(self, model: Any = None, accelerator: Any = None) -> list[Any]:
-        """`callbacks`, as hosts written against fms-acceleration call it."""
+        """`callbacks` for `model` and the trainer's `accelerator`, under fms-acceleration's name."""
         return self.callbacks(model, accelerator=accelerator)
 
     def prepare(self, trainer: Any) -> None:
-        """Add the callbacks to this trainer, and let plugins give it what callbacks come too late for."""
+        """Add the callbacks to `trainer`, which is built but not yet training. Plugins may rebind methods on it."""
         for plugin in self.active_plugins.values():
             plugin.prepare(trainer)
         for callback in self.callbacks(trainer.model, accelerator=trainer.accelerator):
@@ -168,7 +236,7 @@ class AccelerationFramework:
     def report(self) -> Report:
         """Per plugin: its version, what it patched, what it left and why, the back end, and how often each ran."""
         return Report(
-            (name, PluginReport(*discovery.origin_of(type(plugin)), {each.name: each for each in plugin.report()}))
+            (name, PluginReport(*discovery.origin_of(type(plugin)), by_name(plugin.report())))
             for name, plugin in self.active_plugins.items()
         )
 

@@ -15,6 +15,7 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, section: Mapping[str, Any]) -> Self:
+        """From `section`, the mapping that the plugin's constructor got. Raises a `ConfigurationError`."""
         for key in section:
             if key not in cls.model_fields:
                 raise ConfigurationError(f"Unknown key '{key}'. {suggest(str(key), cls.model_fields)}")

@@ -22,15 +22,25 @@ class Stage(IntEnum):
 
 @dataclass
 class PluginRegistration:
+    """A plugin class, and the dotted paths under `plugins:` that activate it."""
+
     plugin: type[AccelerationPlugin]
     configuration_paths: list[str]
 
 
 PLUGIN_REGISTRATIONS: list[PluginRegistration] = []
+"""Every plugin that has been imported so far."""
 
 
 class AccelerationPlugin:
-    """Every member is optional, and a subclass needn't call this constructor."""
+    """Every member is optional, and a subclass needn't call this constructor.
+
+    One instance may serve several models, such as a policy and its reference. A hook's arguments are those of the
+    `AccelerationFramework` method with the same name, unless it says otherwise.
+
+    Args:
+        configurations: The mapping under the plugin's paths. Those of several paths are merged.
+    """
 
     stage: ClassVar[Stage] = Stage.KERNELS
     options_class: ClassVar[type[Options] | None] = None
@@ -38,13 +48,21 @@ class AccelerationPlugin:
     """Class names of the only models that the plugin serves."""
     required_packages: Collection[str] | None = None
     """Import names, checked before the plugin is built."""
+    provides: Collection[str] = ()
+    """Its capabilities. Hosts and other plugins ask for these, and never for its name or path."""
+    conflicts: Mapping[str, str] = {}
+    """Capabilities that it can't stack with, each with the rest of the error: the reason, and the cure."""
+    memory_effects: Collection[str] = ()
+    """What it does to memory, for whoever estimates that."""
+    switch_keys: Sequence[str] = ()
+    """For a plugin that shares its path with another: the keys that only it needs."""
     requires_custom_loading: bool = False
     """Whether `model_loader` owns the load. At most one active plugin may."""
     requires_adapters: bool = False
     """Whether it freezes the weights, so that a host can refuse full fine-tuning before they load."""
     requires_augmentation: bool = False
     requires_agumentation: bool = False
-    """The specification's spelling. Override either."""
+    """fms-acceleration's spelling. Override either."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,7 +75,7 @@ class AccelerationPlugin:
 
     @staticmethod
     def register_plugin(plugin: type[AccelerationPlugin], configuration_paths: Sequence[str]) -> None:
-        """Activate `plugin` whenever one of these dotted paths exists under `plugins:`."""
+        """Activate the class `plugin` whenever one of the dotted `configuration_paths` exists under `plugins:`."""
         if isinstance(configuration_paths, str) or not configuration_paths:
             raise ValueError(f"{plugin.__name__} needs a list of configuration paths, such as ['training.mine'].")
         PLUGIN_REGISTRATIONS[:] = [entry for entry in PLUGIN_REGISTRATIONS if entry.plugin is not plugin]
@@ -65,12 +83,12 @@ class AccelerationPlugin:
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
-        """Whether a host with no YAML should run this plugin on a model with this config."""
+        """Whether a host with no YAML should run this plugin on a model with the transformers config `model_config`."""
         return False
 
     @classmethod
     def is_wanted(cls, section: Mapping[str, Any]) -> bool:
-        """For a plugin that shares its path with another: whether this section asks for it too."""
+        """For a plugin that shares its path with another: whether `section`, the mapping there, asks for it too."""
         return True
 
     @classmethod
@@ -78,26 +96,29 @@ class AccelerationPlugin:
         """Each back end that the plugin has, and whether it can run on this machine."""
         return {}
 
+    def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
+        """Raise a `TrainboostError` if it can't work among the active `plugins`, for a reason beyond `conflicts`."""
+
     def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
-        """Learn the active plugins, by configured path. Raise a `ConfigurationError` for one that can't stack."""
+        """The older form of `check_compatibility`, which is still called. `readers` has the plugins by path."""
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         """Raise a `TrainboostError` if these arguments can't work. A host may ask before any weights load."""
 
     def model_loader(self, model_path: str, **kwargs: Any) -> Any:
-        """Own the load. Takes what `from_pretrained` takes."""
+        """Own the load."""
         raise NotImplementedError(f"{type(self).__name__} sets requires_custom_loading but has no model_loader.")
 
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
-        """Join a load that another plugin, or transformers, owns: return the arguments to load with."""
+        """Join the load of `model_path` that another plugin, or transformers, owns: return its new `kwargs`."""
         return kwargs
 
     def place(self, model: Any) -> Any:
-        """Join a load: put the loaded model where it will run."""
+        """Join a load: put the loaded `model` where it will run, and return it."""
         return model
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
-        """Raise a `TrainboostError` if augmentation can't work. Runs before any plugin changes the model."""
+        """Raise a `TrainboostError` if `augmentation` can't take these. Runs before any plugin changes the model."""
 
     def augmentation(
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
@@ -113,5 +134,5 @@ class AccelerationPlugin:
         """Give this trainer instance what callbacks come too late for."""
 
     def report(self) -> list[PatchRecord]:
-        """What was patched, what was left and why, and how often each patch ran."""
+        """What was patched, what was left and why, and how often each patch ran. Records of one name are added up."""
         return []

@@ -1,6 +1,7 @@
 """What the plugins did: the proof that a fast path ran, or the reason why it didn't."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,21 +11,24 @@ class PatchRecord:
     """One kind of patch, over the whole model."""
 
     name: str
+    """Its key in the report."""
     patched: list[str] = field(default_factory=list)
     """Names of the patched modules."""
     left: dict[str, str] = field(default_factory=dict)
     """Modules that were left stock, each with the reason."""
     calls: int = 0
+    """How often the patches ran, recomputation included."""
     fallbacks: Counter[str] = field(default_factory=Counter)
     """Calls that a patched module handed to its stock forward, by reason."""
     backend: str = ""
+    """The back ends that its kernels last used."""
 
     @property
     def active(self) -> bool:
         return self.calls > 0
 
     def count(self, fallback: str | None = None) -> None:
-        """Note one call of the patch, or with a reason, one call that ran stock."""
+        """Note one call of the patch, or with a reason as `fallback`, one call that ran stock."""
         if fallback:
             self.fallbacks[fallback] += 1
         else:
@@ -47,8 +51,27 @@ class PatchRecord:
         return "\n".join(lines)
 
 
+def by_name(records: Iterable[PatchRecord]) -> dict[str, PatchRecord]:
+    """Records of one name, which come from several models, are added up."""
+    found: dict[str, PatchRecord] = {}
+    for new in records:
+        if (old := found.setdefault(new.name, new)) is not new:
+            backends = sorted({*old.backend.split(", "), *new.backend.split(", ")} - {""})
+            found[new.name] = PatchRecord(
+                new.name,
+                list(dict.fromkeys(old.patched + new.patched)),
+                old.left | new.left,
+                old.calls + new.calls,
+                old.fallbacks + new.fallbacks,
+                ", ".join(backends),
+            )
+    return found
+
+
 @dataclass
 class PluginReport:
+    """One plugin's distribution, its version, and its records by name."""
+
     package: str
     version: str
     patches: dict[str, PatchRecord]

@@ -107,7 +107,7 @@ def test_spare_budget_keeps_weights_resident_until_it_is_needed(checkpoint, stre
 
 
 def test_a_budget_with_a_little_to_spare_keeps_a_part(checkpoint, streamed, held, monkeypatch):
-    monkeypatch.setattr("trainboost_streaming.patches.footprint.Footprint.bytes_for", lambda self, work: 1000)
+    monkeypatch.setattr("trainboost_kit.models.footprint.Footprint.bound", lambda *args: 1000)
     limit = budget.FIRST_CALL_BYTES + 1000 + 20_000
     model, records = streamed(checkpoint(), memory_budget=f"{limit}B", resident_layers="auto")
     model(TOKENS)
@@ -125,7 +125,8 @@ class Tracker(MemoryTracker):
 @pytest.mark.parametrize("job", ["generate", "score", "train"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_the_estimate_covers_the_tensors_of_a_call(family, job, checkpoint, streamed, planned, monkeypatch):
-    monkeypatch.setattr("trainboost_streaming.patches.attention.SCORE_BYTES", 200_000)
+    for module in ("trainboost_streaming.patches.attention", "trainboost_kit.models.footprint"):
+        monkeypatch.setattr(f"{module}.SCORE_BYTES", 200_000)
     model, ids = streamed(checkpoint(family))[0], torch.randint(2, 131, (3, 100))
     model = get_peft_model(model, lora_config(lora_dropout=0.1)).train() if job == "train" else model
     with Tracker() as tracker:

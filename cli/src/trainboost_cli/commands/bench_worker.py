@@ -17,6 +17,7 @@ from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.meter import Meter
 from trainboost_kit.kernels import cpu
+from trainboost_kit.models.structure import experts_per_token
 
 
 def run(argv: list[str]) -> int:
@@ -54,7 +55,7 @@ def needed_flops(model: Any) -> tuple[float, float]:
     """The weight products of one real token, and of one label: two for a frozen matrix, three for a trained one."""
     head = model.get_output_embeddings()
     head_modules = set(head.modules())
-    routed = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    routed = experts_per_token(model.config)
 
     def cost(size: float, weight: Any) -> float:
         return 2 * size * (3 if weight.requires_grad else 2)

@@ -12,12 +12,13 @@ import yaml
 from trainboost import ConfigurationError, read_yaml
 from trainboost_cli.job.flags import ALIASES, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.host.files import write_whole
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
 
 if TYPE_CHECKING:
-    from trainboost_cli.memory.footprint import Step
+    from trainboost_kit.models.footprint import Step
 
 _HEADER = "# Written by `trainboost plan`."
 _OWN = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
@@ -77,11 +78,11 @@ def _plan(
 
     from trainboost_cli import machine
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
-    from trainboost_cli.job.loading import read_config, read_data
+    from trainboost_cli.job.loading import check_default_targets, read_config, read_data
     from trainboost_cli.memory import fitting
-    from trainboost_cli.memory.footprint import Footprint
     from trainboost_cli.report.page import without_secrets
     from trainboost_cli.report.summary import summarize
+    from trainboost_kit.models.footprint import Footprint
 
     values, here = read_values(settings, trl_flags), machine.pick_device()
     kind = "cpu" if values["use_cpu"] or here == "cpu" else "gpu"
@@ -104,7 +105,8 @@ def _plan(
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
     uses = {job.model.use_peft, True}
     adapters = {each: get_peft_config(replace(job.model, use_peft=each)) for each in uses}
-    footprints = {each: Footprint(config, adapters[each], job.args.trust_remote_code) for each in uses}
+    check_default_targets(job, config, adapters[True])
+    footprints = {each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code) for each in uses}
     step, chosen, rows = step_for(job.model.use_peft), None, [("", "", "peak tensors", "needs", "")]
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
@@ -112,7 +114,7 @@ def _plan(
     has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
     for way in _ways(step, four_bit, step_for(True), devices, job.model, own["allow_4bit"]):
         peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
-        need = fitting.needed_memory(peak, "cpu" if way.step.is_streamed else device)
+        need = fitting.needed_memory(peak, device, way.step.is_streamed)
         is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
         obstacle = way.obstacle or "goes against --activation_checkpointing" * is_overruled
         verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
@@ -153,7 +155,8 @@ def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, a
                 lacking = "needs --devices 2" if is_sharded and devices == 1 else ""
                 ways.append(Way(name, replace(each, checkpointing=checkpointing, **spread), lacking or obstacle))
     unreadable = "can't go with --load_in_4bit or 8bit" if model.load_in_4bit or model.load_in_8bit else ""
-    return [*ways, Way("streamed", replace(adapted, checkpointing=True, is_streamed=True), frozen or unreadable)]
+    streamed = replace(adapted, checkpointing=True, effects=adapted.effects | {MemoryEffect.WEIGHTS_ON_DISK})
+    return [*ways, Way("streamed", streamed, frozen or unreadable)]
 
 
 def _flags(chosen: Step, asked: Step, config: Any, room: int) -> dict[str, Any]:
@@ -168,6 +171,6 @@ def _flags(chosen: Step, asked: Step, config: Any, room: int) -> dict[str, Any]:
         flags["nproc"] = ranks
     if chosen.shards > 1:
         framework = AccelerationFramework.from_defaults(config)
-        framework.set_options("training.distributed.fsdp")
+        framework.enable(Capability.SHARDED_WEIGHTS)
         flags["accel"] = framework.configuration()
     return flags

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +16,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.examples import Reader, check_file, form_of, format_of
 from trainboost_kit.data.shapes import TOKEN_COLUMNS, Example
+from trainboost_kit.host.files import atomic
 
 Source = list[Path] | Any
 """A split's files, or its rows as `datasets` loaded them."""
@@ -181,20 +180,19 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", hashlib.sha256(key.encode()).hexdigest()[:32])
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        staged, rows = Path(tempfile.mkdtemp(dir=folder.parent)), examples()
+        rows = examples()
         try:
-            features = _features(first := next(rows))
-            with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
-                for example in chain([first], rows):
-                    writer.write(features.encode_example(example))
-                writer.finalize()
-            (staged / "notes.json").write_text(json.dumps(notes))
-            staged.rename(folder)
+            with atomic(folder) as staged:
+                staged.mkdir()
+                features = _features(first := next(rows))
+                with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
+                    for example in chain([first], rows):
+                        writer.write(features.encode_example(example))
+                    writer.finalize()
+                (staged / "notes.json").write_text(json.dumps(notes))
         except OSError:
             if not folder.exists():  # or else another rank was first
                 raise
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
     notes[:] = json.loads((folder / "notes.json").read_text())
     return datasets.Dataset.from_file(str(folder / "rows.arrow"))
 

@@ -15,9 +15,10 @@ from trl.trainer.utils import create_model_from_path
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
-from trainboost_cli.memory.footprint import Footprint, names_no_target
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
 from trainboost_kit.models.files import without_hub_kernels
+from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.loading import model_class
 
 STOCK = "none"
@@ -39,18 +40,19 @@ def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFram
 
 
 def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> dict[str, Any]:
-    """Without the sections that need several ranks. If it `keeps_batches`, without multipack too."""
+    """Without the plugins for several ranks. If it `keeps_batches`, without any that choose the batches too."""
     framework = configured_framework(values.get("accel"))
-    plugins = framework.configuration()["plugins"] if framework else {}
-    training = plugins.get("training", {})
-    dropped = [key for key in ("distributed", *["dataloader"] * keeps_batches) if training.pop(key, None) is not None]
-    dropped += ["ep_degree" for section in training.get("moe", {}).values() if section.pop("ep_degree", 1) != 1]
+    if framework is None:
+        return dict(values)
+    dropped = framework.disable(Capability.SEVERAL_RANKS)
+    if keeps_batches:
+        dropped += framework.disable(Capability.TOKEN_BUDGET_BATCHES)
     if not dropped:
         return dict(values)
-    if not any(plugins.values()):
+    if not framework.active_plugins:
         raise ConfigurationError(f"This command can't run '{dropped[0]}', and the file has no other section. Add one.")
     print(f"This command runs in one process, and leaves out: {', '.join(dropped)}.", file=sys.stderr)
-    return {**values, "accel": {"plugins": plugins}}
+    return {**values, "accel": framework.configuration()}
 
 
 def read_config(job: Job) -> Any:
@@ -78,7 +80,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     if job.accel != STOCK:
         framework = _complete(framework, config, _load_options(job))
         if job.memory_budget is not None:
-            framework.set_options("training.layer_streaming", memory_budget=job.memory_budget)
+            framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=job.memory_budget)
         if dense_twin:
             framework.keep_only_loader()
         framework.check_job(config, job.args, peft_config)
@@ -86,7 +88,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
             raise ConfigurationError(
                 "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
             )
-    _check_default_targets(job, config, peft_config)
+    check_default_targets(job, config, peft_config)
     return Inputs(framework, config, *read_data(job, config))
 
 
@@ -103,15 +105,18 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> Any:
         return _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
 
 
-def _check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
+def check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
     """On a model with no weights. The trainer would find out only after the load."""
-    try:
-        if names_no_target(peft_config):
-            Footprint(config, peft_config, job.args.trust_remote_code)
-    except ConfigurationError:
-        raise
-    except Exception:  # the load says what is wrong, if anything is
+    if peft_config is None or peft_config.target_modules or peft_config.target_parameters:
         return
+    try:
+        Footprint.of_job(config, peft_config, job.args.trust_remote_code)
+    except Exception as error:  # of anything else, the load says what is wrong
+        if isinstance(error, ValueError) and "target_modules" in str(error):
+            raise ConfigurationError(
+                f"PEFT has no default layers to adapt in a {config.model_type} model. "
+                "Name them, as with --lora_target_modules q_proj v_proj, or all-linear."
+            ) from None
 
 
 def _complete(framework: AccelerationFramework | None, config: Any, options: dict[str, Any]) -> AccelerationFramework:

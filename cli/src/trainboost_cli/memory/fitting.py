@@ -10,22 +10,29 @@ from trl import get_peft_config
 
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.memory.footprint import Footprint, Step
 from trainboost_cli.report.summary import Summary
+from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.host.memory import free_memory
 from trainboost_kit.models.files import quantization_of
+from trainboost_kit.models.footprint import Footprint, Step
 
 NF4_BITS = 4.5
-CHECKPOINTING_KEYS = [f"{kind}_checkpointing{more}" for more in ("", "_kwargs") for kind in ("activation", "gradient")]
-"""Whoever sets one has chosen."""
+CHECKPOINTING_KEYS = (
+    "activation_checkpointing",
+    "activation_checkpointing_kwargs",
+    "gradient_checkpointing",
+    "gradient_checkpointing_kwargs",
+)
+"""An explicit setting of any of these wins over the automatic choice."""
 
 # Beside tensors, a process holds its libraries or its GPU context, and its allocator leaves gaps.
 _OVERHEAD = 1 << 30
 _SLACK = {"cpu": 1.25, "gpu": 1.1}
 
 
-def needed_memory(peak: int, device: str) -> int:
-    return int(peak * _SLACK[device]) + _OVERHEAD
+def needed_memory(peak: int, device: str, is_streamed: bool = False) -> int:
+    """A streamed step's peak is an upper bound already."""
+    return int(peak * (1 if is_streamed else _SLACK[device])) + _OVERHEAD
 
 
 def room_for_tensors(memory: int) -> int:
@@ -54,7 +61,7 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
 def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any, summary: Summary | None) -> str:
     """Switch it off if the step fits without it, and give the reason."""
     args = job.args
-    if "StreamingPlugin" in framework.active_plugins:
+    if MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
         return "on, as streaming needs it"
     needs = _memory_needs(job, framework, config, summary) if summary else None
     if needs is None:
@@ -76,7 +83,7 @@ def choose_devices(job: Job, framework: AccelerationFramework | None, config: An
     if "device_map" in given or not _has_spare_gpus(args):
         return ""
     gpus, free = torch.cuda.device_count(), free_memory(args.device)
-    if framework and "StreamingPlugin" in framework.active_plugins:
+    if framework and MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
         job.device_map = {"": args.device}
         return f"A streamed model uses one of the {gpus} GPUs."
     needs = _memory_needs(job, framework, config, summary)
@@ -99,22 +106,17 @@ def _memory_needs(
     job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None
 ) -> tuple[int, int] | None:
     """Of one device, without checkpointing and with it."""
-    args, active = job.args, set(framework.active_plugins if framework else ())
+    args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        footprint = Footprint(config, get_peft_config(job.model), args.trust_remote_code)
+        footprint = Footprint.of_job(config, get_peft_config(job.model), args.trust_remote_code)
         step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     except Exception:  # the load says what is wrong, if anything is
         return None
-    kernels = {"FusedOpsPlugin", "PaddingFreePlugin", *["MoePlugin"] * _has_experts(config)}
-    spread = {"shards" if "FsdpPlugin" in active else "replicas": args.world_size}
-    step = replace(step, is_fused=step.is_fused and kernels <= active, **spread)
+    spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
+    step = replace(step, effects=effects, **spread)
     device = "cpu" if args.device.type == "cpu" else "gpu"
     without, least = (needed_memory(footprint.peak(replace(step, checkpointing=on)), device) for on in (False, True))
     return without, least
-
-
-def _has_experts(config: Any) -> bool:
-    return bool(getattr(config.get_text_config(), "num_experts_per_tok", None))
 
 
 def _packed_bits(job: Job, config: Any) -> float | None:

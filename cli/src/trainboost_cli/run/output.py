@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.files import flush
+from trainboost_kit.host.files import flush, publish
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
 
 _STATE = "trainer_state.json"
@@ -83,12 +83,12 @@ def save_result(trainer: Any, output: Path) -> None:
 
 
 def _move_files(staging: Path, output: Path) -> None:
-    flush(staging)
+    flush(staging)  # all first, so that the renames follow each other closely
     files = [path for path in staging.rglob("*") if path.is_file()]
     for path in sorted(files, key=lambda path: path.name == _STATE):
         target = output / path.relative_to(staging)
         target.parent.mkdir(exist_ok=True)
-        path.replace(target)
+        publish(path, target)
     if not any(path.name == BASE_RECORD for path in files):
         (output / BASE_RECORD).unlink(missing_ok=True)  # an earlier run's, on another base
     if any(path.name == "model.safetensors.index.json" for path in files):

@@ -24,6 +24,7 @@ from trainboost_cli.run.history import History
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.run.resuming import JobRecord, first_precision
 from trainboost_cli.terminal import printable
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_whole
 
 
@@ -44,7 +45,7 @@ class _Run:
         self._resume = resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
         stale = self._check_folder()
         inputs = gather_inputs(job)
-        if job.sample_prompt and inputs.framework and "PipelineParallelPlugin" in inputs.framework.active_plugins:
+        if job.sample_prompt and inputs.framework and inputs.framework.provides(Capability.PIPELINE_STAGES):
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))

@@ -179,7 +179,7 @@ def _patch_block(block: Any) -> None:
             continue
         inbox = wrapper.get_base_layer().__dict__.get(_INBOX)
         while inbox is not None and "parameter_name" in wrapper.__dict__:  # one for each adapted weight, nested
-            patch = installed_patch(wrapper)
+            patch = installed_patch(wrapper, _FactoredLora)
             if (patch is None or patch.record is not inbox.record) and _FactoredLora.concerns(wrapper):
                 name = f"{inbox.name}.{wrapper.parameter_name}"
                 try:
@@ -191,7 +191,7 @@ def _patch_block(block: Any) -> None:
 
 
 class _FactoredLora(Patch):
-    compiles = True
+    compiles = replaces = True
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:

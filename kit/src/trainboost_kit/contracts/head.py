@@ -7,14 +7,15 @@ Plain `Trainer` passes `labels` and reads `loss`. TRL's trainers replace the mod
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 IGNORE_INDEX = -100
 
+_FUSED_HEAD = "_trainboost_head"
 _SCORE_ARGUMENTS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef"}
 
 
@@ -28,6 +29,22 @@ class TokenScores(ModelOutput):
     is_top1: Tensor | None = None
     label_mask: Tensor | None = None
     aux_loss: Tensor | None = None
+
+
+class FusedHead(Protocol):
+    """A plugin's head that scores the labels a chunk at a time, and makes no full logits."""
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it serves the model's call that is under way. It must know by the time the backbone starts."""
+
+
+def set_fused_head(model: nn.Module, head: FusedHead) -> None:
+    vars(model)[_FUSED_HEAD] = head
+
+
+def fused_head(model: nn.Module) -> FusedHead | None:
+    return vars(model).get(_FUSED_HEAD)
 
 
 def causal_lm(model: Any) -> Any:

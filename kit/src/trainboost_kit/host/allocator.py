@@ -20,7 +20,7 @@ def keep_freed_memory() -> bool:
 
 
 def return_freed_memory(least_size: int = 1 << 20) -> bool:
-    """Have glibc hand back every large block as it is freed, for the whole process. Says whether it could.
+    """Have glibc release every freed block of `least_size` bytes or more, in the whole process. Says whether it could.
 
     Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
     """

@@ -1,20 +1,35 @@
-"""Writes files so that they appear whole or not at all."""
+"""Writes files and folders so that they appear whole or not at all."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
-def flush(folder: Path) -> None:
-    """So that a power cut after a rename can't leave empty files under the new name."""
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
+def flush(path: Path) -> None:
+    """Put a file, or all those in a folder, on the disk."""
+    for each in filter(Path.is_file, [path, *path.rglob("*")]):
+        with each.open("rb+") as file:
             os.fsync(file.fileno())
 
 
+def publish(staged: Path, path: Path) -> None:
+    """Give a finished file or folder its name. It is flushed first, or a power cut could leave empty files there."""
+    flush(staged)
+    if path.is_dir() and not any(path.iterdir()):
+        path.rmdir()  # Windows renames nothing onto a folder
+    staged.replace(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Gives a name at which to make a file or folder. It becomes `path` if the block succeeds, or is removed."""
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent, ignore_cleanup_errors=True) as holder:
+        yield (staged := Path(holder, path.name))
+        publish(staged, path)
+
+
 def write_whole(path: Path, text: str) -> None:
-    staged = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with atomic(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="replace")
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -1,25 +1,27 @@
 """Amounts of memory: as people write them, what is free, and what the chunked heads hold."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+if TYPE_CHECKING:
+    import torch
 
 MIB = 1 << 20
 FUSED_HEAD_BYTES = 256 * MIB
 """The logits that the fused head holds at a time."""
-
-_UNITS = {"b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
+SCORE_BYTES = 16 * MIB
+"""The scores that attention in blocks holds at a time."""
 
 
 def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
-    if found is None or found[2] not in _UNITS or float(found[1]) == 0:
-        raise ValueError(f"'{text}' is not a size. Give a positive number and a unit, such as 600MiB or 4GB")
-    return int(float(found[1]) * _UNITS[found[2]])
+    """Bytes, from such as 600MiB or 4GB. A bare number is refused, since people mean gigabytes by it."""
+    with suppress(ValidationError):
+        if text.strip().lower().endswith("b") and (size := TypeAdapter(ByteSize).validate_python(text.strip())):
+            return int(size)
+    raise ValueError(f"'{text}' is not a size. Give a positive number and a unit, such as 600MiB or 4GB")
 
 
 def format_size(size: int) -> str:
@@ -33,7 +35,7 @@ def trainer_head_bytes(positions: int, vocabulary: int) -> int:
     return 4 * min(positions, rows) * (columns + 6 * min(vocabulary, columns))
 
 
-def free_memory(device: Any) -> int:
+def free_memory(device: "torch.device") -> int:
     """Bytes that this process could still take on a `torch.device`. A container's limit counts too."""
     import psutil
     import torch

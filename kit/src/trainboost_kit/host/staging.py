@@ -9,7 +9,7 @@ from typing import Any
 from transformers.trainer_utils import rotate_checkpoints
 
 from trainboost_kit.compat import trainer as internals
-from trainboost_kit.host.files import flush
+from trainboost_kit.host.files import flush, publish
 
 _STAGING = ".checkpoint-in-progress"
 
@@ -39,7 +39,10 @@ def save_aside(
             state.save_to_json(str(staged / "trainer_state.json"))
             if complete:
                 complete(staged)
-            _publish(staged, final)
+            if final.exists():  # of the same step, or of an earlier run
+                flush(staged)
+                final.rename(staged.with_name("replaced"))
+            publish(staged, final)
     finally:
         if args.should_save:
             shutil.rmtree(staged.parent, ignore_errors=True)  # a full disk gets its room back
@@ -61,10 +64,3 @@ def setting(target: Any, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(target)[name]
         vars(target).update(before)
-
-
-def _publish(staged: Path, final: Path) -> None:
-    flush(staged)
-    if final.exists():  # of the same step, or of an earlier run
-        final.rename(staged.with_name("replaced"))
-    staged.rename(final)

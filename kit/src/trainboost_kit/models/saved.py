@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.files import find_file, without_hub_kernels
 from trainboost_kit.models.loading import load_model
@@ -43,7 +44,7 @@ class SavedModel:
         else:
             framework = AccelerationFramework.from_defaults(self.config)
         if memory_budget is not None:
-            framework.set_options("training.layer_streaming", memory_budget=memory_budget)
+            framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=memory_budget)
         load = framework.model_loader if framework.requires_custom_loading else load_model
         wanted = options.pop("dtype", "auto")
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.

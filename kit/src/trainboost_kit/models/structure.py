@@ -3,10 +3,15 @@
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainboost.errors import UnsupportedModelError
 from trainboost.moved import moved_names
 from trainboost_kit.patching.rebinding import global_used_by
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ROUTED_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
 
 
 def stock_name(name: str) -> str:
@@ -24,6 +29,28 @@ def decoder_layers(model: Any) -> dict[str, nn.Module]:
     names = [name for name, each in lists.items() if len(each) == count and each in inside] or lists
     name = max(names, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
     return {f"{name}.{index}": layer for index, layer in enumerate(lists[name])}
+
+
+def repeated_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The outermost repeated modules: the decoder's layers, and those of any vision tower."""
+    decoder = set(decoder_layers(model).values())
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if module in decoder or isinstance(module, GradientCheckpointingLayer):
+            return [module]
+        return [layer for child in module.children() for layer in search(child)]
+
+    return search(model)
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    """Whether the model is a mixture of experts. `contracts.experts.find_experts` gives those that plugins can run."""
+    return any(getattr(config.get_text_config(), name, None) for name in _EXPERT_COUNTS)
+
+
+def experts_per_token(config: PreTrainedConfig) -> int | None:
+    counts = (getattr(config.get_text_config(), name, None) for name in _ROUTED_COUNTS)
+    return next((count for count in counts if isinstance(count, int)), None) if has_experts(config) else None
 
 
 def attention_layers(model: Any) -> dict[str, nn.Module]:

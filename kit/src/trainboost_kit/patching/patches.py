@@ -28,6 +28,10 @@ class Patch:
 
     compiles: ClassVar[bool] = False
     """Whether torch.compile can trace `objection` and `forward`. If not, it gets the stock code."""
+    replaces: ClassVar[bool] = False
+    """Whether `forward` does the module's work without calling `stock`. Such a patch goes beneath all others."""
+    inner: "Patch | None" = None
+    """The patch beneath this one. A later stage's patch goes around an earlier one's."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         self.module: Any = module
@@ -35,6 +39,9 @@ class Patch:
 
     @property
     def stock(self) -> Callable[..., Any]:
+        """What the module would run without this patch."""
+        if self.inner is not None:
+            return self.inner
         return partial(type(self.module).forward, self.module)  # torch.compile can't trace a new bound method
 
     __wrapped__ = stock  # so that `inspect.signature` sees the stock arguments
@@ -78,24 +85,46 @@ def apply_patch(model: nn.Module, patch: type[Patch], record: PatchRecord, skip:
             continue
         record.patched.append(name)
         if hasattr(module, "kernel_layer_name"):
-            _Keeper.of(model).modules[name] = module
+            _RestoreHook.of(model).modules[name] = module
 
 
 def patch_module(module: nn.Module, patch: type[AnyPatch], record: PatchRecord) -> AnyPatch:
-    """Patch one module, unless that is done already. Raises `LeaveStock`."""
-    installed = installed_patch(module)
-    if not isinstance(installed, patch):
-        if not _has_stock_forward(module):
+    """Give `module` a `patch` that counts in `record`, unless it has one of that kind. Raises `LeaveStock`."""
+    stack = _patches_of(module)
+    installed = next((each for each in stack if isinstance(each, patch)), None)
+    if installed is None:
+        is_intact = _has_stock_forward(module) or (stack and _patch_in_slot(module) is stack[0])
+        if not is_intact or (patch.replaces and stack and stack[-1].replaces):
             raise LeaveStock("something else has replaced its forward")
         installed = patch(module, record)
-        setattr(module, _PATCH, installed)
+        if patch.replaces and stack:
+            stack[-1].inner = installed
+        else:
+            installed.inner = installed_patch(module)
+            setattr(module, _PATCH, installed)
     installed.record = record
     _install(module)
     return installed
 
 
-def installed_patch(module: nn.Module) -> Patch | None:
-    return module.__dict__.get(_PATCH)
+def installed_patch(module: nn.Module, kind: type[Patch] = Patch) -> Any:
+    """The module's outermost patch of this `kind`, or None."""
+    patch = module.__dict__.get(_PATCH)
+    while patch is not None and not isinstance(patch, kind):
+        patch = patch.inner
+    return patch
+
+
+def _patches_of(module: nn.Module) -> list[Patch]:
+    """Outermost first."""
+    patches = [installed_patch(module)]
+    while patches[-1] is not None:
+        patches.append(patches[-1].inner)
+    return patches[:-1]
+
+
+def _patch_in_slot(module: nn.Module) -> object:
+    return getattr(module.__dict__.get(forward_slot(module)), "__self__", None)
 
 
 def running_patch(module: nn.Module) -> Patch | None:
@@ -104,7 +133,7 @@ def running_patch(module: nn.Module) -> Patch | None:
     return owner if isinstance(owner, Patch) else None
 
 
-class _Keeper:
+class _RestoreHook:
     """transformers resets the forward of every layer that has a hub kernel on each `train()` and `eval()`.
 
     This puts the patches back before the backbone runs.
@@ -114,12 +143,12 @@ class _Keeper:
         self.modules: dict[str, nn.Module] = {}
 
     @classmethod
-    def of(cls, model: nn.Module) -> "_Keeper":
+    def of(cls, model: nn.Module) -> "_RestoreHook":
         backbone: Any = getattr(model, "base_model", model)
-        keeper = next((hook for hook in backbone._forward_pre_hooks.values() if isinstance(hook, cls)), None)
-        if keeper is None:
-            backbone.register_forward_pre_hook(keeper := cls())
-        return keeper
+        hook = next((each for each in backbone._forward_pre_hooks.values() if isinstance(each, cls)), None)
+        if hook is None:
+            backbone.register_forward_pre_hook(hook := cls())
+        return hook
 
     @torch.compiler.disable
     def __call__(self, backbone: nn.Module, args: Any) -> None:
@@ -129,8 +158,8 @@ class _Keeper:
 
 
 def _install(module: nn.Module) -> None:
-    if _has_stock_forward(module):
-        patch, stock = vars(module)[_PATCH], type(module).forward
+    patch, stock = vars(module)[_PATCH], type(module).forward
+    if _has_stock_forward(module) or (patch.inner is not None and _patch_in_slot(module) is patch.inner):
         # A method, not the patch itself: torch.compile would guard on its identity, and compile every layer anew.
         setattr(module, forward_slot(module), MethodType(_entry(patch.__class__, stock), patch))
 
@@ -161,7 +190,7 @@ def is_plain_linear(module: Any) -> bool:
     return (
         type(module) is nn.Linear
         and not has_hooks(module)
-        and ("forward" not in module.__dict__ or running_patch(module) is not None)
+        and ("forward" not in module.__dict__ or getattr(running_patch(module), "replaces", False))
         and is_plain_tensor(module._parameters.get("weight"))
     )
 

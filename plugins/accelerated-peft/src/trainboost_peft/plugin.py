@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.models.files import quantization_of
 from trainboost_peft.native import LIBRARY
@@ -24,6 +25,7 @@ from trainboost_peft.patches.source import Source
 
 class _QuantizedPlugin(AccelerationPlugin):
     stage = Stage.ADAPTERS
+    provides = (Capability.QUANTIZED_WEIGHTS,)
     requires_custom_loading = True
     requires_augmentation = True
     requires_adapters = True
@@ -44,7 +46,8 @@ class _QuantizedPlugin(AccelerationPlugin):
         forced_backend()  # a mistyped name fails before any weights load
         source = Source(model_path, kwargs)
         model, sections = self._load(source)
-        self._records, self._loaded_at = start_records(model), time.perf_counter()
+        self._records = [*self._records, *start_records(model)]
+        self._loaded_at = self._loaded_at or time.perf_counter()
         adapters.note_base(model, source.name, kwargs.get("revision"), sections)
         return source.result(model)
 

@@ -1,6 +1,6 @@
 """One distributed job, which the sections' plugins share: from the load, through the trainer, to its checkpoints."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,22 +19,16 @@ from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.loading import skeleton
 
 _RECORDS = ("buckets", "shards", "blocks", "vocabulary", "1f1b", "dispatch", "checkpoints")
-_QUANTIZATION_SECTIONS = ("peft.quantization.auto_gptq", "peft.quantization.bitsandbytes")
+_GATHERING = "_trainboost_gathering"
+SPLITS_QUANTIZED = "'{key}' can't split quantised weights. Use 'ddp' or 'fsdp', or dense weights."
 
 
 class Job(TrainerCallback):
-    def __init__(self, layout: Layout, paths: Collection[str]) -> None:
+    def __init__(self, layout: Layout, has_multipack: bool, is_quantized: bool) -> None:
         self.layout = layout
         self.records = {name: PatchRecord(name) for name in _RECORDS}
-        self._is_quantized = any(path in paths for path in _QUANTIZATION_SECTIONS)
-        self._has_multipack = "training.dataloader.multipack" in paths
-        self._parking: loading.Parking | None = None
+        self._has_multipack, self._is_quantized = has_multipack, is_quantized
         self._is_parking = self._is_prepared = False
-        if "training.layer_streaming" in paths and (layout.cut_by or ranks.count_ranks() > 1):
-            key = layout.cut_by or "ddp"
-            raise ConfigurationError(f"'layer_streaming' and '{key}' don't work together. Remove one of them.")
-        if self._is_quantized:
-            self._refuse_split_quantization()
 
     @property
     def _is_optional(self) -> bool:
@@ -55,7 +49,8 @@ class Job(TrainerCallback):
         return loading.parking_arguments(model, arguments)
 
     def place(self, model: Any) -> None:
-        self._parking = loading.Parking(model) if self._is_parking else None
+        if self._is_parking:
+            vars(model)[_GATHERING] = loading.Parking(model)
         self.guard(model)
 
     def check_job(self, config: Any, args: Any, peft_config: Any) -> None:
@@ -99,8 +94,8 @@ class Job(TrainerCallback):
         ranks.join(trainer.args.device)
         if (section := self.layout.fsdp or self.layout.ddp) and section.reduce_dtype:
             ranks.check_reducible(section.reduce_dtype, trainer.args.device)
-        if self._parking:
-            self._parking.end()
+        if gathering := vars(causal_lm(trainer.model)).pop(_GATHERING, None):
+            gathering.end()
         vars(causal_lm(trainer.model)).pop("_apply", None)
         pieces = parallelize(trainer, self.layout, self.records)
         Checkpoints(trainer, pieces, self.layout, self._has_multipack, self.records["checkpoints"])
@@ -125,4 +120,4 @@ class Job(TrainerCallback):
 
     def _refuse_split_quantization(self) -> None:
         for key in self.layout.splits:
-            raise ConfigurationError(f"'{key}' can't split quantised weights. Use 'ddp' or 'fsdp', or dense weights.")
+            raise ConfigurationError(SPLITS_QUANTIZED.format(key=key))

@@ -18,8 +18,8 @@ from transformers.distributed import DistributedConfig
 from transformers.distributed.parallel_utils import ParallelInterface, replace_layer_number_by_wildcard
 from transformers.distributed.tensor_parallel import TensorParallelLayer
 
-from trainboost_distributed.patches.structure import repeated_layers
 from trainboost_kit.compat.transformers import unmark_distributed
+from trainboost_kit.models.structure import repeated_layers
 
 _PARKED, _WHOLE = "trainboost_parked", "trainboost_whole"
 

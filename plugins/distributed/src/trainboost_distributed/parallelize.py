@@ -11,16 +11,17 @@ from trainboost import PatchRecord
 from trainboost_distributed.gradients import clip_globally
 from trainboost_distributed.layout import DdpOptions, Layout
 from trainboost_distributed.patches.blocks import find_blocks, split_block
+from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.patches.experts import find_sets, split_set
 from trainboost_distributed.patches.pipeline import Pipeline
 from trainboost_distributed.patches.replicas import replicate
 from trainboost_distributed.patches.shards import Sharder
 from trainboost_distributed.patches.stage import keep_own_stage
-from trainboost_distributed.patches.structure import intercept, repeated_layers
 from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
 from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.models.structure import repeated_layers
 
 Records = Mapping[str, PatchRecord]
 

@@ -1,13 +1,13 @@
 """A plugin for each section. Those of one file share a `Job`, and one of them acts for all."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch.distributed as dist
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
-from trainboost_distributed.job import Job
+from trainboost_distributed.job import SPLITS_QUANTIZED, Job
 from trainboost_distributed.layout import (
     DdpOptions,
     FsdpOptions,
@@ -15,11 +15,14 @@ from trainboost_distributed.layout import (
     PipelineParallelOptions,
     TensorParallelOptions,
 )
+from trainboost_distributed.ranks import count_ranks
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 
 
 class _SectionPlugin(AccelerationPlugin):
     stage = Stage.PLACEMENT
     requires_augmentation = True
+    provides: Collection[str] = (Capability.SEVERAL_RANKS,)
 
     key: ClassVar[str]
     """Its field of `Layout`."""
@@ -36,16 +39,17 @@ class _SectionPlugin(AccelerationPlugin):
     def backends(cls) -> dict[str, str]:
         return {name: "ready" if dist.is_backend_available(name) else "not in this torch" for name in ("nccl", "gloo")}
 
-    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
-        family = {
-            plugin.key: plugin for each in readers.values() for plugin in each if isinstance(plugin, _SectionPlugin)
-        }
+    def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
+        family = {plugin.key: plugin for plugin in plugins if isinstance(plugin, _SectionPlugin)}
         # `ddp` last, since it takes no part in the load.
         self._leads = self.key == min(family, key=lambda key: (key == "ddp", key))
-        if self._leads:
-            job = Job(Layout(**{key: plugin.options for key, plugin in family.items()}), readers)
-            for plugin in family.values():
-                plugin._job = job
+        if not self._leads:
+            return
+        layout = Layout(**{key: plugin.options for key, plugin in family.items()})
+        has_multipack = is_provided(Capability.TOKEN_BUDGET_BATCHES, plugins)
+        job = Job(layout, has_multipack, is_provided(Capability.QUANTIZED_WEIGHTS, plugins))
+        for key, plugin in family.items():
+            plugin._job, plugin.conflicts = job, _conflicts(key, layout)
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         if self._leads:
@@ -79,6 +83,15 @@ class _SectionPlugin(AccelerationPlugin):
         return list({record.name: record for record in found}.values())
 
 
+def _conflicts(key: str, layout: Layout) -> dict[str, str]:
+    found: dict[str, str] = {}
+    if key == (layout.cut_by or "ddp") and (layout.cut_by or count_ranks() > 1):
+        found[Capability.STREAMED_WEIGHTS] = "streaming runs in one process. Remove one of them."
+    if key in layout.splits:
+        found[Capability.QUANTIZED_WEIGHTS] = SPLITS_QUANTIZED.format(key=key)
+    return found
+
+
 class _CuttingPlugin(_SectionPlugin):
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
         return self._job.loader_arguments(model_path, kwargs) if self._leads else kwargs
@@ -103,6 +116,8 @@ class FsdpPlugin(_CuttingPlugin):
     """Weights, gradients and optimizer state in shards, with mixed precision."""
 
     key, options_class, record_names = "fsdp", FsdpOptions, ("shards",)
+    provides = (Capability.SEVERAL_RANKS, Capability.SHARDED_WEIGHTS)
+    memory_effects = (MemoryEffect.SHARDED_STATE,)
 
 
 class TensorParallelPlugin(_CuttingPlugin):
@@ -115,12 +130,15 @@ class PipelineParallelPlugin(_CuttingPlugin):
     """Layers shared out in stages, on the 1F1B schedule."""
 
     key, options_class, record_names = "pipeline_parallel", PipelineParallelOptions, ("1f1b",)
+    provides = (Capability.SEVERAL_RANKS, Capability.PIPELINE_STAGES)
 
 
 class ExpertParallelPlugin(_CuttingPlugin):
-    """Experts shared out among `ep_degree` ranks. The section's other keys are the MoE plugin's."""
+    """Experts shared out among `ep_degree` ranks. The section's other keys are for whatever runs them."""
 
     key, record_names = "ep_degree", ("dispatch",)
+    provides = (Capability.SEVERAL_RANKS, Capability.EXPERT_PARALLELISM)
+    switch_keys = ("ep_degree",)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         self.options = configurations["ep_degree"]

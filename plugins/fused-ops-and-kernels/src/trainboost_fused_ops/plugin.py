@@ -1,6 +1,7 @@
 """Options and hooks."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 from transformers import TrainerCallback
@@ -9,6 +10,8 @@ from trainboost import AccelerationPlugin, PatchRecord
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
+from trainboost_kit.contracts.capabilities import MemoryEffect
+from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 
 
@@ -44,7 +47,12 @@ class FusedOpsPlugin(PatchingPlugin):
             "lean_linear": options.fast_rms_layernorm or options.fast_mlp,
             "lm_head": options.fast_loss,
         }
-        self._patcher = Patcher({name for name, on in switches.items() if on})
+        self._patchers = PerModel(partial(Patcher, {name for name, on in switches.items() if on}))
+        effects = {
+            MemoryEffect.LEAN_LAYERS: options.fast_rms_layernorm and options.fast_mlp and options.fused_lora,
+            MemoryEffect.CHUNKED_HEAD: options.fast_loss,
+        }
+        self.memory_effects = {effect for effect, on in effects.items() if on}
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
@@ -54,22 +62,22 @@ class FusedOpsPlugin(PatchingPlugin):
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         # The trainer installs the adapters, so that they start exactly as in a stock run. The callback patches them.
-        self._patcher.apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
+        self._patchers[model].apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
         return model, modifiable_args
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
-        return [_PatchAdapters(self._patcher)]
+        return [_PatchAdapters(self._patchers)]
 
     def report(self) -> list[PatchRecord]:
-        return self._patcher.records()
+        return [record for patcher in self._patchers for record in patcher.records()]
 
 
 class _PatchAdapters(TrainerCallback):
-    def __init__(self, patcher: Patcher) -> None:
-        self._patcher = patcher
+    def __init__(self, patchers: PerModel[Patcher]) -> None:
+        self._patchers = patchers
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
-        self._patcher.apply(model)
+        self._patchers[model].apply(model)
 
 
 AccelerationPlugin.register_plugin(

@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from pydantic import NonNegativeInt, field_validator
 from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Gauge
-from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream
+from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream, stream_of
 from trainboost_streaming.patches.weights import choose_device, open_weights
 
 
@@ -41,6 +43,8 @@ class StreamingPlugin(PatchingPlugin):
     library = LIBRARY
     has_triton = False
     requires_adapters = True
+    provides = (Capability.STREAMED_WEIGHTS,)
+    memory_effects = (MemoryEffect.WEIGHTS_ON_DISK,)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
@@ -48,8 +52,7 @@ class StreamingPlugin(PatchingPlugin):
         self._limit = None if options.memory_budget == "auto" else parse_size(options.memory_budget)
         self._resident_layers = None if options.resident_layers == "auto" else options.resident_layers
         self._gauge = Gauge()
-        self._model: Any = None
-        self._stream: Stream | None = None
+        self._streams: WeakKeyDictionary[Stream, None] = WeakKeyDictionary()  # in order; each model holds its own
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         if getattr(train_args, "world_size", 1) > 1:
@@ -62,33 +65,30 @@ class StreamingPlugin(PatchingPlugin):
         return {**kwargs, "open_weights": partial(open_weights, str(model_path), hub_arguments(kwargs))}
 
     def place(self, model: Any) -> Any:
-        self._model = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
-        self._stream = Stream(self._model, self._gauge, self._limit, self._resident_layers)
-        if getattr(self._model, "use_kernels", False):  # they were chosen before the model had its device
-            self._model.set_use_kernels(True)
+        loaded = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
+        self._streams[Stream(loaded, self._gauge, self._limit, self._resident_layers)] = None
+        if getattr(loaded, "use_kernels", False):  # they were chosen before the model had its device
+            loaded.set_use_kernels(True)
         return model
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
-        if causal_lm(model) is not self._model:
+        if stream_of(model) not in self._streams:
             raise ConfigurationError("This model is not streamed. Load it with `framework.model_loader`.")
-        has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(self._model, "peft_config")
+        has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(causal_lm(model), "peft_config")
         if train_args is not None and not has_adapters:
             raise ConfigurationError(FULL_FINE_TUNING)
         super().check(model, train_args, modifiable_args)
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
-        return [_ExpectTraining(self._stream)] if self._stream else []
+        return [_ExpectTraining()]
 
     def report(self) -> list[PatchRecord]:
-        return self._stream.records() if self._stream else []
+        return [record for stream in self._streams for record in stream.records()]
 
 
 class _ExpectTraining(TrainerCallback):
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-
     def on_train_begin(
-        self, args: Any, *unused: Any, optimizer: Any = None, train_dataloader: Any = None, **kwargs: Any
+        self, args: Any, *unused: Any, model: Any, optimizer: Any = None, train_dataloader: Any = None, **kwargs: Any
     ) -> None:
         data = getattr(train_dataloader, "dataset", None)
         rows = length = 0
@@ -97,7 +97,8 @@ class _ExpectTraining(TrainerCallback):
             rows = min(args.per_device_train_batch_size, len(data))
             batches = data.with_format("arrow").select_columns("input_ids").iter(batch_size=4096)
             length = max(int(batch[0].combine_chunks().value_lengths().to_numpy().max()) for batch in batches)
-        self._stream.expect_training(optimizer, rows, length)
+        if stream := stream_of(model):
+            stream.expect_training(optimizer, rows, length)
 
 
 AccelerationPlugin.register_plugin(StreamingPlugin, configuration_paths=["training.layer_streaming"])

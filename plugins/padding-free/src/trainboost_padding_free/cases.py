@@ -15,7 +15,7 @@ from trainboost_kit.testing.cases import Case, Maker
 from trainboost_kit.testing.models import Patching
 from trainboost_padding_free.ops import choice
 from trainboost_padding_free.ops.attention import attend
-from trainboost_padding_free.patches.patcher import Patcher
+from trainboost_padding_free.patches.patcher import Unpadder
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
@@ -111,7 +111,7 @@ if find_spec("flash_attn") is not None:
 
 
 def _patch(model: Any) -> Callable[[], list[Any]]:
-    patcher = Patcher()
+    patcher = Unpadder()
     patcher.apply(model)
     return patcher.records
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,10 +11,12 @@ from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
+from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
-from trainboost_padding_free.patches.patcher import Patcher, unpads
+from trainboost_padding_free.patches.patcher import Unpadder, backbone_patch, unpads
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 _NEEDS_UNPADDING = (
@@ -36,11 +39,13 @@ class PaddingFreePlugin(PatchingPlugin):
 
     options_class = PaddingFreeOptions
     library = LIBRARY
+    provides = (Capability.UNPADDING,)
+    memory_effects = (MemoryEffect.LEAN_ATTENTION,)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
         options = PaddingFreeOptions.parse(configurations)
-        self._patcher = Patcher(options.share_prefixes, options.share_under_dropout)
+        self._unpadders = PerModel(partial(Unpadder, options.share_prefixes, options.share_under_dropout))
 
     @classmethod
     def on_by_default(cls, model_config: Any) -> bool:
@@ -54,17 +59,18 @@ class PaddingFreePlugin(PatchingPlugin):
     def augmentation(
         self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
-        self._patcher.apply(model, _splits_sequences(train_args))
-        self._patcher.shared_masks.note_arguments(train_args)
+        self._unpadders[model].apply(model, _splits_sequences(train_args))
+        self._unpadders[model].shared_masks.note_arguments(train_args)
         return model, modifiable_args
 
     def prepare(self, trainer: Any) -> None:
-        self._patcher.shared_masks.note_trainer(trainer)
+        if patch := backbone_patch(trainer.model):
+            patch.shared_masks.note_trainer(trainer)
         if unpads(trainer.model):
             score_only_labels(trainer.model)
 
     def report(self) -> list[PatchRecord]:
-        return self._patcher.records()
+        return [record for unpadder in self._unpadders for record in unpadder.records()]
 
 
 class MultipackOptions(Options):
@@ -78,14 +84,15 @@ class MultipackPlugin(AccelerationPlugin):
     """Token-budget batches, balanced across ranks. It changes the batches, so it is never on by default."""
 
     options_class = MultipackOptions
+    provides = (Capability.TOKEN_BUDGET_BATCHES,)
     requires_augmentation = True
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         self._max_tokens = MultipackOptions.parse(configurations).max_tokens
         self._guard, self._has_unpadding = _Guard(), False
 
-    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
-        self._has_unpadding = "training.attention.padding_free" in readers
+    def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
+        self._has_unpadding = is_provided(Capability.UNPADDING, plugins)
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         is_flat = getattr(train_args, "padding_free", False) or getattr(train_args, "packing", False)

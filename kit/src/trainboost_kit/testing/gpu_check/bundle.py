@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 
+from trainboost_kit.host.files import atomic
+
 PYTHON, PLATFORMS = "3.12", ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
 
 # These two ask for torch, so pip must not follow what they ask for.
@@ -53,9 +55,8 @@ def write_bundle(path: Path, packages: Sequence[str]) -> int:
         for folder in package_folders(packages):
             copytree(folder, site / folder.name, ignore=ignore_patterns("__pycache__", "*.so"))
         (root / "__main__.py").write_text(_RUNNER.format(packages=list(packages)))
-        with tarfile.open(staged := Path(scratch, "bundle"), "w:gz", compresslevel=6) as archive:
+        with atomic(path) as staged, tarfile.open(staged, "w:gz", compresslevel=6) as archive:
             archive.add(root, root.name)
-        staged.replace(path)
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB). On the GPU's machine, run:")
     print(f"  tar xf {path.name} && python gpu-check")
     return 0

@@ -9,6 +9,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from trainboost_kit.host.files import publish
+
 _SOURCE = Path(__file__).with_name("device.cpp")
 
 
@@ -40,7 +42,7 @@ def build_library() -> Path:
             result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode:
                 raise RuntimeError(f"The pretend GPU didn't compile:\n{result.stderr[-4000:]}")
-            unfinished.rename(library)
+            publish(unfinished, library)
     return library
 
 

@@ -1,13 +1,12 @@
 """A command's output folder."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.files import flush
+from trainboost_kit.host.files import atomic
 from trainboost_kit.models.files import find_file
 
 
@@ -17,21 +16,14 @@ def new_folder(output: Path) -> Iterator[Path]:
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise ConfigurationError(f"{output} is in use already. Choose another --output, or remove it.")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        holder = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent))
-    except OSError as error:
-        raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
-    try:
-        staging = holder / "files"  # with the usual permissions, which `holder` lacks
-        staging.mkdir()
-        yield staging
-        flush(staging)
-        if output.exists():
-            output.rmdir()
-        staging.rename(output)
-    finally:
-        shutil.rmtree(holder, ignore_errors=True)
+    with ExitStack() as stack:
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            staged = stack.enter_context(atomic(output))
+        except OSError as error:
+            raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
+        staged.mkdir()
+        yield staged
 
 
 def copy_processor(name: str, folder: Path) -> None:

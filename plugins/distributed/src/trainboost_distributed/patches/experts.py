@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import Exchange
-from trainboost_distributed.patches.structure import intercept
+from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_kit.contracts.experts import find_experts, routing_of

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches
 from trainboost_distributed.patches.stage import HANDOVER, Handover, StageDone
-from trainboost_distributed.patches.structure import Batch, as_batch, gather_batches
 from trainboost_distributed.patches.tensor import Vocabulary
 from trainboost_distributed.ranks import Group, Groups, gather_objects
 from trainboost_kit.contracts import head as protocol

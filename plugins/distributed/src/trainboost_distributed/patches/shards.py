@@ -11,11 +11,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.errors import suggest
 from trainboost_distributed.layout import FsdpOptions, as_dtype
-from trainboost_distributed.patches.structure import repeated_layers
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
 from trainboost_kit.compat.transformers import mark_sharded
-from trainboost_kit.models.structure import stock_name
+from trainboost_kit.models.structure import repeated_layers, stock_name
 
 _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
 

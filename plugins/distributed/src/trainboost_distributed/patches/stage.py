@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
-from trainboost_distributed.patches.structure import intercept
+from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups, own_share
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
 from trainboost_distributed.ops.vocabulary import score_labels
-from trainboost_distributed.patches.structure import Batch, as_batch, gather_batches, wants_only_loss
+from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches, wants_only_loss
 from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten

@@ -22,13 +22,13 @@ from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 
-_ATTRIBUTE = "_trainboost_head"
-
 
 def patch_head(model: Any, record: PatchRecord, loss_record: PatchRecord) -> None:
     """`record` counts fused heads, and `loss_record` the losses taken from logits that a caller needed."""
     try:
-        patch = vars(model).get(_ATTRIBUTE) or HeadPatch(model)
+        patch = protocol.fused_head(model) or HeadPatch(model)
+        if not isinstance(patch, HeadPatch):
+            raise LeaveStock("another plugin has fused it")
     except LeaveStock as reason:
         record.left["lm_head"] = str(reason)
     else:
@@ -57,11 +57,15 @@ class HeadPatch:
         self._traits, self._settings = measure_head(model), _settings(model)
         self._call: _Call | None = None
         self._trainer_problems: dict[Callable[..., Any], str | None] = {}
-        setattr(model, _ATTRIBUTE, self)
+        protocol.set_fused_head(model, self)
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, always_call=True)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = self._loss
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._call is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer_problems": {}}

@@ -16,6 +16,8 @@ _TYPICAL_ROWS = 256
 class LinearPatch(Patch):
     """Trained layers, which would otherwise store the normed inputs and the gated product."""
 
+    replaces = True
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         return type(module) is nn.Linear and module.weight.requires_grad

@@ -32,7 +32,7 @@ Adapter = tuple[Tensor, Tensor, float, float]
 
 
 class LoraPatch(Patch):
-    compiles = True
+    compiles = replaces = True
     shared_input: "SharedInput | None" = None
     """Set while the attention layer that owns this projection runs."""
 

@@ -28,7 +28,7 @@ _LAYOUTS = (
 
 
 class MlpPatch(Patch):
-    compiles = True
+    compiles = replaces = True
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from trainboost_kit.patching.probing import agree, probing, random_tensor, stand
 
 
 class NormPatch(Patch):
-    compiles = True
+    compiles = replaces = True
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:

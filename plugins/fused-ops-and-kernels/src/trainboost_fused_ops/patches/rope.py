@@ -20,6 +20,8 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 class RopePatch(Patch):
+    replaces = True
+
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
         return global_used_by(type(module).forward, _NAME) is not None

@@ -1,7 +1,6 @@
 """`trainboost shard`."""
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from trainboost import ConfigurationError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.files import publish
 from trainboost_kit.host.memory import format_size
 from trainboost_streaming.files import DTYPES, INDEX_NAME, Entry, read_entries
 
@@ -134,10 +134,7 @@ def _contents(group: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    staging = path.with_name(f".{path.name}.partial")
-    with staging.open("wb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-    staging.replace(path)
+    staged = path.with_name(f".{path.name}.partial")  # a fixed name, so that a second try writes over what a kill left
+    with staged.open("wb") as file:
+        file.writelines(chunks)
+    publish(staged, path)

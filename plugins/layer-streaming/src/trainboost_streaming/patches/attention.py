@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
+from trainboost_kit.contracts.attention import register_wrapper
+from trainboost_kit.host.memory import SCORE_BYTES
 from trainboost_kit.models.structure import attention_layers
 from trainboost_kit.patching.rebinding import global_used_by
-
-SCORE_BYTES = 16 << 20
 
 _NAMES = {"sdpa": "trainboost_blocks_of_sdpa", "eager": "trainboost_blocks_of_eager"}
 _RECORD = "_trainboost_blocks"
@@ -110,7 +109,5 @@ def _eager_mask(*args: Any, **kwargs: Any) -> Tensor | None:
     return sdpa_mask(*args, **{**kwargs, "allow_is_causal_skip": False})
 
 
-AttentionInterface.register(_NAMES["sdpa"], _sdpa)
-AttentionMaskInterface.register(_NAMES["sdpa"], sdpa_mask)
-AttentionInterface.register(_NAMES["eager"], _eager)
-AttentionMaskInterface.register(_NAMES["eager"], _eager_mask)
+register_wrapper(_NAMES["sdpa"], "sdpa", _sdpa, sdpa_mask)
+register_wrapper(_NAMES["eager"], "eager", _eager, _eager_mask)

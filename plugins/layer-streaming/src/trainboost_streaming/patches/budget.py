@@ -31,11 +31,11 @@ class Gauge:
         self.device = torch.device("cpu")
 
     def watch(self, device: torch.device) -> None:
-        self.device = device
         if device.type == "cpu":
             return_freed_memory(_LEAST_RETURNED)
-        else:
+        elif device != self.device:  # a second model shares the first one's budget
             self._idle_device = torch.accelerator.memory_allocated(device)
+        self.device = device
 
     def used(self) -> int:
         if self.device.type == "cpu":

@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from trainboost_streaming.patches.footprint import Head, Work
+from trainboost_kit.contracts.head import fused_head
+from trainboost_kit.models.footprint import Call, Head
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
-def forward_work(model: Any, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+def describe_forward(
+    model: Any, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Call | None:
     """`args` and `kwargs` are the backbone's, and `request` the keywords of the model's call around it."""
     inputs = _inputs(args, kwargs)
     if inputs is None:
@@ -20,7 +23,7 @@ def forward_work(model: Any, request: Mapping[str, Any], args: Sequence[Any], kw
     config = model.config.get_text_config()
     caches = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
     kept = request.get("logits_to_keep", 0)
-    return Work(
+    return Call(
         rows,
         length,
         cached=int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0,
@@ -31,7 +34,7 @@ def forward_work(model: Any, request: Mapping[str, Any], args: Sequence[Any], kw
     )
 
 
-def generation_work(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work | None:
+def describe_generation(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
     """The whole of a `generate` call, to its last token."""
     inputs = _inputs(args, kwargs)
     if inputs is None:
@@ -46,8 +49,8 @@ def generation_work(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     new = setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length
     total = length + max(new, 0)
     if setting("use_cache") is False:
-        return Work(rows, total)
-    return Work(rows, min(length, setting("prefill_chunk_size") or length), caching=total)
+        return Call(rows, total)
+    return Call(rows, min(length, setting("prefill_chunk_size") or length), caching=total)
 
 
 def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
@@ -62,7 +65,6 @@ def _first(kwargs: Mapping[str, Any], *names: str) -> Any:
 def _head(model: Any, request: Mapping[str, Any]) -> Head:
     if _first(request, "labels", "shift_labels") is None:
         return "logits"
-    # For the length of a call, the fused head stands in for the head's forward.
-    if any("forward" in vars(module) and not module._modules for module in model.get_output_embeddings().modules()):
+    if (head := fused_head(model)) is not None and head.is_scoring:
         return "fused"
     return "trainer" if request.get("fused_lm_head") else "loss"

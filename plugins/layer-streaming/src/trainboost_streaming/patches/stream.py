@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.models.footprint import Call, Footprint
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
@@ -19,13 +21,15 @@ from trainboost_streaming.patches import calls
 from trainboost_streaming.patches.attention import patch_attention
 from trainboost_streaming.patches.budget import Budget, Gauge
 from trainboost_streaming.patches.experts import patch_experts
-from trainboost_streaming.patches.footprint import Footprint, Work
 from trainboost_streaming.patches.weights import place_weights, read_adapted_embeddings, streamed_bytes
 
 FULL_FINE_TUNING = (
     "Streamed weights stay in their files, so full fine-tuning is impossible. "
     "Train an adapter: give a PEFT config, or --use_peft."
 )
+
+
+_STREAM = "_trainboost_stream"
 
 
 class Stream:
@@ -45,7 +49,7 @@ class Stream:
         self._records = [PatchRecord(name) for name in ("bounded_attention", "routed_experts", "expert_lora")]
         patch_attention(model, self._records[0])
         patch_experts(model, *self._records[1:])
-        self._footprint = Footprint(model, self._layers, holds_scores=bool(self._records[0].left))
+        self._footprint = Footprint(model, holds_scores=bool(self._records[0].left))
         self._resident_layers = resident_layers
         self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._by_claim_to_memory())
         self._request: dict[str, Any] = {}
@@ -57,6 +61,7 @@ class Stream:
         if hasattr(model, "generate"):
             model.generate = partial(self._generate, model.generate)
         model.save_pretrained = self._save_pretrained
+        vars(model)[_STREAM] = self
 
     def expect_training(self, optimizer: Any, rows: int, length: int) -> None:
         """So that the first step is refused, and not one with a longer batch some hours later."""
@@ -86,41 +91,44 @@ class Stream:
     @torch.compiler.disable
     def _before_backbone(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         request, self._request = self._request, {}
-        work = None if self._is_generating else calls.forward_work(self._model, request, args, kwargs)
-        if work is None:
+        call = None if self._is_generating else calls.describe_forward(self._model, request, args, kwargs)
+        if call is None:
             return
         trainable = [each for each in self._model.parameters() if each.requires_grad] if torch.is_grad_enabled() else []
         is_training = self._model.training and torch.is_grad_enabled() and request.get("labels") is not None
         if any(isinstance(each, StreamedTensor) for each in trainable) or (is_training and not trainable):
             raise ConfigurationError(FULL_FINE_TUNING)
         if trainable:
-            self._plan_training(work, trainable)
+            self._plan_training(call, trainable)
         else:
-            self._budget.plan(self._footprint.bytes_for(work), str(work))
+            self._budget.plan(self._bound(call), str(call))
 
-    def _plan_training(self, work: Work, trainable: list[Tensor]) -> None:
+    def _plan_training(self, call: Call, trainable: list[Tensor]) -> None:
         read_adapted_embeddings(self._model)
         recomputes = self._model.training and self._model.supports_gradient_checkpointing
         if recomputes and not all(getattr(layer, "gradient_checkpointing", False) for layer in self._layers):
             enable_checkpointing(self._model, partial(checkpoint, use_reentrant=False))
-        work = replace(work, graph="recomputed", caching=0) if recomputes else replace(work, graph="kept")
+        call = replace(call, graph="recomputed", caching=0) if recomputes else replace(call, graph="kept")
         rows, length = self._largest_batch
-        if rows * length > work.rows * work.length:
-            work = replace(work, rows=rows, length=length, scored=length)
-        size, weights = self._footprint.bytes_for(work), sum(each.nbytes for each in trainable)
+        if rows * length > call.rows * call.length:
+            call = replace(call, rows=rows, length=length, scored=length)
+        size, weights = self._bound(call), sum(each.nbytes for each in trainable)
         gradients = sum(each.nbytes for each in trainable if each.grad is None)
         # Adam's two moments. They arrive at the first update, when the activations are gone.
         if self._optimizer is None:
             size = max(size, 3 * weights)
         elif not self._optimizer.state and not _is_stateless(self._optimizer):
             size += 2 * weights
-        self._budget.plan(size + gradients, str(work), self._footprint.churn_for(work))
+        self._budget.plan(size + gradients, str(call), self._footprint.churn(call, self._model.dtype.itemsize))
+
+    def _bound(self, call: Call) -> int:
+        return self._footprint.bound(call, self._model.dtype.itemsize, getattr(self._model, "is_quantized", False))
 
     def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_generating or (work := calls.generation_work(self._model, args, kwargs)) is None:
+        if self._is_generating or (call := calls.describe_generation(self._model, args, kwargs)) is None:
             return stock(*args, **kwargs)
         self._budget.start_job()
-        self._budget.plan(self._footprint.bytes_for(work), f"{work}, prompt and answer together")
+        self._budget.plan(self._bound(call), f"{call}, prompt and answer together")
         self._is_generating = True
         try:
             return stock(*args, **kwargs)
@@ -134,6 +142,10 @@ class Stream:
                 f"A streamed model's weights are those in {self._model.name_or_path}. Copy that, or save an adapter."
             )
         return type(self._model).save_pretrained(self._model, *args, **kwargs)
+
+
+def stream_of(model: Any) -> Stream | None:
+    return vars(causal_lm(model)).get(_STREAM)
 
 
 def _is_stateless(optimizer: Any) -> bool:

@@ -49,8 +49,8 @@ class ExpertsState:
     """The sum of each training call's `offsets`, on its device."""
 
 
-def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> dict[str, ExpertsState]:
-    states = {}
+def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
+    record.patched.clear()
     record.left.clear()
     for name, experts in find_experts(model).items():
         place = stock_name(name)
@@ -60,13 +60,16 @@ def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: Patch
             record.left[place] = str(reason)
             continue
         stock_config = vars(experts)[_STATE].stock_config if _STATE in vars(experts) else experts.config
-        states[place] = vars(experts)[_STATE] = ExpertsState(gate, sparse, record, stock_config)
+        record.patched.append(place)
+        vars(experts)[_STATE] = ExpertsState(gate, sparse, record, stock_config)
         # A config of its own, so that the model's stays stock for whatever shares or saves it.
         experts.config = copy.copy(stock_config)
         set_experts_name(experts.config, NAME)
         accept_factors(model, name, adapters, _objection, compiles=True)
-    record.patched = list(states)
-    return states
+
+
+def states_of(model: nn.Module) -> dict[str, ExpertsState]:
+    return {stock_name(name): vars(each)[_STATE] for name, each in find_experts(model).items() if _STATE in vars(each)}
 
 
 def _match(experts: Any) -> Gate:

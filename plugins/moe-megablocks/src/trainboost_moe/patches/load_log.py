@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,21 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback
 
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.files import write_whole
-from trainboost_moe.patches.experts import ExpertsState
+from trainboost_moe.patches.experts import ExpertsState, states_of
 
 FILE_NAME = "expert_load.jsonl"
 
 
 class LoadLog(TrainerCallback):
-    def __init__(self, layers: Mapping[str, ExpertsState], ep_degree: int) -> None:
-        self._layers, self._ep_degree = layers, ep_degree
+    def __init__(self, ep_degree: int) -> None:
+        self._ep_degree = ep_degree
+        self._layers: dict[str, ExpertsState] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
         """Drops what an earlier run logged past the step that this one starts from."""
+        self._layers = states_of(causal_lm(model))
         self._take_counts()
         path = Path(args.output_dir, FILE_NAME)
         if state.is_world_process_zero and path.exists():

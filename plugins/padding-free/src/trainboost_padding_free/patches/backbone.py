@@ -28,6 +28,8 @@ _LEAST_SAVING = 0.02
 
 
 class BackbonePatch(Patch):
+    name = ""
+    """The backbone's, in the model."""
     sharing: PatchRecord | None = None
     """The record of prefix sharing, if that is on."""
     request: dict[str, Any] | None = None
@@ -61,6 +63,11 @@ class BackbonePatch(Patch):
     @property
     def _config(self) -> Any:
         return self.module.config.get_text_config()
+
+    def update_records(self) -> None:
+        self.record.left = {self.name: self.problem} if self.problem else {}
+        for record in filter(None, (self.record, self.sharing)):
+            record.patched = [] if self.problem else [self.name]
 
     def note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labelled = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
@@ -148,6 +155,7 @@ class BackbonePatch(Patch):
                     checks.compare_with_stock(self.module, self.stock, self._run_trial)
             except LeaveStock as reason:
                 self.problem = str(reason)
+                self.update_records()
             self._checked = True
 
     def _run_trial(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
+from trainboost_kit.contracts.attention import applies_softcap
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
@@ -117,8 +118,8 @@ def _attention(
         raise LeaveStock("its attention is not causal, or has a bias or mask of its own")
     if attention_mask.window == 0:
         raise LeaveStock("its sliding window is empty")
-    if attention_mask.stock_implementation == "sdpa":
-        softcap = None  # older transformers let SDPA ignore it; newer ones refuse the pair
+    if softcap is not None and not applies_softcap(attention_mask.stock_implementation):
+        softcap = None
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
     settings = Settings(scale, attention_mask.window, None if softcap is None else float(softcap), s_aux, dropout)
     return attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0], None

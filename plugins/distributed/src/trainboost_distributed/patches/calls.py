@@ -1,4 +1,4 @@
-"""Finds a model's parts, and takes over its calls."""
+"""Takes over a model's calls, and reads their batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,24 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainboost_distributed.ranks import Group, gather_objects
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
 
 Batch = dict[str, Any]
-
-
-def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost repeated modules: the decoder's layers, and those of any vision tower."""
-    unsplit = getattr(model, "_no_split_modules", None) or ()
-
-    def search(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in unsplit:
-            return [module]
-        return [layer for child in module.children() for layer in search(child)]
-
-    return search(model)
 
 
 def intercept(module: nn.Module, function: Callable[..., Any]) -> None:

@@ -1,0 +1,43 @@
+"""The names under which plugins declare what they provide, and what they do to memory."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from trainboost import AccelerationPlugin
+
+
+class Capability(StrEnum):
+    """For a plugin's `provides` and `conflicts`."""
+
+    QUANTIZED_WEIGHTS = "quantized_weights"
+    STREAMED_WEIGHTS = "streamed_weights"
+    """Weights stay on disk. Its provider takes the option `memory_budget`."""
+    UNPADDING = "unpadding"
+    TOKEN_BUDGET_BATCHES = "token_budget_batches"
+    """It chooses the batches, which then depend on the number of ranks."""
+    SEVERAL_RANKS = "several_ranks"
+    SHARDED_WEIGHTS = "sharded_weights"
+    PIPELINE_STAGES = "pipeline_stages"
+    """The model then scores labels, and can't generate."""
+    EXPERT_PARALLELISM = "expert_parallelism"
+
+
+class MemoryEffect(StrEnum):
+    """For a plugin's `memory_effects`."""
+
+    LEAN_LAYERS = "lean_layers"
+    """Norms, gated MLPs and LoRA keep only their inputs for backward."""
+    LEAN_ATTENTION = "lean_attention"
+    """Attention keeps no mask, and no copy of its keys for each head."""
+    LEAN_EXPERTS = "lean_experts"
+    """Experts keep no gathered inputs, and build no adapted weight."""
+    CHUNKED_HEAD = "chunked_head"
+    """The loss holds `FUSED_HEAD_BYTES` of logits at a time."""
+    SHARDED_STATE = "sharded_state"
+    """Each rank holds an equal share of the weights, gradients and optimizer state."""
+    WEIGHTS_ON_DISK = "weights_on_disk"
+    """And every layer is recomputed in backward."""
+
+
+def is_provided(capability: str, plugins: Iterable[AccelerationPlugin]) -> bool:
+    return any(capability in plugin.provides for plugin in plugins)

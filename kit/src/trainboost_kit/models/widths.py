@@ -1,0 +1,87 @@
+"""The widths that a token meets in a layer, from the shapes of its weights. They may be packed, or have no values."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from trainboost_kit.contracts.experts import WEIGHTS, is_gated
+
+
+class Product(NamedTuple):
+    outputs: int
+    inputs: int
+    copies: int = 1
+    """For experts, how many a token is routed to."""
+    sums_experts: bool = False
+
+
+@dataclass
+class LayerWidths:
+    products: list[Product]
+    weights: int
+    adapted_inputs: int = 0
+    ranks: int = 0
+
+    @classmethod
+    def of(cls, layer: nn.Module, top_k: int) -> "LayerWidths":
+        """Call it before any adapter wraps the layer."""
+        return cls([each for module in layer.modules() for each in _products(module, top_k)], count_weights(layer))
+
+    def add_adapters(self, layer: nn.Module, top_k: int) -> None:
+        adapted: Any
+        for adapted in layer.modules():
+            for name, down in getattr(adapted, "lora_A", {}).items():
+                is_experts = getattr(adapted, "num_experts", 1) > 1
+                self.ranks += adapted.r[name] * (top_k if is_experts else 1)
+                self.adapted_inputs += down.in_features
+
+    @property
+    def largest(self) -> int:
+        """Weights in one matrix."""
+        return max((each.outputs * each.inputs for each in self.products), default=0)
+
+    def all_sides(self) -> list[tuple[int, int]]:
+        """Each product's outputs and inputs, if every expert gets a copy of the token."""
+        return [(each.outputs * each.copies, each.inputs * each.copies) for each in self.products]
+
+    def kept_sides(self) -> list[tuple[int, int]]:
+        """The same, if the experts share their input, and their outputs are summed at once."""
+        return [
+            (2 * outputs, inputs * copies) if sums_experts else (outputs * copies, inputs)
+            for outputs, inputs, copies, sums_experts in self.products
+        ]
+
+
+def count_weights(module: nn.Module, least_dimensions: int = 0) -> int:
+    return sum(each.numel() for each in module.parameters() if each.ndim >= least_dimensions)
+
+
+def cache_width(config: PreTrainedConfig, heads: int) -> int:
+    """Keys and values of one token in one layer."""
+    if getattr(config, "qk_nope_head_dim", None):
+        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+
+
+def _products(module: nn.Module, top_k: int) -> list[Product]:
+    facts = vars(module)
+    if "in_features" in facts:
+        return [Product(facts["out_features"], facts["in_features"])]
+    if isinstance(module, nn.ParameterList | nn.Embedding):
+        return []
+    weights = dict(module.named_parameters(recurse=False))
+    if "is_transposed" in facts and is_gated(module):
+        weights = {name: getattr(module, name) for name in WEIGHTS}  # packed experts show their dense shapes here
+    found = []
+    for name, weight in weights.items():
+        if weight.ndim < 2 or name.endswith("bias"):
+            continue
+        is_experts = weight.ndim == 3 and not isinstance(module, nn.Conv1d)
+        sides = weight.shape[1:] if is_experts else (weight.shape[:-1].numel(), weight.shape[-1])
+        outputs, inputs = sides[::-1] if facts.get("is_transposed") or isinstance(module, Conv1D) else sides
+        found.append(Product(outputs, inputs, top_k, "down" in name) if is_experts else Product(outputs, inputs))
+    return found
