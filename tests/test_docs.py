@@ -85,7 +85,7 @@ def test_the_command_knows_the_variants_that_are_built():
 
 
 def test_every_dependency_is_listed_with_its_licence():
-    page = (ROOT / "docs/dependencies.md").read_text()
+    page = (ROOT / "docs/install.md").read_text()
     for path in (*ROOT.glob("*/pyproject.toml"), *ROOT.glob("plugins/*/pyproject.toml")):
         project = tomllib.loads(path.read_text())["project"]
         extras = [each for group in project.get("optional-dependencies", {}).values() for each in group]
@@ -94,12 +94,12 @@ def test_every_dependency_is_listed_with_its_licence():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["python-api", "streaming", "development"])
+@pytest.mark.parametrize("name", ["docs/configuration.md", "docs/streaming.md", "CONTRIBUTING.md"])
 def test_the_python_examples_run_on_a_tiny_model(tmp_path, name):
     for part in (tiny_model(vocab_size=7000), tiny_tokenizer()):
         part.save_pretrained(tmp_path / "model")
     for folder in ("configs", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    program = re.sub(r"HuggingFaceTB/[\w.-]+", "model", "\n".join(blocks(ROOT / f"docs/{name}.md", "python")))
+    program = re.sub(r"HuggingFaceTB/[\w.-]+", "model", "\n".join(blocks(ROOT / name, "python")))
     assert "trainboost" in program
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

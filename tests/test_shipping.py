@@ -255,7 +255,7 @@ def test_a_tag_builds_its_own_package_at_its_own_version():
 def test_a_change_selects_the_packages_that_it_may_break(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     affected = runpy.run_path(str(ROOT / "wheels/matrix.py"))["affected"]
-    assert affected(["cli/src/a.py", "docs/cli.md", "plugins/distributed/README.md"]) == ["cli"]
+    assert affected(["cli/src/a.py", "docs/commands.md", "plugins/distributed/README.md"]) == ["cli"]
     assert len(affected(["requirements.txt"])) == len(json.loads(tool("matrix", "tests", "0" * 40))) == len(FOLDERS)
 
 

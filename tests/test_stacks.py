@@ -1,6 +1,6 @@
 """Every pair of plugins, and the usual larger stacks: each equals stock, or is refused before any weights load.
 
-The tables of docs/stacks.md are made from the lists here.
+The tables of docs/configuration.md are made from the lists here.
 """
 
 from importlib.metadata import requires
@@ -191,6 +191,6 @@ def test_the_docs_show_these_stacks():
         rows.append([name, *verdicts, *[""] * (len(names) - 1 - at)])
     pairs = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     larger = "; ".join(", ".join(stack[len(KERNELS) :]) for stack in LARGER)
-    page = (Path(__file__).parent.parent / "docs/stacks.md").read_text()
-    assert pairs in page, f"docs/stacks.md must hold:\n{pairs}"
+    page = (Path(__file__).parent.parent / "docs/configuration.md").read_text()
+    assert pairs in page, f"docs/configuration.md must hold:\n{pairs}"
     assert larger in " ".join(page.split())
