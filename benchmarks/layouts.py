@@ -64,7 +64,7 @@ def _train(argv: list[str]) -> Figures:
     from trainboost_cli.job.flags import job_parser, read_flags
     from trainboost_cli.run.building import build_trainer
     from trainboost_cli.run.meter import Meter
-    from trainboost_distributed.pieces import local
+    from trainboost_distributed.shard_specs import local
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
     with tempfile.TemporaryDirectory() as output:

@@ -53,7 +53,7 @@ def sections(layout):
 @pytest.mark.slow_where(layout="pipeline_parallel")
 @pytest.mark.slow_where(layout="experts")
 def test_fused_ops_and_unpadding_run_under_every_layout(tmp_path, layout, adaptation, ranks, checkpointing):
-    """Fault 16."""
+    """Fusion must not bypass the hooks that gather sharded weights."""
     tiny_model("mixtral" if "experts" in layout else "llama").save_pretrained(tmp_path / "model")
     adapter = {**ADAPTATIONS, "lora": lora_config}[adaptation]
     job = TinyJob(tmp_path / "model", tmp_path / "ours", {"training": sections(layout)}, adapter)

@@ -17,7 +17,7 @@ STACK = Path(__file__).parent.parent / "configs/moe.yaml"
 @pytest.mark.parametrize("family", MIXTURES)
 @pytest.mark.one_each("adaptation")
 def test_fused_ops_and_unpadding_stack_on_top(family, adaptation):
-    """Fault 28: the balancing loss ignores padding, counts each row's prefix, and isn't doubled by recomputation."""
+    """The balancing loss ignores padding, counts each row's prefix, and isn't doubled by recomputation."""
     examples, adapt = random_examples(prefix=9), ADAPTATIONS[adaptation]
     stock = train_two_steps(tiny_model(family), examples, None, adapt())
     ours = train_two_steps(tiny_model(family), examples, STACK, adapt(), activation_checkpointing=adaptation != "full")

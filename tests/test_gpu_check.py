@@ -64,7 +64,7 @@ for check in task.checks:
 
 
 def settings(folder, device="cuda"):
-    return plan.Settings(PACKAGES, device, True, 8, 512, str(folder), None)
+    return plan.CheckSettings(PACKAGES, device, True, 8, 512, str(folder), None)
 
 
 def schedule(folder, monkeypatch, tasks, **limits):

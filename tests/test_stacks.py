@@ -127,7 +127,6 @@ def test_a_stack_equals_stock(job_with, stack):
 
 @pytest.mark.parametrize("pair", REFUSED, ids="+".join)
 def test_a_pair_is_refused_before_any_weights_load(pair, monkeypatch):
-    """Fault 44."""
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigurationError, match=REFUSED[pair]):
         AccelerationFramework({"plugins": nested(sections_of(pair))})
@@ -146,7 +145,6 @@ def test_a_pair_is_refused_before_any_weights_load(pair, monkeypatch):
 def test_flags_that_a_plugin_cant_take_are_refused_before_any_weights_load(
     tmp_path, monkeypatch, capsys, sections, flags, message
 ):
-    """Fault 44."""
     from trainboost_cli.main import main
 
     monkeypatch.chdir(tmp_path)

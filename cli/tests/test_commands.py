@@ -53,7 +53,7 @@ def test_verify_leaves_out_what_changes_the_batches_or_needs_ranks(cli, job):
     Path("accel.yaml").write_text(f"plugins: {{training: {{{sections}}}}}")
     status, _, error = cli("verify", *job, "--accel", "accel.yaml")
     assert status == 0
-    assert "leaves out: distributed, dataloader" in error
+    assert "leaves out: fsdp, tensor_parallel, multipack" in error
 
 
 @pytest.mark.slow

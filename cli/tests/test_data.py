@@ -132,7 +132,7 @@ def test_a_file_with_nothing_to_read(tmp_path, name, content, message):
     ],
 )
 def test_the_summary_counts_what_the_trainer_gets(tmp_path, model, flags, cut, unlabelled):
-    """Fault 42."""
+    """Rows that truncation or the template leaves without labels are counted."""
     rows = [{"question": "q" * asked, "answer": "a" * answered} for asked, answered in ((1, 2), (2, 20), (30, 1))]
     job = make(write(tmp_path / "a.jsonl", rows), *flags, "--output_dir", tmp_path, model=model)
     job.allocator, inputs = "system", gather_inputs(job)
@@ -148,7 +148,6 @@ def test_the_summary_counts_what_the_trainer_gets(tmp_path, model, flags, cut, u
 
 
 def test_a_run_with_no_labelled_row_stops_before_the_weights_load(cli, job, monkeypatch):
-    """Fault 42."""
     monkeypatch.delattr("trainboost_cli.job.loading.create_model_from_path")
     status, _, error = cli("train", *job, "--max_length", 4)
     assert status == 2
@@ -157,7 +156,7 @@ def test_a_run_with_no_labelled_row_stops_before_the_weights_load(cli, job, monk
 
 @pytest.mark.parametrize("template", [True, False])
 def test_padding_that_equals_the_end_token_hides_no_label(tmp_path, template):
-    """Fault 43."""
+    """The first answer token and the final end token are still trained."""
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token, tokenizer.chat_template = None, tokenizer.chat_template if template else None
     for part in (tiny_model(), tokenizer):

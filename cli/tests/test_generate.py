@@ -30,7 +30,7 @@ def test_prompts_share_each_pass_and_get_their_own_answers(cli, model, tmp_path,
     [
         ("absent.txt", None, "Check the path"),
         ("empty.txt", b" \n", "holds no prompt"),
-        ("mixed.txt", b"caf\xc3\xa9\ncaf\xe9", "line 2 is not UTF-8"),
+        ("mixed.txt", b"caf\xc3\xa9\ncaf\xe9", "line 2 is not utf-8"),
         ("rows.jsonl", b'{"prompt": "hi"}\n{"text": "hi"}', "Line 2 of rows.jsonl"),
         ("rows.json", b'["hi"]', "neither plain text nor .jsonl"),
     ],

@@ -146,7 +146,6 @@ def test_callbacks_reach_the_trainer_in_all_three_forms(register):
 
 
 def test_a_patch_that_matches_nothing_or_never_runs_is_not_active(register):
-    """Fault 39."""
     records = [
         PatchRecord("absent", left={"layer": "odd shape"}),
         PatchRecord("idle", patched=["layer"], backend="triton"),

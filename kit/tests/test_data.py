@@ -123,7 +123,10 @@ def test_each_form_gives_the_clean_files_examples(read, name):
     [
         ("cp1252", ("It\u2019s how much?", "That\u2019s £5, or about €6")),
         ("cp1252", ("Welche Größe hätten Sie gern?", "Groß \u2013 für 5 €")),
-        ("cp1252", ("¿Cómo está el niño?", "Mañana")),
+        (
+            "cp1252",
+            ("¿Cómo está el niño esta mañana?", "Está mejor, según el médico, y volverá a la escuela el miércoles."),
+        ),
         ("cp1250", ("Czy mógłbyś powtórzyć?", "Oczywiście, proszę bardzo")),
         ("cp1251", ("Привет, как дела?", "Хорошо")),
         ("cp932", ("こんにちは、元気ですか", "はい")),
@@ -215,7 +218,6 @@ BROKEN = [
     ("a.jsonl", '{"words": "a"}', "line 1 has the columns 'words', which make no known shape"),
     ("a.jsonl", lines([{"messages": [{"role": "user", "content": None}]}]), "no content in message 1"),
     ("a.jsonl", lines([{"prompt": "q", "completion": "a"}, chat("q", "a")]), "line 2 has another form"),
-    ("a.jsonl", '{"text": "déjà"}\n'.encode() * 200 + '{"text": "é"}'.encode("cp1252"), "line 201 is not utf-8"),
     ("a.csv", "question,answer\nq,a\nq,one, two\n", "line 3 has 3 cells, but the header names 2"),
     ("a.csv", "question,answer\nq,a\nrest of a cell\n", "line 3 has 1 cell, but"),
     ("a.csv", 'question,answer\nq,"a\nq,a\n', "line 2 has a quote that never closes"),
@@ -238,10 +240,18 @@ def test_what_is_broken_or_ambiguous_is_named(read, name, content, message):
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")])
-def test_an_endless_row_is_refused_without_reading_it_all(read, name, start, monkeypatch):
+def test_an_overlong_row_is_refused_without_reading_it_all(read, name, start, monkeypatch):
     sizes, stock = [], text._read
     monkeypatch.setattr(text, "_read", lambda *args: sizes.append(len(piece := stock(*args))) or piece)
     bomb = gzip.compress(start.encode()) + gzip.compress(b"a" * (1 << 20)) * 4000
     with pytest.raises(ConfigurationError, match="longer than the 8,388,608 characters"):
         read(f"{name}.gz", bomb)
     assert sum(sizes) < 6 * text.ROW_LIMIT
+
+
+def test_what_follows_the_detected_start_is_held_to_its_encoding(read, monkeypatch):
+    monkeypatch.setattr(text, "_DETECTED_BYTES", 100)
+    start = b"plain\n" * 50
+    assert read("a.txt", start + "déjà".encode())[-1] == {"text": "déjà"}
+    with pytest.raises(ConfigurationError, match="line 51 is not utf-8"):
+        read("a.txt", start + "déjà".encode("cp1252"))

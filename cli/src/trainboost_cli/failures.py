@@ -17,7 +17,7 @@ _LESS_MEMORY = {
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the command, which has this to say."""
+    """A signal ended the command. The message is for the user."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

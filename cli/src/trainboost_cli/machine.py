@@ -21,7 +21,7 @@ def pick_device() -> str:
 
 
 def default_dtype(device: str) -> str:
-    """The one that trains fastest."""
+    """The dtype that trains fastest on this device."""
     if device == "cpu":
         chosen = os.environ.get(_DTYPE_VARIABLE) or ("bfloat16" if cpu.has_bfloat16() else "float32")
         if chosen not in ("float32", "bfloat16"):

@@ -39,7 +39,7 @@ def test_updates_equal_those_of_dense_experts_with_the_same_weights(saved, secti
 
 @pytest.mark.parametrize("name", SECTIONS)
 def test_the_experts_really_shrink(saved, load, name):
-    """Fault 21."""
+    """By the share of bytes, since a loader can silently leave experts dense."""
     folder = saved("mixtral", hidden_size=256, intermediate_size=256, dtype=torch.bfloat16)
     options = {"from_quantized": False} if name == "auto_gptq" else {}
     ours, dense = load(name, folder, {"dtype": "auto"}, **options), AutoModelForCausalLM.from_pretrained(folder)
@@ -51,7 +51,6 @@ def test_the_experts_really_shrink(saved, load, name):
 def test_each_of_twelve_experts_is_bitsandbytes_rounding_of_its_own_weight(
     saved, load, monkeypatch, family, from_memory
 ):
-    """Fault 31."""
     read, from_disk = experts_loader._dense_part, set()
     monkeypatch.setattr(experts_loader, "_dense_part", lambda *args: from_disk.add(bool(args[1])) or read(*args))
     if from_memory:
@@ -108,7 +107,7 @@ def per_expert(made, names, block):
     ],
 )
 def test_per_expert_gptq_checkpoints(checkpoint, load, logits, family, names, block):
-    """Faults 18 and 31."""
+    """Act-order and a short last group use the right scales, and expert 10 doesn't sort before expert 2."""
     count = {"num_local_experts" if family == "mixtral" else "num_experts": 12}
     made = per_expert(checkpoint(family, dense=["shared_expert_gate"], **count), names, block)
     ours = load("auto_gptq", made.write(shards=3))
@@ -162,7 +161,6 @@ def test_quantize_calibrates_each_expert_and_the_result_saves_again(saved, load,
 
 
 def test_packed_experts_survive_casts(saved, load):
-    """Fault 19."""
     model = load("bitsandbytes", saved("gpt_oss"), double_quant=True)
     experts = model.model.layers[0].mlp.experts
     before = experts.down_proj.clone()

@@ -22,7 +22,7 @@ def assert_same_weights(model, expected):
 @pytest.mark.parametrize(("group_size", "desc_act"), [(16, True), (32, False), (-1, False), (7, True)])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_every_layout_gives_the_weights_that_were_packed(checkpoint, load, logits, bits, group_size, desc_act, layout):
-    """Faults 17 and 18: zero points include 0 and the largest, and 40 or 52 inputs leave a short last group."""
+    """Zero points include 0 and the largest, and 40 or 52 inputs leave a short last group."""
     made = checkpoint(bits=bits, group_size=group_size, desc_act=desc_act, layout=layout)
     model = load("auto_gptq", made.write())
     assert len(quantized_layers(model)) == 14

@@ -48,7 +48,7 @@ def merged(tmp_path):
 
 @pytest.mark.parametrize("lora", [{}, {"use_dora": True}, {"target_modules": ["v_proj"], "bias": "all"}], ids=str)
 def test_a_small_update_survives_the_merge(quantized, adapter, merged, logits, lora):
-    """Fault 22: rounding back to 4 bits would erase it."""
+    """Rounding back to 4 bits would erase it."""
     model = adapter(*quantized, lora_config(**lora), size=1 if lora else 0.1)
     expected = logits(model)
     torch.testing.assert_close(logits(merged()), expected, rtol=1e-4, atol=1e-4)

@@ -110,7 +110,7 @@ def test_backward_keeps_only_the_packed_tensors(case):
 
 
 def test_nothing_leaks_from_one_dtype_to_the_next(backend):
-    """Fault 20."""
+    """No scratch buffer carries a dtype from one model to the next."""
     weight, x = random_gptq(MAKE, 9, 40, 4, 16, "exact", False), torch.randn(20, 40)
     first = packed_linear(x, weight)
     assert packed_linear(x.bfloat16(), weight).dtype == torch.bfloat16

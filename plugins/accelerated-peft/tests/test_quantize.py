@@ -129,7 +129,7 @@ def test_text_files(tmp_path, name, content, expected):
     ("name", "content", "flags", "message"),
     [
         ("a.txt", b"too short", [], "fewer than 64 tokens"),
-        ("a.txt", b"caf\xc3\xa9\ncaf\xe9", [], "line 2 is not UTF-8"),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9", [], "line 2 is not utf-8"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', [], "line 2, column 10 is not valid JSON"),
         ("a.jsonl", b'{"words": "a"}', [], "line 1 has the columns 'words'"),
         ("a.docx", b"PK", [], "Can't tell the format"),

@@ -64,7 +64,6 @@ def test_in_bfloat16_nothing_large_is_upcast_and_the_error_is_stocks(quantized):
 
 
 def test_packed_tensors_survive_casts(quantized):
-    """Fault 19."""
     model = AccelerationFramework(quantized[1]).model_loader(quantized[0], dtype=torch.float32)
     layer = model.model.layers[0].mlp.up_proj
     before, weight = copy.deepcopy(layer.state_dict()), layer.weight.clone()
@@ -85,7 +84,7 @@ def test_a_state_dict_loads_back(quantized):
 
 @pytest.mark.slow
 def test_sharded_in_mixed_precision_over_two_ranks(quantized, tmp_path):
-    """Faults 18 and 19."""
+    """Packed bytes, scales and act-order groups survive sharding and its casts."""
     worker = [sys.executable, Path(__file__).with_name("sharded_worker.py"), quantized[0], json.dumps(quantized[1])]
     ranks = [subprocess.Popen([*worker, tmp_path / "store", str(rank)], stderr=subprocess.PIPE) for rank in range(2)]
     try:
@@ -98,7 +97,7 @@ def test_sharded_in_mixed_precision_over_two_ranks(quantized, tmp_path):
 
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_merging_into_packed_weights_is_refused(quantized, safe_merge):
-    """Fault 22."""
+    """Rounding back to 4 bits would erase the update."""
     with pytest.raises(TrainboostError, match="trainboost merge"):
         adapted(*quantized).merge_and_unload(safe_merge=safe_merge)
 

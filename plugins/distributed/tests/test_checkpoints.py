@@ -45,7 +45,6 @@ def elsewhere(job, name):
     ],
 )
 def test_two_resumes_across_an_epoch_equal_an_unbroken_run(job, layout, family, adaptation):
-    """Fault 35."""
     unbroken = job(layout, family, adaptation, examples=24).but(**SAVING)
     first, second = elsewhere(unbroken, "first"), elsewhere(unbroken, "second")
 

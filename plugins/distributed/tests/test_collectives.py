@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
 from trainboost_distributed import whole_parameters
-from trainboost_distributed.pieces import local
+from trainboost_distributed.shard_specs import local
 from trainboost_kit.testing.jobs import assert_like_one_process
 from trainboost_kit.testing.models import VOCAB, padded_batch, random_examples
 from trainboost_kit.testing.ranks import on_ranks
@@ -152,8 +152,8 @@ def test_no_rank_holds_the_whole_model_yet_it_generates_at_once_and_can_be_inspe
 
     def run():
         model = AccelerationFramework({"plugins": made.plugins}).model_loader(str(made.model))
-        parked, whole = (sum(local(p).nbytes for p in each.model.layers.parameters()) for each in (model, stock))
-        assert parked < 0.55 * whole
+        sharded, whole = (sum(local(p).nbytes for p in each.model.layers.parameters()) for each in (model, stock))
+        assert sharded < 0.55 * whole
         assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False), answer)
         trainer, _ = made.build()
         if layout != "pipeline":
@@ -171,7 +171,6 @@ def test_no_rank_holds_the_whole_model_yet_it_generates_at_once_and_can_be_inspe
 
 
 def test_a_rank_whose_experts_get_no_token_stays_in_step(job):
-    """Fault 29."""
     made = job("experts", "gpt_oss")
     model = AutoModelForCausalLM.from_pretrained(made.model)
     for layer in model.model.layers:

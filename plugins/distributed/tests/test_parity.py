@@ -1,4 +1,4 @@
-"""Faults 1, 32 and 33: the jobs accumulate and clip, their rows have unequal labels, and llama's layers have biases."""
+"""The jobs accumulate and clip, their rows have unequal labels, and llama's layers have biases."""
 
 from functools import partial
 

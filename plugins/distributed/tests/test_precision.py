@@ -51,7 +51,6 @@ def test_it_computes_narrow_but_keeps_and_saves_full_precision(job, ranks):
 
 
 def test_rotary_frequencies_and_integer_buffers_are_never_cast(job):
-    """Fault 34."""
     made = job("fsdp", sections={"fsdp": NARROW}, config={"max_position_embeddings": 1 << 17})
     tokens, positions = torch.arange(2, 22)[None], torch.arange(100_000, 100_020)[None]
     stock = AutoModelForCausalLM.from_pretrained(made.model)

@@ -1,4 +1,4 @@
-"""Fault 44. The model folders here hold no weights, so each refusal comes before any could load."""
+"""The model folders here hold no weights, so each refusal comes before any could load."""
 
 import pytest
 from transformers import AutoConfig, TrainingArguments

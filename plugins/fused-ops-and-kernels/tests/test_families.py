@@ -55,7 +55,7 @@ def test_other_decoders_train_correctly_with_whatever_matches(config, family, lo
 @lora_and_full
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_with_dropout(config, lora, reentrant):
-    """Fault 13: the same seed gives stock's masks, in forward, recomputation and backward."""
+    """The same seed gives stock's masks, in forward, recomputation and backward."""
     options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     records = race(config, adapter=(lambda: lora_config(lora_dropout=0.3)) if lora else None, **options)
     assert records["gated_mlp"].calls == 2 * 4 * 2
@@ -100,7 +100,7 @@ def test_whole_models_on_every_back_end(fuse, family, lora, backend):
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bf16 weights", "autocast only"])
 @pytest.mark.one_each("family")
 def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights):
-    """Fault 6 too: autocast over float32 weights."""
+    """Also with autocast over float32 weights."""
 
     def run(dtype, autocast, fused=False):
         model = tiny_model(family, dtype=torch.bfloat16).to(dtype)
@@ -125,7 +125,6 @@ def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights)
 
 
 def test_unequal_microbatches_give_the_gradients_of_one_big_batch(config):
-    """Fault 1."""
     split = train_two_steps(tiny_model(), random_examples(), config)
     whole = train_two_steps(
         tiny_model(), random_examples(), per_device_train_batch_size=6, gradient_accumulation_steps=1

@@ -44,7 +44,7 @@ def eager(hidden, weight, labels, bias, logit_scale=1.0, softcap=None):
 )
 @pytest.mark.one_each("objective", backend="triton")
 def test_every_gradient(objective, transform, trainable, backend):
-    """Faults 2, 4 and 6: uneven upstream weights, scaling and soft-capping, a bias."""
+    """Uneven upstream weights, scaling and soft-capping, a bias."""
     actual = run_both_ways(lambda *args: objective(linear_log_probs(*args, **transform)), problem(trainable))
     expected = run_both_ways(lambda *args: objective(eager(*args, **transform)), problem(trainable))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
@@ -52,7 +52,6 @@ def test_every_gradient(objective, transform, trainable, backend):
 
 @pytest.mark.parametrize("frozen", [(0,), (0, 1), (3,), (1,)])
 def test_any_input_may_be_frozen(frozen):
-    """Fault 6."""
     inputs = [value.detach() if index in frozen else value for index, value in enumerate(problem())]
     actual, expected = (run_both_ways(lambda *args, f=f: f(*args)[0].sum(), inputs) for f in (linear_log_probs, eager))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
@@ -66,7 +65,6 @@ def test_accuracy_gives_a_tie_to_the_earlier_token(backend):
 
 
 def test_a_confident_prediction_keeps_its_gradient_in_bfloat16(backend):
-    """Fault 3."""
     logits = torch.zeros(1, 1001, dtype=torch.bfloat16)
     logits[0, 5] = math.log(999 * 1000)
     label = torch.tensor([5])
@@ -79,7 +77,7 @@ def test_a_confident_prediction_keeps_its_gradient_in_bfloat16(backend):
 
 
 def test_sums_over_chunks_stay_in_float32(monkeypatch):
-    """Fault 3. In bfloat16, a sum of 600 equal chunks would stall."""
+    """In bfloat16, a sum of 600 equal chunks would stall."""
     monkeypatch.setattr(head, "FUSED_HEAD_BYTES", 1)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     linear_log_probs(torch.ones(600, 1).bfloat16(), weight, torch.zeros(600).long()).log_probs.sum().backward()
@@ -97,7 +95,6 @@ def test_small_probabilities_survive_float16():
 
 @pytest.mark.parametrize("labelled", [0, 1])
 def test_sparse_or_absent_labels(labelled, backend):
-    """Fault 5."""
     inputs = problem()
     inputs[2][labelled:] = -100
     actual, expected = (run_both_ways(lambda *args, f=f: f(*args)[0].sum(), inputs) for f in (linear_log_probs, eager))
@@ -107,7 +104,6 @@ def test_sparse_or_absent_labels(labelled, backend):
 
 @pytest.mark.parametrize("label", [VOCAB, -1])
 def test_a_label_outside_the_vocabulary_is_an_error(label, backend):
-    """Fault 5."""
     inputs = problem()
     inputs[2][4] = label
     for call in (lambda: linear_log_probs(*inputs), lambda: cross_entropy(torch.randn(ROWS, VOCAB), inputs[2])):

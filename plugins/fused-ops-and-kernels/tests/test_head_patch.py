@@ -16,7 +16,7 @@ def batch():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
 def test_plain_trainer_trains_and_evaluates_like_stock(fuse, family, tmp_path):
-    """Faults 1, 4 and 6."""
+    """With unequal label counts, logit scaling and soft-capping."""
 
     def run(model):
         options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "learning_rate": 0.1}
@@ -38,7 +38,6 @@ def test_plain_trainer_trains_and_evaluates_like_stock(fuse, family, tmp_path):
 @pytest.mark.parametrize("family", ["gemma2", "mixtral"])
 @pytest.mark.parametrize("trl", [False, True])
 def test_shift_labels_a_bias_and_the_balancing_loss(fuse, batch, family, trl):
-    """Fault 6."""
 
     def build():
         model = tiny_model(family, output_router_logits=family == "mixtral")
@@ -56,7 +55,6 @@ def test_shift_labels_a_bias_and_the_balancing_loss(fuse, batch, family, trl):
 
 
 def test_a_batch_with_no_label_gives_a_finite_zero(fuse, batch):
-    """Fault 5."""
     model = tiny_model()
     fuse(model)
     batch["labels"][:] = -100
@@ -134,7 +132,6 @@ def test_a_model_that_does_more_is_left_alone(fuse, batch, change):
 
 
 def test_an_adapter_on_the_head_trains(fuse, batch):
-    """Fault 14."""
     stock, ours = (get_peft_model(tiny_model(), lora_config(target_modules=["lm_head", "q_proj"])) for _ in range(2))
     records = fuse(ours)
     found = gradients(ours, batch)
@@ -144,6 +141,5 @@ def test_an_adapter_on_the_head_trains(fuse, batch):
 
 
 def test_sft_trainer_still_refuses_an_adapter_on_the_head(config):
-    """Fault 14."""
     with pytest.raises(ValueError, match="lm_head"):
         train_two_steps(tiny_model(), random_examples(), config, lora_config(target_modules=["lm_head"]))

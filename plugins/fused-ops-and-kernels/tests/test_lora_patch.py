@@ -36,21 +36,18 @@ def adapted(**options):
 @pytest.mark.one_each("options")
 @pytest.mark.slow_where(backend="triton")
 def test_these_are_fused_and_match_peft(fuse, options, backend):
-    """Faults 13 and 15."""
     record = compare(fuse, adapted(**options))
     assert record.calls == len(record.patched) > 0
 
 
 @pytest.mark.parametrize(("options", "reason"), [({"use_dora": True}, "DoRA"), ({"lora_bias": True}, "has a bias")])
 def test_these_fall_back_to_peft(fuse, options, reason):
-    """Fault 15."""
     record = compare(fuse, adapted(**options))
     assert not record.active
     assert reason in str(record)
 
 
 def test_several_adapters_at_once(fuse):
-    """Fault 15."""
 
     def add_second(model):
         torch.manual_seed(1)
@@ -61,7 +58,6 @@ def test_several_adapters_at_once(fuse):
 
 
 def test_disabled_merged_and_mixed_adapters(fuse):
-    """Fault 15."""
 
     def logits(model):
         inputs = {"input_ids": BATCH["input_ids"]}

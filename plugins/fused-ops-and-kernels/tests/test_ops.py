@@ -88,7 +88,7 @@ def test_compiles_with_no_graph_break(case):
 
 @each_case
 def test_backward_overwrites_nothing(case, backend):
-    """Fault 7."""
+    """Something else may still need an input or the upstream gradient."""
     inputs = sample(case)
     outputs = case.op(*inputs)
     outputs = [outputs] if torch.is_tensor(outputs) else list(outputs)
@@ -105,7 +105,6 @@ def test_backward_overwrites_nothing(case, backend):
 @pytest.mark.parametrize("layout", ["every other column", "padded rows", "columns first"])
 @pytest.mark.slow_where(backend="triton")
 def test_strided_inputs_and_zero_stride_gradients(case, layout, backend):
-    """Fault 11."""
 
     def restride(tensor):
         doubled = {
@@ -127,7 +126,6 @@ def test_strided_inputs_and_zero_stride_gradients(case, layout, backend):
 
 @each_case
 def test_empty_inputs(case, backend):
-    """Fault 11."""
     inputs = case.inputs(Maker(torch.float32), 0, *case.awkward_shapes[1][1:])
     torch.testing.assert_close(run_both_ways(case.op, inputs), run_both_ways(case.eager, inputs))
 
@@ -142,7 +140,7 @@ def test_results_may_be_changed_in_place(case):
 
 @pytest.mark.slow_where(backend="triton")
 def test_a_norm_weights_gradient_is_summed_in_float32(backend):
-    """Fault 8. A bfloat16 sum of ones stalls at 256. So many rows also make each Triton program loop."""
+    """A bfloat16 sum of ones stalls at 256. So many rows also make each Triton program loop."""
     rows = 1024 + 512
     weight = torch.ones(1024, dtype=torch.bfloat16, requires_grad=True)
     fused.rms_norm(torch.ones(rows, 1024, dtype=torch.bfloat16), weight).backward(torch.ones(rows, 1024).bfloat16())
@@ -151,7 +149,7 @@ def test_a_norm_weights_gradient_is_summed_in_float32(backend):
 
 @pytest.mark.parametrize("name", ["rms_norm_trainable", "rope", "swiglu", "cross_entropy", "add_lora"])
 def test_offsets_past_two_to_the_31_do_not_wrap(name, backend):
-    """Fault 9. The rows lie 2^30 elements apart in memory that is otherwise never touched."""
+    """The rows lie 2^30 elements apart in memory that is otherwise never touched."""
     case = next(case for case in CASES if case.name == name)
     dtype = torch.float32 if backend == "native" else torch.float16
     inputs = list(case.inputs(Maker(dtype), 3, *case.awkward_shapes[1][1:]))
@@ -164,7 +162,6 @@ def test_offsets_past_two_to_the_31_do_not_wrap(name, backend):
 
 
 def test_positions_may_differ_by_row_and_restart(backend):
-    """Fault 10."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     from trainboost_kit.testing.models import tiny_model

@@ -73,7 +73,7 @@ class DroppingMLP(type(LAYER.mlp)):
     ],
 )
 def test_look_alikes_are_left_alone_and_reported(fuse, kind):
-    """Faults 12 and 39."""
+    """A module that only resembles a known one stays stock, and doesn't count as active."""
     patch, name = ("gated_mlp", "mlp") if "MLP" in kind.__name__ else ("rms_norm", "input_layernorm")
     stock, ours = tiny_model(), tiny_model()
     for model in (stock, ours):
@@ -85,7 +85,6 @@ def test_look_alikes_are_left_alone_and_reported(fuse, kind):
 
 @pytest.mark.parametrize(("family", "fused"), [("cohere", False), ("gpt_oss", False), ("gpt_neox", True)])
 def test_interleaved_rotary_is_left_and_partial_rotary_is_matched(fuse, family, fused):
-    """Fault 12."""
     model = tiny_model(family)
     records = fuse(model)
     model(**BATCH)
@@ -93,7 +92,6 @@ def test_interleaved_rotary_is_left_and_partial_rotary_is_matched(fuse, family, 
 
 
 def test_a_model_with_nothing_to_match_says_so(fuse):
-    """Fault 39."""
     model = tiny_model("gpt2")
     records = fuse(model)
     assert "never ran" in str(records()["lm_head"])
@@ -134,7 +132,6 @@ def test_the_fused_ops_are_really_in_the_graph(fuse):
 
 
 def test_every_weight_and_name_is_kept(fuse):
-    """Fault 40."""
     model = get_peft_model(tiny_model("qwen2"), lora_config(modules_to_save=["norm"]))
     before, text = dict(model.state_dict(keep_vars=True)), str(model)
     fuse(model)
@@ -146,7 +143,6 @@ def test_every_weight_and_name_is_kept(fuse):
 
 
 def test_modules_to_save_train_as_in_stock(config):
-    """Fault 40."""
     stock, ours = (
         train_two_steps(
             tiny_model(), random_examples(), each, lora_config(modules_to_save=["lm_head", "input_layernorm"])
@@ -160,7 +156,6 @@ def test_modules_to_save_train_as_in_stock(config):
 
 
 def test_unknown_arguments_are_passed_on(fuse):
-    """Fault 40."""
 
     class GatedNorm(type(LAYER.input_layernorm)):
         def forward(self, x, gate=1):
@@ -246,7 +241,6 @@ for name, model in (("full", full), ("lora", adapted)):
 
 
 def test_what_is_saved_opens_without_trainboost(config, tmp_path):
-    """Fault 41."""
     tiny_model("qwen2").save_pretrained(tmp_path / "base")
     inputs = tiny_tokenizer().apply_chat_template([{"role": "user", "content": "hi"}], return_tensors="pt")
     for name, adapter in (("full", None), ("lora", lora_config())):

@@ -11,7 +11,7 @@ from trl import SFTConfig, SFTTrainer
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, padded_batch, random_examples, tiny_tokenizer
 from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
-from trainboost_streaming.ops.reader import Reader
+from trainboost_streaming.ops.reader import BlockReader
 
 CONFIG = {"plugins": {"training": {"layer_streaming": {"resident_layers": 0}}}}
 
@@ -85,7 +85,7 @@ def test_autocast_gives_stocks_gradients_to_16_bit_precision(checkpoint, streame
 def test_backward_streams_in_reverse_and_is_read_ahead(checkpoint, streamed, monkeypatch):
     model, batch = adapted(streamed(checkpoint())[0], lora_config()), padded_batch(random_examples(3))
     names = {each.view_of_disk.stored: name for name, each in model.named_parameters() if hasattr(each, "view_of_disk")}
-    asked, each_block = [], Reader.each_block
+    asked, each_block = [], BlockReader.each_block
 
     def spy(reader, request, use):
         was_foreseen = bool(reader._reads) and reader._reads[0].block == request.blocks()[0]
@@ -93,7 +93,7 @@ def test_backward_streams_in_reverse_and_is_read_ahead(checkpoint, streamed, mon
         each_block(reader, request, use)
 
     gradients(model, batch)
-    monkeypatch.setattr(Reader, "each_block", spy)
+    monkeypatch.setattr(BlockReader, "each_block", spy)
     gradients(model, batch)
     layers = [int(name.split(".")[4]) for name, _ in asked if ".layers." in name]
     assert [layer for at, layer in enumerate(layers) if at == 0 or layers[at - 1] != layer] == [0, 1, 0]

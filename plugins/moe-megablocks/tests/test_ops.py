@@ -9,7 +9,7 @@ from trainboost_moe import native
 from trainboost_moe.cases import CASES
 from trainboost_moe.ops import gate, products, routing
 from trainboost_moe.ops.experts import run_experts
-from trainboost_moe.ops.passes import Projection
+from trainboost_moe.ops.passes import ExpertProjection
 
 MAKE = Maker(torch.float32)
 GROUPED = [case for case in CASES if "sparse" not in case.name]
@@ -52,7 +52,6 @@ def test_random_shapes(backend):
 @pytest.mark.parametrize("chosen", [[0, 0], [3, 3], [1, 2]], ids=str)
 @pytest.mark.slow_where(backend="triton")
 def test_unused_experts_and_every_token_on_one(backend, case, chosen):
-    """Fault 29."""
     inputs = case.inputs(MAKE, 21, 4, 2, 12, 10)
     inputs[1][:] = torch.tensor(chosen)
     assert_like_eager(case, inputs)
@@ -61,13 +60,11 @@ def test_unused_experts_and_every_token_on_one(backend, case, chosen):
 @pytest.mark.parametrize("shape", [(1, 12, 4, 9, 1), (3, 2, 1, 8, 1100), (2, 40, 2, 1, 3)], ids=str)
 @pytest.mark.slow_where(backend="triton")
 def test_one_token_and_narrow_wide_or_many_experts(backend, shape):
-    """Fault 30."""
     assert_like_eager(FULL, FULL.inputs(MAKE, *shape))
 
 
 @pytest.mark.slow_where(backend="triton")
 def test_more_than_32768_routed_rows(backend):
-    """Fault 30."""
     x, indices, _, up, *_ = inputs = FULL.inputs(MAKE, 8300, 5, 4, 6, 4)
     if backend != "triton":
         return assert_like_eager(FULL, inputs)
@@ -145,7 +142,9 @@ def test_the_sort_kernel_equals_torchs_even_on_choices_that_name_no_expert(token
 
 def test_factors_in_pefts_layout_get_their_gradients_in_it(backend):
     def ours(x, indices, weights, up, _, a, b, *down):
-        return run_experts(x, indices, weights, Projection(up, None, a, b, 1.5), Projection(*down), gate.SWIGLU)[0]
+        return run_experts(
+            x, indices, weights, ExpertProjection(up, None, a, b, 1.5), ExpertProjection(*down), gate.SWIGLU
+        )[0]
 
     inputs = LORA.inputs(MAKE, 9, 3, 2, 12, 10)
     inputs[6] = MAKE(20, 16, 3).permute(2, 0, 1)
@@ -187,7 +186,7 @@ def test_the_cuda_routing_is_used_only_if_it_passes_its_first_check(monkeypatch,
 
 
 def test_offsets_past_32_bits_dont_wrap():
-    """Fault 9. The weight's memory is never touched, apart from two small experts 2^31 elements apart."""
+    """The weight's memory is never touched, apart from two small experts 2^31 elements apart."""
     pytest.importorskip("triton")
     from trainboost_kit.testing.interpreter import interpreted
     from trainboost_moe.kernels import grouped

@@ -13,7 +13,7 @@ import torch
 from trainboost_kit.testing.parity import assert_parity
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU
-from trainboost_moe.ops.passes import Projection
+from trainboost_moe.ops.passes import ExpertProjection
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,9 @@ def test_outputs_and_gradients_agree(megablocks, gate, sparse):
 
     _, weights, indices = theirs.router(x)
     w1, v1, w2 = (each.view(6, 128, 64) for each in (mlp.w1, mlp.v1, mlp.w2))
-    ours = run_experts(x[0], indices, weights, Projection(torch.cat([w1, v1], 1)), Projection(w2.mT), gate, sparse)[0]
+    ours = run_experts(
+        x[0], indices, weights, ExpertProjection(torch.cat([w1, v1], 1)), ExpertProjection(w2.mT), gate, sparse
+    )[0]
     leaves = {"x": x, **dict(theirs.named_parameters())}
     results = [
         {"out": out.detach(), **dict(zip(leaves, torch.autograd.grad(out, [*leaves.values()], upstream), strict=True))}

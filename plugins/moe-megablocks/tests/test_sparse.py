@@ -55,7 +55,6 @@ def agree(rows, experts, top_k):
 
 @pytest.mark.slow
 def test_rows_past_32768_are_split_off(launches):
-    """Fault 30."""
     agree(16500, 3, 2)
     assert launches["stk.backend.triton_kernels._sdd_kernel"] == 2
 

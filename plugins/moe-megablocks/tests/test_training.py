@@ -30,7 +30,7 @@ def accelerate(model):
 @pytest.mark.parametrize("family", MIXTURES)
 @pytest.mark.one_each("family")
 def test_updates_equal_stocks(family, adaptation):
-    """Fault 27. The balancing loss is on wherever the family has one."""
+    """The balancing loss is on wherever the family has one."""
     stock, ours = (
         train_two_steps(tiny_model(family), random_examples(), config, ADAPTATIONS[adaptation]())
         for config in (None, MOE)
@@ -86,7 +86,6 @@ def test_w_plus_ba_is_never_built():
     "lora", [{"use_rslora": True, "rank_pattern": {"down_proj": 3}}, {"target_parameters": ["down_proj"]}], ids=str
 )
 def test_several_adapters_switched_disabled_and_merged(lora):
-    """Fault 15."""
     stock, ours = adapted("granitemoe", **lora), adapted("granitemoe", **lora)
     accelerate(ours)
     for model in (stock, ours):
@@ -103,7 +102,6 @@ def test_several_adapters_switched_disabled_and_merged(lora):
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])
 def test_twelve_experts_keep_their_order_through_a_save(family, tmp_path):
-    """Faults 31 and 41."""
     tiny_model(family, num_local_experts=12).save_pretrained(tmp_path / "base")
     for name, peft_config in (("adapter", expert_lora()), ("whole", None)):
         run = train_two_steps(tmp_path / "base", random_examples(), MOE, peft_config)
@@ -141,7 +139,6 @@ def test_the_gate_is_probed_without_its_hub_kernel():
 
 @pytest.mark.parametrize(("activation", "is_patched"), [("gelu_pytorch_tanh", True), ("gelu", False), ("relu2", False)])
 def test_another_gate_is_matched_or_left_alone(activation, is_patched):
-    """Fault 12."""
     ours, stock = (get_peft_model(tiny_model("mixtral", hidden_act=activation), expert_lora()) for _ in range(2))
     report = accelerate(ours)
     assert_parity(gradients(ours, BATCH), gradients(stock, BATCH))
@@ -158,7 +155,7 @@ def test_lora_is_never_silently_dropped():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_each_layers_load_is_logged_once(tmp_path, monkeypatch, checkpointing):
-    """Fault 28: recomputation counts nothing twice."""
+    """Recomputation counts nothing twice."""
     model, chosen, seen = tiny_model("mixtral"), [], []
     model.model.layers[1].mlp.gate.register_forward_hook(lambda _, args, out: chosen.append(out[2].flatten()))
     monkeypatch.setattr("transformers.PrinterCallback.on_log", lambda *args, logs, **kwargs: seen.append(dict(logs)))

@@ -91,7 +91,7 @@ def test_padding_prefixes_and_unread_tokens_cost_no_work(unpad):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("extras", ["collator's hints", "positions only", "all-ones mask"])
 def test_changing_one_document_changes_no_other(unpad, family, extras, backend):
-    """Fault 23. Stock fails this with an all-ones mask, or with the cache on, as it is by default."""
+    """Stock fails this with an all-ones mask, or with the cache on, as it is by default."""
     model, batch = tiny_model(family), packed(random_examples(3))
     unpad(model)
     if extras != "collator's hints":
@@ -107,7 +107,7 @@ def test_changing_one_document_changes_no_other(unpad, family, extras, backend):
 
 @pytest.mark.parametrize("layout", [padded_batch, packed])
 def test_no_last_token_learns_to_predict_the_next_document(unpad, layout):
-    """Fault 24. Every token has a label, so any prediction across a boundary would change the gradients."""
+    """Every token has a label, so any prediction across a boundary would change the gradients."""
     examples = [{"input_ids": each["input_ids"], "labels": each["input_ids"]} for each in EXAMPLES]
     model = tiny_model()
     unpad(model)
@@ -117,7 +117,7 @@ def test_no_last_token_learns_to_predict_the_next_document(unpad, layout):
 
 
 def test_a_window_holds_inside_a_packed_row(unpad, backend):
-    """Fault 26. Two layers with a window of six reach ten tokens back."""
+    """Two layers with a window of six reach ten tokens back."""
     model, ids = tiny_model("mistral"), torch.arange(2, 42)[None]
     unpad(model)
     logits = [model(input_ids=x, position_ids=(ids - 2) % 20).logits[0] for x in (ids, ids.masked_fill(ids == 22, 99))]

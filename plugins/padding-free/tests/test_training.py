@@ -28,7 +28,7 @@ def race(config, family="llama", adapter=None, prefix=9, model=None, **arguments
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.one_each("family")
 def test_updates_equal_stocks(config, family, checkpointing, share):
-    """Fault 26 too: these documents are longer than the windows of Mistral and Gemma."""
+    """These documents are longer than the windows of Mistral and Gemma."""
     config["plugins"]["training"]["attention"]["padding_free"]["share_prefixes"] = share
     records = race(config, family, activation_checkpointing=checkpointing)
     assert {name: record.calls for name, record in records.items()} == {"unpadding": 4} | (
@@ -80,7 +80,6 @@ def test_rope_that_follows_the_padded_length(config, rope):
 
 
 def test_a_stateful_model_stays_stock_and_says_so(config):
-    """Fault 25."""
     records = race(config, "lfm2")
     assert not records["unpadding"].active
     assert "convolutional state" in str(records["unpadding"])
@@ -88,7 +87,6 @@ def test_a_stateful_model_stays_stock_and_says_so(config):
 
 @pytest.mark.parametrize("family", ["lfm2", "mamba", "rwkv"])
 def test_a_stateful_model_is_refused_packed_rows_unless_it_resets(unpad, family):
-    """Fault 25."""
 
     model = tiny_model(family)
     unpad(model)

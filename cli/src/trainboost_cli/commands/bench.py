@@ -41,7 +41,7 @@ def bench_parser() -> Parser:
 
 def split_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the race's own settings out of the job's."""
-    launch.take_out(settings)
+    launch.drop_settings(settings)
     defaults = {"steps": 6, "untimed": 1, "rounds": 3, "only": list(CONTENDERS), "also": [], "json": False}
     return {name: settings.pop(name, default) for name, default in defaults.items()}
 
@@ -73,7 +73,7 @@ def run(argv: list[str]) -> int:
 def _race(argv: list[str], contenders: Mapping[str, str], rounds: int) -> dict[str, list[dict[str, Any]]]:
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
     for number in range(rounds):
-        # Back and forth, so that a machine that warms up or slows down favours nobody.
+        # Alternate the order, so that drift in the machine's speed favours no contender.
         for name in reversed(list(contenders)) if number % 2 else contenders:
             if not any("error" in earlier for earlier in runs[name]):
                 result = _run_once([*argv, *shlex.split(contenders[name])])

@@ -50,7 +50,7 @@ def run(argv: list[str]) -> int:
     options = {name: getattr(flags, name) for name in ("system", "raw", "temperature", "max_new_tokens")}
     if not flags.prompts:
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" * stream_end)
+        streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" if stream_end else "")
         answer(model, tokenizer, prompts[0], streamer=streamer, **options)
         return 0
     for start in range(0, len(prompts), flags.batch_size):
@@ -61,7 +61,7 @@ def run(argv: list[str]) -> int:
 
 
 def _show(text: str, end: str) -> None:
-    """A pipe gets the text as it is."""
+    """Print the text, with control characters escaped unless the output is a pipe."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 

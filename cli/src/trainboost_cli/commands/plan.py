@@ -47,8 +47,8 @@ def run(argv: list[str]) -> int:
     settings, trl_flags = read_flags(parser, argv, needs_data=False)
     typed = vars(parser.parse_known_args(argv)[0])
     source = Path(typed["config"]) if "config" in typed else None
-    if source and (header := _header_of(source)):  # what that plan decided is open again
-        decided = {*_DECIDED, *["load_in_4bit"] * ("4-bit" in header)} - typed.keys()
+    if source and (header := _header_of(source)):  # that plan's choices are made afresh
+        decided = {*_DECIDED, *(["load_in_4bit"] if "4-bit" in header else [])} - typed.keys()
         settings = {name: value for name, value in settings.items() if name not in decided}
     for name in {"accel", "memory_budget"} & settings.keys():
         parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
@@ -64,7 +64,7 @@ def run(argv: list[str]) -> int:
 
 
 def _header_of(path: Path) -> str:
-    """Empty, unless the file is a plan."""
+    """The file's first line if it is a plan, or else an empty string."""
     with path.open(errors="replace") as file:
         line = file.readline(200)
     return line if line.startswith(_HEADER) else ""
@@ -116,14 +116,14 @@ def _plan(
         peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
         need = fitting.needed_memory(peak, device, way.step.is_streamed)
         is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
-        obstacle = way.obstacle or "goes against --activation_checkpointing" * is_overruled
+        obstacle = way.obstacle or ("goes against --activation_checkpointing" if is_overruled else "")
         verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
         chosen = chosen or (way if verdict == "fits" else None)
-        rows.append((">" * (way is chosen), way.name, f"{peak / 1e9:.2f} GB", f"{need / 1e9:.2f} GB", verdict))
+        rows.append((">" if way is chosen else "", way.name, f"{peak / 1e9:.2f} GB", f"{need / 1e9:.2f} GB", verdict))
+    where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
         f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
-        f"{step.rows} x {step.length:,} tokens on {'each of ' * (devices > 1)}{devices} {device.upper()}"
-        f"{'s' * (devices > 1)} with {memory / 1e9:.1f} GB.\n"
+        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n"
         "Memory is computed, for one device. The fastest way comes first.\n"
     )
     print("\n".join(f"{row[0]:2}{row[1]:30}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
@@ -136,12 +136,12 @@ def _plan(
     flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
-    print(f"Chose {chosen.name}. Train: trainboost train --config {path}{' --data FILE' * (not summary)}")
+    print(f"Chose {chosen.name}. Train: trainboost train --config {path}{'' if summary else ' --data FILE'}")
     return 0
 
 
 def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, allow_4bit: bool) -> list[Way]:
-    """By the work that each adds: decoding weights, then gathering them, then a second forward pass, then reading."""
+    """The ways to train, ordered by the work that each adds: decoding, gathering, recomputing, reading from disk."""
     frozen = "" if model.use_peft else "needs --use_peft"
     forms = {"quantised" if step.packed_bits else "dense": (step, "")}
     if not step.packed_bits:
@@ -151,7 +151,7 @@ def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, a
         for is_sharded in (False, True):
             for form, (each, obstacle) in forms.items():
                 spread: Any = {"shards": max(2, devices)} if is_sharded else {"replicas": devices}
-                name = form + ", sharded" * is_sharded + ", checkpointed" * checkpointing
+                name = form + (", sharded" if is_sharded else "") + (", checkpointed" if checkpointing else "")
                 lacking = "needs --devices 2" if is_sharded and devices == 1 else ""
                 ways.append(Way(name, replace(each, checkpointing=checkpointing, **spread), lacking or obstacle))
     unreadable = "can't go with --load_in_4bit or 8bit" if model.load_in_4bit or model.load_in_8bit else ""

@@ -8,7 +8,7 @@ def run(argv: list[str]) -> int:
     parser = job_parser("verify", "Run stock and accelerated on the same batches, and compare loss and every gradient.")
     parser.add_argument("--batches", type=int, metavar="N", help="batches to accumulate (default: 2)")
     settings, trl_flags = read_flags(parser, argv)
-    launch.take_out(settings)
+    launch.drop_settings(settings)
     batches = settings.pop("batches", 2)
     if not isinstance(batches, int) or batches < 1:
         parser.error("--batches must be at least 1")

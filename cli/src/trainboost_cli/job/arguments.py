@@ -63,7 +63,7 @@ def _trl_classes(method: Method) -> tuple[type, ...]:
 
 def trl_parser(method: Method = SFT) -> TrlParser:
     parser = _TrlParser(_trl_classes(method), prog=f"trl {method.name}", usage="", allow_abbrev=False, add_help=False)
-    parser.set_defaults(dtype=None, dataset_text_field=None)  # so that silence can be told from a choice
+    parser.set_defaults(dtype=None, dataset_text_field=None)  # so that an unset flag differs from an explicit one
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
             action.nargs, action.const = "?", True
@@ -85,7 +85,7 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str], method: Metho
 
 
 def changed_values(values: Mapping[str, Any], method: Method = SFT) -> dict[str, Any]:
-    """Those that the user set, as YAML can hold them."""
+    """The settings that the user changed, as YAML values."""
     defaults = vars(trl_parser(method).parse_args([]))
     return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
 
@@ -105,7 +105,7 @@ def make_job(values: Mapping[str, Any], method: Method = SFT, /, **overrides: An
 
 
 def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user left open. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
+    """Defaults for what the user didn't set. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
     if not is_on_cpu(values):
         return precision(values, default_dtype(pick_device()))
     return cpu_precision(values, default_dtype("cpu")) | {"use_cpu": True, "dataloader_pin_memory": False}
@@ -122,7 +122,7 @@ def cpu_precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
 
 
 def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
-    """`narrow` is the dtype that the device is fastest in."""
+    """The weights' dtype and autocast flags. `narrow` is the dtype that the device is fastest in."""
     bf16, fp16 = values["bf16"], values["fp16"]
     if bf16 is None and not fp16:
         bf16 = narrow == "bfloat16" and values["dtype"] != "float16"

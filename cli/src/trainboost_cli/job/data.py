@@ -111,13 +111,14 @@ def _files_in(folder: Path, notes: list[str]) -> dict[str, Source]:
         files = [path for path in map(Path, names) if format_of(path) and not path.name.startswith("~$")]
         if any(path.stem == "metadata" for path in files):
             return {}
-        # Text files beside tables are their notes.
+        # Text files beside tables are taken for notes, and skipped.
         splits[str(split)] = [path for path in files if format_of(path) != "text"] or files
     read = {path for files in splits.values() for path in files}
     if read and (
         unread := sorted(Path(name).name for names in found.values() for name in names if Path(name) not in read)
     ):
-        notes.append(f"Not read, of the files in {folder}: {', '.join(unread[:10])}{', ...' * (len(unread) > 10)}.")
+        shown = unread if len(unread) <= 10 else [*unread[:10], "..."]
+        notes.append(f"Not read, of the files in {folder}: {', '.join(shown)}.")
     return {split: files for split, files in splits.items() if files}
 
 
@@ -173,7 +174,7 @@ def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
 
 
 def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str]) -> Any:
-    """Through the `datasets` cache, where the trainer then keeps its tokens too. `notes` gets the reader's."""
+    """The rows, from the `datasets` cache, where the trainer keeps its tokens too. Fills in the reader's `notes`."""
     import datasets
     from datasets.arrow_writer import ArrowWriter
 
@@ -191,7 +192,7 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str
                     writer.finalize()
                 (staged / "notes.json").write_text(json.dumps(notes))
         except OSError:
-            if not folder.exists():  # or else another rank was first
+            if not folder.exists():  # if it exists, another rank wrote it first
                 raise
     notes[:] = json.loads((folder / "notes.json").read_text())
     return datasets.Dataset.from_file(str(folder / "rows.arrow"))

@@ -47,7 +47,7 @@ def job_parser(command: str, description: str) -> Parser:
 
 
 def add_run_flags(parser: Parser) -> None:
-    """For `train`, and for `plan` to pass on."""
+    """Add the flags of `train`, which `plan` passes on."""
     add = parser.add_argument
     add("--eval_data", metavar="DATA", help="held-out data; its loss is shown before and after")
     add("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")

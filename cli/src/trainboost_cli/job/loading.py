@@ -40,7 +40,7 @@ def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFram
 
 
 def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> dict[str, Any]:
-    """Without the plugins for several ranks. If it `keeps_batches`, without any that choose the batches too."""
+    """The settings without the plugins for several ranks, and with `keeps_batches` without those that choose batches."""
     framework = configured_framework(values.get("accel"))
     if framework is None:
         return dict(values)
@@ -106,12 +106,12 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> Any:
 
 
 def check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
-    """On a model with no weights. The trainer would find out only after the load."""
+    """Raise if PEFT has no default layers for this model. The trainer would find out only after the load."""
     if peft_config is None or peft_config.target_modules or peft_config.target_parameters:
         return
     try:
         Footprint.of_job(config, peft_config, job.args.trust_remote_code)
-    except Exception as error:  # of anything else, the load says what is wrong
+    except Exception as error:  # the load itself reports any other problem
         if isinstance(error, ValueError) and "target_modules" in str(error):
             raise ConfigurationError(
                 f"PEFT has no default layers to adapt in a {config.model_type} model. "
@@ -131,7 +131,7 @@ def _complete(framework: AccelerationFramework | None, config: Any, options: dic
 
 
 def _load_stock(load: Callable[..., Any], options: dict[str, Any]) -> Any:
-    """With the Hub kernels that transformers picks, since a race against stock must not take them away."""
+    """Load with the Hub kernels that transformers picks, since a race against stock must not take them away."""
     try:
         return load(**options)
     except Exception as error:

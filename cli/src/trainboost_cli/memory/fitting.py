@@ -40,7 +40,7 @@ def room_for_tensors(memory: int) -> int:
 
 
 def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Summary | None) -> Step:
-    """The largest that the job may take: every row as long as the longest."""
+    """The job's largest possible step, in which every row is as long as the longest."""
     args = job.args
     longest = max(summary.lengths) if summary and not (summary.is_sample or args.packing) else None
     limits = [each for each in (longest, args.max_length) if each]
@@ -59,7 +59,7 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
 
 
 def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any, summary: Summary | None) -> str:
-    """Switch it off if the step fits without it, and give the reason."""
+    """Turn checkpointing off if the step fits without it. Returns the choice and its reason."""
     args = job.args
     if MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
         return "on, as streaming needs it"
@@ -105,12 +105,12 @@ def _has_spare_gpus(args: Any) -> bool:
 def _memory_needs(
     job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None
 ) -> tuple[int, int] | None:
-    """Of one device, without checkpointing and with it."""
+    """The bytes that one device needs, without checkpointing and with it."""
     args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
         footprint = Footprint.of_job(config, get_peft_config(job.model), args.trust_remote_code)
         step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
-    except Exception:  # the load says what is wrong, if anything is
+    except Exception:  # the load itself reports any real problem
         return None
     spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
     step = replace(step, effects=effects, **spread)

@@ -12,7 +12,7 @@ from trainboost_kit.compat.trl import prepare_sft_rows
 
 
 def _tokenize(rows: Dataset, processor: PreTrainedTokenizerBase, args: SFTConfig) -> Dataset:
-    """By TRL's own code, so that the trainer finds the result in the cache."""
+    """Tokenise with TRL's own code, so that the trainer finds the result in the cache."""
     uncut = copy.copy(args)
     uncut.max_length, uncut.shuffle_dataset = None, False
     completion_only = args.completion_only_loss

@@ -12,7 +12,7 @@ _MOST_POINTS = 200
 
 
 def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) -> str:
-    """Against the step. A line's place in `lines` gives it its colour."""
+    """Plot against the step. A line's place in `lines` gives it its colour."""
     drawn = {name: _thinned([each for each in line if math.isfinite(each[1])]) for name, line in lines.items()}
     points = [point for line in drawn.values() for point in line]
     if not points:
@@ -38,7 +38,9 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) 
             "</title></circle>"
             for step, value in line
         )
-        parts.append(f'<g class="line{number}{" sparse" * (len(line) < 9)}"><polyline points="{path}"/>{dots}</g>')
+        parts.append(
+            f'<g class="line{number}{" sparse" if len(line) < 9 else ""}"><polyline points="{path}"/>{dots}</g>'
+        )
         keys += [f'<span><i class="line{number}"></i>{escape(name)}</span>'] * bool(line)
     return (
         f"<figure><figcaption>{escape(title)}{''.join(keys) * (len(keys) > 1)}</figcaption>"

@@ -39,8 +39,8 @@ class Summary:
         median = next(length for length, count in zip(ordered, so_far, strict=True) if 2 * count >= rows)
         lines = [
             *self.notes,
-            f"rows: {'the first ' * self.is_sample}{rows:,}"
-            + f", and {self.held_out:,} held out" * bool(self.held_out),
+            f"rows: {'the first ' if self.is_sample else ''}{rows:,}"
+            + (f", and {self.held_out:,} held out" if self.held_out else ""),
             f"tokens in a row: least {ordered[0]:,}, median {median:,}, most {ordered[-1]:,}",
             f"truncated: {self.cut:,} rows" + (f" are cut to --max_length {self.max_length}" if self.cut else ""),
             f"with no token to train on: {self.unlabelled:,} rows",
@@ -108,4 +108,4 @@ def _marked(tokenizer: Any, ids: list[int], labels: list[int]) -> str:
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"[[{text}]]" if is_trained else text)
-    return "".join(parts[:8]) + " ..." * (len(parts) > 8)
+    return "".join(parts[:8]) + (" ..." if len(parts) > 8 else "")

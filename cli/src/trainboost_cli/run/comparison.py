@@ -80,7 +80,7 @@ def _step(title: str, values: Mapping[str, Any], is_stock: bool = False) -> _Ste
     gc.collect()  # the last run's model, which trainers hold in reference cycles
     with tempfile.TemporaryDirectory() as folder:
         trainer, framework = build_trainer(make_job(values, output_dir=folder), dense_twin=is_stock)
-        _make_revealing(trainer.model)
+        _randomize_adapters(trainer.model)
         if trainer.accelerator.scaler is not None:  # one step has no time to back off from the usual 65,536
             trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=1024)
         keeper = _KeepGradients()
@@ -90,7 +90,7 @@ def _step(title: str, values: Mapping[str, Any], is_stock: bool = False) -> _Ste
     return _Step(loss, keeper.gradients, framework.report() if framework else Report())
 
 
-def _make_revealing(model: Any) -> None:
+def _randomize_adapters(model: Any) -> None:
     """A new adapter's B is zero, which leaves A no gradient to compare. And dropout may draw its masks differently."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

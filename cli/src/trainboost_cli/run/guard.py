@@ -24,19 +24,19 @@ from trainboost_kit.host.staging import save_aside
 _NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
 
 
-class _NothingLeft(Exception):
-    """The trainer would take one more step before it looked."""
+class _AlreadyFinished(Exception):
+    """The resumed run is finished already. The trainer would take one more step before it noticed."""
 
 
 class Guard(TrainerCallback):
-    """Add it before callbacks that read `loss`."""
+    """Handles signals, checkpoints and non-finite losses. Add it before callbacks that read `loss`."""
 
     def __init__(self, trainer: Any) -> None:
         self.loss = 0.0
         """Of the last step, over all ranks."""
         self._trainer, self._signal, self._stopping = trainer, 0, 0
         self._logged = torch.zeros(())
-        trainer.args.logging_nan_inf_filter = False  # it would put the mean in a NaN's place
+        trainer.args.logging_nan_inf_filter = False  # the filter would log the mean loss in place of a NaN
         save = internals.method(trainer, "save_checkpoint")
         if not internals.is_rebound(trainer, "save_checkpoint"):  # a plugin's is atomic already
             save = partial(self._save_aside, save)
@@ -47,7 +47,7 @@ class Guard(TrainerCallback):
         trainer = self._trainer
         try:
             trainer.train(resume_from_checkpoint=resume and str(resume))
-        except _NothingLeft:
+        except _AlreadyFinished:
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 internals.method(trainer, "load_best_model")()
 
@@ -63,7 +63,7 @@ class Guard(TrainerCallback):
 
     @contextmanager
     def explaining_write(self, what: str) -> Iterator[None]:
-        """torch and safetensors each have their own words for a full disk."""
+        """Turn a failed write into one message. torch and safetensors each report a full disk differently."""
         try:
             yield
         except TrainboostError:
@@ -81,13 +81,13 @@ class Guard(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps:
-            raise _NothingLeft
+            raise _AlreadyFinished
 
     def on_step_begin(self, *unused: Any, **kwargs: Any) -> None:
         self._logged = internals.loss_since_last_log(self._trainer).clone()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, *unused: Any, model: Any, **kwargs: Any) -> None:
-        """Before the update, so that no bad weight is ever saved. One reduction serves all ranks and all questions."""
+        """Check before the update, so that no bad weight is saved. One all-reduce carries every rank's flags."""
         accelerator, loss = self._trainer.accelerator, internals.loss_since_last_log(self._trainer) - self._logged
         # Under a loss scale, gradients do overflow, and the step is skipped.
         gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
@@ -98,7 +98,7 @@ class Guard(TrainerCallback):
         mean_loss, mean_norm, interrupted, terminated = accelerator.reduce(facts, "mean").tolist()
         if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
             what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
-            cure = "Lower --learning_rate" + ", or use --bf16 in place of float16" * args.fp16
+            cure = "Lower --learning_rate" + (", or use --bf16 in place of float16" if args.fp16 else "")
             raise TrainboostError(
                 f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
                 f"{cure}, or check the data. {self.way_back()}"

@@ -105,14 +105,14 @@ def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
     del store
 
 
-def take_out(settings: dict[str, Any]) -> None:
-    """For commands that run a `train` job's file in one process."""
+def drop_settings(settings: dict[str, Any]) -> None:
+    """Remove the launch settings, for commands that run a `train` job's file in one process."""
     for name in _DEFAULTS:
         settings.pop(name, None)
 
 
 def _first_failure(failures: dict[int, Any], folder: Path) -> str:
-    """Once a rank is gone the others fail too, or torchrun ends them with SIGTERM. That is no news."""
+    """The failure that caused the rest: once a rank is gone, the others fail too, or get SIGTERM."""
     by_signal = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}
     messages = sorted(folder.iterdir())

@@ -15,7 +15,7 @@ _STATE = "trainer_state.json"
 
 
 def check_output(output: Path, use_peft: bool, may_be_used: bool) -> None:
-    """Now, and not after hours of training."""
+    """Refuse an output folder that can't be used, before any training."""
     existing = next(folder for folder in (output, *output.resolve().parents) if folder.exists())
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -49,7 +49,7 @@ def find_resume(flag: object, output: Path) -> Path | None:
 
 
 def last_checkpoint(output: Path) -> Path | None:
-    """One that another program was killed in the middle of lacks its state, which the trainer writes last."""
+    """The latest complete checkpoint. An incomplete one lacks the trainer's state, which is written last."""
     return next(filter(is_whole, reversed(_checkpoints(output))), None)
 
 

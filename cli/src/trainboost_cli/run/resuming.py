@@ -1,4 +1,4 @@
-"""Whether a checkpoint is this job's. The trainer would carry any one on, with whatever model and data it has."""
+"""Checks that a checkpoint belongs to this job. The trainer would resume any, whatever its model and data."""
 
 import json
 from collections.abc import Mapping
@@ -41,9 +41,8 @@ class JobRecord(TrainerCallback):
 
     def __init__(self, job: Job, summary: Summary | None) -> None:
         args = job.args
-        self._facts: dict[str, object] = {
-            "the model": job.model.model_name_or_path + " in 4 bits" * job.model.load_in_4bit
-        }
+        name = job.model.model_name_or_path
+        self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
         precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
         self._precision = {_PRECISION: precision} if args.use_cpu else {}
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps

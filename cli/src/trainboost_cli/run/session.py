@@ -73,7 +73,7 @@ class _Run:
         step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
         output.check_output(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
         later = output.checkpoints_after(folder, step)
-        # Past the one that resumes, a broken one is what a kill left.
+        # An incomplete checkpoint after the resumed one is left over from a killed run.
         if not job.overwrite and any(output.is_whole(each) or not step for each in later):
             raise ConfigurationError(
                 f"{folder} has later checkpoints, up to {later[-1].name}. --overwrite removes them."
@@ -84,7 +84,8 @@ class _Run:
         job, args, trainer = self._job, self._job.args, self._trainer
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
-        self._say(f"Training {job.model.model_name_or_path} {setting}{f', from {self._resume}' * bool(self._resume)}.")
+        start = f", from {self._resume}" if self._resume else ""
+        self._say(f"Training {job.model.model_name_or_path} {setting}{start}.")
         if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
             self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
         if not self._resume and (before := self._snapshot()):
@@ -95,7 +96,7 @@ class _Run:
                 with self._guard.explaining_write("the result"):
                     output.save_result(trainer, self._folder)
         except BaseException as error:
-            with suppress(OSError):  # the first error is the one to tell
+            with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
         self._say("")
@@ -113,8 +114,9 @@ class _Run:
     def _sum_up(self) -> None:
         job, folder, work = self._job, self._folder, self._meter.total()
         peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
-        self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{f' on {ranks} ranks together' * (ranks > 1)}")
-        self._say(f"Peak memory: {peak / 1e9:.2f} GB{' on the fullest rank' * (ranks > 1)}")
+        together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
+        self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{together}")
+        self._say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
         self._say(f"Report: {self._page}")
         budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
         self._say(f'Saved to {folder}. Try it: trainboost generate --model {folder}{budget} --prompt "..."')

@@ -1,4 +1,4 @@
-"""Where the plugin that leaves weights on disk meets whatever loads the model.
+"""The contract between the plugin that leaves weights on disk and whatever loads the model.
 
 That plugin adds `open_weights` to the loader's arguments. It takes the name of the weights file or index, if that is
 not the usual one, and gives the checkpoint's tensors, unread. transformers then renames, joins and ties them as ever.
@@ -34,7 +34,7 @@ def name_of(model: Any) -> str:
 
 
 def take_config(name: str, arguments: dict[str, Any]) -> Any:
-    """A config of the load's own. Whatever `arguments` say of it moves into it."""
+    """A private copy of the model's config. Keys of `arguments` that are config fields move into it."""
     config = arguments.pop("config", None) or name
     if not isinstance(config, PreTrainedConfig):
         trusted = arguments.get("trust_remote_code")

@@ -1,4 +1,4 @@
-"""Where the plugins that store a mixture's experts and those that run them meet.
+"""The contract between plugins that store a mixture's experts and those that run them.
 
 Experts are a module of transformers' experts interface. Its weights may be packed, and LoRA may reach it as factors.
 """
@@ -143,7 +143,7 @@ def take_adapters(experts: nn.Module, named: dict[str, Any] | None = None) -> di
 
 
 def take_factors(experts: nn.Module, named: dict[str, Any] | None = None) -> dict[str, Factors]:
-    """The same, scaled."""
+    """`take_adapters`, with each scale folded into the factors."""
     return {name: Factors(scale * a, b) for name, (a, b, scale) in take_adapters(experts, named).items()}
 
 

@@ -1,4 +1,4 @@
-"""Where plugins that pack a linear layer's weight meet those that fuse the layer with its neighbours."""
+"""The contract between plugins that pack a linear layer's weight and those that fuse the layer with others."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

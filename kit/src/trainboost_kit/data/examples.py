@@ -141,7 +141,7 @@ def _check(example: Example, form: dict[str, bool]) -> None:
         written = json.dumps(example, ensure_ascii=False, default=str)
         written.encode()
     except (UnicodeError, RecursionError):
-        raise RowError("has half of a character, or is nested too deeply. Mend it, or remove the row.") from None
+        raise RowError("has half of a character, or is nested too deeply. Fix it, or remove the row.") from None
     if len(written) > text.ROW_LIMIT:
         raise RowError(text.TOO_LONG)
 
@@ -151,8 +151,8 @@ def _under_header(rows: tables.Cells, header: list[str], place: str) -> Rows:
     for number, cells in rows:
         if any(cell.strip() for cell in cells[named:]) or (len(cells) < named and any(map(str.strip, cells))):
             raise ConfigurationError(
-                f"{place} {number} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header names {named}. "
-                "Mend it: a cell with a delimiter or a line break in it needs quotes."
+                f"{place} {number} has {len(cells)} cell{'s' if len(cells) > 1 else ''}, but the header names {named}. "
+                "Fix it: a cell with a delimiter or a line break in it needs quotes."
             )
         if cells != header or named == 1:  # files that were joined repeat it
             yield number, dict(zip(header, cells, strict=False))

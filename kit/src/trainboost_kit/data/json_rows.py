@@ -58,7 +58,7 @@ class _Window:
                     raise self._invalid(error) from None
             except (RecursionError, ValueError):
                 raise ConfigurationError(
-                    f"{self._path}, line {self.line} is nested too deeply, or has an endless number. Remove it."
+                    f"{self._path}, line {self.line} is nested too deeply, or has a number with too many digits. Remove it."
                 ) from None
             else:
                 self.move_to(end)
@@ -83,5 +83,5 @@ class _Window:
         row = f", in the row that starts on line {self.line}" if line != self.line else ""
         cause = error.msg.removesuffix(" at")
         return ConfigurationError(
-            f"{self._path}, line {line}, column {error.colno} is not valid JSON ({cause}){row}. Mend or remove it."
+            f"{self._path}, line {line}, column {error.colno} is not valid JSON ({cause}){row}. Fix or remove it."
         )

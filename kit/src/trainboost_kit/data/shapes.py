@@ -28,7 +28,7 @@ class BlankCell(RowError):
 
 @dataclass(frozen=True)
 class Columns:
-    """Those that the user named."""
+    """The columns that the user named."""
 
     prompt: tuple[str, ...] = ()
     completion: str | None = None
@@ -168,13 +168,13 @@ def _parsed(row: Mapping[str, Any], name: str) -> Any:
     try:
         return json.loads(value.strip() or "null")
     except (ValueError, RecursionError):
-        raise RowError(f"has no valid JSON in '{name}'. Mend it, or remove the row.") from None
+        raise RowError(f"has no valid JSON in '{name}'. Fix it, or remove the row.") from None
 
 
 def _integers(name: str, values: Any) -> list[int]:
     values = _parsed({name: values}, name)
     if not (isinstance(values, list) and all(isinstance(each, int) and -100 <= each < 2**31 for each in values)):
-        raise RowError(f"must have a list of token numbers in '{name}'. Mend it, or remove the row.")
+        raise RowError(f"must have a list of token numbers in '{name}'. Fix it, or remove the row.")
     return [int(each) for each in values]
 
 

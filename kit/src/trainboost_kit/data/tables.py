@@ -51,7 +51,7 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
 
 
 def _find_header(rows: list[_Split], is_header: IsHeader) -> _Split | None:
-    """The first that could be one. But a lone "Text" is a title, if a header with other names follows."""
+    """The first row that could be the header. But a lone "Text" is a title, if a header with other names follows."""
     found = [row for row in rows if is_header(row[2])]
     if found and _width(found[0]) == 1:
         wider = (row for row in found if _width(row) > 1)
@@ -150,4 +150,4 @@ def _shown(cell: Any) -> str:
     digits, decimals, percent = pattern.groups("") if pattern else ("", "", "")
     whole, _, fraction = f"{value * (100 if percent else 1):.15g}".partition(".")
     fraction = fraction.ljust(len(decimals), "0")
-    return f"{whole.zfill(len(digits))}{'.' * bool(fraction)}{fraction}{percent}"
+    return f"{whole.zfill(len(digits))}{'.' if fraction else ''}{fraction}{percent}"

@@ -1,4 +1,4 @@
-"""Page faults, not arithmetic, are what large tensors cost a CPU run each time that they are allocated afresh."""
+"""Settings for glibc's allocator. On a CPU, each fresh allocation of a large tensor costs page faults."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""For those who write a `trainboost` command. It imports nothing heavy, so mistakes in flags fail at once."""
+"""Helpers for writing a `trainboost` command. It imports nothing heavy, so mistakes in flags fail at once."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_data_flags(parser: Parser) -> None:
-    """Those that `Reader.from_flags` takes."""
+    """Add the flags that `Reader.from_flags` reads."""
     add = parser.add_argument_group("reading the data").add_argument
     add("--prompt_column", nargs="+", metavar="NAME", help="the questions; several columns are joined")
     add("--completion_column", metavar="NAME", help="their answers")

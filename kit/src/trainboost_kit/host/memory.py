@@ -17,7 +17,7 @@ SCORE_BYTES = 16 * MIB
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from such as 600MiB or 4GB. A bare number is refused, since people mean gigabytes by it."""
+    """The bytes in a size such as 600MiB or 4GB. A bare number is refused, since its unit is ambiguous."""
     with suppress(ValidationError):
         if text.strip().lower().endswith("b") and (size := TypeAdapter(ByteSize).validate_python(text.strip())):
             return int(size)

@@ -45,7 +45,7 @@ def save_aside(
             publish(staged, final)
     finally:
         if args.should_save:
-            shutil.rmtree(staged.parent, ignore_errors=True)  # a full disk gets its room back
+            shutil.rmtree(staged.parent, ignore_errors=True)  # also after a failure, to free a full disk
     if args.should_save:
         rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
     wait()

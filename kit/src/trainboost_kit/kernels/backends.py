@@ -55,8 +55,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def off_the_record() -> Iterator[None]:
-    """Run the references, and leave no mark on what reports say about back ends."""
+def unrecorded_references() -> Iterator[None]:
+    """Run the reference back end, without changing which back ends the report shows."""
     before = dict(_LAST_BACKENDS)
     try:
         with use_backend("reference"):
@@ -227,3 +227,6 @@ def _variant(arg: Any) -> object:
     if isinstance(arg, _SEQUENCES):
         return tuple([each if type(each) in _BY_VALUE else _variant(each) for each in arg])
     return arg if isinstance(arg, _SETTINGS) else type(arg)
+
+
+off_the_record = unrecorded_references  # its name in 0.1

@@ -12,6 +12,10 @@ class Gpu(NamedTuple):
     shared_bytes: int
     """The shared memory that one program may use."""
 
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
 
 @cache
 def describe(device: torch.device) -> Gpu:

@@ -63,7 +63,7 @@ def custom_op(function: Callable[..., Any]) -> Any:
 
 
 def is_traced() -> bool:
-    """By torch.compile, a dispatch mode or torch.func."""
+    """Whether torch.compile, a dispatch mode or torch.func is tracing this call."""
     return torch.compiler.is_compiling() or count_dispatch_modes() > 0 or is_in_functorch()
 
 
@@ -97,7 +97,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def is_in_backward() -> bool:
-    """So also while a checkpointed layer is recomputed."""
+    """Whether a backward pass is running, which includes a checkpointed layer's recomputation."""
     return current_backward_id() != -1
 
 
@@ -107,14 +107,14 @@ def dot_precision() -> str:
 
 
 def require_floats(**tensors: Tensor) -> None:
-    """A kernel would read any other tensor's memory as floats."""
+    """Raise unless the tensors hold floats, since a kernel would read their memory as such."""
     for name, tensor in tensors.items():
         if not tensor.is_floating_point():
             raise ValueError(f"{name} must hold floating-point numbers, not {tensor.dtype}.")
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """At least float32."""
+    """The tensor in float32, or in its own dtype if that is wider."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 

@@ -61,9 +61,9 @@ class AdapterBase(BaseModel):
 
 
 def _sample(model: Any, layer: str) -> list[float]:
-    from trainboost_kit.kernels.backends import off_the_record  # it imports torch
+    from trainboost_kit.kernels.backends import unrecorded_references  # it imports torch
 
     module = model.get_submodule(layer)
-    with off_the_record():  # the record must not depend on a kernel, which may also need compiling
+    with unrecorded_references():  # the record must not depend on a kernel, which may also need compiling
         weights = getattr(module, "base_layer", module).weight.flatten()
     return weights[:: len(weights) // _SAMPLED_WEIGHTS + 1].tolist()

@@ -11,12 +11,12 @@ _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", 
 
 
 def hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `from_pretrained` that say where the files are."""
+    """The arguments of `from_pretrained` that say where the files are."""
     return {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
 
 
 def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `from_pretrained`, which on a GPU would download kernels unasked, and fail offline."""
+    """`from_pretrained`'s arguments with Hub kernels off unless asked for. Their download fails offline."""
     is_asked = arguments.get("use_kernels") or (arguments.get("use_kernels") is None and arguments.get("kernel_config"))
     return {**arguments, "use_kernels": bool(is_asked)}
 
@@ -27,5 +27,5 @@ def quantization_of(config: Any) -> dict[str, Any]:
 
 
 def as_settings(quantization_config: Any) -> dict[str, Any]:
-    """transformers takes one as an object or as a mapping."""
+    """A quantisation config as a dictionary. transformers takes either an object or a mapping."""
     return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})

@@ -70,7 +70,7 @@ class SavedModel:
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
-    """Buffers keep their dtype, or the rotary frequencies would round."""
+    """Cast the parameters but not the buffers, since rotary frequencies must not be rounded."""
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     torch.nn.Module.to(model, dtype)
     for module, kept in buffers:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainboost_kit.compat.hooks import DEVICE_HOOK, HOOKED_FORWARD, HUB_FUNCTIONS
 from trainboost_kit.compat.torch import CALL_OVERRIDE, without_dispatch_modes
-from trainboost_kit.kernels.backends import off_the_record
+from trainboost_kit.kernels.backends import unrecorded_references
 from trainboost_kit.patching.patches import LeaveStock
 
 _CALL_OVERRIDES = ("forward", HOOKED_FORWARD, DEVICE_HOOK, CALL_OVERRIDE)
@@ -29,7 +29,7 @@ def probing() -> Iterator[None]:
         torch.enable_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
-        off_the_record(),
+        unrecorded_references(),
     ):
         torch.default_generator.manual_seed(0)
         try:

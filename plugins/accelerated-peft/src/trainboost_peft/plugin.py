@@ -73,7 +73,7 @@ class _QuantizedPlugin(AccelerationPlugin):
 
 
 class _RecordBase(TrainerCallback):
-    """For adapters that the trainer installed."""
+    """Records the base of adapters that the trainer installed."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
         adapters.record_base_on_save(model)

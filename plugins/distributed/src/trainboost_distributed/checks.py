@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost_distributed.layout import Layout
+from trainboost_distributed.layout import ParallelLayout
 from trainboost_distributed.patches.blocks import find_blocks
 from trainboost_distributed.patches.experts import find_sets
 from trainboost_distributed.patches.pipeline import BALANCING_LOSS
@@ -12,11 +12,11 @@ from trainboost_distributed.patches.shards import full_precision_modules
 from trainboost_distributed.patches.stage import sequence_of
 from trainboost_distributed.ranks import count_ranks
 
-# Others look across a whole tensor, or in blocks of it, so they would learn something else from a part of one.
+# Other optimizers use statistics of a whole tensor or its blocks, which sharding would change.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def check_model(layout: Layout, model: Any) -> None:
+def check_model(layout: ParallelLayout, model: Any) -> None:
     layout.check_ranks(count_ranks())
     if layout.tp_degree > 1:
         find_blocks(model, layout.tp_degree)
@@ -29,14 +29,14 @@ def check_model(layout: Layout, model: Any) -> None:
 
 
 def other_engine(args: Any) -> str | None:
-    """The trainer's own way of sharding, if one is on."""
+    """The name of the trainer's own sharding engine, if one is on."""
     for name in ("fsdp", "deepspeed", "parallelism_config"):
         if getattr(args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
             return name
     return None
 
 
-def check_arguments(layout: Layout, config: Any, args: Any, peft_config: Any) -> None:
+def check_arguments(layout: ParallelLayout, config: Any, args: Any, peft_config: Any) -> None:
     layout.check_ranks(count_ranks())
     if args is None:
         return
@@ -57,7 +57,7 @@ def check_arguments(layout: Layout, config: Any, args: Any, peft_config: Any) ->
         _check_pipeline(config.get_text_config(), args)
 
 
-def _obstacles(layout: Layout, args: Any, peft_config: Any) -> dict[str, Any]:
+def _obstacles(layout: ParallelLayout, args: Any, peft_config: Any) -> dict[str, Any]:
     optimizer = getattr(args.optim, "value", args.optim)
     start = getattr(peft_config, "init_lora_weights", True)
     return {

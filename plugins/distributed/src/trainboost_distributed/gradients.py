@@ -9,22 +9,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainboost_distributed.layout import DdpOptions, as_dtype
-from trainboost_distributed.pieces import Pieces, local
 from trainboost_distributed.ranks import Group
+from trainboost_distributed.shard_specs import ShardSpecs, local
 from trainboost_kit.compat.torch import multiply_each
 from trainboost_kit.compat.trainer import leave_norm_to_accelerator
 
 
-def clip_globally(trainer: Any, pieces: Pieces, options: DdpOptions) -> None:
+def clip_globally(trainer: Any, specs: ShardSpecs, options: DdpOptions) -> None:
     """The trainer asks its accelerator for the norm once a step, even with clipping off. That would see one rank's."""
     accelerator = trainer.accelerator
 
     def clip_grad_norm_(parameters: Any, max_norm: float) -> Tensor:
         accelerator.unscale_gradients()
-        _finish_reductions(pieces, options)
-        gradients = {piece: local(piece.parameter.grad) for piece in pieces if piece.parameter.grad is not None}
-        counted = [each for piece, each in gradients.items() if dist.get_rank() in piece.holders.values()]
-        square = torch.nn.utils.get_total_norm(counted).to(pieces.device, torch.float32).square()
+        _finish_reductions(specs, options)
+        gradients = {spec: local(spec.parameter.grad) for spec in specs if spec.parameter.grad is not None}
+        counted = [each for spec, each in gradients.items() if dist.get_rank() in spec.holders.values()]
+        square = torch.nn.utils.get_total_norm(counted).to(specs.device, torch.float32).square()
         dist.all_reduce(square)
         norm = square.sqrt()
         if max_norm != float("inf") and gradients:
@@ -36,18 +36,18 @@ def clip_globally(trainer: Any, pieces: Pieces, options: DdpOptions) -> None:
     leave_norm_to_accelerator(trainer)
 
 
-def _finish_reductions(pieces: Pieces, options: DdpOptions) -> None:
+def _finish_reductions(specs: ShardSpecs, options: DdpOptions) -> None:
     """Reductions are taken in one order on all ranks, that of their first parameters."""
     waiting: dict[tuple[int, Group, int, torch.dtype], list[Tensor]] = defaultdict(list)
-    for piece in pieces:
-        for turn, (group, divisor) in enumerate(piece.reductions if piece.is_trained and piece.cut else ()):
-            if piece.parameter.grad is None:
-                piece.parameter.grad = torch.zeros_like(piece.parameter)
-            waiting[turn, group, divisor, piece.dtype].append(local(piece.parameter.grad))
+    for spec in specs:
+        for turn, (group, divisor) in enumerate(spec.reductions if spec.is_trained and spec.cut else ()):
+            if spec.parameter.grad is None:
+                spec.parameter.grad = torch.zeros_like(spec.parameter)
+            waiting[turn, group, divisor, spec.dtype].append(local(spec.parameter.grad))
     for (_, group, divisor, dtype), gradients in waiting.items():
         narrow = as_dtype(options.reduce_dtype) if divisor > 1 else None
         for bucket in _buckets(gradients, options.bucket_cap_mb * 2**20):
-            flat = torch.cat([each.flatten() for each in bucket]).div_(divisor).to(pieces.device, narrow or dtype)
+            flat = torch.cat([each.flatten() for each in bucket]).div_(divisor).to(specs.device, narrow or dtype)
             dist.all_reduce(flat, group=group)
             for each, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
                 each.copy_(total.view(each.shape))

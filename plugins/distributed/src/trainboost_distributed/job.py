@@ -9,10 +9,10 @@ from transformers import TrainerCallback
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_distributed import checks, loading, ranks
-from trainboost_distributed.layout import Layout
+from trainboost_distributed.layout import ParallelLayout
 from trainboost_distributed.parallelize import parallelize
-from trainboost_distributed.pieces import pieces_of
 from trainboost_distributed.saving.checkpoints import Checkpoints
+from trainboost_distributed.shard_specs import shard_specs_of
 from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import causal_lm, trainer_forward
 from trainboost_kit.models.files import quantization_of
@@ -23,12 +23,12 @@ _GATHERING = "_trainboost_gathering"
 SPLITS_QUANTIZED = "'{key}' can't split quantised weights. Use 'ddp' or 'fsdp', or dense weights."
 
 
-class Job(TrainerCallback):
-    def __init__(self, layout: Layout, has_multipack: bool, is_quantized: bool) -> None:
+class DistributedJob(TrainerCallback):
+    def __init__(self, layout: ParallelLayout, has_multipack: bool, is_quantized: bool) -> None:
         self.layout = layout
         self.records = {name: PatchRecord(name) for name in _RECORDS}
         self._has_multipack, self._is_quantized = has_multipack, is_quantized
-        self._is_parking = self._is_prepared = False
+        self._loads_sharded = self._is_prepared = False
 
     @property
     def _is_optional(self) -> bool:
@@ -42,15 +42,15 @@ class Job(TrainerCallback):
             return {**arguments, "device_map": {"": "cpu"}}  # packed; each layer goes to the device as it is sharded
         model = skeleton(config, arguments.get("trust_remote_code"))
         checks.check_model(self.layout, model)
-        self._is_parking = bool(self.layout.cut_by) and ranks.count_ranks() > 1
-        if not self._is_parking:
+        self._loads_sharded = bool(self.layout.cut_by) and ranks.count_ranks() > 1
+        if not self._loads_sharded:
             return arguments
         ranks.join()
-        return loading.parking_arguments(model, arguments)
+        return loading.sharded_load_arguments(model, arguments)
 
     def place(self, model: Any) -> None:
-        if self._is_parking:
-            vars(model)[_GATHERING] = loading.Parking(model)
+        if self._loads_sharded:
+            vars(model)[_GATHERING] = loading.GatherOnUse(model)
         self.guard(model)
 
     def check_job(self, config: Any, args: Any, peft_config: Any) -> None:
@@ -63,7 +63,7 @@ class Job(TrainerCallback):
         checks.check_model(self.layout, causal_lm(model))
 
     def guard(self, model: Any) -> None:
-        """Without `prepare`, the run would silently be plain DDP."""
+        """Refuse to train without `prepare`, since the run would silently be plain DDP."""
 
         def before_forward(model: Any, args: Any) -> None:
             if model.training and torch.is_grad_enabled():
@@ -73,7 +73,7 @@ class Job(TrainerCallback):
             model.register_forward_pre_hook(before_forward)
 
     def keep_on_host(self, model: Any) -> None:
-        """The trainer's constructor would move the whole of it to the device, before `prepare` could shard it."""
+        """Stop the trainer's constructor from moving the whole model to the device before `prepare` shards it."""
         fsdp, inner = self.layout.fsdp, causal_lm(model)
 
         def unless_moving(change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -97,13 +97,13 @@ class Job(TrainerCallback):
         if gathering := vars(causal_lm(trainer.model)).pop(_GATHERING, None):
             gathering.end()
         vars(causal_lm(trainer.model)).pop("_apply", None)
-        pieces = parallelize(trainer, self.layout, self.records)
-        Checkpoints(trainer, pieces, self.layout, self._has_multipack, self.records["checkpoints"])
+        specs = parallelize(trainer, self.layout, self.records)
+        Checkpoints(trainer, specs, self.layout, self._has_multipack, self.records["checkpoints"])
         self._is_prepared = True
 
     def _check_trainer(self, trainer: Any) -> None:
         model = trainer.model
-        if pieces_of(model) is not None:
+        if shard_specs_of(model) is not None:
             raise ConfigurationError("This model is laid out for a trainer already. Load it again for another.")
         self.check_job(model.config, trainer.args, getattr(model, "active_peft_config", None))
         self.check_model(model)

@@ -60,7 +60,7 @@ class PipelineParallelOptions(Options):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """Ranks that these degrees leave over are data-parallel: sharded under `fsdp`, and replicated otherwise."""
 
     ddp: DdpOptions | None = None

@@ -1,4 +1,4 @@
-"""Loads a model with its layers' matrices parked: each rank reads and holds only some rows of each.
+"""Loads a model with its layers' matrices sharded by rows: each rank reads and holds only some rows of each.
 
 The layout can't be applied yet, because the trainer is still to add the adapters, and they must start as in a stock
 run. transformers' `DistributedConfig` does the reading, through a parallel style of ours.
@@ -21,7 +21,7 @@ from transformers.distributed.tensor_parallel import TensorParallelLayer
 from trainboost_kit.compat.transformers import unmark_distributed
 from trainboost_kit.models.structure import repeated_layers
 
-_PARKED, _WHOLE = "trainboost_parked", "trainboost_whole"
+_BY_ROWS, _WHOLE = "trainboost_by_rows", "trainboost_whole"
 
 
 class _Whole(TensorParallelLayer):
@@ -29,7 +29,7 @@ class _Whole(TensorParallelLayer):
         return module
 
 
-class _Parked(_Whole):
+class _ByRows(_Whole):
     def shard_param(self, module: Any, param: str, mesh: DeviceMesh, **kwargs: Any) -> None:
         empty = module._parameters[param]
         rows = len(empty)
@@ -40,7 +40,7 @@ class _Parked(_Whole):
 
 
 ParallelInterface.register(_WHOLE, _Whole())
-ParallelInterface.register(_PARKED, _Parked())
+ParallelInterface.register(_BY_ROWS, _ByRows())
 
 
 @cache
@@ -48,8 +48,8 @@ def _mesh(world: DeviceMesh, ways: int) -> DeviceMesh:
     return init_device_mesh(world.device_type, (world.size() // ways, ways), mesh_dim_names=("copies", "rows"))
 
 
-def parking_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What `from_pretrained` needs to park the weights of this skeleton."""
+def sharded_load_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What `from_pretrained` needs to shard the weights of this skeleton as it reads them."""
     # Joining a rank's rows of several stored matrices doesn't give its rows of the joined one. Stacking experts does.
     converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
     joined = [pattern for each in converters for pattern in each.target_patterns]
@@ -58,12 +58,12 @@ def parking_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     for name, parameter in model.named_parameters():
         least_dimensions = 3 if any(re.search(pattern, name) for pattern in joined) else 2
         if id(parameter) in inside and parameter.ndim >= least_dimensions:
-            plan[replace_layer_number_by_wildcard(name)] = _PARKED
+            plan[replace_layer_number_by_wildcard(name)] = _BY_ROWS
     config = DistributedConfig(tp_size=dist.get_world_size(), tp_plan=plan)
     return {**arguments, "device_map": None, "distributed_config": config}
 
 
-class Parking:
+class GatherOnUse:
     """Until the layout is applied, each layer gathers its weights while it runs. So all ranks can generate at once."""
 
     def __init__(self, model: Any) -> None:
@@ -72,9 +72,11 @@ class Parking:
             if hasattr(module, "config"):
                 vars(module.config).pop("distributed_config", None)
         model.init_parallel_plans()
-        self._parked: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._shards: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in repeated_layers(model)]
-        self._hooks += [layer.register_forward_hook(self._park, always_call=True) for layer in repeated_layers(model)]
+        self._hooks += [
+            layer.register_forward_hook(self._reshard, always_call=True) for layer in repeated_layers(model)
+        ]
 
     def end(self) -> None:
         for hook in self._hooks:
@@ -85,10 +87,10 @@ class Parking:
         for module in layer.modules():
             for name, parameter in module._parameters.items():
                 if isinstance(parameter, DTensor):
-                    self._parked.append((module, name, parameter))
+                    self._shards.append((module, name, parameter))
                     module._parameters[name] = nn.Parameter(parameter.detach().full_tensor(), requires_grad=False)
 
-    def _park(self, *unused: Any) -> None:
-        while self._parked:
-            module, name, parameter = self._parked.pop()
+    def _reshard(self, *unused: Any) -> None:
+        while self._shards:
+            module, name, parameter = self._shards.pop()
             module._parameters[name] = parameter

@@ -1,4 +1,4 @@
-"""A plugin for each section. Those of one file share a `Job`, and one of them acts for all."""
+"""A plugin for each section. Those of one file share a `DistributedJob`, and one of them acts for all."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
-from trainboost_distributed.job import SPLITS_QUANTIZED, Job
+from trainboost_distributed.job import SPLITS_QUANTIZED, DistributedJob
 from trainboost_distributed.layout import (
     DdpOptions,
     FsdpOptions,
-    Layout,
+    ParallelLayout,
     PipelineParallelOptions,
     TensorParallelOptions,
 )
@@ -25,10 +25,10 @@ class _SectionPlugin(AccelerationPlugin):
     provides: Collection[str] = (Capability.SEVERAL_RANKS,)
 
     key: ClassVar[str]
-    """Its field of `Layout`."""
+    """Its field of `ParallelLayout`."""
     record_names: ClassVar[tuple[str, ...]]
 
-    _job: Job
+    _job: DistributedJob
     _leads = False
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
@@ -45,9 +45,9 @@ class _SectionPlugin(AccelerationPlugin):
         self._leads = self.key == min(family, key=lambda key: (key == "ddp", key))
         if not self._leads:
             return
-        layout = Layout(**{key: plugin.options for key, plugin in family.items()})
+        layout = ParallelLayout(**{key: plugin.options for key, plugin in family.items()})
         has_multipack = is_provided(Capability.TOKEN_BUDGET_BATCHES, plugins)
-        job = Job(layout, has_multipack, is_provided(Capability.QUANTIZED_WEIGHTS, plugins))
+        job = DistributedJob(layout, has_multipack, is_provided(Capability.QUANTIZED_WEIGHTS, plugins))
         for key, plugin in family.items():
             plugin._job, plugin.conflicts = job, _conflicts(key, layout)
 
@@ -83,7 +83,7 @@ class _SectionPlugin(AccelerationPlugin):
         return list({record.name: record for record in found}.values())
 
 
-def _conflicts(key: str, layout: Layout) -> dict[str, str]:
+def _conflicts(key: str, layout: ParallelLayout) -> dict[str, str]:
     found: dict[str, str] = {}
     if key == (layout.cut_by or "ddp") and (layout.cut_by or count_ranks() > 1):
         found[Capability.STREAMED_WEIGHTS] = "streaming runs in one process. Remove one of them."

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainboost import ConfigurationError
-from trainboost_distributed.layout import Layout
+from trainboost_distributed.layout import ParallelLayout
 
 T = TypeVar("T")
 Group = Any
@@ -34,7 +34,7 @@ def join(device: torch.device | None = None) -> None:
 class Groups:
     """Tensor-parallel neighbours have adjacent ranks, since they exchange the most. Stages lie furthest apart."""
 
-    def __init__(self, layout: Layout, timeout_seconds: float) -> None:
+    def __init__(self, layout: ParallelLayout, timeout_seconds: float) -> None:
         self._timeout = timedelta(seconds=timeout_seconds)
         grid = torch.arange(dist.get_world_size()).view(layout.stages, -1, layout.tp_degree)
         self.tensor = self._along(grid)
@@ -70,7 +70,7 @@ def own_share(total: int, group: Group) -> range:
 
 
 def check_reducible(name: str, device: torch.device) -> None:
-    """Now, and not from inside the first backward."""
+    """Raise if the back end can't all-reduce this dtype, before the first backward would."""
     try:
         dist.all_reduce(torch.ones(2, device=device).to(getattr(torch, name)).div_(1))
     except (RuntimeError, TypeError) as error:

@@ -17,7 +17,7 @@ from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Gauge
-from trainboost_streaming.patches.stream import FULL_FINE_TUNING, Stream, stream_of
+from trainboost_streaming.patches.stream import FULL_FINE_TUNING, StreamedModel, stream_of
 from trainboost_streaming.patches.weights import choose_device, open_weights
 
 
@@ -52,7 +52,9 @@ class StreamingPlugin(PatchingPlugin):
         self._limit = None if options.memory_budget == "auto" else parse_size(options.memory_budget)
         self._resident_layers = None if options.resident_layers == "auto" else options.resident_layers
         self._gauge = Gauge()
-        self._streams: WeakKeyDictionary[Stream, None] = WeakKeyDictionary()  # in order; each model holds its own
+        self._streams: WeakKeyDictionary[StreamedModel, None] = (
+            WeakKeyDictionary()
+        )  # in order; each model holds its own
 
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         if getattr(train_args, "world_size", 1) > 1:
@@ -66,7 +68,7 @@ class StreamingPlugin(PatchingPlugin):
 
     def place(self, model: Any) -> Any:
         loaded = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
-        self._streams[Stream(loaded, self._gauge, self._limit, self._resident_layers)] = None
+        self._streams[StreamedModel(loaded, self._gauge, self._limit, self._resident_layers)] = None
         if getattr(loaded, "use_kernels", False):  # they were chosen before the model had its device
             loaded.set_use_kernels(True)
         return model

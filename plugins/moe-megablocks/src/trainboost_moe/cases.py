@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from trainboost_kit.testing.cases import Case, Maker
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU, Gate
-from trainboost_moe.ops.passes import Projection
+from trainboost_moe.ops.passes import ExpertProjection
 
 # Tokens, experts, choices, width, and an expert's inner width.
 MIXTRAL_8X7B = (4096, 8, 2, 4096, 14336)
@@ -22,7 +22,7 @@ _AWKWARD = [(19, 5, 3, 70, 37), (90, 2, 1, 24, 72), (1, 3, 2, 7, 5)]
 
 
 def _ours(gate: Gate, sparse: bool, x: Tensor, indices: Tensor, weights: Tensor, *parts: Any) -> Tensor:
-    return run_experts(x, indices, weights, Projection(*parts[:4]), Projection(*parts[4:]), gate, sparse)[0]
+    return run_experts(x, indices, weights, ExpertProjection(*parts[:4]), ExpertProjection(*parts[4:]), gate, sparse)[0]
 
 
 def _eager(gate: Gate, x: Tensor, indices: Tensor, weights: Tensor, *parts: Any) -> Tensor:

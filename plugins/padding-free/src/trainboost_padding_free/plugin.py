@@ -121,7 +121,7 @@ class MultipackPlugin(AccelerationPlugin):
 
 
 class _Guard(TrainerCallback):
-    """Without `prepare`, the run would silently train on ordinary batches."""
+    """Refuses to train without `prepare`, since the run would silently use ordinary batches."""
 
     def __init__(self) -> None:
         self.record = PatchRecord("multipack")

@@ -122,7 +122,7 @@ def _query_tiles(documents: Indices) -> Indices:
 
 
 def _key_tiles(documents: Indices) -> Indices:
-    """So the tiles of a prefix have negative numbers."""
+    """Tiles count from a document's first query, so those of a prefix have negative numbers."""
     tiles = _tiles(documents, -documents[:, 3] // TILE)
     return tiles[np.argsort(tiles[:, 0].clip(0) - tiles[:, 2])].reshape(-1)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainboost_kit.testing import pretend_gpu
 from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.gpu_check.hosting import strictly
-from trainboost_kit.testing.gpu_check.plan import Settings
+from trainboost_kit.testing.gpu_check.plan import CheckSettings
 from trainboost_kit.testing.gpu_check.results import Result, verdict
 from trainboost_kit.testing.gpu_check.whole_models import Variant
 
@@ -20,7 +20,7 @@ _MOST_WAITS = 3
 _REPLAY_TOLERANCE = 2.0**-7  # atomic sums may come in another order, and so round differently
 
 
-def check_waits(settings: Settings, family: str) -> Result:
+def check_waits(settings: CheckSettings, family: str) -> Result:
     variant = Variant(settings, family)
     if settings.device == "cuda" and not _waits(torch.ones((), device="cuda").item):
         return Result("NOT RUN", "this build of torch doesn't report waits")
@@ -38,7 +38,7 @@ def check_waits(settings: Settings, family: str) -> Result:
 
 
 def _waits(run: Callable[[], object]) -> list[str]:
-    """The source line of each."""
+    """The source line of each wait for the device."""
     if pretend_gpu.is_installed():
         with pretend_gpu.counting() as counts:
             run()
@@ -53,7 +53,7 @@ def _waits(run: Callable[[], object]) -> list[str]:
     return [f"{Path(each.filename).name}:{each.lineno}" for each in caught if "a synchronizing" in str(each.message)]
 
 
-def check_capture(settings: Settings, family: str) -> Result:
+def check_capture(settings: CheckSettings, family: str) -> Result:
     variant, errors = Variant(settings, family), []
 
     def capture(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ import torch
 from trainboost_kit.host.files import write_whole
 from trainboost_kit.testing.gpu_check import plan, table
 from trainboost_kit.testing.gpu_check.bundle import package_folders, write_bundle
-from trainboost_kit.testing.gpu_check.plan import Check, Settings, Task
+from trainboost_kit.testing.gpu_check.plan import Check, CheckSettings, Task
 from trainboost_kit.testing.gpu_check.results import Journal, Result
 from trainboost_kit.testing.gpu_check.scheduler import Limits, Scheduler
 
@@ -125,7 +125,7 @@ def _run(packages: Sequence[str], flags: Any, tasks: Sequence[Task], journal: Jo
             output, small = flags.output.resolve(), flags.small or flags.dry_run
             profiles = str(output / "profiles") if flags.profile else None
             device = "cpu" if flags.dry_run else "cuda"
-            settings = Settings(packages, device, small, flags.rows, flags.length, folder, profiles)
+            settings = CheckSettings(packages, device, small, flags.rows, flags.length, folder, profiles)
             Scheduler(settings, limits, output / "logs", partial(_environment, flags, folder), on_result).run(due)
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -9,10 +9,10 @@ from typing import Any
 
 from trainboost import AccelerationFramework
 from trainboost_kit.kernels.backends import use_backend
-from trainboost_kit.testing.gpu_check.plan import Settings
+from trainboost_kit.testing.gpu_check.plan import CheckSettings
 
 
-def new_framework(settings: Settings, *, is_mixture: bool, nf4: bool) -> AccelerationFramework:
+def new_framework(settings: CheckSettings, *, is_mixture: bool, nf4: bool) -> AccelerationFramework:
     """What `trainboost train` uses by default, with `--load_in_4bit` if `nf4`."""
     for package in settings.packages:  # in a source tree or a bundle, no entry point leads to them
         if find_spec(f"{package}.plugin"):
@@ -51,7 +51,7 @@ def slow_paths(framework: AccelerationFramework, unused: Collection[str]) -> lis
     return problems
 
 
-def forget_timings(settings: Settings) -> None:
+def forget_timings(settings: CheckSettings) -> None:
     """What a plugin chose by timing it while the GPU was shared, it chooses again."""
     for package in settings.packages:
         getattr(import_module(f"{package}.cases"), "forget_timings", lambda: None)()

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from trainboost_kit.testing.cases import DTYPES, Case, Maker, check_case, run_both_ways
 from trainboost_kit.testing.gpu_check.hosting import forget_timings, strictly
-from trainboost_kit.testing.gpu_check.plan import Settings
+from trainboost_kit.testing.gpu_check.plan import CheckSettings
 from trainboost_kit.testing.gpu_check.results import Result, verdict
 
 _HEAD_START_CYCLES = 4_000_000  # about 2 ms
 
 
-def check_op(settings: Settings, case: tuple[str, str]) -> Result | Callable[[], Result]:
+def check_op(settings: CheckSettings, case: tuple[str, str]) -> Result | Callable[[], Result]:
     found, errors = _find(*case), {}
     # Each shape and dtype compiles afresh, so there is time for only a diagonal of the full grid.
     runs = list(zip(found.awkward_shapes[::-1], DTYPES, strict=False))
@@ -38,7 +38,7 @@ def check_op(settings: Settings, case: tuple[str, str]) -> Result | Callable[[],
     return at_full_size
 
 
-def time_op(settings: Settings, case: tuple[str, str]) -> Callable[[], Result]:
+def time_op(settings: CheckSettings, case: tuple[str, str]) -> Callable[[], Result]:
     found = _find(*case)
     compiled = torch.compile(found.eager, dynamic=False, backend="eager" if settings.small else "inductor")
     rivals = {"eager": found.eager, "torch.compile": compiled}
@@ -52,7 +52,7 @@ def time_op(settings: Settings, case: tuple[str, str]) -> Callable[[], Result]:
     return partial(_race, found, rivals, settings, problems)
 
 
-def _race(case: Case, rivals: dict[str, Any], settings: Settings, problems: list[str]) -> Result:
+def _race(case: Case, rivals: dict[str, Any], settings: CheckSettings, problems: list[str]) -> Result:
     forget_timings(settings)
     with strictly() as more:
         timings = [f"ours {_measure(case.op, _inputs(case, settings), settings)}"]
@@ -68,16 +68,16 @@ def _find(package: str, name: str) -> Case:
     return next(case for case in import_module(f"{package}.cases").CASES if case.name == name)
 
 
-def _shape(case: Case, settings: Settings) -> tuple[int, ...]:
+def _shape(case: Case, settings: CheckSettings) -> tuple[int, ...]:
     return case.awkward_shapes[0] if settings.small else case.model_shape
 
 
-def _inputs(case: Case, settings: Settings) -> Sequence[Any]:
+def _inputs(case: Case, settings: CheckSettings) -> Sequence[Any]:
     torch.manual_seed(0)
     return case.inputs(Maker(torch.bfloat16, settings.device), *_shape(case, settings))
 
 
-def _measure(function: Callable[..., Any], inputs: Sequence[Any], settings: Settings) -> str:
+def _measure(function: Callable[..., Any], inputs: Sequence[Any], settings: CheckSettings) -> str:
     """The GPU's median time for forward and backward, and their memory above what was held before."""
     leaves = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
     upstream: list[Tensor] = []

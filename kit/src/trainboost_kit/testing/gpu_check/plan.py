@@ -25,7 +25,7 @@ _CASES_IN_A_PROCESS = 4
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     packages: Sequence[str]
     device: str
     small: bool

@@ -18,7 +18,7 @@ _LISTED = 45
 
 @dataclass
 class Trace:
-    """Of `steps` steps."""
+    """A profile of `steps` steps."""
 
     steps: int
     nanoseconds: int

@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from trainboost_kit.testing.gpu_check.plan import Check, Settings, Task
+from trainboost_kit.testing.gpu_check.plan import Check, CheckSettings, Task
 from trainboost_kit.testing.gpu_check.results import OUT_OF_MEMORY, Result
 
 _WORKER = "trainboost_kit.testing.gpu_check.worker"
@@ -35,7 +35,7 @@ class Limits:
 
 
 class Worker:
-    def __init__(self, task: Task, settings: Settings, environment: Mapping[str, str], logs: Path) -> None:
+    def __init__(self, task: Task, settings: CheckSettings, environment: Mapping[str, str], logs: Path) -> None:
         self.task, self.left = task, {check.name: check for check in task.checks}
         self.current, self.spent, self.is_ready = task.checks[0].name, 0.0, False
         self.log = logs / f"{file_name(self.current)}.log"
@@ -66,7 +66,7 @@ class Worker:
 class Scheduler:
     def __init__(
         self,
-        settings: Settings,
+        settings: CheckSettings,
         limits: Limits,
         logs: Path,
         environment: Callable[[Task], Mapping[str, str]],
@@ -162,7 +162,7 @@ class Scheduler:
                     self._retire(worker, "")
 
     def _retire(self, worker: Worker, reason: str) -> None:
-        """The check that was under way takes the blame, and the others go to a new process."""
+        """Fail the check that was running, and move the worker's other checks to a new process."""
         worker.end()
         self._workers.remove(worker)
         if check := worker.left.pop(worker.current, None):

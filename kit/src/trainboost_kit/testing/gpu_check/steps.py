@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from trainboost_kit.testing.gpu_check import arms, profiling
 from trainboost_kit.testing.gpu_check.autotuning import hasten_autotuning
 from trainboost_kit.testing.gpu_check.hosting import backends_used, forget_timings, slow_paths, strictly
-from trainboost_kit.testing.gpu_check.plan import Settings, step_name
+from trainboost_kit.testing.gpu_check.plan import CheckSettings, step_name
 from trainboost_kit.testing.gpu_check.results import Result, describe, verdict
 from trainboost_kit.testing.gpu_check.scheduler import file_name
 from trainboost_kit.testing.gpu_check.workloads import Workload
@@ -61,7 +61,7 @@ class Loop:
             torch.cuda.synchronize()
 
 
-def time_step(settings: Settings, job: str, arm: str) -> Callable[[], Result]:
+def time_step(settings: CheckSettings, job: str, arm: str) -> Callable[[], Result]:
     """Compiles on two layers and writes any checkpoint now. The whole model is built in this worker's turn."""
     workload, is_ours = Workload(settings, job), arm.startswith("ours")
     watch: Callable[[], AbstractContextManager[list[str]]] = strictly if is_ours else lambda: nullcontext([])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainboost import AccelerationFramework
 from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
 from trainboost_kit.testing.gpu_check.hosting import backends_used, new_framework, slow_paths, strictly
-from trainboost_kit.testing.gpu_check.plan import Settings
+from trainboost_kit.testing.gpu_check.plan import CheckSettings
 from trainboost_kit.testing.gpu_check.results import Result, verdict
 from trainboost_kit.testing.models import MIXTURES, enable_checkpointing, lora_config, padded_batch, tiny_model
 from trainboost_kit.testing.parity import TOLERANCE, relative_errors
@@ -31,7 +31,7 @@ _LOSS_SCALE = 256  # so that float16 gradients don't underflow
 
 @dataclass(frozen=True)
 class Variant:
-    settings: Settings
+    settings: CheckSettings
     family: str = "llama"
     dtype: str = "bfloat16"
     lora: bool = True
@@ -115,7 +115,7 @@ class Variant:
         return model.train()
 
 
-def check_gradients(settings: Settings, **options: Any) -> Result:
+def check_gradients(settings: CheckSettings, **options: Any) -> Result:
     variant = Variant(settings, **options)
     dtype = variant.precision
     truth = variant.gradients(variant.stock(torch.float32), torch.float32)

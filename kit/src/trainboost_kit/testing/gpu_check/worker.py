@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from trainboost_kit.testing.gpu_check.plan import Check, Settings, Task
+from trainboost_kit.testing.gpu_check.plan import Check, CheckSettings, Task
 from trainboost_kit.testing.gpu_check.results import OUT_OF_MEMORY, Result, describe
 
 
 def serve(pipe: Connection) -> None:
-    settings: Settings
+    settings: CheckSettings
     task: Task
     settings, task = pipe.recv()
     is_emulated = settings.device == "cpu" and task.checks[0].arguments.get("arm") != "Unsloth"
@@ -32,13 +32,13 @@ def serve(pipe: Connection) -> None:
                 _attempt(pipe, settings, check, turn)
 
 
-def _begin(settings: Settings, check: Check) -> Any:
+def _begin(settings: CheckSettings, check: Check) -> Any:
     if check.arguments.get("arm") == "Unsloth":
         import_module("unsloth")
     return resolve_name(f"trainboost_kit.testing.gpu_check.{check.function}")(settings, **check.arguments)
 
 
-def _attempt(pipe: Connection, settings: Settings, check: Check, function: Callable[[], Any]) -> Any:
+def _attempt(pipe: Connection, settings: CheckSettings, check: Check, function: Callable[[], Any]) -> Any:
     """Send the result, or return what is left for this worker's turn."""
     pipe.send(("start", check.name))
     try:

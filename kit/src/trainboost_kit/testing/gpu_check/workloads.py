@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from trainboost_kit.testing.gpu_check.plan import Settings
+from trainboost_kit.testing.gpu_check.plan import CheckSettings
 from trainboost_kit.testing.models import padded_batch, tiny_tokenizer
 
 _KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
@@ -40,7 +40,7 @@ _BATCHES = 4
 
 @dataclass(frozen=True)
 class Workload:
-    settings: Settings
+    settings: CheckSettings
     job: str
     layers: int | None = None
     """Fewer than the model's own, to compile with."""

@@ -27,7 +27,7 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 
 def copy_processor(name: str, folder: Path) -> None:
-    """A model that takes images needs these beside its tokenizer."""
+    """Copy the processor's files, which a model that takes images needs beside its tokenizer."""
     for filename in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
         if path := find_file(name, filename):
             shutil.copyfile(path, folder / filename)

@@ -90,7 +90,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
 
 
 def _logits(model: Any, tokens: Any) -> Any:
-    """Less each row's mean, which no probability depends on."""
+    """The logits minus each row's mean, which no probability depends on."""
     from trainboost_kit.contracts.head import causal_lm
     from trainboost_peft.quantizing.float32 import in_float32
 

@@ -119,7 +119,7 @@ class QuantizedLinear(nn.Linear):
 
 
 def as_integers(tensor: Tensor) -> Tensor:
-    """The same bits."""
+    """The tensor's bits, viewed as integers."""
     return tensor.view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
 
 

@@ -11,7 +11,7 @@ from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_
 
 
 def start_records(model: Any) -> list[PatchRecord]:
-    """Of the linear layers, the experts, and the experts' adapters."""
+    """Make the records for the linear layers, the experts, and the experts' adapters."""
     linear, experts, adapters = (PatchRecord(name) for name in ("quantized_linear", "quantized_experts", "expert_lora"))
     for name, layer in quantized_layers(model).items():
         layer.record = linear if isinstance(layer, QuantizedLinear) else experts

@@ -92,7 +92,7 @@ def open_tensors(files: list[str]) -> dict[str, Any]:
 
 
 def by_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Some families are laid out differently on disk."""
+    """The tensors under the model's names for them. Some families use other names on disk."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     renamed = {}
     for key, tensor in tensors.items():

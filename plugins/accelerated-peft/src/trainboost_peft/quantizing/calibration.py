@@ -20,7 +20,7 @@ TOKENS_PER_BATCH = 1024
 
 
 class _Stop(Exception):
-    """Ends a forward pass that has shown all that was wanted of it."""
+    """Ends a forward pass early, once the inputs of interest are recorded."""
 
 
 @dataclass

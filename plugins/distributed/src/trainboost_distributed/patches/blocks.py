@@ -12,8 +12,8 @@ from transformers.distributed.parallel_utils import replace_layer_number_by_wild
 
 from trainboost import PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut
-from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
+from trainboost_distributed.shard_specs import ShardSpecs
 
 _COLUMNS, _ROWS, _SHARED = "colwise", "rowwise", "replicated_with_grad_allreduce"
 
@@ -58,20 +58,20 @@ def find_blocks(model: Any, degree: int) -> tuple[dict[str, Block], dict[str, st
     return blocks, left
 
 
-def split_block(block: Block, pieces: Pieces, group: Group, record: PatchRecord) -> None:
+def split_block(block: Block, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
     for layer in block.columns:
         span = own_share(_base(layer).out_features, group)
         for linear in (_base(layer), *getattr(layer, "lora_B", {}).values()):
-            for piece in pieces.within(linear):
-                piece.narrow(0, span)
+            for spec in specs.within(linear):
+                spec.narrow(0, span)
     base = _base(block.row)
     for linear in (base, *getattr(block.row, "lora_A", {}).values()):
-        pieces.at(linear, "weight").narrow(1, own_share(base.in_features, group))
+        specs.at(linear, "weight").narrow(1, own_share(base.in_features, group))
     # What stays whole inside a block, such as one of LoRA's factors, gets only this rank's part of its gradient.
-    added_once = None if base.bias is None else pieces.at(base, "bias")
-    for piece in pieces.within(block.module):
-        if piece.cut and piece.cut.sizes == piece.shape and piece is not added_once:
-            piece.reductions.append((group, 1))
+    added_once = None if base.bias is None else specs.at(base, "bias")
+    for spec in specs.within(block.module):
+        if spec.cut and spec.cut.sizes == spec.shape and spec is not added_once:
+            spec.reductions.append((group, 1))
     hooks = _Hooks(base, group, record)
     block.module.register_forward_pre_hook(hooks.fan_out, with_kwargs=True)
     block.row.register_forward_pre_hook(hooks.withhold_bias)

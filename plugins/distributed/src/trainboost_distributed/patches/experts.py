@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from trainboost import PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import Exchange
 from trainboost_distributed.patches.calls import intercept
-from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
+from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.experts import find_experts, routing_of
 from trainboost_kit.models.structure import stock_name
 
@@ -33,16 +33,16 @@ def find_sets(model: Any, degree: int) -> dict[str, Any]:
     return sets
 
 
-def split_set(outermost: Any, pieces: Pieces, group: Group, record: PatchRecord) -> None:
+def split_set(outermost: Any, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
     experts = outermost.get_base_layer() if hasattr(outermost, "base_layer") else outermost
     span = own_share(len(experts.down_proj), group)
-    for piece in pieces.within(experts):
-        piece.narrow(0, span)
+    for spec in specs.within(experts):
+        spec.narrow(0, span)
     adapter = outermost
     while adapter is not experts:
         for name, rank in adapter.r.items():
-            pieces.at(adapter.lora_A[name], "weight").narrow(0, range(span.start * rank, span.stop * rank))
-            pieces.at(adapter.lora_B[name], "weight").narrow(2, span)
+            specs.at(adapter.lora_A[name], "weight").narrow(0, range(span.start * rank, span.stop * rank))
+            specs.at(adapter.lora_B[name], "weight").narrow(2, span)
         adapter.num_experts, adapter = len(span), adapter.base_layer
     experts.num_experts = len(span)
     intercept(outermost, _Dispatch(len(span), group, record))
@@ -62,7 +62,7 @@ class _Dispatch:
         sent, received = torch.stack([counts, arriving]).sum(2).tolist()
         order = choices.argsort(stable=True)
         # The experts see the whole group's tokens, and must learn from the mean over its ranks. So gradients shrink
-        # on their way to the experts, and grow back on their way home.
+        # on their way to the experts, and are scaled back on their return.
         rows = Exchange.apply(hidden_states[order // indices.shape[1]], sent, received, group, ranks)
         experts = torch.arange(self._own_experts, device=rows.device).repeat(ranks)
         experts = experts.repeat_interleave(arriving.flatten(), output_size=len(rows))

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.errors import suggest
 from trainboost_distributed.layout import FsdpOptions, as_dtype
-from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups
+from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.transformers import mark_sharded
 from trainboost_kit.models.structure import repeated_layers, stock_name
 
@@ -20,7 +20,7 @@ _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
 
 
 def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
-    """Inner ones first."""
+    """The modules that are never cast, inner ones first."""
     modules = {stock_name(name): module for name, module in reversed([*model.named_modules()])}
     found = []
     for ending in options.full_precision_modules:
@@ -40,11 +40,11 @@ def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
 
 class Sharder:
     def __init__(
-        self, model: Any, pieces: Pieces, groups: Groups, options: FsdpOptions, experts: Collection[nn.Module]
+        self, model: Any, specs: ShardSpecs, groups: Groups, options: FsdpOptions, experts: Collection[nn.Module]
     ) -> None:
-        self._model, self._pieces, self._options = model, pieces, options
-        self._data = DeviceMesh.from_group(groups.data, pieces.device.type)
-        replicas = DeviceMesh.from_group(groups.expert_replicas, pieces.device.type)
+        self._model, self._specs, self._options = model, specs, options
+        self._data = DeviceMesh.from_group(groups.data, specs.device.type)
+        replicas = DeviceMesh.from_group(groups.expert_replicas, specs.device.type)
         self._meshes = {module: replicas for each in experts for module in each.modules()}
         self._exempt = full_precision_modules(model, options)
         self._units = {*self._exempt, *experts, *repeated_layers(model)}
@@ -66,7 +66,7 @@ class Sharder:
         def after_forward(*unused: Any) -> None:
             record.calls += 1
             if not torch.is_grad_enabled():  # or an optimizer that is made next would get the gathered copies
-                self._pieces.reshard()
+                self._specs.reshard()
 
         self._model.register_forward_hook(after_forward)
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from trainboost import UnsupportedModelError
 from trainboost_distributed.patches.calls import intercept
-from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Groups, own_share
+from trainboost_distributed.shard_specs import ShardSpecs
 
 HANDOVER = "trainboost_handover"
 """The keyword argument under which a `Handover` reaches the layers."""
@@ -49,20 +49,20 @@ def sequence_of(model: Any, stages: int) -> tuple[list[nn.Module], list[nn.Modul
     return before, layers, after
 
 
-def keep_own_stage(model: Any, pieces: Pieces, groups: Groups) -> list[nn.Module]:
+def keep_own_stage(model: Any, specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
     """Gives this stage's layers. Other stages' modules stay, emptied, so that the model keeps its stock names."""
     stage, stages = groups.pipeline.rank(), groups.pipeline.size()
     before, layers, after = sequence_of(model, stages)
     span, head = own_share(len(layers), groups.pipeline), model.get_output_embeddings()
     own = layers[span.start : span.stop]
     is_first, is_last = stage == 0, stage == stages - 1
-    held = set(pieces.within(*own, *before * is_first, *(*after, head) * is_last))
-    tied = set(pieces.within(*before)) & set(pieces.within(*after, head))
-    for piece in pieces:
-        if piece not in held:
-            piece.cut = None
-        elif piece in tied:
-            piece.reductions.append((groups.pipeline_ends, 1))
+    held = set(specs.within(*own, *before * is_first, *(*after, head) * is_last))
+    tied = set(specs.within(*before)) & set(specs.within(*after, head))
+    for spec in specs:
+        if spec not in held:
+            spec.cut = None
+        elif spec in tied:
+            spec.reductions.append((groups.pipeline_ends, 1))
     for module in (*before, *layers, *after):
         if module not in (*own, *before * is_first, *after * is_last):
             intercept(module, _pass_over)

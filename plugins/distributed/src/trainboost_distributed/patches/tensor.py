@@ -10,8 +10,8 @@ from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
 from trainboost_distributed.ops.vocabulary import score_labels
 from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches, wants_only_loss
-from trainboost_distributed.pieces import Pieces
 from trainboost_distributed.ranks import Group, own_share
+from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts import head as protocol
 
@@ -22,7 +22,7 @@ class Vocabulary:
     Under a `group` of one rank, or if an adapter wraps them, the embeddings and the head stay whole.
     """
 
-    def __init__(self, model: Any, pieces: Pieces, group: Group, record: PatchRecord) -> None:
+    def __init__(self, model: Any, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
         self._model, self._group, self._record = model, group, record
         self._labelled: Tensor | None = None
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -31,14 +31,14 @@ class Vocabulary:
         self._span = own_share(self._size, group) if self.is_split else range(self._size)
         self._head = head
         if self.is_split:
-            self._split(embeddings, head, pieces)
+            self._split(embeddings, head, specs)
         elif group.size() > 1:
             record.left["lm_head"] = "an adapter wraps the embeddings or the head"
 
-    def _split(self, embeddings: nn.Embedding, head: nn.Linear, pieces: Pieces) -> None:
+    def _split(self, embeddings: nn.Embedding, head: nn.Linear, specs: ShardSpecs) -> None:
         self._tokens = own_share(len(embeddings.weight), self._group)
-        for piece in pieces.within(embeddings, head):
-            piece.narrow(0, own_share(piece.shape[0], self._group))
+        for spec in specs.within(embeddings, head):
+            spec.narrow(0, own_share(spec.shape[0], self._group))
         padding = -1 if embeddings.padding_idx is None else embeddings.padding_idx
         embeddings.padding_idx = self._tokens.index(padding) if padding in self._tokens else None
         embeddings.register_forward_pre_hook(self._own_tokens)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from trainboost_distributed.pieces import Box, Piece, local
+from trainboost_distributed.shard_specs import Box, ShardSpec, local
 
 
 @dataclass
@@ -27,10 +27,10 @@ class Boxed:
     shape: tuple[int, ...]
 
     @classmethod
-    def like(cls, piece: Piece, tensor: Tensor) -> "Boxed":
-        """`tensor` is laid out as the piece's parameter is."""
-        assert piece.box is not None
-        return cls(local(tensor).view(piece.box.sizes), piece.box, piece.shape)
+    def like(cls, spec: ShardSpec, tensor: Tensor) -> "Boxed":
+        """`tensor` is laid out as the spec's parameter is."""
+        assert spec.box is not None
+        return cls(local(tensor).view(spec.box.sizes), spec.box, spec.shape)
 
     @property
     def chunk(self) -> ChunkStorageMetadata:

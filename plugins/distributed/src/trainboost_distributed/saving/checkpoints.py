@@ -10,12 +10,12 @@ from typing import Any
 import torch.distributed as dist
 
 from trainboost import ConfigurationError, PatchRecord
-from trainboost_distributed.layout import Layout
-from trainboost_distributed.pieces import Pieces
+from trainboost_distributed.layout import ParallelLayout
 from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import state
 from trainboost_distributed.saving.manifest import Manifest
 from trainboost_distributed.saving.whole import whole_state_dict
+from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.staging import save_aside, setting
@@ -34,8 +34,10 @@ _REPLACED = (
 class Checkpoints:
     """Each method named in `_REPLACED` takes the place of the trainer's."""
 
-    def __init__(self, trainer: Any, pieces: Pieces, layout: Layout, has_multipack: bool, record: PatchRecord) -> None:
-        self._trainer, self._args, self._pieces, self._layout = trainer, trainer.args, pieces, layout
+    def __init__(
+        self, trainer: Any, specs: ShardSpecs, layout: ParallelLayout, has_multipack: bool, record: PatchRecord
+    ) -> None:
+        self._trainer, self._args, self._specs, self._layout = trainer, trainer.args, specs, layout
         self._has_multipack, self._record = has_multipack, record
         self._stock = {name: internals.method(trainer, name) for name in _REPLACED}
         self._skips_model = False
@@ -52,7 +54,7 @@ class Checkpoints:
         if not self._layout.cut_by:
             self._stock["save"](output_dir, state_dict)
         else:
-            with whole_state_dict(self._pieces, Path(output_dir or self._args.output_dir)) as whole:
+            with whole_state_dict(self._specs, Path(output_dir or self._args.output_dir)) as whole:
                 self._stock["save"](output_dir, whole)
         dist.barrier()
 
@@ -68,8 +70,8 @@ class Checkpoints:
         self._record.calls += 1
 
     def save_optimizer(self, output_dir: str) -> None:
-        self._pieces.reshard()
-        state.save_state(Path(output_dir), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
+        self._specs.reshard()
+        state.save_state(Path(output_dir), self._specs, self._trainer.optimizer, self._trainer.lr_scheduler)
 
     def load_checkpoint(self, checkpoint: str, model: Any = None) -> None:
         if (saved := self._manifest(checkpoint)) is None:
@@ -84,14 +86,14 @@ class Checkpoints:
             )
         if not self._args.ignore_data_skip:
             self._check_data_position(checkpoint, saved, now)
-        self._pieces.reshard()
-        state.load_model(Path(checkpoint), self._pieces)
+        self._specs.reshard()
+        state.load_model(Path(checkpoint), self._specs)
 
     def load_optimizer(self, checkpoint: str | None) -> None:
         if checkpoint is None or self._manifest(checkpoint) is None:
             self._stock["load_optimizer"](checkpoint)
         else:
-            state.load_optimizer(Path(checkpoint), self._pieces, self._trainer.optimizer, self._trainer.lr_scheduler)
+            state.load_optimizer(Path(checkpoint), self._specs, self._trainer.optimizer, self._trainer.lr_scheduler)
 
     def load_rng_state(self, checkpoint: str | None) -> None:
         """Under another layout, every rank goes on from rank 0's: those that share a block must draw alike."""
@@ -109,8 +111,8 @@ class Checkpoints:
         if self._manifest(best := self._trainer.state.best_model_checkpoint) is None:
             self._stock["load_best_model"]()
         else:
-            self._pieces.reshard()
-            state.load_model(Path(best), self._pieces)
+            self._specs.reshard()
+            state.load_model(Path(best), self._specs)
 
     def _manifest(self, checkpoint: str) -> Manifest | None:
         manifest = Manifest.read(Path(checkpoint))
@@ -122,7 +124,7 @@ class Checkpoints:
         return manifest
 
     def _check_data_position(self, checkpoint: str, saved: Manifest, now: Manifest) -> None:
-        """The trainer finds its place in the data by counting steps."""
+        """Refuse another batch size, since the trainer finds its place in the data by counting steps."""
         anyway = "or set ignore_data_skip to go on from the start of the epoch"
         if self._has_multipack and saved.ranks != now.ranks:
             raise ConfigurationError(
@@ -142,7 +144,7 @@ class Checkpoints:
             args.world_size,
             self._layout.splits,
             args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            {piece.name: list(piece.stock_shape) for piece in self._pieces if piece.is_trained},
+            {spec.name: list(spec.stock_shape) for spec in self._specs if spec.is_trained},
             {path.relative_to(str(folder)).as_posix(): path.stat().st_size for path in files},
         )
 
@@ -152,7 +154,7 @@ def _rng_file(ranks: int, rank: int) -> str:
 
 
 def _check_shared(folder: Path) -> None:
-    """Now, and not at the first checkpoint."""
+    """Raise unless all ranks see the output folder, before the first checkpoint would."""
     marker = folder / f".{gather_objects(uuid.uuid4().hex)[0]}"
     if dist.get_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)

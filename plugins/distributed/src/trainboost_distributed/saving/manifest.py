@@ -28,7 +28,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None for a stock checkpoint."""
+        """The checkpoint's manifest, or None for a stock checkpoint."""
         path = folder / FILE_NAME
         if not path.exists():
             return None

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost_distributed.patches.shards import read_buffer, write_buffer
-from trainboost_distributed.pieces import Piece, Pieces
 from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import boxes
 from trainboost_distributed.saving.boxes import Boxed
+from trainboost_distributed.shard_specs import ShardSpec, ShardSpecs
 from trainboost_kit.compat.torch import tree_map_only
 
 SHARDS = "shards"
@@ -28,17 +28,17 @@ def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
-def save_state(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> None:
+def save_state(folder: Path, specs: ShardSpecs, optimizer: Any, scheduler: Any) -> None:
     """Tensors of a parameter's shape go into the shards. Rank 0 writes the rest."""
     tensors, small, groups = {}, {}, _group_numbers(optimizer)
-    for piece in _trained(pieces):
-        state = optimizer.state.get(piece.parameter, {})
-        large = {key: value for key, value in state.items() if _is_like(value, piece)}
-        if piece.box:
-            tensors[piece.name] = Boxed.like(piece, piece.parameter)
-            tensors |= {f"{piece.name}:{key}": Boxed.like(piece, value) for key, value in large.items()}
-        small[piece.name] = {
-            "group": groups.get(piece.parameter),
+    for spec in _trained(specs):
+        state = optimizer.state.get(spec.parameter, {})
+        large = {key: value for key, value in state.items() if _is_like(value, spec)}
+        if spec.box:
+            tensors[spec.name] = Boxed.like(spec, spec.parameter)
+            tensors |= {f"{spec.name}:{key}": Boxed.like(spec, value) for key, value in large.items()}
+        small[spec.name] = {
+            "group": groups.get(spec.parameter),
             "large": {key: value.dtype for key, value in large.items()},
             "small": tree_map_only(Tensor, Tensor.cpu, {key: state[key] for key in state.keys() - large.keys()}),
         }
@@ -48,29 +48,29 @@ def save_state(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> 
         state = {
             "parameters": {name: entry for each in everyones for name, entry in each.items()},
             "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups],
-            "buffers": {name: read_buffer(*place) for name, place in saved_buffers(pieces.model).items()},
+            "buffers": {name: read_buffer(*place) for name, place in saved_buffers(specs.model).items()},
         }
         torch.save(state, folder / SMALL_STATE)
         torch.save(scheduler.state_dict(), folder / SCHEDULER)
 
 
-def load_model(folder: Path, pieces: Pieces) -> None:
-    tensors = {piece.name: Boxed.like(piece, piece.parameter) for piece in _trained(pieces) if piece.box}
+def load_model(folder: Path, specs: ShardSpecs) -> None:
+    tensors = {spec.name: Boxed.like(spec, spec.parameter) for spec in _trained(specs) if spec.box}
     boxes.read(tensors, folder / SHARDS)
     buffers = _small_state(folder)["buffers"]
-    for name, place in saved_buffers(pieces.model).items():
+    for name, place in saved_buffers(specs.model).items():
         write_buffer(*place, buffers[name])
 
 
-def load_optimizer(folder: Path, pieces: Pieces, optimizer: Any, scheduler: Any) -> None:
+def load_optimizer(folder: Path, specs: ShardSpecs, optimizer: Any, scheduler: Any) -> None:
     saved, states = _small_state(folder), {}
     tensors: dict[str, Boxed] = {}
-    entries = {piece.parameter: saved["parameters"][piece.name] for piece in _trained(pieces)}
-    for piece in _trained(pieces):
-        entry = entries[piece.parameter]
-        large = {key: torch.zeros_like(piece.parameter, dtype=dtype) for key, dtype in entry["large"].items()}
-        states[piece.parameter] = entry["small"] | large
-        tensors |= {f"{piece.name}:{key}": Boxed.like(piece, value) for key, value in large.items() if piece.box}
+    entries = {spec.parameter: saved["parameters"][spec.name] for spec in _trained(specs)}
+    for spec in _trained(specs):
+        entry = entries[spec.parameter]
+        large = {key: torch.zeros_like(spec.parameter, dtype=dtype) for key, dtype in entry["large"].items()}
+        states[spec.parameter] = entry["small"] | large
+        tensors |= {f"{spec.name}:{key}": Boxed.like(spec, value) for key, value in large.items() if spec.box}
     boxes.read(tensors, folder / SHARDS)
 
     # Layouts split the optimizer's groups differently. Each goes on as the saved one that held its first parameter.
@@ -96,13 +96,13 @@ def _small_state(folder: Path) -> dict[str, Any]:
     return torch.load(folder / SMALL_STATE, map_location="cpu", weights_only=True)
 
 
-def _trained(pieces: Pieces) -> list[Piece]:
-    return [piece for piece in pieces if piece.is_trained and piece.cut]
+def _trained(specs: ShardSpecs) -> list[ShardSpec]:
+    return [spec for spec in specs if spec.is_trained and spec.cut]
 
 
 def _group_numbers(optimizer: Any) -> dict[Tensor, int]:
     return {parameter: number for number, group in enumerate(optimizer.param_groups) for parameter in group["params"]}
 
 
-def _is_like(value: object, piece: Piece) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == piece.parameter.shape
+def _is_like(value: object, spec: ShardSpec) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == spec.parameter.shape

@@ -32,7 +32,7 @@ def _can_draw_natively(blank: Tensor) -> bool:
 
 @cache
 def _draws_as_torch_does() -> bool:
-    """Not where torch hands the draw to MKL, which is fast already."""
+    """Whether our generator gives torch's mask. It doesn't where torch uses MKL, which is fast already."""
     ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
     if ours.get_state().nbytes != native.GENERATOR_BYTES:
         return False

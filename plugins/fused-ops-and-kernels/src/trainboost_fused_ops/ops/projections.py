@@ -60,7 +60,7 @@ class Group(NamedTuple):
         return SHRINK(grads, (None,) * len(grads), self.lora_bs, self.scales, True, dtype)
 
     def adapter_gradients(self, inputs: Tensors, thins: Tensors, grads: Tensors, grad_thins: Tensors) -> list[Tensor]:
-        """Of the first A, the first B, the second A, and so on."""
+        """The gradients of the first A, the first B, the second A, and so on."""
         keeps = interleave(self.keeps, (None,) * len(grads))
         found = CORRELATE(interleave(inputs, grads), keeps, interleave(grad_thins, thins))
         factors = interleave(self.lora_as, self.lora_bs)

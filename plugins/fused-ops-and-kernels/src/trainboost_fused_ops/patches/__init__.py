@@ -34,7 +34,7 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
 }
-# They run only where another patch doesn't, so their silence is no news.
+# These run only where another patch doesn't, so they are reported only if they ran.
 _STAND_INS = ("cross_entropy", "frozen_linear")
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 

@@ -38,7 +38,9 @@ class LoraPatch(Patch):
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
-        is_on_experts = getattr(module, "num_experts", 1) > 1  # the MoE plugin's concern
+        is_on_experts = (
+            getattr(module, "num_experts", 1) > 1
+        )  # adapters on experts are patched by whatever runs the experts
         return {"base_layer", "lora_A", "lora_B"} <= module._modules.keys() and not is_on_experts
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:

@@ -81,7 +81,7 @@ class _Read(NamedTuple):
     done: Future[None]
 
 
-class Reader:
+class BlockReader:
     def __init__(self, device: torch.device, largest: int, widest_row: int) -> None:
         """A block holds whole rows of a matrix, and needn't hold more than the `largest` weight."""
         self.device = device

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainboost_streaming.files import Span
-from trainboost_streaming.ops.reader import Reader, Request, fill, new_bytes
+from trainboost_streaming.ops.reader import BlockReader, Request, fill, new_bytes
 from trainboost_streaming.ops.stored import StoredBytes
 
 _MOST_SPANS = 1 << 16
@@ -17,7 +17,7 @@ _MOST_SPANS = 1 << 16
 
 @dataclass(frozen=True)
 class View:
-    reader: Reader
+    reader: BlockReader
     stored: StoredBytes
     layout: Tensor
     """On the meta device: the shape, strides and offset, and the dtype on disk."""

@@ -56,7 +56,7 @@ def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask
 
 
 def _has_fused_kernel(query: Tensor, dropout: float | None) -> bool:
-    """For certain. On a GPU, only flash attention takes grouped heads."""
+    """Whether SDPA is sure to use a fused kernel. On a GPU, only flash attention takes grouped heads."""
     if query.is_cpu:
         return not dropout
     is_recent = query.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(query.device) >= (8, 0)

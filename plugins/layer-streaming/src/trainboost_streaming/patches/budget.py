@@ -1,4 +1,4 @@
-"""Keeps the promise: refuses work that won't fit, and gives what is left over to resident weights.
+"""Enforces the budget: refuses work that won't fit, and gives what is left over to resident weights.
 
 What the process holds is measured, and only what a call is about to allocate is estimated.
 """
@@ -11,7 +11,7 @@ import torch
 from trainboost import ConfigurationError
 from trainboost_kit.host.allocator import grow_heap, return_freed_memory, trim_heap
 from trainboost_kit.host.memory import MIB, format_size, free_memory
-from trainboost_streaming.ops.reader import Reader
+from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
@@ -48,7 +48,12 @@ class Gauge:
 
 class Budget:
     def __init__(
-        self, limit: int, gauge: Gauge, reader: Reader, required: Sequence[StoredBytes], optional: Sequence[StoredBytes]
+        self,
+        limit: int,
+        gauge: Gauge,
+        reader: BlockReader,
+        required: Sequence[StoredBytes],
+        optional: Sequence[StoredBytes],
     ) -> None:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
         self.limit, self._gauge, self._reader = limit, gauge, reader
@@ -71,7 +76,7 @@ class Budget:
         allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
         need = max(0, self._gauge.used() - resident) + required + size + allowance
         if need > self.limit and size > self._largest_accepted:
-            cure = "lower resident_layers, " * bool(required)
+            cure = "lower resident_layers, " if required else ""
             raise ConfigurationError(
                 f"A memory_budget of {format_size(self.limit)} is too small for {description}. The least that would "
                 f"do is {format_size(need + _JITTER)}. Raise it, {cure}or use fewer or shorter rows."

@@ -32,7 +32,7 @@ FULL_FINE_TUNING = (
 _STREAM = "_trainboost_stream"
 
 
-class Stream:
+class StreamedModel:
     def __init__(self, model: Any, gauge: Gauge, limit: int | None, resident_layers: int | None) -> None:
         self._model = model
         layers = decoder_layers(model)
@@ -51,7 +51,7 @@ class Stream:
         patch_experts(model, *self._records[1:])
         self._footprint = Footprint(model, holds_scores=bool(self._records[0].left))
         self._resident_layers = resident_layers
-        self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._by_claim_to_memory())
+        self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._weights_by_priority())
         self._request: dict[str, Any] = {}
         self._is_generating = False
         self._optimizer: Any = None
@@ -64,7 +64,7 @@ class Stream:
         vars(model)[_STREAM] = self
 
     def expect_training(self, optimizer: Any, rows: int, length: int) -> None:
-        """So that the first step is refused, and not one with a longer batch some hours later."""
+        """Plan for the largest batch, so that a job that won't fit is refused at its first step."""
         self._optimizer, self._largest_batch = optimizer, (rows, length)
         self._budget.start_job()
 
@@ -75,7 +75,7 @@ class Stream:
         streamed.backend = resident.backend = NARROW_PRODUCT.last_backend
         return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
 
-    def _by_claim_to_memory(self) -> tuple[list[StoredBytes], list[StoredBytes]]:
+    def _weights_by_priority(self) -> tuple[list[StoredBytes], list[StoredBytes]]:
         """Weights that must be resident, and those that may: first what every token reads whole."""
         layers = [streamed_bytes(layer) for layer in self._layers]
         if self._resident_layers is not None:
@@ -144,7 +144,7 @@ class Stream:
         return type(self._model).save_pretrained(self._model, *args, **kwargs)
 
 
-def stream_of(model: Any) -> Stream | None:
+def stream_of(model: Any) -> StreamedModel | None:
     return vars(causal_lm(model)).get(_STREAM)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_kit.compat.torch import Convolution
 from trainboost_streaming.files import DTYPES, read_entries
-from trainboost_streaming.ops.reader import Reader
+from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.ops.view import View
@@ -27,7 +27,7 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
 
 
 def choose_device(device_map: Any) -> torch.device:
-    """Without a choice, the accelerator: a streamed model can't be moved afterwards."""
+    """The device in `device_map`, or else the accelerator. A streamed model can't be moved afterwards."""
     places = (
         set(device_map.values()) if isinstance(device_map, Mapping) else {"auto" if device_map is None else device_map}
     )
@@ -39,7 +39,7 @@ def choose_device(device_map: Any) -> torch.device:
     return torch.empty(0, device=device).device  # with its index
 
 
-def place_weights(model: nn.Module, device: torch.device) -> Reader:
+def place_weights(model: nn.Module, device: torch.device) -> BlockReader:
     """Freeze every weight. Matrices and packed tensors stream to `device`; the small rest is read, and moves there."""
     views = [each.view_of_disk for each in model.parameters() if isinstance(each, StreamedTensor)]
     reader = views[0].reader if device.type == "cpu" else _reader_for([view.layout for view in views], device)
@@ -104,6 +104,6 @@ def _in_memory(tensor: Tensor) -> Tensor:
     return tensor.view_of_disk.read() if isinstance(tensor, StreamedTensor) else tensor
 
 
-def _reader_for(layouts: list[Tensor], device: torch.device) -> Reader:
+def _reader_for(layouts: list[Tensor], device: torch.device) -> BlockReader:
     rows = [4 * max(layout.shape[-2:]) for layout in layouts if layout.ndim > 1 and layout.is_floating_point()]
-    return Reader(device, max((layout.nbytes for layout in layouts), default=0), max(rows, default=0))
+    return BlockReader(device, max((layout.nbytes for layout in layouts), default=0), max(rows, default=0))

@@ -42,6 +42,6 @@ def _fit(length: int, most: int) -> int:
 
 
 def _options(gpu: Gpu, warps: int, stages: int) -> dict[str, int]:
-    if gpu.architecture.startswith("gfx"):  # a warp has 64 lanes there, and more lanes would each load too little
+    if gpu.is_amd:  # a warp has 64 lanes there, and more lanes would each load too little
         warps = min(warps, 4)
     return {"num_warps": warps, "num_stages": stages if gpu.shared_bytes > 64 << 10 else 2}

@@ -9,13 +9,19 @@ from trainboost_kit.contracts.experts import PackedStack
 from trainboost_kit.kernels.ops import cast, product_dtype, require_floats, without_autocast
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.passes import Projection, backward_pass, forward_pass
+from trainboost_moe.ops.passes import ExpertProjection, backward_pass, forward_pass
 from trainboost_moe.ops.products import PackedWeight
 from trainboost_moe.ops.traced import trace_experts
 
 
 def run_experts(
-    x: Tensor, indices: Tensor, weights: Tensor, up: Projection, down: Projection, gate: Gate, sparse: bool = False
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    up: ExpertProjection,
+    down: ExpertProjection,
+    gate: Gate,
+    sparse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output in the shape and dtype of `x [tokens, width]`, and the running total of the experts' rows.
 
@@ -64,8 +70,8 @@ class _Experts(torch.autograd.Function):
         if grad is None:
             return (None,) * len(needs)
         parts = [tensor if packed is None else packed for tensor, packed in zip(saved[9:], ctx.packed, strict=True)]
-        up = Projection(parts[0], parts[1], saved[5], saved[6], up_scale)
-        down = Projection(parts[4], parts[5], saved[7], saved[8], down_scale)
+        up = ExpertProjection(parts[0], parts[1], saved[5], saved[6], up_scale)
+        down = ExpertProjection(parts[4], parts[5], saved[7], saved[8], down_scale)
         found = [torch.empty_like(part) if need else None for part, need in zip(parts, needs[4:], strict=True)]
         return None, None, *backward_pass(grad, ctx.routing, gate, needs[2], saved[:5], (up, down), found), *found
 
@@ -73,7 +79,7 @@ class _Experts(torch.autograd.Function):
 _apply = without_autocast(_Experts.apply)
 
 
-def _parts(projection: Projection, dtype: torch.dtype) -> tuple[Any, ...]:
+def _parts(projection: ExpertProjection, dtype: torch.dtype) -> tuple[Any, ...]:
     weight, bias, lora_a, lora_b, _ = projection
     if isinstance(weight, Tensor):
         weight = cast(weight, dtype)
@@ -82,13 +88,13 @@ def _parts(projection: Projection, dtype: torch.dtype) -> tuple[Any, ...]:
     return weight, None if bias is None else bias.to(dtype).contiguous(), lora_a, lora_b
 
 
-def _cast(dtype: torch.dtype, scale: float, weight: Any, bias: Any, lora_a: Any, lora_b: Any) -> Projection:
+def _cast(dtype: torch.dtype, scale: float, weight: Any, bias: Any, lora_a: Any, lora_b: Any) -> ExpertProjection:
     """One launch for each factor, which leaves its long side end to end in memory."""
     if lora_a is None:
-        return Projection(weight, bias)
+        return ExpertProjection(weight, bias)
     if scale != 1 or lora_a.dtype != dtype or not lora_a.is_contiguous():
         lora_a = torch.mul(lora_a, scale, out=lora_a.new_empty(lora_a.shape, dtype=dtype))
     _, outputs, rank = lora_b.shape
     if lora_b.dtype != dtype or not lora_b.is_contiguous() or rank % 16:  # rows of another length load slowly
         lora_b = lora_b.new_empty_strided(lora_b.shape, (outputs * rank, 1, outputs), dtype=dtype).copy_(lora_b)
-    return Projection(weight, bias, lora_a, lora_b)
+    return ExpertProjection(weight, bias, lora_a, lora_b)

@@ -23,7 +23,7 @@ from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.products import Flow, PackedWeight
 
 
-class Projection(NamedTuple):
+class ExpertProjection(NamedTuple):
     weight: Tensor | PackedWeight | PackedStack
     """`[experts, outputs, inputs]`, with any strides."""
     bias: Tensor | None = None
@@ -52,7 +52,7 @@ def backward_pass(
     """The gradients of x and of the router's weights. Those of the projections' eight parts go into `found`."""
     (x, scales, both, thin_up, thin_down), (up, down) = kept, projections
     grad, x = unit_stride(grad), unit_stride(x)
-    grad_up, grad_down = Projection(*found[:4]), Projection(*found[4:])
+    grad_up, grad_down = ExpertProjection(*found[:4]), ExpertProjection(*found[4:])
 
     back_down = routing.shrink(grad, "gather", _transposed(down.lora_b))
     grad_hidden = routing.product(grad, "gather", down.weight.mT, None, back_down, _transposed(down.lora_a))

@@ -13,12 +13,12 @@ from trainboost_kit.contracts.experts import PackedStack
 from trainboost_kit.kernels.ops import custom_op, widen
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.passes import Projection, backward_pass, forward_pass
+from trainboost_moe.ops.passes import ExpertProjection, backward_pass, forward_pass
 from trainboost_moe.ops.products import PackedWeight
 
 
 def trace_experts(
-    x: Tensor, indices: Tensor, weights: Tensor, up: Projection, down: Projection, gate: Gate, sparse: bool
+    x: Tensor, indices: Tensor, weights: Tensor, up: ExpertProjection, down: ExpertProjection, gate: Gate, sparse: bool
 ) -> tuple[Tensor, Tensor]:
     """The casts stay outside the op, where the compiler fuses them."""
     parts: list[Tensor | None] = []
@@ -114,13 +114,13 @@ def _gradient(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return None, None, None, None, [None] * ctx.packed_count, *wanted
 
 
-def _projections(forms: str, packed: list[Tensor], dtype: torch.dtype, parts: Sequence[Any]) -> list[Projection]:
+def _projections(forms: str, packed: list[Tensor], dtype: torch.dtype, parts: Sequence[Any]) -> list[ExpertProjection]:
     weights = [parts[0], parts[4]]
     for place, line in enumerate(forms.splitlines()):
         count, decoder, form = line.split(" ", 2)
         stack, packed = PackedStack(decoder, form, packed[: int(count)]), packed[int(count) :]
         weights[place] = PackedWeight.of(stack, dtype)
-    return [Projection(weights[0], *parts[1:4]), Projection(weights[1], *parts[5:])]
+    return [ExpertProjection(weights[0], *parts[1:4]), ExpertProjection(weights[1], *parts[5:])]
 
 
 def _as_gate(values: list[float]) -> Gate:

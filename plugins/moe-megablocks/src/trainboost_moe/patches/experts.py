@@ -30,7 +30,7 @@ from trainboost_kit.patching.probing import agree, probing, stand_in
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate
-from trainboost_moe.ops.passes import Projection
+from trainboost_moe.ops.passes import ExpertProjection
 from trainboost_moe.ops.products import PackedWeight
 
 NAME = "trainboost_experts"
@@ -123,7 +123,7 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any
 _run_untraced = torch.compiler.disable(run_experts)  # for experts that are read from a disk as they are needed
 
 
-def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.dtype) -> Projection:
+def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.dtype) -> ExpertProjection:
     weight = experts.packed_stack(name) if hasattr(experts, "packed_stack") else None
     if weight is None and is_packed(experts):
         count, *sides = getattr(experts, name).shape
@@ -131,7 +131,7 @@ def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.d
         weight = PackedWeight(partial(experts.dense_weight, name, dtype=dtype), (count, outputs, inputs))
     elif weight is None:
         weight = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
-    return Projection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *adapter or ())
+    return ExpertProjection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *adapter or ())
 
 
 def _stock(experts: Any, state: ExpertsState, *args: Tensor, **kwargs: Tensor) -> Tensor:

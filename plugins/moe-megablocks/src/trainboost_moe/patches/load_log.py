@@ -59,7 +59,7 @@ class LoadLog(TrainerCallback):
 
 
 def _step_of(line: str) -> int:
-    """0 for a line that a crash cut short."""
+    """The step of a logged line, or 0 if a crash cut the line short."""
     try:
         return int(json.loads(line)["step"]) if line.endswith("\n") else 0
     except (ValueError, KeyError, TypeError):

@@ -55,17 +55,16 @@ def constants(which: int, query: Tensor, value: Tensor, settings: Settings) -> d
     """The compile-time arguments of one of the three kernels."""
     precision = dot_precision() if query.dtype == torch.float32 else "ieee"
     shape, capped = query.shape[1:] + value.shape[1:], settings.softcap is not None
-    return _constants(which, gpus.describe(query.device).architecture, query.dtype, shape, capped, precision)
+    return _constants(which, gpus.describe(query.device), query.dtype, shape, capped, precision)
 
 
 @cache
 def _constants(
-    which: int, architecture: str, dtype: torch.dtype, shape: tuple[int, ...], capped: bool, precision: str
+    which: int, gpu: gpus.Gpu, dtype: torch.dtype, shape: tuple[int, ...], capped: bool, precision: str
 ) -> dict[str, Any]:
     heads, width, key_heads, value_width = shape
-    is_amd = architecture.startswith("gfx")
-    table = _AMD if is_amd else _HOPPER if architecture == "sm90" else _OTHERS
-    if dtype == torch.float32 or (not is_amd and int(architecture[2:]) < 80):
+    table = _AMD if gpu.is_amd else _HOPPER if gpu.architecture == "sm90" else _OTHERS
+    if dtype == torch.float32 or (not gpu.is_amd and int(gpu.architecture[2:]) < 80):
         table = _WITHOUT_TENSOR_CORES
     blocks = table[max(64, next_power_of_2(max(width, value_width)))][which]
     return {

@@ -86,7 +86,7 @@ def _drops(backend: Backend, kind: Kind) -> bool:
 
 
 def _candidates(kind: Kind, with_cudnn: bool) -> list[Backend]:
-    """In the order of a fixed choice."""
+    """The back ends that can serve, in order of preference."""
     if kind.heads % kind.key_heads:
         return []
     if kind.device.type != "cuda":
@@ -187,7 +187,7 @@ def _triton_ran() -> bool:
 
 
 def _is_sound(backend: Backend, kind: Kind) -> bool:
-    """Our own kernels check themselves."""
+    """Whether the back end agrees with the reference. Our own kernels check themselves."""
     if backend in (TRITON, NATIVE, REFERENCE):
         return True
     return _passes_check(backend, kind._replace(window=kind.window and 29), backends.forced_backend())

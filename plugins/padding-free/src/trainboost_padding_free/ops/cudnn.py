@@ -34,7 +34,7 @@ def has_equal_rows(spans: Spans) -> bool:
 
 
 def rounded(length: int) -> int:
-    """Up, to one of sixteen lengths between two powers of two."""
+    """The length rounded up to one of sixteen lengths between two powers of two."""
     step = max(256, 1 << length.bit_length() >> 5)
     return -(-length // step) * step
 

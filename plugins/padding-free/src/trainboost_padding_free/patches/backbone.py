@@ -147,7 +147,7 @@ class BackbonePatch(Patch):
         self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
 
     def _check_once(self) -> None:
-        """On the first batch, when the weights are on their device and the adapters are in place."""
+        """Compare with stock on the first batch, when the weights are on their device and the adapters are in place."""
         if self.problem is None and not self._checked:
             self._survey()
             try:

@@ -71,7 +71,7 @@ def _check_options(kwargs: dict[str, Any], config: Any) -> None:
 
 
 def _fetch(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
-    """Those that aren't on the host come in one copy."""
+    """Bring the tensors to the host, in one copy."""
     away = [each.reshape(-1).to(device) for each in tensors if each is not None and not each.is_cpu]
     sizes = [len(each) for each in away]
     fetched = iter(torch.cat(away).cpu().split(sizes) if away else ())

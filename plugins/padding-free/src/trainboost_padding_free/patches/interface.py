@@ -49,7 +49,7 @@ CURRENT = _Current()
 
 
 def attend_by_document(config: Any, layout: Layout, record: PatchRecord) -> DocumentMask:
-    """Until `attend_as_stock`. A context manager's frames would be compiled."""
+    """Use our attention until `attend_as_stock`. This is no context manager, whose frames would be compiled."""
     stock = attention_name(config)
     set_attention_name(config, NAME)
     CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config))

@@ -16,7 +16,7 @@ from trainboost_kit.patching.rebinding import rebind_outermost
 
 
 def score_only_labels(model: Any) -> None:
-    """For this model alone. Does nothing if its forward isn't the one that a TRL trainer has just given it."""
+    """Make TRL's head skip unlabelled tokens, in this model alone. Does nothing if its forward isn't the one that a TRL trainer has just given it."""
     model = causal_lm(model)
     forward: Any = trainer_forward(model)
     is_unwrapped = isinstance(model.forward, MethodType) and model.forward.__func__ is forward

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from trainboost_distributed.ranks import Group, gather_objects
 
-_PIECES = "_trainboost_pieces"
+_SPECS = "_trainboost_shard_specs"
 
 
 class Box(NamedTuple):
@@ -35,8 +35,8 @@ class Box(NamedTuple):
 
 
 @dataclass(eq=False)
-class Piece:
-    """One parameter, under all its names if it is tied."""
+class ShardSpec:
+    """How one parameter is sharded. A tied parameter has one spec for all its names."""
 
     stock_shape: tuple[int, ...]
     shape: tuple[int, ...]
@@ -91,31 +91,31 @@ class Piece:
             module._parameters[attribute] = parameter
 
 
-class Pieces:
-    """Made from a model that is not cut yet."""
+class ShardSpecs:
+    """Every parameter's `ShardSpec`. Make it before the model is sharded."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
-        self._by_place: dict[tuple[nn.Module, str], Piece] = {}
+        self._by_place: dict[tuple[nn.Module, str], ShardSpec] = {}
         views = _expert_views(model)
-        found: dict[int, Piece] = {}
+        found: dict[int, ShardSpec] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             path, _, attribute = name.rpartition(".")
             module, stock = model.get_submodule(path), tuple(parameter.shape)
             shape = views.get(id(parameter), stock)
-            new = Piece(stock, shape, parameter.dtype, parameter.requires_grad, Box((0,) * len(shape), shape))
-            piece = self._by_place[module, attribute] = found.setdefault(id(parameter), new)
-            piece.places[name] = module, attribute
+            new = ShardSpec(stock, shape, parameter.dtype, parameter.requires_grad, Box((0,) * len(shape), shape))
+            spec = self._by_place[module, attribute] = found.setdefault(id(parameter), new)
+            spec.places[name] = module, attribute
         self._all = list(found.values())
-        vars(model)[_PIECES] = self
+        vars(model)[_SPECS] = self
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[ShardSpec]:
         return iter(self._all)
 
-    def at(self, module: nn.Module, attribute: str) -> Piece:
+    def at(self, module: nn.Module, attribute: str) -> ShardSpec:
         return self._by_place[module, attribute]
 
-    def within(self, *modules: nn.Module) -> list[Piece]:
+    def within(self, *modules: nn.Module) -> list[ShardSpec]:
         inside = (each for module in modules for each in module.modules())
         places = (
             (module, name) for module in inside for name, value in module._parameters.items() if value is not None
@@ -129,26 +129,26 @@ class Pieces:
                 module.reshard()
 
     def find_holders(self) -> None:
-        """Once the model is cut. All ranks call this together."""
-        for rank, boxes in enumerate(gather_objects([piece.box for piece in self])):
-            for piece, box in zip(self, boxes, strict=True):
+        """Find which rank stores each box. All ranks call this together, once the model is sharded."""
+        for rank, boxes in enumerate(gather_objects([spec.box for spec in self])):
+            for spec, box in zip(self, boxes, strict=True):
                 if box is not None:
-                    piece.holders.setdefault(box, rank)
+                    spec.holders.setdefault(box, rank)
 
-    def gather(self, piece: Piece) -> Tensor:
+    def gather(self, spec: ShardSpec) -> Tensor:
         """The whole parameter, on the CPU. All ranks call this together."""
-        whole = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
-        for box, rank in piece.holders.items():
-            part = torch.empty(box.sizes, dtype=piece.dtype, device=self.device)
+        whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+        for box, rank in spec.holders.items():
+            part = torch.empty(box.sizes, dtype=spec.dtype, device=self.device)
             if rank == dist.get_rank():
-                part.copy_(local(piece.parameter).view(box.sizes))
+                part.copy_(local(spec.parameter).view(box.sizes))
             dist.broadcast(part.view(-1).view(torch.uint8), rank)  # back ends lack some integer dtypes
             whole[box.slices] = part.cpu()
-        return whole.view(piece.stock_shape)
+        return whole.view(spec.stock_shape)
 
 
-def pieces_of(model: nn.Module) -> Pieces | None:
-    return vars(model).get(_PIECES)
+def shard_specs_of(model: nn.Module) -> ShardSpecs | None:
+    return vars(model).get(_SPECS)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -163,19 +163,19 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
 
     They are copies to inspect: don't run the model on them. All ranks must enter together.
     """
-    pieces = pieces_of(model)
-    if pieces is None:
+    specs = shard_specs_of(model)
+    if specs is None:
         raise ValueError("whole_parameters takes trainer.model, after framework.prepare(trainer).")
-    pieces.reshard()
-    kept = {piece: piece.parameter for piece in pieces}
-    wholes = {piece: nn.Parameter(pieces.gather(piece), piece.is_trained) for piece in pieces}
+    specs.reshard()
+    kept = {spec: spec.parameter for spec in specs}
+    wholes = {spec: nn.Parameter(specs.gather(spec), spec.is_trained) for spec in specs}
     try:
-        for piece, whole in wholes.items():
-            piece.replace(whole)
+        for spec, whole in wholes.items():
+            spec.replace(whole)
         yield
     finally:
-        for piece, parameter in kept.items():
-            piece.replace(parameter)
+        for spec, parameter in kept.items():
+            spec.replace(parameter)
 
 
 def _expert_views(model: Any) -> dict[int, tuple[int, ...]]:
