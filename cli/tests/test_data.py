@@ -11,7 +11,8 @@ from datasets import Dataset, DatasetDict
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
-from trainboost_cli.job.data import check_data_path, load_splits
+from trainboost_cli.job.data import load_splits
+from trainboost_cli.job.flags import check_data_path
 from trainboost_cli.job.loading import gather_inputs
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run.building import build_trainer

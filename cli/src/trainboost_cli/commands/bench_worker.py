@@ -16,6 +16,7 @@ from trainboost_cli.job.flags import read_flags
 from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.meter import Meter
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels import cpu
 from trainboost_kit.models.structure import experts_per_token
 
@@ -51,7 +52,7 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def needed_flops(model: Any) -> tuple[float, float]:
+def needed_flops(model: Model) -> tuple[float, float]:
     """The weight products of one real token, and of one label: two for a frozen matrix, three for a trained one."""
     head = model.get_output_embeddings()
     head_modules = set(head.modules())

@@ -18,6 +18,9 @@ from trainboost_kit.host.files import write_whole
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from trainboost_kit.contracts.head import Model
     from trainboost_kit.models.footprint import Step
 
 _HEADER = "# Written by `trainboost plan`."
@@ -140,7 +143,7 @@ def _plan(
     return 0
 
 
-def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, allow_4bit: bool) -> list[Way]:
+def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Model, allow_4bit: bool) -> list[Way]:
     """The ways to train, ordered by the work that each adds: decoding, gathering, recomputing, reading from disk."""
     frozen = "" if model.use_peft else "needs --use_peft"
     forms = {"quantised" if step.packed_bits else "dense": (step, "")}
@@ -159,7 +162,7 @@ def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Any, a
     return [*ways, Way("streamed", streamed, frozen or unreadable)]
 
 
-def _flags(chosen: Step, asked: Step, config: Any, room: int) -> dict[str, Any]:
+def _flags(chosen: Step, asked: Step, config: PreTrainedConfig, room: int) -> dict[str, Any]:
     from trainboost import AccelerationFramework
 
     flags: dict[str, Any] = {"activation_checkpointing": chosen.checkpointing}

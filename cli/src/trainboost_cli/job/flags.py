@@ -80,7 +80,7 @@ def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tupl
         settings["model_name_or_path"] = str(Path(name).resolve())
     for key in ("dataset_name", "eval_data"):
         if settings.get(key):
-            _check_data_path(str(settings[key]))
+            check_data_path(str(settings[key]))
     return settings, rest
 
 
@@ -96,7 +96,7 @@ def _read_config(path: str | None) -> dict[str, Any]:
     return {ALIASES.get(key, key): value for key, value in config.items()}
 
 
-def _check_data_path(name: str) -> None:
+def check_data_path(name: str) -> None:
     path = Path(name)
     if path.is_file() or (not path.exists() and (format_of(path) or name.startswith((".", "/", "~")))):
         check_file(path)

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from peft import PeftConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
@@ -28,7 +29,7 @@ class Inputs(NamedTuple):
     """All that a job needs but the weights, checked."""
 
     framework: AccelerationFramework | None
-    config: Any
+    config: PreTrainedConfig
     processor: Any
     splits: Splits
 
@@ -40,7 +41,7 @@ def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFram
 
 
 def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> dict[str, Any]:
-    """The settings without the plugins for several ranks, and with `keeps_batches` without those that choose batches."""
+    """Drop the plugins for several ranks, and with `keeps_batches` those that choose the batches."""
     framework = configured_framework(values.get("accel"))
     if framework is None:
         return dict(values)
@@ -55,12 +56,12 @@ def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> d
     return {**values, "accel": framework.configuration()}
 
 
-def read_config(job: Job) -> Any:
+def read_config(job: Job) -> PreTrainedConfig:
     with explaining_load(job.model.model_name_or_path):
         return AutoConfig.from_pretrained(job.model.model_name_or_path, **_source(job))
 
 
-def read_data(job: Job, config: Any) -> tuple[Any, Splits]:
+def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows."""
     takes_images = bool(getattr(config, "vision_config", None))
     with explaining_load(name := job.model.model_name_or_path):
@@ -92,7 +93,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     return Inputs(framework, config, *read_data(job, config))
 
 
-def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> Any:
+def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrainedModel:
     framework, name, options = inputs.framework, job.model.model_name_or_path, _load_options(job)
     job.args.model_init_kwargs = None  # used here; the trainer would warn that it ignores them
     with explaining_load(name):
@@ -105,7 +106,7 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> Any:
         return _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
 
 
-def check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
+def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftConfig | None) -> None:
     """Raise if PEFT has no default layers for this model. The trainer would find out only after the load."""
     if peft_config is None or peft_config.target_modules or peft_config.target_parameters:
         return
@@ -119,7 +120,9 @@ def check_default_targets(job: Job, config: Any, peft_config: Any) -> None:
             ) from None
 
 
-def _complete(framework: AccelerationFramework | None, config: Any, options: dict[str, Any]) -> AccelerationFramework:
+def _complete(
+    framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any]
+) -> AccelerationFramework:
     """With no file, the default plugins run. A quantised model gets its loader even if the file names none."""
     if not getattr(config, "quantization_config", None) and options.get("quantization_config"):
         config.quantization_config = options["quantization_config"]
@@ -130,7 +133,7 @@ def _complete(framework: AccelerationFramework | None, config: Any, options: dic
     return framework
 
 
-def _load_stock(load: Callable[..., Any], options: dict[str, Any]) -> Any:
+def _load_stock(load: Callable[..., Any], options: dict[str, Any]) -> PreTrainedModel:
     """Load with the Hub kernels that transformers picks, since a race against stock must not take them away."""
     try:
         return load(**options)

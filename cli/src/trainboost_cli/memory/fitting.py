@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from transformers import PreTrainedConfig, TrainingArguments
 from trl import get_peft_config
 
 from trainboost import AccelerationFramework
@@ -39,7 +40,7 @@ def room_for_tensors(memory: int) -> int:
     return memory - _OVERHEAD
 
 
-def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Summary | None) -> Step:
+def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None) -> Step:
     """The job's largest possible step, in which every row is as long as the longest."""
     args = job.args
     longest = max(summary.lengths) if summary and not (summary.is_sample or args.packing) else None
@@ -58,7 +59,9 @@ def describe_step(job: Job, precision: dict[str, Any], config: Any, summary: Sum
     )
 
 
-def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any, summary: Summary | None) -> str:
+def choose_checkpointing(
+    job: Job, framework: AccelerationFramework, config: PreTrainedConfig, summary: Summary | None
+) -> str:
     """Turn checkpointing off if the step fits without it. Returns the choice and its reason."""
     args = job.args
     if MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
@@ -76,7 +79,9 @@ def choose_checkpointing(job: Job, framework: AccelerationFramework, config: Any
     return f"{'on' if without > free else 'off'}: {reason}"
 
 
-def choose_devices(job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None) -> str:
+def choose_devices(
+    job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
+) -> str:
     """Set `job.device_map`. With several GPUs for one process, give a line that says which are used."""
     args, given = job.args, job.args.model_init_kwargs or {}
     job.device_map = given.get("device_map", "auto" if args.device.type == "cuda" and args.world_size == 1 else None)
@@ -98,12 +103,12 @@ def choose_devices(job: Job, framework: AccelerationFramework | None, config: An
     )
 
 
-def _has_spare_gpus(args: Any) -> bool:
+def _has_spare_gpus(args: TrainingArguments) -> bool:
     return args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1
 
 
 def _memory_needs(
-    job: Job, framework: AccelerationFramework | None, config: Any, summary: Summary | None
+    job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
 ) -> tuple[int, int] | None:
     """The bytes that one device needs, without checkpointing and with it."""
     args, effects = job.args, framework.memory_effects if framework else frozenset()
@@ -119,7 +124,7 @@ def _memory_needs(
     return without, least
 
 
-def _packed_bits(job: Job, config: Any) -> float | None:
+def _packed_bits(job: Job, config: PreTrainedConfig) -> float | None:
     stated = quantization_of(config)
     if stated.get("quant_method") == "gptq":
         group = stated.get("group_size", 128)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
@@ -51,7 +51,7 @@ class Summary:
         return "\n".join(lines)
 
 
-def summarize(job: Job, tokenizer: Any, splits: Splits) -> Summary | None:
+def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> Summary | None:
     """None for rows that the trainer tokenises only as it batches them."""
     args, is_stream = job.args, not hasattr(splits.train, "__len__")
     first = next(iter(splits.train))
@@ -89,7 +89,7 @@ def summarize(job: Job, tokenizer: Any, splits: Splits) -> Summary | None:
     return summary
 
 
-def _as_the_trainer_has_it(processor: Any, args: Any) -> Any:
+def _as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
     if path := args.chat_template_path:
         if not (Path(path).is_file() and path.endswith((".jinja", ".j2"))):
             return AutoTokenizer.from_pretrained(path)
@@ -101,7 +101,7 @@ def _as_the_trainer_has_it(processor: Any, args: Any) -> Any:
     return processor
 
 
-def _marked(tokenizer: Any, ids: list[int], labels: list[int]) -> str:
+def _marked(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int]) -> str:
     parts = []
     for is_trained, places in groupby(range(len(ids)), lambda at: at > 0 and labels[at] != -100):
         text = tokenizer.decode([ids[at] for at in places])

@@ -1,18 +1,23 @@
 """Answers prompts with a loaded model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def answer(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
+    from trainboost_kit.contracts.head import Model
+
+
+def answer(model: "Model", tokenizer: "PreTrainedTokenizerBase", prompt: str, **options: Any) -> str:
     return answers(model, tokenizer, [prompt], **options)[0]
 
 
 def answers(
-    model: Any,
-    tokenizer: Any,
+    model: "Model",
+    tokenizer: "PreTrainedTokenizerBase",
     prompts: Sequence[str],
     *,
     system: str | None = None,
@@ -33,7 +38,7 @@ def answers(
     return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
 
 
-def _encode(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, raw: bool) -> list[int]:
     if raw or not tokenizer.chat_template:
         return tokenizer(prompt)["input_ids"]
     messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]

@@ -11,7 +11,7 @@ from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs, gather_inputs, open_model
 from trainboost_cli.memory.fitting import choose_devices
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
 
 
@@ -47,7 +47,7 @@ def build_trainer(
     return trainer, framework
 
 
-def _follow_split_head(model: Any, first: torch.device) -> None:
+def _follow_split_head(model: Model, first: torch.device) -> None:
     """TRL's head launches on the current GPU and leaves its scores on the last. Its loss expects them on the first."""
     inner = causal_lm(model)
     last = inner.get_output_embeddings().weight.device

@@ -14,6 +14,7 @@ from trainboost import ConfigurationError, Report
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job
 from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.run.building import build_trainer
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR, TOLERANCE, relative_errors
 
 _FLOAT32 = {"dtype": "float32", "bf16": False, "fp16": False, "tf32": None}
@@ -31,7 +32,7 @@ class _Step:
 class _KeepGradients(TrainerCallback):
     gradients: dict[str, Tensor]
 
-    def on_pre_optimizer_step(self, *args: Any, model: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(self, *args: Any, model: Model, **kwargs: Any) -> None:
         named = model.named_parameters()
         self.gradients = {name: p.grad.to("cpu", copy=True) for name, p in named if p.grad is not None}
 
@@ -90,7 +91,7 @@ def _step(title: str, values: Mapping[str, Any], is_stock: bool = False) -> _Ste
     return _Step(loss, keeper.gradients, framework.report() if framework else Report())
 
 
-def _randomize_adapters(model: Any) -> None:
+def _randomize_adapters(model: Model) -> None:
     """A new adapter's B is zero, which leaves A no gradient to compare. And dropout may draw its masks differently."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

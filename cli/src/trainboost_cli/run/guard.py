@@ -10,16 +10,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import TrainboostError
 from trainboost_cli.failures import Interrupted
 from trainboost_cli.run.output import last_checkpoint
 from trainboost_kit.compat import trainer as internals
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.host.staging import save_aside
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 _NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
 
@@ -31,7 +36,7 @@ class _AlreadyFinished(Exception):
 class Guard(TrainerCallback):
     """Handles signals, checkpoints and non-finite losses. Add it before callbacks that read `loss`."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self.loss = 0.0
         """Of the last step, over all ranks."""
         self._trainer, self._signal, self._stopping = trainer, 0, 0
@@ -79,14 +84,16 @@ class Guard(TrainerCallback):
         last = last_checkpoint(Path(self._trainer.args.output_dir))
         return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
 
-    def on_train_begin(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps:
             raise _AlreadyFinished
 
     def on_step_begin(self, *unused: Any, **kwargs: Any) -> None:
         self._logged = internals.loss_since_last_log(self._trainer).clone()
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, *unused: Any, model: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, *unused: Any, model: Model, **kwargs: Any
+    ) -> None:
         """Check before the update, so that no bad weight is saved. One all-reduce carries every rank's flags."""
         accelerator, loss = self._trainer.accelerator, internals.loss_since_last_log(self._trainer) - self._logged
         # Under a loss scale, gradients do overflow, and the step is skipped.
@@ -108,13 +115,13 @@ class Guard(TrainerCallback):
         if self._stopping:
             _drop_dead_pipes()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if control.should_training_stop:  # the result is saved next
             self._stopping = 0
         elif self._stopping:
             control.should_save, control.should_evaluate, args.save_only_model = True, False, False
 
-    def on_save(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if self._stopping:
             raise Interrupted(f"stopped after step {state.global_step}. {self.way_back()}", self._stopping)
 
@@ -128,11 +135,11 @@ class Guard(TrainerCallback):
                 os.write(2, _NOTICE)  # print isn't safe in a handler
         self._signal = number
 
-    def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+    def _save(self, save: Callable[..., None], model: Model, trial: Any) -> None:
         with self.explaining_write(f"checkpoint-{self._trainer.state.global_step}"):
             save(model, trial)
 
-    def _save_aside(self, save: Callable[..., None], model: Any, trial: Any) -> None:
+    def _save_aside(self, save: Callable[..., None], model: Model, trial: Any) -> None:
         save_aside(self._trainer, trial, partial(save, model, trial))
 
 

@@ -1,12 +1,16 @@
 """Counts real tokens and time, step by step."""
 
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
 from trainboost_kit.compat.trl import trained_tokens
+from trainboost_kit.contracts.head import Model
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class Work(NamedTuple):
@@ -18,7 +22,7 @@ class Work(NamedTuple):
 class Meter(TrainerCallback):
     """Padding doesn't count, nor does the time spent evaluating and saving."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self._steps: list[Work] = []
         self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
         """The step's tokens and labels."""
@@ -38,7 +42,7 @@ class Meter(TrainerCallback):
         return self._steps[-1]
 
     @torch.compiler.disable
-    def _count(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _count(self, model: Model, args: Any, kwargs: dict[str, Any]) -> None:
         if not (model.training and torch.is_grad_enabled()):
             return
         mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
@@ -50,7 +54,7 @@ class Meter(TrainerCallback):
             mask = documents.new_zeros(len(documents) + 1).index_add_(0, documents, is_labelled)[documents] > 0
         self._counts[0] += mask.sum()
 
-    def on_step_end(self, args: Any, *unused: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
         tokens, labels = self._counts.tolist()  # this waits for the device, so the step is over
         if self._trainer is not None:
             tokens = trained_tokens(self._trainer) - self._seen

@@ -5,11 +5,15 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.host.files import flush, publish
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 _STATE = "trainer_state.json"
 
@@ -66,7 +70,7 @@ def remove_checkpoint(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def save_result(trainer: Any, output: Path) -> None:
+def save_result(trainer: "Trainer", output: Path) -> None:
     """Each file appears whole or not at all, and the trainer's state last."""
     staging, writes = output / ".saving", trainer.args.should_save
     if writes:

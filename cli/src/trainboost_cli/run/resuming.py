@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
@@ -61,7 +61,7 @@ class JobRecord(TrainerCallback):
                     "Give that run's flags, or add --overwrite to go on with these."
                 )
 
-    def on_save(self, args: Any, state: Any, *unused: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if args.should_save:
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
             write_whole(folder / _FILE_NAME, json.dumps(self._facts | self._precision, indent=2))

@@ -11,7 +11,7 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from trainboost.moved import moved_names
 from trainboost_kit.models.files import hub_arguments
@@ -28,12 +28,12 @@ def deferred_tensors() -> Mapping[str, Tensor] | None:
     return loading[1] if (loading := _LOADING.get()) else None
 
 
-def name_of(model: Any) -> str:
+def name_of(model: PreTrainedModel) -> str:
     """Where a model that is being loaded comes from. transformers doesn't know, if it was given the tensors."""
     return loading[0] if (loading := _LOADING.get()) else model.name_or_path
 
 
-def take_config(name: str, arguments: dict[str, Any]) -> Any:
+def take_config(name: str, arguments: dict[str, Any]) -> PreTrainedConfig:
     """A private copy of the model's config. Keys of `arguments` that are config fields move into it."""
     config = arguments.pop("config", None) or name
     if not isinstance(config, PreTrainedConfig):

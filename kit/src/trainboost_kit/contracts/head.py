@@ -7,11 +7,17 @@ Plain `Trainer` passes `labels` and reads `loss`. TRL's trainers replace the mod
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Model: TypeAlias = "PreTrainedModel | PeftModel"
 
 IGNORE_INDEX = -100
 
@@ -47,7 +53,7 @@ def fused_head(model: nn.Module) -> FusedHead | None:
     return vars(model).get(_FUSED_HEAD)
 
 
-def causal_lm(model: Any) -> Any:
+def causal_lm(model: Model) -> PreTrainedModel:
     """The transformers model inside PEFT's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -69,7 +75,7 @@ def mean_loss(total: Tensor, counted: Tensor, num_items_in_batch: Tensor | float
     return total / torch.where(count > 0, count, 1)
 
 
-def trainer_forward(model: Any) -> Callable[..., Any] | None:
+def trainer_forward(model: PreTrainedModel) -> Callable[..., Any] | None:
     """The unbound forward that a TRL trainer has given this model, without accelerate's autocast around it."""
     forward = getattr(model.forward, "__func__", model.forward)
     while forward is not None and "fused_lm_head" not in _keywords(forward):
@@ -88,13 +94,13 @@ def without_score_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**kept, "use_cache": False, "return_dict": True}
 
 
-def wants_router_logits(model: Any, kwargs: Mapping[str, Any]) -> bool:
+def wants_router_logits(model: PreTrainedModel, kwargs: Mapping[str, Any]) -> bool:
     default = getattr(model.config.get_text_config(), "output_router_logits", False)
     return bool(kwargs.get("output_router_logits", default))
 
 
 def token_scores(
-    model: Any, kwargs: Mapping[str, Any], output: Any, log_probs: Tensor, entropy: Tensor, is_top1: Tensor
+    model: PreTrainedModel, kwargs: Mapping[str, Any], output: Any, log_probs: Tensor, entropy: Tensor, is_top1: Tensor
 ) -> TokenScores:
     """Answer a call with `kwargs`, given the model's `output` and the scores of its `next_token_targets`."""
     targets = kwargs.get("shift_labels")
@@ -114,7 +120,9 @@ def token_scores(
     return TokenScores(loss, log_probs, entropy, is_top1, mask, aux_loss)
 
 
-def _balancing_loss(config: Any, router_logits: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+def _balancing_loss(
+    config: PreTrainedConfig, router_logits: Any, attention_mask: Tensor | None, like: Tensor
+) -> Tensor:
     # TRL gives every family Mixtral's formula.
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 

@@ -58,7 +58,7 @@ class _Window:
                     raise self._invalid(error) from None
             except (RecursionError, ValueError):
                 raise ConfigurationError(
-                    f"{self._path}, line {self.line} is nested too deeply, or has a number with too many digits. Remove it."
+                    f"{self._path}, line {self.line} is nested too deeply, or has too long a number. Remove it."
                 ) from None
             else:
                 self.move_to(end)

@@ -4,18 +4,22 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_utils import rotate_checkpoints
 
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.host.files import flush, publish
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
 _STAGING = ".checkpoint-in-progress"
 
 
 def save_aside(
-    trainer: Any, trial: Any, save: Callable[[], object], complete: Callable[[Path], object] | None = None
+    trainer: "Trainer", trial: Any, save: Callable[[], object], complete: Callable[[Path], object] | None = None
 ) -> None:
     """Run the trainer's `save` into a side folder, which is renamed when every rank is done. Call it on every rank.
 

@@ -5,12 +5,16 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
 from trainboost.errors import UnsupportedModelError
 from trainboost_kit.host.files import write_whole
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 FILE_NAME = "trainboost_base.json"
 
@@ -31,7 +35,7 @@ class AdapterBase(BaseModel):
     """A few weights of a few layers. Not a hash, since another device may round a rare tie the other way."""
 
     @classmethod
-    def of(cls, model: Any, layers: Iterable[str], **facts: Any) -> Self:
+    def of(cls, model: "PreTrainedModel", layers: Iterable[str], **facts: Any) -> Self:
         sample = {name: _sample(model, name) for name in layers}
         return cls.model_validate({"dtype": str(model.dtype).removeprefix("torch."), "sample": sample, **facts})
 
@@ -49,7 +53,7 @@ class AdapterBase(BaseModel):
     def write(self, folder: str | os.PathLike[str]) -> None:
         write_whole(Path(folder, FILE_NAME), json.dumps(self.model_dump(mode="json"), indent=2))
 
-    def describes(self, model: Any) -> bool:
+    def describes(self, model: "PreTrainedModel") -> bool:
         """Whether nearly all the sampled weights are the same in `model`, to 16-bit precision."""
         try:
             pairs = [
@@ -60,7 +64,7 @@ class AdapterBase(BaseModel):
         return sum(math.isclose(*pair, rel_tol=0.02) for pair in pairs) >= 0.9 * len(pairs)
 
 
-def _sample(model: Any, layer: str) -> list[float]:
+def _sample(model: "PreTrainedModel", layer: str) -> list[float]:
     from trainboost_kit.kernels.backends import unrecorded_references  # it imports torch
 
     module = model.get_submodule(layer)

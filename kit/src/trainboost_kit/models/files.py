@@ -1,9 +1,13 @@
 """Finds a model's files, and reads what its config says of them. It needs no torch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainboost_kit.compat.transformers import find_file as find_file
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 REDOWNLOAD = "Download or copy the checkpoint again."
 
@@ -21,7 +25,7 @@ def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**arguments, "use_kernels": bool(is_asked)}
 
 
-def quantization_of(config: Any) -> dict[str, Any]:
+def quantization_of(config: "PreTrainedConfig") -> dict[str, Any]:
     found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
     return as_settings(found)
 

@@ -36,7 +36,7 @@ def skeleton(config: PreTrainedConfig, trust_remote_code: bool | None = None) ->
         return model_class(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
-def load_model(name: str, **arguments: Any) -> Any:
+def load_model(name: str, **arguments: Any) -> PreTrainedModel:
     """`from_pretrained`, from safetensors and without Hub kernels unless `arguments` ask for them.
 
     This is the framework's default loader. With `open_weights` among the arguments, the weights stay on disk.
@@ -46,7 +46,9 @@ def load_model(name: str, **arguments: Any) -> Any:
     return model_class().from_pretrained(name, **{"use_safetensors": True, **without_hub_kernels(arguments)})
 
 
-def load_deferred(name: str, *, open_weights: Callable[[str | None], Mapping[str, Tensor]], **arguments: Any) -> Any:
+def load_deferred(
+    name: str, *, open_weights: Callable[[str | None], Mapping[str, Tensor]], **arguments: Any
+) -> PreTrainedModel:
     """`from_pretrained`, on the tensors that `open_weights` gives."""
     config, hub = take_config(name, arguments), hub_arguments(arguments)
     tensors = open_weights(getattr(config, "transformers_weights", None))
@@ -68,7 +70,7 @@ def load_deferred(name: str, *, open_weights: Callable[[str | None], Mapping[str
     return (model, info) if wants_info else model
 
 
-def _generation_config(name: str, hub: Mapping[str, Any]) -> Any:
+def _generation_config(name: str, hub: Mapping[str, Any]) -> GenerationConfig | None:
     try:
         return GenerationConfig.from_pretrained(name, **hub)
     except OSError:  # the file is optional
@@ -76,7 +78,7 @@ def _generation_config(name: str, hub: Mapping[str, Any]) -> Any:
 
 
 def _refuse_unknown_quantization(
-    name: str, config: Any, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    name: str, config: PreTrainedConfig, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     if arguments.get("quantization_config") is not None:
         raise ConfigurationError(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
@@ -69,7 +69,7 @@ class SavedModel:
         return find_file(self.name, filename)
 
 
-def cast_weights(model: Any, dtype: torch.dtype) -> None:
+def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Cast the parameters but not the buffers, since rotary frequencies must not be rounded."""
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     torch.nn.Module.to(model, dtype)

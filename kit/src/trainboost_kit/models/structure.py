@@ -1,7 +1,5 @@
 """Finds a model's parts by their structure, with no list of families."""
 
-from typing import Any
-
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -19,7 +17,7 @@ def stock_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def decoder_layers(model: Any) -> dict[str, nn.Module]:
+def decoder_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's layers: the list with the most weights, of the decoder's that are as long as the config says."""
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}
     if not lists:
@@ -53,7 +51,7 @@ def experts_per_token(config: PreTrainedConfig) -> int | None:
     return next((count for count in counts if isinstance(count, int)), None) if has_experts(config) else None
 
 
-def attention_layers(model: Any) -> dict[str, nn.Module]:
+def attention_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's modules that use transformers' attention interface."""
     config = model.config.get_text_config()
     return {

@@ -1,12 +1,17 @@
 """The base of plugins that patch a model's modules."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainboost.errors import ConfigurationError
 from trainboost.plugin import AccelerationPlugin
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.kernels.native import NativeLibrary
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+    from trainboost_kit.contracts.head import Model
 
 
 class PatchingPlugin(AccelerationPlugin):
@@ -22,7 +27,7 @@ class PatchingPlugin(AccelerationPlugin):
     def backends(cls) -> dict[str, str]:
         return describe_backends(cls.library, cls.has_triton)
 
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+    def check(self, model: "Model", train_args: "TrainingArguments | None", modifiable_args: tuple[Any, ...]) -> None:
         """`nn.DataParallel` replicas would all run the patches that are bound to the first GPU's modules."""
         split_across_devices = len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
         if getattr(train_args, "n_gpu", 0) > 1 and not split_across_devices:

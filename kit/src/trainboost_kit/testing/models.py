@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from trainboost.report import PatchRecord
+from trainboost_kit.contracts.head import Model
 
 VOCAB = 131
 PAD, END = 0, 1
@@ -102,7 +103,7 @@ def tiny_model(family: str = "llama", *, seed: int = 0, dtype: torch.dtype = tor
     return model.train()
 
 
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: Model) -> None:
     """Under either name that transformers has had for it."""
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
 

@@ -4,16 +4,21 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import TrainingArguments
 
 from trainboost import AccelerationFramework, Report
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.loading import load_model
 from trainboost_kit.patching.parity import TOLERANCE as TOLERANCE
 from trainboost_kit.patching.parity import relative_errors as relative_errors
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import Trainer
 
 
 def assert_parity(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> None:
@@ -22,7 +27,7 @@ def assert_parity(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> No
         raise AssertionError(f"{name} differs from stock by {error:.2e}")
 
 
-def gradients(model: Any, batch: Mapping[str, Any], *, autocast: torch.dtype | None = None) -> dict[str, Tensor]:
+def gradients(model: Model, batch: Mapping[str, Any], *, autocast: torch.dtype | None = None) -> dict[str, Tensor]:
     """Every gradient of the model's own loss on one batch."""
     torch.manual_seed(0)
     model.zero_grad()
@@ -41,10 +46,10 @@ class TrainedRun:
 
 
 def train_two_steps(
-    model: Any,
+    model: Model,
     examples: Sequence[Mapping[str, list[int]]],
     config: Mapping[str, Any] | None = None,
-    peft_config: Any = None,
+    peft_config: "PeftConfig | None" = None,
     **arguments: Any,
 ) -> TrainedRun:
     """Two SGD steps with accumulation under an unmodified SFTTrainer: stock, or with the plugins in `config`.
@@ -79,7 +84,7 @@ def train_two_steps(
     return TrainedRun(updates, trainer.state.log_history, framework.report() if framework else Report(), trainer)
 
 
-def train_for_updates(trainer: Any) -> dict[str, Tensor]:
+def train_for_updates(trainer: "Trainer") -> dict[str, Tensor]:
     trainable = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
     start = {name: p.detach().clone() for name, p in trainable.items()}
     trainer.train()

@@ -1,7 +1,7 @@
 """Measures the memory that tensors hold, on any device."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainboost_kit.kernels.ops import IMPLEMENTATIONS
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class MemoryTracker(TorchDispatchMode):
@@ -51,7 +54,7 @@ class MemoryTracker(TorchDispatchMode):
         self.live_bytes -= size
 
 
-def training_peak(trainer: Any) -> int:
+def training_peak(trainer: "Trainer") -> int:
     """Train, and give the most bytes that tensors held, with the weights."""
     with MemoryTracker() as tracker:
         for tensor in (*trainer.model.parameters(), *trainer.model.buffers()):

@@ -7,11 +7,19 @@ from typing import Any, Literal
 
 import torch
 from pydantic import Field, field_validator
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.models.files import quantization_of
 from trainboost_peft.native import LIBRARY
@@ -42,7 +50,7 @@ class _QuantizedPlugin(AccelerationPlugin):
     def backends(cls) -> dict[str, str]:
         return describe_backends(LIBRARY)
 
-    def model_loader(self, model_path: str, **kwargs: Any) -> Any:
+    def model_loader(self, model_path: str, **kwargs: Any) -> PreTrainedModel:
         forced_backend()  # a mistyped name fails before any weights load
         source = Source(model_path, kwargs)
         model, sections = self._load(source)
@@ -51,11 +59,11 @@ class _QuantizedPlugin(AccelerationPlugin):
         adapters.note_base(model, source.name, kwargs.get("revision"), sections)
         return source.result(model)
 
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+    def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
         adapters.check_adapters(model, train_args, modifiable_args[0] if modifiable_args else None)
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         # A new chat template may add tokens, which only the trainer knows to make trainable.
         is_ours_to_do = self._installs_adapters and not getattr(train_args, "chat_template_path", None)
@@ -65,7 +73,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         adapters.record_base_on_save(model)
         return model, modifiable_args
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [_RecordBase()]
 
     def report(self) -> list[PatchRecord]:
@@ -75,7 +83,9 @@ class _QuantizedPlugin(AccelerationPlugin):
 class _RecordBase(TrainerCallback):
     """Records the base of adapters that the trainer installed."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
+    ) -> None:
         adapters.record_base_on_save(model)
 
 
@@ -110,7 +120,7 @@ class GptqPlugin(_QuantizedPlugin):
             raise ConfigurationError(f"'{min(unused)}' is for 'from_quantized: false'. A checkpoint has its own.")
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         stated = quantization_of(model_config)
         if stated:
             return stated.get("quant_method") == "gptq"
@@ -163,7 +173,7 @@ class BitsAndBytesPlugin(_QuantizedPlugin):
         self._chosen = options.model_dump(include=set(bitsandbytes_loader.OPTION_NAMES), exclude_unset=True)
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return bitsandbytes_loader.is_4bit(quantization_of(model_config))
 
     def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:

@@ -1,7 +1,9 @@
 """Refuses what a layout can't do. Nothing here needs weights."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainboost import ConfigurationError
 from trainboost_distributed.layout import ParallelLayout
@@ -12,11 +14,15 @@ from trainboost_distributed.patches.shards import full_precision_modules
 from trainboost_distributed.patches.stage import sequence_of
 from trainboost_distributed.ranks import count_ranks
 
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+
 # Other optimizers use statistics of a whole tensor or its blocks, which sharding would change.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def check_model(layout: ParallelLayout, model: Any) -> None:
+def check_model(layout: ParallelLayout, model: PreTrainedModel) -> None:
     layout.check_ranks(count_ranks())
     if layout.tp_degree > 1:
         find_blocks(model, layout.tp_degree)
@@ -28,7 +34,7 @@ def check_model(layout: ParallelLayout, model: Any) -> None:
         full_precision_modules(model, layout.fsdp)
 
 
-def other_engine(args: Any) -> str | None:
+def other_engine(args: TrainingArguments) -> str | None:
     """The name of the trainer's own sharding engine, if one is on."""
     for name in ("fsdp", "deepspeed", "parallelism_config"):
         if getattr(args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
@@ -36,7 +42,9 @@ def other_engine(args: Any) -> str | None:
     return None
 
 
-def check_arguments(layout: ParallelLayout, config: Any, args: Any, peft_config: Any) -> None:
+def check_arguments(
+    layout: ParallelLayout, config: PreTrainedConfig, args: TrainingArguments, peft_config: "PeftConfig | None"
+) -> None:
     layout.check_ranks(count_ranks())
     if args is None:
         return
@@ -57,7 +65,7 @@ def check_arguments(layout: ParallelLayout, config: Any, args: Any, peft_config:
         _check_pipeline(config.get_text_config(), args)
 
 
-def _obstacles(layout: ParallelLayout, args: Any, peft_config: Any) -> dict[str, Any]:
+def _obstacles(layout: ParallelLayout, args: TrainingArguments, peft_config: "PeftConfig | None") -> dict[str, Any]:
     optimizer = getattr(args.optim, "value", args.optim)
     start = getattr(peft_config, "init_lora_weights", True)
     return {
@@ -82,7 +90,7 @@ def _obstacles(layout: ParallelLayout, args: Any, peft_config: Any) -> dict[str,
     }
 
 
-def _check_pipeline(config: Any, args: Any) -> None:
+def _check_pipeline(config: PreTrainedConfig, args: TrainingArguments) -> None:
     weight = getattr(args, "router_aux_loss_coef", 0.0)
     weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight
     if getattr(config, "output_router_logits", False) or (hasattr(config, "output_router_logits") and weight):

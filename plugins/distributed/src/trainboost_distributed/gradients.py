@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import Trainer
 
 from trainboost_distributed.layout import DdpOptions, as_dtype
 from trainboost_distributed.ranks import Group
@@ -15,7 +16,7 @@ from trainboost_kit.compat.torch import multiply_each
 from trainboost_kit.compat.trainer import leave_norm_to_accelerator
 
 
-def clip_globally(trainer: Any, specs: ShardSpecs, options: DdpOptions) -> None:
+def clip_globally(trainer: Trainer, specs: ShardSpecs, options: DdpOptions) -> None:
     """The trainer asks its accelerator for the norm once a step, even with clipping off. That would see one rank's."""
     accelerator = trainer.accelerator
 

@@ -1,11 +1,11 @@
 """One distributed job, which the sections' plugins share: from the load, through the trainer, to its checkpoints."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import PreTrainedConfig, Trainer, TrainerCallback
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_distributed import checks, loading, ranks
@@ -14,9 +14,13 @@ from trainboost_distributed.parallelize import parallelize
 from trainboost_distributed.saving.checkpoints import Checkpoints
 from trainboost_distributed.shard_specs import shard_specs_of
 from trainboost_kit.contracts.deferred import take_config
-from trainboost_kit.contracts.head import causal_lm, trainer_forward
+from trainboost_kit.contracts.head import Model, causal_lm, trainer_forward
 from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.loading import skeleton
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
 
 _RECORDS = ("buckets", "shards", "blocks", "vocabulary", "1f1b", "dispatch", "checkpoints")
 _GATHERING = "_trainboost_gathering"
@@ -53,26 +57,26 @@ class DistributedJob(TrainerCallback):
             vars(model)[_GATHERING] = loading.GatherOnUse(model)
         self.guard(model)
 
-    def check_job(self, config: Any, args: Any, peft_config: Any) -> None:
+    def check_job(self, config: PreTrainedConfig, args: Any, peft_config: "PeftConfig | None") -> None:
         if not (self._is_optional and checks.other_engine(args)):
             checks.check_arguments(self.layout, config, args, peft_config)
 
-    def check_model(self, model: Any) -> None:
+    def check_model(self, model: Model) -> None:
         if getattr(model, "is_quantized", False):
             self._refuse_split_quantization()
         checks.check_model(self.layout, causal_lm(model))
 
-    def guard(self, model: Any) -> None:
+    def guard(self, model: Model) -> None:
         """Refuse to train without `prepare`, since the run would silently be plain DDP."""
 
-        def before_forward(model: Any, args: Any) -> None:
+        def before_forward(model: Model, args: Any) -> None:
             if model.training and torch.is_grad_enabled():
                 self.on_train_begin()
 
         if not self._is_optional:
             model.register_forward_pre_hook(before_forward)
 
-    def keep_on_host(self, model: Any) -> None:
+    def keep_on_host(self, model: Model) -> None:
         """Stop the trainer's constructor from moving the whole model to the device before `prepare` shards it."""
         fsdp, inner = self.layout.fsdp, causal_lm(model)
 
@@ -86,7 +90,7 @@ class DistributedJob(TrainerCallback):
         if not (self._is_prepared or self._is_optional):
             raise ConfigurationError("The 'distributed' sections apply to a trainer. Call framework.prepare(trainer).")
 
-    def prepare(self, trainer: Any) -> None:
+    def prepare(self, trainer: Trainer) -> None:
         if self._is_optional and (engine := checks.other_engine(trainer.args)):
             self.records["buckets"].left[""] = f"the trainer's {engine} is on"
             return
@@ -101,7 +105,7 @@ class DistributedJob(TrainerCallback):
         Checkpoints(trainer, specs, self.layout, self._has_multipack, self.records["checkpoints"])
         self._is_prepared = True
 
-    def _check_trainer(self, trainer: Any) -> None:
+    def _check_trainer(self, trainer: Trainer) -> None:
         model = trainer.model
         if shard_specs_of(model) is not None:
             raise ConfigurationError("This model is laid out for a trainer already. Load it again for another.")

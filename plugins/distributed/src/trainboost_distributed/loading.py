@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.distributed import DistributedConfig
@@ -48,7 +49,7 @@ def _mesh(world: DeviceMesh, ways: int) -> DeviceMesh:
     return init_device_mesh(world.device_type, (world.size() // ways, ways), mesh_dim_names=("copies", "rows"))
 
 
-def sharded_load_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def sharded_load_arguments(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
     """What `from_pretrained` needs to shard the weights of this skeleton as it reads them."""
     # Joining a rank's rows of several stored matrices doesn't give its rows of the joined one. Stacking experts does.
     converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
@@ -66,7 +67,7 @@ def sharded_load_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, A
 class GatherOnUse:
     """Until the layout is applied, each layer gathers its weights while it runs. So all ranks can generate at once."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         unmark_distributed(model)
         for module in model.modules():
             if hasattr(module, "config"):

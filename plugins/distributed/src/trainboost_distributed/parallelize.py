@@ -1,11 +1,11 @@
 """Applies a layout to a trainer's model. The order of the parallelisms is all here."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers import Trainer
 
 from trainboost import PatchRecord
 from trainboost_distributed.gradients import clip_globally
@@ -20,13 +20,13 @@ from trainboost_distributed.patches.stage import keep_own_stage
 from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.structure import repeated_layers
 
 Records = Mapping[str, PatchRecord]
 
 
-def parallelize(trainer: Any, layout: ParallelLayout, records: Records) -> ShardSpecs:
+def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> ShardSpecs:
     model, device, ddp = causal_lm(trainer.model), trainer.args.device, layout.ddp or DdpOptions()
     groups, specs = Groups(layout, trainer.args.ddp_timeout), ShardSpecs(trainer.model, device)
     experts = find_sets(model, layout.ep_degree) if layout.ep_degree > 1 else {}
@@ -66,7 +66,7 @@ def _broadcast_new_weights(specs: ShardSpecs) -> None:
             spec.parameter.detach().copy_(value)
 
 
-def _share_layers(model: Any, specs: ShardSpecs, layout: ParallelLayout, groups: Groups, records: Records) -> None:
+def _share_layers(model: Model, specs: ShardSpecs, layout: ParallelLayout, groups: Groups, records: Records) -> None:
     if groups.model.size() == 1:
         return
     vocabulary = Vocabulary(model, specs, groups.tensor, records["vocabulary"])

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch.distributed as dist
+from transformers import PreTrainedConfig, Trainer, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost_distributed.job import SPLITS_QUANTIZED, DistributedJob
@@ -17,6 +18,10 @@ from trainboost_distributed.layout import (
 )
 from trainboost_distributed.ranks import count_ranks
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
+from trainboost_kit.contracts.head import Model
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 class _SectionPlugin(AccelerationPlugin):
@@ -51,26 +56,28 @@ class _SectionPlugin(AccelerationPlugin):
         for key, plugin in family.items():
             plugin._job, plugin.conflicts = job, _conflicts(key, layout)
 
-    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+    def check_job(
+        self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
+    ) -> None:
         if self._leads:
             self._job.check_job(model_config, train_args, peft_config)
 
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+    def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
         if self._leads:
             self._job.check_model(model)
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         if self._leads:
             self._job.guard(model)
             self._job.keep_on_host(model)
         return model, modifiable_args
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [self._job] if self._leads else []
 
-    def prepare(self, trainer: Any) -> None:
+    def prepare(self, trainer: Trainer) -> None:
         if self._leads:
             self._job.prepare(trainer)
 
@@ -108,7 +115,7 @@ class DdpPlugin(_SectionPlugin):
     key, options_class, record_names = "ddp", DdpOptions, ("buckets",)
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return "LOCAL_RANK" in os.environ
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 import trainboost_fused_ops as fused
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
@@ -218,7 +219,7 @@ CASES = [
 ]
 
 
-def _patch(model: Any) -> Callable[[], list[Any]]:
+def _patch(model: PreTrainedModel) -> Callable[[], list[Any]]:
     patcher = Patcher()
     patcher.apply(model)
     return patcher.records

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
-from transformers import TrainerCallback
+from transformers import PreTrainedConfig, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import AccelerationPlugin, PatchRecord
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.contracts.capabilities import MemoryEffect
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 
@@ -55,17 +56,17 @@ class FusedOpsPlugin(PatchingPlugin):
         self.memory_effects = {effect for effect, on in effects.items() if on}
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return True
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         # The trainer installs the adapters, so that they start exactly as in a stock run. The callback patches them.
         self._patchers[model].apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
         return model, modifiable_args
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [_PatchAdapters(self._patchers)]
 
     def report(self) -> list[PatchRecord]:
@@ -76,7 +77,9 @@ class _PatchAdapters(TrainerCallback):
     def __init__(self, patchers: PerModel[Patcher]) -> None:
         self._patchers = patchers
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
+    ) -> None:
         self._patchers[model].apply(model)
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
 from pydantic import NonNegativeInt, field_validator
-from transformers import TrainerCallback
+from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
@@ -19,6 +19,9 @@ from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import Gauge
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, StreamedModel, stream_of
 from trainboost_streaming.patches.weights import choose_device, open_weights
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 class StreamingOptions(Options):
@@ -56,7 +59,9 @@ class StreamingPlugin(PatchingPlugin):
             WeakKeyDictionary()
         )  # in order; each model holds its own
 
-    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+    def check_job(
+        self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
+    ) -> None:
         if getattr(train_args, "world_size", 1) > 1:
             raise ConfigurationError("'layer_streaming' runs in one process. Remove it, or start only one rank.")
         if getattr(train_args, "torch_compile", False):
@@ -73,7 +78,7 @@ class StreamingPlugin(PatchingPlugin):
             loaded.set_use_kernels(True)
         return model
 
-    def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
+    def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
         if stream_of(model) not in self._streams:
             raise ConfigurationError("This model is not streamed. Load it with `framework.model_loader`.")
         has_adapters = any(each is not None for each in modifiable_args[:1]) or hasattr(causal_lm(model), "peft_config")
@@ -81,7 +86,7 @@ class StreamingPlugin(PatchingPlugin):
             raise ConfigurationError(FULL_FINE_TUNING)
         super().check(model, train_args, modifiable_args)
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [_ExpectTraining()]
 
     def report(self) -> list[PatchRecord]:
@@ -90,7 +95,13 @@ class StreamingPlugin(PatchingPlugin):
 
 class _ExpectTraining(TrainerCallback):
     def on_train_begin(
-        self, args: Any, *unused: Any, model: Any, optimizer: Any = None, train_dataloader: Any = None, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        *unused: Any,
+        model: Model,
+        optimizer: Any = None,
+        train_dataloader: Any = None,
+        **kwargs: Any,
     ) -> None:
         data = getattr(train_dataloader, "dataset", None)
         rows = length = 0

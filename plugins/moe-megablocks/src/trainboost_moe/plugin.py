@@ -3,16 +3,17 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakSet
 
 import torch
 from pydantic import PositiveInt
+from transformers import PreTrainedConfig, TrainingArguments
 
 from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.structure import has_experts
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
@@ -20,6 +21,9 @@ from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.patches.experts import patch_experts
 from trainboost_moe.patches.load_log import LoadLog
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class MoeOptions(Options):
@@ -48,7 +52,7 @@ class MoePlugin(PatchingPlugin):
         self._prepared: WeakSet[Any] = WeakSet()
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return has_experts(model_config)
 
     @classmethod
@@ -63,17 +67,17 @@ class MoePlugin(PatchingPlugin):
             )
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         patch_experts(causal_lm(model), self._sparse, *self._records[model])
         return model, modifiable_args
 
-    def prepare(self, trainer: Any) -> None:
+    def prepare(self, trainer: "Trainer") -> None:
         """The log goes first, so that the callbacks that print and report see what it adds."""
         trainer.callback_handler.callbacks.insert(0, LoadLog(self._ep_degree))
         self._prepared.add(trainer.model)
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [] if model in self._prepared else [LoadLog(self._ep_degree)]
 
     def report(self) -> list[PatchRecord]:

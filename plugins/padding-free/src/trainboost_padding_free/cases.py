@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from trainboost_kit.testing.cases import Case, Maker
 from trainboost_kit.testing.models import Patching
@@ -110,7 +111,7 @@ if find_spec("flash_attn") is not None:
     CASES.append(_case("attention_by_flash_attn", _nested, backend="flash-attn", window=100, softcap=1.5))
 
 
-def _patch(model: Any) -> Callable[[], list[Any]]:
+def _patch(model: PreTrainedModel) -> Callable[[], list[Any]]:
     patcher = Unpadder()
     patcher.apply(model)
     return patcher.records

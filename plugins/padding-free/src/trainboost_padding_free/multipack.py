@@ -4,13 +4,16 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
 
 from trainboost import ConfigurationError
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class MultipackSampler:
@@ -75,7 +78,7 @@ class MultipackSampler:
         return sorted(batches)
 
 
-def give_multipack(trainer: Any, max_tokens: int | None) -> None:
+def give_multipack(trainer: "Trainer", max_tokens: int | None) -> None:
     """Have this trainer instance draw its training batches from a `MultipackSampler`."""
     args, dataset = trainer.args, trainer.train_dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):

@@ -3,21 +3,27 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from pydantic import PositiveInt
-from transformers import TrainerCallback
+from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.patcher import Unpadder, backbone_patch, unpads
 from trainboost_padding_free.patches.trainer_head import score_only_labels
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import Trainer
+
 
 _NEEDS_UNPADDING = (
     "multipack's batches have many rows, so their padding would overrun its budget. Add the section "
@@ -48,7 +54,7 @@ class PaddingFreePlugin(PatchingPlugin):
         self._unpadders = PerModel(partial(Unpadder, options.share_prefixes, options.share_under_dropout))
 
     @classmethod
-    def on_by_default(cls, model_config: Any) -> bool:
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return True
 
     @classmethod
@@ -57,13 +63,13 @@ class PaddingFreePlugin(PatchingPlugin):
         return {"flash": flash, **super().backends()}
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         self._unpadders[model].apply(model, _splits_sequences(train_args))
         self._unpadders[model].shared_masks.note_arguments(train_args)
         return model, modifiable_args
 
-    def prepare(self, trainer: Any) -> None:
+    def prepare(self, trainer: "Trainer") -> None:
         if patch := backbone_patch(trainer.model):
             patch.shared_masks.note_trainer(trainer)
         if unpads(trainer.model):
@@ -94,7 +100,9 @@ class MultipackPlugin(AccelerationPlugin):
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
         self._has_unpadding = is_provided(Capability.UNPADDING, plugins)
 
-    def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
+    def check_job(
+        self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
+    ) -> None:
         is_flat = getattr(train_args, "padding_free", False) or getattr(train_args, "packing", False)
         if train_args is not None and not (self._has_unpadding or is_flat):
             raise ConfigurationError(_NEEDS_UNPADDING)
@@ -102,18 +110,18 @@ class MultipackPlugin(AccelerationPlugin):
             raise ConfigurationError("multipack chooses the batches itself. Unset train_sampling_strategy.")
 
     def augmentation(
-        self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         model.register_forward_pre_hook(self._guard.before_forward)
         return model, modifiable_args
 
-    def prepare(self, trainer: Any) -> None:
+    def prepare(self, trainer: "Trainer") -> None:
         if not (unpads(trainer.model) or getattr(trainer, "padding_free", False)):
             raise ConfigurationError(_NEEDS_UNPADDING)
         give_multipack(trainer, self._max_tokens)
         self._guard.record.patched = ["train_dataloader"]
 
-    def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [self._guard]
 
     def report(self) -> list[PatchRecord]:
@@ -126,7 +134,7 @@ class _Guard(TrainerCallback):
     def __init__(self) -> None:
         self.record = PatchRecord("multipack")
 
-    def before_forward(self, model: Any, args: Any) -> None:
+    def before_forward(self, model: Model, args: Any) -> None:
         if model.training and torch.is_grad_enabled():
             self.on_train_begin()
 
@@ -138,7 +146,7 @@ class _Guard(TrainerCallback):
         self.record.calls += 1
 
 
-def _splits_sequences(train_args: Any) -> bool:
+def _splits_sequences(train_args: TrainingArguments | None) -> bool:
     """Context and sequence parallelism hand each rank a slice of every row, through the stock attention."""
     parallelism = getattr(train_args, "parallelism_config", None)
     sizes = [getattr(parallelism, f"{kind}_size", None) or 1 for kind in ("cp", "sp")]

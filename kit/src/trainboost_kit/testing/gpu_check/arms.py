@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.testing.gpu_check.hosting import new_framework
 from trainboost_kit.testing.gpu_check.workloads import Workload
 
@@ -69,7 +70,7 @@ def build(name: str, workload: Workload) -> Arm:
     return Arm(name, workload, model, framework)
 
 
-def _compile(model: Any, *, is_stock: bool, backend: str) -> None:
+def _compile(model: Model, *, is_stock: bool, backend: str) -> None:
     """Layer by layer, and for any length: one compilation then serves every layer and batch."""
     torch._dynamo.config.specialize_float = True
     model.enable_input_require_grads()  # or the first layer would need a compilation of its own

@@ -11,6 +11,7 @@ from peft import get_peft_model
 from torch import Tensor, nn
 
 from trainboost import AccelerationFramework
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
 from trainboost_kit.testing.gpu_check.hosting import backends_used, new_framework, slow_paths, strictly
 from trainboost_kit.testing.gpu_check.plan import CheckSettings
@@ -74,7 +75,7 @@ class Variant:
             rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
         return {name: value.to(self.settings.device) for name, value in padded_batch(rows).items()}
 
-    def gradients(self, model: Any, dtype: torch.dtype, batch: dict[str, Any] | None = None) -> dict[str, Tensor]:
+    def gradients(self, model: Model, dtype: torch.dtype, batch: dict[str, Any] | None = None) -> dict[str, Tensor]:
         with torch.autocast(self.settings.device, dtype=dtype, enabled=dtype != torch.float32):
             loss = model(**batch or self.batch(), use_cache=False).loss
         (_LOSS_SCALE * loss).backward()
@@ -101,7 +102,7 @@ class Variant:
             _fix_routes(model)
         return model
 
-    def _adapted(self, model: Any) -> Any:
+    def _adapted(self, model: Model) -> Any:
         if not self.lora:
             return model.train()
         targets: dict[str, Any] = {}
@@ -147,7 +148,7 @@ def _whole_error(gradients: dict[str, Tensor], truth: dict[str, Tensor]) -> floa
 
 
 @torch.no_grad()
-def _fix_routes(model: Any) -> None:
+def _fix_routes(model: Model) -> None:
     """A token that rounding sends to another expert would swamp every other error.
 
     So each embedding names its experts in its first features, by a wide margin, and the routers read those.
@@ -164,7 +165,7 @@ def _fix_routes(model: Any) -> None:
 
 
 @torch.no_grad()
-def _round_to_nf4(model: Any) -> None:
+def _round_to_nf4(model: Model) -> None:
     """With bitsandbytes' own code, so that the truth owes nothing to ours."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.testing.gpu_check.plan import CheckSettings
 from trainboost_kit.testing.models import padded_batch, tiny_tokenizer
 
@@ -79,7 +80,7 @@ class Workload:
             parameter.data.copy_(self._weight(name, parameter.shape))
         return model
 
-    def fill_adapters(self, model: Any) -> None:
+    def fill_adapters(self, model: Model) -> None:
         """B is not zero, as after the first steps of a run: products with zeros run faster, and prove less."""
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:

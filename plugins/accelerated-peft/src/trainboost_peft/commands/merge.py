@@ -3,11 +3,15 @@
 import gc
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError, TrainboostError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_processor, new_folder
+
+if TYPE_CHECKING:
+    from trainboost_kit.contracts.head import Model
+
 
 _TEXT = "A merged model must answer as its base and adapter did: 12 + 30 = 42, and Paris is the capital of France."
 _FLOAT32_ERROR = 1e-4
@@ -89,7 +93,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     return False
 
 
-def _logits(model: Any, tokens: Any) -> Any:
+def _logits(model: "Model", tokens: Any) -> Any:
     """The logits minus each row's mean, which no probability depends on."""
     from trainboost_kit.contracts.head import causal_lm
     from trainboost_peft.quantizing.float32 import in_float32

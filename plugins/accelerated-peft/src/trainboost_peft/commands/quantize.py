@@ -5,13 +5,16 @@ import time
 from argparse import BooleanOptionalAction, Namespace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader
 from trainboost_kit.host.commands import Parser, adapter_base, add_data_flags, check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_processor, new_folder
 from trainboost_peft.quantizing.text import check_text_path, read_windows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def run(argv: list[str]) -> int:
@@ -97,7 +100,9 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
 
 
-def _read_text(flags: Namespace, tokenizer: Any, length: int) -> tuple[list[list[int]], list[list[int]]]:
+def _read_text(
+    flags: Namespace, tokenizer: "PreTrainedTokenizerBase", length: int
+) -> tuple[list[list[int]], list[list[int]]]:
     """Windows to calibrate on, and others to measure perplexity on."""
 
     def read(path: Path, most: int, least: int) -> list[list[int]]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from peft import get_peft_model
-from transformers import set_seed
+from peft import PeftConfig, get_peft_model
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from trainboost import ConfigurationError, UnsupportedModelError
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_peft.patches.layer import QuantizedLinear, quantized_layers
 
@@ -19,7 +19,7 @@ _INITS_THAT_REWRITE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 _BASE = "_trainboost_base"
 
 
-def check_adapters(model: Any, train_args: Any, peft_config: Any) -> None:
+def check_adapters(model: Model, train_args: TrainingArguments | None, peft_config: PeftConfig | None) -> None:
     if not quantized_layers(model):
         raise ConfigurationError("The model has no quantised layer. Load it with `framework.model_loader`.")
     if peft_config is None and train_args is not None and not hasattr(causal_lm(model), "peft_config"):
@@ -40,14 +40,14 @@ def check_adapters(model: Any, train_args: Any, peft_config: Any) -> None:
         )
 
 
-def install_adapters(model: Any, train_args: Any, peft_config: Any) -> Any:
+def install_adapters(model: Model, train_args: TrainingArguments | None, peft_config: PeftConfig | None) -> Model:
     """Nothing is upcast, apart from the adapters, which PEFT keeps in float32."""
     if train_args is not None:
         set_seed(train_args.seed)  # as SFTTrainer does, so that the adapters start as in a stock run
     return get_peft_model(model, peft_config)
 
 
-def note_base(model: Any, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
+def note_base(model: PreTrainedModel, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
     linears = {name: layer for name, layer in quantized_layers(model).items() if isinstance(layer, QuantizedLinear)}
     if not linears:
         raise UnsupportedModelError(
@@ -64,7 +64,7 @@ def note_base(model: Any, name: str, revision: str | None, sections: Mapping[str
     setattr(model, _BASE, base)
 
 
-def record_base_on_save(model: Any) -> None:
+def record_base_on_save(model: Model) -> None:
     if base := getattr(causal_lm(model), _BASE, None):
         model.save_pretrained = _SaveWithBase(model, base)
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainboost import PatchRecord
@@ -138,7 +139,7 @@ def quantized_layers(model: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear | PackedExperts)}
 
 
-def dequantize_layer(model: Any, name: str, dtype: torch.dtype) -> None:
+def dequantize_layer(model: PreTrainedModel, name: str, dtype: torch.dtype) -> None:
     dense = model.get_submodule(name).to_dense(dtype)
     model.set_submodule(name, dense)
     if name.endswith(".base_layer"):  # its adapter must know how it is laid out
@@ -147,7 +148,7 @@ def dequantize_layer(model: Any, name: str, dtype: torch.dtype) -> None:
                 part.fan_in_fan_out = isinstance(dense, Conv1D)
 
 
-def keep_head_dense(model: Any) -> None:
+def keep_head_dense(model: PreTrainedModel) -> None:
     """Trainers multiply by the head's weight themselves, a piece at a time."""
     for name, layer in quantized_layers(model).items():
         if layer is model.get_output_embeddings():
@@ -157,7 +158,7 @@ def keep_head_dense(model: Any) -> None:
 class Dequantizing:
     """For transformers' quantizers: makes `model.dequantize()` work on our layers."""
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | str) -> Any:
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | str) -> PreTrainedModel:
         """`dtype` comes from the config, where a save leaves it as text."""
         for name in list(quantized_layers(model)):
             dequantize_layer(model, name, getattr(torch, dtype) if isinstance(dtype, str) else dtype)

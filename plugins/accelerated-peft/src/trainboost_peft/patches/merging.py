@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from transformers import PreTrainedModel
 
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.saved import cast_weights
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
 
 
 @torch.no_grad()
-def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
+def merge_adapter(adapted: Model, dtype: torch.dtype) -> PreTrainedModel:
     """The stock model, with dense weights of `dtype`. One block at a time is in float32, and each is rounded once."""
     model = causal_lm(adapted)
     if any(type(end).__module__.startswith("peft.") for end in _ends(model)):
@@ -40,11 +41,11 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _ends(model: Any) -> tuple[Any, Any]:
+def _ends(model: PreTrainedModel) -> tuple[Any, Any]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
-def _untie_if_shared(model: Any) -> None:
+def _untie_if_shared(model: PreTrainedModel) -> None:
     """A save keeps only one of two tensors that share memory, which is right only if the config ties them."""
     embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in _ends(model))
     head = getattr(head, "original_module", head)

@@ -1,16 +1,15 @@
 """What the report says of a quantised model."""
 
-from typing import Any
-
 from trainboost import PatchRecord
 from trainboost_kit.contracts.experts import accept_factors, find_experts
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.backends import last_backends
 from trainboost_peft.ops.linear import KERNELS
 from trainboost_peft.ops.stack import STACKS
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
 
-def start_records(model: Any) -> list[PatchRecord]:
+def start_records(model: Model) -> list[PatchRecord]:
     """Make the records for the linear layers, the experts, and the experts' adapters."""
     linear, experts, adapters = (PatchRecord(name) for name in ("quantized_linear", "quantized_experts", "expert_lora"))
     for name, layer in quantized_layers(model).items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
@@ -44,7 +45,7 @@ class Source:
         except (ValueError, TypeError) as error:
             raise UnsupportedModelError(f"{path} is not a JSON object ({error}). {REDOWNLOAD}") from None
 
-    def load(self, **overrides: Any) -> Any:
+    def load(self, **overrides: Any) -> PreTrainedModel:
         """transformers would fill in a missing weight at random, and go on."""
         arguments = {**self.arguments, **overrides, "config": self.config, "output_loading_info": True}
         try:
@@ -55,7 +56,7 @@ class Source:
             raise UnsupportedModelError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
         return model
 
-    def result(self, model: Any) -> Any:
+    def result(self, model: PreTrainedModel) -> Any:
         return (model, self.loading_info) if self.arguments.get("output_loading_info") else model
 
 
@@ -91,7 +92,7 @@ def open_tensors(files: list[str]) -> dict[str, Any]:
     return tensors
 
 
-def by_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def by_model_names(model: PreTrainedModel, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors under the model's names for them. Some families use other names on disk."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     renamed = {}

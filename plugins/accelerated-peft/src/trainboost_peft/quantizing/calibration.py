@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.models.structure import decoder_layers
@@ -35,7 +36,9 @@ class _Call:
 
 
 @torch.no_grad()
-def quantize_blocks(model: Any, windows: Tensor, settings: dict[str, Any], device: torch.device) -> Iterator[str]:
+def quantize_blocks(
+    model: PreTrainedModel, windows: Tensor, settings: dict[str, Any], device: torch.device
+) -> Iterator[str]:
     """Replaces the model's linear layers, and yields each block's name once it is done."""
     blocks, targets = decoder_layers(model), layers_to_quantize(model)
     outputs = _check_replay(model, windows[:1, :8].to(device))
@@ -105,7 +108,7 @@ def _watching(block: nn.Module, names: list[str], see: Callable[[str, Tensor], N
         yield
 
 
-def _record_calls(model: Any, tokens: Tensor, outputs: list[Any]) -> tuple[Tensor, list[_Call]]:
+def _record_calls(model: PreTrainedModel, tokens: Tensor, outputs: list[Any]) -> tuple[Tensor, list[_Call]]:
     """The first block's input, and each block's other arguments. No block runs; each answers as `outputs` do."""
     blocks, inputs, calls = list(decoder_layers(model).values()), [], list[_Call]()
 
@@ -129,7 +132,7 @@ def _record_calls(model: Any, tokens: Tensor, outputs: list[Any]) -> tuple[Tenso
     return inputs[0], calls
 
 
-def _check_replay(model: Any, tokens: Tensor) -> list[Any]:
+def _check_replay(model: PreTrainedModel, tokens: Tensor) -> list[Any]:
     """Raise unless running the blocks one by one gives what the model gives. Returns their outputs."""
     blocks, outputs = list(decoder_layers(model).values()), list[Any]()
     with in_float32(model, tokens.device):

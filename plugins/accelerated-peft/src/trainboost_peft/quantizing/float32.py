@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from trainboost_kit.models.structure import decoder_layers
 
@@ -24,7 +24,7 @@ def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def outside_blocks_in_float32(model: Any, device: torch.device) -> Iterator[None]:
+def outside_blocks_in_float32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     """Visits all but the decoder's blocks, which are nearly all of a large model."""
     blocks = decoder_layers(model)
     parent = model.get_submodule(next(iter(blocks)).rpartition(".")[0])
@@ -38,7 +38,7 @@ def outside_blocks_in_float32(model: Any, device: torch.device) -> Iterator[None
 
 
 @contextmanager
-def in_float32(model: Any, device: torch.device) -> Iterator[None]:
+def in_float32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     """Each block is widened only while it runs."""
     with outside_blocks_in_float32(model, device), ExitStack() as hooks, ExitStack() as visit, torch.no_grad():
         for block in decoder_layers(model).values():

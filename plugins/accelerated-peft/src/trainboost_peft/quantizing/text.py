@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader, check_file, format_of
 from trainboost_kit.data.text import find_encoding, read_pieces
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 _CHARACTERS_AT_A_TIME = 1 << 18
 
@@ -16,7 +20,9 @@ def check_text_path(path: Path) -> None:
         check_file(path)
 
 
-def read_windows(path: Path, tokenizer: Any, length: int, most: int, reader: Reader | None = None) -> list[list[int]]:
+def read_windows(
+    path: Path, tokenizer: "PreTrainedTokenizerBase", length: int, most: int, reader: Reader | None = None
+) -> list[list[int]]:
     """Up to `most` windows from the start of the file, which is read only as far as they need."""
     tokens: list[int] = []
     for text in _pieces(path, tokenizer, reader or Reader()):
@@ -29,7 +35,7 @@ def read_windows(path: Path, tokenizer: Any, length: int, most: int, reader: Rea
     return [start + tokens[first : first + step] for first in range(0, len(tokens) - step + 1, step)][:most]
 
 
-def _pieces(path: Path, tokenizer: Any, reader: Reader) -> Iterator[str]:
+def _pieces(path: Path, tokenizer: "PreTrainedTokenizerBase", reader: Reader) -> Iterator[str]:
     if not _is_prose(path):
         yield from (_as_trained(each, path, tokenizer) for each in reader.read_file(path))
         return
@@ -46,7 +52,7 @@ def _is_prose(path: Path) -> bool:
     return format_of(path) == "text" or path.suffix.lower() in (".md", "")
 
 
-def _as_trained(example: dict[str, Any], path: Path, tokenizer: Any) -> str:
+def _as_trained(example: dict[str, Any], path: Path, tokenizer: "PreTrainedTokenizerBase") -> str:
     parts = [example[name] for name in ("text", "messages", "prompt", "completion") if name in example]
     if not parts:
         raise ConfigurationError(f"{path} holds tokens. Give text, conversations, or prompts and answers.")

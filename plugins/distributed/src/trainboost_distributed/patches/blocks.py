@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
 from trainboost import PatchRecord, UnsupportedModelError
@@ -25,7 +26,7 @@ class Block:
     row: Any
 
 
-def find_blocks(model: Any, degree: int) -> tuple[dict[str, Block], dict[str, str]]:
+def find_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[str, Block], dict[str, str]]:
     """Those that can be split, and for the others the reason why every rank computes them whole."""
     blocks, left = {}, {}
     for name, module in model.named_modules():

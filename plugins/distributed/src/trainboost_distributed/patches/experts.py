@@ -13,10 +13,11 @@ from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.experts import find_experts, routing_of
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.structure import stock_name
 
 
-def find_sets(model: Any, degree: int) -> dict[str, Any]:
+def find_sets(model: Model, degree: int) -> dict[str, Any]:
     """Each layer's experts, with the adapters that wrap them."""
     sets = {}
     for name, experts in find_experts(model).items():

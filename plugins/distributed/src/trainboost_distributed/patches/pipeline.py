@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches
@@ -25,7 +26,13 @@ class Pipeline:
     """Takes over the model's calls. Each rank gets back the scores of its own batch."""
 
     def __init__(
-        self, model: Any, vocabulary: Vocabulary, groups: Groups, parts: int, device: torch.device, record: PatchRecord
+        self,
+        model: PreTrainedModel,
+        vocabulary: Vocabulary,
+        groups: Groups,
+        parts: int,
+        device: torch.device,
+        record: PatchRecord,
     ) -> None:
         self._model, self._vocabulary, self._groups = model, vocabulary, groups
         self._parts_per_batch = -(-parts // groups.model.size())

@@ -1,7 +1,7 @@
 """Data parallelism with whole copies: torch's DDP, over the ranks that hold the same part of the model."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -13,9 +13,17 @@ from trainboost_distributed.layout import DdpOptions, as_dtype
 from trainboost_distributed.ranks import Group
 from trainboost_kit.compat.torch import exclude_from_ddp
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+
 
 def replicate(
-    model: Any, trainer: Any, group: Group, options: DdpOptions, ignored: Collection[str], record: PatchRecord
+    model: "PreTrainedModel",
+    trainer: "Trainer",
+    group: Group,
+    options: DdpOptions,
+    ignored: Collection[str],
+    record: PatchRecord,
 ) -> DistributedDataParallel:
     """The trainer's own `ddp_` arguments hold, unless the section sets the same thing."""
     arguments = trainer.accelerator.ddp_handler.to_kwargs()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.errors import suggest
@@ -19,7 +20,7 @@ from trainboost_kit.models.structure import repeated_layers, stock_name
 _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
 
 
-def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
+def full_precision_modules(model: PreTrainedModel, options: FsdpOptions) -> list[nn.Module]:
     """The modules that are never cast, inner ones first."""
     modules = {stock_name(name): module for name, module in reversed([*model.named_modules()])}
     found = []
@@ -40,7 +41,12 @@ def full_precision_modules(model: Any, options: FsdpOptions) -> list[nn.Module]:
 
 class Sharder:
     def __init__(
-        self, model: Any, specs: ShardSpecs, groups: Groups, options: FsdpOptions, experts: Collection[nn.Module]
+        self,
+        model: PreTrainedModel,
+        specs: ShardSpecs,
+        groups: Groups,
+        options: FsdpOptions,
+        experts: Collection[nn.Module],
     ) -> None:
         self._model, self._specs, self._options = model, specs, options
         self._data = DeviceMesh.from_group(groups.data, specs.device.type)

@@ -5,7 +5,7 @@ So masks, positions and unpadding come out the same on all of them, and only hid
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,10 @@ from trainboost import UnsupportedModelError
 from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.ranks import Groups, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 HANDOVER = "trainboost_handover"
 """The keyword argument under which a `Handover` reaches the layers."""
@@ -31,7 +35,7 @@ class StageDone(Exception):
     """Leaves the model's forward before the head, on all stages but the last."""
 
 
-def sequence_of(model: Any, stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
+def sequence_of(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
     """What comes before the layers, the layers, and what follows them, from the model's own `pp_plan`."""
     backbone, plan = model.base_model, list(model.base_model.pp_plan or ())
     children = {name: backbone._modules.get(name) for name in plan}
@@ -49,7 +53,7 @@ def sequence_of(model: Any, stages: int) -> tuple[list[nn.Module], list[nn.Modul
     return before, layers, after
 
 
-def keep_own_stage(model: Any, specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
+def keep_own_stage(model: "PreTrainedModel", specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
     """Gives this stage's layers. Other stages' modules stay, emptied, so that the model keeps its stock names."""
     stage, stages = groups.pipeline.rank(), groups.pipeline.size()
     before, layers, after = sequence_of(model, stages)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
@@ -14,6 +15,7 @@ from trainboost_distributed.ranks import Group, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts import head as protocol
+from trainboost_kit.contracts.head import Model
 
 
 class Vocabulary:
@@ -22,7 +24,7 @@ class Vocabulary:
     Under a `group` of one rank, or if an adapter wraps them, the embeddings and the head stay whole.
     """
 
-    def __init__(self, model: Any, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
+    def __init__(self, model: Model, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
         self._model, self._group, self._record = model, group, record
         self._labelled: Tensor | None = None
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -85,7 +87,7 @@ class Vocabulary:
 class TensorParallel:
     """Takes over the model's calls. Each rank gets back the results of its own batch."""
 
-    def __init__(self, model: Any, vocabulary: Vocabulary, group: Group, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, group: Group, device: torch.device) -> None:
         self._model, self._vocabulary, self._group, self._device = model, vocabulary, group, device
 
     def __call__(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from transformers import Trainer
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_distributed.layout import ParallelLayout
@@ -17,7 +18,7 @@ from trainboost_distributed.saving.manifest import Manifest
 from trainboost_distributed.saving.whole import whole_state_dict
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat import trainer as internals
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.staging import save_aside, setting
 
 _REPLACED = (
@@ -35,7 +36,7 @@ class Checkpoints:
     """Each method named in `_REPLACED` takes the place of the trainer's."""
 
     def __init__(
-        self, trainer: Any, specs: ShardSpecs, layout: ParallelLayout, has_multipack: bool, record: PatchRecord
+        self, trainer: Trainer, specs: ShardSpecs, layout: ParallelLayout, has_multipack: bool, record: PatchRecord
     ) -> None:
         self._trainer, self._args, self._specs, self._layout = trainer, trainer.args, specs, layout
         self._has_multipack, self._record = has_multipack, record
@@ -58,7 +59,7 @@ class Checkpoints:
                 self._stock["save"](output_dir, whole)
         dist.barrier()
 
-    def save_checkpoint(self, model: Any, trial: Any) -> None:
+    def save_checkpoint(self, model: Model, trial: Any) -> None:
         trainer, has_state = self._trainer, not self._args.save_only_model
         # Gathering a whole model at each checkpoint would be slow, and its weights are in the shards.
         is_adapter = causal_lm(trainer.model) is not trainer.model
@@ -73,7 +74,7 @@ class Checkpoints:
         self._specs.reshard()
         state.save_state(Path(output_dir), self._specs, self._trainer.optimizer, self._trainer.lr_scheduler)
 
-    def load_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+    def load_checkpoint(self, checkpoint: str, model: Model = None) -> None:
         if (saved := self._manifest(checkpoint)) is None:
             self._stock["load_checkpoint"](checkpoint, model)
             return

@@ -28,7 +28,9 @@ def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
-def save_state(folder: Path, specs: ShardSpecs, optimizer: Any, scheduler: Any) -> None:
+def save_state(
+    folder: Path, specs: ShardSpecs, optimizer: torch.optim.Optimizer, scheduler: torch.optim.lr_scheduler.LRScheduler
+) -> None:
     """Tensors of a parameter's shape go into the shards. Rank 0 writes the rest."""
     tensors, small, groups = {}, {}, _group_numbers(optimizer)
     for spec in _trained(specs):
@@ -62,7 +64,9 @@ def load_model(folder: Path, specs: ShardSpecs) -> None:
         write_buffer(*place, buffers[name])
 
 
-def load_optimizer(folder: Path, specs: ShardSpecs, optimizer: Any, scheduler: Any) -> None:
+def load_optimizer(
+    folder: Path, specs: ShardSpecs, optimizer: torch.optim.Optimizer, scheduler: torch.optim.lr_scheduler.LRScheduler
+) -> None:
     saved, states = _small_state(folder), {}
     tensors: dict[str, Boxed] = {}
     entries = {spec.parameter: saved["parameters"][spec.name] for spec in _trained(specs)}
@@ -100,7 +104,7 @@ def _trained(specs: ShardSpecs) -> list[ShardSpec]:
     return [spec for spec in specs if spec.is_trained and spec.cut]
 
 
-def _group_numbers(optimizer: Any) -> dict[Tensor, int]:
+def _group_numbers(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:
     return {parameter: number for number, group in enumerate(optimizer.param_groups) for parameter in group["params"]}
 
 

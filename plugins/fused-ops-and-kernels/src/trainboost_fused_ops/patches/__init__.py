@@ -13,7 +13,7 @@ from trainboost_fused_ops.patches.lora import LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import NormPatch
 from trainboost_fused_ops.patches.rope import RopePatch
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.kernels.backends import Kernel, last_backends
 from trainboost_kit.patching.patches import Patch, apply_patch
 
@@ -46,7 +46,7 @@ class Patcher:
         self._names, self._start = names, time.perf_counter()
         self._records: dict[str, PatchRecord] = {}
 
-    def apply(self, model: Any, adapters_to_come: bool = False) -> None:
+    def apply(self, model: Model, adapters_to_come: bool = False) -> None:
         has_adapters = adapters_to_come or any(map(LoraPatch.concerns, model.modules()))
         model = causal_lm(model)
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None

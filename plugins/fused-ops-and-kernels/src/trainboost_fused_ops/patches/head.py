@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
@@ -20,10 +21,11 @@ from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, is_plain_tensor
 
 
-def patch_head(model: Any, record: PatchRecord, loss_record: PatchRecord) -> None:
+def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRecord) -> None:
     """`record` counts fused heads, and `loss_record` the losses taken from logits that a caller needed."""
     try:
         patch = protocol.fused_head(model) or HeadPatch(model)
@@ -53,7 +55,7 @@ class HeadPatch:
     record: PatchRecord
     loss_record: PatchRecord
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._traits, self._settings = measure_head(model), _settings(model)
         self._call: _Call | None = None
         self._trainer_problems: dict[Callable[..., Any], str | None] = {}
@@ -71,7 +73,7 @@ class HeadPatch:
         return {**vars(self), "_trainer_problems": {}}
 
     @torch.compiler.disable
-    def _before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._finish()  # Ctrl-C skips even an `always_call` hook
         wants_scores = kwargs.get("fused_lm_head")
         labelled = kwargs.get("labels") is not None or (wants_scores and kwargs.get("shift_labels") is not None)
@@ -131,7 +133,7 @@ class HeadPatch:
         return protocol.mean_loss(total, targets != ignore_index, num_items_in_batch)
 
     @torch.compiler.disable
-    def _after(self, model: Any, args: tuple[Any, ...], output: Any) -> Any:
+    def _after(self, model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> Any:
         call = self._finish()
         if call is None or output is None:
             return None
@@ -148,7 +150,7 @@ class HeadPatch:
             setattr(call.head, call.slot, call.displaced)
         return call
 
-    def _measure_if_changed(self, model: Any) -> str | None:
+    def _measure_if_changed(self, model: PreTrainedModel) -> str | None:
         if (settings := _settings(model)) != self._settings:
             try:
                 self._traits, self._settings, self._trainer_problems = measure_head(model), settings, {}
@@ -156,7 +158,7 @@ class HeadPatch:
                 return str(reason)
         return None
 
-    def _loss_objection(self, model: Any, head: nn.Module, kwargs: dict[str, Any]) -> str | None:
+    def _loss_objection(self, model: PreTrainedModel, head: nn.Module, kwargs: dict[str, Any]) -> str | None:
         if model.loss_function != self._loss or not self._traits.defers_loss:
             return "the model has its own loss function"
         if has_hooks(head):
@@ -165,7 +167,7 @@ class HeadPatch:
             return "a tuple of outputs must hold the logits"
         return None
 
-    def _trainer_objection(self, model: Any, kwargs: dict[str, Any]) -> str | None:
+    def _trainer_objection(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
         forward = protocol.trainer_forward(model)
         if forward is None or protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
@@ -176,13 +178,13 @@ class HeadPatch:
         return self._trainer_problems[forward]
 
 
-def _settings(model: Any) -> list[tuple[str, Any]]:
+def _settings(model: PreTrainedModel) -> list[tuple[str, Any]]:
     """Every number that a scale or soft-cap could come from."""
     members = (*vars(model).items(), *vars(model.config.get_text_config()).items())
     return [(name, value) for name, value in members if type(value) in (int, float)]
 
 
-def _active_head(model: Any) -> Any:
+def _active_head(model: Model) -> Any:
     """The module that computes the logits, which may be the trainable copy that PEFT's `modules_to_save` made."""
     head = model.get_output_embeddings()
     if "modules_to_save" not in head._modules:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost_fused_ops.ops.head import linear_log_probs
 from trainboost_fused_ops.ops.scores import transform
@@ -48,7 +49,7 @@ class _Stub(nn.Module):
         return self.answer
 
 
-def measure_head(model: Any) -> HeadTraits:
+def measure_head(model: PreTrainedModel) -> HeadTraits:
     """No config key is trusted: families name these constants differently, and some divide where others multiply."""
     with probing():
         inputs = {"input_ids": _tokens(model), "return_dict": True}
@@ -67,7 +68,7 @@ def measure_head(model: Any) -> HeadTraits:
     return HeadTraits(scale, softcap, _defers_loss(model), hasattr(output, "router_logits"))
 
 
-def trainer_problem(model: Any, traits: HeadTraits, forward: Callable[..., Any]) -> str | None:
+def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callable[..., Any]) -> str | None:
     """Why our scores can't stand in for those of a trainer's `forward`, if they can't."""
     try:
         with probing(), torch.no_grad():
@@ -92,7 +93,7 @@ def trainer_problem(model: Any, traits: HeadTraits, forward: Callable[..., Any])
     return "the trainer's head has a temperature or other options"
 
 
-def _defers_loss(model: Any) -> bool:
+def _defers_loss(model: PreTrainedModel) -> bool:
     try:
         with probing():
             twin, tokens = _twin(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
@@ -106,14 +107,14 @@ def _defers_loss(model: Any) -> bool:
         return False
 
 
-def _twin(model: Any, head: nn.Module) -> Any:
+def _twin(model: PreTrainedModel, head: nn.Module) -> PreTrainedModel:
     backbone = _Stub(_BackboneOutput(random_tensor(_BATCH, _TOKENS, _WIDTH)))
     twin = stand_in(model, **{_head_name(model): head, model.base_model_prefix: backbone})
     twin.get_output_embeddings = lambda: head  # the stock method wants to see input embeddings too
     return twin
 
 
-def _head_name(model: Any) -> str:
+def _head_name(model: PreTrainedModel) -> str:
     head = model.get_output_embeddings()
     for name, child in model.named_children():
         if child is head and model.base_model_prefix in model._modules:
@@ -121,9 +122,9 @@ def _head_name(model: Any) -> str:
     raise LeaveStock("the model is not a backbone and a head")
 
 
-def _vocab(model: Any) -> int:
+def _vocab(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
 
 
-def _tokens(model: Any) -> Tensor:
+def _tokens(model: PreTrainedModel) -> Tensor:
     return torch.randint(_vocab(model), (_BATCH, _TOKENS))

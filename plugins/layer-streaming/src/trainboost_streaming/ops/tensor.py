@@ -117,7 +117,13 @@ def _view(func: Any, tensor: StreamedTensor, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, lambda layout: StreamedTensor(replace(view, layout=layout)), layouts)
 
 
-def _cast(func: Any, tensor: StreamedTensor, dtype: Any = None, device: Any = None, **others: Any) -> Tensor | None:
+def _cast(
+    func: Any,
+    tensor: StreamedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **others: Any,
+) -> Tensor | None:
     if device is None or (device.type == tensor.device.type and device.index in (None, tensor.device.index)):
         return None if dtype in (None, tensor.dtype) else StreamedTensor(tensor.view_of_disk.cast(dtype))
     if isinstance(tensor, nn.Parameter):

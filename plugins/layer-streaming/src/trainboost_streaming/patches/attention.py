@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -21,7 +22,7 @@ _NAMES = {"sdpa": "trainboost_blocks_of_sdpa", "eager": "trainboost_blocks_of_ea
 _RECORD = "_trainboost_blocks"
 
 
-def patch_attention(model: Any, record: PatchRecord) -> None:
+def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
     config = model.config.get_text_config()
     stock = attention_name(config)
     layers = attention_layers(model)

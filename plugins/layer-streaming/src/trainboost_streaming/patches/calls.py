@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from trainboost_kit.contracts.head import fused_head
 from trainboost_kit.models.footprint import Call, Head
@@ -12,7 +13,7 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
 def describe_forward(
-    model: Any, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    model: PreTrainedModel, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call | None:
     """`args` and `kwargs` are the backbone's, and `request` the keywords of the model's call around it."""
     inputs = _inputs(args, kwargs)
@@ -34,7 +35,7 @@ def describe_forward(
     )
 
 
-def describe_generation(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
     """The whole of a `generate` call, to its last token."""
     inputs = _inputs(args, kwargs)
     if inputs is None:
@@ -62,7 +63,7 @@ def _first(kwargs: Mapping[str, Any], *names: str) -> Any:
     return next((kwargs[name] for name in names if kwargs.get(name) is not None), None)
 
 
-def _head(model: Any, request: Mapping[str, Any]) -> Head:
+def _head(model: PreTrainedModel, request: Mapping[str, Any]) -> Head:
     if _first(request, "labels", "shift_labels") is None:
         return "logits"
     if (head := fused_head(model)) is not None and head.is_scoring:

@@ -12,12 +12,13 @@ from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import apply_gate, set_experts_name
 from trainboost_kit.contracts.each_expert import add_small_terms, run_each
 from trainboost_kit.contracts.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
+from trainboost_kit.contracts.head import Model
 from trainboost_streaming.patches.weights import streamed_bytes
 
 NAME = "trainboost_streamed_experts"
 
 
-def patch_experts(model: Any, record: PatchRecord, adapters: PatchRecord) -> None:
+def patch_experts(model: Model, record: PatchRecord, adapters: PatchRecord) -> None:
     for name, experts in find_experts(model).items():
         for stored in streamed_bytes(experts):
             stored.is_routed = True

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.footprint import Call, Footprint
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.product import NARROW_PRODUCT
@@ -33,7 +34,7 @@ _STREAM = "_trainboost_stream"
 
 
 class StreamedModel:
-    def __init__(self, model: Any, gauge: Gauge, limit: int | None, resident_layers: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, gauge: Gauge, limit: int | None, resident_layers: int | None) -> None:
         self._model = model
         layers = decoder_layers(model)
         self._layers = list(layers.values())
@@ -54,7 +55,7 @@ class StreamedModel:
         self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._weights_by_priority())
         self._request: dict[str, Any] = {}
         self._is_generating = False
-        self._optimizer: Any = None
+        self._optimizer: torch.optim.Optimizer | None = None
         self._largest_batch = (0, 0)
         model.register_forward_pre_hook(self._note_request, with_kwargs=True)
         backbone.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
@@ -63,7 +64,7 @@ class StreamedModel:
         model.save_pretrained = self._save_pretrained
         vars(model)[_STREAM] = self
 
-    def expect_training(self, optimizer: Any, rows: int, length: int) -> None:
+    def expect_training(self, optimizer: torch.optim.Optimizer | None, rows: int, length: int) -> None:
         """Plan for the largest batch, so that a job that won't fit is refused at its first step."""
         self._optimizer, self._largest_batch = optimizer, (rows, length)
         self._budget.start_job()
@@ -144,10 +145,10 @@ class StreamedModel:
         return type(self._model).save_pretrained(self._model, *args, **kwargs)
 
 
-def stream_of(model: Any) -> StreamedModel | None:
+def stream_of(model: Model) -> StreamedModel | None:
     return vars(causal_lm(model)).get(_STREAM)
 
 
-def _is_stateless(optimizer: Any) -> bool:
+def _is_stateless(optimizer: torch.optim.Optimizer) -> bool:
     inner = getattr(optimizer, "optimizer", optimizer)
     return isinstance(inner, torch.optim.SGD) and not inner.defaults["momentum"]

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_kit.compat.torch import Convolution
+from trainboost_kit.contracts.head import Model
 from trainboost_streaming.files import DTYPES, read_entries
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
@@ -66,14 +68,16 @@ def place_weights(model: nn.Module, device: torch.device) -> BlockReader:
     return reader
 
 
-def read_adapted_embeddings(model: Any) -> None:
+def read_adapted_embeddings(model: Model) -> None:
     """PEFT saves the embeddings and the head beside any adapter on them, so they must be in memory."""
     for end in _ends(model):
         if {"base_layer", "token_adapter"} & end._modules.keys():
             _read_for_good(model, end)
 
 
-def _before_loading_into(model: Any, end: nn.Module, state: Mapping[str, Tensor], prefix: str, *unused: Any) -> None:
+def _before_loading_into(
+    model: PreTrainedModel, end: nn.Module, state: Mapping[str, Tensor], prefix: str, *unused: Any
+) -> None:
     if f"{prefix}weight" in state:  # such an adapter is being opened
         _read_for_good(model, end)
 
@@ -85,7 +89,7 @@ def _read_for_good(model: nn.Module, part: nn.Module) -> None:
             module._parameters.update({name: values for name, each in module._parameters.items() if each is weight})
 
 
-def _ends(model: Any) -> list[nn.Module]:
+def _ends(model: PreTrainedModel) -> list[nn.Module]:
     return [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
 
 

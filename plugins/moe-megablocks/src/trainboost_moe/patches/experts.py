@@ -23,6 +23,7 @@ from trainboost_kit.contracts.experts import (
     routing_of,
     take_adapters,
 )
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.ops import is_in_backward, product_dtype
 from trainboost_kit.models.structure import stock_name
 from trainboost_kit.patching.patches import LeaveStock, is_plain_tensor
@@ -49,7 +50,7 @@ class ExpertsState:
     """The sum of each training call's `offsets`, on its device."""
 
 
-def patch_experts(model: Any, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
+def patch_experts(model: Model, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
     record.patched.clear()
     record.left.clear()
     for name, experts in find_experts(model).items():

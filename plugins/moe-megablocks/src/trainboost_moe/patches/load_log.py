@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_whole
 from trainboost_moe.patches.experts import ExpertsState, states_of
 
@@ -21,7 +21,9 @@ class LoadLog(TrainerCallback):
         self._ep_degree = ep_degree
         self._layers: dict[str, ExpertsState] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
+    ) -> None:
         """Drops what an earlier run logged past the step that this one starts from."""
         self._layers = states_of(causal_lm(model))
         self._take_counts()
@@ -30,7 +32,15 @@ class LoadLog(TrainerCallback):
             lines = path.read_text().splitlines(keepends=True)
             write_whole(path, "".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
 
-    def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        logs: dict[str, Any],
+        **kwargs: Any,
+    ) -> None:
         counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None
         if "loss" in logs and not counts and any(layer.record.active for layer in self._layers.values()):
             warnings.warn(f"Compiled experts don't count their tokens, so {FILE_NAME} is not written.", stacklevel=1)

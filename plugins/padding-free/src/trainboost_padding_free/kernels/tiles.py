@@ -80,7 +80,7 @@ def _constants(
         "KEYS": blocks.keys,
         "num_warps": blocks.warps,
         "num_stages": blocks.stages,
-        **({"maxnreg": blocks.registers} if blocks.registers and not is_amd else {}),
+        **({"maxnreg": blocks.registers} if blocks.registers and not gpu.is_amd else {}),
     }
 
 

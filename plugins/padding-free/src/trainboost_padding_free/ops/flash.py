@@ -49,12 +49,16 @@ def _flash_takes(kind: Kind) -> bool:
     return fits and kind.is_half_on_gpu and not kind.is_before_ampere
 
 
-def _torch_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+def _torch_forward(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
+) -> tuple[Tensor, Tensor]:
     arguments = query, key, value, *_bounds(spans, query.device), settings.dropout, True, False
     return flash_attention.default(*arguments, scale=settings.scale, **_window(settings))[:2]
 
 
-def _torch_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+def _torch_backward(
+    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     key, value, spans, settings = others
     tensors, seed = (grad, query, key, value, out, log_total.view(query.shape[1], -1)), unused_seed(query.device)
     arguments = *tensors, *_bounds(spans, query.device), 0.0, True, seed, seed
@@ -80,7 +84,9 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, setting
     )
 
 
-def _flash_attn_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+def _flash_attn_backward(
+    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
     key, value, spans, settings = others
     gradients = [x.new_empty(x.shape) for x in (query, key, value)]
     varlen_backward(
@@ -121,14 +127,18 @@ def _padded_places(spans: Spans, device: torch.device) -> tuple[Tensor, int]:
     return spans.memo[name]
 
 
-def _efficient_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+def _efficient_forward(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
+) -> tuple[Tensor, Tensor]:
     bounds = *_bounds(spans, query.device)[:2], spans.most_queries, spans.most_keys
     arguments = *_efficient_inputs(query, key, value), None, *bounds, 0.0, _FROM_BOTTOM_RIGHT, True
     out, padded, *_ = efficient_attention(*arguments, scale=settings.scale, window_size=settings.window)
     return out[0], padded.transpose(0, 1).flatten(1).index_select(1, _padded_places(spans, query.device)[0])
 
 
-def _efficient_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+def _efficient_backward(
+    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
     key, value, spans, settings = others
     (places, length), heads, seed = _padded_places(spans, query.device), query.shape[1], unused_seed(query.device)
     padded = log_total.new_full((heads, len(spans.query_lengths) * length), torch.inf)

@@ -64,12 +64,16 @@ def _native_takes(kind: Kind) -> bool:
     return kind.width == kind.value_width and not kind.has_sinks and has_native(kind.device, kind.dtype)
 
 
-def _native_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+def _native_forward(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
+) -> tuple[Tensor, Tensor]:
     options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
     return native.attention_forward(query, key, value, *options)
 
 
-def _native_backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
+def _native_backward(
+    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     key, value, spans, settings = others
     options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
     return native.attention_backward(grad, out, log_total, query, key, value, *options)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_map_only
@@ -61,7 +62,7 @@ class BackbonePatch(Patch):
             self._last_mlp = LastMlp(attention, mlp)
 
     @property
-    def _config(self) -> Any:
+    def _config(self) -> PreTrainedConfig:
         return self.module.config.get_text_config()
 
     def update_records(self) -> None:
@@ -254,11 +255,11 @@ def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
     return stock(**flat)
 
 
-def _wants_only_scores(backbone: Any, request: dict[str, Any]) -> bool:
+def _wants_only_scores(backbone: PreTrainedModel, request: dict[str, Any]) -> bool:
     return bool(request.get("fused_lm_head")) and not protocol.wants_router_logits(backbone, request)
 
 
-def _frequencies_follow_length(config: Any) -> bool:
+def _frequencies_follow_length(config: PreTrainedConfig) -> bool:
     """Dynamic RoPE and LongRoPE choose their frequencies by the batch's largest position, padding included."""
     settings = str(getattr(config, "rope_parameters", None))
     return "dynamic" in settings or "longrope" in settings

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
     """Which positions predict a label."""
 
 
-def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: Any) -> Batch:
+def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrainedConfig) -> Batch:
     """From the arguments of the backbone and of the model around it. Raises `LeaveStock`."""
     ids, mask, positions = (kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     inputs = kwargs.get("inputs_embeds") if ids is None else ids
@@ -62,7 +63,7 @@ def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: Any) -> 
     return Batch(inputs.device, tokens, places, None if real is None else real != 0, scored)
 
 
-def _check_options(kwargs: dict[str, Any], config: Any) -> None:
+def _check_options(kwargs: dict[str, Any], config: PreTrainedConfig) -> None:
     if unknown := [name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in _KNOWN]:
         raise LeaveStock(f"the batch has {unknown[0]}")
     wants_weights = kwargs.get("output_attentions") or getattr(config, "output_attentions", False)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
@@ -21,7 +22,7 @@ _STATEFUL = "it has recurrent or convolutional state, which would run on from on
 _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
 
 
-def checked_attention_layers(backbone: Any) -> dict[str, nn.Module]:
+def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's attention modules. Raises `LeaveStock` if anything else might mix tokens."""
     config = backbone.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -53,7 +54,9 @@ def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
     return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
 
 
-def compare_with_stock(backbone: Any, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]) -> None:
+def compare_with_stock(
+    backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
+) -> None:
     """Run a few tokens both ways, with padding, a shared prefix and unread tokens. A difference is a `LeaveStock`."""
     device = backbone.get_input_embeddings().weight.device
     device = torch.device("cpu") if device.type == "meta" else device  # offloaded
@@ -77,7 +80,7 @@ def compare_with_stock(backbone: Any, stock: Callable[..., Any], flat: Callable[
         raise LeaveStock("a flat batch changes its outputs")
 
 
-def refuse_if_documents_mix(backbone: Any, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
     """For a model that stays stock and gets packed rows: its own code must keep documents apart."""
     device = kwargs["position_ids"].device
     bounds = torch.tensor([0, 4, 8], dtype=torch.int32, device=device)
@@ -96,7 +99,7 @@ def refuse_if_documents_mix(backbone: Any, stock: Callable[..., Any], kwargs: di
         )
 
 
-def _near(backbone: Any, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
+def _near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
     """The tolerance allows for rounding through many layers."""
     weight = read.to(expected.device)[..., None]
     error = ((actual.float() - expected.float()) * weight).nan_to_num(torch.inf).norm() / (
@@ -109,7 +112,7 @@ def _near(backbone: Any, actual: Tensor, expected: Tensor, read: Tensor) -> bool
     return bool(error <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3))  # a GPU may use TF32
 
 
-def _tokens(backbone: Any, rows: int, length: int) -> Any:
+def _tokens(backbone: PreTrainedModel, rows: int, length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2, min(1000, backbone.config.get_text_config().vocab_size), (rows, length))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
@@ -48,7 +48,7 @@ class _Current(threading.local):
 CURRENT = _Current()
 
 
-def attend_by_document(config: Any, layout: Layout, record: PatchRecord) -> DocumentMask:
+def attend_by_document(config: PreTrainedConfig, layout: Layout, record: PatchRecord) -> DocumentMask:
     """Use our attention until `attend_as_stock`. This is no context manager, whose frames would be compiled."""
     stock = attention_name(config)
     set_attention_name(config, NAME)

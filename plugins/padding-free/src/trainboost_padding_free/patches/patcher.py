@@ -1,9 +1,9 @@
 """Installs the patch on one model, and keeps its records."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
 from trainboost import PatchRecord
-from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
@@ -15,7 +15,7 @@ class Unpadder:
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
 
-    def apply(self, model: Any, splits_sequences: bool = False) -> None:
+    def apply(self, model: Model, splits_sequences: bool = False) -> None:
         model = causal_lm(model)
         name = getattr(model, "base_model_prefix", "")
         try:
@@ -37,9 +37,9 @@ class Unpadder:
         return [record for record in (self._unpadding, self._sharing) if record is not None]
 
 
-def backbone_patch(model: Any) -> BackbonePatch | None:
+def backbone_patch(model: Model) -> BackbonePatch | None:
     return installed_patch(causal_lm(model).base_model, BackbonePatch)
 
 
-def unpads(model: Any) -> bool:
+def unpads(model: PreTrainedModel) -> bool:
     return (patch := backbone_patch(model)) is not None and patch.problem is None

@@ -5,9 +5,15 @@ only if the loss is a sum of terms that each depend on one row.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedModel, TrainingArguments
 
 from trainboost_kit.contracts import head as protocol
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 _UNKNOWN_LOSS = "under dropout, only a loss that is known to sum over rows can share"
 
@@ -19,16 +25,16 @@ class SharedMasks:
     """Whether TRL's supervised trainer reads the head's scores."""
     has_other_loss: bool = False
 
-    def note_arguments(self, train_args: Any) -> None:
+    def note_arguments(self, train_args: TrainingArguments | None) -> None:
         names = {kind.__name__ for kind in type(train_args).__mro__ if _package(kind) == "trl"}
         self.is_sft = "SFTConfig" in names
         self.has_other_loss = bool(names) and not self.is_sft
 
-    def note_trainer(self, trainer: Any) -> None:
+    def note_trainer(self, trainer: "Trainer") -> None:
         is_overridden = _package(trainer.compute_loss) not in ("trl", "transformers")
         self.has_other_loss |= is_overridden or getattr(trainer, "compute_loss_func", None) is not None
 
-    def objection(self, backbone: Any, request: dict[str, Any]) -> str | None:
+    def objection(self, backbone: PreTrainedModel, request: dict[str, Any]) -> str | None:
         """`request` holds the arguments of a call with labels, and is empty for any other."""
         if not self.is_wanted:
             return "there is dropout, and share_under_dropout is off"

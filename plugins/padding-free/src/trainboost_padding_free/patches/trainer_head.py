@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from trainboost_kit.compat.trl import HEAD_SWITCH
-from trainboost_kit.contracts.head import causal_lm, trainer_forward
+from trainboost_kit.contracts.head import Model, causal_lm, trainer_forward
 from trainboost_kit.patching.rebinding import rebind_outermost
 
 
-def score_only_labels(model: Any) -> None:
-    """Make TRL's head skip unlabelled tokens, in this model alone. Does nothing if its forward isn't the one that a TRL trainer has just given it."""
+def score_only_labels(model: Model) -> None:
+    """Make TRL's head skip unlabelled tokens in this model. Does nothing unless it has a TRL trainer's forward."""
     model = causal_lm(model)
     forward: Any = trainer_forward(model)
     is_unwrapped = isinstance(model.forward, MethodType) and model.forward.__func__ is forward

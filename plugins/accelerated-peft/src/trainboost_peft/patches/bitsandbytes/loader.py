@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationMethod
 
 from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.compat.transformers import drop_conversions, has_own_adapter
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import REDOWNLOAD, as_settings, quantization_of
 from trainboost_peft.patches.bitsandbytes.layer import CodebookLinear
 from trainboost_peft.patches.bitsandbytes.streamed import load_streamed
@@ -37,11 +38,13 @@ class _Quantizer(Dequantizing, Bnb4BitHfQuantizer):
         super().__init__(*args, **kwargs)
         self.experts = ExpertsLoader()
 
-    def _process_model_before_weight_loading(self, model: Any, *, checkpoint_files: list[str], **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, *, checkpoint_files: list[str], **kwargs: Any
+    ) -> None:
         super()._process_model_before_weight_loading(model, **kwargs)
         self.experts.set_aside(model, checkpoint_files, 4, _experts_to_round(model, self.quantization_config))
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, Any]]:
+    def get_state_dict_and_metadata(self, model: Model) -> tuple[None, dict[str, Any]]:
         has_experts = any(isinstance(each, QuantizedExperts) for each in model.modules())
         if has_experts and not has_own_adapter(model):
             raise UnsupportedModelError(
@@ -51,7 +54,7 @@ class _Quantizer(Dequantizing, Bnb4BitHfQuantizer):
         return None, {}
 
 
-def load_4bit(source: Source, chosen: dict[str, Any]) -> Any:
+def load_4bit(source: Source, chosen: dict[str, Any]) -> PreTrainedModel:
     """`chosen` has the keys that the section sets. A checkpoint that is quantised already keeps its own settings."""
     from bitsandbytes.nn import Linear4bit
 
@@ -86,7 +89,7 @@ def is_4bit(settings: dict[str, Any]) -> bool:
     return bool(settings.get("load_in_4bit"))
 
 
-def _experts_to_round(model: Any, settings: Any) -> list[str]:
+def _experts_to_round(model: PreTrainedModel, settings: Any) -> list[str]:
     return [name for name in gated_experts(model) if should_convert_module(name, settings.llm_int8_skip_modules)]
 
 

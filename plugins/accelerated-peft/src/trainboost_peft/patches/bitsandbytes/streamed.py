@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -19,7 +19,7 @@ from trainboost_peft.patches.source import Source, by_model_names
 _METHOD = "trainboost_streamed_4bit"
 
 
-def load_streamed(source: Source, settings: dict[str, Any]) -> Any:
+def load_streamed(source: Source, settings: dict[str, Any]) -> PreTrainedModel:
     source.config.quantization_config = {"quant_method": _METHOD, "skipped": settings.get("llm_int8_skip_modules")}
     model = source.load(quantization_config=None)
     model.config.quantization_config = BitsAndBytesConfig.from_dict(settings)
@@ -40,7 +40,7 @@ class _Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return False
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         """The packed weights are hidden from transformers, which loads only their layers' biases."""
         if any(should_convert_module(name, self.quantization_config.skipped) for name in gated_experts(model)):
             raise UnsupportedModelError(
@@ -57,7 +57,7 @@ class _Quantizer(HfQuantizer):
             vars(layer)["weight"] = layer._parameters.pop("weight").detach()  # for its shape
             ignore_key(model, re.escape(f"{name}.weight"))
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         for name, parts in self._layers.items():
             try:
                 model.set_submodule(name, CodebookLinear(model.get_submodule(name), model.dtype, parts))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.integrations.moe import use_experts_implementation
 
 from trainboost import PatchRecord, UnsupportedModelError
@@ -57,7 +58,7 @@ class QuantizedExperts(nn.Module):
     _forms: dict[str, str]
     _is_hf_initialized = True
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.record = PatchRecord("")
         self.register_forward_pre_hook(_count_call)  # whichever implementation runs

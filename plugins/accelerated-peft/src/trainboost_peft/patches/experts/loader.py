@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
@@ -33,7 +34,7 @@ class ExpertsLoader:
         self._places: dict[str, dict[str, tuple[str, str]]] = {}
         self._gptq: set[str] = set()
 
-    def set_aside(self, model: Any, files: list[str], bits: int, dense: Iterable[str] = ()) -> None:
+    def set_aside(self, model: PreTrainedModel, files: list[str], bits: int, dense: Iterable[str] = ()) -> None:
         """Takes those in GPTQ form, and those of the `dense` ones that are stored as in memory or expert by expert."""
         places = by_model_names(model, {key: (file, key) for file in files or [""] for key in open_tensors([file])})
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
@@ -56,12 +57,16 @@ class ExpertsLoader:
             empty_out(experts)
             ignore_key(model, re.escape(f"{name}."))
 
-    def load_gptq(self, model: Any, settings: dict[str, Any]) -> None:
+    def load_gptq(self, model: PreTrainedModel, settings: dict[str, Any]) -> None:
         for name in sorted(self._gptq):
             self._install(model, name, partial(_gptq_layers, settings=settings))
 
     def load_and_round(
-        self, model: Any, names: Iterable[str], quantize: Callable[[nn.Linear], QuantizedLinear], split: bool
+        self,
+        model: PreTrainedModel,
+        names: Iterable[str],
+        quantize: Callable[[nn.Linear], QuantizedLinear],
+        split: bool,
     ) -> None:
         """Experts that were not set aside are rounded from memory."""
 
@@ -74,7 +79,7 @@ class ExpertsLoader:
         for name in names:
             self._install(model, name, layers)
 
-    def _install(self, model: Any, name: str, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
+    def _install(self, model: PreTrainedModel, name: str, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
         stock, places = model.get_submodule(name), self._places.get(name, {})
         device = stock._buffers.pop(_ROOM, stock.down_proj).device
         opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that their pages go again

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from trainboost_kit.compat.transformers import apply_gate
@@ -19,7 +20,7 @@ def gated_experts(model: nn.Module) -> dict[str, Any]:
     return {name: experts for name, experts in find_experts(model).items() if is_gated(experts)}
 
 
-def disk_names(model: Any) -> dict[str, str]:
+def disk_names(model: PreTrainedModel) -> dict[str, str]:
     patterns = (pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns)
     return OTHER_NAMES if any("w1" in pattern for pattern in patterns) else {name: name for name in OTHER_NAMES}
 
@@ -83,7 +84,7 @@ class SplitExperts(nn.ModuleList):
         return down(apply_gate(stock, join(stock, [gate(x), up(x)], 1)))
 
 
-def split_experts(model: Any) -> None:
+def split_experts(model: PreTrainedModel) -> None:
     names = disk_names(model)
     for name, experts in gated_experts(model).items():
         model.set_submodule(name, SplitExperts(experts, names))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -14,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from trainboost import UnsupportedModelError
 from trainboost_kit.compat.transformers import has_own_adapter, ignore_key
 from trainboost_kit.contracts.deferred import name_of
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.experts.layer import QuantizedExperts
 from trainboost_peft.patches.experts.loader import ExpertsLoader
@@ -27,13 +29,13 @@ from trainboost_peft.patches.source import Source, by_model_names, open_tensors
 _METHOD = "trainboost_gptq"
 
 
-def load_quantized(source: Source, settings: dict[str, Any]) -> Any:
+def load_quantized(source: Source, settings: dict[str, Any]) -> PreTrainedModel:
     source.config.transformers_weights = weights_file(source, settings)
     source.config.quantization_config = {**settings, "quant_method": _METHOD}
     return source.load(quantization_config=None)
 
 
-def load_and_round(source: Source, settings: dict[str, Any]) -> Any:
+def load_and_round(source: Source, settings: dict[str, Any]) -> PreTrainedModel:
     """Each weight is rounded as it is read, so the dense model never exists whole."""
     return source.load(quantization_config=GptqSettings(**{**settings, "quant_method": _METHOD}))
 
@@ -58,16 +60,16 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
                 "GPTQ layers can't be offloaded by a device_map. Free GPU memory, or add a GPU."
             )
 
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._to_round
 
-    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Any) -> float:
         return self.quantization_config.bits / 8 if param_name in self._to_round else param.element_size()
 
     def get_quantize_ops(self) -> Any:
         return _Round(self.quantization_config.to_dict())
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    def get_state_dict_and_metadata(self, model: Model) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         """A checkpoint holds quantised experts one by one."""
         stacked = {name: each for name, each in quantized_layers(model).items() if isinstance(each, QuantizedExperts)}
         if not stacked or has_own_adapter(model):
@@ -78,7 +80,9 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
             state |= {f"{name}.{key}": tensor for key, tensor in experts.gptq_tensors(names)}
         return state, {}
 
-    def _process_model_before_weight_loading(self, model: Any, *, checkpoint_files: list[str], **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, *, checkpoint_files: list[str], **kwargs: Any
+    ) -> None:
         tensors = by_model_names(model, open_tensors(checkpoint_files))
         self._to_round = set() if self.pre_quantized else {f"{name}.weight" for name in layers_to_quantize(model)}
         self._experts, self._dense_experts = ExpertsLoader(), [] if self.pre_quantized else list(gated_experts(model))
@@ -101,7 +105,7 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
             except UnsupportedModelError as error:
                 raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}") from None
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         for name, layer in quantized_layers(model).items():
             try:
                 layer.after_loading()
@@ -124,7 +128,7 @@ class _Round(ConversionOps):
         self._settings = settings
 
     def convert(
-        self, input_dict: dict[str, Any], *, model: Any, missing_keys: set[str], **kwargs: Any
+        self, input_dict: dict[str, Any], *, model: PreTrainedModel, missing_keys: set[str], **kwargs: Any
     ) -> dict[str, Any]:
         for key, weight in input_dict.items():
             name, weight = key.removesuffix(".weight"), weight[0] if isinstance(weight, list) else weight
@@ -133,7 +137,7 @@ class _Round(ConversionOps):
         return {}
 
 
-def _install(model: Any, name: str, parts: Mapping[str, Any], settings: dict[str, Any]) -> None:
+def _install(model: PreTrainedModel, name: str, parts: Mapping[str, Any], settings: dict[str, Any]) -> None:
     """Put an empty layer in place, once the checkpoint's tensors are seen to fit it."""
     try:
         source = model.get_submodule(name)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from trainboost import UnsupportedModelError
 from trainboost_kit.models.files import quantization_of
 from trainboost_peft.ops.gptq import WIDTHS, ZeroStyle
@@ -13,7 +15,7 @@ SETTINGS_FILE = "quantize_config.json"
 _OTHER_CHECKPOINT = "Use a plain GPTQ checkpoint, or make one from the dense model with `trainboost quantize`."
 
 
-def has_settings_file(config: Any) -> bool:
+def has_settings_file(config: PreTrainedConfig) -> bool:
     """auto-gptq's older checkpoints have only this file to show that they are quantised."""
     try:
         return Source(config.name_or_path, {"config": config}).find(SETTINGS_FILE) is not None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainboost_kit.models.structure import decoder_layers
@@ -17,7 +18,7 @@ from trainboost_peft.quantizing.grid import Grid, Levels, round_to_nearest
 _KEPT_DENSE = {"gate", "router", "shared_expert_gate", "altup"}
 
 
-def layers_to_quantize(model: Any) -> list[str]:
+def layers_to_quantize(model: PreTrainedModel) -> list[str]:
     """The linear layers of the decoder's blocks."""
     return [
         f"{prefix}.{name}"
