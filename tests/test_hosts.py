@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trainboost import AccelerationFramework
 from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process, assert_same_logs
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
-from trainboost_kit.testing.parity import assert_parity, train_for_updates, two_steps
+from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
 
 each_family = pytest.mark.parametrize("family", ["llama", "mixtral"])
 
@@ -147,3 +147,22 @@ def test_evaluating_and_generating_during_training(tmp_path, family, checkpointi
     assert_same_logs(ours[1], stock[1])
     assert sum("eval_loss" in each for each in ours[1]) == 2
     torch.testing.assert_close(answers[2:], answers[:2])
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_one_framework_serves_two_models(family):
+    """As for a policy and its reference: each keeps its own state, and the report counts both."""
+    framework, batch = AccelerationFramework.from_defaults(tiny_model(family).config), padded_batch(random_examples(4))
+
+    def pair():
+        first, second = tiny_model(family), tiny_model(family, num_hidden_layers=3)
+        return get_peft_model(first, lora_config()), second
+
+    def calls():
+        return {name: each.calls for plugin in framework.report().values() for name, each in plugin.patches.items()}
+
+    stock, ours = pair(), [framework.augmentation(model)[0] for model in pair()]
+    for at in (0, 1, 0):
+        before = calls()
+        assert_parity(gradients(ours[at], batch), gradients(stock[at], batch))
+        assert {"rms_norm", "unpadding", "lm_head"} <= {name for name, count in calls().items() if count > before[name]}

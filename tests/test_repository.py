@@ -1,15 +1,19 @@
 """What spans packages: the sample files, the scripts and the builds."""
 
+import ast
 import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from trainboost import AccelerationFramework, read_yaml
 from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
@@ -18,7 +22,7 @@ from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_s
 
 ROOT = Path(__file__).parent.parent
 
-
+PROJECTS = sorted([*ROOT.glob("*/pyproject.toml"), *ROOT.glob("plugins/*/pyproject.toml")])
 CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
 FOR_RANKS = [path for path in CONFIGS if "--nproc" in path.read_text()]
 
@@ -108,3 +112,27 @@ def test_the_tutorial_runs(tmp_path):
         assert process.returncode == (130 if number == 2 else 0), out.decode()
     stock = "import sys\nsys.modules.update(trainboost=None)\n" + re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     subprocess.run([sys.executable, "-c", stock], cwd=tmp_path, check=True)
+
+
+def test_the_core_stays_thin():
+    assert sum(path.read_text().count("\n") for path in ROOT.glob("framework/src/**/*.py")) <= 1100
+
+
+@pytest.mark.parametrize("path", PROJECTS, ids=lambda path: path.parent.name)
+def test_a_package_declares_a_range_for_what_it_imports_on_loading(path):
+    project = tomllib.loads(path.read_text())["project"]
+    extras = [each for group in project.get("optional-dependencies", {}).values() for each in group]
+    requirements = map(Requirement, (*project["dependencies"], *extras))
+    declared = {canonicalize_name(each.name) for each in requirements if each.specifier} | {project["name"]}
+    statements = (node for file in path.parent.glob("src/**/*.py") for node in ast.parse(file.read_text()).body)
+    imported = {
+        (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).split(".")[0]
+        for node in statements
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    }
+    own = {folder.name for folder in path.parent.glob("src/*")}
+    needed = {
+        canonicalize_name({"yaml": "PyYAML", "stk": "stanford-stk"}.get(name, name))
+        for name in imported - own - sys.stdlib_module_names
+    }
+    assert not needed - declared - {"triton", "pytest"}  # torch pins its own Triton

@@ -5,13 +5,22 @@ import re
 
 import pytest
 import torch
+from peft import get_peft_model
 from safetensors.torch import load_file
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainboost import AccelerationFramework, TrainboostError
 from trainboost_cli.main import main
-from trainboost_kit.testing.models import ADAPTATIONS, lora_config, random_examples, tiny_model, tiny_tokenizer
-from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
+from trainboost_kit.testing.models import (
+    ADAPTATIONS,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_model,
+    tiny_tokenizer,
+)
+from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, train_two_steps
 from trainboost_streaming.files import read_entries
 from trainboost_streaming.ops.reader import Buffer
 from trainboost_streaming.ops.tensor import StreamedTensor
@@ -77,6 +86,29 @@ def test_the_whole_stack_trains_like_stock(family, form, tmp_path, monkeypatch):
     frozen = [each for each in ours.trainer.model.parameters() if not each.requires_grad and each.numel() > 500]
     assert frozen
     assert all(isinstance(each, StreamedTensor) for each in frozen)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_unpadding_caps_scores_only_if_the_attention_under_streaming_would(attention, tmp_path, monkeypatch):
+    """Older transformers let SDPA ignore Gemma 2's soft-cap. Streaming gives that SDPA another name."""
+
+    def ignoring_the_cap(*args, softcap=None, **kwargs):
+        return sdpa_attention_forward(*args, **kwargs)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", ignoring_the_cap)
+    monkeypatch.setattr("trainboost_streaming.patches.attention.sdpa_attention_forward", ignoring_the_cap)
+    folder, batch = save(tmp_path, "gemma2"), padded_batch(random_examples(4))
+    framework = AccelerationFramework(config({**STREAMING, "attention": {"padding_free": {}}}))
+    results = []
+    for load in (AutoModelForCausalLM.from_pretrained, framework.model_loader):
+        model = load(folder, attn_implementation="eager")
+        name = model.config._attn_implementation
+        model.config._attn_implementation_internal = name.replace("eager", attention)  # newer ones refuse it at load
+        torch.manual_seed(0)
+        model = get_peft_model(model, lora_config()).train()
+        results.append(gradients(framework.augmentation(model)[0] if results else model, batch))
+    assert_parity(*reversed(results))
+    assert framework.report()["PaddingFreePlugin"].patches["unpadding"].active
 
 
 @pytest.mark.parametrize("form", ["dense", "gptq", "nf4"])

@@ -202,3 +202,30 @@ def test_defaults_depend_on_the_model_and_skip_a_broken_plugin():
     for config, expected in ((LlamaConfig(), True), (GPT2Config(), False)):
         with pytest.warns(UserWarning, match="broken-plugin"):
             assert ("Plugin" in AccelerationFramework.from_defaults(config).active_plugins) == expected
+
+
+def test_a_conflict_is_refused_by_capability_and_names_both_keys(register):
+    register("First", ["a"], provides=["tea"])
+    register("Second", ["b"], conflicts={"tea": "it spills. Remove one."})
+    assert not framework("b").provides("tea")
+    with pytest.raises(ConfigurationError, match="'a' and 'b' don't work together: it spills"):
+        framework("a", "b")
+
+
+def test_a_host_switches_plugins_by_capability(register):
+    register("First", ["a"], provides=["tea"], memory_effects=["lean"])
+    register("Second", ["b"])
+    host = framework("b")
+    host.enable("tea", cups=2)
+    assert (host.active_plugins["First"].configurations, host.memory_effects) == ({"cups": 2}, {"lean"})
+    assert (host.disable("tea"), list(host.active_plugins), host.memory_effects) == (["a"], ["Second"], set())
+    with pytest.raises(MissingPackageError, match="No plugin provides 'coffee'"):
+        host.enable("coffee")
+
+
+def test_the_compatibility_hook_is_called_under_both_its_names(register):
+    seen = {}
+    register("Old", ["a"], meet=lambda self, readers: seen.update(old=dict(readers)))
+    register("New", ["b"], check_compatibility=lambda self, plugins: seen.update(new=list(plugins)))
+    new, old = framework("a", "b").active_plugins.values()
+    assert seen == {"old": {"a": [old], "b": [new]}, "new": [new, old]}

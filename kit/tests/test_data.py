@@ -123,10 +123,6 @@ def test_each_form_gives_the_clean_files_examples(read, name):
     [
         ("cp1252", ("It\u2019s how much?", "That\u2019s £5, or about €6")),
         ("cp1252", ("Welche Größe hätten Sie gern?", "Groß \u2013 für 5 €")),
-        (
-            "cp1252",
-            ("¿Cómo está el niño esta mañana?", "Está mejor, según el médico, y volverá a la escuela el miércoles."),
-        ),
         ("cp1250", ("Czy mógłbyś powtórzyć?", "Oczywiście, proszę bardzo")),
         ("cp1251", ("Привет, как дела?", "Хорошо")),
         ("cp932", ("こんにちは、元気ですか", "はい")),
@@ -255,3 +251,19 @@ def test_what_follows_the_detected_start_is_held_to_its_encoding(read, monkeypat
     assert read("a.txt", start + "déjà".encode())[-1] == {"text": "déjà"}
     with pytest.raises(ConfigurationError, match="line 51 is not utf-8"):
         read("a.txt", start + "déjà".encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [
+            ("¿Cuál es la capital de España?", "Es Madrid."),
+            ("¿Cuántos días tiene un año?", "Trescientos sesenta y cinco."),
+        ],
+        [("Où est la bibliothèque ?", "Elle est près de l'église."), ("Ça coûte combien ?", "Ça coûte 5 €.")],
+        [("Qual é a capital do Brasil?", "A capital é Brasília."), ("Onde fica a estação?", "Fica perto da praça.")],
+    ],
+    ids=["Spanish", "French", "Portuguese"],
+)
+def test_a_short_western_spreadsheet_is_read(read, pairs):
+    assert read("a.csv", table(rows=pairs).encode("cp1252")) == [chat(*pair) for pair in pairs]

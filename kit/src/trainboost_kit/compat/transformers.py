@@ -41,6 +41,7 @@ def is_expert_parallel(experts: Any) -> bool:
 
 
 def is_stateful(model: PreTrainedModel) -> bool:
+    """Only older versions mark such models."""
     return getattr(model, "_is_stateful", False)
 
 

@@ -67,7 +67,7 @@ class Reader:
         if kind == "workbook":
             return self._convert_table(tables.read_workbook(path, self.sheet, wanted), f"{path}, row")
         encoding, place = self.encoding or text.find_encoding(path), f"{path}, line"
-        if not self.encoding and not encoding.startswith("utf"):
+        if not self.encoding and encoding not in text.UNICODE:
             self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
         if kind == "delimited":
             return self._convert_table(tables.read_delimited(path, encoding, wanted), place)

@@ -14,6 +14,7 @@ from trainboost.errors import ConfigurationError
 ROW_LIMIT = 8 << 20
 """Characters in one row."""
 TOO_LONG = f"is longer than the {ROW_LIMIT:,} characters that a row may have. Split it."
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 _DETECTED_BYTES = 16 << 20
 _CURE = "Check that its suffix is right, and save the file as UTF-8."

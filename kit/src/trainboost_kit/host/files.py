@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def flush(path: Path) -> None:
-    """Put a file, or all those in a folder, on the disk."""
-    for each in filter(Path.is_file, [path, *path.rglob("*")]):
+def flush(folder: Path) -> None:
+    """Put all the files in `folder` on the disk. It may also be a single file."""
+    for each in filter(Path.is_file, [folder, *folder.rglob("*")]):
         with each.open("rb+") as file:
             os.fsync(file.fileno())
 

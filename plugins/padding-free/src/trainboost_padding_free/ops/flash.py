@@ -86,7 +86,7 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, setting
 
 def _flash_attn_backward(
     grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor]:
     key, value, spans, settings = others
     gradients = [x.new_empty(x.shape) for x in (query, key, value)]
     varlen_backward(
@@ -138,7 +138,7 @@ def _efficient_forward(
 
 def _efficient_backward(
     grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor]:
     key, value, spans, settings = others
     (places, length), heads, seed = _padded_places(spans, query.device), query.shape[1], unused_seed(query.device)
     padded = log_total.new_full((heads, len(spans.query_lengths) * length), torch.inf)

@@ -1,0 +1,387 @@
+# What release 0.1 offered. Each name lists its arguments; "=" marks an optional one.
+names:
+- trainboost:PLUGIN_REGISTRATIONS
+- trainboost:AccelerationFramework(configuration_file=)
+- trainboost:AccelerationFramework.from_defaults(model_config)
+- trainboost:AccelerationFramework.add_default_loader(self, model_config)
+- trainboost:AccelerationFramework.set_options(self, path)
+- trainboost:AccelerationFramework.configuration(self)
+- trainboost:AccelerationFramework.keep_only_loader(self)
+- trainboost:AccelerationFramework.requires_custom_loading
+- trainboost:AccelerationFramework.requires_augmentation
+- trainboost:AccelerationFramework.requires_agumentation
+- trainboost:AccelerationFramework.requires_adapters
+- trainboost:AccelerationFramework.check_job(self, model_config, train_args, peft_config=)
+- trainboost:AccelerationFramework.model_loader(self, model_path)
+- trainboost:AccelerationFramework.augmentation(self, model, train_args=, modifiable_args=)
+- trainboost:AccelerationFramework.callbacks(self, model=)
+- trainboost:AccelerationFramework.get_callbacks_and_ready_for_train(self, model=, accelerator=)
+- trainboost:AccelerationFramework.prepare(self, trainer)
+- trainboost:AccelerationFramework.report(self)
+- trainboost:AccelerationPlugin(configurations)
+- trainboost:AccelerationPlugin.stage
+- trainboost:AccelerationPlugin.options_class
+- trainboost:AccelerationPlugin.restricted_model_archs
+- trainboost:AccelerationPlugin.required_packages
+- trainboost:AccelerationPlugin.requires_custom_loading
+- trainboost:AccelerationPlugin.requires_adapters
+- trainboost:AccelerationPlugin.requires_augmentation
+- trainboost:AccelerationPlugin.requires_agumentation
+- trainboost:AccelerationPlugin.register_plugin(plugin, configuration_paths)
+- trainboost:AccelerationPlugin.on_by_default(model_config)
+- trainboost:AccelerationPlugin.is_wanted(section)
+- trainboost:AccelerationPlugin.backends()
+- trainboost:AccelerationPlugin.meet(self, readers)
+- trainboost:AccelerationPlugin.check_job(self, model_config, train_args, peft_config)
+- trainboost:AccelerationPlugin.model_loader(self, model_path)
+- trainboost:AccelerationPlugin.loader_arguments(self, model_path)
+- trainboost:AccelerationPlugin.place(self, model)
+- trainboost:AccelerationPlugin.check(self, model, train_args, modifiable_args)
+- trainboost:AccelerationPlugin.augmentation(self, model, train_args, modifiable_args)
+- trainboost:AccelerationPlugin.callbacks(self, model)
+- trainboost:AccelerationPlugin.prepare(self, trainer)
+- trainboost:AccelerationPlugin.report(self)
+- trainboost:ConfigurationError
+- trainboost:InstalledPlugin(package, version, configuration_paths, plugin=, error=)
+- trainboost:InstalledPlugin.plugin
+- trainboost:InstalledPlugin.error
+- trainboost:MissingPackageError
+- trainboost:PatchRecord(name, patched=, left=, calls=, fallbacks=, backend=)
+- trainboost:PatchRecord.calls
+- trainboost:PatchRecord.backend
+- trainboost:PatchRecord.active
+- trainboost:PluginRegistration(plugin, configuration_paths)
+- trainboost:PluginReport(package, version, patches)
+- trainboost:PluginReport.backend
+- trainboost:Report
+- trainboost:Report.to_dict(self)
+- trainboost:Stage
+- trainboost:Stage.ADAPTERS
+- trainboost:Stage.KERNELS
+- trainboost:Stage.PLACEMENT
+- trainboost:TrainboostError
+- trainboost:UnsupportedModelError
+- trainboost:installed_plugins()
+- trainboost:keep_freed_memory()
+- trainboost:read_yaml(path)
+- trainboost:return_freed_memory(least_size=)
+- trainboost.adapter_base:FILE_NAME
+- trainboost.adapter_base:AdapterBase(*, format_version=, name, revision, dtype, sections, quantization, sample)
+- trainboost.adapter_base:AdapterBase.of(model, layers)
+- trainboost.adapter_base:AdapterBase.read(path)
+- trainboost.adapter_base:AdapterBase.write(self, folder)
+- trainboost.adapter_base:AdapterBase.describes(self, model)
+- trainboost.allocator:keep_freed_memory()
+- trainboost.allocator:return_freed_memory(least_size=)
+- trainboost.allocator:grow_heap(size)
+- trainboost.allocator:trim_heap()
+- trainboost.allocator:advise_huge_pages(address, size)
+- trainboost.commands:Parser(command, description)
+- trainboost.commands:Parser.error(self, message)
+- trainboost.commands:add_data_flags(parser)
+- trainboost.commands:check_model_path(name)
+- trainboost.commands:adapter_base(name)
+- trainboost.commands:explaining_load(name, flag=)
+- trainboost.data.examples:FORMATS
+- trainboost.data.examples:Rows
+- trainboost.data.examples:format_of(path)
+- trainboost.data.examples:check_file(path)
+- trainboost.data.examples:Reader(columns=, as_chat=, encoding=, sheet=, notes=)
+- trainboost.data.examples:Reader.as_chat
+- trainboost.data.examples:Reader.encoding
+- trainboost.data.examples:Reader.sheet
+- trainboost.data.examples:Reader.from_flags(flags)
+- trainboost.data.examples:Reader.read_file(self, path)
+- trainboost.data.examples:Reader.convert(self, rows, place, shape=)
+- trainboost.data.examples:form_of(example)
+- trainboost.data.json_rows:read_json(path, encoding)
+- trainboost.data.shapes:Example
+- trainboost.data.shapes:TOKEN_COLUMNS
+- trainboost.data.shapes:RowError
+- trainboost.data.shapes:BlankCell
+- trainboost.data.shapes:Columns(prompt=, completion=, messages=, text=)
+- trainboost.data.shapes:Columns.prompt
+- trainboost.data.shapes:Columns.completion
+- trainboost.data.shapes:Columns.messages
+- trainboost.data.shapes:Columns.text
+- trainboost.data.shapes:Shape(kind, needed, optional=, as_chat=)
+- trainboost.data.shapes:Shape.optional
+- trainboost.data.shapes:Shape.as_chat
+- trainboost.data.shapes:Shape.uses(self, name)
+- trainboost.data.shapes:Shape.convert(self, row)
+- trainboost.data.shapes:canonical
+- trainboost.data.shapes:find_shape(names, columns, as_chat=)
+- trainboost.data.shapes:is_header(names, columns)
+- trainboost.data.tables:IsHeader
+- trainboost.data.tables:Cells
+- trainboost.data.tables:read_delimited(path, encoding, is_header)
+- trainboost.data.tables:read_workbook(path, sheet, is_header)
+- trainboost.data.text:ROW_LIMIT
+- trainboost.data.text:TOO_LONG
+- trainboost.data.text:UNICODE
+- trainboost.data.text:find_encoding(path)
+- trainboost.data.text:read_pieces(path, encoding)
+- trainboost.data.text:read_lines(path, encoding)
+- trainboost.errors:TrainboostError
+- trainboost.errors:ConfigurationError
+- trainboost.errors:MissingPackageError
+- trainboost.errors:UnsupportedModelError
+- trainboost.errors:suggest(key, known)
+- trainboost.files:flush(folder)
+- trainboost.files:write_whole(path, text)
+- trainboost.kit.backends:BACKEND_VARIABLE
+- trainboost.kit.backends:BACKENDS
+- trainboost.kit.backends:P
+- trainboost.kit.backends:R
+- trainboost.kit.backends:Rows
+- trainboost.kit.backends:forced_backend()
+- trainboost.kit.backends:use_backend(name)
+- trainboost.kit.backends:off_the_record()
+- trainboost.kit.backends:forgetting_choices()
+- trainboost.kit.backends:runs_triton(device)
+- trainboost.kit.backends:runs_native(library, device, dtypes)
+- trainboost.kit.backends:describe_backends(library=, has_triton=)
+- trainboost.kit.backends:Kernel(reference, *, rows, triton=, native=)
+- trainboost.kit.backends:Kernel.last_backend
+- trainboost.kit.backends:last_backends(kernels)
+- trainboost.kit.backends:check_first_use(launcher, reference, args, rows)
+- trainboost.kit.deferred:DeferredTensor
+- trainboost.kit.deferred:deferred_tensors()
+- trainboost.kit.deferred:name_of(model)
+- trainboost.kit.deferred:take_config(name, arguments)
+- trainboost.kit.deferred:load_deferred(name, *, open_weights)
+- trainboost.kit.each_expert:run_each(expert, x)
+- trainboost.kit.each_expert:add_small_terms(experts, factors, name, expert, x, out)
+- trainboost.kit.experts:WEIGHTS
+- trainboost.kit.experts:PackedExperts()
+- trainboost.kit.experts:PackedExperts.dense_weight(self, name, expert, dtype)
+- trainboost.kit.experts:Factors(a, b)
+- trainboost.kit.experts:Factors.a
+- trainboost.kit.experts:Factors.b
+- trainboost.kit.experts:find_experts(model)
+- trainboost.kit.experts:is_gated(experts)
+- trainboost.kit.experts:routing_of()
+- trainboost.kit.experts:accept_factors(model, name, record, objection=)
+- trainboost.kit.experts:take_factors(experts)
+- trainboost.kit.head:IGNORE_INDEX
+- trainboost.kit.head:TokenScores(loss=, log_probs=, entropy=, is_top1=, label_mask=, aux_loss=)
+- trainboost.kit.head:TokenScores.loss
+- trainboost.kit.head:TokenScores.log_probs
+- trainboost.kit.head:TokenScores.entropy
+- trainboost.kit.head:TokenScores.is_top1
+- trainboost.kit.head:TokenScores.label_mask
+- trainboost.kit.head:TokenScores.aux_loss
+- trainboost.kit.head:causal_lm(model)
+- trainboost.kit.head:next_token_targets(labels, shift_labels, ignore_index=)
+- trainboost.kit.head:mean_loss(total, counted, num_items_in_batch)
+- trainboost.kit.head:trainer_forward(model)
+- trainboost.kit.head:unknown_score_arguments(forward, kwargs)
+- trainboost.kit.head:without_score_arguments(kwargs)
+- trainboost.kit.head:wants_router_logits(model, kwargs)
+- trainboost.kit.head:token_scores(model, kwargs, output, log_probs, entropy, is_top1)
+- trainboost.kit.native:NativeLibrary(package, name)
+- trainboost.kit.native:NativeLibrary.problem
+- trainboost.kit.native:NativeLibrary.give_notice(self)
+- trainboost.kit.native:NativeLibrary.call(self, function)
+- trainboost.kit.ops:IMPLEMENTATIONS
+- trainboost.kit.ops:custom_op(function)
+- trainboost.kit.ops:product_dtype(tensor)
+- trainboost.kit.ops:is_in_backward()
+- trainboost.kit.ops:dot_precision()
+- trainboost.kit.ops:require_floats()
+- trainboost.kit.ops:widen(tensor)
+- trainboost.kit.ops:unit_stride(tensor)
+- trainboost.kit.ops:as_rows(tensor)
+- trainboost.kit.ops:from_rows(rows, like)
+- trainboost.kit.ops:matmul(left, right, bias=)
+- trainboost.kit.ops:new_matrix(like, shape, dtype)
+- trainboost.kit.patching:LeaveStock
+- trainboost.kit.patching:Patch
+- trainboost.kit.patching:Patch.stock
+- trainboost.kit.patching:Patch.concerns(module)
+- trainboost.kit.patching:Patch.objection(self)
+- trainboost.kit.patching:Patch.forward(self)
+- trainboost.kit.patching:AnyPatch
+- trainboost.kit.patching:apply_patch(model, patch, record, skip=)
+- trainboost.kit.patching:patch_module(module, patch, record)
+- trainboost.kit.patching:installed_patch(module)
+- trainboost.kit.patching:is_plain_tensor(value)
+- trainboost.kit.patching:is_plain_linear(module)
+- trainboost.kit.patching:has_hooks(module)
+- trainboost.kit.patching:forward_slot(module)
+- trainboost.kit.plugin:PatchingPlugin(configurations)
+- trainboost.kit.plugin:PatchingPlugin.library
+- trainboost.kit.plugin:PatchingPlugin.has_triton
+- trainboost.kit.plugin:PatchingPlugin.requires_augmentation
+- trainboost.kit.plugin:PatchingPlugin.backends()
+- trainboost.kit.plugin:PatchingPlugin.check(self, model, train_args, modifiable_args)
+- trainboost.kit.plugin:PatchingPlugin.requires_agumentation
+- trainboost.kit.probing:probing()
+- trainboost.kit.probing:stand_in(module)
+- trainboost.kit.probing:random_tensor()
+- trainboost.kit.probing:random_linear(in_features, out_features, bias=)
+- trainboost.kit.probing:agree(stock, ours, leaves)
+- trainboost.kit.probing:close(actual, expected)
+- trainboost.kit.rebinding:global_used_by(function, name)
+- trainboost.kit.rebinding:rebind(function, name, value)
+- trainboost.kit.structure:skeleton(config, trust_remote_code=)
+- trainboost.kit.structure:stock_name(name)
+- trainboost.kit.structure:decoder_layers(model)
+- trainboost.kit.structure:attention_layers(model)
+- trainboost.memory:MIB
+- trainboost.memory:FUSED_HEAD_BYTES
+- trainboost.memory:parse_size(text)
+- trainboost.memory:format_size(size)
+- trainboost.memory:trainer_head_bytes(positions, vocabulary)
+- trainboost.memory:free_memory(device)
+- trainboost.model_files:REDOWNLOAD
+- trainboost.model_files:hub_arguments(arguments)
+- trainboost.model_files:find_file(name, filename)
+- trainboost.model_files:quantization_of(config)
+- trainboost.model_files:as_settings(quantization_config)
+- trainboost.options:Options()
+- trainboost.options:Options.parse(section)
+- trainboost.plugin:Stage
+- trainboost.plugin:PluginRegistration(plugin, configuration_paths)
+- trainboost.plugin:PLUGIN_REGISTRATIONS
+- trainboost.plugin:AccelerationPlugin(configurations)
+- trainboost.report:PatchRecord(name, patched=, left=, calls=, fallbacks=, backend=)
+- trainboost.report:PluginReport(package, version, patches)
+- trainboost.report:Report
+- trainboost.saved:SavedModel(name, trust_remote_code=, base=, as_is=)
+- trainboost.saved:SavedModel.load(self, memory_budget=)
+- trainboost.saved:cast_weights(model, dtype)
+- trainboost.staging:save_aside(trainer, trial, save, complete=)
+- trainboost.staging:setting(target)
+- trainboost.testing.cases:DTYPES
+- trainboost.testing.cases:STOCK_ERROR_FACTOR
+- trainboost.testing.cases:Maker(dtype, device=)
+- trainboost.testing.cases:Maker.device
+- trainboost.testing.cases:Maker.labels(self, rows, vocab)
+- trainboost.testing.cases:Case(name, op, eager, inputs, awkward_shapes, model_shape, peer=)
+- trainboost.testing.cases:Case.peer
+- trainboost.testing.cases:run_both_ways(function, inputs, seed=)
+- trainboost.testing.cases:check_case(case, shape, dtype, device=)
+- trainboost.testing.cases:relative_error(actual, truth)
+- trainboost.testing.compiling:TARGETS
+- trainboost.testing.compiling:Compiled(name, target, registers, spilled, shared_bytes, has_wide_loads, matrix_dtypes, uses_tensor_cores)
+- trainboost.testing.compiling:Compiled.problems(self)
+- trainboost.testing.compiling:compile_launches(launches, target)
+- trainboost.testing.dry_run:Pointer(dtype, misalignment, storage_bytes)
+- trainboost.testing.dry_run:Pointer.data_ptr(self)
+- trainboost.testing.dry_run:Pointer.ptr_range(self)
+- trainboost.testing.dry_run:Launch(kernel, args, kwargs)
+- trainboost.testing.dry_run:DryRun()
+- trainboost.testing.dry_run:DryRun.adopt(self, model)
+- trainboost.testing.dry_run:DryRun.record(self, kernel)
+- trainboost.testing.dry_run:dry_run()
+- trainboost.testing.full_size:GIB
+- trainboost.testing.full_size:llama_3_8b_step(accelerate=, *, checkpointing=, layers=, dropout=)
+- trainboost.testing.interpreter:interpreted()
+- trainboost.testing.jobs:Outcome(logs, report)
+- trainboost.testing.jobs:Outcome.calls(self)
+- trainboost.testing.jobs:TinyJob(model, output, plugins=, adapter=, arguments=, examples=, plain_trainer=, twin_of=)
+- trainboost.testing.jobs:TinyJob.plugins
+- trainboost.testing.jobs:TinyJob.adapter()
+- trainboost.testing.jobs:TinyJob.examples
+- trainboost.testing.jobs:TinyJob.plain_trainer
+- trainboost.testing.jobs:TinyJob.twin_of
+- trainboost.testing.jobs:TinyJob.but(self)
+- trainboost.testing.jobs:TinyJob.build(self)
+- trainboost.testing.jobs:TinyJob.run(self, resume=)
+- trainboost.testing.jobs:TinyJob.alone(self, ranks)
+- trainboost.testing.jobs:TinyJob.saved(self)
+- trainboost.testing.jobs:assert_like_one_process(job, ranks)
+- trainboost.testing.jobs:assert_same_logs(ours, stock)
+- trainboost.testing.models:VOCAB
+- trainboost.testing.models:PAD
+- trainboost.testing.models:END
+- trainboost.testing.models:Patching
+- trainboost.testing.models:FAMILIES
+- trainboost.testing.models:MIXTURES
+- trainboost.testing.models:OTHER_DECODERS
+- trainboost.testing.models:tiny_model(family=, *, seed=, dtype=)
+- trainboost.testing.models:enable_checkpointing(model)
+- trainboost.testing.models:lora_config()
+- trainboost.testing.models:ADAPTATIONS
+- trainboost.testing.models:tiny_tokenizer()
+- trainboost.testing.models:random_examples(count=, *, seed=, prefix=)
+- trainboost.testing.models:padded_batch(examples, side=)
+- trainboost.testing.parity:TOLERANCE
+- trainboost.testing.parity:relative_errors(ours, stock)
+- trainboost.testing.parity:assert_parity(ours, stock)
+- trainboost.testing.parity:gradients(model, batch, *, autocast=)
+- trainboost.testing.parity:TrainedRun(updates, logs, report, trainer)
+- trainboost.testing.parity:train_two_steps(model, examples, config=, peft_config=)
+- trainboost.testing.parity:train_for_updates(trainer)
+- trainboost.testing.parity:dense_twin(folder, config)
+- trainboost.testing.parity:load_with(folder, framework)
+- trainboost.testing.parity:two_steps()
+- trainboost.testing.ranks:T
+- trainboost.testing.ranks:RankFailure
+- trainboost.testing.ranks:on_ranks(count, function, timeout=)
+- trainboost.testing.tensor_memory:MemoryTracker()
+- trainboost.testing.tensor_memory:MemoryTracker.reset_peak(self)
+- trainboost.testing.tensor_memory:training_peak(trainer)
+- trainboost_fused_ops:add_lora(base_output, x, lora_a, lora_b, scale=, *, dropout=)
+- trainboost_fused_ops:cross_entropy(logits, labels, *, reduction=, ignore_index=, logit_scale=, softcap=)
+- trainboost_fused_ops:geglu(gate, up)
+- trainboost_fused_ops:linear_log_probs(hidden, weight, labels, bias=, *, ignore_index=, logit_scale=, softcap=)
+- trainboost_fused_ops:lora_linear(x, weight, bias, lora_a, lora_b, scale=, *, dropout=)
+- trainboost_fused_ops:rms_norm(x, weight, eps=, *, offset=, dtype=)
+- trainboost_fused_ops:rope(x, cos, sin)
+- trainboost_fused_ops:swiglu(gate, up)
+- trainboost_distributed:whole_parameters(model)
+- trainboost_distributed.plugin:DdpPlugin
+- trainboost_distributed.plugin:ExpertParallelPlugin
+- trainboost_distributed.plugin:FsdpPlugin
+- trainboost_distributed.plugin:PipelineParallelPlugin
+- trainboost_distributed.plugin:TensorParallelPlugin
+- trainboost_fused_ops.plugin:FusedOpsPlugin
+- trainboost_moe.plugin:MoePlugin
+- trainboost_padding_free.plugin:MultipackPlugin
+- trainboost_padding_free.plugin:PaddingFreePlugin
+- trainboost_peft.plugin:BitsAndBytesPlugin
+- trainboost_peft.plugin:GptqPlugin
+- trainboost_streaming.plugin:StreamingPlugin
+flags:
+  bench: [--accel, --acceleration_framework_config_file, --allocator, --also, --completion_column, --config, --data, --data_encoding,
+    --dataset-name, --dataset_config, --dataset_name, --dataset_text_field, --eval_fraction, --help_all, --json, --memory_budget,
+    --messages_column, --model, --model-name-or-path, --model_name_or_path, --only, --output, --output-dir, --output_dir,
+    --prompt_column, --rounds, --sheet, --steps, --text_column, --untimed]
+  generate: [--batch_size, --dtype, --max_new_tokens, --memory_budget, --model, --prompt, --prompts, --raw, --seed, --system,
+    --temperature, --trust_remote_code]
+  merge: [--adapter, --as_is, --base, --dtype, --model, --output, --trust_remote_code]
+  plan: [--accel, --acceleration_framework_config_file, --allocator, --allow_4bit, --completion_column, --config, --data,
+    --data_encoding, --dataset-name, --dataset_config, --dataset_name, --dataset_text_field, --device, --devices, --eval_data,
+    --eval_fraction, --help_all, --memory, --memory_budget, --messages_column, --model, --model-name-or-path, --model_name_or_path,
+    --nproc, --output, --output-dir, --output_dir, --overwrite, --overwrite_output_dir, --prompt_column, --resume_from_checkpoint,
+    --sample_prompt, --save, --sheet, --text_column]
+  plugins: [--json, --schema]
+  quantize: [--act_order, --bits, --completion_column, --damping, --data, --data_encoding, --dataset_config, --dataset_text_field,
+    --eval_data, --eval_samples, --group_size, --max_length, --messages_column, --model, --no-act_order, --output, --prompt_column,
+    --samples, --sheet, --sym, --text_column, --trust_remote_code]
+  shard: [--model, --output]
+  train: [--accel, --acceleration_framework_config_file, --allocator, --completion_column, --config, --data, --data_encoding,
+    --dataset-name, --dataset_config, --dataset_name, --dataset_text_field, --eval_data, --eval_fraction, --help_all, --master_addr,
+    --master_port, --memory_budget, --messages_column, --model, --model-name-or-path, --model_name_or_path, --nnodes, --node_rank,
+    --nproc, --output, --output-dir, --output_dir, --overwrite, --overwrite_output_dir, --prompt_column, --resume_from_checkpoint,
+    --sample_prompt, --sheet, --text_column]
+  verify: [--accel, --acceleration_framework_config_file, --allocator, --batches, --completion_column, --config, --data,
+    --data_encoding, --dataset-name, --dataset_config, --dataset_name, --dataset_text_field, --eval_fraction, --help_all,
+    --memory_budget, --messages_column, --model, --model-name-or-path, --model_name_or_path, --output, --output-dir, --output_dir,
+    --prompt_column, --sheet, --text_column]
+keys:
+  peft.quantization.auto_gptq: [bits, from_quantized, group_size, kernel, use_external_lib]
+  peft.quantization.bitsandbytes: [double_quant, no_peft_model, quant_type]
+  peft.quantization.fused_ops_and_kernels: [base_layer, fast_loss, fast_mlp, fast_rms_layernorm, fast_rope_embeddings, fused_lora]
+  training.attention.padding_free: [method, share_prefixes]
+  training.dataloader.multipack: [max_tokens, num_processes]
+  training.distributed.ddp: [bucket_cap_mb, reduce_dtype]
+  training.distributed.fsdp: [buffer_dtype, cpu_offload, full_precision_modules, param_dtype, reduce_dtype, reshard_after_forward]
+  training.distributed.pipeline_parallel: [microbatches, stages]
+  training.distributed.tensor_parallel: [degree]
+  training.fused_ops_and_kernels: [base_layer, fast_loss, fast_mlp, fast_rms_layernorm, fast_rope_embeddings, fused_lora]
+  training.layer_streaming: [memory_budget, resident_layers]
+  training.moe.megablocks: [ep_degree, mlp_impl]
+  training.moe.scattermoe: [ep_degree, mlp_impl]

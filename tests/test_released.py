@@ -1,0 +1,137 @@
+"""What a release offered still works, and what it stored still opens.
+
+`released/0.1/stored` was written by that release's commands, on a random one-layer Llama. `@HERE@` stands for the
+folder, and `logits.safetensors` has what that release computed from each model.
+"""
+
+import argparse
+import inspect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from trainboost import installed_plugins
+from trainboost.moved import MOVED
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.models.saved import SavedModel
+
+RELEASE = Path(__file__).parent / "released" / "0.1"
+OFFERED = yaml.safe_load((RELEASE / "offered.yaml").read_text())
+JOB = (
+    "train --model base --data sums.jsonl --use_peft --lora_r 2 --lora_dropout 0 --dtype float32 --learning_rate 0.02 "
+    "--per_device_train_batch_size 2 --max_steps 4 --save_steps 2"
+)
+
+
+def problem_with(line):
+    name, _, arguments = line.removesuffix(")").partition("(")
+    try:
+        found = resolve_name(name)
+    except (AttributeError, ImportError):
+        return "is gone"
+    if not line.endswith(")"):
+        return None
+    by_place, by_name = ([*filter(None, re.split(r",\s*", part))] for part in arguments.partition("*")[::2])
+    signature = inspect.signature(found)
+    try:
+        bound = signature.bind(*by_place, **{each.rstrip("="): each for each in by_name})
+        signature.bind(**{each: each for each in by_place + by_name if not each.endswith("=")})
+    except TypeError as error:
+        return str(error)
+    moved = [old for new, old in bound.arguments.items() if isinstance(old, str) and old.rstrip("=") != new]
+    return f"has moved or renamed {moved}" if moved else None
+
+
+def test_names_and_arguments_remain():
+    assert not {line: problem for line in OFFERED["names"] if (problem := problem_with(line))}
+
+
+@pytest.mark.parametrize("line", ["trainboost:gone", "trainboost:read_yaml(file)", "trainboost:read_yaml(path=)"])
+def test_a_break_would_be_seen(line):
+    assert problem_with(line)
+
+
+@pytest.mark.parametrize("name", OFFERED["flags"])
+def test_flags_remain(name, monkeypatch):
+    def give_flags(parser, *args):
+        raise argparse.ArgumentTypeError(parser._option_string_actions)
+
+    monkeypatch.setattr(Parser, "parse_known_args", give_flags)
+    others = {entry.name: entry for entry in entry_points(group="trainboost.commands")}
+    with pytest.raises(argparse.ArgumentTypeError) as found:
+        (others[name].load() if name in others else import_module(f"trainboost_cli.commands.{name}").run)([])
+    assert set(OFFERED["flags"][name]) <= set(found.value.args[0])
+
+
+def test_yaml_keys_remain():
+    known = {path: set() for path in OFFERED["keys"]}
+    for found in installed_plugins():
+        for path in known.keys() & found.configuration_paths:
+            known[path] |= set(getattr(found.plugin.options_class, "model_fields", ()))
+    assert not {path: lost for path, keys in OFFERED["keys"].items() if (lost := set(keys) - known[path])}
+
+
+@pytest.mark.parametrize(("old", "new"), [*MOVED.items(), ("data.text", "data.text"), ("testing.jobs", "testing.jobs")])
+def test_an_old_path_gives_the_same_module(old, new):
+    module = import_module(f"trainboost.{old}")
+    assert module is import_module(f"trainboost_kit.{new}")
+    assert module.__name__ == f"trainboost_kit.{new}"
+
+
+@pytest.mark.parametrize("use", ["import trainboost.kit.ops", "from trainboost import keep_freed_memory"])
+def test_without_the_kit_an_old_path_says_what_to_install(use):
+    program = f"import sys; sys.modules['trainboost_kit'] = None; {use}"
+    assert "needs the package trainboost-kit" in subprocess.getoutput(f'{sys.executable} -c "{program}"')
+
+
+@pytest.fixture
+def stored(command, tmp_path):
+    shutil.copytree(RELEASE / "stored", tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.rglob("*.json"):
+        path.write_text(path.read_text().replace("@HERE@", str(tmp_path)))
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("name", ["run", "nf4", "ranks", "gptq", "shards"])
+def test_a_stored_model_gives_the_logits_that_it_gave(name):
+    saved = SavedModel(name)
+    logits = saved.load(dtype="float32")[0](torch.arange(3, 9)[None]).logits
+    torch.testing.assert_close(logits, load_file("logits.safetensors")[name], rtol=1e-4, atol=1e-4)
+    assert (saved.record is not None, saved.base_differs) == (name == "nf4", False)
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("run", ""), ("ranks", "--nproc 1 --accel fsdp.yaml --gradient_accumulation_steps 2")],
+    ids=["one process", "two ranks"],
+)
+def test_a_stored_checkpoint_resumes_to_the_weights_of_its_run(command, name, flags):
+    resume = f"{JOB} {flags} --resume_from_checkpoint {name}/checkpoint-2 --output resumed"
+    assert "the model" in command(f"{resume} --load_in_4bit", status=2)  # so its job record is read
+    command(resume)
+    ours, theirs = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("resumed", name))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.usefixtures("stored")
+def test_unfinished_layer_shards_are_carried_on(command):
+    _, modified = json.loads(Path("shards/trainboost_shards.json").read_text())["source"]["model.safetensors"]
+    os.utime("base/model.safetensors", ns=(modified, modified))
+    lost = Path("shards/outside_layers.safetensors")
+    expected = lost.read_bytes()
+    lost.unlink()
+    assert "kept 1 from before" in command("shard --model base --output shards")
+    assert lost.read_bytes() == expected
