@@ -82,7 +82,7 @@ def train(contender: str) -> dict[str, Any]:
             ends.append(time.perf_counter())
 
     peak, is_streamed = _start_measuring(), "streamed" in contender
-    budget = "1.5GiB" if "fused" in contender else "1700MiB"  # TRL's own head takes over half of that
+    budget = "1.5GiB" if "fused" in contender else "2GiB"  # TRL's own head takes over half of that
     framework = _framework(budget if is_streamed else None, _KERNELS if "fused" in contender else {})
     if not is_streamed:
         keep_freed_memory()  # its fastest allocator

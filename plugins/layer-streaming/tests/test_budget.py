@@ -138,6 +138,17 @@ def test_the_estimate_covers_the_tensors_of_a_call(family, job, checkpoint, stre
     assert tracker.peak_bytes <= planned[0] <= 4 * tracker.peak_bytes
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_estimate_covers_trls_own_head(family, checkpoint, held, planned):
+    """With a real vocabulary, the temporaries of its backward are the step's peak."""
+    rows = [{"input_ids": list(range(2, 66)), "labels": list(range(2, 66))}] * 4
+    config = {"plugins": {"training": {"layer_streaming": {}}}}
+    trainer = train_two_steps(checkpoint(family, vocab_size=40_000), rows, config, lora_config(), max_steps=1).trainer
+    with Tracker() as tracker:
+        trainer.training_step(trainer.model, trainer.data_collator(rows[:3]))
+    assert tracker.peak_bytes <= planned[-1] <= 1.2 * tracker.peak_bytes
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("job", ["generate", "train"])

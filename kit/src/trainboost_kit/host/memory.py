@@ -29,10 +29,10 @@ def format_size(size: int) -> str:
     return f"{-(-size // MIB)}MiB"
 
 
-def trainer_head_bytes(positions: int, vocabulary: int) -> int:
-    """The logits that TRL's own head holds at a time, with their temporaries."""
+def trainer_head_bytes(positions: int, vocabulary: int, has_softcap: bool = False) -> int:
+    """The most that TRL's own head holds: a tile of logits, and the temporaries of its backward without Triton."""
     rows, columns = 4096, 32768
-    return 4 * min(positions, rows) * (columns + 6 * min(vocabulary, columns))
+    return 4 * min(positions, rows) * (columns + (9 if has_softcap else 8) * min(vocabulary, columns))
 
 
 def free_memory(device: "torch.device") -> int:

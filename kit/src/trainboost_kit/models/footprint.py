@@ -93,6 +93,7 @@ class Footprint:
         self._weights, self._matrices = count_weights(model), count_weights(self._modules, 2)
         self._outside = self._weights - count_weights(self._modules)
         self._vocab, self._hidden = config.vocab_size, config.hidden_size
+        self._has_softcap = bool(getattr(config, "final_logit_softcapping", None))
         self._heads = getattr(config, "num_attention_heads", None) or 1
         self._queries = self._heads * (getattr(config, "head_dim", None) or self._hidden // self._heads)
         self._cache_width, self._has_experts = cache_width(config, self._heads), has_experts(config)
@@ -193,7 +194,12 @@ class Footprint:
         if step.head == "loss":  # the logits, their softmax, and the gradients of both
             return 5 * tokens * self._vocab * _FLOAT + 2 * gradient + cast
         if step.head == "trainer":
-            return trainer_head_bytes(tokens, self._vocab) + 2 * tokens * self._hidden * _FLOAT + 2 * gradient + cast
+            return (
+                trainer_head_bytes(tokens, self._vocab, self._has_softcap)
+                + 2 * tokens * self._hidden * _FLOAT
+                + 2 * gradient
+                + cast
+            )
         most = max(1, max(FUSED_HEAD_BYTES, gradient // _FLOAT * product) // (self._vocab * product))
         rows = -(-tokens // -(-tokens // most))
         logits = rows * self._vocab * product
@@ -244,7 +250,7 @@ class Footprint:
         if call.head == "fused":
             return hidden + min(logits, FUSED_HEAD_BYTES) * (1 if itemsize == _FLOAT else 3)
         if call.head == "trainer":
-            return hidden + trainer_head_bytes(positions, self._vocab)
+            return hidden + trainer_head_bytes(positions, self._vocab, self._has_softcap)
         sampling = 10 * _FLOAT * call.rows * self._vocab
         return hidden + sampling + logits * (4 if call.head == "loss" else 3)
 
