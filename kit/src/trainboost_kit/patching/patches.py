@@ -199,3 +199,8 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     )
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether anything, a patch or a wrapper, has given this instance a `forward` of its own."""
+    return "forward" in module.__dict__

@@ -22,7 +22,7 @@ from trainboost_fused_ops.patches.head_probe import measure_head, trainer_proble
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, is_plain_tensor
+from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, has_own_forward, is_plain_tensor
 
 
 def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRecord) -> None:
@@ -195,7 +195,7 @@ def _active_head(model: Model) -> Any:
 
 
 def _head_objection(head: Any, kwargs: dict[str, Any]) -> str | None:
-    replaced = "forward" in vars(head) and forward_slot(head) == "forward"
+    replaced = has_own_forward(head) and forward_slot(head) == "forward"
     # The head's weight enters only PyTorch's products, so it may be on disk.
     if (
         type(head) is not nn.Linear

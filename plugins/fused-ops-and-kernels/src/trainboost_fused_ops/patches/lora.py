@@ -21,6 +21,7 @@ from trainboost_kit.patching.patches import (
     LeaveStock,
     Patch,
     has_hooks,
+    has_own_forward,
     is_plain_linear,
     is_plain_tensor,
     running_patch,
@@ -146,7 +147,7 @@ def _frozen_weight(base: Any, x: Tensor) -> FrozenWeight | None:
     if is_plain_linear(base):
         weight = base._parameters["weight"]
         return None if weight.requires_grad else dense_weight(weight)
-    if torch.compiler.is_compiling() or has_hooks(base) or "forward" in vars(base):
+    if torch.compiler.is_compiling() or has_hooks(base) or has_own_forward(base):
         return None
     if type(base) is nn.Linear:  # a block gives its weights only to PyTorch's products, so they may be on disk
         return dense_weight(base.weight) if isinstance(base.weight, DeferredTensor) else None
