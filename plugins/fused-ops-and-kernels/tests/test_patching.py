@@ -11,7 +11,8 @@ from peft import get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from trainboost import AccelerationFramework, ConfigurationError
+from trainboost import AccelerationFramework, ConfigurationError, PatchRecord
+from trainboost_kit.patching.patches import Patch, apply_patch
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
@@ -258,3 +259,21 @@ def test_changes_after_patching_are_noticed(fuse):
         model.model.layers[0].mlp.act_fn = nn.ReLU()
     assert_parity(gradients(ours, BATCH), gradients(stock, BATCH))
     assert (records()["lm_head"].calls, records()["gated_mlp"].calls) == (1, 1)
+
+
+def test_another_plugins_patch_on_the_activation_is_not_skipped():
+    class Doubling(Patch):
+        @classmethod
+        def concerns(cls, module):
+            return "SiLU" in type(module).__name__
+
+        def forward(self, x):
+            return 2 * self.stock(x)
+
+    stock, ours, record = tiny_model(), tiny_model(), PatchRecord("doubling")
+    AccelerationFramework({"plugins": {"training": {"fused_ops_and_kernels": {}}}}).augmentation(ours)
+    for model in (stock, ours):
+        apply_patch(model, Doubling, record)
+    batch = padded_batch(random_examples(3))
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    assert record.calls == 4

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import get_peft_model
+from transformers import AutoModelForCausalLM, Llama4TextConfig
 
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_kit.host.memory import MIB, parse_size
@@ -164,3 +165,23 @@ def test_a_real_process_stays_within_the_least_budget(job, tmp_path):
     for size in (least, least + 80 * MIB):  # what is spare goes to resident weights, and in training to the heap
         assert (done := run(f"{size}B")).returncode == 0, done.stderr
         assert json.loads(done.stdout.splitlines()[-1]) <= size < (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_two_models_share_a_budget_and_so_keep_no_optional_weights(checkpoint, held):
+    framework = AccelerationFramework({"plugins": {"training": {"layer_streaming": {"memory_budget": "100MiB"}}}})
+    first = framework.model_loader(checkpoint())
+    expected = first(TOKENS).logits
+    assert framework.report()["StreamingPlugin"].patches["resident_weights"].patched
+    second = framework.model_loader(checkpoint())
+    assert all(torch.equal(model(TOKENS).logits, expected) for model in (first, second))
+    assert not framework.report()["StreamingPlugin"].patches["resident_weights"].patched
+
+
+def test_the_estimate_covers_experts_that_all_see_every_token(tmp_path, streamed, planned):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "intermediate_size_mlp": 64, "head_dim": 8, "vocab_size": 131}
+    config = Llama4TextConfig(num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model = streamed(tmp_path)[0]
+    with Tracker() as tracker:
+        model(torch.randint(2, 131, (16, 20)))
+    assert tracker.peak_bytes <= planned[0]

@@ -92,11 +92,15 @@ class Footprint:
         self._layers = [LayerWidths.of(layer, self._top_k) for layer in self._modules]
         self._weights, self._matrices = count_weights(model), count_weights(self._modules, 2)
         self._outside = self._weights - count_weights(self._modules)
-        self._vocab, self._hidden = config.vocab_size, config.hidden_size
+        self._vocab = config.vocab_size
+        self._hidden = getattr(config, "hidden_size", None) or model.get_output_embeddings().in_features
         self._has_softcap = bool(getattr(config, "final_logit_softcapping", None))
         self._heads = getattr(config, "num_attention_heads", None) or 1
         self._queries = self._heads * (getattr(config, "head_dim", None) or self._hidden // self._heads)
-        self._cache_width, self._has_experts = cache_width(config, self._heads), has_experts(config)
+        self._cache_width, self._has_experts = (
+            cache_width(config, self._heads, self._queries // self._heads),
+            has_experts(config),
+        )
         self._has_rms_norms = any("RMSNorm" in type(each).__name__ for each in self._modules.modules())
         self._head_norms = sum(name.endswith(("q_norm", "k_norm")) for name, _ in self._modules[-1].named_modules())
         self._norms = sum("norm" in name.lower() for name, _ in self._modules[-1].named_children())

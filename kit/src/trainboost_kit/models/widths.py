@@ -16,6 +16,8 @@ class Product(NamedTuple):
     copies: int = 1
     """For experts, how many a token is routed to."""
     sums_experts: bool = False
+    together: int = 1
+    """How many such matrices one product reads."""
 
 
 @dataclass
@@ -40,18 +42,19 @@ class LayerWidths:
 
     @property
     def largest(self) -> int:
-        """Weights in one matrix."""
-        return max((each.outputs * each.inputs for each in self.products), default=0)
+        """The most weights that one product reads."""
+        return max((each.outputs * each.inputs * each.together for each in self.products), default=0)
 
     def all_sides(self) -> list[tuple[int, int]]:
-        """Each product's outputs and inputs, if every expert gets a copy of the token."""
-        return [(each.outputs * each.copies, each.inputs * each.copies) for each in self.products]
+        """Each product's outputs and inputs, if every expert that may run gets a copy of the token."""
+        scaled = [(each, max(each.copies, each.together)) for each in self.products]
+        return [(each.outputs * copies, each.inputs * copies) for each, copies in scaled]
 
     def kept_sides(self) -> list[tuple[int, int]]:
-        """The same, if the experts share their input, and their outputs are summed at once."""
+        """The same, if only the routed experts run, they share their input, and their outputs are summed at once."""
         return [
             (2 * outputs, inputs * copies) if sums_experts else (outputs * copies, inputs)
-            for outputs, inputs, copies, sums_experts in self.products
+            for outputs, inputs, copies, sums_experts, _ in self.products
         ]
 
 
@@ -59,11 +62,10 @@ def count_weights(module: nn.Module, least_dimensions: int = 0) -> int:
     return sum(each.numel() for each in module.parameters() if each.ndim >= least_dimensions)
 
 
-def cache_width(config: PreTrainedConfig, heads: int) -> int:
+def cache_width(config: PreTrainedConfig, heads: int, head_dim: int) -> int:
     """Keys and values of one token in one layer."""
     if getattr(config, "qk_nope_head_dim", None):
         return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
 
 
@@ -83,5 +85,9 @@ def _products(module: nn.Module, top_k: int) -> list[Product]:
         is_experts = weight.ndim == 3 and not isinstance(module, nn.Conv1d)
         sides = weight.shape[1:] if is_experts else (weight.shape[:-1].numel(), weight.shape[-1])
         outputs, inputs = sides[::-1] if facts.get("is_transposed") or isinstance(module, Conv1D) else sides
-        found.append(Product(outputs, inputs, top_k, "down" in name) if is_experts else Product(outputs, inputs))
+        # Outside transformers' experts interface, every expert may see every token, as in Llama 4.
+        together = 1 if "is_transposed" in facts else len(weight)
+        found.append(
+            Product(outputs, inputs, top_k, "down" in name, together) if is_experts else Product(outputs, inputs)
+        )
     return found

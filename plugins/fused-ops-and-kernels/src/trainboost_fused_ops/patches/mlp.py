@@ -15,7 +15,7 @@ from trainboost_fused_ops.ops.gated import GELU, SILU, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.patches.lora import take_projections
 from trainboost_kit.kernels import backends
-from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks
+from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
 # Gate, up and down; or gate and up in one projection, then down.
@@ -57,8 +57,10 @@ class MlpPatch(Patch):
                 raise LeaveStock("it computes something other than SwiGLU or tanh GeGLU")
 
     def objection(self, *args: Any, **kwargs: Any) -> str | None:
-        if any(has_hooks(child) or self.module._modules.get(name) is not child for name, child in self._others.items()):
-            return "the activation has hooks, or was replaced"
+        if any(
+            _is_wrapped(child) or self.module._modules.get(name) is not child for name, child in self._others.items()
+        ):
+            return "the activation has hooks, or was wrapped or replaced"
         return super().objection(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -80,6 +82,12 @@ def _has_block_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     if backends.runs_triton(device):
         return backends.has_triton_tensor_cores(device)
     return backends.runs_native(native.LIBRARY, device, {dtype})
+
+
+def _is_wrapped(activation: nn.Module) -> bool:
+    """Whether skipping its call would skip more than the activation."""
+    patch = installed_patch(activation)
+    return has_hooks(activation) or (patch is not None and not patch.replaces)
 
 
 def _layout(module: nn.Module) -> tuple[str, ...] | None:

@@ -4,6 +4,7 @@ What the process holds is measured, and only what a call is about to allocate is
 """
 
 from collections.abc import Sequence
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -29,6 +30,8 @@ class Gauge:
         self._idle_host = self._process.memory_info().rss
         self._idle_device = 0
         self.device = torch.device("cpu")
+        self.budgets: WeakSet[Budget] = WeakSet()
+        """One for each model. They share the limit."""
 
     def watch(self, device: torch.device) -> None:
         if device.type == "cpu":
@@ -61,6 +64,9 @@ class Budget:
         self._largest_accepted = self._heap_slack = 0
         self._headroom = _JITTER
         self.start_job()
+        for other in gauge.budgets:
+            other._settle(0)
+        gauge.budgets.add(self)
 
     def start_job(self) -> None:
         """Forget the calls so far. Otherwise room stays free for the largest, whose backward may be yet to come."""
@@ -90,7 +96,8 @@ class Budget:
             slack = min(spare, size)
             self._heap_slack = slack if grow_heap(2 * slack) else 0  # about half of it will be in use
         self._headroom = max(self._headroom, churn if self._heap_slack else 0)
-        self._settle(spare - self._heap_slack)
+        # What is spare in this call, another model's call may need.
+        self._settle(spare - self._heap_slack if len(self._gauge.budgets) == 1 else 0)
 
     def _make_room(self, size: int) -> None:
         """The safety net under the estimate, and under whatever else the process allocates."""

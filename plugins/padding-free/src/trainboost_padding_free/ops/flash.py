@@ -99,7 +99,7 @@ def _flash_attn_backward(
         alibi_slopes=None,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
-    return tuple(gradients)
+    return gradients[0], gradients[1], gradients[2]
 
 
 def _efficient_takes(kind: Kind) -> bool:
