@@ -9,7 +9,7 @@ from trainboost_moe.cases import CASES
 from trainboost_moe.ops import dispatch
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU
-from trainboost_moe.ops.passes import Projection
+from trainboost_moe.ops.passes import ExpertProjection
 from trainboost_peft.cases import random_codebook, stack_of
 
 pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")
@@ -28,7 +28,7 @@ def packed_layer(experts, dense=False):
     inputs[3], inputs[7] = (stack.decode(slice(None), torch.float32) if dense else stack for stack in stacks)
 
     def layer(x, indices, weights, *parts):
-        return run_experts(x, indices, weights, Projection(*parts[:4]), Projection(*parts[4:]), SWIGLU)[0]
+        return run_experts(x, indices, weights, ExpertProjection(*parts[:4]), ExpertProjection(*parts[4:]), SWIGLU)[0]
 
     return lambda: run_both_ways(layer, inputs)
 
