@@ -72,17 +72,16 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return _as_section(content, str(path))
 
 
-def read_sections(source: Source | None, known_paths: Collection[str]) -> dict[str, Section]:
-    """The sections that `source` holds under `plugins:`, by dotted path."""
+def read_sections(source: Source | None, known_paths: Collection[str], problems: list[str]) -> dict[str, Section]:
+    """The sections that `source` holds under `plugins:`, by dotted path. Unknown keys are added to `problems`."""
     if source is None:
         source = os.environ.get(CONFIG_VARIABLE) or None
     if source is None:
         raise ConfigurationError(f"No configuration was given. Pass a path or a mapping, or set {CONFIG_VARIABLE}.")
     content = source if isinstance(source, Mapping) else read_yaml(source)
-    for key in content:
-        if key != "plugins":
-            raise ConfigurationError(f"Unknown top-level key '{key}'. Every section goes under 'plugins:'.")
-    return _find_sections(_as_section(content.get("plugins"), "'plugins'"), "", known_paths)
+    strays = [key for key in content if key != "plugins"]
+    problems += [f"Unknown top-level key '{key}'. Every section goes under 'plugins:'." for key in strays]
+    return _find_sections(_as_section(content.get("plugins"), "'plugins'"), "", known_paths, problems)
 
 
 def merge_sections(sections: Mapping[str, Section]) -> Section:
@@ -98,7 +97,7 @@ def merge_sections(sections: Mapping[str, Section]) -> Section:
 
 
 def _find_sections(
-    node: Section, prefix: str, known_paths: Collection[str], inside_section: bool = False
+    node: Section, prefix: str, known_paths: Collection[str], problems: list[str], inside_section: bool = False
 ) -> dict[str, Section]:
     known_keys = {path.removeprefix(prefix).split(".")[0] for path in known_paths if path.startswith(prefix)}
     found = {}
@@ -108,11 +107,11 @@ def _find_sections(
             child = _as_section(value, f"'{path}'")
             if path in known_paths:
                 found[path] = child
-            found |= _find_sections(child, f"{path}.", known_paths, inside_section or path in known_paths)
+            found |= _find_sections(child, f"{path}.", known_paths, problems, inside_section or path in known_paths)
         elif not inside_section:  # inside one, the plugin judges its own keys
             misplaced = [known for known in known_paths if key in known.split(".")]
             hint = suggest(path, misplaced or [prefix + known for known in known_keys])
-            raise ConfigurationError(f"Unknown key '{path}' under 'plugins:'. {hint}")
+            problems.append(f"Unknown key '{path}' under 'plugins:'. {hint}")
     return found
 
 

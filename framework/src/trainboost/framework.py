@@ -28,8 +28,9 @@ class AccelerationFramework:
     """The names of those that own or join the load."""
 
     def __init__(self, configuration_file: Source | None = None) -> None:
-        sections = read_sections(configuration_file, discovery.known_paths())
-        if not sections:
+        problems: list[str] = []
+        sections = read_sections(configuration_file, discovery.known_paths(), problems)
+        if not sections and not problems:
             raise ConfigurationError(
                 "No plugins could be configured: no section stands under 'plugins:'. "
                 "Add one, such as 'training: {fused_ops_and_kernels: {}}'."
@@ -38,7 +39,8 @@ class AccelerationFramework:
             {
                 entry.plugin: {path: sections[path] for path in entry.configuration_paths if path in sections}
                 for entry in discovery.registrations_for(sections)
-            }
+            },
+            problems,
         )
 
     @classmethod
@@ -98,7 +100,7 @@ class AccelerationFramework:
         """Drop every plugin but the one that owns the load. What then loads has the same weights, placed as stock."""
         self._activate({each: found for each, found in self._chosen.items() if each.requires_custom_loading})
 
-    def _activate(self, chosen: _Chosen) -> None:
+    def _activate(self, chosen: _Chosen, problems: Sequence[str] = ()) -> None:
         self._chosen = chosen
         self._model: Any = None
         self.active_plugins = {}
@@ -111,7 +113,9 @@ class AccelerationFramework:
             try:
                 self.active_plugins[plugin.__name__] = plugin(section)
             except ConfigurationError as error:
-                raise ConfigurationError(f"In '{', '.join(chosen[plugin])}': {error}") from None
+                problems = [*problems, f"In '{', '.join(chosen[plugin])}': {error}"]
+        if problems:
+            raise ConfigurationError("\n".join(problems))
         owners = [name for name, plugin in self.active_plugins.items() if plugin.requires_custom_loading]
         if len(owners) > 1:
             raise ConfigurationError(

@@ -16,9 +16,10 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, section: Mapping[str, Any]) -> Self:
         """From `section`, the mapping that the plugin's constructor got. Raises a `ConfigurationError`."""
-        for key in section:
-            if key not in cls.model_fields:
-                raise ConfigurationError(f"Unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+        if unknown := [key for key in section if key not in cls.model_fields]:
+            raise ConfigurationError(
+                " ".join(f"Unknown key '{key}'. {suggest(str(key), cls.model_fields)}" for key in unknown)
+            )
         try:
             return cls.model_validate(section)
         except ValidationError as error:
