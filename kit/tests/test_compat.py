@@ -20,6 +20,7 @@ IN_COMPAT = {
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch._C": "_len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
     "_disabled_torch_function_impl",
+    "torch.autograd.forward_ad": "_current_level",
     "torch._ops:OpOverload": "_schema",
     "torch:Tensor": "_make_wrapper_subclass _version",
     "torch:ops.aten": "_unsafe_view _to_copy _flash_attention_forward _flash_attention_backward "

@@ -155,3 +155,11 @@ def test_what_cannot_train_is_refused_before_the_model_changes(quantized):
             framework.augmentation(each, args, (peft_config,))
     assert all(".base_layer" not in name for name in quantized_layers(model))
     framework.augmentation(get_peft_model(model, lora_config()), args)
+
+
+def test_a_packed_tensor_that_has_shrunk_is_never_read(quantized):
+    folder, config = quantized
+    layer = AccelerationFramework(config).model_loader(folder, dtype="float32").model.layers[0].mlp.up_proj
+    layer.qweight.data = layer.qweight.data[:1].clone()
+    with pytest.raises(ValueError, match="qweight has"):
+        layer(torch.randn(2, layer.in_features))

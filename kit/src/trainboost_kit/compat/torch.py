@@ -55,3 +55,8 @@ def hooked_call(module: nn.Module) -> Callable[..., Any]:
 
 def exclude_from_ddp(model: Any, names: list[str]) -> None:
     model._ddp_params_and_buffers_to_ignore = names
+
+
+def is_in_forward_mode() -> bool:
+    """Whether `torch.func.jvp`, or a dual level of autograd, is under way."""
+    return torch.autograd.forward_ad._current_level >= 0

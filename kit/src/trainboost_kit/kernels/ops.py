@@ -10,6 +10,7 @@ from torch import Tensor
 from trainboost_kit.compat.torch import (
     count_dispatch_modes,
     current_backward_id,
+    is_in_forward_mode,
     is_in_functorch,
     schema_of,
     unsafe_view,
@@ -38,6 +39,8 @@ def custom_op(function: Callable[..., Any]) -> Any:
     eager: list[Callable[..., Any]] = []
 
     def call(*args: Any) -> Any:
+        if is_in_forward_mode():  # torch would take the tangent for zero
+            raise NotImplementedError(f"{name} has no forward-mode derivative. Use reverse mode, or stock PyTorch.")
         if is_traced() or type(args[0]) is not Tensor or args[0].is_meta:
             return op(*args)
         if not torch.is_grad_enabled():

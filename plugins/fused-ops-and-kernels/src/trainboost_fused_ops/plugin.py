@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
-from transformers import PreTrainedConfig, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedConfig, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import AccelerationPlugin, PatchRecord
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
+from trainboost_fused_ops.patches.withheld import explain_withheld_logits
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
+
+_SPELLINGS = {"fast_rsm_layernorm": "fast_rms_layernorm"}  # as in some of fms-acceleration's sample files
 
 
 class FusedOpsOptions(Options):
@@ -39,7 +42,7 @@ class FusedOpsPlugin(PatchingPlugin):
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
-        options = FusedOpsOptions.parse(configurations)
+        options = FusedOpsOptions.parse({_SPELLINGS.get(key, key): value for key, value in configurations.items()})
         switches = {
             "rms_norm": options.fast_rms_layernorm,
             "rope": options.fast_rope_embeddings,
@@ -69,6 +72,9 @@ class FusedOpsPlugin(PatchingPlugin):
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [_PatchAdapters(self._patchers)]
 
+    def prepare(self, trainer: Trainer) -> None:
+        explain_withheld_logits(trainer)
+
     def report(self) -> list[PatchRecord]:
         return [record for patcher in self._patchers for record in patcher.records()]
 
@@ -81,6 +87,7 @@ class _PatchAdapters(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
     ) -> None:
         self._patchers[model].apply(model)
+        self._patchers[model].foresee(model, args)
 
 
 AccelerationPlugin.register_plugin(

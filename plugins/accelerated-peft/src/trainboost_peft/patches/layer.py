@@ -46,6 +46,7 @@ class QuantizedLinear(nn.Linear):
         self.was_conv1d = issubclass(getattr(source, "source_cls", type(source)), Conv1D)
         self.record = PatchRecord("")
         self._float_dtypes: dict[str, torch.dtype] = {}
+        self._sizes = {name: tensor.numel() for name, tensor in tensors.items() if name != "quant_state"}
         for name, tensor in tensors.items():
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
         self.register_parameter("bias", source.bias)
@@ -91,6 +92,13 @@ class QuantizedLinear(nn.Linear):
         """A packed tensor in its true dtype."""
         tensor: Any = self._parameters[name]
         return tensor.view(self._float_dtypes[name]) if name in self._float_dtypes else tensor
+
+    def checked(self, name: str) -> Tensor:
+        """As `stored`, for the kernels, which would read past the end of a smaller tensor."""
+        tensor = self.stored(name)
+        if tensor.numel() != self._sizes[name]:
+            raise ValueError(f"The layer's {name} has {tensor.numel():,} values, and must have {self._sizes[name]:,}.")
+        return tensor
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "bias" and param is not None and param.is_floating_point():

@@ -27,7 +27,7 @@ def cross_entropy(
     losses = _cross_entropy(logits, labels, ignore_index, *checked_transform(logit_scale, softcap))[0]
     if reduction == "none":
         return losses.view(labels.shape)
-    return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum().clamp(min=1)
+    return losses.sum() if reduction == "sum" else losses.sum() / (labels.long() != ignore_index).sum().clamp(min=1)
 
 
 @custom_op

@@ -25,7 +25,9 @@ def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
 
 def labelled_rows(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
     """The flat indices that have a label, on the host. It refuses stray labels too, in one wait for the device."""
-    labels = labels.reshape(-1).cpu()
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        raise ValueError(f"labels must hold token numbers, not {labels.dtype}.")
+    labels = labels.reshape(-1).cpu().long()  # a narrow integer would wrap round in the comparisons
     rows = (labels != ignore_index).nonzero()[:, 0]
     found = labels[rows]
     stray = found[(found < 0) | (found >= vocab)]

@@ -4,12 +4,14 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from transformers import TrainingArguments
+
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
 from trainboost_fused_ops.ops.rope import ROTATE
-from trainboost_fused_ops.patches.head import patch_head
+from trainboost_fused_ops.patches.head import foreseen_objection, patch_head
 from trainboost_fused_ops.patches.linear import FrozenLinearPatch, LinearPatch
-from trainboost_fused_ops.patches.lora import LoraPatch
+from trainboost_fused_ops.patches.lora import VARIANT, LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import NormPatch
 from trainboost_fused_ops.patches.rope import RopePatch
@@ -59,6 +61,15 @@ class Patcher:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
+
+    def foresee(self, model: Model, args: TrainingArguments) -> None:
+        """Note now what the job's settings will keep stock, so that a host can say so before the first step."""
+        model, head, lora = causal_lm(model), self._records.get("lm_head"), self._records.get("lora")
+        if head and head.patched and (reason := foreseen_objection(model, args)):
+            head.left["lm_head"] = reason
+        for name in lora.patched if lora else ():
+            if lora and getattr(model.get_submodule(name), "lora_variant", None):
+                lora.left[name] = VARIANT
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
@@ -54,6 +54,8 @@ class _Call:
 class HeadPatch:
     record: PatchRecord
     loss_record: PatchRecord
+    has_withheld = False
+    """Whether a caller has been given no logits, since this was last cleared."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._traits, self._settings = measure_head(model), _settings(model)
@@ -137,9 +139,12 @@ class HeadPatch:
         call = self._finish()
         if call is None or output is None:
             return None
-        assert call.scores is not None, "the model's forward never called its head"
+        if call.scores is None:  # a deep copy of a TRL trainer's model, whose plain forward is still the original's
+            self.record.fallbacks["the model's forward never called its head"] += 1
+            return model.forward(*args, **call.kwargs) if call.kwargs.get("fused_lm_head") else None
         if call.kwargs.get("fused_lm_head"):
             return protocol.token_scores(model, call.kwargs, output, *call.scores)
+        self.has_withheld = True
         return replace(output, logits=None)
 
     def _finish(self) -> _Call | None:
@@ -176,6 +181,14 @@ class HeadPatch:
         if forward not in self._trainer_problems:
             self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
         return self._trainer_problems[forward]
+
+
+def foreseen_objection(model: PreTrainedModel, args: TrainingArguments) -> str | None:
+    """Why the loss of every step will need the full logits, or the trainer's own head."""
+    if args.label_smoothing_factor:
+        return "label_smoothing_factor needs the full logits"
+    head = _active_head(model)
+    return None if type(head) is nn.Linear else _head_objection(head, {})  # a sharded weight is gathered in time
 
 
 def _settings(model: PreTrainedModel) -> list[tuple[str, Any]]:

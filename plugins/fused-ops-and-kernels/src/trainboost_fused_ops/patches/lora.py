@@ -31,6 +31,8 @@ from trainboost_kit.patching.probing import agree, probing, random_linear, rando
 Adapter = tuple[Tensor, Tensor, float, float]
 """A, B, the scale and the dropout rate."""
 
+VARIANT = "the adapter is a LoRA variant, such as DoRA"
+
 
 class LoraPatch(Patch):
     compiles = replaces = True
@@ -184,7 +186,7 @@ def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
         lora_a, lora_b = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
         dropout = children["lora_dropout"]._modules[name]
         if name in layer.lora_variant:
-            return [], "the adapter is a LoRA variant, such as DoRA"
+            return [], VARIANT
         if not (is_plain_linear(lora_a) and is_plain_linear(lora_b)) or has_hooks(dropout):
             return [], "the adapter is sharded or has hooks"
         if lora_a._parameters.get("bias") is not None or lora_b._parameters.get("bias") is not None:

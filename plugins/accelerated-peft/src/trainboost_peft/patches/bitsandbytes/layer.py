@@ -26,12 +26,12 @@ class CodebookLinear(QuantizedLinear):
         self.after_loading()
 
     def packed(self, whole: bool = False) -> Packed:
-        qweight = self.stored("qweight").view(-1)
+        qweight = self.checked("qweight").view(-1)
         qweight = qweight if qweight.dtype == torch.uint8 else qweight.view(torch.uint8)
-        tensors = [qweight, self.stored("quant_map"), self.stored("absmax")]
+        tensors = [qweight, self.checked("quant_map"), self.checked("absmax")]
         if self._settings[1]:
             offset = self.nested_offset.view(torch.float32)
-            tensors += [self.stored("nested_quant_map"), self.stored("nested_absmax"), offset]
+            tensors += [self.checked("nested_quant_map"), self.checked("nested_absmax"), offset]
         return Packed("codebook", self.out_features, self.in_features, self._settings, tensors)
 
     def after_loading(self) -> None:

@@ -35,12 +35,20 @@ class _Stack(nn.ParameterList):
         columns = zip(*(weight.tensors for weight in weights), strict=True)
         super().__init__(nn.Parameter(as_integers(torch.stack(column)), requires_grad=False) for column in columns)
         self._form, self._dtypes = weights[0]._replace(tensors=[]), [tensor.dtype for tensor in weights[0].tensors]
+        self._shapes = [each.shape for each in self._parameters.values() if each is not None]
         self.needed = max(len(layer.packed().tensors) for layer in layers)
         """How many of the tensors decoding needs."""
 
+    def checked(self) -> list[Any]:
+        """The tensors, for the kernels, which would read past the end of a smaller one."""
+        tensors: list[Any] = [*self._parameters.values()]
+        if [each.shape for each in tensors] != self._shapes:
+            raise ValueError("The experts' packed tensors no longer have their shapes. Load the model again.")
+        return tensors
+
     def packed(self, expert: int) -> Packed:
-        rows = zip(self._parameters.values(), self._dtypes, strict=True)
-        return self._form._replace(tensors=[stack[expert].view(dtype) for stack, dtype in rows])  # type: ignore[index]
+        rows = zip(self.checked(), self._dtypes, strict=True)
+        return self._form._replace(tensors=[stack[expert].view(dtype) for stack, dtype in rows])
 
 
 def _count_call(experts: Any, args: Any) -> None:
@@ -93,7 +101,7 @@ class QuantizedExperts(nn.Module):
         return weights[0] if len(weights) == 1 else join(self, [weight.t() for weight in weights], 1).t()
 
     def packed_stack(self, name: str) -> PackedStack | None:
-        tensors = [each for stack in self._stacks(name) for each in [*stack._parameters.values()][: stack.needed]]
+        tensors = [each for stack in self._stacks(name) for each in stack.checked()[: stack.needed]]
         return PackedStack(DECODER, self._forms[name], tensors) if all(map(is_plain_tensor, tensors)) else None
 
     @property

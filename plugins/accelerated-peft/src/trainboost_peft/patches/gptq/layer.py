@@ -33,7 +33,7 @@ class GptqLinear(QuantizedLinear):
     def packed(self, whole: bool = False) -> Packed:
         has_groups = "g_idx" in self._parameters if whole else self._is_reordered
         names = ("qweight", "qzeros", "scales", "g_idx")[: 3 + has_groups]
-        return Packed("gptq", self.out_features, self.in_features, self._settings, [*map(self.stored, names)])
+        return Packed("gptq", self.out_features, self.in_features, self._settings, [*map(self.checked, names)])
 
     def after_loading(self) -> None:
         g_idx = self._parameters.get("g_idx")
