@@ -145,3 +145,14 @@ def test_a_change_that_would_be_lost_is_refused(misuse, checkpoint, streamed, tm
 def test_a_token_outside_the_vocabulary_reads_no_other_tensor(checkpoint, streamed):
     with pytest.raises(IndexError, match="from 0 to 130"):
         streamed(checkpoint())[0](torch.tensor([[131]]))
+
+
+def test_attention_that_blocks_would_change_is_left_stock(checkpoint, streamed, monkeypatch):
+    from trainboost_streaming.patches import attention
+
+    stock = attention._in_blocks
+    monkeypatch.setattr(attention, "_in_blocks", lambda *args: (1.1 * stock(*args)[0], None))
+    (model, records), ids = streamed(checkpoint()), torch.arange(3, 20)[None]
+    expected = AutoModelForCausalLM.from_pretrained(checkpoint(), dtype=torch.float32)(ids).logits
+    torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)
+    assert "change its outputs" in records()["bounded_attention"].left[""]

@@ -16,7 +16,7 @@ from trainboost_kit.compat.transformers import supports_sdpa
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES, MIB, SCORE_BYTES, trainer_head_bytes
 from trainboost_kit.models.loading import skeleton
-from trainboost_kit.models.structure import decoder_layers, experts_per_token, has_experts
+from trainboost_kit.models.structure import decoder_layers, experts_per_token, has_experts, layer_configs
 from trainboost_kit.models.widths import LayerWidths, cache_width, count_weights
 
 if TYPE_CHECKING:
@@ -88,19 +88,16 @@ class Footprint:
 
     def __init__(self, model: PreTrainedModel, holds_scores: bool) -> None:
         config, self._modules = model.config.get_text_config(), nn.ModuleList(decoder_layers(model).values())
-        self._model, self._holds_scores, self._top_k = model, holds_scores, experts_per_token(config) or 1
+        self._model, self.holds_scores, self._top_k = model, holds_scores, experts_per_token(config) or 1
         self._layers = [LayerWidths.of(layer, self._top_k) for layer in self._modules]
         self._weights, self._matrices = count_weights(model), count_weights(self._modules, 2)
         self._outside = self._weights - count_weights(self._modules)
         self._vocab = config.vocab_size
         self._hidden = getattr(config, "hidden_size", None) or model.get_output_embeddings().in_features
         self._has_softcap = bool(getattr(config, "final_logit_softcapping", None))
-        self._heads = getattr(config, "num_attention_heads", None) or 1
-        self._queries = self._heads * (getattr(config, "head_dim", None) or self._hidden // self._heads)
-        self._cache_width, self._has_experts = (
-            cache_width(config, self._heads, self._queries // self._heads),
-            has_experts(config),
-        )
+        shapes = [_attention_shape(each, self._hidden) for each in layer_configs(config)]
+        self._heads, self._queries, self._cache_width = map(max, zip(*shapes, strict=True))
+        self._has_experts, self.has_float_masks = has_experts(config), False
         self._has_rms_norms = any("RMSNorm" in type(each).__name__ for each in self._modules.modules())
         self._head_norms = sum(name.endswith(("q_norm", "k_norm")) for name, _ in self._modules[-1].named_modules())
         self._norms = sum("norm" in name.lower() for name, _ in self._modules[-1].named_children())
@@ -181,7 +178,7 @@ class Footprint:
         if not is_lean or not self._has_rms_norms or is_dora:
             each += (self._norms * self._hidden + 2 * max(inputs) + layer.adapted_inputs * (1 + drops)) * _FLOAT
             each += sum(inputs) * product * (self._peft_config is None) + is_dora * 2 * sum(outputs) * _FLOAT
-        if self._holds_scores:
+        if self.holds_scores:
             each += 3 * self._heads * step.length * _FLOAT
         casts = layer.weights * product if step.weight_size > product and step.packed_bits is None else 0
         return step.rows * step.length * each + casts
@@ -214,7 +211,8 @@ class Footprint:
         tokens, count = call.rows * call.length, len(self._layers)
         keys = call.cached + max(call.length, call.caching)
         held = call.rows * call.caching * count * self._cache_width * itemsize
-        held += 3 * call.rows * call.length * keys  # masks, and the making of one
+        # Up to two masks, and the making of one.
+        held += (1 + 2 * (itemsize if self.has_float_masks else 1)) * call.rows * call.length * keys
         held += tokens * self._hidden * _FLOAT * (3 + count * (call.keeps_states or call.graph != "none"))
         layer = _FLOAT * tokens * (self._layer_width(call) + 4 * self._state_width) + self._attention_bound(call, keys)
         whole, head = self._whole_weight_bound(call, is_quantized), self._head_bound(call, itemsize)
@@ -233,7 +231,7 @@ class Footprint:
 
     def _attention_bound(self, call: Call, keys: int) -> int:
         scores = _FLOAT * call.rows * self._heads * call.length * keys
-        if not self._holds_scores:
+        if not self.holds_scores:
             scores = min(scores, max(SCORE_BYTES, scores // call.length))
         # The cache is copied as it grows, and its heads are repeated for the queries.
         copies = call.rows * keys * max(self._cache_width, 2 * self._hidden) * _FLOAT
@@ -260,6 +258,13 @@ class Footprint:
 
     def _has_variants(self) -> bool:
         return any(vars(each).get("lora_variant") for each in self._model.modules())
+
+
+def _attention_shape(config: PreTrainedConfig, hidden: int) -> tuple[int, int, int]:
+    """A layer's heads, the width of its queries, and that of its keys and values together."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    return heads, heads * head_dim, cache_width(config, heads, head_dim)
 
 
 def _count_trained(module: nn.Module) -> int:

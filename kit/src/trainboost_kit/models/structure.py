@@ -41,6 +41,11 @@ def repeated_layers(model: PreTrainedModel) -> list[nn.Module]:
     return search(model)
 
 
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """One for each layer if they differ, as in Gemma 4, whose config then refuses to give a size for all."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
 def has_experts(config: PreTrainedConfig) -> bool:
     """Whether the model is a mixture of experts. `contracts.experts.find_experts` gives those that plugins can run."""
     return any(getattr(config.get_text_config(), name, None) for name in _EXPERT_COUNTS)

@@ -86,3 +86,17 @@ def close(actual: Tensor, expected: Tensor) -> bool:
     actual, expected = (torch.atleast_1d(tensor.detach().double()) for tensor in (actual, expected))
     error, size = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
     return bool((error <= 1e-5 * (size + size.mean())).all())
+
+
+@contextmanager
+def evaluating(backbone: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients. Not `eval()`, which has side effects in transformers and PEFT."""
+    training = [module for module in backbone.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

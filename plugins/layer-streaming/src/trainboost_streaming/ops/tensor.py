@@ -51,6 +51,8 @@ class StreamedTensor(DeferredTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func is aten.set_.source_Tensor and args[0] is args[1]:
+            return args[0]  # parametrisations do this, and PEFT adapts a router with one
         if schema_of(func).is_mutable and any(isinstance(target, cls) for target in (args[0], kwargs.get("out"))):
             raise UnsupportedModelError(_FROZEN)
         if schema_of(func).name in IMPLEMENTATIONS:  # our own ops are made of PyTorch's

@@ -1,25 +1,35 @@
 """Runs a model's own attention on a block of queries at a time, wherever it would hold all the scores at once."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from trainboost import PatchRecord
+from trainboost import PatchRecord, TrainboostError
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.contracts.attention import register_wrapper
 from trainboost_kit.host.memory import SCORE_BYTES
-from trainboost_kit.models.structure import attention_layers
+from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.models.structure import attention_layers, decoder_layers
+from trainboost_kit.patching.probing import evaluating
 from trainboost_kit.patching.rebinding import global_used_by
+from trainboost_streaming.ops.mask import NarrowMask, as_floats
 
 _NAMES = {"sdpa": "trainboost_blocks_of_sdpa", "eager": "trainboost_blocks_of_eager"}
 _RECORD = "_trainboost_blocks"
+_PROBED_QUERIES: ContextVar[int] = ContextVar("queries in a block of the comparison", default=0)
+_PROBED_TOKENS = 12
+
+
+class _Reached(Exception):
+    """Ends a forward pass early, with a layer's output."""
 
 
 def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
@@ -42,6 +52,56 @@ def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
     set_attention_name(config, _NAMES[stock])
 
 
+def compare_with_stock(model: PreTrainedModel, backbone: nn.Module, record: PatchRecord) -> None:
+    """Run a few tokens both ways, as far as the first layer of each kind. If they differ, the patch comes off."""
+    config = model.config.get_text_config()
+    ours = attention_name(config)
+    stock = next((name for name, wrapper in _NAMES.items() if wrapper == ours), None)
+    if stock is None:
+        return
+    layers = list(decoder_layers(model).values())
+    types = getattr(config, "layer_types", None) or ()
+    kinds = [(type(layer), *types[at : at + 1]) for at, layer in enumerate(layers)]
+    run = partial(_output_of, layers[max(map(kinds.index, kinds))], backbone, config.vocab_size, model.device)
+    calls, blocks = record.calls, _PROBED_QUERIES.set(5)
+    try:
+        set_attention_name(config, stock)
+        expected = run()
+        set_attention_name(config, ours)
+        try:
+            actual = run()
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            if isinstance(error, TrainboostError | torch.OutOfMemoryError):
+                raise
+            actual = torch.full_like(expected, torch.inf)
+    finally:
+        set_attention_name(config, ours)
+        _PROBED_QUERIES.reset(blocks)
+        record.calls = calls
+    is_narrow = product_dtype(model.get_input_embeddings().weight).itemsize == 2
+    if not (actual - expected).norm() <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3) * expected.norm():
+        set_attention_name(config, stock)
+        record.patched = []
+        record.left[""] = "blocks of queries change its outputs, so the budget counts all its scores"
+
+
+def _output_of(layer: nn.Module, backbone: nn.Module, vocabulary: int, device: torch.device) -> Tensor:
+    """On two rows, one of them padded. Later layers would cost a read of the whole model, and show nothing new."""
+
+    def stop(layer: nn.Module, args: Any, output: Any) -> None:
+        raise _Reached(output if isinstance(output, Tensor) else output[0])
+
+    steps = torch.arange(_PROBED_TOKENS, device=device)
+    ids = (2 + 7 * torch.stack([steps, steps.flip(0)])) % vocabulary
+    mask = torch.stack([steps < _PROBED_TOKENS, steps < _PROBED_TOKENS - 3]).long()
+    with layer.register_forward_hook(stop), evaluating(backbone):
+        try:  # the class's own forward, so that no hook or patch of the backbone runs
+            output = type(backbone).forward(backbone, input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        except _Reached as reached:
+            (output,) = reached.args
+    return output.float()
+
+
 def _eager_of(module: Any) -> Any:
     return global_used_by(type(module).forward, "eager_attention_forward")
 
@@ -49,7 +109,7 @@ def _eager_of(module: Any) -> Any:
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     holds_scores = key.shape[-1] != value.shape[-1] or not _has_fused_kernel(query, kwargs.get("dropout"))
     attend = partial(sdpa_attention_forward, module)
-    if not holds_scores and attention_mask is None and kwargs.get("position_bias") is None:
+    if not (holds_scores or _PROBED_QUERIES.get()) and attention_mask is None and kwargs.get("position_bias") is None:
         vars(module)[_RECORD].calls += 1
         return attend(query, key, value, None, **kwargs)
     # A fused kernel holds no scores, but it widens the mask to floats.
@@ -65,12 +125,15 @@ def _has_fused_kernel(query: Tensor, dropout: float | None) -> bool:
 
 
 def _eager(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+        if isinstance(attention_mask, NarrowMask) and mask.dtype == torch.bool:
+            mask = as_floats(mask, attention_mask.dtype)
+        elif attention_mask is None:  # eager attention then hides nothing, causal or not
+            mask = None
         return _eager_of(module)(module, query, key, value, mask, **kwargs)
 
-    return _in_blocks(attend, module, query, key, value, attention_mask, query.shape[1], kwargs)
+    held = attention_mask.held if isinstance(attention_mask, NarrowMask) else attention_mask
+    return _in_blocks(attend, module, query, key, value, held, query.shape[1], kwargs)
 
 
 def _in_blocks(
@@ -85,7 +148,7 @@ def _in_blocks(
 ) -> Any:
     vars(module)[_RECORD].calls += 1
     length, keys = query.shape[2], key.shape[2]
-    step = max(1, SCORE_BYTES // (4 * len(query) * heads * keys))
+    step = _PROBED_QUERIES.get() or max(1, SCORE_BYTES // (4 * len(query) * heads * keys))
     if step >= length or kwargs.get("output_attentions", module.config.output_attentions):
         return attend(query, key, value, mask, **kwargs)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
@@ -105,9 +168,9 @@ def _in_blocks(
     return torch.cat([run(slice(at, at + step), query, key, value) for at in range(0, length, step)], 1), None
 
 
-def _eager_mask(*args: Any, **kwargs: Any) -> Tensor | None:
-    """A byte for each pair of tokens. Only a block of it is ever widened."""
-    return sdpa_mask(*args, **{**kwargs, "allow_is_causal_skip": False})
+def _eager_mask(*args: Any, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Tensor | None:
+    allowed = sdpa_mask(*args, **{**kwargs, "allow_is_causal_skip": False})
+    return None if allowed is None else NarrowMask(allowed, dtype)
 
 
 register_wrapper(_NAMES["sdpa"], "sdpa", _sdpa, sdpa_mask)

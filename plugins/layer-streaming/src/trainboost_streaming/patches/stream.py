@@ -15,11 +15,12 @@ from trainboost_kit.compat.transformers import enable_checkpointing, has_own_ada
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.footprint import Call, Footprint
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_streaming.ops.mask import NarrowMask
 from trainboost_streaming.ops.product import NARROW_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import calls
-from trainboost_streaming.patches.attention import patch_attention
+from trainboost_streaming.patches.attention import compare_with_stock, patch_attention
 from trainboost_streaming.patches.budget import Budget, Gauge
 from trainboost_streaming.patches.experts import patch_experts
 from trainboost_streaming.patches.weights import place_weights, read_adapted_embeddings, streamed_bytes
@@ -38,7 +39,9 @@ class StreamedModel:
         self._model = model
         layers = decoder_layers(model)
         self._layers = list(layers.values())
-        backbone = model.get_submodule(".".join(next(iter(layers)).split(".")[:-2]))  # whatever calls them
+        # Whatever calls the layers.
+        self._backbone = backbone = model.get_submodule(".".join(next(iter(layers)).split(".")[:-2]))
+        self._is_compared = False
         if resident_layers is not None and resident_layers > len(self._layers):
             raise ConfigurationError(f"resident_layers is {resident_layers}, but the model has {len(self._layers)}.")
         self._reader = place_weights(model, gauge.device)
@@ -100,9 +103,22 @@ class StreamedModel:
         if any(isinstance(each, StreamedTensor) for each in trainable) or (is_training and not trainable):
             raise ConfigurationError(FULL_FINE_TUNING)
         if trainable:
-            self._plan_training(call, trainable)
+            self._plan(partial(self._plan_training, call, trainable))
         else:
-            self._budget.plan(self._bound(call), str(call))
+            self._plan(lambda: self._budget.plan(self._bound(call), str(call)))
+
+    def _plan(self, plan: Callable[[], None]) -> None:
+        """Before the first call runs, attention is compared with stock. If it must stay stock, it needs more room."""
+        plan()
+        if not self._is_compared:
+            self._is_compared, record = True, self._records[0]
+            reads, widenings = (self._reader.streamed, self._reader.resident), NarrowMask.widenings
+            counts = [each.calls for each in reads]
+            compare_with_stock(self._model, self._backbone, record)
+            reads[0].calls, reads[1].calls = counts
+            self._footprint.holds_scores = bool(record.left)
+            self._footprint.has_float_masks = NarrowMask.widenings > widenings
+            plan()
 
     def _plan_training(self, call: Call, trainable: list[Tensor]) -> None:
         read_adapted_embeddings(self._model)
@@ -129,7 +145,7 @@ class StreamedModel:
         if self._is_generating or (call := calls.describe_generation(self._model, args, kwargs)) is None:
             return stock(*args, **kwargs)
         self._budget.start_job()
-        self._budget.plan(self._bound(call), f"{call}, prompt and answer together")
+        self._plan(lambda: self._budget.plan(self._bound(call), f"{call}, prompt and answer together"))
         self._is_generating = True
         try:
             return stock(*args, **kwargs)

@@ -1,7 +1,6 @@
 """What a model must be like for flat batches to give its own results."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from trainboost_kit.compat.transformers import is_stateful
 from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import attention_layers
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.probing import evaluating
 from trainboost_padding_free.layout import Layout, find_documents, plan
 
 _STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"
@@ -68,7 +68,7 @@ def compare_with_stock(
     ids, attention_mask, position_ids, read = (
         torch.from_numpy(x).to(device) for x in (tokens, mask, positions, scored)
     )
-    with _evaluating(backbone):
+    with evaluating(backbone):
         try:
             expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
             actual = flat(layout, ids, position_ids)[0]
@@ -90,7 +90,7 @@ def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any]
     hints = {name: hint for name, hint in hints.items() if kwargs.get(name) is not None}
     ids = torch.from_numpy(_tokens(backbone, 2, 8)).to(device)
     ids[1, 4:] = ids[0, 4:]
-    with _evaluating(backbone):
+    with evaluating(backbone):
         first, second = (stock(input_ids=row[None], use_cache=False, **hints)[0] for row in ids)
     if not _near(backbone, first, second, steps == 4):
         raise UnsupportedModelError(
@@ -114,17 +114,3 @@ def _near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Ten
 
 def _tokens(backbone: PreTrainedModel, rows: int, length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2, min(1000, backbone.config.get_text_config().vocab_size), (rows, length))
-
-
-@contextmanager
-def _evaluating(backbone: nn.Module) -> Iterator[None]:
-    # Not `eval()`, which has side effects in transformers and PEFT.
-    training = [module for module in backbone.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
