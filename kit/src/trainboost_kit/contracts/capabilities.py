@@ -41,3 +41,7 @@ class MemoryEffect(StrEnum):
 
 def is_provided(capability: str, plugins: Iterable[AccelerationPlugin]) -> bool:
     return any(capability in plugin.provides for plugin in plugins)
+
+
+RANKS_MANIFEST = "distributed.json"
+"""Marks a checkpoint that only a plugin with `SEVERAL_RANKS` can resume. Its key `ranks` says how many saved it."""

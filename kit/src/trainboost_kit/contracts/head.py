@@ -107,6 +107,8 @@ def token_scores(
     if targets is None:
         targets = kwargs["labels"][:, 1:]
         log_probs, entropy, is_top1 = log_probs[:, :-1], entropy[:, :-1], is_top1[:, :-1]
+    # Not views: FSDP hooks each output that has a gradient, and a change in place would take the hook off a view.
+    log_probs, entropy = log_probs.clone(), entropy.clone()
     # A model may be split over several devices, and the trainer expects the answer where its batch is.
     log_probs, entropy, is_top1 = (each.to(targets.device) for each in (log_probs, entropy, is_top1))
     mask = targets != IGNORE_INDEX

@@ -73,6 +73,9 @@ def _obstacles(layout: ParallelLayout, args: TrainingArguments, peft_config: "Pe
             optimizer not in _ELEMENTWISE_OPTIMIZERS
         ),
         "adapters other than LoRA": peft_config is not None and peft_config.peft_type != "LORA",
+        "trainable_token_indices, which --add_tokens sets": (
+            getattr(peft_config, "trainable_token_indices", None) and (layout.tp_degree > 1 or layout.stages > 1)
+        ),
         "use_dora": getattr(peft_config, "use_dora", False),
         f"init_lora_weights={start}": start not in (True, False, "gaussian"),
         "load_best_model_at_end under save_only_model": args.load_best_model_at_end and args.save_only_model,

@@ -44,7 +44,7 @@ class DistributedJob(TrainerCallback):
         if self._is_quantized or arguments.get("quantization_config") or quantization_of(config):
             self._refuse_split_quantization()
             return {**arguments, "device_map": {"": "cpu"}}  # packed; each layer goes to the device as it is sharded
-        model = skeleton(config, arguments.get("trust_remote_code"))
+        model = skeleton(config, arguments.get("trust_remote_code"), arguments.get("as_saved", False))
         checks.check_model(self.layout, model)
         self._loads_sharded = bool(self.layout.cut_by) and ranks.count_ranks() > 1
         if not self._loads_sharded:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from trainboost import ConfigurationError
+from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
 
-FILE_NAME = "distributed.json"
+FILE_NAME = RANKS_MANIFEST
 FORMAT_VERSION = 1
 
 _EARLIER = "Resume from an earlier checkpoint."
