@@ -1,16 +1,18 @@
 """From a data file, or any rows, to examples in TRL's shapes. It holds one row at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from trainboost.errors import ConfigurationError
 from trainboost_kit.data import tables, text
+from trainboost_kit.data.fields import BlankCell, Example, RowError, canonical, is_blank, is_structured, without_nulls
 from trainboost_kit.data.json_rows import read_json
-from trainboost_kit.data.shapes import BlankCell, Columns, Example, RowError, Shape, canonical, find_shape, is_header
+from trainboost_kit.data.messages import has_answer
+from trainboost_kit.data.shapes import OTHER_METHODS, Columns, Shape, find_shape, is_header, refuse_other_methods
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -44,6 +46,12 @@ class Reader:
     sheet: str | None = None
     notes: list[str] = field(default_factory=list)
     """What it took the columns for, what it guessed, and what it left out."""
+    vocabulary: int | None = None
+    """The number of tokens that the model has, for checking rows that are tokenised already."""
+    for_training: bool = True
+    """Whether to refuse another method's data, and leave out conversations with no answer."""
+    inspect: Callable[[Example, str], Example | None] | None = field(default=None, repr=False)
+    """Takes each example and its place, and gives what to keep of it."""
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
@@ -62,15 +70,16 @@ class Reader:
 
     def read_file(self, path: Path) -> Iterator[Example]:
         kind, wanted = format_of(path), partial(is_header, columns=self.columns)
+        is_named = self.columns != Columns()
         if kind == "parquet":
             return self.convert(_parquet_rows(path), f"{path}, row")
         if kind == "workbook":
-            return self._convert_table(tables.read_workbook(path, self.sheet, wanted), f"{path}, row")
+            return self._convert_table(tables.read_workbook(path, self.sheet, wanted, is_named), f"{path}, row")
         encoding, place = self.encoding or text.find_encoding(path), f"{path}, line"
         if not self.encoding and encoding not in text.UNICODE:
             self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
         if kind == "delimited":
-            return self._convert_table(tables.read_delimited(path, encoding, wanted), place)
+            return self._convert_table(tables.read_delimited(path, encoding, wanted, is_named), place)
         if kind == "json":
             return self.convert(self._unwrapped(read_json(path, encoding)), place)
         lines = (line.removesuffix("\n") for line in text.read_lines(path, encoding))
@@ -86,11 +95,12 @@ class Reader:
                 if not row:
                     continue
                 shape = shape or self._find_shape(list(row))
-                example = shape.convert({canonical(name): value for name, value in row.items()})
-                if example is not None:
-                    first_form = first_form or form_of(example)
-                    _check(example, first_form)
-                    yield example
+                if (example := self._example(row, shape)) is None:
+                    continue
+                first_form = first_form or form_of(example)
+                _check(example, first_form)
+                if kept := self.inspect(example, f"{place} {number}") if self.inspect else example:
+                    yield kept
             except BlankCell as cell:
                 first_blank, blanks = first_blank or f"{place} {number} has no {cell}", blanks + 1
             except RowError as error:
@@ -98,16 +108,44 @@ class Reader:
         if blanks:
             self._note(f"{first_blank}. Such rows are left out: {blanks:,}.")
 
+    def _example(self, row: Mapping[str, Any], shape: Shape) -> Example | None:
+        fields = {canonical(name): value for name, value in row.items()}
+        if self._guesses_columns(shape):
+            refuse_other_methods((name for name in OTHER_METHODS if not is_blank(fields.get(name))), shape)
+        for name in ("history", "functions"):  # ordinary words, which may head a column of prose
+            value = fields.get(name)
+            if shape.uses(name) and not (
+                is_blank(value) or is_structured(value) or name in shape.needed + shape.optional
+            ):
+                del fields[name]
+                self._note(f"'{name}' is not used where it holds no list.")
+        example = shape.convert(fields)
+        turns = example and (example.get("messages") or example.get("completion"))
+        if self.for_training and isinstance(turns, list) and not has_answer(turns):
+            raise BlankCell("answer, or an empty one")
+        return example
+
+    def _guesses_columns(self, shape: Shape | None) -> bool:
+        is_default = self.columns == Columns(text="text") and not (shape and shape.kind == "text")
+        return self.for_training and (self.columns == Columns() or is_default)
+
     def _convert_table(self, rows: tables.Cells, place: str) -> Iterator[Example]:
         for number, header in rows:
             try:
                 shape = self._find_shape(header)
             except RowError as error:
                 raise ConfigurationError(f"{place} {number} {error}") from None
-            yield from self.convert(_under_header(rows, header, place), place, shape)
+            if number > 1:
+                self._note(f"{place} {number} is the header. What stands above it is not used.")
+            kept = [at for at, name in enumerate(header) if shape.uses(name) or canonical(name) in OTHER_METHODS]
+            yield from self.convert(_under_header(rows, header, kept, place), place, shape)
 
     def _find_shape(self, names: list[str]) -> Shape:
-        shape = find_shape(names, self.columns, self.as_chat)
+        try:
+            shape = replace(find_shape(names, self.columns, self.as_chat), vocabulary=self.vocabulary)
+        except RowError:
+            refuse_other_methods(names if self._guesses_columns(None) else (), None)
+            raise
         used, unused = ([repr(n) for n in names if shape.uses(n) == each and str(n).strip()] for each in (True, False))
         others = f"; not used: {', '.join(unused[:10])}" if unused else ""
         self._note(f"Read as {shape.kind}, from {', '.join(used)}{others}.")
@@ -146,7 +184,7 @@ def _check(example: Example, form: dict[str, bool]) -> None:
         raise RowError(text.TOO_LONG)
 
 
-def _under_header(rows: tables.Cells, header: list[str], place: str) -> Rows:
+def _under_header(rows: tables.Cells, header: list[str], kept: list[int], place: str) -> Rows:
     named = max(at for at, name in enumerate(header, 1) if name.strip())
     for number, cells in rows:
         if any(cell.strip() for cell in cells[named:]) or (len(cells) < named and any(map(str.strip, cells))):
@@ -155,7 +193,7 @@ def _under_header(rows: tables.Cells, header: list[str], place: str) -> Rows:
                 "Fix it: a cell with a delimiter or a line break in it needs quotes."
             )
         if cells != header or named == 1:  # files that were joined repeat it
-            yield number, dict(zip(header, cells, strict=False))
+            yield number, {header[at]: cells[at] for at in kept if at < len(cells)}
 
 
 def _parquet_rows(path: Path) -> Rows:
@@ -164,6 +202,6 @@ def _parquet_rows(path: Path) -> Rows:
 
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from enumerate((row for batch in file.iter_batches(256) for row in batch.to_pylist()), 1)
+            yield from enumerate((without_nulls(row) for each in file.iter_batches(256) for row in each.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigurationError(f"Can't read {path} as Parquet ({error}). Export it again.") from None

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trainboost.errors import ConfigurationError
+from trainboost_kit.data.fields import WrittenFloat
 from trainboost_kit.data.text import ROW_LIMIT, TOO_LONG, read_pieces
 
 _BLOCK = 1 << 18
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # pandas writes NaN for an empty cell
+# pandas writes NaN for an empty cell.
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda name: None)
 
 
 def read_json(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:

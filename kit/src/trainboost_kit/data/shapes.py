@@ -1,29 +1,36 @@
 """Recognises the columns of a data set, and turns each row into one of TRL's shapes."""
 
-import json
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, Literal
 
-Example = dict[str, Any]
-
-TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths")
+from trainboost_kit.data.fields import BlankCell as BlankCell
+from trainboost_kit.data.fields import Example as Example
+from trainboost_kit.data.fields import RowError as RowError
+from trainboost_kit.data.fields import as_text, is_blank, parsed
+from trainboost_kit.data.fields import canonical as canonical
+from trainboost_kit.data.messages import read_history, read_messages, read_tools
+from trainboost_kit.data.tokens import MASK_COLUMNS, read_tokens
+from trainboost_kit.data.tokens import TOKEN_COLUMNS as TOKEN_COLUMNS
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "question", "prompt", "query", "input")
 _ANSWERS = ("output", "answer", "response", "completion")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_NAME_THEM = "Name the columns with --prompt_column and --completion_column, --messages_column or --dataset_text_field."
+_FLAGS = "--prompt_column and --completion_column, --messages_column or --dataset_text_field"
+_NAME_THEM = f"Name the columns with {_FLAGS}."
 
-
-class RowError(ValueError):
-    """What is wrong with a row or header, as the rest of a sentence whose subject is its place."""
-
-
-class BlankCell(RowError):
-    """The row has nothing in a column that it needs."""
+_PAIRS = "a preferred and a rejected answer. `trl dpo` and `trl reward` train on those"
+_VERDICTS = "good and bad answers, and bad ones would be trained as good. `trl kto` trains on those"
+_CLASSES = "class labels. To classify text, train an AutoModelForSequenceClassification"
+_IMAGES = "images. They train from an 'images' column in JSON or Parquet, on a model that takes them"
+OTHER_METHODS = {
+    **dict.fromkeys(("chosen", "rejected", "chosen_response", "rejected_response", "response_rejected"), _PAIRS),
+    **dict.fromkeys(("label", "labels", "kto_tag", "label_text", "class"), _VERDICTS),
+    **dict.fromkeys(("image", "images", "image_path", "image_url", "img"), _IMAGES),
+    **dict.fromkeys(("audio", "audios", "video", "videos"), "sound or video, which can't be trained"),
+}
+"""Columns that show that a data set is not for supervised tuning on text, with what they hold."""
 
 
 @dataclass(frozen=True)
@@ -44,58 +51,77 @@ class Shape:
     """What joins the question, where a row has it."""
     as_chat: bool = True
     """Whether a question and its answer become a conversation, or stay plain text."""
+    vocabulary: int | None = None
+    """The number of tokens that the model has."""
 
     def uses(self, name: str) -> bool:
-        chat = ("tools", "chat_template_kwargs")
-        extras = {"tokens": TOKEN_COLUMNS, "text": (), "prompt and completion": chat}.get(self.kind, ("system", *chat))
+        chat = ("tools", "functions", "chat_template_kwargs")
+        extras = {
+            "tokens": (*TOKEN_COLUMNS, *MASK_COLUMNS),
+            "text": (),
+            "messages": ("system", *chat),
+            "prompt and completion": chat,
+        }.get(self.kind, ("system", "history", *chat))
         return canonical(name) in (*self.needed, *self.optional, *extras)
 
     def convert(self, row: Mapping[str, Any]) -> Example | None:
         """`row` has canonical names. An empty one gives None."""
-        blank = [name for name in self.needed if _is_blank(row.get(name))]
-        if blank and all(_is_blank(value) for value in row.values()):
+        blank = [name for name in self.needed if is_blank(row.get(name))]
+        if blank and all(is_blank(value) for value in row.values()):
             return None
         for name in blank:
             raise BlankCell(f"'{name}'") if name in row else RowError(f"has no '{name}'. Add it, or remove the row.")
         if self.kind == "tokens":
-            return {name: _integers(name, row[name]) for name in TOKEN_COLUMNS if name in row}
+            return read_tokens(row, self.vocabulary)
         if self.kind == "text":
             return {"text": _text(row, self.needed[0])}
         example = self._conversation(row) if self.kind == "messages" else self._pair(row)
         opening = next(iter(example.values()))
         if isinstance(opening, list):
-            if not _is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":
+            if not is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":
                 opening.insert(0, {"role": "system", "content": _text(row, "system")})
-            example["tools"] = _parsed(row, "tools") or None
-            example["chat_template_kwargs"] = _parsed(row, "chat_template_kwargs") or {}
+            example["tools"] = read_tools(row.get("tools") or row.get("functions"))
+            example["chat_template_kwargs"] = parsed(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         return example
 
     def _conversation(self, row: Mapping[str, Any]) -> Example:
-        return {"messages": _messages(self.needed[0], _parsed(row, self.needed[0]))}
+        (name,) = self.needed
+        return {"messages": read_messages(parsed(row[name], name), name)}
 
     def _pair(self, row: Mapping[str, Any]) -> Example:
         question, answer = self.needed
-        asked = [question, *(name for name in self.optional if not _is_blank(row.get(name)))]
+        asked = [question, *(name for name in self.optional if not is_blank(row.get(name)))]
         is_turns = [isinstance(row[name], list) for name in self.needed]
         prompt = row[question] if is_turns[0] else "\n\n".join(_text(row, name) for name in asked)
         completion = row[answer] if is_turns[1] else _text(row, answer)
         if not any(is_turns) and self.kind == "prompt and completion":
             return {"prompt": prompt, "completion": completion}
+        is_history = self.uses("history") and "history" not in (*self.needed, *self.optional)
+        history = read_history(row.get("history")) if is_history else []
         if not any(is_turns) and not self.as_chat:
-            system = "" if _is_blank(row.get("system")) else f"{_text(row, 'system')}\n\n"
-            return {"prompt": f"{system}{prompt}\n", "completion": completion}
-        return {
-            "prompt": _messages(question, prompt if is_turns[0] else [{"role": "user", "content": prompt}]),
-            "completion": _messages(
-                answer, completion if is_turns[1] else [{"role": "assistant", "content": completion}]
-            ),
-        }
+            system = None if is_blank(row.get("system")) else _text(row, "system")
+            lines = [*(each["content"] for each in history), prompt]
+            return {"prompt": as_lines(lines, system), "completion": completion}
+        prompt = prompt if is_turns[0] else [{"role": "user", "content": prompt}]
+        completion = completion if is_turns[1] else [{"role": "assistant", "content": completion}]
+        return {"prompt": history + read_messages(prompt, question), "completion": read_messages(completion, answer)}
 
 
-@lru_cache(maxsize=1024)
-def canonical(name: object) -> str:
-    """A column's name, whatever its letter case and spaces."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff").strip().casefold())
+def as_lines(turns: Iterable[str], system: str | None = None) -> str:
+    """The prompt of a model with no chat template. The answer follows on the next line."""
+    return (f"{system}\n\n" if system else "") + "".join(f"{turn}\n" for turn in turns)
+
+
+def refuse_other_methods(names: Iterable[str], shape: Shape | None) -> None:
+    """Raise if one of these columns shows that the data is for another way of training."""
+    for name in names:
+        if (holds := OTHER_METHODS.get(canonical(name))) and not (shape and shape.uses(name)):
+            if holds == _VERDICTS and (shape is None or shape.kind in ("text", "tokens")):
+                holds = _CLASSES
+            raise RowError(
+                f"has a column '{name}', which shows {holds}. "
+                f"To train without it, remove it, or name the columns with {_FLAGS}."
+            )
 
 
 def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> Shape:
@@ -105,8 +131,8 @@ def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> 
     for name in (*shape.needed, *(shape.optional if columns.prompt else ())):
         if name not in known:
             raise RowError(f"{listed}, and no '{name}'. Check the name.")
-    for name in known:
-        if known.count(name) > 1 and shape.uses(name):
+    for name, count in Counter(known).items():
+        if count > 1 and shape.uses(name):
             raise RowError(f"has two columns named '{name}'. Rename one.")
     return replace(shape, as_chat=as_chat)
 
@@ -142,7 +168,8 @@ def _usual_shape(known: set[str], listed: str) -> Shape:
     if not (questions and answers):
         if "text" in known:
             return Shape("text", ("text",))
-        raise RowError(f"{listed}, which make no known shape. {_NAME_THEM}")
+        hint = " `trl grpo` trains on prompts alone." if "prompt" in known else ""
+        raise RowError(f"{listed}, which make no known shape. {_NAME_THEM}{hint}")
     # Alpaca's own `text` repeats its other columns.
     has_rival_text = "text" in known and questions[0] != "instruction"
     if len(answers) > 1 or len(set(questions) - {"input"}) > 1 or has_rival_text:
@@ -151,43 +178,7 @@ def _usual_shape(known: set[str], listed: str) -> Shape:
     return Shape("question and answer", (questions[0], answers[0]), more)
 
 
-def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
-
-
 def _text(row: Mapping[str, Any], name: str) -> str:
     if isinstance(value := row[name], list | dict | bytes):
         raise RowError(f"has a {type(value).__name__} in '{name}', where text belongs. {_NAME_THEM}")
-    return str(value)
-
-
-def _parsed(row: Mapping[str, Any], name: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    if not isinstance(value := row.get(name), str):
-        return value
-    try:
-        return json.loads(value.strip() or "null")
-    except (ValueError, RecursionError):
-        raise RowError(f"has no valid JSON in '{name}'. Fix it, or remove the row.") from None
-
-
-def _integers(name: str, values: Any) -> list[int]:
-    values = _parsed({name: values}, name)
-    if not (isinstance(values, list) and all(isinstance(each, int) and -100 <= each < 2**31 for each in values)):
-        raise RowError(f"must have a list of token numbers in '{name}'. Fix it, or remove the row.")
-    return [int(each) for each in values]
-
-
-def _messages(name: str, turns: Any) -> list[dict[str, Any]]:
-    if not isinstance(turns, list) or not turns or not all(isinstance(each, dict) for each in turns):
-        raise RowError(f"must have a list of messages in '{name}', each with a role and content.")
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        rest = {canonical(key): value for key, value in turn.items() if value is not None}
-        role, content = rest.pop("role", None) or rest.pop("from", None), rest.pop("content", rest.pop("value", None))
-        if not isinstance(role, str) or (content is None and "tool_calls" not in rest):
-            lacking = "content" if isinstance(role, str) else "role"
-            raise RowError(f"has no {lacking} in message {number} of '{name}'. Add it, or remove the row.")
-        content = content if isinstance(content, list | dict) else "" if content is None else str(content)
-        messages.append({"role": _ROLES.get(canonical(role), canonical(role)), "content": content, **rest})
-    return messages
+    return as_text(value)

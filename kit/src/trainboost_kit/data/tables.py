@@ -1,8 +1,6 @@
 """CSV, TSV and xlsx. Every cell is text, and the header is the first row whose names are wanted."""
 
 import csv
-import datetime
-import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.data.shapes import canonical
+from trainboost_kit.data.cells import shown
+from trainboost_kit.data.fields import canonical
 from trainboost_kit.data.text import ROW_LIMIT, TOO_LONG, read_lines
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -27,7 +26,7 @@ _NO_DELIMITER = "\x1f"
 _SHARED_TEXT_LIMIT = 256 << 20
 
 
-def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
+def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: bool = False) -> Cells:
     """The delimiter is the one that splits a line into the wanted names."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     with closing(read_lines(path, encoding)) as lines:  # type: ignore[type-var]
@@ -36,7 +35,7 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
         if not splits:
             return
         # With none, the likeliest goes into the message about the columns.
-        skipped, delimiter, names = _find_header(splits, is_header) or max(splits, key=_width)
+        skipped, delimiter, names = _find_header(splits, is_header, is_named) or max(splits, key=_width)
         spaced = top[skipped].count(f"{delimiter} ") == len(names) - 1 > 0  # as typed by hand
         rows = _Rows(path, chain(top[skipped:], lines), skipped)
         reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -50,9 +49,18 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader) -> Cells:
             ) from None
 
 
-def _find_header(rows: list[_Split], is_header: IsHeader) -> _Split | None:
-    """The first row that could be the header. But a lone "Text" is a title, if a header with other names follows."""
-    found = [row for row in rows if is_header(row[2])]
+def _find_header(rows: list[_Split], is_header: IsHeader, is_named: bool) -> _Split | None:
+    """The first row that could be the header. Unless the user named it, a "Text" may also be a title or data."""
+
+    def is_data(row: _Split) -> bool:
+        """It has only such a name to show, and continues a table whose first row could be a header too."""
+        top, by_number = row, {each[0]: each for each in rows if each[1] == row[1] and _width(each) > 1}
+        while (above := by_number.get(top[0] - 1)) and len(above[2]) >= len(row[2]) > 1:
+            top = above
+        is_continued = top is not row and not any(name.strip()[:1].isdigit() for name in top[2])
+        return is_continued and not is_named and not is_header([name for name in row[2] if not is_header([name])])
+
+    found = [row for row in rows if is_header(row[2]) and not is_data(row)]
     if found and _width(found[0]) == 1:
         wider = (row for row in found if _width(row) > 1)
         return next((row for row in wider if is_header([n for n in row[2] if canonical(n) != "text"])), found[0])
@@ -89,7 +97,7 @@ class _Rows:
         return start
 
 
-def read_workbook(path: Path, sheet: str | None, is_header: IsHeader) -> Cells:
+def read_workbook(path: Path, sheet: str | None, is_header: IsHeader, is_named: bool = False) -> Cells:
     import openpyxl
 
     try:
@@ -100,54 +108,38 @@ def read_workbook(path: Path, sheet: str | None, is_header: IsHeader) -> Cells:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
-            yield from _choose_sheet(path, book, sheet, is_header)
+            yield from _choose_sheet(path, book, sheet, is_header, is_named)
     except ConfigurationError:
         raise
     except Exception as error:
         raise ConfigurationError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx.") from None
 
 
-def _choose_sheet(path: Path, book: Any, name: str | None, is_header: IsHeader) -> Cells:
+def _choose_sheet(path: Path, book: Any, name: str | None, is_header: IsHeader, is_named: bool) -> Cells:
     sheets = [each for each in book.worksheets if (each.title == name if name else each.sheet_state == "visible")]
     if not sheets:
         raise ConfigurationError(f"{path} has no sheet '{name}', only {', '.join(map(repr, book.sheetnames))}.")
-    headers = {}
+    headers, tops = {}, {}
     for sheet in sheets:
         sheet.reset_dimensions()  # some writers state them wrongly
         top = [(number, "", cells) for number, cells in islice(_sheet_rows(sheet), _TITLE_ROWS)]
-        if header := _find_header(top, is_header):
-            headers[sheet] = header[0]
+        tops[sheet] = top
+        if header := _find_header(top, is_header, is_named):
+            headers[sheet] = header
     if len(headers) > 1:
         titles = ", ".join(repr(each.title) for each in headers)
         raise ConfigurationError(f"{path} has data on the sheets {titles}. Choose one with --dataset_config.")
-    sheet, first = next(iter(headers.items()), (sheets[0], 1))
-    return (row for row in _sheet_rows(sheet) if row[0] >= first and any(row[1]))
+    sheet = next(iter(headers), sheets[0])
+    first, _, names = headers.get(sheet) or max(tops[sheet], key=_width, default=(1, "", []))
+    # A stray cell far to the right would otherwise make its row as wide as the sheet.
+    rows = _sheet_rows(sheet, len(names)) if names else ()
+    return ((number, cells + [""] * (len(names) - len(cells))) for number, cells in rows if number >= first and cells)
 
 
-def _sheet_rows(sheet: Any) -> Cells:
-    width = 0
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        width = max(width, len(row))
-        yield number, [_shown(cell) for cell in row] + [""] * (width - len(row))
-
-
-def _shown(cell: Any) -> str:
-    """A cell as the spreadsheet shows it, but with all its digits, and with dates in ISO form."""
-    from openpyxl.utils.escape import unescape
-
-    value = cell.value
-    if value is None or cell.data_type == "e":  # #N/A and the like
-        return ""
-    if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return str(value)
-    pattern = re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or "")
-    digits, decimals, percent = pattern.groups("") if pattern else ("", "", "")
-    whole, _, fraction = f"{value * (100 if percent else 1):.15g}".partition(".")
-    fraction = fraction.ljust(len(decimals), "0")
-    return f"{whole.zfill(len(digits))}{'.' if fraction else ''}{fraction}{percent}"
+def _sheet_rows(sheet: Any, width: int | None = None) -> Cells:
+    """Without the empty cells at the end of each."""
+    for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
+        cells = [shown(cell) for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        yield number, cells

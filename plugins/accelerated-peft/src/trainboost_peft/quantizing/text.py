@@ -1,6 +1,7 @@
 """Reads calibration text, and cuts it into windows of tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ def read_windows(
 ) -> list[list[int]]:
     """Up to `most` windows from the start of the file, which is read only as far as they need."""
     tokens: list[int] = []
-    for text in _pieces(path, tokenizer, reader or Reader()):
+    for text in _pieces(path, tokenizer, replace(reader or Reader(), for_training=False)):
         tokens += tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(tokens) >= most * length:
             break
