@@ -3,12 +3,13 @@
 import argparse
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from traceback import walk_tb
 from typing import Any, NoReturn
 
 from trainboost.errors import ConfigurationError, TrainboostError
+from trainboost_kit.models.files import check_files, find_file
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,11 +42,13 @@ def check_model_path(name: str) -> None:
 def adapter_base(name: str) -> str | None:
     """The base model of the adapter in this folder, if it holds one."""
     config = Path(name) / "adapter_config.json"
-    return str(json.loads(config.read_text()).get("base_model_name_or_path")) if config.exists() else None
+    with explaining_load(name):
+        return str(json.loads(config.read_text()).get("base_model_name_or_path")) if config.exists() else None
 
 
 @contextmanager
-def explaining_load(name: str, flag: str = "--model") -> Iterator[None]:
+def explaining_load(name: str, flag: str = "--model", base: str | None = None) -> Iterator[None]:
+    """Turn a failure to load `name`, or the `base` of that adapter, into one message."""
     try:
         yield
     except TrainboostError:
@@ -57,8 +60,11 @@ def explaining_load(name: str, flag: str = "--model") -> Iterator[None]:
                 f"Can't get a kernel from the Hub: {cause}\n"
                 "Go online once, or drop what asks for it: use_kernels, or a Hub kernel as --attn_implementation."
             ) from error
+        for folder in filter(None, map(_local_folder, (name, base or name))):
+            check_files(folder)
         if not isinstance(error, OSError | ValueError):
             raise
+        name = f"{name}, or its base {base}" if base and base != name else name
         hint = f"\n{flag} takes a hub name, or a folder with config.json, safetensors weights and a tokenizer."
         raise ConfigurationError(
             f"Can't load the model {name}: {cause}{hint if _lacks_files(Path(name), error) else ''}"
@@ -70,6 +76,17 @@ def is_from_hub_kernel(error: BaseException) -> bool:
     if any(frame.f_globals.get("__name__", "").startswith("kernels.") for frame, _ in walk_tb(error.__traceback__)):
         return True
     return error.__cause__ is not None and is_from_hub_kernel(error.__cause__)
+
+
+def _local_folder(name: str) -> Path | None:
+    """For a hub name, its folder in the cache."""
+    if Path(name).is_dir():
+        return Path(name)
+    for filename in ("config.json", "adapter_config.json"):
+        with suppress(OSError, ValueError):
+            if path := find_file(name, filename, local_files_only=True):
+                return Path(path).parent
+    return None
 
 
 def _lacks_files(folder: Path, error: Exception) -> bool:

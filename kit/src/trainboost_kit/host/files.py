@@ -1,10 +1,18 @@
 """Writes files and folders so that they appear whole or not at all."""
 
+import glob
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trainboost.errors import ConfigurationError
+
+_STAGED = ".partial"
 
 
 def flush(folder: Path) -> None:
@@ -25,9 +33,28 @@ def publish(staged: Path, path: Path) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Gives a name at which to make a file or folder. It becomes `path` if the block succeeds, or is removed."""
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent, ignore_cleanup_errors=True) as holder:
+    with tempfile.TemporaryDirectory(_STAGED, f".{path.name}.", path.parent, ignore_cleanup_errors=True) as holder:
         yield (staged := Path(holder, path.name))
         publish(staged, path)
+
+
+@contextmanager
+def claiming(output: Path, path: Path) -> Iterator[None]:
+    """Keep other commands off `output` with a lock at `path`, and remove what a killed one had staged for it."""
+    try:
+        lock = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise ConfigurationError(
+            f"Another command is writing to {output}. Wait for it, or choose another --output."
+        ) from None
+    with lock:
+        try:
+            for left in output.parent.glob(f".{glob.escape(output.name)}.????????{_STAGED}"):
+                shutil.rmtree(left, ignore_errors=True)
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes it on release
+                path.unlink()
 
 
 def write_whole(path: Path, text: str) -> None:

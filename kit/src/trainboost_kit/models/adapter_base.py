@@ -1,16 +1,10 @@
 """The file beside an adapter that says which quantised base it was trained on. Stock PEFT ignores it."""
 
-import json
 import math
-import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
-
-from trainboost.errors import UnsupportedModelError
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.models.records import Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,7 +15,9 @@ FILE_NAME = "trainboost_base.json"
 _SAMPLED_WEIGHTS = 32
 
 
-class AdapterBase(BaseModel):
+class AdapterBase(Record):
+    file_name = FILE_NAME
+
     format_version: Literal[1] = 1
     name: str
     revision: str | None
@@ -38,20 +34,6 @@ class AdapterBase(BaseModel):
     def of(cls, model: "PreTrainedModel", layers: Iterable[str], **facts: Any) -> Self:
         sample = {name: _sample(model, name) for name in layers}
         return cls.model_validate({"dtype": str(model.dtype).removeprefix("torch."), "sample": sample, **facts})
-
-    @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            return cls.model_validate_json(Path(path).read_bytes())
-        except ValidationError as error:
-            if any(problem["loc"] == ("format_version",) for problem in error.errors()):
-                raise UnsupportedModelError(f"{path} was written by a later trainboost. Upgrade it.") from None
-            problem = error.errors()[0]
-            cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
-            raise UnsupportedModelError(f"{path} is damaged ({cause}). Copy it again from the run.") from None
-
-    def write(self, folder: str | os.PathLike[str]) -> None:
-        write_whole(Path(folder, FILE_NAME), json.dumps(self.model_dump(mode="json"), indent=2))
 
     def describes(self, model: "PreTrainedModel") -> bool:
         """Whether nearly all the sampled weights are the same in `model`, to 16-bit precision."""

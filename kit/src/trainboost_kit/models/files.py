@@ -1,8 +1,13 @@
 """Finds a model's files, and reads what its config says of them. It needs no torch."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import ZipFile
 
+from trainboost.errors import UnsupportedModelError
 from trainboost_kit.compat.transformers import find_file as find_file
 
 if TYPE_CHECKING:
@@ -33,3 +38,26 @@ def quantization_of(config: "PreTrainedConfig") -> dict[str, Any]:
 def as_settings(quantization_config: Any) -> dict[str, Any]:
     """A quantisation config as a dictionary. transformers takes either an object or a mapping."""
     return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else dict(quantization_config or {})
+
+
+def check_files(folder: Path, cure: str = REDOWNLOAD) -> None:
+    """Raise with the name of the first file in a model's or checkpoint's folder that is cut short or damaged."""
+    from safetensors import safe_open
+
+    readers: dict[str, Callable[[Path], Any]] = {
+        ".safetensors": lambda path: safe_open(path, "numpy"),
+        ".json": lambda path: nullcontext(json.loads(path.read_bytes())),
+        **dict.fromkeys((".pt", ".pth"), ZipFile),
+    }
+    for path in sorted(each for each in folder.glob("*") if each.suffix in readers and not each.name.startswith(".")):
+        try:
+            with readers[path.suffix](path):
+                pass
+        except Exception as error:  # each reader has errors of its own
+            raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {cure}") from None
+
+
+def require_whole(name: str, loading_info: Mapping[str, Any]) -> None:
+    """transformers would fill in a missing weight at random, and go on."""
+    if missing := sorted(loading_info["missing_keys"]):
+        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")

@@ -8,21 +8,23 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferring, take_config
-from trainboost_kit.models.files import REDOWNLOAD, hub_arguments, quantization_of, without_hub_kernels
+from trainboost_kit.models.files import hub_arguments, quantization_of, require_whole, without_hub_kernels
+from trainboost_kit.models.generation import read_generation_config
 
 
 def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) -> Any:
     """The class that opens a checkpoint: its language model, or if `as_saved` all of it, with any vision tower."""
-    if config is None or not as_saved:
+    if config is None or not (as_saved or _has_no_causal_lm(config)):
         return AutoModelForCausalLM
     if saved := getattr(transformers, (config.architectures or [""])[0], None):
         return saved
@@ -30,20 +32,33 @@ def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) 
     return AutoModelForImageTextToText if is_remote_vision else AutoModelForCausalLM
 
 
-def skeleton(config: PreTrainedConfig, trust_remote_code: bool | None = None) -> PreTrainedModel:
+def _has_no_causal_lm(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def skeleton(
+    config: PreTrainedConfig, trust_remote_code: bool | None = None, as_saved: bool = False
+) -> PreTrainedModel:
     """The model with no weights."""
+    kind = model_class(config, as_saved)
     with torch.device("meta"):
-        return model_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        if issubclass(kind, PreTrainedModel):
+            return kind(config)
+        return kind.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def load_model(name: str, **arguments: Any) -> PreTrainedModel:
     """`from_pretrained`, from safetensors and without Hub kernels unless `arguments` ask for them.
 
     This is the framework's default loader. With `open_weights` among the arguments, the weights stay on disk.
+    With `as_saved=True`, the class is the one that the checkpoint names.
     """
     if "open_weights" in arguments:
         return load_deferred(name, **arguments)
-    return model_class().from_pretrained(name, **{"use_safetensors": True, **without_hub_kernels(arguments)})
+    config = take_config(name, dict(arguments)) if arguments.pop("as_saved", False) else None
+    return model_class(config, as_saved=True).from_pretrained(
+        name, **{"use_safetensors": True, **without_hub_kernels(arguments)}
+    )
 
 
 def load_deferred(
@@ -54,27 +69,19 @@ def load_deferred(
     tensors = open_weights(getattr(config, "transformers_weights", None))
     _refuse_unknown_quantization(name, config, arguments, tensors)
     # The Auto class finds the model's class and config, but takes no state dict.
-    empty = skeleton(deepcopy(config), arguments.get("trust_remote_code"))
+    empty = skeleton(deepcopy(config), arguments.get("trust_remote_code"), arguments.pop("as_saved", False))
     if type(empty.config) is not type(config):  # the text model of a checkpoint that holds more
         whole, config = config, config.get_text_config()
         vars(config).update({key: vars(whole)[key] for key in ("quantization_config", "dtype") if vars(whole).get(key)})
     wants_info = arguments.pop("output_loading_info", False)
-    arguments["generation_config"] = arguments.get("generation_config") or _generation_config(name, hub)
+    arguments["generation_config"] = arguments.get("generation_config") or read_generation_config(name, **hub)
     with deferring(name, tensors):
         model, info = type(empty).from_pretrained(
             None, config=config, state_dict=dict(tensors), output_loading_info=True, **without_hub_kernels(arguments)
         )
-    if missing := sorted(info["missing_keys"]):
-        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
+    require_whole(name, info)
     model.name_or_path = model.config.name_or_path = str(name)
     return (model, info) if wants_info else model
-
-
-def _generation_config(name: str, hub: Mapping[str, Any]) -> GenerationConfig | None:
-    try:
-        return GenerationConfig.from_pretrained(name, **hub)
-    except OSError:  # the file is optional
-        return None
 
 
 def _refuse_unknown_quantization(

@@ -1,16 +1,21 @@
-"""Opens a saved model, or an adapter on the base that it was trained on."""
+"""Opens a saved model, or an adapter on the base that it was trained on. Every command opens adapters here."""
 
+from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.models import adapters
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
-from trainboost_kit.models.files import find_file, without_hub_kernels
-from trainboost_kit.models.loading import load_model
+from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
+from trainboost_kit.models.generation import read_generation_config, stop_tokens
+from trainboost_kit.models.loading import load_model, skeleton
+from trainboost_kit.models.training_record import TrainingRecord
 
 
 class SavedModel:
@@ -23,47 +28,97 @@ class SavedModel:
         self.adapter: Any = None
         self.record: AdapterBase | None = None
         self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self._shapes: adapters.Shapes = {}
         if self._find("adapter_config.json"):
             from peft import PeftConfig
 
-            if not self._find("adapter_model.safetensors"):
+            if not (weights := self._find("adapter_model.safetensors")):
                 raise ConfigurationError(f"{name} has no adapter_model.safetensors. Only safetensors files are read.")
-            self.adapter = PeftConfig.from_pretrained(name)
+            self.adapter, self._shapes = PeftConfig.from_pretrained(name), adapters.read_shapes(weights)
+            adapters.check_initialization(name, self.adapter)
             self.record = AdapterBase.read(path) if not as_is and (path := self._find(FILE_NAME)) else None
             self.base = base or self.adapter.base_model_name_or_path
             self._source["revision"] = None if base else self.adapter.revision or (self.record and self.record.revision)
+        path = self._find(TrainingRecord.file_name)
+        self.training = TrainingRecord.read(path) if path else TrainingRecord()
+
+    @property
+    def revision(self) -> str | None:
+        """Of the base."""
+        return self._source.get("revision")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return not self.adapter or self._find("tokenizer_config.json") is not None
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        return AutoConfig.from_pretrained(self.base, **self._source)
+
+    @cached_property
+    def as_saved(self) -> bool:
+        """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
+        return adapters.needs_saved_class(self.config, self._shapes, self._source["trust_remote_code"])
 
     def load(self, memory_budget: str | None = None, **options: Any) -> tuple[Any, Any]:
-        """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `config` and `base_differs`.
+        """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `base_differs`.
 
         With a `memory_budget`, the weights are streamed.
         """
-        self.config = AutoConfig.from_pretrained(self.base, **self._source)
-        if self.record:
-            framework = AccelerationFramework({"plugins": {"peft": {"quantization": self.record.sections}}})
-        else:
-            framework = AccelerationFramework.from_defaults(self.config)
+        framework = AccelerationFramework.from_defaults(self.config)
+        self.add_loader(framework)
         if memory_budget is not None:
+            self.refuse_to_stream()
             framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=memory_budget)
         load = framework.model_loader if framework.requires_custom_loading else load_model
         wanted = options.pop("dtype", "auto")
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.
-        dtype = self.record.dtype if self.record else wanted
-        model = load(self.base, use_safetensors=True, dtype=dtype, **self._source, **without_hub_kernels(options))
-        self.base_differs = self.record is not None and not self.record.describes(model)
-        if wanted not in ("auto", dtype):
-            cast_weights(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
-        if self.adapter and not self._find("tokenizer_config.json"):
-            tokenizer = AutoTokenizer.from_pretrained(self.base, **self._source)
-        else:
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._source["trust_remote_code"])
+        dtype = self.record.dtype if self.record else "float32" if adapters.rewrites_base(self.adapter) else wanted
+        options = without_hub_kernels(options) | self._source | ({"as_saved": True} if self.as_saved else {})
+        model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
+        require_whole(self.base, info)
+        source = {"trust_remote_code": self._source["trust_remote_code"]} if self.has_tokenizer else self._source
+        tokenizer = AutoTokenizer.from_pretrained(self.name if self.has_tokenizer else self.base, **source)
         if self.adapter:
-            from peft import PeftModel
+            self.prepare_base(model, tokenizer)
+        if self.record and wanted not in ("auto", dtype):
+            cast_weights(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+        if self.adapter:
+            from peft import get_peft_model
 
-            if len(tokenizer) > len(model.get_input_embeddings().weight):  # training added tokens
-                model.resize_token_embeddings(len(tokenizer))
-            model = PeftModel.from_pretrained(model, self.name)
+            config = deepcopy(self.adapter)
+            config.inference_mode, config.base_model_name_or_path = True, None  # PEFT would warn of a moved base
+            adapters.load_tensors(model := get_peft_model(model, config), self.name)
         return model.eval(), tokenizer
+
+    def add_loader(self, framework: AccelerationFramework) -> None:
+        """Have the base quantised as it was in training."""
+        for name, options in (self.record.sections if self.record else {}).items():
+            framework.set_options(f"peft.quantization.{name}", **options)
+
+    def prepare_base(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Give a loaded base the vocabulary and the stop tokens that the adapter was trained with."""
+        self.base_differs = self.record is not None and not self.record.describes(model)
+        if (rows := self._vocabulary(model)) != len(model.get_input_embeddings().weight):
+            adapters.resize_vocabulary(model, rows)
+        own = read_generation_config(self.name) if self._find("generation_config.json") else None
+        model.generation_config = own or model.generation_config
+        model.generation_config.eos_token_id = stop_tokens(model.generation_config, tokenizer) or None
+
+    def refuse_to_stream(self) -> None:
+        """Raise if opening the adapter would write to the base's weights."""
+        if not self.adapter:
+            return
+        model = skeleton(deepcopy(self.config), self._source["trust_remote_code"], self.as_saved)
+        is_resized = self._vocabulary(model) != len(model.get_input_embeddings().weight)
+        if is_resized or adapters.rewrites_base(self.adapter):
+            raise ConfigurationError(
+                f"{self.name} changes its base's {'vocabulary' if is_resized else 'weights'}, and streamed weights "
+                "stay in their files. Run `trainboost merge` first, or drop --memory_budget."
+            )
+
+    def _vocabulary(self, model: PreTrainedModel) -> int:
+        return self.training.vocabulary or adapters.trained_vocabulary(model, self._shapes, self.adapter)
 
     def _find(self, filename: str) -> str | None:
         return find_file(self.name, filename)

@@ -4,10 +4,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.files import atomic
+from trainboost_kit.host.files import atomic, claiming
 from trainboost_kit.models.files import find_file
+from trainboost_kit.models.training_record import TrainingRecord
+
+if TYPE_CHECKING:
+    from trainboost_kit.models.saved import SavedModel
 
 
 @contextmanager
@@ -19,6 +24,7 @@ def new_folder(output: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(claiming(output, output.with_name(f".{output.name}.lock")))
             staged = stack.enter_context(atomic(output))
         except OSError as error:
             raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
@@ -26,8 +32,10 @@ def new_folder(output: Path) -> Iterator[Path]:
         yield staged
 
 
-def copy_processor(name: str, folder: Path) -> None:
-    """Copy the processor's files, which a model that takes images needs beside its tokenizer."""
+def copy_companions(saved: "SavedModel", folder: Path) -> None:
+    """Copy the prompt's form, and the processor's files, which a model that takes images needs."""
+    if saved.training.prompt_form:
+        TrainingRecord(prompt_form=saved.training.prompt_form).write(folder)
     for filename in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-        if path := find_file(name, filename):
+        if path := find_file(saved.name, filename) or find_file(saved.base, filename):
             shutil.copyfile(path, folder / filename)

@@ -2,18 +2,19 @@
 
 import gc
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError, TrainboostError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
-from trainboost_peft.commands.folder import copy_processor, new_folder
+from trainboost_peft.commands.folder import copy_companions, new_folder
 
 if TYPE_CHECKING:
     from trainboost_kit.contracts.head import Model
+    from trainboost_kit.models.saved import SavedModel
 
 
-_TEXT = "A merged model must answer as its base and adapter did: 12 + 30 = 42, and Paris is the capital of France."
 _FLOAT32_ERROR = 1e-4
 _SHARE_OF_EFFECT = 0.25  # of the adapter's own effect, which is what rounding to 16 bits may lose
 
@@ -31,23 +32,70 @@ def run(argv: list[str]) -> int:
     for name in filter(None, (flags.model, flags.base)):
         check_model_path(name)
     with new_folder(flags.output) as folder:
-        if not _merge(flags, flags.dtype, folder):
-            print("Merging again in float32.")
-            for path in list(folder.glob("model*")):
-                path.unlink()
-            _merge(flags, "float32", folder)
+        merge_into(folder, flags)
     print(f'Saved to {flags.output}. Try it: trainboost generate --model {flags.output} --prompt "..."')
     return 0
+
+
+def merge_into(folder: Path, flags: Namespace) -> None:
+    if not _merge(flags, flags.dtype, folder):
+        print("Merging again in float32.")
+        for path in list(folder.glob("model*")):
+            path.unlink()
+        _merge(flags, "float32", folder)
 
 
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     """Whether the result was near enough to save. If not, and nothing else can be tried, it raises."""
     import torch
 
+    from trainboost_kit.models.adapters import rewrites_base
     from trainboost_kit.models.files import quantization_of
-    from trainboost_kit.models.loading import load_model
+    from trainboost_kit.models.generation import make_savable
     from trainboost_kit.models.saved import SavedModel
+    from trainboost_kit.models.training_record import PROBE_TEXT
     from trainboost_peft.patches.merging import merge_adapter
+
+    saved, model, tokenizer = _open(flags)
+    method = quantization_of(model.config).get("quant_method")
+    dtype = getattr(torch, dtype_name) if dtype_name else saved.config.dtype or torch.float32
+    sample = None if flags.as_is else saved.training.logits
+    tokens = torch.tensor([tokenizer(PROBE_TEXT)["input_ids"] + (sample.tokens if sample else [])])
+    with model.disable_adapter():
+        untrained = _logits(model, tokens)
+    trained = _logits(model, tokens)
+    model = merge_adapter(model, dtype)
+    if note := make_savable(model):
+        print(note)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    del model
+    gc.collect()
+    # What is checked is what stock transformers makes of the files.
+    merged = SavedModel(str(folder), flags.trust_remote_code).load(dtype=dtype, device_map="cpu")[0]
+    effect, error = (((each - trained).norm() / trained.norm()).item() for each in (untrained, _logits(merged, tokens)))
+
+    weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"
+    print(f"Merged into {weights} weights of {saved.base}, in {str(dtype).removeprefix('torch.')}.")
+    print(f"Logits: the adapter moves them by {effect:.1e} of their size, and merging by {error:.1e}.")
+    # With such an adapter off, the base is not as it was, so the effect is unknown.
+    may_round = dtype != torch.float32 and (dtype_name or not rewrites_base(saved.adapter))
+    if error <= max(_FLOAT32_ERROR, _SHARE_OF_EFFECT * effect if may_round else 0):
+        if sample:
+            print(f"They are {sample.distance(partial(_logits, merged)):.1e} from those recorded as training ended.")
+        copy_companions(saved, folder)
+        return True
+    if dtype == torch.float32:
+        raise TrainboostError("The merged model differs, so nothing was saved. Keep this adapter beside its base.")
+    if dtype_name:
+        raise TrainboostError(f"Rounding to {dtype_name} loses much of the update. Use --dtype float32.")
+    return False
+
+
+def _open(flags: Namespace) -> tuple["SavedModel", "Model", Any]:
+    """The adapter on its base, checked against what training recorded."""
+    from trainboost_kit.models.saved import SavedModel
+    from trainboost_peft.patches.merging import reload_unrounded
 
     with explaining_load(flags.model):
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
@@ -61,36 +109,20 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
         raise ConfigurationError("Replicated layers share weights, so they can't be merged. Use the adapter as it is.")
     with explaining_load(saved.base, "--base"):
         model, tokenizer = saved.load(device_map="cpu")
-    if saved.base_differs:
+    reload_unrounded(model, saved.name)
+    sample = None if flags.as_is else saved.training.logits
+    difference = "base" if saved.base_differs else sample and sample.difference(model, partial(_logits, model))
+    if difference == "base":
         raise ConfigurationError(
             f"The weights of {saved.base} are not those that the adapter was trained on. "
             "Give --base the right model, or add --as_is to merge into this one anyway."
         )
-    method = quantization_of(model.config).get("quant_method")
-    dtype = getattr(torch, dtype_name) if dtype_name else saved.config.dtype or torch.float32
-    tokens = tokenizer(_TEXT, return_tensors="pt")["input_ids"]
-    with model.disable_adapter():
-        untrained = _logits(model, tokens)
-    trained = _logits(model, tokens)
-    merge_adapter(model, dtype).save_pretrained(folder)
-    del model
-    gc.collect()
-    # What is checked is what stock transformers makes of the files.
-    merged = load_model(str(folder), dtype=dtype, trust_remote_code=flags.trust_remote_code)
-    effect, error = (((each - trained).norm() / trained.norm()).item() for each in (untrained, _logits(merged, tokens)))
-
-    weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"
-    print(f"Merged into {weights} weights of {saved.base}, in {str(dtype).removeprefix('torch.')}.")
-    print(f"Logits: the adapter moves them by {effect:.1e} of their size, and merging by {error:.1e}.")
-    if error <= max(_FLOAT32_ERROR, 0 if dtype == torch.float32 else _SHARE_OF_EFFECT * effect):
-        tokenizer.save_pretrained(folder)
-        copy_processor(saved.base, folder)
-        return True
-    if dtype == torch.float32:
-        raise TrainboostError("The merged model differs, so nothing was saved. Keep this adapter beside its base.")
-    if dtype_name:
-        raise TrainboostError(f"Rounding to {dtype_name} loses much of the update. Use --dtype float32.")
-    return False
+    if difference:
+        raise ConfigurationError(
+            f"{flags.model} doesn't give the logits that were recorded as its training ended, so nothing was saved. "
+            "Copy it again from the run. If you changed it on purpose, delete its trainboost_trained.json."
+        )
+    return saved, model, tokenizer
 
 
 def _logits(model: "Model", tokens: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader
-from trainboost_kit.host.commands import Parser, adapter_base, add_data_flags, check_model_path, explaining_load
-from trainboost_peft.commands.folder import copy_processor, new_folder
+from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, explaining_load
+from trainboost_peft.commands.folder import copy_companions, new_folder
+from trainboost_peft.commands.merge import merge_into
 from trainboost_peft.quantizing.text import check_text_path, read_windows
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 def run(argv: list[str]) -> int:
     parser = Parser("quantize", "Make a GPTQ checkpoint from a dense model, and measure what it loses.")
     add = parser.add_argument
-    add("--model", required=True, metavar="NAME", help="a model folder or hub name")
+    add("--model", required=True, metavar="NAME", help="a model folder or hub name; an adapter is merged first")
     add("--data", required=True, type=Path, metavar="FILE", help="calibration text, or any file that `train` takes")
     add("--output", required=True, type=Path, metavar="DIR", help="a new folder")
     add("--bits", type=int, choices=[2, 3, 4, 8], default=4, help="(default: 4)")
@@ -40,12 +41,19 @@ def run(argv: list[str]) -> int:
     if flags.samples < 1 or flags.max_length < 2 or flags.eval_samples < 0 or not 0 <= flags.damping <= 1:
         parser.error("--samples must be at least 1, --max_length 2 and --eval_samples 0, and --damping from 0 to 1")
     check_model_path(flags.model)
-    if adapter_base(flags.model):
-        parser.error(f"{flags.model} holds an adapter. Run `trainboost merge` first")
     for path in filter(None, (flags.data, flags.eval_data)):
         check_text_path(path)
     with new_folder(flags.output) as folder:
+        from trainboost_kit.models.saved import SavedModel
+
+        with explaining_load(flags.model):
+            saved = SavedModel(flags.model, flags.trust_remote_code)
+        if saved.adapter:  # beside the staged folder, so that it goes with that
+            (merged := folder.with_name(f"{folder.name}.merged")).mkdir()
+            merge_into(merged, Namespace(**vars(flags), base=None, as_is=False, dtype=None))
+            flags.model = str(merged)
         _quantize(flags, folder)
+        copy_companions(saved, folder)
     print(f"Saved to {flags.output}. Train on it: trainboost train --model {flags.output} --use_peft --data ...")
     return 0
 
@@ -56,6 +64,7 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     from transformers import AutoTokenizer
 
     from trainboost_kit.models.files import quantization_of
+    from trainboost_kit.models.generation import make_savable
     from trainboost_kit.models.structure import decoder_layers
     from trainboost_peft.patches.experts.split import split_experts
     from trainboost_peft.patches.gptq.settings import SETTINGS_FILE, new_settings
@@ -72,7 +81,9 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     limit = getattr(source.config.get_text_config(), "max_position_embeddings", None) or flags.max_length
     calibration, held_out = map(torch.tensor, _read_text(flags, tokenizer, min(flags.max_length, limit)))
     with explaining_load(flags.model):
-        model = source.load()
+        model = source.load(as_saved=source.config.get_text_config() is not source.config)  # with any vision tower
+    if note := make_savable(model):
+        print(note)
     device, dense_bytes = torch.device("cuda" if torch.cuda.is_available() else "cpu"), model.get_memory_footprint()
     if len(held_out):
         before = perplexity(model, held_out, device)
@@ -96,7 +107,6 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     model.config.quantization_config = settings
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    copy_processor(flags.model, folder)
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
 
 

@@ -11,10 +11,8 @@ from transformers import PreTrainedModel, TrainingArguments, set_seed
 from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
+from trainboost_kit.models.adapters import rewrites_base
 from trainboost_peft.patches.layer import QuantizedLinear, quantized_layers
-
-_INITS_THAT_REWRITE_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
-
 
 _BASE = "_trainboost_base"
 
@@ -24,8 +22,8 @@ def check_adapters(model: Model, train_args: TrainingArguments | None, peft_conf
         raise ConfigurationError("The model has no quantised layer. Load it with `framework.model_loader`.")
     if peft_config is None and train_args is not None and not hasattr(causal_lm(model), "peft_config"):
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Give a PEFT config.")
-    start = getattr(peft_config, "init_lora_weights", None)
-    if isinstance(start, str) and start.lower().startswith(_INITS_THAT_REWRITE_THE_BASE):
+    if peft_config is not None and rewrites_base(peft_config):
+        start = peft_config.init_lora_weights
         raise ConfigurationError(f"init_lora_weights='{start}' changes the base weights, which are quantised. Drop it.")
     for whole in getattr(peft_config, "modules_to_save", None) or ():
         if any(f".{whole}." in f".{name}." for name in quantized_layers(model)):

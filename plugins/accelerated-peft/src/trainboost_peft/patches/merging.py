@@ -4,13 +4,25 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.models.adapters import load_tensors
 from trainboost_kit.models.saved import cast_weights
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
+
+
+def reload_unrounded(adapted: Model, name: str) -> None:
+    """PEFT reads whole modules, token rows and biases in the base's dtype, which may be narrower than training's."""
+    wholes = [each for each in adapted.modules() if isinstance(each, AuxiliaryTrainingWrapper)]
+    biases = [each for key, each in adapted.named_parameters() if key.endswith("bias")]
+    narrow = [each for each in (*biases, *(p for m in wholes for p in m.parameters())) if each.itemsize == 2]
+    for parameter in filter(torch.is_floating_point, narrow):
+        parameter.data = parameter.data.float()
+    if narrow:
+        load_tensors(adapted, name)
 
 
 @torch.no_grad()

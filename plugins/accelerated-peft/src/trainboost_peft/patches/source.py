@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferred_tensors, take_config
-from trainboost_kit.models.files import REDOWNLOAD, find_file, hub_arguments, without_hub_kernels
+from trainboost_kit.models.files import (
+    REDOWNLOAD,
+    check_files,
+    find_file,
+    hub_arguments,
+    require_whole,
+    without_hub_kernels,
+)
 from trainboost_kit.models.loading import load_model
 
 _STORED_DTYPES = {
@@ -46,14 +54,13 @@ class Source:
             raise UnsupportedModelError(f"{path} is not a JSON object ({error}). {REDOWNLOAD}") from None
 
     def load(self, **overrides: Any) -> PreTrainedModel:
-        """transformers would fill in a missing weight at random, and go on."""
         arguments = {**self.arguments, **overrides, "config": self.config, "output_loading_info": True}
         try:
             model, self.loading_info = load_model(self.name, **arguments)
         except SafetensorError as error:
+            check_files(Path(self.find("config.json") or self.name).parent)
             raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
-        if missing := sorted(self.loading_info["missing_keys"]):
-            raise UnsupportedModelError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
+        require_whole(self.name, self.loading_info)
         return model
 
     def result(self, model: PreTrainedModel) -> Any:

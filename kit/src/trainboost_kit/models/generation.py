@@ -1,0 +1,47 @@
+"""A model's generation config: its stop tokens, and what keeps it from being saved."""
+
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+
+
+def read_generation_config(name: str, **hub: Any) -> GenerationConfig | None:
+    try:
+        return GenerationConfig.from_pretrained(name, **hub)
+    except OSError:  # the file is optional
+        return None
+
+
+def stop_tokens(*configs: Any) -> list[int]:
+    """Of anything with an `eos_token_id`, which may be one number or several."""
+    found = (getattr(each, "eos_token_id", None) for each in configs)
+    return list(dict.fromkeys(token for ids in found if ids is not None for token in _listed(ids)))
+
+
+def make_savable(model: PreTrainedModel) -> str | None:
+    """Drop the settings that generation ignores and transformers refuses to save. Gives a note if there were any."""
+    config = getattr(model, "generation_config", None)
+    if config is None or _is_valid(config):
+        return None
+    settings, kept = config.to_diff_dict(), GenerationConfig()
+    dropped = []
+    for name in sorted(settings, key=lambda name: name not in ("do_sample", "num_beams")):  # the others depend on these
+        before = getattr(kept, name, None)
+        setattr(kept, name, settings[name])
+        if not _is_valid(kept):
+            setattr(kept, name, before)
+            setattr(config, name, before)
+            dropped.append(f"{name} {settings[name]}")
+    return f"The generation config is saved without {', '.join(dropped)}, which its other settings rule out."
+
+
+def _listed(ids: int | list[int]) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids
+
+
+def _is_valid(config: GenerationConfig) -> bool:
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        return False
+    return True

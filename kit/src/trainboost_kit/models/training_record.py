@@ -1,0 +1,91 @@
+"""What a run leaves beside its result, so that later commands open, prompt and check the model that was trained."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import BaseModel
+
+from trainboost_kit.models.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+    from trainboost_kit.contracts.head import Model
+
+PromptForm = Literal["chat", "lines", "plain"]
+"""In the chat template, with a line break after the question, or with nothing added."""
+Forward = Callable[["Tensor"], "Tensor"]
+"""From a batch of tokens to its logits."""
+
+PROBE_TEXT = "12 + 30 = 42, and Paris is the capital of France."
+
+_TOKENS, _COLUMNS, _NEW_TOKENS = 16, 24, 8
+# For float32 and for 16 bits: the error that rounding may always cause, and the most that it ever does.
+_ROUNDING = {True: (1e-4, 1e-2), False: (2e-2, 0.25)}
+
+
+class LogitSample(BaseModel):
+    """A few logits on a fixed text, so that it holds nothing of the training data."""
+
+    tokens: list[int]
+    columns: list[int]
+    is_float32: bool
+    trained: list[list[float]]
+    untrained: list[list[float]]
+    """With the adapter off. How far another computation is from these shows what rounding alone does."""
+
+    @classmethod
+    def of(cls, model: "Model", forward: Forward, tokenizer: "PreTrainedTokenizerBase", is_float32: bool) -> Self:
+        import torch
+
+        from trainboost_kit.models.adapters import trained_rows
+
+        new = trained_rows(model.active_peft_config)[:_NEW_TOKENS]
+        tokens = [*tokenizer(PROBE_TEXT)["input_ids"][:_TOKENS], *new]
+        trained, untrained = _both_logits(model, forward, tokens)
+        spread = torch.linspace(0, trained.shape[-1] - 1, _COLUMNS).long().tolist()
+        columns = sorted({*spread, *new, *trained.argmax(-1).tolist()})
+        values = {"trained": trained[:, columns].tolist(), "untrained": untrained[:, columns].tolist()}
+        return cls(tokens=tokens, columns=columns, is_float32=is_float32, **values)
+
+    def distance(self, forward: Forward) -> float:
+        """From the trained model, as a share of its logits' size."""
+        import torch
+
+        return self._distance(forward(torch.tensor([self.tokens]))[0], self.trained)
+
+    def difference(
+        self, model: "Model", forward: Forward, is_float32: bool = True
+    ) -> Literal["base", "adapter"] | None:
+        """Which part of this model is not the one that was trained, if either. `is_float32` describes `forward`."""
+        trained, untrained = _both_logits(model, forward, self.tokens)
+        (least, most), rounding = _ROUNDING[self.is_float32 and is_float32], self._distance(untrained, self.untrained)
+        if not rounding <= most:
+            return "base"
+        return None if self._distance(trained, self.trained) <= max(least, 3 * rounding) else "adapter"
+
+    def _distance(self, logits: "Tensor", recorded: Sequence[Sequence[float]]) -> float:
+        ours, theirs = (each - each.mean(-1, keepdim=True) for each in (logits[:, self.columns], logits.new(recorded)))
+        errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+        # Rounding may send a token to another expert, which changes that one position entirely.
+        return float(errors.mean() if self.is_float32 else errors.median())
+
+
+class TrainingRecord(Record):
+    file_name = "trainboost_trained.json"
+
+    format_version: Literal[1] = 1
+    prompt_form: PromptForm | None = None
+    vocabulary: int | None = None
+    """The rows of the embeddings, if training changed their number."""
+    logits: LogitSample | None = None
+
+
+def _both_logits(model: "Model", forward: Forward, tokens: list[int]) -> tuple["Tensor", "Tensor"]:
+    import torch
+
+    with torch.no_grad():
+        trained = forward(torch.tensor([tokens]))[0].float().cpu()
+        with model.disable_adapter():
+            return trained, forward(torch.tensor([tokens]))[0].float().cpu()
