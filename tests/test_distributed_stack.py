@@ -197,7 +197,7 @@ def test_a_ranks_own_error_is_told_though_the_others_had_to_be_killed(tmp_path, 
 @pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_which_save(train, tmp_path):
     job = train("--nproc 2 --max_steps 4000 --save_steps 3000 --output run")
-    next(line for line in job.stdout if "'loss'" in line)
+    next(line for line in job.stdout if "tokens/s" in line)
     job.send_signal(signal.SIGINT)
     assert "is whole: add --resume_from_checkpoint" in finish(job, 130)
     assert list(tmp_path.glob("run/checkpoint-*/distributed.json"))
@@ -210,3 +210,20 @@ def test_ctrl_c_reaches_the_ranks_which_save(train, tmp_path):
 def test_launch_flags_that_cant_work(capsys, flags, message):
     assert main(["train", "--model", "any", "--data", "any", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_ranks_end_with_a_killed_launcher(train):
+    job = train("--nproc 2 --max_steps 40000 --output run")
+    next(line for line in job.stdout if "tokens/s" in line)
+    ranks = job.children()
+    job.kill()
+    assert len(ranks) == 2
+    deadline = time.monotonic() + 10
+    while (
+        alive := [each for each in ranks if each.is_running() and each.status() != "zombie"]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for each in alive:
+        each.kill()
+    assert not alive

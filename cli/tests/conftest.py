@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from trl import SFTTrainer
 
 from trainboost_cli.main import main
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
@@ -58,3 +59,32 @@ def cli(capsys, tmp_path, monkeypatch, allocator_calls):
 @pytest.fixture
 def job(model, data):
     return ["--model", model, "--data", data, "--per_device_train_batch_size", 3]
+
+
+@pytest.fixture
+def train(cli, job):
+    """Seven steps over two epochs, with dropout, Adam and a schedule."""
+    flags = [*job, "--use_peft", "--lora_dropout", 0.2, "--learning_rate", 0.01, "--max_steps", 7, "--output"]
+
+    def run(output, *more):
+        return cli("train", *flags, output, *more)
+
+    run.flags = [str(flag) for flag in flags]
+    return run
+
+
+@pytest.fixture
+def during_step(monkeypatch):
+    """Calls a function with the trainer, once, before that step's forward."""
+
+    def plant(step, function):
+        stock, left = SFTTrainer.training_step, [function]
+
+        def training_step(trainer, *args, **kwargs):
+            if trainer.state.global_step + 1 == step and left:
+                left.pop()(trainer)
+            return stock(trainer, *args, **kwargs)
+
+        monkeypatch.setattr(SFTTrainer, "training_step", training_step)
+
+    return plant

@@ -61,14 +61,12 @@ def test_each_source_gives_the_clean_files_rows(tmp_path, monkeypatch, form):
 
 
 def test_tools_and_uneven_messages_survive_the_cache(tmp_path):
-    call = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"name": "add", "arguments": {"a": [0.3, 1e-12], "b": "2"}}],
-    }
+    function = {"name": "add", "arguments": {"a": [0.3, 1e-12], "b": "2"}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    tools = [{"type": "function", "function": {"name": "add"}}]
     rows = [
-        {"messages": [{"role": "user", "content": "1"}], "tools": None, "chat_template_kwargs": {}},
-        {"messages": [call], "tools": [{"name": "add"}], "chat_template_kwargs": {"thinking": False}},
+        {"messages": [{"role": "assistant", "content": "1"}], "tools": None, "chat_template_kwargs": {}},
+        {"messages": [call], "tools": tools, "chat_template_kwargs": {"thinking": False}},
     ]
     assert list(load(write(tmp_path / "a.jsonl", rows)).train) == rows
     assert list(load(write(tmp_path / "a.jsonl", [{"text": "changed"}])).train) == [{"text": "changed"}]
@@ -84,14 +82,16 @@ def test_a_folders_unread_files_are_named(tmp_path):
     write(tmp_path / "rows/a.jsonl", ROWS)
     (tmp_path / "rows/b.txt").write_text("notes")
     assert load(tmp_path / "rows").notes[0].endswith(": b.txt.")
+    write(tmp_path / "rows/staff_training.jsonl", ROWS)
+    write(tmp_path / "rows/old/test.jsonl", ROWS)
+    assert load(tmp_path / "rows").notes[0].endswith(": a.jsonl, b.txt, old/test.jsonl.")
 
 
 def test_images_stay_only_for_a_model_that_takes_them(tmp_path):
     job = make(write(tmp_path / "a.jsonl", [{"text": "a cat", "image": "cat.png"}]))
-    assert [load_splits(job, takes_images=each).train.column_names for each in (False, True)] == [
-        ["text"],
-        ["text", "image"],
-    ]
+    assert load_splits(job, takes_images=True).train.column_names == ["text", "image"]
+    with pytest.raises(ConfigurationError, match="column 'image'"):
+        load_splits(job)
 
 
 def test_rows_with_images_keep_their_text_column(tmp_path):

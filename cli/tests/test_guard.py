@@ -12,39 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import Trainer
-from trl import SFTTrainer
 
 from trainboost_cli.main import main
 from trainboost_kit.testing.ranks import RankFailure, on_ranks
-
-
-@pytest.fixture
-def train(cli, job):
-    """Seven steps over two epochs, with dropout, Adam and a schedule."""
-    flags = [*job, "--use_peft", "--lora_dropout", 0.2, "--learning_rate", 0.01, "--max_steps", 7, "--output"]
-
-    def run(output, *more):
-        return cli("train", *flags, output, *more)
-
-    run.flags = [str(flag) for flag in flags]
-    return run
-
-
-@pytest.fixture
-def during_step(monkeypatch):
-    """Calls a function with the trainer, once, before that step's forward."""
-
-    def plant(step, function):
-        stock, left = SFTTrainer.training_step, [function]
-
-        def training_step(trainer, *args, **kwargs):
-            if trainer.state.global_step + 1 == step and left:
-                left.pop()(trainer)
-            return stock(trainer, *args, **kwargs)
-
-        monkeypatch.setattr(SFTTrainer, "training_step", training_step)
-
-    return plant
 
 
 def assert_same_adapter(*folders):
@@ -55,7 +25,7 @@ def names(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
 
 
-@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 4)])
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 4), (signal.SIGHUP, 3)])
 def test_a_signal_saves_and_the_resume_ends_as_an_unbroken_run(train, during_step, number, step):
     train("unbroken")
     handler = signal.getsignal(number)

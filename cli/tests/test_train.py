@@ -163,7 +163,6 @@ def test_an_adapter_finds_its_base_from_any_folder(cli, job, model, monkeypatch)
     cli("train", *job, *SGD, "--model", os.path.relpath(model), "--use_peft", "--output", "run")
     monkeypatch.chdir("run")
     assert cli("generate", "--model", ".", "--prompt", "hi", "--max_new_tokens", 2)[0] == 0
-    assert f"Give --model its base, {model}" in cli("train", *job, "--model", ".")[2]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,19 @@
 """Turns a command's failure into one message and an exit status."""
 
 import os
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pkgutil import resolve_name
+from typing import Any
 
-from trainboost_cli.terminal import printable
+from trainboost_cli.terminal import printable, quiet_bitsandbytes
 
 DEBUG_VARIABLE = "TRAINBOOST_DEBUG"
+STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 
 _LESS_MEMORY = {
     "verify": "Lower --per_device_train_batch_size or --max_length.",
@@ -30,14 +36,38 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_from_torch or isinstance(error, MemoryError)
 
 
+@contextmanager
+def handling(numbers: Sequence[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Handle these signals for a while. A hang-up that is ignored, as under nohup, stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
+    heeded = [
+        each for each in numbers if is_main and (each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN)
+    ]
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def _interrupt(process: int, number: int, frame: Any) -> None:
+    if os.getpid() != process:  # a forked worker, which its pool ends this way
+        os._exit(128 + number)
+    raise Interrupted(f"ended by {signal.Signals(number).name}", number)
+
+
 def _complain(message: str) -> None:
-    print(message, file=sys.stderr)
+    with suppress(OSError):  # the terminal may have closed
+        print(message, file=sys.stderr)
 
 
 def guarded(command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain) -> int:
     """Call `target`, a "module:function" that takes the flags and gives the exit status. `say` takes a failure."""
+    quiet_bitsandbytes("--verbose" not in argv)
     try:
-        return resolve_name(target)(argv) or 0
+        with handling(STOP_SIGNALS[1:], partial(_interrupt, os.getpid())):  # so that what is half written is removed
+            return resolve_name(target)(argv) or 0
     except KeyboardInterrupt as stop:
         say(printable(f"\ntrainboost {command}: {str(stop) or 'interrupted'}"))
         return stop.status if isinstance(stop, Interrupted) else 130

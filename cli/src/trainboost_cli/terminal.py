@@ -1,9 +1,29 @@
-"""Text from a data file or a model may hold codes that a terminal would obey."""
+"""What reaches the terminal: no codes that it would obey, and none of the libraries' chatter unless asked."""
 
+import logging
+import os
 import re
+import warnings
 
 # Control characters but tab and newline, and those that reorder what is shown.
 _COMMANDS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def quiet_bitsandbytes(is_quiet: bool = True) -> None:
+    """PEFT imports it for any adapter, and it then warns of kernels that no trainboost run uses."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR if is_quiet else logging.NOTSET)
+
+
+def show_library_bars(is_shown: bool) -> None:
+    """Those of tokenising, loading and saving. Downloads keep theirs."""
+    import datasets
+    from transformers.utils import logging
+
+    if "HF_DATASETS_DISABLE_PROGRESS_BARS" not in os.environ:
+        (datasets.enable_progress_bars if is_shown else datasets.disable_progress_bars)()
+    if not is_shown:
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")  # PEFT's, at every save
+    logging.set_tqdm_hook(None if is_shown else lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
 
 
 def printable(text: object) -> str:

@@ -59,11 +59,11 @@ def run(argv: list[str]) -> int:
         parser.error("Nothing is left to race. Name a contender in --only or --also")
 
     from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.job.data import load_splits
-    from trainboost_cli.job.loading import for_one_process
+    from trainboost_cli.job.loading import for_one_process, read_config, read_data
 
     for_one_process(settings)  # mistakes fail here, and not once in every process
-    load_splits(make_job(read_values(settings, trl_flags), **LEAVE_NO_TRACE))
+    job = make_job(read_values(settings, trl_flags), **LEAVE_NO_TRACE)
+    read_data(job, read_config(job))
     runs = _race(argv, contenders, race["rounds"])
     results = summarise(runs, contenders)
     print(json.dumps(results, indent=2) if race["json"] else table(results))

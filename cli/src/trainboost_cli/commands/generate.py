@@ -43,11 +43,12 @@ def run(argv: list[str]) -> int:
 
     from trainboost_cli.run.answers import answer, answers
 
-    model, tokenizer = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
-    if flags.system and (flags.raw or not tokenizer.chat_template):
-        parser.error("--system needs a chat template. Put the text into --prompt instead")
+    model, tokenizer, form = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
+    form = "plain" if flags.raw else form or ("chat" if tokenizer.chat_template else "plain")
+    if flags.system and form == "plain":
+        parser.error("--system needs a model that was trained with a chat template. Put the text into --prompt instead")
     set_seed(flags.seed)
-    options = {name: getattr(flags, name) for name in ("system", "raw", "temperature", "max_new_tokens")}
+    options = {"form": form, **{name: getattr(flags, name) for name in ("system", "temperature", "max_new_tokens")}}
     if not flags.prompts:
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" if stream_end else "")
@@ -88,16 +89,17 @@ def _prompt_in(line: str, path: Path, number: int) -> str:
     return prompt
 
 
-def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any]:
+def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any, Any]:
+    """The model, its tokenizer, and the form of the prompts that it was trained on."""
     from trainboost_cli.machine import default_dtype, pick_device
     from trainboost_kit.models.saved import SavedModel
 
     device = pick_device()
     with explaining_load(name):
         saved = SavedModel(name, trust_remote_code)
-    with explaining_load(f"{name}, or its base {saved.base}" if saved.adapter else name):
+    with explaining_load(name, base=saved.base):
         dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
         loaded = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
     if saved.base_differs:
         print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
-    return loaded
+    return *loaded, saved.training.prompt_form

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from trainboost import ConfigurationError, read_yaml
-from trainboost_cli.job.flags import ALIASES, add_run_flags, job_parser, read_flags
+from trainboost_cli.job.flags import ALIASES, PLACEMENT_KEYS, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
 from trainboost_kit.host.commands import Parser
@@ -56,8 +57,11 @@ def run(argv: list[str]) -> int:
     for name in {"accel", "memory_budget"} & settings.keys():
         parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
     settings.setdefault("devices", settings.pop("nproc", 1))
+    # These say where the ranks run, so the plan passes them on.
+    placement = {name: settings.pop(name) for name in PLACEMENT_KEYS if name in settings}
     own = {name: settings.pop(name, default) for name, default in _OWN.items()}
-    own["env"] = source and read_yaml(source).get("env")
+    environment = source and read_yaml(source).get("env")
+    own["kept"] = json.loads(json.dumps(placement)) | ({"env": environment} if environment else {})
     memory, path = own["memory"] and parse_size(str(own["memory"])), Path(own["save"])
     if not isinstance(own["devices"], int) or own["devices"] < 1:
         parser.error("--devices must be at least 1")
@@ -77,7 +81,6 @@ def _plan(
     parser: Parser, settings: dict[str, Any], trl_flags: list[str], own: dict[str, Any], memory: int | None, path: Path
 ) -> int:
     import torch
-    from trl import get_peft_config
 
     from trainboost_cli import machine
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
@@ -107,7 +110,7 @@ def _plan(
 
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
     uses = {job.model.use_peft, True}
-    adapters = {each: get_peft_config(replace(job.model, use_peft=each)) for each in uses}
+    adapters = {each: replace(job, model=replace(job.model, use_peft=each)).peft_config() for each in uses}
     check_default_targets(job, config, adapters[True])
     footprints = {each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code) for each in uses}
     step, chosen, rows = step_for(job.model.use_peft), None, [("", "", "peak tensors", "needs", "")]
@@ -135,7 +138,7 @@ def _plan(
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
     asked = {short.get(name, name): value for name, value in changed_values(values).items()}
-    asked |= {"env": own["env"]} if own["env"] else {}
+    asked |= own["kept"]
     flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")

@@ -1,14 +1,14 @@
 """`trainboost train`."""
 
 from trainboost import ConfigurationError
-from trainboost_cli.job.flags import add_run_flags, job_parser, read_flags
+from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, read_flags
 from trainboost_cli.run import launch
 
 
 def run(argv: list[str]) -> int:
     parser = job_parser("train", "Fine-tune a model with TRL's SFTTrainer and trainboost's plugins.")
     add_run_flags(parser)
-    launch.add_flags(parser)
+    add_launch_flags(parser)
     settings, trl_flags = read_flags(parser, argv)
     if settings.get("memory_budget") is not None and settings.get("accel") == "none":
         raise ConfigurationError("--memory_budget needs a plugin, so it can't go with --accel none. Drop one.")

@@ -2,21 +2,34 @@
 
 import dataclasses
 from collections.abc import Mapping
+from copy import deepcopy
 from difflib import get_close_matches
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
+from peft import PeftConfig
 from transformers import TrainingArguments
-from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser, get_peft_config
 
 from trainboost import ConfigurationError
+from trainboost_cli.job.adapter import is_adapter, open_adapter
+from trainboost_cli.job.flags import ALIASES
+from trainboost_cli.job.yaml_values import typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods.method import Method
 from trainboost_cli.methods.sft import SFT
+from trainboost_cli.terminal import show_library_bars
 from trainboost_kit.compat.trainer import use_one_gpu
 from trainboost_kit.data.examples import Reader
+from trainboost_kit.models.saved import SavedModel
 
-_OWN_KEYS = ("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator", "memory_budget", "overwrite")
+_OWN_KEYS = (
+    *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
+    *("memory_budget", "overwrite", "add_tokens", "verbose"),
+)
 _DATA_KEYS = ("prompt_column", "completion_column", "messages_column", "data_encoding")
+# For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
+OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_UNSET_KEYS = (*OPTIMIZER_KEYS, "lora_r", "lora_alpha", "lora_dropout")
 
 # Overrides for the trial runs of `verify` and `bench`.
 LEAVE_NO_TRACE = {
@@ -48,8 +61,25 @@ class Job:
     allocator: str | None = None
     memory_budget: str | None = None
     overwrite: bool = False
+    add_tokens: list[str] | None = None
+    verbose: bool = False
+    adapter: SavedModel | None = None
+    """The one that is trained further. `model` then names its base."""
+    trained_tokens: dict[str, list[int]] | None = None
+    """The rows that an adapter trains in each of the model's ends, once the tokenizer is read."""
     device_map: Any = None
     """Where the weights go, once `choose_devices` has decided."""
+
+    def peft_config(self) -> PeftConfig | None:
+        """A new one each time, since PEFT changes it."""
+        if self.adapter:
+            config = deepcopy(self.adapter.adapter)
+            config.inference_mode, config.base_model_name_or_path = False, None
+            return config
+        config = get_peft_config(self.model)
+        if config and self.trained_tokens:
+            config.trainable_token_indices = deepcopy(self.trained_tokens)
+        return config
 
 
 class _TrlParser(TrlParser):
@@ -63,7 +93,7 @@ def _trl_classes(method: Method) -> tuple[type, ...]:
 
 def trl_parser(method: Method = SFT) -> TrlParser:
     parser = _TrlParser(_trl_classes(method), prog=f"trl {method.name}", usage="", allow_abbrev=False, add_help=False)
-    parser.set_defaults(dtype=None, dataset_text_field=None)  # so that an unset flag differs from an explicit one
+    parser.set_defaults(dtype=None, dataset_text_field=None, **dict.fromkeys(_UNSET_KEYS))
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
             action.nargs, action.const = "?", True
@@ -74,14 +104,18 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str], method: Metho
     """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
     parser = trl_parser(method)
     known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS]
-    for key in settings:
-        if key not in known:
-            raise _unknown("key in the --config file:", str(key), known)
-    parser.set_defaults(**settings)
-    values, rest = parser.parse_known_args(trl_flags)
+    if unknown := [key for key in settings if key not in known]:
+        raise _unknown("in the --config file", unknown, [*known, *ALIASES])
+    hints = {name: hint for kind in _trl_classes(method) for name, hint in get_type_hints(kind).items()}
+    take_truths = [name for name, hint in hints.items() if bool in get_args(hint)]
+    parser.set_defaults(**typed(settings, parser, take_truths))
+    namespace, rest = parser.parse_known_args(trl_flags)
     if rest:
-        raise _unknown("flag", rest[0].split("=")[0], [f"--{key}" for key in (*known, "model", "data", "output")])
-    return vars(values)
+        flags = [each.split("=")[0] for each in rest if each.startswith("--")] or rest[:1]
+        raise _unknown("among the flags", flags, [f"--{key}" for key in (*known, "model", "data", "output")])
+    values = vars(namespace)
+    values["use_peft"] = values["use_peft"] or is_adapter(values["model_name_or_path"])
+    return values
 
 
 def changed_values(values: Mapping[str, Any], method: Method = SFT) -> dict[str, Any]:
@@ -92,14 +126,25 @@ def changed_values(values: Mapping[str, Any], method: Method = SFT) -> dict[str,
 
 def make_job(values: Mapping[str, Any], method: Method = SFT, /, **overrides: Any) -> Job:
     values = {**values, **overrides}
-    reader = Reader.from_flags(values)
+    reader, adapter = Reader.from_flags(values), open_adapter(values)
+    if adapter:
+        values |= {"model_name_or_path": adapter.base, "model_revision": adapter.revision}
+    show_library_bars(bool(values.get("verbose")))
+    values = {name: value for name, value in values.items() if value is not None or name not in _UNSET_KEYS}
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
     filled = (
-        kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.init})
+        kind(
+            **{
+                field.name: values[field.name]
+                for field in dataclasses.fields(kind)
+                if field.init and field.name in values
+            }
+        )
         for kind in _trl_classes(method)
     )
     script, args, model, mixture = filled
     job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
+    job.adapter = adapter
     use_one_gpu(job.args)
     return job
 
@@ -137,7 +182,9 @@ def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
     return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16}
 
 
-def _unknown(kind: str, name: str, known: list[str]) -> ConfigurationError:
-    nearest = get_close_matches(name, known, n=2)
-    cure = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help_all lists the known ones."
-    return ConfigurationError(f"Unknown {kind} {name}. {cure}")
+def _unknown(place: str, names: list[str], known: list[str]) -> ConfigurationError:
+    def cure(name: str) -> str:
+        nearest = get_close_matches(name, known, n=2)
+        return f"Did you mean {' or '.join(nearest)}?" if nearest else "--help_all lists the known ones."
+
+    return ConfigurationError("\n".join(f"Unknown {place}: {name}. {cure(name)}" for name in names))

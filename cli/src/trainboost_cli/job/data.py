@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.folders import files_by_split, name_unread
+from trainboost_cli.job.rendering import Template, TemplateCheck, turns_of
+from trainboost_cli.job.weights import unlabel_context
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.examples import Reader, check_file, form_of, format_of
-from trainboost_kit.data.shapes import TOKEN_COLUMNS, Example
+from trainboost_kit.data.fields import Example, without_nulls
+from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
+
+STREAM_SAMPLE = 1000
+"""The rows of a stream that are checked and summed up before training."""
 
 Source = list[Path] | Any
 """A split's files, or its rows as `datasets` loaded them."""
@@ -26,41 +33,48 @@ class Splits(NamedTuple):
     train: Any
     held_out: Any
     notes: list[str]
+    is_question_and_answer: bool = False
 
 
-def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False) -> Splits:
-    """Unless `as_chat`, questions and their answers stay plain text."""
+def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None) -> Splits:
+    """Unless `as_chat`, questions and their answers stay plain text. Conversations are checked against `template`."""
     from trl import get_dataset
 
-    script, reader = job.script, replace(job.reader, as_chat=as_chat, notes=[])
+    script, reader, read = job.script, replace(job.reader, as_chat=as_chat, notes=[]), set[Path]()
     if job.eval_fraction and (job.eval_data or script.dataset_streaming):
         rival = "--eval_data" if job.eval_data else "--dataset_streaming"
         raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
 
-    def rows(splits: Any, name: str, source: str, cure: str) -> Any:
+    def rows(splits: Any, name: str, source: str, cure: str, is_streaming: bool = False) -> Any:
         if name not in splits:
             raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
+        read.update(splits[name] if isinstance(splits[name], list) else ())
         if takes_images and (with_images := _with_images(splits[name])) is not None:
             job.args.dataset_text_field = reader.columns.text or "text"  # these rows keep their names
             return with_images
-        return _converted(splits[name], source, reader, script.dataset_streaming)
+        converted, has_weights = _converted(splits[name], source, reader, template, is_streaming)
+        if not (template and has_weights):
+            return converted
+        tokenized = job.method.tokenize(converted, template.processor, job.args)
+        return tokenized.map(unlabel_context, fn_kwargs={"processor": template.processor, "template": template.text})
 
     # As in `trl sft`, a mixture wins over a name.
     source = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name
-    splits = (
-        get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config, reader.notes)
-    )
-    train, held_out = rows(splits, script.dataset_train_split, source, "Choose one with --dataset_train_split."), None
+    splits = get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config)
+    cure = "Choose one with --dataset_train_split."
+    train, held_out = rows(splits, script.dataset_train_split, source, cure, script.dataset_streaming), None
+    is_question_and_answer = any(note.startswith("Read as question") for note in reader.notes)
     if job.eval_fraction:
         train, held_out = _hold_out(train, job.eval_fraction, job.args.data_seed or job.args.seed)
     elif job.eval_data:
-        splits = _find(job.eval_data, script, None, reader.notes)
+        splits = _find(job.eval_data, script, None)
         name = script.dataset_test_split if len(splits) > 1 else next(iter(splits))
         held_out = rows(splits, name, job.eval_data, "Choose one with --dataset_test_split.")
     elif job.args.eval_strategy != "no":
         cure = "Add --eval_data or --eval_fraction, or drop --eval_strategy."
         held_out = rows(splits, script.dataset_test_split, source, cure)
-    return Splits(train, held_out, reader.notes)
+    unread = [note for name in {source, job.eval_data} if name and (note := name_unread(Path(name), read))]
+    return Splits(train, held_out, unread + reader.notes, is_question_and_answer)
 
 
 def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
@@ -71,7 +85,7 @@ def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
     return parts["train"], parts["test"]
 
 
-def _find(name: str, script: Any, config_name: str | None, notes: list[str]) -> dict[str, Source]:
+def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
     import datasets
 
     path = Path(name)
@@ -82,9 +96,7 @@ def _find(name: str, script: Any, config_name: str | None, notes: list[str]) -> 
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        return _files_in(path, notes) or datasets.load_dataset(
-            name, name=config_name, streaming=script.dataset_streaming
-        )
+        return files_by_split(path) or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -93,33 +105,6 @@ def _find(name: str, script: Any, config_name: str | None, notes: list[str]) -> 
             f"Can't load the data set '{name}': {(str(cause).strip() or type(cause).__name__).splitlines()[0]}\n"
             "Give --data a file, a folder or a hub name."
         ) from error
-
-
-def _files_in(folder: Path, notes: list[str]) -> dict[str, Source]:
-    """By split, as `datasets` tells them from their names. None for a folder with a data set card, or with images."""
-    import glob
-
-    from datasets.data_files import DataFilesDict, get_data_patterns
-
-    card = folder / "README.md"
-    if not folder.is_dir() or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
-        return {}
-    base = glob.escape(str(folder.resolve()))
-    found = DataFilesDict.from_patterns(get_data_patterns(base), base)
-    splits = {}
-    for split, names in found.items():
-        files = [path for path in map(Path, names) if format_of(path) and not path.name.startswith("~$")]
-        if any(path.stem == "metadata" for path in files):
-            return {}
-        # Text files beside tables are taken for notes, and skipped.
-        splits[str(split)] = [path for path in files if format_of(path) != "text"] or files
-    read = {path for files in splits.values() for path in files}
-    if read and (
-        unread := sorted(Path(name).name for names in found.values() for name in names if Path(name) not in read)
-    ):
-        shown = unread if len(unread) <= 10 else [*unread[:10], "..."]
-        notes.append(f"Not read, of the files in {folder}: {', '.join(shown)}.")
-    return {split: files for split, files in splits.items() if files}
 
 
 def _with_images(source: Source) -> Any:
@@ -140,27 +125,42 @@ def _with_images(source: Source) -> Any:
     return None
 
 
-def _converted(source: Source, name: str, reader: Reader, is_streaming: bool) -> Any:
+def _converted(
+    source: Source, name: str, reader: Reader, template: Template | None, is_streaming: bool
+) -> tuple[Any, bool]:
+    """The rows, and whether a message among them may have weight 0."""
     import datasets
 
     import trainboost_cli.job.exact_json  # noqa: F401  (the cache's files name it)
 
-    own = replace(reader, notes=[])
-    examples = partial(_examples, source, name, own)
+    own, check = replace(reader, notes=[]), TemplateCheck(template) if template else None
+
+    def checked(most: int | None = None) -> Iterator[Example]:
+        examples = islice(_examples(source, name, replace(own, inspect=check)), most)
+        first = list(islice(examples, 1))
+        yield from chain(first, examples)
+        own.notes += check.conclude() if check else []
+        if not first:
+            raise ConfigurationError(" ".join([f"{name} has no rows. Add some examples.", *own.notes[1:]]))
+
     if is_streaming or isinstance(source, datasets.IterableDataset):
-        rows = datasets.IterableDataset.from_generator(examples, features=_features(next(examples())))
+        first, *_ = checked(STREAM_SAMPLE)
+        examples = partial(_examples, source, name, replace(own, notes=[], inspect=check))
+        rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
+        has_weights = bool(turns_of(first))
     else:
         contents = [(str(path), _digest(path)) for path in source] if isinstance(source, list) else fingerprint(source)
-        rows = _stored(repr((contents, own, version("trainboost-kit"), version("trainboost-cli"))), examples, own.notes)
+        key = repr((contents, own, template, version("trainboost-kit"), version("trainboost-cli")))
+        rows, (own.notes, has_weights) = _stored(key, checked, lambda: (own.notes, bool(check and check.untrained)))
     reader.notes += [note for note in own.notes if note not in reader.notes]
-    return rows
+    return rows, has_weights
 
 
 def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
     parts: Iterable[tuple[object, Iterator[Example]]] = (
         ((path, reader.read_file(path)) for path in source)
         if isinstance(source, list)
-        else [(name, reader.convert(enumerate(source, 1), f"{name}, row"))]
+        else [(name, reader.convert(enumerate(map(without_nulls, source), 1), f"{name}, row"))]
     )
     form = None
     for part, examples in parts:
@@ -169,12 +169,10 @@ def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
                 raise ConfigurationError(f"The rows of {part} have another form than the rest of {name}. Move it away.")
             yield first
         yield from examples
-    if form is None:
-        raise ConfigurationError(" ".join([f"{name} has no rows. Add some examples.", *reader.notes[1:]]))
 
 
-def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str]) -> Any:
-    """The rows, from the `datasets` cache, where the trainer keeps its tokens too. Fills in the reader's `notes`."""
+def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any]:
+    """The rows and the `findings` of their reading, from the `datasets` cache. The trainer's tokens go there too."""
     import datasets
     from datasets.arrow_writer import ArrowWriter
 
@@ -190,12 +188,11 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], notes: list[str
                     for example in chain([first], rows):
                         writer.write(features.encode_example(example))
                     writer.finalize()
-                (staged / "notes.json").write_text(json.dumps(notes))
+                (staged / "findings.json").write_text(json.dumps(findings()))
         except OSError:
             if not folder.exists():  # if it exists, another rank wrote it first
                 raise
-    notes[:] = json.loads((folder / "notes.json").read_text())
-    return datasets.Dataset.from_file(str(folder / "rows.arrow"))
+    return datasets.Dataset.from_file(str(folder / "rows.arrow")), json.loads((folder / "findings.json").read_text())
 
 
 def _features(example: Example) -> Any:

@@ -1,13 +1,13 @@
 """trainboost's own flags for a training job. Reading them imports no torch, so mistakes in them fail at once."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
-from trainboost import ConfigurationError, read_yaml
+from trainboost import ConfigurationError
+from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_kit.data.examples import check_file, format_of
-from trainboost_kit.host.commands import Parser, adapter_base, add_data_flags, check_model_path
+from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path
 
 # Our short names, and the names that `trl sft` has for the same things.
 ALIASES = {
@@ -16,7 +16,22 @@ ALIASES = {
     "output": "output_dir",
     "acceleration_framework_config_file": "accel",
     "overwrite_output_dir": "overwrite",
+    "text_column": "dataset_text_field",
+    "sheet": "dataset_config",
+    # `trl sft` hands these to torchrun, or to `accelerate launch`.
+    "nproc_per_node": "nproc",
+    "num_processes": "nproc",
+    "num_machines": "nnodes",
+    "machine_rank": "node_rank",
+    "main_process_ip": "master_addr",
+    "main_process_port": "master_port",
 }
+TORCHRUN_KEYS = (
+    *("max_restarts", "monitor_interval", "rdzv_backend", "rdzv_conf", "rdzv_endpoint", "rdzv_id"),
+    *("local_addr", "local_ranks_filter", "log_dir", "redirects", "role", "start_method", "tee"),
+)
+"""Keys of a --config file that go to torchrun as they are."""
+PLACEMENT_KEYS = ("nnodes", "node_rank", "master_addr", "master_port", *TORCHRUN_KEYS)
 
 
 def job_parser(command: str, description: str) -> Parser:
@@ -29,7 +44,7 @@ def job_parser(command: str, description: str) -> Parser:
     )
     add = parser.add_argument
     add("--model", "--model_name_or_path", "--model-name-or-path", dest="model_name_or_path", metavar="NAME",
-        help="a model folder or hub name")  # fmt: skip
+        help="a model folder or hub name; an adapter is trained further")  # fmt: skip
     add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", metavar="DATA",
         help="a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
     add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where `train` saves")
@@ -41,6 +56,9 @@ def job_parser(command: str, description: str) -> Parser:
     add("--memory_budget", metavar="SIZE",
         help="leave the weights on disk, and use at most this much memory, such as 4GiB; needs --use_peft")  # fmt: skip
     add("--eval_fraction", type=float, metavar="X", help="hold this share of the rows out (default: 0)")
+    add("--add_tokens", nargs="+", metavar="TOKEN",
+        help="add these to the vocabulary if they are new; with --use_peft, train their rows too")  # fmt: skip
+    add("--verbose", action="store_true", help="show the libraries' own progress bars and logs")
     add_data_flags(parser)
     add("--help_all", action="store_true", help="list the flags of `trl sft` too")
     return parser
@@ -55,6 +73,16 @@ def add_run_flags(parser: Parser) -> None:
     add("--overwrite", "--overwrite_output_dir", action="store_true", help="replace the run that --output holds")
 
 
+def add_launch_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("several ranks").add_argument
+    add("--nproc", "--nproc_per_node", type=int, metavar="N",
+        help="ranks on this machine: one for each GPU, or a share of the CPU")  # fmt: skip
+    add("--nnodes", type=int, metavar="N", help="machines, each running this command (default: 1)")
+    add("--node_rank", type=int, metavar="N", help="this machine's number, from 0")
+    add("--master_addr", metavar="HOST", help="the address of machine 0")
+    add("--master_port", type=int, metavar="PORT", help="a free port on machine 0 (default: 29500)")
+
+
 def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tuple[dict[str, Any], list[str]]:
     """The settings from `--config` and from our own flags, and the flags that are left for TRL."""
     namespace, rest = parser.parse_known_args(argv)
@@ -64,18 +92,16 @@ def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tupl
 
         print(parser.format_help(), trl_parser().format_help(), sep="\n")
         parser.exit()
-    settings = {**_read_config(given.pop("config", None)), **given}
+    settings = {**(_read_config(given.pop("config"), parser) if "config" in given else {}), **given}
     if not settings.get("model_name_or_path"):
         parser.error("No model was named. Add --model, with a folder or a hub name")
     if needs_data and not settings.get("dataset_name") and not settings.get("datasets"):
         parser.error("No data was named. Add --data, with a file or a hub name")
     if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:
         parser.error("--eval_fraction must be at least 0 and below 1")
+    if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
+        settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
-    if (base := adapter_base(name)) is not None:
-        raise ConfigurationError(
-            f"{name} holds an adapter. Give --model its base, {base}. To carry a run on, add --resume_from_checkpoint."
-        )
     if Path(name).is_dir():  # an adapter records this name, and must find its base from any folder
         settings["model_name_or_path"] = str(Path(name).resolve())
     for key in ("dataset_name", "eval_data"):
@@ -84,16 +110,43 @@ def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tupl
     return settings, rest
 
 
-def _read_config(path: str | None) -> dict[str, Any]:
-    config = read_yaml(path) if path else {}
-    environment = config.pop("env", None) or {}
-    if not isinstance(environment, dict):
-        raise ConfigurationError(f"'env' in {path} must map names of environment variables to values.")
-    os.environ.update({str(name): str(value) for name, value in environment.items()})
-    for alias, name in ALIASES.items():
-        if alias in config and name in config:
-            raise ConfigurationError(f"{path} sets both '{alias}' and '{name}', which mean the same. Keep one.")
-    return {ALIASES.get(key, key): value for key, value in config.items()}
+def _read_config(path: str, parser: Parser) -> dict[str, Any]:
+    """Any command takes a file for `train`, so the keys of `train` get their types too."""
+    config: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    found = read_config(path)
+    for key, value in found.items():
+        name = ALIASES.get(key, key)
+        if spellings.setdefault(name, key) != key:
+            raise ConfigurationError(
+                f"{path} sets both '{spellings[name]}' and '{key}', which mean the same. Keep one."
+            )
+        config[name] = value
+    _translate_launcher_keys(config, path)
+    train = job_parser("train", "")
+    add_run_flags(train)
+    add_launch_flags(train)
+    config = typed(typed(config, train, take_truths=("resume_from_checkpoint",)), parser)
+    if "num_processes" in found and config["nproc"]:  # it counts the ranks of all machines
+        config["nproc"] //= config.get("nnodes") or 1
+    return config
+
+
+def _translate_launcher_keys(config: dict[str, Any], path: str) -> None:
+    config.pop("standalone", None)  # one machine always is
+    if config.get("nproc") in ("auto", "gpu"):
+        import torch
+
+        config["nproc"] = max(1, torch.accelerator.device_count())
+    if (narrow := config.pop("mixed_precision", None)) in ("bf16", "fp16"):
+        config.setdefault(str(narrow), True)
+    elif narrow not in (None, "no"):
+        raise ConfigurationError(f"In {path}, mixed_precision is '{narrow}'. It must be one of no, bf16, fp16.")
+    if config.pop("accelerate_config", None) not in (None, "single_gpu"):
+        raise ConfigurationError(
+            f"{path} sets 'accelerate_config', but `train` starts its own ranks. "
+            "Set 'nproc' in its place, and choose any sharding in 'accel'."
+        )
 
 
 def check_data_path(name: str) -> None:

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 from peft import PeftConfig
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
-from trl import get_peft_config, get_quantization_config
+from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from trainboost import AccelerationFramework, ConfigurationError
+from trainboost_cli.job import vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
+from trainboost_cli.job.rendering import Template
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
-from trainboost_kit.models.files import without_hub_kernels
+from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.loading import model_class
 
@@ -63,47 +65,77 @@ def read_config(job: Job) -> PreTrainedConfig:
 
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows."""
-    takes_images = bool(getattr(config, "vision_config", None))
-    with explaining_load(name := job.model.model_name_or_path):
-        processor = (AutoProcessor if takes_images else AutoTokenizer).from_pretrained(name, **_source(job))
-    has_template = bool(processor.chat_template or job.args.chat_template_path)
-    splits = load_splits(job, has_template, takes_images)
-    if not has_template and "tools" in next(iter(splits.train)):
-        raise ConfigurationError(
-            f"The data holds conversations, but {name} has no chat template. "
-            "Use an instruct model, or add --chat_template_path."
-        )
+    takes_images, name = bool(getattr(config, "vision_config", None)), job.model.model_name_or_path
+    processor = _read_processor(job, takes_images)
+    vocabulary.add_tokens(job, processor, config)
+    preview = vocabulary.as_the_trainer_has_it(processor, job.args)
+    rows = getattr(config.get_text_config(), "vocab_size", 0)
+    job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
+    template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
+    splits = load_splits(job, template is not None, takes_images, template)
+    if "tools" in next(iter(splits.train)):
+        if template is None:
+            raise ConfigurationError(
+                f"The data holds conversations, but {name} has no chat template. "
+                "Use an instruct model, or add --chat_template_path."
+            )
+        splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, config)]))
+    if job.args.completion_only_loss is None and "completion_mask" in next(iter(splits.train)):
+        job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
     return processor, splits
 
 
 def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
-    framework, config, peft_config = configured_framework(job.accel), read_config(job), get_peft_config(job.model)
+    framework, config = configured_framework(job.accel), read_config(job)
     if job.accel != STOCK:
         framework = _complete(framework, config, _load_options(job))
+        if job.adapter:
+            job.adapter.add_loader(framework)
         if job.memory_budget is not None:
             framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=job.memory_budget)
         if dense_twin:
             framework.keep_only_loader()
-        framework.check_job(config, job.args, peft_config)
-        if framework.requires_adapters and peft_config is None:
+        framework.check_job(config, job.args, job.peft_config())
+        if framework.requires_adapters and not job.model.use_peft:
             raise ConfigurationError(
                 "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
             )
-    check_default_targets(job, config, peft_config)
-    return Inputs(framework, config, *read_data(job, config))
+    elif job.adapter and job.adapter.record and not job.model.load_in_4bit:
+        raise ConfigurationError(f"{job.adapter.name} was trained on quantised weights. Drop --accel none.")
+    check_default_targets(job, config, job.peft_config())
+    inputs = Inputs(framework, config, *read_data(job, config))
+    if framework and job.trained_tokens:
+        framework.check_job(config, job.args, job.peft_config())
+    if framework and framework.provides(Capability.STREAMED_WEIGHTS):
+        _refuse_to_stream(job, inputs)
+    return inputs
 
 
 def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrainedModel:
-    framework, name, options = inputs.framework, job.model.model_name_or_path, _load_options(job)
+    """With the vocabulary that the job needs, but no adapter yet."""
+    framework, name = inputs.framework, job.model.model_name_or_path
+    options, as_saved = _load_options(job) | {"output_loading_info": True}, job.adapter and job.adapter.as_saved
     job.args.model_init_kwargs = None  # used here; the trainer would warn that it ignores them
     with explaining_load(name):
         if framework and framework.requires_custom_loading:
             if options["device_map"] is None and job.args.world_size == 1:  # a loader would pick a GPU
                 options["device_map"] = {"": job.args.device}
-            model = framework.model_loader(name, **options)
-            return model.dequantize(model.dtype) if dense_twin and getattr(model, "is_quantized", False) else model
-        load = partial(create_model_from_path, name, model_class(inputs.config, as_saved=True))
-        return _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
+            del options["output_loading_info"]  # the loaders check for themselves
+            model = framework.model_loader(name, **options, **({"as_saved": True} if as_saved else {}))
+        else:
+            load = partial(create_model_from_path, name, model_class(inputs.config, as_saved is not False))
+            model, info = _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
+            require_whole(name, info)
+    if job.adapter:
+        job.adapter.prepare_base(model, vocabulary.tokenizer_of(inputs.processor))
+        if job.adapter.base_differs:
+            raise ConfigurationError(
+                f"The weights of {name} are not those that {job.adapter.name} was trained on. "
+                f"Restore them, or add --dtype {job.adapter.record and job.adapter.record.dtype} as that run had."
+            )
+    vocabulary.resize(job, model, inputs.processor)
+    is_packed = dense_twin and framework and framework.requires_custom_loading and getattr(model, "is_quantized", False)
+    return model.dequantize(model.dtype) if is_packed else model
 
 
 def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftConfig | None) -> None:
@@ -120,6 +152,26 @@ def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftC
             ) from None
 
 
+def _read_processor(job: Job, takes_images: bool) -> Any:
+    name, source = job.model.model_name_or_path, _source(job)
+    if job.adapter and job.adapter.has_tokenizer:
+        name, source = job.adapter.name, source | {"revision": None}
+    with explaining_load(name):
+        files = ("processor_config.json", "preprocessor_config.json")
+        has_processor = takes_images and any(find_file(name, each, revision=source["revision"]) for each in files)
+        return (AutoProcessor if has_processor else AutoTokenizer).from_pretrained(name, **source)
+
+
+def _refuse_to_stream(job: Job, inputs: Inputs) -> None:
+    if job.adapter:
+        job.adapter.refuse_to_stream()
+    if vocabulary.changes_vocabulary(job, inputs.processor, inputs.config):
+        raise ConfigurationError(
+            "Streamed embeddings can't be resized, as --add_tokens or another model's chat template needs here. "
+            "Use tokens that the model has, with the template in a .jinja file, or drop --memory_budget."
+        )
+
+
 def _complete(
     framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any]
 ) -> AccelerationFramework:
@@ -133,7 +185,7 @@ def _complete(
     return framework
 
 
-def _load_stock(load: Callable[..., Any], options: dict[str, Any]) -> PreTrainedModel:
+def _load_stock(load: Callable[..., Any], options: dict[str, Any]) -> Any:
     """Load with the Hub kernels that transformers picks, since a race against stock must not take them away."""
     try:
         return load(**options)

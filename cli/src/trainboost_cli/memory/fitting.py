@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedConfig, TrainingArguments
-from trl import get_peft_config
 
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import Job
@@ -113,7 +112,7 @@ def _memory_needs(
     """The bytes that one device needs, without checkpointing and with it."""
     args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        footprint = Footprint.of_job(config, get_peft_config(job.model), args.trust_remote_code)
+        footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code)
         step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     except Exception:  # the load itself reports any real problem
         return None

@@ -15,3 +15,5 @@ class Method:
     trainer_class: type[Trainer]
     tokenize: Callable[[Dataset, PreTrainedTokenizerBase, TrainingArguments], Dataset]
     """Gives rows their `input_ids` and `labels` as the trainer will, but uncut, and without a model."""
+    template: Callable[[PreTrainedTokenizerBase, TrainingArguments], str | None]
+    """The chat template that the trainer uses in place of the tokenizer's own, if any."""

@@ -18,10 +18,13 @@ def _tokenize(rows: Dataset, processor: PreTrainedTokenizerBase, args: SFTConfig
     completion_only = args.completion_only_loss
     if completion_only is None:
         completion_only = "completion" in next(iter(rows))
-    template = None
-    if args.assistant_only_loss:
-        template = get_training_chat_template(processor, require_prefix_preservation=False)
-    return prepare_sft_rows(SFTTrainer, rows, processor, uncut, template, completion_only)
+    return prepare_sft_rows(SFTTrainer, rows, processor, uncut, _template(processor, args), completion_only)
 
 
-SFT = Method("sft", SFTConfig, SFTTrainer, _tokenize)
+def _template(processor: PreTrainedTokenizerBase, args: SFTConfig) -> str | None:
+    if not args.assistant_only_loss:
+        return None
+    return get_training_chat_template(processor, require_prefix_preservation=False)
+
+
+SFT = Method("sft", SFTConfig, SFTTrainer, _tokenize, _template)

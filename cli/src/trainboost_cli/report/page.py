@@ -1,5 +1,6 @@
 """A run's report: one HTML page that loads nothing and runs nothing."""
 
+import json
 import platform
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,13 @@ from importlib.resources import files
 from statistics import median
 from typing import Any, NamedTuple
 
+import yaml
+
 from trainboost_cli.report.charts import line_chart
 from trainboost_cli.terminal import printable
+
+SIGNATURE = "default-src 'none'; style-src 'unsafe-inline'"
+"""The content security policy, by which a report is also told from other pages."""
 
 _LIBRARIES = re.compile(r"trainboost.*|torch|transformers|trl|peft|accelerate|datasets|triton|bitsandbytes")
 _SECRET = re.compile(r"(^|_)(hub_token|api_key|password|secret)$|^token$")
@@ -18,7 +24,7 @@ _PAGE = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 <title>{title}</title>
 <style>{style}</style>
 <h1>{title}</h1>
@@ -68,14 +74,15 @@ def render(
     )
     installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     return _PAGE.format(
+        policy=SIGNATURE,
         title=_text(title),
         style=(files("trainboost_cli.report") / "page.css").read_text(),
         outcome=_text(outcome),
         figures="".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()),
         charts="".join(charts),
         sections="".join(f"<h2>{name}</h2><pre>{_text(text)}</pre>" for name, text in sections.items() if text),
-        chosen=_table(chosen),
-        arguments=_table(arguments),
+        chosen=_as_yaml(chosen),
+        arguments=_as_yaml(arguments),
         versions=_table({**dict(sorted(installed.items())), "Python": platform.python_version()}),
     )
 
@@ -86,6 +93,11 @@ def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in values.items()
         if not _SECRET.search(str(name))
     }
+
+
+def _as_yaml(values: Mapping[str, Any]) -> str:
+    plain = json.loads(json.dumps(without_secrets(values), default=str))
+    return f'<pre class="yaml">{_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000))}</pre>'
 
 
 def _table(values: Mapping[str, Any]) -> str:

@@ -1,20 +1,19 @@
 """What the trainer will make of the rows: their lengths, what is cut, and what is trained. It needs no weights."""
 
+import hashlib
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from pathlib import Path
-from typing import Any
 
 import numpy
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.data import Splits
+from trainboost_cli.job.data import STREAM_SAMPLE, Splits
+from trainboost_cli.job.vocabulary import as_the_trainer_has_it
 
-_STREAM_SAMPLE = 1000
 _SHOWN_CHARACTERS = 300  # of each trained or untrained stretch
 
 
@@ -32,6 +31,8 @@ class Summary:
     tokens: int = 0
     labels: int = 0
     example: str = ""
+    digest: str = ""
+    """Of every token and label, in order."""
 
     def __str__(self) -> str:
         rows, ordered = self.lengths.total(), sorted(self.lengths)
@@ -57,16 +58,19 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
     first = next(iter(splits.train))
     if {"image", "images"} & first.keys() or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
         return None
-    tokenizer = _as_the_trainer_has_it(tokenizer, args)
-    rows = job.method.tokenize(splits.train.take(_STREAM_SAMPLE) if is_stream else splits.train, tokenizer, args)
+    tokenizer = as_the_trainer_has_it(tokenizer, args)
+    rows = job.method.tokenize(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train, tokenizer, args)
     is_split_up = args.packing and args.packing_strategy != "bfd"
     summary = Summary(splits.notes, None if is_split_up else args.max_length, is_stream)
     summary.held_out = len(splits.held_out) if hasattr(splits.held_out, "__len__") else 0
-    limit = summary.max_length
+    limit, digests = summary.max_length, [hashlib.sha256() for _ in range(3)]
     kept = slice(-limit, None) if limit and args.truncation_mode == "keep_end" and not args.packing else slice(limit)
     for batch in rows.select_columns(["input_ids", "labels"]).with_format("arrow").iter(batch_size=1024):
         column = batch["labels"].combine_chunks()
         lengths = column.value_lengths().to_numpy().astype(int)
+        contents = lengths, batch["input_ids"].combine_chunks().flatten().to_numpy(), column.flatten().to_numpy()
+        for digest, values in zip(digests, contents, strict=True):  # apart, so that the batches' size doesn't count
+            digest.update(values.astype("<i8").tobytes())
         shortened = lengths.clip(max=limit)
         starts = lengths.cumsum() - (shortened if kept.start else lengths)
         so_far = numpy.concatenate([[0], (column.flatten().to_numpy() != -100).cumsum()])
@@ -86,19 +90,8 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
             if summary.cut
             else "No row has a token to train on. Check that the rows have answers, and that the template shows them."
         )
+    summary.digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()[:16]
     return summary
-
-
-def _as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
-    if path := args.chat_template_path:
-        if not (Path(path).is_file() and path.endswith((".jinja", ".j2"))):
-            return AutoTokenizer.from_pretrained(path)
-        processor.chat_template = Path(path).read_text(encoding="utf-8")
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if args.eos_token and args.eos_token in tokenizer.get_vocab():
-        tokenizer.eos_token = args.eos_token
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return processor
 
 
 def _marked(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int]) -> str:

@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from trainboost_kit.data.shapes import as_lines
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from trainboost_kit.contracts.head import Model
+    from trainboost_kit.models.training_record import PromptForm
 
 
 def answer(model: "Model", tokenizer: "PreTrainedTokenizerBase", prompt: str, **options: Any) -> str:
@@ -21,13 +24,13 @@ def answers(
     prompts: Sequence[str],
     *,
     system: str | None = None,
-    raw: bool = False,
+    form: "PromptForm | None" = None,
     temperature: float = 0.0,
     **options: Any,
 ) -> list[str]:
     """As one batch, so that each pass over the weights serves every prompt."""
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    rows = [_encode(tokenizer, prompt, system, raw) for prompt in prompts]
+    rows = [_encode(tokenizer, prompt, system, form) for prompt in prompts]
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
     width = max(map(len, rows))
@@ -38,8 +41,12 @@ def answers(
     return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, raw: bool) -> list[int]:
-    if raw or not tokenizer.chat_template:
+def _encode(
+    tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, form: "PromptForm | None"
+) -> list[int]:
+    if form == "lines":
+        return tokenizer(as_lines([prompt.rstrip("\n")], system))["input_ids"]
+    if form == "plain" or not tokenizer.chat_template:
         return tokenizer(prompt)["input_ids"]
     messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

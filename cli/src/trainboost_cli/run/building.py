@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from transformers import Trainer
-from trl import get_peft_config
 
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job.arguments import Job
@@ -13,6 +12,7 @@ from trainboost_cli.job.loading import Inputs, gather_inputs, open_model
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
+from trainboost_kit.models.adapters import load_tensors
 
 
 def build_trainer(
@@ -20,7 +20,7 @@ def build_trainer(
 ) -> tuple[Trainer, AccelerationFramework | None]:
     """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
     inputs = inputs or gather_inputs(job, dense_twin)
-    framework, peft_config = None if dense_twin else inputs.framework, get_peft_config(job.model)
+    framework, peft_config = None if dense_twin else inputs.framework, job.peft_config()
     if job.device_map is None:
         choose_devices(job, framework, inputs.config, None)
     _tune_allocator(job, framework)
@@ -40,6 +40,10 @@ def build_trainer(
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
+    if adapter := getattr(head := trainer.model.get_output_embeddings(), "token_adapter", None):
+        vars(head)["bias"] = adapter.base_layer.bias  # TRL's loss reads it, and PEFT's wrapper of token rows hides it
+    if job.adapter:  # the trainer or a plugin has made a new one of the same shape
+        load_tensors(trainer.model, job.adapter.name, is_trainable=True)
     if trainer.is_model_parallel:
         _follow_split_head(trainer.model, job.args.device)
     if framework:

@@ -4,11 +4,11 @@ import math
 import os
 import select
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import TrainboostError
-from trainboost_cli.failures import Interrupted
+from trainboost_cli.failures import STOP_SIGNALS, Interrupted, handling
 from trainboost_cli.run.output import last_checkpoint
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
@@ -48,23 +48,22 @@ class Guard(TrainerCallback):
         internals.rebind(trainer, "save_checkpoint", partial(self._save, save))
         trainer.add_callback(self)
 
-    def train(self, resume: Path | None) -> None:
+    def train(self, resume: Path | None, is_changed: bool = False) -> None:
+        """A finished run is only saved again. That would be a lie if the job `is_changed`."""
         trainer = self._trainer
         try:
             trainer.train(resume_from_checkpoint=resume and str(resume))
         except _AlreadyFinished:
+            if is_changed or trainer.state.global_step > trainer.state.max_steps:
+                raise TrainboostError(
+                    f"{resume} has taken {trainer.state.global_step} steps and this job has {trainer.state.max_steps}, "
+                    f"so none is left. Raise --max_steps, or train further as a new run, with --model {resume}."
+                ) from None
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 internals.method(trainer, "load_best_model")()
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, partial(self._note, os.getpid())) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def catching_signals(self) -> AbstractContextManager[None]:
+        return handling(STOP_SIGNALS, partial(self._note, os.getpid()))
 
     @contextmanager
     def explaining_write(self, what: str) -> Iterator[None]:
@@ -100,9 +99,9 @@ class Guard(TrainerCallback):
         gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
         local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
         norm = torch.nn.utils.get_total_norm(local).to(loss) if local else torch.zeros_like(loss)
-        is_signalled = [self._signal == number for number in (signal.SIGINT, signal.SIGTERM)]
+        is_signalled = [self._signal == number for number in STOP_SIGNALS]
         facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in is_signalled)])
-        mean_loss, mean_norm, interrupted, terminated = accelerator.reduce(facts, "mean").tolist()
+        mean_loss, mean_norm, *signalled = accelerator.reduce(facts, "mean").tolist()
         if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
             what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
             cure = "Lower --learning_rate" + (", or use --bf16 in place of float16" if args.fp16 else "")
@@ -111,7 +110,7 @@ class Guard(TrainerCallback):
                 f"{cure}, or check the data. {self.way_back()}"
             )
         self.loss = mean_loss
-        self._stopping = signal.SIGINT if interrupted else signal.SIGTERM if terminated else 0
+        self._stopping = next(compress(STOP_SIGNALS, signalled), 0)
         if self._stopping:
             _drop_dead_pipes()
 
@@ -144,7 +143,7 @@ class Guard(TrainerCallback):
 
 
 def _drop_dead_pipes() -> None:
-    """Ctrl-C also ends the `tee` that the output goes through, and the next progress bar would then spoil the save."""
+    """A signal may also end the terminal or a `tee`, and the next progress bar would then spoil the save."""
     if not hasattr(select, "poll"):
         return
     time.sleep(0.2)

@@ -5,35 +5,29 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.failures import guarded
+from trainboost_cli.job.flags import TORCHRUN_KEYS
 from trainboost_kit.host.commands import Parser
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
+_LAUNCHER = "TRAINBOOST_LAUNCHER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
 _LINGER_SECONDS = 3
 _LOST = "lost another rank"
 _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
 
 
-def add_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("several ranks").add_argument
-    add("--nproc", type=int, metavar="N", help="ranks on this machine: one for each GPU, or a share of the CPU")
-    add("--nnodes", type=int, metavar="N", help="machines, each running this command (default: 1)")
-    add("--node_rank", type=int, metavar="N", help="this machine's number, from 0")
-    add("--master_addr", metavar="HOST", help="the address of machine 0")
-    add("--master_port", type=int, metavar="PORT", help="a free port on machine 0 (default: 29500)")
-
-
 def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | None:
     """Takes the launch's settings out of the job's. None if this process is to train itself."""
-    given = {name: settings.pop(name) for name in _DEFAULTS if name in settings}
+    given = {name: settings.pop(name) for name in (*_DEFAULTS, *TORCHRUN_KEYS) if name in settings}
     if not given or _FAILURES in os.environ:
         return None
     if "LOCAL_RANK" in os.environ:
@@ -67,10 +61,13 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     else:
         flags += [f"--{name}={ranks[name]}" for name in ("node_rank", "master_addr", "master_port")]
+    flags += [f"--{name}={ranks[name]}" for name in TORCHRUN_KEYS if name in ranks]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        flags.append("--signals-to-handle=SIGTERM,SIGINT,SIGQUIT")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder, _lingering_store(ranks):
-        os.environ[_FAILURES] = folder
+        os.environ[_FAILURES], os.environ[_LAUNCHER] = folder, str(os.getpid())
         try:
             torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, *argv]))
         except SignalException as stop:
@@ -81,7 +78,7 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
             print(_first_failure(error.failures, Path(folder)), file=sys.stderr)
             return 2
         finally:
-            del os.environ[_FAILURES]
+            del os.environ[_FAILURES], os.environ[_LAUNCHER]
     return 0
 
 
@@ -107,7 +104,7 @@ def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
 
 def drop_settings(settings: dict[str, Any]) -> None:
     """Remove the launch settings, for commands that run a `train` job's file in one process."""
-    for name in _DEFAULTS:
+    for name in (*_DEFAULTS, *TORCHRUN_KEYS):
         settings.pop(name, None)
 
 
@@ -131,5 +128,17 @@ def _leave_message(message: str) -> None:
     Path(os.environ[_FAILURES], f"{time.time_ns()}-{os.getpid()}").write_text(message)
 
 
+def _die_with(launcher: int) -> None:
+    """torchrun gives each rank a session of its own, so a killed launcher would leave it training."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_die_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
     sys.exit(guarded("train", "trainboost_cli.commands.train:run", sys.argv[1:], _leave_message))

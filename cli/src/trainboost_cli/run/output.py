@@ -1,43 +1,35 @@
-"""The output folder: what may be written to it, where a run resumes, and the final save."""
+"""The output folder: its checkpoints, where a run resumes, and the final save."""
 
 import json
 import re
 import shutil
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.host.files import flush, publish
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
+from trainboost_kit.models.training_record import TrainingRecord
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
 
+CARD = "README.md"
+_LEFTOVERS = (
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("chat_template.jinja", BASE_RECORD),
+)
+MODEL_FILES = (
+    *_LEFTOVERS,
+    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "*processor_config.json", TrainingRecord.file_name),
+)
+"""What a saved model or adapter may consist of."""
+
 _STATE = "trainer_state.json"
-
-
-def check_output(output: Path, use_peft: bool, may_be_used: bool) -> None:
-    """Refuse an output folder that can't be used, before any training."""
-    existing = next(folder for folder in (output, *output.resolve().parents) if folder.exists())
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
-    # transformers would put an old adapter on top of new weights, or a new one on top of old weights.
-    kind, pattern = ("a whole model", "model*.safetensors") if use_peft else ("an adapter", "adapter_config.json")
-    if any(output.glob(pattern)):
-        raise ConfigurationError(f"{output} holds {kind} from another run. Choose another --output, or remove it.")
-    if may_be_used:
-        return
-    if any(output.glob("*model*.safetensors")):
-        raise ConfigurationError(f"{output} holds a finished run. Choose another --output, or add --overwrite.")
-    if last := last_checkpoint(output):
-        raise ConfigurationError(
-            f"{output} holds a run that got as far as {last.name}. Add --resume_from_checkpoint to carry it on, "
-            "or --overwrite to start again."
-        )
 
 
 def find_resume(flag: object, output: Path) -> Path | None:
@@ -70,8 +62,8 @@ def remove_checkpoint(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def save_result(trainer: "Trainer", output: Path) -> None:
-    """Each file appears whole or not at all, and the trainer's state last."""
+def save_result(trainer: "Trainer", output: Path, complete: Callable[[Path], object]) -> None:
+    """Each file appears whole or not at all, and the trainer's state last. `complete` adds files to the trainer's."""
     staging, writes = output / ".saving", trainer.args.should_save
     if writes:
         shutil.rmtree(staging, ignore_errors=True)
@@ -80,6 +72,7 @@ def save_result(trainer: "Trainer", output: Path) -> None:
         trainer.save_model(str(staging))
         if writes:
             trainer.state.save_to_json(str(staging / _STATE))
+            complete(staging)
             _move_files(staging, output)
     finally:
         if writes:
@@ -87,16 +80,18 @@ def save_result(trainer: "Trainer", output: Path) -> None:
 
 
 def _move_files(staging: Path, output: Path) -> None:
+    if (output / CARD).exists():
+        (staging / CARD).unlink(missing_ok=True)
     flush(staging)  # all first, so that the renames follow each other closely
     files = [path for path in staging.rglob("*") if path.is_file()]
     for path in sorted(files, key=lambda path: path.name == _STATE):
         target = output / path.relative_to(staging)
         target.parent.mkdir(exist_ok=True)
         publish(path, target)
-    if not any(path.name == BASE_RECORD for path in files):
-        (output / BASE_RECORD).unlink(missing_ok=True)  # an earlier run's, on another base
-    if any(path.name == "model.safetensors.index.json" for path in files):
-        (output / "model.safetensors").unlink(missing_ok=True)  # an earlier run's, which would load first
+    # An earlier run's weights, template or records would be taken for this one's.
+    kept = {path.name for path in files}
+    for path in [path for pattern in _LEFTOVERS for path in output.glob(pattern) if path.name not in kept]:
+        path.unlink(missing_ok=True)
 
 
 def _checkpoints(output: Path) -> list[Path]:

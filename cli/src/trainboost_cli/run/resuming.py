@@ -5,16 +5,33 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from trainboost import ConfigurationError
+from trainboost import AccelerationFramework, ConfigurationError
+from trainboost_cli.job.adapter import SHAPE_FLAGS, comparable
 from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
 from trainboost_cli.report.summary import Summary
 from trainboost_cli.run.output import find_resume
+from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_whole
+from trainboost_kit.models.files import check_files
 
 _FILE_NAME = "trainboost_job.json"
 _PRECISION = "the precision on a CPU"
+# What decides the batches, and what decides the update. Any other setting may change, and the change takes effect.
+_BATCH_FLAGS = (
+    *("max_length", "truncation_mode", "packing", "packing_strategy", "shuffle_dataset", "seed", "data_seed"),
+    *("train_sampling_strategy", "dataloader_drop_last", "dataset_streaming"),
+)
+_UPDATE_FLAGS = (
+    *("optim", "optim_args", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm", "loss_type"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "router_aux_loss_coef", "average_tokens_across_devices"),
+    *("lora_dropout", "model_revision", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant"),
+)
+_FIXED = ("--optim", "--optim_args", "--lr_scheduler_type", "--learning_rate")  # the saved state has their form
+_EARLIER = "Resume from an earlier checkpoint."
 
 
 def first_precision(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,30 +53,83 @@ def _read(checkpoint: Path) -> dict[str, Any]:
         return {}
 
 
+def check_whole(checkpoint: Path, job: Job, framework: AccelerationFramework | None) -> None:
+    """The trainer would go on without any part that is missing, and so train something else."""
+    check_files(checkpoint, _EARLIER)
+    if (checkpoint / RANKS_MANIFEST).exists():  # which lists its own files
+        if not (framework and framework.provides(Capability.SEVERAL_RANKS)):
+            ranks = json.loads((checkpoint / RANKS_MANIFEST).read_bytes()).get("ranks")
+            raise ConfigurationError(
+                f"{checkpoint} was saved in parts, by {ranks} ranks. Resume it with that run's --nproc and --accel, "
+                "or in one process with --nproc 1."
+            )
+        parts = ["rng_state*.pth"]
+    elif job.args.deepspeed or job.args.fsdp:  # their files have other names
+        return
+    else:
+        weights = "adapter_model.safetensors" if job.model.use_peft else "model*.safetensors"
+        parts = [weights, "optimizer.pt", "scheduler.pt", "rng_state*.pth"]
+        if (checkpoint / "adapter_config.json").exists() != job.model.use_peft:
+            cure = "Drop" if job.model.use_peft else "Add"
+            raise ConfigurationError(f"{checkpoint} is of another kind of run. {cure} --use_peft, as that run had it.")
+    if missing := [part.replace("*", "") for part in parts if not any(checkpoint.glob(part))]:
+        raise ConfigurationError(
+            f"{checkpoint} lacks {', '.join(missing)}, as it does under --save_only_model. "
+            f"{_EARLIER} Or start a new run from its weights, with --model {checkpoint}."
+        )
+
+
+def check_adapter(checkpoint: Path, model: Model) -> None:
+    """The trainer would load the tensors that fit, and scale them by this run's settings."""
+    if not (checkpoint / "adapter_config.json").exists() or causal_lm(model) is model:
+        return
+    saved = PeftConfig.from_pretrained(str(checkpoint))
+    for flag, key in SHAPE_FLAGS.items():
+        then, now = (comparable(getattr(each, key, None)) for each in (saved, model.active_peft_config))
+        if then != now:
+            raise ConfigurationError(
+                f"For {checkpoint}, --{flag} gave {str(then)[:200]}, and now it gives {str(now)[:200]}. "
+                "A resume can't change that: give that run's value."
+            )
+
+
 class JobRecord(TrainerCallback):
     """Goes into each checkpoint. Only the facts that both sides know are compared, so the file needs no version."""
 
-    def __init__(self, job: Job, summary: Summary | None) -> None:
+    def __init__(self, job: Job, summary: Summary | None, framework: AccelerationFramework | None) -> None:
         args = job.args
-        name = job.model.model_name_or_path
+        name = job.adapter.name if job.adapter else job.model.model_name_or_path
         self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
         precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
         self._precision = {_PRECISION: precision} if args.use_cpu else {}
+        flags: tuple[str, ...] = _UPDATE_FLAGS
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps
             batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-            self._facts["the number of rows in a step"] = batch
+            self._facts["the number of rows in a step"], flags = batch, (*_BATCH_FLAGS, *flags)
             if summary:
                 tokens = sum(length * count for length, count in summary.lengths.items())
                 self._facts["the data"] = f"{summary.lengths.total():,} rows of {tokens:,} tokens"
+                self._facts["the fingerprint of the data's tokens"] = summary.digest
+            is_budgeted = framework and framework.provides(Capability.TOKEN_BUDGET_BATCHES)
+            self._facts["the size of a batch"] = "in tokens" if is_budgeted else "in rows"
+        if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # these go on from the rate that they reached
+            flags += ("learning_rate",)
+        settings = vars(job.script) | vars(job.model) | vars(args)
+        self._facts |= json.loads(json.dumps({f"--{flag}": settings.get(flag) for flag in flags}, default=str))
 
-    def check(self, checkpoint: Path) -> None:
+    def check(self, checkpoint: Path, may_differ: bool) -> list[str]:
+        """Gives the differences, if they are allowed."""
         saved = _read(checkpoint)
-        for name, now in self._facts.items():
-            if saved.get(name, now) != now:
-                raise ConfigurationError(
-                    f"For {checkpoint}, {name} was {saved[name]}, and now it is {now}. "
-                    "Give that run's flags, or add --overwrite to go on with these."
-                )
+        different = [name for name, now in self._facts.items() if saved.get(name, now) != now]
+        lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]
+        is_fixed = any(name in _FIXED for name in different)
+        if different and (is_fixed or not may_differ):
+            cure = "" if is_fixed else ", or add --overwrite to go on with these"
+            raise ConfigurationError(
+                f"For {checkpoint}, {'; '.join(lines)}. Give that run's flags{cure}. "
+                f"To train further on other data, start a new run with --model {checkpoint}."
+            )
+        return lines
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if args.should_save:

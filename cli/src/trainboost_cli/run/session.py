@@ -1,28 +1,36 @@
 """One rank's run of `trainboost train`, from the checks to the report."""
 
+import sys
 import textwrap
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from itertools import islice
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from accelerate.utils import gather_object
+from tqdm import tqdm
+from transformers import Trainer
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli import machine
 from trainboost_cli.failures import is_out_of_memory
-from trainboost_cli.job.arguments import Job, changed_values, make_job
+from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, make_job
 from trainboost_cli.job.loading import gather_inputs
 from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
 from trainboost_cli.report import page
 from trainboost_cli.report.summary import summarize
-from trainboost_cli.run import output
+from trainboost_cli.run import output, ownership, restoring
 from trainboost_cli.run.answers import answer
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.guard import Guard
+from trainboost_cli.run.held_out import count_each_row_once
 from trainboost_cli.run.history import History
 from trainboost_cli.run.meter import Meter
-from trainboost_cli.run.resuming import JobRecord, first_precision
+from trainboost_cli.run.progress import Progress, SlowPaths
+from trainboost_cli.run.result import Result
+from trainboost_cli.run.resuming import JobRecord, check_adapter, check_whole, first_precision
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_whole
@@ -30,8 +38,11 @@ from trainboost_kit.host.files import write_whole
 
 def train(values: Mapping[str, Any]) -> None:
     job = make_job(values, **first_precision(values))
+    folder = Path(job.args.output_dir)
+    ownership.check_inputs(job, folder)
     try:
-        _Run(job, values).go()
+        with ownership.claim(folder) if job.args.should_save else nullcontext():
+            _Run(job, values).go()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -49,18 +60,38 @@ class _Run:
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
-        record = JobRecord(job, summary)
-        if resume and not job.overwrite:
-            record.check(resume)
+        record = JobRecord(job, summary, inputs.framework)
+        self._differences: list[str] = []
+        if resume:
+            check_whole(resume, job, inputs.framework)
+            self._differences = record.check(resume, may_differ=job.overwrite)
+        for difference in self._differences:
+            self._say(f"For {resume}, {difference}.")
         if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
         if devices := choose_devices(job, inputs.framework, inputs.config, summary):
             self._say(devices)
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        _check_batches(self._trainer)
+        if resume:
+            check_adapter(resume, self._trainer.model)
+            given = [name for name in OPTIMIZER_KEYS if values[name] is not None]
+            restoring.apply_optimizer_flags(self._trainer, given, self._say)
+            self._trainer.add_callback(restoring.Intervals(changed_values(values)))
+            restoring.find_place_in_stream(self._trainer)
+        count_each_row_once(self._trainer)
+        self._result = Result(job, inputs, self._trainer)
+        if self._result.note:
+            self._say(self._result.note)
+        self._result.rehearse()
+        self._result.check_start()
         self._trainer.add_callback(record)
         self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)
         self._history = History(self._trainer, self._guard, self._meter)
         self._history.load(output.step_of(resume) if resume else 0)
+        self._progress = None if job.verbose else Progress(self._trainer, self._history, self._say)
+        if self._framework:
+            self._trainer.add_callback(SlowPaths(self._framework, self._say))
         for folder in stale if job.args.should_save else ():
             output.remove_checkpoint(folder)
         # An upload leaves out names that begin so, and the report shows a row of the data.
@@ -71,8 +102,9 @@ class _Run:
         """Gives the checkpoints that a later resume would take for this run's."""
         job, resume, folder = self._job, self._resume, self._folder
         step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
-        output.check_output(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
+        ownership.check_files(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
         later = output.checkpoints_after(folder, step)
+        ownership.check_checkpoints(later)
         # An incomplete checkpoint after the resumed one is left over from a killed run.
         if not job.overwrite and any(output.is_whole(each) or not step for each in later):
             raise ConfigurationError(
@@ -85,25 +117,27 @@ class _Run:
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
-        self._say(f"Training {job.model.model_name_or_path} {setting}{start}.")
+        self._say(f"Training {job.adapter.name if job.adapter else job.model.model_name_or_path} {setting}{start}.")
         if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
             self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
         if not self._resume and (before := self._snapshot()):
             self._show("Before training", before)
         try:
             with self._guard.catching_signals():
-                self._guard.train(self._resume)
+                self._guard.train(self._resume, is_changed=bool(self._differences))
+                accelerated = _accelerated(self._framework)  # what follows is no training
+                self._result.sample_logits()
                 with self._guard.explaining_write("the result"):
-                    output.save_result(trainer, self._folder)
+                    output.save_result(trainer, self._folder, self._result.write)
         except BaseException as error:
+            if self._progress:
+                self._progress.close()
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
         self._say("")
-        self._show("Accelerated", _accelerated(self._framework))
+        self._show("Accelerated", accelerated)
         if after := self._snapshot():
-            if before := self._sections.get("Before training", ""):
-                self._show("Before training", before)
             self._show("After training", after)
         self._write_report(f"Finished, {setting}.")
         if args.push_to_hub:
@@ -115,11 +149,12 @@ class _Run:
         job, folder, work = self._job, self._folder, self._meter.total()
         peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
         together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
-        self._say(f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{together}")
+        speed = f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{together}"
+        self._say(speed if work.tokens else "The run was finished already, so no step was taken.")
         self._say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
         self._say(f"Report: {self._page}")
         budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
-        self._say(f'Saved to {folder}. Try it: trainboost generate --model {folder}{budget} --prompt "..."')
+        self._say(f'Saved to {folder}. Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."')
 
     def _snapshot(self) -> str:
         job, trainer, lines = self._job, self._trainer, []
@@ -127,7 +162,8 @@ class _Run:
             self._held_out.append((trainer.state.global_step, trainer.evaluate()["eval_loss"]))
             lines.append(f"held-out loss: {self._held_out[-1][1]:.3f}")
         if job.sample_prompt:
-            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, max_new_tokens=60)
+            form = self._result.record.prompt_form
+            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, form=form, max_new_tokens=60)
             lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
         return "\n".join(lines)
 
@@ -156,7 +192,18 @@ class _Run:
 
     def _say(self, text: str) -> None:
         if self._job.args.local_process_index == 0:
-            print(printable(text), flush=True)
+            tqdm.write(printable(text))  # above the bar
+            sys.stdout.flush()
+
+
+def _check_batches(trainer: Trainer) -> None:
+    args, rows = trainer.args, trainer.train_dataset
+    needed = args.per_device_train_batch_size * args.world_size
+    if args.dataloader_drop_last and (count := sum(1 for _ in islice(rows, needed))) < needed:
+        raise ConfigurationError(
+            f"--dataloader_drop_last leaves no batch: one takes {needed} rows, and the data has {count}. "
+            "Drop that flag, or lower --per_device_train_batch_size."
+        )
 
 
 def _accelerated(framework: AccelerationFramework | None) -> str:

@@ -1,0 +1,149 @@
+"""The job's tokenizer: its chat template, the tokens that it gains, and whether the model will learn to stop."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    AddedToken,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainingArguments,
+    set_seed,
+)
+from trl import clone_chat_template
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from trainboost import ConfigurationError
+from trainboost_cli.job.arguments import Job
+from trainboost_kit.host.commands import explaining_load
+from trainboost_kit.models.adapters import resize_vocabulary, trained_rows
+from trainboost_kit.models.generation import read_generation_config, stop_tokens
+from trainboost_kit.models.loading import skeleton
+
+_CLONED_MULTIPLE = 64  # TRL pads the vocabulary to this when it takes another model's template
+
+
+def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
+    return getattr(processor, "tokenizer", processor)
+
+
+def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
+    """With the template and end token that the flags name. A copy, where the trainer must still add tokens itself."""
+    if _clones_template(args):
+        with explaining_load(args.chat_template_path, "--chat_template_path"):
+            source, processor = AutoTokenizer.from_pretrained(args.chat_template_path), deepcopy(processor)
+            processor.chat_template, tokenizer = source.get_chat_template(), tokenizer_of(processor)
+        known = tokenizer.get_vocab()
+        tokenizer.add_tokens([each for each in source.added_tokens_decoder.values() if each.content not in known])
+        tokenizer.eos_token = source.eos_token
+        return processor
+    if args.chat_template_path:
+        processor.chat_template = Path(args.chat_template_path).read_text(encoding="utf-8")
+    tokenizer = tokenizer_of(processor)
+    if args.eos_token and args.eos_token in tokenizer.get_vocab():
+        tokenizer.eos_token = args.eos_token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return processor
+
+
+def add_tokens(job: Job, processor: Any, config: PreTrainedConfig) -> None:
+    """Add `--add_tokens` to the tokenizer, and choose the rows that an adapter trains."""
+    tokenizer, ids = tokenizer_of(processor), _add_named_tokens(job, processor)
+    whole = set(job.model.lora_modules_to_save or ())
+    if adds_rows := _trainer_adds_rows(job, processor):
+        if not getattr(config, "tie_word_embeddings", False):
+            whole.add("lm_head")
+        else:  # TRL would train the whole head as well as rows of the embeddings, which PEFT can't do if they are tied
+            preview = tokenizer_of(as_the_trainer_has_it(processor, job.args))
+            ids = list(dict.fromkeys([*ids, preview.eos_token_id, *range(len(tokenizer), len(preview))]))
+    if job.adapter and (adds_rows or not set(ids) <= set(trained_rows(job.adapter.adapter))):
+        raise ConfigurationError(
+            f"{job.adapter.name} can't gain tokens. Run `trainboost merge`, and train a new adapter on the result."
+        )
+    if ids:
+        model = skeleton(deepcopy(config), job.args.trust_remote_code)
+        names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+        ends = [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+        is_tied_whole = getattr(config, "tie_word_embeddings", False) and whole.intersection(ends)
+        if is_tied_whole and job.model.use_peft:
+            raise ConfigurationError(
+                "The head is tied to the embeddings, so it can't train whole while new tokens train their rows. "
+                "Drop it from --lora_modules_to_save: those rows train in both."
+            )
+        job.trained_tokens = {name: ids for name in ends if name not in whole}
+
+
+def resize(job: Job, model: PreTrainedModel, processor: Any) -> None:
+    """Make room in the embeddings and the head for the job's new tokens."""
+    if (rows := _needed_rows(job, processor)) > len(model.get_input_embeddings().weight):
+        resize_vocabulary(model, rows)
+    if job.trained_tokens and _clones_template(job.args) and getattr(model.config, "tie_word_embeddings", False):
+        set_seed(job.args.seed)
+        clone_chat_template(model, processor, job.args.chat_template_path)  # so that the trainer finds nothing to add
+
+
+def _needed_rows(job: Job, processor: Any) -> int:
+    """The least that the embeddings must have for `--add_tokens`."""
+    return 1 + max(tokenizer_of(processor).convert_tokens_to_ids(job.add_tokens or []), default=0)
+
+
+def changes_vocabulary(job: Job, processor: Any, config: PreTrainedConfig) -> bool:
+    rows = config.get_text_config().vocab_size
+    is_cloned_apart = _clones_template(job.args) and rows != len(tokenizer_of(processor))
+    return _needed_rows(job, processor) > rows or is_cloned_apart or _trainer_adds_rows(job, processor)
+
+
+def stopping_advice(job: Job, processor: Any, config: PreTrainedConfig) -> str | None:
+    """For conversations: what to add, if the model is unlikely to learn to end its answers."""
+    preview = as_the_trainer_has_it(processor, job.args)
+    try:
+        end = get_chat_template_end_of_turn_token_id(preview)
+    except Exception:  # a template that refuses the sample conversation
+        return None
+    if end is None:
+        return job.args.chat_template_path and (
+            "The chat template ends no answer with a special token, so the model won't learn to stop. "
+            "End each with {{ eos_token }}, or name the text that ends them in --add_tokens."
+        )
+    source = job.adapter.name if job.adapter else job.model.model_name_or_path
+    adapter, token = job.peft_config(), tokenizer_of(preview).convert_ids_to_tokens(end)
+    if adapter is None or end in stop_tokens(config.get_text_config(), read_generation_config(source)):
+        return None
+    is_head_trained = "lm_head" in (adapter.modules_to_save or ()) or _trainer_adds_rows(job, processor)
+    if is_head_trained or end in trained_rows(adapter):
+        return None
+    return (
+        f"Answers end with {token}, at which this model has never stopped, and LoRA leaves that token's row frozen. "
+        f"For a base model to learn to stop, add --add_tokens '{token}'."
+    )
+
+
+def _add_named_tokens(job: Job, processor: Any) -> list[int]:
+    if not job.add_tokens:
+        return []
+    if not all(map(str.strip, job.add_tokens)):
+        raise ConfigurationError("One of --add_tokens is blank. Put quotes round tokens such as '<|im_end|>'.")
+    tokenizer, template = tokenizer_of(processor), str(as_the_trainer_has_it(processor, job.args).chat_template)
+    known = tokenizer.get_vocab()
+    for token in (each for each in job.add_tokens if each not in known):
+        is_special = token in template or token == job.args.eos_token  # decoding hides those
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=is_special)], special_tokens=is_special)
+    return list(dict.fromkeys(tokenizer.convert_tokens_to_ids(job.add_tokens)))
+
+
+def _clones_template(args: TrainingArguments) -> bool:
+    path = args.chat_template_path
+    if path and path.endswith((".jinja", ".j2")) and not Path(path).is_file():
+        raise ConfigurationError(f"The chat template {path} doesn't exist. Check the path.")
+    return bool(path) and not path.endswith((".jinja", ".j2"))
+
+
+def _trainer_adds_rows(job: Job, processor: Any) -> bool:
+    """If so, the head's new rows train too."""
+    if not _clones_template(job.args):
+        return False
+    rows = len(tokenizer_of(as_the_trainer_has_it(processor, job.args)))
+    return rows != len(tokenizer_of(processor)) or rows % _CLONED_MULTIPLE != 0

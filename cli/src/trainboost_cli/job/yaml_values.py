@@ -1,0 +1,69 @@
+"""Reads a --config file so that each value means what the same flag would. YAML alone reads `no` as false."""
+
+import argparse
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainboost import ConfigurationError, read_yaml
+
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
+
+
+class Written(str):
+    """A value as the file spells it, until its flag gives it a type."""
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """Also sets the variables under `env`."""
+    config = read_yaml(path)
+    environment = config.pop("env", None) or {}
+    if not isinstance(environment, dict):
+        raise ConfigurationError(f"'env' in {path} must map names of environment variables to values.")
+    os.environ.update({str(name): str(value) for name, value in environment.items()})
+    spelled = (yaml.load(Path(path).read_bytes(), yaml.BaseLoader) if config and Path(path).is_file() else None) or {}
+    return {str(key).replace("-", "_"): _written(value, spelled.get(key, value)) for key, value in config.items()}
+
+
+def typed(
+    settings: Mapping[str, Any], parser: argparse.ArgumentParser, take_truths: Collection[str] = ()
+) -> dict[str, Any]:
+    """The settings, with those that `parser` knows converted by their flags. Some take a truth value or text."""
+    actions = {action.dest: action for action in reversed(parser._actions)}
+    found = dict(settings)
+    for key in settings.keys() & actions.keys():
+        action, value = actions[key], settings[key]
+        takes_list = action.nargs in ("+", "*")
+        if isinstance(value, Written) and key in take_truths and value.lower() in _TRUTHS and not value.isdigit():
+            found[key] = _TRUTHS[value.lower()]
+        elif isinstance(value, Written):
+            found[key] = [_convert(action, value)] if takes_list else _convert(action, value)
+        elif isinstance(value, list):
+            found[key] = [_convert(action, each) if isinstance(each, Written) else each for each in value]
+    return found
+
+
+def _written(value: Any, spelled: Any) -> Any:
+    if isinstance(value, list):
+        return [_written(*pair) for pair in zip(value, spelled, strict=True)]
+    return value if value is None or isinstance(value, dict) else Written(spelled)
+
+
+def _convert(action: argparse.Action, text: Written) -> Any:
+    kind: Any = action.type or str
+    try:
+        if action.nargs == 0 or getattr(kind, "__name__", "") == "string_to_bool":
+            return _TRUTHS[text.lower()]
+        if action.choices is not None and text not in map(str, action.choices):
+            raise ValueError(text)
+        if kind is int and "." in text and float(text).is_integer():
+            return int(float(text))
+        return kind(str(text)) if kind in (int, float) or action.choices else str(text)
+    except (KeyError, ValueError):
+        kinds = {int: "a whole number", float: "a number"}
+        wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(kind, "true or false")
+        raise ConfigurationError(f"In the --config file, {action.dest} is '{text}'. It must be {wanted}.") from None

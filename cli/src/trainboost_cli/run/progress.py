@@ -1,0 +1,85 @@
+"""One progress bar for a run, and a notice of each fast path that is off, as early as that is known."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tqdm import tqdm
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from trainboost import AccelerationFramework
+from trainboost_cli.run.history import History
+
+_BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+_SECONDS_IN_A_LOG = 10
+_RECENT_STEPS = 10
+
+
+class Progress(TrainerCallback):
+    """Add it after `history`. Under --disable_tqdm, it prints a line at each logging step."""
+
+    def __init__(self, trainer: Trainer, history: History, say: Callable[[str], object]) -> None:
+        self._history, self._say, self._bar = history, say, tqdm(disable=True)
+        self._is_training = False
+        for stock in (ProgressCallback, PrinterCallback):
+            trainer.remove_callback(stock)
+        trainer.add_callback(self)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        if self._bar.total is None and state.is_local_process_zero and not args.disable_tqdm:
+            pause = 0.1 if sys.stderr.isatty() else _SECONDS_IN_A_LOG
+            options = {"initial": state.global_step, "bar_format": _BAR, "dynamic_ncols": True, "miniters": 1}
+            self._bar = tqdm(total=state.max_steps, mininterval=pause, **options)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        is_first = not getattr(self._bar, "postfix", None)
+        self._bar.set_postfix_str(self._figures(), refresh=False)
+        if not self._bar.update() and is_first:
+            self._bar.refresh()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, *unused: Any, logs: Any, **kwargs: Any) -> None:
+        if "eval_loss" in logs and self._is_training:
+            self._say(f"step {state.global_step}: held-out loss {logs['eval_loss']:.3f}")
+        elif "loss" in logs and args.disable_tqdm:
+            self._say(f"step {state.global_step} of {state.max_steps}: {self._figures()}")
+
+    def on_train_begin(self, *unused: Any, **kwargs: Any) -> None:
+        self._is_training = True
+
+    def on_train_end(self, *unused: Any, **kwargs: Any) -> None:
+        self._is_training = False
+        self.close()
+
+    def _figures(self) -> str:
+        recent = self._history.points[-_RECENT_STEPS:]
+        loss, speed = (
+            sum(getattr(each, name) for each in recent) / len(recent) for name in ("loss", "tokens_per_second")
+        )
+        return f"loss {loss:.3f}, {speed:,.0f} tokens/s"
+
+
+class SlowPaths(TrainerCallback):
+    """Add it after the plugins' callbacks. What only a batch can show is told before the first update."""
+
+    def __init__(self, framework: AccelerationFramework, say: Callable[[str], object]) -> None:
+        self._framework, self._say = framework, say
+        self._told: set[tuple[str, str]] = set()
+        self._has_stepped = False
+
+    def on_train_begin(self, *unused: Any, **kwargs: Any) -> None:
+        self._tell()
+
+    def on_pre_optimizer_step(self, *unused: Any, **kwargs: Any) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._tell()
+
+    def _tell(self) -> None:
+        for record in (each for plugin in self._framework.report().values() for each in plugin.patches.values()):
+            for reason in dict.fromkeys((*record.left.values(), *record.fallbacks)):
+                if (record.name, reason) not in self._told:
+                    self._told.add((record.name, reason))
+                    self._say(f"Not accelerated: {record.name}, where {reason}.")

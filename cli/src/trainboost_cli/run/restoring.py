@@ -1,0 +1,81 @@
+"""Corrects the trainer on a resume, where it ignores some flags and reads a stream only once."""
+
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from trainboost import ConfigurationError
+from trainboost_kit.compat import trainer as internals
+
+_GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
+
+
+def apply_optimizer_flags(trainer: Trainer, given: Collection[str], say: Callable[[str], object]) -> None:
+    """The flags that were `given` win over the checkpoint's values. The others keep those."""
+    stock = internals.method(trainer, "load_optimizer")
+
+    def load(checkpoint: str | None) -> None:
+        asked = [dict(group) for group in trainer.optimizer.param_groups]
+        stock(checkpoint)
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        changes: dict[str, None] = {}
+        for at, (group, wanted) in enumerate(zip(trainer.optimizer.param_groups, asked, strict=True)):
+            for flag, key in _GROUP_KEYS.items():
+                value = _merged(flag, group.get(key), wanted.get(key))
+                if flag in given and key in wanted and value != group[key]:
+                    changes[f"--{flag} is now {getattr(trainer.args, flag)}."], group[key] = None, value
+            rate = trainer.args.learning_rate
+            # Other schedules follow a metric, and `JobRecord` refuses another rate for them.
+            if "learning_rate" in given and isinstance(scheduler, LambdaLR) and (before := group["initial_lr"]) != rate:
+                changes[f"--learning_rate was {before}, and is now {rate}."] = None
+                group["initial_lr"] = scheduler.base_lrs[at] = rate
+        if isinstance(scheduler, LambdaLR):  # the next step's rate, as this run's schedule has it
+            scheduler.last_epoch -= 1
+            with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
+                scheduler.step()
+        for change in changes:
+            say(change)
+
+    internals.rebind(trainer, "load_optimizer", load)
+
+
+class Intervals(TrainerCallback):
+    """Has the `given` ones of `save_steps`, `logging_steps` and `eval_steps` win over the checkpoint's."""
+
+    def __init__(self, given: Collection[str]) -> None:
+        self._names = {"save_steps", "logging_steps", "eval_steps"}.intersection(given)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        (asked := TrainerState()).compute_steps(args, state.max_steps)
+        vars(state).update({name: getattr(asked, name) for name in self._names})
+
+
+def find_place_in_stream(trainer: Trainer) -> None:
+    """For a resume in a later pass over data that has no length."""
+    if not hasattr(trainer.train_dataset, "__len__"):
+        trainer.get_resumed_dataloader = partial(_skip, trainer, trainer.get_resumed_dataloader)
+
+
+def _merged(flag: str, saved: Any, wanted: Any) -> Any:
+    if flag.startswith("adam_beta") and saved and wanted:
+        return (wanted[0], saved[1]) if flag == "adam_beta1" else (saved[0], wanted[1])
+    return wanted
+
+
+def _skip(trainer: Trainer, stock: Callable[..., Any], loader: Any, batches: int) -> Any:
+    count, accumulation = sum(1 for _ in islice(loader, batches)), trainer.args.gradient_accumulation_steps
+    steps_in_pass, steps = -(-count // accumulation), batches // accumulation
+    if steps <= steps_in_pass:
+        return stock(loader, batches)
+    if trainer.args.shuffle_dataset:
+        raise ConfigurationError(
+            "The run is past its first pass over a shuffled stream, whose order can't be repeated. "
+            "Add --ignore_data_skip to go on from the stream's start."
+        )
+    # At the end of a pass, that whole pass is skipped: the next one then draws its random numbers as it did.
+    return stock(loader, (steps % steps_in_pass or steps_in_pass) * accumulation)

@@ -1,0 +1,122 @@
+"""What goes with the trained weights: stop tokens, the prompt's form and a few logits. It is tried before step 1."""
+
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from trainboost import ConfigurationError
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.loading import Inputs
+from trainboost_cli.job.vocabulary import tokenizer_of
+from trainboost_cli.run.output import CARD
+from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.host.memory import format_size
+from trainboost_kit.models.generation import make_savable
+from trainboost_kit.models.training_record import LogitSample, PromptForm, TrainingRecord
+from trainboost_kit.patching.probing import evaluating
+
+_GENERATED_CARD = b"generated_from_trainer"
+
+
+def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
+    """Plain text and tokens have no prompt, so the model's earlier form stands."""
+    first = next(iter(inputs.splits.train))
+    if isinstance(first.get("prompt"), str):
+        return "lines" if inputs.splits.is_question_and_answer else "plain"
+    if "tools" in first:
+        return "chat"
+    earlier = Path(job.adapter.name if job.adapter else job.model.model_name_or_path, TrainingRecord.file_name)
+    return TrainingRecord.read(earlier).prompt_form if earlier.exists() else None
+
+
+class Result(TrainerCallback):
+    """Completes each checkpoint too, since any of them may be what is shipped."""
+
+    def __init__(self, job: Job, inputs: Inputs, trainer: Trainer) -> None:
+        self._job, self._trainer, self._model = job, trainer, causal_lm(trainer.model)
+        provides = inputs.framework.provides if inputs.framework else lambda capability: False
+        # Only a plugin records how it quantised the base, and `merge` would take any other for the wrong one.
+        is_repeatable = provides(Capability.QUANTIZED_WEIGHTS) or not getattr(self._model, "is_quantized", False)
+        self._has_logits = is_repeatable and not provides(Capability.PIPELINE_STAGES)
+        before, rows = (each.get_text_config().vocab_size for each in (inputs.config, self._model.config))
+        self.record = TrainingRecord(prompt_form=prompt_form(job, inputs), vocabulary=None if rows == before else rows)
+        self.note = make_savable(self._model)
+        card = Path(job.args.output_dir, CARD)
+        is_replaced = job.overwrite and card.is_file() and _GENERATED_CARD in card.read_bytes()
+        if card.exists() and not is_replaced:  # it may be the user's, or have their edits
+            trainer.create_model_card = lambda *args, **kwargs: None
+        trainer.add_callback(self)
+
+    def rehearse(self) -> None:
+        """Raise if the result couldn't be saved. The weights are only counted."""
+        args, parts = self._job.args, {"tokenizer": self._trainer.processing_class, "config": self._model.config}
+        if not args.should_save:
+            return
+        if self._job.model.use_peft:
+            parts["config"] = self._trainer.model.active_peft_config
+        with tempfile.TemporaryDirectory() as folder:
+            for name, part in parts.items():
+                try:
+                    part.save_pretrained(folder)
+                except (ValueError, TypeError) as error:
+                    cause = " ".join(str(error).split())
+                    raise ConfigurationError(
+                        f"The model's {name} can't be saved: {cause} Correct that first."
+                    ) from None
+        weights = sum(each.numel() * each.itemsize for each in self._trainer.model.parameters() if each.requires_grad)
+        copies = 1 if args.save_strategy == "no" else 2 if args.save_only_model or args.optim == "sgd" else 3
+        if (needed := copies * weights) > (free := shutil.disk_usage(args.output_dir).free):
+            raise ConfigurationError(
+                f"The result{' and a checkpoint' if copies > 1 else ''} will take {format_size(needed)} or more, but "
+                f"the disk of {args.output_dir} has {format_size(free)} free. Free some, or choose another --output."
+            )
+
+    def check_start(self) -> None:
+        """Raise if an adapter that trains further is not on the base that it was trained on. Call it on every rank."""
+        job, saved = self._job, self._job.adapter
+        sample = saved and saved.training.logits
+        is_rounded_anew = job.model.load_in_4bit and not (saved and saved.record)
+        if saved and sample and self._has_logits and not is_rounded_anew:
+            with evaluating(self._trainer.model):
+                difference = sample.difference(self._trainer.model, self._forward, self._is_float32)
+            if difference == "base":
+                raise ConfigurationError(
+                    f"The weights of {saved.base} are not those that {saved.name} was trained on. "
+                    f"Restore them, or delete its {TrainingRecord.file_name} to train on these."
+                )
+
+    def sample_logits(self) -> None:
+        """Call it on every rank, when training is over. A failure here must not cost the result."""
+        if not (self._job.model.use_peft and self._has_logits):
+            return
+        try:
+            tokenizer = tokenizer_of(self._trainer.processing_class)
+            self.record.logits = LogitSample.of(self._trainer.model.eval(), self._forward, tokenizer, self._is_float32)
+        except Exception as error:
+            warnings.warn(f"No logits are recorded for `merge` to check against: {error}", stacklevel=1)
+
+    @property
+    def _is_float32(self) -> bool:
+        args = self._job.args
+        has_tf32 = args.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return self._job.model.dtype == "float32" and not (args.bf16 or args.fp16 or has_tf32)
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        with self._trainer.accelerator.autocast():
+            return self._model(input_ids=tokens.to(self._job.args.device), use_cache=False).logits
+
+    def write(self, folder: Path) -> None:
+        if self._job.model.use_peft:  # PEFT saves none
+            self._model.generation_config.save_pretrained(folder)
+        self.record.write(folder)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        if args.should_save:
+            self.write(Path(args.output_dir, f"checkpoint-{state.global_step}"))
