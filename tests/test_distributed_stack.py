@@ -188,7 +188,10 @@ def test_a_mistake_is_reported_once(train):
     assert output.count("error: 'fsdp' doesn't work with optim=adafactor") == 1
 
 
-@pytest.mark.parametrize(("message", "told"), [("the disk is full", "disk"), ("Rank 1 lost another rank", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("message", "told"),
+    [("the disk is full", "disk"), ("Rank 1 lost another rank", "SIGKILL"), ("ended by SIGTERM", "SIGKILL")],
+)
 def test_a_ranks_own_error_is_told_though_the_others_had_to_be_killed(tmp_path, message, told):
     (tmp_path / "1").write_text(message)
     assert told in launch._first_failure({0: SimpleNamespace(exitcode=-9), 1: SimpleNamespace(exitcode=2)}, tmp_path)

@@ -106,6 +106,9 @@ def test_a_quantised_model_trains_answers_and_merges(command, family, patches):
     command(f"{QUANTIZE} {family}")
     assert_ran_on_the_gpu(command(f"{TRAIN} --model gptq {LORA}"), {*patches, "quantized_linear"})
     command(f"{GENERATE} run")
+    # Stubbed kernels compute nothing, so the logits that training recorded are not this model's.
+    assert "not those" in command("merge --model run --output merged", status=2)
+    Path("run/trainboost_trained.json").unlink()
     command("merge --model run --output merged")
     command(f"{TRAIN} --model gptq {LORA} --memory_budget 600MiB --overwrite")
 

@@ -114,7 +114,7 @@ def _first_failure(failures: dict[int, Any], folder: Path) -> str:
     killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}
     messages = sorted(folder.iterdir())
     # On GPUs the others wait for a rank that failed, until torchrun kills them.
-    if messages and not (killed and _LOST in messages[0].read_text()):
+    if messages and not (killed and any(effect in messages[0].read_text() for effect in (_LOST, "SIGTERM"))):
         return messages[0].read_text()
     for rank, number in (killed or by_signal).items():
         guess = ", perhaps for lack of memory" if number == signal.SIGKILL else ""

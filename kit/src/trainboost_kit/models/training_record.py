@@ -44,6 +44,8 @@ class LogitSample(BaseModel):
         new = trained_rows(model.active_peft_config)[:_NEW_TOKENS]
         tokens = [*tokenizer(PROBE_TEXT)["input_ids"][:_TOKENS], *new]
         trained, untrained = _both_logits(model, forward, tokens)
+        if not (trained.isfinite().all() and untrained.isfinite().all()):  # JSON has no such numbers
+            raise ValueError("they are not finite")
         spread = torch.linspace(0, trained.shape[-1] - 1, _COLUMNS).long().tolist()
         columns = sorted({*spread, *new, *trained.argmax(-1).tolist()})
         values = {"trained": trained[:, columns].tolist(), "untrained": untrained[:, columns].tolist()}
