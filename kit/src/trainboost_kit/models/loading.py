@@ -33,7 +33,9 @@ def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) 
 
 
 def _has_no_causal_lm(config: PreTrainedConfig) -> bool:
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_named = (config.architectures or [""])[0].endswith("ForCausalLM")
+    is_decoder = is_named or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return is_decoder and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def skeleton(

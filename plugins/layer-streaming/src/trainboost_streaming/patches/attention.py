@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ def compare_with_stock(model: PreTrainedModel, backbone: nn.Module, record: Patc
     if stock is None:
         return
     layers = list(decoder_layers(model).values())
+    if "input_ids" not in signature(type(backbone).forward).parameters:  # a bare stack of layers
+        backbone = model.base_model
     types = getattr(config, "layer_types", None) or ()
     kinds = [(type(layer), *types[at : at + 1]) for at, layer in enumerate(layers)]
     run = partial(_output_of, layers[max(map(kinds.index, kinds))], backbone, config.vocab_size, model.device)

@@ -17,6 +17,8 @@ from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.ops.view import View
 
+_MOST_COEFFICIENTS = 64
+
 
 def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dict[str, Tensor]:
     entries = read_entries(name, filename, hub)
@@ -25,7 +27,10 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
         for key, entry in entries.items()
     }
     reader = _reader_for(list(layouts.values()), torch.device("cpu"))
-    return {key: StreamedTensor(View(reader, StoredBytes([entries[key].span]), layouts[key])) for key in entries}
+    views = {key: View(reader, StoredBytes([entries[key].span]), layouts[key]) for key in entries}
+    # transformers writes to a head's bias as it ties the head, and biases stay in memory anyway.
+    biases = {key for key, layout in layouts.items() if layout.ndim == 1 and key.endswith("bias")}
+    return {key: view.read() if key in biases else StreamedTensor(view) for key, view in views.items()}
 
 
 def choose_device(device_map: Any) -> torch.device:
@@ -99,9 +104,9 @@ def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
 
 
 def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
-    """Kernels take norms, biases and convolutions by their address."""
-    is_convolution = isinstance(module, Convolution)
-    return weight.is_floating_point() and (weight.ndim < 2 or name.endswith("bias") or is_convolution)
+    """Kernels take norms, biases and convolutions by their address. Gemma 3n clamps a few coefficients in place."""
+    is_vector = weight.ndim < 2 or name.endswith("bias") or weight.numel() <= _MOST_COEFFICIENTS
+    return weight.is_floating_point() and (is_vector or isinstance(module, Convolution))
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
