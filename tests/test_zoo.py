@@ -20,12 +20,14 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from trl import SFTConfig, SFTTrainer
 
-from trainboost import AccelerationFramework
+from trainboost import AccelerationFramework, UnsupportedModelError
 from trainboost_kit.patching.parity import TOLERANCE, relative_errors
 
 VOCAB, MOST_WEIGHTS = 211, 40e6
 # A mask that the model extends, sizes that differ by layer, and a router with an adapter.
 QUICK = ("deepseek_v4", "gemma4_text", "mixtral")
+# It zeroes a row of its embeddings as it loads.
+UNSTREAMED = ("youtu",)
 DEFAULTS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "moe": {"megablocks": {}}}
 STREAMED = {**DEFAULTS, "layer_streaming": {"memory_budget": "8GiB", "resident_layers": 0}}
 FIXED = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "is_decoder": True}
@@ -164,6 +166,10 @@ def compare(kind, folder):
     found = []
     for sections in (DEFAULTS, STREAMED):
         framework = AccelerationFramework({"plugins": {"training": sections}})
+        if kind in UNSTREAMED and sections is STREAMED:
+            with pytest.raises(UnsupportedModelError, match="changes a weight as it loads"):
+                framework.model_loader(folder)
+            continue
         our_loss, ours = step(family, folder, framework)
         names = ours.keys() | stock.keys()
         sides = ({name: side.get(name, 0 * (stock | ours)[name]) for name in names} for side in (ours, stock))
@@ -201,6 +207,5 @@ def test_no_type_is_wrong_or_crashes(kind, tmp_path):
     if isinstance(found := receiver.recv(), str):
         assert kind not in QUICK, found
         pytest.skip(found)
-    (wrong, _), (wrong_streamed, ran) = found
-    assert (wrong, wrong_streamed) == ({}, {})
-    assert "streamed_weights" in ran
+    assert [wrong for wrong, _ in found] == [{}] * len(found)
+    assert ("streamed_weights" in found[-1][1]) == (kind not in UNSTREAMED)

@@ -34,6 +34,12 @@ _FROZEN = (
 )
 
 
+def _frozen() -> UnsupportedModelError:
+    if deferred_tensors() is None:
+        return UnsupportedModelError(_FROZEN)
+    return UnsupportedModelError("This model's code changes a weight as it loads, so it can't stream. Load it whole.")
+
+
 class StreamedTensor(DeferredTensor):
     view_of_disk: View
 
@@ -54,7 +60,7 @@ class StreamedTensor(DeferredTensor):
         if func is aten.set_.source_Tensor and args[0] is args[1]:
             return args[0]  # parametrisations do this, and PEFT adapts a router with one
         if schema_of(func).is_mutable and any(isinstance(target, cls) for target in (args[0], kwargs.get("out"))):
-            raise UnsupportedModelError(_FROZEN)
+            raise _frozen()
         if schema_of(func).name in IMPLEMENTATIONS:  # our own ops are made of PyTorch's
             return IMPLEMENTATIONS[schema_of(func).name](*args)
         # Composite functions arrive whole when autograd is out of the way.
@@ -76,7 +82,7 @@ class StreamedTensor(DeferredTensor):
         return self if deferred_tensors() is not None else self.view_of_disk.read().contiguous(*args, **kwargs)
 
     def data_ptr(self) -> int:
-        raise UnsupportedModelError(_FROZEN)
+        raise _frozen()
 
     def tolist(self) -> Any:
         return self.view_of_disk.read().tolist()
@@ -89,12 +95,12 @@ class StreamedTensor(DeferredTensor):
     def data(self, value: Tensor) -> None:
         """`Module.to` sets it, to a cast of the same bytes."""
         if not isinstance(value, StreamedTensor) or value.view_of_disk.stored is not self.view_of_disk.stored:
-            raise UnsupportedModelError(_FROZEN)
+            raise _frozen()
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.view_of_disk = value.view_of_disk
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise UnsupportedModelError(_FROZEN)
+        raise _frozen()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """A copy is in memory, so that it can train: PEFT's `modules_to_save` are such copies."""
@@ -102,7 +108,7 @@ class StreamedTensor(DeferredTensor):
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UnsupportedModelError(_FROZEN)
+        raise _frozen()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StreamedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -28,8 +28,8 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
     }
     reader = _reader_for(list(layouts.values()), torch.device("cpu"))
     views = {key: View(reader, StoredBytes([entries[key].span]), layouts[key]) for key in entries}
-    # transformers writes to a head's bias as it ties the head, and biases stay in memory anyway.
-    biases = {key for key, layout in layouts.items() if layout.ndim == 1 and key.endswith("bias")}
+    # transformers writes to some biases as it loads a model, and they stay in memory anyway.
+    biases = {key for key, layout in layouts.items() if layout.ndim == 1 and key.endswith(("bias", "biases"))}
     return {key: view.read() if key in biases else StreamedTensor(view) for key, view in views.items()}
 
 
