@@ -107,7 +107,10 @@ def test_ddp_starts_from_rank_0_and_reduces_narrow_buckets_while_backward_runs(j
 
         torch.nn.parallel.DistributedDataParallel.__init__ = spoil_first  # this rank's process only
         trainer, _ = made.build()
-        loss = trainer.model_wrapped(**padded_batch(random_examples(2, seed=dist.get_rank()))).loss
+        batch = padded_batch(random_examples(2, seed=dist.get_rank()))
+        trainer.model_wrapped(**batch).loss.backward()  # torch forms the buckets from this first pass's order
+        trainer.model.zero_grad()
+        loss = trainer.model_wrapped(**batch).loss
         last = trainer.model.get_input_embeddings().weight
         with watching() as seen:
             last.register_hook(lambda grad: seen.append("the last gradient"))

@@ -17,7 +17,7 @@ from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.ops.view import View
 
-_MOST_COEFFICIENTS = 64
+_MOST_COEFFICIENTS = 16  # along either side
 
 
 def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dict[str, Tensor]:
@@ -105,7 +105,7 @@ def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
 
 def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
     """Kernels take norms, biases and convolutions by their address. Gemma 3n clamps a few coefficients in place."""
-    is_vector = weight.ndim < 2 or name.endswith("bias") or weight.numel() <= _MOST_COEFFICIENTS
+    is_vector = weight.ndim < 2 or name.endswith("bias") or max(weight.shape) <= _MOST_COEFFICIENTS
     return weight.is_floating_point() and (is_vector or isinstance(module, Convolution))
 
 
