@@ -70,6 +70,11 @@ class Job:
     device_map: Any = None
     """Where the weights go, once `choose_devices` has decided."""
 
+    @property
+    def model_name(self) -> str:
+        """What `--model` named: the adapter that is trained further, or else the model."""
+        return self.adapter.name if self.adapter else self.model.model_name_or_path
+
     def peft_config(self) -> PeftConfig | None:
         """A new one each time, since PEFT changes it."""
         if self.adapter:

@@ -73,14 +73,15 @@ def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
     template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
     splits = load_splits(job, template is not None, takes_images, template)
-    if "tools" in next(iter(splits.train)):
+    first = next(iter(splits.train))
+    if "tools" in first:
         if template is None:
             raise ConfigurationError(
                 f"The data holds conversations, but {name} has no chat template. "
                 "Use an instruct model, or add --chat_template_path."
             )
-        splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, config)]))
-    if job.args.completion_only_loss is None and "completion_mask" in next(iter(splits.train)):
+        splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
+    if job.args.completion_only_loss is None and "completion_mask" in first:
         job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
     return processor, splits
 

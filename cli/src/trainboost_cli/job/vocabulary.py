@@ -53,11 +53,11 @@ def add_tokens(job: Job, processor: Any, config: PreTrainedConfig) -> None:
     """Add `--add_tokens` to the tokenizer, and choose the rows that an adapter trains."""
     tokenizer, ids = tokenizer_of(processor), _add_named_tokens(job, processor)
     whole = set(job.model.lora_modules_to_save or ())
-    if adds_rows := _trainer_adds_rows(job, processor):
+    preview = tokenizer_of(as_the_trainer_has_it(processor, job.args)) if _clones_template(job.args) else tokenizer
+    if adds_rows := _trainer_adds_rows(job, processor, preview):
         if not getattr(config, "tie_word_embeddings", False):
             whole.add("lm_head")
         else:  # TRL would train the whole head as well as rows of the embeddings, which PEFT can't do if they are tied
-            preview = tokenizer_of(as_the_trainer_has_it(processor, job.args))
             ids = list(dict.fromkeys([*ids, preview.eos_token_id, *range(len(tokenizer), len(preview))]))
     if job.adapter and (adds_rows or not set(ids) <= set(trained_rows(job.adapter.adapter))):
         raise ConfigurationError(
@@ -96,9 +96,8 @@ def changes_vocabulary(job: Job, processor: Any, config: PreTrainedConfig) -> bo
     return _needed_rows(job, processor) > rows or is_cloned_apart or _trainer_adds_rows(job, processor)
 
 
-def stopping_advice(job: Job, processor: Any, config: PreTrainedConfig) -> str | None:
+def stopping_advice(job: Job, processor: Any, preview: Any, config: PreTrainedConfig) -> str | None:
     """For conversations: what to add, if the model is unlikely to learn to end its answers."""
-    preview = as_the_trainer_has_it(processor, job.args)
     try:
         end = get_chat_template_end_of_turn_token_id(preview)
     except Exception:  # a template that refuses the sample conversation
@@ -108,11 +107,10 @@ def stopping_advice(job: Job, processor: Any, config: PreTrainedConfig) -> str |
             "The chat template ends no answer with a special token, so the model won't learn to stop. "
             "End each with {{ eos_token }}, or name the text that ends them in --add_tokens."
         )
-    source = job.adapter.name if job.adapter else job.model.model_name_or_path
     adapter, token = job.peft_config(), tokenizer_of(preview).convert_ids_to_tokens(end)
-    if adapter is None or end in stop_tokens(config.get_text_config(), read_generation_config(source)):
+    if adapter is None or end in stop_tokens(config.get_text_config(), read_generation_config(job.model_name)):
         return None
-    is_head_trained = "lm_head" in (adapter.modules_to_save or ()) or _trainer_adds_rows(job, processor)
+    is_head_trained = "lm_head" in (adapter.modules_to_save or ()) or _trainer_adds_rows(job, processor, preview)
     if is_head_trained or end in trained_rows(adapter):
         return None
     return (
@@ -141,9 +139,9 @@ def _clones_template(args: TrainingArguments) -> bool:
     return bool(path) and not path.endswith((".jinja", ".j2"))
 
 
-def _trainer_adds_rows(job: Job, processor: Any) -> bool:
-    """If so, the head's new rows train too."""
+def _trainer_adds_rows(job: Job, processor: Any, preview: Any = None) -> bool:
+    """If so, the head's new rows train too. A `preview` that is at hand saves loading the template's tokenizer."""
     if not _clones_template(job.args):
         return False
-    rows = len(tokenizer_of(as_the_trainer_has_it(processor, job.args)))
+    rows = len(tokenizer_of(as_the_trainer_has_it(processor, job.args) if preview is None else preview))
     return rows != len(tokenizer_of(processor)) or rows % _CLONED_MULTIPLE != 0

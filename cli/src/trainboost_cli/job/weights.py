@@ -7,6 +7,7 @@ from jinja2 import TemplateError
 from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.rendering import Template, turns_of
+from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED
@@ -15,12 +16,11 @@ from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED
 def unlabel_context(row: Example, processor: Any, template: str | None) -> Example:
     """A message's tokens are those that change with its content, and the token that ends its turn."""
     messages, ids, labels = turns_of(row), row["input_ids"], list(row["labels"])
-    tokenizer = getattr(processor, "tokenizer", processor)
     for at, message in enumerate(messages):
         if UNTRAINED not in message:
             continue
         start, end = _span(Template(processor, template), row, at)
-        end = _end_of_turn(tokenizer, ids, end)
+        end = _end_of_turn(tokenizer_of(processor), ids, end)
         labels[start:end] = [IGNORE_INDEX] * (end - start)
     return {"labels": labels}
 

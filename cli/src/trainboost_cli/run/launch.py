@@ -20,6 +20,7 @@ from trainboost_kit.host.commands import Parser
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _LAUNCHER = "TRAINBOOST_LAUNCHER"
 _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_addr": None, "master_port": 29500}
+_KEYS = (*_DEFAULTS, *TORCHRUN_KEYS)
 _LINGER_SECONDS = 3
 _LOST = "lost another rank"
 _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
@@ -27,7 +28,7 @@ _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoin
 
 def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | None:
     """Takes the launch's settings out of the job's. None if this process is to train itself."""
-    given = {name: settings.pop(name) for name in (*_DEFAULTS, *TORCHRUN_KEYS) if name in settings}
+    given = {name: settings.pop(name) for name in _KEYS if name in settings}
     if not given or _FAILURES in os.environ:
         return None
     if "LOCAL_RANK" in os.environ:
@@ -104,7 +105,7 @@ def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
 
 def drop_settings(settings: dict[str, Any]) -> None:
     """Remove the launch settings, for commands that run a `train` job's file in one process."""
-    for name in (*_DEFAULTS, *TORCHRUN_KEYS):
+    for name in _KEYS:
         settings.pop(name, None)
 
 

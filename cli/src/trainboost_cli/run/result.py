@@ -32,7 +32,7 @@ def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
         return "lines" if inputs.splits.is_question_and_answer else "plain"
     if "tools" in first:
         return "chat"
-    earlier = Path(job.adapter.name if job.adapter else job.model.model_name_or_path, TrainingRecord.file_name)
+    earlier = Path(job.model_name, TrainingRecord.file_name)
     return TrainingRecord.read(earlier).prompt_form if earlier.exists() else None
 
 

@@ -97,8 +97,7 @@ class JobRecord(TrainerCallback):
     """Goes into each checkpoint. Only the facts that both sides know are compared, so the file needs no version."""
 
     def __init__(self, job: Job, summary: Summary | None, framework: AccelerationFramework | None) -> None:
-        args = job.args
-        name = job.adapter.name if job.adapter else job.model.model_name_or_path
+        args, name = job.args, job.model_name
         self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
         precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
         self._precision = {_PRECISION: precision} if args.use_cpu else {}

@@ -117,7 +117,7 @@ class _Run:
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
-        self._say(f"Training {job.adapter.name if job.adapter else job.model.model_name_or_path} {setting}{start}.")
+        self._say(f"Training {job.model_name} {setting}{start}.")
         if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
             self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
         if not self._resume and (before := self._snapshot()):

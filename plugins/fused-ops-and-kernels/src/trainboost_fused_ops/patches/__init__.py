@@ -67,9 +67,10 @@ class Patcher:
         model, head, lora = causal_lm(model), self._records.get("lm_head"), self._records.get("lora")
         if head and head.patched and (reason := foreseen_objection(model, args)):
             head.left["lm_head"] = reason
-        for name in lora.patched if lora else ():
-            if lora and getattr(model.get_submodule(name), "lora_variant", None):
-                lora.left[name] = VARIANT
+        if lora:
+            for name in lora.patched:
+                if getattr(model.get_submodule(name), "lora_variant", None):
+                    lora.left[name] = VARIANT
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
