@@ -68,7 +68,7 @@ def trained_vocabulary(model: PreTrainedModel, shapes: Shapes, config: "PeftConf
 
 @torch.no_grad()
 def resize_vocabulary(model: PreTrainedModel, rows: int) -> None:
-    """New rows start as the mean of the others, so that they change no prediction and are the same on every load."""
+    """New rows start as the mean of the others, so that none outscores the best old token and every load agrees."""
     before = len(model.get_input_embeddings().weight)
     model.resize_token_embeddings(rows, mean_resizing=False)
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
