@@ -16,6 +16,7 @@ METHODS = {
     "load_optimizer": "_load_optimizer_and_scheduler",
     "load_rng_state": "_load_rng_state",
     "load_best_model": "_load_best_model",
+    "train_sampler": "_get_train_sampler",
 }
 
 

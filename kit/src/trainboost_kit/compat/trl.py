@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from typing import Any
 
+REDIRECTION = "_forward_redirection"
+"""The distillation trainer's attribute that runs a function inside a wrapper's forward, with that wrapper's hooks."""
 HEAD_SWITCH = "_use_triton"
 """The global that TRL's head reads only to choose between scoring the labelled tokens and scoring all."""
 
@@ -14,6 +16,26 @@ def prepare_sft_rows(
     tokenizer = getattr(processor, "tokenizer", processor)
     trainer = SimpleNamespace(_tokenizer=tokenizer, chat_template=chat_template, completion_only_loss=completion_only)
     return trainer_class._prepare_dataset(trainer, rows, processor, args, False, None, "train")
+
+
+def prepare_rows(trainer_class: Any, rows: Any, processor: Any, args: Any) -> Any:
+    """The DPO, KTO or reward trainer's tokenising, without a trainer. KTO's neither shuffles nor adds KL rows."""
+    trainer = SimpleNamespace(_tokenizer=getattr(processor, "tokenizer", processor), calculate_KL=False)
+    return trainer_class._prepare_dataset(trainer, rows, processor, args, "eval")
+
+
+def pending_metrics(trainer: Any, mode: str) -> dict[str, list[float]]:
+    """The values, one for each batch, whose means the next log will show. Plain `Trainer` keeps none."""
+    return getattr(trainer, "_metrics", {}).get(mode, {})
+
+
+def pending_rollouts(trainer: Any) -> dict[str, Any]:
+    """The completions that an online trainer still trains on, and its count of batches."""
+    return {"batches": trainer._buffered_inputs, "count": trainer._step}
+
+
+def restore_rollouts(trainer: Any, pending: dict[str, Any]) -> None:
+    trainer._buffered_inputs, trainer._step = pending["batches"], pending["count"]
 
 
 def trained_tokens(trainer: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from itertools import product
 
 from trainboost import AccelerationPlugin
 
@@ -20,6 +21,19 @@ class Capability(StrEnum):
     PIPELINE_STAGES = "pipeline_stages"
     """The model then scores labels, and can't generate."""
     EXPERT_PARALLELISM = "expert_parallelism"
+
+
+class Workload(StrEnum):
+    """What a method asks of a stack beyond supervised tuning. A plugin lists those it can't serve in `conflicts`."""
+
+    SEQUENCE_LOSS = "sequence_loss"
+    """The trainer makes its own loss from the scores of whole rows, in batches of its own form."""
+    ROLLOUTS = "rollouts"
+    """Each rank generates from prompts of its own."""
+    CLASSIFICATION = "classification"
+    """The model has a classifier in place of its LM head."""
+    OTHER_MODELS = "other_models"
+    """A teacher or a reward model is held beside the one that trains."""
 
 
 class MemoryEffect(StrEnum):
@@ -41,6 +55,12 @@ class MemoryEffect(StrEnum):
 
 def is_provided(capability: str, plugins: Iterable[AccelerationPlugin]) -> bool:
     return any(capability in plugin.provides for plugin in plugins)
+
+
+def find_obstacle(workloads: Iterable[str], plugins: Iterable[AccelerationPlugin]) -> str | None:
+    """Why these plugins can't serve a job with these workloads, with the cure."""
+    reasons = (plugin.conflicts.get(workload) for plugin, workload in product(plugins, workloads))
+    return next(filter(None, reasons), None)
 
 
 RANKS_MANIFEST = "distributed.json"

@@ -7,12 +7,14 @@ Plain `Trainer` passes `labels` and reads `loss`. TRL's trainers replace the mod
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
+
+from trainboost_kit.compat import trl_methods
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -23,6 +25,7 @@ IGNORE_INDEX = -100
 
 _FUSED_HEAD = "_trainboost_head"
 _SCORE_ARGUMENTS = {"fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef"}
+_SCORE_ARGUMENTS |= {"support_ids"}
 
 
 @dataclass
@@ -35,6 +38,15 @@ class TokenScores(ModelOutput):
     is_top1: Tensor | None = None
     label_mask: Tensor | None = None
     aux_loss: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+
+
+class HeadOptions(NamedTuple):
+    """What a TRL trainer has set for all the calls of its head."""
+
+    temperature: float = 1.0
+    in_float32: bool = False
 
 
 class FusedHead(Protocol):
@@ -83,6 +95,18 @@ def trainer_forward(model: PreTrainedModel) -> Callable[..., Any] | None:
     return forward
 
 
+def head_options(forward: Callable[..., Any]) -> HeadOptions:
+    """As far as they can be read from a `trainer_forward`. Compare results with it before relying on them."""
+    found = trl_methods.head_options(forward)
+    return HeadOptions(float(found.get("temperature", 1.0)), bool(found.get("cast_lm_head_to_fp32")))
+
+
+def support_of_targets(kwargs: Mapping[str, Any]) -> Tensor | None:
+    """For each position, the tokens among which its `next_token_targets` was sampled, if the call gives them."""
+    support = kwargs.get("support_ids")
+    return support if support is None or kwargs.get("shift_labels") is not None else support.roll(-1, 1)
+
+
 def unknown_score_arguments(forward: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[str]:
     """Arguments of this call that change what the trainer's head computes, in ways that `TokenScores` doesn't cover."""
     return [name for name in _keywords(forward) if name not in _SCORE_ARGUMENTS and kwargs.get(name) is not None]
@@ -100,17 +124,25 @@ def wants_router_logits(model: PreTrainedModel, kwargs: Mapping[str, Any]) -> bo
 
 
 def token_scores(
-    model: PreTrainedModel, kwargs: Mapping[str, Any], output: Any, log_probs: Tensor, entropy: Tensor, is_top1: Tensor
+    model: PreTrainedModel,
+    kwargs: Mapping[str, Any],
+    output: Any,
+    log_probs: Tensor,
+    entropy: Tensor,
+    is_top1: Tensor,
+    *moments: Tensor,
 ) -> TokenScores:
-    """Answer a call with `kwargs`, given the model's `output` and the scores of its `next_token_targets`."""
-    targets = kwargs.get("shift_labels")
+    """Answer a call with `kwargs`, given the model's `output` and the scores of its `next_token_targets`.
+
+    `moments` are `mean_logits` and `log_sum_sq_probs`, from a head that has them.
+    """
+    targets, scores = kwargs.get("shift_labels"), [log_probs, entropy, is_top1, *moments]
     if targets is None:
-        targets = kwargs["labels"][:, 1:]
-        log_probs, entropy, is_top1 = log_probs[:, :-1], entropy[:, :-1], is_top1[:, :-1]
+        targets, scores = kwargs["labels"][:, 1:], [each[:, :-1] for each in scores]
     # Not views: FSDP hooks each output that has a gradient, and a change in place would take the hook off a view.
-    log_probs, entropy = log_probs.clone(), entropy.clone()
+    scores[:2] = scores[0].clone(), scores[1].clone()
     # A model may be split over several devices, and the trainer expects the answer where its batch is.
-    log_probs, entropy, is_top1 = (each.to(targets.device) for each in (log_probs, entropy, is_top1))
+    log_probs, entropy, is_top1, *rest = (each.to(targets.device) for each in scores)
     mask = targets != IGNORE_INDEX
     loss = mean_loss(-log_probs.sum(), mask, kwargs.get("num_items_in_batch"))
     aux_loss = None
@@ -119,7 +151,7 @@ def token_scores(
         aux_loss = _balancing_loss(config, output.router_logits, kwargs.get("attention_mask"), loss).to(loss.device)
         weight = kwargs.get("router_aux_loss_coef")
         loss = loss + (getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight) * aux_loss
-    return TokenScores(loss, log_probs, entropy, is_top1, mask, aux_loss)
+    return TokenScores(loss, log_probs, entropy, is_top1, mask, aux_loss, *rest)
 
 
 def _balancing_loss(

@@ -1,18 +1,27 @@
 """From a data file, or any rows, to examples in TRL's shapes. It holds one row at a time."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.data import tables, text
-from trainboost_kit.data.fields import BlankCell, Example, RowError, canonical, is_blank, is_structured, without_nulls
+from trainboost_kit.data import tables, tasks, text
+from trainboost_kit.data.fields import (
+    BlankCell,
+    Example,
+    RowError,
+    UselessRow,
+    canonical,
+    is_blank,
+    is_structured,
+    without_nulls,
+)
 from trainboost_kit.data.json_rows import read_json
 from trainboost_kit.data.messages import has_answer
-from trainboost_kit.data.shapes import OTHER_METHODS, Columns, Shape, find_shape, is_header, refuse_other_methods
+from trainboost_kit.data.shapes import MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -52,24 +61,28 @@ class Reader:
     """Whether to refuse another method's data, and leave out conversations with no answer."""
     inspect: Callable[[Example, str], Example | None] | None = field(default=None, repr=False)
     """Takes each example and its place, and gives what to keep of it."""
+    task: tasks.Task = "answers"
 
     @classmethod
-    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
-        names = ("prompt_column", "completion_column", "messages_column", "dataset_text_field", "data_encoding")
-        prompt, completion, messages, plain, encoding = map(flags.get, names)
-        if bool(prompt) != bool(completion):
+    def from_flags(cls, flags: Mapping[str, Any], task: tasks.Task = "answers") -> Self:
+        named = {field: flags[flag] for field, flag in tasks.COLUMN_FLAGS.items() if flags.get(flag)}
+        prompt, encoding, taken = named.get("prompt"), flags.get("data_encoding"), tasks.column_fields(task)
+        for unused in sorted(named.keys() - taken):
+            others = ", ".join(f"--{tasks.COLUMN_FLAGS[each]}" for each in taken)
+            raise ConfigurationError(f"This method has no use for --{tasks.COLUMN_FLAGS[unused]}. It takes {others}.")
+        if task == "answers" and bool(prompt) != ("completion" in named):
             raise ConfigurationError("--prompt_column and --completion_column go together. Add the other.")
-        if sum(map(bool, (prompt, messages, plain))) > 1:
+        if len(named.keys() & {"prompt", "messages", "text"}) > 1:
             raise ConfigurationError("Choose one of --prompt_column, --messages_column and --dataset_text_field.")
         try:
             "a".encode(str(encoding or "utf-8"))
         except LookupError:
             raise ConfigurationError(f"{encoding} is no encoding. Give --data_encoding one such as cp1252.") from None
-        prompts = tuple(prompt) if isinstance(prompt, list) else (prompt,) if prompt else ()
-        return cls(Columns(prompts, completion, messages, plain), encoding=encoding, sheet=flags.get("dataset_config"))
+        named["prompt"] = tuple(prompt) if isinstance(prompt, list) else (prompt,) if prompt else ()
+        return cls(Columns(**named), encoding=encoding, sheet=flags.get("dataset_config"), task=task)
 
     def read_file(self, path: Path) -> Iterator[Example]:
-        kind, wanted = format_of(path), partial(is_header, columns=self.columns)
+        kind, wanted = format_of(path), self._is_header
         is_named = self.columns != Columns()
         if kind == "parquet":
             return self.convert(_parquet_rows(path), f"{path}, row")
@@ -83,11 +96,12 @@ class Reader:
         if kind == "json":
             return self.convert(self._unwrapped(read_json(path, encoding)), place)
         lines = (line.removesuffix("\n") for line in text.read_lines(path, encoding))
-        return self.convert(enumerate(({"text": line} for line in lines), 1), place, Shape("text", ("text",)))
+        shape = Shape("text", ("text",)) if self.task == "answers" else None
+        return self.convert(enumerate(({"text": line} for line in lines), 1), place, shape)
 
     def convert(self, rows: Rows, place: str, shape: Shape | None = None) -> Iterator[Example]:
         """`place` and a row's number say where that row is."""
-        first_blank, blanks, first_form = "", 0, None
+        first_form, first_left, left = None, dict[type, str](), Counter[type]()
         for number, row in rows:
             try:
                 if not isinstance(row, Mapping):
@@ -101,17 +115,19 @@ class Reader:
                 _check(example, first_form)
                 if kept := self.inspect(example, f"{place} {number}") if self.inspect else example:
                     yield kept
-            except BlankCell as cell:
-                first_blank, blanks = first_blank or f"{place} {number} has no {cell}", blanks + 1
+            except (BlankCell, UselessRow) as error:
+                cause = f"has no {error}" if isinstance(error, BlankCell) else error
+                first_left.setdefault(type(error), f"{place} {number} {cause}")
+                left[type(error)] += 1
             except RowError as error:
                 raise ConfigurationError(f"{place} {number} {error}") from None
-        if blanks:
-            self._note(f"{first_blank}. Such rows are left out: {blanks:,}.")
+        for kind, count in left.items():
+            self._note(f"{first_left[kind]}. Such rows are left out: {count:,}.")
 
     def _example(self, row: Mapping[str, Any], shape: Shape) -> Example | None:
         fields = {canonical(name): value for name, value in row.items()}
         if self._guesses_columns(shape):
-            refuse_other_methods((name for name in OTHER_METHODS if not is_blank(fields.get(name))), shape)
+            refuse_other_methods((name for name in self._foreign if not is_blank(fields.get(name))), shape)
         for name in ("history", "functions"):  # ordinary words, which may head a column of prose
             value = fields.get(name)
             if shape.uses(name) and not (
@@ -125,6 +141,14 @@ class Reader:
             raise BlankCell("answer, or an empty one")
         return example
 
+    @property
+    def _foreign(self) -> Mapping[str, str]:
+        """The columns that show that the data is not for this task."""
+        return OTHER_METHODS if self.task == "answers" else MEDIA
+
+    def _is_header(self, names: Sequence[str]) -> bool:
+        return tasks.is_header(self.task, names, self.columns)
+
     def _guesses_columns(self, shape: Shape | None) -> bool:
         is_default = self.columns == Columns(text="text") and not (shape and shape.kind == "text")
         return self.for_training and (self.columns == Columns() or is_default)
@@ -137,27 +161,36 @@ class Reader:
                 raise ConfigurationError(f"{place} {number} {error}") from None
             if number > 1:
                 self._note(f"{place} {number} is the header. What stands above it is not used.")
-            kept = [at for at, name in enumerate(header) if shape.uses(name) or canonical(name) in OTHER_METHODS]
+            kept = [
+                at
+                for at, name in enumerate(header)
+                if shape.uses(name) or shape.passes_on(name) or canonical(name) in self._foreign
+            ]
             yield from self.convert(_under_header(rows, header, kept, place), place, shape)
 
     def _find_shape(self, names: list[str]) -> Shape:
         try:
-            shape = replace(find_shape(names, self.columns, self.as_chat), vocabulary=self.vocabulary)
+            shape = replace(tasks.find_shape(self.task, names, self.columns, self.as_chat), vocabulary=self.vocabulary)
         except RowError:
-            refuse_other_methods(names if self._guesses_columns(None) else (), None)
+            if self.task == "answers" and self._guesses_columns(None):
+                is_judged = tasks.is_header("verdicts", names, self.columns)
+                refuse_other_methods(names, Shape("messages", ()) if is_judged else None)
             raise
-        used, unused = ([repr(n) for n in names if shape.uses(n) == each and str(n).strip()] for each in (True, False))
-        others = f"; not used: {', '.join(unused[:10])}" if unused else ""
-        self._note(f"Read as {shape.kind}, from {', '.join(used)}{others}.")
+        used, others = ([n for n in names if shape.uses(n) == each and str(n).strip()] for each in (True, False))
+        parts = [f"Read as {shape.kind}, from {', '.join(map(repr, used))}"]
+        for fate, is_passed in (("passed to the rewards", True), ("not used", False)):
+            if found := [repr(name) for name in others if shape.passes_on(name) == is_passed]:
+                parts.append(f"{fate}: {', '.join(found[:10])}")
+        self._note(f"{'; '.join(parts)}.")
         return shape
 
     def _unwrapped(self, rows: Rows) -> Rows:
         """Some files hold their rows in one field, as in {"data": [...]}. A row that is a string is plain text."""
         for at, (number, row) in enumerate(rows):
-            is_wrapper = at == 0 and isinstance(row, dict) and not is_header(list(row), self.columns)
+            is_wrapper = at == 0 and isinstance(row, dict) and not self._is_header(list(row))
             lists = [each for each in row.values() if isinstance(each, list) and each] if is_wrapper else []
             inner = lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) else None
-            if inner and is_header(list(inner[0]), self.columns):
+            if inner and self._is_header(list(inner[0])):
                 yield from ((number, each) for each in inner)
             else:
                 yield number, {"text": row} if isinstance(row, str) else row

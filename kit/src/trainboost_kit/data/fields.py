@@ -17,6 +17,10 @@ class BlankCell(RowError):
     """The row lacks what the message names, and is left out."""
 
 
+class UselessRow(RowError):
+    """The row is whole, but teaches nothing, and is left out."""
+
+
 class WrittenFloat(float):
     """A number in JSON, whose text is as the file has it: 3.10 may be a version."""
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Self
 
 from trainboost_kit.data.fields import BlankCell as BlankCell
 from trainboost_kit.data.fields import Example as Example
@@ -14,21 +14,26 @@ from trainboost_kit.data.messages import read_history, read_messages, read_tools
 from trainboost_kit.data.tokens import MASK_COLUMNS, read_tokens
 from trainboost_kit.data.tokens import TOKEN_COLUMNS as TOKEN_COLUMNS
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "question", "prompt", "query", "input")
-_ANSWERS = ("output", "answer", "response", "completion")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "question", "prompt", "query", "input")
+ANSWERS = ("output", "answer", "response", "completion")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred", "accepted", "response_j")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_answer", "dispreferred", "response_k")
 _FLAGS = "--prompt_column and --completion_column, --messages_column or --dataset_text_field"
 _NAME_THEM = f"Name the columns with {_FLAGS}."
 
-_PAIRS = "a preferred and a rejected answer. `trl dpo` and `trl reward` train on those"
-_VERDICTS = "good and bad answers, and bad ones would be trained as good. `trl kto` trains on those"
-_CLASSES = "class labels. To classify text, train an AutoModelForSequenceClassification"
+_PAIRS = "a preferred and a rejected answer. `trainboost dpo` and `trainboost reward` train on those"
+_VERDICTS = "good and bad answers, and bad ones would be trained as good. `trainboost kto` trains on those"
+_CLASSES = "class labels. `trainboost classify` trains on those"
 _IMAGES = "images. They train from an 'images' column in JSON or Parquet, on a model that takes them"
-OTHER_METHODS = {
-    **dict.fromkeys(("chosen", "rejected", "chosen_response", "rejected_response", "response_rejected"), _PAIRS),
-    **dict.fromkeys(("label", "labels", "kto_tag", "label_text", "class"), _VERDICTS),
+MEDIA = {
     **dict.fromkeys(("image", "images", "image_path", "image_url", "img"), _IMAGES),
     **dict.fromkeys(("audio", "audios", "video", "videos"), "sound or video, which can't be trained"),
+}
+OTHER_METHODS = {
+    **dict.fromkeys((*CHOSEN[:4], *REJECTED), _PAIRS),
+    **dict.fromkeys(("label", "labels", "kto_tag", "label_text", "class"), _VERDICTS),
+    **MEDIA,
 }
 """Columns that show that a data set is not for supervised tuning on text, with what they hold."""
 
@@ -41,11 +46,17 @@ class Columns:
     completion: str | None = None
     messages: str | None = None
     text: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
 
 
 @dataclass(frozen=True)
 class Shape:
-    kind: Literal["tokens", "messages", "prompt and completion", "question and answer", "text"]
+    """How rows are read. These are the shapes of supervised tuning, and other methods' override `uses` and `read`."""
+
+    kind: str
+    """For the summary. Here: tokens, messages, prompt and completion, question and answer, or text."""
     needed: tuple[str, ...]
     optional: tuple[str, ...] = ()
     """What joins the question, where a row has it."""
@@ -64,6 +75,14 @@ class Shape:
         }.get(self.kind, ("system", "history", *chat))
         return canonical(name) in (*self.needed, *self.optional, *extras)
 
+    def passes_on(self, name: str) -> bool:
+        """Whether the column stays with the example as it is."""
+        return False
+
+    def spelled(self, names: Sequence[str]) -> Self:
+        """For a file whose columns have these names."""
+        return self
+
     def convert(self, row: Mapping[str, Any]) -> Example | None:
         """`row` has canonical names. An empty one gives None."""
         blank = [name for name in self.needed if is_blank(row.get(name))]
@@ -71,15 +90,18 @@ class Shape:
             return None
         for name in blank:
             raise BlankCell(f"'{name}'") if name in row else RowError(f"has no '{name}'. Add it, or remove the row.")
+        return self.read(row)
+
+    def read(self, row: Mapping[str, Any]) -> Example:
         if self.kind == "tokens":
             return read_tokens(row, self.vocabulary)
         if self.kind == "text":
-            return {"text": _text(row, self.needed[0])}
+            return {"text": read_text(row, self.needed[0])}
         example = self._conversation(row) if self.kind == "messages" else self._pair(row)
         opening = next(iter(example.values()))
         if isinstance(opening, list):
             if not is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":
-                opening.insert(0, {"role": "system", "content": _text(row, "system")})
+                opening.insert(0, {"role": "system", "content": read_text(row, "system")})
             example["tools"] = read_tools(row.get("tools") or row.get("functions"))
             example["chat_template_kwargs"] = parsed(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         return example
@@ -92,14 +114,14 @@ class Shape:
         question, answer = self.needed
         asked = [question, *(name for name in self.optional if not is_blank(row.get(name)))]
         is_turns = [isinstance(row[name], list) for name in self.needed]
-        prompt = row[question] if is_turns[0] else "\n\n".join(_text(row, name) for name in asked)
-        completion = row[answer] if is_turns[1] else _text(row, answer)
+        prompt = row[question] if is_turns[0] else "\n\n".join(read_text(row, name) for name in asked)
+        completion = row[answer] if is_turns[1] else read_text(row, answer)
         if not any(is_turns) and self.kind == "prompt and completion":
             return {"prompt": prompt, "completion": completion}
         is_history = self.uses("history") and "history" not in (*self.needed, *self.optional)
         history = read_history(row.get("history")) if is_history else []
         if not any(is_turns) and not self.as_chat:
-            system = None if is_blank(row.get("system")) else _text(row, "system")
+            system = None if is_blank(row.get("system")) else read_text(row, "system")
             lines = [*(each["content"] for each in history), prompt]
             return {"prompt": as_lines(lines, system), "completion": completion}
         prompt = prompt if is_turns[0] else [{"role": "user", "content": prompt}]
@@ -118,31 +140,40 @@ def refuse_other_methods(names: Iterable[str], shape: Shape | None) -> None:
         if (holds := OTHER_METHODS.get(canonical(name))) and not (shape and shape.uses(name)):
             if holds == _VERDICTS and (shape is None or shape.kind in ("text", "tokens")):
                 holds = _CLASSES
+            flags = _FLAGS if type(shape) in (Shape, type(None)) else "their flags"
             raise RowError(
                 f"has a column '{name}', which shows {holds}. "
-                f"To train without it, remove it, or name the columns with {_FLAGS}."
+                f"To train without it, remove it, or name the columns with {flags}."
             )
 
 
 def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> Shape:
-    known = [canonical(name) for name in names]
-    listed = f"has the columns {', '.join(repr(str(name)[:40]) for name in names[:20])}"
-    shape = _named_shape(columns, known) or _usual_shape(set(known), listed)
-    for name in (*shape.needed, *(shape.optional if columns.prompt else ())):
+    known = {canonical(name) for name in names}
+    return checked(_named_shape(columns, known) or _usual_shape(known, listed(names)), names, columns, as_chat)
+
+
+def checked(shape: Shape, names: Sequence[str], columns: Columns, as_chat: bool) -> Shape:
+    """The shape, if each of its columns is there once."""
+    known = Counter(canonical(name) for name in names)
+    for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages)))):
         if name not in known:
-            raise RowError(f"{listed}, and no '{name}'. Check the name.")
-    for name, count in Counter(known).items():
-        if count > 1 and shape.uses(name):
+            raise RowError(f"{listed(names)}, and no '{name}'. Check the name.")
+    for name, count in known.items():
+        if count > 1 and (shape.uses(name) or shape.passes_on(name)):
             raise RowError(f"has two columns named '{name}'. Rename one.")
-    return replace(shape, as_chat=as_chat)
+    return replace(shape, as_chat=as_chat).spelled(names)
+
+
+def listed(names: Sequence[str]) -> str:
+    return f"has the columns {', '.join(repr(str(name)[:40]) for name in names[:20])}"
 
 
 def is_header(names: Sequence[str], columns: Columns) -> bool:
     known = {canonical(name) for name in names}
     if named := _named_shape(columns, known):
         return set(named.needed) <= known
-    has_pair = not known.isdisjoint(_QUESTIONS) and not known.isdisjoint(_ANSWERS)
-    return has_pair or not known.isdisjoint(("input_ids", "text", *_CONVERSATIONS))
+    has_pair = not known.isdisjoint(QUESTIONS) and not known.isdisjoint(ANSWERS)
+    return has_pair or not known.isdisjoint(("input_ids", "text", *CONVERSATIONS))
 
 
 def _named_shape(columns: Columns, known: Collection[str]) -> Shape | None:
@@ -156,29 +187,29 @@ def _named_shape(columns: Columns, known: Collection[str]) -> Shape | None:
     return Shape("text", (canonical(columns.text),)) if columns.text else None
 
 
-def _usual_shape(known: set[str], listed: str) -> Shape:
+def _usual_shape(known: set[str], opening: str) -> Shape:
     if "input_ids" in known:
         return Shape("tokens", ("input_ids",))
     if {"prompt", "completion"} <= known:
         return Shape("prompt and completion", ("prompt", "completion"))
-    for name in _CONVERSATIONS:
+    for name in CONVERSATIONS:
         if name in known:
             return Shape("messages", (name,))
-    questions, answers = ([name for name in names if name in known] for names in (_QUESTIONS, _ANSWERS))
+    questions, answers = ([name for name in names if name in known] for names in (QUESTIONS, ANSWERS))
     if not (questions and answers):
         if "text" in known:
             return Shape("text", ("text",))
-        hint = " `trl grpo` trains on prompts alone." if "prompt" in known else ""
-        raise RowError(f"{listed}, which make no known shape. {_NAME_THEM}{hint}")
+        hint = " `trainboost grpo` trains on prompts alone." if "prompt" in known else ""
+        raise RowError(f"{opening}, which make no known shape. {_NAME_THEM}{hint}")
     # Alpaca's own `text` repeats its other columns.
     has_rival_text = "text" in known and questions[0] != "instruction"
     if len(answers) > 1 or len(set(questions) - {"input"}) > 1 or has_rival_text:
-        raise RowError(f"{listed}, which can be read in several ways. {_NAME_THEM}")
+        raise RowError(f"{opening}, which can be read in several ways. {_NAME_THEM}")
     more = tuple(name for name in ("input", "context") if name != questions[0])
     return Shape("question and answer", (questions[0], answers[0]), more)
 
 
-def _text(row: Mapping[str, Any], name: str) -> str:
+def read_text(row: Mapping[str, Any], name: str) -> str:
     if isinstance(value := row[name], list | dict | bytes):
         raise RowError(f"has a {type(value).__name__} in '{name}', where text belongs. {_NAME_THEM}")
     return as_text(value)

@@ -20,15 +20,17 @@ class Parser(argparse.ArgumentParser):
         raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
 
 
-def add_data_flags(parser: Parser) -> None:
-    """Add the flags that `Reader.from_flags` reads."""
-    add = parser.add_argument_group("reading the data").add_argument
+def add_data_flags(parser: Parser) -> Any:
+    """Add the flags that `Reader.from_flags` reads, and give their group."""
+    group = parser.add_argument_group("reading the data")
+    add = group.add_argument
     add("--prompt_column", nargs="+", metavar="NAME", help="the questions; several columns are joined")
     add("--completion_column", metavar="NAME", help="their answers")
     add("--messages_column", metavar="NAME", help="whole conversations")
-    add("--dataset_text_field", "--text_column", metavar="NAME", help="plain text, all of which is trained")
+    add("--dataset_text_field", "--text_column", metavar="NAME", help="plain text to train on, or to classify")
     add("--dataset_config", "--sheet", metavar="NAME", help="a workbook's sheet, or a hub data set's subset")
     add("--data_encoding", metavar="NAME", help="such as cp1252 (default: detected)")
+    return group
 
 
 def check_model_path(name: str) -> None:

@@ -148,7 +148,7 @@ class Kernel(Generic[P, R]):
         coarse = (self, forced_backend(), device, first.dtype)
         choice = _CHOICES.get(coarse)
         if choice is None:
-            variant = (*coarse, *map(_variant, args))
+            variant = (*coarse, *self.variant(args))
             if variant not in _CHOICES:
                 _CHOICES[variant] = self._choose(device, args)
             choice = _CHOICES[variant]
@@ -166,10 +166,14 @@ class Kernel(Generic[P, R]):
                 return implementation(*args, **kwargs)
         except CheckFailed as failure:
             _CHOICES.pop(coarse, None)
-            _CHOICES[*coarse, *map(_variant, args)] = self._fall_back(failure)
+            _CHOICES[*coarse, *self.variant(args)] = self._fall_back(failure)
         finally:
             STATE.check = outer
         return self(*args, **kwargs)
+
+    def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What, about the arguments, may select another back end or other compiled code."""
+        return tuple(map(_variant, args))
 
     def _choose(self, device: torch.device, args: tuple[Any, ...]) -> tuple[str, Callable[P, R]]:
         forced = forced_backend()

@@ -62,7 +62,7 @@ def _to_c(value: Any) -> object:
         return ctypes.c_void_p(value.data_ptr())
     if isinstance(value, (list, tuple)):
         return b"".join(map(_matrix, value))
-    if value is None or isinstance(value, ctypes.Array):
+    if value is None or isinstance(value, (bytes, ctypes.Array)):
         return value
     return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
 
@@ -72,3 +72,15 @@ def _matrix(tensor: Tensor | None) -> bytes:
     if tensor is None:
         return _NO_MATRIX
     return _MATRIX.pack(tensor.data_ptr(), *tensor.shape, tensor.stride(0), tensor.itemsize)
+
+
+def contiguous_matrices(tensors: Iterable[Tensor | None]) -> bytes:
+    """An array of `Matrix` for contiguous tensors of any shape, with a row for each vector. It makes no views."""
+    parts = []
+    for each in tensors:
+        if each is None:
+            parts.append(_NO_MATRIX)
+        else:
+            width = each.shape[-1]
+            parts.append(_MATRIX.pack(each.data_ptr(), each.numel() // width, width, width, each.itemsize))
+    return b"".join(parts)

@@ -57,7 +57,7 @@ def needs_saved_class(config: PreTrainedConfig, shapes: Shapes | None, trust_rem
 
 def trained_vocabulary(model: PreTrainedModel, shapes: Shapes, config: "PeftConfig") -> int:
     """For an adapter that records none: the size that its tensors show."""
-    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         name = next((name for name, module in model.named_modules() if module is end), None)
         axes = {"weight": 0, "base_layer.weight": 0, "token_adapter.base_layer.weight": 0, "lora_embedding_A": 1}
         for part, axis in {**axes, "lora_B.weight": 0}.items():
@@ -71,9 +71,15 @@ def resize_vocabulary(model: PreTrainedModel, rows: int) -> None:
     """New rows start as the mean of the others, so that none outscores the best old token and every load agrees."""
     before = len(model.get_input_embeddings().weight)
     model.resize_token_embeddings(rows, mean_resizing=False)
-    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for values in end.parameters():
             values[before:] = values[:before].mean(0, dtype=torch.float32)
+
+
+def count_scores(shapes: Shapes) -> int:
+    """The outputs of the classifier that an adapter holds."""
+    heads = [shape[0] for name, shape in shapes.items() if re.match(r"(score|classifier)\..*weight", name)]
+    return min(heads, default=1)
 
 
 def trained_rows(config: "PeftConfig") -> list[int]:

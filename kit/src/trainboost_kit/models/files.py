@@ -1,7 +1,7 @@
 """Finds a model's files, and reads what its config says of them. It needs no torch."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,7 +57,7 @@ def check_files(folder: Path, cure: str = REDOWNLOAD) -> None:
             raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {cure}") from None
 
 
-def require_whole(name: str, loading_info: Mapping[str, Any]) -> None:
-    """transformers would fill in a missing weight at random, and go on."""
-    if missing := sorted(loading_info["missing_keys"]):
+def require_whole(name: str, loading_info: Mapping[str, Any], new_modules: Collection[str] = ()) -> None:
+    """transformers would fill in a missing weight at random, and go on. Only `new_modules` may start so."""
+    if missing := sorted(key for key in loading_info["missing_keys"] if key.partition(".")[0] not in new_modules):
         raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")

@@ -5,7 +5,7 @@ A plan compares steps, and so needs the first. A budget is a promise, and so nee
 
 import copy
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
 import torch
@@ -50,6 +50,16 @@ class Step:
     """Bits that a quantised weight takes, with its scales."""
     shards: int = 1
     replicas: int = 1
+    has_frozen_pass: bool = False
+    """Whether a reference or a teacher scores the batch while its graph is held."""
+    copies_trained: bool = False
+    """Whether the reference is a whole copy of what trains, on each device."""
+    rollouts: int = 0
+    """Rows that are generated at once, each up to `length`."""
+    other_models: int = 0
+    """Bytes that teachers and reward models hold throughout."""
+    other_pass: int = 0
+    """Bytes that a pass of one of those takes."""
 
     @property
     def is_streamed(self) -> bool:
@@ -94,6 +104,7 @@ class Footprint:
         self._outside = self._weights - count_weights(self._modules)
         self._vocab = config.vocab_size
         self._hidden = getattr(config, "hidden_size", None) or model.get_output_embeddings().in_features
+        self._has_lm_head = model.get_output_embeddings() is not None
         self._has_softcap = bool(getattr(config, "final_logit_softcapping", None))
         shapes = [_attention_shape(each, self._hidden) for each in layer_configs(config)]
         self._heads, self._queries, self._cache_width = map(max, zip(*shapes, strict=True))
@@ -134,29 +145,44 @@ class Footprint:
         trained = _count_trained(self._model) * (step.weight_size if is_full else _FLOAT) // step.shards
         gradients = trained * (2 if step.replicas > 1 else 1)  # DDP's buckets hold a copy
         held = (0 if is_full else trained) + int(_states(step.optimizer) * trained)
+        held += step.other_models + (trained * (step.shards if is_full else 1) if step.copies_trained else 0)
         if step.is_streamed:
-            call = Call(step.rows, step.length, head=step.head, scored=step.length, graph="recomputed")
-            bound = self.bound(call, step.weight_size, is_quantized=step.packed_bits is not None)
+            calls = [Call(step.rows, step.length, head=step.head, scored=step.length, graph="recomputed")]
+            calls += [Call(step.rollouts, step.length, caching=step.length)] if step.rollouts else []
+            bound = max(self.bound(call, step.weight_size, step.packed_bits is not None) for call in calls)
             return _STREAMING_BUFFERS + held + gradients + bound
         early = gradients if step.accumulates else gradients - trained
         layers = [self._kept(layer, step) for layer in self._layers]
         boundary = step.rows * step.length * self._hidden * step.weight_size
         kept = len(layers) * boundary if step.checkpointing else sum(layers)
         scratch = max(self._scratch(layer, step) for layer in self._layers)
-        head_gradient = (
-            self._vocab * self._hidden * _FLOAT if _count_trained(self._model.get_output_embeddings()) else 0
-        )
+        end = self._model.get_output_embeddings() or self._model.get_input_embeddings()
+        head_gradient = self._vocab * self._hidden * _FLOAT if _count_trained(end) else 0
+        loss = self._loss_bytes(step, head_gradient) if self._has_lm_head else 0
+        frozen = max(self.frozen_pass(step), step.other_pass) if step.has_frozen_pass else 0
         # Unless it is fused, Adam takes the root of its second moments into new tensors.
         update = 0 if step.optimizer in ("adamw_torch_fused", "sgd") else trained
         phases = (
-            early + kept + 3 * boundary + self._loss_bytes(step, head_gradient),
+            early + kept + 3 * boundary + max(loss, frozen),
+            early + max(self._rollout_bytes(step), step.other_pass),
             early + kept + step.checkpointing * max(layers) + scratch + head_gradient,
             gradients + max(layers) + scratch + 2 * head_gradient,
             gradients + update,
         )
-        return self._weight_bytes(step) + held + max(phases)
+        return self.weight_bytes(step) + held + max(phases)
 
-    def _weight_bytes(self, step: Step) -> int:
+    def frozen_pass(self, step: Step) -> int:
+        """What a pass with no gradient takes: one layer at a time, and then the head."""
+        head = self._loss_bytes(step, 0) if self._has_lm_head else 0
+        return max(head, *(self._scratch(layer, step) for layer in self._layers))
+
+    def _rollout_bytes(self, step: Step) -> int:
+        """The cache, with no prefix shared, beside the prompts' pass or the sampling."""
+        cache = step.rollouts * step.length * len(self._layers) * self._cache_width * step.weight_size
+        prefill = max(self._scratch(layer, replace(step, rows=step.rollouts)) for layer in self._layers)
+        return cache + max(prefill, 10 * _FLOAT * step.rollouts * self._vocab) if step.rollouts else 0
+
+    def weight_bytes(self, step: Step) -> int:
         matrix = step.weight_size if step.packed_bits is None else step.packed_bits / 8
         whole = (self._weights - self._matrices) * step.weight_size + self._matrices * matrix
         if step.shards == 1:

@@ -12,18 +12,22 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferring, take_config
+from trainboost_kit.models.classifiers import head_modules, is_classifier
 from trainboost_kit.models.files import hub_arguments, quantization_of, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config
 
 
 def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) -> Any:
     """The class that opens a checkpoint: its language model, or if `as_saved` all of it, with any vision tower."""
+    if config is not None and is_classifier(config):
+        return getattr(transformers, config.architectures[0], AutoModelForSequenceClassification)
     if config is None or not (as_saved or _has_no_causal_lm(config)):
         return AutoModelForCausalLM
     if saved := getattr(transformers, (config.architectures or [""])[0], None):
@@ -81,7 +85,7 @@ def load_deferred(
         model, info = type(empty).from_pretrained(
             None, config=config, state_dict=dict(tensors), output_loading_info=True, **without_hub_kernels(arguments)
         )
-    require_whole(name, info)
+    require_whole(name, info, head_modules(model))
     model.name_or_path = model.config.name_or_path = str(name)
     return (model, info) if wants_info else model
 

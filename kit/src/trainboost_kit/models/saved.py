@@ -12,6 +12,14 @@ from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.models import adapters
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
+from trainboost_kit.models.classifiers import (
+    as_classifier,
+    expecting_new_head,
+    head_modules,
+    is_classifier,
+    labels_of,
+    unnamed_labels,
+)
 from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
@@ -19,15 +27,23 @@ from trainboost_kit.models.training_record import TrainingRecord
 
 
 class SavedModel:
-    """A folder or hub name. `base` overrides where an adapter's base is, and `as_is` ignores how it was quantised."""
+    """A folder or hub name. `base` overrides where an adapter's base is, and `as_is` ignores how it was quantised.
+
+    A `revision` is that of a whole model.
+    """
 
     def __init__(
-        self, name: str, trust_remote_code: bool = False, base: str | None = None, as_is: bool = False
+        self,
+        name: str,
+        trust_remote_code: bool = False,
+        base: str | None = None,
+        as_is: bool = False,
+        revision: str | None = None,
     ) -> None:
         self.name, self.base, self.base_differs = name, name, False
         self.adapter: Any = None
         self.record: AdapterBase | None = None
-        self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
         self._shapes: adapters.Shapes = {}
         if self._find("adapter_config.json"):
             from peft import PeftConfig
@@ -53,7 +69,18 @@ class SavedModel:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        return AutoConfig.from_pretrained(self.base, **self._source)
+        """The base's, as the adapter needs it."""
+        config = AutoConfig.from_pretrained(self.base, **self._source)
+        if not self.adapter or self.adapter.task_type != "SEQ_CLS":
+            return config
+        count = adapters.count_scores(self._shapes)
+        own = labels_of(config) if config.num_labels == count else unnamed_labels(count)
+        return as_classifier(config, self.training.labels or own)
+
+    @property
+    def is_classifier(self) -> bool:
+        """Or a reward model, which has one score."""
+        return is_classifier(self.config)
 
     @cached_property
     def as_saved(self) -> bool:
@@ -75,10 +102,13 @@ class SavedModel:
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.
         dtype = self.record.dtype if self.record else "float32" if adapters.rewrites_base(self.adapter) else wanted
         options = without_hub_kernels(options) | self._source | ({"as_saved": True} if self.as_saved else {})
-        model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
-        require_whole(self.base, info)
-        source = {"trust_remote_code": self._source["trust_remote_code"]} if self.has_tokenizer else self._source
-        tokenizer = AutoTokenizer.from_pretrained(self.name if self.has_tokenizer else self.base, **source)
+        options |= {"config": deepcopy(self.config)} if self.is_classifier else {}
+        with expecting_new_head(self.is_classifier):
+            model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
+        require_whole(self.base, info, head_modules(model) if self.adapter else ())
+        tokenizer = self.load_tokenizer()
+        if self.is_classifier and self.adapter and tokenizer.pad_token:  # by it, the model finds each row's end
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if self.adapter:
             self.prepare_base(model, tokenizer)
         if self.record and wanted not in ("auto", dtype):
@@ -91,6 +121,11 @@ class SavedModel:
             adapters.load_tensors(model := get_peft_model(model, config), self.name)
         return model.eval(), tokenizer
 
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.adapter and self.has_tokenizer:
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._source["trust_remote_code"])
+        return AutoTokenizer.from_pretrained(self.base, **self._source)
+
     def add_loader(self, framework: AccelerationFramework) -> None:
         """Have the base quantised as it was in training."""
         for name, options in (self.record.sections if self.record else {}).items():
@@ -101,6 +136,8 @@ class SavedModel:
         self.base_differs = self.record is not None and not self.record.describes(model)
         if (rows := self._vocabulary(model)) != len(model.get_input_embeddings().weight):
             adapters.resize_vocabulary(model, rows)
+        if self.is_classifier:
+            return
         own = read_generation_config(self.name) if self._find("generation_config.json") else None
         model.generation_config = own or model.generation_config
         model.generation_config.eos_token_id = stop_tokens(model.generation_config, tokenizer) or None

@@ -82,6 +82,8 @@ class TrainingRecord(Record):
     vocabulary: int | None = None
     """The rows of the embeddings, if training changed their number."""
     logits: LogitSample | None = None
+    labels: list[str] | None = None
+    """A classifier's, in the order of its scores. An adapter has no config of its own to hold them."""
 
 
 def _both_logits(model: "Model", forward: Forward, tokens: list[int]) -> tuple["Tensor", "Tensor"]:

@@ -1,0 +1,56 @@
+"""The private names of TRL's preference, reinforcement and distillation trainers. Importing this imports no TRL."""
+
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from trainboost_kit.compat.trl import HEAD_SWITCH
+from trainboost_kit.patching.rebinding import global_used_by, rebind
+
+LOSS, SCORES, PREPARE_INPUTS = "_compute_loss", "_get_per_token_logps_and_entropies", "_prepare_inputs"
+METRICS, MICROBATCHES_SEEN = "_metrics", "_step"
+
+_DIVERGENCE_LOSS, _DIVERGENCE, _PERMUTE = (
+    "_chunked_divergence_loss",
+    "ChunkedDivergenceFunction",
+    "permute_sequence_dict",
+)
+
+
+def head_options(forward: Callable[..., Any]) -> dict[str, Any]:
+    """What `add_fused_lm_head` was given, and has worked out, when it made this forward."""
+    cells = zip(forward.__code__.co_freevars, getattr(forward, "__closure__", None) or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def stock_divergence(trainer: Any) -> Any:
+    """The autograd function in the loss of a distillation trainer. None for any other trainer or loss."""
+    method = getattr(trainer, LOSS, None)
+    loss = global_used_by(method.__func__, _DIVERGENCE_LOSS) if inspect.ismethod(method) else None
+    return None if loss is None else global_used_by(loss, _DIVERGENCE)
+
+
+def replace_divergence(trainer: Any, function: Any) -> None:
+    """On this instance alone. `function.apply` then gets only the rows that the loss counts."""
+    method = getattr(trainer, LOSS).__func__
+    loss = rebind(rebind(global_used_by(method, _DIVERGENCE_LOSS), _DIVERGENCE, function), HEAD_SWITCH, lambda _: True)
+    setattr(trainer, LOSS, MethodType(rebind(method, _DIVERGENCE_LOSS, loss), trainer))
+
+
+def stock_permutation(trainer: Any) -> Callable[..., Any] | None:
+    """The function with which an online trainer gives its completions their final order."""
+    method = getattr(trainer, PREPARE_INPUTS)
+    return global_used_by(method.__func__, _PERMUTE) if inspect.ismethod(method) else None
+
+
+def replace_permutation(trainer: Any, function: Callable[..., Any]) -> None:
+    """On this instance alone."""
+    method = getattr(trainer, PREPARE_INPUTS).__func__
+    setattr(trainer, PREPARE_INPUTS, MethodType(rebind(method, _PERMUTE, function), trainer))
+
+
+def has_trl_loss(trainer: Any) -> bool:
+    """Whether neither a subclass nor this instance has changed how the loss is taken."""
+    methods = [getattr(trainer, name) for name in ("compute_loss", LOSS, SCORES) if hasattr(trainer, name)]
+    return all(getattr(each, "__module__", "").startswith(("trl.trainer.", "transformers.")) for each in methods)
