@@ -6,6 +6,7 @@ from trainboost.config import read_yaml
 from trainboost.discovery import InstalledPlugin, installed_plugins
 from trainboost.errors import ConfigurationError, MissingPackageError, TrainboostError, UnsupportedModelError
 from trainboost.framework import AccelerationFramework
+from trainboost.hosting import boost
 from trainboost.moved import MovedModules, moved_names
 from trainboost.plugin import PLUGIN_REGISTRATIONS, AccelerationPlugin, PluginRegistration, Stage
 from trainboost.report import PatchRecord, PluginReport, Report
@@ -30,6 +31,7 @@ __all__ = [
     "Stage",
     "TrainboostError",
     "UnsupportedModelError",
+    "boost",
     "installed_plugins",
     "keep_freed_memory",
     "read_yaml",

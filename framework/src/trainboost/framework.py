@@ -44,10 +44,13 @@ class AccelerationFramework:
         )
 
     @classmethod
-    def from_defaults(cls, model_config: Any) -> Self:
-        """The installed plugins that are on by default for the transformers config `model_config`, if any."""
+    def from_defaults(cls, model_config: Any, with_loaders: bool = True) -> Self:
+        """The installed plugins that are on by default for the transformers config `model_config`, if any.
+
+        For a model that is loaded already, `with_loaders=False` leaves out those that would own the load.
+        """
         framework = cls.__new__(cls)
-        framework._activate(_on_by_default(model_config))
+        framework._activate(_on_by_default(model_config, with_loaders))
         return framework
 
     def add_default_loader(self, model_config: Any) -> None:
@@ -254,12 +257,12 @@ class AccelerationFramework:
                 )
 
 
-def _on_by_default(model_config: Any) -> _Chosen:
+def _on_by_default(model_config: Any, with_loaders: bool = True) -> _Chosen:
     chosen: _Chosen = {}
     for found in discovery.installed_plugins():
         if found.plugin is None:
             warnings.warn(f"Skipping a plugin. {found.error}", stacklevel=3)
-        elif found.plugin.on_by_default(model_config):
+        elif (with_loaders or not found.plugin.requires_custom_loading) and found.plugin.on_by_default(model_config):
             try:
                 discovery.check_required_packages(found.plugin)
             except MissingPackageError as error:
