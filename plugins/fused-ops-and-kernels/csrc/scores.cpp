@@ -1,32 +1,14 @@
 // See ops/scores.py for the definitions and the gradient.
-#include "matrix.h"
+#include "logits.h"
 
 namespace {
 
-constexpr int64_t kBlock = 1024;  // summed in float32; the blocks' sums add up in float64
-
-// A `softcap` of zero means none.
-struct Transform {
-  float scale, softcap;
-};
-
 struct Scores {
-  float log_prob, entropy, log_total, miss;
+  float log_prob, entropy, mean_logit, log_sum_sq, log_total, miss;
   bool is_top1;
 };
 
 }  // namespace
-
-INLINE void transform_block(float* out, const float* logits, int64_t count, Transform transform) {
-  if (transform.softcap == 0) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) out[i] = logits[i] * transform.scale;
-    return;
-  }
-  const float inner = transform.scale / transform.softcap;
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) out[i] = transform.softcap * tanh_of(logits[i] * inner);
-}
 
 INLINE float largest(const float* values, int64_t count) {
   float found = -INFINITY;
@@ -41,11 +23,16 @@ VECTORISED Scores score_row(const float* logits, int64_t label, int64_t vocab, T
   transform_block(z, logits + label_block, std::min(kBlock, vocab - label_block), transform);
   const float target = z[label - label_block];
   float peak = std::max(target, -1e30f);
-  double rest = 0, moment = 0;  // sums of e^(z - peak) and e^(z - peak) (z - peak), without the label's own term
+  // Sums of e^(z - peak), of its product with z - peak, and of its square, without the label's own term.
+  double rest = 0, moment = 0, squares = 0, z_sum = 0;
   bool is_top1 = true;
   for (int64_t start = 0; start < vocab; start += kBlock) {
     const int64_t count = std::min(kBlock, vocab - start);
     transform_block(z, logits + start, count, transform);
+    float block_sum = 0;
+#pragma omp simd reduction(+ : block_sum)
+    for (int64_t i = 0; i < count; ++i) block_sum += z[i];
+    z_sum += block_sum;
     if (start == label_block) z[label - start] = -INFINITY;
     const int64_t split = std::clamp<int64_t>(label - start, 0, count);
     const float before = largest(z, split), after = largest(z + split, count - split);
@@ -54,26 +41,32 @@ VECTORISED Scores score_row(const float* logits, int64_t label, int64_t vocab, T
       const double shift = double(peak) - higher, shrink = std::exp(shift);
       moment = (moment + rest * shift) * shrink;
       rest *= shrink;
+      squares *= shrink * shrink;
       peak = higher;
     }
-    float block_rest = 0, block_moment = 0;
-#pragma omp simd reduction(+ : block_rest, block_moment)
+    float block_rest = 0, block_moment = 0, block_squares = 0;
+#pragma omp simd reduction(+ : block_rest, block_moment, block_squares)
     for (int64_t i = 0; i < count; ++i) {
       const float gap = z[i] - peak, mass = exp_of(gap);
       block_rest += mass;
       block_moment += mass * (gap < -1e30f ? 0.0f : gap);
+      const float large = gap < -40.0f ? 0.0f : mass;  // a smaller one's square would be subnormal
+      block_squares += large * large;
     }
     rest += block_rest;
     moment += block_moment;
+    squares += block_squares;
   }
   const double gap = double(target) - peak, own = std::exp(gap), total = rest + own, log_sum = std::log(total);
   const double entropy = log_sum - (moment + (own > 0 ? own * gap : 0)) / total;
-  return {float(gap - log_sum), float(entropy), float(peak + log_sum), float(rest / total), is_top1};
+  const double log_sum_sq = std::log(squares + own * own) - 2 * log_sum;
+  return {float(gap - log_sum), float(entropy), float(z_sum / vocab), float(log_sum_sq),
+          float(peak + log_sum), float(rest / total), is_top1};
 }
 
 VECTORISED void gradient_row(float* out, const float* logits, int64_t label, float log_total, float miss, float weight,
                              int64_t vocab, Transform transform) {
-  const float inverse_cap = transform.softcap == 0 ? 0 : 1 / transform.softcap;
+  const float inverse_cap = transform.inverse_cap();
   weight *= transform.scale;
   float z[kBlock];
   for (int64_t start = 0; start < vocab; start += kBlock) {
@@ -89,8 +82,9 @@ VECTORISED void gradient_row(float* out, const float* logits, int64_t label, flo
   }
 }
 
-EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_total, float* miss, const Matrix& logits,
-                  const int64_t* labels, float scale, float softcap, int64_t threads) {
+EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* mean_logits, float* log_sum_sq_probs,
+                  float* log_total, float* miss, const Matrix& logits, const int64_t* labels, float scale, float softcap,
+                  int64_t threads) {
   for_each_row(logits.rows, logits.columns, threads, [&](int64_t row) {
     Scratch scratch;
     Scores found{};
@@ -98,6 +92,8 @@ EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* log_to
     log_probs[row] = found.log_prob;
     entropy[row] = found.entropy;
     is_top1[row] = found.is_top1;
+    mean_logits[row] = found.mean_logit;
+    log_sum_sq_probs[row] = found.log_sum_sq;
     log_total[row] = found.log_total;
     miss[row] = found.miss;
   });

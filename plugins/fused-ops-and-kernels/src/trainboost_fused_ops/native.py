@@ -2,11 +2,13 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.native import NativeLibrary
+from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
 
 LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 
@@ -77,8 +79,8 @@ def lora_gated_backward(
 
 
 def score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) -> Tensors:
-    log_probs, entropy, log_total, miss = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(4))
-    outputs = log_probs, entropy, torch.empty_like(labels, dtype=torch.bool), log_total, miss
+    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * 4
+    outputs = tuple([logits.new_empty(len(logits), dtype=dtype) for dtype in dtypes])
     LIBRARY.call("score", *outputs, [logits], labels, scale, softcap or 0.0)
     return outputs
 
@@ -95,6 +97,15 @@ def score_gradient(
 ) -> Tensor:
     LIBRARY.call("score_gradient", [out], [logits], labels, log_total, miss, weights.float(), scale, softcap or 0.0)
     return out
+
+
+def divergence(
+    student: Tensor, teacher: Tensor, log_totals: Tensor, weights: Tensor | None, beta: float, *transforms: float | None
+) -> Tensors:
+    out = student.new_empty(len(student))
+    numbers = [each or 0.0 for each in transforms]
+    LIBRARY.call("divergence", out, [student], [teacher], log_totals, weights, beta, *numbers)
+    return out, student
 
 
 def shrink(
@@ -121,6 +132,12 @@ def correlate(wides: Tensors, keeps: Masks, thins: Tensors) -> Tensors:
     outs = tuple([thins[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
     LIBRARY.call("correlate", outs, wides, keeps, thins, len(wides))
     return outs
+
+
+def few_rows(x: Tensor, outs: list[Tensor], layers: Sequence[Any], keeps: list[Tensor | None]) -> None:
+    matrices = [each for out, layer, keep in zip(outs, layers, keeps, strict=True) for each in (out, *layer[:4], keep)]
+    scales = (ctypes.c_float * len(layers))(*[layer.scale / (1 - layer.dropout) for layer in layers])
+    LIBRARY.call("few_rows", contiguous_matrices([x]), contiguous_matrices(matrices), scales, len(layers))
 
 
 def bernoulli(keep: Tensor, probability: float, generator: torch.Generator) -> Tensor:

@@ -13,6 +13,7 @@ from trainboost_fused_ops.patches import Patcher
 from trainboost_fused_ops.patches.withheld import explain_withheld_logits
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 
@@ -73,6 +74,9 @@ class FusedOpsPlugin(PatchingPlugin):
         return [_PatchAdapters(self._patchers)]
 
     def prepare(self, trainer: Trainer) -> None:
+        for model in (trainer.model, *frozen_models(trainer)):
+            self._patchers[model].apply(model)
+        self._patchers[trainer.model].prepare(trainer)
         explain_withheld_logits(trainer)
 
     def report(self) -> list[PatchRecord]:

@@ -12,7 +12,7 @@ _WARPS = 8
 
 
 @triton.jit
-def _transform(logits: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def transform(logits: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     z = logits.to(tl.float32) * scale
     if softcap is not None:
         # tanh, which plain Triton lacks. Near zero the exponential form cancels, so the series takes over.
@@ -28,6 +28,8 @@ def _score_kernel(
     log_probs: tl.tensor,
     entropy: tl.tensor,
     is_top1: tl.tensor,
+    mean_logits: tl.tensor,
+    log_sum_sq_probs: tl.tensor,
     log_total: tl.tensor,
     miss: tl.tensor,
     logits: tl.tensor,
@@ -41,15 +43,18 @@ def _score_kernel(
     row = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + row).to(tl.int32)
     if label >= 0:
-        target = _transform(tl.load(logits + row * stride + label), scale, softcap)
+        target = transform(tl.load(logits + row * stride + label), scale, softcap)
         peak = tl.maximum(target, -1e30)
-        # Sums of e^(z - peak) and e^(z - peak) (z - peak), without the label's own term.
+        # Sums of e^(z - peak), of its product with z - peak, and of its square, without the label's own term.
         rest = tl.zeros((BLOCK,), tl.float32)
         moment = tl.zeros((BLOCK,), tl.float32)
+        squares = tl.zeros((BLOCK,), tl.float32)
+        z_sum = tl.zeros((BLOCK,), tl.float32)
         earlier_peak = tl.full((BLOCK,), float("-inf"), tl.float32)
         for start in range(0, vocab, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            z = _transform(tl.load(logits + row * stride + column, column < vocab, other=0), scale, softcap)
+            z = transform(tl.load(logits + row * stride + column, column < vocab, other=0), scale, softcap)
+            z_sum += z
             z = tl.where((column < vocab) & (column != label), z, float("-inf"))
             earlier_peak = tl.where(column < label, tl.maximum(earlier_peak, z), earlier_peak)
             higher = tl.maximum(peak, tl.max(z))
@@ -57,6 +62,7 @@ def _score_kernel(
             mass = tl.exp(z - higher)
             moment = (moment + rest * (peak - higher)) * shrink + mass * tl.maximum(z - higher, -1e30)
             rest = rest * shrink + mass
+            squares = squares * (shrink * shrink) + mass * mass
             peak = higher
         gap = target - peak
         own, others = tl.exp(gap), tl.sum(rest)
@@ -65,6 +71,8 @@ def _score_kernel(
         tl.store(entropy + row, tl.log(total) - (tl.sum(moment) + own * tl.maximum(gap, -1e30)) / total)
         # As argmax does, give a tie to the earlier token.
         tl.store(is_top1 + row, (target == peak) & (tl.max(earlier_peak) < target))
+        tl.store(mean_logits + row, tl.sum(z_sum) / vocab)
+        tl.store(log_sum_sq_probs + row, tl.log(tl.sum(squares) + own * own) - 2 * tl.log(total))
         tl.store(log_total + row, peak + tl.log(total))
         tl.store(miss + row, others / total)
 
@@ -86,7 +94,7 @@ def _gradient_kernel(
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     label = tl.load(labels + row).to(tl.int32)
-    z = _transform(tl.load(logits + row * stride + column, (column < vocab) & (label >= 0), other=0), scale, softcap)
+    z = transform(tl.load(logits + row * stride + column, (column < vocab) & (label >= 0), other=0), scale, softcap)
     grad = tl.where(column == label, tl.load(miss + row), -tl.exp(z - tl.load(log_total + row)))
     grad *= tl.load(weights + row) * scale
     if softcap is not None:
@@ -96,7 +104,7 @@ def _gradient_kernel(
 
 def score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) -> tuple[Tensor, ...]:
     rows, vocab = logits.shape
-    dtypes = torch.float32, torch.float32, torch.bool, torch.float32, torch.float32
+    dtypes = torch.float32, torch.float32, torch.bool, *[torch.float32] * 4
     outputs = tuple(logits.new_zeros(rows, dtype=dtype) for dtype in dtypes)
     inputs = logits, logits.stride(0), labels
     _score_kernel[(rows,)](*outputs, *inputs, vocab, scale, softcap, BLOCK=_BLOCK, num_warps=_WARPS)

@@ -35,7 +35,7 @@ def _cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     labels = checked_labels(labels, logits.shape[-1], ignore_index)
-    log_probs, _, _, log_total, miss = SCORE(as_rows(logits), labels, scale, softcap)
+    log_probs, *_, log_total, miss = SCORE(as_rows(logits), labels, scale, softcap)
     return -log_probs, labels, log_total, miss
 
 

@@ -15,17 +15,28 @@ import torch
 from torch import Tensor
 
 from trainboost_fused_ops.ops import scores
-from trainboost_kit.host.memory import FUSED_HEAD_BYTES
-from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats, widen
-
-# No loss scale has arrived yet in forward, and small probabilities would vanish in float16.
-_FLOAT16_BOOST = 256.0
+from trainboost_fused_ops.ops.sweep import boost_for, new_gradients, sweep
+from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, matmul, product_dtype, require_floats
 
 
 class LabelScores(NamedTuple):
     log_probs: Tensor
     entropy: Tensor
     is_top1: Tensor
+
+
+class RowScores(NamedTuple):
+    """`LabelScores`, and two that have no gradient. See scores.py."""
+
+    log_probs: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+    mean_logits: Tensor
+    log_sum_sq_probs: Tensor
+
+
+_SCORES = len(RowScores._fields)
+_SUPPORT_BYTES = 16  # for each logit, with its transformed copies and the mask
 
 
 def linear_log_probs(
@@ -43,7 +54,7 @@ def linear_log_probs(
     Gives each label's log-probability, the entropy, and whether the label is the likeliest token; all zero where
     the label is `ignore_index`. The first two are float32 and differentiable.
     """
-    return score_rows(hidden, weight, labels, bias, None, ignore_index, logit_scale, softcap)
+    return LabelScores(*score_rows(hidden, weight, labels, bias, None, ignore_index, logit_scale, softcap)[:3])
 
 
 def score_rows(
@@ -55,18 +66,29 @@ def score_rows(
     ignore_index: int,
     logit_scale: float,
     softcap: float | None,
-) -> LabelScores:
-    """`linear_log_probs`. Given what `scores.labelled_rows` found, it doesn't wait for the device."""
+    *,
+    support: Tensor | None = None,
+    in_float32: bool = False,
+    is_mean_loss: bool = True,
+) -> RowScores:
+    """`linear_log_probs`, with all that trainers ask for.
+
+    Args:
+        labelled: What `scores.labelled_rows` found. With it, this doesn't wait for the device.
+        support: `[..., count]` tokens, padded with -1. `log_probs` is normalised over them and the label alone.
+        in_float32: Multiply in float32, whatever the tensors and autocast say.
+        is_mean_loss: Whether every row will likely get the same gradient. It affects only the speed.
+    """
     require_floats(hidden=hidden, weight=weight)
     if labels.shape != hidden.shape[:-1] or labels.device != hidden.device:
         raise ValueError(f"labels must have shape {tuple(hidden.shape[:-1])} and lie on {hidden.device}.")
-    dtype, tracking = product_dtype(weight), torch.is_grad_enabled()
-    trainable = weight.requires_grad or (bias is not None and bias.requires_grad)
+    dtype = torch.promote_types(weight.dtype, torch.float32) if in_float32 else product_dtype(weight)
+    tracking, trainable = torch.is_grad_enabled(), weight.requires_grad or (bias is not None and bias.requires_grad)
     # Without the loss scale, a float16 sum over many rows could overflow.
-    takes = tracking and hidden.requires_grad, tracking and trainable and dtype != torch.float16
-    transform = scores.checked_transform(logit_scale, softcap)
-    results = _linear_log_probs(hidden, weight, bias, labels, labelled, ignore_index, *transform, dtype, *takes)
-    return LabelScores(*(result.view(labels.shape) for result in results[:3]))
+    takes = tracking and hidden.requires_grad, tracking and trainable and is_mean_loss and dtype != torch.float16
+    options = ignore_index, *scores.checked_transform(logit_scale, softcap), dtype
+    results = _linear_log_probs(hidden, weight, bias, labels, labelled, support, *options, *takes)
+    return RowScores(*(result.view(labels.shape) for result in results[:_SCORES]))
 
 
 def _sweep(
@@ -75,6 +97,7 @@ def _sweep(
     bias: Tensor | None,
     labels: Tensor,
     labelled: Tensor | None,
+    support: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
@@ -83,38 +106,42 @@ def _sweep(
     take_weight: bool,
     upstream: tuple[Tensor, Tensor | None] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The three scores, then the gradients for hidden, weight and bias under `upstream` (by default, ones)."""
-    results = _allocate(hidden, weight, bias, dtype, take_hidden, take_weight)
-    *totals, grad_hidden, grad_weight, grad_bias = results
+    """The scores, then the gradients for hidden, weight and bias under `upstream` (by default, ones)."""
+    totals, weight, boost = _new_scores(hidden, dtype), weight.to(dtype), boost_for(dtype) if upstream is None else 1.0
     labelled, labels = _found(labelled, labels, len(weight), ignore_index), labels.reshape(-1).long()
-    hidden, weight = as_rows(hidden), weight.to(dtype)
-    boost = _FLOAT16_BOOST if dtype == torch.float16 and upstream is None else 1.0
-    # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(FUSED_HEAD_BYTES, weight.nbytes if take_weight else 0)
-    chunks = -(-len(labelled) // max(1, budget // (len(weight) * dtype.itemsize)))
-    for rows in labelled.chunk(chunks) if chunks else ():
-        x, targets = hidden.index_select(0, rows).to(dtype), labels[rows]
-        logits = matmul(x, weight.t(), bias)
+
+    def visit(x: Tensor, rows: Tensor) -> Tensor:
+        logits, targets = matmul(x, weight.t(), bias), labels[rows]
         *found, log_total, miss = scores.SCORE(logits, targets, scale, softcap)
+        extra, slope, transform = None, None, (scale, softcap)
+        if upstream is not None and upstream[1] is not None:
+            extra = _entropy_gradient(logits, found[1], scale, softcap) * upstream[1][rows, None]
+        if support is not None:
+            logits, slope = _restricted(logits, as_rows(support)[rows], targets, scale, softcap)
+            transform = 1.0, None
+            found[0], *_, log_total, miss = scores.SCORE(logits, targets, *transform)
         for total, part in zip(totals, found, strict=True):
             total.index_copy_(0, rows, part)
-        if take_hidden or take_weight:
-            row_weights = torch.full_like(miss, boost) if upstream is None else upstream[0][rows]
-            extra = None
-            if upstream is not None and upstream[1] is not None:
-                extra = _entropy_gradient(logits, found[1], scale, softcap) * upstream[1][rows, None]
-            # From here on the buffer holds G.
-            scores.SCORE_GRADIENT(logits, logits, targets, log_total, miss, row_weights, scale, softcap)
-            if extra is not None:
-                logits += extra
-        if take_hidden:
-            grad_hidden.index_copy_(0, rows, _unboosted(widen(matmul(logits, weight)), boost))
-        if take_weight:
-            _add_product(grad_weight, logits.t(), x)
-            if bias is not None:
-                grad_bias += logits.sum(0, dtype=grad_bias.dtype)
-        del logits  # before the next chunk is allocated
-    return results
+        if not (take_hidden or take_weight):
+            return logits
+        row_weights = torch.full_like(miss, boost) if upstream is None else upstream[0][rows]
+        grad = scores.SCORE_GRADIENT(logits, logits, targets, log_total, miss, row_weights, *transform)
+        if slope is not None:
+            grad = grad.mul_(slope).to(dtype)
+        return grad if extra is None else grad.add_(extra)
+
+    bytes_per_logit = dtype.itemsize if support is None else _SUPPORT_BYTES
+    return *totals, *sweep(visit, labelled, hidden, weight, bias, (take_hidden, take_weight), boost, bytes_per_logit)
+
+
+def _restricted(
+    logits: Tensor, support: Tensor, labels: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor | float]:
+    """The transformed logits, with minus infinity outside the support, and the transform's slope."""
+    z, labels = scores.transform(logits, scale, softcap), labels[:, None]
+    slope = scores.transform_slope(z, scale, softcap)
+    inside = torch.cat((support.where((support >= 0) & (support < z.shape[1]), labels), labels), 1)
+    return z.masked_fill_(torch.ones_like(z, dtype=torch.bool).scatter_(1, inside, False), -torch.inf), slope
 
 
 def _found(labelled: Tensor | None, labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
@@ -122,29 +149,9 @@ def _found(labelled: Tensor | None, labels: Tensor, vocab: int, ignore_index: in
     return rows.to(labels.device, non_blocking=True)
 
 
-def _allocate(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, take_hidden: bool, take_weight: bool
-) -> tuple[Tensor, ...]:
+def _new_scores(hidden: Tensor, dtype: torch.dtype) -> RowScores:
     rows, wide = hidden.shape[:-1].numel(), torch.promote_types(dtype, torch.float32)
-    return (
-        hidden.new_zeros(rows, dtype=wide),
-        hidden.new_zeros(rows, dtype=wide),
-        hidden.new_zeros(rows, dtype=torch.bool),
-        hidden.new_zeros(rows if take_hidden else 0, hidden.shape[-1], dtype=wide),
-        hidden.new_zeros(weight.shape if take_weight else 0, dtype=wide),
-        hidden.new_zeros(bias.shape if take_weight and bias is not None else 0, dtype=wide),
-    )
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += matmul(left, right)
-
-
-def _unboosted(product: Tensor, boost: float) -> Tensor:
-    return product if boost == 1 else product.div_(boost)
+    return RowScores(*(hidden.new_zeros(rows, dtype=each) for each in (wide, wide, torch.bool, wide, wide)))
 
 
 def _is_uniform(values: Tensor) -> bool:
@@ -164,20 +171,21 @@ def _linear_log_probs(
     bias: Tensor | None,
     labels: Tensor,
     labelled: Tensor | None,
+    support: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
     dtype: torch.dtype,
     take_hidden: bool,
     take_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    problem = hidden, weight, bias, labels, labelled, ignore_index, scale, softcap, dtype
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    problem = hidden, weight, bias, labels, labelled, support, ignore_index, scale, softcap, dtype
     return _sweep(*problem, take_hidden, take_weight)  # type: ignore[return-value]
 
 
 @_linear_log_probs.register_fake
 def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
-    return _allocate(hidden, weight, bias, *others[-3:])
+    return *_new_scores(hidden, others[-3]), *new_gradients(hidden, weight, bias, *others[-3:])
 
 
 @custom_op
@@ -192,6 +200,7 @@ def _linear_log_probs_backward(
     bias: Tensor | None,
     labels: Tensor,
     labelled: Tensor | None,
+    support: Tensor | None,
     ignore_index: int,
     scale: float,
     softcap: float | None,
@@ -201,7 +210,7 @@ def _linear_log_probs_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if need_weight:
         labelled = _found(labelled, labels, len(weight), ignore_index)
-    problem = hidden, weight, bias, labels, labelled, ignore_index, scale, softcap, dtype
+    problem = hidden, weight, bias, labels, labelled, support, ignore_index, scale, softcap, dtype
     has_label = labels.reshape(-1) != ignore_index
     if grad_entropy is not None and not grad_entropy.any():
         grad_entropy = None
@@ -224,15 +233,15 @@ def _linear_log_probs_backward(
 @_linear_log_probs_backward.register_fake
 def _(*args: Any) -> tuple[Tensor, ...]:
     hidden, weight, bias = args[5:8]
-    *_, grad_hidden, grad_weight, grad_bias = _allocate(hidden, weight, bias, *args[-3:])
+    grad_hidden, grad_weight, grad_bias = new_gradients(hidden, weight, bias, *args[-3:])
     return grad_hidden.to(hidden.dtype), grad_weight.to(weight.dtype), grad_bias.to(weight.dtype)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*output[3:], *inputs[:5])
-    ctx.options = inputs[5:9]
+    ctx.save_for_backward(*output[_SCORES:], *inputs[:6])
+    ctx.options = inputs[6:10]
 
 
 def _gradient(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
@@ -249,7 +258,7 @@ def _gradient(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, *unuse
         from_rows(grad_hidden, hidden) if need_hidden else None,
         grad_weight if need_weight else None,
         grad_bias if need_bias else None,
-        *[None] * 8,
+        *[None] * 9,
     )
 
 

@@ -2,6 +2,8 @@
 
     z = softcap tanh(scale logits / softcap)      p = softmax(z)      log_prob = log p[label]
 
+    mean_logits = mean(z)      log_sum_sq_probs = log sum p^2
+
     d log_prob / d logits = ([j = label] - p) scale (1 - (z / softcap)^2)
 
 At the label, 1 - p cancels when the model is confident. So `miss`, the sum of the other probabilities, stands in.
@@ -59,7 +61,8 @@ def _score(logits: Tensor, labels: Tensor, scale: float, softcap: float | None) 
     log_p = z.log_softmax(-1)
     p = log_p.exp()
     log_probs, entropy = log_p.gather(1, index)[:, 0], -(p * log_p.nan_to_num(neginf=0)).sum(-1)
-    results = log_probs, entropy, z.argmax(-1) == labels, z.logsumexp(-1), p.scatter_(1, index, 0).sum(-1)
+    moments = z.mean(-1), p.square().sum(-1).log()
+    results = log_probs, entropy, z.argmax(-1) == labels, *moments, z.logsumexp(-1), p.scatter_(1, index, 0).sum(-1)
     return tuple(result.masked_fill(labels < 0, 0) for result in results)
 
 
@@ -79,7 +82,7 @@ def _score_gradient(
     return out.copy_(grad.masked_fill_(labels[:, None] < 0, 0))
 
 
-# Gives log_probs, entropy, is_top1, log_total and miss.
+# Gives log_probs, entropy, is_top1, mean_logits, log_sum_sq_probs, log_total and miss.
 SCORE = Kernel(
     _score,
     rows={0: 0, 1: 0},

@@ -2,22 +2,28 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import TrainingArguments
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
-from trainboost_fused_ops.patches.head import foreseen_objection, patch_head
-from trainboost_fused_ops.patches.linear import FrozenLinearPatch, LinearPatch
+from trainboost_fused_ops.patches.distillation import patch_divergence
+from trainboost_fused_ops.patches.head import HeadPatch, foreseen_objection, patch_head
+from trainboost_fused_ops.patches.linear import FrozenLinearPatch, GenerationHeadPatch, LinearPatch
 from trainboost_fused_ops.patches.lora import VARIANT, LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import NormPatch
 from trainboost_fused_ops.patches.rope import RopePatch
-from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.head import Model, causal_lm, fused_head
+from trainboost_kit.contracts.trainers import trl_method
 from trainboost_kit.kernels.backends import Kernel, last_backends
 from trainboost_kit.patching.patches import Patch, apply_patch
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _LAYER_PATCHES: dict[str, type[Patch]] = {
     "rms_norm": NormPatch,
@@ -33,11 +39,13 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.EXPAND_SUM, thin_products.CORRELATE],
     "lean_linear": [],
     "frozen_linear": [],
+    "generation_head": [],
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
+    "divergence": [DIVERGENCE],
 }
 # These run only where another patch doesn't, so they are reported only if they ran.
-_STAND_INS = ("cross_entropy", "frozen_linear")
+_STAND_INS = ("cross_entropy", "frozen_linear", "generation_head")
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
 
@@ -55,10 +63,12 @@ class Patcher:
         for name, patch in _LAYER_PATCHES.items():
             if name in self._names and name != ("lean_linear" if has_adapters else "lora"):
                 apply_patch(model, patch, self._record(name), skip=head if name == "lean_linear" else None)
-        if "lora" in self._names and has_adapters and not adapters_to_come:
+        if "lora" in self._names and not adapters_to_come:
             apply_patch(model, FrozenLinearPatch, self._record("frozen_linear"), skip=head)
-        if "lm_head" in self._names:
+        if "lm_head" in self._names and head is not None:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
+            if GenerationHeadPatch.concerns(head):
+                apply_patch(head, GenerationHeadPatch, self._record("generation_head"))
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
 
@@ -71,6 +81,14 @@ class Patcher:
             for name in lora.patched:
                 if getattr(model.get_submodule(name), "lora_variant", None):
                     lora.left[name] = VARIANT
+
+    def prepare(self, trainer: "Trainer") -> None:
+        """For what the trainer's method decides."""
+        method, head = trl_method(trainer.args), fused_head(causal_lm(trainer.model))
+        if isinstance(head, HeadPatch):
+            head.is_mean_loss = method in (None, "sft")
+        if method == "distillation" and "lm_head" in self._names:
+            patch_divergence(trainer, self._record("divergence"))
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():

@@ -16,13 +16,20 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
-from trainboost_fused_ops.ops.head import LabelScores, score_rows
+from trainboost_fused_ops.ops.head import RowScores, score_rows
 from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.patching.patches import LeaveStock, forward_slot, has_hooks, has_own_forward, is_plain_tensor
+from trainboost_kit.patching.patches import (
+    LeaveStock,
+    forward_slot,
+    has_hooks,
+    has_own_forward,
+    is_plain_tensor,
+    running_patch,
+)
 
 
 def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRecord) -> None:
@@ -48,7 +55,8 @@ class _Call:
     kwargs: dict[str, Any]
     targets: Tensor
     labelled: Tensor
-    scores: LabelScores | None = None
+    options: protocol.HeadOptions
+    scores: RowScores | None = None
 
 
 class HeadPatch:
@@ -56,6 +64,8 @@ class HeadPatch:
     loss_record: PatchRecord
     has_withheld = False
     """Whether a caller has been given no logits, since this was last cleared."""
+    is_mean_loss = True
+    """Whether the trainer weighs every label alike."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._traits, self._settings = measure_head(model), _settings(model)
@@ -82,8 +92,10 @@ class HeadPatch:
         # Outside training, a caller who passes labels usually wants the logits too.
         if not labelled or not (wants_scores or (model.training and torch.is_grad_enabled())):
             return None
-        head = _active_head(model)
-        reason = _head_objection(head, kwargs) or self._measure_if_changed(model)
+        head, forward = _active_head(model), protocol.trainer_forward(model) if wants_scores else None
+        options = protocol.HeadOptions() if forward is None else protocol.head_options(forward)
+        # For a float32 head, TRL gives the module a forward that its own scores don't use.
+        reason = _head_objection(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
             reason = (
                 self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model, head, kwargs)
@@ -96,7 +108,7 @@ class HeadPatch:
         targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
         # Now, while the device has little to do. A wait after the layers would lose the host's lead.
         labelled = labelled_rows(targets, max(head.out_features, len(head.weight)), ignored)  # it may be sharded now
-        self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled)
+        self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled, options)
         setattr(head, slot, self._score)
         return args, protocol.without_score_arguments(kwargs) if wants_scores else kwargs
 
@@ -105,9 +117,16 @@ class HeadPatch:
         call = self._call
         assert call is not None
         head, targets = call.head, call.targets.to(hidden.device).reshape(hidden.shape[:-1])
-        options = call.kwargs.get("ignore_index", protocol.IGNORE_INDEX), self._traits.scale, self._traits.softcap
+        ignored = call.kwargs.get("ignore_index", protocol.IGNORE_INDEX)
         labelled = call.labelled if len(head.weight) >= head.out_features else None
-        call.scores = score_rows(hidden, head.weight, targets, head.bias, labelled, *options)
+        support = protocol.support_of_targets(call.kwargs) if call.kwargs.get("fused_lm_head") else None
+        call.scores = score_rows(
+            *(hidden, head.weight, targets, head.bias, labelled, ignored),
+            *self._traits.transform(call.options.temperature),
+            support=None if support is None else support.to(hidden.device, torch.long),
+            in_float32=call.options.in_float32,
+            is_mean_loss=self.is_mean_loss,
+        )
         self.record.calls += 1
         return hidden.new_empty(len(hidden), 0, len(head.weight))
 
@@ -207,8 +226,9 @@ def _active_head(model: Model) -> Any:
     return head.modules_to_save[names[0]] if in_use else head.original_module
 
 
-def _head_objection(head: Any, kwargs: dict[str, Any]) -> str | None:
-    replaced = has_own_forward(head) and forward_slot(head) == "forward"
+def _head_objection(head: Any, kwargs: dict[str, Any], ignores_forward: bool = False) -> str | None:
+    is_stock = ignores_forward or not has_own_forward(head) or getattr(running_patch(head), "replaces", False)
+    replaced = not is_stock and forward_slot(head) == "forward"
     # The head's weight enters only PyTorch's products, so it may be on disk.
     if (
         type(head) is not nn.Linear

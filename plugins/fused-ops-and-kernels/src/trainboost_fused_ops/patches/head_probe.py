@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trainboost_fused_ops.ops.head import linear_log_probs
+from trainboost_fused_ops.ops.head import score_rows
 from trainboost_fused_ops.ops.scores import transform
 from trainboost_kit.compat.transformers import LOSS_FUNCTION
 from trainboost_kit.contracts import head as protocol
@@ -25,6 +25,10 @@ class HeadTraits:
     defers_loss: bool
     """Whether `loss` is just what `loss_function` makes of the caller's labels."""
     has_router_logits: bool
+
+    def transform(self, temperature: float) -> tuple[float, float | None]:
+        """The scale and soft-cap that also divide the logits by `temperature`."""
+        return self.scale / temperature, None if self.softcap is None else self.softcap / temperature
 
 
 class _BackboneOutput:
@@ -70,27 +74,38 @@ def measure_head(model: PreTrainedModel) -> HeadTraits:
 
 def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callable[..., Any]) -> str | None:
     """Why our scores can't stand in for those of a trainer's `forward`, if they can't."""
+    options = protocol.head_options(forward)
     try:
         with probing(), torch.no_grad():
             head, spy = random_linear(_WIDTH, _vocab(model)), _Stub(torch.empty(_BATCH, 0, _vocab(model)))
             twin, tokens = _twin(model, head), _tokens(model)
             labels = tokens.masked_fill(torch.eye(_BATCH, _TOKENS).roll(2, 1) > 0, protocol.IGNORE_INDEX)
             inputs = {"input_ids": tokens, "labels": labels, "fused_lm_head": True, "output_router_logits": False}
-            expected = forward(twin, **inputs)
+            support = torch.stack((_tokens(model), tokens, _tokens(model), torch.full_like(tokens, -1)), -1)
+            calls = [inputs, {**inputs, "support_ids": support}]
+            answers = [forward(twin, **call) for call in calls]
             with torch.autocast("cpu", dtype=torch.bfloat16):
-                insists_on_float32 = close(forward(twin, **inputs).log_probs, expected.log_probs)
+                agrees = close(forward(twin, **inputs).log_probs, answers[0].log_probs) == options.in_float32
             setattr(twin, _head_name(model), spy)
             output = twin(**protocol.without_score_arguments(inputs))
-            problem = spy.calls[0][0], head.weight, protocol.next_token_targets(labels, None), head.bias
-            scores = linear_log_probs(*problem, logit_scale=traits.scale, softcap=traits.softcap)
-            actual = protocol.token_scores(twin, inputs, output, *scores)
-            if missing := [name for name in expected if name not in actual]:
-                return f"the trainer asks for {missing[0]} too"
-            if not insists_on_float32 and all(close(actual[name], expected[name]) for name in expected):
+            problem = spy.calls[0][0], head.weight, protocol.next_token_targets(labels, None), head.bias, None
+            settings = protocol.IGNORE_INDEX, *traits.transform(options.temperature)
+            for call, expected in zip(calls, answers, strict=True):
+                scores = score_rows(*problem, *settings, support=protocol.support_of_targets(call))
+                actual = protocol.token_scores(twin, call, output, *scores)
+                if missing := [name for name in expected if name not in actual]:
+                    return f"the trainer asks for {missing[0]} too"
+                agrees &= all(_agrees(actual[name], expected[name]) for name in expected)
+            if agrees:
                 return None
     except LeaveStock:
         pass
-    return "the trainer's head has a temperature or other options"
+    return "the trainer's head computes something else"
+
+
+def _agrees(actual: Tensor, expected: Tensor) -> bool:
+    """With an absolute margin too: a score may lie near zero, as the difference of far larger numbers."""
+    return actual.shape == expected.shape and torch.allclose(actual.double(), expected.double(), 1e-5, 1e-4)
 
 
 def _defers_loss(model: PreTrainedModel) -> bool:

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost_fused_ops.ops import recompute
+from trainboost_fused_ops.ops import few_rows, recompute
 from trainboost_fused_ops.ops.linear import lean_linear
 from trainboost_kit.kernels.ops import product_dtype, suits_onednn
 from trainboost_kit.patching.patches import Patch, is_plain_tensor
 
-_TYPICAL_ROWS = 256
-
 
 class LinearPatch(Patch):
-    """Trained layers, which would otherwise store the normed inputs and the gated product."""
+    """Trained layers, which would otherwise store the normed inputs and the gated product.
+
+    On a CPU it also serves the calls for which torch's own choice of library is the slower one.
+    """
 
     replaces = True
 
@@ -23,10 +24,17 @@ class LinearPatch(Patch):
         return type(module) is nn.Linear and module.weight.requires_grad
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # With nothing to save, stock is the fast path and not a fallback. The compiler chooses what to save itself.
-        if recompute.wanted() and self.module.weight.requires_grad and args and recompute.has_recipe(args[0]):
-            return super().__call__(*args, **kwargs)
-        return self.stock(*args, **kwargs)
+        # With nothing to gain, stock is the fast path and not a fallback. The compiler makes its own choices.
+        if torch.compiler.is_compiling() or kwargs or len(args) != 1:
+            return self.stock(*args, **kwargs)
+        x, weight = args[0], self.module._parameters.get("weight")
+        if few_rows.has_few_rows(x) and is_plain_tensor(weight) and product_dtype(x) == product_dtype(weight):
+            if outs := few_rows.multiply(x, [few_rows.Layer(weight, self.module.bias)]):
+                self.record.count()
+                return outs[0]
+        elif self._gains(x, weight):
+            return super().__call__(x)
+        return self.stock(x)
 
     def objection(self, *args: Any, **kwargs: Any) -> str | None:
         return super().objection(*args, **kwargs) if is_plain_tensor(self.module.weight) else "the weight is sharded"
@@ -34,26 +42,36 @@ class LinearPatch(Patch):
     def forward(self, x: Tensor) -> Tensor:
         return lean_linear(x, self.module.weight, self.module.bias)
 
+    def _gains(self, x: Tensor, weight: Any) -> bool:
+        if recompute.wanted() and self.module.weight.requires_grad:
+            return recompute.has_recipe(x)
+        if not (is_plain_tensor(x) and is_plain_tensor(weight) and x.is_cpu and x.ndim > 1 and weight.ndim == 2):
+            return False
+        fits = x.shape[-1] == weight.shape[1] and product_dtype(x) == weight.dtype
+        return fits and x.is_contiguous() and suits_onednn(x.flatten(0, -2), weight.t())
+
 
 class FrozenLinearPatch(LinearPatch):
-    """Frozen float32 layers on a CPU, where torch's own choice of library may be the slower one."""
+    """Frozen layers on a CPU."""
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
-        if type(module) is not nn.Linear or module.weight.requires_grad:
-            return False
-        weight = module.weight
-        is_dense_on_cpu = is_plain_tensor(weight) and weight.is_cpu
-        if not is_dense_on_cpu or weight.ndim != 2:  # a pipeline's stage empties the other stages' weights
-            return False
-        return suits_onednn(weight.new_empty(_TYPICAL_ROWS, module.in_features), weight.t())
+        return _is_dense_on_cpu(module) and not module.get_parameter("weight").requires_grad
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not self.objection(*args, **kwargs) and self._is_faster(args[0]):
-            self.record.count()
-            return self.forward(args[0])
-        return self.stock(*args, **kwargs)
 
-    def _is_faster(self, x: Tensor) -> bool:
-        fits = x.ndim > 1 and x.shape[-1] == self.module.in_features and product_dtype(x) == self.module.weight.dtype
-        return fits and x.is_contiguous() and suits_onednn(x.flatten(0, -2), self.module.weight.t())
+class GenerationHeadPatch(LinearPatch):
+    """The LM head on a CPU, with no gradient. The head's own patch serves training."""
+
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        return _is_dense_on_cpu(module)
+
+    def _gains(self, x: Tensor, weight: Any) -> bool:
+        return not torch.is_grad_enabled() and super()._gains(x, weight)
+
+
+def _is_dense_on_cpu(module: nn.Module) -> bool:
+    if type(module) is not nn.Linear:
+        return False
+    weight = module._parameters.get("weight")  # a pipeline's stage empties the other stages' weights
+    return weight is not None and is_plain_tensor(weight) and weight.is_cpu and weight.ndim == 2

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost_fused_ops.ops import few_rows
 from trainboost_fused_ops.ops.lora import add_lora, lora_linear
 from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
 from trainboost_kit.compat.peft import force_adapter
@@ -72,6 +73,9 @@ class LoraPatch(Patch):
         if not reason and self.shared_input is not None and (out := self.shared_input.take(self, args[0])) is not None:
             self.record.count()
             return out
+        if not reason and few_rows.has_few_rows(args[0]) and (outs := _on_few_rows([self], args[0])):
+            self.record.count()
+            return outs[0]
         adapters, unfit = _find_adapters(self.module)
         self.record.count(unfit or reason)
         if unfit or reason:
@@ -103,8 +107,10 @@ class SharedInput:
         state = 0 if x.is_inference() else version_of(x), torch.is_grad_enabled()
         if self._input is None:
             self._input, self._state = x, state
-            if found := _projections(self._patches, x):
-                self._outputs = dict(zip(self._patches, project(x, found), strict=True))
+            outs: Sequence[Tensor] | None = _on_few_rows(self._patches, x) if few_rows.has_few_rows(x) else None
+            if outs is None and (found := _projections(self._patches, x)):
+                outs = project(x, found)
+            self._outputs = dict(zip(self._patches, outs or (), strict=False))
         return self._outputs.pop(patch, None) if x is self._input and state == self._state else None
 
 
@@ -115,6 +121,31 @@ def take_projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | Non
     for patch in patches if found else ():
         patch.record.count()
     return found
+
+
+def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
+    """The outputs of layers that read one input."""
+    patches = [patch for patch in map(_live_patch, layers) if patch is not None] if few_rows.has_few_rows(x) else []
+    outs = _on_few_rows(patches, x) if len(patches) == len(layers) else None
+    for patch in patches if outs else ():
+        patch.record.count()
+    return outs or [layer(x) for layer in layers]
+
+
+def _on_few_rows(patches: Sequence[LoraPatch], x: Tensor) -> list[Tensor] | None:
+    found = [_find_adapters(patch.module) for patch in patches]
+    if any(unfit or len(adapters) > 1 for adapters, unfit in found):
+        return None
+    layers = []
+    for patch, (adapters, _) in zip(patches, found, strict=True):
+        base = patch.module._modules["base_layer"]
+        if is_plain_linear(base):
+            layers.append(few_rows.Layer(base._parameters["weight"], base._parameters["bias"], *sum(adapters, ())))
+        elif adapters and hasattr(type(base), "frozen_weight"):  # packed, with a kernel of its own for few rows
+            layers.append(few_rows.Layer(None, base(x), *adapters[0]))
+        else:
+            return None
+    return few_rows.multiply(x, layers)
 
 
 def _live_patch(layer: Any) -> LoraPatch | None:
@@ -162,7 +193,7 @@ def _fits(projection: Projection, x: Tensor) -> bool:
 
 
 def _run(base: Any, adapters: Sequence[Adapter], x: Tensor) -> Tensor:
-    first = _projection(base, adapters[0], x)
+    first = _projection(base, adapters[0], x) if adapters else None
     if first is None or not (_fits(first, x) and can_group([first])):
         out = base(x)
     elif torch.compiler.is_compiling():
@@ -177,8 +208,10 @@ def _run(base: Any, adapters: Sequence[Adapter], x: Tensor) -> Tensor:
 
 def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
     """The active adapters, or none and the reason why PEFT must run them."""
-    if layer.disable_adapters or layer.merged:
-        return [], "adapters are disabled or merged"
+    if layer.merged:
+        return [], "adapters are merged"
+    if layer.disable_adapters:  # as in a reference pass
+        return [], None
     children, found = layer._modules, []
     for name in layer.active_adapters:
         if name not in children["lora_A"]._modules:
@@ -195,4 +228,4 @@ def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
         if type(dropout) not in (nn.Identity, nn.Dropout) or rate >= 1:
             return [], "the adapter's dropout is unusual"
         found.append((lora_a._parameters["weight"], lora_b._parameters["weight"], layer.scaling[name], rate))
-    return found, None if found else "no adapter of this layer is active"
+    return found, None

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops import native
+from trainboost_fused_ops.ops.few_rows import has_few_rows
 from trainboost_fused_ops.ops.gated import GELU, SILU, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
-from trainboost_fused_ops.patches.lora import take_projections
+from trainboost_fused_ops.patches.lora import call_together, take_projections
 from trainboost_kit.kernels import backends
 from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
@@ -64,15 +65,15 @@ class MlpPatch(Patch):
         return super().objection(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(self._layout) == 3 and _has_block_kernels(x.device, x.dtype):
+        if len(self._layout) == 3 and not has_few_rows(x) and _has_block_kernels(x.device, x.dtype):
             found = take_projections([self.module._modules[name] for name in self._layout], x)
             if found is not None:
                 return lora_mlp(x, found[0], found[1], found[2], self._curve)
         return self._run(self.module, x)
 
-    def _run(self, mlp: nn.Module, x: Tensor) -> Tensor:
-        *inputs, down = (getattr(mlp, name) for name in self._layout)
-        gate, up = (inputs[0](x), inputs[1](x)) if len(inputs) == 2 else inputs[0](x).chunk(2, dim=-1)
+    def _run(self, mlp: Any, x: Tensor) -> Tensor:
+        *inputs, down = [mlp._modules[name] for name in self._layout]
+        gate, up = call_together(inputs, x) if len(inputs) == 2 else inputs[0](x).chunk(2, dim=-1)
         return down(activate(gate, up, *self._curve))
 
 
