@@ -51,7 +51,7 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
             each.grad = None
 
     # Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse.
-    with mock.patch("trainboost_padding_free.patches.checks._near", return_value=True):
+    with mock.patch("trainboost_padding_free.patches.checks.near", return_value=True):
         for _ in range(3):
             step()
     if framework:

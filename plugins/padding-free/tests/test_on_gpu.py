@@ -155,7 +155,7 @@ def test_checks_and_timings_leave_checkpoints_and_the_random_stream_alone():
 @pytest.mark.pretend_gpu(triton="stub")
 def test_a_step_waits_once_and_never_in_a_layer(unpad, monkeypatch):
     """Each batch is of a new class, so that it is timed. Stubbed kernels would fail the model's trial."""
-    monkeypatch.setattr("trainboost_padding_free.patches.checks._near", lambda *args: True)
+    monkeypatch.setattr("trainboost_padding_free.patches.checks.near", lambda *args: True)
     for family, backend in (("llama", "torch varlen, triton"), ("gemma2", "triton")):
         model = tiny_model(family, head_dim=8, dtype=torch.bfloat16).cuda()
         records = unpad(model)

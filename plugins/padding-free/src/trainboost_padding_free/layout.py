@@ -19,6 +19,7 @@ __all__ = [
     "Spans",
     "arrange",
     "find_documents",
+    "from_zero",
     "plan",
     "share_prefixes",
     "without_unscored_tails",
@@ -104,6 +105,14 @@ def share_prefixes(
     if tokens is None or len(documents) < 2:
         return documents, [0] * len(documents)
     return _sort_by_content(documents, np.stack((tokens, positions), -1).reshape(-1, 2))
+
+
+def from_zero(documents: list[Indices], positions: Indices) -> Indices:
+    """The positions, with each document's moved so that they begin at zero."""
+    moved = positions.flatten()
+    for document in documents:
+        moved[document] -= moved[document[0]]
+    return moved.reshape(positions.shape)
 
 
 def arrange(

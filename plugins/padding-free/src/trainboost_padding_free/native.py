@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.native import NativeLibrary
+from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
 from trainboost_kit.kernels.ops import cast, unit_stride
+from trainboost_padding_free.settings import Settings
+from trainboost_padding_free.spans import KEY_SOURCES, Spans
 
 LIBRARY = NativeLibrary("trainboost_padding_free", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 
@@ -15,19 +17,20 @@ def _by_token(*tensors: Tensor) -> list[Tensor]:
     return [unit_stride(tensor.flatten(1)) for tensor in tensors]
 
 
-def _problem(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, window: int | None, scale: float, softcap: float | None
-) -> tuple[Any, ...]:
-    sizes = starts.shape[1] - 1, *query.shape[1:]
-    return _by_token(query, key, value), *starts.contiguous(), *sizes, window or 0, scale, softcap or 0.0
+def _options(settings: Settings) -> tuple[int, float, float]:
+    return settings.window or 0, float(settings.scale), settings.softcap or 0.0
+
+
+def _problem(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Any, ...]:
+    tables = *spans.starts(query.device, torch.long), spans.section(KEY_SOURCES, query.device)
+    return _by_token(query, key, value), *tables, len(spans.key_lengths), *query.shape[1:], *_options(settings)
 
 
 def attention_forward(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, window: int | None, scale: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    out, log_total = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-    problem = _problem(query, key, value, starts, window, scale, softcap)
-    LIBRARY.call("attention_forward", _by_token(out), log_total, *problem)
+    out, log_total = query.new_empty(query.shape), query.new_empty(query.shape[:2].numel(), dtype=torch.float32)
+    LIBRARY.call("attention_forward", _by_token(out), log_total, *_problem(query, key, value, spans, settings))
     return out, log_total
 
 
@@ -38,16 +41,34 @@ def attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    starts: Tensor,
-    window: int | None,
-    scale: float,
-    softcap: float | None,
+    spans: Spans,
+    settings: Settings,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """A shared key gets the sum of its documents' gradients."""
     keys, key_heads, width = key.shape
     grad_query = query.new_empty(query.shape)
     shape = keys, key_heads, query.shape[1] // key_heads, width
     by_head = [key.new_empty(shape, dtype=torch.float32) for _ in range(2)]
     tensors = _by_token(grad_query, *by_head), _by_token(grad), _by_token(out), log_total
-    LIBRARY.call("attention_backward", *tensors, *_problem(query, key, value, starts, window, scale, softcap))
+    LIBRARY.call("attention_backward", *tensors, *_problem(query, key, value, spans, settings))
     grad_key, grad_value = (cast(each.sum(2) if shape[2] > 1 else each[:, :, 0], key.dtype) for each in by_head)
     return grad_query, grad_key, grad_value
+
+
+def attend_new_tokens(
+    query: Tensor,
+    prompt: tuple[Tensor, Tensor],
+    own: tuple[Tensor, Tensor],
+    slots: Tensor,
+    runs: Tensor,
+    steps: int,
+    sinks: Tensor | None,
+    settings: Settings,
+) -> Tensor:
+    rows, heads, width = query.shape
+    key_heads = prompt[0].shape[1] // width
+    out = query.new_empty(rows, heads, prompt[1].shape[1] // key_heads)
+    tables = slots, runs, None if sinks is None else sinks.float(), runs.shape[1], own[0].shape[1], steps
+    matrices = contiguous_matrices((out, query, *prompt, *own))
+    LIBRARY.call("attend_new_tokens", matrices, *tables, heads, key_heads, *_options(settings))
+    return out

@@ -13,6 +13,7 @@ from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.trainers import frozen_models, trl_method
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_padding_free.multipack import give_multipack
@@ -38,6 +39,8 @@ class PaddingFreeOptions(Options):
     """Compute once what several rows of a batch begin with."""
     share_under_dropout: bool = True
     """Let those rows share the prefix's dropout masks, if the loss sums over rows."""
+    rollouts: bool = True
+    """In `generate`, prefill each distinct prefix once, keep one copy of it, and drop finished rows."""
 
 
 class PaddingFreePlugin(PatchingPlugin):
@@ -51,7 +54,9 @@ class PaddingFreePlugin(PatchingPlugin):
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
         options = PaddingFreeOptions.parse(configurations)
-        self._unpadders = PerModel(partial(Unpadder, options.share_prefixes, options.share_under_dropout))
+        self._unpadders = PerModel(
+            partial(Unpadder, options.share_prefixes, options.share_under_dropout, options.rollouts)
+        )
 
     @classmethod
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
@@ -70,10 +75,15 @@ class PaddingFreePlugin(PatchingPlugin):
         return model, modifiable_args
 
     def prepare(self, trainer: "Trainer") -> None:
-        if patch := backbone_patch(trainer.model):
-            patch.shared_masks.note_trainer(trainer)
-        if unpads(trainer.model):
-            score_only_labels(trainer.model)
+        frozen = frozen_models(trainer)
+        for model in frozen:
+            self._unpadders[model].apply(model, _splits_sequences(trainer.args))
+            if unpads(model):
+                score_only_labels(model)
+        self._unpadders[trainer.model].prepare(trainer)
+        if trl_method(trainer.args) == "distillation":
+            for patch in filter(None, map(backbone_patch, (trainer.model, *frozen))):
+                patch.serves_direct_calls = True
 
     def report(self) -> list[PatchRecord]:
         return [record for unpadder in self._unpadders for record in unpadder.records()]

@@ -39,6 +39,8 @@ class Spans:
         self.queries, self.keys = sum(query_lengths), sum(key_lengths)
         self.most_queries, self.most_keys = max(query_lengths), max(key_lengths)
         self.shares_keys = key_sources is not None
+        self.is_mostly_shared = self.shares_keys and self.keys > 2 * self.queries
+        """Whether a copy of its prefix for each document would more than double the keys."""
         self.key_rows = self.queries if self.shares_keys else self.keys
         sections = _sections(np.array(query_lengths), np.array(key_lengths), key_sources)
         self.places = list(accumulate(map(len, sections), initial=_HEADER))

@@ -51,7 +51,8 @@ def attend_by_head(
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
     _check_shapes(batch == 1 and key.shape == (1, key_heads, keys, width), queries, keys, spans)
     backend = _backend(query, (heads, key_heads, width, value_width), spans, settings, name)
-    if backend is not own.REFERENCE and not settings.dropout:
+    # Autograd through the reference would keep each document's copy of its prefix.
+    if (backend is not own.REFERENCE or spans.is_mostly_shared) and not settings.dropout:
         return _Attention.apply(query, key, value, settings.sinks, spans, settings, backend), backend
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if backend is own.REFERENCE:
@@ -101,7 +102,7 @@ def _by_head(x: Tensor) -> Tensor:
 
 def _gradients(backend: Backend, grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     grad_query, grad_key, grad_value = backend.backward(_packed(grad.contiguous()), *arguments)
-    if (spans := arguments[-2]).shares_keys:
+    if (spans := arguments[-2]).shares_keys and backend is not own.NATIVE:  # that one has summed them
         grad_key, grad_value = own.sum_copies(grad_key, grad_value, spans)
     return grad_query, grad_key, grad_value
 

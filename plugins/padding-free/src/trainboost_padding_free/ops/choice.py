@@ -73,6 +73,8 @@ def _choose(kind: Kind, spans: Spans) -> Backend:
     is_fixed = torch.are_deterministic_algorithms_enabled() or kind.has_dropout or spans.queries < _LEAST_TIMED_TOKENS
     is_fixed |= kind.device.type != "cuda"
     candidates = _candidates(kind, not is_fixed and _suits_cudnn(spans))
+    if spans.is_mostly_shared and candidates[:1] == [TRITON]:  # the libraries need a copy of each prefix for each row
+        is_fixed = True
     if is_fixed:
         return next((each for each in candidates if _is_sound(each, kind)), REFERENCE)
     key = kind, forced, *_class_of(spans), *(each.name for each in candidates)

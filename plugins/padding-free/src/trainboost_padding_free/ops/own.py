@@ -12,7 +12,7 @@ from trainboost_kit.kernels import backends
 from trainboost_kit.kernels.backends import Kernel
 from trainboost_padding_free import native
 from trainboost_padding_free.ops import blockwise
-from trainboost_padding_free.ops.backend import Backend, Kind, from_library
+from trainboost_padding_free.ops.backend import Backend, Kind
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
@@ -64,21 +64,6 @@ def _native_takes(kind: Kind) -> bool:
     return kind.width == kind.value_width and not kind.has_sinks and has_native(kind.device, kind.dtype)
 
 
-def _native_forward(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
-    return native.attention_forward(query, key, value, *options)
-
-
-def _native_backward(
-    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    key, value, spans, settings = others
-    options = spans.starts(query.device, torch.long), settings.window, settings.scale, settings.softcap
-    return native.attention_backward(grad, out, log_total, query, key, value, *options)
-
-
 TRITON = Backend("triton", _triton_takes, FORWARD, BACKWARD)
-NATIVE = from_library("native", _native_takes, _native_forward, _native_backward)
+NATIVE = Backend("native", _native_takes, native.attention_forward, native.attention_backward)
 REFERENCE = Backend("reference", lambda kind: True, blockwise.forward, blockwise.backward)

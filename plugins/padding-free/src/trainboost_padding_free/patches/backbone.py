@@ -3,6 +3,8 @@
 Under torch.compile the planning stays in Python, and the model's own forward is compiled for the flat batch.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,13 @@ from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts
-from trainboost_padding_free.layout import Layout
+from trainboost_padding_free.layout import Indices, Layout
 from trainboost_padding_free.ops import choice
 from trainboost_padding_free.ops.attention import name_of
 from trainboost_padding_free.ops.backend import Kind
+from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
-from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, read_batch
+from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, pooled_tokens, read_batch
 from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp
 from trainboost_padding_free.patches.shared_masks import SharedMasks
@@ -35,6 +38,12 @@ class BackbonePatch(Patch):
     """The record of prefix sharing, if that is on."""
     request: dict[str, Any] | None = None
     """The arguments of the model's call that is under way, which hold the labels."""
+    is_classifier = False
+    """Whether the model reads one token of each row, with or without labels."""
+    serves_direct_calls = False
+    """Whether a trainer calls the backbone itself, even with no gradient, and reads only real tokens."""
+    generating: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
+    """While `generate` runs: it gives a call's output, or None to leave it stock."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
@@ -47,13 +56,16 @@ class BackbonePatch(Patch):
         self._adapter_layers: list[nn.Module] = []
         self._layers: list[nn.Module] = []
         self._kinds: list[Kind] = []
+        self._is_direct, self._shift_limit = True, 0
+        self.attentions: list[nn.Module] = []
         self.problem: str | None = None
         try:
             attentions = checks.checked_attention_layers(module)
         except LeaveStock as reason:
             self.problem = str(reason)
             return
-        for attention in attentions.values():
+        self.attentions = list(attentions.values())
+        for attention in self.attentions:
             Recomputation(attention)
         name, attention = attentions.popitem()
         mlp = getattr(module.get_submodule(name.rpartition(".")[0]), "mlp", None)
@@ -62,7 +74,7 @@ class BackbonePatch(Patch):
             self._last_mlp = LastMlp(attention, mlp)
 
     @property
-    def _config(self) -> PreTrainedConfig:
+    def config(self) -> PreTrainedConfig:
         return self.module.config.get_text_config()
 
     def update_records(self) -> None:
@@ -72,16 +84,21 @@ class BackbonePatch(Patch):
 
     def note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labelled = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-        self.request = kwargs if labelled else None
+        self.request, self._is_direct = kwargs if labelled else None, False
+        if self.is_classifier and not (kwargs.get("output_hidden_states") or kwargs.get("use_cache")):
+            self.request = {}  # its labels are not tokens
         self._adapters = list(getattr(model, "peft_config", ()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        request, self.request = self.request, None
+        request, is_direct, self.request, self._is_direct = self.request, self._is_direct, None, True
         if self._last_mlp is not None:
             self._last_mlp.layout = None
+        if self.generating is not None and (output := self.generating(args, kwargs)) is not None:
+            return output
         has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
         is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
-        if has_cache or not (request is not None or is_training) or len(args) > 1:
+        is_wanted = request is not None or is_training or (is_direct and self.serves_direct_calls)
+        if has_cache or not is_wanted or len(args) > 1:
             return self.stock(*args, **kwargs)  # generation and plain inference
         if args:
             kwargs["input_ids"] = args[0]
@@ -107,11 +124,7 @@ class BackbonePatch(Patch):
         self, kwargs: dict[str, Any], request: dict[str, Any], is_compiled: bool
     ) -> tuple[Any, dict[str, Any], DocumentMask | None]:
         try:
-            if self._adapters != self._surveyed:
-                self._survey()
-            if checks.adapts_row_by_row(self._adapter_layers):
-                raise LeaveStock("the adapters differ from row to row")
-            self._check_once()
+            self.check()
             if self.problem is not None:
                 self._check_packing({**request, **kwargs})
                 return self.stock, kwargs, None
@@ -126,7 +139,7 @@ class BackbonePatch(Patch):
         compiling.prepare(layout, flat, self._layers, is_compiled)
         if self._last_mlp is not None and is_compiled:
             self._last_mlp.layout = layout
-        return self.stock, flat, attend_by_document(self._config, layout, self.record)
+        return self.stock, flat, attend_by_document(self.config, layout, self.record)
 
     @torch.compiler.disable
     def _leave(self, mask: DocumentMask) -> None:
@@ -141,6 +154,29 @@ class BackbonePatch(Patch):
         self.record.backend = ", ".join(sorted(names - {""}))
         return tree_map_only(Tensor, layout.restore, output)
 
+    def check(self) -> None:
+        """Before a flat call. It sets `problem` if the model can never have one, and raises if only this one can't."""
+        if self._adapters != self._surveyed:
+            self._survey()
+        if checks.adapts_row_by_row(self._adapter_layers):
+            raise LeaveStock("the adapters differ from row to row")
+        self._check_once()
+
+    def run_flat(self, layout: Layout, inputs: dict[str, Tensor], cache: PrefixCache | None = None) -> Any:
+        """The backbone's output, still flat, for `inputs` that are: tokens and their positions."""
+        mask = attend_by_document(self.config, layout, self.record, cache)
+        try:
+            return self.stock(**inputs, **_flat_options(inputs))
+        finally:
+            self._leave(mask)
+
+    def may_share_prompts(self) -> bool:
+        """In a rollout. With shared dropout masks, each completion keeps its own distribution."""
+        return self.sharing is not None and (self.shared_masks.is_wanted or not self._has_dropout())
+
+    def _has_dropout(self) -> bool:
+        return any(module.training and getattr(module, name) > 0 for module, name in self._switches)
+
     def _survey(self) -> None:
         self._surveyed = self._adapters
         self._switches = checks.randomness_switches(self.module)
@@ -153,20 +189,17 @@ class BackbonePatch(Patch):
             self._survey()
             try:
                 with torch.compiler.set_stance("force_eager"):
-                    checks.compare_with_stock(self.module, self.stock, self._run_trial)
+                    self._shift_limit = checks.compare_with_stock(self.module, self.stock, self._run_trial)
             except LeaveStock as reason:
                 self.problem = str(reason)
                 self.update_records()
             self._checked = True
 
     def _run_trial(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
-        layout.inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
-        flat = self._flat_arguments(layout, {"input_ids": ids})
-        mask = attend_by_document(self._config, layout, self.record)
+        inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
         try:
-            return tree_map_only(Tensor, layout.restore, self.stock(**flat))
+            return tree_map_only(Tensor, layout.restore, self.run_flat(layout, inputs))
         finally:
-            self._leave(mask)
             self._kinds = list(layout.spans.ran)
 
     def _check_packing(self, kwargs: dict[str, Any]) -> None:
@@ -183,7 +216,9 @@ class BackbonePatch(Patch):
                 self._checked_packing = True
 
     def _plan(self, kwargs: dict[str, Any], request: dict[str, Any]) -> Layout:
-        batch = read_batch(kwargs, request, self._config)
+        batch = read_batch(kwargs, request, self.config)
+        if self.is_classifier:
+            batch = batch._replace(scored=pooled_tokens(batch, self.config))
         whole = self._documents(batch)
         # Only a trainer that asks for scores is sure to read nothing but the labelled positions.
         scored = batch.scored
@@ -191,32 +226,31 @@ class BackbonePatch(Patch):
             scored = None
         documents = whole if scored is None else layouts.without_unscored_tails(whole, scored)
         positions = batch.positions.reshape(-1)
-        if _frequencies_follow_length(self._config) and positions.max() > max(
-            positions[each[-1]] for each in documents
-        ):
+        follows_length = checks.fixed_frequencies_limit(self.config) < math.inf
+        if follows_length and positions.max() > max(positions[each[-1]] for each in documents):
             documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
 
-        shareable = batch.tokens if self._may_share(batch, request) else None
-        documents, shared = layouts.share_prefixes(documents, batch.positions, shareable)
+        documents, shared, flat_positions = self._share(documents, batch, request)
         rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
         if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
             if not any(map(choice.has_kernel, self._kinds)):
                 raise LeaveStock("there is next to nothing to remove")
             if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
-                documents, shared = whole, [0] * len(whole)  # equal rows can run as a batch, as stock's do
+                # Equal rows can run as a batch, as stock's do.
+                documents, shared, flat_positions = whole, [0] * len(whole), batch.positions
 
-        inputs = {"position_ids": batch.positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
+        inputs = {"position_ids": flat_positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
         layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
         for kind in self._kinds:  # here, so that no layer waits for a timing or a copy
             choice.choose(kind, layout.spans)
             layout.spans.table(kind.device)
         return layout
 
-    def _documents(self, batch: Batch) -> list[layouts.Indices]:
+    def _documents(self, batch: Batch) -> list[Indices]:
         if batch.real is None and (np.diff(batch.positions) > 1).any():
             raise LeaveStock("the positions skip forward")
         documents = layouts.find_documents(batch.positions, batch.real)
-        if getattr(self._config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
+        if getattr(self.config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
             raise LeaveStock("a sliding window would span padding inside a row")
         if batch.scored is not None and batch.real is not None and (batch.scored & ~batch.real).any():
             raise LeaveStock("a label is predicted from a padded position")
@@ -224,30 +258,48 @@ class BackbonePatch(Patch):
             raise LeaveStock("the batch is all padding")
         return documents
 
+    def _share(
+        self, documents: list[Indices], batch: Batch, request: dict[str, Any]
+    ) -> tuple[list[Indices], list[int], Indices]:
+        """What `layouts.share_prefixes` gives, and the positions that it holds for."""
+        tokens, positions = batch.tokens if self._may_share(batch, request) else None, batch.positions
+        found = *layouts.share_prefixes(documents, positions, tokens), positions
+        # Left padding puts one prefix at other positions in each row, which a rotary embedding doesn't notice.
+        is_staggered = len({positions.flat[each[0]] for each in documents}) > 1
+        if tokens is not None and is_staggered and positions.max() < self._shift_limit:
+            positions = layouts.from_zero(documents, positions)
+            moved = *layouts.share_prefixes(documents, positions, tokens), positions
+            return moved if sum(moved[1]) > sum(found[1]) else found
+        return found
+
     def _may_share(self, batch: Batch, request: dict[str, Any]) -> bool:
         if self.sharing is None:
             return False
         reason = None
-        if batch.tokens is None or self._adds_noise():
+        if batch.tokens is None or self.adds_noise():
             reason = "equal tokens may have unequal embeddings"
-        elif any(module.training and getattr(module, name) > 0 for module, name in self._switches):
+        elif self._has_dropout():
             reason = self.shared_masks.objection(self.module, request)
         if reason:
             self.sharing.fallbacks[reason] += 1
         return reason is None
 
-    def _adds_noise(self) -> bool:
+    def adds_noise(self) -> bool:
         return self.module.training and hasattr(self.module.get_input_embeddings(), "neftune_noise_alpha")
 
     def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
         if "input_ids" not in flat:
             flat["inputs_embeds"] = layout.flatten(kwargs["inputs_embeds"])
-        elif self._adds_noise():  # NEFTune scales its noise by the padded length
+        elif self.adds_noise():  # NEFTune scales its noise by the padded length
             del flat["input_ids"]
             flat["inputs_embeds"] = layout.flatten(self.module.get_input_embeddings()(kwargs["input_ids"]))
-        # With a mask, transformers doesn't look for packed rows, which would make it wait for the device.
-        return flat | {"attention_mask": torch.ones_like(flat["position_ids"], dtype=torch.bool), "use_cache": False}
+        return flat | _flat_options(flat)
+
+
+def _flat_options(flat: dict[str, Any]) -> dict[str, Any]:
+    # With a mask, transformers doesn't look for packed rows, which would make it wait for the device.
+    return {"attention_mask": torch.ones_like(flat["position_ids"], dtype=torch.bool), "use_cache": False}
 
 
 def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
@@ -257,9 +309,3 @@ def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
 
 def _wants_only_scores(backbone: PreTrainedModel, request: dict[str, Any]) -> bool:
     return bool(request.get("fused_lm_head")) and not protocol.wants_router_logits(backbone, request)
-
-
-def _frequencies_follow_length(config: PreTrainedConfig) -> bool:
-    """Dynamic RoPE and LongRoPE choose their frequencies by the batch's largest position, padding included."""
-    settings = str(getattr(config, "rope_parameters", None))
-    return "dynamic" in settings or "longrope" in settings

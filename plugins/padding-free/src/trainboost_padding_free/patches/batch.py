@@ -63,6 +63,14 @@ def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrain
     return Batch(inputs.device, tokens, places, None if real is None else real != 0, scored)
 
 
+def pooled_tokens(batch: Batch, config: PreTrainedConfig) -> NDArray[np.bool_]:
+    """What a sequence classifier reads: each row's last token that isn't the config's padding, whatever the mask."""
+    columns, padding = np.arange(batch.positions.shape[1]), getattr(config, "pad_token_id", None)
+    if batch.tokens is None or padding is None:
+        return np.broadcast_to(columns == columns[-1], batch.positions.shape)
+    return columns == (columns * (batch.tokens != padding)).max(1, keepdims=True)
+
+
 def _check_options(kwargs: dict[str, Any], config: PreTrainedConfig) -> None:
     if unknown := [name for name, value in kwargs.items() if isinstance(value, Tensor) and name not in _KNOWN]:
         raise LeaveStock(f"the batch has {unknown[0]}")

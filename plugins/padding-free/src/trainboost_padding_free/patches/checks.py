@@ -1,12 +1,13 @@
 """What a model must be like for flat batches to give its own results."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
@@ -18,6 +19,9 @@ from trainboost_kit.patching.probing import evaluating
 from trainboost_padding_free.layout import Layout, find_documents, plan
 
 _STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"
+
+MOST_SHIFTED = 4096
+"""Beyond this position, rounding in the rotary angles makes a shifted row differ from stock's by more than 1e-4."""
 
 _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
 
@@ -48,6 +52,37 @@ def randomness_switches(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
+def drops_attention(attentions: Iterable[nn.Module]) -> bool:
+    """Whether a layer may drop attention weights right now. Its adapters' dropout lies deeper."""
+    parts = [part for attention in attentions for part in (attention, *attention.children()) if part.training]
+    rates = (getattr(part, name, 0) for part in parts for name in ("attention_dropout", "dropout", "p"))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def fixed_frequencies_limit(config: PreTrainedConfig) -> float:
+    """Dynamic RoPE and LongRoPE choose their frequencies by the batch's largest position, once it passes this."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for each in (settings, *settings.values()):
+        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
+            limits.append(each.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(limits)
+
+
+def shift_limit(backbone: PreTrainedModel) -> int:
+    """The positions within which, by its structure, only their differences should matter. Zero if it learns them."""
+    config = backbone.config.get_text_config()
+    tables = sum(isinstance(module, nn.Embedding) for module in backbone.get_decoder().modules())
+    if tables > 1 or not getattr(config, "rope_parameters", None):
+        return 0
+    return int(min(MOST_SHIFTED, fixed_frequencies_limit(config), getattr(config, "max_position_embeddings", math.inf)))
+
+
+def input_device(backbone: PreTrainedModel) -> torch.device:
+    device = backbone.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device  # offloaded
+
+
 def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
     """For mixed-adapter batches and aLoRA, PEFT hands each layer a value for each row, through hooks."""
     hooks = (hook for layer in adapter_layers for hook in layer._forward_pre_hooks.values())
@@ -56,11 +91,13 @@ def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
 
 def compare_with_stock(
     backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
-) -> None:
-    """Run a few tokens both ways, with padding, a shared prefix and unread tokens. A difference is a `LeaveStock`."""
-    device = backbone.get_input_embeddings().weight.device
-    device = torch.device("cpu") if device.type == "meta" else device  # offloaded
-    tokens = _tokens(backbone, 3, 10)
+) -> int:
+    """Run a few tokens both ways, with padding, a shared prefix and unread tokens. A difference is a `LeaveStock`.
+
+    Gives the `shift_limit` if the results also hold with all positions moved that far, and otherwise zero.
+    """
+    device = input_device(backbone)
+    tokens = random_tokens(backbone, 3, 10)
     tokens[1, :5] = tokens[0, :5]
     mask = np.arange(10) < np.array([[10], [8], [6]])
     positions, scored = np.tile(np.arange(10), (3, 1)), mask & (np.arange(10) > 2)
@@ -71,13 +108,14 @@ def compare_with_stock(
     with evaluating(backbone):
         try:
             expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
-            actual = flat(layout, ids, position_ids)[0]
+            for limit in dict.fromkeys((shift_limit(backbone), 0)):
+                if near(backbone, flat(layout, ids, position_ids + max(0, limit - 10))[0], expected, read):
+                    return limit
         except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise LeaveStock(f"it doesn't run on a flat batch ({type(error).__name__})") from error
-    if not _near(backbone, actual, expected, read):
-        raise LeaveStock("a flat batch changes its outputs")
+    raise LeaveStock("a flat batch changes its outputs")
 
 
 def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:
@@ -88,18 +126,18 @@ def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any]
     hints = {"position_ids": steps % 4, "seq_idx": (steps // 4).int(), "max_length_q": 4, "max_length_k": 4}
     hints |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
     hints = {name: hint for name, hint in hints.items() if kwargs.get(name) is not None}
-    ids = torch.from_numpy(_tokens(backbone, 2, 8)).to(device)
+    ids = torch.from_numpy(random_tokens(backbone, 2, 8)).to(device)
     ids[1, 4:] = ids[0, 4:]
     with evaluating(backbone):
         first, second = (stock(input_ids=row[None], use_cache=False, **hints)[0] for row in ids)
-    if not _near(backbone, first, second, steps == 4):
+    if not near(backbone, first, second, steps == 4):
         raise UnsupportedModelError(
             f"{type(backbone).__name__} carries state from one packed document into the next. "
             "Train it on padded batches: switch off packing and padding_free in the trainer's arguments."
         )
 
 
-def _near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
+def near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
     """The tolerance allows for rounding through many layers."""
     weight = read.to(expected.device)[..., None]
     error = ((actual.float() - expected.float()) * weight).nan_to_num(torch.inf).norm() / (
@@ -112,5 +150,5 @@ def _near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Ten
     return bool(error <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3))  # a GPU may use TF32
 
 
-def _tokens(backbone: PreTrainedModel, rows: int, length: int) -> np.ndarray:
+def random_tokens(backbone: PreTrainedModel, rows: int, length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2, min(1000, backbone.config.get_text_config().vocab_size), (rows, length))

@@ -20,6 +20,7 @@ from trainboost_kit.contracts.attention import applies_softcap
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
+from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.settings import Settings
 
 NAME = "trainboost_documents"
@@ -36,6 +37,8 @@ class DocumentMask:
     config: Any = None
     flat_config: Any = None
     """A copy that keeps our name."""
+    cache: PrefixCache | None = None
+    """In a rollout. Once it has begun its steps, the layers get one new token for each row, and not the layout's."""
 
 
 class _Current(threading.local):
@@ -48,11 +51,13 @@ class _Current(threading.local):
 CURRENT = _Current()
 
 
-def attend_by_document(config: PreTrainedConfig, layout: Layout, record: PatchRecord) -> DocumentMask:
+def attend_by_document(
+    config: PreTrainedConfig, layout: Layout, record: PatchRecord, cache: PrefixCache | None = None
+) -> DocumentMask:
     """Use our attention until `attend_as_stock`. This is no context manager, whose frames would be compiled."""
     stock = attention_name(config)
     set_attention_name(config, NAME)
-    CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config))
+    CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config), cache)
     return CURRENT.mask
 
 
@@ -98,7 +103,8 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
             raise LeaveStock("its mask is neither causal nor a sliding window")
     mask = CURRENT.mask
     assert mask is not None
-    return DocumentMask(mask.layout, mask.record, mask.stock_implementation, local_size, mask.config, mask.flat_config)
+    shared = mask.config, mask.flat_config, mask.cache
+    return DocumentMask(mask.layout, mask.record, mask.stock_implementation, local_size, *shared)
 
 
 def _attention(
@@ -122,6 +128,10 @@ def _attention(
         softcap = None
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
     settings = Settings(scale, attention_mask.window, None if softcap is None else float(softcap), s_aux, dropout)
+    if (cache := attention_mask.cache) is not None:
+        if cache.steps:
+            return cache.attend(query, key, value, settings), None
+        cache.keep_prompts(key, value)
     return attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0], None
 
 

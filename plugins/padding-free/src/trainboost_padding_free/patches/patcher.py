@@ -1,19 +1,29 @@
 """Installs the patch on one model, and keeps its records."""
 
+from typing import TYPE_CHECKING
+
 from transformers import PreTrainedModel
 
 from trainboost import PatchRecord
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
+from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
+from trainboost_padding_free.patches.rollouts import Rollouts
 from trainboost_padding_free.patches.shared_masks import SharedMasks
+from trainboost_padding_free.patches.trainer_head import score_only_labels
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class Unpadder:
-    def __init__(self, share_prefixes: bool = True, share_under_dropout: bool = True) -> None:
+    def __init__(self, share_prefixes: bool = True, share_under_dropout: bool = True, rollouts: bool = True) -> None:
         self.shared_masks = SharedMasks(share_under_dropout)
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
+        self._rollouts = PatchRecord("rollouts") if rollouts else None
+        self._grouping = PatchRecord("grouping")
 
     def apply(self, model: Model, splits_sequences: bool = False) -> None:
         model = causal_lm(model)
@@ -21,20 +31,45 @@ class Unpadder:
         try:
             if splits_sequences:
                 raise LeaveStock("context or sequence parallelism is on")
-            if name not in model._modules or model.get_output_embeddings() is None:
-                raise LeaveStock("the model is not a backbone and a language-model head")
+            if name not in model._modules or (model.get_output_embeddings() is None and not _is_classifier(model)):
+                raise LeaveStock("the model is not a backbone and a language-model or classification head")
             is_new = backbone_patch(model) is None
             patch = patch_module(model.base_model, BackbonePatch, self._unpadding)
         except LeaveStock as reason:
             self._unpadding.left[name] = str(reason)
             return
         patch.sharing, patch.shared_masks, patch.name = self._sharing, self.shared_masks, name
+        patch.is_classifier = _is_classifier(model)
         patch.update_records()
         if is_new:  # first, because a fused head takes the labels out of the arguments
             model.register_forward_pre_hook(patch.note_request, with_kwargs=True, prepend=True)
+        if self._rollouts is not None and model.can_generate():
+            installed = vars(model).get("generate")
+            rollouts = installed if isinstance(installed, Rollouts) else Rollouts(model, patch, self._rollouts)
+            rollouts.record, self._rollouts.patched = self._rollouts, ["generate"]
+
+    def prepare(self, trainer: "Trainer") -> None:
+        """For the model that `trainer` trains."""
+        if patch := backbone_patch(trainer.model):
+            patch.shared_masks.note_trainer(trainer)
+        if unpads(trainer.model):
+            score_only_labels(trainer.model)
+            if self._sharing is not None and has_groups_to_keep(trainer.args):
+                keep_groups_together(trainer, self._grouping)
 
     def records(self) -> list[PatchRecord]:
-        return [record for record in (self._unpadding, self._sharing) if record is not None]
+        """Those for generating appear only in a job that generates."""
+        found = [record for record in (self._unpadding, self._sharing) if record is not None]
+        if self._rollouts is not None and (self._rollouts.calls or self._rollouts.fallbacks):
+            found.append(self._rollouts)
+        return [*found, self._grouping] if self._grouping.patched or self._grouping.left else found
+
+
+def _is_classifier(model: PreTrainedModel) -> bool:
+    """transformers' own, which pool one token of each row."""
+    kind = type(model)
+    is_own = kind.__module__.startswith("transformers.") and kind.__name__.endswith("ForSequenceClassification")
+    return is_own and hasattr(model, "score")
 
 
 def backbone_patch(model: Model) -> BackbonePatch | None:

@@ -9,41 +9,40 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel, TrainingArguments
 
+from trainboost_kit.compat.trl_methods import has_trl_loss
 from trainboost_kit.contracts import head as protocol
+from trainboost_kit.contracts.trainers import trl_method
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
 
+_SUMS_OVER_ROWS = ("sft", "grpo", "rloo", "distillation")
 _UNKNOWN_LOSS = "under dropout, only a loss that is known to sum over rows can share"
 
 
 @dataclass
 class SharedMasks:
     is_wanted: bool = True
-    is_sft: bool = False
-    """Whether TRL's supervised trainer reads the head's scores."""
+    method: str | None = None
+    """TRL's, if the trainer is one of its."""
     has_other_loss: bool = False
 
     def note_arguments(self, train_args: TrainingArguments | None) -> None:
-        names = {kind.__name__ for kind in type(train_args).__mro__ if _package(kind) == "trl"}
-        self.is_sft = "SFTConfig" in names
-        self.has_other_loss = bool(names) and not self.is_sft
+        self.method = trl_method(train_args)
+        ranks_tokens = getattr(train_args, "top_entropy_quantile", 1.0) < 1
+        self.has_other_loss = self.method not in (None, *_SUMS_OVER_ROWS) or ranks_tokens
 
     def note_trainer(self, trainer: "Trainer") -> None:
-        is_overridden = _package(trainer.compute_loss) not in ("trl", "transformers")
-        self.has_other_loss |= is_overridden or getattr(trainer, "compute_loss_func", None) is not None
+        self.has_other_loss |= not has_trl_loss(trainer) or getattr(trainer, "compute_loss_func", None) is not None
 
     def objection(self, backbone: PreTrainedModel, request: dict[str, Any]) -> str | None:
         """`request` holds the arguments of a call with labels, and is empty for any other."""
         if not self.is_wanted:
             return "there is dropout, and share_under_dropout is off"
-        if self.has_other_loss or not request or (request.get("fused_lm_head") and not self.is_sft):
+        is_known = self.method == "distillation" or (request and (self.method or not request.get("fused_lm_head")))
+        if self.has_other_loss or not is_known:
             return _UNKNOWN_LOSS
         if protocol.wants_router_logits(backbone, request):
             return "under dropout, the router's balancing loss needs independent rows"
         return None
-
-
-def _package(thing: Any) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]

@@ -1,0 +1,114 @@
+// One new token's attention for each row of a rollout. See ops/decoding.py.
+// One task is one key head for a few neighbouring rows, which read each run of prompt keys that they share together.
+#include "dots.h"
+
+namespace {
+
+struct Problem {
+  Matrix out, query, prompt_keys, prompt_values, own_keys, own_values;
+  const int32_t *slots, *runs;
+  const float* sinks;
+  int64_t depth, capacity, steps, heads, key_heads, window;  // a window or softcap of zero means none
+  float scale, softcap;
+
+  const int32_t* run(int64_t row, int64_t level) const { return runs + (slots[row] * depth + level) * 2; }
+  int64_t length(int64_t row) const {
+    int64_t total = steps;
+    for (int64_t level = 0; level < depth; ++level) total += run(row, level)[1];
+    return total;
+  }
+};
+
+// Keys that the task's rows from `top` on all have, at the same `place` in their scores.
+struct Segment {
+  int64_t top, rows, place;
+  Matrix keys, values;
+};
+
+}  // namespace
+
+static std::vector<Segment> find_segments(const Problem& p, int64_t first, int64_t rows, int64_t key_head) {
+  const int64_t width = p.prompt_keys.columns / p.key_heads, value_width = p.prompt_values.columns / p.key_heads;
+  std::vector<Segment> found;
+  std::vector<int64_t> places(rows), hidden(rows);
+  for (int64_t i = 0; p.window && i < rows; ++i) hidden[i] = p.length(first + i) - p.window;
+  const auto add = [&](int64_t top, int64_t end, const Matrix& keys, const Matrix& values, int64_t start, int64_t count) {
+    const int64_t skip = std::clamp<int64_t>(*std::min_element(&hidden[top], &hidden[top] + end - top) - places[top], 0, count);
+    if (skip < count)
+      found.push_back({top, end - top, places[top] + skip, keys.part(start + skip, count - skip, key_head * width, width),
+                       values.part(start + skip, count - skip, key_head * value_width, value_width)});
+    for (int64_t i = top; i < end; ++i) places[i] += count;
+  };
+  for (int64_t level = 0; level < p.depth; ++level)
+    for (int64_t top = 0, end; top < rows; top = end) {
+      const int32_t* run = p.run(first + top, level);
+      end = top + 1;
+      while (end < rows && places[end] == places[top] && std::equal(run, run + 2, p.run(first + end, level))) ++end;
+      add(top, end, p.prompt_keys, p.prompt_values, run[0], run[1]);
+    }
+  for (int64_t i = 0; i < rows; ++i) add(i, i + 1, p.own_keys, p.own_values, p.slots[first + i] * p.capacity, p.steps);
+  return found;
+}
+
+// Scores become probabilities. Those before `begin` are outside the window.
+INLINE void softmax(float* row, int64_t begin, int64_t end, float sink, const Problem& p) {
+  const float scale = p.scale, softcap = p.softcap;
+  float peak = sink, total = 0;
+  std::fill_n(row, begin, 0.0f);
+  if (softcap != 0) {
+#pragma omp simd
+    for (int64_t j = begin; j < end; ++j) row[j] = softcap / scale * tanh_of(row[j] * (scale / softcap));
+  }
+#pragma omp simd reduction(max : peak)
+  for (int64_t j = begin; j < end; ++j) peak = (row[j] *= scale) > peak ? row[j] : peak;
+#pragma omp simd reduction(+ : total)
+  for (int64_t j = begin; j < end; ++j) total += row[j] = exp_of(row[j] - peak);
+  const float inverse = 1 / (total + std::exp(sink - peak));
+#pragma omp simd
+  for (int64_t j = begin; j < end; ++j) row[j] *= inverse;
+}
+
+VECTORISED void attend(const Problem& p, int64_t first, int64_t rows, int64_t key_head) {
+  const int64_t group = p.heads / p.key_heads, width = p.query.columns, value_width = p.out.columns;
+  const std::vector<Segment> segments = find_segments(p, first, rows, key_head);
+  int64_t longest = 0;
+  for (int64_t i = 0; i < rows; ++i) longest = std::max(longest, p.length(first + i));
+  Scratch scratch;
+  const Block queries = new_block(scratch, rows * group, width), scores = new_block(scratch, rows * group, longest);
+  const Block sums = new_block(scratch, rows * group, value_width);
+  const auto row_of = [&](int64_t i) { return (first + i / group) * p.heads + key_head * group + i % group; };
+  for (int64_t i = 0; i < rows * group; ++i) load_row(queries[i], p.query.at(row_of(i)), p.query.itemsize, nullptr, width, false);
+  for (const Segment& each : segments) {
+    const Dots term{queries.from(each.top * group, 0), each.keys};
+    sum_dots(scores.from(each.top * group, each.place), &term, 1, each.rows * group);
+  }
+  for (int64_t i = 0; i < rows * group; ++i) {
+    const int64_t end = p.length(first + i / group), begin = p.window ? std::max<int64_t>(0, end - p.window) : 0;
+    softmax(scores[i], begin, end, p.sinks ? p.sinks[row_of(i) % p.heads] : -INFINITY, p);
+  }
+  std::fill_n(sums.data, rows * group * sums.stride, 0.0f);
+  constexpr int64_t kValues = 64;  // at a time, which then stay in cache for all the queries
+  for (const Segment& each : segments)
+    for (int64_t start = 0; start < each.values.rows; start += kValues) {
+      Scratch inner;
+      const Matrix part = each.values.part(start, kValues);
+      const Block values = part.read(inner);
+      const Panels right = value_width % kPanel ? pack(inner, values, part.rows, value_width) : Panels{values.data, values.stride, kPanel};
+      multiply(sums.from(each.top * group, 0), scores.from(each.top * group, each.place + start), right, each.rows * group,
+               value_width, part.rows, true);
+    }
+  for (int64_t i = 0; i < rows * group; ++i) p.out.row(row_of(i)).write(sums.from(i, 0));
+}
+
+// `matrices` are the first six members of `Problem`. The output and the query have a row for each head.
+EXPORT void attend_new_tokens(const Matrix* matrices, const int32_t* slots, const int32_t* runs, const float* sinks,
+                              int64_t depth, int64_t capacity, int64_t steps, int64_t heads, int64_t key_heads,
+                              int64_t window, float scale, float softcap, int64_t threads) {
+  const Matrix* m = matrices;
+  const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, steps, heads, key_heads, window, scale, softcap};
+  const int64_t rows = p.query.rows / heads;
+  const int64_t chunk = std::min<int64_t>(16, parts_of(rows, parts_of(2 * threads, key_heads))), chunks = parts_of(rows, chunk);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int64_t index = 0; index < chunks * key_heads; ++index)
+    attend(p, index / key_heads * chunk, std::min(chunk, rows - index / key_heads * chunk), index % key_heads);
+}

@@ -1,0 +1,76 @@
+"""Attention for one new token in each row of a rollout. A prefix that rows share is stored once.
+
+A row's keys are some runs of the prompts' keys, and then the `steps` keys that it has generated:
+
+    query       [rows, heads, width]
+    prompt      keys and values, each [prompt tokens, key heads * width]
+    own         keys and values, each [slots, capacity, key heads * width]
+    slots       [rows], int32: the slot of each row that is still running
+    runs        [slots, depth, 2], int32: the start and length of each run, padded with empty ones
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.ops import widen, without_autocast
+from trainboost_padding_free import native
+from trainboost_padding_free.settings import Settings
+
+Pair = tuple[Tensor, Tensor]
+
+
+@without_autocast
+def _attend(
+    query: Tensor, prompt: Pair, own: Pair, slots: Tensor, runs: Tensor, steps: int, sinks: Any, settings: Settings
+) -> Tensor:
+    """Every row is scored against all the prompts' keys, and masked."""
+    (rows, _, width), tokens, slots = query.shape, len(prompt[0]), slots.long()
+    key_heads = prompt[0].shape[1] // width
+    q = widen(query).view(rows, key_heads, -1, width)
+    keys, values = (widen(each).view(tokens, key_heads, -1) for each in prompt)
+    own_keys, own_values = (widen(each[:, :steps][slots]).view(rows, steps, key_heads, -1) for each in own)
+    scores = torch.cat((torch.einsum("rhgw,thw->rhgt", q, keys), torch.einsum("rhgw,rthw->rhgt", q, own_keys)), -1)
+    scores *= settings.scale
+    if settings.softcap is not None:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    offsets = torch.arange(tokens, device=query.device) - runs[slots, :, :1]
+    seen = torch.nn.functional.pad(((offsets >= 0) & (offsets < runs[slots, :, 1:])).any(1), (0, steps), value=True)
+    if settings.window is not None:  # a row's runs lie in the order of their tokens
+        seen &= seen.sum(1, keepdim=True) - seen.cumsum(1) < settings.window
+    scores.masked_fill_(~seen[:, None, None], -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.to(total).view(key_heads, -1, 1))
+    shared, fresh = (scores - total).exp().split([tokens, steps], -1)
+    out = torch.einsum("rhgt,thw->rhgw", shared, values) + torch.einsum("rhgt,rthw->rhgw", fresh, own_values)
+    return out.flatten(1, 2).to(query.dtype).contiguous()
+
+
+def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For first-use checks: nested prefixes, a finished row, and a window and a cap that these rows reach."""
+    query, prompt, own, slots, _, _, sinks, settings = args
+    runs = slots.new_tensor([[[0, 70], [70, 9]], [[0, 70], [79, 1]], [[0, 70], [0, 0]], [[80, 5], [0, 0]]])
+    prompt = tuple(each.new_empty(85, each.shape[1]) for each in prompt)
+    own = tuple(each.new_empty(4, 80, each.shape[2]) for each in own)
+    settings = replace(settings, window=settings.window and 90, softcap=settings.softcap and 1.5)
+    return query.new_empty(3, *query.shape[1:]), prompt, own, slots.new_tensor([0, 2, 3]), runs, 67, sinks, settings
+
+
+class _DecodingKernel(Kernel[..., Tensor]):
+    """`steps` changes on every call, and selects no other code."""
+
+    def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return super().variant((*args[:3], args[6]))
+
+
+# All tensors are contiguous. `sinks` stands beside `settings` so that the first-use check sees it.
+ATTEND_NEW_TOKENS = _DecodingKernel(
+    _attend,
+    rows=_trial,
+    triton="trainboost_padding_free.kernels.decoding:attend_new_tokens",
+    native=(native.LIBRARY, native.attend_new_tokens),
+)

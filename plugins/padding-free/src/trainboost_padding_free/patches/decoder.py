@@ -1,0 +1,125 @@
+"""Runs the backbone for one rollout: its prompts as a flat batch, and then a token at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import DynamicCache
+
+from trainboost.errors import TrainboostError
+from trainboost_kit.contracts.head import wants_router_logits
+from trainboost_kit.kernels.backends import runs_triton
+from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.probing import evaluating
+from trainboost_padding_free import layout as layouts
+from trainboost_padding_free.ops.own import has_native
+from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.patches import checks
+from trainboost_padding_free.patches.backbone import BackbonePatch
+from trainboost_padding_free.patches.batch import read_batch
+from trainboost_padding_free.spans import upload
+
+_CACHES = ("cache", "past_key_values")
+_KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict", *_CACHES}
+_MOST_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
+
+
+def cache_of(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in _CACHES if kwargs.get(name) is not None), None)
+
+
+class Decoder:
+    """From the arguments of the backbone's first call. The constructor raises `LeaveStock`, and runs nothing.
+
+    Each method gives the backbone's output, with one position in each of its rows, and which is whose.
+    """
+
+    def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
+        _check_call(backbone, kwargs, max_length)
+        batch = read_batch({name: kwargs.get(name) for name in _KNOWN - {"cache_position"}}, {}, backbone.config)
+        assert batch.tokens is not None
+        real = np.ones(batch.tokens.shape, bool) if batch.real is None else batch.real
+        documents = layouts.find_documents(batch.positions, real)
+        if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any() or len(documents) != len(real):
+            raise LeaveStock("a prompt is empty, or padded elsewhere than on the left")
+        last = np.zeros_like(real)
+        last[:, -1] = True
+        shareable = batch.tokens if backbone.may_share_prompts() else None
+        inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
+        shared = layouts.share_prefixes(documents, batch.positions, shareable)
+        layout = layouts.arrange(*shared, real.shape, batch.device, last, inputs)
+        dtype = product_dtype(backbone.module.get_input_embeddings().weight)
+        has_kernel = runs_triton(batch.device) or has_native(batch.device, dtype)
+        if not has_kernel and layout.spans.queries > _MOST_REFERENCE_WASTE * real.shape[1]:
+            raise LeaveStock("there are many prompts, and no decoding kernel for this device and dtype")
+        places = layout.places.cpu().numpy()
+        paths = [places[document] for document in documents]
+        self._backbone, self._layout, self._device = backbone, layout, batch.device
+        self._cache = PrefixCache(paths, max_length - real.shape[1])
+        self._ends = np.array([path[-1] for path in paths])
+        self._positions = self._upload(batch.positions[:, -1:].copy())
+
+    def prefill(self) -> tuple[Any, Tensor]:
+        layout = self._layout
+        assert layout.scored is not None
+        output = self._backbone.run_flat(layout, layout.inputs, self._cache)
+        hidden = output.last_hidden_state[0]
+        output.last_hidden_state = hidden.index_select(0, layout.scored.to(hidden.device))[:, None]
+        self._layout = replace(layout, scored=None)
+        return output, self._upload(np.unique(self._ends, return_inverse=True)[1])
+
+    def step(self, tokens: Tensor, finished: NDArray[np.bool_] | None) -> tuple[Any, Tensor]:
+        """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that nobody reads any more."""
+        cache = self._cache
+        if finished is not None and len(finished) == len(tokens):
+            cache.drop(finished)
+        running = cache.start_step().to(self._device)
+        inputs = {"input_ids": tokens[running], "position_ids": self._positions[running] + cache.steps}
+        rows = np.zeros(len(tokens), np.int64)
+        rows[cache.running] = np.arange(len(running))
+        return self._backbone.run_flat(self._layout, inputs, cache), self._upload(rows)
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(values), self._device)
+
+
+def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
+    for name, value in kwargs.items():
+        if name not in _KNOWN and (isinstance(value, Tensor) or value):
+            raise LeaveStock(f"the call has {name}")
+    if (cache := cache_of(kwargs)) is None or cache.get_seq_length() or kwargs.get("input_ids") is None:
+        raise LeaveStock("the call doesn't begin with tokens and an empty cache")
+    if wants_router_logits(backbone.module, kwargs) or getattr(backbone.config, "output_hidden_states", False):
+        raise LeaveStock("the config asks for router logits or hidden states")
+    if max_length > checks.fixed_frequencies_limit(backbone.config):
+        raise LeaveStock("its rotary frequencies change within this length")
+    if backbone.adds_noise() or checks.drops_attention(backbone.attentions):
+        raise LeaveStock("it is in training mode, with attention dropout or NEFTune")
+
+
+def check_decoding(backbone: BackbonePatch) -> None:
+    """Decode two tokens after padded prompts with a shared prefix, and compare with one stock pass over it all."""
+    module, device = backbone.module, checks.input_device(backbone.module)
+    tokens, real = checks.random_tokens(module, 3, 9), np.arange(9) >= np.array([[2], [0], [0]])
+    tokens[2, :5] = tokens[1, :5]
+    ids, mask, positions = (torch.from_numpy(x).to(device).long() for x in (tokens, real, (real.cumsum(1) - 1) * real))
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+    with evaluating(module):
+        try:
+            expected = backbone.stock(**inputs, use_cache=False)[0][:, 6:]
+            decoder = Decoder(
+                backbone, {name: each[:, :7] for name, each in inputs.items()} | {"cache": DynamicCache()}, 9
+            )
+            steps = [decoder.prefill(), decoder.step(ids[:, 7:8], None)]
+            steps.append(decoder.step(ids[:, 8:], np.array([False, True, False])))
+        except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise LeaveStock(f"it doesn't decode on our cache ({type(error).__name__})") from error
+    actual = torch.cat([output[0][rows.to(output[0].device)] for output, rows in steps], 1)
+    if not checks.near(module, actual, expected, torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 1]])):
+        raise LeaveStock("decoding on our cache changes its outputs")
