@@ -1,7 +1,5 @@
 // See ops/codebook.py for the layout.
-#include <vector>
-
-#include "matrix.h"
+#include "dots.h"
 
 namespace {
 
@@ -20,7 +18,7 @@ struct Layer {
 };
 
 constexpr int64_t kChunk = 4096;  // the largest block
-constexpr int64_t kOutputs = 16;  // for one task of the product
+constexpr int64_t kOutputs = 4;  // that are decoded before they are multiplied
 
 INLINE float look_up(const Layer& layer, int64_t index) {
   return layer.code[layer.qweight[index / 2] >> (index % 2 ? 0 : 4) & 15];
@@ -55,16 +53,6 @@ VECTORISED void decode(float* __restrict out, const Layer layer, int64_t start, 
   }
 }
 
-// `count` is a multiple of 32. Separate sums hide the latency of adding.
-VECTORISED float dot(const float* left, const float* right, int64_t count) {
-  Lanes sums[4] = {};
-  for (int64_t i = 0; i < count; i += 32)
-#pragma GCC unroll 4
-    for (int j = 0; j < 4; ++j) sums[j] += reinterpret_cast<const Lanes*>(left + i)[j] * reinterpret_cast<const Lanes*>(right + i)[j];
-  const Lanes sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  return ((sum[0] + sum[1]) + (sum[2] + sum[3])) + ((sum[4] + sum[5]) + (sum[6] + sum[7]));
-}
-
 }  // namespace
 
 // `out` holds all the weights in one row.
@@ -88,10 +76,11 @@ EXPORT void codebook_multiply(float* out, const float* x, int64_t stride, int64_
                               const float* offset, int64_t threads) {
   const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
   for_each_row(round_up(width, kOutputs) / kOutputs, kOutputs * depth, threads, [&](int64_t part) {
-    std::vector<float> weights(depth);
-    for (int64_t n = part * kOutputs; n < std::min(width, (part + 1) * kOutputs); ++n) {
-      decode(weights.data(), layer, n * depth, depth);
-      for (int64_t row = 0; row < rows; ++row) out[row * width + n] = dot(x + row * stride, weights.data(), depth);
-    }
+    Scratch scratch;
+    const int64_t first = part * kOutputs, count = std::min(kOutputs, width - first);
+    float* weights = scratch.take(count * depth);
+    decode(weights, layer, first * depth, count * depth);
+    const Dots term{{const_cast<float*>(x), stride}, {reinterpret_cast<char*>(weights), count, depth, depth, sizeof(float)}};
+    sum_dots({out + first, width}, &term, 1, rows);
   });
 }

@@ -13,6 +13,8 @@ from trainboost_distributed.patches.pipeline import BALANCING_LOSS
 from trainboost_distributed.patches.shards import full_precision_modules
 from trainboost_distributed.patches.stage import sequence_of
 from trainboost_distributed.ranks import count_ranks
+from trainboost_kit.contracts.trainers import trl_method
+from trainboost_kit.models.classifiers import is_classifier
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 # Other optimizers use statistics of a whole tensor or its blocks, which sharding would change.
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+SPLITS_ONLY_SUPERVISED = "'{key}' serves only supervised tuning of a language model. Use 'ddp' or 'fsdp'."
 
 
 def check_model(layout: ParallelLayout, model: PreTrainedModel) -> None:
@@ -57,6 +60,8 @@ def check_arguments(
         raise ConfigurationError(f"The 'distributed' sections take the place of the trainer's {engine}. Keep one.")
     if args.save_on_each_node:
         raise ConfigurationError("Each rank writes its part of a checkpoint to one folder. Unset save_on_each_node.")
+    if layout.splits and (trl_method(args) not in (None, "sft") or is_classifier(config)):
+        raise ConfigurationError(SPLITS_ONLY_SUPERVISED.format(key=layout.cut_by))
     if key := layout.cut_by:
         for name, is_used in _obstacles(layout, args, peft_config).items():
             if is_used:
@@ -88,6 +93,11 @@ def _obstacles(layout: ParallelLayout, args: TrainingArguments, peft_config: "Pe
                 "bf16_full_eval",
                 "fp16_full_eval",
                 "use_liger_kernel",
+                # These read the weights whole, and outside a forward pass.
+                "sync_ref_model",
+                "use_vllm",
+                "use_transformers_continuous_batching",
+                "cast_lm_head_to_fp32",
             )
         },
     }

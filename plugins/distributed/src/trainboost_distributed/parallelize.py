@@ -15,7 +15,7 @@ from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.patches.experts import find_sets, split_set
 from trainboost_distributed.patches.pipeline import Pipeline
 from trainboost_distributed.patches.replicas import replicate
-from trainboost_distributed.patches.shards import Sharder
+from trainboost_distributed.patches.shards import Sharder, redirect_to_root
 from trainboost_distributed.patches.stage import keep_own_stage
 from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.ranks import Groups
@@ -39,6 +39,7 @@ def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> S
         sharder = Sharder(model, specs, groups, layout.fsdp, experts.values()) if layout.fsdp else None
         _install(model, specs, sharder, records)
         clip_globally(trainer, specs, ddp)
+        redirect_to_root(trainer)
     specs.find_holders()
 
     # Autocast, and the mark that keeps the trainer from wrapping the model in a DDP of its own.

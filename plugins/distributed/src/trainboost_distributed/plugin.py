@@ -8,6 +8,7 @@ import torch.distributed as dist
 from transformers import PreTrainedConfig, Trainer, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
+from trainboost_distributed.checks import SPLITS_ONLY_SUPERVISED
 from trainboost_distributed.job import SPLITS_QUANTIZED, DistributedJob
 from trainboost_distributed.layout import (
     DdpOptions,
@@ -17,7 +18,7 @@ from trainboost_distributed.layout import (
     TensorParallelOptions,
 )
 from trainboost_distributed.ranks import count_ranks
-from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, Workload, is_provided
 from trainboost_kit.contracts.head import Model
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ def _conflicts(key: str, layout: ParallelLayout) -> dict[str, str]:
         found[Capability.STREAMED_WEIGHTS] = "streaming runs in one process. Remove one of them."
     if key in layout.splits:
         found[Capability.QUANTIZED_WEIGHTS] = SPLITS_QUANTIZED.format(key=key)
+        found |= dict.fromkeys(Workload, SPLITS_ONLY_SUPERVISED.format(key=key))
     return found
 
 

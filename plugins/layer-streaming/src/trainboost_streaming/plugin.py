@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
-from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, Workload
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.files import hub_arguments
@@ -48,6 +49,12 @@ class StreamingPlugin(PatchingPlugin):
     requires_adapters = True
     provides = (Capability.STREAMED_WEIGHTS,)
     memory_effects = (MemoryEffect.WEIGHTS_ON_DISK,)
+    conflicts: Mapping[str, str] = MappingProxyType(
+        {
+            Workload.CLASSIFICATION: "a classifier can't be streamed. Drop the memory budget, and try 4-bit weights.",
+            Workload.OTHER_MODELS: "a memory budget can't hold for a teacher or a reward model too. Drop the budget.",
+        }
+    )
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)

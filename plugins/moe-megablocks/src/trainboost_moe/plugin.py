@@ -14,6 +14,7 @@ from trainboost import AccelerationPlugin, MissingPackageError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.models.structure import has_experts
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
@@ -76,6 +77,9 @@ class MoePlugin(PatchingPlugin):
         """The log goes first, so that the callbacks that print and report see what it adds."""
         trainer.callback_handler.callbacks.insert(0, LoadLog(self._ep_degree))
         self._prepared.add(trainer.model)
+        for model in frozen_models(trainer):
+            if has_experts(model.config):
+                self.augmentation(model, trainer.args, (None,))
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [] if model in self._prepared else [LoadLog(self._ep_degree)]

@@ -1,6 +1,7 @@
 """`trainboost merge`."""
 
 import gc
+import json
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 
 _FLOAT32_ERROR = 1e-4
+_PREFIX_STEP = 4
 _SHARE_OF_EFFECT = 0.25  # of the adapter's own effect, which is what rounding to 16 bits may lose
 
 
@@ -33,7 +35,9 @@ def run(argv: list[str]) -> int:
         check_model_path(name)
     with new_folder(flags.output) as folder:
         merge_into(folder, flags)
-    print(f'Saved to {flags.output}. Try it: trainboost generate --model {flags.output} --prompt "..."')
+    is_reward_model = len(json.loads((flags.output / "config.json").read_bytes()).get("id2label", ())) == 1
+    hint = "" if is_reward_model else f' Try it: trainboost generate --model {flags.output} --prompt "..."'
+    print(f"Saved to {flags.output}.{hint}")
     return 0
 
 
@@ -58,6 +62,8 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
 
     saved, model, tokenizer = _open(flags)
     method = quantization_of(model.config).get("quant_method")
+    # A classifier's head is new, so its scores before training don't show how much of the update rounding loses.
+    dtype_name = dtype_name or ("float32" if saved.is_classifier else None)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.config.dtype or torch.float32
     sample = None if flags.as_is else saved.training.logits
     tokens = torch.tensor([tokenizer(PROBE_TEXT)["input_ids"] + (sample.tokens if sample else [])])
@@ -101,7 +107,7 @@ def _open(flags: Namespace) -> tuple["SavedModel", "Model", Any]:
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
     if saved.adapter is None:
         raise ConfigurationError(
-            f"{flags.model} holds no adapter. Give --model a folder that `train --use_peft` wrote."
+            f"{flags.model} holds no adapter. Give --model a folder that a run with --use_peft wrote."
         )
     if saved.adapter.is_prompt_learning:
         raise ConfigurationError("Prompt-learning adapters change no weight, so they can't be merged. Use it as it is.")
@@ -127,9 +133,15 @@ def _open(flags: Namespace) -> tuple["SavedModel", "Model", Any]:
 
 def _logits(model: "Model", tokens: Any) -> Any:
     """The logits minus each row's mean, which no probability depends on."""
+    import torch
+
     from trainboost_kit.contracts.head import causal_lm
+    from trainboost_kit.models.classifiers import is_classifier
     from trainboost_peft.quantizing.float32 import in_float32
 
     with in_float32(causal_lm(model), tokens.device):
+        if is_classifier(model.config):  # the scores of a few beginnings of the text
+            ends = range(tokens.shape[1], 0, -_PREFIX_STEP)
+            return torch.cat([model(input_ids=tokens[:, :end]).logits for end in ends])
         logits = model(input_ids=tokens, use_cache=False).logits
     return logits - logits.mean(-1, keepdim=True)

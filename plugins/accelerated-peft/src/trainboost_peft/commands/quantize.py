@@ -48,6 +48,11 @@ def run(argv: list[str]) -> int:
 
         with explaining_load(flags.model):
             saved = SavedModel(flags.model, flags.trust_remote_code)
+            if saved.is_classifier:
+                raise ConfigurationError(
+                    f"{flags.model} scores whole texts, and only language models are calibrated. "
+                    "Quantise its base, and train on that."
+                )
         if saved.adapter:  # beside the staged folder, so that it goes with that
             (merged := folder.with_name(f"{folder.name}.merged")).mkdir()
             merge_into(merged, Namespace(**vars(flags), base=None, as_is=False, dtype=None))

@@ -59,6 +59,8 @@ def _ends(model: PreTrainedModel) -> tuple[Any, Any]:
 
 def _untie_if_shared(model: PreTrainedModel) -> None:
     """A save keeps only one of two tensors that share memory, which is right only if the config ties them."""
+    if model.get_output_embeddings() is None:  # a classifier
+        return
     embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in _ends(model))
     head = getattr(head, "original_module", head)
     is_shared = getattr(embedding, "original_module", embedding).weight.data_ptr() == head.weight.data_ptr()

@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferred_tensors, take_config
+from trainboost_kit.models.classifiers import head_modules
 from trainboost_kit.models.files import (
     REDOWNLOAD,
     check_files,
@@ -60,7 +61,7 @@ class Source:
         except SafetensorError as error:
             check_files(Path(self.find("config.json") or self.name).parent)
             raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
-        require_whole(self.name, self.loading_info)
+        require_whole(self.name, self.loading_info, head_modules(model))
         return model
 
     def result(self, model: PreTrainedModel) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 
 from trainboost import ConfigurationError, PatchRecord
 from trainboost.errors import suggest
@@ -15,6 +15,8 @@ from trainboost_distributed.layout import FsdpOptions, as_dtype
 from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.transformers import mark_sharded
+from trainboost_kit.compat.trl import REDIRECTION
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.models.structure import repeated_layers, stock_name
 
 _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
@@ -103,6 +105,18 @@ class Sharder:
                 if buffer.is_floating_point() and not is_rotary and not self._is_exempt(module):
                     vars(module).setdefault(_ORIGINAL_BUFFERS, {})[name] = buffer.cpu()
                     module._buffers[name] = buffer.to(dtype)
+
+
+def redirect_to_root(trainer: Trainer) -> None:
+    """Distillation computes its loss inside a call of the outermost model. Our hooks are on the one inside PEFT's."""
+    stock, root = getattr(trainer, REDIRECTION, None), causal_lm(trainer.model)
+
+    def redirect(wrapper: nn.Module, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        assert stock is not None
+        return stock(*((root, root) if module is trainer.model else (wrapper, module)), *args, **kwargs)
+
+    if stock:
+        setattr(trainer, REDIRECTION, redirect)
 
 
 def read_buffer(module: nn.Module, name: str) -> Tensor:

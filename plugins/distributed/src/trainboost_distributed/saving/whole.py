@@ -20,7 +20,7 @@ def whole_state_dict(specs: ShardSpecs, folder: Path) -> Iterator[dict[str, Tens
     """Rank 0 gets it, and the others an empty one. Its tensors are mapped from files, so they needn't fit in memory."""
     model, state, is_writer = causal_lm(specs.model), {}, dist.get_rank() == 0
     # PEFT saves frozen embeddings too, if they were adapted or resized.
-    ends = specs.within(model.get_input_embeddings(), model.get_output_embeddings())
+    ends = specs.within(*filter(None, (model.get_input_embeddings(), model.get_output_embeddings())))
     specs.reshard()
     with ExitStack() as stack:
         if is_writer:

@@ -1,0 +1,1 @@
+../../../kit/native/small_products.h
