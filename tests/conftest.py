@@ -27,7 +27,7 @@ class Printed(str):
 def stubs_allowed(monkeypatch):
     """Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse."""
     if State.machine.triton == "stub":
-        monkeypatch.setattr("trainboost_padding_free.patches.checks._near", lambda *args: True)
+        monkeypatch.setattr("trainboost_padding_free.patches.checks.near", lambda *args: True)
 
 
 @pytest.fixture

@@ -62,12 +62,17 @@ def _complain(message: str) -> None:
         print(message, file=sys.stderr)
 
 
-def guarded(command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain) -> int:
-    """Call `target`, a "module:function" that takes the flags and gives the exit status. `say` takes a failure."""
+def guarded(
+    command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain, /, **more: Any
+) -> int:
+    """Call `target`, a "module:function" that takes the flags and `more`, and gives the exit status.
+
+    `say` takes a failure.
+    """
     quiet_bitsandbytes("--verbose" not in argv)
     try:
         with handling(STOP_SIGNALS[1:], partial(_interrupt, os.getpid())):  # so that what is half written is removed
-            return resolve_name(target)(argv) or 0
+            return resolve_name(target)(argv, **more) or 0
     except KeyboardInterrupt as stop:
         say(printable(f"\ntrainboost {command}: {str(stop) or 'interrupted'}"))
         return stop.status if isinstance(stop, Interrupted) else 130

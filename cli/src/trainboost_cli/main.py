@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points, version
 
 from trainboost_cli.failures import guarded
+from trainboost_cli.methods import SUMMARIES
 
 COMMAND_GROUP = "trainboost.commands"
 
 _COMMANDS = {
     "plan": "say whether a job fits in memory, and choose the fastest way that does",
-    "train": "fine-tune a model; takes the flags of `trl sft`",
+    "train": "another name for `sft`",
+    **SUMMARIES,
     "verify": "check on your model and data that every gradient equals stock's",
     "bench": "race stock TRL and trainboost on your model and data",
     "generate": "answer a prompt with a model or adapter",
@@ -50,4 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(
             2, f"trainboost {command}: error: it needs the package {_PLUGIN_COMMANDS[command][1]}. Install it.\n"
         )
+    if command in SUMMARIES:
+        return guarded(command, targets["train"], argv[1:], command=command)
     return guarded(command, targets[command], argv[1:])

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.flags import job_parser, read_flags
+from trainboost_cli.methods import load_method
 from trainboost_cli.run import launch
 from trainboost_kit.host.commands import Parser
 
@@ -25,6 +26,13 @@ CONTENDERS = {
     "trainboost": "--activation_checkpointing true",
     "trainboost-no-checkpointing": "--activation_checkpointing false",
 }
+
+
+def contenders_for(method: str) -> dict[str, str]:
+    if load_method(method).is_supervised:
+        return CONTENDERS
+    plain = {name: flags for name, flags in CONTENDERS.items() if "--padding_free true" not in flags}
+    return {name: flags.removesuffix(" --padding_free false") for name, flags in plain.items()}
 
 
 def bench_parser() -> Parser:
@@ -42,7 +50,7 @@ def bench_parser() -> Parser:
 def split_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the race's own settings out of the job's."""
     launch.drop_settings(settings)
-    defaults = {"steps": 6, "untimed": 1, "rounds": 3, "only": list(CONTENDERS), "also": [], "json": False}
+    defaults = {"steps": 6, "untimed": 1, "rounds": 3, "only": None, "also": [], "json": False}
     return {name: settings.pop(name, default) for name, default in defaults.items()}
 
 
@@ -54,16 +62,20 @@ def run(argv: list[str]) -> int:
         parser.error("--steps, --untimed and --rounds must be at least 1")
     if not all("=" in extra for extra in race["also"]):
         parser.error("--also takes NAME=FLAGS, such as 'compiled=--accel none --torch_compile'")
-    contenders = {name: CONTENDERS[name] for name in race["only"]} | dict(each.split("=", 1) for each in race["also"])
-    if not contenders:
+    if race["only"] == [] and not race["also"]:
         parser.error("Nothing is left to race. Name a contender in --only or --also")
 
     from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.job.loading import for_one_process, read_config, read_data
+    from trainboost_cli.job.loading import for_one_process, gather_inputs
 
-    for_one_process(settings)  # mistakes fail here, and not once in every process
-    job = make_job(read_values(settings, trl_flags), **LEAVE_NO_TRACE)
-    read_data(job, read_config(job))
+    offered = contenders_for(settings["method"])
+    for name in set(race["only"] or ()) - offered.keys():
+        parser.error(f"TRL has padding_free only for sft, so {name} can't run. Drop it from --only")
+    contenders = {name: offered[name] for name in (offered if race["only"] is None else race["only"])}
+    contenders |= dict(each.split("=", 1) for each in race["also"])
+    # Mistakes fail here, and not once in every process.
+    job = make_job(for_one_process(read_values(settings, trl_flags)), **LEAVE_NO_TRACE)
+    gather_inputs(job)
     runs = _race(argv, contenders, race["rounds"])
     results = summarise(runs, contenders)
     print(json.dumps(results, indent=2) if race["json"] else table(results))
@@ -112,15 +124,17 @@ def summarise(runs: Mapping[str, list[dict[str, Any]]], contenders: Mapping[str,
             "tokens_per_second": statistics.median(speeds),
             "each_round": speeds,
             "peak_bytes": max(run["peak_bytes"] for run in each),
-            "share_of_ceiling": statistics.median(run["flops"] / run["seconds"] for run in each) / ceiling,
+            "seconds_per_step": statistics.median(run["seconds"] / run["steps"] for run in each),
+            "share_of_ceiling": statistics.median(run["flops"] / run["seconds"] for run in each) / ceiling or None,
             **{key: each[0][key] for key in ("tokens", "loss", "is_stock", "report")},
         }
     stock = [name for name in finished if rows[name]["is_stock"]]
     best = max(stock, key=lambda name: rows[name]["tokens_per_second"], default=None)
     for name in finished:
         rows[name]["speedup"] = best and rows[name]["tokens_per_second"] / rows[best]["tokens_per_second"]
-    machine = next(iter(finished.values()))[0]["machine"]
-    return {"machine": machine, "ceiling_flops": ceiling, "best_stock": best, "contenders": rows}
+    first = next(iter(finished.values()))[0]
+    facts = {key: first.get(key) for key in ("machine", "completion_length")}
+    return {**facts, "ceiling_flops": ceiling, "best_stock": best, "contenders": rows}
 
 
 def table(results: Mapping[str, Any]) -> str:
@@ -138,11 +152,13 @@ def table(results: Mapping[str, Any]) -> str:
                 f"{min(speeds):,.1f}-{max(speeds):,.1f}",
                 f"{row['speedup']:.2f}x" if row["speedup"] else "-",
                 f"{row['peak_bytes'] / 1e9:.2f} GB",
-                f"{row['share_of_ceiling']:.0%}",
+                f"{row['share_of_ceiling']:.0%}" if row["share_of_ceiling"] else "-",
                 f"{row['loss']:.4f}",
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     notes = f"{results['machine']}. Matrix-product ceiling: {results['ceiling_flops'] / 1e9:,.0f} GFLOP/s."
+    if length := results.get("completion_length"):
+        notes += f" Every completion has {length} tokens."
     return "\n".join([*lines, *failures, "", f"{notes} Best stock: {results['best_stock'] or 'not raced'}."])

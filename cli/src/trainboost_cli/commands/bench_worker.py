@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
 from trainboost_cli import machine
 from trainboost_cli.commands.bench import bench_parser, split_settings
@@ -32,14 +33,17 @@ def run(argv: list[str]) -> int:
         max_steps=steps,
         output_dir=str(result.parent),
     )
+    length = _fix_completion_length(job.args) if job.method.generates else None
     trainer, framework = build_trainer(job)
-    meter = Meter(trainer)
+    meter = Meter(trainer, job.method)
     loss = trainer.train().training_loss
     work, device = meter.total(race["untimed"]), job.args.device
-    per_token, per_label = needed_flops(trainer.model)
+    per_token, per_label = needed_flops(trainer.model) if job.method.is_supervised else (0, 0)
     dtype = torch.bfloat16 if job.args.bf16 else torch.float16 if job.args.fp16 else trainer.model.dtype
     facts = {
         **work._asdict(),
+        "steps": race["steps"],
+        "completion_length": length,
         "loss": loss,
         "flops": per_token * work.tokens + per_label * work.labels,
         "peak_bytes": machine.peak_memory(device),
@@ -50,6 +54,15 @@ def run(argv: list[str]) -> int:
     }
     result.write_text(json.dumps(facts))
     return 0
+
+
+def _fix_completion_length(args: TrainingArguments) -> int | None:
+    """Contenders sample different completions, so only at one length do they all have the same work to do."""
+    options = {"min_new_tokens": args.max_completion_length, **(args.generation_kwargs or {})}
+    if args.use_vllm:  # which has other names for its options
+        return None
+    args.generation_kwargs = options
+    return args.max_completion_length if options["min_new_tokens"] == args.max_completion_length else None
 
 
 def needed_flops(model: Model) -> tuple[float, float]:

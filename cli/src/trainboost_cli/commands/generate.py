@@ -12,7 +12,7 @@ from trainboost_kit.host.commands import Parser, check_model_path, explaining_lo
 
 
 def run(argv: list[str]) -> int:
-    parser = Parser("generate", "Answer prompts with a model, or with an adapter that `train` saved.")
+    parser = Parser("generate", "Answer prompts with a model or an adapter. A classifier answers with a label.")
     add = parser.add_argument
     add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
     source = parser.add_mutually_exclusive_group().add_argument
@@ -41,9 +41,15 @@ def run(argv: list[str]) -> int:
 
     from transformers import TextStreamer, set_seed
 
-    from trainboost_cli.run.answers import answer, answers
+    from trainboost_cli.run.answers import answer, answers, classify
+    from trainboost_kit.models.classifiers import is_classifier
 
     model, tokenizer, form = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
+    if is_classifier(model.config):
+        for prompt in prompts:
+            label = classify(model, tokenizer, prompt)
+            _show(json.dumps({"prompt": prompt, "answer": label}, ensure_ascii=False) if flags.prompts else label, "\n")
+        return 0
     form = "plain" if flags.raw else form or ("chat" if tokenizer.chat_template else "plain")
     if flags.system and form == "plain":
         parser.error("--system needs a model that was trained with a chat template. Put the text into --prompt instead")
@@ -98,6 +104,11 @@ def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: 
     with explaining_load(name):
         saved = SavedModel(name, trust_remote_code)
     with explaining_load(name, base=saved.base):
+        if saved.is_classifier and saved.config.num_labels == 1:
+            raise ConfigurationError(
+                f"{name} is a reward model, which writes no text. Give it to `trainboost grpo` or `trainboost rloo`, "
+                "as --reward_model_name_or_path."
+            )
         dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
         loaded = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
     if saved.base_differs:

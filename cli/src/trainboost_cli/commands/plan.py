@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from trainboost import ConfigurationError, read_yaml
+from trainboost import AccelerationFramework, ConfigurationError, TrainboostError, read_yaml
 from trainboost_cli.job.flags import ALIASES, PLACEMENT_KEYS, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
-from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, find_obstacle
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.host.files import write_whole
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
@@ -46,7 +47,7 @@ def run(argv: list[str]) -> int:
     add("--devices", "--nproc", type=int, metavar="N", help="GPUs, or ranks on a CPU (default: 1)")
     add("--device", choices=["cpu", "gpu"], help="where the job will run (default: as here)")
     add("--allow_4bit", action="store_true", help="let the plan quantise the weights, which changes what is learned")
-    add("--save", metavar="FILE", help="for `trainboost train --config` (default: plan.yaml)")
+    add("--save", metavar="FILE", help="for the method's --config (default: plan.yaml)")
     add_run_flags(parser)
     settings, trl_flags = read_flags(parser, argv, needs_data=False)
     typed = vars(parser.parse_known_args(argv)[0])
@@ -99,14 +100,16 @@ def _plan(
     choose_precision, narrow = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
     if device == kind:
         narrow = machine.default_dtype("cpu" if kind == "cpu" else here)
-    job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None)
+    job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None, **_on_one_device(values, devices))
     config, summary = read_config(job), None
     if job.script.dataset_name or job.mixture.datasets:
         summary = summarize(job, *read_data(job, config))
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 
     def step_for(use_peft: bool) -> Step:
-        return fitting.describe_step(job, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
+        each = replace(job, model=replace(job.model, use_peft=use_peft))
+        step = fitting.describe_step(each, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
+        return replace(step, rollouts=step.rollouts // devices) if "num_generations" in values else step
 
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
     uses = {job.model.use_peft, True}
@@ -122,6 +125,8 @@ def _plan(
         peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
         need = fitting.needed_memory(peak, device, way.step.is_streamed)
         is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
+        if way.step.is_streamed and _refuses_to_stream(job.workloads, config):
+            way = replace(way, obstacle="can't serve this job")
         obstacle = way.obstacle or ("goes against --activation_checkpointing" if is_overruled else "")
         verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
         chosen = chosen or (way if verdict == "fits" else None)
@@ -129,7 +134,7 @@ def _plan(
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
         f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
-        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n"
+        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n{_beside(step)}"
         "Memory is computed, for one device. The fastest way comes first.\n"
     )
     print("\n".join(f"{row[0]:2}{row[1]:30}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
@@ -142,8 +147,45 @@ def _plan(
     flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
-    print(f"Chose {chosen.name}. Train: trainboost train --config {path}{'' if summary else ' --data FILE'}")
+    command = asked.get("method", "train")
+    print(f"Chose {chosen.name}. Train: trainboost {command} --config {path}{'' if summary else ' --data FILE'}")
     return 0
+
+
+def _on_one_device(values: dict[str, Any], devices: int) -> dict[str, Any]:
+    """TRL checks the size of a generation against the ranks that are running, and a plan runs in one process."""
+    if devices == 1 or "num_generations" not in values:
+        return {}
+    batch, total = values["per_device_train_batch_size"], values["generation_batch_size"]
+    total = total or batch * devices * (values["steps_per_generation"] or values["gradient_accumulation_steps"])
+    if total % (batch * devices) or total % values["num_generations"]:
+        raise ConfigurationError(
+            f"A generation of {total} completions doesn't divide into groups of {values['num_generations']}, and "
+            f"into batches of {batch} on {devices} devices. Change --num_generations or the batch."
+        )
+    return {"generation_batch_size": total, "steps_per_generation": None}
+
+
+def _beside(step: Step) -> str:
+    """A line on what the method holds beside the model and its batch."""
+    parts = {
+        "a frozen copy of what trains": step.copies_trained,
+        f"{step.other_models / 1e9:.2f} GB of other models": step.other_models,
+        f"the cache of {step.rollouts} completions": step.rollouts,
+    }
+    found = [part for part, is_held in parts.items() if is_held]
+    return f"It also counts {', and '.join(found)}.\n" if found else ""
+
+
+def _refuses_to_stream(workloads: Collection[str], config: PreTrainedConfig) -> bool:
+    if not workloads:
+        return False
+    framework = AccelerationFramework.from_defaults(config)
+    try:
+        framework.enable(Capability.STREAMED_WEIGHTS)
+    except TrainboostError:  # its plugin is not installed, which training will say
+        return False
+    return find_obstacle(workloads, framework.active_plugins.values()) is not None
 
 
 def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Model, allow_4bit: bool) -> list[Way]:
@@ -166,8 +208,6 @@ def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Model,
 
 
 def _flags(chosen: Step, asked: Step, config: PreTrainedConfig, room: int) -> dict[str, Any]:
-    from trainboost import AccelerationFramework
-
     flags: dict[str, Any] = {"activation_checkpointing": chosen.checkpointing}
     if chosen.packed_bits and not asked.packed_bits:
         flags["load_in_4bit"] = True

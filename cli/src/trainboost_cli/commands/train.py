@@ -1,19 +1,21 @@
-"""`trainboost train`."""
+"""`trainboost train`, and the command of each method."""
 
 from trainboost import ConfigurationError
-from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, read_flags
+from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, method_of, read_flags
+from trainboost_cli.methods import SUMMARIES
 from trainboost_cli.run import launch
 
 
-def run(argv: list[str]) -> int:
-    parser = job_parser("train", "Fine-tune a model with TRL's SFTTrainer and trainboost's plugins.")
+def run(argv: list[str], command: str = "train") -> int:
+    summary = SUMMARIES[method := method_of(command)]
+    parser = job_parser(command, f"{summary[0].upper()}{summary[1:]}, under a stock trainer.", method)
     add_run_flags(parser)
     add_launch_flags(parser)
-    settings, trl_flags = read_flags(parser, argv)
+    settings, trl_flags = read_flags(parser, argv, method=method)
     if settings.get("memory_budget") is not None and settings.get("accel") == "none":
         raise ConfigurationError("--memory_budget needs a plugin, so it can't go with --accel none. Drop one.")
     if ranks := launch.take_settings(parser, settings):
-        return launch.run_ranks(ranks, argv)
+        return launch.run_ranks(ranks, command, argv)
 
     from trainboost_cli.job.arguments import read_values
     from trainboost_cli.run.session import train

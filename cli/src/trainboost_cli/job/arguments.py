@@ -1,7 +1,7 @@
 """A training job: TRL's own argument classes, filled from the flags, with a precision that suits the device."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any, NoReturn, get_args, get_type_hints
@@ -15,18 +15,20 @@ from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.flags import ALIASES
 from trainboost_cli.job.yaml_values import typed
 from trainboost_cli.machine import default_dtype, pick_device
-from trainboost_cli.methods.method import Method
-from trainboost_cli.methods.sft import SFT
+from trainboost_cli.methods import DEFAULT, load_method
+from trainboost_cli.methods.method import Method, OtherModel
 from trainboost_cli.terminal import show_library_bars
 from trainboost_kit.compat.trainer import use_one_gpu
+from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.data.examples import Reader
+from trainboost_kit.data.tasks import COLUMN_FLAGS
 from trainboost_kit.models.saved import SavedModel
 
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "overwrite", "add_tokens", "verbose"),
 )
-_DATA_KEYS = ("prompt_column", "completion_column", "messages_column", "data_encoding")
+_DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
 OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _UNSET_KEYS = (*OPTIMIZER_KEYS, "lora_r", "lora_alpha", "lora_dropout")
@@ -69,6 +71,19 @@ class Job:
     """The rows that an adapter trains in each of the model's ends, once the tokenizer is read."""
     device_map: Any = None
     """Where the weights go, once `choose_devices` has decided."""
+    head_modules: Sequence[str] = ()
+    """Those of a classifier, which train whole beside an adapter. `read_config` finds them."""
+    known_labels: Sequence[str] = ()
+    """Those of a model that is a classifier already."""
+    other_models: Mapping[str | None, OtherModel] = dataclasses.field(default_factory=dict)
+
+    @property
+    def workloads(self) -> frozenset[Workload]:
+        return self.method.workloads | ({Workload.OTHER_MODELS} if self.other_models else set())
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.eval_data or self.eval_fraction or self.args.eval_strategy != "no")
 
     @property
     def model_name(self) -> str:
@@ -84,6 +99,9 @@ class Job:
         config = get_peft_config(self.model)
         if config and self.trained_tokens:
             config.trainable_token_indices = deepcopy(self.trained_tokens)
+        if config and self.head_modules:  # whatever --lora_task_type says: a new head that stays frozen is useless
+            config.task_type = "SEQ_CLS"
+            config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *self.head_modules]))
         return config
 
 
@@ -93,11 +111,11 @@ class _TrlParser(TrlParser):
 
 
 def _trl_classes(method: Method) -> tuple[type, ...]:
-    return ScriptArguments, method.config_class, ModelConfig, DatasetMixtureConfig
+    return method.script_class, method.config_class, ModelConfig, DatasetMixtureConfig
 
 
-def trl_parser(method: Method = SFT) -> TrlParser:
-    parser = _TrlParser(_trl_classes(method), prog=f"trl {method.name}", usage="", allow_abbrev=False, add_help=False)
+def trl_parser(method: str = DEFAULT) -> TrlParser:
+    parser = _TrlParser(_trl_classes(load_method(method)), prog=method, usage="", allow_abbrev=False, add_help=False)
     parser.set_defaults(dtype=None, dataset_text_field=None, **dict.fromkeys(_UNSET_KEYS))
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
@@ -105,10 +123,11 @@ def trl_parser(method: Method = SFT) -> TrlParser:
     return parser
 
 
-def read_values(settings: Mapping[str, Any], trl_flags: list[str], method: Method = SFT) -> dict[str, Any]:
+def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, Any]:
     """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
-    parser = trl_parser(method)
-    known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS]
+    method = load_method(settings.get("method", DEFAULT))
+    parser = trl_parser(method.name)
+    known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS, "method"]
     if unknown := [key for key in settings if key not in known]:
         raise _unknown("in the --config file", unknown, [*known, *ALIASES])
     hints = {name: hint for kind in _trl_classes(method) for name, hint in get_type_hints(kind).items()}
@@ -118,20 +137,23 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str], method: Metho
     if rest:
         flags = [each.split("=")[0] for each in rest if each.startswith("--")] or rest[:1]
         raise _unknown("among the flags", flags, [f"--{key}" for key in (*known, "model", "data", "output")])
-    values = vars(namespace)
+    values = vars(namespace) | {"method": method.name}
     values["use_peft"] = values["use_peft"] or is_adapter(values["model_name_or_path"])
     return values
 
 
-def changed_values(values: Mapping[str, Any], method: Method = SFT) -> dict[str, Any]:
+def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user changed, as YAML values."""
-    defaults = vars(trl_parser(method).parse_args([]))
+    defaults = vars(trl_parser(values["method"]).parse_args([])) | {"method": DEFAULT}
     return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
 
 
-def make_job(values: Mapping[str, Any], method: Method = SFT, /, **overrides: Any) -> Job:
+def make_job(values: Mapping[str, Any], /, **overrides: Any) -> Job:
     values = {**values, **overrides}
-    reader, adapter = Reader.from_flags(values), open_adapter(values)
+    method = load_method(values["method"])
+    if values.get("add_tokens") and not method.is_supervised:
+        raise ConfigurationError("New tokens are learned in supervised tuning. Give --add_tokens to `trainboost sft`.")
+    reader, adapter = Reader.from_flags(values, method.task), open_adapter(values)
     if adapter:
         values |= {"model_name_or_path": adapter.base, "model_revision": adapter.revision}
     show_library_bars(bool(values.get("verbose")))

@@ -53,7 +53,7 @@ def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, temp
             job.args.dataset_text_field = reader.columns.text or "text"  # these rows keep their names
             return with_images
         converted, has_weights = _converted(splits[name], source, reader, template, is_streaming)
-        if not (template and has_weights):
+        if not (template and has_weights and job.method.is_supervised):
             return converted
         tokenized = job.method.tokenize(converted, template.processor, job.args)
         return tokenized.map(unlabel_context, fn_kwargs={"processor": template.processor, "template": template.text})
@@ -160,7 +160,7 @@ def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
     parts: Iterable[tuple[object, Iterator[Example]]] = (
         ((path, reader.read_file(path)) for path in source)
         if isinstance(source, list)
-        else [(name, reader.convert(enumerate(map(without_nulls, source), 1), f"{name}, row"))]
+        else [(name, reader.convert(enumerate(_plain_rows(source, reader), 1), f"{name}, row"))]
     )
     form = None
     for part, examples in parts:
@@ -169,6 +169,16 @@ def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
                 raise ConfigurationError(f"The rows of {part} have another form than the rest of {name}. Move it away.")
             yield first
         yield from examples
+
+
+def _plain_rows(source: Any, reader: Reader) -> Iterator[Example]:
+    """A class that is stored as a number comes by its name."""
+    from datasets import ClassLabel
+
+    features = (source.features or {}) if reader.task == "classes" else {}
+    classes = {name: each.names for name, each in features.items() if isinstance(each, ClassLabel)}
+    for row in map(without_nulls, source):
+        yield row | {name: dict(enumerate(names)).get(row[name]) for name, names in classes.items()}
 
 
 def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any]:
@@ -204,7 +214,8 @@ def _features(example: Example) -> Any:
     def feature(name: str, value: Any) -> Any:
         if name in TOKEN_COLUMNS:
             return List(Value("int32"))
-        return Value("string") if isinstance(value, str) else ExactJson()
+        kind = {str: "string", bool: "bool", float: "float64"}.get(type(value))
+        return Value(kind) if kind else ExactJson()
 
     return Features({name: feature(name, value) for name, value in example.items()})
 

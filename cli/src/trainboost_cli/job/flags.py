@@ -6,6 +6,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.yaml_values import read_config, typed
+from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
 from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path
 
@@ -34,21 +35,28 @@ TORCHRUN_KEYS = (
 PLACEMENT_KEYS = ("nnodes", "node_rank", "master_addr", "master_port", *TORCHRUN_KEYS)
 
 
-def job_parser(command: str, description: str) -> Parser:
+def method_of(command: str) -> str:
+    return DEFAULT if command == "train" else command
+
+
+def job_parser(command: str, description: str, method: str | None = None) -> Parser:
+    """With no `method`, a flag chooses it."""
     parser = Parser(
         command,
         description,
-        epilog="Every flag of `trl sft` works too, with the same meaning: --use_peft, --lora_r, --learning_rate, "
-        "--max_steps, --max_length and so on. --help_all lists them.",
+        epilog="The trainer's flags work too, as in TRL's commands: --use_peft, --lora_r, --learning_rate, "
+        "--max_steps and so on. --help_all lists them.",
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
+    if method is None:
+        add("--method", choices=SUMMARIES, metavar="NAME", help=f"{', '.join(SUMMARIES)} (default: {DEFAULT})")
     add("--model", "--model_name_or_path", "--model-name-or-path", dest="model_name_or_path", metavar="NAME",
         help="a model folder or hub name; an adapter is trained further")  # fmt: skip
     add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", metavar="DATA",
         help="a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
-    add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where `train` saves")
-    add("--config", metavar="FILE", help="a YAML file of flags, as for `trl sft`; the command line wins")
+    add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where training saves")
+    add("--config", metavar="FILE", help="a YAML file of flags, as for TRL's commands; the command line wins")
     add("--accel", "--acceleration_framework_config_file", metavar="FILE",
         help="a YAML file that picks plugins, or `none` for stock (default: those that are on by default)")  # fmt: skip
     add("--allocator", choices=["keep", "return", "system"],
@@ -59,15 +67,18 @@ def job_parser(command: str, description: str) -> Parser:
     add("--add_tokens", nargs="+", metavar="TOKEN",
         help="add these to the vocabulary if they are new; with --use_peft, train their rows too")  # fmt: skip
     add("--verbose", action="store_true", help="show the libraries' own progress bars and logs")
-    add_data_flags(parser)
-    add("--help_all", action="store_true", help="list the flags of `trl sft` too")
+    add_column = add_data_flags(parser).add_argument
+    add_column("--chosen_column", metavar="NAME", help="the better answer of a pair")
+    add_column("--rejected_column", metavar="NAME", help="the worse answer")
+    add_column("--label_column", metavar="NAME", help="a text's class, or whether an answer is good")
+    add("--help_all", action="store_true", help="list the trainer's flags too")
     return parser
 
 
 def add_run_flags(parser: Parser) -> None:
     """Add the flags of `train`, which `plan` passes on."""
     add = parser.add_argument
-    add("--eval_data", metavar="DATA", help="held-out data; its loss is shown before and after")
+    add("--eval_data", metavar="DATA", help="held-out data; it is evaluated before and after")
     add("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")
     add("--resume_from_checkpoint", nargs="?", const="true", metavar="DIR", help="(default: the last one in --output)")
     add("--overwrite", "--overwrite_output_dir", action="store_true", help="replace the run that --output holds")
@@ -83,16 +94,24 @@ def add_launch_flags(parser: Parser) -> None:
     add("--master_port", type=int, metavar="PORT", help="a free port on machine 0 (default: 29500)")
 
 
-def read_flags(parser: Parser, argv: list[str], needs_data: bool = True) -> tuple[dict[str, Any], list[str]]:
-    """The settings from `--config` and from our own flags, and the flags that are left for TRL."""
+def read_flags(
+    parser: Parser, argv: list[str], needs_data: bool = True, method: str | None = None
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings from `--config` and from our own flags, and the flags that are left for TRL.
+
+    `method` is that of a command which has only one.
+    """
     namespace, rest = parser.parse_known_args(argv)
     given = vars(namespace)
     if given.get("help_all"):
         from trainboost_cli.job.arguments import trl_parser
 
-        print(parser.format_help(), trl_parser().format_help(), sep="\n")
+        print(parser.format_help(), trl_parser(method or given.get("method", DEFAULT)).format_help(), sep="\n")
         parser.exit()
     settings = {**(_read_config(given.pop("config"), parser) if "config" in given else {}), **given}
+    settings["method"] = named = settings.get("method") or method or DEFAULT
+    if method and named != method:
+        raise ConfigurationError(f"The --config file has 'method: {named}'. Run it with `trainboost {named}`.")
     if not settings.get("model_name_or_path"):
         parser.error("No model was named. Add --model, with a folder or a hub name")
     if needs_data and not settings.get("dataset_name") and not settings.get("datasets"):
@@ -144,7 +163,7 @@ def _translate_launcher_keys(config: dict[str, Any], path: str) -> None:
         raise ConfigurationError(f"In {path}, mixed_precision is '{narrow}'. It must be one of no, bf16, fp16.")
     if config.pop("accelerate_config", None) not in (None, "single_gpu"):
         raise ConfigurationError(
-            f"{path} sets 'accelerate_config', but `train` starts its own ranks. "
+            f"{path} sets 'accelerate_config', but trainboost starts its own ranks. "
             "Set 'nproc' in its place, and choose any sharding in 'accel'."
         )
 

@@ -3,13 +3,14 @@
 import gc
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from peft import PeftConfig
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel, set_seed
 from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
@@ -18,11 +19,14 @@ from trainboost_cli.job import vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
 from trainboost_cli.job.rendering import Template
-from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.capabilities import Capability, find_obstacle
+from trainboost_kit.contracts.deferred import take_config
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
+from trainboost_kit.models import classifiers
 from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
-from trainboost_kit.models.loading import model_class
+from trainboost_kit.models.loading import model_class, skeleton
 
 STOCK = "none"
 
@@ -34,6 +38,8 @@ class Inputs(NamedTuple):
     config: PreTrainedConfig
     processor: Any
     splits: Splits
+    functions: Sequence[Callable[..., Any]] = ()
+    """Those that give rewards."""
 
 
 def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFramework | None:
@@ -59,12 +65,37 @@ def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> d
 
 
 def read_config(job: Job) -> PreTrainedConfig:
+    """That of the class which the method trains. It also gives the job its head and its other models."""
+    config, scores, name = _stored_config(job), job.method.scores, job.model_name
+    if classifiers.is_classifier(config):
+        job.known_labels = classifiers.labels_of(config)
+        if min(len(job.known_labels), 2) != scores:
+            kind, command = ("reward model", "reward") if len(job.known_labels) == 1 else ("classifier", "classify")
+            raise ConfigurationError(
+                f"{name} is a {kind}, which only `trainboost {command}` trains further. Name a language model."
+            )
+    elif scores and job.adapter:
+        raise ConfigurationError(
+            f"{name} is a language model's adapter, which can't gain a classifier. "
+            "Run `trainboost merge`, and start from the result."
+        )
+    if scores:
+        config = classifiers.as_classifier(config, job.known_labels or classifiers.unnamed_labels(scores))
+        job.head_modules = classifiers.head_modules(skeleton(deepcopy(config), job.args.trust_remote_code))
+    rows = (job.adapter and job.adapter.training.vocabulary) or getattr(config.get_text_config(), "vocab_size", 0)
+    job.other_models = job.method.other_models(job.script, job.args, rows)
+    return config
+
+
+def _stored_config(job: Job) -> PreTrainedConfig:
     with explaining_load(job.model.model_name_or_path):
+        if job.adapter and job.adapter.is_classifier:
+            return deepcopy(job.adapter.config)
         return AutoConfig.from_pretrained(job.model.model_name_or_path, **_source(job))
 
 
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
-    """The tokenizer, or for a model that takes images its processor, and the rows."""
+    """The tokenizer, or for a model that takes images its processor, and the rows. Their labels go into `config`."""
     takes_images, name = bool(getattr(config, "vision_config", None)), job.model.model_name_or_path
     processor = _read_processor(job, takes_images)
     vocabulary.add_tokens(job, processor, config)
@@ -76,17 +107,26 @@ def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     first = next(iter(splits.train))
     if "tools" in first:
         if template is None:
+            has_flag = hasattr(job.args, "chat_template_path")
             raise ConfigurationError(
-                f"The data holds conversations, but {name} has no chat template. "
-                "Use an instruct model, or add --chat_template_path."
+                f"The data holds conversations, but {name} has no chat template. Use an instruct model, or "
+                + ("add --chat_template_path." if has_flag else "give it one with `trainboost sft` first.")
             )
-        splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
-    if job.args.completion_only_loss is None and "completion_mask" in first:
+        if job.method.is_supervised:
+            splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
+    elif template and isinstance(first.get("prompt"), str) and not job.method.is_supervised:
+        splits.notes.append("As in TRL, this text gets no chat template. For the model's, add --prompt_column prompt.")
+    if "completion_mask" in first and job.args.completion_only_loss is None:
         job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
+    if labels := job.method.find_labels(splits.train, splits.held_out, job.known_labels):
+        classifiers.name_labels(config, labels)
     return processor, splits
 
 
 def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
+    job.method.check(job.script, job.args, job.is_evaluated)
+    if job.model.use_peft and getattr(job.args, "sync_ref_model", False):
+        raise ConfigurationError("An adapter's reference can't follow it. Drop --sync_ref_model, or train in full.")
     framework, config = configured_framework(job.accel), read_config(job)
     if job.accel != STOCK:
         framework = _complete(framework, config, _load_options(job))
@@ -94,6 +134,8 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
             job.adapter.add_loader(framework)
         if job.memory_budget is not None:
             framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=job.memory_budget)
+        if obstacle := find_obstacle(job.workloads, framework.active_plugins.values()):
+            raise ConfigurationError(f"These plugins can't serve this {job.method.name} job: {obstacle}")
         if dense_twin:
             framework.keep_only_loader()
         framework.check_job(config, job.args, job.peft_config())
@@ -104,7 +146,9 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     elif job.adapter and job.adapter.record and not job.model.load_in_4bit:
         raise ConfigurationError(f"{job.adapter.name} was trained on quantised weights. Drop --accel none.")
     check_default_targets(job, config, job.peft_config())
-    inputs = Inputs(framework, config, *read_data(job, config))
+    processor, splits = read_data(job, config)
+    functions = job.method.functions(job.script, job.args, splits.train, processor)
+    inputs = Inputs(framework, config, processor, splits, functions)
     if framework and job.trained_tokens:
         framework.check_job(config, job.args, job.peft_config())
     if framework and framework.provides(Capability.STREAMED_WEIGHTS):
@@ -117,7 +161,11 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
     framework, name = inputs.framework, job.model.model_name_or_path
     options, as_saved = _load_options(job) | {"output_loading_info": True}, job.adapter and job.adapter.as_saved
     job.args.model_init_kwargs = None  # used here; the trainer would warn that it ignores them
-    with explaining_load(name):
+    if job.method.scores:
+        options["config"] = classifiers.as_classifier(_stored_config(job), classifiers.labels_of(inputs.config))
+        options["config"] = take_config(name, options)
+        set_seed(job.args.seed)  # for a new head
+    with explaining_load(name), classifiers.expecting_new_head(bool(job.method.scores)):
         if framework and framework.requires_custom_loading:
             if options["device_map"] is None and job.args.world_size == 1:  # a loader would pick a GPU
                 options["device_map"] = {"": job.args.device}
@@ -126,7 +174,7 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
         else:
             load = partial(create_model_from_path, name, model_class(inputs.config, as_saved is not False))
             model, info = _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
-            require_whole(name, info)
+            require_whole(name, info, job.head_modules)
     if job.adapter:
         job.adapter.prepare_base(model, vocabulary.tokenizer_of(inputs.processor))
         if job.adapter.base_differs:
@@ -137,6 +185,29 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
     vocabulary.resize(job, model, inputs.processor)
     is_packed = dense_twin and framework and framework.requires_custom_loading and getattr(model, "is_quantized", False)
     return model.dequantize(model.dtype) if is_packed else model
+
+
+def reference_options(job: Job) -> dict[str, Any]:
+    """For a trainer that loads the model a second time. Call it before `open_model`."""
+    return without_hub_kernels(_load_options(job))
+
+
+def open_other_models(job: Job) -> dict[str | None, tuple[PreTrainedModel, Any]]:
+    """Each with its tokenizer. An adapter comes inside its base, since trainers tell models by their class."""
+    common = {"dtype": job.model.dtype, "device_map": job.device_map or {"": job.args.device}}
+    common |= {"attn_implementation": job.model.attn_implementation} if job.model.attn_implementation else {}
+    opened = {}
+    for key, (saved, options) in job.other_models.items():
+        with explaining_load(saved.name, base=saved.base):
+            model, tokenizer = saved.load(**{**common, **options})
+        if saved.base_differs:
+            raise ConfigurationError(
+                f"The weights of {saved.base} are not those that {saved.name} was trained on. Restore them."
+            )
+        model = causal_lm(model).requires_grad_(False)
+        model.config.name_or_path = str(Path(saved.name))  # the logs name it so
+        opened[key] = model, tokenizer
+    return opened
 
 
 def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftConfig | None) -> None:

@@ -12,6 +12,7 @@ from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED, Message
 
 _MOST_LOST = 0.05
+_SIDES = ("chosen", "rejected")
 _END_OF_REASONING = "</think>"
 # Without these, the messages still read as they should.
 _TOOLS, _REASONING = "tool definitions", "reasoning fields"
@@ -19,7 +20,7 @@ _TOOLS, _REASONING = "tool definitions", "reasoning fields"
 
 def turns_of(example: Example) -> list[Message]:
     """Empty for a row that is no conversation."""
-    parts = [example.get(name) for name in ("messages", "prompt", "completion")]
+    parts = [example.get(name) for name in ("messages", "prompt", "completion", *_SIDES)]
     return [message for part in parts if isinstance(part, list) for message in part]
 
 
@@ -83,6 +84,11 @@ class TemplateCheck:
         return notes
 
     def _missing(self, example: Example) -> list[str]:
+        """A pair is two conversations."""
+        sides = [{**example, side: None} for side in _SIDES if side in example] or [example]
+        return [meaning for side in sides for meaning in self._missing_from(side)]
+
+    def _missing_from(self, example: Example) -> list[str]:
         marks, messages = _Marks(), turns_of(example)
         last_question = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
         marked = [marks.message(each, at + 1, is_current=at > last_question) for at, each in enumerate(messages)]

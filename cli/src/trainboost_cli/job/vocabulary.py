@@ -30,6 +30,11 @@ def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
     return getattr(processor, "tokenizer", processor)
 
 
+def template_path(args: TrainingArguments) -> str | None:
+    """Only some methods have that flag."""
+    return getattr(args, "chat_template_path", None) or None
+
+
 def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
     """With the template and end token that the flags name. A copy, where the trainer must still add tokens itself."""
     if _clones_template(args):
@@ -40,10 +45,10 @@ def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
         tokenizer.add_tokens([each for each in source.added_tokens_decoder.values() if each.content not in known])
         tokenizer.eos_token = source.eos_token
         return processor
-    if args.chat_template_path:
+    if template_path(args):
         processor.chat_template = Path(args.chat_template_path).read_text(encoding="utf-8")
     tokenizer = tokenizer_of(processor)
-    if args.eos_token and args.eos_token in tokenizer.get_vocab():
+    if getattr(args, "eos_token", None) and args.eos_token in tokenizer.get_vocab():
         tokenizer.eos_token = args.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return processor
@@ -66,7 +71,7 @@ def add_tokens(job: Job, processor: Any, config: PreTrainedConfig) -> None:
     if ids:
         model = skeleton(deepcopy(config), job.args.trust_remote_code)
         names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-        ends = [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+        ends = [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end]
         is_tied_whole = getattr(config, "tie_word_embeddings", False) and whole.intersection(ends)
         if is_tied_whole and job.model.use_peft:
             raise ConfigurationError(
@@ -103,7 +108,7 @@ def stopping_advice(job: Job, processor: Any, preview: Any, config: PreTrainedCo
     except Exception:  # a template that refuses the sample conversation
         return None
     if end is None:
-        return job.args.chat_template_path and (
+        return template_path(job.args) and (
             "The chat template ends no answer with a special token, so the model won't learn to stop. "
             "End each with {{ eos_token }}, or name the text that ends them in --add_tokens."
         )
@@ -133,10 +138,10 @@ def _add_named_tokens(job: Job, processor: Any) -> list[int]:
 
 
 def _clones_template(args: TrainingArguments) -> bool:
-    path = args.chat_template_path
+    path = template_path(args)
     if path and path.endswith((".jinja", ".j2")) and not Path(path).is_file():
         raise ConfigurationError(f"The chat template {path} doesn't exist. Check the path.")
-    return bool(path) and not path.endswith((".jinja", ".j2"))
+    return path is not None and not path.endswith((".jinja", ".j2"))
 
 
 def _trainer_adds_rows(job: Job, processor: Any, preview: Any = None) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedConfig, TrainingArguments
+from trl import ModelConfig
 
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import Job
@@ -17,6 +18,7 @@ from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.footprint import Footprint, Step
 
 NF4_BITS = 4.5
+_USUAL_PROMPT = 512  # tokens, for a plan with no data
 CHECKPOINTING_KEYS = (
     "activation_checkpointing",
     "activation_checkpointing_kwargs",
@@ -41,21 +43,39 @@ def room_for_tensors(memory: int) -> int:
 
 def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None) -> Step:
     """The job's largest possible step, in which every row is as long as the longest."""
-    args = job.args
-    longest = max(summary.lengths) if summary and not (summary.is_sample or args.packing) else None
-    limits = [each for each in (longest, args.max_length) if each]
+    args, passes = job.args, job.method.passes(job.args)
     dtype = str(config.dtype) if precision["dtype"] == "auto" else precision["dtype"]
     weight_size = 2 if "16" in dtype else 4
-    return Step(
-        args.per_device_train_batch_size,
-        min(limits) if limits else config.get_text_config().max_position_embeddings,
+    step = Step(
+        args.per_device_train_batch_size * passes.sequences,
+        _longest_row(job, config, summary),
         weight_size,
         2 if precision["bf16"] or precision["fp16"] else weight_size,
         getattr(args.optim, "value", args.optim),
         args.gradient_accumulation_steps > 1,
         needs_logits=args.label_smoothing_factor > 0,
-        packed_bits=_packed_bits(job, config),
+        packed_bits=_packed_bits(config, job.model),
+        has_frozen_pass=passes.has_reference or any(not each.saved.is_classifier for each in job.other_models.values()),
+        copies_trained=passes.has_reference and bool(job.adapter or not job.model.use_peft),
+        rollouts=passes.rollouts,
     )
+    for saved, _ in job.other_models.values():
+        footprint = Footprint.of_job(saved.config, None, args.trust_remote_code)
+        # A reward model scores all the completions at once.
+        rows, bits = passes.rollouts if saved.is_classifier else step.rows, _packed_bits(saved.config)
+        own = replace(step, rows=rows, packed_bits=NF4_BITS if saved.record and not bits else bits)
+        held, busy = footprint.weight_bytes(own), footprint.frozen_pass(own)
+        step = replace(step, other_models=step.other_models + held, other_pass=max(step.other_pass, busy))
+    return step
+
+
+def _longest_row(job: Job, config: PreTrainedConfig, summary: Summary | None) -> int:
+    args, is_packed = job.args, getattr(job.args, "packing", False)
+    longest = max(summary.lengths) if summary and not (summary.is_sample or is_packed) else None
+    if job.method.generates and args.max_completion_length:
+        return (max(summary.lengths) if summary else _USUAL_PROMPT) + args.max_completion_length
+    limits = [] if job.method.generates else [each for each in (longest, args.max_length) if each]
+    return min(limits) if limits else config.get_text_config().max_position_embeddings
 
 
 def choose_checkpointing(
@@ -64,10 +84,11 @@ def choose_checkpointing(
     """Turn checkpointing off if the step fits without it. Returns the choice and its reason."""
     args = job.args
     if MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
+        args.activation_checkpointing = args.gradient_checkpointing = True
         return "on, as streaming needs it"
     needs = _memory_needs(job, framework, config, summary) if summary else None
     if needs is None:
-        return "on, since this job's memory can't be computed"
+        return f"{'on' if args.activation_checkpointing else 'off'}, since this job's memory can't be computed"
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if args.device.type == "cpu" else 1
     free = min(gather_object([free_memory(args.device) // sharers]))  # so that all ranks choose alike
     without, least = needs
@@ -123,11 +144,11 @@ def _memory_needs(
     return without, least
 
 
-def _packed_bits(job: Job, config: PreTrainedConfig) -> float | None:
+def _packed_bits(config: PreTrainedConfig, flags: ModelConfig | None = None) -> float | None:
     stated = quantization_of(config)
     if stated.get("quant_method") == "gptq":
         group = stated.get("group_size", 128)
         return stated["bits"] + (32 / group if group > 0 else 0)
-    if job.model.load_in_4bit or stated.get("load_in_4bit"):
+    if (flags and flags.load_in_4bit) or stated.get("load_in_4bit"):
         return NF4_BITS
-    return 8 if job.model.load_in_8bit or stated.get("load_in_8bit") else None
+    return 8 if (flags and flags.load_in_8bit) or stated.get("load_in_8bit") else None

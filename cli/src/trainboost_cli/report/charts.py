@@ -9,6 +9,7 @@ Series = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 240, 52, 14, 10, 40
 _MOST_POINTS = 200
+_COLOURS = 6  # in page.css
 
 
 def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) -> str:
@@ -38,10 +39,9 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) 
             "</title></circle>"
             for step, value in line
         )
-        parts.append(
-            f'<g class="line{number}{" sparse" if len(line) < 9 else ""}"><polyline points="{path}"/>{dots}</g>'
-        )
-        keys += [f'<span><i class="line{number}"></i>{escape(name)}</span>'] * bool(line)
+        style = f"line{number % _COLOURS}"
+        parts.append(f'<g class="{style}{" sparse" if len(line) < 9 else ""}"><polyline points="{path}"/>{dots}</g>')
+        keys += [f'<span><i class="{style}"></i>{escape(name)}</span>'] * bool(line)
     return (
         f"<figure><figcaption>{escape(title)}{''.join(keys) * (len(keys) > 1)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from trainboost_cli.report.charts import line_chart
+from trainboost_cli.report.charts import Series, line_chart
 from trainboost_cli.terminal import printable
 
 SIGNATURE = "default-src 'none'; style-src 'unsafe-inline'"
@@ -53,22 +53,25 @@ def render(
     title: str,
     outcome: str,
     points: Sequence[Point],
-    held_out: Sequence[tuple[int, float]],
+    held_out: Mapping[str, float],
+    curves: Mapping[str, Mapping[str, Series]],
     sections: Mapping[str, str],
     chosen: Mapping[str, Any],
     arguments: Mapping[str, Any],
 ) -> str:
+    """`held_out` has the last figures by their names, and `curves` the lines of each chart by its title."""
+
     def line(field: str) -> list[tuple[float, float]]:
         return [(point.step, getattr(point, field)) for point in points]
 
     figures = {}
     if points:
         figures["Steps"], figures["Last loss"] = f"{points[-1].step:,}", f"{points[-1].loss:.3f}"
-        figures |= {"Held-out loss": f"{held_out[-1][1]:.3f}"} if held_out else {}
+        figures |= {f"Held-out {name}": f"{value:.3f}" for name, value in held_out.items()}
         figures["Median speed"] = f"{median(point.tokens_per_second for point in points):,.0f} tokens/s"
         figures["Peak memory"] = f"{max(point.peak_memory_gb for point in points):.2f} GB"
     charts = (
-        line_chart("Loss", {"training": line("loss"), "held out": held_out}, from_zero=False),
+        *(line_chart(name, lines, from_zero=False) for name, lines in curves.items()),
         line_chart("Speed, in real tokens/s", {"speed": line("tokens_per_second")}),
         line_chart("Memory, in GB", {"peak": line("peak_memory_gb"), "between steps": line("memory_gb")}),
     )

@@ -3,8 +3,10 @@
 import hashlib
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
+from typing import Any
 
 import numpy
 from transformers import PreTrainedTokenizerBase
@@ -12,9 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import STREAM_SAMPLE, Splits
-from trainboost_cli.job.vocabulary import as_the_trainer_has_it
-
-_SHOWN_CHARACTERS = 300  # of each trained or untrained stretch
+from trainboost_cli.job.vocabulary import as_the_trainer_has_it, tokenizer_of
+from trainboost_cli.report.tallies import Tally, abridged
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Summary:
     example: str = ""
     digest: str = ""
     """Of every token and label, in order."""
+    details: Sequence[str] = ()
+    """For a method that isn't supervised, its own lines."""
 
     def __str__(self) -> str:
         rows, ordered = self.lengths.total(), sorted(self.lengths)
@@ -43,22 +46,64 @@ class Summary:
             f"rows: {'the first ' if self.is_sample else ''}{rows:,}"
             + (f", and {self.held_out:,} held out" if self.held_out else ""),
             f"tokens in a row: least {ordered[0]:,}, median {median:,}, most {ordered[-1]:,}",
-            f"truncated: {self.cut:,} rows" + (f" are cut to --max_length {self.max_length}" if self.cut else ""),
-            f"with no token to train on: {self.unlabelled:,} rows",
-            f"trained: {self.labels:,} of {self.tokens:,} tokens ({self.labels / self.tokens:.0%})",
-            "an example, with its trained tokens in [[ ]]:",
+            *(self.details or self._about_labels()),
             textwrap.indent(self.example, "  | ", lambda line: True),
         ]
         return "\n".join(lines)
 
+    def _about_labels(self) -> list[str]:
+        return [
+            f"truncated: {self.cut:,} rows" + (f" are cut to --max_length {self.max_length}" if self.cut else ""),
+            f"with no token to train on: {self.unlabelled:,} rows",
+            f"trained: {self.labels:,} of {self.tokens:,} tokens ({self.labels / self.tokens:.0%})",
+            "an example, with its trained tokens in [[ ]]:",
+        ]
+
 
 def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> Summary | None:
     """None for rows that the trainer tokenises only as it batches them."""
-    args, is_stream = job.args, not hasattr(splits.train, "__len__")
-    first = next(iter(splits.train))
-    if {"image", "images"} & first.keys() or (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
+    first, options = next(iter(splits.train)), getattr(job.args, "dataset_kwargs", None) or {}
+    if {"image", "images"} & first.keys() or options.get("skip_prepare_dataset"):
         return None
-    tokenizer = as_the_trainer_has_it(tokenizer, args)
+    count = _count_labels if job.method.is_supervised else _count_rows
+    return count(job, as_the_trainer_has_it(tokenizer, job.args), splits, not hasattr(splits.train, "__len__"))
+
+
+def _count_rows(job: Job, processor: Any, splits: Splits, is_stream: bool) -> Summary:
+    args, method, limit = job.args, job.method, getattr(job.args, "max_length", None)
+
+    def tally(rows: Any) -> Tally:
+        keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
+        return Tally(limit, keeps_end, method.drops_long_rows).count(method.token_rows(rows, processor, args))
+
+    train = tally(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train)
+    if train.example is None:
+        raise ConfigurationError(f"No row has anything to teach within --max_length {limit}. Raise it.")
+    held_out = tally(splits.held_out).kept if hasattr(splits.held_out, "__len__") else None
+    if held_out == 0:
+        raise ConfigurationError(f"No held-out row is left within --max_length {limit}. Raise it.")
+    details, needed = train.lines(), method.passes(args).prompts
+    if needed and not is_stream and train.kept % needed:
+        if train.kept < needed:
+            raise ConfigurationError(
+                f"Completions are generated for {needed} prompts at a time, and the data has {train.kept}. "
+                "Add rows, or lower --per_device_train_batch_size or --gradient_accumulation_steps."
+            )
+        details.append(f"skipped in each epoch: {train.kept % needed:,} rows, as prompts go {needed} at a time")
+    return Summary(
+        splits.notes,
+        limit,
+        is_stream,
+        held_out or 0,
+        train.lengths,
+        example=train.show_example(tokenizer_of(processor)),
+        digest=train.digest,
+        details=[*details, "an example:"],
+    )
+
+
+def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits, is_stream: bool) -> Summary:
+    args = job.args
     rows = job.method.tokenize(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train, tokenizer, args)
     is_split_up = args.packing and args.packing_strategy != "bfd"
     summary = Summary(splits.notes, None if is_split_up else args.max_length, is_stream)
@@ -97,8 +142,6 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
 def _marked(tokenizer: PreTrainedTokenizerBase, ids: list[int], labels: list[int]) -> str:
     parts = []
     for is_trained, places in groupby(range(len(ids)), lambda at: at > 0 and labels[at] != -100):
-        text = tokenizer.decode([ids[at] for at in places])
-        if len(text) > _SHOWN_CHARACTERS:
-            text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+        text = abridged(tokenizer.decode([ids[at] for at in places]))
         parts.append(f"[[{text}]]" if is_trained else text)
     return "".join(parts[:8]) + (" ..." if len(parts) > 8 else "")

@@ -41,6 +41,13 @@ def answers(
     return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
 
 
+@torch.no_grad()
+def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
+    """The likeliest label."""
+    ids = tokenizer(text.strip("\n"), truncation=True, return_tensors="pt")["input_ids"]
+    return model.config.id2label[model.eval()(input_ids=ids.to(model.device)).logits.argmax().item()]
+
+
 def _encode(
     tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, form: "PromptForm | None"
 ) -> list[int]:

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
+from peft import get_peft_model
 from transformers import Trainer
 
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.loading import Inputs, gather_inputs, open_model
+from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_other_models, reference_options
 from trainboost_cli.memory.fitting import choose_devices
+from trainboost_cli.methods.method import Parts
+from trainboost_cli.run import reference
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
 from trainboost_kit.models.adapters import load_tensors
@@ -24,27 +27,25 @@ def build_trainer(
     if job.device_map is None:
         choose_devices(job, framework, inputs.config, None)
     _tune_allocator(job, framework)
-    model = open_model(job, inputs, dense_twin)
+    options, model = reference_options(job), open_model(job, inputs, dense_twin)
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
+    if job.adapter:  # before the trainer, which may take the model as it is for its reference
+        model, peft_config = get_peft_model(model, peft_config) if peft_config else model, None
+        load_tensors(model, job.adapter.name, is_trainable=True)
+    rows, others = (inputs.splits.train, inputs.splits.held_out), open_other_models(job)
+    parts = Parts(model, job.args, *rows, inputs.processor, peft_config, others, inputs.functions)
     try:
-        trainer = job.method.trainer_class(
-            model,
-            args=job.args,
-            train_dataset=inputs.splits.train,
-            eval_dataset=inputs.splits.held_out,
-            processing_class=inputs.processor,
-            peft_config=peft_config,
-        )
+        with reference.loading_reference(job, options):
+            trainer = job.method.build(parts)
     except StopIteration:  # TRL looks at the first prepared row
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
-        raise ConfigurationError(f"No row has a token to train on within --max_length {job.args.max_length}. Raise it.")
+        raise ConfigurationError("No row has a token to train on within --max_length. Raise it.")
     if adapter := getattr(head := trainer.model.get_output_embeddings(), "token_adapter", None):
         vars(head)["bias"] = adapter.base_layer.bias  # TRL's loss reads it, and PEFT's wrapper of token rows hides it
-    if job.adapter:  # the trainer or a plugin has made a new one of the same shape
-        load_tensors(trainer.model, job.adapter.name, is_trainable=True)
-    if trainer.is_model_parallel:
+    reference.settle_adapter(job, trainer)
+    if trainer.is_model_parallel and not job.method.scores:
         _follow_split_head(trainer.model, job.args.device)
     if framework:
         framework.prepare(trainer)

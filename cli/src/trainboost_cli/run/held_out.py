@@ -1,17 +1,25 @@
-"""Has evaluation count every held-out row once, so that its loss is the same on any number of ranks."""
+"""Has evaluation count every held-out row once, so that its figures are the same on any number of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from trainboost_cli.methods.method import Method
+from trainboost_cli.methods.offline import OfflineMethod
+from trainboost_kit.compat.trl import pending_metrics
 from trainboost_kit.host.staging import setting
 
 
-def count_each_row_once(trainer: Trainer) -> None:
+def count_each_row_once(trainer: Trainer, method: Method) -> None:
     trainer.get_eval_dataloader = partial(_with_last_batch, trainer, trainer.get_eval_dataloader)
-    if trainer.args.world_size > 1 and hasattr(trainer.eval_dataset, "__len__"):
+    if not hasattr(trainer.eval_dataset, "__len__"):
+        return
+    if isinstance(method, OfflineMethod):
+        _WeighedBatches(trainer)
+    elif method.is_supervised and trainer.args.world_size > 1:
         trainer.prediction_step = partial(_without_repeats, trainer, trainer.prediction_step)
 
 
@@ -31,3 +39,34 @@ def _without_repeats(
     if rest and is_mine and trainer.accelerator.gradient_state.end_of_dataloader:
         inputs = trainer.data_collator([rows[at] for at in range(len(rows) - rest, len(rows))])
     return stock(model, inputs, *more, **named)
+
+
+class _WeighedBatches:
+    """For trainers that log the mean over batches, however few rows the last one has.
+
+    They gather each row's reward, so all ranks need batches of one size. Every rank runs those that are left over.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._stock_step = trainer, trainer.prediction_step
+        self._weights: Iterator[int] = iter(())
+        trainer.get_eval_dataloader, trainer.prediction_step = self._loader, self._step
+
+    def _loader(self, *unused: Any) -> DataLoader[Any]:
+        rows, args = self._trainer.eval_dataset, self._trainer.args
+        size, together = args.per_device_eval_batch_size, args.per_device_eval_batch_size * args.world_size
+        shared = len(rows) - len(rows) % together
+        own = [range(start, start + size) for start in range(args.process_index * size, shared, together)]
+        rest = [range(start, min(start + size, len(rows))) for start in range(shared, len(rows), size)]
+        self._weights = iter([together] * len(own) + [len(each) for each in rest])
+        batches = [list(each) for each in own + rest]
+        return DataLoader(rows, batch_sampler=batches, collate_fn=self._trainer.data_collator)
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        metrics, weight = pending_metrics(self._trainer, "eval"), next(self._weights)
+        before = {name: len(values) for name, values in metrics.items()}
+        result = self._stock_step(*args, **kwargs)
+        metrics["loss"].append(self._trainer.accelerator.reduce(result[0], "mean").item())  # logged over the trainer's
+        for name, values in metrics.items():
+            values += values[before.get(name, 0) :] * (weight - 1)
+        return result

@@ -1,4 +1,4 @@
-"""`trainboost train --nproc`: runs the same command on each rank through torchrun, and reports the first failure."""
+"""`--nproc`: runs the same command on each rank through torchrun, and reports the first failure."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | 
     return ranks
 
 
-def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
+def run_ranks(ranks: dict[str, Any], command: str, argv: list[str]) -> int:
     import torch
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
@@ -70,13 +71,13 @@ def run_ranks(ranks: dict[str, Any], argv: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder, _lingering_store(ranks):
         os.environ[_FAILURES], os.environ[_LAUNCHER] = folder, str(os.getpid())
         try:
-            torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, *argv]))
+            torchrun.run(torchrun.parse_args([*flags, "--module", "--", __name__, command, *argv]))
         except SignalException as stop:
             messages = [path.read_text() for path in sorted(Path(folder).iterdir())]
-            print(messages[0] if messages else "\ntrainboost train: interrupted", file=sys.stderr)
+            print(messages[0] if messages else f"\ntrainboost {command}: interrupted", file=sys.stderr)
             return 128 + stop.sigval
         except ChildFailedError as error:
-            print(_first_failure(error.failures, Path(folder)), file=sys.stderr)
+            print(_first_failure(error.failures, Path(folder), command), file=sys.stderr)
             return 2
         finally:
             del os.environ[_FAILURES], os.environ[_LAUNCHER]
@@ -109,7 +110,7 @@ def drop_settings(settings: dict[str, Any]) -> None:
         settings.pop(name, None)
 
 
-def _first_failure(failures: dict[int, Any], folder: Path) -> str:
+def _first_failure(failures: dict[int, Any], folder: Path, command: str = "train") -> str:
     """The failure that caused the rest: once a rank is gone, the others fail too, or get SIGTERM."""
     by_signal = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}
@@ -119,13 +120,13 @@ def _first_failure(failures: dict[int, Any], folder: Path) -> str:
         return messages[0].read_text()
     for rank, number in (killed or by_signal).items():
         guess = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-        return f"trainboost train: error: Rank {rank} was killed by {signal.Signals(number).name}{guess}. {_RESUME}"
-    return f"trainboost train: error: Rank {min(failures)} failed, as shown above. {_RESUME}"
+        return f"trainboost {command}: error: Rank {rank} was killed by {signal.Signals(number).name}{guess}. {_RESUME}"
+    return f"trainboost {command}: error: Rank {min(failures)} failed, as shown above. {_RESUME}"
 
 
-def _leave_message(message: str) -> None:
+def _leave_message(command: str, message: str) -> None:
     if "by peer" in message:  # gloo's words for a rank that is gone, here on another machine
-        message = f"trainboost train: error: Rank {os.environ['RANK']} {_LOST}, which died. {_RESUME}"
+        message = f"trainboost {command}: error: Rank {os.environ['RANK']} {_LOST}, which died. {_RESUME}"
     Path(os.environ[_FAILURES], f"{time.time_ns()}-{os.getpid()}").write_text(message)
 
 
@@ -142,4 +143,5 @@ def _die_with(launcher: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_die_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
-    sys.exit(guarded("train", "trainboost_cli.commands.train:run", sys.argv[1:], _leave_message))
+    name, *flags = sys.argv[1:]
+    sys.exit(guarded(name, "trainboost_cli.commands.train:run", flags, partial(_leave_message, name), command=name))

@@ -1,12 +1,14 @@
 """Counts real tokens and time, step by step."""
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from transformers import TrainerCallback, TrainingArguments
 
-from trainboost_kit.compat.trl import trained_tokens
+from trainboost_cli.methods import DEFAULT, load_method
+from trainboost_cli.methods.method import Method
 from trainboost_kit.contracts.head import Model
 
 if TYPE_CHECKING:
@@ -22,14 +24,17 @@ class Work(NamedTuple):
 class Meter(TrainerCallback):
     """Padding doesn't count, nor does the time spent evaluating and saving."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", method: Method | None = None) -> None:
         self._steps: list[Work] = []
         self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
         """The step's tokens and labels."""
         self._clock = 0.0
-        # Ranks may run each other's batches, so among several the trainer's own count is used. It has no labels.
-        self._trainer, self._seen = trainer if trainer.args.world_size > 1 else None, 0
-        if self._trainer is None:
+        # Ranks may run each other's batches, and other methods run a batch more than once, so there the trainer's
+        # own count is used. It has no labels.
+        method = method or load_method(DEFAULT)
+        self._seen, self._seen_tokens = 0, partial(method.seen_tokens, trainer)
+        self._counts_itself = method.is_supervised and trainer.args.world_size == 1
+        if self._counts_itself:
             trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
         trainer.add_callback(self)
 
@@ -56,14 +61,18 @@ class Meter(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
         tokens, labels = self._counts.tolist()  # this waits for the device, so the step is over
-        if self._trainer is not None:
-            tokens = trained_tokens(self._trainer) - self._seen
+        if not self._counts_itself:
+            tokens = self._seen_tokens() - self._seen
             self._seen += tokens
         self._steps.append(Work(tokens, labels, time.perf_counter() - self._clock))
         self._counts.zero_()
         self._restart_clock()
 
+    def on_train_begin(self, *unused: Any, **kwargs: Any) -> None:
+        self._seen = self._seen_tokens()  # some counts go on from a checkpoint's
+        self._restart_clock()
+
     def _restart_clock(self, *unused: Any, **kwargs: Any) -> None:
         self._clock = time.perf_counter()
 
-    on_train_begin = on_evaluate = on_save = _restart_clock
+    on_evaluate = on_save = _restart_clock

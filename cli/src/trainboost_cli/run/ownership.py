@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.vocabulary import template_path
 from trainboost_cli.report.page import SIGNATURE, Point
 from trainboost_cli.run.output import MODEL_FILES, last_checkpoint
 from trainboost_kit.host.files import claiming
@@ -44,7 +45,8 @@ def check_inputs(job: Job, output: Path) -> None:
         "--model": [job.model.model_name_or_path, job.adapter and job.adapter.name],
         "--data": [job.script.dataset_name],
         "--eval_data": [job.eval_data],
-        "--chat_template_path": [job.args.chat_template_path],
+        "--chat_template_path": [template_path(job.args)],
+        "a teacher's or reward model's flag": [each.saved.name for each in job.other_models.values()],
     }
     for flag, names in inputs.items():
         for path in (Path(name).resolve() for name in names if name and Path(name).exists()):

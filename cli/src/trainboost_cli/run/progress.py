@@ -1,13 +1,15 @@
 """One progress bar for a run, and a notice of each fast path that is off, as early as that is known."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from trainboost import AccelerationFramework
+from trainboost_cli.methods.method import Method
 from trainboost_cli.run.history import History
 
 _BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
@@ -18,9 +20,9 @@ _RECENT_STEPS = 10
 class Progress(TrainerCallback):
     """Add it after `history`. Under --disable_tqdm, it prints a line at each logging step."""
 
-    def __init__(self, trainer: Trainer, history: History, say: Callable[[str], object]) -> None:
+    def __init__(self, trainer: Trainer, method: Method, history: History, say: Callable[[str], object]) -> None:
         self._history, self._say, self._bar = history, say, tqdm(disable=True)
-        self._is_training = False
+        self._method, self._is_training = method, False
         for stock in (ProgressCallback, PrinterCallback):
             trainer.remove_callback(stock)
         trainer.add_callback(self)
@@ -42,7 +44,8 @@ class Progress(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *unused: Any, logs: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs and self._is_training:
-            self._say(f"step {state.global_step}: held-out loss {logs['eval_loss']:.3f}")
+            figures = (f"{name} {value:.3f}" for name, value in held_out_figures(self._method, logs).items())
+            self._say(f"step {state.global_step}: held-out {', '.join(figures)}")
         elif "loss" in logs and args.disable_tqdm:
             self._say(f"step {state.global_step} of {state.max_steps}: {self._figures()}")
 
@@ -55,10 +58,17 @@ class Progress(TrainerCallback):
 
     def _figures(self) -> str:
         recent = self._history.points[-_RECENT_STEPS:]
-        loss, speed = (
-            sum(getattr(each, name) for each in recent) / len(recent) for name in ("loss", "tokens_per_second")
-        )
-        return f"loss {loss:.3f}, {speed:,.0f} tokens/s"
+        lines = {"loss": {each.step: each.loss for each in recent}, **self._history.metrics}
+        figures = []
+        for name, key in self._method.figures.items():
+            if values := [lines[key][each.step] for each in recent if each.step in lines.get(key, ())]:
+                figures.append(f"{name} {fmean(values):.3f}")
+        return ", ".join([*figures, f"{fmean(each.tokens_per_second for each in recent):,.0f} tokens/s"])
+
+
+def held_out_figures(method: Method, logs: Mapping[str, Any]) -> dict[str, float]:
+    found = {name: logs.get(f"eval_{key}") for name, key in method.figures.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 class SlowPaths(TrainerCallback):

@@ -72,7 +72,7 @@ def _skip(trainer: Trainer, stock: Callable[..., Any], loader: Any, batches: int
     steps_in_pass, steps = -(-count // accumulation), batches // accumulation
     if steps <= steps_in_pass:
         return stock(loader, batches)
-    if trainer.args.shuffle_dataset:
+    if getattr(trainer.args, "shuffle_dataset", False):
         raise ConfigurationError(
             "The run is past its first pass over a shuffled stream, whose order can't be repeated. "
             "Add --ignore_data_skip to go on from the stream's start."

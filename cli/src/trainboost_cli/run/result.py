@@ -18,6 +18,7 @@ from trainboost_cli.run.output import CARD
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.memory import format_size
+from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.generation import make_savable
 from trainboost_kit.models.training_record import LogitSample, PromptForm, TrainingRecord
 from trainboost_kit.patching.probing import evaluating
@@ -44,9 +45,10 @@ class Result(TrainerCallback):
         provides = inputs.framework.provides if inputs.framework else lambda capability: False
         # Only a plugin records how it quantised the base, and `merge` would take any other for the wrong one.
         is_repeatable = provides(Capability.QUANTIZED_WEIGHTS) or not getattr(self._model, "is_quantized", False)
-        self._has_logits = is_repeatable and not provides(Capability.PIPELINE_STAGES)
+        self._has_logits = is_repeatable and not (provides(Capability.PIPELINE_STAGES) or job.method.scores)
         before, rows = (each.get_text_config().vocab_size for each in (inputs.config, self._model.config))
         self.record = TrainingRecord(prompt_form=prompt_form(job, inputs), vocabulary=None if rows == before else rows)
+        self.record.labels = labels_of(inputs.config) if job.method.scores else None
         self.note = make_savable(self._model)
         card = Path(job.args.output_dir, CARD)
         is_replaced = job.overwrite and card.is_file() and _GENERATED_CARD in card.read_bytes()
@@ -113,7 +115,7 @@ class Result(TrainerCallback):
             return self._model(input_ids=tokens.to(self._job.args.device), use_cache=False).logits
 
     def write(self, folder: Path) -> None:
-        if self._job.model.use_peft:  # PEFT saves none
+        if self._job.model.use_peft and not self._job.method.scores:  # PEFT saves none
             self._model.generation_config.save_pretrained(folder)
         self.record.write(folder)
 

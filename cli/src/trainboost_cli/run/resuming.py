@@ -11,11 +11,14 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job.adapter import SHAPE_FLAGS, comparable
 from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
+from trainboost_cli.job.loading import Inputs
+from trainboost_cli.methods import DEFAULT, reward_functions
 from trainboost_cli.report.summary import Summary
 from trainboost_cli.run.output import find_resume
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_whole
+from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.files import check_files
 
 _FILE_NAME = "trainboost_job.json"
@@ -30,7 +33,9 @@ _UPDATE_FLAGS = (
     *("label_smoothing_factor", "neftune_noise_alpha", "router_aux_loss_coef", "average_tokens_across_devices"),
     *("lora_dropout", "model_revision", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant"),
 )
-_FIXED = ("--optim", "--optim_args", "--lr_scheduler_type", "--learning_rate")  # the saved state has their form
+_METHOD, _LABELS = "the method", "the labels"
+# The saved state has their form.
+_FIXED = (_METHOD, _LABELS, "--optim", "--optim_args", "--lr_scheduler_type", "--learning_rate")
 _EARLIER = "Resume from an earlier checkpoint."
 
 
@@ -96,12 +101,17 @@ def check_adapter(checkpoint: Path, model: Model) -> None:
 class JobRecord(TrainerCallback):
     """Goes into each checkpoint. Only the facts that both sides know are compared, so the file needs no version."""
 
-    def __init__(self, job: Job, summary: Summary | None, framework: AccelerationFramework | None) -> None:
-        args, name = job.args, job.model_name
+    def __init__(self, job: Job, summary: Summary | None, inputs: Inputs) -> None:
+        args, name, framework = job.args, job.model_name, inputs.framework
         self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
+        self._facts[_METHOD] = job.method.name
+        if job.method.scores:
+            self._facts[_LABELS] = labels_of(inputs.config)
+        if inputs.functions:
+            self._facts["the fingerprint of the rewards' code"] = [*map(reward_functions.digest, inputs.functions)]
         precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
         self._precision = {_PRECISION: precision} if args.use_cpu else {}
-        flags: tuple[str, ...] = _UPDATE_FLAGS
+        flags = (*_UPDATE_FLAGS, *(flag for flag in job.method.update_flags if flag not in _BATCH_FLAGS))
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps
             batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
             self._facts["the number of rows in a step"], flags = batch, (*_BATCH_FLAGS, *flags)
@@ -118,15 +128,17 @@ class JobRecord(TrainerCallback):
 
     def check(self, checkpoint: Path, may_differ: bool) -> list[str]:
         """Gives the differences, if they are allowed."""
-        saved = _read(checkpoint)
+        if saved := _read(checkpoint):
+            saved.setdefault(_METHOD, DEFAULT)  # which was once the only one
         different = [name for name, now in self._facts.items() if saved.get(name, now) != now]
+        different = [_METHOD] if _METHOD in different else different  # all else follows from that
         lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]
         is_fixed = any(name in _FIXED for name in different)
         if different and (is_fixed or not may_differ):
             cure = "" if is_fixed else ", or add --overwrite to go on with these"
             raise ConfigurationError(
                 f"For {checkpoint}, {'; '.join(lines)}. Give that run's flags{cure}. "
-                f"To train further on other data, start a new run with --model {checkpoint}."
+                f"To train further in another way, start a new run with --model {checkpoint}."
             )
         return lines
 

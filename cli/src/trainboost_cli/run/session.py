@@ -1,4 +1,4 @@
-"""One rank's run of `trainboost train`, from the checks to the report."""
+"""One rank's run of a training command, from the checks to the report."""
 
 import sys
 import textwrap
@@ -20,6 +20,7 @@ from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, ma
 from trainboost_cli.job.loading import gather_inputs
 from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
 from trainboost_cli.report import page
+from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run import output, ownership, restoring
 from trainboost_cli.run.answers import answer
@@ -28,9 +29,10 @@ from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.held_out import count_each_row_once
 from trainboost_cli.run.history import History
 from trainboost_cli.run.meter import Meter
-from trainboost_cli.run.progress import Progress, SlowPaths
+from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
 from trainboost_cli.run.result import Result
 from trainboost_cli.run.resuming import JobRecord, check_adapter, check_whole, first_precision
+from trainboost_cli.run.rollouts import Rollouts
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_whole
@@ -55,12 +57,15 @@ class _Run:
         self._sections: dict[str, str] = {}
         self._resume = resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
         stale = self._check_folder()
+        if job.sample_prompt and job.method.scores:
+            raise ConfigurationError("This model scores texts, and can't answer a prompt. Drop --sample_prompt.")
         inputs = gather_inputs(job)
+        ownership.check_inputs(job, self._folder)  # now with its teachers or reward model
         if job.sample_prompt and inputs.framework and inputs.framework.provides(Capability.PIPELINE_STAGES):
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
-        record = JobRecord(job, summary, inputs.framework)
+        record = JobRecord(job, summary, inputs)
         self._differences: list[str] = []
         if resume:
             check_whole(resume, job, inputs.framework)
@@ -79,24 +84,27 @@ class _Run:
             restoring.apply_optimizer_flags(self._trainer, given, self._say)
             self._trainer.add_callback(restoring.Intervals(changed_values(values)))
             restoring.find_place_in_stream(self._trainer)
-        count_each_row_once(self._trainer)
+        rollouts = Rollouts(self._trainer) if job.method.generates else None
+        if rollouts and resume and (note := rollouts.resume(resume)):
+            self._say(note)
+        count_each_row_once(self._trainer, job.method)
         self._result = Result(job, inputs, self._trainer)
         if self._result.note:
             self._say(self._result.note)
         self._result.rehearse()
         self._result.check_start()
         self._trainer.add_callback(record)
-        self._guard, self._meter = Guard(self._trainer), Meter(self._trainer)
-        self._history = History(self._trainer, self._guard, self._meter)
+        self._guard, self._meter = Guard(self._trainer), Meter(self._trainer, job.method)
+        self._history = History(self._trainer, job.method, self._guard, self._meter)
         self._history.load(output.step_of(resume) if resume else 0)
-        self._progress = None if job.verbose else Progress(self._trainer, self._history, self._say)
+        self._progress = None if job.verbose else Progress(self._trainer, job.method, self._history, self._say)
         if self._framework:
             self._trainer.add_callback(SlowPaths(self._framework, self._say))
         for folder in stale if job.args.should_save else ():
             output.remove_checkpoint(folder)
         # An upload leaves out names that begin so, and the report shows a row of the data.
         self._page = self._folder / ("_report.html" if job.args.push_to_hub else "report.html")
-        self._held_out: list[tuple[int, float]] = []
+        self._evaluations: dict[int, dict[str, Any]] = {}
 
     def _check_folder(self) -> list[Path]:
         """Gives the checkpoints that a later resume would take for this run's."""
@@ -154,13 +162,16 @@ class _Run:
         self._say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
         self._say(f"Report: {self._page}")
         budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
-        self._say(f'Saved to {folder}. Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."')
+        use = f'Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."'
+        if job.method.scores == 1:
+            use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
+        self._say(f"Saved to {folder}. {use}")
 
     def _snapshot(self) -> str:
         job, trainer, lines = self._job, self._trainer, []
         if job.eval_data or job.eval_fraction:
-            self._held_out.append((trainer.state.global_step, trainer.evaluate()["eval_loss"]))
-            lines.append(f"held-out loss: {self._held_out[-1][1]:.3f}")
+            self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
+            lines += [f"held-out {name}: {value:.3f}" for name, value in held_out_figures(job.method, logs).items()]
         if job.sample_prompt:
             form = self._result.record.prompt_form
             text = answer(trainer.model, trainer.processing_class, job.sample_prompt, form=form, max_new_tokens=60)
@@ -171,12 +182,15 @@ class _Run:
         args, framework = self._job.args, self._framework
         if not args.should_save:
             return
-        logged = [(each["step"], each["eval_loss"]) for each in self._trainer.state.log_history if "eval_loss" in each]
+        method, history = self._job.method, self._history
+        logged = {each["step"]: each for each in self._trainer.state.log_history if "eval_loss" in each}
+        evaluations, losses = logged | self._evaluations, {point.step: point.loss for point in history.points}
         html = page.render(
             f"{self._folder.resolve().name}: {self._job.model.model_name_or_path}",
             outcome,
-            self._history.points,
-            sorted(dict(logged + self._held_out).items()),
+            history.points,
+            held_out_figures(method, evaluations[max(evaluations)]) if evaluations else {},
+            curves_of(method, {"loss": losses, **history.metrics}, evaluations),
             {"Accelerated": _accelerated(framework), **self._sections},
             changed_values(self._values)
             | {"activation_checkpointing": args.activation_checkpointing}
@@ -216,7 +230,10 @@ def _ways_to_save_memory(job: Job) -> str:
     ways = {
         "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
         f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
-        f"a --max_length below {args.max_length}": args.max_length,
+        **{
+            f"a --{flag} below {getattr(args, flag, None)}": getattr(args, flag, None)
+            for flag in ("max_length", "max_completion_length")
+        },
         "--use_peft, to train an adapter alone": not model.use_peft,
         "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),
         "--memory_budget SIZE, to leave the weights on disk": model.use_peft and not job.memory_budget,

@@ -1,0 +1,59 @@
+"""What the methods share in which the model writes its own completions."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from datasets import Dataset
+from transformers import Trainer, TrainingArguments
+
+from trainboost_cli.methods.method import Method, Parts, TokenRow
+from trainboost_kit.contracts.capabilities import Workload
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.prompts import OTHER_COLUMNS
+
+_STREAM_SAMPLE = 1000
+
+
+class OnlineMethod(Method):
+    workloads = frozenset({Workload.SEQUENCE_LOSS, Workload.ROLLOUTS})
+
+    def token_rows(self, rows: Dataset, processor: Any, args: TrainingArguments) -> Iterator[TokenRow]:
+        tokenizer, options = getattr(processor, "tokenizer", processor), args.chat_template_kwargs or {}
+        chat = partial(tokenizer.apply_chat_template, chat_template=processor.chat_template, **options)
+        for row in rows:
+            is_text = isinstance(prompt := row["prompt"], str)
+            tokens = tokenizer(prompt) if is_text else chat(prompt, add_generation_prompt=True)
+            yield TokenRow(tokens["input_ids"], {}, extra=row[OTHER_COLUMNS])
+
+    def seen_tokens(self, trainer: Trainer) -> int:
+        return trainer.state.num_input_tokens_seen
+
+    def _trainer(self, parts: Parts, **more: Any) -> Trainer:
+        train, held_out = with_own_columns(parts.train, parts.held_out)
+        return super()._trainer(parts._replace(train=train, held_out=held_out), **more)
+
+
+def with_own_columns(*splits: Any) -> list[Any]:
+    """Each row has the prompt, and every other column that any row has. A missing value is None.
+
+    They are spread out as each row is read, since Arrow would give all the values of a column one type.
+    """
+    names: dict[str, None] = {}
+    converted = [rows for rows in splits if rows is not None and OTHER_COLUMNS in (rows.column_names or ())]
+    for rows in converted:
+        for row in islice(rows.select_columns(OTHER_COLUMNS), None if isinstance(rows, Dataset) else _STREAM_SAMPLE):
+            names |= dict.fromkeys(row[OTHER_COLUMNS])
+
+    def spread(rows: Any) -> Any:
+        if isinstance(rows, Dataset):
+            return rows.with_transform(partial(_spread, list(names)))
+        unused = [name for name in rows.column_names if name != "prompt"]
+        return rows.map(partial(_spread, list(names)), batched=True, batch_size=1, remove_columns=unused)
+
+    return [spread(rows) if any(rows is each for each in converted) else rows for rows in splits]
+
+
+def _spread(names: Sequence[str], batch: Example) -> Example:
+    return {"prompt": batch["prompt"], **{name: [each.get(name) for each in batch[OTHER_COLUMNS]] for name in names}}

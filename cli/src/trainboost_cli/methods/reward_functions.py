@@ -1,0 +1,142 @@
+"""Finds a reward function by its name, and tries it before any weights load."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from functools import reduce
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from traceback import extract_tb
+from types import ModuleType
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase, TrainerState, TrainingArguments
+from trl import rewards
+from trl.trainer.utils import is_async_callable
+
+from trainboost import ConfigurationError
+from trainboost.errors import suggest
+from trainboost_kit.data.fields import Example
+
+BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
+    "accuracy_reward": lambda: rewards.accuracy_reward,
+    "reasoning_accuracy_reward": lambda: rewards.reasoning_accuracy_reward,
+    "think_format_reward": lambda: rewards.think_format_reward,
+    "get_soft_overlong_punishment": lambda: rewards.get_soft_overlong_punishment(1280, 256),
+}
+"""The names that TRL's commands know, with their settings."""
+
+_TRIAL_TEXT = "The answer is 4."
+
+
+def load(name: str) -> Callable[..., Any]:
+    """One of `BUILT_IN`, `file.py:function`, or a dotted path to import."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source or name.endswith(".py"):
+        cure = f"Write {name}:function." if source else f"Or write file.py:function. {suggest(name, list(BUILT_IN))}"
+        raise ConfigurationError(f"--reward_funcs '{name}' names no function. {cure}")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise ConfigurationError(f"The file {source}, which --reward_funcs names, doesn't exist. Check the path.")
+    try:
+        module = _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
+    except (Exception, SystemExit) as error:  # the user's program may raise anything
+        raise ConfigurationError(f"Can't load the reward function {name}: {_describe(error)}") from error
+    function = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    if not callable(function):
+        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise ConfigurationError(f"{source} has no function '{attribute}'. {suggest(attribute, found)}")
+    return function
+
+
+def try_out(
+    name: str, function: Callable[..., Any], row: Example, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
+) -> None:
+    """Call it as the trainer will, on one group of made-up completions. A coroutine's signature is only read."""
+    is_text, count = isinstance(row["prompt"], str), args.num_generations
+    given = {
+        **{"prompts" if key == "prompt" else key: value for key, value in row.items()},
+        "completions": _TRIAL_TEXT if is_text else [{"role": "assistant", "content": _TRIAL_TEXT}],
+        "completion_ids": tokenizer(_TRIAL_TEXT, add_special_tokens=False)["input_ids"],
+    }
+    arguments: dict[str, Any] = {key: [deepcopy(value) for _ in range(count)] for key, value in given.items()}
+    arguments["trainer_state"] = TrainerState(max_steps=max(1, args.max_steps))
+    arguments |= dict.fromkeys(("log_extra", "log_metric"), lambda *unused, **named: None)
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        cure = "Add **kwargs to it" if "unexpected" in str(error) else "Add that column to the data, or rename one"
+        raise ConfigurationError(
+            f"The reward function {name} can't be called: {error}. It is given {', '.join(arguments)}. {cure}."
+        ) from None
+    if is_async_callable(function):
+        return
+    try:
+        scores = function(**arguments)
+    except Exception as error:
+        form = "text, as the prompts are" if is_text else "a list of messages, with its text in [0]['content']"
+        hint = "" if isinstance(error, ImportError) else f"\nEach completion is {form}."
+        raise ConfigurationError(
+            f"The reward function {name} fails on the first row, with the completion {_TRIAL_TEXT!r}: "
+            f"{_describe(error)}{hint}"
+        ) from error
+    if not _are_scores(scores, count):
+        raise ConfigurationError(
+            f"For {count} completions, the reward function {name} returns {repr(scores)[:80]}. "
+            "It must return a list with a number, or None, for each."
+        )
+
+
+def digest(function: Callable[..., Any]) -> str:
+    """Of its source, where Python has that. What it calls is not covered."""
+    try:
+        source = inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError):
+        source = ""
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def _are_scores(scores: Any, count: int) -> bool:
+    try:
+        numbers = [0.0 if each is None else float(each) for each in scores if not isinstance(each, str)]
+    except (TypeError, ValueError):
+        return False
+    return len(numbers) == count
+
+
+def _import(module: str) -> ModuleType:
+    _search_first(Path.cwd())
+    return import_module(module)
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Once, however many functions are taken from it. It may import its neighbours."""
+    name = f"trainboost_rewards_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec is not None
+        sys.modules[name] = module = module_from_spec(spec)
+        _search_first(path.parent)
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))  # an import would leave __pycache__ there
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _describe(error: BaseException) -> str:
+    """With the line of the user's own code that led to it."""
+    frames = [each for each in extract_tb(error.__traceback__) if each.filename != __file__]
+    own = [each for each in frames if "importlib" not in each.filename and "site-packages" not in each.filename]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,46 @@
+"""The reference of a method that has one: the model as it was when the run began."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from trainboost_cli.job.arguments import Job
+from trainboost_kit.compat import trainer as internals
+from trainboost_kit.host.staging import setting
+
+_ADAPTER = "ref"  # TRL's name for its frozen copy of an adapter that it is given
+
+
+@contextmanager
+def loading_reference(job: Job, options: dict[str, Any]) -> Iterator[None]:
+    """Round the trainer's constructor. For full fine-tuning, it loads the model again, and needs the same options."""
+    logger = logging.getLogger(job.method.trainer_class.__module__)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "`model_init_kwargs`" not in record.getMessage()  # it warns that they don't apply to the loaded model
+
+    logger.addFilter(is_news)
+    try:
+        with setting(job.args, model_init_kwargs=options if job.method.passes(job.args).has_reference else None):
+            yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def settle_adapter(job: Job, trainer: Trainer) -> None:
+    """A new adapter needs no copy, as the base is its reference. That of an older one must not be saved beside it."""
+    if _ADAPTER not in getattr(trainer.model, "peft_config", ()):
+        return
+    if job.adapter:
+        internals.rebind(trainer, "save", partial(_save_trained, trainer.model, internals.method(trainer, "save")))
+    else:
+        trainer.model.delete_adapter(_ADAPTER)
+
+
+def _save_trained(model: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with setting(model, save_pretrained=partial(model.save_pretrained, selected_adapters=[model.active_adapter])):
+        stock(*args, **kwargs)

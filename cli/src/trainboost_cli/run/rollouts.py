@@ -1,0 +1,53 @@
+"""Has a method that generates resume as an unbroken run would go on. Its trainer keeps two things in memory alone."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from trainboost_kit.compat import trainer as internals
+from trainboost_kit.compat.trl import pending_rollouts, restore_rollouts
+from trainboost_kit.host.files import atomic
+
+
+class Rollouts(TrainerCallback):
+    """Saves the completions that later steps still train on. Add it before the guard, which may end the run."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        args, self._trainer = trainer.args, trainer
+        self._name = f"rollouts_{args.process_index}_of_{args.world_size}.pt"
+        uses = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
+        self._period = uses * getattr(args, "num_iterations", 1)
+        """The batches from one generation to the next."""
+        trainer.add_callback(self)
+
+    def resume(self, checkpoint: Path) -> str | None:
+        """Gives a note if completions are lost."""
+        trainer, state = self._trainer, json.loads((checkpoint / "trainer_state.json").read_bytes())
+        if trainer.args.ignore_data_skip:
+            return None
+        stock = internals.method(trainer, "train_sampler")
+        internals.rebind(trainer, "train_sampler", partial(_after_epochs, int(state["epoch"]), stock))
+        if (path := checkpoint / self._name).exists():
+            restore_rollouts(trainer, torch.load(path, map_location=trainer.args.device, weights_only=True))
+        elif state["global_step"] * trainer.args.gradient_accumulation_steps % self._period:
+            return f"{checkpoint} lacks the completions that were still in use, so new ones are sampled."
+        return None
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        pending = pending_rollouts(self._trainer)
+        if pending["count"] % self._period and not args.save_only_model:
+            with atomic(Path(args.output_dir, f"checkpoint-{state.global_step}", self._name)) as staged:
+                torch.save(pending, staged)
+
+
+def _after_epochs(epochs: int, stock: Callable[..., Any], *args: Any) -> Any:
+    """The sampler draws each epoch's order from one generator, which a resume would start again."""
+    sampler = stock(*args)
+    for _ in range(epochs):
+        next(iter(sampler), None)
+    return sampler
