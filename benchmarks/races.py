@@ -8,6 +8,7 @@ from pathlib import Path
 from attention_scaling import measure_scaling
 from chart import draw
 from layouts import race_layouts
+from methods import JOBS, derive_method_data, show_learning
 from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, python, trainboost
@@ -79,6 +80,10 @@ RACES = {
         [*_FASTEST_STOCK, _OURS[0], "trainboost-nf4"],
     ),
     "attention-lora": ("instructions", f"--steps 3 --rounds 2 {_ATTENTION_LORA}", [*_FASTEST_STOCK, _OURS[0]]),
+    **{
+        method: (data, f"--method {method} --steps 3 --rounds 1 {flags}", [_FASTEST_STOCK[0], _OURS[1]])
+        for method, (data, flags) in JOBS.items()
+    },
 }
 _PROFILE = f"benchmarks/step_profile.py --config benchmarks/reference.yaml --steps 10 {_LIBRARY}"
 _OTHERS: dict[str, Callable[[Path], None]] = {
@@ -92,6 +97,7 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "adapter": train_and_merge,
     "layouts": race_layouts,
     "streaming": lambda folder: race_streaming(),
+    "learning": show_learning,
     "plan": lambda folder: check_plans(),
 }
 
@@ -115,7 +121,7 @@ def derive_data(instructions: Path) -> None:
 
 def race(name: str, folder: Path) -> None:
     data, flags, contenders = RACES[name]
-    path = (folder if data in ("instructions", "gsm8k-train") else OUTPUT) / f"{data}.jsonl"
+    path = (folder if data.startswith(("instructions", "gsm8k")) else OUTPUT) / f"{data}.jsonl"
     if name == "bfloat16" and not has_bfloat16():
         print("\nThis CPU has no bfloat16 instructions, so that race is left out.")
         return
@@ -123,7 +129,8 @@ def race(name: str, folder: Path) -> None:
         save_rounded("HuggingFaceTB/SmolLM2-1.7B-Instruct", OUTPUT / "gptq-1.7b")
     if name == "4-bit" and not (OUTPUT / "gptq").exists():
         race_quantizers(folder)
-    command = ["bench", "--config", "benchmarks/reference.yaml", "--data", str(path), *flags.split(), "--json"]
+    config = f"benchmarks/{'methods' if name in JOBS else 'reference'}.yaml"
+    command = ["bench", "--config", config, "--data", str(path), *flags.split(), "--json"]
     command += [f"--also={contender}={_EXTRAS[contender]}" for contender in contenders if contender in _EXTRAS]
     command += ["--only", *(contender for contender in contenders if contender not in _EXTRAS)]
     found = trainboost(*command)
@@ -142,6 +149,8 @@ def main() -> None:
         parser.error(f"{flags.folder.resolve()} has no instructions.jsonl. docs/benchmarks.md describes the data.")
     OUTPUT.mkdir(parents=True, exist_ok=True)
     derive_data(flags.folder / "instructions.jsonl")
+    if {*JOBS, "learning"} & {*flags.only}:
+        derive_method_data(flags.folder)
     for name in flags.only:
         if name in _OTHERS:
             _OTHERS[name](flags.folder)

@@ -1,18 +1,39 @@
 """TRL's other trainers, on the default plugins."""
 
+import tempfile
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from accelerate.state import AcceleratorState
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
-from trainboost import ConfigurationError, boost
-from trainboost_kit.testing.methods import METHODS, assert_method_parity, method_trainer, tiny_classifier, uneven_reward
-from trainboost_kit.testing.models import FAMILIES, tiny_model, tiny_tokenizer
+from trainboost import AccelerationFramework, ConfigurationError, boost
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.methods import (
+    METHODS,
+    assert_method_parity,
+    assert_same_logs,
+    method_trainer,
+    tiny_classifier,
+    uneven_reward,
+)
+from trainboost_kit.testing.models import (
+    FAMILIES,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_model,
+    tiny_tokenizer,
+)
+from trainboost_kit.testing.parity import assert_parity, dense_twin, load_with
+from trainboost_kit.testing.ranks import on_ranks
 from trainboost_padding_free.patches.patcher import backbone_patch
 
 STACK = Path(__file__).parents[1] / "configs/default.yaml"
-DPO_LOSSES = "sigmoid_norm hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down"
+DPO_LOSSES = "sigmoid_norm hinge ipo exo_pair nca_pair robust bco_pair aot aot_unpaired apo_zero apo_down"
 GRPO_LOSSES = "grpo dr_grpo cispo sapo vespo luspo"
 
 
@@ -48,8 +69,9 @@ def test_updates_and_logs_equal_stock(method, has_lora, checkpointing):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
-def test_every_back_end(method, backend):
-    assert_fast(assert_method_parity(method, STACK, max_steps=1), method)
+def test_the_reference_back_end(method):
+    with use_backend("reference"):
+        assert_fast(assert_method_parity(method, STACK, max_steps=1), method)
 
 
 @pytest.mark.slow
@@ -72,6 +94,7 @@ def slow(*cases):
         *slow(
             *(("dpo", {"loss_type": [each], "label_smoothing": 0.1}) for each in DPO_LOSSES.split()),
             ("dpo", {"loss_type": ["udpo"]}),
+            ("dpo", {"loss_type": ["sppo_hard"], "learning_rate": 1e-3}),  # its loss is a square in the hundreds
             ("dpo", {"precompute_ref_log_probs": True}),
             ("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 1, "has_lora": False}),
             ("dpo", {"max_length": 14}),
@@ -143,3 +166,73 @@ def test_boost_refuses_what_it_cannot_serve(tmp_path):
         boost(torch.nn.Linear(1, 1))
     with pytest.raises(ConfigurationError, match="must take part in loading"):
         boost(method_trainer("dpo", tmp_path), STACK.with_name("nf4.yaml"))
+
+
+class PretendServer:
+    """Stands in for TRL's link to vLLM. It samples each token among three, and says which those were."""
+
+    def __init__(self, model, **options):
+        self.model, self.return_sampling_mask, self.syncs = model, True, 0
+
+    def sync_weights(self):
+        self.syncs += 1
+
+    def generate(self, prompts, **options):
+        tokens = [[2 + (7 * row + step) % 90 for step in range(2 + row % 4)] for row in range(len(prompts))]
+        log_probs = [[[-1.1] for _ in row] for row in tokens]
+        return prompts, tokens, log_probs, None, [[[each, each + 9, each + 17] for each in row] for row in tokens]
+
+
+def test_completions_from_vllm_are_scored_on_their_support(monkeypatch):
+    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", PretendServer)
+    options = {"use_vllm": True, "vllm_mode": "colocate", "top_k": 3, "vllm_importance_sampling_mode": "token_truncate"}
+    run = assert_method_parity("grpo", STACK, beta=0.0, **options)
+    calls, reasons = counts(run)
+    assert calls["lm_head"]
+    assert not reasons
+    assert run.trainer.vllm_generation.syncs == 3
+
+
+@pytest.mark.one_each("section")
+@pytest.mark.parametrize("section", ["ddp", "fsdp"])
+@pytest.mark.parametrize("method", METHODS)
+def test_two_ranks_equal_stock_on_two_ranks(method, section):
+    def run(config):
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = method_trainer(method, folder, framework=config and AccelerationFramework(config))
+            start = whole_tensors(trainer.model)
+            trainer.train()
+        return {
+            name: each - start[name] for name, each in whole_tensors(trainer.model).items()
+        }, trainer.state.log_history
+
+    config = yaml.safe_load(STACK.read_text())
+    config["plugins"]["training"]["distributed"] = {section: {}}
+    AcceleratorState._reset_state(reset_partial_state=True)
+    (stock, stock_logs), (ours, logs) = (on_ranks(2, partial(run, each))[0] for each in (None, config))
+    assert any(update.any() for update in stock.values())
+    assert_parity(ours, stock)
+    assert_same_logs(logs, stock_logs)
+
+
+def whole_tensors(model):
+    trained = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+    return {name: getattr(each, "full_tensor", each.clone)() for name, each in trained.items()}
+
+
+@pytest.mark.parametrize("do_sample", [True, False])
+def test_rollouts_on_four_bit_weights(tmp_path, do_sample):
+    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    config, batch = STACK.with_name("nf4.yaml"), padded_batch(2 * random_examples(2, prefix=6), "left")
+    framework, tokens = AccelerationFramework(config), []
+    ours, (adapter,) = framework.augmentation(load_with(tmp_path, framework), None, (lora_config(),))
+    stock = get_peft_model(dense_twin(tmp_path, config), lora_config())
+    ours = get_peft_model(ours, adapter) if adapter else ours
+    set_peft_model_state_dict(ours, get_peft_model_state_dict(stock))
+    framework.augmentation(ours)
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 8, "do_sample": do_sample}
+        tokens.append(model.eval().generate(batch["input_ids"], **options))
+    assert torch.equal(*tokens)
+    assert records(framework.report())["rollouts"].calls

@@ -39,12 +39,17 @@ IN_COMPAT = {
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "transformers:Trainer": "_get_output_dir _save _save_checkpoint _save_optimizer_and_scheduler "
     "_push_from_checkpoint _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state _load_best_model "
-    "_tr_loss",
+    "_tr_loss _get_train_sampler",
     "transformers:TrainingArguments": "_n_gpu",
     "accelerate.hooks": "_hf_hook _old_forward",
     "peft.tuners.lora.layer": "_did_swap_in_out_features",
     "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
     "trl:SFTTrainer": "_prepare_dataset _tokenizer _total_train_tokens",
+    "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
+    "_buffered_inputs",
+    "trl:DistillationTrainer": "_forward_redirection _compute_loss",
+    "trl.trainer.distillation_trainer": "_chunked_divergence_loss",
+    "transformers:GenerationMixin": "_get_stopping_criteria",
     "datasets:Dataset": "_fingerprint",
     "flash_attn.flash_attn_interface": "_flash_attn_varlen_backward",
 }

@@ -56,7 +56,8 @@ def checked(launches, target):
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_a_lora_step_compiles_well(target):
-    assert checked(step_launches(0), target) == {name for name in written_kernels() if "gated" not in name}
+    expected = {name for name in written_kernels() if "gated" not in name and "divergence" not in name}
+    assert checked(step_launches(0), target) == expected
 
 
 @pytest.mark.slow

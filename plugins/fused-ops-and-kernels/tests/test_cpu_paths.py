@@ -5,9 +5,10 @@ import torch
 from peft import get_peft_model
 
 from trainboost_fused_ops import native
-from trainboost_fused_ops.ops import dropout
+from trainboost_fused_ops.ops import dropout, few_rows
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.kernels import cpu
+from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 
@@ -53,3 +54,19 @@ def test_frozen_layers_follow_the_chosen_library(monkeypatch, library, targets):
     assert ("aten::mm" in names, "mkldnn::_linear_pointwise" in names) == (library == "blas", library == "onednn")
     calls = sum(record.calls for record in patcher.records() if record.name == "frozen_linear")
     assert calls == (5 * ours.config.num_hidden_layers if library == "onednn" and targets != "all-linear" else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 7, 5), (8, 131, 67), (32, 64, 300), (5, 33, 1)])
+def test_few_rows_against_float64(rows, inputs, outputs, dtype):
+    torch.manual_seed(0)
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (3, inputs), (outputs, 3)
+    x, weight, bias, lora_a, lora_b = tensors = [torch.randn(shape).to(dtype) for shape in shapes]
+    wide = [each.double() for each in tensors]
+    base = wide[0] @ wide[1].T
+    with torch.no_grad():
+        assert few_rows.has_few_rows(x)
+        found = few_rows.multiply(x, [few_rows.Layer(weight), few_rows.Layer(weight, bias, lora_a, lora_b, 0.5)])
+        assert few_rows.multiply(x, [few_rows.Layer(torch.randn(outputs, inputs + 1))]) is None
+    for ours, exact in zip(found, (base, base + wide[2] + 0.5 * wide[0] @ wide[3].T @ wide[4].T), strict=True):
+        assert relative_error(ours, exact) < 4 * torch.finfo(dtype).eps

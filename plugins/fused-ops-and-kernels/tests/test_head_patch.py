@@ -14,6 +14,9 @@ def batch():
     return padded_batch(random_examples(3))
 
 
+SUPPORT = torch.tensor([2, 40, -1])  # the label, another token, and padding
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
 def test_plain_trainer_trains_and_evaluates_like_stock(fuse, family, tmp_path):
     """With unequal label counts, logit scaling and soft-capping."""
@@ -87,19 +90,21 @@ def test_an_error_leaves_the_head_whole(fuse, batch):
     [
         ({"temperature": 0.9}, {}),
         ({"cast_lm_head_to_fp32": True}, {}),
-        ({"outputs": ("log_probs", "mean_logits")}, {}),
+        ({"outputs": ("log_probs", "mean_logits", "log_sum_sq_probs")}, {}),
+        ({"temperature": 0.7}, {"support_ids": torch.arange(12).view(2, 6, 1) * torch.tensor([1, 3, 0]) + SUPPORT}),
         ({}, {"score_ids": torch.ones(2, 6, 2).long()}),
     ],
 )
-def test_what_other_trainers_ask_of_the_head_is_left_to_them(fuse, options, arguments):
-    stock, ours, ids = tiny_model(), tiny_model(), torch.arange(2, 14).view(2, 6)
-    records = fuse(ours)
-    for model in (stock, ours):
+def test_what_other_trainers_ask_of_the_head(fuse, options, arguments):
+    stock, ours, ids = tiny_model("gemma2"), tiny_model("gemma2"), torch.arange(2, 14).view(2, 6)
+    records, results = fuse(ours), []
+    for model in (ours, stock):
         add_fused_lm_head(model, **options)
-    found, expected = (model(ids, labels=ids, fused_lm_head=True, **arguments) for model in (ours, stock))
-    torch.testing.assert_close(dict(found), dict(expected))
-    assert not records()["lm_head"].active
-    assert records()["lm_head"].fallbacks
+        results.append(model(ids, labels=ids, fused_lm_head=True, **arguments))
+        (results[-1].log_probs * torch.arange(5)).sum().backward()
+    torch.testing.assert_close({name: results[0][name] for name in results[1]}, dict(results[1]), rtol=1e-4, atol=1e-5)
+    assert_parity(*({name: each.grad for name, each in model.named_parameters()} for model in (ours, stock)))
+    assert records()["lm_head"].active == ("score_ids" not in arguments)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -5,11 +5,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import trainboost_fused_ops as fused
 from trainboost_fused_ops.cases import CASES
 from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-each_library_op = pytest.mark.parametrize("case", [c for c in CASES if "block" not in c.name], ids=lambda c: c.name)
+LIBRARY_OPS = [case for case in CASES if not any(word in case.name for word in ("block", "divergence"))]
+each_library_op = pytest.mark.parametrize("case", LIBRARY_OPS, ids=lambda case: case.name)
 NATIVE_KERNELS = [
     rms_norm.FORWARD,
     rms_norm.BACKWARD,
@@ -24,6 +26,7 @@ NATIVE_KERNELS = [
     lora_mlp.FORWARD,
     lora_mlp.BACKWARD,
     scores.SCORE_GRADIENT,
+    DIVERGENCE,
 ]
 
 
@@ -79,7 +82,9 @@ def test_opcheck(case):
         torch.library.opcheck(op, args)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "qkv" not in case.name], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if "qkv" not in c.name and "divergence" not in c.name], ids=lambda case: case.name
+)
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()
     compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")

@@ -244,3 +244,13 @@ def test_text_in_a_multimodal_model(unpad):
     records = unpad(ours)
     assert_parity(gradients(ours, batch), gradients(stock, batch))
     assert records()["shared_prefixes"].active
+
+
+@pytest.mark.parametrize(("family", "is_shared"), [("llama", True), ("gpt2", False)])
+def test_left_padded_rows_share_a_prefix_unless_positions_are_learned(unpad, family, is_shared):
+    stock, ours = tiny_model(family), tiny_model(family)
+    examples = [{name: each[: 14 + row] for name, each in random_examples(1, prefix=20)[0].items()} for row in range(3)]
+    batch = padded_batch([{**each, "labels": [-100] * 9 + each["input_ids"][9:]} for each in examples], "left")
+    records = unpad(ours)
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    assert records()["shared_prefixes"].calls == is_shared

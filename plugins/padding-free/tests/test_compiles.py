@@ -1,10 +1,13 @@
 """The kernels compile well for real GPUs. This says nothing of their speed, or of what the machine code computes."""
 
+import numpy as np
 import pytest
 import torch
 
 from trainboost_kit.testing.cases import Maker
 from trainboost_padding_free.cases import CASES
+from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.settings import Settings
 
 pytest.importorskip("triton")
 from trainboost_kit.testing.compiling import TARGETS, compile_launches
@@ -47,3 +50,17 @@ def test_without_tensor_cores_they_fit(target, dtype, width):
     for kernel in compile_launches(launches("attention_capped", target, dtype, (512, 8, 4, width)), target):
         assert kernel.shared_bytes <= SHARED_BYTES[target]
         assert kernel.spilled == 0 or width > 64
+
+
+@pytest.mark.parametrize(
+    "target", [each if each == "sm90" else pytest.param(each, marks=pytest.mark.slow) for each in TARGETS]
+)
+def test_decoding_compiles_once_for_every_step(target):
+    dtype = torch.float16 if target == "sm75" else torch.bfloat16
+    with dry_run(target) as run, torch.no_grad():
+        cache = PrefixCache([np.arange(300)] * 8, 100)
+        cache.keep_prompts(*torch.empty(2, 1, 8, 300, 128, dtype=dtype))
+        for _ in range(18):
+            cache.start_step()
+            cache.attend(*(torch.empty(8, heads, 1, 128, dtype=dtype) for heads in (32, 8, 8)), Settings(0.1))
+    assert [kernel.problems() for kernel in compile_launches(run.launches, target)] == [[], []]

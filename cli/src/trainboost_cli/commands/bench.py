@@ -50,7 +50,7 @@ def bench_parser() -> Parser:
 def split_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Take the race's own settings out of the job's."""
     launch.drop_settings(settings)
-    defaults = {"steps": 6, "untimed": 1, "rounds": 3, "only": None, "also": [], "json": False}
+    defaults: dict[str, Any] = {"steps": 6, "untimed": 1, "rounds": 3, "only": None, "also": [], "json": False}
     return {name: settings.pop(name, default) for name, default in defaults.items()}
 
 

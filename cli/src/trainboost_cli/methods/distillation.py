@@ -51,7 +51,7 @@ def _teacher(name: str, options: dict[str, object], args: DistillationConfig, vo
     revision = options.pop("revision", args.teacher_model_revision)
     is_trusted = bool(options.pop("trust_remote_code", args.trust_remote_code))
     with explaining_load(name, "--teacher_model_name_or_path"):
-        saved = SavedModel(name, is_trusted, revision=revision and str(revision))
+        saved = SavedModel(name, is_trusted, revision=str(revision) if revision else None)
         if saved.is_classifier:
             raise ConfigurationError(f"{name} scores whole texts, so it can't teach. Name a language model.")
     if (own := saved.training.vocabulary or saved.config.get_text_config().vocab_size) != vocabulary:

@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, ScriptArguments
 
-from trainboost_cli.methods.method import Passes, TokenRow, check_choices, check_reference
+from trainboost_cli.methods.method import Passes, TokenRow, check_choices, check_reference, check_value
 from trainboost_cli.methods.offline import OfflineMethod
+
+_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
 
 
 class Dpo(OfflineMethod):
@@ -20,7 +22,8 @@ class Dpo(OfflineMethod):
     }
 
     def check(self, script: ScriptArguments, args: DPOConfig, is_evaluated: bool) -> None:
-        check_choices(args, "loss_type", "f_divergence_type")
+        check_choices(args, "loss_type")
+        check_value("f_divergence_type", args.f_divergence_type, _DIVERGENCES)
         check_reference(args)
 
     def token_rows(self, rows: Dataset, processor: Any, args: DPOConfig) -> Iterator[TokenRow]:

@@ -164,8 +164,12 @@ def check_choices(args: TrainingArguments, *flags: str) -> None:
     for flag in flags:
         known, given = list(dict.fromkeys(re.findall(r"""`['"](\w+)['"]`""", helps[flag]))), getattr(args, flag)
         for value in given if isinstance(given, list) else [given]:
-            if known and value not in known:
-                raise ConfigurationError(f"--{flag} can't be '{value}'. {suggest(value, known)}")
+            check_value(flag, value, known or [value])
+
+
+def check_value(flag: str, value: str, known: Sequence[str]) -> None:
+    if value not in known:
+        raise ConfigurationError(f"--{flag} can't be '{value}'. {suggest(value, known)}")
 
 
 def check_reference(args: TrainingArguments) -> None:

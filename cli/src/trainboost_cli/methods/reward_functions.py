@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from copy import deepcopy
-from functools import reduce
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -46,7 +45,9 @@ def load(name: str) -> Callable[..., Any]:
         module = _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
     except (Exception, SystemExit) as error:  # the user's program may raise anything
         raise ConfigurationError(f"Can't load the reward function {name}: {_describe(error)}") from error
-    function = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    function: Any = module
+    for part in attribute.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise ConfigurationError(f"{source} has no function '{attribute}'. {suggest(attribute, found)}")

@@ -7,9 +7,9 @@ from typing import Any
 
 import trl
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, set_seed
 
-from trainboost import Report, boost
+from trainboost import AccelerationFramework, Report, boost
 from trainboost.config import Source
 from trainboost_kit.testing.models import lora_config, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.parity import TrainedRun, assert_parity, train_for_updates, two_steps
@@ -50,6 +50,7 @@ def method_trainer(
     make: Callable[..., Any] | None = None,
     has_lora: bool = True,
     parts: Callable[[], Mapping[str, Any]] = dict,
+    framework: AccelerationFramework | None = None,
     **arguments: Any,
 ) -> Any:
     """`make(seed=...)` gives the model and any teacher, and `parts()` more arguments for the trainer."""
@@ -70,7 +71,13 @@ def method_trainer(
     rows = rows.select_columns("prompt") if "temperature" in defaults else rows
     args = getattr(trl, f"{name}Config")(folder, **two_steps(**defaults | arguments))
     more |= {"train_dataset": rows, "eval_dataset": rows.take(4), "processing_class": tiny_tokenizer(), **parts()}
-    return getattr(trl, f"{name}Trainer")(model, args=args, **more)
+    if framework:
+        model, (more["peft_config"],) = framework.augmentation(model, args, (more.get("peft_config"),))
+    set_seed(0)
+    trainer = getattr(trl, f"{name}Trainer")(model, args=args, **more)
+    if framework:
+        framework.prepare(trainer)
+    return trainer
 
 
 def train_method(method: str, config: Source | None, **job: Any) -> TrainedRun:
@@ -95,7 +102,7 @@ def assert_method_parity(method: str, config: Source, **job: Any) -> TrainedRun:
 
 def assert_same_logs(ours: Sequence[Mapping[str, float]], stock: Sequence[Mapping[str, float]]) -> None:
     for step, (found, expected) in enumerate(zip(ours, stock, strict=True)):
-        for name in found.keys() | expected.keys():
+        for name in expected:  # a plugin may log more
             a, b = found[name], expected[name]
             is_same = a == b or math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-4) or (math.isnan(a) and math.isnan(b))
             if not (is_same or any(word in name for word in _TIMES)):

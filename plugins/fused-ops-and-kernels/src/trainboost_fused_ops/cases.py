@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 import trainboost_fused_ops as fused
+from trainboost_fused_ops.ops.divergence import Head, linear_divergence
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.ops.projections import Projection, dense_weight, project
@@ -104,6 +105,27 @@ def _head_case(name: str, trainable: bool) -> Case:
         model_shape=(_TOKENS, _HIDDEN, _VOCAB),
         peer=lambda *args: _liger("liger_fused_linear_cross_entropy")(*args, reduction="sum"),
     )
+
+
+def _eager_divergence(hidden: Tensor, weight: Tensor, *teacher: Tensor, beta: float) -> Tensor:
+    student = (4 * torch.tanh(_wide(functional.linear(hidden, weight)) / 4)).log_softmax(-1)
+    target = (_wide(functional.linear(teacher[0], teacher[1])) * 0.7).log_softmax(-1)
+    mixture = {0.0: student, 1.0: target}.get(beta, ((1 - beta) * student.exp() + beta * target.exp()).log())
+    shares = (beta, 1 - beta) if 0 < beta < 1 else (1, 1)
+    terms = (share * each.exp() * (each - mixture) for share, each in zip(shares, (target, student), strict=True))
+    return torch.add(*terms).sum(-1)
+
+
+def _divergence_case(name: str, beta: float, trainable: bool) -> Case:
+    def inputs(make: Maker, rows: int, width: int, vocab: int) -> tuple[Tensor, ...]:
+        teacher = make(rows, width, grad=False), make(vocab, width, scale=2 * width**-0.5, grad=False)
+        return make(rows, width), make(vocab, width, scale=2 * width**-0.5, grad=trainable), *teacher
+
+    def op(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
+        return linear_divergence(Head(hidden, weight, softcap=4.0), Head(teacher[0], teacher[1], scale=0.7), beta)[0]
+
+    shapes = [(3, 9, 131), (5, 33, 4111)]
+    return Case(name, op, partial(_eager_divergence, beta=beta), inputs, shapes, (_TOKENS, _HIDDEN, _VOCAB))
 
 
 def _dropped(x: Tensor, lora_a: Tensor, dropout: float) -> Tensor:
@@ -208,6 +230,9 @@ CASES = [
     _loss_case("cross_entropy_capped", logit_scale=0.75, softcap=5.0),
     _head_case("frozen_head", trainable=False),
     _head_case("trainable_head", trainable=True),
+    _divergence_case("forward_divergence", beta=0.0, trainable=False),
+    _divergence_case("mixed_divergence", beta=0.3, trainable=True),
+    _divergence_case("reverse_divergence", beta=1.0, trainable=False),
     _lora_case("lora_linear", dense=True, dropout=0),
     _lora_case("add_lora", dense=False, dropout=0),
     _lora_case("lora_float32_adapter", dense=True, dropout=0, adapter_dtype=torch.float32),

@@ -64,7 +64,7 @@ def divergence(
     student: Tensor, teacher: Tensor, log_totals: Tensor, weights: Tensor | None, beta: float, *transforms: float | None
 ) -> tuple[Tensor, ...]:
     rows, vocab = student.shape
-    out, kind = student.new_empty(rows), {0: "forward", 1: "reverse"}.get(beta, "mixture")
+    out, kind = student.new_empty(rows), {0.0: "forward", 1.0: "reverse"}.get(beta, "mixture")
     shares = (math.log1p(-beta), math.log(beta)) if kind == "mixture" else (0.0, 0.0)
     inputs = student, teacher, log_totals, weights, vocab, beta, *shares, *transforms
     _divergence_kernel[(rows,)](out, *inputs, KIND=kind, BLOCK=_BLOCK, num_warps=_WARPS)

@@ -36,6 +36,7 @@ class Head(NamedTuple):
     softcap: float | None = None
 
 
+@torch.compiler.disable
 def linear_divergence(student: Head, teacher: Head, beta: float) -> tuple[Tensor, Tensor]:
     """Each row's divergence, and the student's entropy. Only the first has a gradient, and only for the student."""
     require_floats(student=student.hidden, teacher=teacher.hidden)
@@ -138,7 +139,7 @@ class _LinearDivergence(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, grad_bias, hidden, *tensors = ctx.saved_tensors
-        need_hidden, need_weight, need_bias = ctx.needs_input_grad[0], *ctx.needs_input_grad[1:3]
+        need_hidden, need_weight, need_bias = ctx.needs_input_grad[:3]
         if grad_weight.numel() and grad.stride() == (0,) and len(grad):  # the gradient of a sum
             grad_weight, grad_bias = grad_weight * grad[0], grad_bias * grad[0]
         elif need_weight or need_bias:

@@ -60,7 +60,7 @@ def _outputs(layer: Layer, inputs: int) -> int:
         ):
             return 0
     weight, addend, lora_a, lora_b = layer[:4]
-    shapes = [] if weight is None else [weight.shape]
+    shapes: list[tuple[int, ...]] = [] if weight is None else [weight.shape]
     if lora_a is not None and lora_b is not None:
         shapes.append((lora_b.shape[0], lora_a.shape[1] if lora_a.shape[0] == lora_b.shape[1] else -1))
     outputs = shapes[0][0]

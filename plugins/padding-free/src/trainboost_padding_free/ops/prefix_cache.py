@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainboost_kit.kernels.ops import cast, product_dtype
@@ -33,7 +34,7 @@ class PrefixCache:
         self._prompts.append((keys, values))
         self._own.append((_room(keys, len(self._runs), 0), _room(values, len(self._runs), 0)))
 
-    def drop(self, finished: Indices) -> None:
+    def drop(self, finished: NDArray[np.bool_]) -> None:
         """A mask over all rows. One row always stays, since other ranks may need this one to run its layers."""
         running = self.running[~finished[self.running]]
         if len(running) < len(self.running):

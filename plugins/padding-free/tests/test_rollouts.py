@@ -1,0 +1,116 @@
+"""`generate` on our cache gives stock's tokens."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from transformers import DynamicCache, LogitsProcessorList
+
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.testing.cases import Maker, relative_error
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model
+from trainboost_padding_free.cases import dense_attention
+from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
+from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.settings import Settings
+from trainboost_padding_free.spans import Spans
+
+ENDS = list(range(1, 131, 9))  # so many that rows finish at different steps
+
+
+def prompts(side="left"):
+    """Three prompts with a common start, each twice."""
+    batch = padded_batch(2 * random_examples(3, prefix=7), side)
+    return {name: batch[name] for name in ("input_ids", "attention_mask")}
+
+
+def generate(model, inputs=None, **options):
+    torch.manual_seed(1)
+    return model.eval().generate(**(inputs or prompts()), **{"max_new_tokens": 9, "eos_token_id": ENDS, **options})
+
+
+@pytest.mark.one_each("family")
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES, "gpt2", "gpt_neox"])
+def test_each_family_gives_stock_tokens(unpad, family, do_sample):
+    stock, ours = tiny_model(family), tiny_model(family)
+    records = unpad(ours)
+    assert torch.equal(generate(ours, do_sample=do_sample), generate(stock, do_sample=do_sample))
+    assert records()["rollouts"].calls == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.6, "top_k": 9, "top_p": 0.9, "min_p": 0.02},
+        {"repetition_penalty": 1.6, "no_repeat_ngram_size": 2, "min_new_tokens": 4},
+        {"bad_words_ids": [[5], [7, 8]], "suppress_tokens": [3], "forced_eos_token_id": 1},
+        {
+            "logits_processor": LogitsProcessorList(
+                [lambda ids, scores: scores + (ids[:, -2:-1] % 5) * scores.roll(1, 1)]
+            )
+        },
+        {"num_return_sequences": 3},
+        {"guidance_scale": 1.5},  # its processor calls the model too
+        {"eos_token_id": None, "max_new_tokens": 70},  # the cache grows
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_sampling_draws_what_stock_draws(unpad, options):
+    stock, ours = tiny_model(), tiny_model()
+    records = unpad(ours)
+    assert torch.equal(generate(ours, do_sample=True, **options), generate(stock, do_sample=True, **options))
+    assert records()["rollouts"].calls == 1
+
+
+def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad):
+    model, seen = tiny_model(), []
+    unpad(model)
+    generate(model)  # the first call also compares with stock
+    model.model.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0].shape[:2].numel()))
+    tokens = generate(model, do_sample=True)[:, prompts()["input_ids"].shape[1] :]
+    assert seen[0] == 7 + sum(len(each["input_ids"]) - 7 for each in random_examples(3, prefix=7))
+    running = (torch.isin(tokens, torch.tensor(ENDS)).cumsum(1) == 0).sum(0)[:-1].tolist()
+    assert seen[1:] == running
+    assert running[-1] < 6
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (lambda: {"num_beams": 2}, "neither greedy nor sampling"),
+        (lambda: {"use_cache": False}, "another kind of cache"),
+        (lambda: {"past_key_values": DynamicCache()}, "brings a cache"),
+        (lambda: {"inputs": prompts("right")}, "elsewhere than on the left"),
+    ],
+)
+def test_other_settings_run_stock_and_are_reported(unpad, options, reason):
+    stock, ours = tiny_model(), tiny_model()
+    records = unpad(ours)
+    assert torch.equal(generate(ours, **options()), generate(stock, **options()))
+    assert not records()["rollouts"].calls
+    assert reason in str(records()["rollouts"].fallbacks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 11, "softcap": 1.5, "sinks": torch.linspace(-1, 2, 6)}], ids=len)
+@pytest.mark.parametrize("name", ["reference", "native", "triton"])
+def test_attention_on_the_cache_against_float64(name, options, dtype):
+    context = pytest.importorskip("trainboost_kit.testing.interpreter").interpreted if name == "triton" else nullcontext
+    torch.manual_seed(0)
+    make, settings = Maker(dtype), Settings(0.3, **options)
+    paths = [np.r_[0:70, 70:79], np.r_[0:70, 79:80], np.r_[0:70], np.r_[80:85]]
+    prompt, new = [make(85, 2, 24, grad=False) for _ in range(2)], [make(4, 2, 2, 24, grad=False) for _ in range(2)]
+    cache, query = PrefixCache(paths, 5), make(4, 6, 24, grad=False)
+    cache.keep_prompts(*(each.transpose(0, 1)[None] for each in prompt))
+    with use_backend(name), context():
+        for step in range(2):
+            rows = cache.start_step()
+            found = cache.attend(query[rows, :, None], *(each[rows, step, :, None] for each in new), settings)
+            cache.drop(np.array([False, True, False, False]))
+    assert ATTEND_NEW_TOKENS.last_backend == name
+    for ours, row in zip(found, rows.tolist(), strict=True):
+        keys = [torch.cat((old[paths[row]], own[row])).double() for old, own in zip(prompt, new, strict=True)]
+        exact = dense_attention(query[row, None].double(), *keys, Spans([1], [len(keys[0])]), settings)
+        assert relative_error(ours, exact) < 4 * torch.finfo(dtype).eps
