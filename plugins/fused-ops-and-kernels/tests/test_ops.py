@@ -4,13 +4,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainboost_fused_ops as fused
 from trainboost_fused_ops.cases import CASES
-from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores, thin_products
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-LIBRARY_OPS = [case for case in CASES if not any(word in case.name for word in ("block", "divergence"))]
+LIBRARY_OPS = [case for case in CASES if not any(word in case.name for word in ("block", "divergence", "recurrent"))]
 each_library_op = pytest.mark.parametrize("case", LIBRARY_OPS, ids=lambda case: case.name)
 NATIVE_KERNELS = [
     rms_norm.FORWARD,
@@ -27,6 +27,7 @@ NATIVE_KERNELS = [
     lora_mlp.BACKWARD,
     scores.SCORE_GRADIENT,
     DIVERGENCE,
+    *(kernel for op in (scan, convolution, gated_norm) for kernel in (op.FORWARD, op.BACKWARD)),
 ]
 
 
@@ -83,7 +84,7 @@ def test_opcheck(case):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if "qkv" not in c.name and "divergence" not in c.name], ids=lambda case: case.name
+    "case", [*LIBRARY_OPS, *(case for case in CASES if "mlp_block" in case.name)], ids=lambda case: case.name
 )
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()

@@ -19,6 +19,7 @@ from trainboost_kit.models.structure import stock_name
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
 
 WEIGHTS = ("gate_up_proj", "down_proj")
+UNGATED_WEIGHTS = ("up_proj", "down_proj")
 
 _INBOX = "_trainboost_factors"
 _KEYWORD = "trainboost_adapters"
@@ -195,7 +196,9 @@ class _FactoredLora(Patch):
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
-        return getattr(module, "parameter_name", None) in WEIGHTS and hasattr(module, "get_delta_factors")
+        return getattr(module, "parameter_name", None) in WEIGHTS + UNGATED_WEIGHTS and hasattr(
+            module, "get_delta_factors"
+        )
 
     def objection(self, *args: Any, **kwargs: Any) -> str | None:
         layer, experts = self.module, self.module.get_base_layer()

@@ -119,6 +119,7 @@ class Kernel(Generic[P, R]):
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
     Where that would break an index, it is a function that shortens all the arguments.
     A kernel that `multiplies` matrices leaves them to its reference where Triton has no tensor cores.
+    Where random values would overflow, `tame` takes the check's arguments, and changes them in place.
     """
 
     def __init__(
@@ -129,9 +130,10 @@ class Kernel(Generic[P, R]):
         triton: str | None = None,
         native: tuple[NativeLibrary, Callable[P, R]] | None = None,
         multiplies: bool = False,
+        tame: Callable[..., object] | None = None,
     ) -> None:
         self.reference = reference
-        self._multiplies = multiplies
+        self._multiplies, self._tame = multiplies, tame
         self._rows = rows
         self._triton = triton
         self._native = native
@@ -197,8 +199,13 @@ class Kernel(Generic[P, R]):
         return "reference", self.reference
 
     def _check(self, launcher: Callable[P, R], args: tuple[Any, ...], *binary: Hashable) -> None:
+        def run(function: Callable[..., Any], *sampled: Any) -> Any:
+            if self._tame is not None:
+                self._tame(*sampled)
+            return function(*sampled)
+
         try:
-            check_first_use(launcher, self.reference, args, self._rows, *binary)
+            check_first_use(partial(run, launcher), partial(run, self.reference), args, self._rows, *binary)
         except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
             raise
         except Exception as error:

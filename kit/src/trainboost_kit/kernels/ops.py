@@ -92,6 +92,11 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, since CUDA may wait for the device before it copies any other."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which stock PyTorch would multiply by `tensor` right now."""
     if _autocast_enabled(device_type := _device_type(tensor)) and tensor.dtype != torch.float64:

@@ -17,6 +17,14 @@ def stock_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
+def backbone_name(model: PreTrainedModel) -> str | None:
+    """Of the child that feeds the head. Llama 4 states a prefix that it doesn't have."""
+    if (stated := getattr(model, "base_model_prefix", None)) in model._modules:
+        return stated
+    models = [name for name, child in model.named_children() if isinstance(child, PreTrainedModel)]
+    return models[0] if len(models) == 1 else None
+
+
 def decoder_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's layers: the list with the most weights, of the decoder's that are as long as the config says."""
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}

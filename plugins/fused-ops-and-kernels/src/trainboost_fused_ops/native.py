@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
 
 LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
@@ -138,6 +139,67 @@ def few_rows(x: Tensor, outs: list[Tensor], layers: Sequence[Any], keeps: list[T
     matrices = [each for out, layer, keep in zip(outs, layers, keeps, strict=True) for each in (out, *layer[:4], keep)]
     scales = (ctypes.c_float * len(layers))(*[layer.scale / (1 - layer.dropout) for layer in layers])
     LIBRARY.call("few_rows", contiguous_matrices([x]), contiguous_matrices(matrices), scales, len(layers))
+
+
+def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    LIBRARY.call("gated_norm_forward", [out], [x], [gate], weight.float(), group, eps, gates_first)
+    return out
+
+
+def gated_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool, need_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    parts, grads = -(-len(x) // _ROWS_PER_PARTIAL_SUM), (x.new_empty(x.shape), gate.new_empty(x.shape))
+    sums = x.new_zeros(parts, x.shape[1], dtype=torch.float32) if need_weight else None
+    inputs = [grad], [x], [gate], weight.float(), parts, group, eps, gates_first
+    LIBRARY.call("gated_norm_backward", grads[:1], grads[1:], sums, *inputs)
+    return *grads, x.new_empty(0, dtype=torch.float32) if sums is None else sums.sum(0)
+
+
+def convolution_forward(x: Tensor, filters: Tensor, segments: Segments, has_silu: bool) -> Tensor:
+    taps = segments.taps(len(filters) - 1, x.device)
+    out = x.new_empty(len(taps), x.shape[1])
+    LIBRARY.call("convolution_forward", [out], [x], filters, taps, taps.shape[1], has_silu)
+    return out
+
+
+def convolution_backward(
+    grad: Tensor, x: Tensor, filters: Tensor, segments: Segments, has_silu: bool, need_filters: bool
+) -> tuple[Tensor, Tensor]:
+    taps, grad_x, sums = (
+        segments.taps(len(filters) - 1, x.device),
+        filters.new_zeros(x.shape),
+        torch.zeros_like(filters),
+    )
+    inputs = [grad], [x], filters, taps, taps.shape[1], has_silu
+    LIBRARY.call("convolution_backward", grad_x, sums if need_filters else None, *inputs)
+    return grad_x.to(x.dtype), sums if need_filters else sums[:0]
+
+
+def _scan_problem(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
+    g, beta, initial, segments, is_delta = others
+    trees, vectors = segments.trees(g.device), [each.flatten(1) for each in (query, key, value)]
+    sizes = len(trees) - 1, segments.initial, value.shape[1], key.shape[1], is_delta
+    return vectors, g, beta, initial, segments.chunks(g.device), trees, *sizes
+
+
+def scan_forward(*args: Any) -> tuple[Tensor, Tensor]:
+    _, key, value, g, _, _, segments, _ = args
+    out, ends = value.new_empty(value.shape), g.new_empty(len(segments.ends), g.shape[1], key.shape[2], value.shape[2])
+    LIBRARY.call("scan_forward", [out.flatten(1)], ends, *_scan_problem(*args))
+    return out, ends
+
+
+def scan_backward(grad: Tensor, grad_ends: Tensor, *args: Any) -> Tensors:
+    query, key, value, g, _, _, segments, _ = args
+    (tokens, key_heads, width), grad_value, numbers = key.shape, value.new_empty(value.shape), g.new_empty(2, *g.shape)
+    by_head = g.new_empty(2, tokens, key_heads, g.shape[1] // key_heads, width)
+    grad_states = torch.cat((grad_ends.new_zeros(segments.initial, *grad_ends.shape[1:]), grad_ends))
+    matrices = [each.flatten(1) for each in (*by_head, grad_value, grad)]
+    LIBRARY.call("scan_backward", matrices, *numbers, grad_states, torch.empty_like(grad_ends), *_scan_problem(*args))
+    grad_query, grad_key = by_head.sum(3) if by_head.shape[3] > 1 else by_head[:, :, :, 0]
+    return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value, *numbers, grad_states[: segments.initial]
 
 
 def bernoulli(keep: Tensor, probability: float, generator: torch.Generator) -> Tensor:

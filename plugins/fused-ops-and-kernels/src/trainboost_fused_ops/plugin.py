@@ -31,12 +31,14 @@ class FusedOpsOptions(Options):
     """Fuse the rotary position embedding."""
     fast_mlp: bool = True
     """Fuse SwiGLU and GeGLU, and rebuild the gated product in backward instead of storing it."""
+    fast_recurrent: bool = True
+    """Run the gated delta rule, Mamba-2's scan, short convolutions and gated norms on our kernels."""
     base_layer: Literal["auto_gptq", "bitsandbytes"] | None = None
     """For fms-acceleration's files; it has no effect, because fused LoRA takes any base layer."""
 
 
 class FusedOpsPlugin(PatchingPlugin):
-    """Fused norm, RoPE, gated MLP, LoRA and LM-head loss."""
+    """Fused norm, RoPE, gated MLP, recurrent layers, LoRA and LM-head loss."""
 
     options_class = FusedOpsOptions
     library = LIBRARY
@@ -48,6 +50,8 @@ class FusedOpsPlugin(PatchingPlugin):
             "rms_norm": options.fast_rms_layernorm,
             "rope": options.fast_rope_embeddings,
             "gated_mlp": options.fast_mlp,
+            "recurrent": options.fast_recurrent,
+            "gated_norm": options.fast_recurrent,
             "lora": options.fused_lora,
             "lean_linear": options.fast_rms_layernorm or options.fast_mlp,
             "lm_head": options.fast_loss,

@@ -21,6 +21,8 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
 Curve = tuple[float, float]
 """`linear` and `cubic`."""
 SILU, GELU = (1.0, 0.0), (_GELU_SLOPE, _GELU_SLOPE * 0.044715)
+RELU = (2.0**40, 0.0)
+"""So steep that its sigmoid is a step."""
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ makes such a tensor calls `offer`. The ops that would store it call `save` and `
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -72,6 +73,21 @@ def restore(ctx: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     others, rest = saved[: ctx.other_count], saved[ctx.other_count :]
     return ctx.rebuild(*rest) if ctx.rebuild else rest[0], *others
+
+
+def save_all(ctx: Any, *tensors: Tensor | None) -> None:
+    """Like `save`, but any of them may have a recipe."""
+    recipes = [_RECIPES[x] if x is not None and has_recipe(x) else None for x in tensors]
+    parts = [each.ingredients if each else (x,) for x, each in zip(tensors, recipes, strict=True)]
+    ctx.rebuilds = [(each and each.rebuild, len(part)) for each, part in zip(recipes, parts, strict=True)]
+    ctx.save_for_backward(*chain.from_iterable(parts))
+    for recipe in filter(None, recipes):
+        recipe.rebuild.readers += 1
+
+
+def restore_all(ctx: Any) -> list[Any]:
+    saved = iter(ctx.saved_tensors)
+    return [rebuild(*islice(saved, count)) if rebuild else next(saved) for rebuild, count in ctx.rebuilds]
 
 
 def _versions(*tensors: Tensor) -> list[int]:

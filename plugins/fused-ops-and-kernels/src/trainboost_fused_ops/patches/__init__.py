@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainingArguments
 
 from trainboost import PatchRecord
-from trainboost_fused_ops.ops import gated, lora_mlp, rms_norm, scores, thin_products
+from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores, thin_products
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.distillation import patch_divergence
 from trainboost_fused_ops.patches.head import HeadPatch, foreseen_objection, patch_head
+from trainboost_fused_ops.patches.libraries import WINNERS
 from trainboost_fused_ops.patches.linear import FrozenLinearPatch, GenerationHeadPatch, LinearPatch
 from trainboost_fused_ops.patches.lora import VARIANT, LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
-from trainboost_fused_ops.patches.norm import NormPatch
+from trainboost_fused_ops.patches.norm import GatedNormPatch, NormPatch
+from trainboost_fused_ops.patches.recurrent import RecurrentPatch
 from trainboost_fused_ops.patches.rope import RopePatch
 from trainboost_kit.contracts.head import Model, causal_lm, fused_head
 from trainboost_kit.contracts.trainers import trl_method
@@ -29,6 +31,8 @@ _LAYER_PATCHES: dict[str, type[Patch]] = {
     "rms_norm": NormPatch,
     "rope": RopePatch,
     "gated_mlp": MlpPatch,
+    "recurrent": RecurrentPatch,
+    "gated_norm": GatedNormPatch,
     "lora": LoraPatch,
     "lean_linear": LinearPatch,
 }
@@ -37,6 +41,8 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "rope": [ROTATE],
     "gated_mlp": [gated.FORWARD, gated.BACKWARD, lora_mlp.FORWARD, lora_mlp.BACKWARD],
     "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.EXPAND_SUM, thin_products.CORRELATE],
+    "recurrent": [scan.FORWARD, scan.BACKWARD, convolution.FORWARD, convolution.BACKWARD],
+    "gated_norm": [gated_norm.FORWARD, gated_norm.BACKWARD],
     "lean_linear": [],
     "frozen_linear": [],
     "generation_head": [],
@@ -46,6 +52,7 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
 }
 # These run only where another patch doesn't, so they are reported only if they ran.
 _STAND_INS = ("cross_entropy", "frozen_linear", "generation_head")
+_OF_HYBRIDS = ("recurrent", "gated_norm")
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
 
@@ -69,6 +76,9 @@ class Patcher:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
             if GenerationHeadPatch.concerns(head):
                 apply_patch(head, GenerationHeadPatch, self._record("generation_head"))
+        for name in self._records.keys() & _OF_HYBRIDS:
+            if not (self._records[name].patched or self._records[name].left):
+                del self._records[name]
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
 
@@ -92,7 +102,8 @@ class Patcher:
 
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
-            record.backend = last_backends(_KERNELS[name], since=self._start)
+            libraries = sorted(filter(None, {*WINNERS.values()})) if name == "recurrent" else []
+            record.backend = ", ".join(filter(None, [last_backends(_KERNELS[name], since=self._start), *libraries]))
         return [record for record in self._records.values() if record.active or record.name not in _STAND_INS]
 
     def _record(self, name: str) -> PatchRecord:

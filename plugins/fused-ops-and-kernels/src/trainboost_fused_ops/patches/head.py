@@ -18,7 +18,7 @@ from trainboost import PatchRecord
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
 from trainboost_fused_ops.ops.head import RowScores, score_rows
 from trainboost_fused_ops.ops.scores import labelled_rows
-from trainboost_fused_ops.patches.head_probe import measure_head, trainer_problem
+from trainboost_fused_ops.patches.head_probe import backbone_numbers, measure_head, trainer_problem
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.head import Model
@@ -212,7 +212,7 @@ def foreseen_objection(model: PreTrainedModel, args: TrainingArguments) -> str |
 
 def _settings(model: PreTrainedModel) -> list[tuple[str, Any]]:
     """Every number that a scale or soft-cap could come from."""
-    members = (*vars(model).items(), *vars(model.config.get_text_config()).items())
+    members = (*vars(model).items(), *vars(model.config.get_text_config()).items(), *backbone_numbers(model).items())
     return [(name, value) for name, value in members if type(value) in (int, float)]
 
 

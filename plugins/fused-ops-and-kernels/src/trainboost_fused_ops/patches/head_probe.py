@@ -12,6 +12,7 @@ from trainboost_fused_ops.ops.head import score_rows
 from trainboost_fused_ops.ops.scores import transform
 from trainboost_kit.compat.transformers import LOSS_FUNCTION
 from trainboost_kit.contracts import head as protocol
+from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import close, probing, random_linear, random_tensor, stand_in
 
@@ -45,7 +46,7 @@ class _BackboneOutput:
 class _Stub(nn.Module):
     def __init__(self, answer: Any) -> None:
         super().__init__()
-        self.answer = answer
+        self.answer, self.weight = answer, torch.empty(0)  # Mamba casts its states to the dtype of its head
         self.calls: list[list[Any]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,9 +123,16 @@ def _defers_loss(model: PreTrainedModel) -> bool:
         return False
 
 
+def backbone_numbers(model: PreTrainedModel) -> dict[str, float]:
+    """Falcon-H1 keeps the scale of its logits there."""
+    members = vars(model._modules[name]) if (name := backbone_name(model)) else {}
+    return {name: value for name, value in members.items() if type(value) in (int, float)}
+
+
 def _twin(model: PreTrainedModel, head: nn.Module) -> PreTrainedModel:
     backbone = _Stub(_BackboneOutput(random_tensor(_BATCH, _TOKENS, _WIDTH)))
-    twin = stand_in(model, **{_head_name(model): head, model.base_model_prefix: backbone})
+    vars(backbone).update(backbone_numbers(model))
+    twin = stand_in(model, **{_head_name(model): head, str(backbone_name(model)): backbone})
     twin.get_output_embeddings = lambda: head  # the stock method wants to see input embeddings too
     return twin
 
@@ -132,7 +140,7 @@ def _twin(model: PreTrainedModel, head: nn.Module) -> PreTrainedModel:
 def _head_name(model: PreTrainedModel) -> str:
     head = model.get_output_embeddings()
     for name, child in model.named_children():
-        if child is head and model.base_model_prefix in model._modules:
+        if child is head and backbone_name(model):
             return name
     raise LeaveStock("the model is not a backbone and a head")
 

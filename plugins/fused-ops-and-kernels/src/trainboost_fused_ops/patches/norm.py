@@ -1,5 +1,6 @@
-"""RMS norms, with or without Gemma's offset."""
+"""RMS norms: plain, with Gemma's offset, with no weight, or with a gate."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost_fused_ops.ops.gated_norm import gated_norm
 from trainboost_fused_ops.ops.rms_norm import rms_norm
+from trainboost_kit.kernels.ops import cast
 from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 
@@ -17,23 +20,21 @@ class NormPatch(Patch):
 
     @classmethod
     def concerns(cls, module: nn.Module) -> bool:
-        return "Norm" in type(module).__name__
+        return "Norm" in type(module).__name__ and not GatedNormPatch.concerns(module)
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        tensors = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-        names = [name for name in ("variance_epsilon", "eps", "epsilon") if isinstance(vars(module).get(name), float)]
-        if tensors != ["weight"] or self.module.weight.ndim != 1 or not names:
-            raise LeaveStock("not an RMS norm with one weight and an epsilon")
-        self._eps_name = names[0]
-        eps, width = getattr(module, self._eps_name), len(self.module.weight)
+        self._eps_name, self._has_weight = _read_parts(module)
+        # A norm with no weight may still work in groups, which a wide row shows.
+        eps, width = getattr(module, self._eps_name), len(self.module.weight) if self._has_weight else 1 << 14
         with probing():
-            twin = stand_in(module, weight=nn.Parameter(random_tensor(width)))
+            weight = nn.Parameter(random_tensor(width) if self._has_weight else torch.ones(width))
+            twin = stand_in(module, **{"weight": weight} if self._has_weight else {})
             # Rows so small that epsilon matters, and a mean that a layer norm would remove.
             x = (random_tensor(2, 3, width) + 1) * torch.tensor([[1e-3], [1], [100]])
             for self._offset in (0.0, 1.0):
-                ours = partial(rms_norm, x, twin.weight, eps, offset=self._offset)
-                if agree(partial(twin, x), ours, [x, twin.weight]):
+                ours = partial(rms_norm, x, weight, eps, offset=self._offset)
+                if agree(partial(twin, x), ours, [x, *twin.parameters()]):
                     break
             else:
                 raise LeaveStock("it computes something other than an RMS norm")
@@ -42,11 +43,60 @@ class NormPatch(Patch):
     def objection(self, *args: Any, **kwargs: Any) -> str | None:
         if reason := super().objection(*args, **kwargs):
             return reason
-        weight = self.module.weight
-        if not is_plain_tensor(weight) or weight.shape != args[0].shape[-1:]:
-            return "the weight is sharded, or doesn't span the last dimension"
-        return None
+        return _weight_objection(self.module.weight, args[0]) if self._has_weight else None
 
     def forward(self, x: Tensor) -> Tensor:
         eps, dtype = getattr(self.module, self._eps_name), x.dtype if self._keeps_dtype else None
-        return rms_norm(x, self.module.weight, eps, offset=self._offset, dtype=dtype)
+        weight = self.module.weight if self._has_weight else x.new_ones(x.shape[-1])
+        return rms_norm(x, weight, eps, offset=self._offset, dtype=dtype)
+
+
+class GatedNormPatch(Patch):
+    replaces = True
+
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        return "Norm" in type(module).__name__ and "gate" in inspect.signature(type(module).forward).parameters
+
+    def __init__(self, module: nn.Module, record: PatchRecord) -> None:
+        super().__init__(module, record)
+        self._eps_name, has_weight = _read_parts(module)
+        if not has_weight:
+            raise LeaveStock("it has no weight")
+        width = len(self.module.weight)
+        self._group = getattr(module, "group_size", None) or width // getattr(module, "n_groups", 1)
+        with probing():
+            twin = stand_in(module, weight=nn.Parameter(random_tensor(width)))
+            x, gate = (random_tensor(2, 3, width) + 1) * torch.tensor([[1e-3], [1], [100]]), random_tensor(2, 3, width)
+            for self._gates_first in (False, True):
+                if agree(partial(twin, x, gate), partial(self._run, twin, x, gate), [x, gate, twin.weight]):
+                    break
+            else:
+                raise LeaveStock("it computes something other than an RMS norm with a SiLU gate")
+            self._keeps_dtype = twin(x.bfloat16(), gate).dtype == torch.bfloat16
+
+    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+        if kwargs or len(args) != 2 or not all(map(is_plain_tensor, args)) or args[0].shape != args[1].shape:
+            return "the call has arguments that the patch doesn't know"
+        return _weight_objection(self.module.weight, args[0])
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        out = self._run(self.module, x, gate)
+        return out if self._keeps_dtype else cast(out, torch.promote_types(x.dtype, self.module.weight.dtype))
+
+    def _run(self, norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_norm(x, gate, norm.weight, self._group, getattr(norm, self._eps_name), self._gates_first)
+
+
+def _read_parts(norm: Any) -> tuple[str, bool]:
+    """The name of its epsilon, and whether it has a weight."""
+    tensors = [name for name, _ in (*norm.named_parameters(), *norm.named_buffers())]
+    names = [name for name in ("variance_epsilon", "eps", "epsilon") if isinstance(vars(norm).get(name), float)]
+    if not names or (tensors and (tensors != ["weight"] or norm.weight.ndim != 1)):
+        raise LeaveStock("not an RMS norm with one weight and an epsilon")
+    return names[0], bool(tensors)
+
+
+def _weight_objection(weight: Tensor, x: Tensor) -> str | None:
+    fits = is_plain_tensor(weight) and weight.shape == x.shape[-1:]
+    return None if fits else "the weight is sharded, or doesn't span the last dimension"

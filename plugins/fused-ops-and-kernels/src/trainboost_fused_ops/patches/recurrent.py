@@ -1,0 +1,230 @@
+"""Recurrent and convolutional layers mix tokens in module-level functions. Each layer runs its own forward, with those
+names bound to ours.
+"""
+
+import logging
+import re
+import threading
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.activations import ACT2FN
+
+from trainboost import PatchRecord
+from trainboost_fused_ops.ops.convolution import causal_convolution
+from trainboost_fused_ops.ops.rms_norm import rms_norm
+from trainboost_fused_ops.ops.scan import scan
+from trainboost_fused_ops.patches.libraries import faster_of
+from trainboost_kit.contracts.recurrent import KEYWORD, Segments, mark_as_taking_segments
+from trainboost_kit.kernels.ops import cast, widen
+from trainboost_kit.patching.patches import LeaveStock, Patch
+from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
+from trainboost_kit.patching.rebinding import globals_used_by, rebind_all
+
+_MIXES_TOKENS = re.compile(r".*(causal_conv1d|delta_rule|delta_attention|scan|state_update|mamba_inner).*")
+_CACHES = ("cache", "cache_params", "past_key_values")
+_L2_EPS = 1e-6
+
+
+class _Current(threading.local):
+    segments: Segments | None = None
+
+
+_CURRENT, _PACKED = _Current(), WeakIdKeyDictionary()
+
+
+class RecurrentPatch(Patch):
+    replaces = True
+
+    @classmethod
+    def concerns(cls, module: nn.Module) -> bool:
+        return bool(_mixing_functions(type(module)))
+
+    def __init__(self, module: nn.Module, record: PatchRecord) -> None:
+        super().__init__(module, record)
+        _forward_of(type(module))
+        mark_as_taking_segments(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(kwargs.get(name) is not None for name in _CACHES) or any(hasattr(each, "layers") for each in args):
+            return self.stock(*args, **kwargs)  # generating, on transformers' own cache
+        return self.forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        segments = _given_segments(kwargs.pop(KEYWORD, None), kwargs.pop("cu_seq_lens_q", None))
+        if segments is not None:
+            segments.readers.add(id(self.module))
+        self.record.count()
+        outer, _CURRENT.segments = _CURRENT.segments, segments
+        try:
+            return _forward_of(type(self.module))(self.module, *args, **kwargs)
+        finally:
+            _CURRENT.segments = outer
+
+
+def _given_segments(given: Segments | Tensor | None, bounds: Tensor | None) -> Segments | None:
+    """Those of a flat batch, or of a collator's packed rows. The first layer reads the latter from the device."""
+    tensor = bounds if given is None else given
+    if not isinstance(tensor, Tensor):
+        return tensor
+    if tensor not in _PACKED:
+        values = tensor.cpu().numpy()
+        starts = values[:-1] if given is None else np.flatnonzero(np.diff(values, prepend=values[:, :1] - 1))
+        lengths = np.diff(starts, append=values[-1] if given is None else values.size)
+        _PACKED[tensor] = Segments.of_lengths(lengths[lengths > 0])
+    return _PACKED[tensor]
+
+
+def _segments(rows: int, length: int) -> Segments:
+    return _CURRENT.segments or Segments.of_rows(rows, length)
+
+
+def _carrying(segments: Segments, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Any, option: bool) -> Tensor:
+    carried = segments.carried
+    out, states = op(*inputs, carried.popleft() if carried and segments.initial else None, segments, option)
+    if carried is not None:
+        carried.append(states)
+    return out
+
+
+def _convolve(
+    stock: Any, conv: Any, x: Tensor, cache: None, layer: int, activation: str | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    if kwargs.get("dilation", 1) != 1:
+        if _CURRENT.segments is not None:
+            raise LeaveStock("its convolution is dilated")
+        return stock(conv, x, cache, layer, activation, *args, **kwargs)
+    (rows, _, length), has_silu = x.shape, activation in ("silu", "swish")
+    inputs = x.mT.flatten(0, 1), conv.weight.squeeze(1), conv.bias
+    out = (
+        _carrying(_segments(rows, length), causal_convolution, *inputs, option=has_silu).unflatten(0, (rows, length)).mT
+    )
+    return out if has_silu or activation is None else ACT2FN[activation](out)
+
+
+def _delta_rule(
+    stock: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+) -> tuple[Tensor, None]:
+    segments, width = _segments(*key.shape[:2]), key.shape[-1]
+
+    def ours(*inputs: Tensor) -> Tensor:
+        q, k, *others = (each.flatten(0, 1) for each in inputs)
+        if kwargs.get("use_qk_l2norm_in_kernel"):  # a vector's length is its RMS times the root of its width
+            weights = _constants(width, q.device)
+            q, k = (rms_norm(x, w, _L2_EPS / width, dtype=x.dtype) for x, w in zip((q, k), weights, strict=True))
+        else:
+            q = q * width**-0.5
+        return _carrying(segments, scan, q, k, *others, option=True).view(value.shape)
+
+    def theirs(*inputs: Tensor) -> Tensor:
+        packing = {} if _CURRENT.segments is None else {"cu_seqlens": segments.bounds(key.device)}
+        return stock(*inputs[:3], g=inputs[3], beta=inputs[4], **kwargs | packing)[0]
+
+    return faster_of(ours, theirs, "fla", segments, query, key, value, g, beta), None
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _constants(width: int, device: torch.device) -> list[Tensor]:
+    return [torch.full((width,), width**power, dtype=torch.float32, device=device) for power in (-1, -0.5)]
+
+
+def _mamba_scan(
+    stock: Any, mixer: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **kwargs: Any
+) -> Tensor:
+    segments = _segments(*x.shape[:2])
+
+    def ours(x: Tensor, b: Tensor, c: Tensor, dt: Tensor) -> Tensor:
+        steps = functional.softplus(widen(dt.flatten(0, 1)) + mixer.dt_bias)
+        steps = steps if segments.initial else steps.clamp(*mixer.time_step_limit)  # stock's decoding has no limit
+        query, key = (each.flatten(0, 1).unflatten(1, (mixer.n_groups, -1)) for each in (c, b))
+        value, g = x.flatten(0, 1).unflatten(1, (mixer.num_heads, -1)), -widen(mixer.A_log).exp() * steps
+        out = _carrying(segments, scan, query, key, value, g, steps, option=False)
+        return torch.addcmul(out, value, cast(mixer.D, out.dtype)[:, None]).view(x.shape)
+
+    def theirs(*inputs: Tensor) -> Tensor:
+        packing = {} if _CURRENT.segments is None else {KEYWORD: segments.numbers(x.device)[None]}
+        return stock(mixer, *inputs, None, **kwargs | packing)
+
+    return faster_of(ours, theirs, "mamba_ssm", segments, x, b, c, dt)
+
+
+def _decline(stock: Any, *args: Any, **kwargs: Any) -> None:
+    """The layer then takes its steps one by one. All in one, they would read past any adapter on its projections."""
+
+
+def _convolution_call() -> tuple[list[Any], dict[str, Any]]:
+    return [nn.Conv1d(6, 6, 3, groups=6), random_tensor(2, 6, 5), None, 0], {"activation": "silu"}
+
+
+def _delta_rule_call() -> tuple[list[Any], dict[str, Any]]:
+    g, beta = torch.rand(2, 2, 5, 2)
+    return [*(random_tensor(2, 5, 2, 4) for _ in range(3))], {"g": -g, "beta": beta, "use_qk_l2norm_in_kernel": True}
+
+
+def _mamba_call() -> tuple[list[Any], dict[str, Any]]:
+    sizes = {
+        "num_heads": 4,
+        "head_dim": 3,
+        "intermediate_size": 12,
+        "n_groups": 2,
+        "ssm_state_size": 5,
+        "chunk_size": 4,
+    }
+    numbers = {name: torch.randn(4) for name in ("A_log", "D", "dt_bias")}
+    mixer = SimpleNamespace(**sizes, **numbers, time_step_limit=(0.2, 1.5))
+    return [mixer, *(random_tensor(2, 5, width) for width in (12, 10, 10, 4)), None], {}
+
+
+# Ours, and a call on which it must agree with transformers'.
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[[], tuple[list[Any], dict[str, Any]]] | None]] = {
+    "causal_conv1d_forward": (_convolve, _convolution_call),
+    "torch_chunk_gated_delta_rule": (_delta_rule, _delta_rule_call),
+    "mamba2_scan_forward": (_mamba_scan, _mamba_call),
+    "mamba2_split_conv1d_scan_combined": (_decline, None),
+}
+_ONLY_WITH_A_CACHE = {"torch_recurrent_gated_delta_rule"}
+
+
+@cache
+def _mixing_functions(kind: type[nn.Module]) -> dict[str, Any]:
+    used = globals_used_by(kind.forward)
+    return {name: each for name, each in used.items() if _MIXES_TOKENS.fullmatch(name) and callable(each)}
+
+
+@cache
+def _forward_of(kind: type[nn.Module]) -> Callable[..., Any]:
+    stocks = {name: each for name, each in _mixing_functions(kind).items() if name not in _ONLY_WITH_A_CACHE}
+    if unknown := sorted(stocks.keys() - _FUNCTIONS.keys()):
+        raise LeaveStock(f"there is no kernel for its {unknown[0]}")
+    with probing():
+        for name, stock in stocks.items():
+            if not _agrees(stand_in(stock) if isinstance(stock, nn.Module) else stock, *_FUNCTIONS[name]):
+                raise LeaveStock(f"its {name} computes something else")
+        return rebind_all(kind.forward, {name: partial(_FUNCTIONS[name][0], each) for name, each in stocks.items()})
+
+
+def _agrees(stock: Callable[..., Any], ours: Callable[..., Any], make_call: Callable[[], Any] | None) -> bool:
+    if make_call is None:
+        return True
+    args, kwargs = make_call()
+
+    def run(function: Callable[..., Any]) -> Tensor:
+        out = function(*args, **kwargs)
+        return (out[0] if isinstance(out, tuple) else out).flatten(1)
+
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # transformers would warn that the model's layers are slow
+    try:
+        leaves = [each for each in args if isinstance(each, Tensor)]
+        return agree(partial(run, stock), partial(run, partial(ours, stock)), leaves)
+    finally:
+        logging.disable(before)
