@@ -61,6 +61,6 @@ def test_decoding_compiles_once_for_every_step(target):
         cache = PrefixCache([np.arange(300)] * 8, 100)
         cache.keep_prompts(*torch.empty(2, 1, 8, 300, 128, dtype=dtype))
         for _ in range(18):
-            cache.start_step()
+            cache.start_step(torch.device("cpu"))
             cache.attend(*(torch.empty(8, heads, 1, 128, dtype=dtype) for heads in (32, 8, 8)), Settings(0.1))
     assert [kernel.problems() for kernel in compile_launches(run.launches, target)] == [[], []]

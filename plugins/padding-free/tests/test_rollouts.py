@@ -106,7 +106,7 @@ def test_attention_on_the_cache_against_float64(name, options, dtype):
     cache.keep_prompts(*(each.transpose(0, 1)[None] for each in prompt))
     with use_backend(name), context():
         for step in range(2):
-            rows = cache.start_step()
+            rows = cache.start_step(torch.device("cpu"))
             found = cache.attend(query[rows, :, None], *(each[rows, step, :, None] for each in new), settings)
             cache.drop(np.array([False, True, False, False]))
     assert ATTEND_NEW_TOKENS.last_backend == name

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainboost_kit.kernels.ops import upload as upload
+
 Indices = NDArray[np.int64]
 
 TILE = 128
@@ -81,6 +83,16 @@ class Spans:
         queries, keys = (pairwise(accumulate(each, initial=0)) for each in (self.query_lengths, self.key_lengths))
         return list(zip(queries, keys, strict=True))
 
+    @cached_property
+    def previous(self) -> Indices:
+        """For each query, the one before it in its document, or -1."""
+        sources = self.host_table[self.places[KEY_SOURCES] : self.places[KEY_SOURCES + 1]].numpy()
+        previous = np.arange(self.queries) - 1
+        for (first, end), (first_key, end_key) in self.bounds:
+            own = end_key - (end - first)
+            previous[first] = sources[own - 1] if own > first_key else -1
+        return previous
+
     def table(self, device: torch.device) -> Tensor:
         if device not in self.tables:
             self.tables[device] = upload(self.host_table, device)
@@ -100,11 +112,6 @@ class Spans:
     def gather(self, keys: Tensor) -> Tensor:
         """Keys or values, with a copy of its shared prefix for each document."""
         return keys.index_select(0, self.section(KEY_SOURCES, keys.device)) if self.shares_keys else keys
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, since CUDA may wait for the device before it copies any other."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _sections(queries: Indices, keys: Indices, sources: Indices | None) -> list[Indices]:

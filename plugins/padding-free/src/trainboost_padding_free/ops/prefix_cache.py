@@ -40,10 +40,10 @@ class PrefixCache:
         if len(running) < len(self.running):
             self.running, self._tables = running if len(running) else self.running[:1], {}
 
-    def start_step(self) -> Tensor:
+    def start_step(self, device: torch.device) -> Tensor:
         """Gives the running rows, whose new tokens each layer must then `attend` with."""
         self.steps, self._turn = self.steps + 1, 0
-        return self._tables_on(self._prompts[0][0].device)[2]
+        return self._tables_on(device)[2]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
         """From `[rows, heads, 1, width]` to `[rows, 1, heads, width]`."""

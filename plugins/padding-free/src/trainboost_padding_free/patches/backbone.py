@@ -15,6 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts import head as protocol
+from trainboost_kit.contracts import recurrent
+from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Indices, Layout
@@ -23,9 +25,9 @@ from trainboost_padding_free.ops.attention import name_of
 from trainboost_padding_free.ops.backend import Kind
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
-from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, pooled_tokens, read_batch
+from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, has_more_than_text, pooled_tokens, read_batch
 from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
-from trainboost_padding_free.patches.last_layer import LastMlp
+from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
 from trainboost_padding_free.patches.shared_masks import SharedMasks
 
 _LEAST_SAVING = 0.02
@@ -58,6 +60,10 @@ class BackbonePatch(Patch):
         self._kinds: list[Kind] = []
         self._is_direct, self._shift_limit = True, 0
         self.attentions: list[nn.Module] = []
+        self.mixers = checks.recurrent_layers(module)
+        self._ignores_left_padding = True
+        self.pictures: Callable[[dict[str, Any], dict[str, Any]], Any] | None = None
+        """Runs a call that has more than text, given its arguments and the `request`."""
         self.problem: str | None = None
         try:
             attentions = checks.checked_attention_layers(module)
@@ -67,11 +73,7 @@ class BackbonePatch(Patch):
         self.attentions = list(attentions.values())
         for attention in self.attentions:
             Recomputation(attention)
-        name, attention = attentions.popitem()
-        mlp = getattr(module.get_submodule(name.rpartition(".")[0]), "mlp", None)
-        if type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts"):
-            assert mlp is not None
-            self._last_mlp = LastMlp(attention, mlp)
+        self._last_mlp = find_last_mlp(module, attentions, self.mixers)
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -105,6 +107,8 @@ class BackbonePatch(Patch):
         if torch.compiler.is_compiling() and compiling.needs_one_graph():
             self.record.count("a full graph can't stop to plan a batch")
             return self.stock(**kwargs)
+        if self.pictures is not None and has_more_than_text(kwargs):
+            return self.pictures(kwargs, request or {})
         return self._unpadded(kwargs, request or {}, torch.compiler.is_compiling())
 
     @compiling.in_python
@@ -116,8 +120,8 @@ class BackbonePatch(Patch):
         try:
             output = _run_flat(stock, flat)
         finally:
-            self._leave(mask)
-        return self._restore(mask.layout, output)
+            self.leave(mask)
+        return self.restore(mask.layout, output)
 
     @torch.compiler.disable
     def _enter(
@@ -128,27 +132,32 @@ class BackbonePatch(Patch):
             if self.problem is not None:
                 self._check_packing({**request, **kwargs})
                 return self.stock, kwargs, None
-            layout = self._plan(kwargs, request)
+            layout = self.plan(read_batch(kwargs, request, self.config), request)
         except LeaveStock as reason:
             self.record.fallbacks[str(reason)] += 1
             return self.stock, kwargs, None
+        flat = self._flat_arguments(layout, kwargs)
+        return self.stock, flat, self.begin(layout, flat, is_compiled)
+
+    def begin(self, layout: Layout, flat: dict[str, Any], is_compiled: bool = False) -> DocumentMask:
+        """Count a flat call, complete its arguments, and switch the attention until `leave`."""
         self.record.calls += 1
         if self.sharing is not None and layout.spans.shares_keys:
             self.sharing.calls += 1
-        flat = self._flat_arguments(layout, kwargs)
         compiling.prepare(layout, flat, self._layers, is_compiled)
+        flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.mixers else {}
         if self._last_mlp is not None and is_compiled:
             self._last_mlp.layout = layout
-        return self.stock, flat, attend_by_document(self.config, layout, self.record)
+        return attend_by_document(self.config, layout, self.record)
 
     @torch.compiler.disable
-    def _leave(self, mask: DocumentMask) -> None:
+    def leave(self, mask: DocumentMask) -> None:
         attend_as_stock(mask)
         if self._last_mlp is not None:
             self._last_mlp.layout = None
 
     @torch.compiler.disable
-    def _restore(self, layout: Layout, output: Any) -> Any:
+    def restore(self, layout: Layout, output: Any) -> Any:
         self._kinds = list(layout.spans.ran) or self._kinds
         names = {*self.record.backend.split(", "), *map(name_of, layout.spans.ran.values())}
         self.record.backend = ", ".join(sorted(names - {""}))
@@ -162,13 +171,25 @@ class BackbonePatch(Patch):
             raise LeaveStock("the adapters differ from row to row")
         self._check_once()
 
-    def run_flat(self, layout: Layout, inputs: dict[str, Tensor], cache: PrefixCache | None = None) -> Any:
+    def run_flat(
+        self,
+        layout: Layout,
+        inputs: dict[str, Tensor],
+        cache: PrefixCache | None = None,
+        segments: Segments | None = None,
+    ) -> Any:
         """The backbone's output, still flat, for `inputs` that are: tokens and their positions."""
+        segments = segments or Segments(layout.spans.previous)
         mask = attend_by_document(self.config, layout, self.record, cache)
         try:
-            return self.stock(**inputs, **_flat_options(inputs))
+            output = self.stock(
+                **inputs, **_flat_options(inputs), **{recurrent.KEYWORD: segments} if self.mixers else {}
+            )
         finally:
-            self._leave(mask)
+            self.leave(mask)
+        if not segments.readers.issuperset(map(id, self.mixers)):
+            raise LeaveStock("it doesn't tell its recurrent layers where documents begin")
+        return output
 
     def may_share_prompts(self) -> bool:
         """In a rollout. With shared dropout masks, each completion keeps its own distribution."""
@@ -190,6 +211,10 @@ class BackbonePatch(Patch):
             try:
                 with torch.compiler.set_stance("force_eager"):
                     self._shift_limit = checks.compare_with_stock(self.module, self.stock, self._run_trial)
+                    if self.mixers:
+                        self._ignores_left_padding = checks.ignores_left_padding(
+                            self.module, self.stock, self._run_trial
+                        )
             except LeaveStock as reason:
                 self.problem = str(reason)
                 self.update_records()
@@ -215,16 +240,15 @@ class BackbonePatch(Patch):
                 checks.refuse_if_documents_mix(self.module, self.stock, kwargs)
                 self._checked_packing = True
 
-    def _plan(self, kwargs: dict[str, Any], request: dict[str, Any]) -> Layout:
-        batch = read_batch(kwargs, request, self.config)
+    def plan(self, batch: Batch, request: dict[str, Any]) -> Layout:
         if self.is_classifier:
             batch = batch._replace(scored=pooled_tokens(batch, self.config))
-        whole = self._documents(batch)
+        whole = self.documents(batch)
         # Only a trainer that asks for scores is sure to read nothing but the labelled positions.
         scored = batch.scored
         if scored is None or not scored.any() or not _wants_only_scores(self.module, request):
             scored = None
-        documents = whole if scored is None else layouts.without_unscored_tails(whole, scored)
+        documents = whole if scored is None or batch.looks_ahead else layouts.without_unscored_tails(whole, scored)
         positions = batch.positions.reshape(-1)
         follows_length = checks.fixed_frequencies_limit(self.config) < math.inf
         if follows_length and positions.max() > max(positions[each[-1]] for each in documents):
@@ -246,12 +270,16 @@ class BackbonePatch(Patch):
             layout.spans.table(kind.device)
         return layout
 
-    def _documents(self, batch: Batch) -> list[Indices]:
+    def documents(self, batch: Batch) -> list[Indices]:
         if batch.real is None and (np.diff(batch.positions) > 1).any():
             raise LeaveStock("the positions skip forward")
         documents = layouts.find_documents(batch.positions, batch.real)
         if getattr(self.config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
             raise LeaveStock("a sliding window would span padding inside a row")
+        if self.mixers and batch.real is not None:
+            resumes = batch.real[:, 1:] > batch.real[:, :-1]
+            if (resumes & (batch.real.cumsum(1)[:, :-1] > 0) if self._ignores_left_padding else resumes).any():
+                raise LeaveStock("its recurrent layers carry state from padding to the tokens after it")
         if batch.scored is not None and batch.real is not None and (batch.scored & ~batch.real).any():
             raise LeaveStock("a label is predicted from a padded position")
         if not documents:
@@ -266,7 +294,7 @@ class BackbonePatch(Patch):
         found = *layouts.share_prefixes(documents, positions, tokens), positions
         # Left padding puts one prefix at other positions in each row, which a rotary embedding doesn't notice.
         is_staggered = len({positions.flat[each[0]] for each in documents}) > 1
-        if tokens is not None and is_staggered and positions.max() < self._shift_limit:
+        if tokens is not None and is_staggered and batch.may_shift and positions.max() < self._shift_limit:
             positions = layouts.from_zero(documents, positions)
             moved = *layouts.share_prefixes(documents, positions, tokens), positions
             return moved if sum(moved[1]) > sum(found[1]) else found

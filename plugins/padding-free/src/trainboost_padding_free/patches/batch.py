@@ -16,6 +16,7 @@ from trainboost_padding_free.spans import Indices
 # With a collator's description of packed rows, which the layout replaces.
 BATCH_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 BATCH_ARGUMENTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+BATCH_ARGUMENTS |= {"logits_to_keep"}  # Gemma 4's backbone takes it as a hint, and its head cuts the states again
 _KNOWN = BATCH_ARGUMENTS | BYSTANDERS - {"cache_position"}
 
 
@@ -29,6 +30,14 @@ class Batch(NamedTuple):
     """Which positions aren't padding."""
     scored: NDArray[np.bool_] | None
     """Which positions predict a label."""
+    looks_ahead: bool = False
+    """Whether some tokens attend to later ones."""
+    may_shift: bool = True
+    """Whether the model will get the positions that the plan gives."""
+
+
+def has_more_than_text(kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) and name not in _KNOWN for name, value in kwargs.items())
 
 
 def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrainedConfig) -> Batch:
@@ -39,6 +48,8 @@ def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrain
         raise LeaveStock("the batch has no rows of tokens, or is packed without position_ids")
     shape = inputs.shape[:2]
     _check_options(kwargs, config)
+    if positions is not None and positions.ndim == 3 and bool((positions == positions[0]).all()):
+        positions = positions[0]  # text has the same on every axis
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
         raise LeaveStock("the caller brings a mask of its own")
     if positions is not None and (positions.ndim != 2 or positions.is_floating_point()):

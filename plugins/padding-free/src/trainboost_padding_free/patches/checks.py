@@ -12,13 +12,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
 from trainboost_kit.compat.transformers import is_stateful
+from trainboost_kit.contracts.recurrent import takes_segments
 from trainboost_kit.kernels.ops import product_dtype
-from trainboost_kit.models.structure import attention_layers
+from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
 from trainboost_padding_free.layout import Layout, find_documents, plan
 
-_STATEFUL = "it has recurrent or convolutional state, which would run on from one document into the next"
+_STATEFUL = (
+    "it has recurrent or convolutional state that the fused ops don't serve, "
+    "which would run on from one document into the next"
+)
+_ATTENTION, _TOKEN_BY_TOKEN = {"full_attention", "sliding_attention"}, {"mlp", "moe"}
 
 MOST_SHIFTED = 4096
 """Beyond this position, rounding in the rotary angles makes a shifted row differ from stock's by more than 1e-4."""
@@ -28,17 +33,36 @@ _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
 
 def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's attention modules. Raises `LeaveStock` if anything else might mix tokens."""
-    config = backbone.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    convolves = config is backbone.config and any(isinstance(module, nn.Conv1d) for module in backbone.modules())
-    if convolves or is_stateful(backbone) or any("attention" not in kind for kind in layer_types):
+    config, attentions, mixers = (
+        backbone.config.get_text_config(),
+        attention_layers(backbone),
+        recurrent_layers(backbone),
+    )
+    kinds, served = list(getattr(config, "layer_types", None) or ()), set(nn.ModuleList(mixers).modules())
+    if any(isinstance(each, nn.Conv1d) and each not in served for each in text_model(backbone).modules()):
         raise LeaveStock(_STATEFUL)
-    if unknown := layer_types - {"full_attention", "sliding_attention"}:
-        raise LeaveStock(_STATEFUL if "linear_attention" in unknown else f"it has {unknown.pop()} layers")
-    layers = attention_layers(backbone)
-    if len(layers) != config.num_hidden_layers:
+    if unknown := {kind for kind in kinds if "attention" in kind} - _ATTENTION - {"linear_attention"}:
+        raise LeaveStock(f"it has {unknown.pop()} layers")
+    if not mixers and (is_stateful(backbone) or set(kinds) - _ATTENTION):
+        raise LeaveStock(_STATEFUL)
+    is_covered = len(attentions) == config.num_hidden_layers
+    if mixers:
+        layers = [set(layer.modules()) for layer in decoder_layers(backbone).values()]
+        is_covered = all(
+            kind in _TOKEN_BY_TOKEN or not parts.isdisjoint(attentions.values() if kind in _ATTENTION else mixers)
+            for parts, kind in zip(layers, kinds or [""] * len(layers), strict=False)
+        )
+    if not is_covered:
         raise LeaveStock("its layers don't use transformers' attention interface")
-    return layers
+    return attentions
+
+
+def text_model(backbone: PreTrainedModel) -> Any:
+    return backbone if backbone.config.get_text_config() is backbone.config else backbone.get_decoder()
+
+
+def recurrent_layers(backbone: PreTrainedModel) -> list[nn.Module]:
+    return [module for module in text_model(backbone).modules() if takes_segments(module)]
 
 
 def randomness_switches(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -116,6 +140,19 @@ def compare_with_stock(
         except Exception as error:
             raise LeaveStock(f"it doesn't run on a flat batch ({type(error).__name__})") from error
     raise LeaveStock("a flat batch changes its outputs")
+
+
+def ignores_left_padding(
+    backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
+) -> bool:
+    """Stock's recurrent layers run over the padding, where a bias would leave them a state."""
+    device, tokens = input_device(backbone), random_tokens(backbone, 2, 8)
+    mask, positions = np.arange(8) >= np.array([[6], [5]]), np.tile(np.arange(8), (2, 1))
+    ids, real, position_ids = (torch.from_numpy(x).to(device) for x in (tokens, mask, positions))
+    with evaluating(backbone):
+        expected = stock(input_ids=ids, attention_mask=real.long(), use_cache=False)[0]
+        actual = flat(plan(find_documents(positions, mask), positions, device), ids, position_ids)[0]
+    return near(backbone, actual, expected, real)
 
 
 def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:

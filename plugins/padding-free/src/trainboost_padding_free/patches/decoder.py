@@ -1,5 +1,6 @@
 """Runs the backbone for one rollout: its prompts as a flat batch, and then a token at a time."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import DynamicCache
 
 from trainboost.errors import TrainboostError
 from trainboost_kit.contracts.head import wants_router_logits
+from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.backends import runs_triton
 from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.patching.patches import LeaveStock
@@ -25,6 +27,7 @@ from trainboost_padding_free.spans import upload
 
 _CACHES = ("cache", "past_key_values")
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict", *_CACHES}
+_KNOWN |= {"logits_to_keep"}
 _MOST_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
 
 
@@ -40,7 +43,9 @@ class Decoder:
 
     def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
         _check_call(backbone, kwargs, max_length)
-        batch = read_batch({name: kwargs.get(name) for name in _KNOWN - {"cache_position"}}, {}, backbone.config)
+        batch = read_batch(
+            {name: kwargs.get(name) for name in _KNOWN - {"cache_position", "logits_to_keep"}}, {}, backbone.config
+        )
         assert batch.tokens is not None
         real = np.ones(batch.tokens.shape, bool) if batch.real is None else batch.real
         documents = layouts.find_documents(batch.positions, real)
@@ -60,28 +65,33 @@ class Decoder:
         paths = [places[document] for document in documents]
         self._backbone, self._layout, self._device = backbone, layout, batch.device
         self._cache = PrefixCache(paths, max_length - real.shape[1])
-        self._ends = np.array([path[-1] for path in paths])
+        self._ends, self._rows = np.unique([path[-1] for path in paths], return_inverse=True)
+        """`_rows` has each row's place in the last call's output."""
+        self._carried: deque[Tensor] = deque()
         self._positions = self._upload(batch.positions[:, -1:].copy())
 
     def prefill(self) -> tuple[Any, Tensor]:
         layout = self._layout
         assert layout.scored is not None
-        output = self._backbone.run_flat(layout, layout.inputs, self._cache)
+        segments = Segments(layout.spans.previous, self._ends, carried=self._carried)
+        output = self._backbone.run_flat(layout, layout.inputs, self._cache, segments)
         hidden = output.last_hidden_state[0]
         output.last_hidden_state = hidden.index_select(0, layout.scored.to(hidden.device))[:, None]
         self._layout = replace(layout, scored=None)
-        return output, self._upload(np.unique(self._ends, return_inverse=True)[1])
+        return output, self._upload(self._rows)
 
     def step(self, tokens: Tensor, finished: NDArray[np.bool_] | None) -> tuple[Any, Tensor]:
         """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that nobody reads any more."""
         cache = self._cache
         if finished is not None and len(finished) == len(tokens):
             cache.drop(finished)
-        running = cache.start_step().to(self._device)
+        running = cache.start_step(self._device)
         inputs = {"input_ids": tokens[running], "position_ids": self._positions[running] + cache.steps}
-        rows = np.zeros(len(tokens), np.int64)
-        rows[cache.running] = np.arange(len(running))
-        return self._backbone.run_flat(self._layout, inputs, cache), self._upload(rows)
+        places = np.arange(len(running))
+        segments = Segments(-2 - self._rows[cache.running], places, int(self._rows.max()) + 1, self._carried)
+        self._rows = np.zeros(len(tokens), np.int64)
+        self._rows[cache.running] = places
+        return self._backbone.run_flat(self._layout, inputs, cache, segments), self._upload(self._rows)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values), self._device)
@@ -91,7 +101,8 @@ def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int
     for name, value in kwargs.items():
         if name not in _KNOWN and (isinstance(value, Tensor) or value):
             raise LeaveStock(f"the call has {name}")
-    if (cache := cache_of(kwargs)) is None or cache.get_seq_length() or kwargs.get("input_ids") is None:
+    cache = cache_of(kwargs)
+    if cache is None or (backbone.attentions and cache.get_seq_length()) or kwargs.get("input_ids") is None:
         raise LeaveStock("the call doesn't begin with tokens and an empty cache")
     if wants_router_logits(backbone.module, kwargs) or getattr(backbone.config, "output_hidden_states", False):
         raise LeaveStock("the config asks for router logits or hidden states")

@@ -8,7 +8,7 @@ import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend_by_head
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.ops.reference import under_mask
 from trainboost_padding_free.settings import Settings
 
 NAME = "trainboost_documents"
@@ -39,6 +40,21 @@ class DocumentMask:
     """A copy that keeps our name."""
     cache: PrefixCache | None = None
     """In a rollout. Once it has begun its steps, the layers get one new token for each row, and not the layout's."""
+    blocks: tuple["Block", ...] = ()
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "DocumentMask":
+        """Gemma 4 cuts its masks down to the positions whose logits are wanted, which here are all."""
+        if any(each.start or each.stop is not None for each in index):
+            raise LeaveStock("it takes a part of its mask")
+        return self
+
+
+class Block(NamedTuple):
+    """Flat tokens that attend under a mask of their own, such as those of a picture, which all see each other."""
+
+    queries: Tensor
+    keys: Tensor
+    mask: Tensor
 
 
 class _Current(threading.local):
@@ -132,7 +148,12 @@ def _attention(
         if cache.steps:
             return cache.attend(query, key, value, settings), None
         cache.keep_prompts(key, value)
-    return attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0], None
+    out = attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0]
+    for queries, keys, mask in attention_mask.blocks:
+        queries, keys, mask = queries.to(out.device), keys.to(out.device), mask.to(out.device)
+        found = under_mask(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, settings)
+        out = out.index_copy(1, queries, found.transpose(1, 2).to(out.dtype))
+    return out, None
 
 
 AttentionInterface.register(NAME, _attention)

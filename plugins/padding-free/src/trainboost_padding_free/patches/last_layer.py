@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainboost_kit.models.structure import decoder_layers
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches.interface import find_mask
 
@@ -42,3 +43,17 @@ class LastMlp:
             return None
         rows = output.new_zeros(1, layout.sources.shape[0], output.shape[2])
         return rows.index_copy_(1, layout.scored.to(output.device), output)
+
+
+def find_last_mlp(backbone: nn.Module, attentions: dict[str, nn.Module], mixers: list[nn.Module]) -> LastMlp | None:
+    """If it is a plain MLP after attention, and no recurrent layer may follow it."""
+    if not attentions:
+        return None
+    name, attention = [*attentions.items()][-1]
+    layer = backbone.get_submodule(name.rpartition(".")[0])
+    mlp: Any = getattr(layer, "mlp", None)
+    is_last = not mixers or (
+        layer is [*decoder_layers(backbone).values()][-1] and set(mixers).isdisjoint(layer.modules())
+    )
+    is_plain = type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts")
+    return LastMlp(attention, mlp) if is_last and is_plain else None

@@ -9,8 +9,10 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
+from trainboost_padding_free.patches.pictures import PictureCalls
 from trainboost_padding_free.patches.rollouts import Rollouts
 from trainboost_padding_free.patches.shared_masks import SharedMasks
+from trainboost_padding_free.patches.tower import METHOD, Tower, has_tower
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ class Unpadder:
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
         self._rollouts = PatchRecord("rollouts") if rollouts else None
-        self._grouping = PatchRecord("grouping")
+        self._grouping, self._pictures = PatchRecord("grouping"), PatchRecord("distinct_pictures")
 
     def apply(self, model: Model, splits_sequences: bool = False) -> None:
         model = causal_lm(model)
@@ -43,6 +45,10 @@ class Unpadder:
         patch.update_records()
         if is_new:  # first, because a fused head takes the labels out of the arguments
             model.register_forward_pre_hook(patch.note_request, with_kwargs=True, prepend=True)
+        if has_tower(backbone := model.base_model):
+            tower = vars(backbone).get(METHOD)
+            tower = tower if isinstance(tower, Tower) else Tower(backbone, self._pictures)
+            tower.record, self._pictures.patched, patch.pictures = self._pictures, [METHOD], PictureCalls(patch, tower)
         if self._rollouts is not None and model.can_generate():
             installed = vars(model).get("generate")
             rollouts = installed if isinstance(installed, Rollouts) else Rollouts(model, patch, self._rollouts)
@@ -58,10 +64,11 @@ class Unpadder:
                 keep_groups_together(trainer, self._grouping)
 
     def records(self) -> list[PatchRecord]:
-        """Those for generating appear only in a job that generates."""
+        """Those for generating and for pictures appear only in a job that has some."""
         found = [record for record in (self._unpadding, self._sharing) if record is not None]
-        if self._rollouts is not None and (self._rollouts.calls or self._rollouts.fallbacks):
-            found.append(self._rollouts)
+        found += [
+            each for each in (self._rollouts, self._pictures) if each is not None and (each.calls or each.fallbacks)
+        ]
         return [*found, self._grouping] if self._grouping.patched or self._grouping.left else found
 
 

@@ -1,0 +1,180 @@
+"""Flattens a batch that has pictures. The backbone first merges them into the embeddings, and works out positions and
+masks, all in the caller's shape. What it then gives its text model is flattened.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.patches import LeaveStock, forward_slot
+from trainboost_padding_free.layout import Layout
+from trainboost_padding_free.patches import checks
+from trainboost_padding_free.patches.backbone import BackbonePatch
+from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, read_batch
+from trainboost_padding_free.patches.interface import BYSTANDERS, Block
+from trainboost_padding_free.patches.tower import Tower
+from trainboost_padding_free.spans import Indices, upload
+
+_TEXT = ("input_ids", "attention_mask", "position_ids", "output_attentions", "is_causal")
+_BY_TOKEN = ("inputs_embeds", "per_layer_inputs", "visual_pos_masks")
+_BY_PICTURE_TOKEN = "deepstack_visual_embeds"
+
+Span = tuple[int, int, int]
+"""A row, and the first and the end of some of its columns."""
+
+
+class PictureCalls:
+    def __init__(self, backbone: BackbonePatch, tower: Tower) -> None:
+        self._backbone, self._tower = backbone, tower
+
+    @torch.compiler.disable
+    def __call__(self, kwargs: dict[str, Any], request: dict[str, Any]) -> Any:
+        backbone, self._tower.pictures = self._backbone, None
+        try:
+            backbone.check()
+            if backbone.problem is not None:
+                return backbone.stock(**kwargs)
+            batch = read_batch({name: kwargs.get(name) for name in _TEXT}, request, backbone.config)
+        except LeaveStock as reason:
+            backbone.record.count(str(reason))
+            return backbone.stock(**kwargs)
+        decoder = checks.text_model(backbone.module)
+        forward = partial(self._decode, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, request)
+        with replacing(decoder, slot, forward):
+            return backbone.stock(**kwargs | {"use_cache": False})
+
+    def _decode(
+        self,
+        stock: Callable[..., Any],
+        batch: Batch,
+        outer: dict[str, Any],
+        request: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        backbone = self._backbone
+        try:
+            _check_arguments(args, kwargs, batch)
+            masks = _dense_masks(kwargs.get("attention_mask"))
+            spans = self._spans(masks, batch)
+            content = self._content(batch, outer, kwargs.get("position_ids"), spans)
+            layout = backbone.plan(batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), request)
+        except LeaveStock as reason:
+            backbone.record.count(str(reason))
+            return stock(*args, **kwargs)
+        flat = _flat_arguments(kwargs, layout)
+        mask = backbone.begin(layout, flat)
+        try:
+            if spans:
+                flat["attention_mask"] = {
+                    kind: replace(mask, window=self._window(kind), blocks=_blocks(each, spans, layout))
+                    for kind, each in masks.items()
+                }
+            output = stock(**flat)
+        finally:
+            backbone.leave(mask)
+        return backbone.restore(layout, output)
+
+    def _window(self, kind: str) -> int | None:
+        return self._backbone.config.sliding_window if kind == "sliding_attention" else None
+
+    def _spans(self, masks: dict[str, Tensor | None], batch: Batch) -> list[Span]:
+        """The runs of tokens whose masks are not plainly causal, each up to the last token that it sees."""
+        shape, dense = batch.positions.shape, {kind: each for kind, each in masks.items() if each is not None}
+        if not dense:
+            return []
+        real = np.ones(shape, bool) if batch.real is None else batch.real
+        if len(self._backbone.documents(batch)) != real.any(1).sum():
+            raise LeaveStock("rows with pictures are packed")
+        keys = upload(torch.from_numpy(real), batch.device)
+        columns = torch.arange(shape[1], device=batch.device)
+        distance, ends = columns[:, None] - columns, torch.zeros(shape, dtype=torch.long, device=batch.device)
+        for kind, mask in dense.items():
+            plain = (distance >= 0) & (distance < (self._window(kind) or shape[1])) & keys[:, None]
+            last = (shape[1] - mask.flip(2).byte().argmax(2)).maximum(columns + 1)
+            last += (mask & ~keys[:, None]).any(2) * shape[1]
+            ends = ends.maximum(last * ((mask != plain).any(2) & keys))
+        reach = np.maximum.accumulate(ends.cpu().numpy(), 1)
+        if reach.max() > shape[1] or not masks.keys() <= {"full_attention", "sliding_attention"}:
+            raise LeaveStock("its masks are not those of pictures")
+        edges = np.argwhere(np.diff(reach > np.arange(shape[1]), prepend=False, append=False))
+        return [(row, first, end) for row, first, _, end in edges.reshape(-1, 4).tolist()]
+
+    def _content(
+        self, batch: Batch, outer: dict[str, Any], positions: Tensor | None, spans: list[Span]
+    ) -> Indices | None:
+        """A number for each token that is equal only where its input is. None if that can't be told."""
+        assert batch.tokens is not None
+        tokens, pictures = batch.tokens.copy(), self._tower.pictures
+        media = {name for name, each in outer.items() if isinstance(each, Tensor) and each.is_floating_point()}
+        is_picture = tokens == getattr(self._backbone.module.config, "image_token_id", -1)
+        if media - {"pixel_values", *BYSTANDERS, "attention_mask"} or outer.get("mm_encoder_outputs"):
+            return None
+        if "pixel_values" in media:
+            if pictures is None or len(pictures) != is_picture.sum():
+                return None
+            tokens[is_picture] = -1 - pictures
+        axes = [] if positions is None else positions.reshape(-1, *positions.shape[-2:]).cpu().numpy()
+        facts = np.stack(np.broadcast_arrays(tokens, *axes), -1).reshape(tokens.size, -1)
+        content, wholes = np.unique(facts, axis=0, return_inverse=True)[1].reshape(tokens.shape), dict[bytes, int]()
+        for row, first, end in spans:  # a prefix takes all of a span, or none
+            content[row, first:end] = -1 - wholes.setdefault(content[row, first:end].tobytes(), len(wholes))
+        return content
+
+
+def _check_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch) -> None:
+    known = {*_BY_TOKEN, _BY_PICTURE_TOKEN, *BATCH_ARGUMENTS, *BYSTANDERS, "token_type_ids", "mm_token_type_ids"}
+    for name, value in kwargs.items():
+        if isinstance(value, Tensor | list | tuple) and name not in known:
+            raise LeaveStock(f"the batch has {name}")
+    embeddings = kwargs.get("inputs_embeds")
+    if args or embeddings is None or embeddings.shape[:2] != batch.positions.shape:
+        raise LeaveStock("the text model doesn't get one embedding for each token")
+
+
+def _dense_masks(given: Any) -> dict[str, Tensor | None]:
+    """For each kind of layer, which keys each query sees, if the backbone has worked that out."""
+    if given is None or (isinstance(given, Tensor) and given.ndim == 2):
+        return {}
+    masks = given if isinstance(given, dict) else {"": given}
+    dense: dict[str, Tensor | None] = {}
+    for kind, mask in masks.items():
+        if mask is not None and not (isinstance(mask, Tensor) and (mask.ndim == 2 or mask.shape[1] == 1)):
+            raise LeaveStock("its masks are not those of pictures")
+        is_plain = mask is None or mask.ndim == 2
+        dense[kind] = None if is_plain else mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0]
+    return dense
+
+
+def _blocks(mask: Tensor | None, spans: list[Span], layout: Layout) -> tuple[Block, ...]:
+    if mask is None:
+        return ()
+    places, blocks = layout.places.cpu().view(layout.shape), {}
+    for row, first, end in spans:
+        columns = (places[row, :end] >= 0).nonzero()[:, 0]
+        queries = columns[columns >= first]
+        own = mask.expand(layout.shape[0], -1, -1)[row, queries.to(mask.device)][:, columns.to(mask.device)]
+        blocks[int(places[row, first])] = Block(
+            *(upload(places[row, each], mask.device) for each in (queries, columns)), own
+        )
+    return tuple(blocks.values())
+
+
+def _flat_arguments(kwargs: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    flat = {name: value for name, value in kwargs.items() if name not in BATCH_ARGUMENTS and "token_type" not in name}
+    flat |= {name: layout.flatten(kwargs[name]) for name in _BY_TOKEN if kwargs.get(name) is not None}
+    flat["position_ids"] = own = layout.inputs["position_ids"]
+    if (positions := kwargs.get("position_ids")) is not None:
+        by_token = positions.expand(*positions.shape[:-2], *layout.shape).flatten(-2)
+        flat["position_ids"] = by_token[..., layout.sources.to(positions.device)].unsqueeze(-2)
+    if kwargs.get(_BY_PICTURE_TOKEN) is not None:
+        ranks = (kwargs["visual_pos_masks"].flatten().cumsum(0) - 1).view(layout.shape)
+        wanted = layout.flatten(ranks)[flat["visual_pos_masks"]]
+        flat[_BY_PICTURE_TOKEN] = [each[wanted.to(each.device)] for each in kwargs[_BY_PICTURE_TOKEN]]
+    return flat | {"attention_mask": torch.ones_like(own, dtype=torch.bool), "use_cache": False}

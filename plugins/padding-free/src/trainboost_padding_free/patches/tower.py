@@ -1,0 +1,111 @@
+"""A vision tower sees each distinct picture of a batch once, and a frozen one keeps nothing for backward."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainboost import PatchRecord
+from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.patches import forward_slot
+from trainboost_padding_free.patches import checks
+from trainboost_padding_free.spans import Indices
+
+METHOD = "get_image_features"
+
+
+class Tower:
+    """Takes the place of one backbone's `get_image_features`."""
+
+    def __init__(self, backbone: Any, record: PatchRecord) -> None:
+        self.backbone, self.record = backbone, record
+        self.pictures: Indices | None = None
+        """For each feature of the last call, a number that is equal where the pictures are."""
+        vars(backbone)[METHOD] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return partial(getattr(type(self.backbone), METHOD), self.backbone)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.pictures, decoder = None, checks.text_model(self.backbone)
+        parts = [child for child in self.backbone.children() if child is not decoder]
+        kwargs = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)) | kwargs
+        switches = (each for part in parts for each in checks.randomness_switches(part))
+        is_random = any(module.training and getattr(module, name) > 0 for module, name in switches)
+        pictures = None if is_random else _split(kwargs)
+        with ExitStack() as stack:
+            for part in parts:
+                if not any(each.requires_grad for each in part.parameters()):
+                    slot = forward_slot(part)
+                    stack.enter_context(replacing(part, slot, partial(_without_graph, getattr(part, slot))))
+            output = self._distinct(pictures, kwargs) if pictures else None
+            reason = "the tower has dropout" if is_random else "the pictures of a call can't be told apart"
+            self.record.count(reason if output is None else None)
+            return self.__wrapped__(**kwargs) if output is None else output
+
+    def _distinct(self, pictures: list[dict[str, Tensor]], kwargs: dict[str, Any]) -> Any:
+        kept, which = np.unique(_first_equals(pictures), return_inverse=True)
+        if len(kept) < len(pictures):
+            kwargs = kwargs | {name: torch.cat([pictures[at][name] for at in kept]) for name in pictures[0]}
+        output = self.__wrapped__(**kwargs)
+        features = getattr(output, "pooler_output", None)
+        if features is None or len(features) != len(kept):
+            return None if len(kept) < len(pictures) else output
+        self.pictures = np.repeat(which, [features[at].shape[:-1].numel() for at in which])
+        if len(kept) < len(pictures):
+            for name in [*output]:
+                output[name] = _repeated(output[name], which.tolist(), len(kept), is_pooled=name == "pooler_output")
+        return output
+
+
+def _without_graph(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For checkpointing's sake, transformers asks for the gradient of a tower's embeddings, which nobody reads."""
+    is_needed = any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
+    with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
+        return forward(*args, **kwargs)
+
+
+def _split(kwargs: dict[str, Any]) -> list[dict[str, Tensor]] | None:
+    """Each picture's part of the tensors. It has a row of each, or as many patches as its grid says."""
+    tensors = {name: value for name, value in kwargs.items() if isinstance(value, Tensor) and value.ndim}
+    grid, pixels = tensors.get("image_grid_thw"), tensors.get("pixel_values")
+    if pixels is None or pixels.requires_grad or isinstance(kwargs.get("image_sizes"), list):
+        return None
+    patches = [1] * len(pixels) if grid is None else grid.prod(-1).tolist()
+    sizes = {name: patches if name == "pixel_values" else [1] * len(patches) for name in tensors}
+    if any(sum(sizes[name]) != len(each) for name, each in tensors.items()):
+        return None
+    parts = zip(*(each.split(sizes[name]) for name, each in tensors.items()), strict=True)
+    return [dict(zip(tensors, each, strict=True)) for each in parts]
+
+
+def _first_equals(pictures: list[dict[str, Tensor]]) -> list[int]:
+    sums = torch.stack([each["pixel_values"].sum(dtype=torch.float32) for each in pictures]).tolist()
+
+    def are_equal(a: int, b: int) -> bool:
+        return a == b or (sums[a] == sums[b] and all(map(torch.equal, pictures[a].values(), pictures[b].values())))
+
+    return [next(first for first in range(at + 1) if are_equal(first, at)) for at in range(len(pictures))]
+
+
+def _repeated(value: Any, which: list[int], distinct: int, is_pooled: bool) -> Any:
+    """A field of the tower's output, as if for every picture. One that isn't by picture stays as it is."""
+    if isinstance(value, Tensor):
+        return value[which] if len(value) == distinct and (is_pooled or value.ndim > 2) else value
+    if is_pooled:
+        return type(value)(value[at] for at in which)
+    if isinstance(value, list | tuple):  # by layer, as DeepStack's features are
+        return type(value)(_repeated(each, which, distinct, not isinstance(each, Tensor)) for each in value)
+    return value
+
+
+def has_tower(backbone: nn.Module) -> bool:
+    return hasattr(type(backbone), METHOD) and checks.text_model(backbone) is not backbone
