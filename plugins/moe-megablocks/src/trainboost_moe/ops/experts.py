@@ -8,7 +8,7 @@ from torch import Tensor
 from trainboost_kit.contracts.experts import PackedStack
 from trainboost_kit.kernels.ops import cast, product_dtype, require_floats, without_autocast
 from trainboost_moe.ops.dispatch import Routing
-from trainboost_moe.ops.gate import Gate
+from trainboost_moe.ops.gate import SQUARED_RELU, Gate
 from trainboost_moe.ops.passes import ExpertProjection, backward_pass, forward_pass
 from trainboost_moe.ops.products import PackedWeight
 from trainboost_moe.ops.traced import trace_experts
@@ -33,7 +33,7 @@ def run_experts(
     if (
         x.shape != (indices.shape[0], width)
         or weights.shape != indices.shape
-        or down.weight.shape != (experts, width, both // 2)
+        or down.weight.shape != (experts, width, both if gate == SQUARED_RELU else both // 2)
     ):
         raise ValueError(f"The tokens {[*x.shape]} and their choices {[*indices.shape]} don't fit these experts.")
     dtype = product_dtype(x)

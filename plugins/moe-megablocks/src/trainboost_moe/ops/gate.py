@@ -33,6 +33,20 @@ class Gate(NamedTuple):
 
 SWIGLU = Gate()
 GEGLU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+SQUARED_RELU = Gate(math.inf)
+"""Stands for experts that have no gate, as in Nemotron-H. The kernels never see it."""
+
+
+def squared_relu(up: Tensor) -> Tensor:
+    return up.relu().square()
+
+
+def squared_relu_backward(grad: Tensor, up: Tensor, scales: Tensor, order: Tensor, again: bool) -> tuple[Any, ...]:
+    """As `BACKWARD`."""
+    positive = widen(up).relu()
+    out, grad_up = positive.square(), positive.mul_(grad).mul_(2 * scales[:, None])
+    grad_weights = torch.empty_like(scales).index_put_((order,), (out * grad).sum(1).to(scales.dtype))
+    return out.mul_(scales[:, None]).to(up.dtype) if again else None, grad_up.to(up.dtype), grad_weights
 
 
 def _forward(both: Tensor, form: Gate) -> Tensor:

@@ -39,7 +39,10 @@ def forward_pass(routing: Routing, gate: Gate, x: Tensor, scales: Tensor, up: An
     """The output, and what backward needs beside the inputs. `scales` are the router's weights, sorted."""
     x = unit_stride(x)
     thin_up = routing.shrink(x, "gather", up.lora_a)
-    both, hidden = routing.product(x, "gather", up.weight, up.bias, thin_up, up.lora_b, None, gate)
+    if gate == gates.SQUARED_RELU:
+        hidden = gates.squared_relu(both := routing.product(x, "gather", up.weight, up.bias, thin_up, up.lora_b))
+    else:
+        both, hidden = routing.product(x, "gather", up.weight, up.bias, thin_up, up.lora_b, None, gate)
     thin_down = routing.shrink(hidden, "stay", down.lora_a)
     out = routing.product(hidden, "scatter", down.weight, down.bias, thin_down, down.lora_b, scales)
     return out, both, thin_up, thin_down
@@ -57,8 +60,13 @@ def backward_pass(
     back_down = routing.shrink(grad, "gather", _transposed(down.lora_b))
     grad_hidden = routing.product(grad, "gather", down.weight.mT, None, back_down, _transposed(down.lora_a))
     needs_hidden = grad_down.weight is not None or grad_down.lora_a is not None
-    hidden, grad_both, grad_weights = gates.BACKWARD(grad_hidden, both, scales, routing.order, gate, needs_hidden)
-    del grad_hidden
+    inputs = grad_hidden, both, scales, routing.order
+    hidden, grad_both, grad_weights = (
+        gates.squared_relu_backward(*inputs, needs_hidden)
+        if gate == gates.SQUARED_RELU
+        else gates.BACKWARD(*inputs, gate, needs_hidden)
+    )
+    del grad_hidden, inputs
     if down.bias is not None:
         grad_weights.index_add_(
             0, routing.order, routing.shrink(grad, "gather", down.bias[:, None])[:, 0].to(scales.dtype)

@@ -14,11 +14,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import apply_gate, experts_name, is_expert_parallel, set_experts_name
 from trainboost_kit.contracts.experts import (
+    UNGATED_WEIGHTS,
     WEIGHTS,
     Adapter,
     accept_factors,
     find_experts,
-    is_gated,
     is_packed,
     routing_of,
     take_adapters,
@@ -27,12 +27,13 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.ops import is_in_backward, product_dtype
 from trainboost_kit.models.structure import stock_name
 from trainboost_kit.patching.patches import LeaveStock, is_plain_tensor
-from trainboost_kit.patching.probing import agree, probing, stand_in
+from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
-from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate
+from trainboost_moe.ops.gate import GEGLU, SQUARED_RELU, SWIGLU, Gate, squared_relu
 from trainboost_moe.ops.passes import ExpertProjection
 from trainboost_moe.ops.products import PackedWeight
+from trainboost_moe.patches.batched import patch_batched_experts
 
 NAME = "trainboost_experts"
 
@@ -67,17 +68,28 @@ def patch_experts(model: Model, sparse: bool, record: PatchRecord, adapters: Pat
         experts.config = copy.copy(stock_config)
         set_experts_name(experts.config, NAME)
         accept_factors(model, name, adapters, _objection, compiles=True)
+    patch_batched_experts(model, record)
 
 
 def states_of(model: nn.Module) -> dict[str, ExpertsState]:
     return {stock_name(name): vars(each)[_STATE] for name, each in find_experts(model).items() if _STATE in vars(each)}
 
 
+def _weight_names(experts: Any) -> tuple[str, str]:
+    return WEIGHTS if experts.has_gate else UNGATED_WEIGHTS
+
+
 def _match(experts: Any) -> Gate:
-    if not is_gated(experts):
-        raise LeaveStock("its experts have no gate, or a norm of their own")
-    if any(getattr(experts, name).dtype not in _DTYPES for name in WEIGHTS):
+    if getattr(experts, "has_post_expert_norm", False):
+        raise LeaveStock("its experts have a norm of their own")
+    if any(getattr(experts, name).dtype not in _DTYPES for name in _weight_names(experts)):
         raise LeaveStock("its weights are quantised in another format")
+    if not experts.has_gate:
+        with probing():
+            up = random_tensor(4, 9)
+            if agree(partial(stand_in(experts.act_fn), up), partial(squared_relu, up), [up]):
+                return SQUARED_RELU
+        raise LeaveStock("its experts have neither a gate nor a squared ReLU")
     alpha, limit = (getattr(experts, name, getattr(experts, f"swiglu_{name}", None)) for name in ("alpha", "limit"))
     with probing():
         twin = stand_in(experts)  # the real activation may be a Hub kernel that runs only on a GPU
@@ -97,7 +109,7 @@ def _match(experts: Any) -> Gate:
 def _objection(experts: Any) -> str | None:
     if is_packed(experts):
         return None
-    if is_expert_parallel(experts) or not all(is_plain_tensor(getattr(experts, n)) for n in WEIGHTS):
+    if is_expert_parallel(experts) or not all(is_plain_tensor(getattr(experts, n)) for n in _weight_names(experts)):
         return "the weights are sharded"
     return None
 
@@ -110,8 +122,8 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any
         return _stock(experts, state, hidden_states, *routing, **named)
     adapters, dtype = take_adapters(experts, named), product_dtype(hidden_states)
     indices, weights = routing_of(*routing, **named)
-    up, down = (_projection(experts, name, adapters.get(name), dtype) for name in WEIGHTS)
-    run = _run_untraced if isinstance(up.weight, PackedWeight) else run_experts
+    up, down = (_projection(experts, name, adapters.get(name), dtype) for name in _weight_names(experts))
+    run = _run_untraced if isinstance(up.weight, PackedWeight) or not experts.has_gate else run_experts
     out, offsets = run(hidden_states, indices, weights, up, down, state.gate, state.sparse)
     if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
         return out
