@@ -9,6 +9,7 @@ from attention_scaling import measure_scaling
 from chart import draw
 from layouts import race_layouts
 from methods import JOBS, derive_method_data, show_learning
+from models import ADAPTED, HYBRIDS, draw_pictures, learn_from_pictures, save_hybrid
 from plans import check_plans
 from quantization import race_quantizers, save_rounded, train_and_merge
 from running import MODEL, OUTPUT, python, trainboost
@@ -81,6 +82,19 @@ RACES = {
     ),
     "attention-lora": ("instructions", f"--steps 3 --rounds 2 {_ATTENTION_LORA}", [*_FASTEST_STOCK, _OURS[0]]),
     **{
+        family: (
+            "instructions",
+            f"--steps 3 --rounds 1 --model {OUTPUT / family} {ADAPTED}",
+            [_FASTEST_STOCK[0], _OURS[1]],
+        )
+        for family in HYBRIDS
+    },
+    "vision": (
+        "illustrated",
+        f"--steps 2 --rounds 1 --model {OUTPUT / 'smolvlm'} --lora_target_modules .*text_model.*_proj",
+        [_FASTEST_STOCK[0], _OURS[1]],
+    ),
+    **{
         method: (data, f"--method {method} --steps 3 --rounds 1 {flags}", [_FASTEST_STOCK[0], _OURS[1]])
         for method, (data, flags) in JOBS.items()
     },
@@ -98,6 +112,7 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "layouts": race_layouts,
     "streaming": lambda folder: race_streaming(),
     "learning": show_learning,
+    "pictures": learn_from_pictures,
     "plan": lambda folder: check_plans(),
 }
 
@@ -125,6 +140,10 @@ def race(name: str, folder: Path) -> None:
     if name == "bfloat16" and not has_bfloat16():
         print("\nThis CPU has no bfloat16 instructions, so that race is left out.")
         return
+    if name in HYBRIDS:
+        save_hybrid(name)
+    if name == "vision":
+        draw_pictures(folder)
     if name == "large":
         save_rounded("HuggingFaceTB/SmolLM2-1.7B-Instruct", OUTPUT / "gptq-1.7b")
     if name == "4-bit" and not (OUTPUT / "gptq").exists():

@@ -87,22 +87,6 @@ def test_a_folders_unread_files_are_named(tmp_path):
     assert load(tmp_path / "rows").notes[0].endswith(": a.jsonl, b.txt, old/test.jsonl.")
 
 
-def test_images_stay_only_for_a_model_that_takes_them(tmp_path):
-    job = make(write(tmp_path / "a.jsonl", [{"text": "a cat", "image": "cat.png"}]))
-    assert load_splits(job, takes_images=True).train.column_names == ["text", "image"]
-    with pytest.raises(ConfigurationError, match="column 'image'"):
-        load_splits(job)
-
-
-def test_rows_with_images_keep_their_text_column(tmp_path):
-    job = make(
-        write(tmp_path / "a.jsonl", [{"caption": "a cat", "image": "cat.png"}]), "--dataset_text_field", "caption"
-    )
-    assert job.args.dataset_text_field in load_splits(job).train.column_names
-    rows = load_splits(job, takes_images=True).train
-    assert rows[0][job.args.dataset_text_field] == "a cat"
-
-
 def test_eval_fraction_holds_out_the_same_rows_each_time(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"text": str(number)} for number in range(20)])
     assert load(path).held_out is None

@@ -50,6 +50,7 @@ IN_COMPAT = {
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",
     "transformers:GenerationMixin": "_get_stopping_criteria",
+    "transformers:LlavaProcessor": "_get_num_multimodal_tokens",
     "datasets:Dataset": "_fingerprint",
     "flash_attn.flash_attn_interface": "_flash_attn_varlen_backward",
 }

@@ -18,23 +18,26 @@ from trainboost_kit.testing.compiling import TARGETS, compile_launches
 from trainboost_kit.testing.dry_run import dry_run
 from trainboost_kit.testing.full_size import llama_3_8b_step
 
+RECURRENT = ("scan", "convolution", "gated_norm")
+
 
 @cache
 def step_launches(dropout):
     return llama_3_8b_step(PATCHING, layers=2, dropout=dropout).launches
 
 
-def op_launches(target, dtype):
+def op_launches(target, dtype, is_recurrent=False):
     with dry_run(target) as run:
-        for case in CASES:
+        for case in (each for each in CASES if ("recurrent" in each.name) == is_recurrent):
             outputs = case.op(*case.inputs(Maker(dtype), *case.model_shape))
             outputs = [outputs] if torch.is_tensor(outputs) else outputs
             torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
     return run.launches
 
 
-def written_kernels():
+def written_kernels(is_recurrent=False):
     modules = [import_module(f"{kernels.__name__}.{found.name}") for found in pkgutil.iter_modules(kernels.__path__)]
+    modules = [each for each in modules if each.__name__.endswith(RECURRENT) == is_recurrent]
     return {f"{module.__name__}.{name}" for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
@@ -70,3 +73,14 @@ def test_every_op_compiles_well(target):
 def test_a_t4_leaves_the_products_to_cublas():
     expected = {name for name in written_kernels() if "thin_products" not in name and "lora_mlp" not in name}
     assert checked(op_launches("sm75", torch.float16), "sm75") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_recurrent_kernels_compile_well(target):
+    """A chunk waits for the state of the last, so the scan's loads aren't pipelined."""
+    compiled = compile_launches(
+        op_launches(target, torch.float16 if target == "sm75" else torch.bfloat16, True), target
+    )
+    assert {kernel.name for kernel in compiled} == written_kernels(is_recurrent=True)
+    assert [each for kernel in compiled for each in kernel.problems() if "pipeline" not in each] == []

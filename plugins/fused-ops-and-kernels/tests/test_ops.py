@@ -7,6 +7,7 @@ from trainboost_fused_ops.cases import CASES
 from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores, thin_products
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
+from trainboost_fused_ops.recurrent_cases import scan_case
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -206,3 +207,12 @@ def test_extreme_gates_stay_finite_and_nan_gets_through(op, backend):
 def test_misfitting_arguments_never_reach_a_kernel(call):
     with pytest.raises(ValueError, match="must"):
         call(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("most_decay", [0.01, 300.0])
+@pytest.mark.parametrize("is_delta", [False, True])
+@pytest.mark.slow_where(backend="triton")
+def test_long_rows_and_strong_decay_against_the_plain_recurrence(is_delta, most_decay, backend):
+    check_case(
+        scan_case("scan", is_delta, (), most_decay), (200 if backend == "triton" else 1500, 2, 1, 16, 8), torch.float32
+    )

@@ -7,6 +7,8 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.terminal import printable
+from trainboost_kit.data.fields import RowError
+from trainboost_kit.data.picture_files import open_picture
 from trainboost_kit.data.text import find_encoding, read_lines
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 
@@ -19,6 +21,7 @@ def run(argv: list[str]) -> int:
     source("--prompt", metavar="TEXT", help="the prompt (default: standard input)")
     source("--prompts", type=Path, metavar="FILE", help='one on each line, as text or, in a .jsonl file, as "prompt"')
     add("--batch_size", type=int, default=16, metavar="N", help="prompts that share each pass (default: 16)")
+    add("--image", nargs="+", default=[], type=Path, metavar="FILE", help="pictures, which go before each prompt")
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
     add("--max_new_tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
@@ -38,13 +41,16 @@ def run(argv: list[str]) -> int:
         if not prompt or not prompt.strip():
             parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
         prompts = [prompt]
+    pictures = [_read_picture(path) for path in flags.image]
 
     from transformers import TextStreamer, set_seed
 
     from trainboost_cli.run.answers import answer, answers, classify
     from trainboost_kit.models.classifiers import is_classifier
 
-    model, tokenizer, form = _load(flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget)
+    model, tokenizer, form = _load(
+        flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget, bool(pictures)
+    )
     if is_classifier(model.config):
         for prompt in prompts:
             label = classify(model, tokenizer, prompt)
@@ -55,8 +61,9 @@ def run(argv: list[str]) -> int:
         parser.error("--system needs a model that was trained with a chat template. Put the text into --prompt instead")
     set_seed(flags.seed)
     options = {"form": form, **{name: getattr(flags, name) for name in ("system", "temperature", "max_new_tokens")}}
+    options["pictures"] = pictures
     if not flags.prompts:
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = TextStreamer(getattr(tokenizer, "tokenizer", tokenizer), skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" if stream_end else "")
         answer(model, tokenizer, prompts[0], streamer=streamer, **options)
         return 0
@@ -70,6 +77,15 @@ def run(argv: list[str]) -> int:
 def _show(text: str, end: str) -> None:
     """Print the text, with control characters escaped unless the output is a pipe."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def _read_picture(path: Path) -> Any:
+    if not path.is_file():
+        raise ConfigurationError(f"The picture {path} doesn't exist. Check the path.")
+    try:
+        return open_picture(path, f"the picture {path}")
+    except RowError as error:
+        raise ConfigurationError(f"--image {error}") from None
 
 
 def _read_prompts(path: Path) -> list[str]:
@@ -95,7 +111,9 @@ def _prompt_in(line: str, path: Path, number: int) -> str:
     return prompt
 
 
-def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None) -> tuple[Any, Any, Any]:
+def _load(
+    name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None, has_pictures: bool
+) -> tuple[Any, Any, Any]:
     """The model, its tokenizer, and the form of the prompts that it was trained on."""
     from trainboost_cli.machine import default_dtype, pick_device
     from trainboost_kit.models.saved import SavedModel
@@ -109,8 +127,13 @@ def _load(name: str, dtype: str | None, trust_remote_code: bool, memory_budget: 
                 f"{name} is a reward model, which writes no text. Give it to `trainboost grpo` or `trainboost rloo`, "
                 "as --reward_model_name_or_path."
             )
+        if has_pictures and (
+            not getattr(saved.config, "vision_config", None) or (saved.adapter and not saved.as_saved)
+        ):
+            raise ConfigurationError(f"{name} takes no pictures. Drop --image, or name a vision-language model.")
+        processor, saved.as_saved = saved.load_processor() if has_pictures else None, has_pictures or saved.as_saved
         dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
-        loaded = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
+        model, tokenizer = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
     if saved.base_differs:
         print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
-    return *loaded, saved.training.prompt_form
+    return model, processor or tokenizer, saved.training.prompt_form

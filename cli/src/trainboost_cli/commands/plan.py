@@ -115,7 +115,9 @@ def _plan(
     uses = {job.model.use_peft, True}
     adapters = {each: replace(job, model=replace(job.model, use_peft=each)).peft_config() for each in uses}
     check_default_targets(job, config, adapters[True])
-    footprints = {each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code) for each in uses}
+    footprints = {
+        each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code, job.has_pictures) for each in uses
+    }
     step, chosen, rows = step_for(job.model.use_peft), None, [("", "", "peak tensors", "needs", "")]
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")

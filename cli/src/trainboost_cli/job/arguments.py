@@ -26,7 +26,7 @@ from trainboost_kit.models.saved import SavedModel
 
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
-    *("memory_budget", "overwrite", "add_tokens", "verbose"),
+    *("memory_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
 )
 _DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
@@ -65,6 +65,10 @@ class Job:
     overwrite: bool = False
     add_tokens: list[str] | None = None
     verbose: bool = False
+    image_column: str | None = None
+    fetch_images: bool = False
+    has_pictures: bool = False
+    """Whether a row has one, once the data is read."""
     adapter: SavedModel | None = None
     """The one that is trained further. `model` then names its base."""
     trained_tokens: dict[str, list[int]] | None = None

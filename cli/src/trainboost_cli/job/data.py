@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -12,12 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
+from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.folders import files_by_split, name_unread
 from trainboost_cli.job.rendering import Template, TemplateCheck, turns_of
 from trainboost_cli.job.weights import unlabel_context
 from trainboost_kit.compat.trl import fingerprint
-from trainboost_kit.data.examples import Reader, check_file, form_of, format_of
+from trainboost_kit.data.examples import Reader, check_file, form_of
 from trainboost_kit.data.fields import Example, without_nulls
 from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
@@ -41,6 +41,7 @@ def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, temp
     from trl import get_dataset
 
     script, reader, read = job.script, replace(job.reader, as_chat=as_chat, notes=[]), set[Path]()
+    reader.pictures = (reader.pictures or pictures.settings_for(job, None)) if takes_images else None
     if job.eval_fraction and (job.eval_data or script.dataset_streaming):
         rival = "--eval_data" if job.eval_data else "--dataset_streaming"
         raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
@@ -49,31 +50,35 @@ def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, temp
         if name not in splits:
             raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
         read.update(splits[name] if isinstance(splits[name], list) else ())
-        if takes_images and (with_images := _with_images(splits[name])) is not None:
-            job.args.dataset_text_field = reader.columns.text or "text"  # these rows keep their names
-            return with_images
-        converted, has_weights = _converted(splits[name], source, reader, template, is_streaming)
-        if not (template and has_weights and job.method.is_supervised):
+        converted, has_weights, has_pictures = _converted(splits[name], source, reader, template, is_streaming)
+        job.has_pictures |= has_pictures
+        if has_pictures and has_weights and hasattr(converted, "__len__"):
+            raise ConfigurationError(f"{source} has pictures, and messages of weight 0, which TRL can't mask there.")
+        if job.has_pictures or not (template and has_weights and job.method.is_supervised):
             return converted
-        tokenized = job.method.tokenize(converted, template.processor, job.args)
+        tokenized = job.method.tokenize(pictures.for_trainer(job, converted), template.processor, job.args)
         return tokenized.map(unlabel_context, fn_kwargs={"processor": template.processor, "template": template.text})
 
     # As in `trl sft`, a mixture wins over a name.
     source = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name
-    splits = get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config)
+    splits = (
+        get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config, takes_images)
+    )
     cure = "Choose one with --dataset_train_split."
     train, held_out = rows(splits, script.dataset_train_split, source, cure, script.dataset_streaming), None
     is_question_and_answer = any(note.startswith("Read as question") for note in reader.notes)
     if job.eval_fraction:
         train, held_out = _hold_out(train, job.eval_fraction, job.args.data_seed or job.args.seed)
     elif job.eval_data:
-        splits = _find(job.eval_data, script, None)
+        splits = _find(job.eval_data, script, None, takes_images)
         name = script.dataset_test_split if len(splits) > 1 else next(iter(splits))
         held_out = rows(splits, name, job.eval_data, "Choose one with --dataset_test_split.")
     elif job.args.eval_strategy != "no":
         cure = "Add --eval_data or --eval_fraction, or drop --eval_strategy."
         held_out = rows(splits, script.dataset_test_split, source, cure)
-    unread = [note for name in {source, job.eval_data} if name and (note := name_unread(Path(name), read))]
+    folders = [Path(name) for name in {source, job.eval_data} if name]
+    unread = [note for folder in folders if (note := name_unread(folder, read, job.has_pictures))]
+    train, held_out = (pictures.for_trainer(job, each) for each in (train, held_out))
     return Splits(train, held_out, unread + reader.notes, is_question_and_answer)
 
 
@@ -85,7 +90,7 @@ def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
     return parts["train"], parts["test"]
 
 
-def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
+def _find(name: str, script: Any, config_name: str | None, takes_images: bool) -> dict[str, Source]:
     import datasets
 
     path = Path(name)
@@ -96,7 +101,8 @@ def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        return files_by_split(path) or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
+        files = files_by_split(path, takes_images)
+        return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -107,28 +113,10 @@ def _find(name: str, script: Any, config_name: str | None) -> dict[str, Source]:
         ) from error
 
 
-def _with_images(source: Source) -> Any:
-    """Rows that have images go to the trainer as `datasets` reads them."""
-    import glob
-
-    import datasets
-
-    names = {"image", "images"}
-    if not isinstance(source, list):
-        return source if names & next(iter(source), {}).keys() else None
-    if (kind := format_of(source[0])) not in ("json", "parquet"):
-        return None
-    load = partial(datasets.load_dataset, kind, data_files=[glob.escape(str(path)) for path in source], split="train")
-    with suppress(Exception):  # our own reader then says what is wrong
-        if names & next(iter(load(streaming=True))).keys():
-            return load()
-    return None
-
-
 def _converted(
     source: Source, name: str, reader: Reader, template: Template | None, is_streaming: bool
-) -> tuple[Any, bool]:
-    """The rows, and whether a message among them may have weight 0."""
+) -> tuple[Any, bool, bool]:
+    """The rows, whether a message among them may have weight 0, and whether any has a picture."""
     import datasets
 
     import trainboost_cli.job.exact_json  # noqa: F401  (the cache's files name it)
@@ -144,16 +132,26 @@ def _converted(
             raise ConfigurationError(" ".join([f"{name} has no rows. Add some examples.", *own.notes[1:]]))
 
     if is_streaming or isinstance(source, datasets.IterableDataset):
-        first, *_ = checked(STREAM_SAMPLE)
+        first, *_ = sample = [*checked(STREAM_SAMPLE)]
+        has_pictures = any(each.get(pictures.KEY) for each in sample)
+        own.pictures = own.pictures if has_pictures else None  # a later one is then refused
+        first = {name: value for name, value in first.items() if has_pictures or name != pictures.KEY}
         examples = partial(_examples, source, name, replace(own, notes=[], inspect=check))
         rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
         has_weights = bool(turns_of(first))
     else:
-        contents = [(str(path), _digest(path)) for path in source] if isinstance(source, list) else fingerprint(source)
-        key = repr((contents, own, template, version("trainboost-kit"), version("trainboost-cli")))
-        rows, (own.notes, has_weights) = _stored(key, checked, lambda: (own.notes, bool(check and check.untrained)))
+        contents = (
+            [(path, path.resolve(), _digest(path)) for path in source]
+            if isinstance(source, list)
+            else fingerprint(source)
+        )
+        key = repr(
+            (contents, own, own.pictures and Path.cwd(), template, version("trainboost-kit"), version("trainboost-cli"))
+        )
+        found = _stored(key, checked, lambda: (own.notes, bool(check and check.untrained)))
+        rows, (own.notes, has_weights), has_pictures = found
     reader.notes += [note for note in own.notes if note not in reader.notes]
-    return rows, has_weights
+    return rows, has_weights, has_pictures
 
 
 def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
@@ -177,12 +175,15 @@ def _plain_rows(source: Any, reader: Reader) -> Iterator[Example]:
 
     features = (source.features or {}) if reader.task == "classes" else {}
     classes = {name: each.names for name, each in features.items() if isinstance(each, ClassLabel)}
-    for row in map(without_nulls, source):
+    for row in map(without_nulls, pictures.undecoded(source)):
         yield row | {name: dict(enumerate(names)).get(row[name]) for name, names in classes.items()}
 
 
-def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any]:
-    """The rows and the `findings` of their reading, from the `datasets` cache. The trainer's tokens go there too."""
+def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any, bool]:
+    """The rows, the `findings` of their reading, and whether they have pictures, from the `datasets` cache.
+
+    The trainer's tokens go there too.
+    """
     import datasets
     from datasets.arrow_writer import ArrowWriter
 
@@ -198,11 +199,15 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Calla
                     for example in chain([first], rows):
                         writer.write(features.encode_example(example))
                     writer.finalize()
+                (staged / "pictures").write_text(pictures.stamp(datasets.Dataset.from_file(str(staged / "rows.arrow"))))
                 (staged / "findings.json").write_text(json.dumps(findings()))
         except OSError:
             if not folder.exists():  # if it exists, another rank wrote it first
                 raise
-    return datasets.Dataset.from_file(str(folder / "rows.arrow")), json.loads((folder / "findings.json").read_text())
+    stored = datasets.Dataset.from_file(str(folder / "rows.arrow"))
+    if (stamp := pictures.stamp(stored)) and stamp != (folder / "pictures").read_text():  # so check them again
+        return _stored(key + stamp, examples, findings)
+    return stored, json.loads((folder / "findings.json").read_text()), bool(stamp)
 
 
 def _features(example: Example) -> Any:
@@ -214,6 +219,8 @@ def _features(example: Example) -> Any:
     def feature(name: str, value: Any) -> Any:
         if name in TOKEN_COLUMNS:
             return List(Value("int32"))
+        if name == pictures.KEY:
+            return List(Value("string"))
         kind = {str: "string", bool: "bool", float: "float64"}.get(type(value))
         return Value(kind) if kind else ExactJson()
 

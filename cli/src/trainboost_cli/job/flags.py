@@ -71,6 +71,8 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
     add_column("--chosen_column", metavar="NAME", help="the better answer of a pair")
     add_column("--rejected_column", metavar="NAME", help="the worse answer")
     add_column("--label_column", metavar="NAME", help="a text's class, or whether an answer is good")
+    add_column("--image_column", metavar="NAME", help="a row's pictures, as paths relative to the data file")
+    add_column("--fetch_images", action="store_true", help="download the pictures that are given as URLs")
     add("--help_all", action="store_true", help="list the trainer's flags too")
     return parser
 

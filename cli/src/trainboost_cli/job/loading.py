@@ -15,18 +15,21 @@ from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost_cli.job import vocabulary
+from trainboost_cli.job import pictures, vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
 from trainboost_cli.job.rendering import Template
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.data.picture_files import INSTALL
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
 from trainboost_kit.models import classifiers
 from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.loading import model_class, skeleton
+from trainboost_kit.models.saved import PROCESSOR_FILES
+from trainboost_kit.models.templates import accept_plain_text
 
 STOCK = "none"
 
@@ -97,7 +100,11 @@ def _stored_config(job: Job) -> PreTrainedConfig:
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows. Their labels go into `config`."""
     takes_images, name = bool(getattr(config, "vision_config", None)), job.model.model_name_or_path
-    processor = _read_processor(job, takes_images)
+    processor, problem = _read_processor(job, takes_images)
+    takes_images &= not job.method.scores
+    if job.image_column and not takes_images:
+        raise ConfigurationError(f"{name} takes no pictures under this method. Drop --image_column, or name another.")
+    job.reader.pictures = pictures.settings_for(job, processor, problem) if takes_images else None
     vocabulary.add_tokens(job, processor, config)
     preview = vocabulary.as_the_trainer_has_it(processor, job.args)
     rows = getattr(config.get_text_config(), "vocab_size", 0)
@@ -105,6 +112,8 @@ def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
     splits = load_splits(job, template is not None, takes_images, template)
     first = next(iter(splits.train))
+    if job.has_pictures:
+        pictures.check_job(job)
     if "tools" in first:
         if template is None:
             has_flag = hasattr(job.args, "chat_template_path")
@@ -160,6 +169,7 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
     """With the vocabulary that the job needs, but no adapter yet."""
     framework, name = inputs.framework, job.model.model_name_or_path
     options, as_saved = _load_options(job) | {"output_loading_info": True}, job.adapter and job.adapter.as_saved
+    as_saved = job.has_pictures or as_saved
     job.args.model_init_kwargs = None  # used here; the trainer would warn that it ignores them
     if job.method.scores:
         options["config"] = classifiers.as_classifier(_stored_config(job), classifiers.labels_of(inputs.config))
@@ -224,14 +234,20 @@ def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftC
             ) from None
 
 
-def _read_processor(job: Job, takes_images: bool) -> Any:
+def _read_processor(job: Job, takes_images: bool) -> tuple[Any, str | None]:
+    """The processor, or else the tokenizer and why pictures can't be prepared. Text needs no more than that."""
     name, source = job.model.model_name_or_path, _source(job)
     if job.adapter and job.adapter.has_tokenizer:
         name, source = job.adapter.name, source | {"revision": None}
     with explaining_load(name):
-        files = ("processor_config.json", "preprocessor_config.json")
-        has_processor = takes_images and any(find_file(name, each, revision=source["revision"]) for each in files)
-        return (AutoProcessor if has_processor else AutoTokenizer).from_pretrained(name, **source)
+        problem = f"{name} has no processor for pictures. Name a model that has one."
+        if takes_images and any(find_file(name, each, revision=source["revision"]) for each in PROCESSOR_FILES):
+            try:
+                return AutoProcessor.from_pretrained(name, **source), None
+            except (ImportError, ValueError) as error:
+                problem = f"the model's processor doesn't load ({' '.join(str(error).split())[:200]}). {INSTALL}"
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        return accept_plain_text(tokenizer) if takes_images else tokenizer, problem
 
 
 def _refuse_to_stream(job: Job, inputs: Inputs) -> None:

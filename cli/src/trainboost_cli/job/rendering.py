@@ -33,7 +33,7 @@ class Template:
     def render(self, messages: list[Message], example: Example, tokenize: bool = False) -> Any:
         is_processor = isinstance(self.processor, ProcessorMixin)
         rendered = self.processor.apply_chat_template(
-            prepare_multimodal_messages(messages) if is_processor else messages,
+            prepare_multimodal_messages(messages, example.get("images")) if is_processor else messages,
             chat_template=self.text,
             tools=example.get("tools"),
             tokenize=tokenize,

@@ -58,6 +58,7 @@ def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig,
         has_frozen_pass=passes.has_reference or any(not each.saved.is_classifier for each in job.other_models.values()),
         copies_trained=passes.has_reference and bool(job.adapter or not job.model.use_peft),
         rollouts=passes.rollouts,
+        patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
     for saved, _ in job.other_models.values():
         footprint = Footprint.of_job(saved.config, None, args.trust_remote_code)
@@ -67,6 +68,11 @@ def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig,
         held, busy = footprint.weight_bytes(own), footprint.frozen_pass(own)
         step = replace(step, other_models=step.other_models + held, other_pass=max(step.other_pass, busy))
     return step
+
+
+def _patch_values(config: PreTrainedConfig) -> int:
+    tower = config.vision_config
+    return 3 * getattr(tower, "patch_size", 16) ** 2 * getattr(tower, "temporal_patch_size", 1)
 
 
 def _longest_row(job: Job, config: PreTrainedConfig, summary: Summary | None) -> int:
@@ -133,7 +139,7 @@ def _memory_needs(
     """The bytes that one device needs, without checkpointing and with it."""
     args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code)
+        footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code, job.has_pictures)
         step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     except Exception:  # the load itself reports any real problem
         return None

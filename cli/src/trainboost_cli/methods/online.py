@@ -7,6 +7,7 @@ from typing import Any
 
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
+from trl import prepare_multimodal_messages
 
 from trainboost_cli.methods.method import Method, Parts, TokenRow
 from trainboost_kit.contracts.capabilities import Workload
@@ -14,6 +15,7 @@ from trainboost_kit.data.fields import Example
 from trainboost_kit.data.prompts import OTHER_COLUMNS
 
 _STREAM_SAMPLE = 1000
+_OWN = ("prompt", "images")
 
 
 class OnlineMethod(Method):
@@ -22,9 +24,10 @@ class OnlineMethod(Method):
     def token_rows(self, rows: Dataset, processor: Any, args: TrainingArguments) -> Iterator[TokenRow]:
         tokenizer, options = getattr(processor, "tokenizer", processor), args.chat_template_kwargs or {}
         chat = partial(tokenizer.apply_chat_template, chat_template=processor.chat_template, **options)
+        as_parts = prepare_multimodal_messages if processor is not tokenizer else list
         for row in rows:
             is_text = isinstance(prompt := row["prompt"], str)
-            tokens = tokenizer(prompt) if is_text else chat(prompt, add_generation_prompt=True)
+            tokens = tokenizer(prompt) if is_text else chat(as_parts(prompt), add_generation_prompt=True)
             yield TokenRow(tokens["input_ids"], {}, extra=row[OTHER_COLUMNS])
 
     def seen_tokens(self, trainer: Trainer) -> int:
@@ -49,11 +52,12 @@ def with_own_columns(*splits: Any) -> list[Any]:
     def spread(rows: Any) -> Any:
         if isinstance(rows, Dataset):
             return rows.with_transform(partial(_spread, list(names)))
-        unused = [name for name in rows.column_names if name != "prompt"]
+        unused = [name for name in rows.column_names if name not in _OWN]
         return rows.map(partial(_spread, list(names)), batched=True, batch_size=1, remove_columns=unused)
 
     return [spread(rows) if any(rows is each for each in converted) else rows for rows in splits]
 
 
 def _spread(names: Sequence[str], batch: Example) -> Example:
-    return {"prompt": batch["prompt"], **{name: [each.get(name) for each in batch[OTHER_COLUMNS]] for name in names}}
+    own = {name: batch[name] for name in _OWN if name in batch}
+    return {**own, **{name: [each.get(name) for each in batch[OTHER_COLUMNS]] for name in names}}

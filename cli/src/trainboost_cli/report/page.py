@@ -1,5 +1,7 @@
 """A run's report: one HTML page that loads nothing and runs nothing."""
 
+import base64
+import io
 import json
 import platform
 import re
@@ -7,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.metadata import distributions
 from importlib.resources import files
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -14,6 +17,8 @@ import yaml
 
 from trainboost_cli.report.charts import Series, line_chart
 from trainboost_cli.terminal import printable
+from trainboost_kit.data.fields import RowError
+from trainboost_kit.data.picture_files import open_picture
 
 SIGNATURE = "default-src 'none'; style-src 'unsafe-inline'"
 """The content security policy, by which a report is also told from other pages."""
@@ -58,6 +63,7 @@ def render(
     sections: Mapping[str, str],
     chosen: Mapping[str, Any],
     arguments: Mapping[str, Any],
+    picture: str | None = None,
 ) -> str:
     """`held_out` has the last figures by their names, and `curves` the lines of each chart by its title."""
 
@@ -77,17 +83,31 @@ def render(
     )
     installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     return _PAGE.format(
-        policy=SIGNATURE,
+        policy=f"{SIGNATURE}; img-src data:" if picture else SIGNATURE,
         title=_text(title),
         style=(files("trainboost_cli.report") / "page.css").read_text(),
         outcome=_text(outcome),
         figures="".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()),
         charts="".join(charts),
-        sections="".join(f"<h2>{name}</h2><pre>{_text(text)}</pre>" for name, text in sections.items() if text),
+        sections="".join(
+            f"<h2>{name}</h2><pre>{_text(text)}</pre>{_thumbnail(picture) if picture and name == 'Data' else ''}"
+            for name, text in sections.items()
+            if text
+        ),
         chosen=_as_yaml(chosen),
         arguments=_as_yaml(arguments),
         versions=_table({**dict(sorted(installed.items())), "Python": platform.python_version()}),
     )
+
+
+def _thumbnail(path: str) -> str:
+    try:
+        image = open_picture(Path(path)).convert("RGB")
+    except RowError:  # it has gone since, which must not cost the report
+        return ""
+    image.thumbnail((320, 320))
+    image.save(file := io.BytesIO(), "JPEG")
+    return f'<img alt="The first picture" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
 
 
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """What the trainer will make of the rows: their lengths, what is cut, and what is trained. It needs no weights."""
 
 import hashlib
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import STREAM_SAMPLE, Splits
+from trainboost_cli.job.pictures import PictureTokens
 from trainboost_cli.job.vocabulary import as_the_trainer_has_it, tokenizer_of
 from trainboost_cli.report.tallies import Tally, abridged
 
@@ -36,6 +38,10 @@ class Summary:
     """Of every token and label, in order."""
     details: Sequence[str] = ()
     """For a method that isn't supervised, its own lines."""
+    picture: str | None = None
+    """The path of the first."""
+    pixels: int = 0
+    """The most values that a vision tower gets for one row."""
 
     def __str__(self) -> str:
         rows, ordered = self.lengths.total(), sorted(self.lengths)
@@ -61,12 +67,24 @@ class Summary:
 
 
 def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> Summary | None:
-    """None for rows that the trainer tokenises only as it batches them."""
-    first, options = next(iter(splits.train)), getattr(job.args, "dataset_kwargs", None) or {}
-    if {"image", "images"} & first.keys() or options.get("skip_prepare_dataset"):
+    """None for rows that the trainer doesn't tokenise."""
+    if (getattr(job.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
         return None
     count = _count_labels if job.method.is_supervised else _count_rows
-    return count(job, as_the_trainer_has_it(tokenizer, job.args), splits, not hasattr(splits.train, "__len__"))
+    processor, is_stream = as_the_trainer_has_it(tokenizer, job.args), not hasattr(splits.train, "__len__")
+    if not job.has_pictures:
+        return count(job, processor, splits, is_stream)
+    pictures = PictureTokens(processor)
+    train = pictures.as_text(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train)
+    held_out = pictures.as_text(splits.held_out) if hasattr(splits.held_out, "__len__") else None
+    if (limit := getattr(job.args, "max_length", None)) and limit <= pictures.largest[0]:
+        raise ConfigurationError(
+            f"The pictures of one row, such as {pictures.largest[1][0]}, take {pictures.largest[0]:,} tokens, "
+            f"which --max_length {limit} would cut. Raise it."
+        )
+    summary = count(job, processor, splits._replace(train=train, held_out=held_out), False)
+    summary.example = re.sub(rf"{re.escape(pictures.filler)} x (\d+)", r"(a picture of \1 tokens)", summary.example)
+    return replace(summary, is_sample=is_stream, picture=pictures.first, pixels=pictures.pixels())
 
 
 def _count_rows(job: Job, processor: Any, splits: Splits, is_stream: bool) -> Summary:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -83,5 +84,6 @@ class Tally:
 
 
 def abridged(text: str) -> str:
+    text = re.sub(r"(<[^<>]{1,30}>|\[[A-Z]+\])\1{2,}", lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", text)
     half = _SHOWN_CHARACTERS // 2
     return f"{text[:half]} ... {text[-half:]}" if len(text) > _SHOWN_CHARACTERS else text

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from trl import prepare_multimodal_messages
 
 from trainboost_kit.data.shapes import as_lines
 
@@ -26,11 +27,25 @@ def answers(
     system: str | None = None,
     form: "PromptForm | None" = None,
     temperature: float = 0.0,
+    pictures: Sequence[Any] = (),
     **options: Any,
 ) -> list[str]:
-    """As one batch, so that each pass over the weights serves every prompt."""
+    """As one batch, so that each pass over the weights serves every prompt. `pictures` need a processor."""
+    if pictures:
+        chats = [prepare_multimodal_messages(_messages(prompt, system), list(pictures)) for prompt in prompts]
+        settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+        inputs = tokenizer.apply_chat_template(
+            chats, **settings, processor_kwargs={"padding": True, "padding_side": "left"}
+        )
+        inputs = inputs.to(model.device, dtype=model.dtype)
+        rows = [
+            ids[real > 0].tolist()
+            for ids, real in zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
+        ]
+        options |= inputs
+    else:
+        rows = [_encode(tokenizer, prompt, system, form) for prompt in prompts]
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    rows = [_encode(tokenizer, prompt, system, form) for prompt in prompts]
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
     width = max(map(len, rows))
@@ -51,9 +66,16 @@ def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", text: str) ->
 def _encode(
     tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, form: "PromptForm | None"
 ) -> list[int]:
+    processor, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
     if form == "lines":
         return tokenizer(as_lines([prompt.rstrip("\n")], system))["input_ids"]
-    if form == "plain" or not tokenizer.chat_template:
+    if form == "plain" or not processor.chat_template:
         return tokenizer(prompt)["input_ids"]
-    messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    messages = _messages(prompt, system)
+    messages = messages if processor is tokenizer else prepare_multimodal_messages(messages)
+    template = None if processor is tokenizer else processor.chat_template
+    return tokenizer.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)["input_ids"]
+
+
+def _messages(prompt: str, system: str | None) -> list[dict[str, Any]]:
+    return [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]

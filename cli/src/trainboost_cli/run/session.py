@@ -65,6 +65,7 @@ class _Run:
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
+        self._picture = summary.picture if summary else None
         record = JobRecord(job, summary, inputs)
         self._differences: list[str] = []
         if resume:
@@ -196,6 +197,7 @@ class _Run:
             | {"activation_checkpointing": args.activation_checkpointing}
             | (framework.configuration() if framework else {}),
             args.to_dict(),
+            self._picture,
         )
         self._history.write()
         write_whole(self._page, html)

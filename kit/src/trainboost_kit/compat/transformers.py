@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -89,3 +90,13 @@ def find_file(name: str, filename: str, **hub: Any) -> str | None:
     from transformers.utils import cached_file
 
     return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def count_picture_tokens(processor: Any, height: int, width: int) -> int:
+    """Most processors can tell without the picture."""
+    with suppress(AttributeError, KeyError, TypeError):
+        return int(processor._get_num_multimodal_tokens(image_sizes=[[height, width]])["num_image_tokens"][0])
+    from PIL import Image
+
+    blank, token = Image.new("RGB", (width, height)), getattr(processor, "boi_token", processor.image_token)
+    return len(processor(images=[[blank]], text=[token], add_special_tokens=False)["input_ids"][0])

@@ -21,6 +21,7 @@ from trainboost_kit.data.fields import (
 )
 from trainboost_kit.data.json_rows import read_json
 from trainboost_kit.data.messages import has_answer
+from trainboost_kit.data.pictures import Pictures
 from trainboost_kit.data.shapes import MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
 FORMATS = {
@@ -62,6 +63,9 @@ class Reader:
     inspect: Callable[[Example, str], Example | None] | None = field(default=None, repr=False)
     """Takes each example and its place, and gives what to keep of it."""
     task: tasks.Task = "answers"
+    pictures: Pictures | None = None
+    """For a model that takes them. Every example then has a list of their paths."""
+    _folder: Path = field(default=Path(), init=False, repr=False)
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], task: tasks.Task = "answers") -> Self:
@@ -82,7 +86,7 @@ class Reader:
         return cls(Columns(**named), encoding=encoding, sheet=flags.get("dataset_config"), task=task)
 
     def read_file(self, path: Path) -> Iterator[Example]:
-        kind, wanted = format_of(path), self._is_header
+        kind, wanted, self._folder = format_of(path), self._is_header, path.parent
         is_named = self.columns != Columns()
         if kind == "parquet":
             return self.convert(_parquet_rows(path), f"{path}, row")
@@ -126,6 +130,7 @@ class Reader:
 
     def _example(self, row: Mapping[str, Any], shape: Shape) -> Example | None:
         fields = {canonical(name): value for name, value in row.items()}
+        found = self.pictures.take(fields) if self.pictures else ([], [])
         if self._guesses_columns(shape):
             refuse_other_methods((name for name in self._foreign if not is_blank(fields.get(name))), shape)
         for name in ("history", "functions"):  # ordinary words, which may head a column of prose
@@ -139,7 +144,7 @@ class Reader:
         turns = example and (example.get("messages") or example.get("completion"))
         if self.for_training and isinstance(turns, list) and not has_answer(turns):
             raise BlankCell("answer, or an empty one")
-        return example
+        return self.pictures.give(example, *found, self._folder) if self.pictures and example else example
 
     @property
     def _foreign(self) -> Mapping[str, str]:
@@ -164,19 +169,28 @@ class Reader:
             kept = [
                 at
                 for at, name in enumerate(header)
-                if shape.uses(name) or shape.passes_on(name) or canonical(name) in self._foreign
+                if self._uses(shape, name) or shape.passes_on(name) or canonical(name) in self._foreign
             ]
             yield from self.convert(_under_header(rows, header, kept, place), place, shape)
 
+    def _uses(self, shape: Shape, name: str) -> bool:
+        return shape.uses(name) or (self.pictures is not None and self.pictures.may_be_in(name))
+
     def _find_shape(self, names: list[str]) -> Shape:
+        columns, known = self.columns, set(map(canonical, names))
+        if self.pictures and self.pictures.column and canonical(self.pictures.column) not in known:
+            raise RowError(f"has no column '{self.pictures.column}'. Check --image_column.")
+        if self.pictures and self.task == "answers" and "caption" in known and not self._is_header(names):
+            columns = Columns(text="caption") if self._guesses_columns(None) else columns
         try:
-            shape = replace(tasks.find_shape(self.task, names, self.columns, self.as_chat), vocabulary=self.vocabulary)
+            shape = replace(tasks.find_shape(self.task, names, columns, self.as_chat), vocabulary=self.vocabulary)
         except RowError:
             if self.task == "answers" and self._guesses_columns(None):
                 is_judged = tasks.is_header("verdicts", names, self.columns)
-                refuse_other_methods(names, Shape("messages", ()) if is_judged else None)
+                others = [name for name in names if not (self.pictures and self.pictures.may_be_in(name))]
+                refuse_other_methods(others, Shape("messages", ()) if is_judged else None)
             raise
-        used, others = ([n for n in names if shape.uses(n) == each and str(n).strip()] for each in (True, False))
+        used, others = ([n for n in names if self._uses(shape, n) == each and str(n).strip()] for each in (True, False))
         parts = [f"Read as {shape.kind}, from {', '.join(map(repr, used))}"]
         for fate, is_passed in (("passed to the rewards", True), ("not used", False)):
             if found := [repr(name) for name in others if shape.passes_on(name) == is_passed]:

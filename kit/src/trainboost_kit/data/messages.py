@@ -83,7 +83,7 @@ def _content(content: Any, role: str, place: str) -> str | list[Any]:
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS):
             raise RowError(
                 f"has a part of type {kind!r} in {place}, where text belongs. Remove it. "
-                "Images go in an 'images' column, for a model that takes them."
+                "Images need a model that takes them."
             )
     return parts or ""
 

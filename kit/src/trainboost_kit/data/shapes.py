@@ -25,7 +25,7 @@ _NAME_THEM = f"Name the columns with {_FLAGS}."
 _PAIRS = "a preferred and a rejected answer. `trainboost dpo` and `trainboost reward` train on those"
 _VERDICTS = "good and bad answers, and bad ones would be trained as good. `trainboost kto` trains on those"
 _CLASSES = "class labels. `trainboost classify` trains on those"
-_IMAGES = "images. They train from an 'images' column in JSON or Parquet, on a model that takes them"
+_IMAGES = "images. They need a model that takes them, and a method other than reward or classify"
 MEDIA = {
     **dict.fromkeys(("image", "images", "image_path", "image_url", "img"), _IMAGES),
     **dict.fromkeys(("audio", "audios", "video", "videos"), "sound or video, which can't be trained"),

@@ -16,7 +16,13 @@ from trainboost_kit.compat.transformers import supports_sdpa
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES, MIB, SCORE_BYTES, trainer_head_bytes
 from trainboost_kit.models.loading import skeleton
-from trainboost_kit.models.structure import decoder_layers, experts_per_token, has_experts, layer_configs
+from trainboost_kit.models.structure import (
+    decoder_layers,
+    experts_per_token,
+    has_experts,
+    layer_configs,
+    repeated_layers,
+)
 from trainboost_kit.models.widths import LayerWidths, cache_width, count_weights
 
 if TYPE_CHECKING:
@@ -60,6 +66,8 @@ class Step:
     """Bytes that teachers and reward models hold throughout."""
     other_pass: int = 0
     """Bytes that a pass of one of those takes."""
+    patches: int = 0
+    """The tokens that a vision tower gets for each row."""
 
     @property
     def is_streamed(self) -> bool:
@@ -119,16 +127,22 @@ class Footprint:
         # A scan that isn't fused holds every token's state.
         self._state_width = self._widest * (getattr(config, "state_size", 0) or getattr(config, "mamba_d_state", 0))
         self._peft_config: PeftConfig | None = None
+        others = [each for each in repeated_layers(model) if each not in set(self._modules)]
+        self._tower = {each: LayerWidths.of(each, 1).all_sides() for each in others}
 
     @classmethod
     def of_job(
-        cls, config: PreTrainedConfig, peft_config: "PeftConfig | None" = None, trust_remote_code: bool = False
+        cls,
+        config: PreTrainedConfig,
+        peft_config: "PeftConfig | None" = None,
+        trust_remote_code: bool = False,
+        as_saved: bool = False,
     ) -> Self:
         """From a model with no weights. Raises PEFT's error if the adapters don't fit it."""
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model = skeleton(config, trust_remote_code)
+            model = skeleton(config, trust_remote_code, as_saved)
             footprint = cls(model, holds_scores=not supports_sdpa(model))
             if peft_config is not None:
                 from peft import get_peft_model
@@ -150,12 +164,14 @@ class Footprint:
             calls = [Call(step.rows, step.length, head=step.head, scored=step.length, graph="recomputed")]
             calls += [Call(step.rollouts, step.length, caching=step.length)] if step.rollouts else []
             bound = max(self.bound(call, step.weight_size, step.packed_bits is not None) for call in calls)
-            return _STREAMING_BUFFERS + held + gradients + bound
+            return _STREAMING_BUFFERS + held + gradients + bound + sum(self._tower_bytes(step))
         early = gradients if step.accumulates else gradients - trained
         layers = [self._kept(layer, step) for layer in self._layers]
         boundary = step.rows * step.length * self._hidden * step.weight_size
         kept = len(layers) * boundary if step.checkpointing else sum(layers)
         scratch = max(self._scratch(layer, step) for layer in self._layers)
+        tower_kept, tower_busy = self._tower_bytes(step)
+        kept += tower_kept
         end = self._model.get_output_embeddings() or self._model.get_input_embeddings()
         head_gradient = self._vocab * self._hidden * _FLOAT if _count_trained(end) else 0
         loss = self._loss_bytes(step, head_gradient) if self._has_lm_head else 0
@@ -168,8 +184,18 @@ class Footprint:
             early + kept + step.checkpointing * max(layers) + scratch + head_gradient,
             gradients + max(layers) + scratch + 2 * head_gradient,
             gradients + update,
+            gradients + tower_kept + tower_busy,
         )
         return self.weight_bytes(step) + held + max(phases)
+
+    def _tower_bytes(self, step: Step) -> tuple[int, int]:
+        """What a vision tower keeps for backward, and what one of its layers takes besides. Few of them are fused."""
+        size, kept, busy = step.rows * step.patches * step.product_size, 0, 0
+        for layer, sides in self._tower.items():
+            whole, narrowest = sum(map(sum, sides)), min(map(min, sides), default=0)
+            kept += (narrowest if step.checkpointing else whole) * bool(_count_trained(layer))
+            busy = max(busy, whole)
+        return size * kept, size * busy
 
     def frozen_pass(self, step: Step) -> int:
         """What a pass with no gradient takes: one layer at a time, and then the head."""

@@ -5,7 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
@@ -23,7 +30,10 @@ from trainboost_kit.models.classifiers import (
 from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
+from trainboost_kit.models.templates import accept_plain_text
 from trainboost_kit.models.training_record import TrainingRecord
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class SavedModel:
@@ -122,9 +132,16 @@ class SavedModel:
         return model.eval(), tokenizer
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        if self.adapter and self.has_tokenizer:
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self._source["trust_remote_code"])
-        return AutoTokenizer.from_pretrained(self.base, **self._source)
+        return accept_plain_text(self._read(AutoTokenizer, is_own=self.has_tokenizer))
+
+    def load_processor(self) -> Any:
+        """For a model that takes pictures."""
+        return self._read(AutoProcessor, is_own=any(map(self._find, PROCESSOR_FILES)))
+
+    def _read(self, kind: Any, is_own: bool) -> Any:
+        if self.adapter and is_own:
+            return kind.from_pretrained(self.name, trust_remote_code=self._source["trust_remote_code"])
+        return kind.from_pretrained(self.base, **self._source)
 
     def add_loader(self, framework: AccelerationFramework) -> None:
         """Have the base quantised as it was in training."""

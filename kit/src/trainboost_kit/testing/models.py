@@ -75,6 +75,55 @@ MIXTURES: dict[str, dict[str, Any]] = {
     },
     "gpt_oss": {**_ALTERNATING, **_EXPERTS, "num_local_experts": 4, "swiglu_limit": 1.5},
 }
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA: dict[str, Any] = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 10,
+}
+_DELTA["rms_norm_eps"] = 0.01  # a head's output may be near zero, and a tiny epsilon would magnify its rounding
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 20, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 8}
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": {**_HYBRID, **_DELTA, "head_dim": 16},
+    "qwen3_next": {
+        **_HYBRID,
+        **_DELTA,
+        **_ROUTED,
+        "head_dim": 16,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 12,
+    },
+    "granitemoehybrid": {
+        **_HYBRID,
+        **_MAMBA,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 52,
+    },
+    "falcon_h1": {
+        **_MAMBA,
+        "mamba_d_ssm": 80,
+        "mamba_rms_norm": True,
+        "mlp_multipliers": [0.7, 0.4],
+        "lm_head_multiplier": 0.6,
+    },
+    "nemotron_h": {
+        **_ROUTED,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "num_hidden_layers": 4,
+        "head_dim": 10,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 10,
+        "n_groups": 2,
+        "ssm_state_size": 6,
+        "chunk_size": 8,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 12,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 4},
+}
 OTHER_DECODERS: dict[str, dict[str, Any]] = {
     "cohere": {"logit_scale": 0.4},  # interleaved rotary, layer norm
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},  # learned positions, Conv1D
@@ -82,16 +131,22 @@ OTHER_DECODERS: dict[str, dict[str, Any]] = {
     "gpt_oss": MIXTURES["gpt_oss"],  # attention sinks, a half-width table
     "mixtral": MIXTURES["mixtral"],
     "olmo2": {},  # a norm over all heads at once
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 4},  # convolutional state
+    "lfm2": HYBRIDS["lfm2"],  # convolutional state
 }
 
 
+def tiny_config(family: str, **overrides: Any) -> Any:
+    settings = (FAMILIES | MIXTURES | HYBRIDS | OTHER_DECODERS).get(family, {})
+    return AutoConfig.for_model(family, **{**_BASE, **settings, **overrides})
+
+
 def tiny_model(family: str = "llama", *, seed: int = 0, dtype: torch.dtype = torch.float32, **overrides: Any) -> Any:
-    config = AutoConfig.for_model(
-        family, **{**_BASE, **(FAMILIES | MIXTURES | OTHER_DECODERS).get(family, {}), **overrides}
-    )
+    config = tiny_config(family, **overrides)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return with_large_weights(AutoModelForCausalLM.from_config(config, dtype=dtype))
+
+
+def with_large_weights(model: Any) -> Any:
     with torch.no_grad():
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape)

@@ -21,7 +21,9 @@ from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import backbone_numbers, measure_head, trainer_problem
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
+from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.patching.patches import (
     LeaveStock,
     forward_slot,
@@ -74,6 +76,8 @@ class HeadPatch:
         protocol.set_fused_head(model, self)
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, always_call=True)
+        if hasattr(model.config.get_text_config(), "output_router_logits") and not find_experts(model):
+            model.get_submodule(str(backbone_name(model))).register_forward_hook(_drop_empty_router_logits)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = self._loss
 
@@ -200,6 +204,12 @@ class HeadPatch:
         if forward not in self._trainer_problems:
             self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
         return self._trainer_problems[forward]
+
+
+def _drop_empty_router_logits(backbone: nn.Module, args: Any, output: Any) -> None:
+    """TRL asks a mixture's dense variant for them too, and the model's own balancing loss fails on an empty tuple."""
+    if getattr(output, "router_logits", None) == ():
+        output.router_logits = None
 
 
 def foreseen_objection(model: PreTrainedModel, args: TrainingArguments) -> str | None:

@@ -22,7 +22,7 @@ from trainboost_fused_ops.ops.convolution import causal_convolution
 from trainboost_fused_ops.ops.rms_norm import rms_norm
 from trainboost_fused_ops.ops.scan import scan
 from trainboost_fused_ops.patches.libraries import faster_of
-from trainboost_kit.contracts.recurrent import KEYWORD, Segments, mark_as_taking_segments
+from trainboost_kit.contracts.recurrent import KEYWORD, NOTHING, PREVIOUS, Segments, mark_as_taking_segments
 from trainboost_kit.kernels.ops import cast, widen
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
@@ -157,6 +157,26 @@ def _mamba_scan(
     return faster_of(ours, theirs, "mamba_ssm", segments, x, b, c, dt)
 
 
+def _run_by_run(stock: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> Any:
+    """For a recurrence that we have no kernel for. Stock's takes each run of tokens, from the state before it."""
+    if (segments := _CURRENT.segments) is None:
+        return stock(query, key, value, g=g, beta=beta, **kwargs)
+
+    def run(initial: Tensor | None, segments: Segments, unused: bool) -> tuple[Tensor, Tensor]:
+        runs, outs, state = segments.runs(len(segments.previous)), [], None
+        slots = dict(enumerate(() if initial is None else initial.split(1)))
+        parts = (each.flatten(0, 1)[None].split(runs[:, 1].tolist(), 1) for each in (query, key, value, g, beta))
+        for (source, target), *inputs in zip(runs[:, 2:].tolist(), *parts, strict=True):
+            states = {"initial_state": state if source == PREVIOUS else slots.get(source), "output_final_state": True}
+            out, state = stock(*inputs[:3], g=inputs[3], beta=inputs[4], **kwargs | states)
+            slots |= {} if target == NOTHING else {target: state}
+            outs.append(out)
+        kept = [slots[segments.initial + index] for index in range(len(segments.kept))]
+        return torch.cat(outs, 1).view(value.shape), torch.cat(kept) if kept else value[:0]
+
+    return _carrying(segments, run, option=False), None
+
+
 def _decline(stock: Any, *args: Any, **kwargs: Any) -> None:
     """The layer then takes its steps one by one. All in one, they would read past any adapter on its projections."""
 
@@ -188,10 +208,11 @@ def _mamba_call() -> tuple[list[Any], dict[str, Any]]:
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[[], tuple[list[Any], dict[str, Any]]] | None]] = {
     "causal_conv1d_forward": (_convolve, _convolution_call),
     "torch_chunk_gated_delta_rule": (_delta_rule, _delta_rule_call),
+    "chunk_kimi_delta_attention": (_run_by_run, None),
     "mamba2_scan_forward": (_mamba_scan, _mamba_call),
     "mamba2_split_conv1d_scan_combined": (_decline, None),
 }
-_ONLY_WITH_A_CACHE = {"torch_recurrent_gated_delta_rule"}
+_ONLY_WITH_A_CACHE = {"torch_recurrent_gated_delta_rule", "recurrent_kimi_delta_attention"}
 
 
 @cache

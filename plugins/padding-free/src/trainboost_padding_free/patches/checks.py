@@ -39,7 +39,9 @@ def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
         recurrent_layers(backbone),
     )
     kinds, served = list(getattr(config, "layer_types", None) or ()), set(nn.ModuleList(mixers).modules())
-    if any(isinstance(each, nn.Conv1d) and each not in served for each in text_model(backbone).modules()):
+    owners = [backbone.get_submodule(name.rpartition(".")[0]) for name in attentions]
+    stack = nn.ModuleList(decoder_layers(backbone).values() if mixers else owners)
+    if any(isinstance(each, nn.Conv1d) and each not in served for each in stack.modules()):
         raise LeaveStock(_STATEFUL)
     if unknown := {kind for kind in kinds if "attention" in kind} - _ATTENTION - {"linear_attention"}:
         raise LeaveStock(f"it has {unknown.pop()} layers")
@@ -47,7 +49,7 @@ def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
         raise LeaveStock(_STATEFUL)
     is_covered = len(attentions) == config.num_hidden_layers
     if mixers:
-        layers = [set(layer.modules()) for layer in decoder_layers(backbone).values()]
+        layers = [set(layer.modules()) for layer in stack]
         is_covered = all(
             kind in _TOKEN_BY_TOKEN or not parts.isdisjoint(attentions.values() if kind in _ATTENTION else mixers)
             for parts, kind in zip(layers, kinds or [""] * len(layers), strict=False)

@@ -109,18 +109,26 @@ class Recomputation:
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> DocumentMask:
     # Qwen2-MoE makes a mask of size 0, and gives it to no layer. A compiled model's masks were checked in its trial.
-    if local_size != 0 and not torch.compiler.is_compiling():
-        # Chunked attention has a `local_size` too, so ask the function itself.
-        reach = local_size or 1 << 20
-        query = torch.tensor([[reach], [reach + 1], [3 * reach + 2]], device="cpu")
-        distance = torch.tensor([-1, 0, 1, reach - 1, reach], device="cpu")
-        expected = (distance >= 0) & (distance < (local_size or reach + 1))
-        if kwargs.get("use_vmap") or not (mask_function(0, 0, query, query - distance) == expected).all():
-            raise LeaveStock("its mask is neither causal nor a sliding window")
+    is_checked = local_size != 0 and not torch.compiler.is_compiling()
+    if is_checked and (kwargs.get("use_vmap") or not _is_causal(mask_function, local_size, kwargs)):
+        raise LeaveStock("its mask is neither causal nor a sliding window")
     mask = CURRENT.mask
     assert mask is not None
     shared = mask.config, mask.flat_config, mask.cache
     return DocumentMask(mask.layout, mask.record, mask.stock_implementation, local_size, *shared)
+
+
+def _is_causal(function: Callable[..., Tensor], window: int | None, call: dict[str, Any]) -> bool:
+    """Chunked attention has a `local_size` too, so this asks the function itself."""
+    reach, device = window or 1 << 20, "cpu"
+    query = torch.tensor([[reach], [reach + 1], [3 * reach + 2]], device=device)
+    distance, last = torch.tensor([-1, 0, 1, reach - 1, reach], device=device), 4 * reach
+    if "blockwise" in str([each.cell_contents for each in function.__closure__ or ()]):
+        # It looks each token up, to see whether it is a picture's, so only real ones can be asked about.
+        last, device = call["q_length"] - 1, call["device"]
+        query, distance = torch.arange(last + 1, device=device)[:, None], distance.to(device)
+    key = (query - distance).clamp(0, last)
+    return bool((function(0, 0, query, key) == ((query >= key) & (query - key < (window or last + 1)))).all())
 
 
 def _attention(

@@ -103,7 +103,7 @@ def _repeated(value: Any, which: list[int], distinct: int, is_pooled: bool) -> A
     if is_pooled:
         return type(value)(value[at] for at in which)
     if isinstance(value, list | tuple):  # by layer, as DeepStack's features are
-        return type(value)(_repeated(each, which, distinct, not isinstance(each, Tensor)) for each in value)
+        return type(value)(_repeated(each, which, distinct, isinstance(each, list | tuple)) for each in value)
     return value
 
 

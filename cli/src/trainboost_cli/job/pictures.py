@@ -1,0 +1,108 @@
+"""The pictures of a job's rows: how they are read, how the trainer gets them, and how many tokens they take."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from trainboost import ConfigurationError
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.vocabulary import tokenizer_of
+from trainboost_kit.compat.transformers import count_picture_tokens
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.picture_files import open_picture
+from trainboost_kit.data.pictures import KEY, Pictures
+
+_SIDEWAYS, _ORIENTATION = (5, 6, 7, 8), 0x112  # in EXIF
+
+
+def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictures:
+    store = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", "pictures")
+    token = str(getattr(processor, "image_token", None) or Pictures.token)
+    return Pictures(store, token, job.image_column, job.fetch_images, problem)
+
+
+def stamp(rows: datasets.Dataset) -> str:
+    """Changes when a picture's file does. It is empty if the rows have no picture."""
+    digest, is_empty = hashlib.sha256(), True
+    for path in map(Path, _paths(rows)):
+        facts, is_empty = path.stat() if path.exists() else None, False
+        digest.update(repr(facts and (facts.st_size, facts.st_mtime_ns)).encode())
+    return "" if is_empty else digest.hexdigest()
+
+
+def _paths(rows: datasets.Dataset) -> Iterable[str]:
+    return (path for paths in (rows[KEY] if KEY in rows.column_names else ()) for path in paths)
+
+
+def for_trainer(job: Job, rows: Any) -> Any:
+    """With the pictures decoded as each row is read, or with no such column if the job has none."""
+    if rows is None or KEY not in (rows.column_names or ()):
+        return rows
+    return rows.cast_column(KEY, datasets.List(datasets.Image())) if job.has_pictures else rows.remove_columns(KEY)
+
+
+def undecoded(rows: Any) -> Any:
+    for name, kind in (rows.features or {}).items():
+        if isinstance(kind, datasets.Image):
+            rows = rows.cast_column(name, datasets.Image(decode=False))
+        elif isinstance(getattr(kind, "feature", None), datasets.Image):
+            rows = rows.cast_column(name, datasets.List(datasets.Image(decode=False)))
+    return rows
+
+
+def check_job(job: Job) -> None:
+    """The trainer would refuse these only once the weights are loaded."""
+    for flag in ("packing", "padding_free", "precompute_ref_log_probs"):
+        if getattr(job.args, flag, False):
+            raise ConfigurationError(f"TRL has no --{flag} for rows with pictures. Drop it: padding is removed anyway.")
+    if job.adapter and not job.adapter.as_saved:
+        raise ConfigurationError(f"{job.adapter.name} adapts the language model alone. Run `trainboost merge` first.")
+
+
+class PictureTokens:
+    """Stands each picture in by as many padding tokens as it will take, so that rows can be measured as text."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor, self.filler = processor, tokenizer_of(processor).pad_token
+        self._count = cache(partial(count_picture_tokens, processor))
+        self.largest: tuple[int, list[str]] = 0, []
+        """The most tokens that one row's pictures take, and those pictures."""
+        self.first: str | None = None
+
+    def as_text(self, rows: datasets.Dataset) -> datasets.Dataset:
+        rows = undecoded(rows)
+        features = datasets.Features({name: kind for name, kind in rows.features.items() if name != KEY})
+        return datasets.Dataset.from_list([features.encode_example(self._row(row)) for row in rows], features)
+
+    def pixels(self) -> int:
+        """The values that the tower gets for the `largest` row."""
+        pictures = [open_picture(Path(path)) for path in self.largest[1]]
+        return (
+            self._processor.image_processor([pictures], return_tensors="pt")["pixel_values"].numel() if pictures else 0
+        )
+
+    def _row(self, row: Example) -> Example:
+        paths = [each["path"] for each in row.pop(KEY)]
+        counts = [self._count(*_size(path)) for path in paths]
+        self.first, self.largest = self.first or next(iter(paths), None), max(self.largest, (sum(counts), paths))
+        fillers = (self.filler * count for count in counts)
+        for name in row.keys() & {"messages", "prompt", "text"}:
+            if isinstance(row[name], str):
+                row[name] = "".join(fillers) + row[name].replace(str(self._processor.image_token), "")
+            for message in row[name] if isinstance(row[name], list) else ():
+                for part in message["content"] if isinstance(message["content"], list) else ():
+                    part |= {"type": "text", "text": next(fillers)} if part["type"] == "image" else {}
+        return row
+
+
+def _size(path: str) -> tuple[int, int]:
+    """Height and width, from the file's header."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        is_sideways = "exif" in image.info and image.getexif().get(_ORIENTATION) in _SIDEWAYS
+        return image.size if is_sideways else image.size[::-1]

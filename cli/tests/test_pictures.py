@@ -1,0 +1,190 @@
+"""Rows with pictures, from the file to the model that is shipped."""
+
+import base64
+import csv
+import http.server
+import json
+import threading
+from functools import partial
+from pathlib import Path
+
+import datasets
+import pytest
+from PIL import Image
+
+from trainboost import ConfigurationError
+from trainboost_cli.job.arguments import make_job, read_values
+from trainboost_cli.job.data import load_splits
+from trainboost_kit.testing.vision import save_with_processor
+
+PROMPT = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
+ANSWER = {"role": "assistant", "content": "red"}
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    save_with_processor(folder := tmp_path_factory.mktemp("vision"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The red picture lies on its side, as a phone stores it."""
+    monkeypatch.chdir(tmp_path)
+    Path("data/shots").mkdir(parents=True)
+    (exif := Image.Exif())[0x112] = 6
+    Image.new("RGB", (12, 8), "red").save("data/shots/red.jpg", exif=exif)
+    Image.new("RGB", (8, 8), "blue").save("data/shots/blue.png")
+    with Path("data/rows.csv").open("w", newline="") as file:
+        rows = [(f"shots/{name}", "Colour?", name[:-4], "grey") for name in ("red.jpg", "blue.png") * 2]
+        csv.writer(file).writerows([("Image", "question", "answer", "worse"), *rows])
+
+
+def load(data, *flags, **settings):
+    job = make_job(read_values({"model_name_or_path": "m", "dataset_name": str(data), **settings}, list(flags)))
+    return load_splits(job, takes_images=True).train
+
+
+def write(*rows, name="data/rows.jsonl"):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def asking(source):
+    parts = [{"type": "image_url", "image_url": {"url": source}}, {"type": "text", "text": "Colour?"}]
+    return {"messages": [{"role": "user", "content": parts}, ANSWER]}
+
+
+def parquet():
+    picture = {"bytes": Path("data/shots/red.jpg").read_bytes(), "path": "lost.jpg"}
+    datasets.Dataset.from_list([{"image": picture, "question": "Colour?", "answer": "red"}]).to_parquet("rows.parquet")
+    return "rows.parquet"
+
+
+SHAPES = {
+    "csv": lambda: "data/rows.csv",
+    "windows": lambda: write({"image_path": " shots\\red.jpg", "question": "Colour?", "answer": "red"}),
+    "plain": lambda: write({"images": ["shots/red.jpg"], "prompt": "Colour?", "completion": "red"}),
+    "metadata": lambda: (
+        Path(
+            write({"file_name": "red.jpg", "query": "Colour?", "output": "red"}, name="data/shots/metadata.jsonl")
+        ).parent
+    ),
+    "openai": lambda: write(asking("shots/red.jpg")),
+    "inline": lambda: write(
+        asking(f"data:image/jpeg;base64,{base64.b64encode(Path('data/shots/red.jpg').read_bytes()).decode()}")
+    ),
+    "sharegpt": lambda: write(
+        {"conversations": [{"from": "human", "value": "<image>\nColour?"}, ANSWER], "images": ["shots/red.jpg"]}
+    ),
+    "trl": lambda: write({"messages": [*PROMPT, ANSWER], "images": ["shots/red.jpg"]}),
+    "parquet": parquet,
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_gives_the_same_upright_row(shape):
+    row = load(SHAPES[shape]())[0]
+    assert (row.get("messages") or row["prompt"])[:1] == PROMPT
+    assert [each.size for each in row["images"]] == [(8, 12)]
+
+
+def test_a_lone_text_is_a_caption_and_text_alone_stays_text():
+    assert load(write({"image": "shots/red.jpg", "caption": "red"}))[0]["completion"] == [ANSWER]
+    assert load(write({"text": "red"})).column_names == ["text"]
+    mixed = write({"question": "Colour?", "answer": "none"}, {"image": "shots/red.jpg", "question": "Q", "answer": "A"})
+    assert [len(each) for each in load(mixed)["images"]] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("picture", "message"),
+    [
+        ("shots/green.png", "doesn't exist"),
+        ("rows.csv", "is damaged, or is none of"),
+        ("cut.png", "is damaged"),
+        ("huge.png", "Scale it down"),
+        ("http://127.0.0.1:9/red.jpg", "Add --fetch_images"),
+        (["shots/red.jpg"] * 2, "places for 1 pictures, such as <image>, but lists 2"),
+    ],
+)
+def test_a_bad_picture_is_named_with_its_row(picture, message):
+    Image.effect_noise((64, 64), 50).save("data/cut.png")
+    Path("data/cut.png").write_bytes(Path("data/cut.png").read_bytes()[:900])
+    Image.new("1", (9000, 9000)).save("data/huge.png")
+    rows = ({"image": each, "question": "<image>Q", "answer": "A"} for each in ("shots/red.jpg", picture))
+    with pytest.raises(ConfigurationError, match=f"rows.jsonl, line 2 .*{message}"):
+        load(write(*rows))
+
+
+def test_a_picture_that_has_gone_since_the_last_run_is_named():
+    load("data/rows.csv")
+    Path("data/shots/blue.png").unlink()
+    with pytest.raises(ConfigurationError, match="line 3 has the picture shots/blue"):
+        load("data/rows.csv")
+
+
+def test_a_url_is_fetched_when_asked():
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory="data")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        rows = load(write(asking(f"http://127.0.0.1:{server.server_port}/shots/red.jpg")), fetch_images=True)
+    assert rows[0]["images"][0].size == (8, 12)
+
+
+@pytest.fixture
+def run(cli, vision_model):
+    def run(line, status=0):
+        job = f"--model {vision_model} --data data/rows.csv --use_peft --lora_target_modules all-linear"
+        found, out, error = cli(*line.replace("JOB", f"{job} --per_device_train_batch_size 2").split())
+        assert found == status, error
+        return out + error
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags", ["", *(pytest.param(each, marks=pytest.mark.slow) for each in ("--load_in_4bit", "--memory_budget 2GiB"))]
+)
+def test_train_generate_and_merge(run, flags):
+    printed = run(f"train JOB --max_steps 2 --learning_rate 0.01 --eval_fraction 0.25 --output run {flags}")
+    assert "(a picture of " in printed
+    assert "distinct_pictures: 1 module, ran" in printed
+    assert 'src="data:image/jpeg' in Path("run/report.html").read_text()
+    run("merge --model run --output merged")
+    ask = "generate --prompt Colour? --max_new_tokens 6 --image data/shots/red.jpg --model"
+    answers = [run(f"{ask} {name}").split("\n")[0] for name in ("run", "merged")]
+    assert answers[0] == answers[1] != run(f"{ask} run".replace("--image data/shots/red.jpg", "")).split("\n")[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method dpo --prompt_column question --chosen_column answer --rejected_column worse",
+        "--method grpo --num_generations 2 --max_completion_length 3 --reward_funcs think_format_reward",
+        pytest.param("", marks=pytest.mark.slow),
+    ],
+    ids=["dpo", "grpo", "sft"],
+)
+def test_verify(run, flags):
+    printed = run(
+        f'verify JOB {flags} --generation_kwargs {{"suppress_tokens":[133]}}'
+        if "grpo" in flags
+        else f"verify JOB {flags}"
+    )
+    assert "OK: " in printed
+    assert "unpadding: 1 module, ran" in printed
+
+
+def test_plan_and_refusals(run):
+    assert "fits" in run("plan JOB")
+    assert "which --max_length 4 would cut" in run("train JOB --max_length 4", status=2)
+    assert "no --packing for rows with pictures" in run("train JOB --packing", status=2)
+
+
+def test_text_needs_no_picture_library(run, monkeypatch):
+    def fail(*args, **kwargs):
+        raise ImportError("it requires the PIL library")
+
+    monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", fail)
+    assert "u:Colour?" in run(f"train JOB --max_steps 1 --data {write({'question': 'Colour?', 'answer': 'red'})}")
+    assert "pip install pillow" in run("train JOB --output other", status=2)

@@ -1,0 +1,113 @@
+"""Takes the pictures out of a row, so that it reads as text, and puts them into its example as TRL wants them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainboost_kit.data.fields import Example, RowError, canonical, is_blank, is_structured, parsed
+from trainboost_kit.data.picture_files import SUFFIXES, find_picture
+from trainboost_kit.data.shapes import CONVERSATIONS
+
+KEY = "images"
+"""An example's list of paths. Its messages have a part of the type "image" for each."""
+
+_COLUMNS = (
+    *("image", "images", "image_path", "image_paths", "image_file", "image_name", "image_url"),
+    *("img", "img_path", "picture", "pictures", "photo"),
+)
+_FILE_COLUMNS = ("file_name", "file_names", "filename", "file", "path", "file_path")
+_PART_TYPES = ("image", "image_url", "input_image")
+_TAG = "<image>"
+_OWN_TAG = "\ue000{}\ue001"  # for a picture that came in a message
+_TAGS = re.compile(f"\n?({_TAG}|{_OWN_TAG.format('[0-9]+')})\n?")
+
+
+@dataclass(frozen=True)
+class Pictures:
+    store: Path
+    token: str = _TAG
+    """The model's own. Plain text that has it stays plain text."""
+    column: str | None = None
+    may_fetch: bool = False
+    problem: str | None = None
+    """Why the model's pictures can't be prepared here, with the cure."""
+
+    def may_be_in(self, name: str) -> bool:
+        return canonical(name) in ((canonical(self.column),) if self.column else _COLUMNS + _FILE_COLUMNS)
+
+    def take(self, row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+        """Remove the pictures from a row with canonical names. Gives its columns' pictures, and its messages'."""
+        listed, inline = [], list[Any]()
+        for name in [*filter(self.may_be_in, row)]:
+            value = parsed(row[name], name) if is_structured(row[name]) else row[name]
+            values = [each for each in (value if isinstance(value, list) else [value]) if not is_blank(each)]
+            if self.column or name in _COLUMNS or all(str(each).strip().lower().endswith(SUFFIXES) for each in values):
+                listed += values
+                del row[name]
+        for name, value in row.items():
+            value = parsed(value, name) if name in CONVERSATIONS and is_structured(value) else value
+            row[name] = [_tagged(each, inline) for each in value] if isinstance(value, list) else value
+        return listed, inline
+
+    def give(self, example: Example, listed: list[Any], inline: list[Any], folder: Path) -> Example:
+        if not (listed or inline):
+            return example | {KEY: []}
+        if self.problem:
+            raise RowError(f"has a picture, but {self.problem}")
+        example = self._as_conversation(example)
+        name = "messages" if "messages" in example else "prompt"
+        if isinstance(example.get(name), list):
+            example[name], listed = _placed(example[name], listed, inline)
+            if any(_OWN_TAG[0] in each["content"] for each in _answers(example)):
+                raise RowError("has a picture in an answer. Move it to the prompt.")
+        return example | {KEY: [str(find_picture(each, folder, self.store, self.may_fetch)) for each in listed]}
+
+    def _as_conversation(self, example: Example) -> Example:
+        """Only a chat template knows where a picture goes. A lone text is its caption."""
+        start = example.get("prompt", example.get("text"))
+        if not isinstance(start, str) or self.token in start:
+            return example
+        texts = {"prompt": "", "completion": start} if "text" in example else example
+        roles = {"prompt": "user", **dict.fromkeys(("completion", "chosen", "rejected"), "assistant")}
+        turns = {
+            name: [{"role": roles[name], "content": each}] if name in roles else each for name, each in texts.items()
+        }
+        return turns | {"tools": None, "chat_template_kwargs": {}}
+
+
+def _answers(example: Example) -> list[Any]:
+    return [message for name in ("completion", "chosen", "rejected") for message in example.get(name, ())]
+
+
+def _tagged(message: Any, inline: list[Any]) -> Any:
+    if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+        return message
+    parts = []
+    for part in message["content"]:
+        if isinstance(part, dict) and part.get("type") in _PART_TYPES:
+            source = next((part[key] for key in ("image_url", "image", "url", "path") if part.get(key)), None)
+            if source is not None and source not in inline:
+                inline.append(source)
+            part = {"type": "text", "text": _TAG if source is None else _OWN_TAG.format(inline.index(source))}
+        parts.append(part)
+    return message | {"content": parts}
+
+
+def _placed(messages: list[Any], listed: list[Any], inline: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The messages with a part for each tag, and the pictures in their order. Untagged ones open the first question."""
+    texts = [each["content"] if isinstance(each["content"], str) else "" for each in messages]
+    if not (tags := "".join(texts).count(_TAG)) and listed:
+        first = next((at for at, each in enumerate(messages) if each["role"] == "user"), 0)
+        texts[first] = _TAG * len(listed) + texts[first]
+    elif tags != len(listed):
+        raise RowError(f"has places for {tags} pictures, such as {_TAG}, but lists {len(listed)}. Make them agree.")
+    waiting, ordered, placed = iter(listed), [], []
+    for message, text in zip(messages, texts, strict=True):
+        parts = []
+        for at, piece in enumerate(_TAGS.split(text)):
+            if at % 2:
+                ordered.append(next(waiting) if piece == _TAG else inline[int(piece[1:-1])])
+            parts += [{"type": "image"}] if at % 2 else [{"type": "text", "text": piece}] if piece else []
+        placed.append(message | {"content": parts} if parts else message)
+    return placed, ordered
