@@ -84,7 +84,7 @@ RACES = {
     **{
         family: (
             "instructions",
-            f"--steps 3 --rounds 1 --model {OUTPUT / family} {ADAPTED}",
+            f"--steps 2 --rounds 1 --model {OUTPUT / family} {ADAPTED}",
             [_FASTEST_STOCK[0], _OURS[1]],
         )
         for family in HYBRIDS
@@ -95,7 +95,11 @@ RACES = {
         [_FASTEST_STOCK[0], _OURS[1]],
     ),
     **{
-        method: (data, f"--method {method} --steps 3 --rounds 1 {flags}", [_FASTEST_STOCK[0], _OURS[1]])
+        method: (
+            data,
+            f"--method {method} --steps {1 if data == 'worked-examples' else 2} --rounds 1 {flags}",
+            [_FASTEST_STOCK[0], _OURS[1]],
+        )
         for method, (data, flags) in JOBS.items()
     },
 }
