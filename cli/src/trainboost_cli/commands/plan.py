@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,28 +14,21 @@ import yaml
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError, read_yaml
 from trainboost_cli.job.flags import ALIASES, PLACEMENT_KEYS, add_run_flags, job_parser, read_flags
 from trainboost_cli.terminal import printable
-from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, find_obstacle
+from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.host.files import write_whole
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
+from trainboost_kit.models.files import quantization_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from trainboost_kit.contracts.head import Model
+    from trainboost_cli.memory.ways import Way
     from trainboost_kit.models.footprint import Step
 
 _HEADER = "# Written by `trainboost plan`."
 _OWN = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
-_DECIDED = ("activation_checkpointing", "memory_budget", "nproc", "accel")
-
-
-@dataclass(frozen=True)
-class Way:
-    name: str
-    step: Step
-    obstacle: str = ""
-    """Why it can't be chosen, even if it fits."""
+_DECIDED = ("activation_checkpointing", "memory_budget", "activation_budget", "nproc", "accel")
 
 
 def run(argv: list[str]) -> int:
@@ -87,8 +80,10 @@ def _plan(
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
     from trainboost_cli.job.loading import check_default_targets, read_config, read_data
     from trainboost_cli.memory import fitting
+    from trainboost_cli.memory.ways import list_ways
     from trainboost_cli.report.page import without_secrets
     from trainboost_cli.report.summary import summarize
+    from trainboost_kit.models.activations import Estimate
     from trainboost_kit.models.footprint import Footprint
 
     values, here = read_values(settings, trl_flags), machine.pick_device()
@@ -109,6 +104,7 @@ def _plan(
     def step_for(use_peft: bool) -> Step:
         each = replace(job, model=replace(job.model, use_peft=use_peft))
         step = fitting.describe_step(each, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
+        step = replace(step, is_on_cpu=device == "cpu")
         return replace(step, rollouts=step.rollouts // devices) if "num_generations" in values else step
 
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
@@ -118,39 +114,64 @@ def _plan(
     footprints = {
         each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code, job.has_pictures) for each in uses
     }
-    step, chosen, rows = step_for(job.model.use_peft), None, [("", "", "peak tensors", "needs", "")]
+    step, chosen, rows = (
+        step_for(job.model.use_peft),
+        None,
+        list[tuple[str, ...]]([("", "", "peak tensors", "needs", "")]),
+    )
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
-    four_bit = replace(step_for(True), packed_bits=step.packed_bits or fitting.NF4_BITS)
     has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
-    for way in _ways(step, four_bit, step_for(True), devices, job.model, own["allow_4bit"]):
-        peak = footprints[job.model.use_peft or bool(way.step.packed_bits) or way.step.is_streamed].peak(way.step)
-        need = fitting.needed_memory(peak, device, way.step.is_streamed)
-        is_overruled = has_chosen and way.step.checkpointing != job.args.activation_checkpointing
+    budget = None if job.activation_budget in (None, "auto") else parse_size(str(job.activation_budget))
+    can_budget = fitting.can_take_a_budget(job, AccelerationFramework.from_defaults(config), config)
+    if job.activation_budget and not can_budget:  # for its reason
+        (framework := AccelerationFramework.from_defaults(config)).enable(Capability.ACTIVATION_BUDGET)
+        framework.check_job(config, job.args, adapters[job.model.use_peft])
+    usable = []
+    for way in list_ways({each: step_for(each) for each in uses}, footprints, devices, job.model, own["allow_4bit"]):
+        if way.is_budgeted and not can_budget:
+            continue
+        way = replace(way, stated_budget=budget if way.is_budgeted else None)
         if way.step.is_streamed and _refuses_to_stream(job.workloads, config):
             way = replace(way, obstacle="can't serve this job")
-        obstacle = way.obstacle or ("goes against --activation_checkpointing" if is_overruled else "")
-        verdict = "too large" if need > memory else f"fits, but {obstacle}" if obstacle else "fits"
-        chosen = chosen or (way if verdict == "fits" else None)
-        rows.append((">" if way is chosen else "", way.name, f"{peak / 1e9:.2f} GB", f"{need / 1e9:.2f} GB", verdict))
+        is_overruled = has_chosen and (way.is_budgeted or way.step.checkpointing != job.args.activation_checkpointing)
+        rule = "--activation_checkpointing" if is_overruled else ""
+        if job.activation_budget:
+            rule = "" if way.is_budgeted else "--activation_budget"
+        obstacle = way.obstacle or (rule and f"goes against {rule}")
+        verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
+        chosen, usable = chosen or (way if verdict == "fits" else None), usable if obstacle else [*usable, way]
+        sizes = (f"{size / 1e9:.2f} GB" for size in (way.peak(memory), way.need(memory)))
+        rows.append((">" if way is chosen else "", way.name, *sizes, verdict))
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
         f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
         f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n{_beside(step)}"
         "Memory is computed, for one device. The fastest way comes first.\n"
     )
-    print("\n".join(f"{row[0]:2}{row[1]:30}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
+    print("\n".join(f"{row[0]:2}{row[1]:33}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
+    _say_longest(usable, memory, config)
     if chosen is None:
-        print("Nothing fits as asked. Lower --per_device_train_batch_size or --max_length, or follow a hint above.")
+        hint = ", or follow a hint above" if any("fits, but" in row[4] for row in rows) else ""
+        least = min((Estimate(way.footprint, way.step).least for way in usable if way.stated_budget), default=0)
+        hint += (
+            f". The least --activation_budget that works is {format_size(least)}" if budget and least > budget else ""
+        )
+        print(f"Nothing fits as asked. Lower --per_device_train_batch_size or --max_length{hint}.")
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
     asked = {short.get(name, name): value for name, value in changed_values(values).items()}
     asked |= own["kept"]
     flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
+    if chosen.is_budgeted:
+        flags["activation_budget"] = format_size(chosen.budget(memory))
+        del flags["activation_checkpointing"]
+        print(f"In the largest batch, {Estimate(chosen.footprint, chosen.step).describe(chosen.budget(memory))}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
     command = asked.get("method", "train")
-    print(f"Chose {chosen.name}. Train: trainboost {command} --config {path}{'' if summary else ' --data FILE'}")
+    data = "" if summary else " --data FILE"
+    print(f"Chose {chosen.name}{chosen.beyond_the_device(memory)}. Train: trainboost {command} --config {path}{data}")
     return 0
 
 
@@ -180,6 +201,8 @@ def _beside(step: Step) -> str:
 
 
 def _refuses_to_stream(workloads: Collection[str], config: PreTrainedConfig) -> bool:
+    if quantization_of(config).get("quant_method") not in (None, "gptq", "bitsandbytes"):
+        return True
     if not workloads:
         return False
     framework = AccelerationFramework.from_defaults(config)
@@ -190,23 +213,13 @@ def _refuses_to_stream(workloads: Collection[str], config: PreTrainedConfig) -> 
     return find_obstacle(workloads, framework.active_plugins.values()) is not None
 
 
-def _ways(step: Step, four_bit: Step, adapted: Step, devices: int, model: Model, allow_4bit: bool) -> list[Way]:
-    """The ways to train, ordered by the work that each adds: decoding, gathering, recomputing, reading from disk."""
-    frozen = "" if model.use_peft else "needs --use_peft"
-    forms = {"quantised" if step.packed_bits else "dense": (step, "")}
-    if not step.packed_bits:
-        forms["4-bit"] = four_bit, frozen or ("" if allow_4bit else "needs --allow_4bit")
-    ways = []
-    for checkpointing in (False, True):
-        for is_sharded in (False, True):
-            for form, (each, obstacle) in forms.items():
-                spread: Any = {"shards": max(2, devices)} if is_sharded else {"replicas": devices}
-                name = form + (", sharded" if is_sharded else "") + (", checkpointed" if checkpointing else "")
-                lacking = "needs --devices 2" if is_sharded and devices == 1 else ""
-                ways.append(Way(name, replace(each, checkpointing=checkpointing, **spread), lacking or obstacle))
-    unreadable = "can't go with --load_in_4bit or 8bit" if model.load_in_4bit or model.load_in_8bit else ""
-    streamed = replace(adapted, checkpointing=True, effects=adapted.effects | {MemoryEffect.WEIGHTS_ON_DISK})
-    return [*ways, Way("streamed", streamed, frozen or unreadable)]
+def _say_longest(ways: list[Way], memory: int, config: PreTrainedConfig) -> None:
+    length, way = max(((way.longest(memory), way) for way in ways), key=lambda each: each[0], default=(0, None))
+    if way and length:
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None) or length
+        beyond = f" The model itself was made for {limit:,}." if limit < length else ""
+        how = f"{way.name}{way.at_length(length).beyond_the_device(memory)}"
+        print(f"The longest context that fits is {length:,} tokens, at a batch of {way.step.rows} ({how}).{beyond}")
 
 
 def _flags(chosen: Step, asked: Step, config: PreTrainedConfig, room: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from trainboost_kit.models.saved import SavedModel
 
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
-    *("memory_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
+    *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
 )
 _DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
@@ -62,6 +62,7 @@ class Job:
     sample_prompt: str | None = None
     allocator: str | None = None
     memory_budget: str | None = None
+    activation_budget: str | None = None
     overwrite: bool = False
     add_tokens: list[str] | None = None
     verbose: bool = False
@@ -157,6 +158,14 @@ def make_job(values: Mapping[str, Any], /, **overrides: Any) -> Job:
     method = load_method(values["method"])
     if values.get("add_tokens") and not method.is_supervised:
         raise ConfigurationError("New tokens are learned in supervised tuning. Give --add_tokens to `trainboost sft`.")
+    if values.get("activation_budget"):
+        switches = [values.get(f"{kind}_checkpointing") for kind in ("activation", "gradient")]
+        if False in switches or values.get("accel") == "none":
+            rival = "--activation_checkpointing false" if False in switches else "--accel none"
+            raise ConfigurationError(
+                f"--activation_budget recomputes what doesn't fit, which {rival} forbids. Drop one."
+            )
+        values["activation_checkpointing"] = True in switches
     reader, adapter = Reader.from_flags(values, method.task), open_adapter(values)
     if adapter:
         values |= {"model_name_or_path": adapter.base, "model_revision": adapter.revision}

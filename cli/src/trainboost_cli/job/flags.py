@@ -63,6 +63,8 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
         help="on a CPU, `keep` reuses freed memory, which is fastest; `return` is smallest")  # fmt: skip
     add("--memory_budget", metavar="SIZE",
         help="leave the weights on disk, and use at most this much memory, such as 4GiB; needs --use_peft")  # fmt: skip
+    add("--activation_budget", metavar="SIZE",
+        help="the most memory for activations, such as 8GB, or auto; the rest is recomputed or offloaded")  # fmt: skip
     add("--eval_fraction", type=float, metavar="X", help="hold this share of the rows out (default: 0)")
     add("--add_tokens", nargs="+", metavar="TOKEN",
         help="add these to the vocabulary if they are new; with --use_peft, train their rows too")  # fmt: skip
@@ -123,7 +125,7 @@ def read_flags(
     if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
         settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
-    if Path(name).is_dir():  # an adapter records this name, and must find its base from any folder
+    if Path(name).exists():  # an adapter records this name, and must find its base from any folder
         settings["model_name_or_path"] = str(Path(name).resolve())
     for key in ("dataset_name", "eval_data"):
         if settings.get(key):

@@ -9,11 +9,12 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedConfig, TrainingArguments
 from trl import ModelConfig
 
-from trainboost import AccelerationFramework
+from trainboost import AccelerationFramework, TrainboostError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.report.summary import Summary
-from trainboost_kit.contracts.capabilities import MemoryEffect
-from trainboost_kit.host.memory import free_memory
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
+from trainboost_kit.host.memory import MIB, SLACK, format_size, free_memory, parse_size
+from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.footprint import Footprint, Step
 
@@ -29,16 +30,21 @@ CHECKPOINTING_KEYS = (
 
 # Beside tensors, a process holds its libraries or its GPU context, and its allocator leaves gaps.
 _OVERHEAD = 1 << 30
-_SLACK = {"cpu": 1.25, "gpu": 1.1}
 
 
 def needed_memory(peak: int, device: str, is_streamed: bool = False) -> int:
     """A streamed step's peak is an upper bound already."""
-    return int(peak * (1 if is_streamed else _SLACK[device])) + _OVERHEAD
+    return int(peak * (1 if is_streamed else SLACK[device])) + _OVERHEAD
 
 
 def room_for_tensors(memory: int) -> int:
     return memory - _OVERHEAD
+
+
+def room_for_activations(footprint: Footprint, step: Step, memory: int) -> int:
+    """The largest budget with which the step needs no more than `memory`, in whole MiB."""
+    beside = footprint.peak(step, memory) - memory
+    return (int(room_for_tensors(memory) / SLACK["cpu" if step.is_on_cpu else "gpu"]) - beside) // MIB * MIB
 
 
 def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None) -> Step:
@@ -58,6 +64,8 @@ def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig,
         has_frozen_pass=passes.has_reference or any(not each.saved.is_classifier for each in job.other_models.values()),
         copies_trained=passes.has_reference and bool(job.adapter or not job.model.use_peft),
         rollouts=passes.rollouts,
+        is_on_cpu=args.device.type == "cpu",
+        offloads=getattr(args, "activation_offloading", False),
         patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
     for saved, _ in job.other_models.values():
@@ -93,6 +101,9 @@ def choose_checkpointing(
         args.activation_checkpointing = args.gradient_checkpointing = True
         return "on, as streaming needs it"
     needs = _memory_needs(job, framework, config, summary) if summary else None
+    if framework.provides(Capability.ACTIVATION_BUDGET):
+        args.activation_checkpointing = args.gradient_checkpointing = False
+        return "off, since the activation budget decides what is recomputed"
     if needs is None:
         return f"{'on' if args.activation_checkpointing else 'off'}, since this job's memory can't be computed"
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if args.device.type == "cpu" else 1
@@ -100,9 +111,47 @@ def choose_checkpointing(
     without, least = needs
     args.activation_checkpointing = args.gradient_checkpointing = without > free
     reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
+    if without > free and (job.accel is None or least > free) and not _has_spare_gpus(args):
+        footprint, step = _estimated(job, framework, config, summary)
+        budget = room_for_activations(footprint, step, free)
+        if budget >= Estimate(footprint, step).least and can_take_a_budget(job, framework, config):
+            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget))
+            args.activation_checkpointing = args.gradient_checkpointing = False
+            return f"replaced by an activation budget: {reason}"
     if least > free and not _has_spare_gpus(args):
         reason += f". Even so it needs {least / 1e9:.1f} GB: `trainboost plan` shows what fits"
     return f"{'on' if without > free else 'off'}: {reason}"
+
+
+def can_take_a_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig) -> bool:
+    """Whether a plugin for that is installed, and works with the job's others."""
+    try:
+        trial = AccelerationFramework(framework.configuration())
+        trial.enable(Capability.ACTIVATION_BUDGET)
+        for plugin in trial.active_plugins.values():
+            if Capability.ACTIVATION_BUDGET in plugin.provides:
+                plugin.check_job(config, job.args, None)
+    except TrainboostError:
+        return False
+    return True
+
+
+def stated_budget(framework: AccelerationFramework) -> int | None:
+    """Unless it is `auto`."""
+    plugins = [each for each in framework.active_plugins.values() if Capability.ACTIVATION_BUDGET in each.provides]
+    size = plugins[0].configurations.get("activation_budget", "auto") if plugins else "auto"
+    return None if size == "auto" else parse_size(size)
+
+
+def check_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig, summary: Summary | None) -> str:
+    """Raise if the largest batch can't keep to the activation budget, and otherwise say what it will take."""
+    if not (summary and (budget := stated_budget(framework)) and _memory_needs(job, framework, config, summary)):
+        return ""
+    estimate = Estimate(*_estimated(job, framework, config, summary))
+    estimate.check(budget)
+    return (
+        f"Activations stay within {format_size(budget)}. In the largest batch, {estimate.describe(budget)} (computed)."
+    )
 
 
 def choose_devices(
@@ -137,24 +186,36 @@ def _memory_needs(
     job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
 ) -> tuple[int, int] | None:
     """The bytes that one device needs, without checkpointing and with it."""
-    args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code, job.has_pictures)
-        step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
+        footprint, step = _estimated(job, framework, config, summary)
     except Exception:  # the load itself reports any real problem
         return None
-    spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
-    step = replace(step, effects=effects, **spread)
-    device = "cpu" if args.device.type == "cpu" else "gpu"
+    device = "cpu" if step.is_on_cpu else "gpu"
     without, least = (needed_memory(footprint.peak(replace(step, checkpointing=on)), device) for on in (False, True))
     return without, least
 
 
+def _estimated(
+    job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
+) -> tuple[Footprint, Step]:
+    args, effects = job.args, framework.memory_effects if framework else frozenset()
+    footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code, job.has_pictures)
+    step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
+    spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
+    return footprint, replace(step, effects=effects, **spread)
+
+
 def _packed_bits(config: PreTrainedConfig, flags: ModelConfig | None = None) -> float | None:
     stated = quantization_of(config)
-    if stated.get("quant_method") == "gptq":
+    method = stated.get("quant_method")
+    if method == "compressed-tensors":
+        grid = next(iter((stated.get("config_groups") or {}).values()), {}).get("weights") or {}
+        stated = {"bits": grid.get("num_bits", 8), "group_size": grid.get("group_size") or -1}
+    if method in ("gptq", "awq", "compressed-tensors"):
         group = stated.get("group_size", 128)
-        return stated["bits"] + (32 / group if group > 0 else 0)
+        return stated.get("bits", 4) + (32 / group if group > 0 else 0)
+    if method in ("gguf", "mxfp4", "fp8"):
+        return {"gguf": stated.get("bits"), "mxfp4": 4.25, "fp8": 8.25}[method]
     if (flags and flags.load_in_4bit) or stated.get("load_in_4bit"):
         return NF4_BITS
     return 8 if (flags and flags.load_in_8bit) or stated.get("load_in_8bit") else None

@@ -18,7 +18,7 @@ from trainboost_cli import machine
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, make_job
 from trainboost_cli.job.loading import gather_inputs
-from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, choose_checkpointing, choose_devices
+from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, check_budget, choose_checkpointing, choose_devices
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import summarize
@@ -75,6 +75,8 @@ class _Run:
             self._say(f"For {resume}, {difference}.")
         if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
+        if inputs.framework and (budget := check_budget(job, inputs.framework, inputs.config, summary)):
+            self._say(budget)
         if devices := choose_devices(job, inputs.framework, inputs.config, summary):
             self._say(devices)
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
@@ -231,6 +233,7 @@ def _ways_to_save_memory(job: Job) -> str:
     smaller = f"--per_device_train_batch_size {rows // 2} --gradient_accumulation_steps "
     ways = {
         "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
+        "--activation_budget SIZE, or a smaller one, which learns the same": job.accel != "none",
         f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
         **{
             f"a --{flag} below {getattr(args, flag, None)}": getattr(args, flag, None)

@@ -13,6 +13,8 @@ class Capability(StrEnum):
     QUANTIZED_WEIGHTS = "quantized_weights"
     STREAMED_WEIGHTS = "streamed_weights"
     """Weights stay on disk. Its provider takes the option `memory_budget`."""
+    ACTIVATION_BUDGET = "activation_budget"
+    """Activations stay within a budget. Its provider takes the option `activation_budget`."""
     UNPADDING = "unpadding"
     TOKEN_BUDGET_BATCHES = "token_budget_batches"
     """It chooses the batches, which then depend on the number of ranks."""
@@ -21,6 +23,7 @@ class Capability(StrEnum):
     PIPELINE_STAGES = "pipeline_stages"
     """The model then scores labels, and can't generate."""
     EXPERT_PARALLELISM = "expert_parallelism"
+    TENSOR_PARALLELISM = "tensor_parallelism"
 
 
 class Workload(StrEnum):

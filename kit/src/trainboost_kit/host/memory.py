@@ -14,6 +14,8 @@ FUSED_HEAD_BYTES = 256 * MIB
 """The logits that the fused head holds at a time."""
 SCORE_BYTES = 16 * MIB
 """The scores that attention in blocks holds at a time."""
+SLACK = {"cpu": 1.25, "gpu": 1.1}
+"""By how much an allocator's gaps multiply the memory that tensors hold."""
 
 
 def parse_size(text: str) -> int:

@@ -5,8 +5,10 @@ A plan compares steps, and so needs the first. A budget is a promise, and so nee
 
 import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import nn
@@ -68,6 +70,10 @@ class Step:
     """Bytes that a pass of one of those takes."""
     patches: int = 0
     """The tokens that a vision tower gets for each row."""
+    is_on_cpu: bool = False
+    offloads: bool = False
+    """Whether TRL moves what is kept for backward to the host."""
+    logit_bytes: int = FUSED_HEAD_BYTES
 
     @property
     def is_streamed(self) -> bool:
@@ -107,23 +113,28 @@ class Footprint:
     def __init__(self, model: PreTrainedModel, holds_scores: bool) -> None:
         config, self._modules = model.config.get_text_config(), nn.ModuleList(decoder_layers(model).values())
         self._model, self.holds_scores, self._top_k = model, holds_scores, experts_per_token(config) or 1
-        self._layers = [LayerWidths.of(layer, self._top_k) for layer in self._modules]
+        self.layers = [LayerWidths.of(layer, self._top_k) for layer in self._modules]
         self._weights, self._matrices = count_weights(model), count_weights(self._modules, 2)
         self._outside = self._weights - count_weights(self._modules)
-        self._vocab = config.vocab_size
-        self._hidden = getattr(config, "hidden_size", None) or model.get_output_embeddings().in_features
-        self._has_lm_head = model.get_output_embeddings() is not None
+        self.vocab = config.vocab_size
+        self.hidden = getattr(config, "hidden_size", None) or model.get_output_embeddings().in_features
+        self.has_lm_head = model.get_output_embeddings() is not None
         self._has_softcap = bool(getattr(config, "final_logit_softcapping", None))
-        shapes = [_attention_shape(each, self._hidden) for each in layer_configs(config)]
-        self._heads, self._queries, self._cache_width = map(max, zip(*shapes, strict=True))
+        shapes = [_attention_shape(each, self.hidden) for each in layer_configs(config)]
+        self.heads, self.queries, self._cache_width = map(max, zip(*shapes, strict=True))
+        has_sinks = any(name.endswith("sinks") for name, _ in self._modules.named_parameters())
+        self.has_unusual_attention = has_sinks or bool(_first_of(config, "attention_dropout", "v_head_dim"))
+        """Whether it has what the CPU's kernel leaves to the reference."""
+        self.scan_keys = _first_of(config, "linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+        self.scan_keys *= _first_of(config, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads", "num_heads")
         self._has_experts, self.has_float_masks = has_experts(config), False
         self._has_rms_norms = any("RMSNorm" in type(each).__name__ for each in self._modules.modules())
         self._head_norms = sum(name.endswith(("q_norm", "k_norm")) for name, _ in self._modules[-1].named_modules())
         self._norms = sum("norm" in name.lower() for name, _ in self._modules[-1].named_children())
-        sides = [layer.all_sides() for layer in self._layers]
+        sides = [layer.all_sides() for layer in self.layers]
         self._inputs = max(sum(inputs for _, inputs in each) for each in sides)
         self._outputs = max(sum(outputs for outputs, _ in each) for each in sides)
-        self._widest = max((max(pair) for each in sides for pair in each), default=self._hidden)
+        self._widest = max((max(pair) for each in sides for pair in each), default=self.hidden)
         # A scan that isn't fused holds every token's state.
         self._state_width = self._widest * (getattr(config, "state_size", 0) or getattr(config, "mamba_d_state", 0))
         self._peft_config: PeftConfig | None = None
@@ -139,22 +150,42 @@ class Footprint:
         as_saved: bool = False,
     ) -> Self:
         """From a model with no weights. Raises PEFT's error if the adapters don't fit it."""
+        return cls._of_skeleton(
+            partial(skeleton, trust_remote_code=trust_remote_code, as_saved=as_saved), config, peft_config
+        )
+
+    @classmethod
+    def of_model(cls, model: PreTrainedModel) -> Self:
+        """Of a loaded one, which may be adapted, quantised or sharded."""
+        adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
+        kind = next(
+            each for each in type(model).__mro__ if not each.__module__.startswith("torch.")
+        )  # FSDP subclasses it
+        return cls._of_skeleton(kind, model.config, adapter)
+
+    @classmethod
+    def _of_skeleton(
+        cls, build: Callable[[Any], Any], config: PreTrainedConfig, peft_config: "PeftConfig | None"
+    ) -> Self:
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model = skeleton(config, trust_remote_code, as_saved)
+            model = build(config)
             footprint = cls(model, holds_scores=not supports_sdpa(model))
             if peft_config is not None:
                 from peft import get_peft_model
 
                 get_peft_model(model, copy.deepcopy(peft_config))
-                for module, layer in zip(footprint._modules, footprint._layers, strict=True):
+                for module, layer in zip(footprint._modules, footprint.layers, strict=True):
                     layer.add_adapters(module, footprint._top_k)
         footprint._peft_config = peft_config
         return footprint
 
-    def peak(self, step: Step) -> int:
-        """The largest of the loss, the first and last layer's backward, and the update. If streamed, the `bound`."""
+    def peak(self, step: Step, activations: int | None = None) -> int:
+        """The largest of the loss, the first and last layer's backward, and the update. If streamed, the `bound`.
+
+        `activations` is the most that they hold, where a budget decides that.
+        """
         is_full = self._peft_config is None
         trained = _count_trained(self._model) * (step.weight_size if is_full else _FLOAT) // step.shards
         gradients = trained * (2 if step.replicas > 1 else 1)  # DDP's buckets hold a copy
@@ -166,18 +197,22 @@ class Footprint:
             bound = max(self.bound(call, step.weight_size, step.packed_bits is not None) for call in calls)
             return _STREAMING_BUFFERS + held + gradients + bound + sum(self._tower_bytes(step))
         early = gradients if step.accumulates else gradients - trained
-        layers = [self._kept(layer, step) for layer in self._layers]
-        boundary = step.rows * step.length * self._hidden * step.weight_size
-        kept = len(layers) * boundary if step.checkpointing else sum(layers)
-        scratch = max(self._scratch(layer, step) for layer in self._layers)
+        layers = [self.kept(layer, step) for layer in self.layers]
+        boundary = step.rows * step.length * self.hidden * step.weight_size
+        kept = self.kept_in_all(step)
+        if step.offloads and not step.is_on_cpu:  # one layer's are on their way
+            kept = min(kept, 2 * (boundary if step.checkpointing else max(layers)))
+        scratch = max(self.scratch(layer, step) for layer in self.layers)
         tower_kept, tower_busy = self._tower_bytes(step)
         kept += tower_kept
-        end = self._model.get_output_embeddings() or self._model.get_input_embeddings()
-        head_gradient = self._vocab * self._hidden * _FLOAT if _count_trained(end) else 0
-        loss = self._loss_bytes(step, head_gradient) if self._has_lm_head else 0
+        head_gradient = self.head_gradient
+        loss = self.loss_bytes(step, head_gradient) if self.has_lm_head else 0
         frozen = max(self.frozen_pass(step), step.other_pass) if step.has_frozen_pass else 0
         # Unless it is fused, Adam takes the root of its second moments into new tensors.
         update = 0 if step.optimizer in ("adamw_torch_fused", "sgd") else trained
+        if activations is not None:
+            busy = gradients + activations, early + max(self._rollout_bytes(step), step.other_pass), gradients + update
+            return self.weight_bytes(step) + held + max(busy)
         phases = (
             early + kept + 3 * boundary + max(loss, frozen),
             early + max(self._rollout_bytes(step), step.other_pass),
@@ -187,6 +222,20 @@ class Footprint:
             gradients + tower_kept + tower_busy,
         )
         return self.weight_bytes(step) + held + max(phases)
+
+    @property
+    def head_gradient(self) -> int:
+        end = self._model.get_output_embeddings() or self._model.get_input_embeddings()
+        return self.vocab * self.hidden * _FLOAT if _count_trained(end) else 0
+
+    @property
+    def layer_gradients(self) -> int:
+        return _FLOAT * max(map(_count_trained, self._modules))
+
+    def kept_in_all(self, step: Step) -> int:
+        if step.checkpointing:
+            return len(self.layers) * step.rows * step.length * self.hidden * step.weight_size
+        return sum(self.kept(layer, step) for layer in self.layers)
 
     def _tower_bytes(self, step: Step) -> tuple[int, int]:
         """What a vision tower keeps for backward, and what one of its layers takes besides. Few of them are fused."""
@@ -199,14 +248,14 @@ class Footprint:
 
     def frozen_pass(self, step: Step) -> int:
         """What a pass with no gradient takes: one layer at a time, and then the head."""
-        head = self._loss_bytes(step, 0) if self._has_lm_head else 0
-        return max(head, *(self._scratch(layer, step) for layer in self._layers))
+        head = self.loss_bytes(step, 0) if self.has_lm_head else 0
+        return max(head, *(self.scratch(layer, step) for layer in self.layers))
 
     def _rollout_bytes(self, step: Step) -> int:
         """The cache, with no prefix shared, beside the prompts' pass or the sampling."""
-        cache = step.rollouts * step.length * len(self._layers) * self._cache_width * step.weight_size
-        prefill = max(self._scratch(layer, replace(step, rows=step.rollouts)) for layer in self._layers)
-        return cache + max(prefill, 10 * _FLOAT * step.rollouts * self._vocab) if step.rollouts else 0
+        cache = step.rollouts * step.length * len(self.layers) * self._cache_width * step.weight_size
+        prefill = max(self.scratch(layer, replace(step, rows=step.rollouts)) for layer in self.layers)
+        return cache + max(prefill, 10 * _FLOAT * step.rollouts * self.vocab) if step.rollouts else 0
 
     def weight_bytes(self, step: Step) -> int:
         matrix = step.weight_size if step.packed_bits is None else step.packed_bits / 8
@@ -214,58 +263,62 @@ class Footprint:
         if step.shards == 1:
             return int(whole)
         # The embeddings and the head are gathered for the whole step, and layers two at a time.
-        gathered = self._outside * step.weight_size + 2 * max(layer.weights for layer in self._layers) * matrix
+        gathered = self._outside * step.weight_size + 2 * max(layer.weights for layer in self.layers) * matrix
         return int(whole / step.shards + gathered * (2 if self._peft_config is None else 1))
 
-    def _kept(self, layer: LayerWidths, step: Step) -> int:
+    def kept(self, layer: LayerWidths, step: Step) -> int:
         """What a layer's forward leaves for its backward."""
         outputs, inputs = zip((0, 0), *layer.kept_sides(), strict=True)
         drops, is_dora = (bool(getattr(self._peft_config, name, False)) for name in ("lora_dropout", "use_dora"))
         product = step.product_size
         # Each product's output, which the next op keeps; attention's; and the input of any further norm.
-        each = (sum(outputs) + self._queries + layer.ranks + self._head_norms * self._queries * 3 // 4) * product
-        each += (2 * (step.weight_size - product) + max(0, self._norms - 2) * product) * self._hidden
+        each = (sum(outputs) + self.queries + layer.ranks + self._head_norms * self.queries * 3 // 4) * product
+        each += (2 * (step.weight_size - product) + max(0, self._norms - 2) * product) * self.hidden
         each += drops * layer.adapted_inputs
         is_lean = step.effects >= (_LEAN | {MemoryEffect.LEAN_EXPERTS} if self._has_experts else _LEAN)
         if not is_lean or not self._has_rms_norms or is_dora:
-            each += (self._norms * self._hidden + 2 * max(inputs) + layer.adapted_inputs * (1 + drops)) * _FLOAT
+            each += (self._norms * self.hidden + 2 * max(inputs) + layer.adapted_inputs * (1 + drops)) * _FLOAT
             each += sum(inputs) * product * (self._peft_config is None) + is_dora * 2 * sum(outputs) * _FLOAT
-        if self.holds_scores:
-            each += 3 * self._heads * step.length * _FLOAT
+        # A scan's output and its gated norm's are kept too.
+        each += layer.is_recurrent * 2 * product * max((0, *(side for _, side in layer.without_tiled().kept_sides())))
+        if self.holds_scores and not (
+            self._model.is_backend_compatible() and MemoryEffect.LEAN_ATTENTION in step.effects
+        ):
+            each += 3 * self.heads * step.length * _FLOAT
         casts = layer.weights * product if step.weight_size > product and step.packed_bits is None else 0
         return step.rows * step.length * each + casts
 
-    def _scratch(self, layer: LayerWidths, step: Step) -> int:
+    def scratch(self, layer: LayerWidths, step: Step) -> int:
         """What its backward takes besides."""
         widest = max((inputs for _, inputs in layer.kept_sides()), default=0)
         dense = 0 if step.packed_bits is None else layer.largest
-        return (step.rows * step.length * (4 * widest + 2 * self._hidden) + dense) * step.product_size
+        return (step.rows * step.length * (4 * widest + 2 * self.hidden) + dense) * step.product_size
 
-    def _loss_bytes(self, step: Step, gradient: int) -> int:
+    def loss_bytes(self, step: Step, gradient: int) -> int:
         tokens, product = step.rows * step.length, step.product_size
-        cast = self._vocab * self._hidden * product if step.weight_size > product else 0
+        cast = self.vocab * self.hidden * product if step.weight_size > product else 0
         if step.head == "loss":  # the logits, their softmax, and the gradients of both
-            return 5 * tokens * self._vocab * _FLOAT + 2 * gradient + cast
+            return 5 * tokens * self.vocab * _FLOAT + 2 * gradient + cast
         if step.head == "trainer":
             return (
-                trainer_head_bytes(tokens, self._vocab, self._has_softcap)
-                + 2 * tokens * self._hidden * _FLOAT
+                trainer_head_bytes(tokens, self.vocab, self._has_softcap)
+                + 2 * tokens * self.hidden * _FLOAT
                 + 2 * gradient
                 + cast
             )
-        most = max(1, max(FUSED_HEAD_BYTES, gradient // _FLOAT * product) // (self._vocab * product))
+        most = max(1, max(step.logit_bytes, gradient // _FLOAT * product) // (self.vocab * product))
         rows = -(-tokens // -(-tokens // most))
-        logits = rows * self._vocab * product
-        return gradient + (tokens + 2 * rows) * self._hidden * _FLOAT + max(logits + cast, gradient)
+        logits = rows * self.vocab * product
+        return gradient + (tokens + 2 * rows) * self.hidden * _FLOAT + max(logits + cast, gradient)
 
     def bound(self, call: Call, itemsize: int, is_quantized: bool) -> int:
         """The most that a call allocates, with any plugins or none. `itemsize` is that of the model's dtype."""
-        tokens, count = call.rows * call.length, len(self._layers)
+        tokens, count = call.rows * call.length, len(self.layers)
         keys = call.cached + max(call.length, call.caching)
         held = call.rows * call.caching * count * self._cache_width * itemsize
         # Up to two masks, and the making of one.
         held += (1 + 2 * (itemsize if self.has_float_masks else 1)) * call.rows * call.length * keys
-        held += tokens * self._hidden * _FLOAT * (3 + count * (call.keeps_states or call.graph != "none"))
+        held += tokens * self.hidden * _FLOAT * (3 + count * (call.keeps_states or call.graph != "none"))
         layer = _FLOAT * tokens * (self._layer_width(call) + 4 * self._state_width) + self._attention_bound(call, keys)
         whole, head = self._whole_weight_bound(call, is_quantized), self._head_bound(call, itemsize)
         return held + (count * layer + whole + head if call.graph == "kept" else max(layer + whole, head))
@@ -276,22 +329,22 @@ class Footprint:
 
     def _layer_width(self, call: Call) -> int:
         if call.graph == "none":
-            return 4 * self._widest + 4 * self._hidden
+            return 4 * self._widest + 4 * self.hidden
         drops = any(isinstance(each, nn.Dropout) and each.p > 0 for each in self._model.modules())
         inputs, outputs = self._inputs * (3 if drops else 1), self._outputs * (3 if self._has_variants() else 1)
         return inputs + outputs + 4 * self._widest
 
     def _attention_bound(self, call: Call, keys: int) -> int:
-        scores = _FLOAT * call.rows * self._heads * call.length * keys
+        scores = _FLOAT * call.rows * self.heads * call.length * keys
         if not self.holds_scores:
             scores = min(scores, max(SCORE_BYTES, scores // call.length))
         # The cache is copied as it grows, and its heads are repeated for the queries.
-        copies = call.rows * keys * max(self._cache_width, 2 * self._hidden) * _FLOAT
+        copies = call.rows * keys * max(self._cache_width, 2 * self.hidden) * _FLOAT
         return copies + scores * (4 if call.graph == "none" else 6)
 
     def _whole_weight_bound(self, call: Call, is_quantized: bool) -> int:
         """For code that needs one matrix in one piece: dequantising, grouped experts, DoRA."""
-        largest = max(layer.largest for layer in self._layers)
+        largest = max(layer.largest for layer in self.layers)
         if self._has_variants():
             return 4 * _FLOAT * largest
         if is_quantized:
@@ -300,12 +353,12 @@ class Footprint:
 
     def _head_bound(self, call: Call, itemsize: int) -> int:
         positions = call.rows * call.scored
-        logits, hidden = _FLOAT * positions * self._vocab, 4 * _FLOAT * positions * self._hidden
+        logits, hidden = _FLOAT * positions * self.vocab, 4 * _FLOAT * positions * self.hidden
         if call.head == "fused":
             return hidden + min(logits, FUSED_HEAD_BYTES) * (1 if itemsize == _FLOAT else 3)
         if call.head == "trainer":
-            return hidden + trainer_head_bytes(positions, self._vocab, self._has_softcap)
-        sampling = 10 * _FLOAT * call.rows * self._vocab
+            return hidden + trainer_head_bytes(positions, self.vocab, self._has_softcap)
+        sampling = 10 * _FLOAT * call.rows * self.vocab
         return hidden + sampling + logits * (4 if call.head == "loss" else 3)
 
     def _has_variants(self) -> bool:
@@ -317,6 +370,10 @@ def _attention_shape(config: PreTrainedConfig, hidden: int) -> tuple[int, int, i
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or hidden // heads
     return heads, heads * head_dim, cache_width(config, heads, head_dim)
+
+
+def _first_of(config: PreTrainedConfig, *names: str) -> Any:
+    return next(filter(None, (getattr(config, name, 0) for name in names)), 0)
 
 
 def _count_trained(module: nn.Module) -> int:

@@ -1,6 +1,8 @@
 """The widths that a token meets in a layer, from the shapes of its weights. They may be packed, or have no values."""
 
-from dataclasses import dataclass
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -26,11 +28,26 @@ class LayerWidths:
     weights: int
     adapted_inputs: int = 0
     ranks: int = 0
+    tiled: list[Product] = field(default_factory=list)
+    """Those of the `products` that are in `token_by_token` modules."""
+    tiled_modules: int = 0
+    is_recurrent: bool = False
 
     @classmethod
     def of(cls, layer: nn.Module, top_k: int) -> "LayerWidths":
         """Call it before any adapter wraps the layer."""
-        return cls([each for module in layer.modules() for each in _products(module, top_k)], count_weights(layer))
+        modules = token_by_token(layer).values()
+        whole, tiled = (
+            [each for part in parts for module in part.modules() for each in _products(module, top_k)]
+            for parts in ([layer], modules)
+        )
+        is_recurrent = any(isinstance(each, nn.Conv1d) for each in layer.modules())
+        return cls(whole, count_weights(layer), tiled=tiled, tiled_modules=len(modules), is_recurrent=is_recurrent)
+
+    def without_tiled(self) -> "LayerWidths":
+        rest = Counter(self.products) - Counter(self.tiled)
+        adapted = min(self.adapted_inputs, sum(each.inputs for each in rest.elements()))
+        return replace(self, products=[*rest.elements()], tiled=[], adapted_inputs=adapted)
 
     def add_adapters(self, layer: nn.Module, top_k: int) -> None:
         adapted: Any
@@ -56,6 +73,21 @@ class LayerWidths:
             (2 * outputs, inputs * copies) if sums_experts else (outputs * copies, inputs)
             for outputs, inputs, copies, sums_experts, _ in self.products
         ]
+
+
+def token_by_token(layer: nn.Module) -> dict[str, nn.Module]:
+    """The outermost MLPs and experts. Not a block with a router, whose logits are collected as it runs."""
+    found = {}
+    for name, child in layer.named_children():
+        inside = [*child.modules()]
+        is_experts = "is_transposed" in vars(getattr(child, "get_base_layer", lambda child=child: child)())  # type: ignore[misc]
+        is_mlp = type(child).__name__.lower().endswith(("mlp", "feedforward")) and not any(
+            isinstance(each, nn.Conv1d) or re.search("Router|Experts|Gating|Attention", type(each).__name__)
+            for each in inside
+        )
+        inner = {f"{name}.{key}": each for key, each in token_by_token(child).items()}
+        found |= {name: child} if is_experts or is_mlp else inner
+    return found
 
 
 def count_weights(module: nn.Module, least_dimensions: int = 0) -> int:

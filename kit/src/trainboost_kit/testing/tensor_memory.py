@@ -1,6 +1,7 @@
 """Measures the memory that tensors hold, on any device."""
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,3 +62,15 @@ def training_peak(trainer: "Trainer") -> int:
             tracker._count(tensor.untyped_storage())
         trainer.train()
     return tracker.peak_bytes
+
+
+def activation_peak(model: torch.nn.Module, step: Callable[[], object]) -> int:
+    """The most bytes that a second `step` holds beside the weights and their gradients."""
+    step()
+    with MemoryTracker() as tracker:
+        for tensor in (*model.parameters(), *model.buffers(), *(each.grad for each in model.parameters())):
+            if tensor is not None:
+                tracker._count(tensor.untyped_storage())
+        before = tracker.live_bytes
+        step()
+    return tracker.peak_bytes - before

@@ -133,6 +133,7 @@ class TensorParallelPlugin(_CuttingPlugin):
     """Each attention, MLP and vocabulary shared among ranks."""
 
     key, options_class, record_names = "tensor_parallel", TensorParallelOptions, ("blocks", "vocabulary")
+    provides = (Capability.SEVERAL_RANKS, Capability.TENSOR_PARALLELISM)
 
 
 class PipelineParallelPlugin(_CuttingPlugin):

@@ -14,10 +14,13 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llama full": {"lora": False},
     "llama NF4": {"nf4": True},
     "llama LoRA checkpointing": {"checkpointing": True},
+    "llama LoRA long rows": {"long_rows": True},
+    "qwen3.5 LoRA": {"family": "qwen3_5_text"},
     "gemma2 full": {"family": "gemma2", "lora": False},
     "gpt-oss LoRA": {"family": "gpt_oss"},
     "MoE LoRA": {"family": "qwen3_moe"},
     "MoE NF4": {"family": "qwen3_moe", "nf4": True},
+    "MoE LoRA long rows": {"family": "qwen3_moe", "long_rows": True},
     "llama LoRA float16": {"dtype": "float16"},
     "llama LoRA float32": {"dtype": "float32"},
 }

@@ -11,7 +11,10 @@ from peft import get_peft_model
 from torch import Tensor, nn
 
 from trainboost import AccelerationFramework
-from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.models.activations import Estimate
+from trainboost_kit.models.footprint import Footprint, Step
 from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
 from trainboost_kit.testing.gpu_check.hosting import backends_used, new_framework, slow_paths, strictly
 from trainboost_kit.testing.gpu_check.plan import CheckSettings
@@ -25,6 +28,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     # Stock's SDPA ignores soft-caps and sinks.
     "gemma2": {"head_dim": 256, "query_pre_attn_scalar": 256, "attn_implementation": "eager"},
     "gpt_oss": {"head_dim": 64, "num_local_experts": _EXPERTS, "attn_implementation": "eager"},
+    "qwen3_5_text": {"head_dim": 256},
     "qwen3_moe": {"head_dim": 64, "num_experts": _EXPERTS},
 }
 _LOSS_SCALE = 256  # so that float16 gradients don't underflow
@@ -39,6 +43,8 @@ class Variant:
     nf4: bool = False
     checkpointing: bool = False
     compiled: bool = False
+    long_rows: bool = False
+    """At the least activation budget, where layers are recomputed in tiles and their inputs go to the host."""
 
     @property
     def precision(self) -> torch.dtype:
@@ -63,12 +69,18 @@ class Variant:
             model = self.stock(self.precision)
         if self.checkpointing:
             enable_checkpointing(model)
+        if self.long_rows:
+            size, on_cpu = self.precision.itemsize, self.settings.device == "cpu"
+            step = Step(1, self._long, size, size, effects=framework.memory_effects, is_on_cpu=on_cpu)
+            least = Estimate(Footprint.of_model(causal_lm(model)), step).least
+            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=f"{least}B")
         return framework.augmentation(model)[0], framework
 
     def batch(self) -> dict[str, Any]:
         """Padded rows of uneven length, each an unlabelled prompt and an answer, after a common prefix."""
         draw, rows = random.Random(0), []
         prefix, lengths = (9, (11, 2, 6)) if self.settings.small else (40, (261, 3, 130, 77, 190))
+        lengths = [self._long - prefix] if self.long_rows else lengths
         shared = draw.choices(range(2, 131), k=prefix)
         for length in lengths:
             ids, prompt = shared + draw.choices(range(2, self._vocab), k=length), prefix + length // 2
@@ -83,9 +95,11 @@ class Variant:
         return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
 
     def slow_paths(self, framework: AccelerationFramework) -> list[str]:
-        # A mixture has no dense MLP, and gpt-oss has a rotation of its own.
-        unused = {"qwen3_moe": ["gated_mlp"], "gpt_oss": ["gated_mlp", "rope"]}.get(self.family, [])
-        return slow_paths(framework, unused)
+        return slow_paths(framework, ["gated_mlp"] if self.family in MIXTURES else [])  # which has no dense MLP
+
+    @property
+    def _long(self) -> int:
+        return 150 if self.settings.small else 16384
 
     @property
     def _vocab(self) -> int:
@@ -97,6 +111,9 @@ class Variant:
         shape |= {"sliding_window": window} if self.family in ("gemma2", "gpt_oss") else {}
         shape |= {"moe_intermediate_size": inner} if self.family == "qwen3_moe" else {}
         shape |= {"head_dim": 16, "num_attention_heads": 4} if self.settings.small else {"num_attention_heads": 8}
+        if self.family == "qwen3_5_text" and not self.settings.small:
+            shape |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        shape |= {"num_hidden_layers": 4, "intermediate_size": 4 * inner} if self.long_rows else {}
         model = tiny_model(self.family, dtype=self.precision, **shape)
         if self.family in MIXTURES:
             _fix_routes(model)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from trainboost_kit.contracts.recomputation import logit_bytes
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES
 from trainboost_kit.kernels.ops import as_rows, matmul, widen
 
@@ -49,7 +50,7 @@ def sweep(
     grad_hidden, grad_weight, grad_bias = new_gradients(hidden, weight, bias, weight.dtype, *takes)
     hidden = as_rows(hidden)
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(FUSED_HEAD_BYTES, weight.nbytes if take_weight else 0)
+    budget = max(logit_bytes(FUSED_HEAD_BYTES), weight.nbytes if take_weight else 0)
     chunks = -(-len(rows) // max(1, budget // (len(weight) * bytes_per_logit)))
     for chunk in rows.chunk(chunks) if chunks else ():
         x = hidden.index_select(0, chunk).to(weight.dtype)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.recomputation import stated_budget
 from trainboost_kit.models.footprint import Call, Footprint
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.mask import NarrowMask
@@ -130,6 +131,8 @@ class StreamedModel:
         if rows * length > call.rows * call.length:
             call = replace(call, rows=rows, length=length, scored=length)
         size, weights = self._bound(call), sum(each.nbytes for each in trainable)
+        if budget := stated_budget(self._model):
+            size = min(size, budget + self._bound(replace(call, rows=1, length=1, scored=1)))
         gradients = sum(each.nbytes for each in trainable if each.grad is None)
         # Adam's two moments. They arrive at the first update, when the activations are gone.
         if self._optimizer is None:

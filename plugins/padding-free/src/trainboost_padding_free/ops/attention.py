@@ -7,12 +7,15 @@ the backward pass works P out again from each row's log-sum, and then:
     dV = P^T dO       dS = P (dO V^T - rowsum(dO O)) (1 - (S / softcap)^2) scale       dQ = dS K       dK = dS^T Q
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trainboost_kit.contracts.recomputation import is_remembering, remembered
 from trainboost_kit.kernels.ops import product_dtype, widen
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_padding_free.ops import choice, own
@@ -24,6 +27,9 @@ from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 __all__ = ["attend", "attend_by_head", "has_native", "name_of"]
+
+MOST_MASKED_KEYS = 1024
+"""In a longer document, nothing may grow with the square of its length."""
 
 
 def attend(
@@ -51,8 +57,12 @@ def attend_by_head(
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
     _check_shapes(batch == 1 and key.shape == (1, key_heads, keys, width), queries, keys, spans)
     backend = _backend(query, (heads, key_heads, width, value_width), spans, settings, name)
-    # Autograd through the reference would keep each document's copy of its prefix.
-    if (backend is not own.REFERENCE or spans.is_mostly_shared) and not settings.dropout:
+    # Autograd through the reference would keep each document's copy of its prefix, and any masks and scores.
+    is_long = spans.most_keys > MOST_MASKED_KEYS or is_remembering()
+    if backend is own.REFERENCE and is_long and settings.dropout:
+        settings = replace(settings, seed=int(torch.randint(1 << 62, (), device="cpu")))
+        return _Attention.apply(query, key, value, settings.sinks, spans, settings, backend), backend
+    if (backend is not own.REFERENCE or spans.is_mostly_shared or is_long) and not settings.dropout:
         return _Attention.apply(query, key, value, settings.sinks, spans, settings, backend), backend
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if backend is own.REFERENCE:
@@ -120,7 +130,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *others: Any) -> Tensor:
         spans, settings, backend = ctx.others = others
         inputs = _by_token(query), _by_token(key), _by_token(value)
-        out, log_total = backend.forward(*inputs, spans, settings)
+        out, log_total = remembered(partial(backend.forward, *inputs, spans, settings))
         ctx.save_for_backward(sinks, out, log_total, *inputs)
         return out.unsqueeze(0)
 

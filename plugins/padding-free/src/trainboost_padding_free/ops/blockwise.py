@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from trainboost_kit.host.memory import SCORE_BYTES
 from trainboost_kit.kernels.ops import widen, without_autocast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
@@ -73,8 +74,9 @@ def _blocks(
     window = settings.window or spans.keys
     for (query_start, query_end), (key_start, key_end) in spans.bounds:
         shift = key_end - query_end
-        for top in range(query_start, query_end, _QUERIES):
-            rows = slice(top, min(top + _QUERIES, query_end))
+        step = max(1, min(_QUERIES, SCORE_BYTES // (q.itemsize * q.shape[:2].numel() * (key_end - key_start))))
+        for top in range(query_start, query_end, step):
+            rows = slice(top, min(top + step, query_end))
             columns = slice(max(key_start, top + shift + 1 - window), rows.stop + shift)
             scores = q[:, :, rows] @ k[:, :, columns].mT * settings.scale
             if settings.softcap is not None:

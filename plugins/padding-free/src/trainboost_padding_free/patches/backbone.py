@@ -16,12 +16,13 @@ from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts import recurrent
+from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Indices, Layout
 from trainboost_padding_free.ops import choice
-from trainboost_padding_free.ops.attention import name_of
+from trainboost_padding_free.ops.attention import MOST_MASKED_KEYS, name_of
 from trainboost_padding_free.ops.backend import Kind
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
@@ -257,7 +258,8 @@ class BackbonePatch(Patch):
         documents, shared, flat_positions = self._share(documents, batch, request)
         rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
         if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
-            if not any(map(choice.has_kernel, self._kinds)):
+            may_hold_scores = max(map(len, whole)) <= MOST_MASKED_KEYS and not has_budget(self.module)
+            if may_hold_scores and not any(map(choice.has_kernel, self._kinds)):
                 raise LeaveStock("there is next to nothing to remove")
             if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
                 # Equal rows can run as a batch, as stock's do.

@@ -1,0 +1,70 @@
+"""Between a plugin that keeps activations within a budget, and those whose ops make them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES
+
+Tensors = tuple[Tensor, ...]
+
+_BUDGET = "_trainboost_activation_budget"
+
+
+class Memo(Protocol):
+    def __call__(self, compute: Callable[[], Tensors]) -> Tensors:
+        """The result: computed in the forward pass, and in a recomputation perhaps remembered."""
+
+
+class _Current(threading.local):
+    memo: Memo | None = None
+
+
+_CURRENT = _Current()
+_LOGIT_BYTES: dict[int, int] = {}  # for the whole process, since backward runs in other threads
+
+
+@contextmanager
+def remembering(memo: Memo) -> Iterator[None]:
+    outer, _CURRENT.memo = _CURRENT.memo, memo
+    try:
+        yield
+    finally:
+        _CURRENT.memo = outer
+
+
+def is_remembering() -> bool:
+    return _CURRENT.memo is not None
+
+
+def remembered(compute: Callable[[], Tensors]) -> Tensors:
+    """For a result that is dear to recompute, such as attention's. `compute` must draw no random numbers."""
+    return compute() if _CURRENT.memo is None else _CURRENT.memo(compute)
+
+
+def limit_logits(owner: int, size: int | None) -> None:
+    """Have fused heads hold at most `size` bytes of logits at a time, until this `owner` lifts its limit."""
+    _LOGIT_BYTES.pop(owner, None)
+    _LOGIT_BYTES.update({} if size is None else {owner: size})
+
+
+def logit_bytes(usual: int = FUSED_HEAD_BYTES) -> int:
+    return min([usual, *_LOGIT_BYTES.values()])
+
+
+def state_budget(model: Any, size: int | None) -> None:
+    """With None, the budget is whatever turns out to be free."""
+    vars(model)[_BUDGET] = vars(model.base_model)[_BUDGET] = size
+
+
+def has_budget(model: nn.Module) -> bool:
+    """Of a model or its backbone."""
+    return _BUDGET in vars(model)
+
+
+def stated_budget(model: Any) -> int | None:
+    """The most that this model's activations will hold in training, if a plugin has promised that."""
+    return vars(model).get(_BUDGET)

@@ -1,0 +1,1 @@
+"""Activations within a memory budget."""

@@ -1,0 +1,1 @@
+"""Recomputing, tiling and offloading, on tensors."""

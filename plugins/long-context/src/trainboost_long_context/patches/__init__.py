@@ -1,0 +1,1 @@
+"""Which modules are recomputed and tiled, and when."""

@@ -1,0 +1,68 @@
+"""The new forwards of layers, and of their MLPs and experts. The model's `Keeper` decides what they do."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.patches import Patch, is_plain_tensor
+from trainboost_long_context.ops.tiles import in_tiles
+
+if TYPE_CHECKING:
+    from trainboost_long_context.patches.keeper import Keeper
+
+_CACHES = ("cache", "past_key_values", "layer_past")
+
+
+class LayerPatch(Patch):
+    keeper: "Keeper"
+    tile: int | None = None
+    """Of the call that is under way, which may be the recomputation of an earlier batch's."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.stock(*args, **kwargs)
+        x, rest = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
+        plan = self.keeper.plan_for(self.module, x)
+        has_graph = torch.is_grad_enabled() and (self.module.training or not any(kwargs.get(name) for name in _CACHES))
+        if plan is None or not has_graph:
+            return self._run(plan and plan.needs.tile, rest, kwargs, x, is_plain=True)
+        # A recomputation would add to a cache again, so it goes, as under stock's checkpointing.
+        kwargs |= {name: None for name in _CACHES if name in kwargs} | (
+            {"use_cache": False} if "use_cache" in kwargs else {}
+        )
+        lasting = (*self.module.parameters(), *self.module.buffers(), *tree_leaves((rest, kwargs)))
+        addresses = {each.untyped_storage().data_ptr() for each in lasting if is_plain_tensor(each)}
+        run = partial(self._run, plan.needs.tile, rest, kwargs)
+        return self.keeper.run_layer(plan, run, x, addresses, getattr(self.module, "gradient_checkpointing", False))
+
+    def _run(
+        self, tile: int | None, rest: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor, is_plain: bool = False
+    ) -> Any:
+        if is_plain and tile is None:
+            return self.stock(x, *rest, **kwargs)
+        with replacing(self, "tile", tile), replacing(self.module, "gradient_checkpointing", False):
+            return self.stock(x, *rest, **kwargs)
+
+
+class TilePatch(Patch):
+    layer: LayerPatch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tile, inputs = self.layer.tile, [*args, *kwargs.values()]
+        if tile is None or not all(isinstance(each, Tensor) for each in inputs):
+            return self.stock(*args, **kwargs)
+        tokens = inputs[0].shape[:-1]
+        if tokens.numel() <= tile or any(each.shape[:-1] != tokens for each in inputs):
+            return self.stock(*args, **kwargs)
+        function = partial(self._run, len(tokens) - 1, len(args), [*kwargs])  # it lasts, so it must hold no input
+        self.record.count()
+        trained = [each for each in self.module.parameters() if each.requires_grad]
+        return in_tiles(function, [each.flatten(0, -2) for each in inputs], trained, tile).unflatten(0, tokens)
+
+    def _run(self, batch_dimensions: int, positional: int, names: list[str], *rows: Tensor) -> Tensor:
+        shaped = [each[(None,) * batch_dimensions] for each in rows]
+        return self.stock(*shaped[:positional], **dict(zip(names, shaped[positional:], strict=True))).flatten(0, -2)

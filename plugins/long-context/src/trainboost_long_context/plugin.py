@@ -1,0 +1,93 @@
+"""Options and hooks."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from pydantic import field_validator
+from transformers import PreTrainedConfig, TrainingArguments
+
+from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
+from trainboost.options import Options
+from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.host.memory import parse_size
+from trainboost_kit.patching.per_model import PerModel
+from trainboost_kit.patching.plugin import PatchingPlugin
+from trainboost_long_context.patches.keeper import Keeper
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import Trainer
+
+_IN_STEP = "each rank recomputes what its own batch needs, and these ranks must run their layers in step. Use 'fsdp'."
+
+
+class LongContextOptions(Options):
+    activation_budget: str = "auto"
+    """The most device memory that activations may hold, such as 8GB. `auto` is what is free at the first step."""
+    scratch_dir: str | None = None
+    """Where a CPU puts the activations that don't fit. By default, the system's folder for temporary files."""
+
+    @field_validator("activation_budget", mode="before")
+    @classmethod
+    def _is_a_size(cls, budget: object) -> object:
+        if budget != "auto":
+            parse_size(str(budget))
+        return budget
+
+
+class LongContextPlugin(PatchingPlugin):
+    """Activations stay within a budget: recomputed, tiled and offloaded, no more than each batch needs."""
+
+    stage = Stage.PLACEMENT
+    options_class = LongContextOptions
+    has_triton = False
+    provides = (Capability.ACTIVATION_BUDGET,)
+    conflicts: Mapping[str, str] = MappingProxyType(
+        dict.fromkeys(
+            (Capability.TENSOR_PARALLELISM, Capability.PIPELINE_STAGES, Capability.EXPERT_PARALLELISM), _IN_STEP
+        )
+    )
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        super().__init__(configurations)
+        options = LongContextOptions.parse(configurations)
+        budget = None if options.activation_budget == "auto" else parse_size(options.activation_budget)
+        if options.scratch_dir and not Path(options.scratch_dir).is_dir():
+            raise ConfigurationError(f"The scratch_dir {options.scratch_dir} doesn't exist. Make it, or name another.")
+        self._effects: set[str] = set()
+        self._keepers = PerModel(lambda: Keeper(budget, options.scratch_dir, self._effects))
+
+    def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
+        self._effects = {effect for plugin in plugins for effect in plugin.memory_effects}
+
+    def check_job(
+        self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
+    ) -> None:
+        names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
+        options = {key: value for name in names for key, value in (getattr(train_args, name, None) or {}).items()}
+        clashes = [f"checkpointing's '{key}'" for key in ("offload", "selective", "use_reentrant") if options.get(key)]
+        clashes += [name for name in ("activation_offloading", "torch_compile") if getattr(train_args, name, False)]
+        if clashes:
+            raise ConfigurationError(
+                f"{clashes[0]} and an activation budget would both decide what is kept for backward. Drop one."
+            )
+
+    def augmentation(
+        self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        self._keepers[model].apply(causal_lm(model))
+        return model, modifiable_args
+
+    def prepare(self, trainer: "Trainer") -> None:
+        for model in (trainer.model, *frozen_models(trainer)):
+            self._keepers[model].apply(causal_lm(model))
+
+    def report(self) -> list[PatchRecord]:
+        return [record for keeper in self._keepers for record in keeper.records()]
+
+
+AccelerationPlugin.register_plugin(LongContextPlugin, configuration_paths=["training.long_context"])

@@ -1,0 +1,201 @@
+"""The plugin alone: exact at every level, and loud when it can't go on."""
+
+import errno
+import gc
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from peft import get_peft_model
+from transformers import TrainingArguments
+
+from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
+from trainboost_kit.host.memory import parse_size
+from trainboost_kit.testing.budgets import LEVELS, budget_for, estimate_for
+from trainboost_kit.testing.models import enable_checkpointing, lora_config, tiny_model
+from trainboost_kit.testing.parity import assert_parity, gradients
+from trainboost_kit.testing.tensor_memory import activation_peak
+from trainboost_long_context.ops import frame, offload
+
+LENGTH = 200
+
+
+def batch(length=LENGTH, device="cpu"):
+    ids = torch.randint(2, 131, (1, length), generator=torch.Generator().manual_seed(length)).to(device)
+    return {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def make(family="llama", lora=True, dropout=0.0, **sizes):
+    model = tiny_model(family, **{"num_hidden_layers": 4, "intermediate_size": 320, "layer_types": None, **sizes})
+    return get_peft_model(model, lora_config(lora_dropout=dropout)) if lora else model
+
+
+def held_to(model, budget, **options):
+    if budget in LEVELS:
+        on_cpu = model.device.type == "cpu"
+        budget = f"{budget_for(budget, estimate_for(model, 1, LENGTH, {}, is_on_cpu=on_cpu))}B"
+    framework = AccelerationFramework(
+        {"plugins": {"training": {"long_context": {"activation_budget": budget, **options}}}}
+    )
+    framework.augmentation(model)
+    return lambda: {name: each.calls for name, each in framework.report()["LongContextPlugin"].patches.items()}
+
+
+def savings(calls):
+    return {name for name, count in calls().items() if count} - {"activation_budget"}
+
+
+@pytest.fixture
+def poison(monkeypatch):
+    """A tensor that was given up holds NaN as soon as nothing else has its memory."""
+    release, poisoned = frame.Frame.release, []
+
+    def poisoning(self):
+        before = {each.tensor.untyped_storage().data_ptr(): each.tensor for each in self._live() if each.is_activation}
+        storages = [each.untyped_storage() for each in before.values()]
+        del before
+        release(self)
+        for storage in storages:
+            if torch._C._storage_Use_Count(storage._cdata) == 1:
+                poisoned.append(storage.fill_(255))
+
+    monkeypatch.setattr(frame.Frame, "release", poisoning)
+    return poisoned
+
+
+@pytest.mark.one_each("level")
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "gpt_neox"])
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_level_gives_stocks_gradients(poison, level, family, lora):
+    calls = held_to(model := make(family, lora), level)
+    assert_parity(gradients(model, batch()), gradients(make(family, lora), batch()))
+    assert LEVELS[level] <= savings(calls) <= LEVELS["least" if level == "tiles" else level]
+    assert bool(poison) == ("recomputation" in savings(calls))
+
+
+@pytest.mark.parametrize("level", ["some", "least"])
+def test_recomputing_draws_the_forward_passs_masks(level):
+    """Tiles draw other masks than stock, so the gradient is compared with the change in their own loss."""
+    calls = held_to(model := make(dropout=0.3), level)
+    found, weights = gradients(model, batch()), dict(model.named_parameters())
+
+    def loss_at(step):
+        for name, each in found.items():
+            weights[name].data += step * each
+        torch.manual_seed(0)
+        return model(**batch()).loss.item()
+
+    assert savings(calls) == LEVELS[level]
+    step = 0.02 / sum(each.square().sum().item() for each in found.values())
+    assert loss_at(step) - loss_at(-2 * step) == pytest.approx(0.04, rel=2e-3)
+
+
+def test_short_batches_pay_nothing_and_two_graphs_share_the_budget():
+    calls = held_to(model := make(), "least")
+    gradients(model, batch(8))
+    assert not savings(calls)
+    stock = make()
+    for each in (model, stock):
+        each.zero_grad()
+        (each(**batch()).loss + each(**batch(LENGTH - 9)).loss).backward()
+    assert_parity(
+        *({name: p.grad for name, p in each.named_parameters() if p.requires_grad} for each in (model, stock))
+    )
+    assert savings(calls) == LEVELS["least"]
+
+
+def test_stocks_checkpointing_still_recomputes_every_layer():
+    enable_checkpointing(model := make())
+    calls = held_to(model, "all")
+    assert_parity(gradients(model, batch()), gradients(make(), batch()))
+    assert calls()["recomputation"] == 4
+
+
+def test_a_budget_that_is_too_small_names_the_least():
+    held_to(model := make(), "100KB")
+    with pytest.raises(ConfigurationError, match="least that works is") as refusal:
+        model(**batch())
+    least = str(refusal.value).partition("works is ")[2].partition(":")[0]
+    held_to(model := make(), least)
+    assert activation_peak(model, lambda: model(**batch()).loss.backward()) <= parse_size(least)
+
+
+@pytest.mark.parametrize("clash", ["activation_offloading", "torch_compile"])
+def test_a_clash_is_refused(clash, tmp_path):
+    setattr(args := TrainingArguments(tmp_path), clash, True)
+    framework = AccelerationFramework({"plugins": {"training": {"long_context": {}}}})
+    with pytest.raises(ConfigurationError, match=f"{clash} and an activation budget"):
+        framework.check_job(tiny_model().config, args, None)
+
+
+def test_a_full_disk_is_named_and_the_model_goes_on(monkeypatch, tmp_path):
+    held_to(model := make(), "least", scratch_dir=str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "TemporaryFile", lambda dir: Path("/dev/full").open("r+b"))  # noqa: SIM115
+        with pytest.raises(TrainboostError, match=f"{tmp_path}: {os.strerror(errno.ENOSPC)}"):
+            model(**batch())
+    assert_parity(gradients(model, batch()), gradients(make(), batch()))
+
+
+def test_scratch_files_have_no_name_and_go_with_the_graph(tmp_path):
+    def open_files():
+        return [
+            each for each in Path("/proc/self/fd").iterdir() if each.exists() and str(tmp_path) in str(each.readlink())
+        ]
+
+    held_to(model := make(), "least", scratch_dir=str(tmp_path))
+    gc.disable()
+    try:
+        for finish in (torch.Tensor.backward, id):
+            loss = model(**batch()).loss
+            assert open_files()
+            assert not [*tmp_path.iterdir()]
+            finish(loss)
+            del loss
+            assert not open_files()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_a_kill_leaves_no_scratch_file(tmp_path):
+    program = f"import os, torch, {offload.__name__} as o\nkept = o.ScratchFiles('.').put(torch.ones(9))\n"
+    program += "os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=120).returncode == -signal.SIGKILL
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.pretend_gpu(triton="off")
+def test_on_a_gpu_copies_have_their_own_stream_and_are_waited_for(monkeypatch):
+    """Here each copy happens only when its event is waited for, so a missing wait would leave NaN."""
+    pending, log = {}, []
+
+    def copy(store, target, source):
+        pending[event := object()] = target.fill_(torch.nan), source
+        log.append("in" if target.is_cuda else "out")
+        return event
+
+    def wait_for(store, event):
+        target, source = pending.pop(event)
+        target.copy_(source)
+        log.append("wait")
+
+    stock = gradients(make().cuda(), batch(device="cuda"))
+    calls = held_to(model := make().cuda(), "least")
+    waits = []
+    for name in ("wait_stream", "wait_event"):
+        monkeypatch.setattr(torch.cuda.Stream, name, lambda stream, other, name=name: waits.append(name))
+    assert_parity(gradients(model, batch(device="cuda")), stock)
+    assert waits.count("wait_stream") == waits.count("wait_event") == 2 * calls()["offloading"] > 2
+
+    monkeypatch.setattr(offload.PinnedMemory, "copy", copy)
+    monkeypatch.setattr(offload.PinnedMemory, "wait_for", wait_for)
+    assert_parity(gradients(model, batch(device="cuda")), stock)
+    assert not pending
+    assert "wait in wait" in " ".join(log).partition("in ")[2]
