@@ -92,6 +92,17 @@ def set_up_oracles() -> None:
         ):  # this file fails on transformers 5, but the quantiser and the layers run without it
             (folder / "auto_gptq/__init__.py").write_text("")
         stamp.write_text(digest)
+    _set_up_llama_cpp(VENV / "oracles/llama.cpp")
+
+
+def _set_up_llama_cpp(folder: Path) -> None:
+    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if installer is None:
+        print("There is no micromamba, mamba or conda to install llama.cpp with, so its tests are skipped.")
+    elif not (folder / "bin/llama-server").exists():
+        print(f"Setting up {folder}.", flush=True)
+        flags = "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"
+        run(installer, "create", *flags, "--prefix", folder, "llama.cpp=*=cpu*")
 
 
 def _create() -> None:

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import re
@@ -56,3 +57,69 @@ def command(capfd, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+_LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+_DELTA_RULE = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "rms_norm_eps": 1e-3}
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+# Each type's kind of tokenizer, and settings like those of its published models.
+EXPORTED = {
+    "llama": ("llama3", {"rope_parameters": _LLAMA_3 | {"original_max_position_embeddings": 32}}),
+    "mistral": ("sentencepiece", {"sliding_window": None}),
+    "qwen2": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    ),
+    "qwen3": ("qwen2", {"head_dim": 128}),
+    "qwen3_5_text": ("qwen2", {**_DELTA_RULE, "head_dim": 256}),
+    "gemma3_text": (
+        "gemma",
+        {
+            "head_dim": 64,
+            "query_pre_attn_scalar": 64,
+            "layer_types": None,
+            "num_hidden_layers": 6,
+            "rope_parameters": _GEMMA_ROPE,
+        },
+    ),
+    "granite": ("digits apart", {}),
+}
+
+
+@pytest.fixture(params=EXPORTED)
+def exported_type(request):
+    return request.param
+
+
+@pytest.fixture
+def exportable(tmp_path):
+    """Saves a small model that a GGUF file can hold, under its type's name with `-dense`."""
+    from trainboost_kit.testing.models import tiny_model
+    from trainboost_kit.testing.vocabularies import SIZE, trained_tokenizer
+
+    def save(family="llama", **overrides):
+        (style, settings), folder = EXPORTED[family], tmp_path / f"{family}-dense"
+        sizes = {"vocab_size": SIZE, "hidden_size": 256, "intermediate_size": 256, "eos_token_id": [4, 2]}
+        for part in (tiny_model(family, **copy.deepcopy(sizes | settings | overrides)), trained_tokenizer(style)):
+            part.save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    monkeypatch.setattr("trainboost_peft.exporting.llama_cpp.is_installed", lambda program: False)
+
+
+@pytest.fixture
+def llama_cpp(monkeypatch):
+    """The folder of its programs, which is then on the PATH."""
+    folder = Path(__file__).parents[1] / ".venv/oracles/llama.cpp/bin"
+    if not folder.exists():
+        pytest.skip("scripts/test --all installs llama.cpp, where there is micromamba, mamba or conda")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{folder}")
+    return folder

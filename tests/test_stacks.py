@@ -3,13 +3,16 @@
 The tables of docs/configuration.md are made from the lists here.
 """
 
+import re
 from importlib.metadata import requires
 from itertools import combinations
 from math import prod
 from pathlib import Path
 
 import pytest
-from transformers import PreTrainedModel
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, PreTrainedModel
 
 from trainboost import AccelerationFramework, ConfigurationError, installed_plugins
 from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
@@ -21,7 +24,9 @@ SECTIONS = {
     "multipack": {"training.attention.padding_free": {}, "training.dataloader.multipack": {}},
     "GPTQ": {"peft.quantization.auto_gptq": {}},
     "NF4": {"peft.quantization.bitsandbytes": {}},
+    "GGUF, AWQ": {"peft.quantization.prequantized": {}},
     "MoE": {"training.moe.megablocks": {}},
+    "budget": {"training.long_context": {}},
     "streaming": {"training.layer_streaming": {"resident_layers": 0}},
     "DDP": {"training.distributed.ddp": {}},
     "FSDP": {"training.distributed.fsdp": {}},
@@ -29,11 +34,14 @@ SECTIONS = {
     "pipeline": {"training.distributed.pipeline_parallel": {}},
     "expert": {"training.moe.megablocks": {"ep_degree": 2}},
 }
+WEIGHTS = ("GPTQ", "NF4", "GGUF, AWQ")
 SPLITS = ("tensor", "pipeline", "expert")
 LAYOUTS = ("DDP", "FSDP", *SPLITS)
 REFUSED = {
-    ("GPTQ", "NF4"): "Only one plugin can load",
-    **{(weights, split): "can't split quantised" for weights in ("GPTQ", "NF4") for split in SPLITS},
+    **dict.fromkeys(combinations(WEIGHTS, 2), "Only one plugin can load"),
+    **{(weights, split): "can't split quantised" for weights in WEIGHTS for split in SPLITS},
+    **{("budget", split): "in step" for split in SPLITS},
+    ("GGUF, AWQ", "streaming"): "rearranged as they load",
     **{("streaming", layout): "layer_streaming" for layout in LAYOUTS},
     ("DDP", "FSDP"): "'ddp' and 'fsdp'",
     ("FSDP", "pipeline"): "pipeline_parallel",
@@ -49,6 +57,7 @@ LARGER = [
     (*KERNELS, "GPTQ", "MoE", "streaming"),
     (*KERNELS, "multipack", "DDP"),
     (*KERNELS, "multipack", "NF4", "FSDP"),
+    (*KERNELS, "NF4", "MoE", "FSDP"),
     (*KERNELS, "FSDP", "tensor"),
     (*KERNELS, "tensor", "pipeline"),
     (*KERNELS, "MoE", "FSDP", "expert"),
@@ -86,6 +95,15 @@ def ranks_of(stack):
     return prod(2 for name in stack if name in LAYOUTS)
 
 
+def round_to_fp8(folder):
+    tensors, config = load_file(folder / "model.safetensors"), AutoConfig.from_pretrained(folder)
+    for key in [key for key in tensors if re.search(r"(_proj|\.w\d)\.weight", key)]:
+        tensors |= {key: (64 * tensors[key]).to(torch.float8_e4m3fn), f"{key}_scale_inv": torch.full((1, 1), 1 / 64)}
+    save_file({key: each.clone() for key, each in tensors.items()}, folder / "model.safetensors")
+    config.quantization_config = {"quant_method": "fp8"}
+    config.save_pretrained(folder)
+
+
 @pytest.fixture
 def job_with(tmp_path, monkeypatch):
     # These two would last for the rest of the test process.
@@ -94,7 +112,12 @@ def job_with(tmp_path, monkeypatch):
 
     def make(sections):
         paths, folder = " ".join(sections), tmp_path / "model"
-        tiny_model("mixtral" if ".moe." in paths else "llama", router_aux_loss_coef=0.0).save_pretrained(folder)
+        sizes = {"hidden_size": 32, "intermediate_size": 64} if "prequantized" in paths else {}
+        tiny_model("mixtral" if ".moe." in paths else "llama", router_aux_loss_coef=0.0, **sizes).save_pretrained(
+            folder
+        )
+        if sizes:
+            round_to_fp8(folder)
         rounding = {"auto_gptq": {"from_quantized": False, "group_size": 16}} if "auto_gptq" in paths else None
         if rounding or ("bitsandbytes" in paths and "streaming" in paths):
             loader = AccelerationFramework({"plugins": {"peft": {"quantization": rounding or {"bitsandbytes": {}}}}})

@@ -24,6 +24,7 @@ _COMMANDS = {
 _PLUGIN_COMMANDS = {
     "quantize": ("make a GPTQ checkpoint from a dense model", "trainboost-peft"),
     "merge": ("fold an adapter into dense weights", "trainboost-peft"),
+    "export": ("write a checked GGUF file for llama.cpp and Ollama", "trainboost-peft"),
     "shard": ("copy a checkpoint into one file for each layer", "trainboost-streaming"),
 }
 

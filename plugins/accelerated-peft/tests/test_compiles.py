@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
+from trainboost_peft.cases import CASES, random_blocks, random_codebook, random_gptq, stack_of
 
 pytest.importorskip("triton")
 from trainboost_kit.testing.compiling import compile_launches
@@ -18,6 +18,9 @@ def launches_on(target):
             case.op(*case.inputs(make, *case.model_shape)).sum().backward()
         for expert in (random_codebook(make, 768, 2048, 64, 256), random_gptq(make, 768, 2048, 4, 128, "exact", False)):
             stack_of([expert] * 2).decode(slice(None), make.dtype, torch.arange(3, dtype=torch.int32))
+        for kind in ("MXFP4", "FP8", "Q6_K"):
+            stack = stack_of([random_blocks(make, 768, 2048, kind)] * 2)
+            stack.decode(slice(None), make.dtype, torch.arange(3, dtype=torch.int32))
     return run.launches
 
 
@@ -30,6 +33,11 @@ def launches_on(target):
 )
 def test_no_spills_wide_loads_and_tensor_cores(target):
     compiled = compile_launches(launches_on(target), target)
+    blocks = [kernel for kernel in compiled if ".blocks." in kernel.name]
+    # ggml's blocks lie at any even address, and Triton pipelines only wide loads.
+    assert [each for kernel in blocks for each in kernel.problems() if "loads" not in each] == []
+    assert {kernel.uses_tensor_cores for kernel in blocks} == {False, target != "sm75"}
+    compiled = [kernel for kernel in compiled if kernel not in blocks]
     assert [problem for kernel in compiled for problem in kernel.problems()] == []
     assert {(*kernel.name.split(".")[2:], kernel.uses_tensor_cores) for kernel in compiled} == {
         (layout, f"_{job}_kernel", job == "multiply")

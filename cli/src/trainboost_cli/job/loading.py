@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peft import PeftConfig
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel, set_seed
+from transformers import AutoProcessor, PreTrainedConfig, PreTrainedModel, set_seed
 from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
@@ -24,7 +24,7 @@ from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.picture_files import INSTALL
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
-from trainboost_kit.models import classifiers
+from trainboost_kit.models import classifiers, files
 from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.loading import model_class, skeleton
@@ -94,7 +94,7 @@ def _stored_config(job: Job) -> PreTrainedConfig:
     with explaining_load(job.model.model_name_or_path):
         if job.adapter and job.adapter.is_classifier:
             return deepcopy(job.adapter.config)
-        return AutoConfig.from_pretrained(job.model.model_name_or_path, **_source(job))
+        return files.read_config(job.model.model_name_or_path, **_source(job))
 
 
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
@@ -138,11 +138,13 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
         raise ConfigurationError("An adapter's reference can't follow it. Drop --sync_ref_model, or train in full.")
     framework, config = configured_framework(job.accel), read_config(job)
     if job.accel != STOCK:
-        framework = _complete(framework, config, _load_options(job))
+        framework = _complete(framework, config, _load_options(job), job.model.use_peft)
         if job.adapter:
             job.adapter.add_loader(framework)
         if job.memory_budget is not None:
             framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=job.memory_budget)
+        if job.activation_budget is not None:
+            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=job.activation_budget)
         if obstacle := find_obstacle(job.workloads, framework.active_plugins.values()):
             raise ConfigurationError(f"These plugins can't serve this {job.method.name} job: {obstacle}")
         if dense_twin:
@@ -152,6 +154,10 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
             raise ConfigurationError(
                 "Quantised or streamed weights are frozen, so only adapters can train. Add --use_peft."
             )
+    elif files.is_gguf(job.model.model_name_or_path):
+        raise ConfigurationError(
+            f"{job.model.model_name_or_path} is a GGUF file, which a plugin reads. Drop --accel none."
+        )
     elif job.adapter and job.adapter.record and not job.model.load_in_4bit:
         raise ConfigurationError(f"{job.adapter.name} was trained on quantised weights. Drop --accel none.")
     check_default_targets(job, config, job.peft_config())
@@ -246,7 +252,7 @@ def _read_processor(job: Job, takes_images: bool) -> tuple[Any, str | None]:
                 return AutoProcessor.from_pretrained(name, **source), None
             except (ImportError, ValueError) as error:
                 problem = f"the model's processor doesn't load ({' '.join(str(error).split())[:200]}). {INSTALL}"
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        tokenizer = files.read_tokenizer(name, **source)
         return accept_plain_text(tokenizer) if takes_images else tokenizer, problem
 
 
@@ -261,9 +267,12 @@ def _refuse_to_stream(job: Job, inputs: Inputs) -> None:
 
 
 def _complete(
-    framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any]
+    framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any], has_adapter: bool
 ) -> AccelerationFramework:
     """With no file, the default plugins run. A quantised model gets its loader even if the file names none."""
+    can_dequantize = files.quantization_of(config).get("quant_method") in ("mxfp4", "fp8", "compressed-tensors")
+    if can_dequantize and (not has_adapter or options.get("quantization_config")):  # transformers does, as it loads
+        return framework or AccelerationFramework.from_defaults(config, with_loaders=False)
     if not getattr(config, "quantization_config", None) and options.get("quantization_config"):
         config.quantization_config = options["quantization_config"]
     if framework is None:

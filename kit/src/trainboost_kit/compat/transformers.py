@@ -65,6 +65,14 @@ def ignore_key(model: PreTrainedModel, pattern: str) -> None:
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
 
 
+def tie_by(model: PreTrainedModel, keys: dict[str, str] | None) -> None:
+    """Name the parameters that `tie_weights` shares. With None, they are the class's own again."""
+    vars(model).pop("_tied_weights_keys", None)
+    if keys is not None:
+        model._tied_weights_keys = keys
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
 def drop_conversions(model: PreTrainedModel, matches: Callable[[Any], bool]) -> None:
     """Of the load's weight conversions, which saving would try to undo."""
     model._weight_conversions = [each for each in model._weight_conversions if not matches(each)]

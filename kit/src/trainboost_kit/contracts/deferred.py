@@ -11,10 +11,10 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainboost.moved import moved_names
-from trainboost_kit.models.files import hub_arguments
+from trainboost_kit.models.files import hub_arguments, read_config
 
 _LOADING: ContextVar[tuple[str, Mapping[str, Tensor]] | None] = ContextVar("deferred tensors", default=None)
 
@@ -38,7 +38,7 @@ def take_config(name: str, arguments: dict[str, Any]) -> PreTrainedConfig:
     config = arguments.pop("config", None) or name
     if not isinstance(config, PreTrainedConfig):
         trusted = arguments.get("trust_remote_code")
-        config = AutoConfig.from_pretrained(config, trust_remote_code=trusted, **hub_arguments(arguments))
+        config = read_config(config, trust_remote_code=trusted, **hub_arguments(arguments))
     config = deepcopy(config)
     for key in arguments.keys() - {"dtype", "quantization_config"}:
         if hasattr(config, key):

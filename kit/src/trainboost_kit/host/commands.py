@@ -9,7 +9,7 @@ from traceback import walk_tb
 from typing import Any, NoReturn
 
 from trainboost.errors import ConfigurationError, TrainboostError
-from trainboost_kit.models.files import check_files, find_file
+from trainboost_kit.models.files import check_files, find_file, is_gguf
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +36,18 @@ def add_data_flags(parser: Parser) -> Any:
 def check_model_path(name: str) -> None:
     path = Path(name)
     if path.is_file():
-        raise ConfigurationError(f"{name} is a file. Give --model the folder that holds config.json.")
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF":
+                return
+        if path.suffix.lower() == ".gguf":
+            raise ConfigurationError(f"{name} is not a GGUF file: it doesn't begin as one. Download it again.")
+        raise ConfigurationError(f"{name} is a file, but not GGUF. Give --model the folder that holds config.json.")
+    if is_gguf(name):
+        if name.startswith((".", "/", "~")) or name.count("/") < 2:
+            raise ConfigurationError(f"{name} doesn't exist. Check the path, or write OWNER/REPO/FILE for the hub's.")
+        return
+    if (found := sorted(path.glob("*.gguf"))) and not any(path.glob("*config.json")):
+        raise ConfigurationError(f"{name} holds GGUF files. Give --model one of them, such as {found[0]}.")
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise ConfigurationError(f"The model folder {name} doesn't exist. Check the path.")
 

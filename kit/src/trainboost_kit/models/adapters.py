@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainboost.errors import UnsupportedModelError
+from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.loading import model_class, skeleton
 
@@ -69,6 +70,7 @@ def trained_vocabulary(model: PreTrainedModel, shapes: Shapes, config: "PeftConf
 @torch.no_grad()
 def resize_vocabulary(model: PreTrainedModel, rows: int) -> None:
     """New rows start as the mean of the others, so that none outscores the best old token and every load agrees."""
+    unpack_ends(model)
     before = len(model.get_input_embeddings().weight)
     model.resize_token_embeddings(rows, mean_resizing=False)
     for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
@@ -86,6 +88,17 @@ def trained_rows(config: "PeftConfig") -> list[int]:
     """The tokens whose own rows of the embeddings or the head the adapter trains."""
     chosen = getattr(config, "trainable_token_indices", None) or []
     return sorted({token for each in (chosen.values() if isinstance(chosen, dict) else [chosen]) for token in each})
+
+
+def changes_ends(config: "PeftConfig") -> bool:
+    """Whether it may adapt or train the embeddings or the head."""
+    if config.is_prompt_learning or getattr(config, "trainable_token_indices", None):
+        return True
+    targets, ends = getattr(config, "target_modules", None) or (), ("model.embed_tokens", "lm_head")
+    if isinstance(targets, str) and any(re.fullmatch(targets, end) for end in ends):
+        return True
+    named = [*(() if isinstance(targets, str) else targets), *(getattr(config, "modules_to_save", None) or ())]
+    return any(end.endswith(name) for name in named for end in ends)
 
 
 def load_tensors(model: Model, name: str, is_trainable: bool = False) -> None:

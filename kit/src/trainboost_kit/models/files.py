@@ -3,12 +3,13 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from zipfile import ZipFile
 
 from trainboost.errors import UnsupportedModelError
-from trainboost_kit.compat.transformers import find_file as find_file
+from trainboost_kit.compat import transformers as compat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -17,6 +18,40 @@ if TYPE_CHECKING:
 REDOWNLOAD = "Download or copy the checkpoint again."
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def is_gguf(name: object) -> bool:
+    """Whether a model's name is that of one file, here or on the hub. Ollama's files have no suffix."""
+    path = Path(str(name))
+    return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+
+
+def find_file(name: str, filename: str, **hub: Any) -> str | None:
+    """In a folder or a hub repository, if it is there."""
+    return None if is_gguf(name) else compat.find_file(name, filename, **hub)
+
+
+def read_config(name: str, **source: Any) -> "PreTrainedConfig":
+    """`AutoConfig.from_pretrained`, which also takes a GGUF file."""
+    from transformers import AutoConfig
+
+    return (
+        _gguf_reader(name).read_config(name, **source) if is_gguf(name) else AutoConfig.from_pretrained(name, **source)
+    )
+
+
+def read_tokenizer(name: str, **source: Any) -> Any:
+    """`AutoTokenizer.from_pretrained`, which also takes a GGUF file."""
+    from transformers import AutoTokenizer
+
+    read = _gguf_reader(name).read_tokenizer if is_gguf(name) else AutoTokenizer.from_pretrained
+    return read(name, **source)
+
+
+def _gguf_reader(name: str) -> Any:
+    for entry in entry_points(group="trainboost.model_files", name="gguf"):
+        return entry.load()
+    raise UnsupportedModelError(f"{name} is a file, and GGUF files need the package trainboost-peft. Install it.")
 
 
 def hub_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,12 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from trainboost_kit.models.files import is_gguf
+
 
 def read_generation_config(name: str, **hub: Any) -> GenerationConfig | None:
+    if is_gguf(name):  # its config has the stop tokens
+        return None
     try:
         return GenerationConfig.from_pretrained(name, **hub)
     except OSError:  # the file is optional

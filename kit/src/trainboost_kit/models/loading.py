@@ -20,7 +20,7 @@ from transformers import (
 from trainboost.errors import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferring, take_config
 from trainboost_kit.models.classifiers import head_modules, is_classifier
-from trainboost_kit.models.files import hub_arguments, quantization_of, require_whole, without_hub_kernels
+from trainboost_kit.models.files import hub_arguments, is_gguf, quantization_of, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config
 
 
@@ -59,6 +59,8 @@ def load_model(name: str, **arguments: Any) -> PreTrainedModel:
     This is the framework's default loader. With `open_weights` among the arguments, the weights stay on disk.
     With `as_saved=True`, the class is the one that the checkpoint names.
     """
+    if is_gguf(name):
+        raise UnsupportedModelError(f"{name} is a GGUF file, which needs the section 'peft.quantization.prequantized'.")
     if "open_weights" in arguments:
         return load_deferred(name, **arguments)
     config = take_config(name, dict(arguments)) if arguments.pop("as_saved", False) else None

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from transformers import (
-    AutoConfig,
     AutoProcessor,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -17,6 +15,7 @@ from transformers import (
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.models import adapters
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.classifiers import (
@@ -27,7 +26,7 @@ from trainboost_kit.models.classifiers import (
     labels_of,
     unnamed_labels,
 )
-from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
+from trainboost_kit.models.files import find_file, read_config, read_tokenizer, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
@@ -54,13 +53,13 @@ class SavedModel:
         self.adapter: Any = None
         self.record: AdapterBase | None = None
         self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
-        self._shapes: adapters.Shapes = {}
+        self.shapes: adapters.Shapes = {}
         if self._find("adapter_config.json"):
             from peft import PeftConfig
 
             if not (weights := self._find("adapter_model.safetensors")):
                 raise ConfigurationError(f"{name} has no adapter_model.safetensors. Only safetensors files are read.")
-            self.adapter, self._shapes = PeftConfig.from_pretrained(name), adapters.read_shapes(weights)
+            self.adapter, self.shapes = PeftConfig.from_pretrained(name), adapters.read_shapes(weights)
             adapters.check_initialization(name, self.adapter)
             self.record = AdapterBase.read(path) if not as_is and (path := self._find(FILE_NAME)) else None
             self.base = base or self.adapter.base_model_name_or_path
@@ -80,10 +79,10 @@ class SavedModel:
     @cached_property
     def config(self) -> PreTrainedConfig:
         """The base's, as the adapter needs it."""
-        config = AutoConfig.from_pretrained(self.base, **self._source)
+        config = read_config(self.base, **self._source)
         if not self.adapter or self.adapter.task_type != "SEQ_CLS":
             return config
-        count = adapters.count_scores(self._shapes)
+        count = adapters.count_scores(self.shapes)
         own = labels_of(config) if config.num_labels == count else unnamed_labels(count)
         return as_classifier(config, self.training.labels or own)
 
@@ -95,7 +94,7 @@ class SavedModel:
     @cached_property
     def as_saved(self) -> bool:
         """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
-        return adapters.needs_saved_class(self.config, self._shapes, self._source["trust_remote_code"])
+        return adapters.needs_saved_class(self.config, self.shapes, self._source["trust_remote_code"])
 
     def load(self, memory_budget: str | None = None, **options: Any) -> tuple[Any, Any]:
         """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `base_differs`.
@@ -132,16 +131,16 @@ class SavedModel:
         return model.eval(), tokenizer
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        return accept_plain_text(self._read(AutoTokenizer, is_own=self.has_tokenizer))
+        return accept_plain_text(self._read(read_tokenizer, is_own=self.has_tokenizer))
 
     def load_processor(self) -> Any:
         """For a model that takes pictures."""
-        return self._read(AutoProcessor, is_own=any(map(self._find, PROCESSOR_FILES)))
+        return self._read(AutoProcessor.from_pretrained, is_own=any(map(self._find, PROCESSOR_FILES)))
 
-    def _read(self, kind: Any, is_own: bool) -> Any:
+    def _read(self, read: Any, is_own: bool) -> Any:
         if self.adapter and is_own:
-            return kind.from_pretrained(self.name, trust_remote_code=self._source["trust_remote_code"])
-        return kind.from_pretrained(self.base, **self._source)
+            return read(self.name, trust_remote_code=self._source["trust_remote_code"])
+        return read(self.base, **self._source)
 
     def add_loader(self, framework: AccelerationFramework) -> None:
         """Have the base quantised as it was in training."""
@@ -151,6 +150,8 @@ class SavedModel:
     def prepare_base(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         """Give a loaded base the vocabulary and the stop tokens that the adapter was trained with."""
         self.base_differs = self.record is not None and not self.record.describes(model)
+        if adapters.changes_ends(self.adapter):
+            unpack_ends(model)
         if (rows := self._vocabulary(model)) != len(model.get_input_embeddings().weight):
             adapters.resize_vocabulary(model, rows)
         if self.is_classifier:
@@ -172,7 +173,7 @@ class SavedModel:
             )
 
     def _vocabulary(self, model: PreTrainedModel) -> int:
-        return self.training.vocabulary or adapters.trained_vocabulary(model, self._shapes, self.adapter)
+        return self.training.vocabulary or adapters.trained_vocabulary(model, self.shapes, self.adapter)
 
     def _find(self, filename: str) -> str | None:
         return find_file(self.name, filename)

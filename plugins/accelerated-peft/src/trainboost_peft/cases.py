@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainboost_kit.contracts.experts import PackedStack
 from trainboost_kit.testing.cases import Case, Maker
+from trainboost_peft.ops.blocks import KINDS, RUN
 from trainboost_peft.ops.gptq import ZeroStyle, zero_shifts
 from trainboost_peft.ops.linear import KERNELS, Packed, packed_linear
 from trainboost_peft.ops.stack import DECODER, describe_stack
@@ -39,6 +40,28 @@ def random_codebook(make: Maker, width: int, depth: int, block_size: int, nested
     if nested_size:
         tensors[2:] = random_bytes(blocks), floats(256), floats(-(-blocks // nested_size), size), floats(1, size)
     return Packed("codebook", width, depth, [block_size, nested_size], tensors)
+
+
+def random_blocks(make: Maker, width: int, depth: int, kind: str, is_reordered: bool = False) -> Packed:
+    """Any bytes, but scales that make the weights small."""
+    _, weights, size = settings = KINDS[kind]
+    count, unit = width * depth // weights, depth**-0.5
+    blocks = torch.randint(256, (count, size), dtype=torch.uint8, device=make.device)
+    scales = {"Q6_K": (208, 1, 2**-10), "Q8_0": (0, 1, 2**-6), "Q4_K": (0, 2, 2**-8), "Q5_K": (0, 2, 2**-9)}
+    at, values, scale = scales.get(kind, (0, 1 + kind.endswith("_1"), 2**-3))
+    dtype = {"F32": torch.float32, "BF16": torch.bfloat16}.get(kind, torch.float16)
+    if kind.startswith("FP8"):
+        blocks.masked_fill_(blocks % 128 == 127, 0)  # NaN
+        dtype, scale = torch.float32, 2**-6
+    elif not kind.startswith(("Q", "M")):
+        values, scale = weights, 1
+    if kind == "MXFP4":
+        blocks[:, 0] = 120 + blocks[:, 0] % 4
+    else:
+        floats = make(count, values, scale=scale * unit, grad=False, dtype=dtype).contiguous().view(torch.uint8)
+        blocks[:, at : at + floats.shape[1]] = floats
+    runs = [torch.randperm(depth // RUN, dtype=torch.int32, device=make.device)] if is_reordered else []
+    return Packed("blocks", width, depth, [*settings], [blocks.view(width, -1), *runs])
 
 
 def stack_of(*parts: Sequence[Packed], is_interleaved: bool = False) -> PackedStack:
@@ -77,4 +100,6 @@ CASES = [
     *_gptq("gptq3_act_order", 3, 64, "exact", act_order=True),
     *_cases("nf4", partial(random_codebook, block_size=64, nested_size=0), (7, 64, 320)),
     *_cases("nf4_double_quant", partial(random_codebook, block_size=64, nested_size=256), (75, 64, 320)),
+    *_cases("q4_k", partial(random_blocks, kind="Q4_K", is_reordered=True), (256, 256, 512)),
+    *_cases("q5_0", partial(random_blocks, kind="Q5_0"), (32, 96, 320)),
 ]

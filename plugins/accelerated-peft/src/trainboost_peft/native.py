@@ -31,6 +31,17 @@ def codebook_multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
     return out
 
 
+def blocks_dequantize(out: Tensor, *layer: int | Tensor) -> Tensor:
+    LIBRARY.call("blocks_dequantize", [out], *(*layer, None)[:5])
+    return out
+
+
+def blocks_multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
+    out = x.new_empty(len(x), width)
+    LIBRARY.call("blocks_multiply", out, x, x.stride(0), *x.shape, width, *(*layer, None)[:5])
+    return out
+
+
 def _gptq_layer(layer: tuple[int | Tensor, ...]) -> tuple[int | Tensor | None, ...]:
     scales = layer[6]
     assert isinstance(scales, Tensor)
@@ -38,5 +49,5 @@ def _gptq_layer(layer: tuple[int | Tensor, ...]) -> tuple[int | Tensor | None, .
 
 
 def _with_nulls(layer: tuple[int | Tensor, ...]) -> tuple[int | Tensor | None, ...]:
-    """Either layout is described by eight values, of which the last may be absent."""
+    """These layouts are described by eight values, of which the last may be absent."""
     return *layer, *[None] * (8 - len(layer))

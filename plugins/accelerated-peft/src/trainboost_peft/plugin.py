@@ -3,6 +3,8 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -19,14 +21,19 @@ from transformers import (
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability
-from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.frozen import unpack_ends
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
-from trainboost_kit.models.files import quantization_of
+from trainboost_kit.models.adapters import changes_ends
+from trainboost_kit.models.files import is_gguf, quantization_of
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters
 from trainboost_peft.patches.bitsandbytes import loader as bitsandbytes_loader
 from trainboost_peft.patches.gptq import loader as gptq_loader
 from trainboost_peft.patches.gptq import settings as gptq_settings
+from trainboost_peft.patches.prequantized import formats
+from trainboost_peft.patches.prequantized.checkpoint import load_checkpoint
+from trainboost_peft.patches.prequantized.gguf_file import load_gguf
 from trainboost_peft.patches.records import refresh, start_records
 from trainboost_peft.patches.source import Source
 
@@ -52,6 +59,8 @@ class _QuantizedPlugin(AccelerationPlugin):
 
     def model_loader(self, model_path: str, **kwargs: Any) -> PreTrainedModel:
         forced_backend()  # a mistyped name fails before any weights load
+        if file := kwargs.pop("gguf_file", None):
+            model_path = file if Path(file).is_absolute() else f"{model_path}/{file}"
         source = Source(model_path, kwargs)
         model, sections = self._load(source)
         self._records = [*self._records, *start_records(model)]
@@ -66,9 +75,11 @@ class _QuantizedPlugin(AccelerationPlugin):
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         # A new chat template may add tokens, which only the trainer knows to make trainable.
-        is_ours_to_do = self._installs_adapters and not getattr(train_args, "chat_template_path", None)
-        if is_ours_to_do and modifiable_args and modifiable_args[0] is not None:
-            model = adapters.install_adapters(model, train_args, modifiable_args[0])
+        has_template, config = getattr(train_args, "chat_template_path", None), next(iter(modifiable_args), None)
+        if has_template or (config is not None and changes_ends(config)):
+            unpack_ends(causal_lm(model))
+        if self._installs_adapters and not has_template and config is not None:
+            model = adapters.install_adapters(model, train_args, config)
             modifiable_args = (None, *modifiable_args[1:])
         adapters.record_base_on_save(model)
         return model, modifiable_args
@@ -182,5 +193,35 @@ class BitsAndBytesPlugin(_QuantizedPlugin):
         return model, {"bitsandbytes": {key: used[name] for key, name in bitsandbytes_loader.OPTION_NAMES.items()}}
 
 
+class PrequantizedOptions(Options):
+    """The checkpoint has all the settings."""
+
+
+class PrequantizedPlugin(_QuantizedPlugin):
+    """LoRA on GGUF, AWQ, compressed-tensors, MXFP4 or FP8 weights, as they were published."""
+
+    options_class = PrequantizedOptions
+    conflicts: Mapping[str, str] = MappingProxyType(
+        {
+            Capability.STREAMED_WEIGHTS: "these weights are rearranged as they load, so they can't stream. "
+            "Drop --memory_budget, or use a dense, GPTQ or bitsandbytes checkpoint."
+        }
+    )
+
+    def __init__(self, configurations: Mapping[str, Any]) -> None:
+        PrequantizedOptions.parse(configurations)
+
+    @classmethod
+    def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
+        stated = quantization_of(model_config)
+        return stated.get("quant_method") == "gguf" or formats.objection(stated) is None
+
+    def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
+        if source.arguments.pop("quantization_config", None) is not None:
+            raise ConfigurationError(f"{source.name} takes no other quantisation. Drop --load_in_4bit or 8bit.")
+        return (load_gguf if is_gguf(source.name) else load_checkpoint)(source), {"prequantized": {}}
+
+
+AccelerationPlugin.register_plugin(PrequantizedPlugin, configuration_paths=["peft.quantization.prequantized"])
 AccelerationPlugin.register_plugin(GptqPlugin, configuration_paths=["peft.quantization.auto_gptq"])
 AccelerationPlugin.register_plugin(BitsAndBytesPlugin, configuration_paths=["peft.quantization.bitsandbytes"])

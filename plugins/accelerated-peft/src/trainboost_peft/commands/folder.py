@@ -21,6 +21,14 @@ def new_folder(output: Path) -> Iterator[Path]:
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise ConfigurationError(f"{output} is in use already. Choose another --output, or remove it.")
+    with staging(output) as staged:
+        staged.mkdir()
+        yield staged
+
+
+@contextmanager
+def staging(output: Path) -> Iterator[Path]:
+    """Gives a name at which to make `output`. Whatever else is made beside that name is removed."""
     with ExitStack() as stack:
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +36,6 @@ def new_folder(output: Path) -> Iterator[Path]:
             staged = stack.enter_context(atomic(output))
         except OSError as error:
             raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None
-        staged.mkdir()
         yield staged
 
 

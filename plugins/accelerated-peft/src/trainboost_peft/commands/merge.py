@@ -5,19 +5,12 @@ import json
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError, TrainboostError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_companions, new_folder
 
-if TYPE_CHECKING:
-    from trainboost_kit.contracts.head import Model
-    from trainboost_kit.models.saved import SavedModel
-
-
 _FLOAT32_ERROR = 1e-4
-_PREFIX_STEP = 4
 _SHARE_OF_EFFECT = 0.25  # of the adapter's own effect, which is what rounding to 16 bits may lose
 
 
@@ -58,9 +51,17 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     from trainboost_kit.models.generation import make_savable
     from trainboost_kit.models.saved import SavedModel
     from trainboost_kit.models.training_record import PROBE_TEXT
+    from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
     from trainboost_peft.patches.merging import merge_adapter
 
-    saved, model, tokenizer = _open(flags)
+    with explaining_load(flags.model):
+        saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
+    if saved.adapter is None:
+        raise ConfigurationError(
+            f"{flags.model} holds no adapter. Give --model a folder that a run with --use_peft wrote."
+        )
+    check_foldable(saved)
+    model, tokenizer = load_checked(saved, flags.as_is)
     method = quantization_of(model.config).get("quant_method")
     # A classifier's head is new, so its scores before training don't show how much of the update rounding loses.
     dtype_name = dtype_name or ("float32" if saved.is_classifier else None)
@@ -68,8 +69,8 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     sample = None if flags.as_is else saved.training.logits
     tokens = torch.tensor([tokenizer(PROBE_TEXT)["input_ids"] + (sample.tokens if sample else [])])
     with model.disable_adapter():
-        untrained = _logits(model, tokens)
-    trained = _logits(model, tokens)
+        untrained = centred_logits(model, tokens)
+    trained = centred_logits(model, tokens)
     model = merge_adapter(model, dtype)
     if note := make_savable(model):
         print(note)
@@ -79,7 +80,9 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     gc.collect()
     # What is checked is what stock transformers makes of the files.
     merged = SavedModel(str(folder), flags.trust_remote_code).load(dtype=dtype, device_map="cpu")[0]
-    effect, error = (((each - trained).norm() / trained.norm()).item() for each in (untrained, _logits(merged, tokens)))
+    effect, error = (
+        ((each - trained).norm() / trained.norm()).item() for each in (untrained, centred_logits(merged, tokens))
+    )
 
     weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"
     print(f"Merged into {weights} weights of {saved.base}, in {str(dtype).removeprefix('torch.')}.")
@@ -88,7 +91,8 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     may_round = dtype != torch.float32 and (dtype_name or not rewrites_base(saved.adapter))
     if error <= max(_FLOAT32_ERROR, _SHARE_OF_EFFECT * effect if may_round else 0):
         if sample:
-            print(f"They are {sample.distance(partial(_logits, merged)):.1e} from those recorded as training ended.")
+            distance = sample.distance(partial(centred_logits, merged))
+            print(f"They are {distance:.1e} from those recorded as training ended.")
         copy_companions(saved, folder)
         return True
     if dtype == torch.float32:
@@ -96,52 +100,3 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     if dtype_name:
         raise TrainboostError(f"Rounding to {dtype_name} loses much of the update. Use --dtype float32.")
     return False
-
-
-def _open(flags: Namespace) -> tuple["SavedModel", "Model", Any]:
-    """The adapter on its base, checked against what training recorded."""
-    from trainboost_kit.models.saved import SavedModel
-    from trainboost_peft.patches.merging import reload_unrounded
-
-    with explaining_load(flags.model):
-        saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
-    if saved.adapter is None:
-        raise ConfigurationError(
-            f"{flags.model} holds no adapter. Give --model a folder that a run with --use_peft wrote."
-        )
-    if saved.adapter.is_prompt_learning:
-        raise ConfigurationError("Prompt-learning adapters change no weight, so they can't be merged. Use it as it is.")
-    if getattr(saved.adapter, "layer_replication", None):
-        raise ConfigurationError("Replicated layers share weights, so they can't be merged. Use the adapter as it is.")
-    with explaining_load(saved.base, "--base"):
-        model, tokenizer = saved.load(device_map="cpu")
-    reload_unrounded(model, saved.name)
-    sample = None if flags.as_is else saved.training.logits
-    difference = "base" if saved.base_differs else sample and sample.difference(model, partial(_logits, model))
-    if difference == "base":
-        raise ConfigurationError(
-            f"The weights of {saved.base} are not those that the adapter was trained on. "
-            "Give --base the right model, or add --as_is to merge into this one anyway."
-        )
-    if difference:
-        raise ConfigurationError(
-            f"{flags.model} doesn't give the logits that were recorded as its training ended, so nothing was saved. "
-            "Copy it again from the run. If you changed it on purpose, delete its trainboost_trained.json."
-        )
-    return saved, model, tokenizer
-
-
-def _logits(model: "Model", tokens: Any) -> Any:
-    """The logits minus each row's mean, which no probability depends on."""
-    import torch
-
-    from trainboost_kit.contracts.head import causal_lm
-    from trainboost_kit.models.classifiers import is_classifier
-    from trainboost_peft.quantizing.float32 import in_float32
-
-    with in_float32(causal_lm(model), tokens.device):
-        if is_classifier(model.config):  # the scores of a few beginnings of the text
-            ends = range(tokens.shape[1], 0, -_PREFIX_STEP)
-            return torch.cat([model(input_ids=tokens[:, :end]).logits for end in ends])
-        logits = model(input_ids=tokens, use_cache=False).logits
-    return logits - logits.mean(-1, keepdim=True)

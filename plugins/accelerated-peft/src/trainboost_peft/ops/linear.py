@@ -23,12 +23,16 @@ from trainboost_kit.kernels.ops import (
     product_dtype,
     require_floats,
 )
-from trainboost_peft.ops import codebook, gptq
+from trainboost_peft.ops import blocks, codebook, gptq
 
 FEW_ROWS = 16
 """Up to here, decoding is most of the work, and a kernel multiplies as it decodes."""
 
-KERNELS = {"gptq": (gptq.DEQUANTIZE, gptq.MULTIPLY), "codebook": (codebook.DEQUANTIZE, codebook.MULTIPLY)}
+KERNELS = {
+    "gptq": (gptq.DEQUANTIZE, gptq.MULTIPLY),
+    "codebook": (codebook.DEQUANTIZE, codebook.MULTIPLY),
+    "blocks": (blocks.DEQUANTIZE, blocks.MULTIPLY),
+}
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -73,6 +77,18 @@ def decode(
     out = new_matrix(first, (inputs, outputs) if is_transposed else (outputs, inputs), decoded_dtype)
     KERNELS[layout][0](out, *settings, *_kernel_tensors(tensors))
     return cast(out.t() if is_transposed else out, dtype)
+
+
+@custom_op
+def look_up(qweight: Tensor, indices: Tensor, width: int, settings: list[int], dtype: torch.dtype) -> Tensor:
+    """Some rows of a weight in the "blocks" layout."""
+    rows = qweight.index_select(0, indices.flatten())
+    return decode("blocks", len(rows), width, settings, [rows], dtype).view(*indices.shape, width)
+
+
+@look_up.register_fake
+def _(qweight: Tensor, indices: Tensor, width: int, settings: list[int], dtype: torch.dtype) -> Tensor:
+    return qweight.new_empty(*indices.shape, width, dtype=dtype)
 
 
 def _working_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:

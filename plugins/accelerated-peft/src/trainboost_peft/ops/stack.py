@@ -68,7 +68,7 @@ def _few_experts(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return out[:3, :37], offsets, *(each[:3] if isinstance(each, Tensor) else each for each in layer)
 
 
-# Each is its layout's DEQUANTIZE, for the experts to which `offsets` gives tokens. Only GPTQ's takes any strides.
+# Each is its layout's DEQUANTIZE, for the experts to which `offsets` gives tokens. The codebook's takes no strides.
 STACKS: dict[str, Kernel[..., Tensor]] = {
     layout: Kernel(
         partial(_dequantize, layout), rows=_few_experts, triton=f"trainboost_peft.kernels.{layout}:dequantize_stack"

@@ -12,21 +12,24 @@ from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.adapters import rewrites_base
-from trainboost_peft.patches.layer import QuantizedLinear, quantized_layers
+from trainboost_kit.models.files import is_gguf
+from trainboost_kit.models.structure import decoder_layers
+from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
 _BASE = "_trainboost_base"
 
 
 def check_adapters(model: Model, train_args: TrainingArguments | None, peft_config: PeftConfig | None) -> None:
-    if not quantized_layers(model):
+    if not quantized_layers(model) and not hasattr(causal_lm(model), _BASE):
         raise ConfigurationError("The model has no quantised layer. Load it with `framework.model_loader`.")
     if peft_config is None and train_args is not None and not hasattr(causal_lm(model), "peft_config"):
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Give a PEFT config.")
     if peft_config is not None and rewrites_base(peft_config):
         start = peft_config.init_lora_weights
         raise ConfigurationError(f"init_lora_weights='{start}' changes the base weights, which are quantised. Drop it.")
+    head = model.get_output_embeddings()  # which is unpacked if it is to train
     for whole in getattr(peft_config, "modules_to_save", None) or ():
-        if any(f".{whole}." in f".{name}." for name in quantized_layers(model)):
+        if any(f".{whole}." in f".{name}." for name, layer in quantized_layers(model).items() if layer is not head):
             raise ConfigurationError(
                 f"'{whole}' holds quantised weights, so it can't be among modules_to_save. Adapt it."
             )
@@ -46,12 +49,20 @@ def install_adapters(model: Model, train_args: TrainingArguments | None, peft_co
 
 
 def note_base(model: PreTrainedModel, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
-    linears = {name: layer for name, layer in quantized_layers(model).items() if isinstance(layer, QuantizedLinear)}
+    packed = {
+        name: layer for name, layer in quantized_layers(model).items() if layer is not model.get_output_embeddings()
+    }
+    linears: dict[str, Any] = {name: layer for name, layer in packed.items() if isinstance(layer, QuantizedLinear)}
+    if not linears and (packed or is_gguf(name)):  # only experts are packed, or nothing could be
+        inside = (
+            each for prefix, block in decoder_layers(model).items() for each in block.named_modules(prefix=prefix)
+        )
+        linears = {name: layer for name, layer in inside if is_linear(layer)}
     if not linears:
         raise UnsupportedModelError(
             f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."
         )
-    if Path(name).is_dir():  # so that an adapter finds it from any folder
+    if Path(name).exists():  # so that an adapter finds it from any folder
         model.name_or_path = name = str(Path(name).resolve())
     # Each is dequantised whole, so the smallest serve.
     least = min(layer.weight.numel() for layer in linears.values())

@@ -7,6 +7,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
+from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapters import load_tensors
 from trainboost_kit.models.saved import cast_weights
@@ -28,7 +29,7 @@ def reload_unrounded(adapted: Model, name: str) -> None:
 @torch.no_grad()
 def merge_adapter(adapted: Model, dtype: torch.dtype) -> PreTrainedModel:
     """The stock model, with dense weights of `dtype`. One block at a time is in float32, and each is rounded once."""
-    model = causal_lm(adapted)
+    unpack_ends(model := causal_lm(adapted), torch.float32)
     if any(type(end).__module__.startswith("peft.") for end in _ends(model)):
         # An update to one of a tied pair must not reach the other.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -16,6 +16,7 @@ from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.transformers import mark_sharded
 from trainboost_kit.compat.trl import REDIRECTION
+from trainboost_kit.contracts.experts import WEIGHTS, PackedExperts
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.models.structure import repeated_layers, stock_name
 
@@ -90,9 +91,13 @@ class Sharder:
             policy = MixedPrecisionPolicy(own, reduce, output_dtype=compute if is_outermost else None)
         offload = CPUOffloadPolicy(self._data.device_type == "cuda") if options.cpu_offload else OffloadPolicy()
         mesh = self._meshes.get(module, self._data)
-        fully_shard(
-            module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy, offload_policy=offload
+        # Packed experts show dense weights in place of some parameters, which only hold their names.
+        names = (
+            pair for each in module.modules() if isinstance(each, PackedExperts) for pair in each._parameters.items()
         )
+        ignored: Any = {each for name, each in names if name in WEIGHTS}
+        settings: Any = {"reshard_after_forward": reshard_after_forward, "mp_policy": policy, "offload_policy": offload}
+        fully_shard(module, mesh=mesh, ignored_params=ignored, **settings)
 
     def _is_exempt(self, module: nn.Module) -> bool:
         return any(module in each.modules() for each in self._exempt)

@@ -239,12 +239,10 @@ def _active_head(model: Model) -> Any:
 def _head_objection(head: Any, kwargs: dict[str, Any], ignores_forward: bool = False) -> str | None:
     is_stock = ignores_forward or not has_own_forward(head) or getattr(running_patch(head), "replaces", False)
     replaced = not is_stock and forward_slot(head) == "forward"
-    # The head's weight enters only PyTorch's products, so it may be on disk.
-    if (
-        type(head) is not nn.Linear
-        or replaced
-        or not (is_plain_tensor(head.weight) or isinstance(head.weight, DeferredTensor))
-    ):
+    # The head's weight enters only PyTorch's products, so it may be on disk, or decoded as it is read.
+    is_dense = type(head) is nn.Linear and (is_plain_tensor(head.weight) or isinstance(head.weight, DeferredTensor))
+    is_packed = isinstance(head, nn.Linear) and hasattr(head, "frozen_weight") and is_plain_tensor(head.qweight)
+    if replaced or not (is_dense or is_packed):
         return "the head is adapted, quantised or sharded"
     kept = kwargs.get("logits_to_keep", 0)
     return "the caller asks for some of the logits" if isinstance(kept, Tensor) or kept else None

@@ -24,7 +24,7 @@ from trainboost_peft.patches.gptq.tensors import empty_layer
 from trainboost_peft.patches.layer import QuantizedLinear
 from trainboost_peft.patches.source import by_model_names, open_tensors
 
-_ROOM = "_room_for_packed_weights"
+ROOM = "_room_for_packed_weights"
 
 
 class ExpertsLoader:
@@ -32,10 +32,20 @@ class ExpertsLoader:
 
     def __init__(self) -> None:
         self._places: dict[str, dict[str, tuple[str, str]]] = {}
-        self._gptq: set[str] = set()
+        self._packed: set[str] = set()
 
-    def set_aside(self, model: PreTrainedModel, files: list[str], bits: int, dense: Iterable[str] = ()) -> None:
-        """Takes those in GPTQ form, and those of the `dense` ones that are stored as in memory or expert by expert."""
+    def set_aside(
+        self,
+        model: PreTrainedModel,
+        files: list[str],
+        bits: int,
+        dense: Iterable[str] = (),
+        marks: tuple[str, ...] = (".qweight",),
+    ) -> None:
+        """Takes packed ones, which have a tensor with one of the `marks` at the end of its name.
+
+        It also takes those of the `dense` ones that are stored as in memory or expert by expert.
+        """
         places = by_model_names(model, {key: (file, key) for file in files or [""] for key in open_tensors([file])})
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
         dense = set(dense)
@@ -43,23 +53,27 @@ class ExpertsLoader:
             own = {key.removeprefix(f"{name}."): place for key, place in places.items() if key.startswith(f"{name}.")}
             is_converted = any(each.rename_source_key(f"{name}.gate_up_proj")[1] for each in converters)
             is_stacked = own.keys() == experts._parameters.keys() and not is_converted
-            is_by_expert = _key(own, 0, "gate_proj", "weight") in own and not (
+            is_by_expert = expert_key(own, 0, "gate_proj", "weight") in own and not (
                 experts.has_bias or experts.is_transposed
             )
-            if any(key.endswith(".qweight") for key in own):
-                self._gptq.add(name)
+            if any(key.endswith(marks) for key in own):
+                self._packed.add(name)
             elif name not in dense or not (is_stacked or is_by_expert):
                 continue
             self._places[name] = own
             # So that a device_map counts their size, and shows where they belong.
             size = sum(weight.numel() for weight in experts.parameters()) * bits // 7 if files else 0
-            experts.register_buffer(_ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+            experts.register_buffer(ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
             empty_out(experts)
             ignore_key(model, re.escape(f"{name}."))
 
     def load_gptq(self, model: PreTrainedModel, settings: dict[str, Any]) -> None:
-        for name in sorted(self._gptq):
-            self._install(model, name, partial(_gptq_layers, settings=settings))
+        self.load_packed(model, partial(_gptq_layers, settings=settings))
+
+    def load_packed(self, model: PreTrainedModel, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
+        """`layers(stock, tensors, device, expert)` gives one expert."""
+        for name in sorted(self._packed):
+            self._install(model, name, layers)
 
     def load_and_round(
         self,
@@ -81,7 +95,7 @@ class ExpertsLoader:
 
     def _install(self, model: PreTrainedModel, name: str, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
         stock, places = model.get_submodule(name), self._places.get(name, {})
-        device = stock._buffers.pop(_ROOM, stock.down_proj).device
+        device = stock._buffers.pop(ROOM, stock.down_proj).device
         opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that their pages go again
         tensors = {key: opened[stored] for key, (_, stored) in places.items()}
         try:
@@ -91,7 +105,7 @@ class ExpertsLoader:
             raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}") from None
 
 
-def _key(tensors: Mapping[str, Any], expert: int, part: str, suffix: str) -> str:
+def expert_key(tensors: Mapping[str, Any], expert: int, part: str, suffix: str) -> str:
     other = f"{expert}.{OTHER_NAMES[part]}.{suffix}"
     return other if other in tensors else f"{expert}.{part}.{suffix}"
 
@@ -104,7 +118,7 @@ def _dense_part(stock: Any, tensors: Mapping[str, Any], expert: int, name: str) 
         found = tensors[name][expert] if tensors[name].get_shape() == [*whole.shape] else None
     else:
         keys = [
-            _key(tensors, expert, part, "weight")
+            expert_key(tensors, expert, part, "weight")
             for part in (("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj"))
         ]
         shape = [whole.shape[1] // len(keys), whole.shape[2]]
@@ -121,7 +135,8 @@ def _gptq_layers(
     layers: dict[str, Any] = linear_layers(stock, lambda name: getattr(stock, name)[0], split=True)
     for part, source in layers.items():
         keys = {
-            suffix: _key(tensors, expert, part, suffix) for suffix in ("qweight", "qzeros", "scales", "g_idx", "bias")
+            suffix: expert_key(tensors, expert, part, suffix)
+            for suffix in ("qweight", "qzeros", "scales", "g_idx", "bias")
         }
         parts = {suffix: tensors[key] for suffix, key in keys.items() if key in tensors}
         try:

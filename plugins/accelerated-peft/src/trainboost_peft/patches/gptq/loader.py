@@ -23,7 +23,7 @@ from trainboost_peft.patches.experts.split import disk_names, gated_experts
 from trainboost_peft.patches.gptq.settings import weights_file
 from trainboost_peft.patches.gptq.targets import layers_to_quantize, rounded_layer
 from trainboost_peft.patches.gptq.tensors import empty_layer
-from trainboost_peft.patches.layer import Dequantizing, is_linear, keep_head_dense, quantized_layers
+from trainboost_peft.patches.layer import Dequantizing, is_linear, keep_head_dense, quantized_layers, refuse_offloading
 from trainboost_peft.patches.source import Source, by_model_names, open_tensors
 
 _METHOD = "trainboost_gptq"
@@ -54,11 +54,7 @@ class GptqQuantizer(Dequantizing, HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise UnsupportedModelError(
-                "GPTQ layers can't be offloaded by a device_map. Free GPU memory, or add a GPU."
-            )
+        refuse_offloading(device_map)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._to_round

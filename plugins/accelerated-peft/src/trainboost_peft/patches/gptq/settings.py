@@ -32,7 +32,7 @@ def read_settings(source: Source) -> dict[str, Any] | None:
     method = settings.get("quant_method") or settings.get("method") or "gptq"
     layout = "marlin" if settings.get("is_marlin_format") else _layout(settings)
     if method != "gptq":
-        cure = "Use the 'bitsandbytes' section instead." if method == "bitsandbytes" else _OTHER_CHECKPOINT
+        cure = f"Use the '{'bitsandbytes' if method == 'bitsandbytes' else 'prequantized'}' section instead."
         raise UnsupportedModelError(f"{source.name} is quantised with {method}, not GPTQ. {cure}")
     if layout not in ("gptq", "gptq_v2") or settings.get("pack_dtype", "int32") != "int32":
         kind = layout if layout not in ("gptq", "gptq_v2") else settings["pack_dtype"]

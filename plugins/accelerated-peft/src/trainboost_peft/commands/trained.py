@@ -1,0 +1,55 @@
+"""Opens a trained model for a command that writes it in another form."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainboost import ConfigurationError
+from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.host.commands import explaining_load
+from trainboost_kit.models.classifiers import is_classifier
+from trainboost_kit.models.saved import SavedModel
+from trainboost_peft.patches.merging import reload_unrounded
+from trainboost_peft.quantizing.float32 import in_float32
+
+_PREFIX_STEP = 4
+
+
+def check_foldable(saved: SavedModel) -> None:
+    if saved.adapter.is_prompt_learning:
+        raise ConfigurationError("Prompt-learning adapters change no weight, so they can't be merged. Use it as it is.")
+    if getattr(saved.adapter, "layer_replication", None):
+        raise ConfigurationError("Replicated layers share weights, so they can't be merged. Use the adapter as it is.")
+
+
+def load_checked(saved: SavedModel, as_is: bool) -> tuple[Model, Any]:
+    """The model and its tokenizer. An adapter is on its base, and checked against what training recorded."""
+    with explaining_load(saved.base, "--base"):
+        model, tokenizer = saved.load(device_map="cpu")
+    if saved.adapter is None:
+        return model, tokenizer
+    reload_unrounded(model, saved.name)
+    sample = None if as_is else saved.training.logits
+    difference = "base" if saved.base_differs else sample and sample.difference(model, partial(centred_logits, model))
+    if difference == "base":
+        raise ConfigurationError(
+            f"The weights of {saved.base} are not those that the adapter was trained on. "
+            "Give --base the right model, or add --as_is to merge into this one anyway."
+        )
+    if difference:
+        raise ConfigurationError(
+            f"{saved.name} doesn't give the logits that were recorded as its training ended, so nothing was saved. "
+            "Copy it again from the run. If you changed it on purpose, delete its trainboost_trained.json."
+        )
+    return model, tokenizer
+
+
+def centred_logits(model: Model, tokens: Any) -> Any:
+    """The logits minus each row's mean, which no probability depends on."""
+    with in_float32(causal_lm(model), tokens.device):
+        if is_classifier(model.config):  # the scores of a few beginnings of the text
+            ends = range(tokens.shape[1], 0, -_PREFIX_STEP)
+            return torch.cat([model(input_ids=tokens[:, :end]).logits for end in ends])
+        logits = model(input_ids=tokens, use_cache=False).logits
+    return logits - logits.mean(-1, keepdim=True)

@@ -1,0 +1,1 @@
+"""From a trained model to a checked GGUF file and its Modelfile."""

@@ -1,0 +1,154 @@
+"""One export: what can be refused is refused before the weights load, and the file is checked before it appears."""
+
+import shlex
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from trainboost import ConfigurationError, UnsupportedModelError
+from trainboost_kit.contracts.head import Model
+from trainboost_kit.models.adapters import rewrites_base
+from trainboost_kit.models.files import is_gguf, read_tokenizer
+from trainboost_kit.models.generation import stop_tokens
+from trainboost_kit.models.loading import skeleton
+from trainboost_kit.models.saved import SavedModel
+from trainboost_peft.exporting import llama_cpp, weights
+from trainboost_peft.exporting.chat import Chat
+from trainboost_peft.exporting.checks import Checker, read_lora_back
+from trainboost_peft.exporting.modelfile import go_template, modelfile
+from trainboost_peft.exporting.writer import write_gguf
+from trainboost_peft.gguf.families import FAMILIES, NAMES, settings_of
+from trainboost_peft.gguf.links import links_of
+from trainboost_peft.gguf.opening import open_file
+from trainboost_peft.gguf.vocabulary import keys_of
+
+# Of a GGUF base's keys, those that describe its own bytes or layers that aren't written.
+_NOT_LENT = ("split.", "quantize.", "general.file_type", "general.quantization_version", "general.alignment")
+_CHECKED = "Checked in llama.cpp: the same token ids for chats, other scripts and added tokens, and a stop at each end."
+_READ_BACK = "llama-server is not on the PATH, so the file was only read back"
+
+
+class Export:
+    def __init__(self, saved: SavedModel, name: str, kind: str, is_adapter: bool) -> None:
+        self._saved, self._name, self._kind, self._is_adapter = saved, name, kind, is_adapter
+        self._config = deepcopy(saved.config.get_text_config())
+        self._base = open_file(saved.base, revision=saved.revision) if is_gguf(saved.base) else None
+        if saved.is_classifier:
+            raise ConfigurationError(
+                f"{saved.name} scores texts, and only language models are exported. Use `trainboost merge`."
+            )
+        if self._config.model_type not in FAMILIES:
+            raise self._refusal(f"it is a {self._config.model_type} model, and only {NAMES} models are written")
+        self._chat = Chat(saved.load_tokenizer(), saved.training.prompt_form)
+        self._keys([])
+        self.notes = (
+            []
+            if saved.config.get_text_config() is saved.config
+            else ["The file holds the language model alone, and takes no pictures."]
+        )
+        if self._chat.form != "chat" and self._chat.tokenizer.chat_template:
+            self.notes.append("It was trained without its chat template, so the file's template adds as little.")
+        if go_template(self._chat) is None:
+            self.notes.append("The chat template can't be put into Ollama's language, so the Modelfile has none.")
+
+    def write(self, model: Model, path: Path, prompts: list[str]) -> str:
+        """Write the file, with others beside it that may go afterwards. Gives what the check found."""
+        self._config.vocab_size = len(model.get_input_embeddings().weight)
+        self._config.architectures, self._config.quantization_config = None, None
+        self._stops = stop_tokens(self._chat.tokenizer, model.generation_config)
+        self._links = links_of(skeleton(deepcopy(self._config)))
+        has_base = bool(self._saved.adapter) and not rewrites_base(self._saved.adapter)
+        checker = Checker(model, self._chat, self._stops, prompts, has_base)
+        report = (self._write_adapter if self._is_adapter else self._write_model)(model, path, checker)
+        self.notes += checker.notes
+        return report
+
+    def modelfile(self, filename: str) -> str:
+        base = self._base.name if self._base else "./base.gguf"
+        files = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
+        stops = [self._chat.tokenizer.decode([each]) for each in self._stops]
+        return modelfile(*files, self._chat, stops, self._config.max_position_embeddings)
+
+    def _write_model(self, model: Model, path: Path, checker: Checker) -> str:
+        first, kind = (
+            (path, self._kind) if self._kind not in llama_cpp.KINDS else (path.with_name(f"F16-{path.name}"), "F16")
+        )
+        self._write_whole(model, first, kind)
+        precisions = {first: "8 bits" if kind == "Q8_0" else "16 bits"}
+        if first != path:  # the wider file proves the conversion, and this one then shows what rounding costs
+            llama_cpp.quantize(first, path, self._kind)
+            precisions[path] = "fewer"
+        if not llama_cpp.is_installed("server"):
+            results = [checker.read_back(*each) for each in precisions.items()]
+            return f"{_READ_BACK}: its token ids and stop tokens are the trained model's.\n{results[-1]}"
+        for file, precision in precisions.items():
+            with llama_cpp.serving(file, checker.context) as server:
+                result = checker.in_llama_cpp(server, precision)
+        return f"{_CHECKED}\n{result}\nIts answer to the first prompt begins: {checker.answer!r}"
+
+    def _write_adapter(self, model: Model, path: Path, checker: Checker) -> str:
+        alpha, architecture = float(self._saved.adapter.lora_alpha or 1), FAMILIES[self._config.model_type].architecture
+        keys: dict[str, Any] = {
+            "general.architecture": architecture,
+            "general.type": "adapter",
+            "general.name": self._name,
+        }
+        keys |= {"adapter.type": "lora", "adapter.lora.alpha": alpha}
+        if not (tensors := [*weights.lora_tensors(model, self._links, alpha)]):
+            raise ConfigurationError(f"{self._saved.name} adapts nothing in the language model, so there is no LoRA.")
+        write_gguf(path, keys, {}, tensors, self._kind)
+        if self._chat.template != read_tokenizer(self._saved.base, revision=self._saved.revision).chat_template:
+            self.notes.append(
+                "A GGUF LoRA holds no template, and this one's is not its base's. Only the Modelfile has it."
+            )
+        if self._base is None:
+            self.notes.append(f"The Modelfile expects a GGUF of {self._saved.base} beside it, as base.gguf.")
+        if not llama_cpp.is_installed("server"):
+            read_lora_back(path, weights.adapted_layers(model, self._links))
+            return f"{_READ_BACK}: each layer's update is the adapter's."
+        base, template = (
+            Path(self._base.name) if self._base else path.with_name(f"base-{path.name}"),
+            path.with_suffix(".jinja"),
+        )
+        if self._base is None:
+            self._write_whole(model, base, "F16", is_merged=False)
+        template.write_text(self._chat.template, encoding="utf-8")
+        with llama_cpp.serving(
+            base, checker.context, ["--lora", f'"{path}"', "--chat-template-file", template]
+        ) as server:
+            result = checker.in_llama_cpp(server, "8 bits" if self._base or self._kind == "Q8_0" else "16 bits")
+        return f"{_CHECKED}\n{result}"
+
+    def _write_whole(self, model: Model, path: Path, kind: str, is_merged: bool = True) -> None:
+        tensors, factors = weights.whole_tensors(model, self._links, is_merged), settings_of(self._config)[1]
+        tensors += [] if factors is None else [weights.Pending("rope_freqs.weight", (len(factors),), factors.detach)]
+        write_gguf(path, self._keys(self._stops), self._base.types if self._base else {}, tensors, kind)
+
+    def _keys(self, stops: list[int]) -> dict[str, Any]:
+        config, chat = self._config, self._chat
+        architecture, stated = FAMILIES[config.model_type].architecture, self._base.metadata if self._base else {}
+        lent = {
+            key: each for key, each in stated.items() if not key.startswith(_NOT_LENT) and "nextn_predict" not in key
+        }
+        try:
+            settings = {f"{architecture}.{key}": each for key, each in settings_of(config)[0].items()}
+            vocabulary = keys_of(chat.tokenizer, config.vocab_size, stops, chat.form == "chat", lent)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
+        named = chat.tokenizer.chat_template if chat.form == "chat" else None
+        others = {key: each for key, each in named.items() if key != "default"} if isinstance(named, dict) else {}
+        general = {"general.architecture": architecture, "general.type": "model", "general.name": self._name}
+        templates: dict[str, Any] = {f"tokenizer.chat_template.{key}": each for key, each in others.items()}
+        templates |= {"tokenizer.chat_template": chat.template, "tokenizer.chat_templates": [*others]}
+        ends = {"tokenizer.ggml.add_bos_token": chat.adds_bos, "tokenizer.ggml.add_eos_token": False}
+        return lent | general | settings | vocabulary | templates | ends
+
+    def _refusal(self, cause: str) -> UnsupportedModelError:
+        folder = "merged" if self._saved.adapter else shlex.quote(self._saved.name)
+        merge = f"trainboost merge --model {shlex.quote(self._saved.name)} --output merged && " * bool(
+            self._saved.adapter
+        )
+        return UnsupportedModelError(
+            f"Can't export {self._saved.name}: {cause}. With llama.cpp's source, try:\n"
+            f"  {merge}python convert_hf_to_gguf.py {folder} --outfile model.gguf"
+        )

@@ -1,0 +1,61 @@
+"""Writes a GGUF file through the gguf package, a tensor at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType, GGUFValueType
+
+from trainboost import ConfigurationError
+from trainboost_peft.exporting.weights import Pending
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_CHUNK = 1 << 22  # weights that are encoded at a time
+
+
+def write_gguf(
+    path: Path, keys: Mapping[str, Any], types: Mapping[str, tuple[Any, Any]], tensors: Sequence[Pending], kind: str
+) -> None:
+    """`kind` is for the matrices. `types` has those of any keys that come from another file."""
+    with closing(gguf.GGUFWriter(path, keys["general.architecture"])) as writer:
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in keys.items():
+            if key != "general.architecture" and value != []:
+                usual = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, *types.get(key, (usual,)))
+        kinds = [_kind_for(each, kind) for each in tensors]
+        for each, own in zip(tensors, kinds, strict=True):
+            shape = gguf.quant_shape_to_byte_shape(each.shape, own)
+            writer.add_tensor_info(each.name, shape, np.dtype(np.uint8), math.prod(shape), own)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for each, own in zip(tensors, kinds, strict=True):
+            writer.write_tensor_data(_encoded(each, own))
+
+
+def _kind_for(tensor: Pending, kind: str) -> GGMLQuantizationType:
+    """llama.cpp computes with norms, biases and convolutions only in float32."""
+    if len(tensor.shape) == 1 or "conv1d" in tensor.name:
+        return GGMLQuantizationType.F32
+    wanted = GGMLQuantizationType[kind]
+    return GGMLQuantizationType.F16 if tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _encoded(tensor: Pending, kind: GGMLQuantizationType) -> np.ndarray:
+    values = torch.atleast_2d(tensor.read())
+    data = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    for start in range(0, len(values), step := max(1, _CHUNK // values.shape[1])):
+        part = values[start : start + step].to(_FLOATS.get(kind.name, torch.float32)).contiguous()
+        if not part.isfinite().all():
+            cure = "Use --quant BF16." if values.isfinite().all() else "Export an earlier checkpoint."
+            raise ConfigurationError(f"{tensor.name} has values that {kind.name} can't hold. {cure}")
+        is_float = kind.name in _FLOATS
+        data[start : start + step] = part.view(torch.uint8).numpy() if is_float else gguf.quantize(part.numpy(), kind)
+    return data

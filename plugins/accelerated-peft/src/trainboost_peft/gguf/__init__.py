@@ -1,0 +1,1 @@
+"""Between GGUF files and transformers' configs, tensors and tokenizers, in both directions."""

@@ -1,0 +1,158 @@
+"""What a GGUF file holds. Every size in its header is checked against the file before a library reads it."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType, GGUFValueType
+from torch import Tensor
+from transformers.integrations.gguf import read_gguf_metadata
+
+from trainboost import UnsupportedModelError
+
+SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+
+_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+
+
+class Stored(NamedTuple):
+    """One tensor, unread."""
+
+    path: str
+    kind: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    def bytes(self) -> Tensor:
+        """With a row of bytes for each of its rows."""
+        data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
+        return torch.from_numpy(data).view(*self.shape[:-1], -1)
+
+    def values(self) -> Tensor:
+        try:
+            return torch.from_numpy(gguf.dequantize(self.bytes().numpy(), GGMLQuantizationType[self.kind]))
+        except NotImplementedError:
+            raise UnsupportedModelError(
+                f"{self.path} has weights in {self.kind}, which the gguf package can't decode. Use another file."
+            ) from None
+
+
+@dataclass
+class GgufFile:
+    name: str
+    metadata: dict[str, Any]
+    types: dict[str, tuple[GGUFValueType, GGUFValueType | None]]
+    """Of each value, and of an array's items."""
+    tensors: dict[str, Stored]
+
+
+def part_names(name: str) -> list[str]:
+    """All the parts of a split file, from the name of any one."""
+    found = SPLIT.search(name)
+    count = int(found[2]) if found else 0
+    return [SPLIT.sub(rf"-{part + 1:05}-of-\2\3", name) for part in range(count)] or [name]
+
+
+def read_file(paths: list[str]) -> GgufFile:
+    walks = [*map(_walk, paths)]
+    try:
+        metadata = read_gguf_metadata(paths[0], walks[0].types)[0]
+    except ValueError as error:
+        cure = "If it is part of a split file, keep its name, and the other parts beside it."
+        raise UnsupportedModelError(f"Can't read {paths[0]}: {str(error).rstrip('.')}. {cure}") from None
+    tensors = {name: each for walk in walks for name, each in walk.tensors.items()}
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise UnsupportedModelError(
+            f"{paths[0]} is one of {metadata.get('split.count')} parts, and the others don't go with it. "
+            "Keep all of them in one folder, with names that end as -00001-of-00002.gguf does."
+        )
+    return GgufFile(paths[0], metadata, walks[0].types, tensors)
+
+
+def _walk(path: str) -> "_Walk":
+    if not Path(path).is_file():
+        raise UnsupportedModelError(f"{path} is missing. Download it, with any other parts, into one folder.")
+    with Path(path).open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise UnsupportedModelError(f"{path} is not a GGUF file: it doesn't begin as one. Download it again.")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            try:
+                return _Walk(path, data)
+            except (ValueError, struct.error) as error:
+                raise UnsupportedModelError(f"{path} is truncated or damaged: {error}. Download it again.") from None
+
+
+class _Walk:
+    """Steps over the values, and keeps the table of tensors."""
+
+    def __init__(self, path: str, data: mmap.mmap) -> None:
+        self._data, self._at = data, 4
+        version, tensors, values = self._read("IQQ")
+        if version not in (2, 3):
+            raise UnsupportedModelError(f"{path} is not little-endian GGUF of version 2 or 3. Use another file.")
+        self.types: dict[str, tuple[GGUFValueType, GGUFValueType | None]] = {}
+        alignment = gguf.GGUF_DEFAULT_ALIGNMENT
+        for _ in range(self._fitting(values, 13)):
+            key = self._name()
+            self.types[key] = self._skip_value()
+            if key == "general.alignment":
+                (alignment,) = struct.unpack_from("<I", data, self._at - 4)
+        table = [self._tensor(path) for _ in range(self._fitting(tensors, 24))]
+        if alignment < 1 or len(dict(table)) < len(table):
+            raise ValueError("its alignment is 0, or two tensors have one name")
+        start = -(-self._at // alignment) * alignment
+        self.tensors = {name: each._replace(start=start + each.start) for name, each in table}
+        end = max((each.start + each.size for each in self.tensors.values()), default=0)
+        if max(end, sum(each.size for each in self.tensors.values())) > len(data):
+            raise ValueError(f"its tensors need {end:,} bytes, and it has {len(data):,}")
+
+    def _fitting(self, count: int, size: int) -> int:
+        if count * size > len(self._data) - self._at:
+            raise ValueError("its header describes more than the file holds")
+        return count
+
+    def _skip(self, size: int) -> int:
+        self._at += self._fitting(size, 1)
+        return self._at - size
+
+    def _read(self, form: str) -> tuple[int, ...]:
+        return struct.unpack_from(f"<{form}", self._data, self._skip(struct.calcsize(f"<{form}")))
+
+    def _name(self) -> str:
+        if (size := self._read("Q")[0]) > 0xFFFF:
+            raise ValueError("a name in its header is too long")
+        return self._data[self._skip(size) : self._at].decode()
+
+    def _skip_value(self) -> tuple[GGUFValueType, GGUFValueType | None]:
+        kind = GGUFValueType(self._read("I")[0])
+        items, count = self._read("IQ") if kind == GGUFValueType.ARRAY else (kind, 1)
+        if items == GGUFValueType.STRING:
+            for _ in range(self._fitting(count, 8)):
+                self._skip(self._read("Q")[0])
+        elif items in _WIDTHS:
+            self._skip(count * _WIDTHS[items])
+        else:
+            raise ValueError("it has an array of an unknown type")
+        return kind, GGUFValueType(items) if kind == GGUFValueType.ARRAY else None
+
+    def _tensor(self, path: str) -> tuple[str, Stored]:
+        name, (dimensions,) = self._name(), self._read("I")
+        if not 0 < dimensions <= 4:
+            raise ValueError(f"{name} has {dimensions} dimensions")
+        *sides, number, start = self._read(f"{dimensions}QIQ")
+        if number not in gguf.GGML_QUANT_SIZES:
+            raise UnsupportedModelError(f"{path} has weights of the unknown type {number}. Upgrade the gguf package.")
+        weights, size = gguf.GGML_QUANT_SIZES[number]
+        if sides[0] % weights or not all(sides):
+            raise ValueError(f"the rows of {name} are not whole blocks")
+        return name, Stored(
+            path, GGMLQuantizationType(number).name, (*sides[::-1],), start, math.prod(sides) // weights * size
+        )

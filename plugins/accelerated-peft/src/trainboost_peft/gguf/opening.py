@@ -1,0 +1,94 @@
+"""Opens a GGUF model by its name: a path, or OWNER/REPO/FILE on the hub. The kit finds this by an entry point."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from trainboost import ConfigurationError, TrainboostError, UnsupportedModelError
+from trainboost_kit.models.files import find_file, hub_arguments
+from trainboost_kit.models.loading import skeleton
+from trainboost_peft.gguf import vocabulary
+from trainboost_peft.gguf.families import config_of
+from trainboost_peft.gguf.header import GgufFile, part_names, read_file
+from trainboost_peft.gguf.links import HEAD, places_of
+from trainboost_peft.ops.blocks import KINDS
+
+
+def open_file(name: str, **hub: Any) -> GgufFile:
+    paths = part_names(name)
+    if not Path(name).is_file():
+        if name.startswith((".", "/", "~")) or name.count("/") < 2:
+            raise ConfigurationError(f"{name} doesn't exist. Check the path, or write OWNER/REPO/FILE for the hub's.")
+        paths = [_download(each, hub) for each in paths]
+    return _read(*((each, Path(each).exists() and Path(each).stat().st_ctime_ns) for each in paths))
+
+
+def read_config(name: str, **source: Any) -> PreTrainedConfig:
+    """Once the file's tensors are seen to be this config's."""
+    file = open_file(name, **hub_arguments(source))
+    with _explaining(name):
+        config = config_of(file)
+        config.update(vocabulary.special_ids(file.metadata))
+        _check_tensors(file, config)
+    matrices = [each for key, each in file.tensors.items() if key.startswith("blk.") and len(each.shape) == 2]
+    counts = [each.shape[0] * each.shape[1] for each in matrices]
+    bits = sum(
+        8 * each.size if each.kind in KINDS else 32 * count for each, count in zip(matrices, counts, strict=True)
+    )
+    config.quantization_config = {"quant_method": "gguf", "bits": round(bits / sum(counts), 3)}
+    config.name_or_path, config.dtype = name, torch.float32  # which holds every decoded value
+    return config
+
+
+def read_tokenizer(name: str, **source: Any) -> PreTrainedTokenizerFast:
+    file = open_file(name, **hub_arguments(source))
+    with _explaining(name):
+        return vocabulary.tokenizer_of(file)
+
+
+@lru_cache(1)
+def _read(*stamped: tuple[str, object]) -> GgufFile:
+    """A command asks several times. Each path comes with the time of its last change."""
+    return read_file([path for path, _ in stamped])
+
+
+def _download(name: str, hub: dict[str, Any]) -> str:
+    owner, repository, file = name.split("/", 2)
+    try:
+        path = find_file(f"{owner}/{repository}", file, **hub)
+    except OSError as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigurationError(f"{name} is no file here, and the hub doesn't give it: {cause}") from None
+    if path is None:
+        raise ConfigurationError(f"{name} is no file here, and {owner}/{repository} has no {file}. Check the name.")
+    return path
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TrainboostError:
+        raise
+    except Exception as error:  # a config, a model and a tokenizer each have errors of their own
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+        raise UnsupportedModelError(f"Can't read {name}: {cause}. Download it again, or use another file.") from None
+
+
+def _check_tensors(file: GgufFile, config: PreTrainedConfig) -> None:
+    wanted = dict(places_of(skeleton(deepcopy(config))).values())
+    for name, shape in wanted.items():
+        if (name != HEAD or not config.tie_word_embeddings) and file.tensors[name].shape != shape:
+            raise ValueError(f"its {name} is {[*file.tensors[name].shape]}, but its settings call for {[*shape]}")
+    count = file.metadata[f"{file.metadata['general.architecture']}.block_count"]
+    drafts = tuple(f"blk.{each}." for each in range(config.num_hidden_layers, count))  # they predict further tokens
+    if extra := [
+        name for name in file.tensors if name not in (*wanted, "rope_freqs.weight") and not name.startswith(drafts)
+    ]:
+        raise ValueError(f"a {config.model_type} model has no place for its {extra[0]}")

@@ -1,0 +1,175 @@
+"""A tokenizer from a GGUF file's keys, and those keys from a tokenizer. Read back, it splits text as llama.cpp does."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+from trainboost import UnsupportedModelError
+from trainboost_peft.gguf.header import GgufFile
+
+SAMPLE = (
+    "Hello, world! It's 1234567 o'clock; I'LL pay $20.50.\n\n  def fooBar(x):\n\treturn x//2   \n"
+    "Grüße, café. Привет, мир. 你好，世界。こんにちは 안녕 नमस्ते दुनिया مرحبا สวัสดี 🙂👍🏽"  # noqa: RUF001
+)
+"""Text on which tokenizers differ."""
+
+_KEY = "tokenizer.ggml."
+_SPACE = "▁"
+_SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_STOPS = ("eos", "eot", "eom")
+# llama.cpp also stops at these, whatever the file says.
+_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>", "<|end_of_text|>")
+
+# Ways to split text that transformers' table lacks: GPT-2's, and that with each digit apart.
+_GPT_2, _DIGITS_APART = ("gpt-2", "default"), ("smollm", "refact", "starcoder", "command-r", "codeshell", "minerva-7b")
+# With these, a word that is a token is never merged from its parts.
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "tekken")
+_WRITTEN = ("llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "smollm", "gpt-2")
+
+
+def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
+    keys, stated = GGUF_TOKENIZER_MAPPING["tokenizer"], file.metadata
+    given = {name: stated[f"tokenizer.{key}"] for key, name in keys.items() if f"tokenizer.{key}" in stated}
+    kind, tokens, split = given.get("tokenizer_type"), given["tokens"], given.get("pre_tokenizer_type", "default")
+    if kind not in ("gpt2", "llama") or (kind == "gpt2" and _splitter(split) is None):
+        raise UnsupportedModelError(
+            f"{file.name} has a tokenizer of the unknown kind {kind}, {split}. Name the model's safetensors checkpoint."
+        )
+    backend = convert_gguf_tokenizer(stated["general.architecture"], given)[0]
+    if kind == "gpt2":
+        if split == "default":
+            warnings.warn(f"{file.name} doesn't say how it splits text, so GPT-2's way is used.", stacklevel=1)
+        backend.normalizer, backend.pre_tokenizer = None, _splitter(split)
+        backend.model.ignore_merges = split in _WHOLE_WORDS
+    else:
+        has_space = given.get("add_prefix_space", True)
+        steps = [normalizers.Replace(" ", _SPACE), *[normalizers.Prepend(_SPACE)] * has_space]
+        backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), None
+        back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence([*back, *[decoders.Strip(" ", 1)] * has_space])
+    backend = _without_extras(backend, given)
+    named = {name: tokens[stated[key]] for name, role in _SPECIAL.items() if (key := _id_key(role)) in stated}
+    ends = [
+        stated.get(f"{_KEY}add_bos_token", kind == "llama" or split in _WHOLE_WORDS),
+        stated.get(f"{_KEY}add_eos_token"),
+    ]
+    first, last = (
+        [role] * bool(adds and _id_key(role) in stated) for role, adds in zip(("bos", "eos"), ends, strict=True)
+    )
+    added = [{"id": role, "ids": [stated[_id_key(role)]], "tokens": [named[f"{role}_token"]]} for role in first + last]
+    backend.post_processor = processors.TemplateProcessing([*first, "$A", *last], [*first, "$A", "$B:1", *last], added)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_template(stated), **named)
+    tokenizer.name_or_path = file.name
+    return tokenizer
+
+
+def special_ids(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """For the model's config."""
+    tokens = stated[f"{_KEY}tokens"]
+    stops = [stated[_id_key(role)] for role in _STOPS if _id_key(role) in stated]
+    stops = [*dict.fromkeys([*stops, *(tokens.index(end) for end in _ENDS if end in tokens)])]
+    ids = {"bos_token_id": stated.get(_id_key("bos")), "pad_token_id": stated.get(_id_key("padding"))}
+    if not all(0 <= each < len(tokens) for each in (*stops, *ids.values()) if each is not None):
+        raise ValueError("a special token lies outside its vocabulary")
+    return ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+
+
+def keys_of(
+    tokenizer: PreTrainedTokenizerBase, rows: int, stops: Sequence[int], is_chat: bool, lent: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`lent` has the keys of a GGUF base, which gain any new tokens. Raises ValueError for what a file can't say."""
+    found = {key.removeprefix(_KEY): each for key, each in lent.items() if key.startswith(_KEY)}
+    found = found or _vocabulary(tokenizer, is_chat)
+    known = len(found["tokens"])
+    tokens = [*found["tokens"][:rows], *(f"[PAD{index}]" for index in range(known, rows))]
+    types = [*found.get("token_type", [TokenType.NORMAL] * known), *[TokenType.UNUSED] * rows][:rows]
+    for index, token in tokenizer.added_tokens_decoder.items():
+        if index < rows and types[index] not in (TokenType.UNKNOWN, TokenType.BYTE):
+            tokens[index] = token.content
+            types[index] = TokenType.CONTROL if token.special or index in stops else TokenType.USER_DEFINED
+    found |= {"tokens": tokens, "token_type": [*map(int, types)]}
+    if "scores" in found:
+        found["scores"] = [*found["scores"], *[-1e9] * rows][:rows]
+    ids = {role: getattr(tokenizer, f"{name}_id") for name, role in _SPECIAL.items()}
+    # Its end token comes first, since templates name it. Those that llama.cpp knows by their text need no key.
+    others = sorted((each for each in stops if each != ids["eos"]), key=lambda each: tokens[each] in _ENDS)
+    ids |= dict(zip(_STOPS[ids["eos"] is not None :], others, strict=False))
+    found |= {f"{role}_token_id": each for role, each in ids.items() if each is not None and each < rows}
+    return {_KEY + key: each for key, each in found.items()}
+
+
+def _vocabulary(tokenizer: PreTrainedTokenizerBase, is_chat: bool) -> dict[str, Any]:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = json.loads(backend.to_str())["model"] if backend else {}
+    if backend is None or model["type"] != "BPE":
+        raise ValueError("its tokenizer is not BPE")
+    names = {index: token for token, index in model["vocab"].items()}
+    tokens = [names.get(index, f"[PAD{index}]") for index in range(max(names) + 1)]
+    types = [TokenType.NORMAL if index in names else TokenType.UNUSED for index in range(len(tokens))]
+    if not model.get("byte_fallback"):
+        merges = [" ".join(pair) for pair in model["merges"]]
+        split = _name_split(backend, bool(model.get("ignore_merges")))
+        return {"model": "gpt2", "pre": split, "tokens": tokens, "token_type": types, "merges": merges}
+    # llama.cpp joins whichever pair gives the token with the highest score.
+    ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(model["merges"])])}
+    for index, token in enumerate(tokens):
+        if re.fullmatch("<0x[0-9A-F]{2}>", token) or token == model.get("unk_token"):
+            types[index] = TokenType.UNKNOWN if token == model.get("unk_token") else TokenType.BYTE
+    # It puts a space after every special token or after none, and a chat begins with one.
+    pieces = tokenizer.tokenize((tokenizer.eos_token or "") * is_chat + "a")
+    found = {"scores": [-float(ranks.get(each, 1e9)) for each in tokens], "add_space_prefix": _SPACE in "".join(pieces)}
+    return {"model": "llama", "pre": "default", "tokens": tokens, "token_type": types, **found}
+
+
+def _name_split(backend: Any, keeps_words: bool) -> str:
+    """llama.cpp's name for the way that splits the sample as this tokenizer does."""
+    pieces = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(SAMPLE)
+    fitting = [name for name in _WRITTEN if _splitter(name).pre_tokenize_str(SAMPLE) == pieces]
+    if not fitting:
+        raise ValueError("its tokenizer splits text in a way that has no known name in llama.cpp")
+    return min(fitting, key=lambda name: (name in _WHOLE_WORDS) != keeps_words)
+
+
+def _splitter(name: str) -> Any:
+    if name in GGUF_PRE_TOKENIZER_SPLITS:
+        first = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
+    elif name in _GPT_2 + _DIGITS_APART:
+        first = [pre_tokenizers.Digits(individual_digits=True)] * (name in _DIGITS_APART)
+    else:
+        return None
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in GGUF_PRE_TOKENIZER_SPLITS)
+    return pre_tokenizers.Sequence([*first, to_bytes])
+
+
+def _without_extras(backend: Any, given: Mapping[str, Any]) -> Any:
+    """With the file's added tokens, at their places. transformers' builders add their classes' own, and skip some."""
+    state, kinds = json.loads(backend.to_str()), (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+    added = {index: kind for index, kind in enumerate(given.get("token_type", ())) if kind in kinds}
+    vocabulary = {index: token for token, index in state["model"]["vocab"].items()}
+    merged = {part for pair in state["model"]["merges"] for part in (*pair, "".join(pair))}
+    vocabulary |= {index: given["tokens"][index] for index in added if vocabulary.get(index) not in merged}
+    state["model"]["vocab"] = {token: index for index, token in vocabulary.items()}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    state["added_tokens"] = [
+        {"id": index, "content": vocabulary[index], "special": kind != TokenType.USER_DEFINED, **plain}
+        for index, kind in added.items()
+        if index in vocabulary
+    ]
+    return type(backend).from_str(json.dumps(state))
+
+
+def _template(stated: Mapping[str, Any]) -> str | dict[str, str] | None:
+    usual, names = stated.get("tokenizer.chat_template"), stated.get("tokenizer.chat_templates", ())
+    return {"default": usual, **{name: stated[f"tokenizer.chat_template.{name}"] for name in names}} if names else usual
+
+
+def _id_key(role: str) -> str:
+    return f"{_KEY}{role}_token_id"

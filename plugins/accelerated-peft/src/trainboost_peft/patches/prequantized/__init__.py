@@ -1,0 +1,1 @@
+"""Weights that are kept as their publisher quantised them."""

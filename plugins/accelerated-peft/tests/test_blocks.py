@@ -1,0 +1,64 @@
+"""ggml's blocks, against the gguf package's own decoding."""
+
+import gguf
+import pytest
+import torch
+
+from trainboost_kit.testing.cases import Maker
+from trainboost_peft.cases import random_blocks, stack_of
+from trainboost_peft.ops.blocks import KINDS
+from trainboost_peft.ops.linear import dequantize, look_up, packed_linear
+from trainboost_peft.patches.blocks import BlockLinear
+
+MAKE = Maker(torch.float32)
+
+
+def truth(weight, kind):
+    if not kind.startswith("FP8"):
+        return torch.tensor(gguf.dequantize(weight.tensors[0].numpy(), gguf.GGMLQuantizationType[kind]))
+    scales, values = weight.tensors[0].view(-1, KINDS[kind].size).tensor_split([4], 1)
+    values = scales.contiguous().view(torch.float32) * values.contiguous().view(torch.float8_e4m3fn).float()
+    return values.view(weight.out_features, -1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_bytes_decode_exactly(backend, kind):
+    """With subnormal, infinite and NaN scales."""
+    torch.manual_seed(0)
+    weight = random_blocks(MAKE, 37, 768, kind)
+    dequantize(weight, torch.float32)  # the first use is checked, which takes finite values
+    weight.tensors[0].random_(256)
+    wanted, found = truth(weight, kind), dequantize(weight, torch.float32)
+    torch.testing.assert_close(found[wanted.isfinite()], wanted[wanted.isfinite()], rtol=0, atol=0)
+    assert torch.equal(found.isfinite(), wanted.isfinite())
+
+
+@pytest.mark.one_each("kind")
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_with_reordered_runs(backend, kind, rows):
+    weight, x = random_blocks(MAKE, 67, 512, kind, is_reordered=True), MAKE(rows, 512)
+    dense = truth(weight, kind).unflatten(1, (-1, 32))[:, weight.tensors[1]].flatten(1)
+    (out := packed_linear(x, weight)).sum().backward()
+    torch.testing.assert_close(out, x @ dense.t(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(x.grad[0], dense.sum(0), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_a_stack_and_a_lookup(backend, is_interleaved):
+    gates, ups = ([random_blocks(MAKE, 5, 96, "MXFP4") for _ in range(3)] for _ in range(2))
+    found = stack_of(gates, ups, is_interleaved=is_interleaved).decode(
+        slice(None), torch.float32, torch.arange(4).int()
+    )
+    for expert, pair in enumerate(zip(gates, ups, strict=True)):
+        wanted = torch.stack([truth(each, "MXFP4") for each in pair], int(is_interleaved))
+        assert torch.equal(found[expert], wanted.flatten(0, 1))
+    indices = torch.tensor([[4, 0], [4, 2]])
+    rows = look_up(gates[0].tensors[0], indices, 96, gates[0].settings, torch.float32)
+    assert torch.equal(rows, truth(gates[0], "MXFP4")[indices])
+
+
+def test_a_tensor_of_another_size_never_reaches_a_kernel():
+    with pytest.raises(ValueError, match="not a 4 x 64 weight in Q8_0"):
+        BlockLinear(torch.nn.Linear(64, 4), torch.float32, "Q8_0", torch.zeros(4, 34, dtype=torch.uint8))
