@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -97,3 +98,15 @@ def _answer_loss(folder: Path, lines: list[str]) -> float:
         logits = model(tokens[None]).logits[0, start - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, tokens[start:], reduction="none"))
     return torch.cat(losses).mean().item()
+
+
+def tune_and_export() -> None:
+    """What each kind of file keeps of the tutorial's adapter. It needs llama.cpp on the PATH."""
+    flags = "--data examples/commits/export.csv --use_peft --lora_target_modules all-linear --learning_rate 1e-3"
+    flags += " --per_device_train_batch_size 4 --num_train_epochs 3 --eval_fraction 0.1"
+    prompt = "Write a commit subject. I fixed a typo in the help text."
+    with tempfile.TemporaryDirectory() as folder:
+        trainboost("train", "--model", MODEL, *flags.split(), "--output", run := Path(folder, "run"))
+        for kind in ("F16", "Q8_0", "Q4_K_M"):
+            output = Path(folder, f"{kind}.gguf")
+            print(trainboost("export", "--model", run, "--output", output, "--quant", kind, "--prompt", prompt))

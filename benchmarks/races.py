@@ -8,10 +8,11 @@ from pathlib import Path
 from attention_scaling import measure_scaling
 from chart import draw
 from layouts import race_layouts
+from long_context import race_budgets
 from methods import JOBS, derive_method_data, show_learning
 from models import ADAPTED, HYBRIDS, draw_pictures, learn_from_pictures, save_hybrid
 from plans import check_plans
-from quantization import race_quantizers, save_rounded, train_and_merge
+from quantization import race_quantizers, save_rounded, train_and_merge, tune_and_export
 from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
 from trainboost_cli.commands.bench import table
@@ -32,6 +33,7 @@ _EXTRAS = {
     "stock-nf4": f"--accel none {_OFF} --load_in_4bit",
     "stock-nf4-padding-free": f"--accel none {_OFF} --padding_free true --load_in_4bit",
     "trainboost-nf4": f"{_OFF} --load_in_4bit",
+    "trainboost-gguf": f"{_OFF} --model {OUTPUT / 'Q4_K_M.gguf'}",
     "trainboost-gptq": f"{_OFF} --model {OUTPUT / 'gptq'}",
 }
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct --per_device_train_batch_size 2 --max_length 256"
@@ -70,6 +72,7 @@ RACES = {
         "--steps 4 --rounds 2",
         [_OURS[1], "stock-nf4", "stock-nf4-padding-free", "trainboost-nf4", "trainboost-gptq"],
     ),
+    "gguf": ("instructions", "--steps 5 --rounds 3", [_OURS[1], "trainboost-gguf"]),
     "large": (
         "full-rows",
         f"--steps 1 --rounds 1 --per_device_train_batch_size 1 --model {OUTPUT / 'gptq-1.7b'}",
@@ -115,6 +118,8 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "adapter": train_and_merge,
     "layouts": race_layouts,
     "streaming": lambda folder: race_streaming(),
+    "long-context": race_budgets,
+    "export": lambda folder: tune_and_export(),
     "learning": show_learning,
     "pictures": learn_from_pictures,
     "plan": lambda folder: check_plans(),
@@ -138,7 +143,7 @@ def derive_data(instructions: Path) -> None:
         (OUTPUT / f"{name}.jsonl").write_text("".join(json.dumps(example) + "\n" for example in examples))
 
 
-def race(name: str, folder: Path) -> None:
+def race(name: str, folder: Path, rounds: int | None) -> None:
     data, flags, contenders = RACES[name]
     path = (folder if data.startswith(("instructions", "gsm8k")) else OUTPUT) / f"{data}.jsonl"
     if name == "bfloat16" and not has_bfloat16():
@@ -150,10 +155,13 @@ def race(name: str, folder: Path) -> None:
         draw_pictures(folder)
     if name == "large":
         save_rounded("HuggingFaceTB/SmolLM2-1.7B-Instruct", OUTPUT / "gptq-1.7b")
+    if name == "gguf" and not (OUTPUT / "Q4_K_M.gguf").exists():
+        trainboost("export", "--model", MODEL, "--output", OUTPUT / "Q4_K_M.gguf", "--quant", "Q4_K_M")
     if name == "4-bit" and not (OUTPUT / "gptq").exists():
         race_quantizers(folder)
     config = f"benchmarks/{'methods' if name in JOBS else 'reference'}.yaml"
     command = ["bench", "--config", config, "--data", str(path), *flags.split(), "--json"]
+    command += ["--rounds", str(rounds)] if rounds else []
     command += [f"--also={contender}={_EXTRAS[contender]}" for contender in contenders if contender in _EXTRAS]
     command += ["--only", *(contender for contender in contenders if contender not in _EXTRAS)]
     found = trainboost(*command)
@@ -167,6 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the data that docs/benchmarks.md describes")
     parser.add_argument("--only", nargs="+", choices=[*_OTHERS, *RACES], default=[*_OTHERS, *RACES])
+    parser.add_argument("--rounds", type=int, help="for the races that are one `bench` command (default: their own)")
     flags = parser.parse_args()
     if not (flags.folder / "instructions.jsonl").is_file():
         parser.error(f"{flags.folder.resolve()} has no instructions.jsonl. docs/benchmarks.md describes the data.")
@@ -178,7 +187,7 @@ def main() -> None:
         if name in _OTHERS:
             _OTHERS[name](flags.folder)
         else:
-            race(name, flags.folder)
+            race(name, flags.folder, flags.rounds)
 
 
 if __name__ == "__main__":

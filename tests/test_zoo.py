@@ -1,19 +1,23 @@
 """Every causal LM that transformers knows, shrunk: one step of SFTTrainer, stock against accelerated and streamed.
 
-A type that can't be shrunk, or that stock training fails on, is skipped.
+A type that can't be shrunk, or that stock training fails on, is skipped. The others are the rows of docs/models.md.
 """
 
 import dataclasses
 import multiprocessing
+import os
 import random
 import re
 import resource
+import tempfile
+from pathlib import Path
 
 import datasets
 import psutil
 import pytest
 import torch
 import transformers
+from filelock import FileLock
 from peft import LoraConfig
 from tokenizers import Tokenizer, models
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
@@ -23,6 +27,8 @@ from trl import SFTConfig, SFTTrainer
 from trainboost import AccelerationFramework, UnsupportedModelError
 from trainboost_kit.patching.parity import TOLERANCE, relative_errors
 
+PAGE = Path(__file__).parents[1] / "docs/models.md"
+COLUMNS = ("lm_head", "rms_norm", "gated_mlp", "rope", "lora", "recurrent", "unpadding", "shared_prefixes", "experts")
 VOCAB, MOST_WEIGHTS = 211, 40e6
 # A mask that the model extends, sizes that differ by layer, and a router with an adapter.
 QUICK = ("deepseek_v4", "gemma4_text", "mixtral")
@@ -209,3 +215,17 @@ def test_no_type_is_wrong_or_crashes(kind, tmp_path):
         pytest.skip(found)
     assert [wrong for wrong, _ in found] == [{}] * len(found)
     assert ("streamed_weights" in found[-1][1]) == (kind not in UNSTREAMED)
+    marks = ["yes" * (name in found[0][1]) for name in COLUMNS] + ["yes" * (kind not in UNSTREAMED)]
+    row = f"| `{kind}` | {' | '.join(marks)} |\n"
+    if os.environ.get("TRAINBOOST_WRITE_MODELS"):
+        write_row(kind, row)
+    assert row in PAGE.read_text(), f"Set TRAINBOOST_WRITE_MODELS=1 to put this into {PAGE.name}: {row}"
+
+
+def write_row(kind, row):
+    with FileLock(Path(tempfile.gettempdir(), "trainboost-models.lock")):
+        lines = PAGE.read_text().splitlines(keepends=True)
+        rows = {line.split("`")[1]: line for line in lines if line.startswith("| `")} | {kind: row}
+        PAGE.write_text(
+            "".join([*(line for line in lines if not line.startswith("| `")), *map(rows.get, sorted(rows))])
+        )

@@ -373,7 +373,7 @@ def _attention_shape(config: PreTrainedConfig, hidden: int) -> tuple[int, int, i
 
 
 def _first_of(config: PreTrainedConfig, *names: str) -> Any:
-    return next(filter(None, (getattr(config, name, 0) for name in names)), 0)
+    return next(filter(None, (getattr(each, name, 0) for each in layer_configs(config) for name in names)), 0)
 
 
 def _count_trained(module: nn.Module) -> int:

@@ -64,9 +64,11 @@ def training_peak(trainer: "Trainer") -> int:
     return tracker.peak_bytes
 
 
-def activation_peak(model: torch.nn.Module, step: Callable[[], object]) -> int:
-    """The most bytes that a second `step` holds beside the weights and their gradients."""
-    step()
+def activation_peak(
+    model: torch.nn.Module, step: Callable[[], object], warm_up: Callable[[], object] | None = None
+) -> int:
+    """The most bytes that `step` holds beside the weights and their gradients, which it or `warm_up` first makes."""
+    (warm_up or step)()
     with MemoryTracker() as tracker:
         for tensor in (*model.parameters(), *model.buffers(), *(each.grad for each in model.parameters())):
             if tensor is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.launching import cdiv, jit
 
-_TILE = {"ROWS": 16, "CHANNELS": 128, "num_warps": 8}
+_TILE = {"ROWS": 16, "CHANNELS": 128, "num_warps": 4}
 
 
 @triton.jit

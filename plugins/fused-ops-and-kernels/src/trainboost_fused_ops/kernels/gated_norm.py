@@ -58,7 +58,7 @@ def _backward_kernel(
 
 def _tiling(group: int, gates_first: bool) -> dict[str, int]:
     padded = next_power_of_2(group)
-    warps = min(16, max(8, padded // 256))
+    warps = min(16, max(4, padded // 512))
     return {"FIRST": gates_first, "ROWS": max(1, 2048 // padded), "GROUP": padded, "num_warps": warps}
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainboost_kit.contracts.recurrent import CHUNK, PREVIOUS
+from trainboost_kit.kernels import gpus
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
 from trainboost_kit.kernels.ops import dot_precision
 
@@ -30,6 +31,13 @@ def _rows(chunks, index):
 def _vectors(x, stride, row, inside, head, column, WIDTH: tl.constexpr):
     places = x + row[:, None] * stride + head * WIDTH + column[None, :]
     return tl.load(places, inside[:, None] & (column < WIDTH)[None, :], other=0).to(tl.float32)
+
+
+@triton.jit
+def _scratch(x, row, inside, head, column, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """What an earlier kernel wrote, in float32."""
+    places = x + (row[:, None] * HEADS + head) * WIDTH + column[None, :]
+    return tl.load(places, inside[:, None] & (column < WIDTH)[None, :], other=0)
 
 
 @triton.jit
@@ -184,8 +192,8 @@ def _input_gradient_kernel(
     growth, fade, whole, betas = _factors(g, beta, row, inside, head, HEADS)
     pairs, system, by_beta = tl.zeros((_C, _C), tl.float32), tl.zeros((_C, _C), tl.float32), tl.zeros((_C,), tl.float32)
     for first in range(0, VALUES, 32):
-        u = tl.trans(_vectors(updates, HEADS * VALUES, row, inside, head, first + lanes, VALUES))
-        r = _vectors(grad_r, HEADS * VALUES, row, inside, head, first + lanes, VALUES)
+        u = tl.trans(_scratch(updates, row, inside, head, first + lanes, HEADS, VALUES))
+        r = _scratch(grad_r, row, inside, head, first + lanes, HEADS, VALUES)
         upstream = _vectors(grad, HEADS * VALUES, row, inside, head, first + lanes, VALUES)
         pairs = tl.dot(upstream, u, pairs, input_precision=PRECISION)
         if DELTA:
@@ -197,32 +205,30 @@ def _input_gradient_kernel(
     terms = tl.where(i > j, pairs * tl.load(_square(scores, chunk * HEADS + head)), 0)
     by_growth, by_fade, by_whole = tl.sum(terms, 1) - tl.sum(terms, 0), tl.zeros((_C,), tl.float32), 0.0
     pairs, system = pairs * decay, tl.where(i > j, system * decay, 0)
-    for start in range(0, KEYS, 32):
-        of_q, of_k, reads = (
-            tl.zeros((_C, 32), tl.float32),
-            tl.zeros((_C, 32), tl.float32),
-            tl.zeros((_C, 32), tl.float32),
-        )
+    for start in range(0, KEYS, 16):  # wider tiles would spill registers
+        keys = start + tl.arange(0, 16)
+        of_q = tl.zeros((_C, 16), tl.float32)
+        of_k, reads = tl.zeros_like(of_q), tl.zeros_like(of_q)
         for first in range(0, VALUES, 32):
             own = chunk * tl.num_programs(1) + tl.program_id(1)
-            places, fits = _state(starts, own, start + lanes, first + lanes, KEYS, VALUES)
+            places, fits = _state(starts, own, keys, first + lanes, KEYS, VALUES)
             state = tl.trans(tl.load(places, fits, other=0))
-            places, fits = _state(grad_chunk_ends, own, start + lanes, first + lanes, KEYS, VALUES)
+            places, fits = _state(grad_chunk_ends, own, keys, first + lanes, KEYS, VALUES)
             grad_state = tl.trans(tl.load(places, fits, other=0))
             by_whole += tl.sum(state * grad_state)
             vectors = _vectors(grad, HEADS * VALUES, row, inside, head, first + lanes, VALUES)
             of_q = tl.dot(vectors, state, of_q, input_precision=PRECISION)
-            vectors = _vectors(updates, HEADS * VALUES, row, inside, head, first + lanes, VALUES)
+            vectors = _scratch(updates, row, inside, head, first + lanes, HEADS, VALUES)
             of_k = tl.dot(vectors, grad_state, of_k, input_precision=PRECISION)
             if DELTA:
-                vectors = _vectors(grad_r, HEADS * VALUES, row, inside, head, first + lanes, VALUES)
+                vectors = _scratch(grad_r, row, inside, head, first + lanes, HEADS, VALUES)
                 reads = tl.dot(vectors, state, reads, input_precision=PRECISION)
-        q = _vectors(query, query_stride, row, inside, head // GROUP, start + lanes, KEYS)
-        k = _vectors(key, key_stride, row, inside, head // GROUP, start + lanes, KEYS)
+        q = _vectors(query, query_stride, row, inside, head // GROUP, keys, KEYS)
+        k = _vectors(key, key_stride, row, inside, head // GROUP, keys, KEYS)
         of_q, of_k = growth[:, None] * of_q, fade[:, None] * of_k
         by_growth, by_fade = by_growth + tl.sum(of_q * q, 1), by_fade + tl.sum(of_k * k, 1)
         of_q = tl.dot(pairs, k, of_q, input_precision=PRECISION)
-        _put(grad_query, of_q, HEADS * KEYS, row, inside, head, start + lanes, KEYS)
+        _put(grad_query, of_q, HEADS * KEYS, row, inside, head, keys, KEYS)
         of_k = tl.dot(tl.trans(pairs), q, of_k, input_precision=PRECISION)
         if DELTA:
             as_row = tl.dot(system, k, -growth[:, None] * reads, input_precision=PRECISION)
@@ -230,7 +236,7 @@ def _input_gradient_kernel(
             along = tl.sum(as_row * k, 1)
             by_beta, by_growth = by_beta + along, by_growth + betas * along - tl.sum(as_column * k, 1)
             of_k += betas[:, None] * as_row + as_column
-        _put(grad_key, of_k, HEADS * KEYS, row, inside, head, start + lanes, KEYS)
+        _put(grad_key, of_k, HEADS * KEYS, row, inside, head, keys, KEYS)
     by_g = tl.sum(tl.where(j >= i, by_growth[None, :], by_fade[None, :]), 1) + whole * by_whole
     tl.store(grad_g + row * HEADS + head, by_g, inside)
     tl.store(grad_beta + row * HEADS + head, by_beta, inside)
@@ -248,12 +254,14 @@ class _Launches:
         )
         precision = "tf32" if value.dtype == torch.bfloat16 and torch.version.hip is None else dot_precision()
         self.sizes = {"HEADS": self.heads, "GROUP": self.heads // key_heads, "KEYS": self.keys, "PRECISION": precision}
-        self.sizes |= {"num_warps": 8, "num_stages": 1}
+        is_amd = gpus.describe(g.device).is_amd  # whose warps are twice as wide
+        self.sizes |= {"num_warps": 4, "num_stages": 1} if is_amd else {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
         self.tiles = {"VALUES": self.values, "KEY_BLOCK": max(16, next_power_of_2(self.keys)), "VALUE_BLOCK": _VALUES}
         self.ends = g.new_empty(len(segments.ends), self.heads, self.keys, self.values)
         scores = g.new_empty(len(self.chunks), self.heads, CHUNK, CHUNK)
         self.squares = scores, torch.empty_like(scores) if self.is_delta else None
-        _pairs_kernel[len(self.chunks), self.heads](*self.squares, *self.keyed, g, beta, self.chunks, **self.sizes)
+        inputs = *self.squares, *self.keyed, g, beta, self.chunks
+        _pairs_kernel[len(self.chunks), self.heads](*inputs, **self.sizes | {"num_warps": 2 if is_amd else 4})
 
     def by_tree(self, kernel: Any, first_head: int, heads: int, *args: Any) -> None:
         grid = len(self.trees) - 1, heads, cdiv(self.values, _VALUES)
