@@ -9,7 +9,7 @@ from chart import draw_curve
 from running import MODEL, OUTPUT
 
 _TOKENS, _SHARES = 8192, (0.6, 0.3, 0.12)
-_KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
+_KERNELS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
 
 
 def race_budgets(folder: Path) -> None:

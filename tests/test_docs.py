@@ -7,8 +7,6 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -18,6 +16,8 @@ from trainboost import installed_plugins
 from trainboost_cli.commands.plugins import schema_of
 from trainboost_cli.installing import CUDA_VERSIONS
 from trainboost_cli.job.arguments import trl_parser
+from trainboost_cli.main import main
+from trainboost_cli.methods import SUMMARIES
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
@@ -52,14 +52,18 @@ def test_commands_have_the_flags_that_they_are_shown_with(page, monkeypatch):
         raise argparse.ArgumentTypeError(parser._option_string_actions)
 
     monkeypatch.setattr(Parser, "parse_known_args", give_flags)
-    others = {entry.name: entry for entry in entry_points(group="trainboost.commands")}
+    monkeypatch.setenv("TRAINBOOST_DEBUG", "1")
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("trainboost "):
             _, name, *words = shlex.split(line, comments=True)
             with pytest.raises(argparse.ArgumentTypeError) as found:
-                (others[name].load() if name in others else import_module(f"trainboost_cli.commands.{name}").run)([])
+                main([name])
             known = {*found.value.args[0]}
-            known |= {*trl_parser()._option_string_actions} if "--help_all" in known else set()
+            known |= (
+                {*trl_parser(name if name in SUMMARIES else "sft")._option_string_actions}
+                if "--help_all" in known
+                else set()
+            )
             assert {word for word in words if word.startswith("--")} <= known
 
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.testing.models import lora_config
 from trainboost_kit.testing.tensor_memory import MemoryTracker
+from trainboost_kit.testing.vision import tiny_vision_model
 from trainboost_kit.testing.vocabularies import trained_tokenizer
 from trainboost_peft.exporting import export, weights
 from trainboost_peft.exporting.chat import Chat
@@ -217,3 +218,15 @@ def test_the_real_model_gives_its_tuned_answer_in_llama_cpp(command, llama_cpp):
     ]
     found = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120).stdout
     assert found.strip() == f"{tokenizer.decode(tokens[:-1])} [end of text]"
+
+
+@pytest.mark.usefixtures("without_llama_cpp")
+@pytest.mark.one_each
+@pytest.mark.parametrize(("family", "text"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text")])
+def test_a_vision_model_gives_its_language_model(command, exportable, family, text):
+    folder = exportable(text)
+    settings = json.loads((folder / "config.json").read_text())
+    model = tiny_vision_model(family, **{key: each for key, each in settings.items() if key != "model_type"})
+    model.save_pretrained(folder)
+    assert "takes no pictures" in command(f"export --model {folder} --output text.gguf --quant F32")
+    torch.testing.assert_close(SavedModel("text.gguf").load()[0](IDS).logits, model(IDS).logits, rtol=1e-3, atol=1e-3)

@@ -1,6 +1,7 @@
 """Training on GGUF files. The truth is transformers' own reading of the same file."""
 
 import random
+import shutil
 import struct
 from pathlib import Path
 
@@ -142,6 +143,10 @@ def test_split_files_a_name_with_no_suffix_and_other_types(wide):
     for name in (first, second, Path("whole.gguf").rename("sha256-0123")):
         assert torch.equal(load(name)(IDS).logits, whole)
     assert torch.equal(load(".", gguf_file=first.name)(IDS).logits, whole)
+    Path("cache").mkdir()
+    for part in Path().glob("part-*"):  # as the hub's cache has them
+        Path("cache", part).symlink_to(Path(shutil.copy(part, f"blob{part.stem[7:11]}")).resolve())
+    assert torch.equal(load(load(Path("cache", first)).name_or_path)(IDS).logits, whole)
     second.unlink()
     with pytest.raises(TrainboostError, match=f"{second} is missing"):
         load(first)
@@ -190,6 +195,7 @@ def test_a_faulty_file_is_refused_by_name(command, wide):
         ({"keys": {"qwen2.embedding_length": 2**31}}, "its settings call for"),
         ({"keys": {"tokenizer.ggml.pre": "novel"}}, "unknown kind gpt2, novel"),
         ({"keys": {"tokenizer.ggml.eos_token_id": 9999}}, "outside its vocabulary"),
+        ({"drop": ["qwen2.rope.freq_base"]}, "Ollama's own files"),
         ({"drop": ["blk.1.ffn_up.weight"]}, "lacks 'blk.1.ffn_up.weight'"),
         ({"keys": {"tokenizer.chat_template": "{{ messages.__class__.__base__.__subclasses__() }}"}}, "unsafe"),
     ]):  # fmt: skip

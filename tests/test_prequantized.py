@@ -162,6 +162,11 @@ KEY = "model.layers.1.mlp.up_proj"
         ("awq", lambda tensors, settings: settings.update(group_size=64), "its qzeros is"),
         ("awq", lambda tensors, settings: tensors.pop(f"{KEY}.scales"), "up_proj from .* has no scales"),
         ("awq", lambda tensors, settings: tensors.pop(f"{KEY}.qweight"), "lacks 1 weights"),
+        (
+            "awq",
+            lambda tensors, settings: tensors.update({"model.layers.0.mlp.act_fn.scales": torch.ones(128)}),
+            "scales the",
+        ),
         ("w4a16", lambda tensors, settings: settings.update(transform_config={"a": 1}), "transforms"),
         ("w4a16-asymmetric", lambda tensors, settings: tensors.pop(f"{KEY}.weight_zero_point"), "no weight_zero_point"),
         ("fp8", lambda tensors, settings: tensors.pop(f"{KEY}.weight_scale_inv"), "no weight_scale"),

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 
 from trainboost import AccelerationFramework, read_yaml
 from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
-from trainboost_kit.testing.models import lora_config, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 
 ROOT = Path(__file__).parent.parent
@@ -84,22 +84,14 @@ def test_the_demo_learns_and_verifies_on_the_real_model(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(tmp_path):
+def test_the_tutorial_runs(tmp_path, exportable):
     """On a tiny model. Its first `train` is interrupted, as the page says."""
-    for part in (tiny_model(), tiny_tokenizer()):
-        part.save_pretrained(tmp_path / "model")
+    exportable("granite").rename(tmp_path / "model")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs/tutorial.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
     commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "").splitlines()
-    assert [each.split()[1] for each in commands] == [
-        "plan",
-        "quantize",
-        "train",
-        "train",
-        "verify",
-        "merge",
-        "generate",
-    ]
+    commands = [each for each in commands if each.startswith("trainboost ")]
+    assert " ".join(each.split()[1] for each in commands) == "plan verify train train generate export merge"
     for number, command in enumerate(commands):
         argv = [sys.executable, "-m", "trainboost_cli", *shlex.split(command)[1:]]
         with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

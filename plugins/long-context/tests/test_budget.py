@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import get_peft_model
+from peft import PrefixTuningConfig, get_peft_model
 from transformers import TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
@@ -199,3 +199,33 @@ def test_on_a_gpu_copies_have_their_own_stream_and_are_waited_for(monkeypatch):
     assert_parity(gradients(model, batch(device="cuda")), stock)
     assert not pending
     assert "wait in wait" in " ".join(log).partition("in ")[2]
+
+
+def test_a_budget_that_is_not_strict_warns():
+    held_to(model := make(), "100KB", strict=False)
+    with pytest.warns(UserWarning, match="may pass the activation budget"):
+        assert_parity(gradients(model, batch()), gradients(make(), batch()))
+
+
+def test_layers_that_share_keys_equal_stock_and_leave_nothing_behind():
+    def gemma():
+        sizes = {
+            "head_dim": 12,
+            "global_head_dim": 16,
+            "hidden_size_per_layer_input": 6,
+            "vocab_size_per_layer_input": 131,
+        }
+        layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+        return make("gemma4_text", lora=False, **sizes, **layers)
+
+    calls = held_to(model := gemma(), "100KB", strict=False)
+    with pytest.warns(UserWarning, match="may pass"):
+        assert_parity(gradients(model, batch()), gradients(gemma(), batch()))
+    gc.collect()
+    assert calls()["recomputation"] == 4
+    assert not any(type(each) is frame.Frame for each in gc.get_objects())
+
+
+def test_prefix_tuning_is_refused():
+    with pytest.raises(ConfigurationError, match="learned prefix"):
+        held_to(get_peft_model(tiny_model(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), "1GB")

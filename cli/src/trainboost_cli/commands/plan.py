@@ -127,7 +127,7 @@ def _plan(
     if job.activation_budget and not can_budget:  # for its reason
         (framework := AccelerationFramework.from_defaults(config)).enable(Capability.ACTIVATION_BUDGET)
         framework.check_job(config, job.args, adapters[job.model.use_peft])
-    usable = []
+    usable: list[Way] = []
     for way in list_ways({each: step_for(each) for each in uses}, footprints, devices, job.model, own["allow_4bit"]):
         if way.is_budgeted and not can_budget:
             continue
@@ -137,7 +137,7 @@ def _plan(
         is_overruled = has_chosen and (way.is_budgeted or way.step.checkpointing != job.args.activation_checkpointing)
         rule = "--activation_checkpointing" if is_overruled else ""
         if job.activation_budget:
-            rule = "" if way.is_budgeted else "--activation_budget"
+            rule = "" if way.is_budgeted or way.step.is_streamed else "--activation_budget"
         obstacle = way.obstacle or (rule and f"goes against {rule}")
         verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
         chosen, usable = chosen or (way if verdict == "fits" else None), usable if obstacle else [*usable, way]

@@ -19,6 +19,7 @@ from trainboost_cli.job.weights import unlabel_context
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.examples import Reader, check_file, form_of
 from trainboost_kit.data.fields import Example, without_nulls
+from trainboost_kit.data.pictures import KEY as PICTURES
 from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
 
@@ -133,9 +134,9 @@ def _converted(
 
     if is_streaming or isinstance(source, datasets.IterableDataset):
         first, *_ = sample = [*checked(STREAM_SAMPLE)]
-        has_pictures = any(each.get(pictures.KEY) for each in sample)
+        has_pictures = any(each.get(PICTURES) for each in sample)
         own.pictures = own.pictures if has_pictures else None  # a later one is then refused
-        first = {name: value for name, value in first.items() if has_pictures or name != pictures.KEY}
+        first = {name: value for name, value in first.items() if has_pictures or name != PICTURES}
         examples = partial(_examples, source, name, replace(own, notes=[], inspect=check))
         rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
         has_weights = bool(turns_of(first))
@@ -219,7 +220,7 @@ def _features(example: Example) -> Any:
     def feature(name: str, value: Any) -> Any:
         if name in TOKEN_COLUMNS:
             return List(Value("int32"))
-        if name == pictures.KEY:
+        if name == PICTURES:
             return List(Value("string"))
         kind = {str: "string", bool: "bool", float: "float64"}.get(type(value))
         return Value(kind) if kind else ExactJson()

@@ -9,6 +9,7 @@ from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
 from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path
+from trainboost_kit.models.files import lasting_name
 
 # Our short names, and the names that `trl sft` has for the same things.
 ALIASES = {
@@ -125,8 +126,7 @@ def read_flags(
     if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
         settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
-    if Path(name).exists():  # an adapter records this name, and must find its base from any folder
-        settings["model_name_or_path"] = str(Path(name).resolve())
+    settings["model_name_or_path"] = lasting_name(name)  # an adapter records it
     for key in ("dataset_name", "eval_data"):
         if settings.get(key):
             check_data_path(str(settings[key]))

@@ -138,7 +138,8 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
         raise ConfigurationError("An adapter's reference can't follow it. Drop --sync_ref_model, or train in full.")
     framework, config = configured_framework(job.accel), read_config(job)
     if job.accel != STOCK:
-        framework = _complete(framework, config, _load_options(job), job.model.use_peft)
+        is_frozen = job.model.use_peft and not (job.adapter and not job.adapter.record)
+        framework = _complete(framework, config, _load_options(job), is_frozen)
         if job.adapter:
             job.adapter.add_loader(framework)
         if job.memory_budget is not None:
@@ -267,11 +268,10 @@ def _refuse_to_stream(job: Job, inputs: Inputs) -> None:
 
 
 def _complete(
-    framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any], has_adapter: bool
+    framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any], is_frozen: bool
 ) -> AccelerationFramework:
     """With no file, the default plugins run. A quantised model gets its loader even if the file names none."""
-    can_dequantize = files.quantization_of(config).get("quant_method") in ("mxfp4", "fp8", "compressed-tensors")
-    if can_dequantize and (not has_adapter or options.get("quantization_config")):  # transformers does, as it loads
+    if files.is_dequantizable(config) and (not is_frozen or options.get("quantization_config")):
         return framework or AccelerationFramework.from_defaults(config, with_loaders=False)
     if not getattr(config, "quantization_config", None) and options.get("quantization_config"):
         config.quantization_config = options["quantization_config"]

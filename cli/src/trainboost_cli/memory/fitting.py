@@ -1,6 +1,9 @@
 """Turns a job into the step that it takes, and says whether a step fits in a device's memory."""
 
 import os
+import shutil
+import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -115,7 +118,7 @@ def choose_checkpointing(
         footprint, step = _estimated(job, framework, config, summary)
         budget = room_for_activations(footprint, step, free)
         if budget >= Estimate(footprint, step).least and can_take_a_budget(job, framework, config):
-            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget))
+            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget), strict=False)
             args.activation_checkpointing = args.gradient_checkpointing = False
             return f"replaced by an activation budget: {reason}"
     if least > free and not _has_spare_gpus(args):
@@ -138,9 +141,13 @@ def can_take_a_budget(job: Job, framework: AccelerationFramework, config: PreTra
 
 def stated_budget(framework: AccelerationFramework) -> int | None:
     """Unless it is `auto`."""
-    plugins = [each for each in framework.active_plugins.values() if Capability.ACTIVATION_BUDGET in each.provides]
-    size = plugins[0].configurations.get("activation_budget", "auto") if plugins else "auto"
+    size = _budget_section(framework).get("activation_budget", "auto")
     return None if size == "auto" else parse_size(size)
+
+
+def _budget_section(framework: AccelerationFramework) -> Mapping[str, Any]:
+    plugins = framework.active_plugins.values()
+    return next((each.configurations for each in plugins if Capability.ACTIVATION_BUDGET in each.provides), {})
 
 
 def check_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig, summary: Summary | None) -> str:
@@ -149,9 +156,14 @@ def check_budget(job: Job, framework: AccelerationFramework, config: PreTrainedC
         return ""
     estimate = Estimate(*_estimated(job, framework, config, summary))
     estimate.check(budget)
-    return (
+    text = (
         f"Activations stay within {format_size(budget)}. In the largest batch, {estimate.describe(budget)} (computed)."
     )
+    section, is_cpu = _budget_section(framework), job.args.device.type == "cpu"
+    disk = shutil.disk_usage(section.get("scratch_dir") or tempfile.gettempdir()).free
+    if estimate.offloaded(budget) > (room := disk if is_cpu else free_memory(torch.device("cpu"))):
+        text += f" Only {format_size(room)} are free there, so such a batch would stop the run."
+    return text
 
 
 def choose_devices(
@@ -168,6 +180,9 @@ def choose_devices(
         return f"A streamed model uses one of the {gpus} GPUs."
     needs = _memory_needs(job, framework, config, summary)
     need = needs and needs[bool(args.activation_checkpointing)]
+    if needs and framework and (budget := stated_budget(framework)):
+        footprint, step = _estimated(job, framework, config, summary)
+        need = needed_memory(footprint.peak(step, Estimate(footprint, step).peak(budget)), "gpu")
     if need and need <= free:  # the parts of a split model take turns, so it is no faster
         job.device_map = {"": args.device}
         return f"The job fits on one of the {gpus} GPUs, and uses that one. Add --nproc {gpus} to train on all."
@@ -209,7 +224,8 @@ def _packed_bits(config: PreTrainedConfig, flags: ModelConfig | None = None) -> 
     stated = quantization_of(config)
     method = stated.get("quant_method")
     if method == "compressed-tensors":
-        grid = next(iter((stated.get("config_groups") or {}).values()), {}).get("weights") or {}
+        groups: Any = stated.get("config_groups") or {"": {}}
+        grid = next(iter(groups.values())).get("weights") or {}
         stated = {"bits": grid.get("num_bits", 8), "group_size": grid.get("group_size") or -1}
     if method in ("gptq", "awq", "compressed-tensors"):
         group = stated.get("group_size", 128)

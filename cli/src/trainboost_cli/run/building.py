@@ -13,6 +13,7 @@ from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_o
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
 from trainboost_kit.models.adapters import load_tensors
@@ -73,8 +74,9 @@ def _follow_split_head(model: Model, first: torch.device) -> None:
 def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
     if job.args.device.type != "cpu" or (framework is None and job.allocator is None):
         return
-    # Frozen weights together with checkpointing suggest that memory is short.
-    is_cramped = framework is not None and framework.requires_adapters and job.args.activation_checkpointing
+    # Frozen weights together with recomputing suggest that memory is short.
+    recomputes = job.args.activation_checkpointing or (framework and framework.provides(Capability.ACTIVATION_BUDGET))
+    is_cramped = framework is not None and framework.requires_adapters and recomputes
     choice = job.allocator or ("return" if is_cramped else "keep")
     if choice == "keep":
         keep_freed_memory()

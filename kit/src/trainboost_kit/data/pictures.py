@@ -104,7 +104,7 @@ def _placed(messages: list[Any], listed: list[Any], inline: list[Any]) -> tuple[
         raise RowError(f"has places for {tags} pictures, such as {_TAG}, but lists {len(listed)}. Make them agree.")
     waiting, ordered, placed = iter(listed), [], []
     for message, text in zip(messages, texts, strict=True):
-        parts = []
+        parts: list[Any] = []
         for at, piece in enumerate(_TAGS.split(text)):
             if at % 2:
                 ordered.append(next(waiting) if piece == _TAG else inline[int(piece[1:-1])])

@@ -60,7 +60,12 @@ class Estimate:
         return min(self.boundaries, excess + self.in_flight) if excess > 0 else 0
 
     def peak(self, budget: int) -> int:
-        return min(self.everything, max(budget, self.least))
+        whole = self.whole
+        if budget >= self.everything:
+            return self.everything
+        if budget >= 2 * self.boundaries + whole.kept + whole.reserve:  # whole layers go before any is recomputed
+            return budget - whole.reserve + max(whole.head, whole.scratch, whole.kept + whole.scratch // 2)
+        return max(budget, self.least)
 
     def describe(self, budget: int) -> str:
         if self.everything <= budget:

@@ -26,6 +26,12 @@ def is_gguf(name: object) -> bool:
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
+def lasting_name(name: str) -> str:
+    """One that holds from any folder. A link to a file keeps its name, since other parts are found by that."""
+    path = Path(name)
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name) if path.exists() else name
+
+
 def find_file(name: str, filename: str, **hub: Any) -> str | None:
     """In a folder or a hub repository, if it is there."""
     return None if is_gguf(name) else compat.find_file(name, filename, **hub)
@@ -68,6 +74,11 @@ def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def quantization_of(config: "PreTrainedConfig") -> dict[str, Any]:
     found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
     return as_settings(found)
+
+
+def is_dequantizable(config: "PreTrainedConfig") -> bool:
+    """Whether transformers can make its weights dense as it loads them, with no plugin."""
+    return quantization_of(config).get("quant_method") in ("mxfp4", "fp8", "compressed-tensors")
 
 
 def as_settings(quantization_config: Any) -> dict[str, Any]:

@@ -211,7 +211,12 @@ class Footprint:
         # Unless it is fused, Adam takes the root of its second moments into new tensors.
         update = 0 if step.optimizer in ("adamw_torch_fused", "sgd") else trained
         if activations is not None:
-            busy = gradients + activations, early + max(self._rollout_bytes(step), step.other_pass), gradients + update
+            beside = max(tower_busy, step.other_pass * step.has_frozen_pass)
+            busy = (
+                gradients + activations + beside,
+                early + max(self._rollout_bytes(step), step.other_pass),
+                gradients + update,
+            )
             return self.weight_bytes(step) + held + max(busy)
         phases = (
             early + kept + 3 * boundary + max(loss, frozen),

@@ -26,7 +26,14 @@ from trainboost_kit.models.classifiers import (
     labels_of,
     unnamed_labels,
 )
-from trainboost_kit.models.files import find_file, read_config, read_tokenizer, require_whole, without_hub_kernels
+from trainboost_kit.models.files import (
+    find_file,
+    is_dequantizable,
+    read_config,
+    read_tokenizer,
+    require_whole,
+    without_hub_kernels,
+)
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
@@ -115,6 +122,8 @@ class SavedModel:
         with expecting_new_head(self.is_classifier):
             model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
         require_whole(self.base, info, head_modules(model) if self.adapter else ())
+        if self.adapter and not self.record and is_dequantizable(self.config) and framework.requires_custom_loading:
+            model = model.dequantize(model.dtype)  # as it was trained
         tokenizer = self.load_tokenizer()
         if self.is_classifier and self.adapter and tokenizer.pad_token:  # by it, the model finds each row's end
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id

@@ -77,10 +77,11 @@ class LayerWidths:
 
 def token_by_token(layer: nn.Module) -> dict[str, nn.Module]:
     """The outermost MLPs and experts. Not a block with a router, whose logits are collected as it runs."""
-    found = {}
+    found: dict[str, nn.Module] = {}
+    child: Any
     for name, child in layer.named_children():
         inside = [*child.modules()]
-        is_experts = "is_transposed" in vars(getattr(child, "get_base_layer", lambda child=child: child)())  # type: ignore[misc]
+        is_experts = "is_transposed" in vars(child.get_base_layer() if hasattr(child, "get_base_layer") else child)
         is_mlp = type(child).__name__.lower().endswith(("mlp", "feedforward")) and not any(
             isinstance(each, nn.Conv1d) or re.search("Router|Experts|Gating|Attention", type(each).__name__)
             for each in inside

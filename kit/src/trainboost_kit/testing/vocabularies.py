@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 SIZE = 512
@@ -55,8 +55,11 @@ def _pieces(has_space: bool) -> Any:
     trainer = trainers.BpeTrainer(vocab_size=420, special_tokens=[*_SPECIAL, "<unk>", *fallback], show_progress=False)
     learner.train_from_iterator([each.replace("\n", " ").replace("\t", " ") for each in _TEXT], trainer)
     merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
-    backend = Tokenizer(models.BPE(learner.get_vocab(), merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    vocabulary = learner.get_vocab() | ({} if has_space else {"▁▁": learner.get_vocab_size()})
+    merges = merges if has_space else [("▁", "▁"), *merges]
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     backend.add_special_tokens([*_SPECIAL, "<unk>"])
+    backend.add_tokens([] if has_space else [AddedToken("▁▁", normalized=False)])  # as Gemma's has
     backend.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * has_space, normalizers.Replace(" ", "▁")])
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     return backend

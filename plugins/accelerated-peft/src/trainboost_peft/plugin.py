@@ -33,7 +33,6 @@ from trainboost_peft.patches.gptq import loader as gptq_loader
 from trainboost_peft.patches.gptq import settings as gptq_settings
 from trainboost_peft.patches.prequantized import formats
 from trainboost_peft.patches.prequantized.checkpoint import load_checkpoint
-from trainboost_peft.patches.prequantized.gguf_file import load_gguf
 from trainboost_peft.patches.records import refresh, start_records
 from trainboost_peft.patches.source import Source
 
@@ -219,7 +218,11 @@ class PrequantizedPlugin(_QuantizedPlugin):
     def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
         if source.arguments.pop("quantization_config", None) is not None:
             raise ConfigurationError(f"{source.name} takes no other quantisation. Drop --load_in_4bit or 8bit.")
-        return (load_gguf if is_gguf(source.name) else load_checkpoint)(source), {"prequantized": {}}
+        if not is_gguf(source.name):
+            return load_checkpoint(source), {"prequantized": {}}
+        from trainboost_peft.patches.prequantized.gguf_file import load_gguf  # which needs a newer transformers
+
+        return load_gguf(source), {"prequantized": {}}
 
 
 AccelerationPlugin.register_plugin(PrequantizedPlugin, configuration_paths=["peft.quantization.prequantized"])

@@ -1,5 +1,6 @@
 """Options and hooks."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -28,6 +29,8 @@ _IN_STEP = "each rank recomputes what its own batch needs, and these ranks must 
 class LongContextOptions(Options):
     activation_budget: str = "auto"
     """The most device memory that activations may hold, such as 8GB. `auto` is what is free at the first step."""
+    strict: bool = True
+    """Refuse a batch that can't keep to a stated budget. If false, it runs in the least memory, with a warning."""
     scratch_dir: str | None = None
     """Where a CPU puts the activations that don't fit. By default, the system's folder for temporary files."""
 
@@ -59,7 +62,9 @@ class LongContextPlugin(PatchingPlugin):
         if options.scratch_dir and not Path(options.scratch_dir).is_dir():
             raise ConfigurationError(f"The scratch_dir {options.scratch_dir} doesn't exist. Make it, or name another.")
         self._effects: set[str] = set()
-        self._keepers = PerModel(lambda: Keeper(budget, options.scratch_dir, self._effects))
+        self._keepers = PerModel(
+            lambda: Keeper(budget, options.strict and bool(budget), options.scratch_dir, self._effects)
+        )
 
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
         self._effects = {effect for plugin in plugins for effect in plugin.memory_effects}
@@ -67,10 +72,15 @@ class LongContextPlugin(PatchingPlugin):
     def check_job(
         self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
     ) -> None:
+        _check_adapter(peft_config)
         names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
         options = {key: value for name in names for key, value in (getattr(train_args, name, None) or {}).items()}
         clashes = [f"checkpointing's '{key}'" for key in ("offload", "selective", "use_reentrant") if options.get(key)]
         clashes += [name for name in ("activation_offloading", "torch_compile") if getattr(train_args, name, False)]
+        engines = {"deepspeed": "DEEPSPEED", "parallelism_config": "PARALLELISM_CONFIG"}
+        for name, variable in engines.items():
+            if getattr(train_args, name, None) or os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() == "true":
+                raise ConfigurationError(f"An activation budget doesn't work with {name}: {_IN_STEP}")
         if clashes:
             raise ConfigurationError(
                 f"{clashes[0]} and an activation budget would both decide what is kept for backward. Drop one."
@@ -79,6 +89,7 @@ class LongContextPlugin(PatchingPlugin):
     def augmentation(
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
+        _check_adapter(getattr(model, "active_peft_config", None))
         self._keepers[model].apply(causal_lm(model))
         return model, modifiable_args
 
@@ -88,6 +99,11 @@ class LongContextPlugin(PatchingPlugin):
 
     def report(self) -> list[PatchRecord]:
         return [record for keeper in self._keepers for record in keeper.records()]
+
+
+def _check_adapter(config: Any) -> None:
+    if getattr(config, "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
+        raise ConfigurationError("A learned prefix lies in the cache, which recomputed layers lack. Drop the budget.")
 
 
 AccelerationPlugin.register_plugin(LongContextPlugin, configuration_paths=["training.long_context"])

@@ -80,9 +80,8 @@ class Variant:
         """Padded rows of uneven length, each an unlabelled prompt and an answer, after a common prefix."""
         draw, rows = random.Random(0), []
         prefix, lengths = (9, (11, 2, 6)) if self.settings.small else (40, (261, 3, 130, 77, 190))
-        lengths = [self._long - prefix] if self.long_rows else lengths
         shared = draw.choices(range(2, 131), k=prefix)
-        for length in lengths:
+        for length in [self._long - prefix] if self.long_rows else lengths:
             ids, prompt = shared + draw.choices(range(2, self._vocab), k=length), prefix + length // 2
             rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
         return {name: value.to(self.settings.device) for name, value in padded_batch(rows).items()}

@@ -21,6 +21,7 @@ from trainboost_peft.gguf.vocabulary import SAMPLE
 PROMPTS = ("What is the capital of France?", "Say in two sentences why the sky is blue.")
 
 _ANSWER_TOKENS = 24
+_BLANKS = " \t\n▁"  # tokens of only these would run together, and the sample has some
 # The most `Comparison.error` and divergence. On rounded weights, llama.cpp also rounds the activations to 8 bits.
 _LIMITS = {"16 bits": (0.05, 0.02), "8 bits": (0.2, 0.1), "fewer": (1.0, 1.0)}
 
@@ -42,6 +43,9 @@ class Checker:
             text = server.ask("/apply-template", messages=as_dicts(messages))["prompt"]
             self._check_chat(messages, server.ask("/tokenize", content=text, add_special=True)["tokens"])
         self._check_added(server.ask("/tokenize", content=self._added_tokens())["tokens"])
+        ids = self._chat.tokenizer(SAMPLE, add_special_tokens=False)["input_ids"]
+        if (text := server.ask("/detokenize", tokens=ids)["content"]).strip() != SAMPLE:
+            raise _mismatch(f"llama.cpp spells a sample's tokens as {text!r}")
         for stop in self._stops:
             forced = server.next_token(self._prompts[0], logit_bias=[[stop, 1e4]])
             if forced["stop_type"] != "eos":
@@ -107,12 +111,12 @@ class Checker:
 
     def _conversations(self) -> list[Messages]:
         added = [each.content for each in self._chat.tokenizer.added_tokens_decoder.values() if not each.special]
-        question = f"{SAMPLE} {' a '.join(each for each in added[-4:] if each.strip())} b"
+        question = f"{SAMPLE} {' a '.join(each for each in added[-4:] if each.strip(_BLANKS))} b"
         return [[("user", PROMPTS[0])], [("user", PROMPTS[0]), ("assistant", "Paris."), ("user", question)]]
 
     def _added_tokens(self) -> str:
         rows, added = len(self._model.get_input_embeddings().weight), self._chat.tokenizer.added_tokens_decoder
-        return "".join(token.content for index, token in added.items() if index < rows and token.content.strip())
+        return "".join(token.content for index, token in added.items() if index < rows and token.content.strip(_BLANKS))
 
     def _check_added(self, found: list[int]) -> None:
         self._check_ids(

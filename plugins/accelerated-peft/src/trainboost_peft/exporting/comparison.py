@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
     error: float
     """In the logits, as a share of their spread. It shows a fault even where every token is as likely as another."""
     agreeing: int
-    count: int
+    places: int
     learned: float | None
     """The same divergence for the model with its adapter off."""
     survived: float | None
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
     def __str__(self) -> str:
         text = f"Divergence from the trained model: {self.divergence:.1e} nats a token"
         text += "" if self.learned is None else f", where the base's is {self.learned:.1e}"
-        text += f". The likeliest token is the same at {self.agreeing} of {self.count} places."
+        text += f". The likeliest token is the same at {self.agreeing} of {self.places} places."
         return text if self.survived is None else f"{text}\nOf what was learned, {self.survived:.0%} survived."
 
 

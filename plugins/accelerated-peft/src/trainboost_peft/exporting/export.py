@@ -8,7 +8,7 @@ from typing import Any
 from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.adapters import rewrites_base
-from trainboost_kit.models.files import is_gguf, read_tokenizer
+from trainboost_kit.models.files import is_gguf, lasting_name, read_tokenizer
 from trainboost_kit.models.generation import stop_tokens
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
@@ -24,6 +24,7 @@ from trainboost_peft.gguf.vocabulary import keys_of
 
 # Of a GGUF base's keys, those that describe its own bytes or layers that aren't written.
 _NOT_LENT = ("split.", "quantize.", "general.file_type", "general.quantization_version", "general.alignment")
+_BY_LAYER = ("nextn_predict_layers", "recurrent_layers")
 _CHECKED = "Checked in llama.cpp: the same token ids for chats, other scripts and added tokens, and a stop at each end."
 _READ_BACK = "llama-server is not on the PATH, so the file was only read back"
 
@@ -64,10 +65,10 @@ class Export:
         return report
 
     def modelfile(self, filename: str) -> str:
-        base = self._base.name if self._base else "./base.gguf"
-        files = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
+        base = lasting_name(self._base.name) if self._base else "./base.gguf"
+        model, adapter = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
         stops = [self._chat.tokenizer.decode([each]) for each in self._stops]
-        return modelfile(*files, self._chat, stops, self._config.max_position_embeddings)
+        return modelfile(model, adapter, self._chat, stops, self._config.max_position_embeddings)
 
     def _write_model(self, model: Model, path: Path, checker: Checker) -> str:
         first, kind = (
@@ -128,7 +129,7 @@ class Export:
         config, chat = self._config, self._chat
         architecture, stated = FAMILIES[config.model_type].architecture, self._base.metadata if self._base else {}
         lent = {
-            key: each for key, each in stated.items() if not key.startswith(_NOT_LENT) and "nextn_predict" not in key
+            key: each for key, each in stated.items() if not key.startswith(_NOT_LENT) and not key.endswith(_BY_LAYER)
         }
         try:
             settings = {f"{architecture}.{key}": each for key, each in settings_of(config)[0].items()}

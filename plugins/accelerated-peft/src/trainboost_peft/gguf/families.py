@@ -102,6 +102,12 @@ def config_of(file: GgufFile) -> PreTrainedConfig:
             f"{file.name} holds a {architecture} model of a kind that isn't read. GGUF files of dense {NAMES} models "
             "are. Name this model's safetensors checkpoint instead."
         )
+    has_tower = any(name.startswith(("v.", "mm.")) for name in file.tensors)
+    if has_tower or (architecture != "llama" and "rope.freq_base" not in settings):
+        raise UnsupportedModelError(
+            f"{file.name} lacks settings that llama.cpp's converter writes, as some of Ollama's own files do. "
+            "Use a GGUF file that llama.cpp converted, or the safetensors checkpoint."
+        )
     if settings["block_count"] > len(file.tensors):
         raise ValueError("it has more layers than tensors")
     more = {"tie_word_embeddings": "output.weight" not in file.tensors}

@@ -92,9 +92,14 @@ def keys_of(
     tokens = [*found["tokens"][:rows], *(f"[PAD{index}]" for index in range(known, rows))]
     types = [*found.get("token_type", [TokenType.NORMAL] * known), *[TokenType.UNUSED] * rows][:rows]
     for index, token in tokenizer.added_tokens_decoder.items():
-        if index < rows and types[index] not in (TokenType.UNKNOWN, TokenType.BYTE):
-            tokens[index] = token.content
-            types[index] = TokenType.CONTROL if token.special or index in stops else TokenType.USER_DEFINED
+        is_new = not lent or index >= known
+        if index < rows and (is_new or index in stops) and types[index] not in (TokenType.UNKNOWN, TokenType.BYTE):
+            is_control = token.special or index in stops
+            # llama.cpp prints the others as they are spelled, and Gemma's runs of spaces are among them.
+            tokens[index] = (
+                token.content if is_control or found["model"] != "llama" else token.content.replace(_SPACE, " ")
+            )
+            types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     found |= {"tokens": tokens, "token_type": [*map(int, types)]}
     if "scores" in found:
         found["scores"] = [*found["scores"], *[-1e9] * rows][:rows]
@@ -140,7 +145,7 @@ def _name_split(backend: Any, keeps_words: bool) -> str:
 
 def _splitter(name: str) -> Any:
     if name in GGUF_PRE_TOKENIZER_SPLITS:
-        first = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
+        first: list[Any] = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
     elif name in _GPT_2 + _DIGITS_APART:
         first = [pre_tokenizers.Digits(individual_digits=True)] * (name in _DIGITS_APART)
     else:
@@ -166,7 +171,7 @@ def _without_extras(backend: Any, given: Mapping[str, Any]) -> Any:
     return type(backend).from_str(json.dumps(state))
 
 
-def _template(stated: Mapping[str, Any]) -> str | dict[str, str] | None:
+def _template(stated: Mapping[str, Any]) -> Any:
     usual, names = stated.get("tokenizer.chat_template"), stated.get("tokenizer.chat_templates", ())
     return {"default": usual, **{name: stated[f"tokenizer.chat_template.{name}"] for name in names}} if names else usual
 

@@ -294,7 +294,7 @@ def backward(grad: Tensor, grad_ends: Tensor, *args: Any) -> tuple[Tensor, ...]:
     for first in range(0, run.heads, most):
         heads = min(most, run.heads - first)
         run.find_states(updates, starts, first, heads)
-        inputs = grad, *run.squares, *run.keyed, *run.numbers
+        inputs: Any = grad, *run.squares, *run.keyed, *run.numbers
         run.by_tree(_state_gradient_kernel, first, heads, grad_r, grad_chunk_ends, _addressed(grad_slots), *inputs)
         inputs = grad, grad_r, grad_chunk_ends, updates, starts, run.squares[0], *run.keyed, *run.value, *run.numbers
         _input_gradient_kernel[len(run.chunks), heads](

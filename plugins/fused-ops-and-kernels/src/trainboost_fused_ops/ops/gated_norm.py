@@ -65,7 +65,7 @@ FORWARD = Kernel(
     triton="trainboost_fused_ops.kernels.gated_norm:forward",
     native=(native.LIBRARY, native.gated_norm_forward),
 )
-BACKWARD = Kernel(
+BACKWARD: Kernel[..., Any] = Kernel(
     _backward,
     rows={0: 0, 1: 0, 2: 0},
     triton="trainboost_fused_ops.kernels.gated_norm:backward",

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class RecurrentPatch(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        _forward_of(type(module))
+        _forward_of(cast(Any, type(module)))
         mark_as_taking_segments(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ class RecurrentPatch(Patch):
         self.record.count()
         outer, _CURRENT.segments = _CURRENT.segments, segments
         try:
-            return _forward_of(type(self.module))(self.module, *args, **kwargs)
+            return _forward_of(cast(Any, type(self.module)))(self.module, *args, **kwargs)
         finally:
             _CURRENT.segments = outer
 
@@ -215,14 +215,13 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[[], tuple[list[Any], di
 _ONLY_WITH_A_CACHE = {"torch_recurrent_gated_delta_rule", "recurrent_kimi_delta_attention"}
 
 
-@cache
-def _mixing_functions(kind: type[nn.Module]) -> dict[str, Any]:
+def _mixing_functions(kind: Any) -> dict[str, Any]:
     used = globals_used_by(kind.forward)
     return {name: each for name, each in used.items() if _MIXES_TOKENS.fullmatch(name) and callable(each)}
 
 
 @cache
-def _forward_of(kind: type[nn.Module]) -> Callable[..., Any]:
+def _forward_of(kind: Any) -> Callable[..., Any]:
     stocks = {name: each for name, each in _mixing_functions(kind).items() if name not in _ONLY_WITH_A_CACHE}
     if unknown := sorted(stocks.keys() - _FUNCTIONS.keys()):
         raise LeaveStock(f"there is no kernel for its {unknown[0]}")

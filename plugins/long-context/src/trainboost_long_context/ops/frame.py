@@ -86,7 +86,9 @@ class Frame:
                 each.prefetch()
 
     def recompute(self) -> None:
-        waiting, memos = iter(enumerate(self._saved, 1)), self._memos
+        """A layer may leave tensors in its arguments, as Gemma 4's do, so their graph must not lead back to those."""
+        waiting, memos, total = iter(enumerate(self._saved, 1)), self._memos, len(self._saved)
+        function = vars(self).pop("_function")
         x = _fetched(self._input)[0].detach().requires_grad_(self._needs_gradient)
 
         def pack(tensor: Tensor) -> None:
@@ -95,7 +97,7 @@ class Frame:
                 if saved.form != (tensor.shape, tensor.dtype):
                     raise TrainboostError(_DIFFERS)
                 saved.tensor = tensor.detach()
-            if count == len(self._saved):
+            if count == total:
                 raise _Done
 
         def recall(compute: Callable[[], Tensors]) -> Tensors:
@@ -109,7 +111,7 @@ class Frame:
             torch.autograd.graph.saved_tensors_hooks(pack, _unpack),
             remembering(recall),
         ):
-            self._function(x)
+            function(x)
             raise TrainboostError(_DIFFERS)
 
     def _pack(self, tensor: Tensor) -> _Saved:

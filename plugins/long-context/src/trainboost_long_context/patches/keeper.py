@@ -1,6 +1,7 @@
 """Holds one model's activations to a budget. Each batch gets a plan, from the tokens that its first layer sees."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -41,8 +42,8 @@ class Plan:
 class Keeper:
     """It outlives its model, for the report, so it holds that only weakly."""
 
-    def __init__(self, budget: int | None, folder: str | None, effects: Collection[str]) -> None:
-        self._budget, self._effects = budget, frozenset(effects)
+    def __init__(self, budget: int | None, is_strict: bool, folder: str | None, effects: Collection[str]) -> None:
+        self._budget, self._is_strict, self._effects = budget, is_strict, frozenset(effects)
         names = "activation_budget", "recomputation", "tiles", "offloading"
         self._batches, self._recomputed, self._tiles, self._offloaded = self._records = [*map(PatchRecord, names)]
         self._ledger = Ledger(self._recomputed, self._offloaded, folder)
@@ -94,21 +95,23 @@ class Keeper:
         self._request, self._plans = None, {}
         self._ledger.settle()
 
-    def plan_for(self, layer: nn.Module, x: Tensor) -> Plan | None:
+    def plan_for(self, layer: nn.Module, x: Tensor, has_mask: bool) -> Plan | None:
         """None for a batch so short that nothing need be done."""
         key = x.shape, x.device, torch.is_grad_enabled(), id(layer) in self._decoder
         if key not in self._plans:
-            self._plans = {key: self._plan(x, key[-1])}
+            self._plans = {key: self._plan(x, key[-1], has_mask)}
         return self._plans[key]
 
-    def _plan(self, x: Tensor, is_decoder: bool) -> Plan | None:
+    def _plan(self, x: Tensor, is_decoder: bool, has_mask: bool) -> Plan | None:
         model, tokens = self._model and self._model(), x.shape[:-1].numel()
         if model is None or (not torch.is_grad_enabled() and tokens <= 64):
             return None
         self._footprint = self._footprint or Footprint.of_model(model)
         if self._budget is None:
             self._budget = _what_is_free(model, x.device)
-        estimate = Estimate(self._footprint, self._step(model, x), tokens)
+        step = self._step(model, x, has_mask)
+        tokens = min(tokens, step.rows * step.length) if is_decoder else tokens  # some have several streams a token
+        estimate = Estimate(self._footprint, step, tokens)
         self._batches.count()
         limit_logits(id(self), None)
         if not is_decoder:  # a vision tower, whose layers are only measured
@@ -116,7 +119,7 @@ class Keeper:
         if _AMPLE * estimate.everything <= self._budget:
             return None
         if torch.is_grad_enabled():
-            estimate.check(self._budget)
+            self._check(tokens, estimate.least)
         plan = Plan(estimate.needs(self._budget), tokens)
         limit_logits(id(self), plan.needs.logit_bytes)
         if estimate.offloaded(self._budget) and torch.is_grad_enabled():
@@ -125,13 +128,13 @@ class Keeper:
             plan.in_flight = estimate.in_flight + plan.offloads_memos * estimate.memo_in_flight
         return plan
 
-    def _step(self, model: PreTrainedModel, x: Tensor) -> Step:
+    def _step(self, model: PreTrainedModel, x: Tensor, has_mask: bool) -> Step:
         request, head = self._request or {}, fused_head(model)
         rows, length = request.get("shape") or (x.shape[:-2].numel(), x.shape[-2])
         # A trainer that calls the backbone itself takes its loss in chunks.
         is_fused = head is not None and (head.is_scoring or not request)
         effects = self._effects - {MemoryEffect.WEIGHTS_ON_DISK} - (set() if is_fused else {MemoryEffect.CHUNKED_HEAD})
-        if x.shape[:-1] == (rows, length) and rows > 1 and MemoryEffect.LEAN_ATTENTION in effects:
+        if has_mask or (x.shape[:-1] == (rows, length) and rows > 1):
             effects -= {MemoryEffect.LEAN_ATTENTION}  # the batch wasn't flattened
         return Step(
             rows,
@@ -153,8 +156,7 @@ class Keeper:
         # The embeddings go before backward, which leaves some room. What a layer keeps beyond that has gradients too.
         spare = max(plan.needs.boundary, plan.needs.kept // 20)
         plan.excess = max(plan.excess, 2 * (frame.size - plan.needs.kept - spare))
-        if (least := self._reserve(plan)) > self._budget:
-            raise budget_error(self._budget, plan.tokens, least)
+        self._check(plan.tokens, self._reserve(plan))
         if is_checkpointed:  # stock's flag keeps its meaning
             frame.release()
             if MemoryEffect.WEIGHTS_ON_DISK in self._effects and not plan.offloads_memos:  # its bound has no room
@@ -162,6 +164,13 @@ class Keeper:
         self._ledger.add(frame, x.device)
         self._trim(plan, x.device)
         return output
+
+    def _check(self, tokens: int, least: int) -> None:
+        assert self._budget is not None
+        if least > self._budget and self._is_strict:
+            raise budget_error(self._budget, tokens, least)
+        if least > self._budget:
+            warnings.warn("A batch may pass the activation budget, even with all given up that can be.", stacklevel=1)
 
     def _reserve(self, plan: Plan) -> int:
         return max(plan.needs.head, plan.needs.kept + plan.needs.scratch + plan.excess) + plan.in_flight

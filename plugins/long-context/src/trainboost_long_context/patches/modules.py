@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.patching.attributes import replacing
@@ -26,14 +27,16 @@ class LayerPatch(Patch):
         if torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
         x, rest = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
-        plan = self.keeper.plan_for(self.module, x)
+        has_mask = any(isinstance(each, Tensor) and each.ndim == 4 for each in (*rest, kwargs.get("attention_mask")))
+        plan = self.keeper.plan_for(self.module, x, has_mask)
         has_graph = torch.is_grad_enabled() and (self.module.training or not any(kwargs.get(name) for name in _CACHES))
         if plan is None or not has_graph:
-            return self._run(plan and plan.needs.tile, rest, kwargs, x, is_plain=True)
+            return self._run(plan.needs.tile if plan else None, rest, kwargs, x, is_plain=True)
         # A recomputation would add to a cache again, so it goes, as under stock's checkpointing.
         kwargs |= {name: None for name in _CACHES if name in kwargs} | (
             {"use_cache": False} if "use_cache" in kwargs else {}
         )
+        rest = tuple(None if isinstance(each, Cache) else each for each in rest)
         lasting = (*self.module.parameters(), *self.module.buffers(), *tree_leaves((rest, kwargs)))
         addresses = {each.untyped_storage().data_ptr() for each in lasting if is_plain_tensor(each)}
         run = partial(self._run, plan.needs.tile, rest, kwargs)

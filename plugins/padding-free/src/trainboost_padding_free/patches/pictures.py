@@ -120,7 +120,7 @@ class PictureCalls:
             if pictures is None or len(pictures) != is_picture.sum():
                 return None
             tokens[is_picture] = -1 - pictures
-        axes = [] if positions is None else positions.reshape(-1, *positions.shape[-2:]).cpu().numpy()
+        axes: Any = [] if positions is None else positions.reshape(-1, *positions.shape[-2:]).cpu().numpy()
         facts = np.stack(np.broadcast_arrays(tokens, *axes), -1).reshape(tokens.size, -1)
         content, wholes = np.unique(facts, axis=0, return_inverse=True)[1].reshape(tokens.shape), dict[bytes, int]()
         for row, first, end in spans:  # a prefix takes all of a span, or none
@@ -147,8 +147,8 @@ def _dense_masks(given: Any) -> dict[str, Tensor | None]:
     for kind, mask in masks.items():
         if mask is not None and not (isinstance(mask, Tensor) and (mask.ndim == 2 or mask.shape[1] == 1)):
             raise LeaveStock("its masks are not those of pictures")
-        is_plain = mask is None or mask.ndim == 2
-        dense[kind] = None if is_plain else mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0]
+        rows = None if mask is None or mask.ndim == 2 else mask[:, 0]
+        dense[kind] = rows == 0 if rows is not None and rows.is_floating_point() else rows
     return dense
 
 
@@ -160,9 +160,8 @@ def _blocks(mask: Tensor | None, spans: list[Span], layout: Layout) -> tuple[Blo
         columns = (places[row, :end] >= 0).nonzero()[:, 0]
         queries = columns[columns >= first]
         own = mask.expand(layout.shape[0], -1, -1)[row, queries.to(mask.device)][:, columns.to(mask.device)]
-        blocks[int(places[row, first])] = Block(
-            *(upload(places[row, each], mask.device) for each in (queries, columns)), own
-        )
+        asking, seen = (upload(places[row, each], mask.device) for each in (queries, columns))
+        blocks[int(places[row, first])] = Block(asking, seen, own)
     return tuple(blocks.values())
 
 

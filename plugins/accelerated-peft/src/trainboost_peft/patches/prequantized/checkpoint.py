@@ -51,6 +51,10 @@ class _Reader:
             layers[name][part] = place
         modules, skipped = dict(model.named_modules()), tuple(f"{name}." for name in experts)
         for name, parts in layers.items():
+            if parts.keys() == {"scales"}:  # they are folded into the next layer, which is wrong without them
+                raise UnsupportedModelError(
+                    f"{self._name} scales the activation {name}, which isn't supported. Use GPTQ."
+                )
             is_packed = any(part.endswith(formats.MARKS) or key in narrow for part, (_, key) in parts.items())
             if name not in modules or f"{name}.".startswith(skipped) or not is_packed:
                 continue  # transformers reports whatever is then missing

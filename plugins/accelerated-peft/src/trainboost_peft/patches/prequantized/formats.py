@@ -39,7 +39,9 @@ def objection(settings: Mapping[str, Any]) -> str | None:
         return "it has transforms or sparse weights"
     known = {("int", bits) for bits in WIDTHS} if settings.get("format") == "pack-quantized" else {("float", 8)}
     grids = {(each.get("type"), each.get("num_bits")) for each in _grids(settings)}
-    is_known = grids and grids <= known and settings.get("format") in ("pack-quantized", "float-quantized")
+    is_known = (
+        grids and grids <= known and settings.get("format") in ("pack-quantized", "float-quantized", "naive-quantized")
+    )
     return None if is_known else f"it is in the format {settings.get('format')}"
 
 

@@ -73,4 +73,5 @@ class _Quantizer(Dequantizing, HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         _STEPS.get()[1](model, self._files)
-        vars(self.quantization_config).update(vars(self.quantization_config).pop("stated"))
+        settings: Any = vars(self.quantization_config)
+        settings.update(settings.pop("stated"))
