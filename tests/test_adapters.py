@@ -51,6 +51,7 @@ def trained(monkeypatch):
     return models
 
 
+@pytest.mark.slow
 def test_a_base_model_is_prompted_as_it_was_trained(command):
     save_base(template=False)
     write_pairs("ok")
@@ -89,6 +90,7 @@ def test_added_tokens_train_their_own_rows_and_no_others(command, trained, famil
         )
 
 
+@pytest.mark.slow
 def test_a_base_model_that_is_given_a_template_learns_to_stop_or_is_told_how(command):
     save_base(template=False)
     write_pairs("ok")

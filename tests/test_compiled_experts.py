@@ -47,6 +47,7 @@ def adapt(model, adaptation):
         pytest.param("qwen3_moe", "dense", "attention LoRA", True, "aot_eager", marks=slow),
     ],
 )
+@pytest.mark.slow_where(weights="nf4")
 def test_gradients_equal_eager_stocks(tmp_path, family, weights, adaptation, checkpointing, backend):
     tiny_model(family).save_pretrained(tmp_path)
     config = {"plugins": MOE | QUANTIZATIONS[weights]}

@@ -68,6 +68,7 @@ def test_fused_ops_and_unpadding_run_under_every_layout(tmp_path, layout, adapta
 @pytest.mark.parametrize(
     ("quantization", "layout"), [("gptq", "fsdp"), ("nf4", "fsdp"), slow("gptq", "ddp"), slow("nf4", "ddp")]
 )
+@pytest.mark.one_each
 def test_quantised_weights_under_data_parallelism(tmp_path, quantization, layout):
     tiny_model().save_pretrained(tmp_path / "model")
     plugins = {"training": sections(layout), "peft": {"quantization": QUANTIZATIONS[quantization]}}

@@ -81,6 +81,7 @@ def test_the_kinds_that_need_nothing_else(command, adapter):
 
 
 @pytest.mark.usefixtures("without_llama_cpp")
+@pytest.mark.slow
 def test_writing_holds_a_few_tensors_at_a_time(command, adapter, monkeypatch):
     adapter(sizes={"num_hidden_layers": 12})
     write, peaks = export.write_gguf, []
@@ -223,6 +224,7 @@ def test_the_real_model_gives_its_tuned_answer_in_llama_cpp(command, llama_cpp):
 @pytest.mark.usefixtures("without_llama_cpp")
 @pytest.mark.one_each
 @pytest.mark.parametrize(("family", "text"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text")])
+@pytest.mark.slow
 def test_a_vision_model_gives_its_language_model(command, exportable, family, text):
     folder = exportable(text)
     settings = json.loads((folder / "config.json").read_text())

@@ -94,6 +94,7 @@ def test_mixed_blocks_stay_packed_and_decode_as_transformers_does(wide, family):
 @pytest.mark.slow_where(ranks=2)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+@pytest.mark.one_each
 def test_updates_equal_dense_lora(wide, tmp_path, family, ranks):
     plugins = {**LOADER, "training": KERNELS | ({"distributed": {"fsdp": {}}} if ranks > 1 else {})}
     job = TinyJob(rewrite(wide(family), "mixed.gguf"), tmp_path / "ours", plugins, lora_config)

@@ -181,6 +181,7 @@ def test_it_refuses(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_trl_or_datasets_and_goes_on_where_it_stopped(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(trl=None, datasets=None)")
     monkeypatch.syspath_prepend(tmp_path)

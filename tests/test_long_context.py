@@ -60,6 +60,7 @@ def test_the_peak_is_within_the_budget_and_the_gradients_are_stocks(level, famil
     assert LEVELS[level] <= calls.keys() if level != "all" else calls.keys() == {"activation_budget"}
 
 
+@pytest.mark.slow
 def test_attention_is_linear_in_length_on_the_reference(monkeypatch):
     monkeypatch.setattr("trainboost_padding_free.ops.blockwise.SCORE_BYTES", 1 << 18)
 
@@ -124,6 +125,7 @@ def test_a_method_equals_stock(method, has_lora):
 
 
 @pytest.mark.parametrize(("memory", "tokens"), [("24GB", 131_072), ("80GB", 500_000)])
+@pytest.mark.one_each
 def test_the_plan_for_llama_8b(command, memory, tokens):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, max_position_embeddings=131072).save_pretrained("8b")
@@ -147,6 +149,7 @@ def test_train_keeps_to_a_budget_or_takes_one_by_itself(command, monkeypatch):
 
 
 @pytest.mark.usefixtures("saving_all")
+@pytest.mark.slow
 def test_a_full_scratch_disk_loses_no_checkpoint(command, monkeypatch):
     def open_file(dir):
         return Path("/dev/full").open("r+b") if Path("run/checkpoint-1").exists() else TemporaryFile()

@@ -196,6 +196,7 @@ def test_completions_from_vllm_are_scored_on_their_support(monkeypatch):
 @pytest.mark.one_each("section")
 @pytest.mark.parametrize("section", ["ddp", "fsdp"])
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow_where(section="ddp")
 def test_two_ranks_equal_stock_on_two_ranks(method, section):
     def run(config):
         with tempfile.TemporaryDirectory() as folder:

@@ -126,6 +126,7 @@ def test_weights_stay_packed_and_decode_exactly(published, name, family):
 @pytest.mark.slow_where(ranks=2)
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(("name", "family"), [CASES[0], CASES[7], *CASES[-2:]])
+@pytest.mark.one_each
 def test_updates_equal_dense_lora(published, tmp_path, name, family, ranks):
     plugins = {**LOADER, "training": KERNELS | ({"distributed": {"fsdp": {}}} if ranks > 1 else {})}
     adapter = ADAPTATIONS["expert LoRA"] if family in MIXTURES else lora_config
@@ -134,8 +135,8 @@ def test_updates_equal_dense_lora(published, tmp_path, name, family, ranks):
     assert calls["quantized_experts" if family in MIXTURES else "quantized_linear"]
 
 
-@pytest.mark.slow_where(name="awq")
 @pytest.mark.parametrize(("name", "family"), [CASES[0], CASES[7]])
+@pytest.mark.slow
 def test_the_commands_take_one(command, published, name, family):
     published(name, family)
     job = "--model packed --data sums.jsonl --use_peft --lora_target_modules q_proj o_proj"

@@ -103,6 +103,7 @@ def test_a_step_keeps_to_its_budget_of_waits_and_launches(tmp_path, job):
     assert deeper.launches - ours.launches <= deeper_stock.launches - stock.launches
 
 
+@pytest.mark.slow
 def test_the_command_adds_at_most_three_waits_to_the_trainers_own(tmp_path, command, monkeypatch):
     last, stock_train = LastStep(), SFTTrainer.train
     stock = train(tmp_path, "dense LoRA", is_stock=True)

@@ -79,12 +79,14 @@ def test_a_t4_trains_in_float16_and_multiplies_with_cublas(command):
 
 @pytest.mark.pretend_gpu
 @pytest.mark.parametrize("flags", [f"{LORA} --bf16", slow(LORA), slow(f"{LORA} --load_in_4bit --bf16"), slow("--bf16")])
+@pytest.mark.slow
 def test_verify_passes(command, flags):
     printed = command(f"verify {JOB} --batches 1 --model llama {flags}")
     assert {printed.backends[name] for name in DENSE} == {"triton"}
 
 
 @pytest.mark.pretend_gpu(triton="off")
+@pytest.mark.slow
 def test_no_command_needs_a_hub_kernel(command):
     from trainboost_kit.testing.pretend_gpu.hub import FETCHED
 

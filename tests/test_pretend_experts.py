@@ -56,6 +56,7 @@ def test_packed_experts_that_are_decoded_a_few_at_a_time_equal_dense_ones(monkey
 
 
 @pytest.mark.pretend_gpu(capability=75)
+@pytest.mark.slow
 def test_a_t4_gets_cublas_and_waits_once_for_each_layer(monkeypatch):
     monkeypatch.setattr(dispatch, "DECODED_BYTES", 2 * 32 * 32 * 4)
     for case in CASES[:4]:

@@ -40,6 +40,7 @@ def has_hub_kernels(model):
         pytest.param(["llama", *MIXTURES], NF4, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.one_each
 def test_hub_kernels_change_nothing_about_what_is_patched(tmp_path, families, more):
     """They run on a GPU alone, and probes run on the CPU."""
     pytest.importorskip("kernels")

@@ -61,6 +61,7 @@ def test_fused_lora_and_unpadding_stack_on_top(files, config, model, checkpointi
     ],
 )
 @pytest.mark.one_each("plugin")
+@pytest.mark.slow_where(plugin="GptqPlugin")
 def test_verify_train_generate_and_merge(cli, tmp_path, base, plugin):
     status, out, err = cli("verify", *base, "--use_peft")
     assert (status, plugin in out) == (0, True), out + err

@@ -41,6 +41,7 @@ def test_each_held_out_row_counts_once(command, capfd, section, batch):
     assert "from those recorded" in command("merge --model two --output merged")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_in_parts_says_how_to_resume_it(command, capfd):
     command(f"{JOB} --output one")
     on_two_ranks(f"{JOB} --output run", capfd, "pipeline_parallel")

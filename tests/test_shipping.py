@@ -112,6 +112,7 @@ def serve():
         server.server_close()
 
 
+@pytest.mark.slow
 def test_train_runs_from_the_built_wheels(dist, tmp_path):
     assert len(list(dist.glob("*.tar.gz"))) == len(FOLDERS)
     for folder, project in PROJECTS.items():

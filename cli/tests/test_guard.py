@@ -26,6 +26,7 @@ def names(folder):
 
 
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 4), (signal.SIGHUP, 3)])
+@pytest.mark.one_each
 def test_a_signal_saves_and_the_resume_ends_as_an_unbroken_run(train, during_step, number, step):
     train("unbroken")
     handler = signal.getsignal(number)

@@ -2,6 +2,7 @@ import json
 import random
 import re
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -28,7 +29,11 @@ def table(out):
 def peaks(monkeypatch):
     """What was computed, by step."""
     found, stock = {}, Footprint.peak
-    monkeypatch.setattr(Footprint, "peak", lambda self, step: found.setdefault(step, stock(self, step)))
+    monkeypatch.setattr(
+        Footprint,
+        "peak",
+        lambda self, step, *more: stock(self, step, *more) if any(more) else found.setdefault(step, stock(self, step)),
+    )
     return found
 
 
@@ -75,7 +80,8 @@ def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointin
     ("flags", "expected"),
     [
         ("--memory 80GB", {"activation_checkpointing": False}),
-        ("--memory 20GB", {"activation_checkpointing": True}),
+        ("--memory 20GB", {"activation_budget": ANY}),
+        ("--memory 20GB --activation_checkpointing", {"activation_checkpointing": True}),
         ("--memory 18GB --allow_4bit", {"activation_checkpointing": False, "load_in_4bit": True}),
         ("--memory 80GB --devices 4", {"activation_checkpointing": False, "nproc": 4}),
         ("--memory 18GB --devices 8", {"activation_checkpointing": False, "nproc": 8, "accel": ["fsdp"]}),
@@ -84,7 +90,7 @@ def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointin
         ("--memory 24GB", {"activation_checkpointing": False}),
         (
             "--memory 24GB --label_smoothing_factor 0.1",
-            {"activation_checkpointing": True, "label_smoothing_factor": 0.1},
+            {"activation_budget": ANY, "label_smoothing_factor": 0.1},
         ),
         ("--memory 1GiB", None),
         ("--memory 18GB --use_peft false", None),

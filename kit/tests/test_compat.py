@@ -33,7 +33,7 @@ IN_COMPAT = {
     "transformers:PreTrainedConfig": "_attn_implementation _attn_implementation_internal _experts_implementation "
     "_experts_implementation_internal _is_quantized",
     "transformers:PreTrainedModel": "_loss_function _gradient_checkpointing_func _supports_sdpa "
-    "_hf_peft_config_loaded _set_gradient_checkpointing _keys_to_ignore_on_load_unexpected",
+    "_hf_peft_config_loaded _set_gradient_checkpointing _keys_to_ignore_on_load_unexpected _tied_weights_keys",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.integrations.moe": "_apply_gate",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",

@@ -118,9 +118,9 @@ def test_masks_of_token_rows_are_honoured(read, row, expected):
             {"messages": openai({"function_call": {"name": "dim", "arguments": "{level"}})},
             "no valid JSON in 'arguments'",
         ),
-        ({"prompt": "q", "completion": "a", "label": False}, "trl kto"),
-        ({"messages": [USER, ANSWER], "kto_tag": True}, "trl kto"),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "trl dpo"),
+        ({"prompt": "q", "completion": "a", "label": False}, "trainboost kto"),
+        ({"messages": [USER, ANSWER], "kto_tag": True}, "trainboost kto"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "trainboost dpo"),
         ({"text": "t", "Label": 0}, "class labels"),
         ({"question": "q", "answer": "a", "image": "cat.png"}, "images"),
     ],
@@ -192,7 +192,7 @@ def test_a_title_of_two_cells_hides_no_header(tmp_path, title, flags):
 
 
 def test_trls_default_text_field_names_no_column(read):
-    with pytest.raises(ConfigurationError, match="trl kto"):
+    with pytest.raises(ConfigurationError, match="trainboost kto"):
         read({"prompt": "q", "completion": "a", "label": False}, dataset_text_field="text")
 
 

@@ -44,6 +44,7 @@ def elsewhere(job, name):
         slow("pipeline", "qwen2", "full"),
     ],
 )
+@pytest.mark.slow
 def test_two_resumes_across_an_epoch_equal_an_unbroken_run(job, layout, family, adaptation):
     unbroken = job(layout, family, adaptation, examples=24).but(**SAVING)
     first, second = elsewhere(unbroken, "first"), elsewhere(unbroken, "second")
@@ -84,6 +85,7 @@ def test_a_checkpoint_resumes_on_other_ranks_and_layouts(job, family, adaptation
         )
 
 
+@pytest.mark.slow
 def test_a_rank_killed_during_a_save_leaves_the_last_checkpoint_whole(job):
     unbroken = job("fsdp", examples=24).but(**SAVING, save_total_limit=1)
     broken = elsewhere(unbroken, "broken")

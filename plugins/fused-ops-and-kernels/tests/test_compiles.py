@@ -58,6 +58,7 @@ def checked(launches, target):
 
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.slow_where(target="gfx942")
 def test_a_lora_step_compiles_well(target):
     expected = {name for name in written_kernels() if "gated" not in name and "divergence" not in name}
     assert checked(step_launches(0), target) == expected
@@ -70,6 +71,7 @@ def test_every_op_compiles_well(target):
     assert checked(launches, target) == written_kernels()
 
 
+@pytest.mark.slow
 def test_a_t4_leaves_the_products_to_cublas():
     expected = {name for name in written_kernels() if "thin_products" not in name and "lora_mlp" not in name}
     assert checked(op_launches("sm75", torch.float16), "sm75") == expected

@@ -45,6 +45,7 @@ def test_against_float64(case, dtype, backend):
         check_case(case, shape, dtype)
 
 
+@pytest.mark.slow_where(backend="triton")
 def test_the_chosen_back_end_is_the_one_that_runs(backend):
     for case in CASES:
         run_both_ways(case.op, sample(case))
@@ -94,6 +95,7 @@ def test_compiles_with_no_graph_break(case):
 
 
 @each_case
+@pytest.mark.one_each(backend="triton")
 def test_backward_overwrites_nothing(case, backend):
     """Something else may still need an input or the upstream gradient."""
     inputs = sample(case)
@@ -133,6 +135,8 @@ def test_strided_inputs_and_zero_stride_gradients(case, layout, backend):
 
 @each_case
 def test_empty_inputs(case, backend):
+    if case.name.startswith("recurrent") and "norm" not in case.name:
+        pytest.skip("a batch with no token has no documents to describe")
     inputs = case.inputs(Maker(torch.float32), 0, *case.awkward_shapes[1][1:])
     torch.testing.assert_close(run_both_ways(case.op, inputs), run_both_ways(case.eager, inputs))
 

@@ -84,8 +84,8 @@ def test_look_alikes_are_left_alone_and_reported(fuse, kind):
     assert list(records()[patch].left) == [f"model.layers.0.{name}"]
 
 
-@pytest.mark.parametrize(("family", "fused"), [("cohere", False), ("gpt_oss", False), ("gpt_neox", True)])
-def test_interleaved_rotary_is_left_and_partial_rotary_is_matched(fuse, family, fused):
+@pytest.mark.parametrize(("family", "fused"), [("cohere", False), ("gpt_oss", True), ("gpt_neox", True)])
+def test_coheres_rotary_is_left_and_half_width_and_partial_ones_are_matched(fuse, family, fused):
     model = tiny_model(family)
     records = fuse(model)
     model(**BATCH)
@@ -241,6 +241,7 @@ for name, model in (("full", full), ("lora", adapted)):
 """
 
 
+@pytest.mark.slow
 def test_what_is_saved_opens_without_trainboost(config, tmp_path):
     tiny_model("qwen2").save_pretrained(tmp_path / "base")
     inputs = tiny_tokenizer().apply_chat_template([{"role": "user", "content": "hi"}], return_tensors="pt")

@@ -38,6 +38,7 @@ def check(launches, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_at_mixtrals_and_qwen3s_shapes(target):
     launches = launches_of("experts", MIXTRAL_8X7B, target) + launches_of("expert_lora", QWEN3_30B_A3B, target)
     assert check(launches, target) == KERNELS

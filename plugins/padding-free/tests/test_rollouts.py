@@ -96,6 +96,7 @@ def test_other_settings_run_stock_and_are_reported(unpad, options, reason):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", [{}, {"window": 11, "softcap": 1.5, "sinks": torch.linspace(-1, 2, 6)}], ids=len)
 @pytest.mark.parametrize("name", ["reference", "native", "triton"])
+@pytest.mark.one_each(name="triton")
 def test_attention_on_the_cache_against_float64(name, options, dtype):
     context = pytest.importorskip("trainboost_kit.testing.interpreter").interpreted if name == "triton" else nullcontext
     torch.manual_seed(0)

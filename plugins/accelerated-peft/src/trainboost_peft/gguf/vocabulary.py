@@ -160,11 +160,25 @@ def _without_extras(backend: Any, given: Mapping[str, Any]) -> Any:
     added = {index: kind for index, kind in enumerate(given.get("token_type", ())) if kind in kinds}
     vocabulary = {index: token for token, index in state["model"]["vocab"].items()}
     merged = {part for pair in state["model"]["merges"] for part in (*pair, "".join(pair))}
-    vocabulary |= {index: given["tokens"][index] for index in added if vocabulary.get(index) not in merged}
+    vocabulary |= {
+        index: given["tokens"][index]
+        for index in added
+        if vocabulary.get(index) not in merged and given["tokens"][index].strip(" ")
+    }
     state["model"]["vocab"] = {token: index for index, token in vocabulary.items()}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    # llama.cpp finds a run of spaces before it merges anything. Here they have become their sign by then.
+    runs = {
+        index for index in added if given.get("add_prefix_space") is False and not given["tokens"][index].strip(" ")
+    }
     state["added_tokens"] = [
-        {"id": index, "content": vocabulary[index], "special": kind != TokenType.USER_DEFINED, **plain}
+        {
+            "id": index,
+            "content": vocabulary[index],
+            "special": kind != TokenType.USER_DEFINED,
+            "normalized": index in runs,
+            **plain,
+        }
         for index, kind in added.items()
         if index in vocabulary
     ]

@@ -35,7 +35,9 @@ class BlockEmbedding(nn.Embedding):
 
     def __init__(self, source: Any, dtype: torch.dtype, kind: str, qweight: Tensor) -> None:
         nn.Module.__init__(self)
-        vars(self).update({key: getattr(source, key) for key in nn.Embedding.__constants__}, _stock=source)
+        vars(self).update(
+            {key: getattr(source, key) for key in nn.Embedding.__constants__}, stock=source
+        )  # not as a child
         self.kind, self.compute_dtype, self.qweight = kind, dtype, nn.Parameter(qweight, requires_grad=False)
         _check(kind, qweight, self.num_embeddings, self.embedding_dim)
         self.register_buffer("embed_scale", getattr(source, "embed_scale", None), persistent=False)
@@ -51,7 +53,7 @@ class BlockEmbedding(nn.Embedding):
 
     def to_dense(self, dtype: torch.dtype) -> nn.Module:
         """The stock module, frozen, with these weights."""
-        dense = vars(self)["_stock"]
+        dense = vars(self)["stock"]
         vars(dense).pop("weight", None)
         dense.weight = nn.Parameter(self._dense(dtype), requires_grad=False)
         return dense.to(self.qweight.device).train(self.training)

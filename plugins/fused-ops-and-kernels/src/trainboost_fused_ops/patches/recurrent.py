@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +49,8 @@ class RecurrentPatch(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        _forward_of(cast(Any, type(module)))
+        kind: Any = type(module)
+        self._forward = _forward_of(kind)
         mark_as_taking_segments(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +66,7 @@ class RecurrentPatch(Patch):
         self.record.count()
         outer, _CURRENT.segments = _CURRENT.segments, segments
         try:
-            return _forward_of(cast(Any, type(self.module)))(self.module, *args, **kwargs)
+            return self._forward(self.module, *args, **kwargs)
         finally:
             _CURRENT.segments = outer
 
