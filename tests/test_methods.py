@@ -115,7 +115,7 @@ def test_every_loss(method, arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"loss_type": "bnpo"}, *slow([{"top_entropy_quantile": 0.5}], [{"entropy_coef": 0.1}])], ids=str
+    "arguments", [{"loss_type": "bnpo"}, *slow([{"top_entropy_quantile": 0.3}], [{"entropy_coef": 0.1}])], ids=str
 )
 def test_a_loss_that_depends_on_its_microbatch_keeps_the_trainers_order(arguments):
     run = assert_method_parity("grpo", STACK, **arguments)

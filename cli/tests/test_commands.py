@@ -79,7 +79,15 @@ def test_rounds_interleave_and_the_best_stock_is_the_baseline(cli, job, monkeypa
 
     def run_once(argv):
         order.append(argv[-1])
-        facts = {"tokens": 100, "flops": 1e9, "ceiling_flops": 1e9, "peak_bytes": 2e9, "loss": 1, "report": {}}
+        facts = {
+            "steps": 1,
+            "tokens": 100,
+            "flops": 1e9,
+            "ceiling_flops": 1e9,
+            "peak_bytes": 2e9,
+            "loss": 1,
+            "report": {},
+        }
         return {**facts, "seconds": next(seconds), "is_stock": argv[-1] != "c", "machine": "a machine"}
 
     monkeypatch.setattr(bench, "_run_once", run_once)

@@ -82,17 +82,19 @@ def test_plan_and_verify_take_a_method(run, method, command, expected):
     assert expected in run(command, method)
 
 
-@pytest.mark.slow
-@each_method
+@pytest.mark.parametrize(
+    "method", [pytest.param(each, marks=[pytest.mark.slow] * (each != "classify")) for each in FLAGS]
+)
 def test_four_bit_weights(run, method):
     assert "ran" in run(method, method, "--max_steps 2 --load_in_4bit --output run")
     assert json.loads(Path("run/trainboost_base.json").read_text())
+    assert any(".score." in name for name in adapter("run")) == (method in ("reward", "classify"))
     assert all(each.any() for each in adapter("run").values())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("section", ["ddp", "fsdp"])
-@pytest.mark.parametrize("method", ["dpo", "grpo", "classify"])
+@pytest.mark.parametrize("method", ["dpo", "grpo", "reward", "classify"])
 def test_two_ranks(run, method, section):
     Path("accel.yaml").write_text(f"plugins: {{training: {{fused_ops_and_kernels: , distributed: {{{section}: }}}}}}")
     run(method, method, "--max_steps 2 --nproc 2 --accel accel.yaml --output run")

@@ -63,7 +63,9 @@ def load_model(name: str, **arguments: Any) -> PreTrainedModel:
         raise UnsupportedModelError(f"{name} is a GGUF file, which needs the section 'peft.quantization.prequantized'.")
     if "open_weights" in arguments:
         return load_deferred(name, **arguments)
-    config = take_config(name, dict(arguments)) if arguments.pop("as_saved", False) else None
+    given = arguments.get("config")
+    is_whole = arguments.pop("as_saved", False) or (isinstance(given, PreTrainedConfig) and is_classifier(given))
+    config = take_config(name, dict(arguments)) if is_whole else None
     return model_class(config, as_saved=True).from_pretrained(
         name, **{"use_safetensors": True, **without_hub_kernels(arguments)}
     )
