@@ -36,6 +36,12 @@ _EXTRAS = {
     "trainboost-gguf": f"{_OFF} --model {OUTPUT / 'Q4_K_M.gguf'}",
     "trainboost-gptq": f"{_OFF} --model {OUTPUT / 'gptq'}",
 }
+_PAIRS = {
+    f"{side}-{name}": f"{flags} {change}"
+    for name, change in {"dropout": "--lora_dropout 0.05", "bfloat16": "--dtype bfloat16 --bf16 true"}.items()
+    for side, flags in {"stock": f"--accel none {_OFF} --padding_free true", "trainboost": _LIBRARY}.items()
+}
+_EXTRAS |= _PAIRS
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct --per_device_train_batch_size 2 --max_length 256"
 _ATTENTION_LORA = f"{_GRANITE} --lora_target_modules q_proj k_proj v_proj o_proj"
 _EXPERT_LORA = f"{_ATTENTION_LORA} --lora_target_parameters experts.gate_up_proj experts.down_proj"
@@ -47,6 +53,11 @@ RACES = {
         "instructions",
         "--steps 5 --rounds 3",
         ["stock-padding-free", *_FASTEST_STOCK, "stock-keeping-memory", "fused-ops-alone", *_OURS],
+    ),
+    "headlines": (
+        "instructions",
+        "--steps 4 --rounds 1",
+        [_FASTEST_STOCK[1], *_OURS, "stock-nf4-padding-free", "trainboost-nf4", *_PAIRS],
     ),
     "dropout": ("instructions", "--steps 5 --rounds 3 --lora_dropout 0.05", [_FASTEST_STOCK[1], _OURS[0]]),
     "bfloat16": ("instructions", "--steps 5 --rounds 3 --dtype bfloat16 --bf16 true", [*_FASTEST_STOCK, _OURS[0]]),
@@ -175,7 +186,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the data that docs/benchmarks.md describes")
     parser.add_argument("--only", nargs="+", choices=[*_OTHERS, *RACES], default=[*_OTHERS, *RACES])
-    parser.add_argument("--rounds", type=int, help="for the races that are one `bench` command (default: their own)")
+    parser.add_argument("--rounds", type=int, help="for the `bench` races and `unsloth` (default: their own)")
     flags = parser.parse_args()
     if not (flags.folder / "instructions.jsonl").is_file():
         parser.error(f"{flags.folder.resolve()} has no instructions.jsonl. docs/benchmarks.md describes the data.")
@@ -184,7 +195,9 @@ def main() -> None:
     if {*JOBS, "learning"} & {*flags.only}:
         derive_method_data(flags.folder)
     for name in flags.only:
-        if name in _OTHERS:
+        if name == "unsloth" and flags.rounds:
+            race_unsloth(flags.folder, flags.rounds)
+        elif name in _OTHERS:
             _OTHERS[name](flags.folder)
         else:
             race(name, flags.folder, flags.rounds)

@@ -11,15 +11,15 @@ from typing import Any
 
 from running import OUTPUT, trainboost
 
-_STEPS, _ROUNDS = 5, 3
+_STEPS = 5
 _JOB = OUTPUT / "unsloth-job.json"
 
 
-def race_unsloth(folder: Path) -> None:
+def race_unsloth(folder: Path, rounds: int = 3) -> None:
     flags = ["--config", "benchmarks/reference.yaml", "--data", str(folder / "instructions.jsonl")]
     _JOB.write_text(json.dumps(_describe(flags)))
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         ours = "--also=ours=--activation_checkpointing false --allocator system"
         race = json.loads(trainboost("bench", *flags, "--steps", _STEPS, "--rounds", 1, "--json", ours, "--only"))
         runs["trainboost-python-api"].append(race["contenders"]["ours"])

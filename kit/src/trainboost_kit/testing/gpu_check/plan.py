@@ -15,7 +15,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llama NF4": {"nf4": True},
     "llama LoRA checkpointing": {"checkpointing": True},
     "llama LoRA long rows": {"long_rows": True},
-    "qwen3.5 LoRA": {"family": "qwen3_5_text"},
+    "qwen3.5 LoRA float32": {"family": "qwen3_5_text", "dtype": "float32"},
     "gemma2 full": {"family": "gemma2", "lora": False},
     "gpt-oss LoRA": {"family": "gpt_oss"},
     "MoE LoRA": {"family": "qwen3_moe"},

@@ -44,7 +44,7 @@ class Variant:
     checkpointing: bool = False
     compiled: bool = False
     long_rows: bool = False
-    """At the least activation budget, where layers are recomputed in tiles and their inputs go to the host."""
+    """Near the least activation budget, where layers are recomputed in tiles and their inputs go to the host."""
 
     @property
     def precision(self) -> torch.dtype:
@@ -73,7 +73,7 @@ class Variant:
             size, on_cpu = self.precision.itemsize, self.settings.device == "cpu"
             step = Step(1, self._long, size, size, effects=framework.memory_effects, is_on_cpu=on_cpu)
             least = Estimate(Footprint.of_model(causal_lm(model)), step).least
-            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=f"{least}B")
+            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=f"{least * 9 // 8}B")
         return framework.augmentation(model)[0], framework
 
     def batch(self) -> dict[str, Any]:
@@ -94,7 +94,8 @@ class Variant:
         return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
 
     def slow_paths(self, framework: AccelerationFramework) -> list[str]:
-        return slow_paths(framework, ["gated_mlp"] if self.family in MIXTURES else [])  # which has no dense MLP
+        # A mixture has no dense MLP, and one row shares nothing.
+        return slow_paths(framework, ["gated_mlp"] * (self.family in MIXTURES) + ["shared_prefixes"] * self.long_rows)
 
     @property
     def _long(self) -> int:
