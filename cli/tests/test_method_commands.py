@@ -107,6 +107,13 @@ def test_bench_gives_every_contender_the_same_work(run):
     assert "Every completion has 5 tokens" in run("bench", "rloo", race)
 
 
+@pytest.mark.parametrize("typed", ["Cold", "cold.", "\uff43old"])
+def test_two_spellings_of_a_label_are_refused(run, typed):
+    with Path("classes.csv").open("a", encoding="utf-8") as file:
+        file.write(f"aaa,{typed}\n")
+    assert "look like one class" in run("classify", "classify", status=2)
+
+
 def test_a_classifier_learns_and_opens_in_stock_peft(run):
     run("classify", "classify", "--max_steps 15 --output run")
     model = AutoPeftModelForSequenceClassification.from_pretrained("run")

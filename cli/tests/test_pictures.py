@@ -89,6 +89,12 @@ def test_every_shape_gives_the_same_upright_row(shape):
     assert [each.size for each in row["images"]] == [(8, 12)]
 
 
+@pytest.mark.parametrize("names", [("\xe9.png", "e\u0301.png"), ("e\u0301.png", "\xe9.png")])
+def test_a_path_may_write_its_accents_either_way(names):
+    Path("data/shots/blue.png").rename(f"data/{names[0]}")
+    assert load(write({"image": names[1], "caption": "blue"}))[0]["images"][0].size == (8, 8)
+
+
 def test_a_lone_text_is_a_caption_and_text_alone_stays_text():
     assert load(write({"image": "shots/red.jpg", "caption": "red"}))[0]["completion"] == [ANSWER]
     assert load(write({"text": "red"})).column_names == ["text"]

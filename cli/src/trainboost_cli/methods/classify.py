@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,8 @@ class Classify(Method):
                 f"The model tells {_listed(labels)} apart, but the data has {_listed(strangers)} too. "
                 "For other labels, start from a model that is no classifier yet."
             )
+        if not is_named:
+            _refuse_two_spellings(counts)
         if len(labels) < 2:
             raise ConfigurationError(f"Every row to train on is labelled {_listed(labels)}. Add rows of another class.")
         if len(counts) > max(_FEW_LABELS, len(train) / 2):
@@ -127,6 +130,18 @@ def _measure(predictions: EvalPrediction) -> dict[str, float]:
     logits, labels = torch.tensor(found[0] if isinstance(found, tuple) else found), torch.tensor(predictions.label_ids)
     loss = torch.nn.functional.cross_entropy(logits.float(), labels)
     return {"loss": loss.item(), "accuracy": (logits.argmax(-1) == labels).float().mean().item()}
+
+
+def _refuse_two_spellings(counts: Counter[str]) -> None:
+    """They would silently become two classes."""
+    seen: dict[str, str] = {}
+    for label, _ in counts.most_common():
+        usual = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label, label)
+        if usual != label:
+            raise ConfigurationError(
+                f"The labels {usual[:40]!r} and {label[:40]!r} look like one class. "
+                "Spell them alike, or if they are two, give them names that differ more."
+            )
 
 
 def _natural_order(label: str) -> list[tuple[int, str]]:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,9 @@ def _locate(text: str, folder: Path, may_fetch: bool) -> Path | bytes:
                 raise ValueError(f"it has over {_MOST_FETCHED_BYTES >> 20} MiB")
         return content
     written = url2pathname(urlparse(text).path) if text.startswith("file://") else text
-    paths = [folder / Path(each).expanduser() for each in (written, written.replace("\\", "/"))]
+    slashed = written.replace("\\", "/")
+    accented = [unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")]  # macOS takes accents apart
+    paths = [folder / Path(each).expanduser() for each in (written, slashed, *accented)]
     if path := next((each for each in paths if each.is_file()), None):
         return path.resolve()
     raise RowError(f"has the picture {text[:200]}, but {paths[1]} doesn't exist. Paths are relative to the data file.")
