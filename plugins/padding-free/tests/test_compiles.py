@@ -63,4 +63,6 @@ def test_decoding_compiles_once_for_every_step(target):
         for _ in range(18):
             cache.start_step(torch.device("cpu"))
             cache.attend(*(torch.empty(8, heads, 1, 128, dtype=dtype) for heads in (32, 8, 8)), Settings(0.1))
-    assert [kernel.problems() for kernel in compile_launches(run.launches, target)] == [[], []]
+    parts, join = compile_launches(run.launches, target)
+    on_a_t4 = [f"{parts.name} on sm75 doesn't use tensor cores"]  # Triton has none for it
+    assert (parts.problems(), join.problems()) == (on_a_t4 if target == "sm75" else [], [])

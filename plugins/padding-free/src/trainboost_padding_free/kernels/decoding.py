@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost_kit.kernels import gpus
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
 from trainboost_kit.kernels.ops import dot_precision
 from trainboost_padding_free.kernels.tiles import LOG2_E, load_rows, numbers, products
@@ -121,6 +122,7 @@ def attend_new_tokens(
         PRECISION=dot_precision(),
         KEYS=32 if max(width_block, value_block) * query.itemsize <= 256 else 16,
         num_stages=2,
+        **({} if gpus.describe(query.device).is_amd else {"maxnreg": 255}),  # left to choose, ptxas spills on a B200
     )
     _join_kernel[(rows * heads,)](out, sums, log_totals, sinks, parts, HEADS=heads, PARTS=_MOST_PARTS, **sizes)
     return out
