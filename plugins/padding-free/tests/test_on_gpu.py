@@ -158,6 +158,8 @@ def test_a_step_waits_once_and_never_in_a_layer(unpad, monkeypatch):
     monkeypatch.setattr("trainboost_padding_free.patches.checks.near", lambda *args: True)
     for family, backend in (("llama", "torch varlen, triton"), ("gemma2", "triton")):
         model = tiny_model(family, head_dim=8, dtype=torch.bfloat16).cuda()
+        if family == "gemma2":  # older transformers default to SDPA, which ignores the cap
+            model.set_attn_implementation("eager")
         records = unpad(model)
         enable_checkpointing(model)
         model(**on_gpu(padded_batch(random_examples(3, prefix=8)))).loss.backward()

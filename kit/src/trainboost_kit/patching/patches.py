@@ -129,7 +129,8 @@ def _patch_in_slot(module: nn.Module) -> object:
 
 def running_patch(module: nn.Module) -> Patch | None:
     """The patch that is this module's `forward` right now, with nothing wrapped around it."""
-    owner = getattr(module.__dict__.get("forward"), "__self__", None)
+    forward = module.__dict__.get("forward")
+    owner = forward.__self__ if isinstance(forward, MethodType) else None  # torch 2.11 traces `getattr` wrongly here
     return owner if isinstance(owner, Patch) else None
 
 
