@@ -145,6 +145,8 @@ def test_one_adapter_goes_from_method_to_method_under_a_reward_model(run):
     ],
 )
 def test_mistakes_are_named_before_weights_load(run, monkeypatch, method, flags, message):
+    if "split.yaml" in flags:
+        pytest.importorskip("trainboost_distributed")  # it needs a newer torch than the command does
     Path("split.yaml").write_text("plugins: {training: {distributed: {pipeline_parallel: }}}")
     monkeypatch.delattr("trainboost_cli.run.building.open_model")
     assert message in run(method, method, f"--output run {flags}", status=2)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import Trainer
 
 RESUME = ("run", "--resume_from_checkpoint")
 
@@ -57,12 +58,16 @@ def test_a_missing_or_damaged_part_is_named(train):
         path.write_bytes(whole)
 
 
-@pytest.mark.parametrize("step", [3, 4], ids=["within the second pass", "at its end"])
+@pytest.mark.parametrize("step", [1, 3, 4], ids=["within the first pass", "within the second", "at its end"])
 def test_a_stream_resumes_where_it_was(train, step):
     flags = ["--dataset_streaming", "--gradient_accumulation_steps", 3, "--save_steps", 1]
     train("unbroken", *flags)
     shutil.copytree(f"unbroken/checkpoint-{step}", f"run/checkpoint-{step}")
-    assert train(*RESUME, *flags)[0] == 0
+    status, _, error = train(*RESUME, *flags)
+    if step > 1 and not hasattr(Trainer, "get_resumed_dataloader"):
+        assert "pip install -U transformers" in error
+        return
+    assert status == 0, error
     torch.testing.assert_close(adapter("run"), adapter("unbroken"), rtol=0, atol=0)
 
 

@@ -57,8 +57,24 @@ class Intervals(TrainerCallback):
 
 def find_place_in_stream(trainer: Trainer) -> None:
     """For a resume in a later pass over data that has no length."""
-    if not hasattr(trainer.train_dataset, "__len__"):
+    if hasattr(trainer.train_dataset, "__len__"):
+        return
+    if hasattr(trainer, "get_resumed_dataloader"):
         trainer.get_resumed_dataloader = partial(_skip, trainer, trainer.get_resumed_dataloader)
+    elif not trainer.args.ignore_data_skip:
+        trainer.add_callback(_FirstPassOnly())
+
+
+class _FirstPassOnly(TrainerCallback):
+    """Older transformers would skip the whole stream, and then start it again."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        earlier = (state.global_step - 1) * args.gradient_accumulation_steps
+        if earlier > 0 and sum(1 for _ in islice(kwargs["train_dataloader"], earlier + 1)) <= earlier:
+            raise ConfigurationError(
+                "The run is past its first pass over a stream, and this transformers can't find its place. "
+                "Run: pip install -U transformers. Or add --ignore_data_skip to go on from the stream's start."
+            )
 
 
 def _merged(flag: str, saved: Any, wanted: Any) -> Any:
