@@ -30,6 +30,7 @@ _EXTRAS = {
     "padding-free-alone": f"--accel configs/padding-free.yaml {_LIBRARY}",
     "both-without-sharing": f"--accel configs/no-sharing.yaml {_LIBRARY}",
     "trainboost-python-api": _LIBRARY,
+    "trainboost-budgeted": "--activation_budget 200MB",
     "stock-nf4": f"--accel none {_OFF} --load_in_4bit",
     "stock-nf4-padding-free": f"--accel none {_OFF} --padding_free true --load_in_4bit",
     "trainboost-nf4": f"{_OFF} --load_in_4bit",
@@ -112,7 +113,7 @@ RACES = {
         method: (
             data,
             f"--method {method} --steps {1 if data == 'worked-examples' else 2} --rounds 1 {flags}",
-            [_FASTEST_STOCK[0], _OURS[1]],
+            [_FASTEST_STOCK[0], _OURS[1], *["trainboost-budgeted"] * (method == "grpo")],
         )
         for method, (data, flags) in JOBS.items()
     },
