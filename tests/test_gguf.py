@@ -102,6 +102,16 @@ def test_updates_equal_dense_lora(wide, tmp_path, family, ranks):
     assert all(calls[name] for name in ("quantized_linear", "lora", "lm_head", "unpadding"))
 
 
+@pytest.mark.slow
+@pytest.mark.pretend_gpu(triton="stub")
+@pytest.mark.usefixtures("stubs_allowed")
+def test_on_a_gpu_a_file_trains_and_answers(command, wide):
+    rewrite(wide(), "mixed.gguf")
+    printed = command("train --model mixed.gguf --data sums.jsonl --use_peft --max_steps 1 --output run")
+    assert printed.backends["quantized_linear"] == "triton", printed
+    command("generate --model run --prompt hi --max_new_tokens 2")
+
+
 def test_the_commands_take_a_file_and_it_lends_its_keys(command, wide):
     rewrite(wide(), "mixed.gguf", keys={"tokenizer.ggml.pre": "megrez"})
     job = "--model mixed.gguf --data sums.jsonl --use_peft"

@@ -7,8 +7,11 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 import torch
+from PIL import Image
 
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 from trainboost_kit.testing.pretend_gpu import counting
+from trainboost_kit.testing.vision import save_with_processor
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -67,6 +70,50 @@ def case(flags, patches, triton="stub", is_slow=True):
 )
 def test_train_runs_the_gpu_kernels(command, flags, patches):
     assert_ran_on_the_gpu(command(f"{TRAIN} --model {flags}"), patches)
+
+
+ONLINE = "--max_completion_length 3"
+GROUPS = f"{ONLINE} --num_generations 2 --reward_funcs think_format_reward"
+METHODS = {
+    "dpo": "--data pairs.csv",
+    "kto": "--data pairs.csv",
+    "reward": "--data pairs.csv",
+    "grpo": GROUPS,
+    "rloo": GROUPS,
+    "distillation": f"{ONLINE} --teacher_model_name_or_path llama",
+    "classify": "--data classes.csv",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_runs_the_gpu_kernels(command, method):
+    Path("pairs.csv").write_text("question,chosen,rejected\n1+1?,2,3\n2+2?,4,5\n")
+    Path("classes.csv").write_text("text,label\nice,cold\nsun,warm\n")
+    printed = command(f"{method} {JOB} --max_steps 1 --output run --model llama {LORA} {METHODS[method]}")
+    assert_ran_on_the_gpu(printed, {"rms_norm", "rope", "gated_mlp", "lora"})
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid"])
+def test_a_hybrid_verifies_and_answers(command, family):
+    for part in (tiny_model(family), tiny_tokenizer()):
+        part.save_pretrained("hybrid")
+    printed = command(f"verify {JOB} --batches 1 --model hybrid --use_peft --lora_target_modules all-linear")
+    assert_ran_on_the_gpu(printed, {"recurrent"})
+    command(f"{GENERATE} hybrid")
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+def test_pictures_reach_the_gpu(command):
+    save_with_processor("vision")
+    Image.new("RGB", (8, 8), "red").save("red.png")
+    Path("rows.csv").write_text("image,question,answer\nred.png,Colour?,red\nred.png,And now?,still red\n")
+    assert_ran_on_the_gpu(command(f"{TRAIN} --model vision {LORA} --data rows.csv"), {"rms_norm", "lm_head"})
+    command(f"{GENERATE} run --image red.png")
 
 
 @pytest.mark.slow

@@ -84,3 +84,5 @@ def install() -> None:
         stand_in(f"mm.{overload}", _product)
         stand_in(f"addmm.{overload}", _add_product)
     stand_in("histc", _histogram)
+    for op in ("convolution", "convolution_backward"):  # they would choose among CUDA's own kernels
+        stand_in(op, getattr(torch.ops.aten, op).default)
