@@ -25,8 +25,6 @@ def run(command, flags):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-@pytest.mark.slow_where(backend="inductor")
-@pytest.mark.slow_where(checkpointing=True)
 @pytest.mark.slow
 def test_a_compiled_run_keeps_the_patches_and_learns_what_stock_learns(command, backend, checkpointing):
     flags = f"--activation_checkpointing {checkpointing} --max_steps 6"

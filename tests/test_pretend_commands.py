@@ -125,7 +125,7 @@ def test_a_t4_trains_in_float16_and_multiplies_with_cublas(command):
 
 
 @pytest.mark.pretend_gpu
-@pytest.mark.parametrize("flags", [f"{LORA} --bf16", slow(LORA), slow(f"{LORA} --load_in_4bit --bf16"), slow("--bf16")])
+@pytest.mark.parametrize("flags", [f"{LORA} --bf16", LORA, f"{LORA} --load_in_4bit --bf16", "--bf16"])
 @pytest.mark.slow
 def test_verify_passes(command, flags):
     printed = command(f"verify {JOB} --batches 1 --model llama {flags}")

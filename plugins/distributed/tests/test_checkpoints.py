@@ -37,11 +37,11 @@ def elsewhere(job, name):
     ("layout", "family", "adaptation"),
     [
         ("fsdp", "llama", partial(lora_config, lora_dropout=0.3)),
-        slow("ddp", "llama", partial(lora_config, lora_dropout=0.3)),
-        slow("tensor", "llama", partial(lora_config, lora_dropout=0.3)),
-        slow("pipeline", "llama", partial(lora_config, lora_dropout=0.3)),
-        slow("experts", "mixtral", "expert LoRA"),
-        slow("pipeline", "qwen2", "full"),
+        ("ddp", "llama", partial(lora_config, lora_dropout=0.3)),
+        ("tensor", "llama", partial(lora_config, lora_dropout=0.3)),
+        ("pipeline", "llama", partial(lora_config, lora_dropout=0.3)),
+        ("experts", "mixtral", "expert LoRA"),
+        ("pipeline", "qwen2", "full"),
     ],
 )
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def largest_t(first, second):
     return ((first.mean(0) - second.mean(0)) / error).abs().max()
 
 
-@pytest.mark.parametrize("others", [{}, pytest.param({"attention_dropout": 0.3}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("others", [{}, {"attention_dropout": 0.3}], ids=str)
 @pytest.mark.slow
 def test_the_expected_gradient_is_stocks(unpad, others):
     ours, stock = adapted(**others), sample_gradients(adapted(**others), seed=1)

@@ -35,9 +35,8 @@ class BlockEmbedding(nn.Embedding):
 
     def __init__(self, source: Any, dtype: torch.dtype, kind: str, qweight: Tensor) -> None:
         nn.Module.__init__(self)
-        vars(self).update(
-            {key: getattr(source, key) for key in nn.Embedding.__constants__}, stock=source
-        )  # not as a child
+        # Through `vars`, so that the stock module doesn't become a child.
+        vars(self).update({key: getattr(source, key) for key in nn.Embedding.__constants__}, stock=source)
         self.kind, self.compute_dtype, self.qweight = kind, dtype, nn.Parameter(qweight, requires_grad=False)
         _check(kind, qweight, self.num_embeddings, self.embedding_dim)
         self.register_buffer("embed_scale", getattr(source, "embed_scale", None), persistent=False)
