@@ -15,10 +15,10 @@ from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost_cli.job import pictures, vocabulary
+from trainboost_cli.job import vocabulary
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.data import Splits, load_splits
-from trainboost_cli.job.rendering import Template
+from trainboost_cli.job.data import Splits
+from trainboost_cli.job.rows import read_rows
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import causal_lm
@@ -99,37 +99,8 @@ def _stored_config(job: Job) -> PreTrainedConfig:
 
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows. Their labels go into `config`."""
-    takes_images, name = bool(getattr(config, "vision_config", None)), job.model.model_name_or_path
-    processor, problem = _read_processor(job, takes_images)
-    takes_images &= not job.method.scores
-    if job.image_column and not takes_images:
-        raise ConfigurationError(f"{name} takes no pictures under this method. Drop --image_column, or name another.")
-    job.reader.pictures = pictures.settings_for(job, processor, problem) if takes_images else None
-    vocabulary.add_tokens(job, processor, config)
-    preview = vocabulary.as_the_trainer_has_it(processor, job.args)
-    rows = getattr(config.get_text_config(), "vocab_size", 0)
-    job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
-    template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
-    splits = load_splits(job, template is not None, takes_images, template)
-    first = next(iter(splits.train))
-    if job.has_pictures:
-        pictures.check_job(job)
-    if "tools" in first:
-        if template is None:
-            has_flag = hasattr(job.args, "chat_template_path")
-            raise ConfigurationError(
-                f"The data holds conversations, but {name} has no chat template. Use an instruct model, or "
-                + ("add --chat_template_path." if has_flag else "give it one with `trainboost sft` first.")
-            )
-        if job.method.is_supervised:
-            splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
-    elif template and isinstance(first.get("prompt"), str) and not job.method.is_supervised:
-        splits.notes.append("As in TRL, this text gets no chat template. For the model's, add --prompt_column prompt.")
-    if "completion_mask" in first and job.args.completion_only_loss is None:
-        job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
-    if labels := job.method.find_labels(splits.train, splits.held_out, job.known_labels):
-        classifiers.name_labels(config, labels)
-    return processor, splits
+    processor, problem = _read_processor(job, bool(getattr(config, "vision_config", None)))
+    return processor, read_rows(job, config, processor, problem)
 
 
 def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:

@@ -1,0 +1,46 @@
+"""Reads a job's rows as its model takes them: in its template, and with or without pictures."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from trainboost import ConfigurationError
+from trainboost_cli.job import pictures, vocabulary
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.data import Splits, load_splits
+from trainboost_cli.job.rendering import Template
+from trainboost_kit.models import classifiers
+
+
+def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str | None) -> Splits:
+    """Their labels go into `config`. `problem` says why the processor can't prepare pictures, if it can't."""
+    name = job.model.model_name_or_path
+    takes_images = bool(getattr(config, "vision_config", None)) and not job.method.scores
+    if job.image_column and not takes_images:
+        raise ConfigurationError(f"{name} takes no pictures under this method. Drop --image_column, or name another.")
+    job.reader.pictures = pictures.settings_for(job, processor, problem) if takes_images else None
+    vocabulary.add_tokens(job, processor, config)
+    preview = vocabulary.as_the_trainer_has_it(processor, job.args)
+    rows = getattr(config.get_text_config(), "vocab_size", 0)
+    job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
+    template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
+    splits = load_splits(job, template is not None, takes_images, template)
+    first = next(iter(splits.train))
+    if job.has_pictures:
+        pictures.check_job(job)
+    if "tools" in first:
+        if template is None:
+            has_flag = hasattr(job.args, "chat_template_path")
+            raise ConfigurationError(
+                f"The data holds conversations, but {name} has no chat template. Use an instruct model, or "
+                + ("add --chat_template_path." if has_flag else "give it one with `trainboost sft` first.")
+            )
+        if job.method.is_supervised:
+            splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
+    elif template and isinstance(first.get("prompt"), str) and not job.method.is_supervised:
+        splits.notes.append("As in TRL, this text gets no chat template. For the model's, add --prompt_column prompt.")
+    if "completion_mask" in first and job.args.completion_only_loss is None:
+        job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
+    if labels := job.method.find_labels(splits.train, splits.held_out, job.known_labels):
+        classifiers.name_labels(config, labels)
+    return splits
