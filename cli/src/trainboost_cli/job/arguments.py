@@ -24,6 +24,9 @@ from trainboost_kit.data.examples import Reader
 from trainboost_kit.data.tasks import COLUMN_FLAGS
 from trainboost_kit.models.saved import SavedModel
 
+DATA_RULES = 2
+"""The version of how rows are read, cut and rendered. A checkpoint records it."""
+
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
@@ -68,6 +71,8 @@ class Job:
     verbose: bool = False
     image_column: str | None = None
     fetch_images: bool = False
+    data_rules: int = DATA_RULES
+    """1 for a run that trainboost 0.2 began, which resumes with that release's rows, tokens and defaults."""
     has_pictures: bool = False
     """Whether a row has one, once the data is read."""
     adapter: SavedModel | None = None
@@ -153,7 +158,7 @@ def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
 
 
-def make_job(values: Mapping[str, Any], /, **overrides: Any) -> Job:
+def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overrides: Any) -> Job:
     values = {**values, **overrides}
     method = load_method(values["method"])
     if values.get("add_tokens") and not method.is_supervised:
@@ -184,7 +189,7 @@ def make_job(values: Mapping[str, Any], /, **overrides: Any) -> Job:
     )
     script, args, model, mixture = filled
     job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
-    job.adapter = adapter
+    job.adapter, job.data_rules = adapter, data_rules
     use_one_gpu(job.args)
     return job
 

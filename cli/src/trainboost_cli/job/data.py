@@ -35,6 +35,8 @@ class Splits(NamedTuple):
     held_out: Any
     notes: list[str]
     is_question_and_answer: bool = False
+    pictures_digest: str = ""
+    """Of the pictures' content, in the order of the rows. Empty if there are none."""
 
 
 def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None) -> Splits:
