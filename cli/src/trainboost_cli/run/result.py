@@ -80,7 +80,7 @@ class Result(TrainerCallback):
                 f"the disk of {args.output_dir} has {format_size(free)} free. Free some, or choose another --output."
             )
 
-    def check_start(self) -> None:
+    def check_start(self, resume: Path | None = None) -> None:
         """Raise if an adapter that trains further is not on the base that it was trained on. Call it on every rank."""
         job, saved = self._job, self._job.adapter
         sample = saved and saved.training.logits
