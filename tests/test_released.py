@@ -1,6 +1,6 @@
 """What a release offered still works, and what it stored still opens.
 
-`released/0.1/stored` was written by that release's commands, on a random one-layer Llama. `@HERE@` stands for the
+Each `released/*/stored` was written by that release's commands, on a random one-layer Llama. `@HERE@` stands for the
 folder, and `logits.safetensors` has what that release computed from each model.
 """
 
@@ -33,6 +33,18 @@ JOB = (
     "train --model base --data sums.jsonl --use_peft --lora_r 2 --lora_dropout 0 --dtype float32 --learning_rate 0.02 "
     "--per_device_train_batch_size 2 --max_steps 4 --save_steps 2"
 )
+SECOND_FLAGS = (
+    "--model base --use_peft --lora_r 2 --lora_dropout 0 --dtype float32 --learning_rate 0.02 "
+    "--per_device_train_batch_size 2 --max_steps 4 --save_steps 1"
+)
+SECOND_JOBS = {
+    "cut": "train --data long.jsonl",
+    "packed": "train --data long.jsonl --packing",
+    "dpo": "dpo --data pairs.jsonl --load_in_4bit",
+    "classify": "classify --data classes.jsonl",
+    "grpo": "grpo --data prompts.jsonl --reward_funcs rewards.py:remainder --num_generations 2 --num_iterations 4 "
+    "--max_completion_length 5",
+}
 
 
 def problem_with(line):
@@ -96,11 +108,37 @@ def test_without_the_kit_an_old_path_says_what_to_install(use):
     assert "needs the package trainboost-kit" in subprocess.getoutput(f'{sys.executable} -c "{program}"')
 
 
+def unpack(release):
+    shutil.copytree(RELEASE.with_name(release) / "stored", Path.cwd(), dirs_exist_ok=True)
+    for path in Path().rglob("*.json"):
+        path.write_text(path.read_text().replace("@HERE@", str(Path.cwd())))
+
+
 @pytest.fixture
-def stored(command, tmp_path):
-    shutil.copytree(RELEASE / "stored", tmp_path, dirs_exist_ok=True)
-    for path in tmp_path.rglob("*.json"):
-        path.write_text(path.read_text().replace("@HERE@", str(tmp_path)))
+def stored(command):
+    unpack("0.1")
+
+
+@pytest.mark.parametrize("name", [*SECOND_JOBS, "tokens"])
+def test_a_model_of_the_second_release_gives_the_logits_that_it_gave(command, name):
+    unpack("0.2")
+    logits = SavedModel(name).load(dtype="float32")[0](torch.arange(3, 9)[None]).logits
+    torch.testing.assert_close(logits, load_file("logits.safetensors")[name], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SECOND_JOBS)
+@pytest.mark.slow_where(name="dpo")
+@pytest.mark.slow_where(name="classify")
+def test_a_run_of_the_second_release_resumes_with_the_defaults_that_it_began_with(command, name):
+    """It cut rows at 1,024 tokens, left blank ones out unasked, and gave rendered text a second start token."""
+    unpack("0.2")
+    job = f"{SECOND_JOBS[name]} {SECOND_FLAGS} --output resumed --resume_from_checkpoint"
+    assert "--seed was 42" in command(f"{job} {name}/checkpoint-2 --seed 1", status=2)  # so its job record is read
+    command(f"{job} {name}/checkpoint-2")
+    shutil.rmtree("resumed/checkpoint-4")
+    command(job)  # from a checkpoint of today's, which must remember them too
+    ours, theirs = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("resumed", name))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.usefixtures("stored")

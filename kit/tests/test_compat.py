@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 # A name counts as present if the owner has it, or assigns or reads it in its source.
 IN_COMPAT = {
-    "torch": "_C _dynamo _subclasses _foreach_add_ _foreach_mul_",
+    "torch": "_C _dynamo _subclasses _foreach_add_ _foreach_mul_ _foreach_mul",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch._C": "_len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
@@ -28,6 +28,8 @@ IN_COMPAT = {
     "_scaled_dot_product_cudnn_attention_backward",
     "torch:ops.mkldnn": "_linear_pointwise",
     "torch.nn:Module": "_compiled_call_impl _call_impl",
+    "torch.nn.modules.module": "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks "
+    "_global_backward_hooks",
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.parallel:DistributedDataParallel": "_ddp_params_and_buffers_to_ignore",
     "transformers:PreTrainedConfig": "_attn_implementation _attn_implementation_internal _experts_implementation "
@@ -39,14 +41,14 @@ IN_COMPAT = {
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "transformers:Trainer": "_get_output_dir _save _save_checkpoint _save_optimizer_and_scheduler "
     "_push_from_checkpoint _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state _load_best_model "
-    "_tr_loss _get_train_sampler",
+    "_tr_loss _get_train_sampler _maybe_log_save_evaluate",
     "transformers:TrainingArguments": "_n_gpu",
     "accelerate.hooks": "_hf_hook _old_forward",
     "peft.tuners.lora.layer": "_did_swap_in_out_features",
     "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
     "trl:SFTTrainer": "_prepare_dataset _tokenizer _total_train_tokens",
     "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
-    "_buffered_inputs",
+    "_buffered_inputs _calculate_rewards",
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",
     "transformers:GenerationMixin": "_get_stopping_criteria",

@@ -83,5 +83,5 @@ def guarded(
         message = error if expected else f"{type(error).__name__}: {error}\nSet {DEBUG_VARIABLE}=1 for the traceback."
         if is_out_of_memory(error):
             message = f"It ran out of memory. {_LESS_MEMORY.get(command, 'Free some, or use a larger machine.')}"
-        say(printable(f"trainboost {command}: error: {message}"))
+        say(printable("\n".join([f"trainboost {command}: error: {message}", *getattr(error, "__notes__", ())])))
         return 2

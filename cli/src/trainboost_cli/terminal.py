@@ -1,9 +1,11 @@
-"""What reaches the terminal: no codes that it would obey, and none of the libraries' chatter unless asked."""
+"""What reaches the terminal: no codes that it would obey, no password, and no library's chatter unless asked."""
 
 import logging
 import os
 import re
 import warnings
+
+from trainboost_cli.credentials import hide_secrets
 
 # Control characters but tab and newline, and those that reorder what is shown.
 _COMMANDS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,4 +29,4 @@ def show_library_bars(is_shown: bool) -> None:
 
 
 def printable(text: object) -> str:
-    return _COMMANDS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    return _COMMANDS.sub(lambda found: ascii(found[0])[1:-1], hide_secrets(str(text)))

@@ -10,6 +10,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.method import OtherModel, Parts, Passes
 from trainboost_cli.methods.online import OnlineMethod, with_own_columns
+from trainboost_cli.methods.reward_tokens import RewardTokenizer
 from trainboost_kit.host.commands import check_model_path, explaining_load
 from trainboost_kit.models.saved import SavedModel
 
@@ -71,12 +72,17 @@ class ReinforcingMethod(OnlineMethod):
         self, script: ScriptArguments, args: TrainingArguments, rows: Any, processor: Any
     ) -> list[Callable[..., Any]]:
         names, row = script.reward_funcs or [], next(iter(with_own_columns(rows)[0]))
-        functions = [reward_functions.load(name) for name in names]
+        tokenizer = getattr(processor, "tokenizer", processor)
+        functions = [reward_functions.with_reasoning(reward_functions.load(name), tokenizer, args) for name in names]
         for name, function in zip(names, functions, strict=True):
-            reward_functions.try_out(name, function, row, getattr(processor, "tokenizer", processor), args)
+            reward_functions.try_out(name, function, row, tokenizer, args)
         return functions
 
     def build(self, parts: Parts) -> Trainer:
-        rewards = [*parts.other_models.values(), *((function, None) for function in parts.functions)]
+        is_plain = isinstance(next(iter(parts.train))["prompt"], str)
+        rewards: list[tuple[Any, Any]] = [
+            (model, RewardTokenizer(tokenizer, model, is_plain)) for model, tokenizer in parts.other_models.values()
+        ]
+        rewards += [(function, None) for function in parts.functions]
         scorers, tokenizers = map(list, zip(*rewards, strict=True))
         return self._trainer(parts, reward_funcs=scorers, reward_processing_classes=tokenizers)

@@ -1,12 +1,19 @@
 """Finds a reward function by its name, and tries it before any weights load."""
 
+import ast
 import hashlib
 import inspect
+import math
+import re
 import sys
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
+from functools import wraps
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from modulefinder import ModuleFinder
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
@@ -44,7 +51,7 @@ def load(name: str) -> Callable[..., Any]:
     try:
         module = _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
     except (Exception, SystemExit) as error:  # the user's program may raise anything
-        raise ConfigurationError(f"Can't load the reward function {name}: {_describe(error)}") from error
+        raise ConfigurationError(f"Can't load the reward function {name}: {describe_error(error)}") from error
     function: Any = module
     for part in attribute.split("."):
         function = getattr(function, part, None)
@@ -83,17 +90,47 @@ def try_out(
         hint = "" if isinstance(error, ImportError) else f"\nEach completion is {form}."
         raise ConfigurationError(
             f"The reward function {name} fails on the first row, with the completion {_TRIAL_TEXT!r}: "
-            f"{_describe(error)}{hint}"
+            f"{describe_error(error)}{hint}"
         ) from error
-    if not _are_scores(scores, count):
-        raise ConfigurationError(
-            f"For {count} completions, the reward function {name} returns {repr(scores)[:80]}. "
-            "It must return a list with a number, or None, for each."
-        )
+    if problem := problem_with(name, scores, count):
+        raise ConfigurationError(problem)
+
+
+def problem_with(name: str, scores: Any, count: int) -> str | None:
+    """An infinite reward would make its whole group's advantages zero."""
+    with suppress(TypeError, ValueError):
+        numbers = [0.0 if each is None else float(each) for each in scores if not isinstance(each, str)]
+        if len(numbers) == count and not any(map(math.isinf, numbers)):
+            return None
+    return (
+        f"The reward function {name} returns {repr(scores)[:80]} for {count} completions. "
+        "It must return a list with a finite number, or None, for each."
+    )
+
+
+def with_reasoning(
+    function: Callable[..., Any], tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
+) -> Callable[..., Any]:
+    """For TRL's rewards that look for <think> tags. The template may write the first, and decoding may remove both."""
+    if function not in (rewards.think_format_reward, rewards.reasoning_accuracy_reward):
+        return function
+    options = {"tokenize": False, "add_generation_prompt": True, **(args.chat_template_kwargs or {})}
+
+    def whole(prompt: Any, ids: list[int]) -> list[Example]:
+        text = prompt if isinstance(prompt, str) else tokenizer.apply_chat_template(prompt, **options)
+        opening = re.search(r"<think>\s*$", text)
+        answer = tokenizer.decode(ids).removesuffix(tokenizer.eos_token or "")
+        return [{"role": "assistant", "content": (opening[0] if opening else "") + answer}]
+
+    @wraps(function)
+    def reward(**given: Any) -> Any:
+        return function(**given | {"completions": [*map(whole, given["prompts"], given["completion_ids"])]})
+
+    return reward
 
 
 def digest(function: Callable[..., Any]) -> str:
-    """Of its source, where Python has that. What it calls is not covered."""
+    """Of its source, where Python has that."""
     try:
         source = inspect.getsource(function if inspect.isroutine(function) else type(function))
     except (OSError, TypeError):
@@ -101,12 +138,19 @@ def digest(function: Callable[..., Any]) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
-def _are_scores(scores: Any, count: int) -> bool:
-    try:
-        numbers = [0.0 if each is None else float(each) for each in scores if not isinstance(each, str)]
-    except (TypeError, ValueError):
-        return False
-    return len(numbers) == count
+def digest_files(names: Sequence[str]) -> str:
+    """Of the user's files that hold these functions, and of the neighbours that those import. Comments don't count."""
+    files: dict[str, str] = {}
+    for source in (name.rpartition(":" if ":" in name else ".")[0] for name in names if name not in BUILT_IN):
+        is_file = source.endswith(".py")
+        finder = ModuleFinder([str(Path(source).resolve().parent if is_file else Path.cwd())])
+        with suppress(ImportError, SyntaxError):  # an installed package is not followed
+            finder.load_file(source) if is_file else finder.import_hook(source)
+        files |= {name: str(getattr(module, "__file__", "")) for name, module in finder.modules.items()}
+    code = (
+        ast.unparse(ast.parse(Path(path).read_bytes())) for _, path in sorted(files.items()) if path.endswith(".py")
+    )
+    return hashlib.sha256("\0".join(code).encode()).hexdigest()[:16]
 
 
 def _import(module: str) -> ModuleType:
@@ -135,9 +179,16 @@ def _search_first(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """With the line of the user's own code that led to it."""
-    frames = [each for each in extract_tb(error.__traceback__) if each.filename != __file__]
-    own = [each for each in frames if "importlib" not in each.filename and "site-packages" not in each.filename]
+    frames = [
+        each
+        for each in extract_tb(error.__traceback__)
+        if not Path(each.filename).is_relative_to(Path(__file__).parents[1])
+    ]
+    libraries = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    own = [each for each in frames if not each.filename.startswith(libraries)] or [
+        each for each in frames[:1] if "importlib" not in each.filename
+    ]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

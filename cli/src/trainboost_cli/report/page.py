@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from trainboost_cli.credentials import without_secrets
 from trainboost_cli.report.charts import Series, line_chart
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import RowError
@@ -24,7 +25,6 @@ SIGNATURE = "default-src 'none'; style-src 'unsafe-inline'"
 """The content security policy, by which a report is also told from other pages."""
 
 _LIBRARIES = re.compile(r"trainboost.*|torch|transformers|trl|peft|accelerate|datasets|triton|bitsandbytes")
-_SECRET = re.compile(r"(^|_)(hub_token|api_key|password|secret)$|^token$")
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -108,14 +108,6 @@ def _thumbnail(path: str) -> str:
     image.thumbnail((320, 320))
     image.save(file := io.BytesIO(), "JPEG")
     return f'<img alt="The first picture" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
-
-
-def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_secrets(value) if isinstance(value, Mapping) else value
-        for name, value in values.items()
-        if not _SECRET.search(str(name))
-    }
 
 
 def _as_yaml(values: Mapping[str, Any]) -> str:

@@ -1,12 +1,13 @@
-"""Keeps a run's work: saves when told to stop, writes checkpoints whole, and stops at a non-finite loss."""
+"""Decides how a run ends early, on all ranks alike: at a signal, a non-finite loss or an error. Its work is saved."""
 
 import math
 import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -17,10 +18,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from trainboost import TrainboostError
 from trainboost_cli.failures import STOP_SIGNALS, Interrupted, handling
-from trainboost_cli.run.output import last_checkpoint
+from trainboost_cli.run.checkpoints import Checkpoints, WriteError
+from trainboost_cli.run.learning import local_part
+from trainboost_cli.run.restoring import make_up_evaluation
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.host.staging import save_aside
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -34,19 +36,16 @@ class _AlreadyFinished(Exception):
 
 
 class Guard(TrainerCallback):
-    """Handles signals, checkpoints and non-finite losses. Add it before callbacks that read `loss`."""
+    """Add it before callbacks that read `loss`. If it `rolls`, the run keeps a rolling checkpoint."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", rolls: bool, say: Callable[[str], object]) -> None:
         self.loss = 0.0
         """Of the last step, over all ranks."""
-        self._trainer, self._signal, self._stopping = trainer, 0, 0
+        self._trainer, self._signal, self._stopping, self._is_rolling_due = trainer, 0, 0, False
         self._logged = torch.zeros(())
         trainer.args.logging_nan_inf_filter = False  # the filter would log the mean loss in place of a NaN
-        save = internals.method(trainer, "save_checkpoint")
-        if not internals.is_rebound(trainer, "save_checkpoint"):  # a plugin's is atomic already
-            save = partial(self._save_aside, save)
-        internals.rebind(trainer, "save_checkpoint", partial(self._save, save))
         trainer.add_callback(self)
+        self.checkpoints = Checkpoints(trainer, rolls, say)  # after this, whose check leaves the last step whole
 
     def train(self, resume: Path | None, is_changed: bool = False) -> None:
         """A finished run is only saved again. That would be a lie if the job `is_changed`."""
@@ -59,29 +58,22 @@ class Guard(TrainerCallback):
                     f"{resume} has taken {trainer.state.global_step} steps and this job has {trainer.state.max_steps}, "
                     f"so none is left. Raise --max_steps, or train further as a new run, with --model {resume}."
                 ) from None
+            make_up_evaluation(trainer)
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 internals.method(trainer, "load_best_model")()
 
+    def keep_work(self, error: Exception) -> None:
+        """Save the last whole step, and add the way back to the error."""
+        traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+        try:
+            if not isinstance(error, WriteError):
+                self.checkpoints.save_after_error()
+        except Exception as second:
+            error.add_note(str(second))
+        error.add_note(self.checkpoints.way_back())
+
     def catching_signals(self) -> AbstractContextManager[None]:
         return handling(STOP_SIGNALS, partial(self._note, os.getpid()))
-
-    @contextmanager
-    def explaining_write(self, what: str) -> Iterator[None]:
-        """Turn a failed write into one message. torch and safetensors each report a full disk differently."""
-        try:
-            yield
-        except TrainboostError:
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise TrainboostError(
-                f"Can't write {what} in {self._trainer.args.output_dir}: {cause}\n"
-                f"If the disk is full, free some of it. {self.way_back()}"
-            ) from error
-
-    def way_back(self) -> str:
-        last = last_checkpoint(Path(self._trainer.args.output_dir))
-        return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -97,19 +89,19 @@ class Guard(TrainerCallback):
         accelerator, loss = self._trainer.accelerator, internals.loss_since_last_log(self._trainer) - self._logged
         # Under a loss scale, gradients do overflow, and the step is skipped.
         gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
-        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        local = [local_part(each) for each in gradients]
         norm = torch.nn.utils.get_total_norm(local).to(loss) if local else torch.zeros_like(loss)
-        is_signalled = [self._signal == number for number in STOP_SIGNALS]
-        facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in is_signalled)])
-        mean_loss, mean_norm, *signalled = accelerator.reduce(facts, "mean").tolist()
+        flags = [self.checkpoints.is_rolling_due(), *(self._signal == number for number in STOP_SIGNALS)]
+        facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in flags)])
+        mean_loss, mean_norm, is_due, *signalled = accelerator.reduce(facts, "mean").tolist()
         if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
             what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
             cure = "Lower --learning_rate" + (", or use --bf16 in place of float16" if args.fp16 else "")
             raise TrainboostError(
                 f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
-                f"{cure}, or check the data. {self.way_back()}"
+                f"{cure}, or check the data."
             )
-        self.loss = mean_loss
+        self.loss, self._is_rolling_due = mean_loss, bool(is_due)
         self._stopping = next(compress(STOP_SIGNALS, signalled), 0)
         if self._stopping:
             _drop_dead_pipes()
@@ -119,27 +111,22 @@ class Guard(TrainerCallback):
             self._stopping = 0
         elif self._stopping:
             control.should_save, control.should_evaluate, args.save_only_model = True, False, False
+        self.checkpoints.is_rolling = self._is_rolling_due and not control.should_save
+        control.should_save |= self.checkpoints.is_rolling
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if self._stopping:
-            raise Interrupted(f"stopped after step {state.global_step}. {self.way_back()}", self._stopping)
+            raise Interrupted(f"stopped after step {state.global_step}. {self.checkpoints.way_back()}", self._stopping)
 
     def _note(self, process: int, number: int, frame: Any) -> None:
         if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
             return
         if self._signal and signal.SIGINT in (self._signal, number):  # torchrun passes a second Ctrl-C on as SIGTERM
-            raise Interrupted(f"interrupted. {self.way_back()}", number)
+            raise Interrupted(f"interrupted. {self.checkpoints.way_back()}", number)
         if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
             with suppress(OSError):
                 os.write(2, _NOTICE)  # print isn't safe in a handler
         self._signal = number
-
-    def _save(self, save: Callable[..., None], model: Model, trial: Any) -> None:
-        with self.explaining_write(f"checkpoint-{self._trainer.state.global_step}"):
-            save(model, trial)
-
-    def _save_aside(self, save: Callable[..., None], model: Model, trial: Any) -> None:
-        save_aside(self._trainer, trial, partial(save, model, trial))
 
 
 def _drop_dead_pipes() -> None:

@@ -55,7 +55,8 @@ class _WeighedBatches:
     def _loader(self, *unused: Any) -> DataLoader[Any]:
         rows, args = self._trainer.eval_dataset, self._trainer.args
         size, together = args.per_device_eval_batch_size, args.per_device_eval_batch_size * args.world_size
-        shared = len(rows) - len(rows) % together
+        # KTO averages its KL term over the ranks' batches, so there every rank runs every batch.
+        shared = 0 if getattr(self._trainer, "calculate_KL", False) else len(rows) - len(rows) % together
         own = [range(start, start + size) for start in range(args.process_index * size, shared, together)]
         rest = [range(start, min(start + size, len(rows))) for start in range(shared, len(rows), size)]
         self._weights = iter([together] * len(own) + [len(each) for each in rest])

@@ -62,6 +62,6 @@ class History(TrainerCallback):
             if new and any(fnmatchcase(name, pattern) for pattern in self._patterns):
                 self.metrics.setdefault(name, {})[state.global_step] = fmean(new)
 
-    def on_save(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
-        if args.should_save:
+    def on_checkpoint(self, folder: Path) -> None:
+        if self._trainer.args.should_save:
             self.write()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
+from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
 from trainboost_kit.host.files import flush, publish
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
 from trainboost_kit.models.training_record import TrainingRecord
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 CARD = "README.md"
+REFERENCE = "reference.safetensors"
+JOB_RECORD = "trainboost_job.json"
 _LEFTOVERS = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("chat_template.jinja", BASE_RECORD),
@@ -30,6 +33,11 @@ MODEL_FILES = (
 """What a saved model or adapter may consist of."""
 
 _STATE = "trainer_state.json"
+STATE_FILES = (
+    *(_STATE, JOB_RECORD, REFERENCE, RANKS_MANIFEST, "shards/*", "entropy_ctrl_state.json"),
+    *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth"),
+)
+"""What a checkpoint holds besides, without the completions in use, which repeat rows of the data."""
 
 
 def find_resume(flag: object, output: Path) -> Path | None:
@@ -62,24 +70,28 @@ def remove_checkpoint(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def save_result(trainer: "Trainer", output: Path, complete: Callable[[Path], object]) -> None:
-    """Each file appears whole or not at all, and the trainer's state last. `complete` adds files to the trainer's."""
+def save_result(trainer: "Trainer", output: Path, complete: Callable[[Path], object]) -> list[str]:
+    """Gives the files' names. Each appears whole or not at all, and the trainer's state last.
+
+    `complete` adds files to the trainer's.
+    """
     staging, writes = output / ".saving", trainer.args.should_save
     if writes:
         shutil.rmtree(staging, ignore_errors=True)
     trainer.accelerator.wait_for_everyone()
     try:
         trainer.save_model(str(staging))
-        if writes:
-            trainer.state.save_to_json(str(staging / _STATE))
-            complete(staging)
-            _move_files(staging, output)
+        if not writes:
+            return []
+        trainer.state.save_to_json(str(staging / _STATE))
+        complete(staging)
+        return _move_files(staging, output)
     finally:
         if writes:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _move_files(staging: Path, output: Path) -> None:
+def _move_files(staging: Path, output: Path) -> list[str]:
     if (output / CARD).exists():
         (staging / CARD).unlink(missing_ok=True)
     flush(staging)  # all first, so that the renames follow each other closely
@@ -92,6 +104,7 @@ def _move_files(staging: Path, output: Path) -> None:
     kept = {path.name for path in files}
     for path in [path for pattern in _LEFTOVERS for path in output.glob(pattern) if path.name not in kept]:
         path.unlink(missing_ok=True)
+    return [path.relative_to(staging).as_posix() for path in files]
 
 
 def _checkpoints(output: Path) -> list[Path]:

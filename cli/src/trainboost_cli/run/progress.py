@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
@@ -14,7 +13,6 @@ from trainboost_cli.run.history import History
 
 _BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 _SECONDS_IN_A_LOG = 10
-_RECENT_STEPS = 10
 
 
 class Progress(TrainerCallback):
@@ -57,13 +55,14 @@ class Progress(TrainerCallback):
         self.close()
 
     def _figures(self) -> str:
-        recent = self._history.points[-_RECENT_STEPS:]
-        lines = {"loss": {each.step: each.loss for each in recent}, **self._history.metrics}
-        figures = []
-        for name, key in self._method.figures.items():
-            if values := [lines[key][each.step] for each in recent if each.step in lines.get(key, ())]:
-                figures.append(f"{name} {fmean(values):.3f}")
-        return ", ".join([*figures, f"{fmean(each.tokens_per_second for each in recent):,.0f} tokens/s"])
+        """The last step's. One that generates nothing has the figures of the completions that it trains on."""
+        last = self._history.points[-1]
+        lines = {"loss": {last.step: last.loss}, **self._history.metrics}
+        latest = {
+            name: next(reversed(lines[key].values())) for name, key in self._method.figures.items() if lines.get(key)
+        }
+        figures = (f"{name} {value:.3f}" for name, value in latest.items())
+        return ", ".join([*figures, f"{last.tokens_per_second:,.0f} tokens/s"])
 
 
 def held_out_figures(method: Method, logs: Mapping[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Corrects the trainer on a resume, where it ignores some flags and reads a stream only once."""
+"""Corrects the trainer on a resume, where it ignores some flags, skips an evaluation and reads a stream only once."""
 
 import warnings
 from collections.abc import Callable, Collection
@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import ConfigurationError
 from trainboost_kit.compat import trainer as internals
@@ -53,6 +53,29 @@ class Intervals(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         (asked := TrainerState()).compute_steps(args, state.max_steps)
         vars(state).update({name: getattr(asked, name) for name in self._names})
+
+
+def make_up_evaluation(trainer: Trainer) -> None:
+    """Run the evaluation that was due after the checkpoint's step, if the checkpoint was saved before it."""
+    args, state, flow = trainer.args, trainer.state, DefaultFlowCallback()
+    due = flow.on_step_end(args, state, TrainerControl())
+    if not due.should_evaluate and (float(state.epoch).is_integer() or due.should_training_stop):
+        due = flow.on_epoch_end(args, state, TrainerControl())
+    is_logged = any(each["step"] == state.global_step and "eval_loss" in each for each in state.log_history)
+    if due.should_evaluate and not is_logged:
+        trainer.control.should_evaluate, trainer.control.should_save = True, due.should_save
+        internals.act_on_control(trainer)
+
+
+def evaluate_if_due(trainer: Trainer) -> None:
+    """As soon as the random state is back, since an evaluation draws from that."""
+    stock = internals.method(trainer, "load_rng_state")
+
+    def load(checkpoint: str | None) -> None:
+        stock(checkpoint)
+        make_up_evaluation(trainer)
+
+    internals.rebind(trainer, "load_rng_state", load)
 
 
 def find_place_in_stream(trainer: Trainer) -> None:

@@ -1,28 +1,30 @@
 """Checks that a checkpoint belongs to this job. The trainer would resume any, whatever its model and data."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import TrainerCallback
 
 from trainboost import AccelerationFramework, ConfigurationError
+from trainboost_cli.credentials import without_secrets
 from trainboost_cli.job.adapter import SHAPE_FLAGS, comparable
 from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.methods import DEFAULT, reward_functions
 from trainboost_cli.report.summary import Summary
-from trainboost_cli.run.output import find_resume
+from trainboost_cli.run.output import JOB_RECORD, REFERENCE, find_resume
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_whole
 from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.files import check_files
 
-_FILE_NAME = "trainboost_job.json"
-_PRECISION = "the precision on a CPU"
+_PRECISION, _DATA_RULES = "the precision on a CPU", "the version of the rules for data"
+_HAS_LEARNED, _REWARD_FAILED = "a step has changed the weights", "a reward function's error ended the run"
+_REWARD_SOURCE, _REWARD_FILES = "the fingerprint of the rewards' code", "the fingerprint of the rewards' files"
 # What decides the batches, and what decides the update. Any other setting may change, and the change takes effect.
 _BATCH_FLAGS = (
     *("max_length", "truncation_mode", "packing", "packing_strategy", "shuffle_dataset", "seed", "data_seed"),
@@ -39,12 +41,27 @@ _FIXED = (_METHOD, _LABELS, "--optim", "--optim_args", "--lr_scheduler_type", "-
 _EARLIER = "Resume from an earlier checkpoint."
 
 
-def first_precision(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The precision that a resumed CPU run began in, unless its flags ask for another. CPUs' defaults differ."""
+def first_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What a resumed run began with, where today's defaults may differ."""
     checkpoint = find_resume(values["resume_from_checkpoint"], Path(values["output_dir"] or "trainer_output"))
-    if checkpoint is None or not is_on_cpu(values):
+    if checkpoint is None:
         return {}
-    began = _read(checkpoint).get(_PRECISION)
+    saved = _read(checkpoint)
+    precision = _first_precision(values, saved.get(_PRECISION)) if is_on_cpu(values) else {}
+    return precision | {"data_rules": saved.get(_DATA_RULES, 1)}
+
+
+def has_learned(checkpoint: Path | None) -> bool:
+    return checkpoint is not None and _read(checkpoint).get(_HAS_LEARNED, True)
+
+
+def allow_other_rewards(checkpoint: Path) -> None:
+    """Their error has ended the run, so the user is about to change them."""
+    write_whole(checkpoint / JOB_RECORD, json.dumps(_read(checkpoint) | {_REWARD_FAILED: True}, indent=2))
+
+
+def _first_precision(values: Mapping[str, Any], began: dict[str, Any] | None) -> dict[str, Any]:
+    """Unless the flags ask for another. CPUs' defaults differ."""
     if began is None:  # where none is recorded, every CPU's default was float32
         return cpu_precision(values, "float32")
     asked = {"dtype": values["dtype"], "bf16": values["bf16"], "fp16": values["fp16"] or None}
@@ -53,7 +70,7 @@ def first_precision(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(checkpoint: Path) -> dict[str, Any]:
     try:
-        return json.loads((checkpoint / _FILE_NAME).read_bytes())
+        return json.loads((checkpoint / JOB_RECORD).read_bytes())
     except (OSError, ValueError):  # another program's
         return {}
 
@@ -77,6 +94,8 @@ def check_whole(checkpoint: Path, job: Job, framework: AccelerationFramework | N
         if (checkpoint / "adapter_config.json").exists() != job.model.use_peft:
             cure = "Drop" if job.model.use_peft else "Add"
             raise ConfigurationError(f"{checkpoint} is of another kind of run. {cure} --use_peft, as that run had it.")
+    if getattr(job.args, "sync_ref_model", False) and job.data_rules > 1:  # earlier runs didn't save it
+        parts.append(REFERENCE)
     if missing := [part.replace("*", "") for part in parts if not any(checkpoint.glob(part))]:
         raise ConfigurationError(
             f"{checkpoint} lacks {', '.join(missing)}, as it does under --save_only_model. "
@@ -102,15 +121,18 @@ class JobRecord(TrainerCallback):
     """Goes into each checkpoint. Only the facts that both sides know are compared, so the file needs no version."""
 
     def __init__(self, job: Job, summary: Summary | None, inputs: Inputs) -> None:
+        self.has_learned: Callable[[], bool] = lambda: True
+        self._args = job.args
         args, name, framework = job.args, job.model_name, inputs.framework
         self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
         self._facts[_METHOD] = job.method.name
         if job.method.scores:
             self._facts[_LABELS] = labels_of(inputs.config)
         if inputs.functions:
-            self._facts["the fingerprint of the rewards' code"] = [*map(reward_functions.digest, inputs.functions)]
+            self._facts[_REWARD_SOURCE] = [*map(reward_functions.digest, inputs.functions)]
+            self._facts[_REWARD_FILES] = reward_functions.digest_files(job.script.reward_funcs)
         precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
-        self._precision = {_PRECISION: precision} if args.use_cpu else {}
+        self._settings = {_DATA_RULES: job.data_rules} | ({_PRECISION: precision} if args.use_cpu else {})
         flags = (*_UPDATE_FLAGS, *(flag for flag in job.method.update_flags if flag not in _BATCH_FLAGS))
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps
             batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -119,17 +141,22 @@ class JobRecord(TrainerCallback):
                 tokens = sum(length * count for length, count in summary.lengths.items())
                 self._facts["the data"] = f"{summary.lengths.total():,} rows of {tokens:,} tokens"
                 self._facts["the fingerprint of the data's tokens"] = summary.digest
+            self._facts["the fingerprint of the pictures"] = inputs.splits.pictures_digest
             is_budgeted = framework and framework.provides(Capability.TOKEN_BUDGET_BATCHES)
             self._facts["the size of a batch"] = "in tokens" if is_budgeted else "in rows"
         if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # these go on from the rate that they reached
             flags += ("learning_rate",)
         settings = vars(job.script) | vars(job.model) | vars(args)
-        self._facts |= json.loads(json.dumps({f"--{flag}": settings.get(flag) for flag in flags}, default=str))
+        self._facts |= json.loads(
+            json.dumps(without_secrets({f"--{flag}": settings.get(flag) for flag in flags}), default=str)
+        )
 
     def check(self, checkpoint: Path, may_differ: bool) -> list[str]:
         """Gives the differences, if they are allowed."""
         if saved := _read(checkpoint):
             saved.setdefault(_METHOD, DEFAULT)  # which was once the only one
+        if saved.get(_REWARD_FAILED):
+            saved = {name: value for name, value in saved.items() if name not in (_REWARD_SOURCE, _REWARD_FILES)}
         different = [name for name, now in self._facts.items() if saved.get(name, now) != now]
         different = [_METHOD] if _METHOD in different else different  # all else follows from that
         lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]
@@ -142,7 +169,7 @@ class JobRecord(TrainerCallback):
             )
         return lines
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
-        if args.should_save:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            write_whole(folder / _FILE_NAME, json.dumps(self._facts | self._precision, indent=2))
+    def on_checkpoint(self, folder: Path) -> None:
+        if self._args.should_save:
+            facts = self._facts | self._settings | {_HAS_LEARNED: self.has_learned()}
+            write_whole(folder / JOB_RECORD, json.dumps(facts, indent=2))

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback
 
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.compat.trl import pending_rollouts, restore_rollouts
-from trainboost_kit.host.files import atomic
 
 
 class Rollouts(TrainerCallback):
-    """Saves the completions that later steps still train on. Add it before the guard, which may end the run."""
+    """Saves the completions that later steps still train on."""
 
     def __init__(self, trainer: Trainer) -> None:
         args, self._trainer = trainer.args, trainer
@@ -38,11 +37,10 @@ class Rollouts(TrainerCallback):
             return f"{checkpoint} lacks the completions that were still in use, so new ones are sampled."
         return None
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+    def on_checkpoint(self, folder: Path) -> None:
         pending = pending_rollouts(self._trainer)
-        if pending["count"] % self._period and not args.save_only_model:
-            with atomic(Path(args.output_dir, f"checkpoint-{state.global_step}", self._name)) as staged:
-                torch.save(pending, staged)
+        if pending["count"] % self._period and not self._trainer.args.save_only_model:
+            torch.save(pending, folder / self._name)
 
 
 def _after_epochs(epochs: int, stock: Callable[..., Any], *args: Any) -> Any:

@@ -11,35 +11,47 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from tqdm import tqdm
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli import machine
+from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, make_job
 from trainboost_cli.job.loading import gather_inputs
-from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, check_budget, choose_checkpointing, choose_devices
+from trainboost_cli.memory.fitting import (
+    CHECKPOINTING_KEYS,
+    _budget_section,
+    check_budget,
+    choose_checkpointing,
+    choose_devices,
+)
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import summarize
-from trainboost_cli.run import output, ownership, restoring
+from trainboost_cli.run import output, ownership, restoring, resuming
 from trainboost_cli.run.answers import answer
 from trainboost_cli.run.building import build_trainer
+from trainboost_cli.run.checkpoints import SAVING_KEYS
 from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.held_out import count_each_row_once
 from trainboost_cli.run.history import History
+from trainboost_cli.run.learning import Learning, check_rate
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
 from trainboost_cli.run.result import Result
-from trainboost_cli.run.resuming import JobRecord, check_adapter, check_whole, first_precision
+from trainboost_cli.run.rewards import RewardError, RewardWatch
 from trainboost_cli.run.rollouts import Rollouts
+from trainboost_cli.run.synced_reference import SyncedReference
+from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_whole
 
 
 def train(values: Mapping[str, Any]) -> None:
-    job = make_job(values, **first_precision(values))
+    job = make_job(values, **resuming.first_settings(values))
+    check_rate(job.args)
     folder = Path(job.args.output_dir)
     ownership.check_inputs(job, folder)
     try:
@@ -66,10 +78,10 @@ class _Run:
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
         self._picture = summary.picture if summary else None
-        record = JobRecord(job, summary, inputs)
+        record = resuming.JobRecord(job, summary, inputs)
         self._differences: list[str] = []
         if resume:
-            check_whole(resume, job, inputs.framework)
+            resuming.check_whole(resume, job, inputs.framework)
             self._differences = record.check(resume, may_differ=job.overwrite)
         for difference in self._differences:
             self._say(f"For {resume}, {difference}.")
@@ -77,37 +89,56 @@ class _Run:
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
         if inputs.framework and (budget := check_budget(job, inputs.framework, inputs.config, summary)):
             self._say(budget)
+            if "strict" not in _budget_section(inputs.framework):  # the largest batch has passed the check
+                inputs.framework.enable(Capability.ACTIVATION_BUDGET, strict="first_batch")
         if devices := choose_devices(job, inputs.framework, inputs.config, summary):
             self._say(devices)
+        self._uploads = Uploads(job, self._say) if job.args.push_to_hub else None
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        vars(job.args).update(_without_secrets(job.args))  # the trainer saves them, and gives them to loggers
         _check_batches(self._trainer)
-        if resume:
-            check_adapter(resume, self._trainer.model)
-            given = [name for name in OPTIMIZER_KEYS if values[name] is not None]
-            restoring.apply_optimizer_flags(self._trainer, given, self._say)
-            self._trainer.add_callback(restoring.Intervals(changed_values(values)))
-            restoring.find_place_in_stream(self._trainer)
-        rollouts = Rollouts(self._trainer) if job.method.generates else None
-        if rollouts and resume and (note := rollouts.resume(resume)):
-            self._say(note)
+        self._keep_state()
         count_each_row_once(self._trainer, job.method)
         self._result = Result(job, inputs, self._trainer)
         if self._result.note:
             self._say(self._result.note)
         self._result.rehearse()
-        self._result.check_start()
+        self._result.check_start(resume)
         self._trainer.add_callback(record)
-        self._guard, self._meter = Guard(self._trainer), Meter(self._trainer, job.method)
+        self._guard = Guard(self._trainer, not changed_values(values).keys() & SAVING_KEYS, self._say)
+        if self._uploads:
+            self._uploads.follow(self._trainer, self._guard.checkpoints)
+        self._meter = Meter(self._trainer, job.method)
         self._history = History(self._trainer, job.method, self._guard, self._meter)
         self._history.load(output.step_of(resume) if resume else 0)
         self._progress = None if job.verbose else Progress(self._trainer, job.method, self._history, self._say)
         if self._framework:
             self._trainer.add_callback(SlowPaths(self._framework, self._say))
+        rewards = RewardWatch(self._trainer) if hasattr(self._trainer, "reward_funcs") else None
+        self._learning = Learning(self._trainer, rewards, resuming.has_learned(resume), self._say)
+        record.has_learned = lambda: self._learning.has_learned
         for folder in stale if job.args.should_save else ():
             output.remove_checkpoint(folder)
-        # An upload leaves out names that begin so, and the report shows a row of the data.
-        self._page = self._folder / ("_report.html" if job.args.push_to_hub else "report.html")
+        # Other tools' uploads leave out names that begin so, and the report shows a row of the data.
+        self._page = self._folder / ("_report.html" if self._uploads else "report.html")
         self._evaluations: dict[int, dict[str, Any]] = {}
+
+    def _keep_state(self) -> None:
+        """Have checkpoints hold what the trainer leaves out, and a resume restore it."""
+        job, trainer, resume = self._job, self._trainer, self._resume
+        parts: list[Rollouts | SyncedReference] = [Rollouts(trainer)] if job.method.generates else []
+        if getattr(job.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
+            parts.append(SyncedReference(trainer))
+        if not resume:
+            return
+        resuming.check_adapter(resume, trainer.model)
+        given = [name for name in OPTIMIZER_KEYS if self._values[name] is not None]
+        restoring.apply_optimizer_flags(trainer, given, self._say)
+        trainer.add_callback(restoring.Intervals(changed_values(self._values)))
+        restoring.find_place_in_stream(trainer)
+        restoring.evaluate_if_due(trainer)
+        for note in filter(None, [part.resume(resume) for part in parts]):
+            self._say(note)
 
     def _check_folder(self) -> list[Path]:
         """Gives the checkpoints that a later resume would take for this run's."""
@@ -138,11 +169,13 @@ class _Run:
                 self._guard.train(self._resume, is_changed=bool(self._differences))
                 accelerated = _accelerated(self._framework)  # what follows is no training
                 self._result.sample_logits()
-                with self._guard.explaining_write("the result"):
-                    output.save_result(trainer, self._folder, self._result.write)
+                with self._guard.checkpoints.explaining_write("the result"):
+                    saved = output.save_result(trainer, self._folder, self._result.write)
         except BaseException as error:
             if self._progress:
                 self._progress.close()
+            if isinstance(error, Exception) and self._learning.has_learned:
+                self._keep_work(error)
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
@@ -151,10 +184,17 @@ class _Run:
         if after := self._snapshot():
             self._show("After training", after)
         self._write_report(f"Finished, {setting}.")
-        if args.push_to_hub:
-            trainer.push_to_hub(dataset_name=job.script.dataset_name)
         self._sum_up()
+        if self._uploads:
+            self._uploads.send_result(saved)
         trainer.end()
+
+    def _keep_work(self, error: Exception) -> None:
+        self._guard.keep_work(error)
+        last = output.last_checkpoint(self._folder)
+        if isinstance(error, RewardError) and last and self._job.args.should_save:
+            with suppress(OSError):
+                resuming.allow_other_rewards(last)
 
     def _sum_up(self) -> None:
         job, folder, work = self._job, self._folder, self._meter.total()
@@ -212,6 +252,11 @@ class _Run:
         if self._job.args.local_process_index == 0:
             tqdm.write(printable(text))  # above the bar
             sys.stdout.flush()
+
+
+def _without_secrets(args: TrainingArguments) -> dict[str, Any]:
+    plain = {name: value for name, value in vars(args).items() if type(value) in (str, dict)}
+    return dict.fromkeys(plain) | without_secrets(plain)
 
 
 def _check_batches(trainer: Trainer) -> None:

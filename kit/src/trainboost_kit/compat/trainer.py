@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import transformers.trainer
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
@@ -12,6 +13,7 @@ METHODS = {
     "save_checkpoint": "_save_checkpoint",
     "save_optimizer": "_save_optimizer_and_scheduler",
     "push_checkpoint": "_push_from_checkpoint",
+    "rewards": "_calculate_rewards",  # of TRL's online trainers
     "load_checkpoint": "_load_from_checkpoint",
     "load_optimizer": "_load_optimizer_and_scheduler",
     "load_rng_state": "_load_rng_state",
@@ -36,6 +38,17 @@ def is_rebound(trainer: Trainer, name: str) -> bool:
 
 def loss_since_last_log(trainer: Trainer) -> Tensor:
     return trainer._tr_loss
+
+
+def act_on_control(trainer: Trainer) -> None:
+    """Evaluate and save if `trainer.control` asks for that, as after a step."""
+    trainer.control.should_log = False
+    trainer._maybe_log_save_evaluate(trainer._tr_loss, None, trainer.model_wrapped, None, trainer.state.epoch, None, 0)
+
+
+def hub_api() -> Any:
+    """The client that the trainer itself uploads with."""
+    return transformers.trainer.hf_api()
 
 
 def leave_norm_to_accelerator(trainer: Trainer) -> None:

@@ -23,7 +23,8 @@ def save_aside(
 ) -> None:
     """Run the trainer's `save` into a side folder, which is renamed when every rank is done. Call it on every rank.
 
-    `complete` may add files before that, on the rank that writes.
+    Before that, callbacks with an `on_checkpoint(folder)` add their files on every rank, and then `complete` adds its
+    own on the rank that writes.
     """
     args, state, wait = trainer.args, trainer.state, trainer.accelerator.wait_for_everyone
     run = Path(internals.method(trainer, "output_dir")(trial))
@@ -36,6 +37,9 @@ def save_aside(
         redirected = {internals.METHODS["output_dir"]: lambda trial: str(staged.parent)}
         with setting(trainer, **redirected), setting(args, push_to_hub=False):
             save()
+        for callback in trainer.callback_handler.callbacks:
+            if hasattr(callback, "on_checkpoint"):
+                callback.on_checkpoint(staged)
         if state.best_model_checkpoint == str(staged):
             state.best_model_checkpoint = str(final)
         wait()

@@ -1,0 +1,178 @@
+"""Writes a run's checkpoints: each one whole, a rolling one by the clock, and one when an error ends the run."""
+
+import random
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trainboost import TrainboostError
+from trainboost_cli.run import output
+from trainboost_cli.run.learning import trained_tensors
+from trainboost_kit.compat import trainer as internals
+from trainboost_kit.contracts.head import Model
+from trainboost_kit.host.memory import format_size
+from trainboost_kit.host.staging import save_aside, setting
+
+SAVING_KEYS = ("save_strategy", "save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end")
+"""With none of these, a run keeps a rolling checkpoint."""
+
+_ROLLING_MARK = ".rolling"
+_ROLLING_SECONDS = 600
+_SECONDS_PER_SAVED_SECOND = 25  # so that saving takes 4% of the time at most
+_BYTES_PER_SECOND = 300e6  # until a save has been timed
+_SECONDS_FOR_RANKS = 5
+
+
+class WriteError(TrainboostError):
+    """Something couldn't be saved."""
+
+
+class Checkpoints(TrainerCallback):
+    def __init__(self, trainer: Trainer, rolls: bool, say: Callable[[str], object]) -> None:
+        self.is_rolling = False
+        """Whether the checkpoint of this step is the rolling one."""
+        self._trainer, self._folder, self._rolls, self._say = trainer, Path(trainer.args.output_dir), rolls, say
+        self._size = 3 * sum(each.nbytes for each in trainer.model.parameters() if each.requires_grad)  # with Adam's
+        self._schedule(self._size / _BYTES_PER_SECOND)
+        self._kept_step = 0
+        self._rewind: Callable[[], None] | None = None
+        """Back to the end of the last step. None while the weights are being updated."""
+        save = internals.method(trainer, "save_checkpoint")
+        if not internals.is_rebound(trainer, "save_checkpoint"):  # a plugin's is atomic already
+            save = partial(self._save_aside, save)
+        internals.rebind(trainer, "save_checkpoint", partial(self._save, save))
+        trainer.add_callback(self)
+
+    def is_rolling_due(self) -> bool:
+        """Only rank 0 says yes, since the ranks' clocks differ."""
+        if not self._rolls or self._trainer.args.process_index or time.monotonic() < self._due:
+            return False
+        if not (has_room := self._has_room()):
+            self._do_without(f"The disk lacks the {format_size(self._size)} that it takes.")
+        return has_room
+
+    def save_after_error(self) -> None:
+        """Save the last whole step, unless a checkpoint has it. Call it on each rank that failed."""
+        trainer, rewind = self._trainer, self._rewind
+        if rewind is None or trainer.state.global_step == self._kept_step:
+            return
+        trainer.model.zero_grad()  # memory may be short
+        if all(each.isfinite().all() for each in trained_tensors(trainer.model)) and _all_ranks_fail(trainer):
+            rewind()
+            self.is_rolling = False
+            with setting(trainer.args, save_only_model=False):
+                internals.method(trainer, "save_checkpoint")(trainer.model_wrapped, None)
+
+    def way_back(self) -> str:
+        last = output.last_checkpoint(self._folder)
+        return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
+
+    @contextmanager
+    def explaining_write(self, what: str) -> Iterator[None]:
+        """Turn a failed write into one message. torch and safetensors each report a full disk differently."""
+        try:
+            yield
+        except TrainboostError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise WriteError(
+                f"Can't write {what} in {self._folder}: {cause}\nIf the disk is full, free some of it."
+            ) from error
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        self._kept_step = state.global_step
+
+    def on_pre_optimizer_step(self, *unused: Any, **kwargs: Any) -> None:
+        self._rewind = None
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._rewind = _snapshot(self._trainer)
+
+    def on_evaluate(self, *unused: Any, **kwargs: Any) -> None:
+        self._rewind = self._rewind and _snapshot(self._trainer)  # it has drawn random numbers
+
+    def on_checkpoint(self, folder: Path) -> None:
+        if self.is_rolling:
+            (folder / _ROLLING_MARK).touch()
+
+    def _save(self, save: Callable[..., None], model: Model, trial: Any) -> None:
+        args, step, start = self._trainer.args, self._trainer.state.global_step, time.monotonic()
+        if not (self.is_rolling or self._has_room()):  # it must never be what ends a run
+            self._remove_rolling(step)
+        try:
+            with self.explaining_write(f"checkpoint-{step}"):
+                save(model, trial)
+        except WriteError as error:
+            if not self.is_rolling or args.world_size > 1:
+                raise
+            self._do_without(str(error).partition("\n")[0])
+            return
+        self._remove_rolling(step)
+        self._kept_step = self._kept_step if args.save_only_model else step
+        self._schedule(time.monotonic() - start)
+
+    def _save_aside(self, save: Callable[..., None], model: Model, trial: Any) -> None:
+        save_aside(self._trainer, trial, partial(save, model, trial))
+
+    def _schedule(self, seconds_to_save: float) -> None:
+        self._interval = max(_ROLLING_SECONDS, _SECONDS_PER_SAVED_SECOND * seconds_to_save)
+        self._due = time.monotonic() + self._interval
+
+    def _do_without(self, reason: str) -> None:
+        self._say(f"Training goes on without a new rolling checkpoint. {reason}")
+        self._due = time.monotonic() + self._interval
+
+    def _has_room(self) -> bool:
+        return shutil.disk_usage(self._folder).free > 1.1 * self._size
+
+    def _remove_rolling(self, step: int) -> None:
+        for mark in self._folder.glob(f"checkpoint-*/{_ROLLING_MARK}") if self._trainer.args.should_save else ():
+            if mark.parent.name != f"checkpoint-{step}":
+                output.remove_checkpoint(mark.parent)
+
+
+def _snapshot(trainer: Trainer) -> Callable[[], None]:
+    """Gives a function that undoes what a step does before its update.
+
+    That is to draw random numbers, and to set attributes of the trainer: counts, and the completions in use.
+    """
+    device, attributes, tokens = trainer.args.device, dict(vars(trainer)), trainer.state.num_input_tokens_seen
+    states: list[tuple[Callable[[Any], None], Any]] = [
+        (random.setstate, random.getstate()),
+        (numpy.random.set_state, numpy.random.get_state()),
+        (torch.set_rng_state, torch.get_rng_state()),
+    ]
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        states.append((partial(module.set_rng_state, device=device), module.get_rng_state(device)))
+
+    def rewind() -> None:
+        vars(trainer).update(attributes)
+        trainer.state.num_input_tokens_seen = tokens
+        for restore, state in states:
+            restore(state)
+
+    return rewind
+
+
+def _all_ranks_fail(trainer: Trainer) -> bool:
+    """Saving takes every rank, and one that hasn't failed is waiting in a collective. So they meet in the store."""
+    if (ranks := trainer.args.world_size) == 1:
+        return True
+    store, key = dist.group.WORLD.get_group_store(), f"trainboost/failed/{trainer.state.global_step}"  # type: ignore[union-attr]
+    count, deadline = store.add(key, 1), time.monotonic() + _SECONDS_FOR_RANKS
+    while count < ranks and time.monotonic() < deadline:
+        time.sleep(0.05)
+        count = store.add(key, 0)
+    # The first verdict holds for all, so a rank that comes just too late doesn't save alone.
+    return store.compare_set(f"{key}/verdict", "", "all" if count == ranks else "some") == b"all"

@@ -1,0 +1,109 @@
+"""`--push_to_hub`. The trainer would upload all that lies in the output folder, so this sends a list of known files."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from trainboost import TrainboostError
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.run.checkpoints import Checkpoints
+from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
+from trainboost_kit.compat.trainer import hub_api
+
+_STAGING = ".uploading-"
+_PRIVATE = ("training_args.bin", "trainer_state.json")
+
+
+class Uploads(TrainerCallback):
+    """Make it before the trainer, whose own uploads it switches off, and whose arguments lose the token."""
+
+    def __init__(self, job: Job, say: Callable[[str], object]) -> None:
+        args, self._job, self._say = job.args, job, say
+        self._folder, self._token, args.push_to_hub = Path(args.output_dir), args.hub_token, False
+        self._name = args.hub_model_id or self._folder.absolute().name
+        self._worker, self._last = ThreadPoolExecutor(1), Future[None]()
+        self._last.set_result(None)
+        if args.process_index:
+            return
+        for left in self._folder.glob(f"{_STAGING}*"):  # by a run that was killed
+            shutil.rmtree(left)
+        try:
+            made = hub_api().create_repo(self._name, token=self._token, private=args.hub_private_repo, exist_ok=True)
+        except Exception as error:
+            raise TrainboostError(
+                f"Can't reach or make {self._name} on the Hub: {_cause(error)}\n"
+                "Check the network, --hub_model_id and your token (`hf auth login`), or drop --push_to_hub."
+            ) from error
+        self._name = made.repo_id
+
+    def follow(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self._trainer, self._checkpoints, trainer.hub_model_id = trainer, checkpoints, self._name
+        trainer.add_callback(self)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        """As `--hub_strategy` says, in the background."""
+        is_busy = not (self._last.done() or args.hub_always_push)
+        if args.process_index or args.hub_strategy == "end" or self._checkpoints.is_rolling or is_busy:
+            return
+        checkpoint = self._folder / f"checkpoint-{state.global_step}"
+        place = {"checkpoint": "last-checkpoint", "all_checkpoints": checkpoint.name}.get(args.hub_strategy.value)
+        files = _matching(checkpoint, MODEL_FILES) if state.global_step < state.max_steps else {}  # the result is next
+        if place:
+            whole = _matching(checkpoint, (*MODEL_FILES, *STATE_FILES))
+            files |= {f"{place}/{name}": path for name, path in whole.items()}
+        if files:
+            self._last = self._start(files, f"Training in progress, step {state.global_step}", checkpoint.name)
+
+    def send_result(self, names: Iterable[str]) -> None:
+        """`names` are those of the files that this run has just saved."""
+        trainer, data = self._trainer, self._job.script.dataset_name
+        if trainer.args.process_index:
+            return
+        about = {"dataset_name": data} if data and not Path(data).exists() and type(trainer) is not Trainer else {}
+        trainer.create_model_card(model_name=self._name.rpartition("/")[2], **about)
+        files = {name: self._folder / name for name in {*names, CARD} if name not in _PRIVATE}
+        if error := self._start(files, "End of training").exception():
+            raise TrainboostError(
+                f"The result is saved in {self._folder}, but its upload to {self._name} failed: {_cause(error)}\n"
+                "To try again, add --resume_from_checkpoint. No step is taken twice."
+            ) from error
+        self._say(f"Uploaded to {self._name}.")
+
+    def _start(self, files: dict[str, Path], message: str, optional: str | None = None) -> Future[None]:
+        """The files are linked into a folder of their own, since their checkpoint may go before they are sent."""
+        self._trainer.callback_handler.on_push_begin(self._trainer.args, self._trainer.state, self._trainer.control)
+        staging = tempfile.TemporaryDirectory(prefix=_STAGING, dir=self._folder)
+        for name, path in files.items():
+            (link := Path(staging.name, name)).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, link)
+            except OSError:  # some mounted drives have no links
+                shutil.copyfile(path, link)
+
+        def send() -> None:
+            options = {"token": self._token, "revision": self._job.args.hub_revision, "commit_message": message}
+            try:
+                with staging:
+                    hub_api().upload_folder(repo_id=self._name, folder_path=staging.name, **options)
+            except Exception as error:
+                if not optional:
+                    raise
+                self._say(f"The upload of {optional} failed, and training goes on: {_cause(error)}")
+
+        return self._worker.submit(send)
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path for name, path in found.items() if any(fnmatch(name, each) for each in patterns)}
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

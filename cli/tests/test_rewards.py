@@ -1,0 +1,36 @@
+"""A reward gets a completion as it was meant to."""
+
+from types import SimpleNamespace
+
+import pytest
+from datasets import Dataset
+from tokenizers import processors
+from trl import RewardConfig, RewardTrainer, rewards
+
+from trainboost_cli.methods.reward_functions import with_reasoning
+from trainboost_cli.methods.reward_tokens import RewardTokenizer
+from trainboost_kit.compat.trl import prepare_rows
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
+
+
+def test_a_reward_model_gets_the_tokens_that_its_trainer_gave_it():
+    tokenizer, model = tiny_tokenizer(), tiny_model(max_position_embeddings=16)
+    model.config.name_or_path = "."
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<unk> $A", None, [("<unk>", 2)])
+    pair = Dataset.from_list([{"prompt": "1 + 1 =", "chosen": " 2", "rejected": " 3"}])
+    trained = prepare_rows(RewardTrainer, pair, tokenizer, RewardConfig(use_cpu=True, bf16=False))[0]["chosen_ids"]
+    texts = ["1 + 1 = 2", 30 * "x" + "1 + 1 = 2"]
+    scored, cut = RewardTokenizer(tokenizer, model, is_plain=True)(text=texts, add_special_tokens=False)["input_ids"]
+    assert (scored, scored[0], scored[-1]) == (trained, 2, tokenizer.eos_token_id)
+    assert (len(cut), cut[-10:]) == (16, trained[1:])
+
+
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_the_reward_for_thinking_counts_a_tag_that_the_template_wrote(opening):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
+    tokenizer.chat_template += opening
+    reward = with_reasoning(rewards.think_format_reward, tokenizer, SimpleNamespace(chat_template_kwargs=None))
+    ids = tokenizer(["so</think>4", "<think>so</think>4", "4"])["input_ids"]
+    scores = reward(prompts=3 * [[{"role": "user", "content": "2 + 2?"}]], completions=None, completion_ids=ids)
+    assert scores == ([1, 0, 0] if opening else [0, 1, 0])
