@@ -201,6 +201,31 @@ def test_on_a_gpu_copies_have_their_own_stream_and_are_waited_for(monkeypatch):
     assert "wait in wait" in " ".join(log).partition("in ")[2]
 
 
+def test_only_the_first_batch_is_refused_if_that_is_asked():
+    held_to(model := make(), "300KB", strict="first_batch")
+    with pytest.raises(ConfigurationError, match="too small"):
+        model(**batch())
+    held_to(model := make(), "300KB", strict="first_batch")
+    model(**batch(4))
+    with pytest.warns(match="may pass the activation budget"):
+        model(**batch())
+
+
+def test_a_layer_that_keeps_more_than_its_estimate_turns_to_tiles(monkeypatch):
+    """The budget is the least with which whole layers seem to fit."""
+    model, count = make(), frame.Frame._count
+    estimate, stock = estimate_for(model, 1, LENGTH, {}), gradients(model, batch())
+
+    def count_more(self):
+        count(self)
+        self.size += self.is_whole * (self._function.args[0] is None) * estimate.whole.kept
+
+    monkeypatch.setattr(frame.Frame, "_count", count_more)
+    calls = held_to(model, f"{estimate.boundaries + estimate.whole.reserve}B")
+    assert_parity(gradients(model, batch()), stock)
+    assert "tiles" in savings(calls)
+
+
 def test_a_budget_that_is_not_strict_warns():
     held_to(model := make(), "100KB", strict=False)
     with pytest.warns(UserWarning, match="may pass the activation budget"):

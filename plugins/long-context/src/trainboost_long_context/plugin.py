@@ -17,7 +17,7 @@ from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
-from trainboost_long_context.patches.keeper import Keeper
+from trainboost_long_context.patches.keeper import Keeper, Strictness
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -29,8 +29,11 @@ _IN_STEP = "each rank recomputes what its own batch needs, and these ranks must 
 class LongContextOptions(Options):
     activation_budget: str = "auto"
     """The most device memory that activations may hold, such as 8GB. `auto` is what is free at the first step."""
-    strict: bool = True
-    """Refuse a batch that can't keep to a stated budget. If false, it runs in the least memory, with a warning."""
+    strict: Strictness = True
+    """Refuse a batch that can't keep to a stated budget. If false, it runs in the least memory, with a warning.
+
+    With `first_batch`, only that one is refused, so a run that has begun is never stopped.
+    """
     scratch_dir: str | None = None
     """Where a CPU puts the activations that don't fit. By default, the system's folder for temporary files."""
 
@@ -63,7 +66,7 @@ class LongContextPlugin(PatchingPlugin):
             raise ConfigurationError(f"The scratch_dir {options.scratch_dir} doesn't exist. Make it, or name another.")
         self._effects: set[str] = set()
         self._keepers = PerModel(
-            lambda: Keeper(budget, options.strict and bool(budget), options.scratch_dir, self._effects)
+            lambda: Keeper(budget, bool(budget) and options.strict, options.scratch_dir, self._effects)
         )
 
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:

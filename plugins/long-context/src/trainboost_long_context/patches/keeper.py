@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,8 @@ from trainboost_long_context.ops.frame import Frame
 from trainboost_long_context.patches.ledger import Ledger
 from trainboost_long_context.patches.modules import LayerPatch, TilePatch
 
+Strictness = bool | Literal["first_batch"]
+
 _AMPLE = 3  # times the estimate, within which a batch isn't even counted
 
 
@@ -37,13 +39,15 @@ class Plan:
     offloads_memos: bool = False
     excess: int = 0
     """By how much a layer's needs have been seen to pass the estimate."""
+    estimate: Estimate | None = None
 
 
 class Keeper:
     """It outlives its model, for the report, so it holds that only weakly."""
 
-    def __init__(self, budget: int | None, is_strict: bool, folder: str | None, effects: Collection[str]) -> None:
-        self._budget, self._is_strict, self._effects = budget, is_strict, frozenset(effects)
+    def __init__(self, budget: int | None, strict: Strictness, folder: str | None, effects: Collection[str]) -> None:
+        self._budget, self._strict, self._effects = budget, strict, frozenset(effects)
+        self._has_trained = False
         names = "activation_budget", "recomputation", "tiles", "offloading"
         self._batches, self._recomputed, self._tiles, self._offloaded = self._records = [*map(PatchRecord, names)]
         self._ledger = Ledger(self._recomputed, self._offloaded, folder)
@@ -92,6 +96,7 @@ class Keeper:
         self._request, self._plans = {"shape": shape, "is_trainers": bool(kwargs.get("fused_lm_head"))}, {}
 
     def _end(self, *unused: Any) -> None:
+        self._has_trained |= torch.is_grad_enabled()
         self._request, self._plans = None, {}
         self._ledger.settle()
 
@@ -120,13 +125,17 @@ class Keeper:
             return None
         if torch.is_grad_enabled():
             self._check(tokens, estimate.least)
-        plan = Plan(estimate.needs(self._budget), tokens)
+        plan = Plan(estimate.needs(self._budget), tokens, estimate=estimate)
+        self._follow(plan, estimate, x.device, bool(estimate.offloaded(self._budget)))
+        return plan
+
+    def _follow(self, plan: Plan, estimate: Estimate, device: torch.device, offloads: bool) -> None:
+        assert self._budget is not None
         limit_logits(id(self), plan.needs.logit_bytes)
-        if estimate.offloaded(self._budget) and torch.is_grad_enabled():
-            has_room = self._ledger.store(x.device).room() > 3 * estimate.boundaries
+        if offloads and torch.is_grad_enabled():
+            has_room = self._ledger.store(device).room() > 3 * estimate.boundaries
             plan.offloads_memos = has_room and self._budget >= estimate.least + estimate.memo_in_flight
             plan.in_flight = estimate.in_flight + plan.offloads_memos * estimate.memo_in_flight
-        return plan
 
     def _step(self, model: PreTrainedModel, x: Tensor, has_mask: bool) -> Step:
         request, head = self._request or {}, fused_head(model)
@@ -156,6 +165,9 @@ class Keeper:
         # The embeddings go before backward, which leaves some room. What a layer keeps beyond that has gradients too.
         spare = max(plan.needs.boundary, plan.needs.kept // 20)
         plan.excess = max(plan.excess, 2 * (frame.size - plan.needs.kept - spare))
+        if self._reserve(plan) > self._budget and plan.estimate and plan.needs.tile is None:
+            plan.needs, plan.excess = plan.estimate.tiled, 0  # whole layers only seemed to fit, so the rest take tiles
+            self._follow(plan, plan.estimate, x.device, offloads=True)
         self._check(plan.tokens, self._reserve(plan))
         if is_checkpointed:  # stock's flag keeps its meaning
             frame.release()
@@ -167,7 +179,7 @@ class Keeper:
 
     def _check(self, tokens: int, least: int) -> None:
         assert self._budget is not None
-        if least > self._budget and self._is_strict:
+        if least > self._budget and (not self._has_trained if self._strict == "first_batch" else self._strict):
             raise budget_error(self._budget, tokens, least)
         if least > self._budget:
             warnings.warn("A batch may pass the activation budget, even with all given up that can be.", stacklevel=1)
