@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainboost import AccelerationFramework, TrainboostError
 from trainboost_cli.main import main
+from trainboost_kit.models.weights_files import read_entries
 from trainboost_kit.testing.models import (
     ADAPTATIONS,
     lora_config,
@@ -21,7 +22,6 @@ from trainboost_kit.testing.models import (
     tiny_tokenizer,
 )
 from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, train_two_steps
-from trainboost_streaming.files import read_entries
 from trainboost_streaming.ops.reader import Buffer
 from trainboost_streaming.ops.tensor import StreamedTensor
 

@@ -25,14 +25,42 @@ def test_prompts_share_each_pass_and_get_their_own_answers(cli, model, tmp_path,
     assert batches == [2, 1]
 
 
+def test_a_held_out_file_is_answered_as_its_prompts_are(cli, model, tmp_path):
+    flags = ["generate", "--model", model, "--max_new_tokens", 5]
+    question, other = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "no"}
+    rows = [{"messages": [question, other]}, {"messages": [question, other, question, other]}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "rows.csv").write_text("question,answer\nhi,no\n")
+    first, longer, table = (
+        json.loads(line)
+        for name in ("rows.jsonl", "rows.csv")
+        for line in cli(*flags, "--prompts", name)[1].split("\n")[:-1]
+    )
+    assert first == table == {"prompt": "hi", "answer": cli(*flags, "--prompt", "hi")[1].removesuffix("\n")}
+    raw = cli(*flags, "--raw", "--prompt", "u:hi<end>a:no<end>u:hi<end>a:")[1].removesuffix("\n")
+    assert longer == {"prompt": [question, other, question], "answer": raw}
+
+
+@pytest.mark.slow
+def test_a_classifier_of_pairs_gets_both_texts(cli, model, tmp_path):
+    rows = [{"premise": "a", "hypothesis": word, "label": word} for word in ("yes", "no") * 4]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = ["--data", "pairs.jsonl", "--output", "run", "--max_steps", 10, "--learning_rate", 0.01]
+    assert cli("classify", "--model", model, *job)[0] == 0
+    out = cli("generate", "--model", "run", "--prompts", "pairs.jsonl")[1]
+    assert [json.loads(line)["answer"] for line in out.splitlines()] == [row["label"] for row in rows]
+    assert cli("generate", "--model", "run", "--prompt", "a", "--text_pair", "no")[1] == "no\n"
+    assert "Add --text_pair" in cli("generate", "--model", "run", "--prompt", "a")[2]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("absent.txt", None, "Check the path"),
         ("empty.txt", b" \n", "holds no prompt"),
         ("mixed.txt", b"caf\xc3\xa9\ncaf\xe9", "line 2 is not utf-8"),
-        ("rows.jsonl", b'{"prompt": "hi"}\n{"text": "hi"}', "Line 2 of rows.jsonl"),
-        ("rows.json", b'["hi"]', "neither plain text nor .jsonl"),
+        ("rows.jsonl", b'{"prompt": "hi"}\n{"prompt": "", "answer": "a"}', "rows.jsonl, line 2"),
+        ("rows.csv", b"a,b\n1,2", "--prompt_column"),
     ],
 )
 def test_a_bad_file_of_prompts_is_refused(cli, model, tmp_path, name, data, message):

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from trainboost import ConfigurationError, TrainboostError
+from trainboost_kit.models.weights_files import INDEX_NAME, CheckpointError, WeightsFile, read_entries
 from trainboost_streaming.commands import shard
-from trainboost_streaming.files import INDEX_NAME, CheckpointError, WeightsFile, read_entries
 
 TOKENS = torch.tensor([[5, 6, 7]])
 KEY = "model.layers.1.mlp.down_proj.weight"

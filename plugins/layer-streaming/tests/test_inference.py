@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from trainboost import TrainboostError
+from trainboost_kit.models.weights_files import WeightsFile, read_entries
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, OTHER_DECODERS, padded_batch, random_examples
-from trainboost_streaming.files import WeightsFile, read_entries
 from trainboost_streaming.ops.tensor import StreamedTensor
 
 

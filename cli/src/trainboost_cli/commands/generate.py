@@ -2,15 +2,20 @@
 
 import json
 import sys
+from argparse import Namespace
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError
+from trainboost_cli.run.prompts import read_prompts
 from trainboost_cli.terminal import printable
-from trainboost_kit.data.fields import RowError
+from trainboost_kit.data.fields import Example, RowError
 from trainboost_kit.data.picture_files import open_picture
-from trainboost_kit.data.text import find_encoding, read_lines
-from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, explaining_load
+
+if TYPE_CHECKING:
+    from trainboost_kit.models.saved import SavedModel
 
 
 def run(argv: list[str]) -> int:
@@ -19,59 +24,84 @@ def run(argv: list[str]) -> int:
     add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--prompt", metavar="TEXT", help="the prompt (default: standard input)")
-    source("--prompts", type=Path, metavar="FILE", help='one on each line, as text or, in a .jsonl file, as "prompt"')
+    source("--prompts", type=Path, metavar="FILE", help="one on each line of a text file, or any data file")
+    add("--text_pair", metavar="TEXT", help="the second text, for a classifier of pairs")
     add("--batch_size", type=int, default=16, metavar="N", help="prompts that share each pass (default: 16)")
     add("--image", nargs="+", default=[], type=Path, metavar="FILE", help="pictures, which go before each prompt")
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
+    add("--chat_template_kwargs", type=json.loads, default={}, metavar="JSON", help="(default: as in training)")
     add("--max_new_tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
     add("--temperature", type=float, default=0.0, metavar="T", help="above 0, sample (default: 0, the likeliest token)")
     add("--seed", type=int, default=0, help="for sampling (default: 0)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: what suits the device)")
     add("--trust_remote_code", action="store_true", help="run the Python code that comes with the model")
     add("--memory_budget", metavar="SIZE", help="leave the weights on disk, and use at most this, such as 2GiB")
+    add("--base", metavar="NAME", help="where an adapter's base is now (default: where the adapter says)")
+    add("--as_is", action="store_true", help="take the base as it is: don't quantise it as in training, or compare it")
+    add_data_flags(parser)
     flags = parser.parse_args(argv)
-    check_model_path(flags.model)
+    for name in filter(None, (flags.model, flags.base)):
+        check_model_path(name)
+    if not isinstance(flags.chat_template_kwargs, dict):
+        parser.error("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": true}'""")
     if flags.max_new_tokens < 1 or flags.batch_size < 1 or not flags.temperature >= 0:
         parser.error("--max_new_tokens and --batch_size must be at least 1, and --temperature at least 0")
-    if flags.prompts:
-        prompts = _read_prompts(flags.prompts)
-    else:
+    if flags.prompts and not flags.prompts.is_file():
+        raise ConfigurationError(f"{flags.prompts} doesn't exist. Check the path.")
+    if not flags.prompts:
         prompt = flags.prompt if flags.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
         if not prompt or not prompt.strip():
             parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
-        prompts = [prompt]
     pictures = [_read_picture(path) for path in flags.image]
 
     from transformers import TextStreamer, set_seed
 
-    from trainboost_cli.run.answers import answer, answers, classify
-    from trainboost_kit.models.classifiers import is_classifier
+    from trainboost_cli.run.answers import answers, classify
 
-    model, tokenizer, form = _load(
-        flags.model, flags.dtype, flags.trust_remote_code, flags.memory_budget, bool(pictures)
-    )
-    if is_classifier(model.config):
-        for prompt in prompts:
-            label = classify(model, tokenizer, prompt)
-            _show(json.dumps({"prompt": prompt, "answer": label}, ensure_ascii=False) if flags.prompts else label, "\n")
+    saved = _open(flags)
+    examples = read_prompts(flags.prompts, vars(flags), saved.is_classifier) if flags.prompts else [{"prompt": prompt}]
+    if flags.text_pair is not None:
+        if not saved.is_classifier:
+            parser.error("--text_pair is for a classifier. Put the text into --prompt instead")
+        examples = [each | {"text_pair": flags.text_pair} for each in examples]
+    if saved.training.takes_pairs and not any("text_pair" in each for each in examples):
+        parser.error(f"{flags.model} was trained on pairs of texts. Add --text_pair, or a column 'text_pair'")
+    model, tokenizer = _load(saved, flags)
+    if saved.is_classifier:
+        for example in examples:
+            label = classify(model, tokenizer, example)
+            _show(_as_line(example, label) if flags.prompts else label, "\n")
         return 0
-    form = "plain" if flags.raw else form or ("chat" if tokenizer.chat_template else "plain")
+    form = "plain" if flags.raw else saved.training.prompt_form or ("chat" if tokenizer.chat_template else "plain")
     if flags.system and form == "plain":
         parser.error("--system needs a model that was trained with a chat template. Put the text into --prompt instead")
+    if flags.chat_template_kwargs and form != "chat":
+        parser.error("--chat_template_kwargs needs a model that was trained with a chat template. Drop it")
     set_seed(flags.seed)
     options = {"form": form, **{name: getattr(flags, name) for name in ("system", "temperature", "max_new_tokens")}}
     options["pictures"] = pictures
+    for example in examples:
+        example["chat_template_kwargs"] = (example.get("chat_template_kwargs") or {}) | flags.chat_template_kwargs
     if not flags.prompts:
         streamer = TextStreamer(getattr(tokenizer, "tokenizer", tokenizer), skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" if stream_end else "")
-        answer(model, tokenizer, prompts[0], streamer=streamer, **options)
+        answers(model, tokenizer, examples, streamer=streamer, **options)
         return 0
-    for start in range(0, len(prompts), flags.batch_size):
-        batch = prompts[start : start + flags.batch_size]
-        for prompt, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
-            _show(json.dumps({"prompt": prompt, "answer": text}, ensure_ascii=False), "\n")
+    # A processor renders a batch with one set of variables.
+    for _, group in groupby(examples, lambda each: pictures and (each["chat_template_kwargs"], each.get("tools"))):
+        while batch := list(islice(group, flags.batch_size)):
+            for example, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
+                _show(_as_line(example, text), "\n")
     return 0
+
+
+def _as_line(example: Example, answer: str) -> str:
+    """A lone question is shown as its text."""
+    prompt = example["prompt"]
+    prompt = prompt[0]["content"] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    second = {"text_pair": example["text_pair"]} if "text_pair" in example else {}
+    return json.dumps({"prompt": prompt, **second, "answer": answer}, ensure_ascii=False)
 
 
 def _show(text: str, end: str) -> None:
@@ -88,52 +118,38 @@ def _read_picture(path: Path) -> Any:
         raise ConfigurationError(f"--image {error}") from None
 
 
-def _read_prompts(path: Path) -> list[str]:
-    if path.suffix.lower() in (".json", ".csv", ".tsv", ".parquet"):
-        raise ConfigurationError(
-            f"{path} is neither plain text nor .jsonl. Put one prompt on each line of a .txt file."
-        )
-    lines = (line.removesuffix("\n") for line in read_lines(path, find_encoding(path)))
-    is_json = path.suffix.lower() == ".jsonl"
-    prompts = [_prompt_in(line, path, at) if is_json else line for at, line in enumerate(lines, 1) if line.strip()]
-    if not prompts:
-        raise ConfigurationError(f"{path} holds no prompt. Put one on each line.")
-    return prompts
-
-
-def _prompt_in(line: str, path: Path, number: int) -> str:
-    try:
-        prompt = json.loads(line)["prompt"]
-    except (ValueError, TypeError, KeyError):
-        prompt = None
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise ConfigurationError(f'Line {number} of {path} has no prompt. Write it as {{"prompt": "some text"}}.')
-    return prompt
-
-
-def _load(
-    name: str, dtype: str | None, trust_remote_code: bool, memory_budget: str | None, has_pictures: bool
-) -> tuple[Any, Any, Any]:
-    """The model, its tokenizer, and the form of the prompts that it was trained on."""
-    from trainboost_cli.machine import default_dtype, pick_device
+def _open(flags: Namespace) -> "SavedModel":
+    from trainboost_kit.models.loading import require_language_model
     from trainboost_kit.models.saved import SavedModel
 
-    device = pick_device()
-    with explaining_load(name):
-        saved = SavedModel(name, trust_remote_code)
+    name = flags.model
+    with explaining_load(name, base=flags.base):
+        saved = SavedModel(name, flags.trust_remote_code, flags.base, flags.as_is)
+    if not saved.adapter and (flags.base or flags.as_is):
+        raise ConfigurationError(f"{name} holds no adapter. Drop --{'base' if flags.base else 'as_is'}.")
     with explaining_load(name, base=saved.base):
-        if saved.is_classifier and saved.config.num_labels == 1:
+        if not saved.is_classifier:
+            require_language_model(name, saved.config)
+        elif saved.config.num_labels == 1:
             raise ConfigurationError(
                 f"{name} is a reward model, which writes no text. Give it to `trainboost grpo` or `trainboost rloo`, "
                 "as --reward_model_name_or_path."
             )
-        if has_pictures and (
-            not getattr(saved.config, "vision_config", None) or (saved.adapter and not saved.as_saved)
-        ):
+        is_text_only = saved.is_classifier or (saved.adapter and saved.adapter.is_prompt_learning)
+        if flags.image and (is_text_only or not getattr(saved.config, "vision_config", None)):
             raise ConfigurationError(f"{name} takes no pictures. Drop --image, or name a vision-language model.")
-        processor, saved.as_saved = saved.load_processor() if has_pictures else None, has_pictures or saved.as_saved
-        dtype = dtype or ("float32" if device == "cpu" else default_dtype(device))
-        model, tokenizer = saved.load(memory_budget, dtype=dtype, device_map="auto" if device == "cuda" else device)
-    if saved.base_differs:
-        print(f"Warning: the weights of {saved.base} are not those that the adapter was trained on.", file=sys.stderr)
-    return model, processor or tokenizer, saved.training.prompt_form
+    return saved
+
+
+def _load(saved: "SavedModel", flags: Namespace) -> tuple[Any, Any]:
+    """The model, and its tokenizer or for pictures its processor."""
+    from trainboost_cli.machine import default_dtype, pick_device
+    from trainboost_kit.contracts.head import causal_lm
+    from trainboost_kit.models.towers import rejoin
+
+    device, has_pictures = pick_device(), bool(flags.image)
+    dtype = flags.dtype or ("float32" if device == "cpu" else default_dtype(device))
+    with explaining_load(saved.name, base=saved.base):
+        processor, placement = saved.load_processor() if has_pictures else None, "auto" if device == "cuda" else device
+        model, tokenizer = saved.load(flags.memory_budget, has_pictures, dtype=dtype, device_map=placement)
+    return rejoin(saved.whole, causal_lm(model)) if saved.whole else model, processor or tokenizer

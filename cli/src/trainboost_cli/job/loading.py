@@ -2,11 +2,13 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from peft import PeftConfig
@@ -25,13 +27,18 @@ from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.picture_files import INSTALL
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
 from trainboost_kit.models import classifiers, files
-from trainboost_kit.models.files import find_file, require_whole, without_hub_kernels
+from trainboost_kit.models.adapters import needs_saved_class
+from trainboost_kit.models.files import PROCESSOR_FILES, find_file, hub_arguments, require_whole, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
-from trainboost_kit.models.loading import model_class, skeleton
-from trainboost_kit.models.saved import PROCESSOR_FILES
+from trainboost_kit.models.generation import require_finite
+from trainboost_kit.models.loading import model_class, require_language_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
+from trainboost_kit.models.towers import has_separate_tower
 
 STOCK = "none"
+
+# Fields of a config that say how a model is held or called, and not what it computes.
+_INCIDENTAL = re.compile(r"(torch_)?dtype|quantization_config|use_cache|return_dict|output_.*|_.*")
 
 
 class Inputs(NamedTuple):
@@ -43,6 +50,9 @@ class Inputs(NamedTuple):
     splits: Splits
     functions: Sequence[Callable[..., Any]] = ()
     """Those that give rewards."""
+    source: Mapping[str, Any] = MappingProxyType({})
+    """Where the model's files are. It may hold a token, so it is never saved."""
+    config_changes: Mapping[str, Any] = MappingProxyType({})
 
 
 def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFramework | None:
@@ -82,7 +92,9 @@ def read_config(job: Job) -> PreTrainedConfig:
             f"{name} is a language model's adapter, which can't gain a classifier. "
             "Run `trainboost merge`, and start from the result."
         )
-    if scores:
+    if not scores:
+        require_language_model(name, config)
+    else:
         config = classifiers.as_classifier(config, job.known_labels or classifiers.unnamed_labels(scores))
         job.head_modules = classifiers.head_modules(skeleton(deepcopy(config), job.args.trust_remote_code))
     rows = (job.adapter and job.adapter.training.vocabulary) or getattr(config.get_text_config(), "vocab_size", 0)
@@ -100,6 +112,7 @@ def _stored_config(job: Job) -> PreTrainedConfig:
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     """The tokenizer, or for a model that takes images its processor, and the rows. Their labels go into `config`."""
     processor, problem = _read_processor(job, bool(getattr(config, "vision_config", None)))
+    vocabulary.expose_template(processor, job.args)
     return processor, read_rows(job, config, processor, problem)
 
 
@@ -135,7 +148,12 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     check_default_targets(job, config, job.peft_config())
     processor, splits = read_data(job, config)
     functions = job.method.functions(job.script, job.args, splits.train, processor)
-    inputs = Inputs(framework, config, processor, splits, functions)
+    for saved, _ in job.other_models.values():
+        if not saved.is_classifier:
+            vocabulary.check_teacher(saved, processor)
+    options = _load_options(job)
+    changes = {key: each for key, each in options.items() if hasattr(config, key) and not _INCIDENTAL.fullmatch(key)}
+    inputs = Inputs(framework, config, processor, splits, functions, _source(job) | hub_arguments(options), changes)
     if framework and job.trained_tokens:
         framework.check_job(config, job.args, job.peft_config())
     if framework and framework.provides(Capability.STREAMED_WEIGHTS):
@@ -158,21 +176,25 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
             if options["device_map"] is None and job.args.world_size == 1:  # a loader would pick a GPU
                 options["device_map"] = {"": job.args.device}
             del options["output_loading_info"]  # the loaders check for themselves
-            model = framework.model_loader(name, **options, **({"as_saved": True} if as_saved else {}))
+            is_whole = as_saved or _keeps_tower(job, inputs)
+            model = framework.model_loader(name, **options, **({"as_saved": True} if is_whole else {}))
         else:
             load = partial(create_model_from_path, name, model_class(inputs.config, as_saved is not False))
             model, info = _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
+            job.head_modules = [*job.head_modules, *classifiers.missing_pooler(model, info)]
             require_whole(name, info, job.head_modules)
     if job.adapter:
         job.adapter.prepare_base(model, vocabulary.tokenizer_of(inputs.processor))
-        if job.adapter.base_differs:
-            raise ConfigurationError(
-                f"The weights of {name} are not those that {job.adapter.name} was trained on. "
-                f"Restore them, or add --dtype {job.adapter.record and job.adapter.record.dtype} as that run had."
-            )
     vocabulary.resize(job, model, inputs.processor)
     is_packed = dense_twin and framework and framework.requires_custom_loading and getattr(model, "is_quantized", False)
     return model.dequantize(model.dtype) if is_packed else model
+
+
+def _keeps_tower(job: Job, inputs: Inputs) -> bool:
+    """A plugin loads the language model alone if it can. `merge` gives an adapter the rest back, but not a full run."""
+    if needs_saved_class(inputs.config, None, job.args.trust_remote_code):
+        return True
+    return not job.model.use_peft and job.data_rules > 1 and has_separate_tower(inputs.config)  # 1 resumes an older run
 
 
 def reference_options(job: Job) -> dict[str, Any]:
@@ -188,14 +210,16 @@ def open_other_models(job: Job) -> dict[str | None, tuple[PreTrainedModel, Any]]
     for key, (saved, options) in job.other_models.items():
         with explaining_load(saved.name, base=saved.base):
             model, tokenizer = saved.load(**{**common, **options})
-        if saved.base_differs:
-            raise ConfigurationError(
-                f"The weights of {saved.base} are not those that {saved.name} was trained on. Restore them."
-            )
         model = causal_lm(model).requires_grad_(False)
+        if saved.is_classifier:  # the trainer would take NaN for "no reward", and go on
+            model.register_forward_hook(partial(_check_scores, saved.name))
         model.config.name_or_path = str(Path(saved.name))  # the logs name it so
         opened[key] = model, tokenizer
     return opened
+
+
+def _check_scores(name: str, model: Any, args: Any, output: Any) -> None:
+    require_finite(output.logits, name)
 
 
 def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftConfig | None) -> None:
@@ -219,7 +243,7 @@ def _read_processor(job: Job, takes_images: bool) -> tuple[Any, str | None]:
         name, source = job.adapter.name, source | {"revision": None}
     with explaining_load(name):
         problem = f"{name} has no processor for pictures. Name a model that has one."
-        if takes_images and any(find_file(name, each, revision=source["revision"]) for each in PROCESSOR_FILES):
+        if takes_images and any(find_file(name, each, **hub_arguments(source)) for each in PROCESSOR_FILES):
             try:
                 return AutoProcessor.from_pretrained(name, **source), None
             except (ImportError, ValueError) as error:
@@ -276,8 +300,9 @@ def _load_options(job: Job) -> dict[str, Any]:
     }
     if (quantization := get_quantization_config(job.model)) is not None:
         options["quantization_config"] = quantization
-    return options | (job.args.model_init_kwargs or {})
+    return options | (job.adapter.config_changes if job.adapter else {}) | (job.args.model_init_kwargs or {})
 
 
 def _source(job: Job) -> dict[str, Any]:
-    return {key: value for key, value in _load_options(job).items() if key in ("revision", "trust_remote_code")}
+    names = ("revision", "trust_remote_code", "token", "proxies", "cache_dir", "local_files_only")
+    return {key: value for key, value in _load_options(job).items() if key in names}

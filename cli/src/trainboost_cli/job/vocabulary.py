@@ -1,5 +1,6 @@
 """The job's tokenizer: its chat template, the tokens that it gains, and whether the model will learn to stop."""
 
+import re
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from transformers import (
     set_seed,
 )
 from trl import clone_chat_template
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_training_chat_template
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
@@ -22,8 +23,11 @@ from trainboost_kit.host.commands import explaining_load
 from trainboost_kit.models.adapters import resize_vocabulary, trained_rows
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import skeleton
+from trainboost_kit.models.saved import SavedModel
+from trainboost_kit.models.templates import read_switches, with_switches, without_switches
 
 _CLONED_MULTIPLE = 64  # TRL pads the vocabulary to this when it takes another model's template
+_PLACEHOLDER = re.compile(r"[<\[].*(reserved|unused|dummy|pad).*[>\]]", re.IGNORECASE)  # no model writes these
 
 
 def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
@@ -52,6 +56,30 @@ def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
         tokenizer.eos_token = args.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return processor
+
+
+def expose_template(processor: Any, args: TrainingArguments) -> None:
+    """TRL finds the training form of a template by its exact text, which an earlier run's switches hide."""
+    template = processor.chat_template
+    if getattr(args, "assistant_only_loss", False) and isinstance(template, str) and (kept := read_switches(template)):
+        processor.chat_template = plain = without_switches(template)
+        marked = get_training_chat_template(processor, require_prefix_preservation=False)
+        processor.chat_template = with_switches(marked or plain, kept)
+
+
+def check_teacher(teacher: SavedModel, processor: Any) -> None:
+    """Each id must mean the same to both models. Their embeddings may have any number of spare rows."""
+    with explaining_load(teacher.name, "--teacher_model_name_or_path"):
+        tokenizers = teacher.load_tokenizer(), tokenizer_of(processor)
+    theirs, ours = ({index: token for token, index in each.get_vocab().items()} for each in tokenizers)
+    for index in sorted(theirs.keys() | ours.keys()):
+        tokens = theirs.get(index), ours.get(index)
+        if tokens[0] != tokens[1] and not all(each is None or _PLACEHOLDER.fullmatch(each) for each in tokens):
+            taught, learned = ("no token" if each is None else repr(each) for each in tokens)
+            raise ConfigurationError(
+                f"Id {index:,} is {taught} to the teacher {teacher.name}, and {learned} to the student. Their "
+                "probabilities are compared token by token, so choose a teacher with the student's tokenizer."
+            )
 
 
 def add_tokens(job: Job, processor: Any, config: PreTrainedConfig) -> None:
@@ -113,7 +141,9 @@ def stopping_advice(job: Job, processor: Any, preview: Any, config: PreTrainedCo
             "End each with {{ eos_token }}, or name the text that ends them in --add_tokens."
         )
     adapter, token = job.peft_config(), tokenizer_of(preview).convert_ids_to_tokens(end)
-    if adapter is None or end in stop_tokens(config.get_text_config(), read_generation_config(job.model_name)):
+    revision = None if job.adapter else job.model.model_revision
+    stops = stop_tokens(config.get_text_config(), read_generation_config(job.model_name, revision=revision))
+    if adapter is None or end in stops:
         return None
     is_head_trained = "lm_head" in (adapter.modules_to_save or ()) or _trainer_adds_rows(job, processor, preview)
     if is_head_trained or end in trained_rows(adapter):

@@ -1,12 +1,18 @@
 """Answers prompts with a loaded model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import LogitsProcessorList
+from transformers.tokenization_utils_base import LARGE_INTEGER
 from trl import prepare_multimodal_messages
 
+from trainboost_cli.methods.classify import _tokenize
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
+from trainboost_kit.models.generation import require_finite
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -16,26 +22,36 @@ if TYPE_CHECKING:
 
 
 def answer(model: "Model", tokenizer: "PreTrainedTokenizerBase", prompt: str, **options: Any) -> str:
-    return answers(model, tokenizer, [prompt], **options)[0]
+    return answers(model, tokenizer, [{"prompt": prompt}], **options)[0]
 
 
 def answers(
     model: "Model",
     tokenizer: "PreTrainedTokenizerBase",
-    prompts: Sequence[str],
+    examples: Sequence[Example],
     *,
     system: str | None = None,
     form: "PromptForm | None" = None,
+    switches: Mapping[str, Any] | None = None,
     temperature: float = 0.0,
     pictures: Sequence[Any] = (),
     **options: Any,
 ) -> list[str]:
-    """As one batch, so that each pass over the weights serves every prompt. `pictures` need a processor."""
+    """As one batch, so that each pass over the weights serves every example. `pictures` need a processor.
+
+    A prompt is text or messages. An example's `chat_template_kwargs` win over `switches`. With `pictures`, the first
+    example's serve for all.
+    """
+    chats = [_messages(each["prompt"], system) for each in examples]
+    variables = [
+        {"tools": each.get("tools"), **(switches or {}), **(each.get("chat_template_kwargs") or {})}
+        for each in examples
+    ]
     if pictures:
-        chats = [prepare_multimodal_messages(_messages(prompt, system), list(pictures)) for prompt in prompts]
+        chats = [prepare_multimodal_messages(chat, list(pictures)) for chat in chats]
         settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
         inputs = tokenizer.apply_chat_template(
-            chats, **settings, processor_kwargs={"padding": True, "padding_side": "left"}
+            chats, **settings, **variables[0], processor_kwargs={"padding": True, "padding_side": "left"}
         )
         inputs = inputs.to(model.device, dtype=model.dtype)
         rows = [
@@ -44,7 +60,7 @@ def answers(
         ]
         options |= inputs
     else:
-        rows = [_encode(tokenizer, prompt, system, form) for prompt in prompts]
+        rows = [_encode(tokenizer, chat, form, given) for chat, given in zip(chats, variables, strict=True)]
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
@@ -52,30 +68,47 @@ def answers(
     ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
     options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options["logits_processor"] = LogitsProcessorList([lambda ids, scores: require_finite(scores)])
+    options["remove_invalid_values"] = False  # which would hide them
     tokens = model.eval().generate(input_ids=ids, attention_mask=mask, pad_token_id=pad, use_cache=True, **options)
     return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
 
 
 @torch.no_grad()
-def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
-    """The likeliest label."""
-    ids = tokenizer(text.strip("\n"), truncation=True, return_tensors="pt")["input_ids"]
-    return model.config.id2label[model.eval()(input_ids=ids.to(model.device)).logits.argmax().item()]
+def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", example: Example) -> str:
+    """The likeliest label of its prompt, or of that and its `text_pair`."""
+    texts = {"text": [_text(_messages(example["prompt"], None)[-1]).strip("\n")]}
+    texts |= {"text_pair": [example["text_pair"]]} if "text_pair" in example else {}
+    limit = tokenizer.model_max_length if tokenizer.model_max_length < LARGE_INTEGER else None
+    inputs = {name: torch.tensor(ids, device=model.device) for name, ids in _tokenize(texts, tokenizer, limit).items()}
+    return model.config.id2label[require_finite(model.eval()(**inputs).logits).argmax().item()]
 
 
 def _encode(
-    tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, form: "PromptForm | None"
+    tokenizer: "PreTrainedTokenizerBase",
+    messages: list[Message],
+    form: "PromptForm | None",
+    variables: Mapping[str, Any],
 ) -> list[int]:
     processor, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
-    if form == "lines":
-        return tokenizer(as_lines([prompt.rstrip("\n")], system))["input_ids"]
-    if form == "plain" or not processor.chat_template:
-        return tokenizer(prompt)["input_ids"]
-    messages = _messages(prompt, system)
+    if form in ("lines", "plain") or not processor.chat_template:
+        system = "\n\n".join(_text(each) for each in messages if each["role"] == "system")
+        turns = [_text(each) for each in messages if each["role"] != "system"]
+        is_alone = form != "lines" and len(messages) == 1
+        return tokenizer(turns[0] if is_alone else as_lines((each.rstrip("\n") for each in turns), system))["input_ids"]
     messages = messages if processor is tokenizer else prepare_multimodal_messages(messages)
-    template = None if processor is tokenizer else processor.chat_template
-    return tokenizer.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)["input_ids"]
+    options = {"chat_template": None if processor is tokenizer else processor.chat_template, **variables}
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
 
 
-def _messages(prompt: str, system: str | None) -> list[dict[str, Any]]:
-    return [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
+def _messages(prompt: str | list[Message], system: str | None) -> list[Message]:
+    """A conversation keeps a system message of its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return (
+        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
+    )
+
+
+def _text(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

@@ -24,33 +24,41 @@ def build_trainer(
 ) -> tuple[Trainer, AccelerationFramework | None]:
     """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
     inputs = inputs or gather_inputs(job, dense_twin)
-    framework, peft_config = None if dense_twin else inputs.framework, job.peft_config()
+    framework = None if dense_twin else inputs.framework
     if job.device_map is None:
         choose_devices(job, framework, inputs.config, None)
+    reference.check_adapter(job)
     _tune_allocator(job, framework)
     options, model = reference_options(job), open_model(job, inputs, dense_twin)
+    peft_config = job.peft_config()  # now that the load has shown which modules are new
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))
     if job.adapter:  # before the trainer, which may take the model as it is for its reference
         model, peft_config = get_peft_model(model, peft_config) if peft_config else model, None
         load_tensors(model, job.adapter.name, is_trainable=True)
+        _show_head_bias(model)
     rows, others = (inputs.splits.train, inputs.splits.held_out), open_other_models(job)
     parts = Parts(model, job.args, *rows, inputs.processor, peft_config, others, inputs.functions)
     try:
-        with reference.loading_reference(job, options):
+        with reference.loading_reference(job, options), reference.copying_adapter(model):
             trainer = job.method.build(parts)
     except StopIteration:  # TRL looks at the first prepared row
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError("No row has a token to train on within --max_length. Raise it.")
-    if adapter := getattr(head := trainer.model.get_output_embeddings(), "token_adapter", None):
-        vars(head)["bias"] = adapter.base_layer.bias  # TRL's loss reads it, and PEFT's wrapper of token rows hides it
+    _show_head_bias(trainer.model)
     reference.settle_adapter(job, trainer)
     if trainer.is_model_parallel and not job.method.scores:
         _follow_split_head(trainer.model, job.args.device)
     if framework:
         framework.prepare(trainer)
     return trainer, framework
+
+
+def _show_head_bias(model: Model) -> None:
+    """TRL's loss reads it, and PEFT's wrapper of token rows hides it."""
+    if adapter := getattr(head := model.get_output_embeddings(), "token_adapter", None):
+        vars(head)["bias"] = adapter.base_layer.bias
 
 
 def _follow_split_head(model: Model, first: torch.device) -> None:

@@ -1,8 +1,11 @@
-"""What goes with the trained weights: stop tokens, the prompt's form and a few logits. It is tried before step 1."""
+"""What goes with the trained weights: how they are opened, prompted and checked. It is tried before step 1."""
 
+import json
 import shutil
 import tempfile
 import warnings
+from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +17,20 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.job.vocabulary import tokenizer_of
+from trainboost_cli.run.origin import check_origin, record_origin
 from trainboost_cli.run.output import CARD
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.memory import format_size
 from trainboost_kit.models.classifiers import labels_of
-from trainboost_kit.models.generation import make_savable
-from trainboost_kit.models.training_record import LogitSample, PromptForm, TrainingRecord
+from trainboost_kit.models.files import copy_processor, hub_arguments
+from trainboost_kit.models.generation import NotFiniteError, make_savable, require_finite
+from trainboost_kit.models.templates import save_switches
+from trainboost_kit.models.training_record import BLOWN_UP, PROBE_TEXT, LogitSample, PromptForm, TrainingRecord
 from trainboost_kit.patching.probing import evaluating
 
 _GENERATED_CARD = b"generated_from_trainer"
+_SWITCHES, _SAMPLED_ROWS, _PROBED_TOKENS = "chat_template_kwargs", 1000, 16
 
 
 def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
@@ -33,8 +40,22 @@ def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
         return "lines" if inputs.splits.is_question_and_answer else "plain"
     if "tools" in first:
         return "chat"
-    earlier = Path(job.model_name, TrainingRecord.file_name)
-    return TrainingRecord.read(earlier).prompt_form if earlier.exists() else None
+    saved = job.adapter.training if job.adapter else TrainingRecord.of(job.model_name, **hub_arguments(inputs.source))
+    return saved.prompt_form
+
+
+def template_switches(job: Job, rows: Any) -> dict[str, Any]:
+    """The `chat_template_kwargs` of the flag, or else those that most rows share."""
+    if job.method.generates:
+        return dict(job.args.chat_template_kwargs or {})
+    if _SWITCHES not in (rows.column_names or ()):
+        return {}
+    column = rows.select_columns(_SWITCHES)
+    if hasattr(rows, "__len__"):
+        column = column.select(range(0, len(rows), -(-len(rows) // _SAMPLED_ROWS)))
+    sample = [row[_SWITCHES] or {} for row in islice(column, _SAMPLED_ROWS)]
+    counts = Counter((name, json.dumps(value)) for row in sample for name, value in row.items())
+    return {name: json.loads(value) for (name, value), count in counts.items() if 2 * count > len(sample)}
 
 
 class Result(TrainerCallback):
@@ -49,6 +70,13 @@ class Result(TrainerCallback):
         before, rows = (each.get_text_config().vocab_size for each in (inputs.config, self._model.config))
         self.record = TrainingRecord(prompt_form=prompt_form(job, inputs), vocabulary=None if rows == before else rows)
         self.record.labels = labels_of(inputs.config) if job.method.scores else None
+        self.record.takes_pairs = "text_pair" in (inputs.splits.train.column_names or ())
+        record_origin(self.record, job, inputs)
+        if job.model.use_peft:  # stock PEFT opens the base by it
+            trainer.model.active_peft_config.revision = self.record.revision
+        self.switches, self._hub = template_switches(job, inputs.splits.train), hub_arguments(inputs.source)
+        self._takes_pictures = bool(getattr(inputs.config, "vision_config", None))
+        self._runs_alone = not (provides(Capability.PIPELINE_STAGES) or job.args.fsdp or job.args.deepspeed)
         self.note = make_savable(self._model)
         card = Path(job.args.output_dir, CARD)
         is_replaced = job.overwrite and card.is_file() and _GENERATED_CARD in card.read_bytes()
@@ -81,28 +109,32 @@ class Result(TrainerCallback):
             )
 
     def check_start(self, resume: Path | None = None) -> None:
-        """Raise if an adapter that trains further is not on the base that it was trained on. Call it on every rank."""
+        """Raise if the base is not the checkpoint's, or that of the adapter that goes on. Call it on every rank."""
         job, saved = self._job, self._job.adapter
+        if resume:
+            check_origin(resume, self.record, job.model.model_name_or_path)
         sample = saved and saved.training.logits
         is_rounded_anew = job.model.load_in_4bit and not (saved and saved.record)
         if saved and sample and self._has_logits and not is_rounded_anew:
             with evaluating(self._trainer.model):
                 difference = sample.difference(self._trainer.model, self._forward, self._is_float32)
             if difference == "base":
-                raise ConfigurationError(
-                    f"The weights of {saved.base} are not those that {saved.name} was trained on. "
-                    f"Restore them, or delete its {TrainingRecord.file_name} to train on these."
-                )
+                saved.refuse_base("its logits differ")
 
     def sample_logits(self) -> None:
-        """Call it on every rank, when training is over. A failure here must not cost the result."""
-        if not (self._job.model.use_peft and self._has_logits):
-            return
+        """Call it on every rank, when training is over. No failure here costs the result, unless that gives NaN."""
+        tokenizer, model = tokenizer_of(self._trainer.processing_class), self._trainer.model
         try:
-            tokenizer = tokenizer_of(self._trainer.processing_class)
-            self.record.logits = LogitSample.of(self._trainer.model.eval(), self._forward, tokenizer, self._is_float32)
+            if self._job.model.use_peft and self._has_logits:
+                self.record.logits = LogitSample.of(model.eval(), self._forward, tokenizer, self._is_float32)
+            elif self._runs_alone:  # no loss has followed the last update
+                with evaluating(model):
+                    logits = self._forward(torch.tensor([tokenizer(PROBE_TEXT)["input_ids"][:_PROBED_TOKENS]]))
+                require_finite(logits, "The trained model", BLOWN_UP)
+        except NotFiniteError:
+            raise
         except Exception as error:
-            warnings.warn(f"No logits are recorded for `merge` to check against: {error}", stacklevel=1)
+            warnings.warn(f"The trained model's logits can't be checked or recorded: {error}", stacklevel=1)
 
     @property
     def _is_float32(self) -> bool:
@@ -117,6 +149,12 @@ class Result(TrainerCallback):
     def write(self, folder: Path) -> None:
         if self._job.model.use_peft and not self._job.method.scores:  # PEFT saves none
             self._model.generation_config.save_pretrained(folder)
+        if self.switches:
+            save_switches(folder, self.switches)
+        if self._takes_pictures:
+            if self._job.adapter:
+                copy_processor(folder, self._job.adapter.name)
+            copy_processor(folder, self._job.model.model_name_or_path, **self._hub)
         self.record.write(folder)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:

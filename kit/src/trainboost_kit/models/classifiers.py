@@ -1,8 +1,9 @@
 """Models that score a whole text: reward models and classifiers. The config says so, and so picks the class."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import Any
 
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
@@ -57,6 +58,16 @@ def expecting_new_head(is_expected: bool) -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(before)
+
+
+def missing_pooler(model: PreTrainedModel, loading_info: Mapping[str, Any]) -> list[str]:
+    """Its name, if the checkpoint has none. Training on masked words doesn't use it, so it is as new as the head."""
+    name = f"{model.base_model_prefix}.pooler"
+    return (
+        [name]
+        if head_modules(model) and any(key.startswith(f"{name}.") for key in loading_info["missing_keys"])
+        else []
+    )
 
 
 def head_modules(model: PreTrainedModel) -> list[str]:

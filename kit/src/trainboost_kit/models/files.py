@@ -1,6 +1,8 @@
 """Finds a model's files, and reads what its config says of them. It needs no torch."""
 
 import json
+import re
+import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from importlib.metadata import entry_points
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
 
 
 REDOWNLOAD = "Download or copy the checkpoint again."
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
+_CONFIG = "config.json"
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -37,12 +41,38 @@ def find_file(name: str, filename: str, **hub: Any) -> str | None:
     return None if is_gguf(name) else compat.find_file(name, filename, **hub)
 
 
+def locate(name: str, **source: Any) -> Path:
+    """A model's config, or its GGUF file, on this machine."""
+    hub = hub_arguments(source)
+    return Path(
+        gguf_reader(name).open_file(name, **hub).name if is_gguf(name) else find_file(name, _CONFIG, **hub) or name
+    )
+
+
+def resolve_revision(name: str, **source: Any) -> str | None:
+    """The commit that a hub model's revision stands for now. A branch or a tag may later mean another."""
+    if Path(name).exists():
+        return None
+    found = re.search(r"/snapshots/([0-9a-f]{40})/", locate(name, **source).as_posix())
+    return found[1] if found else source.get("revision")
+
+
+def copy_processor(folder: Path, name: str, **hub: Any) -> None:
+    """Give a saved model the settings for pictures of the model `name`, unless it has some. They need not load here."""
+    if any((folder / each).exists() for each in PROCESSOR_FILES):
+        return
+    template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
+    for filename in (*PROCESSOR_FILES, "video_preprocessor_config.json", *template):
+        if path := find_file(name, filename, **hub):
+            shutil.copyfile(path, folder / filename)
+
+
 def read_config(name: str, **source: Any) -> "PreTrainedConfig":
     """`AutoConfig.from_pretrained`, which also takes a GGUF file."""
     from transformers import AutoConfig
 
     return (
-        _gguf_reader(name).read_config(name, **source) if is_gguf(name) else AutoConfig.from_pretrained(name, **source)
+        gguf_reader(name).read_config(name, **source) if is_gguf(name) else AutoConfig.from_pretrained(name, **source)
     )
 
 
@@ -50,11 +80,11 @@ def read_tokenizer(name: str, **source: Any) -> Any:
     """`AutoTokenizer.from_pretrained`, which also takes a GGUF file."""
     from transformers import AutoTokenizer
 
-    read = _gguf_reader(name).read_tokenizer if is_gguf(name) else AutoTokenizer.from_pretrained
+    read = gguf_reader(name).read_tokenizer if is_gguf(name) else AutoTokenizer.from_pretrained
     return read(name, **source)
 
 
-def _gguf_reader(name: str) -> Any:
+def gguf_reader(name: str) -> Any:
     for entry in entry_points(group="trainboost.model_files", name="gguf"):
         return entry.load()
     raise UnsupportedModelError(f"{name} is a file, and GGUF files need the package trainboost-peft. Install it.")
@@ -105,5 +135,6 @@ def check_files(folder: Path, cure: str = REDOWNLOAD) -> None:
 
 def require_whole(name: str, loading_info: Mapping[str, Any], new_modules: Collection[str] = ()) -> None:
     """transformers would fill in a missing weight at random, and go on. Only `new_modules` may start so."""
-    if missing := sorted(key for key in loading_info["missing_keys"] if key.partition(".")[0] not in new_modules):
+    prefixes = tuple(f"{each}." for each in new_modules)
+    if missing := sorted(key for key in loading_info["missing_keys"] if not key.startswith(prefixes)):
         raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")

@@ -1,10 +1,16 @@
-"""A model's generation config: its stop tokens, and what keeps it from being saved."""
+"""A model's generation config: its stop tokens, and what keeps it from being saved. And a check of its logits."""
 
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from trainboost.errors import TrainboostError
 from trainboost_kit.models.files import is_gguf
+
+
+class NotFiniteError(TrainboostError):
+    """A model gives NaN."""
 
 
 def read_generation_config(name: str, **hub: Any) -> GenerationConfig | None:
@@ -20,6 +26,15 @@ def stop_tokens(*configs: Any) -> list[int]:
     """Of anything with an `eos_token_id`, which may be one number or several."""
     found = (getattr(each, "eos_token_id", None) for each in configs)
     return list(dict.fromkeys(token for ids in found if ids is not None for token in _listed(ids)))
+
+
+def require_finite(
+    logits: Tensor, name: str = "The model", cure: str = "Check that its weights are whole, or try --dtype float32."
+) -> Tensor:
+    """`argmax` would pick a token all the same. Minus infinity is allowed, since it only rules a token out."""
+    if not logits.amax(-1).isfinite().all():
+        raise NotFiniteError(f"{name} gives NaN or infinite scores. {cure}")
+    return logits
 
 
 def make_savable(model: PreTrainedModel) -> str | None:

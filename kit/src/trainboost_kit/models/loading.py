@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
@@ -42,6 +43,16 @@ def _has_no_causal_lm(config: PreTrainedConfig) -> bool:
     return is_decoder and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
+def require_language_model(name: str, config: PreTrainedConfig) -> None:
+    """transformers has causal classes for some other models, which would load and give nonsense."""
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if config.is_encoder_decoder or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal):
+        kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
+        raise UnsupportedModelError(
+            f"{name} is an {kind} model, and this needs a causal language model, which has only a decoder. Name one."
+        )
+
+
 def skeleton(
     config: PreTrainedConfig, trust_remote_code: bool | None = None, as_saved: bool = False
 ) -> PreTrainedModel:
@@ -65,8 +76,8 @@ def load_model(name: str, **arguments: Any) -> PreTrainedModel:
         return load_deferred(name, **arguments)
     given = arguments.get("config")
     is_whole = arguments.pop("as_saved", False) or (isinstance(given, PreTrainedConfig) and is_classifier(given))
-    config = take_config(name, dict(arguments)) if is_whole else None
-    return model_class(config, as_saved=True).from_pretrained(
+    config = take_config(name, dict(arguments)) if is_whole or isinstance(given, PreTrainedConfig) else None
+    return model_class(config, is_whole).from_pretrained(
         name, **{"use_safetensors": True, **without_hub_kernels(arguments)}
     )
 

@@ -2,7 +2,8 @@
 
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 from transformers import (
@@ -16,7 +17,7 @@ from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.frozen import unpack_ends
-from trainboost_kit.models import adapters
+from trainboost_kit.models import adapters, towers
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.classifiers import (
     as_classifier,
@@ -24,28 +25,31 @@ from trainboost_kit.models.classifiers import (
     head_modules,
     is_classifier,
     labels_of,
+    missing_pooler,
     unnamed_labels,
 )
 from trainboost_kit.models.files import (
+    PROCESSOR_FILES,
     find_file,
     is_dequantizable,
+    is_gguf,
+    quantization_of,
     read_config,
     read_tokenizer,
     require_whole,
     without_hub_kernels,
 )
+from trainboost_kit.models.fingerprint import Fingerprint
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
 from trainboost_kit.models.training_record import TrainingRecord
 
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-
 
 class SavedModel:
-    """A folder or hub name. `base` overrides where an adapter's base is, and `as_is` ignores how it was quantised.
+    """A folder or hub name. `base` overrides where an adapter's base is, and `as_is` takes it as it is.
 
-    A `revision` is that of a whole model.
+    Otherwise it is quantised as in training, and refused if it has changed. A `revision` is that of a whole model.
     """
 
     def __init__(
@@ -56,14 +60,19 @@ class SavedModel:
         as_is: bool = False,
         revision: str | None = None,
     ) -> None:
-        self.name, self.base, self.base_differs = name, name, False
+        self.name, self.base, self._as_is, self._own_revision = name, name, as_is, revision
         self.adapter: Any = None
         self.record: AdapterBase | None = None
         self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
         self.shapes: adapters.Shapes = {}
+        self.whole: PreTrainedModel | None = None
+        """The model around the one that `load` gave, if that is only its language model."""
+        self.training = TrainingRecord.of(name, revision=revision)
         if self._find("adapter_config.json"):
             from peft import PeftConfig
 
+            if revision not in (None, "main") and not Path(name).exists():
+                raise ConfigurationError(f"A revision can't go with the adapter {name}. Download that revision first.")
             if not (weights := self._find("adapter_model.safetensors")):
                 raise ConfigurationError(f"{name} has no adapter_model.safetensors. Only safetensors files are read.")
             self.adapter, self.shapes = PeftConfig.from_pretrained(name), adapters.read_shapes(weights)
@@ -71,8 +80,8 @@ class SavedModel:
             self.record = AdapterBase.read(path) if not as_is and (path := self._find(FILE_NAME)) else None
             self.base = base or self.adapter.base_model_name_or_path
             self._source["revision"] = None if base else self.adapter.revision or (self.record and self.record.revision)
-        path = self._find(TrainingRecord.file_name)
-        self.training = TrainingRecord.read(path) if path else TrainingRecord()
+            if Path(self.base).exists():  # before any weights load; a hub's files are here only after that
+                self._check_fingerprint()
 
     @property
     def revision(self) -> str | None:
@@ -83,10 +92,17 @@ class SavedModel:
     def has_tokenizer(self) -> bool:
         return not self.adapter or self._find("tokenizer_config.json") is not None
 
+    @property
+    def config_changes(self) -> dict[str, Any]:
+        """A whole model's own config has them."""
+        return deepcopy(self.training.config_changes) if self.adapter else {}
+
     @cached_property
     def config(self) -> PreTrainedConfig:
         """The base's, as the adapter needs it."""
-        config = read_config(self.base, **self._source)
+        config = read_config(self.base, **self._source, **self.config_changes)
+        if is_gguf(self.base):
+            config.update(self.config_changes)
         if not self.adapter or self.adapter.task_type != "SEQ_CLS":
             return config
         count = adapters.count_scores(self.shapes)
@@ -103,10 +119,11 @@ class SavedModel:
         """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
         return adapters.needs_saved_class(self.config, self.shapes, self._source["trust_remote_code"])
 
-    def load(self, memory_budget: str | None = None, **options: Any) -> tuple[Any, Any]:
-        """The model and its tokenizer. Takes what `from_pretrained` takes, and sets `base_differs`.
+    def load(self, memory_budget: str | None = None, with_tower: bool = False, **options: Any) -> tuple[Any, Any]:
+        """The model and its tokenizer. Takes what `from_pretrained` takes.
 
-        With a `memory_budget`, the weights are streamed.
+        With a `memory_budget`, the weights are streamed. `with_tower` also loads a vision tower that the adapter was
+        trained without, and sets `whole`.
         """
         framework = AccelerationFramework.from_defaults(self.config)
         self.add_loader(framework)
@@ -117,27 +134,46 @@ class SavedModel:
         wanted = options.pop("dtype", "auto")
         # The dtype that weights are read in decides how they round, so it is training's, and the cast comes later.
         dtype = self.record.dtype if self.record else "float32" if adapters.rewrites_base(self.adapter) else wanted
-        options = without_hub_kernels(options) | self._source | ({"as_saved": True} if self.as_saved else {})
-        options |= {"config": deepcopy(self.config)} if self.is_classifier else {}
+        with_tower = with_tower and not self.as_saved and towers.has_separate_tower(self.config)
+        options = without_hub_kernels(options) | self._source
+        options |= {"as_saved": True} if self.as_saved or with_tower else {}
+        options |= {"config": deepcopy(self.config)} if self.is_classifier or self.config_changes else {}
+        if with_tower and self.record and "bitsandbytes" in self.record.sections and not quantization_of(self.config):
+            dense = towers.layers_outside_decoder(self.config)  # training never rounded them
+            options["quantization_config"] = {"load_in_4bit": True, "llm_int8_skip_modules": dense}
         with expecting_new_head(self.is_classifier):
             model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
-        require_whole(self.base, info, head_modules(model) if self.adapter else ())
+        trained = [name for name in missing_pooler(model, info) if any(key.startswith(name) for key in self.shapes)]
+        require_whole(self.base, info, [*head_modules(model), *trained] if self.adapter else ())
         if self.adapter and not self.record and is_dequantizable(self.config) and framework.requires_custom_loading:
             model = model.dequantize(model.dtype)  # as it was trained
         tokenizer = self.load_tokenizer()
         if self.is_classifier and self.adapter and tokenizer.pad_token:  # by it, the model finds each row's end
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        if self.adapter:
-            self.prepare_base(model, tokenizer)
+        if not self.adapter:
+            return model.eval(), tokenizer
+        if with_tower:
+            self.whole, model = model, towers.language_model_of(model)
+        self.prepare_base(model, tokenizer)
         if self.record and wanted not in ("auto", dtype):
-            cast_weights(model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
-        if self.adapter:
-            from peft import get_peft_model
+            cast_weights(self.whole or model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+        return self._adapt(model), tokenizer
 
-            config = deepcopy(self.adapter)
-            config.inference_mode, config.base_model_name_or_path = True, None  # PEFT would warn of a moved base
-            adapters.load_tensors(model := get_peft_model(model, config), self.name)
-        return model.eval(), tokenizer
+    def _adapt(self, base: PreTrainedModel) -> Any:
+        from peft import get_peft_model
+
+        config = deepcopy(self.adapter)
+        config.inference_mode, config.base_model_name_or_path = True, None  # PEFT would warn of a moved base
+        adapters.load_tensors(model := get_peft_model(base, config), self.name)
+        model.eval()
+        if (sample := self.training.logits) and not (self.training.base or self._as_is):  # all that it has to go by
+
+            def forward(tokens: torch.Tensor) -> torch.Tensor:
+                return base(input_ids=tokens.to(base.device), use_cache=False).logits
+
+            if sample.difference(model, forward, base.dtype == torch.float32) == "base":
+                self.refuse_base("its logits differ")
+        return model
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         return accept_plain_text(self._read(read_tokenizer, is_own=self.has_tokenizer))
@@ -157,8 +193,11 @@ class SavedModel:
             framework.set_options(f"peft.quantization.{name}", **options)
 
     def prepare_base(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Give a loaded base the vocabulary and the stop tokens that the adapter was trained with."""
-        self.base_differs = self.record is not None and not self.record.describes(model)
+        """Check a loaded base, and give it the vocabulary and the stop tokens that the adapter was trained with."""
+        if not Path(self.base).exists():
+            self._check_fingerprint()
+        if self.record and not self.record.describes(model):
+            self.refuse_base(f"they round differently; that run had --dtype {self.record.dtype}")
         if adapters.changes_ends(self.adapter):
             unpack_ends(model)
         if (rows := self._vocabulary(model)) != len(model.get_input_embeddings().weight):
@@ -168,6 +207,25 @@ class SavedModel:
         own = read_generation_config(self.name) if self._find("generation_config.json") else None
         model.generation_config = own or model.generation_config
         model.generation_config.eos_token_id = stop_tokens(model.generation_config, tokenizer) or None
+
+    def fingerprint(self) -> Fingerprint:
+        """Of its own files."""
+        return Fingerprint.of_adapter(self.name) if self.adapter else Fingerprint.of_model(self.name, **self._source)
+
+    def _check_fingerprint(self) -> None:
+        if self._as_is or not (recorded := self.training.base):
+            return
+        if difference := recorded.difference(now := Fingerprint.of_model(self.base, **self._source)):
+            self.refuse_base(difference)
+        if self.training.logits and recorded.is_rounded(now):
+            self.training.logits.is_float32 = False
+
+    def refuse_base(self, difference: str) -> NoReturn:
+        raise ConfigurationError(
+            f"Can't open {self.name}. The weights of {self.base} are not those that the adapter was trained on: "
+            f"{difference}. Restore them. `generate`, `merge` and `export` also take --base with the right model, "
+            "or --as_is to use this one anyway."
+        )
 
     def refuse_to_stream(self) -> None:
         """Raise if opening the adapter would write to the base's weights."""
@@ -185,7 +243,7 @@ class SavedModel:
         return self.training.vocabulary or adapters.trained_vocabulary(model, self.shapes, self.adapter)
 
     def _find(self, filename: str) -> str | None:
-        return find_file(self.name, filename)
+        return find_file(self.name, filename, revision=self._own_revision)
 
 
 def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -1,10 +1,12 @@
 """What a run leaves beside its result, so that later commands open, prompt and check the model that was trained."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from trainboost_kit.models.files import find_file
+from trainboost_kit.models.fingerprint import Fingerprint
 from trainboost_kit.models.records import Record
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ Forward = Callable[["Tensor"], "Tensor"]
 """From a batch of tokens to its logits."""
 
 PROBE_TEXT = "12 + 30 = 42, and Paris is the capital of France."
+BLOWN_UP = "Nothing was saved. Lower --learning_rate, and train again or resume from an earlier checkpoint."
 
 _TOKENS, _COLUMNS, _NEW_TOKENS = 16, 24, 8
 # For float32 and for 16 bits: the error that rounding may always cause, and the most that it ever does.
@@ -40,12 +43,13 @@ class LogitSample(BaseModel):
         import torch
 
         from trainboost_kit.models.adapters import trained_rows
+        from trainboost_kit.models.generation import require_finite
 
         new = trained_rows(model.active_peft_config)[:_NEW_TOKENS]
         tokens = [*tokenizer(PROBE_TEXT)["input_ids"][:_TOKENS], *new]
         trained, untrained = _both_logits(model, forward, tokens)
-        if not (trained.isfinite().all() and untrained.isfinite().all()):  # JSON has no such numbers
-            raise ValueError("they are not finite")
+        if not (require_finite(trained, "The trained model", BLOWN_UP).isfinite().all() and untrained.isfinite().all()):
+            raise ValueError("they are not finite")  # JSON has no such numbers
         spread = torch.linspace(0, trained.shape[-1] - 1, _COLUMNS).long().tolist()
         columns = sorted({*spread, *new, *trained.argmax(-1).tolist()})
         values = {"trained": trained[:, columns].tolist(), "untrained": untrained[:, columns].tolist()}
@@ -84,6 +88,23 @@ class TrainingRecord(Record):
     logits: LogitSample | None = None
     labels: list[str] | None = None
     """A classifier's, in the order of its scores. An adapter has no config of its own to hold them."""
+    takes_pairs: bool = False
+    """Whether a classifier was trained on two texts at a time."""
+    base: Fingerprint | None = None
+    requested: str | None = None
+    """A base on the hub as the run named it: NAME@REVISION."""
+    revision: str | None = None
+    """The commit that this stood for."""
+    config_changes: dict[str, Any] = Field(default_factory=dict)
+    """What the run set in the base's config."""
+    other_models: dict[str, Fingerprint] = Field(default_factory=dict)
+    """Teachers, a reward model, and the adapter that the run began from."""
+
+    @classmethod
+    def of(cls, name: str, **hub: Any) -> Self:
+        """That of a folder or a hub repository, which is empty if there is none."""
+        path = find_file(name, cls.file_name, **hub)
+        return cls.read(path) if path else cls()
 
 
 def _both_logits(model: "Model", forward: Forward, tokens: list[int]) -> tuple["Tensor", "Tensor"]:

@@ -25,7 +25,7 @@ from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.models.adapters import changes_ends
-from trainboost_kit.models.files import is_gguf, quantization_of
+from trainboost_kit.models.files import is_gguf, quantization_of, resolve_revision
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters
 from trainboost_peft.patches.bitsandbytes import loader as bitsandbytes_loader
@@ -64,7 +64,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         model, sections = self._load(source)
         self._records = [*self._records, *start_records(model)]
         self._loaded_at = self._loaded_at or time.perf_counter()
-        adapters.note_base(model, source.name, kwargs.get("revision"), sections)
+        adapters.note_base(model, source.name, resolve_revision(source.name, **kwargs), sections)
         return source.result(model)
 
     def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:

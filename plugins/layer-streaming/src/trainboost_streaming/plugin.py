@@ -73,6 +73,11 @@ class StreamingPlugin(PatchingPlugin):
             raise ConfigurationError("'layer_streaming' runs in one process. Remove it, or start only one rank.")
         if getattr(train_args, "torch_compile", False):
             raise ConfigurationError("torch.compile can't trace weights that are on disk. Drop torch_compile.")
+        if getattr(train_args, "precompute_ref_log_probs", False):
+            raise ConfigurationError(
+                "For --precompute_ref_log_probs, TRL reads every weight whole, which a memory budget rules out. "
+                "Drop that flag: the run learns the same without it."
+            )
 
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
         self._gauge.watch(choose_device(kwargs.pop("device_map", None)))

@@ -1,6 +1,5 @@
 """A command's output folder."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.host.files import atomic, claiming
-from trainboost_kit.models.files import find_file
+from trainboost_kit.models.files import copy_processor
 from trainboost_kit.models.training_record import TrainingRecord
 
 if TYPE_CHECKING:
@@ -41,8 +40,8 @@ def staging(output: Path) -> Iterator[Path]:
 
 def copy_companions(saved: "SavedModel", folder: Path) -> None:
     """Copy the prompt's form, and the processor's files, which a model that takes images needs."""
-    if saved.training.prompt_form:
-        TrainingRecord(prompt_form=saved.training.prompt_form).write(folder)
-    for filename in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-        if path := find_file(saved.name, filename) or find_file(saved.base, filename):
-            shutil.copyfile(path, folder / filename)
+    if saved.training.prompt_form or saved.training.takes_pairs:
+        TrainingRecord(prompt_form=saved.training.prompt_form, takes_pairs=saved.training.takes_pairs).write(folder)
+    if saved.adapter:
+        copy_processor(folder, saved.name)
+    copy_processor(folder, saved.base, revision=saved.revision)

@@ -54,15 +54,15 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
     from trainboost_peft.patches.merging import merge_adapter
 
-    with explaining_load(flags.model):
+    with explaining_load(flags.model, base=flags.base):
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
     if saved.adapter is None:
         raise ConfigurationError(
             f"{flags.model} holds no adapter. Give --model a folder that a run with --use_peft wrote."
         )
     check_foldable(saved)
-    model, tokenizer = load_checked(saved, flags.as_is)
-    method = quantization_of(model.config).get("quant_method")
+    model, tokenizer = load_checked(saved, flags.as_is, with_tower=True)
+    method = quantization_of((saved.whole or model).config).get("quant_method")
     # A classifier's head is new, so its scores before training don't show how much of the update rounding loses.
     dtype_name = dtype_name or ("float32" if saved.is_classifier else None)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.config.dtype or torch.float32
@@ -71,12 +71,12 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     with model.disable_adapter():
         untrained = centred_logits(model, tokens)
     trained = centred_logits(model, tokens)
-    model = merge_adapter(model, dtype)
+    model = merge_adapter(model, dtype, saved.whole)
     if note := make_savable(model):
         print(note)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    del model
+    model = saved.whole = None
     gc.collect()
     # What is checked is what stock transformers makes of the files.
     merged = SavedModel(str(folder), flags.trust_remote_code).load(dtype=dtype, device_map="cpu")[0]

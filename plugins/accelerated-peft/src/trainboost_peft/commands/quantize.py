@@ -44,6 +44,7 @@ def run(argv: list[str]) -> int:
     for path in filter(None, (flags.data, flags.eval_data)):
         check_text_path(path)
     with new_folder(flags.output) as folder:
+        from trainboost_kit.models.loading import require_language_model
         from trainboost_kit.models.saved import SavedModel
 
         with explaining_load(flags.model):
@@ -53,6 +54,7 @@ def run(argv: list[str]) -> int:
                     f"{flags.model} scores whole texts, and only language models are calibrated. "
                     "Quantise its base, and train on that."
                 )
+            require_language_model(flags.model, saved.config)
         if saved.adapter:  # beside the staged folder, so that it goes with that
             (merged := folder.with_name(f"{folder.name}.merged")).mkdir()
             merge_into(merged, Namespace(**vars(flags), base=None, as_is=False, dtype=None))
@@ -90,6 +92,7 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     if note := make_savable(model):
         print(note)
     device, dense_bytes = torch.device("cuda" if torch.cuda.is_available() else "cpu"), model.get_memory_footprint()
+    perplexity(model, calibration[:1, :2], device)  # fails at once on a model that gives NaN
     if len(held_out):
         before = perplexity(model, held_out, device)
         print(f"Perplexity before: {before:.2f}", flush=True)

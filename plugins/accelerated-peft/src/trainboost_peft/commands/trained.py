@@ -9,7 +9,9 @@ from trainboost import ConfigurationError
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.commands import explaining_load
 from trainboost_kit.models.classifiers import is_classifier
+from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.saved import SavedModel
+from trainboost_kit.models.training_record import PROBE_TEXT
 from trainboost_peft.patches.merging import reload_unrounded
 from trainboost_peft.quantizing.float32 import in_float32
 
@@ -23,20 +25,18 @@ def check_foldable(saved: SavedModel) -> None:
         raise ConfigurationError("Replicated layers share weights, so they can't be merged. Use the adapter as it is.")
 
 
-def load_checked(saved: SavedModel, as_is: bool) -> tuple[Model, Any]:
+def load_checked(saved: SavedModel, as_is: bool, with_tower: bool = False) -> tuple[Model, Any]:
     """The model and its tokenizer. An adapter is on its base, and checked against what training recorded."""
     with explaining_load(saved.base, "--base"):
-        model, tokenizer = saved.load(device_map="cpu")
-    if saved.adapter is None:
-        return model, tokenizer
-    reload_unrounded(model, saved.name)
-    sample = None if as_is else saved.training.logits
-    difference = "base" if saved.base_differs else sample and sample.difference(model, partial(centred_logits, model))
+        model, tokenizer = saved.load(with_tower=with_tower, device_map="cpu")
+    if saved.adapter:
+        reload_unrounded(model, saved.name)
+    logits = centred_logits(model, torch.tensor([tokenizer(PROBE_TEXT)["input_ids"]]))
+    require_finite(logits, saved.name, "Nothing was saved. Check that its weights are whole.")
+    sample = None if as_is or not saved.adapter else saved.training.logits
+    difference = sample and sample.difference(model, partial(centred_logits, model))
     if difference == "base":
-        raise ConfigurationError(
-            f"The weights of {saved.base} are not those that the adapter was trained on. "
-            "Give --base the right model, or add --as_is to merge into this one anyway."
-        )
+        saved.refuse_base("its logits differ")
     if difference:
         raise ConfigurationError(
             f"{saved.name} doesn't give the logits that were recorded as its training ended, so nothing was saved. "

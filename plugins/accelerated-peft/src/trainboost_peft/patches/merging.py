@@ -12,6 +12,7 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapters import load_tensors
 from trainboost_kit.models.saved import cast_weights
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_kit.models.towers import rejoin
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
 
 
@@ -27,13 +28,17 @@ def reload_unrounded(adapted: Model, name: str) -> None:
 
 
 @torch.no_grad()
-def merge_adapter(adapted: Model, dtype: torch.dtype) -> PreTrainedModel:
-    """The stock model, with dense weights of `dtype`. One block at a time is in float32, and each is rounded once."""
+def merge_adapter(adapted: Model, dtype: torch.dtype, whole: PreTrainedModel | None = None) -> PreTrainedModel:
+    """The stock model, with dense weights of `dtype`. One block at a time is in float32, and each is rounded once.
+
+    If the adapted model is the language model of `whole`, the result is that whole.
+    """
     unpack_ends(model := causal_lm(adapted), torch.float32)
     if any(type(end).__module__.startswith("peft.") for end in _ends(model)):
         # An update to one of a tied pair must not reach the other.
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
+        for each in filter(None, (model, whole)):
+            each.config.tie_word_embeddings = each.config.get_text_config().tie_word_embeddings = False
+            each.all_tied_weights_keys = {}
         _untie_if_shared(model)
     for part in (*decoder_layers(model).values(), model):
         for name in quantized_layers(part):
@@ -46,9 +51,11 @@ def merge_adapter(adapted: Model, dtype: torch.dtype) -> PreTrainedModel:
     for name, wrapper in list(model.named_modules()):
         if isinstance(wrapper, ModulesToSaveWrapper):  # unloading would put the untrained original back
             model.set_submodule(name, wrapper.modules_to_save[adapted.active_adapter])
+    model = adapted.unload()
+    if whole is not None:
+        cast_weights(model := rejoin(whole, model), dtype)
     if getattr(model, "is_quantized", False):
         model.dequantize(dtype)
-    model = adapted.unload()
     _untie_if_shared(model)
     model.config.dtype = dtype
     return model

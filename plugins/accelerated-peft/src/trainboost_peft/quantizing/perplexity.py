@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trainboost_kit.models.generation import require_finite
 from trainboost_peft.quantizing.float32 import in_float32
 
 
@@ -11,4 +12,5 @@ def perplexity(model: PreTrainedModel, windows: Tensor, device: torch.device) ->
     """Each window is scored on its own, in float32."""
     with in_float32(model, device):
         losses = [model(input_ids=row, labels=row, use_cache=False).loss for row in windows.to(device).split(1)]
-    return torch.stack(losses).mean().exp().item()
+    loss = torch.stack(losses).mean()
+    return require_finite(loss, cure="Nothing was saved. Check that its weights are whole.").exp().item()

@@ -10,7 +10,7 @@ from trainboost import ConfigurationError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 from trainboost_kit.host.files import publish
 from trainboost_kit.host.memory import format_size
-from trainboost_streaming.files import DTYPES, INDEX_NAME, Entry, read_entries
+from trainboost_kit.models.weights_files import DTYPES, INDEX_NAME, Entry, read_entries
 
 PROGRESS_NAME = "trainboost_shards.json"
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from trainboost_streaming.files import Span
+from trainboost_kit.models.weights_files import Span
 
 
 class StoredBytes:

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from trainboost_streaming.files import Span
+from trainboost_kit.models.weights_files import Span
 from trainboost_streaming.ops.reader import BlockReader, Request, fill, new_bytes
 from trainboost_streaming.ops.stored import StoredBytes
 

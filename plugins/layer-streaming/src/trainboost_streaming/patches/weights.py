@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from trainboost import ConfigurationError, PatchRecord
 from trainboost_kit.compat.torch import Convolution
 from trainboost_kit.contracts.head import Model
-from trainboost_streaming.files import DTYPES, read_entries
+from trainboost_kit.models.weights_files import DTYPES, read_entries
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor

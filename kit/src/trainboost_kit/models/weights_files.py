@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from trainboost import TrainboostError
+from trainboost.errors import TrainboostError
 from trainboost_kit.models.files import REDOWNLOAD, find_file
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -18,10 +18,12 @@ DTYPES = {
     "I8": ("int8", 1),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
     "I16": ("int16", 2),
     "F16": ("float16", 2),
     "BF16": ("bfloat16", 2),
     "I32": ("int32", 4),
+    "U32": ("uint32", 4),
     "F32": ("float32", 4),
     "I64": ("int64", 8),
     "F64": ("float64", 8),
@@ -100,7 +102,7 @@ def _find_weights(name: str, filename: str | None, hub: Mapping[str, Any]) -> Pa
     if not filename and len(found := list(folder.glob("*.safetensors"))) == 1 and "-of-" not in found[0].name:
         return found[0].absolute()
     raise CheckpointError(
-        f"{name} has no {filename or f'model.safetensors or {INDEX_NAME}'}. Only safetensors files can be streamed."
+        f"{name} has no {filename or f'model.safetensors or {INDEX_NAME}'}. Only safetensors files are read."
     )
 
 

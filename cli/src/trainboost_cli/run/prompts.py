@@ -1,0 +1,55 @@
+"""Reads the file of prompts that `generate` answers. Any answers or labels in it are not used."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainboost import ConfigurationError
+from trainboost_kit.data.examples import Reader, check_file, format_of
+from trainboost_kit.data.fields import Example, RowError, as_text, is_blank, parsed
+from trainboost_kit.data.messages import read_tools
+from trainboost_kit.data.prompts import OTHER_COLUMNS
+from trainboost_kit.data.text import find_encoding, read_lines
+
+
+def read_prompts(path: Path, flags: Mapping[str, Any], is_classifier: bool) -> list[Example]:
+    if format_of(path) in (None, "text"):
+        lines = read_lines(path, Reader.from_flags(flags, "prompts").encoding or find_encoding(path))
+        examples = [{"prompt": line.removesuffix("\n")} for line in lines if line.strip()]
+    else:
+        check_file(path)
+        examples = (is_classifier and _labelled_texts(path, flags)) or _prompts(path, flags)
+    if not examples:
+        raise ConfigurationError(f"{path} holds no prompt. Put one on each line.")
+    return examples
+
+
+def _labelled_texts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
+    with suppress(ConfigurationError):  # it has no labels, and reads as prompts
+        return [{"prompt": row.pop("text"), **row} for row in _all_rows(path, Reader.from_flags(flags, "classes"))]
+    return []
+
+
+def _prompts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
+    names = flags["prompt_column"] or flags["dataset_text_field"]
+    reader = Reader.from_flags({**flags, "prompt_column": names, "dataset_text_field": None}, "prompts and columns")
+    examples = _all_rows(path, reader)
+    for number, example in enumerate(examples, 1):
+        others = {name: value for name, value in example.pop(OTHER_COLUMNS).items() if not is_blank(value)}
+        try:
+            example["tools"] = read_tools(others.get("tools") or others.get("functions"))
+            example["chat_template_kwargs"] = parsed(others.get("chat_template_kwargs"), "chat_template_kwargs")
+        except RowError as error:
+            raise ConfigurationError(f"Row {number} of {path} {error}") from None
+        if "text_pair" in others:
+            example["text_pair"] = as_text(others["text_pair"])
+    return examples
+
+
+def _all_rows(path: Path, reader: Reader) -> list[Example]:
+    """Each row must get its answer."""
+    rows = list(reader.read_file(path))
+    for loss in (each for by_reason in reader.losses.lost.values() for each in by_reason.values()):
+        raise ConfigurationError(f"Can't answer {loss.first}. Give that row a prompt, or remove it.")
+    return rows

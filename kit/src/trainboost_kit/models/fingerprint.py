@@ -1,0 +1,125 @@
+"""Knows a model by its content: checksums of a few pieces of each stored tensor, and the settings that it computes by.
+
+They come from the files, so they are the same however the model is loaded, quantised, sharded or streamed.
+"""
+
+import json
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from trainboost_kit.models.files import gguf_reader, hub_arguments, is_gguf, locate, quantization_of, read_config
+from trainboost_kit.models.weights_files import DTYPES, Span, WeightsFile, read_entries
+
+_TENSORS, _PIECES, _VALUES = 1024, 4, 4096
+_FLOATS = ("F16", "BF16", "F32", "F64")
+# Settings that change the output, and no tensor's shape.
+_SETTINGS = re.compile(
+    r"rope_(theta|parameters)|.*_eps(ilon)?|hidden_act.*|sliding_window|.*_(multiplier|scaling|scale|softcapping)"
+    r"|num_attention_heads|num_experts_per_tok|tie_word_embeddings"
+)
+
+Tensors = Mapping[str, tuple[str, Span]]
+"""Each one's dtype, and where its bytes are."""
+
+
+class Fingerprint(BaseModel):
+    tensors: dict[str, str]
+    """For each, the checksums of its values as they are, in bfloat16 and in float16."""
+    settings: dict[str, Any] = {}
+
+    @classmethod
+    def of_model(cls, name: str, **source: Any) -> Self:
+        """A model on the hub must have been loaded, so that its files are here."""
+        config = read_config(name, **source)
+        stated = json.loads(json.dumps(vars(config.get_text_config()), default=str))
+        settings = {key: value for key, value in stated.items() if _SETTINGS.fullmatch(key)}
+        settings |= settings.pop("rope_parameters", None) or {}
+        settings["quant_method"] = quantization_of(config).get("quant_method")
+        if is_gguf(name):
+            return cls(tensors=_checksums(_gguf_tensors(name, source)), settings=settings)
+        folder = locate(name, **source).parent
+        tensors = _safetensors(str(folder), getattr(config, "transformers_weights", None))
+        return cls(tensors=_checksums(tensors), settings=settings)
+
+    @classmethod
+    def of_adapter(cls, name: str) -> Self:
+        return cls(tensors=_checksums(_safetensors(name, "adapter_model.safetensors")))
+
+    def difference(self, now: Self) -> str | None:
+        """What has changed, if anything has. To save a model again, in any shards or float dtype, changes nothing."""
+        for key, value in self.settings.items():
+            if now.settings.get(key, value) != value:
+                return f"{key} was {value}, and now it is {now.settings[key]}"
+        before, found = _by_stem(self.tensors), _by_stem(now.tensors)
+        for stem, names in before.items():
+            ours, theirs = [self.tensors[name] for name in names], [now.tensors[name] for name in found.get(stem, ())]
+            changed = [name for name, sums in zip(names, ours, strict=True) if not _is_among(sums, theirs)]
+            if len(changed) > max(0, len(ours) - len(theirs)):  # a save may drop layers that the model doesn't use
+                return f"{changed[0]} has other values"
+        # A save may leave out a tied head or an old buffer, and may join the experts.
+        expected = [name for name in self.tensors if "expert" not in name]
+        missing = [name for name in expected if _stem(name) not in found]
+        return f"{missing[0]} is missing" if 2 * len(missing) > len(expected) else None
+
+    def is_rounded(self, now: Self) -> bool:
+        """For two that have no `difference`: whether one is a 16-bit copy of the other."""
+        ours, theirs = ({(_stem(name), sums.split()[0]) for name, sums in each.tensors.items()} for each in (self, now))
+        return not ours <= theirs and not theirs <= ours
+
+
+def _is_among(sums: str, others: list[str]) -> bool:
+    """Whether the tensor is one of the others, its rounded copy, or what it was rounded from."""
+    return any(each.split()[0] in sums.split() or sums.split()[0] in each.split() for each in others)
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[_stem(name)].append(name)
+    return groups
+
+
+def _stem(name: str) -> str:
+    """From the layer's number on. What comes before that depends on the class that saved the model."""
+    found = re.search(r"\.(\d+\..*)", name)
+    return found[1] if found else ".".join(name.split(".")[-2:])
+
+
+def _safetensors(name: str, filename: str | None) -> Tensors:
+    return {key: (entry.dtype, entry.span) for key, entry in read_entries(name, filename).items()}
+
+
+def _gguf_tensors(name: str, source: Mapping[str, Any]) -> Tensors:
+    stored = gguf_reader(name).open_file(name, **hub_arguments(source)).tensors
+    files = {path: WeightsFile.of(Path(path), Path(path).stat()) for path in {each.path for each in stored.values()}}
+    return {key: (each.kind, Span(files[each.path], each.start, each.size)) for key, each in stored.items()}
+
+
+def _checksums(tensors: Tensors) -> dict[str, str]:
+    """A large mixture has too many tensors. Its experts are then sampled, in an order that favours no layer."""
+    groups = _by_stem(name for name, (_, span) in tensors.items() if span.size)
+    stems = sorted(groups, key=lambda stem: ("expert" in stem, zlib.crc32(stem.encode())))[:_TENSORS]
+    return {name: _checksum(*tensors[name]) for stem in sorted(stems) for name in groups[stem]}
+
+
+def _checksum(dtype: str, span: Span) -> str:
+    import torch
+
+    kind, width = DTYPES[dtype] if dtype in _FLOATS else ("uint8", 1)
+    count, data = span.size // width, bytearray()
+    length = min(_VALUES, -(-count // _PIECES))
+    for piece in range(_PIECES):
+        start, buffer = (count - length) * piece // (_PIECES - 1), bytearray(length * width)
+        span.file.read_into(span.offset + start * width, memoryview(buffer))
+        data += buffer
+    if dtype not in _FLOATS:
+        return f"{zlib.crc32(data):08x}"
+    values = torch.frombuffer(data, dtype=getattr(torch, kind))
+    forms = (values.to(each).float().numpy() for each in (torch.float32, torch.bfloat16, torch.float16))
+    return " ".join(dict.fromkeys(f"{zlib.crc32(each.data):08x}" for each in forms))

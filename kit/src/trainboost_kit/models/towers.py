@@ -1,0 +1,38 @@
+"""A vision-language model whose language model was loaded, and adapted, alone."""
+
+from copy import deepcopy
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from trainboost_kit.models.loading import model_class, skeleton
+from trainboost_kit.models.structure import backbone_name
+
+
+def has_separate_tower(config: PreTrainedConfig) -> bool:
+    """Whether opening it as a language model leaves a part of it out."""
+    if not getattr(config, "vision_config", None) or model_class(config) is model_class(config, as_saved=True):
+        return False
+    return type(skeleton(deepcopy(config), False)) is not model_class(config, as_saved=True)
+
+
+def layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
+    whole = skeleton(deepcopy(config), False, as_saved=True)
+    inside = set(whole.get_decoder().modules())
+    return [name for name, each in whole.named_modules() if isinstance(each, nn.Linear) and each not in inside]
+
+
+def language_model_of(whole: PreTrainedModel) -> PreTrainedModel:
+    """It shares the modules of `whole`, under the names that they have in the class for text alone."""
+    text = skeleton(whole.config.get_text_config(), False)
+    text.set_submodule(backbone_name(text), whole.get_decoder())
+    text.set_output_embeddings(whole.get_output_embeddings())
+    text.config, text.generation_config = whole.config.get_text_config(), whole.generation_config
+    return text
+
+
+def rejoin(whole: PreTrainedModel, text: PreTrainedModel) -> PreTrainedModel:
+    """Give `whole` what was replaced in its language model. The decoder is shared, so that is all outside it."""
+    whole.set_output_embeddings(text.get_output_embeddings())
+    whole.generation_config = text.generation_config
+    return whole
