@@ -7,6 +7,7 @@ import torch
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
+from trainboost_kit.testing.hooks import unnoticed
 from trainboost_kit.testing.models import enable_checkpointing, lora_config
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_kit.testing.vision import VISION, picture_batch, tiny_vision_model
@@ -43,8 +44,8 @@ def test_a_picture_and_what_follows_it_are_shared_only_if_it_is_the_same(picture
     model.model.connector.modality_projection.proj.weight.data.zero_()  # so that equal features prove nothing
     accelerate(model)
     tower, layer = model.model.vision_model, model.model.text_model.layers[0]
-    tower.register_forward_hook(lambda module, args, output: seen.update(pictures=len(output[0])))
-    layer.register_forward_pre_hook(lambda module, args: seen.update(tokens=args[0].shape[1]))
+    tower.register_forward_hook(unnoticed(lambda module, args, output: seen.update(pictures=len(output[0]))))
+    layer.register_forward_pre_hook(unnoticed(lambda module, args: seen.update(tokens=args[0].shape[1])))
     model(**picture_batch("idefics3", pictures))
     assert seen == {"pictures": distinct, "tokens": 5 + 6 * distinct + 2 + 5 + 8}
 
@@ -53,7 +54,7 @@ def test_a_frozen_tower_keeps_nothing_for_backward():
     model, outputs = tiny_vision_model("idefics3"), []
     model.model.vision_model.requires_grad_(False)
     model.enable_input_require_grads()
-    model.model.vision_model.register_forward_hook(lambda module, args, output: outputs.append(output[0]))
+    model.model.vision_model.register_forward_hook(unnoticed(lambda module, args, output: outputs.append(output[0])))
     for _ in range(2):
         found = gradients(model, picture_batch("idefics3", [0, 1]))
         accelerate(model)

@@ -10,7 +10,7 @@ from trainboost import discovery
 from trainboost.config import Section, Source, merge_sections, read_sections
 from trainboost.errors import ConfigurationError, MissingPackageError, UnsupportedModelError
 from trainboost.plugin import AccelerationPlugin
-from trainboost.report import PluginReport, Report, by_name
+from trainboost.report import PatchRecord, PluginReport, Report, by_name
 
 _Chosen = dict[type[AccelerationPlugin], dict[str, Section]]
 
@@ -106,6 +106,7 @@ class AccelerationFramework:
     def _activate(self, chosen: _Chosen, problems: Sequence[str] = ()) -> None:
         self._chosen = chosen
         self._model: Any = None
+        self._skipped: dict[str, PatchRecord] = {}
         self.active_plugins = {}
         for plugin in chosen:
             discovery.check_required_packages(plugin)
@@ -212,12 +213,21 @@ class AccelerationFramework:
         modifiable_args = tuple(modifiable_args)
         self._check_architecture(model)
         self.check_job(getattr(model, "config", None), train_args, next(iter(modifiable_args), None))
-        for plugin in self.active_plugins.values():
+        plugins = self.plugins_for(model)
+        for plugin in plugins:
             plugin.check(model, train_args, modifiable_args)
-        for plugin in filter(_augments, self.active_plugins.values()):
+        for plugin in filter(_augments, plugins):
             model, modifiable_args = plugin.augmentation(model, train_args, modifiable_args=modifiable_args)
         self._model = model
         return model, tuple(modifiable_args)
+
+    def plugins_for(self, model: Any) -> list[AccelerationPlugin]:
+        """The active plugins that have something to offer `model`. A warning and the report say why others don't."""
+        reasons = {name: why for name, plugin in self.active_plugins.items() if (why := plugin.reason_to_skip(model))}
+        for reason in {*reasons.values()} - {each.left[""] for each in self._skipped.values()}:
+            warnings.warn(f"trainboost can't speed up this model, which trains as before: {reason}.", stacklevel=3)
+        self._skipped |= {name: PatchRecord("model", left={"": reason}) for name, reason in reasons.items()}
+        return [plugin for name, plugin in self.active_plugins.items() if name not in reasons]
 
     def callbacks(self, model: Any = None, **kwargs: Any) -> list[Any]:
         """The callbacks to add to the trainer.
@@ -227,7 +237,8 @@ class AccelerationFramework:
             **kwargs: Passed on to each plugin. `prepare` passes `accelerator`.
         """
         model = self._model if model is None else model
-        return [callback for plugin in self.active_plugins.values() for callback in plugin.callbacks(model, **kwargs)]
+        plugins = self.active_plugins.values() if model is None else self.plugins_for(model)
+        return [callback for plugin in plugins for callback in plugin.callbacks(model, **kwargs)]
 
     def get_callbacks_and_ready_for_train(self, model: Any = None, accelerator: Any = None) -> list[Any]:
         """`callbacks` for `model` and the trainer's `accelerator`, under fms-acceleration's name."""
@@ -235,17 +246,18 @@ class AccelerationFramework:
 
     def prepare(self, trainer: Any) -> None:
         """Add the callbacks to `trainer`, which is built but not yet training. Plugins may rebind methods on it."""
-        for plugin in self.active_plugins.values():
+        for plugin in self.plugins_for(trainer.model):
             plugin.prepare(trainer)
         for callback in self.callbacks(trainer.model, accelerator=trainer.accelerator):
             trainer.add_callback(callback)
 
     def report(self) -> Report:
         """Per plugin: its version, what it patched, what it left and why, the back end, and how often each ran."""
-        return Report(
-            (name, PluginReport(*discovery.origin_of(type(plugin)), by_name(plugin.report())))
-            for name, plugin in self.active_plugins.items()
-        )
+        report = Report()
+        for name, plugin in self.active_plugins.items():
+            records = [*plugin.report(), *([self._skipped[name]] if name in self._skipped else [])]
+            report[name] = PluginReport(*discovery.origin_of(type(plugin)), by_name(records))
+        return report
 
     def _check_architecture(self, model: Any) -> None:
         names = getattr(getattr(model, "config", None), "architectures", None) or [type(model).__name__]

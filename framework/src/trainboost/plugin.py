@@ -117,6 +117,10 @@ class AccelerationPlugin:
         """Join a load: put the loaded `model` where it will run, and return it."""
         return model
 
+    def reason_to_skip(self, model: Any) -> str | None:
+        """Why it has nothing to offer `model`, if so. It then isn't asked to check, augment or prepare for that one."""
+        return None
+
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
         """Raise a `TrainboostError` if `augmentation` can't take these. Runs before any plugin changes the model."""
 

@@ -67,14 +67,15 @@ def test_a_batch_with_no_label_gives_a_finite_zero(fuse, batch):
     assert not any(gradient.any() for gradient in found.values())
 
 
-def test_logits_are_skipped_only_while_training_on_labels(fuse, batch):
+def test_skipped_logits_are_stocks_when_they_are_read(fuse, batch):
     model = tiny_model()
     expected = model(**batch).logits
-    fuse(model)
-    assert model(**batch).logits is None
+    records = fuse(model)
+    torch.testing.assert_close(model(**batch).logits, expected)
     torch.testing.assert_close(model(**batch, return_dict=False)[1], expected)
     torch.testing.assert_close(model(batch["input_ids"], batch["attention_mask"]).logits, expected)
     torch.testing.assert_close(model.eval()(**batch).logits, expected)
+    assert records()["lm_head"].calls == 1
 
 
 def test_an_error_leaves_the_head_whole(fuse, batch):

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
-from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, TrainboostError
@@ -41,27 +40,6 @@ def test_every_unknown_key_is_named_at_once():
     sections = {"fused_ops_and_kernels": {"fast_mpl": True, "fast_los": True}, "atention": {}}
     with pytest.raises(TrainboostError, match=r"(?s)'extra'.*'training\.atention'.*'fast_mpl'.*'fast_los'"):
         AccelerationFramework({"plugins": {"training": sections}, "extra": 1})
-
-
-@pytest.mark.parametrize(
-    ("read", "error", "message"),
-    [
-        (lambda output: output.logits[:, :-1], TrainboostError, "fast_loss: false"),
-        (lambda output: output["logits"], TrainboostError, "fast_loss: false"),
-        (lambda output: output.get("logits").view(-1), TrainboostError, "fast_loss: false"),
-        (lambda output: output["other"], KeyError, "other"),
-    ],
-)
-def test_a_loss_that_reads_withheld_logits_is_told_the_cure(tmp_path, read, error, message):
-    class Own(Trainer):
-        def compute_loss(self, model, inputs, **kwargs):
-            return read(model(**inputs)).sum()
-
-    framework, args = fused(), TrainingArguments(tmp_path, **ONE_STEP)
-    model = framework.augmentation(tiny_model(), args)[0]
-    framework.prepare(trainer := Own(model, args, padded_batch, random_examples()))
-    with pytest.raises(error, match=message):
-        trainer.train()
 
 
 def test_a_deep_copy_of_a_trainers_model_gives_its_loss(tmp_path):

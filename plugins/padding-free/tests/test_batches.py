@@ -9,6 +9,7 @@ from peft import get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
+from trainboost_kit.testing.hooks import unnoticed
 from trainboost_kit.testing.models import (
     FAMILIES,
     PAD,
@@ -25,7 +26,8 @@ EXAMPLES = random_examples(3, prefix=8)
 
 def tokens_seen(model, name="model.layers.0.mlp.up_proj"):
     seen = []
-    model.get_submodule(name).register_forward_pre_hook(lambda module, args: seen.append(args[0].shape[:-1].numel()))
+    note = unnoticed(lambda module, args: seen.append(args[0].shape[:-1].numel()))
+    model.get_submodule(name).register_forward_pre_hook(note)
     return seen
 
 
@@ -64,14 +66,10 @@ def test_random_lengths_sides_and_prefixes(unpad, seed):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_outputs_come_back_in_the_callers_shape(unpad, side):
     stock, ours, batch = tiny_model("mixtral"), tiny_model("mixtral"), padded_batch(EXAMPLES, side)
-    records, real = unpad(ours), batch["attention_mask"].bool()
-    found, expected = (model(**batch, output_hidden_states=True, output_router_logits=True) for model in (ours, stock))
-    for pick in (
-        lambda out: out.logits,
-        lambda out: out.hidden_states[1],
-        lambda out: out.router_logits[1].view(*real.shape, -1),
-    ):
-        torch.testing.assert_close(pick(found)[real], pick(expected)[real], rtol=1e-4, atol=1e-4)
+    records = unpad(ours)
+    found, expected = (model(**batch, output_router_logits=True) for model in (ours, stock))
+    for pick in (lambda out: out.logits, lambda out: out.router_logits[1]):
+        torch.testing.assert_close(pick(found), pick(expected), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(found.aux_loss, expected.aux_loss)
     assert records()["unpadding"].calls == 1
 
@@ -199,7 +197,7 @@ def test_a_copy_uses_its_own_weights(unpad):
 def test_a_model_that_mixes_tokens_elsewhere_is_caught_by_the_first_check(unpad):
     stock, ours, batch = tiny_model(), tiny_model(), padded_batch(EXAMPLES)
     for model in (stock, ours):
-        model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out + out.cumsum(1) / 10)
+        model.model.layers[0].mlp.register_forward_hook(unnoticed(lambda module, args, out: out + out.cumsum(1) / 10))
     records = unpad(ours)
     assert_parity(gradients(ours, batch), gradients(stock, batch))
     assert records()["unpadding"].left == {"model": "a flat batch changes its outputs"}

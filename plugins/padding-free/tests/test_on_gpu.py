@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from trainboost.errors import TrainboostError
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
+from trainboost_kit.testing.hooks import unnoticed
 from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_kit.testing.pretend_gpu import counting
@@ -182,8 +183,11 @@ def in_layers(model):
     waits, starts = [], []
     with counting() as counts, ExitStack() as stack:
         for layer in model.model.layers:
-            stack.enter_context(layer.register_forward_pre_hook(lambda *args: starts.append(len(counts.waits))))
-            stack.enter_context(layer.register_forward_hook(lambda *args: waits.extend(counts.waits[starts[-1] :])))
+            stack.enter_context(
+                layer.register_forward_pre_hook(unnoticed(lambda *args: starts.append(len(counts.waits))))
+            )
+            note = unnoticed(lambda *args: waits.extend(counts.waits[starts[-1] :]))
+            stack.enter_context(layer.register_forward_hook(note))
         yield waits
 
 

@@ -9,6 +9,7 @@ from transformers import DynamicCache, LogitsProcessorList
 
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, relative_error
+from trainboost_kit.testing.hooks import unnoticed
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model
 from trainboost_padding_free.cases import dense_attention
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
@@ -68,7 +69,9 @@ def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad):
     model, seen = tiny_model(), []
     unpad(model)
     generate(model)  # the first call also compares with stock
-    model.model.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0].shape[:2].numel()))
+    model.model.layers[0].register_forward_pre_hook(
+        unnoticed(lambda layer, args: seen.append(args[0].shape[:2].numel()))
+    )
     tokens = generate(model, do_sample=True)[:, prompts()["input_ids"].shape[1] :]
     assert seen[0] == 7 + sum(len(each["input_ids"]) - 7 for each in random_examples(3, prefix=7))
     running = (torch.isin(tokens, torch.tensor(ENDS)).cumsum(1) == 0).sum(0)[:-1].tolist()

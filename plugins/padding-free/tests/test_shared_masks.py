@@ -86,6 +86,6 @@ def test_a_trainer_with_a_loss_of_its_own_does_not_share(config, tmp_path):
 def test_a_call_without_labels_or_with_a_balancing_loss_does_not_share(unpad):
     model = get_peft_model(tiny_model("mixtral"), lora_config(lora_dropout=0.3, target_modules=["q_proj"])).train()
     records = unpad(model)
-    model(input_ids=BATCH["input_ids"], attention_mask=BATCH["attention_mask"])
+    model(input_ids=BATCH["input_ids"][:, :22], use_cache=False)
     model(**BATCH, output_router_logits=True)
     assert (records()["unpadding"].calls, records()["shared_prefixes"].calls) == (2, 0)

@@ -1,7 +1,16 @@
-"""What accelerate's device hooks and the `kernels` package leave on a module."""
+"""What torch, PEFT, accelerate's device hooks and the `kernels` package leave on a module."""
 
 from torch import nn
+from torch.nn.modules import module as modules
 
+GLOBAL_HOOKS = (
+    modules._global_forward_pre_hooks,
+    modules._global_forward_hooks,
+    modules._global_backward_pre_hooks,
+    modules._global_backward_hooks,
+)
+ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter", "scaling"
+"""The attributes of a PEFT layer that say which adapters it applies, and how strongly."""
 DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"
 HUB_KERNEL = "_kernel_repo"
 HUB_FUNCTIONS = "_kernel_funcs"

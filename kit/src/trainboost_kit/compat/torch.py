@@ -20,6 +20,7 @@ current_backward_id = torch._C._current_graph_task_id
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 add_to_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
+scaled_copies = torch._foreach_mul
 
 unsafe_view = torch.ops.aten._unsafe_view
 to_copy = torch.ops.aten._to_copy

@@ -12,6 +12,7 @@ from trainboost.report import PatchRecord
 from trainboost_kit.compat.hooks import HUB_KERNEL
 from trainboost_kit.compat.hooks import forward_slot as forward_slot
 from trainboost_kit.compat.torch import FakeTensor
+from trainboost_kit.patching.watchers import has_global_hook
 
 _PATCH = "_trainboost_patch"
 
@@ -197,9 +198,8 @@ def is_plain_linear(module: Any) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own) or has_global_hook()
 
 
 def has_own_forward(module: nn.Module) -> bool:

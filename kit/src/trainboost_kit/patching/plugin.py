@@ -14,6 +14,18 @@ if TYPE_CHECKING:
     from trainboost_kit.contracts.head import Model
 
 
+def not_a_language_model(model: Any) -> str | None:
+    """A `reason_to_skip`, for plugins that only speed up transformers' models of text."""
+    from transformers import PreTrainedModel
+
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(inner, PreTrainedModel):
+        return f"{type(inner).__name__} is not a transformers model"
+    if getattr(inner.config, "is_encoder_decoder", False):
+        return f"{type(inner).__name__} is an encoder-decoder"
+    return None if inner.main_input_name == "input_ids" else f"{type(inner).__name__} doesn't read text"
+
+
 class PatchingPlugin(AccelerationPlugin):
     library: ClassVar[NativeLibrary | None] = None
     has_triton: ClassVar[bool] = True

@@ -15,6 +15,7 @@ from trainboost_kit.compat.hooks import DEVICE_HOOK, HOOKED_FORWARD, HUB_FUNCTIO
 from trainboost_kit.compat.torch import CALL_OVERRIDE, without_dispatch_modes
 from trainboost_kit.kernels.backends import unrecorded_references
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.watchers import unwatched
 
 _CALL_OVERRIDES = ("forward", HOOKED_FORWARD, DEVICE_HOOK, CALL_OVERRIDE)
 
@@ -30,6 +31,7 @@ def probing() -> Iterator[None]:
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         unrecorded_references(),
+        unwatched(),
     ):
         torch.default_generator.manual_seed(0)
         try:
@@ -90,12 +92,12 @@ def close(actual: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def evaluating(backbone: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients. Not `eval()`, which has side effects in transformers and PEFT."""
+    """No dropout, gradients or hooks of the user's. Not `eval()`, which has side effects in transformers and PEFT."""
     training = [module for module in backbone.modules() if module.training]
     try:
         for module in training:
             module.training = False
-        with torch.no_grad():
+        with torch.no_grad(), unwatched(backbone.modules()):
             yield
     finally:
         for module in training:

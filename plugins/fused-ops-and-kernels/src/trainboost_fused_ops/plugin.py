@@ -10,12 +10,12 @@ from trainboost import AccelerationPlugin, PatchRecord
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
-from trainboost_fused_ops.patches.withheld import explain_withheld_logits
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.patching.per_model import PerModel
-from trainboost_kit.patching.plugin import PatchingPlugin
+from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
+from trainboost_kit.patching.stock_loss import trust_stock_loss
 
 _SPELLINGS = {"fast_rsm_layernorm": "fast_rms_layernorm"}  # as in some of fms-acceleration's sample files
 
@@ -42,6 +42,7 @@ class FusedOpsPlugin(PatchingPlugin):
 
     options_class = FusedOpsOptions
     library = LIBRARY
+    reason_to_skip = staticmethod(not_a_language_model)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
@@ -79,9 +80,10 @@ class FusedOpsPlugin(PatchingPlugin):
 
     def prepare(self, trainer: Trainer) -> None:
         for model in (trainer.model, *frozen_models(trainer)):
-            self._patchers[model].apply(model)
+            if not self.reason_to_skip(model):
+                self._patchers[model].apply(model)
+        trust_stock_loss(trainer)
         self._patchers[trainer.model].prepare(trainer)
-        explain_withheld_logits(trainer)
 
     def report(self) -> list[PatchRecord]:
         return [record for patcher in self._patchers for record in patcher.records()]

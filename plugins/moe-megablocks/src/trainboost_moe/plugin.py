@@ -17,7 +17,7 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.models.structure import has_experts
 from trainboost_kit.patching.per_model import PerModel
-from trainboost_kit.patching.plugin import PatchingPlugin
+from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.patches.experts import patch_experts
@@ -39,6 +39,7 @@ class MoePlugin(PatchingPlugin):
 
     options_class = MoeOptions
     library = LIBRARY
+    reason_to_skip = staticmethod(not_a_language_model)
     memory_effects = (MemoryEffect.LEAN_EXPERTS,)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
@@ -54,7 +55,7 @@ class MoePlugin(PatchingPlugin):
 
     @classmethod
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
-        return has_experts(model_config)
+        return isinstance(model_config, PreTrainedConfig) and has_experts(model_config)
 
     @classmethod
     def backends(cls) -> dict[str, str]:

@@ -22,6 +22,7 @@ __all__ = [
     "from_zero",
     "plan",
     "share_prefixes",
+    "with_padding",
     "without_unscored_tails",
 ]
 
@@ -47,6 +48,8 @@ class Layout:
     """Whether the flat batch is all of the caller's, in order."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
     """Arguments of the model that were flattened on the host."""
+    keeps_shape: bool = False
+    """Whether it `is_whole`, and the layers get it in the caller's rows."""
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """`[batch, length, ...]` to `[1, tokens, ...]`."""
@@ -55,6 +58,8 @@ class Layout:
 
     def restore(self, flat: Tensor) -> Tensor:
         """`[1, tokens, ...]` to `[batch, length, ...]`, or `[tokens, ...]` to `[batch * length, ...]`."""
+        if self.keeps_shape:
+            return flat
         if flat.ndim > 2 and flat.shape[:2] == (1, self.spans.queries):
             return self.restore(flat.squeeze(0)).unflatten(0, self.shape)
         if flat.shape[:1] != self.sources.shape or self.is_whole:
@@ -85,6 +90,11 @@ def without_unscored_tails(documents: list[Indices], scored: NDArray[np.bool_]) 
     """No score depends on what follows a document's last scored token."""
     last = (np.flatnonzero(scored.reshape(-1)[document])[-1:] for document in documents)
     return [document[: end[0] + 1] for document, end in zip(documents, last, strict=True) if len(end)]
+
+
+def with_padding(documents: list[Indices], count: int) -> list[Indices]:
+    """All `count` tokens, in order. Padding joins the document before it, whose own tokens don't see it."""
+    return np.split(np.arange(count), sorted({each[0] for each in documents} - {0}))
 
 
 def plan(

@@ -13,12 +13,13 @@ from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.contracts.trainers import frozen_models, trl_method
+from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.patching.per_model import PerModel
-from trainboost_kit.patching.plugin import PatchingPlugin
+from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
+from trainboost_kit.patching.stock_loss import trust_stock_loss
 from trainboost_padding_free.multipack import give_multipack
 from trainboost_padding_free.native import LIBRARY
-from trainboost_padding_free.patches.patcher import Unpadder, backbone_patch, unpads
+from trainboost_padding_free.patches.patcher import Unpadder, unpads
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class PaddingFreeOptions(Options):
     """Let those rows share the prefix's dropout masks, if the loss sums over rows."""
     rollouts: bool = True
     """In `generate`, prefill each distinct prefix once, keep one copy of it, and drop finished rows."""
+    always_unpad: bool = False
+    """Unpad even where your own code can see it: padded positions are then zero, and hooks get one flat row."""
 
 
 class PaddingFreePlugin(PatchingPlugin):
@@ -48,6 +51,7 @@ class PaddingFreePlugin(PatchingPlugin):
 
     options_class = PaddingFreeOptions
     library = LIBRARY
+    reason_to_skip = staticmethod(not_a_language_model)
     provides = (Capability.UNPADDING,)
     memory_effects = (MemoryEffect.LEAN_ATTENTION,)
 
@@ -55,7 +59,9 @@ class PaddingFreePlugin(PatchingPlugin):
         super().__init__(configurations)
         options = PaddingFreeOptions.parse(configurations)
         self._unpadders = PerModel(
-            partial(Unpadder, options.share_prefixes, options.share_under_dropout, options.rollouts)
+            partial(
+                Unpadder, options.share_prefixes, options.share_under_dropout, options.rollouts, options.always_unpad
+            )
         )
 
     @classmethod
@@ -75,15 +81,13 @@ class PaddingFreePlugin(PatchingPlugin):
         return model, modifiable_args
 
     def prepare(self, trainer: "Trainer") -> None:
-        frozen = frozen_models(trainer)
-        for model in frozen:
-            self._unpadders[model].apply(model, _splits_sequences(trainer.args))
+        for model in frozen_models(trainer):
+            if not self.reason_to_skip(model):
+                self._unpadders[model].apply(model, _splits_sequences(trainer.args))
             if unpads(model):
                 score_only_labels(model)
+        trust_stock_loss(trainer)
         self._unpadders[trainer.model].prepare(trainer)
-        if trl_method(trainer.args) == "distillation":
-            for patch in filter(None, map(backbone_patch, (trainer.model, *frozen))):
-                patch.serves_direct_calls = True
 
     def report(self) -> list[PatchRecord]:
         return [record for unpadder in self._unpadders for record in unpadder.records()]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainboost_distributed.ranks import Group, gather_objects
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
+from trainboost_kit.patching.readers import Readers
 
 Batch = dict[str, Any]
 
@@ -33,5 +34,5 @@ def gather_batches(batch: Batch, group: Group, device: torch.device) -> list[Bat
 
 def wants_only_loss(model: nn.Module, batch: Batch) -> bool:
     """Whether the caller reads scores or a loss, and no logits."""
-    is_training = model.training and torch.is_grad_enabled()
-    return bool(batch.get("fused_lm_head")) or (is_training and batch.get("labels") is not None)
+    is_training = model.training and torch.is_grad_enabled() and batch.get("labels") is not None
+    return bool(batch.get("fused_lm_head")) or (is_training and Readers.of(model).trusted_batch is not None)

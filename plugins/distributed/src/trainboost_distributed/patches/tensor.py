@@ -16,6 +16,7 @@ from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.patching.readers import Readers
 
 
 class Vocabulary:
@@ -27,6 +28,7 @@ class Vocabulary:
     def __init__(self, model: Model, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
         self._model, self._group, self._record = model, group, record
         self._labelled: Tensor | None = None
+        self._readers = Readers.of(model)
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._size = len(head.weight)
         self.is_split = group.size() > 1 and isinstance(embeddings, nn.Embedding) and type(head) is nn.Linear
@@ -57,7 +59,8 @@ class Vocabulary:
         hook = self._head.register_forward_pre_hook(lambda head, args: args[0][labelled][None], prepend=True)
         try:
             # With `shift_labels` alone the model takes no loss, but other plugins still see what will be read.
-            output = call(**protocol.without_score_arguments(batch), shift_labels=targets)
+            with self._readers.trusting(batch):
+                output = call(**protocol.without_score_arguments(batch), shift_labels=targets)
         finally:
             hook.remove()
             self._labelled = None

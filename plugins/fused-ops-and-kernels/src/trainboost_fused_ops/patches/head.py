@@ -2,11 +2,12 @@
 
 For the length of one call, the head module scores the labels and hands on logits for no position at all. So the
 model's forward still does everything else (autocast, scaling the hidden states, the balancing loss), and whatever
-gathers the head's weight still runs. Hooks steer this, so it survives a trainer that replaces `forward`.
+gathers the head's weight still runs. Hooks steer this, so it survives a trainer that replaces `forward`. The model's
+`Readers` say when the logits may be skipped, and compute them later if something reads them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.patching.patches import (
     LeaveStock,
@@ -32,6 +34,8 @@ from trainboost_kit.patching.patches import (
     is_plain_tensor,
     running_patch,
 )
+from trainboost_kit.patching.readers import Readers
+from trainboost_kit.patching.watchers import has_users_hook
 
 
 def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRecord) -> None:
@@ -64,8 +68,6 @@ class _Call:
 class HeadPatch:
     record: PatchRecord
     loss_record: PatchRecord
-    has_withheld = False
-    """Whether a caller has been given no logits, since this was last cleared."""
     is_mean_loss = True
     """Whether the trainer weighs every label alike."""
 
@@ -73,6 +75,7 @@ class HeadPatch:
         self._traits, self._settings = measure_head(model), _settings(model)
         self._call: _Call | None = None
         self._trainer_problems: dict[Callable[..., Any], str | None] = {}
+        self._readers = Readers.of(model)
         protocol.set_fused_head(model, self)
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, always_call=True)
@@ -101,10 +104,8 @@ class HeadPatch:
         # For a float32 head, TRL gives the module a forward that its own scores don't use.
         reason = _head_objection(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
-            reason = (
-                self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model, head, kwargs)
-            )
-        if reason:
+            reason = self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model, head)
+        if reason := reason or self._reader_objection(head):
             self.record.fallbacks[reason] += 1
             return None
         slot = forward_slot(head)
@@ -132,7 +133,9 @@ class HeadPatch:
             is_mean_loss=self.is_mean_loss,
         )
         self.record.calls += 1
-        return hidden.new_empty(len(hidden), 0, len(head.weight))
+        if self._readers.call is not None:
+            self._readers.call.skipped.logits = hidden.shape[:-1]
+        return hidden.new_empty(len(hidden), 0, len(head.weight), dtype=product_dtype(hidden))
 
     @torch.compiler.disable
     def _loss(
@@ -167,8 +170,7 @@ class HeadPatch:
             return model.forward(*args, **call.kwargs) if call.kwargs.get("fused_lm_head") else None
         if call.kwargs.get("fused_lm_head"):
             return protocol.token_scores(model, call.kwargs, output, *call.scores)
-        self.has_withheld = True
-        return replace(output, logits=None)
+        return None
 
     def _finish(self) -> _Call | None:
         call, self._call = self._call, None
@@ -186,14 +188,17 @@ class HeadPatch:
                 return str(reason)
         return None
 
-    def _loss_objection(self, model: PreTrainedModel, head: nn.Module, kwargs: dict[str, Any]) -> str | None:
+    def _loss_objection(self, model: PreTrainedModel, head: nn.Module) -> str | None:
         if model.loss_function != self._loss or not self._traits.defers_loss:
             return "the model has its own loss function"
-        if has_hooks(head):
-            return "the head has hooks"
-        if (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]) is False:
-            return "a tuple of outputs must hold the logits"
-        return None
+        return "the head has hooks" if has_hooks(head) else None
+
+    def _reader_objection(self, head: nn.Module) -> str | None:
+        if (call := self._readers.call) is None:
+            return "the model is compiled as one graph"
+        if call.reason is not None:
+            return self._readers.explain(call.reason)
+        return "the head has hooks" if has_users_hook(head) else None
 
     def _trainer_objection(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
         forward = protocol.trainer_forward(model)

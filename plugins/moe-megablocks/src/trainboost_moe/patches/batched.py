@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trainboost import PatchRecord
 from trainboost_kit.contracts.experts import WEIGHTS
 from trainboost_kit.models.structure import stock_name
-from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor, patch_module
+from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, is_plain_tensor, patch_module
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
@@ -52,6 +52,8 @@ class _BatchedExperts(Patch):
     def objection(self, *args: Any, **kwargs: Any) -> str | None:
         if not all(is_plain_tensor(getattr(self.module, name)) for name in WEIGHTS):
             return "the weights are sharded or streamed"
+        if any(map(has_hooks, self.module.children())):
+            return "the activation has hooks"
         return super().objection(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from trainboost_kit.contracts.experts import (
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.ops import is_in_backward, product_dtype
 from trainboost_kit.models.structure import stock_name
-from trainboost_kit.patching.patches import LeaveStock, is_plain_tensor
+from trainboost_kit.patching.patches import LeaveStock, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 from trainboost_moe.ops.dispatch import RAN
 from trainboost_moe.ops.experts import run_experts
@@ -111,7 +111,8 @@ def _objection(experts: Any) -> str | None:
         return None
     if is_expert_parallel(experts) or not all(is_plain_tensor(getattr(experts, n)) for n in _weight_names(experts)):
         return "the weights are sharded"
-    return None
+    activation = experts._modules.get("act_fn")
+    return "the activation has hooks" if activation is not None and has_hooks(activation) else None
 
 
 def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any) -> Tensor:

@@ -5,10 +5,12 @@ Under torch.compile the planning stays in Python, and the model's own forward is
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -19,6 +21,7 @@ from trainboost_kit.contracts import recurrent
 from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
+from trainboost_kit.patching.readers import Call, Readers, Reason, needs_one_graph
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Indices, Layout
 from trainboost_padding_free.ops import choice
@@ -26,7 +29,15 @@ from trainboost_padding_free.ops.attention import MOST_MASKED_KEYS, name_of
 from trainboost_padding_free.ops.backend import Kind
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
-from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, has_more_than_text, pooled_tokens, read_batch
+from trainboost_padding_free.patches.batch import (
+    BATCH_ARGUMENTS,
+    Batch,
+    has_more_than_text,
+    is_packed,
+    labels_in,
+    pooled_tokens,
+    read_batch,
+)
 from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
 from trainboost_padding_free.patches.shared_masks import SharedMasks
@@ -39,12 +50,10 @@ class BackbonePatch(Patch):
     """The backbone's, in the model."""
     sharing: PatchRecord | None = None
     """The record of prefix sharing, if that is on."""
-    request: dict[str, Any] | None = None
-    """The arguments of the model's call that is under way, which hold the labels."""
+    readers: Readers
+    always_unpad = False
     is_classifier = False
     """Whether the model reads one token of each row, with or without labels."""
-    serves_direct_calls = False
-    """Whether a trainer calls the backbone itself, even with no gradient, and reads only real tokens."""
     generating: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
     """While `generate` runs: it gives a call's output, or None to leave it stock."""
 
@@ -54,17 +63,16 @@ class BackbonePatch(Patch):
         self._checked = self._checked_packing = False
         self._last_mlp: LastMlp | None = None
         self._switches: list[tuple[nn.Module, str]] = []
-        self._adapters: list[str] = []
         self._surveyed: list[str] | None = None
         self._adapter_layers: list[nn.Module] = []
         self._layers: list[nn.Module] = []
         self._kinds: list[Kind] = []
-        self._is_direct, self._shift_limit = True, 0
+        self._shift_limit = 0
         self.attentions: list[nn.Module] = []
         self.mixers = checks.recurrent_layers(module)
         self._ignores_left_padding = True
-        self.pictures: Callable[[dict[str, Any], dict[str, Any]], Any] | None = None
-        """Runs a call that has more than text, given its arguments and the `request`."""
+        self.pictures: Callable[[dict[str, Any], Call], Any] | None = None
+        """Runs a call that has more than text, given its arguments and the model's call."""
         self.problem: str | None = None
         try:
             attentions = checks.checked_attention_layers(module)
@@ -85,60 +93,95 @@ class BackbonePatch(Patch):
         for record in filter(None, (self.record, self.sharing)):
             record.patched = [] if self.problem else [self.name]
 
-    def note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        labelled = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-        self.request, self._is_direct = kwargs if labelled else None, False
-        if self.is_classifier and not (kwargs.get("output_hidden_states") or kwargs.get("use_cache")):
-            self.request = {}  # its labels are not tokens
-        self._adapters = list(getattr(model, "peft_config", ()))
+    def watcher(self) -> Reason | None:
+        return None if self.always_unpad else self.readers.watcher()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        request, is_direct, self.request, self._is_direct = self.request, self._is_direct, None, True
         if self._last_mlp is not None:
             self._last_mlp.layout = None
         if self.generating is not None and (output := self.generating(args, kwargs)) is not None:
             return output
-        has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-        is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
-        is_wanted = request is not None or is_training or (is_direct and self.serves_direct_calls)
-        if has_cache or not is_wanted or len(args) > 1:
-            return self.stock(*args, **kwargs)  # generation and plain inference
-        if args:
-            kwargs["input_ids"] = args[0]
-        if torch.compiler.is_compiling() and compiling.needs_one_graph():
+        if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None or len(args) > 1:
+            return self.stock(*args, **kwargs)
+        if torch.compiler.is_compiling() and needs_one_graph():
             self.record.count("a full graph can't stop to plan a batch")
-            return self.stock(**kwargs)
-        if self.pictures is not None and has_more_than_text(kwargs):
-            return self.pictures(kwargs, request or {})
-        return self._unpadded(kwargs, request or {}, torch.compiler.is_compiling())
+            return self.stock(*args, **kwargs)
+        return self._unpadded(args, kwargs, torch.compiler.is_compiling())
 
     @compiling.in_python
-    def _unpadded(self, kwargs: dict[str, Any], request: dict[str, Any], is_compiled: bool) -> Any:
+    def _unpadded(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
         """This runs in Python. Of what it calls, torch.compile sees only the model's forward."""
-        stock, flat, mask = self._enter(kwargs, request, is_compiled)
+        run, flat, mask = self._enter(args, kwargs, is_compiled)
         if mask is None:
-            return stock(**kwargs)
+            return run(*args, **kwargs)
         try:
-            output = _run_flat(stock, flat)
+            output = _run_flat(run, flat)
         finally:
             self.leave(mask)
         return self.restore(mask.layout, output)
 
     @torch.compiler.disable
     def _enter(
-        self, kwargs: dict[str, Any], request: dict[str, Any], is_compiled: bool
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
     ) -> tuple[Any, dict[str, Any], DocumentMask | None]:
+        call, kwargs = self.readers.backbone_call(), dict(zip(("input_ids",), args, strict=False)) | kwargs
+        is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
+        is_pooled = self.is_classifier and not call.is_direct
+        is_wanted = is_training or is_pooled or call.is_known or labels_in(call.kwargs) is not None
+        if not is_wanted or self.readers.is_replaying:
+            return self.stock, kwargs, None  # generation and plain inference
+        if (pictures := self.pictures) is not None and has_more_than_text(kwargs):
+            return lambda *args, **named: pictures(kwargs, call), kwargs, None
         try:
-            self.check()
-            if self.problem is not None:
-                self._check_packing({**request, **kwargs})
+            if (batch := self.admit(kwargs, call)) is None:
                 return self.stock, kwargs, None
-            layout = self.plan(read_batch(kwargs, request, self.config), request)
+            layout = self.plan(batch, call)
         except LeaveStock as reason:
             self.record.fallbacks[str(reason)] += 1
             return self.stock, kwargs, None
+        self.note_cache(kwargs, call)
         flat = self._flat_arguments(layout, kwargs)
         return self.stock, flat, self.begin(layout, flat, is_compiled)
+
+    def admit(self, kwargs: dict[str, Any], call: Call) -> Batch | None:
+        """The batch to plan, or None if the model never takes a flat one. Raises `LeaveStock` for this call alone."""
+        if (
+            dist.is_available() and dist.is_initialized()
+        ):  # first, since the ranks' batches may take different ways from here
+            self.check()
+        if self.problem is None:
+            batch = self._read(kwargs, call)
+            self.check()
+        if self.problem is not None:
+            self._check_packing({**call.kwargs, **kwargs})
+            return None
+        return batch
+
+    def _read(self, kwargs: dict[str, Any], call: Call) -> Batch:
+        # Under label smoothing, the trainer keeps the labels from the model.
+        is_smoothed = labels_in(call.kwargs) is None and not call.is_direct
+        batch = read_batch(kwargs, (is_smoothed and self.readers.trusted_batch) or call.kwargs, self.config)
+        if (reason := self._sees_shape(kwargs, batch, call)) is None:
+            return batch
+        cause = self.readers.explain(reason)
+        if not is_packed(batch):
+            raise LeaveStock(cause)
+        return batch._replace(keeps_shape=True)  # stock might let its documents attend to each other
+
+    def _sees_shape(self, kwargs: dict[str, Any], batch: Batch, call: Call) -> Reason | None:
+        if self.always_unpad:
+            return None
+        is_padded = batch.real is not None and not batch.real.all()
+        return self.readers.watcher() or (call.reason if is_padded or self._would_cache(kwargs) else None)
+
+    def _would_cache(self, kwargs: dict[str, Any]) -> bool:
+        is_checkpointed = getattr(checks.text_model(self.module), "gradient_checkpointing", False)
+        if is_checkpointed and self.module.training and torch.is_grad_enabled():
+            return False
+        return getattr(self.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
+
+    def note_cache(self, kwargs: dict[str, Any], call: Call) -> None:
+        call.skipped.cache = not self.always_unpad and self._would_cache(kwargs)
 
     def begin(self, layout: Layout, flat: dict[str, Any], is_compiled: bool = False) -> DocumentMask:
         """Count a flat call, complete its arguments, and switch the attention until `leave`."""
@@ -166,7 +209,7 @@ class BackbonePatch(Patch):
 
     def check(self) -> None:
         """Before a flat call. It sets `problem` if the model can never have one, and raises if only this one can't."""
-        if self._adapters != self._surveyed:
+        if self.readers.adapters != self._surveyed:
             self._survey()
         if checks.adapts_row_by_row(self._adapter_layers):
             raise LeaveStock("the adapters differ from row to row")
@@ -200,7 +243,7 @@ class BackbonePatch(Patch):
         return any(module.training and getattr(module, name) > 0 for module, name in self._switches)
 
     def _survey(self) -> None:
-        self._surveyed = self._adapters
+        self._surveyed = self.readers.adapters
         self._switches = checks.randomness_switches(self.module)
         self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
         self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
@@ -241,7 +284,12 @@ class BackbonePatch(Patch):
                 checks.refuse_if_documents_mix(self.module, self.stock, kwargs)
                 self._checked_packing = True
 
-    def plan(self, batch: Batch, request: dict[str, Any]) -> Layout:
+    def plan(self, batch: Batch, call: Call) -> Layout:
+        if batch.keeps_shape:
+            return self._plan_in_shape(batch)
+        # Only with these is it known what the loss reads.
+        is_loss = labels_in(call.kwargs) is not None and not (self.is_classifier or call.reason)
+        request = call.kwargs if is_loss else {}
         if self.is_classifier:
             batch = batch._replace(scored=pooled_tokens(batch, self.config))
         whole = self.documents(batch)
@@ -267,6 +315,17 @@ class BackbonePatch(Patch):
 
         inputs = {"position_ids": flat_positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
         layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
+        if not self.always_unpad and batch.real is not None and not batch.real.all():
+            call.skipped.padding = ~batch.real
+        return self._with_kernels(layout)
+
+    def _plan_in_shape(self, batch: Batch) -> Layout:
+        documents = layouts.with_padding(layouts.find_documents(batch.positions, batch.real), batch.positions.size)
+        inputs = {"position_ids": batch.positions}
+        layout = layouts.arrange(documents, [0] * len(documents), batch.positions.shape, batch.device, None, inputs)
+        return self._with_kernels(replace(layout, keeps_shape=True))
+
+    def _with_kernels(self, layout: Layout) -> Layout:
         for kind in self._kinds:  # here, so that no layer waits for a timing or a copy
             choice.choose(kind, layout.spans)
             layout.spans.table(kind.device)
@@ -319,7 +378,10 @@ class BackbonePatch(Patch):
 
     def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
-        if "input_ids" not in flat:
+        if layout.keeps_shape:
+            flat |= {name: kwargs.get(name) for name in ("input_ids", "inputs_embeds")}
+            flat["position_ids"] = flat["position_ids"].view(layout.shape)
+        elif "input_ids" not in flat:
             flat["inputs_embeds"] = layout.flatten(kwargs["inputs_embeds"])
         elif self.adds_noise():  # NEFTune scales its noise by the padded length
             del flat["input_ids"]

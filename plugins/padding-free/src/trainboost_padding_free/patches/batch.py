@@ -1,5 +1,6 @@
 """Reads a call's arguments onto the host, with one wait for the device."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_padding_free.layout import find_documents
 from trainboost_padding_free.patches.interface import BYSTANDERS
 from trainboost_padding_free.spans import Indices
 
@@ -34,13 +36,26 @@ class Batch(NamedTuple):
     """Whether some tokens attend to later ones."""
     may_shift: bool = True
     """Whether the model will get the positions that the plan gives."""
+    keeps_shape: bool = False
+    """Whether the layers must get every position, in the caller's rows."""
+
+
+def labels_in(request: Mapping[str, Any]) -> Tensor | None:
+    return request.get("labels") if request.get("shift_labels") is None else request["shift_labels"]
+
+
+def is_packed(batch: Batch) -> bool:
+    """Whether a row holds several documents."""
+    rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
+    skips = batch.real is None and (np.diff(batch.positions) > 1).any()
+    return not skips and len(find_documents(batch.positions, batch.real)) > rows
 
 
 def has_more_than_text(kwargs: dict[str, Any]) -> bool:
     return any(isinstance(value, Tensor) and name not in _KNOWN for name, value in kwargs.items())
 
 
-def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrainedConfig) -> Batch:
+def read_batch(kwargs: dict[str, Any], request: Mapping[str, Any], config: PreTrainedConfig) -> Batch:
     """From the arguments of the backbone and of the model around it. Raises `LeaveStock`."""
     ids, mask, positions = (kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     inputs = kwargs.get("inputs_embeds") if ids is None else ids
@@ -59,8 +74,7 @@ def read_batch(kwargs: dict[str, Any], request: dict[str, Any], config: PreTrain
     if inputs.is_cuda and torch.cuda.is_current_stream_capturing():
         raise LeaveStock("a CUDA graph of the whole model can't follow each batch's documents")
 
-    is_shifted = request.get("shift_labels") is not None
-    labels = request.get("shift_labels" if is_shifted else "labels")
+    is_shifted, labels = request.get("shift_labels") is not None, labels_in(request)
     if labels is not None and (labels.shape != shape or labels.is_floating_point()):
         labels = None
     if mask is not None and mask.is_floating_point():

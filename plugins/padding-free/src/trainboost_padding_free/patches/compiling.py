@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost_kit.compat.dynamo import is_tracing_fullgraph, maybe_mark_dynamic, skip
+from trainboost_kit.compat.dynamo import maybe_mark_dynamic, skip
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION
 from trainboost_padding_free.layout import Layout
@@ -14,12 +14,6 @@ from trainboost_padding_free.patches.interface import CURRENT, attend_as_stock, 
 
 in_python = skip
 """As `torch.compiler.disable(recursive=False)`, which asks the compiler again on every call."""
-
-
-@torch.compiler.assume_constant_result
-def needs_one_graph() -> bool:
-    """Under `fullgraph=True` or torch.export."""
-    return torch.compiler.is_exporting() or is_tracing_fullgraph()
 
 
 def prepare(layout: Layout, flat: dict[str, Any], layers: list[nn.Module], is_compiled: bool) -> None:

@@ -156,6 +156,10 @@ def _attention(
         if cache.steps:
             return cache.attend(query, key, value, settings), None
         cache.keep_prompts(key, value)
+    if len(query) > 1:  # packed rows that keep the caller's shape
+        flat = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
+        out = attend_by_head(*flat, attention_mask.layout.spans, settings)[0]
+        return out[0].unflatten(0, (len(query), -1)), None
     out = attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0]
     for queries, keys, mask in attention_mask.blocks:
         queries, keys, mask = queries.to(out.device), keys.to(out.device), mask.to(out.device)

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from trainboost import PatchRecord
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
+from trainboost_kit.patching.readers import Readers
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
 from trainboost_padding_free.patches.pictures import PictureCalls
@@ -20,7 +21,14 @@ if TYPE_CHECKING:
 
 
 class Unpadder:
-    def __init__(self, share_prefixes: bool = True, share_under_dropout: bool = True, rollouts: bool = True) -> None:
+    def __init__(
+        self,
+        share_prefixes: bool = True,
+        share_under_dropout: bool = True,
+        rollouts: bool = True,
+        always_unpad: bool = False,
+    ) -> None:
+        self._always_unpad = always_unpad
         self.shared_masks = SharedMasks(share_under_dropout)
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
@@ -35,19 +43,17 @@ class Unpadder:
                 raise LeaveStock("context or sequence parallelism is on")
             if name not in model._modules or (model.get_output_embeddings() is None and not _is_classifier(model)):
                 raise LeaveStock("the model is not a backbone and a language-model or classification head")
-            is_new = backbone_patch(model) is None
             patch = patch_module(model.base_model, BackbonePatch, self._unpadding)
         except LeaveStock as reason:
             self._unpadding.left[name] = str(reason)
             return
         patch.sharing, patch.shared_masks, patch.name = self._sharing, self.shared_masks, name
+        patch.readers, patch.always_unpad = Readers.of(model), self._always_unpad
         patch.is_classifier = _is_classifier(model)
         patch.update_records()
-        if is_new:  # first, because a fused head takes the labels out of the arguments
-            model.register_forward_pre_hook(patch.note_request, with_kwargs=True, prepend=True)
         if has_tower(backbone := model.base_model):
             tower = vars(backbone).get(METHOD)
-            tower = tower if isinstance(tower, Tower) else Tower(backbone, self._pictures)
+            tower = tower if isinstance(tower, Tower) else Tower(backbone, self._pictures, patch.watcher)
             tower.record, self._pictures.patched, patch.pictures = self._pictures, [METHOD], PictureCalls(patch, tower)
         if self._rollouts is not None and model.can_generate():
             installed = vars(model).get("generate")
@@ -80,7 +86,8 @@ def _is_classifier(model: PreTrainedModel) -> bool:
 
 
 def backbone_patch(model: Model) -> BackbonePatch | None:
-    return installed_patch(causal_lm(model).base_model, BackbonePatch)
+    inner = causal_lm(model)
+    return installed_patch(getattr(inner, "base_model", inner), BackbonePatch)
 
 
 def unpads(model: PreTrainedModel) -> bool:

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, forward_slot
+from trainboost_kit.patching.readers import Call
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.backbone import BackbonePatch
-from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch, read_batch
+from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch
 from trainboost_padding_free.patches.interface import BYSTANDERS, Block
 from trainboost_padding_free.patches.tower import Tower
 from trainboost_padding_free.spans import Indices, upload
 
-_TEXT = ("input_ids", "attention_mask", "position_ids", "output_attentions", "is_causal")
+_TEXT = ("input_ids", "attention_mask", "position_ids", "output_attentions", "is_causal", "use_cache")
 _BY_TOKEN = ("inputs_embeds", "per_layer_inputs", "visual_pos_masks")
 _BY_PICTURE_TOKEN = "deepstack_visual_embeds"
 
@@ -34,18 +35,18 @@ class PictureCalls:
         self._backbone, self._tower = backbone, tower
 
     @torch.compiler.disable
-    def __call__(self, kwargs: dict[str, Any], request: dict[str, Any]) -> Any:
+    def __call__(self, kwargs: dict[str, Any], call: Call) -> Any:
         backbone, self._tower.pictures = self._backbone, None
         try:
-            backbone.check()
-            if backbone.problem is not None:
-                return backbone.stock(**kwargs)
-            batch = read_batch({name: kwargs.get(name) for name in _TEXT}, request, backbone.config)
+            batch = backbone.admit({name: kwargs.get(name) for name in _TEXT}, call)
         except LeaveStock as reason:
             backbone.record.count(str(reason))
+            batch = None
+        if batch is None:
             return backbone.stock(**kwargs)
+        backbone.note_cache(kwargs, call)
         decoder = checks.text_model(backbone.module)
-        forward = partial(self._decode, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, request)
+        forward = partial(self._decode, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, call)
         with replacing(decoder, slot, forward):
             return backbone.stock(**kwargs | {"use_cache": False})
 
@@ -54,7 +55,7 @@ class PictureCalls:
         stock: Callable[..., Any],
         batch: Batch,
         outer: dict[str, Any],
-        request: dict[str, Any],
+        call: Call,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
@@ -64,10 +65,11 @@ class PictureCalls:
             masks = _dense_masks(kwargs.get("attention_mask"))
             spans = self._spans(masks, batch)
             content = self._content(batch, outer, kwargs.get("position_ids"), spans)
-            layout = backbone.plan(batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), request)
+            layout = backbone.plan(batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), call)
         except LeaveStock as reason:
             backbone.record.count(str(reason))
             return stock(*args, **kwargs)
+        layout.keeps_shape = False  # packed rows with pictures run as one row
         flat = _flat_arguments(kwargs, layout)
         mask = backbone.begin(layout, flat)
         try:

@@ -21,6 +21,7 @@ from trainboost_kit.compat.generation import STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.watchers import find_watched, is_users
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.decoder import Decoder, cache_of, check_decoding
@@ -43,7 +44,8 @@ class Rollouts:
         return self._displaced or partial(type(self.model).generate, self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(self, self._objection(args, kwargs))
+        processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
+        call = _Call(self, self._objection(args, kwargs), keeps_finished=any(map(is_users, processors)))
         # From the class: a processor may call `generate` again while this call's is in place.
         criteria = partial(call.watch_stopping, getattr(type(self.model), STOPPING_CRITERIA))
         with (
@@ -76,6 +78,10 @@ class Rollouts:
             return "the decoding method is neither greedy nor sampling"
         if cache_of(kwargs) is not None:
             return "the caller brings a cache"
+        if watcher := self.backbone.watcher():
+            return self.backbone.readers.explain(watcher)
+        if not self.backbone.always_unpad and find_watched([self.model]):
+            return "the model has a hook or forward of yours"
         modules = self.model.modules()
         if any(getattr(each, CALL_OVERRIDE) or type(each).__name__ == "OptimizedModule" for each in modules):
             return "the model is compiled"
@@ -85,8 +91,10 @@ class Rollouts:
 class _Call:
     """One call of `generate`."""
 
-    def __init__(self, rollouts: Rollouts, reason: str | None) -> None:
+    def __init__(self, rollouts: Rollouts, reason: str | None, keeps_finished: bool) -> None:
         self.rollouts, self.reason = rollouts, reason
+        self._keeps_finished = keeps_finished
+        """Whether the user's code sees the logits of finished rows."""
         self.decoder: Decoder | None = None
         self.finished: Tensor | None = None
         self._max_length: int | None = None
@@ -102,7 +110,7 @@ class _Call:
         self._max_length = generation_config.max_length
         # With no end token, stock goes on writing real tokens into the rows that have stopped.
         pads_finished = any(hasattr(each, "eos_token_id") for each in criteria)
-        return _WatchedCriteria(criteria, self) if pads_finished else criteria
+        return _WatchedCriteria(criteria, self) if pads_finished and not self._keeps_finished else criteria
 
     def run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None for a call that must run stock, such as one that a logits processor makes."""

@@ -14,6 +14,7 @@ from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import forward_slot
+from trainboost_kit.patching.readers import Reason
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.spans import Indices
 
@@ -23,8 +24,8 @@ METHOD = "get_image_features"
 class Tower:
     """Takes the place of one backbone's `get_image_features`."""
 
-    def __init__(self, backbone: Any, record: PatchRecord) -> None:
-        self.backbone, self.record = backbone, record
+    def __init__(self, backbone: Any, record: PatchRecord, watcher: Callable[[], Reason | None]) -> None:
+        self.backbone, self.record, self._watcher = backbone, record, watcher
         self.pictures: Indices | None = None
         """For each feature of the last call, a number that is equal where the pictures are."""
         vars(backbone)[METHOD] = self
@@ -36,6 +37,9 @@ class Tower:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.pictures, decoder = None, checks.text_model(self.backbone)
+        if watcher := self._watcher():
+            self.record.count(watcher.cause)
+            return self.__wrapped__(*args, **kwargs)
         parts = [child for child in self.backbone.children() if child is not decoder]
         kwargs = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)) | kwargs
         switches = (each for part in parts for each in checks.randomness_switches(part))
@@ -61,8 +65,9 @@ class Tower:
             return None if len(kept) < len(pictures) else output
         self.pictures = np.repeat(which, [features[at].shape[:-1].numel() for at in which])
         if len(kept) < len(pictures):
+            patches = [len(pictures[at]["pixel_values"]) for at in kept]
             for name in [*output]:
-                output[name] = _repeated(output[name], which.tolist(), len(kept), is_pooled=name == "pooler_output")
+                output[name] = _repeated(output[name], which.tolist(), patches, is_pooled=name == "pooler_output")
         return output
 
 
@@ -96,14 +101,16 @@ def _first_equals(pictures: list[dict[str, Tensor]]) -> list[int]:
     return [next(first for first in range(at + 1) if are_equal(first, at)) for at in range(len(pictures))]
 
 
-def _repeated(value: Any, which: list[int], distinct: int, is_pooled: bool) -> Any:
-    """A field of the tower's output, as if for every picture. One that isn't by picture stays as it is."""
+def _repeated(value: Any, which: list[int], patches: list[int], is_pooled: bool) -> Any:
+    """A field of the tower's output, as if for every picture. One that isn't by picture or patch stays."""
     if isinstance(value, Tensor):
-        return value[which] if len(value) == distinct and (is_pooled or value.ndim > 2) else value
+        if len(value) == len(patches) and (is_pooled or value.ndim > 2):
+            return value[which]
+        return torch.cat([value.split(patches)[at] for at in which]) if len(value) == sum(patches) else value
     if is_pooled:
         return type(value)(value[at] for at in which)
     if isinstance(value, list | tuple):  # by layer, as DeepStack's features are
-        return type(value)(_repeated(each, which, distinct, isinstance(each, list | tuple)) for each in value)
+        return type(value)(_repeated(each, which, patches, isinstance(each, list | tuple)) for each in value)
     return value
 
 

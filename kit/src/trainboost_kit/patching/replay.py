@@ -1,0 +1,120 @@
+"""Gives a call's output lazy stand-ins for what the plugins skipped, and computes those if they are read."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_flatten, tree_map_only, tree_unflatten
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
+from trainboost_kit.patching.snapshot import Snapshot
+
+
+@dataclass
+class Skipped:
+    """What the plugins left out of one call."""
+
+    logits: tuple[int, ...] | None = None
+    """Their rows and length, if the head made none."""
+    padding: NDArray[np.bool_] | None = None
+    """The positions that the backbone left at zero."""
+    cache: bool = False
+    """Whether stock would have returned a key-value cache."""
+
+    @property
+    def needs_backbone(self) -> bool:
+        return self.padding is not None or self.cache
+
+    def __bool__(self) -> bool:
+        return self.logits is not None or self.needs_backbone
+
+
+class Replay:
+    """Runs the model's forward again. Real tokens keep the call's own `states`, and so its dropout masks and documents.
+
+    The backbone runs, in stock's shape, only if padded positions or the cache are missing.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        backbone: nn.Module,
+        inputs: tuple[tuple[Any, ...], dict[str, Any]],
+        states: Any,
+        skipped: Skipped,
+        is_first: bool,
+        replaying: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._model, self._backbone, self._states, self._skipped = model, backbone, states, skipped
+        self._replaying = replaying
+        # A loop may fill the same tensors with its next batch.
+        self._inputs = tree_map_only(Tensor, lambda each: each if each.requires_grad else each.clone(), inputs)
+        needed = model if skipped.needs_backbone else model.get_output_embeddings()
+        self._snapshot = Snapshot(needed, states[0].device, may_use_host=is_first)
+
+    def complete(self, output: Any) -> Any:
+        skipped, (leaves, structure) = self._skipped, tree_flatten(dict(output))
+        specs = {
+            at: Spec(each.shape, each.dtype, each.device) for at, each in enumerate(leaves) if self._is_gapped(each)
+        }
+        if skipped.logits is not None:
+            at, logits = next(at for at, each in enumerate(leaves) if each is output.logits), output.logits
+            specs[at] = Spec((*skipped.logits, logits.shape[-1]), logits.dtype, logits.device)
+        names = [*output]
+
+        def compute() -> list[Tensor]:
+            found = tree_flatten({name: self._output.get(name) for name in names})[0]
+            return [found[at].to(spec.dtype) for at, spec in specs.items()]
+
+        if specs:
+            stand_ins = lazy_tensors(compute, [*specs.values()], graph_leaves(output.loss))
+            leaves = [*(dict(enumerate(leaves)) | dict(zip(specs, stand_ins, strict=True))).values()]
+        fields = tree_unflatten(leaves, structure)
+        if skipped.cache:
+            name = "past_key_values" if "past_key_values" in output.__dataclass_fields__ else "cache"
+            fields[name] = LazyCache(lambda: self._output[name])
+        return replace(output, **fields)
+
+    @cached_property
+    @torch.compiler.disable
+    def _output(self) -> dict[str, Any]:
+        args, kwargs = self._inputs
+        with (
+            torch.inference_mode(False),
+            self._replaying(),
+            self._snapshot.restored(),
+            replacing(self._backbone, CALL_OVERRIDE, self._run_backbone),
+        ):
+            output = self._model.forward(*args, **kwargs)
+        del self._snapshot
+        return {name: each for name, each in output.items() if name != "loss"}
+
+    def _run_backbone(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._skipped.needs_backbone:
+            return self._states
+        whole = hooked_call(self._backbone)(*args, **kwargs)
+        for name, value in self._states.items():
+            ours, structure = tree_flatten(value)
+            whole[name] = tree_unflatten([*map(self._fill, ours, tree_flatten(whole[name])[0])], structure)
+        return whole
+
+    def _fill(self, ours: Any, stock: Any) -> Any:
+        if not self._is_gapped(ours):
+            return ours
+        padding = torch.from_numpy(self._skipped.padding).to(ours.device)
+        padding = padding if ours.shape[:2] == padding.shape and ours.ndim > 2 else padding.flatten()
+        return torch.where(padding.view(*padding.shape, *[1] * (ours.ndim - padding.ndim)), stock, ours)
+
+    def _is_gapped(self, value: Any) -> bool:
+        """Whether it has a row for each position, as `[batch, length, ...]` or `[batch * length, ...]`."""
+        padding = self._skipped.padding
+        if padding is None or not isinstance(value, Tensor) or value.ndim < 2:
+            return False
+        return value.shape[:2] == padding.shape if value.ndim > 2 else len(value) == padding.size

@@ -1,0 +1,110 @@
+"""Finds the user's code inside a model: hooks, replaced forwards and modules of their own. It may read anything."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from trainboost_kit.compat.hooks import GLOBAL_HOOKS, HUB_KERNEL
+
+# Their hooks and layers move, cast, shard or transform a tensor, and show it to nobody.
+_LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "trl", "accelerate", "deepspeed", "timm"}
+_LIBRARIES |= {"bitsandbytes", "torchao", "compressed_tensors", "gptqmodel", "kernels", "liger_kernel", "flash_attn"}
+_LIBRARIES |= {"fla", "mamba_ssm"}
+
+
+def origins(function: Any) -> Iterator[str]:
+    """The Python modules that a callable, and each one that it wraps, come from."""
+    while function is not None:
+        inner = function
+        while isinstance(inner, partial | MethodType):
+            inner = inner.func if isinstance(inner, partial) else inner.__func__
+        if isinstance(inner, FunctionType):  # `functools.wraps` changes the first, and not the second
+            yield inner.__module__ or ""
+            yield inner.__globals__.get("__name__", inner.__module__) or ""
+        else:
+            yield type(inner).__module__
+        function = getattr(function, "__wrapped__", None)
+
+
+def is_users(function: Any) -> bool:
+    return not all(map(_is_library, origins(function)))
+
+
+@cache
+def _is_library(name: str) -> bool:
+    return name.startswith("trainboost") or name.partition(".")[0] in _LIBRARIES
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    return _holds_users(hook_tables(module))
+
+
+def has_global_hook() -> bool:
+    """Whether the user has a hook on every module."""
+    return any(GLOBAL_HOOKS) and _holds_users(GLOBAL_HOOKS)
+
+
+def _holds_users(tables: Iterable[dict[int, Any]]) -> bool:
+    return any(is_users(hook) for table in tables for hook in table.values())
+
+
+def has_users_forward(module: nn.Module) -> bool:
+    return is_users(type(module).forward if HUB_KERNEL in vars(module) else module.forward)
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, several times faster, and with a shared module once for each place."""
+    found = [root]
+    for module in found:
+        if children := module._modules:
+            found += [each for each in children.values() if each is not None]
+    return found
+
+
+def find_watched(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """The first at which the user's code runs."""
+    plain: set[type] = set()
+    for module in modules:
+        if type(module) not in plain or "forward" in module.__dict__:
+            if has_users_forward(module):
+                return module
+            plain.add(type(module))
+        if any(tables := hook_tables(module)) and _holds_users(tables):
+            return module
+    return None
+
+
+def move_hooks_outside(module: Any) -> bool:
+    """Make the user's pre-hooks run before the libraries', and their hooks after. Gives whether a pre-hook moved."""
+    before = [*module._forward_pre_hooks]
+    for key in reversed([key for key, hook in module._forward_pre_hooks.items() if is_users(hook)]):
+        module._forward_pre_hooks.move_to_end(key, last=False)
+    for key in [key for key, hook in module._forward_hooks.items() if is_users(hook)]:
+        module._forward_hooks.move_to_end(key)
+    return before != [*module._forward_pre_hooks]
+
+
+@contextmanager
+def unwatched(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+    """For calls that the user didn't make: their hooks on these modules, and their global ones, don't run."""
+    tables = [*GLOBAL_HOOKS, *(table for module in modules for table in hook_tables(module) if table)]
+    muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_users(hook)]
+    for table, key, _ in muted:
+        table[key] = _do_nothing
+    try:
+        yield
+    finally:
+        for table, key, hook in muted:
+            table[key] = hook
+
+
+def _do_nothing(*unused: Any) -> None:
+    pass
