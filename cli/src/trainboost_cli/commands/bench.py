@@ -15,7 +15,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.flags import job_parser, read_flags
 from trainboost_cli.methods import load_method
 from trainboost_cli.run import launch
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, split_flags
 
 _STOCK = "--accel none"
 CONTENDERS = {
@@ -88,11 +88,16 @@ def _race(argv: list[str], contenders: Mapping[str, str], rounds: int) -> dict[s
         # Alternate the order, so that drift in the machine's speed favours no contender.
         for name in reversed(list(contenders)) if number % 2 else contenders:
             if not any("error" in earlier for earlier in runs[name]):
-                result = _run_once([*argv, *shlex.split(contenders[name])])
+                result = _run_once(_overridden(argv, shlex.split(contenders[name])))
                 runs[name].append(result)
                 outcome = result.get("error") or f"{result['tokens'] / result['seconds']:,.1f} tokens/s"
                 print(f"Round {number + 1} of {rounds}, {name}: {outcome}", file=sys.stderr, flush=True)
     return runs
+
+
+def _overridden(argv: list[str], extra: list[str]) -> list[str]:
+    replaced = {flag for flag, *_ in split_flags(extra)}
+    return [*(word for words in split_flags(argv) if words[0] not in replaced for word in words), *extra]
 
 
 def _run_once(argv: list[str]) -> dict[str, Any]:

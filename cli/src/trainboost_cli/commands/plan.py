@@ -54,6 +54,8 @@ def run(argv: list[str]) -> int:
     # These say where the ranks run, so the plan passes them on.
     placement = {name: settings.pop(name) for name in PLACEMENT_KEYS if name in settings}
     own = {name: settings.pop(name, default) for name, default in _OWN.items()}
+    if own["allow_4bit"]:  # so that its options may be given
+        settings.setdefault("load_in_4bit", False)
     environment = source and read_yaml(source).get("env")
     own["kept"] = json.loads(json.dumps(placement)) | ({"env": environment} if environment else {})
     memory, path = own["memory"] and parse_size(str(own["memory"])), Path(own["save"])
@@ -103,8 +105,8 @@ def _plan(
 
     def step_for(use_peft: bool) -> Step:
         each = replace(job, model=replace(job.model, use_peft=use_peft))
-        step = fitting.describe_step(each, choose_precision({**values, "use_peft": use_peft}, narrow), config, summary)
-        step = replace(step, is_on_cpu=device == "cpu")
+        chosen = choose_precision({**values, "use_peft": use_peft}, narrow)
+        step = fitting.describe_step(each, chosen, config, summary, device)
         return replace(step, rollouts=step.rollouts // devices) if "num_generations" in values else step
 
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
@@ -171,6 +173,10 @@ def _plan(
     write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
     command = asked.get("method", "train")
     data = "" if summary else " --data FILE"
+    if not summary and "max_length" in job.left_to_data and not getattr(job.args, "packing", False):
+        print(
+            f"That is for rows of up to {step.length:,} tokens. Longer ones aren't cut, so for those plan with --data."
+        )
     print(f"Chose {chosen.name}{chosen.beyond_the_device(memory)}. Train: trainboost {command} --config {path}{data}")
     return 0
 

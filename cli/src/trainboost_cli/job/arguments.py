@@ -1,18 +1,20 @@
 """A training job: TRL's own argument classes, filled from the flags, with a precision that suits the device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any, NoReturn, get_args, get_type_hints
 
 from peft import PeftConfig
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser, get_peft_config
+from trl.scripts.utils import DatasetConfig
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.flags import ALIASES
+from trainboost_cli.job.idle_flags import SWITCHES, find_idle_flags, tuned_by
 from trainboost_cli.job.yaml_values import typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
@@ -21,20 +23,23 @@ from trainboost_cli.terminal import show_library_bars
 from trainboost_kit.compat.trainer import use_one_gpu
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.data.examples import Reader
+from trainboost_kit.data.fields import DATA_RULES as DATA_RULES
 from trainboost_kit.data.tasks import COLUMN_FLAGS
+from trainboost_kit.host.commands import check_repeats
 from trainboost_kit.models.saved import SavedModel
-
-DATA_RULES = 2
-"""The version of how rows are read, cut and rendered. A checkpoint records it."""
 
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
+    "accept_data_loss",
 )
 _DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
 OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _UNSET_KEYS = (*OPTIMIZER_KEYS, "lora_r", "lora_alpha", "lora_dropout")
+# Unless they are given, these follow from the model and the rows. Each has a default that no user would give.
+_LEFT_TO_DATA = {"max_length": 0, "packing_strategy": None}
+_IDLE = "idle flags"  # among the values, what `make_job` refuses
 
 # Overrides for the trial runs of `verify` and `bench`.
 LEAVE_NO_TRACE = {
@@ -71,8 +76,17 @@ class Job:
     verbose: bool = False
     image_column: str | None = None
     fetch_images: bool = False
+    accept_data_loss: bool = False
     data_rules: int = DATA_RULES
     """1 for a run that trainboost 0.2 began, which resumes with that release's rows, tokens and defaults."""
+    left_to_data: Collection[str] = ()
+    """The settings that are chosen once the model's config and the rows are read."""
+    config: PreTrainedConfig | None = None
+    """The model's, once the rows are read."""
+    positions: int | None = None
+    """The most tokens in a row, for a model that can't run more."""
+    footprint: Any = None
+    """What `footprint_of` made."""
     has_pictures: bool = False
     """Whether a row has one, once the data is read."""
     adapter: SavedModel | None = None
@@ -94,6 +108,16 @@ class Job:
     @property
     def is_evaluated(self) -> bool:
         return bool(self.eval_data or self.eval_fraction or self.args.eval_strategy != "no")
+
+    @property
+    def limits_loss(self) -> bool:
+        """Whether it stops if too much of a source is left out."""
+        return self.data_rules > 1 and not self.accept_data_loss
+
+    @property
+    def splits_text(self) -> bool:
+        """Whether packing goes on with long plain text in the next block."""
+        return "packing_strategy" in self.left_to_data and self.args.packing
 
     @property
     def model_name(self) -> str:
@@ -130,6 +154,7 @@ def trl_parser(method: str = DEFAULT) -> TrlParser:
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
             action.nargs, action.const = "?", True
+        action.default = _LEFT_TO_DATA.get(action.dest, action.default)
     return parser
 
 
@@ -137,7 +162,8 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
     """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
     method = load_method(settings.get("method", DEFAULT))
     parser = trl_parser(method.name)
-    known = [*vars(parser.parse_args([])), *_OWN_KEYS, *_DATA_KEYS, "method"]
+    defaults = vars(parser.parse_args([]))
+    known = [*defaults, *_OWN_KEYS, *_DATA_KEYS, "method"]
     if unknown := [key for key in settings if key not in known]:
         raise _unknown("in the --config file", unknown, [*known, *ALIASES])
     hints = {name: hint for kind in _trl_classes(method) for name, hint in get_type_hints(kind).items()}
@@ -149,18 +175,26 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
         raise _unknown("among the flags", flags, [f"--{key}" for key in (*known, "model", "data", "output")])
     values = vars(namespace) | {"method": method.name}
     values["use_peft"] = values["use_peft"] or is_adapter(values["model_name_or_path"])
-    return values
+    changed = [name for name, default in defaults.items() if values[name] != default]
+    idle = find_idle_flags(values, check_repeats(parser, trl_flags) | settings.keys(), changed)
+    return values | ({_IDLE: idle} if idle else {})
 
 
 def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user changed, as YAML values."""
     defaults = vars(trl_parser(values["method"]).parse_args([])) | {"method": DEFAULT}
-    return {name: getattr(value, "value", value) for name, value in values.items() if value != defaults.get(name)}
+    changed = [name for name, value in values.items() if value != defaults.get(name) and name != _IDLE]
+    changed += [switch for switch in SWITCHES if tuned_by(switch, changed)]  # even if it is off
+    return {name: getattr(values[name], "value", values[name]) for name in changed}
 
 
 def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overrides: Any) -> Job:
     values = {**values, **overrides}
     method = load_method(values["method"])
+    if data_rules > 1 and _IDLE in values:
+        raise ConfigurationError(values[_IDLE])
+    unset = [name for name, default in _LEFT_TO_DATA.items() if name in values and values[name] == default]
+    values = {name: value for name, value in values.items() if name not in unset}
     if values.get("add_tokens") and not method.is_supervised:
         raise ConfigurationError("New tokens are learned in supervised tuning. Give --add_tokens to `trainboost sft`.")
     if values.get("activation_budget"):
@@ -174,8 +208,10 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     reader, adapter = Reader.from_flags(values, method.task), open_adapter(values)
     if adapter:
         values |= {"model_name_or_path": adapter.base, "model_revision": adapter.revision}
+    _check_mixture(values.get("datasets") or [])
     show_library_bars(bool(values.get("verbose")))
     values = {name: value for name, value in values.items() if value is not None or name not in _UNSET_KEYS}
+    values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
     filled = (
         kind(
@@ -189,9 +225,19 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     )
     script, args, model, mixture = filled
     job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
-    job.adapter, job.data_rules = adapter, data_rules
+    job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules
+    job.left_to_data = unset if data_rules > 1 else ()
     use_one_gpu(job.args)
     return job
+
+
+def _check_mixture(entries: Any) -> None:
+    known = [field.name for field in dataclasses.fields(DatasetConfig)]
+    for entry in (each for each in entries if not isinstance(each, DatasetConfig)):
+        if not (isinstance(entry, dict) and entry.get("path")):
+            raise ConfigurationError("Each entry of `datasets` needs a path, as in `- path: rows.jsonl`.")
+        for key in entry.keys() - known:
+            raise ConfigurationError(f"An entry of `datasets` has the key '{key}'. It takes {', '.join(known)}.")
 
 
 def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,33 +1,23 @@
 """Gives the job its rows as `datasets` holds them: on disk, checked, and in one of TRL's shapes."""
 
 import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from importlib.metadata import version
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import datasets
+from trl import get_dataset
 
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.folders import files_by_split, name_unread
-from trainboost_cli.job.rendering import Template, TemplateCheck, turns_of
-from trainboost_cli.job.weights import unlabel_context
-from trainboost_kit.compat.trl import fingerprint
-from trainboost_kit.data.examples import Reader, check_file, form_of
-from trainboost_kit.data.fields import Example, without_nulls
-from trainboost_kit.data.pictures import KEY as PICTURES
-from trainboost_kit.data.tokens import TOKEN_COLUMNS
-from trainboost_kit.host.files import atomic
-
-STREAM_SAMPLE = 1000
-"""The rows of a stream that are checked and summed up before training."""
-
-Source = list[Path] | Any
-"""A split's files, or its rows as `datasets` loaded them."""
+from trainboost_cli.job.folders import name_lost_files, name_unread
+from trainboost_cli.job.mixing import is_plain_text, read_alike
+from trainboost_cli.job.reading import NUMBER, PLACE, STREAM_SAMPLE, Form, Reading, Rows
+from trainboost_cli.job.rendering import Template, start_token
+from trainboost_cli.job.sources import Source, choose_split, find_splits, in_proportion, mixture_sources
+from trainboost_kit.data.losses import Losses
 
 
 class Splits(NamedTuple):
@@ -36,53 +26,94 @@ class Splits(NamedTuple):
     notes: list[str]
     is_question_and_answer: bool = False
     pictures_digest: str = ""
-    """Of the pictures' content, in the order of the rows. Empty if there are none."""
+    """Of the content of the pictures to train on, in the order of the rows. Empty if there are none."""
+    losses: Losses = Losses()
+    """The rows that were left out as they were read."""
+    places: tuple[Sequence[str], Sequence[str]] = (), ()
+    """Where each row of `train` and `held_out` was written. Of a stream, the first."""
+    forms: Sequence[Form] = ()
+    """Those of the rows to train on, as they were read."""
 
 
-def load_splits(job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None) -> Splits:
+def load_splits(
+    job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None, processor: Any = None
+) -> Splits:
     """Unless `as_chat`, questions and their answers stay plain text. Conversations are checked against `template`."""
-    from trl import get_dataset
-
-    script, reader, read = job.script, replace(job.reader, as_chat=as_chat, notes=[]), set[Path]()
-    reader.pictures = (reader.pictures or pictures.settings_for(job, None)) if takes_images else None
-    if job.eval_fraction and (job.eval_data or script.dataset_streaming):
+    script, seed, found, sources = job.script, job.args.data_seed or job.args.seed, list[Rows](), list[Source]()
+    reading = _reading(job, as_chat, takes_images, template, processor)
+    if job.eval_fraction and (job.eval_data or script.dataset_streaming or job.mixture.streaming):
         rival = "--eval_data" if job.eval_data else "--dataset_streaming"
         raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
 
-    def rows(splits: Any, name: str, source: str, cure: str, is_streaming: bool = False) -> Any:
-        if name not in splits:
-            raise ConfigurationError(f"{source} has no '{name}' split, only {', '.join(map(repr, splits))}. {cure}")
-        read.update(splits[name] if isinstance(splits[name], list) else ())
-        converted, has_weights, has_pictures = _converted(splits[name], source, reader, template, is_streaming)
-        job.has_pictures |= has_pictures
-        if has_pictures and has_weights and hasattr(converted, "__len__"):
-            raise ConfigurationError(f"{source} has pictures, and messages of weight 0, which TRL can't mask there.")
-        if job.has_pictures or not (template and has_weights and job.method.is_supervised):
-            return converted
-        tokenized = job.method.tokenize(pictures.for_trainer(job, converted), template.processor, job.args)
-        return tokenized.map(unlabel_context, fn_kwargs={"processor": template.processor, "template": template.text})
+    def read(*named: Source) -> list[Any]:
+        found.extend(new := read_alike(job, reading, list(named), processor))
+        sources.extend(named)
+        return [each.rows for each in new]
 
-    # As in `trl sft`, a mixture wins over a name.
-    source = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name
-    splits = (
-        get_dataset(job.mixture) if job.mixture.datasets else _find(source, script, script.dataset_config, takes_images)
-    )
-    cure = "Choose one with --dataset_train_split."
-    train, held_out = rows(splits, script.dataset_train_split, source, cure, script.dataset_streaming), None
-    is_question_and_answer = any(note.startswith("Read as question") for note in reader.notes)
+    name, splits, held_out, notes = script.dataset_name, {}, None, []
+    if job.mixture.datasets and job.data_rules > 1:
+        name, whole = "the `datasets` mixture", read(*mixture_sources(job, takes_images))
+        parts = in_proportion(whole, [each.fraction for each in job.mixture.datasets])
+        for source, part, rows in zip(sources, parts, whole, strict=True):
+            if not source.is_stream and len(part) < len(rows):
+                notes.append(f"For its fraction, {source.name} gives its first {len(part):,} of {len(rows):,} rows.")
+        splits = {"train": datasets.concatenate_datasets(parts)}
+        if job.mixture.test_split_size:
+            splits = splits["train"].train_test_split(job.mixture.test_split_size, seed=seed)
+        train = splits["train"]
+    else:  # as in `trl sft`, a mixture wins over a name
+        name = "the `datasets` mixture" if job.mixture.datasets else name
+        splits = (
+            get_dataset(job.mixture)
+            if job.mixture.datasets
+            else find_splits(name, job, script.dataset_config, takes_images)
+        )
+        cure = "Choose one with --dataset_train_split."
+        (train,) = read(choose_split(splits, script.dataset_train_split, name, cure, script.dataset_streaming))
+    trained, folders = list(found), {name: splits}
     if job.eval_fraction:
-        train, held_out = _hold_out(train, job.eval_fraction, job.args.data_seed or job.args.seed)
+        train, held_out = _hold_out(train, job.eval_fraction, seed)
     elif job.eval_data:
-        splits = _find(job.eval_data, script, None, takes_images)
-        name = script.dataset_test_split if len(splits) > 1 else next(iter(splits))
-        held_out = rows(splits, name, job.eval_data, "Choose one with --dataset_test_split.")
+        others = folders[job.eval_data] = find_splits(job.eval_data, job, None, takes_images)
+        split = script.dataset_test_split if len(others) > 1 else next(iter(others))
+        (held_out,) = read(choose_split(others, split, job.eval_data, "Choose one with --dataset_test_split."))
     elif job.args.eval_strategy != "no":
         cure = "Add --eval_data or --eval_fraction, or drop --eval_strategy."
-        held_out = rows(splits, script.dataset_test_split, source, cure)
-    folders = [Path(name) for name in {source, job.eval_data} if name]
-    unread = [note for folder in folders if (note := name_unread(folder, read, job.has_pictures))]
-    train, held_out = (pictures.for_trainer(job, each) for each in (train, held_out))
-    return Splits(train, held_out, unread + reader.notes, is_question_and_answer)
+        source = choose_split(splits, script.dataset_test_split, name, cure)
+        (held_out,) = [source.rows] if PLACE in (getattr(source.rows, "column_names", None) or ()) else read(source)
+
+    losses, files = Losses(), {path for each in sources for path in each.files}
+    for each in found:
+        losses.update(each.losses)
+    for folder in [*folders, *(each.path for each in job.mixture.datasets)]:
+        notes += filter(None, [name_unread(Path(folder), files, job.has_pictures)])
+        losses.unread += filter(None, [name_lost_files(Path(folder), files, takes_images)])
+    forms = [form for each in trained for form in each.forms]
+    if job.splits_text and all(map(is_plain_text, forms)):
+        job.args.packing_strategy = "bfd_split"
+    digests = "".join(each.pictures_digest for each in trained)
+    return Splits(
+        *(
+            rows if rows is None else pictures.for_trainer(job, rows.remove_columns([PLACE, NUMBER]))
+            for rows in (train, held_out)
+        ),
+        notes=list(dict.fromkeys(notes + [note for each in found for note in each.notes])),
+        is_question_and_answer=any(note.startswith("Read as question") for each in trained for note in each.notes),
+        pictures_digest=digests and hashlib.sha256(digests.encode()).hexdigest()[:16],
+        losses=losses,
+        places=(_places(train), _places(held_out)),
+        forms=forms,
+    )
+
+
+def _reading(job: Job, as_chat: bool, takes_images: bool, template: Template | None, processor: Any) -> Reading:
+    reader = replace(job.reader, as_chat=as_chat, notes=[])
+    reader.pictures = (reader.pictures or pictures.settings_for(job, None)) if takes_images else None
+    if processor is None or job.data_rules == 1:
+        return Reading(reader, template)
+    limit = getattr(job.args, "max_length", None) if reader.pictures and not reader.pictures.problem else None
+    fit = pictures.PictureFit(processor, template, limit) if limit else None
+    return Reading(reader, template, start_token(processor), fit, job.limits_loss)
 
 
 def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
@@ -93,144 +124,7 @@ def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:
     return parts["train"], parts["test"]
 
 
-def _find(name: str, script: Any, config_name: str | None, takes_images: bool) -> dict[str, Source]:
-    import datasets
-
-    path = Path(name)
-    if path.is_file():
-        return {script.dataset_train_split: [path]}
-    try:
-        if (path / "dataset_dict.json").exists():
-            return datasets.load_from_disk(name)
-        if (path / "state.json").exists():
-            return {script.dataset_train_split: datasets.load_from_disk(name)}
-        files = files_by_split(path, takes_images)
-        return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise ConfigurationError(
-            f"Can't load the data set '{name}': {(str(cause).strip() or type(cause).__name__).splitlines()[0]}\n"
-            "Give --data a file, a folder or a hub name."
-        ) from error
-
-
-def _converted(
-    source: Source, name: str, reader: Reader, template: Template | None, is_streaming: bool
-) -> tuple[Any, bool, bool]:
-    """The rows, whether a message among them may have weight 0, and whether any has a picture."""
-    import datasets
-
-    import trainboost_cli.job.exact_json  # noqa: F401  (the cache's files name it)
-
-    own, check = replace(reader, notes=[]), TemplateCheck(template) if template else None
-
-    def checked(most: int | None = None) -> Iterator[Example]:
-        examples = islice(_examples(source, name, replace(own, inspect=check)), most)
-        first = list(islice(examples, 1))
-        yield from chain(first, examples)
-        own.notes += check.conclude() if check else []
-        if not first:
-            raise ConfigurationError(" ".join([f"{name} has no rows. Add some examples.", *own.notes[1:]]))
-
-    if is_streaming or isinstance(source, datasets.IterableDataset):
-        first, *_ = sample = [*checked(STREAM_SAMPLE)]
-        has_pictures = any(each.get(PICTURES) for each in sample)
-        own.pictures = own.pictures if has_pictures else None  # a later one is then refused
-        first = {name: value for name, value in first.items() if has_pictures or name != PICTURES}
-        examples = partial(_examples, source, name, replace(own, notes=[], inspect=check))
-        rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
-        has_weights = bool(turns_of(first))
-    else:
-        contents = (
-            [(path, path.resolve(), _digest(path)) for path in source]
-            if isinstance(source, list)
-            else fingerprint(source)
-        )
-        key = repr(
-            (contents, own, own.pictures and Path.cwd(), template, version("trainboost-kit"), version("trainboost-cli"))
-        )
-        found = _stored(key, checked, lambda: (own.notes, bool(check and check.untrained)))
-        rows, (own.notes, has_weights), has_pictures = found
-    reader.notes += [note for note in own.notes if note not in reader.notes]
-    return rows, has_weights, has_pictures
-
-
-def _examples(source: Source, name: str, reader: Reader) -> Iterator[Example]:
-    parts: Iterable[tuple[object, Iterator[Example]]] = (
-        ((path, reader.read_file(path)) for path in source)
-        if isinstance(source, list)
-        else [(name, reader.convert(enumerate(_plain_rows(source, reader), 1), f"{name}, row"))]
-    )
-    form = None
-    for part, examples in parts:
-        for first in islice(examples, 1):
-            if (form := form or form_of(first)) != form_of(first):
-                raise ConfigurationError(f"The rows of {part} have another form than the rest of {name}. Move it away.")
-            yield first
-        yield from examples
-
-
-def _plain_rows(source: Any, reader: Reader) -> Iterator[Example]:
-    """A class that is stored as a number comes by its name."""
-    from datasets import ClassLabel
-
-    features = (source.features or {}) if reader.task == "classes" else {}
-    classes = {name: each.names for name, each in features.items() if isinstance(each, ClassLabel)}
-    for row in map(without_nulls, pictures.undecoded(source)):
-        yield row | {name: dict(enumerate(names)).get(row[name]) for name, names in classes.items()}
-
-
-def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any, bool]:
-    """The rows, the `findings` of their reading, and whether they have pictures, from the `datasets` cache.
-
-    The trainer's tokens go there too.
-    """
-    import datasets
-    from datasets.arrow_writer import ArrowWriter
-
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", hashlib.sha256(key.encode()).hexdigest()[:32])
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        rows = examples()
-        try:
-            with atomic(folder) as staged:
-                staged.mkdir()
-                features = _features(first := next(rows))
-                with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
-                    for example in chain([first], rows):
-                        writer.write(features.encode_example(example))
-                    writer.finalize()
-                (staged / "pictures").write_text(pictures.stamp(datasets.Dataset.from_file(str(staged / "rows.arrow"))))
-                (staged / "findings.json").write_text(json.dumps(findings()))
-        except OSError:
-            if not folder.exists():  # if it exists, another rank wrote it first
-                raise
-    stored = datasets.Dataset.from_file(str(folder / "rows.arrow"))
-    if (stamp := pictures.stamp(stored)) and stamp != (folder / "pictures").read_text():  # so check them again
-        return _stored(key + stamp, examples, findings)
-    return stored, json.loads((folder / "findings.json").read_text()), bool(stamp)
-
-
-def _features(example: Example) -> Any:
-    """Messages are kept as JSON, since one may have keys that the others lack."""
-    from datasets import Features, List, Value
-
-    from trainboost_cli.job.exact_json import ExactJson
-
-    def feature(name: str, value: Any) -> Any:
-        if name in TOKEN_COLUMNS:
-            return List(Value("int32"))
-        if name == PICTURES:
-            return List(Value("string"))
-        kind = {str: "string", bool: "bool", float: "float64"}.get(type(value))
-        return Value(kind) if kind else ExactJson()
-
-    return Features({name: feature(name, value) for name, value in example.items()})
-
-
-def _digest(path: Path) -> str:
-    check_file(path)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _places(rows: Any) -> Sequence[str]:
+    if isinstance(rows, datasets.IterableDataset):
+        return [row[PLACE] for row in rows.take(STREAM_SAMPLE)]
+    return () if rows is None else rows[PLACE]

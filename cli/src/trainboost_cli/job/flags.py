@@ -8,7 +8,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
-from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path
+from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, check_repeats
 from trainboost_kit.models.files import lasting_name
 
 # Our short names, and the names that `trl sft` has for the same things.
@@ -74,8 +74,11 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
     add_column("--chosen_column", metavar="NAME", help="the better answer of a pair")
     add_column("--rejected_column", metavar="NAME", help="the worse answer")
     add_column("--label_column", metavar="NAME", help="a text's class, or whether an answer is good")
+    add_column("--text_pair_column", metavar="NAME", help="the second text, for a classifier of pairs")
     add_column("--image_column", metavar="NAME", help="a row's pictures, as paths relative to the data file")
     add_column("--fetch_images", action="store_true", help="download the pictures that are given as URLs")
+    add_column("--accept_data_loss", action="store_true",
+        help="train even if over 5%% of a source's rows are left out, or lose their answer")  # fmt: skip
     add("--help_all", action="store_true", help="list the trainer's flags too")
     return parser
 
@@ -108,6 +111,7 @@ def read_flags(
     """
     namespace, rest = parser.parse_known_args(argv)
     given = vars(namespace)
+    check_repeats(parser, argv)
     if given.get("help_all"):
         from trainboost_cli.job.arguments import trl_parser
 
@@ -117,9 +121,15 @@ def read_flags(
     settings["method"] = named = settings.get("method") or method or DEFAULT
     if method and named != method:
         raise ConfigurationError(f"The --config file has 'method: {named}'. Run it with `trainboost {named}`.")
+    lacks_data = needs_data and not settings.get("dataset_name") and not settings.get("datasets")
+    if (lacks_data or not settings.get("model_name_or_path")) and settings.keys() - given.keys() - {"method"}:
+        from trainboost_cli.job.arguments import read_values  # an unknown key may be meant for it
+
+        ours = [*(action.dest for action in parser._actions), "nproc", *PLACEMENT_KEYS]
+        read_values({name: value for name, value in settings.items() if name not in ours} | {"method": named}, rest)
     if not settings.get("model_name_or_path"):
         parser.error("No model was named. Add --model, with a folder or a hub name")
-    if needs_data and not settings.get("dataset_name") and not settings.get("datasets"):
+    if lacks_data:
         parser.error("No data was named. Add --data, with a file or a hub name")
     if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:
         parser.error("--eval_fraction must be at least 0 and below 1")

@@ -5,9 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trainboost_kit.data.examples import format_of
-from trainboost_kit.data.picture_files import SUFFIXES
+from trainboost_kit.data.losses import MOST_LOST
+from trainboost_kit.data.picture_files import is_picture
 
 _MOST_NAMED = 10
+_NO_DATA = (".", "~$", "README")
 
 
 def files_by_split(folder: Path, takes_images: bool = False) -> dict[str, list[Path]]:
@@ -32,14 +34,39 @@ def files_by_split(folder: Path, takes_images: bool = False) -> dict[str, list[P
 
 def name_unread(folder: Path, read: Collection[Path], has_pictures: bool = False) -> str | None:
     """A note on the folder's files that are not among those `read`, if any are."""
+    unread = [path for path in _unread(folder, read) if not (has_pictures and is_picture(str(path), folder))]
+    shown = _listed(sorted(unread, key=lambda path: (format_of(path) is None, path)), folder)
+    return (
+        f"Not read, of the files in {folder}, where a word such as 'train' picks a split: {shown}." if unread else None
+    )
+
+
+def name_lost_files(folder: Path, read: Collection[Path], takes_images: bool) -> str | None:
+    """A complaint, if over a small share of the folder's data is in files of no split."""
+    if not (unread := [path for path in _unread(folder, read) if format_of(path)]):
+        return None
+    in_splits = {path for files in files_by_split(folder, takes_images).values() for path in files}
+    texts = [path for path in unread if format_of(path) == "text"]
+    lost = sorted(set(unread) - in_splits - set(texts if len(texts) <= len(in_splits) else ()))  # a few are notes
+    size = sum(path.stat().st_size for path in lost)
+    if size <= MOST_LOST * (size + sum(path.stat().st_size for path in in_splits)):
+        return None
+    return (
+        f"Over {MOST_LOST:.0%} of the data in {folder} would not be read: {_listed(lost, folder)}. "
+        "Where a word such as 'train' picks a split, every file needs one, and text files can't go with tables. "
+        "Rename those files, or move them away."
+    )
+
+
+def _unread(folder: Path, read: Collection[Path]) -> list[Path]:
     root = folder.resolve()
     if not folder.is_dir() or not any(path.is_relative_to(root) for path in read):
-        return None
-    others = (path.relative_to(root) for path in root.rglob("*") if path.is_file() and path not in read)
-    unread = [path for path in others if not any(part.startswith((".", "~$", "README")) for part in path.parts)]
-    unread = [path for path in unread if not (has_pictures and path.suffix.lower() in SUFFIXES)]
-    names = [path.as_posix() for path in sorted(unread, key=lambda path: (format_of(path) is None, path))]
-    shown = ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else "")
-    return (
-        f"Not read, of the files in {folder}, where a word such as 'train' picks a split: {shown}." if names else None
-    )
+        return []
+    known = {path.resolve() for path in read}
+    others = (path for path in root.rglob("*") if path.is_file() and path.resolve() not in known)
+    return [path for path in others if not any(part.startswith(_NO_DATA) for part in path.relative_to(root).parts)]
+
+
+def _listed(paths: list[Path], folder: Path) -> str:
+    names = [path.relative_to(folder.resolve()).as_posix() for path in paths[:_MOST_NAMED]]
+    return ", ".join(names) + (f" and {len(paths) - _MOST_NAMED:,} more" if paths[_MOST_NAMED:] else "")

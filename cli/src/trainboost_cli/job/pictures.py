@@ -1,22 +1,28 @@
 """The pictures of a job's rows: how they are read, how the trainer gets them, and how many tokens they take."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.features.features import register_feature
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.rendering import Template
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.compat.transformers import count_picture_tokens
 from trainboost_kit.data.fields import Example
+from trainboost_kit.data.losses import Reason
 from trainboost_kit.data.picture_files import open_picture
 from trainboost_kit.data.pictures import KEY, Pictures
 
 _SIDEWAYS, _ORIENTATION = (5, 6, 7, 8), 0x112  # in EXIF
+_FRAME_TOKENS = 16  # more than any processor puts round a picture's own
 
 
 def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictures:
@@ -25,24 +31,48 @@ def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictur
     return Pictures(store, token, job.image_column, job.fetch_images, problem)
 
 
-def stamp(rows: datasets.Dataset) -> str:
-    """Changes when a picture's file does. It is empty if the rows have no picture."""
-    digest, is_empty = hashlib.sha256(), True
-    for path in map(Path, _paths(rows)):
-        facts, is_empty = path.stat() if path.exists() else None, False
-        digest.update(repr(facts and (facts.st_size, facts.st_mtime_ns)).encode())
-    return "" if is_empty else digest.hexdigest()
-
-
-def _paths(rows: datasets.Dataset) -> Iterable[str]:
+def paths_in(rows: datasets.Dataset) -> Iterable[str]:
     return (path for paths in (rows[KEY] if KEY in rows.column_names else ()) for path in paths)
+
+
+def stamp(paths: Iterable[str]) -> str:
+    """Changes whenever a file may have, and reads none."""
+    found = hashlib.sha256()
+    for path in map(Path, paths):
+        facts = path.stat() if path.exists() else None
+        found.update(repr(facts and (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)).encode())
+    return found.hexdigest()
+
+
+def digest(paths: Iterable[str]) -> str:
+    """Of the files' content, in order. It is empty if there are none."""
+    found, is_empty = hashlib.sha256(), True
+    for path in paths:
+        found.update(hashlib.sha256(Path(path).read_bytes()).digest())
+        is_empty = False
+    return "" if is_empty else found.hexdigest()
+
+
+@dataclass
+class Picture(datasets.Image):
+    """Decoded with its content kept, whatever its mode."""
+
+    _type: str = field(default="Picture", init=False, repr=False)
+
+    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+        return open_picture(Path(value["path"])) if isinstance(value, dict) else value
+
+
+with warnings.catch_warnings(action="ignore"):  # that this is experimental
+    register_feature(Picture, "Picture")
 
 
 def for_trainer(job: Job, rows: Any) -> Any:
     """With the pictures decoded as each row is read, or with no such column if the job has none."""
-    if rows is None or KEY not in (rows.column_names or ()):
+    if KEY not in (rows.column_names or ()):
         return rows
-    return rows.cast_column(KEY, datasets.List(datasets.Image())) if job.has_pictures else rows.remove_columns(KEY)
+    kind = Picture() if job.data_rules > 1 else datasets.Image()
+    return rows.cast_column(KEY, datasets.List(kind)) if job.has_pictures else rows.remove_columns(KEY)
 
 
 def undecoded(rows: Any) -> Any:
@@ -63,6 +93,37 @@ def check_job(job: Job) -> None:
         raise ConfigurationError(f"{job.adapter.name} adapts the language model alone. Run `trainboost merge` first.")
 
 
+class PictureFit:
+    """Finds the rows in which --max_length would cut a picture. The model can't run those."""
+
+    def __init__(self, processor: Any, template: Template | None, limit: int) -> None:
+        self._processor, self._template, self._limit = processor, template, limit
+        self._count = cache(partial(count_picture_tokens, processor))
+        self.reason = Reason(f"There is a picture which --max_length {limit} would cut in", "Raise it.")
+
+    def cuts(self, example: Example) -> bool:
+        processor, paths = self._processor, example[KEY]
+        text = next(example[name] for name in ("messages", "prompt", "text") if name in example)
+        text = self._template.render(text, example) if self._template and isinstance(text, list) else text
+        most = len(tokenizer_of(processor)(text, verbose=False)["input_ids"])
+        if most + sum(self._count(*_size(path)) + _FRAME_TOKENS for path in paths) <= self._limit:
+            return False
+        images = [[open_picture(Path(path)) for path in paths]]
+        ids = processor(images=images, text=[text], add_special_tokens=False)["input_ids"][0]
+        return tokenizer_of(processor).convert_tokens_to_ids(self._token) in list(ids[self._limit :])
+
+    @property
+    def _token(self) -> str:
+        """Gemma's processor has its own name for the mark before a picture."""
+        return str(getattr(tokenizer_of(self._processor), "image_token", None) or self._processor.image_token)
+
+    def __repr__(self) -> str:
+        return repr((self._limit, self._processor.to_json_string(), self._processor.image_processor))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._processor, self._template, self._limit)
+
+
 class PictureTokens:
     """Stands each picture in by as many padding tokens as it will take, so that rows can be measured as text."""
 
@@ -72,6 +133,8 @@ class PictureTokens:
         self.largest: tuple[int, list[str]] = 0, []
         """The most tokens that one row's pictures take, and those pictures."""
         self.first: str | None = None
+        self.most_pixels = 0
+        """In one row's pictures, as they are decoded."""
 
     def as_text(self, rows: datasets.Dataset) -> datasets.Dataset:
         rows = undecoded(rows)
@@ -87,7 +150,9 @@ class PictureTokens:
 
     def _row(self, row: Example) -> Example:
         paths = [each["path"] for each in row.pop(KEY)]
-        counts = [self._count(*_size(path)) for path in paths]
+        sizes = [*map(_size, paths)]
+        counts = [self._count(*size) for size in sizes]
+        self.most_pixels = max(self.most_pixels, sum(height * width for height, width in sizes))
         self.first, self.largest = self.first or next(iter(paths), None), max(self.largest, (sum(counts), paths))
         fillers = (self.filler * count for count in counts)
         for name in row.keys() & {"messages", "prompt", "text"}:

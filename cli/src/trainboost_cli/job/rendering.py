@@ -1,27 +1,43 @@
 """Proves that the chat template shows every message. Templates skip what they don't know, and raise nothing."""
 
 import json
-from collections import Counter
 from typing import Any
 
 from transformers import ProcessorMixin
 from trl import prepare_multimodal_messages
 
-from trainboost import ConfigurationError
 from trainboost_kit.data.fields import Example
+from trainboost_kit.data.losses import Losses, Reason
 from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED, Message
 
-_MOST_LOST = 0.05
 _SIDES = ("chosen", "rejected")
 _END_OF_REASONING = "</think>"
 # Without these, the messages still read as they should.
 _TOOLS, _REASONING = "tool definitions", "reasoning fields"
+_CURE = "Change those rows, or give --chat_template_path one that shows them."
+_DROPS_TEXT = Reason("The chat template drops text from", _CURE)
+_DROPS = {what: Reason(f"The chat template drops the {what} of", _CURE) for what in (_TOOLS, _REASONING)}
 
 
 def turns_of(example: Example) -> list[Message]:
     """Empty for a row that is no conversation."""
     parts = [example.get(name) for name in ("messages", "prompt", "completion", *_SIDES)]
     return [message for part in parts if isinstance(part, list) for message in part]
+
+
+def start_token(processor: Any) -> str:
+    """The one that the tokenizer puts before any text, if it does."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    first, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"][:1] for adds in (True, False))
+    return tokenizer.convert_ids_to_tokens(first)[0] if first != bare else ""
+
+
+def without_start(example: Example, token: str) -> Example:
+    """Text that a template has rendered begins with the start token, which the tokenizer will add again."""
+    for name in ("prompt",) if "prompt" in example else ("text", *_SIDES):
+        if isinstance(text := example.get(name), str) and text.lstrip().startswith(token):
+            example = example | {name: text.lstrip().removeprefix(token)}
+    return example
 
 
 class Template:
@@ -49,36 +65,29 @@ class Template:
 class TemplateCheck:
     """Renders each row with a mark on each piece of text, and leaves the row out if a mark is missing."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._rows = self._lost = self.untrained = 0
-        self._first_loss = ""
-        self._unshown: Counter[str] = Counter()
+    def __init__(self, template: Template, losses: Losses | None = None) -> None:
+        self._template, self._losses, self.untrained = template, losses or Losses(), 0
 
     def __call__(self, example: Example, place: str) -> Example | None:
         if not (messages := turns_of(example)):
             return example
-        self._rows += 1
         missing = self._missing(example)
         if missing and any("tool_calls" in each for each in messages):  # a few templates join arguments as text
             quoted = _with_arguments_as_text(example)
             if len(fewer := self._missing(quoted)) < len(missing):
                 example, missing = quoted, fewer
-        self._unshown.update({_TOOLS, _REASONING}.intersection(missing))
-        if lost := [each for each in missing if each not in (_TOOLS, _REASONING)]:
-            self._lost += 1
-            self._first_loss = self._first_loss or f"The first is {place}, where it {lost[0]}."
+        if lost := [each for each in missing if each not in _DROPS]:
+            self._losses.add(place, _DROPS_TEXT, lost[0])
             return None
+        if missing:
+            self._losses.add(place, _DROPS[missing[0]])
         self.untrained += sum(UNTRAINED in each for each in messages)
         return example
 
     def conclude(self) -> list[str]:
-        """Notes on the rows so far. Raises if so many are lost that the template must be the wrong one."""
-        loss = f"The chat template drops text from {self._lost:,} of {self._rows:,} rows. {self._first_loss}"
-        if self._lost > _MOST_LOST * self._rows:
-            raise ConfigurationError(f"{loss} Change those rows, or give --chat_template_path one that shows them.")
-        notes = [f"{loss} They are left out."] if self._lost else []
-        notes += [f"The chat template drops the {what} of {count:,} rows." for what, count in self._unshown.items()]
+        """Notes on the rows so far."""
+        notes = [f"{note} They are left out." for note in self._losses.notes(_DROPS_TEXT)]
+        notes += self._losses.notes(*_DROPS.values())
         if self.untrained:
             notes.append(f"Messages with weight 0 are context, and are not trained: {self.untrained:,}.")
         return notes

@@ -8,6 +8,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures, vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
+from trainboost_cli.job.lengths import settle_max_length
 from trainboost_cli.job.rendering import Template
 from trainboost_kit.models import classifiers
 
@@ -24,23 +25,25 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     rows = getattr(config.get_text_config(), "vocab_size", 0)
     job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
     template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
-    splits = load_splits(job, template is not None, takes_images, template)
+    note, job.config = settle_max_length(job, config), config
+    splits = load_splits(job, template is not None, takes_images, template, preview)
+    splits.notes.extend(filter(None, [note]))
+    if job.limits_loss:
+        splits.losses.check()
     first = next(iter(splits.train))
     if job.has_pictures:
         pictures.check_job(job)
     if "tools" in first:
-        if template is None:
-            has_flag = hasattr(job.args, "chat_template_path")
-            raise ConfigurationError(
-                f"The data holds conversations, but {name} has no chat template. Use an instruct model, or "
-                + ("add --chat_template_path." if has_flag else "give it one with `trainboost sft` first.")
-            )
         if job.method.is_supervised:
             splits.notes.extend(filter(None, [vocabulary.stopping_advice(job, processor, preview, config)]))
     elif template and isinstance(first.get("prompt"), str) and not job.method.is_supervised:
         splits.notes.append("As in TRL, this text gets no chat template. For the model's, add --prompt_column prompt.")
+    has_completions = any({"completion", "completion_mask", "labels"}.intersection(form) for form in splits.forms)
+    if getattr(job.args, "completion_only_loss", None) and not has_completions and job.data_rules > 1:
+        cure = "For a conversation's answers, use --assistant_only_loss" if "tools" in first else "Drop it"
+        raise ConfigurationError(f"--completion_only_loss would have no effect, as no row has a completion. {cure}.")
     if "completion_mask" in first and job.args.completion_only_loss is None:
         job.args.completion_only_loss = True  # TRL would ignore the mask of rows that are tokenised already
-    if labels := job.method.find_labels(splits.train, splits.held_out, job.known_labels):
+    if labels := job.method.find_labels(splits.train, splits.held_out, job.known_labels, job.data_rules):
         classifiers.name_labels(config, labels)
     return splits

@@ -26,6 +26,10 @@ def read_config(path: str) -> dict[str, Any]:
         raise ConfigurationError(f"'env' in {path} must map names of environment variables to values.")
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     spelled = (yaml.load(Path(path).read_bytes(), yaml.BaseLoader) if config and Path(path).is_file() else None) or {}
+    for key in (key for key in config if "-" in str(key) and str(key).replace("-", "_") in config):
+        raise ConfigurationError(
+            f"{path} sets both '{key}' and '{key.replace('-', '_')}', which mean the same. Keep one."
+        )
     return {str(key).replace("-", "_"): _written(value, spelled.get(key, value)) for key, value in config.items()}
 
 

@@ -14,6 +14,7 @@ from trl import ModelConfig
 
 from trainboost import AccelerationFramework, TrainboostError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.sizes import footprint_of
 from trainboost_cli.report.summary import Summary
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
 from trainboost_kit.host.memory import MIB, SLACK, format_size, free_memory, parse_size
@@ -22,7 +23,8 @@ from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.footprint import Footprint, Step
 
 NF4_BITS = 4.5
-_USUAL_PROMPT = 512  # tokens, for a plan with no data
+_USUAL_PROMPT, _USUAL_ROW = 512, 1024  # tokens, for rows that haven't been read
+_PIXEL_BYTES = 8  # Pillow holds four, and a processor makes an array of each picture
 CHECKPOINTING_KEYS = (
     "activation_checkpointing",
     "activation_checkpointing_kwargs",
@@ -50,7 +52,9 @@ def room_for_activations(footprint: Footprint, step: Step, memory: int) -> int:
     return (int(room_for_tensors(memory) / SLACK["cpu" if step.is_on_cpu else "gpu"]) - beside) // MIB * MIB
 
 
-def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None) -> Step:
+def describe_step(
+    job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None, device: str | None = None
+) -> Step:
     """The job's largest possible step, in which every row is as long as the longest."""
     args, passes = job.args, job.method.passes(job.args)
     dtype = str(config.dtype) if precision["dtype"] == "auto" else precision["dtype"]
@@ -67,10 +71,12 @@ def describe_step(job: Job, precision: dict[str, Any], config: PreTrainedConfig,
         has_frozen_pass=passes.has_reference or any(not each.saved.is_classifier for each in job.other_models.values()),
         copies_trained=passes.has_reference and bool(job.adapter or not job.model.use_peft),
         rollouts=passes.rollouts,
-        is_on_cpu=args.device.type == "cpu",
+        is_on_cpu=(device or args.device.type) == "cpu",
         offloads=getattr(args, "activation_offloading", False),
         patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
+    if summary and step.is_on_cpu:  # a batch's pictures are decoded whole before they are scaled, between passes
+        step = replace(step, other_pass=max(step.rows, step.rollouts) * summary.decoded_pixels * _PIXEL_BYTES)
     for saved, _ in job.other_models.values():
         footprint = Footprint.of_job(saved.config, None, args.trust_remote_code)
         # A reward model scores all the completions at once.
@@ -91,6 +97,8 @@ def _longest_row(job: Job, config: PreTrainedConfig, summary: Summary | None) ->
     longest = max(summary.lengths) if summary and not (summary.is_sample or is_packed) else None
     if job.method.generates and args.max_completion_length:
         return (max(summary.lengths) if summary else _USUAL_PROMPT) + args.max_completion_length
+    if summary and summary.is_sample and not is_packed and "max_length" in job.left_to_data:
+        longest = max(*summary.lengths, _USUAL_ROW)  # few streams have rows as long as the model's context
     limits = [] if job.method.generates else [each for each in (longest, args.max_length) if each]
     return min(limits) if limits else config.get_text_config().max_position_embeddings
 
@@ -214,7 +222,7 @@ def _estimated(
     job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
 ) -> tuple[Footprint, Step]:
     args, effects = job.args, framework.memory_effects if framework else frozenset()
-    footprint = Footprint.of_job(config, job.peft_config(), args.trust_remote_code, job.has_pictures)
+    footprint = footprint_of(job, config)
     step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
     return footprint, replace(step, effects=effects, **spread)

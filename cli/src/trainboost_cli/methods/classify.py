@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -52,17 +53,18 @@ class Classify(Method):
 
     def tokenize(self, rows: Dataset, processor: Any, args: ClassifyConfig) -> Dataset:
         """Cut by the tokenizer, which keeps any special token at the end."""
-        features = Features({"input_ids": List(Value("int32")), "label": Value("string")})
         options = {"tokenizer": getattr(processor, "tokenizer", processor), "limit": args.max_length}
-        return rows.map(_tokenize, batched=True, fn_kwargs=options, remove_columns="text", features=features)
+        texts = [name for name in rows.column_names if name != "label"]
+        features = dict.fromkeys(_tokenize(rows[:1], **options), List(Value("int32"))) | {"label": Value("string")}
+        return rows.map(_tokenize, batched=True, fn_kwargs=options, remove_columns=texts, features=Features(features))
 
     def token_rows(self, rows: Dataset, processor: Any, args: ClassifyConfig) -> Iterator[TokenRow]:
         tokenizer = getattr(processor, "tokenizer", processor)
         for batch in rows.iter(batch_size=1024):
-            for ids, label in zip(tokenizer(batch["text"], verbose=False)["input_ids"], batch["label"], strict=True):
+            for ids, label in zip(_tokenize(batch, tokenizer, None)["input_ids"], batch["label"], strict=True):
                 yield TokenRow(ids, {}, label)
 
-    def find_labels(self, train: Dataset, held_out: Dataset | None, known: Sequence[str]) -> Sequence[str]:
+    def find_labels(self, train: Dataset, held_out: Dataset | None, known: Sequence[str], rules: int) -> Sequence[str]:
         counts = Counter(train["label"])
         is_named = known and (known != unnamed_labels(len(counts)) or counts.keys() <= set(known))
         labels = known if is_named else sorted(counts, key=_natural_order)
@@ -72,7 +74,7 @@ class Classify(Method):
                 "For other labels, start from a model that is no classifier yet."
             )
         if not is_named:
-            _refuse_two_spellings(counts)
+            _refuse_two_spellings(counts, rules)
         if len(labels) < 2:
             raise ConfigurationError(f"Every row to train on is labelled {_listed(labels)}. Add rows of another class.")
         if len(counts) > max(_FEW_LABELS, len(train) / 2):
@@ -121,7 +123,13 @@ class Classify(Method):
 
 
 def _tokenize(batch: Mapping[str, list[str]], tokenizer: Any, limit: int | None) -> dict[str, Any]:
-    return {"input_ids": tokenizer(batch["text"], truncation=limit is not None, max_length=limit)["input_ids"]}
+    """The two texts of a pair are joined in the tokenizer's way, or by an empty line if it has none."""
+    encode = partial(tokenizer, truncation=limit is not None, max_length=limit, verbose=False)
+    if "text_pair" not in batch:
+        return {"input_ids": encode(batch["text"])["input_ids"]}
+    has_separator = tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add()
+    found = encode(batch["text"], [each if has_separator or not each else f"\n\n{each}" for each in batch["text_pair"]])
+    return {name: found[name] for name in ("input_ids", "token_type_ids")[: 1 + has_separator] if name in found}
 
 
 def _measure(predictions: EvalPrediction) -> dict[str, float]:
@@ -132,11 +140,13 @@ def _measure(predictions: EvalPrediction) -> dict[str, float]:
     return {"loss": loss.item(), "accuracy": (logits.argmax(-1) == labels).float().mean().item()}
 
 
-def _refuse_two_spellings(counts: Counter[str]) -> None:
+def _refuse_two_spellings(counts: Counter[str], rules: int) -> None:
     """They would silently become two classes."""
     seen: dict[str, str] = {}
     for label, _ in counts.most_common():
-        usual = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label, label)
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+        plain = re.sub(r"^\+?(-?\d+)([.,]0+)?$", r"\1", plain) if rules > 1 else plain
+        usual = seen.setdefault(plain, label)
         if usual != label:
             raise ConfigurationError(
                 f"The labels {usual[:40]!r} and {label[:40]!r} look like one class. "

@@ -1,10 +1,10 @@
 """Kahneman-Tversky optimization."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from datasets import Dataset
-from trl import KTOConfig, KTOTrainer, ScriptArguments
+from trl import KTOConfig, KTOTrainer, ScriptArguments, unpair_preference_dataset
 
 from trainboost import ConfigurationError
 from trainboost_cli.methods.method import Passes, TokenRow, check_reference
@@ -34,6 +34,14 @@ class Kto(OfflineMethod):
         for row in self._tokenized(rows, processor, args, "prompt_ids", "completion_ids", "label"):
             verdict = "good" if row["label"] else "bad"
             yield TokenRow(row["prompt_ids"], {verdict: row["completion_ids"]}, verdict)
+
+    def row_numbers(self, rows: Dataset, args: KTOConfig) -> Sequence[int] | None:
+        """TRL makes two rows of each pair, in an order of its own."""
+        if "chosen" not in rows.column_names:
+            return None
+        numbers = list(range(sum(1 for _ in rows.select_columns("chosen"))))
+        pairs = Dataset.from_dict({"chosen": numbers, "rejected": numbers})
+        return unpair_preference_dataset(pairs, num_proc=args.dataset_num_proc)["completion"]
 
     def passes(self, args: KTOConfig) -> Passes:
         return Passes(has_reference=not args.precompute_ref_log_probs)

@@ -120,7 +120,11 @@ class Method:
         """For the summary of a method that isn't supervised."""
         raise NotImplementedError
 
-    def find_labels(self, train: Any, held_out: Any, known: Sequence[str]) -> Sequence[str]:
+    def row_numbers(self, rows: Dataset, args: TrainingArguments) -> Sequence[int] | None:
+        """For each of the `token_rows`, the row that it was made from, unless they go one to one."""
+        return None
+
+    def find_labels(self, train: Any, held_out: Any, known: Sequence[str], rules: int) -> Sequence[str]:
         """The names of the model's scores, if the data gives them. Those of a model that has some are `known`."""
         return ()
 

@@ -60,4 +60,4 @@ def with_own_columns(*splits: Any) -> list[Any]:
 
 def _spread(names: Sequence[str], batch: Example) -> Example:
     own = {name: batch[name] for name in _OWN if name in batch}
-    return {**own, **{name: [each.get(name) for each in batch[OTHER_COLUMNS]] for name in names}}
+    return own | {name: [each.get(name) for each in batch[OTHER_COLUMNS]] for name in names if name not in _OWN}

@@ -29,7 +29,7 @@ class Sft(Method):
         uncut.max_length, uncut.shuffle_dataset = None, False
         completion_only = args.completion_only_loss
         if completion_only is None:
-            completion_only = "completion" in next(iter(rows))
+            completion_only = not {"completion", "completion_mask"}.isdisjoint(next(iter(rows)))
         return prepare_sft_rows(SFTTrainer, rows, processor, uncut, self.template(processor, args), completion_only)
 
 

@@ -5,7 +5,9 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -14,10 +16,13 @@ from transformers import PreTrainedTokenizerBase
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.data import STREAM_SAMPLE, Splits
+from trainboost_cli.job.data import Splits
 from trainboost_cli.job.pictures import PictureTokens
+from trainboost_cli.job.reading import STREAM_SAMPLE
+from trainboost_cli.job.sizes import footprint_of
 from trainboost_cli.job.vocabulary import as_the_trainer_has_it, tokenizer_of
-from trainboost_cli.report.tallies import Tally, abridged
+from trainboost_cli.report.tallies import LOSSES, Tally, abridged
+from trainboost_kit.data.losses import Losses, Reason
 
 
 @dataclass
@@ -42,6 +47,12 @@ class Summary:
     """The path of the first."""
     pixels: int = 0
     """The most values that a vision tower gets for one row."""
+    decoded_pixels: int = 0
+    """The most that one row's pictures have, before they are scaled."""
+    weights: str = ""
+    """A line on those that train."""
+    lost: list[tuple[int, str]] = field(default_factory=list)
+    """As in `Tally`."""
 
     def __str__(self) -> str:
         rows, ordered = self.lengths.total(), sorted(self.lengths)
@@ -49,6 +60,7 @@ class Summary:
         median = next(length for length, count in zip(ordered, so_far, strict=True) if 2 * count >= rows)
         lines = [
             *self.notes,
+            *filter(None, [self.weights]),
             f"rows: {'the first ' if self.is_sample else ''}{rows:,}"
             + (f", and {self.held_out:,} held out" if self.held_out else ""),
             f"tokens in a row: least {ordered[0]:,}, median {median:,}, most {ordered[-1]:,}",
@@ -70,36 +82,80 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
     """None for rows that the trainer doesn't tokenise."""
     if (getattr(job.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
         return None
-    count = _count_labels if job.method.is_supervised else _count_rows
     processor, is_stream = as_the_trainer_has_it(tokenizer, job.args), not hasattr(splits.train, "__len__")
-    if not job.has_pictures:
-        return count(job, processor, splits, is_stream)
-    pictures = PictureTokens(processor)
-    train = pictures.as_text(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train)
-    held_out = pictures.as_text(splits.held_out) if hasattr(splits.held_out, "__len__") else None
-    if (limit := getattr(job.args, "max_length", None)) and limit <= pictures.largest[0]:
-        raise ConfigurationError(
-            f"The pictures of one row, such as {pictures.largest[1][0]}, take {pictures.largest[0]:,} tokens, "
-            f"which --max_length {limit} would cut. Raise it."
+    train = splits.train.take(STREAM_SAMPLE) if is_stream else splits.train
+    held_out = splits.held_out if hasattr(splits.held_out, "__len__") else None
+    pictures = PictureTokens(processor) if job.has_pictures else None
+    if pictures:
+        train, held_out = pictures.as_text(train), held_out and pictures.as_text(held_out)
+    losses = deepcopy(splits.losses)
+    if job.method.is_supervised:
+        summary, lost_held_out = _count_labels(job, processor, train), []
+        if not summary.labels:
+            raise ConfigurationError(
+                f"No row has a token to train on within --max_length {summary.max_length}. {_longer(job)}"
+                if summary.cut
+                else "No row has a token to train on. Check that they have answers, and that the template shows them."
+            )
+        if held_out:
+            summary.held_out, lost_held_out = len(held_out), _count_labels(job, processor, held_out).lost
+    else:
+        summary, lost_held_out = _count_rows(job, processor, train, held_out, is_stream)
+    if job.limits_loss:
+        for rows, places, lost in zip((train, held_out), splits.places, (summary.lost, lost_held_out), strict=True):
+            _add_losses(losses, job, rows, places, lost)
+        losses.check()
+    summary.notes, summary.is_sample = list(splits.notes), is_stream
+    if "max_length" in job.left_to_data and summary.max_length and max(summary.lengths) > summary.max_length:
+        what = "packing's block" if getattr(job.args, "packing", False) else "the model's context"
+        summary.notes.append(f"With none given, --max_length is {what}.")
+    with suppress(Exception):  # the load itself reports any real problem
+        summary.weights = footprint_of(job, job.config).describe_trained()
+    if pictures:
+        summary.example = re.sub(rf"{re.escape(pictures.filler)} x (\d+)", r"(a picture of \1 tokens)", summary.example)
+        summary.picture, summary.pixels, summary.decoded_pixels = (
+            pictures.first,
+            pictures.pixels(),
+            pictures.most_pixels,
         )
-    summary = count(job, processor, splits._replace(train=train, held_out=held_out), False)
-    summary.example = re.sub(rf"{re.escape(pictures.filler)} x (\d+)", r"(a picture of \1 tokens)", summary.example)
-    return replace(summary, is_sample=is_stream, picture=pictures.first, pixels=pictures.pixels())
+    return summary
 
 
-def _count_rows(job: Job, processor: Any, splits: Splits, is_stream: bool) -> Summary:
+def _add_losses(losses: Losses, job: Job, rows: Any, places: Sequence[str], lost: list[tuple[int, str]]) -> None:
+    numbers = job.method.row_numbers(rows, job.args) if lost else None
+    for number, kind in {numbers[at] if numbers else at: kind for at, kind in lost}.items():
+        cure = _longer(job) if "--max_length" in LOSSES[kind] else "Correct those rows, or remove them."
+        losses.add(places[number], Reason(LOSSES[kind].format(job.args.max_length), cure))
+
+
+def _longer(job: Job) -> str:
+    return (
+        "Shorten those rows: the model has no more positions." if job.args.max_length == job.positions else "Raise it."
+    )
+
+
+def _count_rows(
+    job: Job, processor: Any, rows: Any, others: Any, is_stream: bool
+) -> tuple[Summary, list[tuple[int, str]]]:
+    """Also gives the lost rows among the `others`, which are held out."""
     args, method, limit = job.args, job.method, getattr(job.args, "max_length", None)
 
     def tally(rows: Any) -> Tally:
         keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
         return Tally(limit, keeps_end, method.drops_long_rows).count(method.token_rows(rows, processor, args))
 
-    train = tally(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train)
+    train, held_out = tally(rows), tally(others) if others else None
     if train.example is None:
-        raise ConfigurationError(f"No row has anything to teach within --max_length {limit}. Raise it.")
-    held_out = tally(splits.held_out).kept if hasattr(splits.held_out, "__len__") else None
-    if held_out == 0:
-        raise ConfigurationError(f"No held-out row is left within --max_length {limit}. Raise it.")
+        raise ConfigurationError(f"No row has anything to teach within --max_length {limit}. {_longer(job)}")
+    if held_out and not held_out.kept:
+        raise ConfigurationError(f"No held-out row is left within --max_length {limit}. {_longer(job)}")
+    if method.generates and job.positions and job.data_rules > 1:
+        longest = max(train.lengths | (held_out.lengths if held_out else Counter()))
+        if longest + (args.max_completion_length or 0) > job.positions:
+            raise ConfigurationError(
+                f"The model has {job.positions:,} positions, which a prompt of {longest:,} tokens and its completion "
+                "would pass. Lower --max_completion_length, or shorten the longest prompts."
+            )
     details, needed = train.lines(), method.passes(args).prompts
     if needed and not is_stream and train.kept % needed:
         if train.kept < needed:
@@ -108,24 +164,18 @@ def _count_rows(job: Job, processor: Any, splits: Splits, is_stream: bool) -> Su
                 "Add rows, or lower --per_device_train_batch_size or --gradient_accumulation_steps."
             )
         details.append(f"skipped in each epoch: {train.kept % needed:,} rows, as prompts go {needed} at a time")
-    return Summary(
-        splits.notes,
-        limit,
-        is_stream,
-        held_out or 0,
-        train.lengths,
-        example=train.show_example(tokenizer_of(processor)),
-        digest=train.digest,
-        details=[*details, "an example:"],
+    summary = Summary(
+        [], limit, is_stream, held_out.kept if held_out else 0, train.lengths, digest=train.digest, lost=train.lost
     )
+    summary.example, summary.details = train.show_example(tokenizer_of(processor)), [*details, "an example:"]
+    return summary, held_out.lost if held_out else []
 
 
-def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits, is_stream: bool) -> Summary:
+def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, rows: Any) -> Summary:
     args = job.args
-    rows = job.method.tokenize(splits.train.take(STREAM_SAMPLE) if is_stream else splits.train, tokenizer, args)
+    rows = job.method.tokenize(rows, tokenizer, args)
     is_split_up = args.packing and args.packing_strategy != "bfd"
-    summary = Summary(splits.notes, None if is_split_up else args.max_length, is_stream)
-    summary.held_out = len(splits.held_out) if hasattr(splits.held_out, "__len__") else 0
+    summary = Summary([], None if is_split_up else args.max_length, False)
     limit, digests = summary.max_length, [hashlib.sha256() for _ in range(3)]
     kept = slice(-limit, None) if limit and args.truncation_mode == "keep_end" and not args.packing else slice(limit)
     for batch in rows.select_columns(["input_ids", "labels"]).with_format("arrow").iter(batch_size=1024):
@@ -139,6 +189,9 @@ def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits, 
         so_far = numpy.concatenate([[0], (column.flatten().to_numpy() != -100).cumsum()])
         # Nothing predicts a row's first token.
         labels = so_far[starts + shortened] - so_far[starts + shortened.clip(max=1)]
+        before = summary.lengths.total()
+        for at in numpy.flatnonzero(labels == 0).tolist():
+            summary.lost.append((before + at, "cut" if shortened[at] < lengths[at] else "unlabelled"))
         summary.lengths.update(lengths.tolist())
         summary.cut += int((shortened < lengths).sum())
         summary.unlabelled += int((labels == 0).sum())
@@ -147,12 +200,6 @@ def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits, 
         if labels.any() and not summary.example:
             row = batch.slice(int(labels.nonzero()[0][0]), 1).to_pylist()[0]
             summary.example = _marked(tokenizer, row["input_ids"][kept], row["labels"][kept])
-    if not summary.labels:
-        raise ConfigurationError(
-            f"No row has a token to train on within --max_length {limit}. Raise it."
-            if summary.cut
-            else "No row has a token to train on. Check that the rows have answers, and that the template shows them."
-        )
     summary.digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()[:16]
     return summary
 

@@ -14,6 +14,14 @@ from trainboost_cli.methods.method import TokenRow
 _SHOWN_CHARACTERS = 300  # of each stretch of an example
 _SHOWN_LABELS = 12
 
+LOSSES = {
+    "long": "--max_length {} leaves out",
+    "cut": "--max_length {} cuts off the whole answer of",
+    "alike": "--max_length {} cuts off all that differs between the answers of",
+    "same": "Both answers have the same tokens in",
+    "unlabelled": "There is no token to train on in",
+}
+
 
 @dataclass
 class Tally:
@@ -27,24 +35,28 @@ class Tally:
     dropped: int = 0
     alike: int = 0
     """Pairs whose answers are the same in all that is kept of them."""
+    lost: list[tuple[int, str]] = field(default_factory=list)
+    """The number of each row that is left out or teaches nothing, with one of the words in `LOSSES`."""
     example: TokenRow | None = None
     digest: str = ""
 
     def count(self, rows: Iterable[TokenRow]) -> "Tally":
         digest = hashlib.sha256()
-        for row in rows:
+        for number, row in enumerate(rows):
             digest.update(json.dumps(row).encode())
             length = len(row.prompt) + max(map(len, row.answers.values()), default=0)
             self.lengths[length] += 1
             is_long = self.max_length is not None and length > self.max_length
             if is_long and (self.drops_long_rows or self._loses_answers(row)):
                 self.dropped += 1
+                self.lost.append((number, "long" if self.drops_long_rows else "cut"))
                 continue
             self.cut += is_long
             self.labels.update(filter(None, [row.label]))
             kept = {self._kept(row.prompt + answer) for answer in row.answers.values()}
             if len(kept) < len(row.answers):
                 self.alike += 1
+                self.lost.append((number, "alike" if is_long else "same"))
             else:
                 self.example = self.example or row
         self.digest = digest.hexdigest()[:16]

@@ -1,7 +1,6 @@
 """From a data file, or any rows, to examples in TRL's shapes. It holds one row at a time."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, Self
 from trainboost.errors import ConfigurationError
 from trainboost_kit.data import tables, tasks, text
 from trainboost_kit.data.fields import (
+    DATA_RULES,
     BlankCell,
     Example,
     RowError,
@@ -17,12 +17,17 @@ from trainboost_kit.data.fields import (
     canonical,
     is_blank,
     is_structured,
+    parsed,
     without_nulls,
 )
+from trainboost_kit.data.forms import widened
 from trainboost_kit.data.json_rows import read_json
+from trainboost_kit.data.losses import Losses, Reason
+from trainboost_kit.data.marks import with_weights
 from trainboost_kit.data.messages import has_answer
 from trainboost_kit.data.pictures import Pictures
-from trainboost_kit.data.shapes import MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
+from trainboost_kit.data.row_shapes import with_shapes
+from trainboost_kit.data.shapes import CONVERSATIONS, MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -33,6 +38,12 @@ FORMATS = {
 }
 
 Rows = Iterable[tuple[int, Any]]
+
+_LEFT_OUT = {
+    BlankCell: Reason("Something is missing from", "Fill it in, or remove those rows."),
+    UselessRow: Reason("Nothing can be learned from", "Correct those rows, or remove them."),
+}
+_MOST_NOTES = 20
 
 
 def format_of(path: Path) -> str | None:
@@ -65,6 +76,12 @@ class Reader:
     task: tasks.Task = "answers"
     pictures: Pictures | None = None
     """For a model that takes them. Every example then has a list of their paths."""
+    selected: tuple[str, ...] = ()
+    """If any, the only columns that it sees."""
+    fields: tuple[str, ...] = ()
+    """If any, those of the form that it gives every example."""
+    rules: int = DATA_RULES
+    losses: Losses = field(default_factory=Losses, repr=False)
     _folder: Path = field(default=Path(), init=False, repr=False)
 
     @classmethod
@@ -92,7 +109,7 @@ class Reader:
             return self.convert(_parquet_rows(path), f"{path}, row")
         if kind == "workbook":
             return self._convert_table(tables.read_workbook(path, self.sheet, wanted, is_named), f"{path}, row")
-        encoding, place = self.encoding or text.find_encoding(path), f"{path}, line"
+        encoding, place = self.encoding or text.find_encoding(path, self.rules), f"{path}, line"
         if not self.encoding and encoding not in text.UNICODE:
             self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
         if kind == "delimited":
@@ -104,33 +121,41 @@ class Reader:
         return self.convert(enumerate(({"text": line} for line in lines), 1), place, shape)
 
     def convert(self, rows: Rows, place: str, shape: Shape | None = None) -> Iterator[Example]:
-        """`place` and a row's number say where that row is."""
-        first_form, first_left, left = None, dict[type, str](), Counter[type]()
-        for number, row in rows:
-            try:
-                if not isinstance(row, Mapping):
-                    raise RowError(f"holds a {type(row).__name__}, and not an object with named fields.")
-                if not row:
-                    continue
-                shape = shape or self._find_shape(list(row))
-                if (example := self._example(row, shape)) is None:
-                    continue
-                first_form = first_form or form_of(example)
-                _check(example, first_form)
-                if kept := self.inspect(example, f"{place} {number}") if self.inspect else example:
-                    yield kept
-            except (BlankCell, UselessRow) as error:
-                cause = f"has no {error}" if isinstance(error, BlankCell) else error
-                first_left.setdefault(type(error), f"{place} {number} {cause}")
-                left[type(error)] += 1
-            except RowError as error:
-                raise ConfigurationError(f"{place} {number} {error}") from None
-        for kind, count in left.items():
-            self._note(f"{first_left[kind]}. Such rows are left out: {count:,}.")
+        """`place` and a row's number say where that row is. Without a `shape` for all, each has its own."""
+        shaped = ((*each, shape) for each in rows) if shape else with_shapes(rows, place, self._find_shape, self.rules)
+        left: dict[type, tuple[str, int]] = {}
+        kept: Sequence[Example | None]
+        try:
+            for number, row, own in shaped:
+                here = f"{place} {number}"
+                try:
+                    if (example := self._example(row, own)) is None:
+                        continue
+                    _check(example)
+                    examples = widened(example, self.fields) if self.fields else [example]
+                    kept = [self.inspect(each, here) for each in examples] if self.inspect else examples
+                except (BlankCell, UselessRow) as error:
+                    kept, cause = [], f"has no {error}" if isinstance(error, BlankCell) else str(error)
+                    first, count = left.get(type(error), (f"{here} {cause}", 0))
+                    left[type(error)] = first, count + 1
+                    self.losses.add(here, _LEFT_OUT[type(error)], cause)
+                except RowError as error:
+                    raise ConfigurationError(f"{here} {error}") from None
+                self.losses.read(here)
+                yield from filter(None, kept)
+        finally:  # also where only the first rows are read
+            for first, count in left.values():
+                self._note(f"{first}. Such rows are left out: {count:,}.")
 
     def _example(self, row: Mapping[str, Any], shape: Shape) -> Example | None:
-        fields = {canonical(name): value for name, value in row.items()}
-        found = self.pictures.take(fields) if self.pictures else ([], [])
+        fields = {canonical(name): row[name] for name in self._seen(row)}
+        for name in shape.needed + getattr(shape, "prompt", ()) if self.rules > 1 else ():
+            is_conversation = name in CONVERSATIONS or shape.kind == "messages"
+            if isinstance(
+                turns := parsed(fields.get(name), name) if is_conversation else fields.get(name), list | dict
+            ):
+                fields[name] = turns if shape.kind == "tokens" else with_weights(turns, name)
+        found = self.pictures.take(fields, self._folder, self.rules) if self.pictures else ([], [])
         if self._guesses_columns(shape):
             refuse_other_methods((name for name in self._foreign if not is_blank(fields.get(name))), shape)
         for name in ("history", "functions"):  # ordinary words, which may head a column of prose
@@ -152,7 +177,15 @@ class Reader:
         return OTHER_METHODS if self.task == "answers" else MEDIA
 
     def _is_header(self, names: Sequence[str]) -> bool:
-        return tasks.is_header(self.task, names, self.columns)
+        return tasks.is_header(self._task, self._seen(names), self.columns)
+
+    @property
+    def _task(self) -> tasks.Task:
+        return "classes of one text" if self.task == "classes" and self.rules == 1 else self.task
+
+    def _seen(self, names: Iterable[str]) -> list[str]:
+        selected = set(map(canonical, self.selected))
+        return [name for name in names if not selected or canonical(name) in selected]
 
     def _guesses_columns(self, shape: Shape | None) -> bool:
         is_default = self.columns == Columns(text="text") and not (shape and shape.kind == "text")
@@ -177,13 +210,13 @@ class Reader:
         return shape.uses(name) or (self.pictures is not None and self.pictures.may_be_in(name))
 
     def _find_shape(self, names: list[str]) -> Shape:
-        columns, known = self.columns, set(map(canonical, names))
+        columns, known = self.columns, set(map(canonical, names := self._seen(names)))
         if self.pictures and self.pictures.column and canonical(self.pictures.column) not in known:
             raise RowError(f"has no column '{self.pictures.column}'. Check --image_column.")
         if self.pictures and self.task == "answers" and "caption" in known and not self._is_header(names):
             columns = Columns(text="caption") if self._guesses_columns(None) else columns
         try:
-            shape = replace(tasks.find_shape(self.task, names, columns, self.as_chat), vocabulary=self.vocabulary)
+            shape = replace(tasks.find_shape(self._task, names, columns, self.as_chat), vocabulary=self.vocabulary)
         except RowError:
             if self.task == "answers" and self._guesses_columns(None):
                 is_judged = tasks.is_header("verdicts", names, self.columns)
@@ -195,7 +228,8 @@ class Reader:
         for fate, is_passed in (("passed to the rewards", True), ("not used", False)):
             if found := [repr(name) for name in others if shape.passes_on(name) == is_passed]:
                 parts.append(f"{fate}: {', '.join(found[:10])}")
-        self._note(f"{'; '.join(parts)}.")
+        if len(self.notes) < _MOST_NOTES:
+            self._note(f"{'; '.join(parts)}.")
         return shape
 
     def _unwrapped(self, rows: Rows) -> Rows:
@@ -214,14 +248,7 @@ class Reader:
             self.notes.append(note)
 
 
-def form_of(example: Example) -> dict[str, bool]:
-    """What all the examples of a data set must share."""
-    return {name: name != "tools" and isinstance(value, list) for name, value in example.items()}
-
-
-def _check(example: Example, form: dict[str, bool]) -> None:
-    if form_of(example) != form:
-        raise RowError("has another form than the first row. Make them alike, or remove it.")
+def _check(example: Example) -> None:
     try:
         written = json.dumps(example, ensure_ascii=False, default=str)
         written.encode()

@@ -8,6 +8,9 @@ from typing import Any, Self
 
 Example = dict[str, Any]
 
+DATA_RULES = 2
+"""The version of how rows are read, cut and rendered. A run that began under 1, in trainboost 0.2, resumes under it."""
+
 
 class RowError(ValueError):
     """What is wrong with a row or header, as the rest of a sentence whose subject is its place."""

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import mimetypes
 import unicodedata
 import warnings
 from pathlib import Path
@@ -15,9 +16,14 @@ from trainboost_kit.host.files import atomic
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 MOST_PIXELS = 80_000_000
-INSTALL = "Run: pip install pillow num2words, which are the extra 'vision' of trainboost-cli."
+INSTALL = (
+    "Run: pip install pillow num2words. A processor that takes video too, as Qwen's do, also needs: "
+    "pip install torchvision, from the index that your torch came from."
+)
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # others, such as EPS, would run a program
+# Some others, such as EPS, would run a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
+_LIGHT = 224  # of 255
 _MOST_FETCHED_BYTES, _FETCH_SECONDS = 64 << 20, 30
 
 
@@ -26,7 +32,7 @@ def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool = False
     if isinstance(source, dict):  # as `datasets` and OpenAI have them
         source = source.get("bytes") or source.get("path") or source.get("url")
     if hasattr(source, "save"):
-        source.save(buffer := io.BytesIO(), "PNG")
+        (source if source.mode in ("RGBA", "I;16") else _as_rgb(source)).save(buffer := io.BytesIO(), "PNG")
         source = buffer.getvalue()
     if not isinstance(source, str | bytes):
         raise RowError("has something other than a path where a picture belongs. Fix it, or remove the row.")
@@ -48,8 +54,21 @@ def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool = False
     return path
 
 
+def is_picture(text: str, folder: Path) -> bool:
+    """For a path that may be any file's: whether its suffix, or else its content, is a picture's."""
+    if text.lower().endswith(SUFFIXES) or (mimetypes.guess_type(text)[0] or "").startswith("image/"):
+        return True
+    try:
+        from PIL import Image
+
+        with warnings.catch_warnings(action="ignore"), Image.open(_locate(text, folder, False), formats=_FORMATS):
+            return True
+    except Exception as error:  # no file, another kind of file, or no Pillow
+        return type(error).__name__ == "DecompressionBombError"
+
+
 def open_picture(file: Path | io.BytesIO, name: str = "a picture") -> Any:
-    """Decoded, and turned as its EXIF data says."""
+    """In RGB, and turned as its EXIF data says."""
     try:
         from PIL import Image, ImageOps
     except ImportError:
@@ -59,11 +78,32 @@ def open_picture(file: Path | io.BytesIO, name: str = "a picture") -> Any:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            return ImageOps.exif_transpose(image)
+            return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise RowError(too_large) from None
     except (OSError, SyntaxError, ValueError):
         raise RowError(f"has {name}, which is damaged, or is none of {', '.join(_FORMATS)}. Save it again.") from None
+
+
+def _as_rgb(image: Any) -> Any:
+    """Pillow's own conversion clips values over 255, and drops the transparency in which a drawing may be."""
+    import numpy
+    from PIL import Image
+
+    if image.mode[0] in "IF":  # the darkest value becomes black, and the lightest white
+        values = numpy.array(image, dtype="float32")
+        finite = values[numpy.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        if low == high:
+            low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
+        values = (numpy.nan_to_num(values, nan=low).clip(low, high) - low) * (255 / (high - low))
+        image = Image.fromarray(values.round().astype("uint8"))
+    elif image.has_transparency_data:
+        image = image.convert("RGBA")
+        counts = image.convert("L").histogram(mask=image.getchannel("A"))
+        is_light = sum(counts[_LIGHT:]) > sum(counts[:_LIGHT]) * 20  # it wouldn't show on white
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _locate(text: str, folder: Path, may_fetch: bool) -> Path | bytes:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainboost_kit.data.fields import Example, RowError, canonical, is_blank, is_structured, parsed
-from trainboost_kit.data.picture_files import SUFFIXES, find_picture
+from trainboost_kit.data.fields import DATA_RULES, Example, RowError, canonical, is_blank, is_structured, parsed
+from trainboost_kit.data.forms import as_conversation
+from trainboost_kit.data.picture_files import SUFFIXES, find_picture, is_picture
 from trainboost_kit.data.shapes import CONVERSATIONS
 
 KEY = "images"
@@ -18,6 +19,7 @@ _COLUMNS = (
 )
 _FILE_COLUMNS = ("file_name", "file_names", "filename", "file", "path", "file_path")
 _PART_TYPES = ("image", "image_url", "input_image")
+_PART_KEYS = ("image_url", "image", "url", "path", "value", "content", "source")
 _TAG = "<image>"
 _OWN_TAG = "\ue000{}\ue001"  # for a picture that came in a message
 _TAGS = re.compile(f"\n?({_TAG}|{_OWN_TAG.format('[0-9]+')})\n?")
@@ -36,13 +38,17 @@ class Pictures:
     def may_be_in(self, name: str) -> bool:
         return canonical(name) in ((canonical(self.column),) if self.column else _COLUMNS + _FILE_COLUMNS)
 
-    def take(self, row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    def take(self, row: dict[str, Any], folder: Path, rules: int = DATA_RULES) -> tuple[list[Any], list[Any]]:
         """Remove the pictures from a row with canonical names. Gives its columns' pictures, and its messages'."""
         listed, inline = [], list[Any]()
         for name in [*filter(self.may_be_in, row)]:
             value = parsed(row[name], name) if is_structured(row[name]) else row[name]
             values = [each for each in (value if isinstance(value, list) else [value]) if not is_blank(each)]
-            if self.column or name in _COLUMNS or all(str(each).strip().lower().endswith(SUFFIXES) for each in values):
+            paths = (str(each).strip() for each in values)
+            are_pictures = (
+                is_picture(each, folder) if rules > 1 else each.lower().endswith(SUFFIXES) for each in paths
+            )
+            if self.column or name in _COLUMNS or all(are_pictures):
                 listed += values
                 del row[name]
         for name, value in row.items():
@@ -55,7 +61,8 @@ class Pictures:
             return example | {KEY: []}
         if self.problem:
             raise RowError(f"has a picture, but {self.problem}")
-        example = self._as_conversation(example)
+        if self.token not in str(example.get("prompt", example.get("text"))):  # only a template knows where it goes
+            example = as_conversation(example)
         name = "messages" if "messages" in example else "prompt"
         if isinstance(example.get(name), list):
             example[name], listed = _placed(example[name], listed, inline)
@@ -63,35 +70,24 @@ class Pictures:
                 raise RowError("has a picture in an answer. Move it to the prompt.")
         return example | {KEY: [str(find_picture(each, folder, self.store, self.may_fetch)) for each in listed]}
 
-    def _as_conversation(self, example: Example) -> Example:
-        """Only a chat template knows where a picture goes. A lone text is its caption."""
-        start = example.get("prompt", example.get("text"))
-        if not isinstance(start, str) or self.token in start:
-            return example
-        texts = {"prompt": "", "completion": start} if "text" in example else example
-        roles = {"prompt": "user", **dict.fromkeys(("completion", "chosen", "rejected"), "assistant")}
-        turns = {
-            name: [{"role": roles[name], "content": each}] if name in roles else each for name, each in texts.items()
-        }
-        return turns | {"tools": None, "chat_template_kwargs": {}}
-
 
 def _answers(example: Example) -> list[Any]:
     return [message for name in ("completion", "chosen", "rejected") for message in example.get(name, ())]
 
 
 def _tagged(message: Any, inline: list[Any]) -> Any:
-    if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+    key = "value" if isinstance(message, dict) and "content" not in message else "content"
+    if not (isinstance(message, dict) and isinstance(message.get(key), list)):
         return message
     parts = []
-    for part in message["content"]:
+    for part in message[key]:
         if isinstance(part, dict) and part.get("type") in _PART_TYPES:
-            source = next((part[key] for key in ("image_url", "image", "url", "path") if part.get(key)), None)
+            source = next((part[each] for each in _PART_KEYS if part.get(each)), None)
             if source is not None and source not in inline:
                 inline.append(source)
             part = {"type": "text", "text": _TAG if source is None else _OWN_TAG.format(inline.index(source))}
         parts.append(part)
-    return message | {"content": parts}
+    return message | {key: parts}
 
 
 def _placed(messages: list[Any], listed: list[Any], inline: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -7,8 +7,16 @@ from itertools import takewhile
 from typing import Any
 
 from trainboost_kit.data.fields import BlankCell, Example, RowError, UselessRow, as_text, canonical, is_blank
-from trainboost_kit.data.shapes import ANSWERS, CHOSEN, REJECTED, Columns
-from trainboost_kit.data.turns import PromptShape, Turns, find_column, find_prompt, read_turns, split_last_answer
+from trainboost_kit.data.shapes import ANSWERS, CHOSEN, CONVERSATIONS, REJECTED, Columns
+from trainboost_kit.data.turns import (
+    PromptShape,
+    Turns,
+    as_messages,
+    find_column,
+    find_prompt,
+    read_turns,
+    split_last_answer,
+)
 
 _TRL_PAIR = ("prompt", "chosen", "rejected")
 _VERDICT_COLUMNS = ("label", "kto_tag", "labels", "desirable", "feedback", "verdict")
@@ -23,6 +31,9 @@ class Pairs(PromptShape):
 
     def read(self, row: Mapping[str, Any]) -> Example:
         chosen, rejected = (read_turns(row, name) for name in self.needed)
+        if self.needed[0] in CONVERSATIONS and isinstance(chosen, list) and not _is_whole(rejected):
+            # As in ms-swift, it stands in for the conversation's last answer.
+            rejected = chosen[:-1] + as_messages(rejected, "assistant")
         if chosen == rejected:
             raise UselessRow("has the same answer as chosen and as rejected, which teaches nothing")
         if isinstance(chosen, list) and isinstance(rejected, list) and _is_whole(chosen) and _is_whole(rejected):
@@ -68,6 +79,7 @@ class Verdicts(PromptShape):
 
 def find_pairs(known: Collection[str], columns: Columns, with_margin: bool = False) -> Pairs | None:
     chosen, rejected = find_column(known, columns.chosen, CHOSEN), find_column(known, columns.rejected, REJECTED)
+    chosen = chosen or find_column(known, columns.messages, CONVERSATIONS)
     if not (chosen and rejected):
         return None
     prompt = find_prompt(known, columns)

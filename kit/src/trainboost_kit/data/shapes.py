@@ -17,8 +17,14 @@ from trainboost_kit.data.tokens import TOKEN_COLUMNS as TOKEN_COLUMNS
 CONVERSATIONS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "question", "prompt", "query", "input")
 ANSWERS = ("output", "answer", "response", "completion")
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred", "accepted", "response_j")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_answer", "dispreferred", "response_k")
+CHOSEN = (
+    *("chosen", "chosen_response", "response_chosen", "chosen_answer"),
+    *("preferred", "accepted", "response_j", "preferred_output"),
+)
+REJECTED = (
+    *("rejected", "rejected_response", "response_rejected", "rejected_answer"),
+    *("dispreferred", "response_k", "non_preferred_output", "rejected_messages"),
+)
 _FLAGS = "--prompt_column and --completion_column, --messages_column or --dataset_text_field"
 _NAME_THEM = f"Name the columns with {_FLAGS}."
 
@@ -49,6 +55,7 @@ class Columns:
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
+    text_pair: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class Shape:
         if blank and all(is_blank(value) for value in row.values()):
             return None
         for name in blank:
-            raise BlankCell(f"'{name}'") if name in row else RowError(f"has no '{name}'. Add it, or remove the row.")
+            raise BlankCell(f"'{name}'")
         return self.read(row)
 
     def read(self, row: Mapping[str, Any]) -> Example:
@@ -155,7 +162,7 @@ def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> 
 def checked(shape: Shape, names: Sequence[str], columns: Columns, as_chat: bool) -> Shape:
     """The shape, if each of its columns is there once."""
     known = Counter(canonical(name) for name in names)
-    for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages)))):
+    for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages, columns.text_pair)))):
         if name not in known:
             raise RowError(f"{listed(names)}, and no '{name}'. Check the name.")
     for name, count in known.items():

@@ -11,7 +11,16 @@ from trainboost_kit.data.preferences import find_pairs, find_verdicts
 from trainboost_kit.data.prompts import find_prompts
 from trainboost_kit.data.shapes import Columns, Shape
 
-Task = Literal["answers", "pairs", "pairs and margins", "verdicts", "prompts", "prompts and columns", "classes"]
+Task = Literal[
+    "answers",
+    "pairs",
+    "pairs and margins",
+    "verdicts",
+    "prompts",
+    "prompts and columns",
+    "classes",
+    "classes of one text",
+]
 
 COLUMN_FLAGS = {
     "prompt": "prompt_column",
@@ -21,6 +30,7 @@ COLUMN_FLAGS = {
     "chosen": "chosen_column",
     "rejected": "rejected_column",
     "label": "label_column",
+    "text_pair": "text_pair_column",
 }
 """For each field of `Columns`."""
 
@@ -40,7 +50,8 @@ _READINGS: dict[Task, _Reading] = {
     "verdicts": _Reading(find_verdicts, "a prompt, an answer and a label", (*_PAIR[1], "completion", "label")),
     "prompts": _Reading(find_prompts, "a prompt", _PROMPT),
     "prompts and columns": _Reading(partial(find_prompts, passes_all=True), "a prompt", _PROMPT),
-    "classes": _Reading(find_classes, "a text and a label", ("text", "label")),
+    "classes": _Reading(find_classes, "a text and a label", ("text", "label", "text_pair")),
+    "classes of one text": _Reading(partial(find_classes, with_pairs=False), "a text and a label", ("text", "label")),
 }
 # In the order in which they are tried.
 _COMMANDS: dict[Task, str] = {
@@ -62,7 +73,7 @@ def find_shape(task: Task, names: Sequence[str], columns: Columns, as_chat: bool
     reading = _READINGS[task]
     if shape := reading.find({canonical(name) for name in names}, columns):
         return shapes.checked(shape, names, columns, as_chat)
-    flags = ", ".join(f"--{COLUMN_FLAGS[field]}" for field in reading.fields if field != "messages")
+    flags = ", ".join(f"--{COLUMN_FLAGS[field]}" for field in reading.fields if field not in ("messages", "text_pair"))
     flags = flags.replace("dataset_text_field", "text_column")
     raise RowError(
         f"{shapes.listed(names)}, but this method needs {reading.needs}. Name the columns with {flags}.{_hint(names)}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, AnyStr
 
 from trainboost.errors import ConfigurationError
+from trainboost_kit.data.fields import DATA_RULES
 
 ROW_LIMIT = 8 << 20
 """Characters in one row."""
@@ -17,18 +18,34 @@ TOO_LONG = f"is longer than the {ROW_LIMIT:,} characters that a row may have. Sp
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 _DETECTED_BYTES = 16 << 20
-_CURE = "Check that its suffix is right, and save the file as UTF-8."
+_ASCII = bytes([*b"\t\n\r", *range(32, 127)])
+# Below this confidence, a guess stands only if those that come close read the same. The commonest needs less of a lead.
+_SURE, _CLOSE, _CLOSE_TO_WESTERN = 0.25, 0.6, 0.9
+_CURE = "Check that its suffix is right, and save the file as UTF-8, or name its encoding with --data_encoding."
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 
-def find_encoding(path: Path) -> str:
+def find_encoding(path: Path, rules: int = DATA_RULES) -> str:
     """As chardet sees the start of the file. What follows an ASCII start is held to UTF-8."""
     import chardet
 
     with _open(path) as file:
         start = _read(path, file.read, _DETECTED_BYTES)
-    found = chardet.detect(start, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_DETECTED_BYTES)["encoding"]
-    return "utf-8" if found in (None, "ascii") else codecs.lookup(found).name
+    if rules > 1:  # plain lines read the same in every code page, and would outvote the others
+        start = b"".join(line for line in start.splitlines(keepends=True) if line.translate(None, _ASCII))
+    guesses = chardet.detect_all(start, True, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_DETECTED_BYTES)
+    found, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
+    if found in (None, "ascii"):
+        return "utf-8"
+    if rules > 1 and confidence < _SURE:
+        least = confidence * (_CLOSE_TO_WESTERN if found in ("Windows-1252", "ISO-8859-1") else _CLOSE)
+        close = [codecs.lookup(str(each["encoding"])).name for each in guesses if each["confidence"] > least]
+        if len({start.decode(each, "replace") for each in close}) > 1:
+            raise ConfigurationError(
+                f"{path} is not UTF-8, and may be {' or '.join(close[:3])}. Save it as UTF-8, or name its encoding "
+                "with --data_encoding: Windows uses cp1252 for Western languages."
+            )
+    return codecs.lookup(found).name
 
 
 def read_pieces(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

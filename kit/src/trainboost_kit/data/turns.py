@@ -40,26 +40,26 @@ class PromptShape(Shape):
     def example(self, row: Mapping[str, Any], prompt: Turns, **answers: Turns) -> Example:
         """All text, or all messages."""
         system = None if is_blank(row.get("system")) else read_text(row, "system")
-        history = read_history(row.get("history"))
+        history, request = read_history(row.get("history")), _request(row.get("input"))
         if isinstance(prompt, str) and all(isinstance(each, str) for each in answers.values()):
             if self.is_verbatim and not {"system", "history"} & row.keys():
                 return {"prompt": prompt, **answers}
             if not self.as_chat:
                 return {"prompt": as_lines([*(each["content"] for each in history), prompt], system), **answers}
-        opening = [_weightless(each) for each in history + _as_messages(prompt, "user")]
+        opening = [_weightless(each) for each in history + as_messages(prompt, "user")]
         if system and opening[0]["role"] != "system":
             opening.insert(0, {"role": "system", "content": system})
         return {
             "prompt": opening,
             **{name: _answer(name, turns) for name, turns in answers.items()},
-            "tools": read_tools(row.get("tools") or row.get("functions")),
+            "tools": read_tools(row.get("tools") or row.get("functions") or request.get("tools")),
             "chat_template_kwargs": parsed(row.get("chat_template_kwargs"), "chat_template_kwargs") or {},
         }
 
 
 def read_turns(row: Mapping[str, Any], name: str) -> Turns:
     """Messages may be a list, one message alone, or either as JSON in a table's cell."""
-    value = row[name]
+    value = _request(row[name]).get("messages", row[name])
     if isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
         value = parsed(value, name)
     if isinstance(value, dict | list):
@@ -91,8 +91,13 @@ def find_column(known: Collection[str], named: str | None, usual: Sequence[str])
     return canonical(named) if named else next((name for name in usual if name in known), None)
 
 
-def _as_messages(turns: Turns, role: str) -> list[Message]:
+def as_messages(turns: Turns, role: str) -> list[Message]:
     return turns if isinstance(turns, list) else [{"role": role, "content": turns}]
+
+
+def _request(value: Any) -> Mapping[str, Any]:
+    """OpenAI's pairs hold their prompt as a whole request, with its tools."""
+    return value if isinstance(value, dict) and "messages" in value else {}
 
 
 def _weightless(message: Message) -> Message:
@@ -100,7 +105,7 @@ def _weightless(message: Message) -> Message:
 
 
 def _answer(name: str, turns: Turns) -> list[Message]:
-    messages = _as_messages(turns, "assistant")
+    messages = as_messages(turns, "assistant")
     if not has_answer(messages):
         raise BlankCell(f"answer in '{name}', or an empty one")
     if any(UNTRAINED in each for each in messages):

@@ -2,7 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from traceback import walk_tb
@@ -11,13 +14,53 @@ from typing import Any, NoReturn
 from trainboost.errors import ConfigurationError, TrainboostError
 from trainboost_kit.models.files import check_files, find_file, is_gguf
 
+_INPUTS = ("--data", "--eval_data", "--config", "--prompts")
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, **kwargs: Any) -> None:
         super().__init__(f"trainboost {command}", description=description, allow_abbrev=False, **kwargs)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        check_repeats(self, args or ())
+        return super().parse_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
+
+
+def split_flags(argv: Sequence[str]) -> list[list[str]]:
+    """Each flag, followed by its values."""
+    groups: list[list[str]] = []
+    for word in argv:
+        if word.startswith("--") or not groups:
+            groups.append(word.split("=", 1))
+        else:
+            groups[-1].append(word)
+    return groups
+
+
+def check_repeats(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[str]:
+    """argparse keeps only a flag's last value. That may override a setting, but not drop an input or part of a list.
+
+    Gives the names of the settings that `argv` has.
+    """
+    actions = {flag: action for action in parser._actions for flag in action.option_strings}
+    given: dict[str, list[str]] = {}
+    for flag, *values in split_flags(argv):
+        if (action := actions.get(flag)) is None or isinstance(action, argparse._AppendAction):
+            continue
+        earlier, given[action.dest] = given.get(action.dest, values), values
+        if earlier == values:
+            continue
+        if action.nargs in ("+", "*") or "".join(values).startswith("{"):
+            raise ConfigurationError(f"{flag} is given twice. Give it once, with all of its values.")
+        if not set(action.option_strings).isdisjoint(_INPUTS):
+            cure = "Put the files in one folder, and name that." if "data" in flag else "Keep one."
+            raise ConfigurationError(f"{flag} is given twice, and {' '.join(earlier)} would not be read. {cure}")
+        if os.environ.get("RANK", "0") == "0":
+            print(f"{flag} is given twice. The last one counts.", file=sys.stderr)
+    return set(given)
 
 
 def add_data_flags(parser: Parser) -> Any:
@@ -73,6 +116,8 @@ def explaining_load(name: str, flag: str = "--model", base: str | None = None) -
                 f"Can't get a kernel from the Hub: {cause}\n"
                 "Go online once, or drop what asks for it: use_kernels, or a Hub kernel as --attn_implementation."
             ) from error
+        if advice := gated_advice(error):
+            raise ConfigurationError(f"Can't load the model {name}: {advice}") from error
         for folder in filter(None, map(_local_folder, (name, base or name))):
             check_files(folder)
         if not isinstance(error, OSError | ValueError):
@@ -82,6 +127,18 @@ def explaining_load(name: str, flag: str = "--model", base: str | None = None) -
         raise ConfigurationError(
             f"Can't load the model {name}: {cause}{hint if _lacks_files(Path(name), error) else ''}"
         ) from error
+
+
+def gated_advice(error: BaseException | None) -> str | None:
+    """What to do, if behind this error is a repository on the Hub that must grant access first."""
+    from huggingface_hub.errors import GatedRepoError
+
+    while error is not None and not isinstance(error, GatedRepoError):
+        error = error.__cause__
+    if error is None:
+        return None
+    page = re.sub(r"/(resolve|tree|revision)/.*|/api(/models)?(?=/)|\?.*", "", str(error.response.url))
+    return f"its repository is gated. Ask for access at {page} and then log in, with `hf auth login` or HF_TOKEN."
 
 
 def is_from_hub_kernel(error: BaseException) -> bool:

@@ -1,0 +1,48 @@
+"""Finds the flags that would have no effect, since they only tune something that is off."""
+
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+SWITCHES = {
+    "use_peft": ("lora_*", "use_rslora", "use_dora"),
+    "load_in_4bit": ("bnb_4bit_*", "use_bnb_nested_quant"),
+    "packing": ("packing_strategy",),
+    "eval_strategy": ("eval_steps", "eval_delay"),
+    "sync_ref_model": ("ref_model_*",),
+    "use_vllm": ("vllm_*",),
+    "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_strategy", "hub_revision", "hub_always_push"),
+}
+"""Each, with the flags that tune it. One that is switched off in so many words takes those with it."""
+
+
+def tuned_by(switch: str, names: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in SWITCHES[switch])]
+
+
+def find_idle_flags(values: Mapping[str, Any], given: Collection[str], changed: Collection[str]) -> str:
+    """A line on each. `changed` are the settings that differ from their defaults."""
+    lines = []
+    for switch in SWITCHES:
+        is_off = switch not in given and values.get(switch) in (False, "no")
+        if is_off and (names := tuned_by(switch, changed)) and not (switch == "packing" and values["eval_packing"]):
+            flags, cure = ", ".join(f"--{name}" for name in names), switch + " steps" * (switch == "eval_strategy")
+            lines.append(f"{flags} would have no effect without --{switch}. Add --{cure}, or drop {flags}.")
+    data = [Path(values[name]) for name in ("dataset_name", "eval_data") if values.get(name)]
+    has_no_parts = data and all(each.is_file() and each.suffix.lower() != ".xlsx" for each in data)
+    clashes = {
+        "--lr_scheduler_type constant has no warm-up. Make it constant_with_warmup, or drop --warmup_steps.": (
+            values["warmup_steps"] and values["lr_scheduler_type"] == "constant"
+        ),
+        "--load_in_8bit would have no effect beside --load_in_4bit. Drop one.": (
+            values["load_in_4bit"] and values["load_in_8bit"]
+        ),
+        "--data would not be read beside the `datasets` of the --config file. Add it to them, or drop one.": (
+            values["dataset_name"] and values["datasets"]
+        ),
+        "--dataset_config, or --sheet, is for a workbook or a hub data set, and not for this file. Drop it.": (
+            values["dataset_config"] and has_no_parts
+        ),
+    }
+    return "\n".join(lines + [line for line, applies in clashes.items() if applies])

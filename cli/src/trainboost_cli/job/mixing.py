@@ -1,0 +1,122 @@
+"""Reads the sources of a split so that their rows have one form, whatever their shapes."""
+
+from dataclasses import replace
+from typing import Any
+
+import datasets
+
+from trainboost import ConfigurationError
+from trainboost_cli.job import pictures
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.reading import NUMBER, PLACE, Form, Reading, Rows
+from trainboost_cli.job.sources import Source
+from trainboost_cli.job.weights import unlabel_context
+from trainboost_kit.data.fields import Example
+
+_TOKENS = ("input_ids", "labels")
+_TEXT, _NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("int32"))
+# Columns that tell the trainer, and the run's record, what form a prompt has. Beside tokens they aren't trained.
+_CHAT = {"messages": [{"role": "user", "content": ""}], "tools": None}
+_FEATURES = {
+    **dict.fromkeys(_TOKENS, _NUMBERS),
+    **dict.fromkeys((PLACE, "prompt", "tools"), _TEXT),
+    NUMBER: datasets.Value("int64"),
+    "messages": datasets.List({"role": _TEXT, "content": _TEXT}),
+}
+
+
+def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any) -> list[Rows]:
+    found = [reading.read(source) for source in sources]
+    job.has_pictures |= any(each.pictures_digest for each in found)
+    forms = _forms(found)
+    fields = tuple(sorted({name for form in forms for name in form}))
+    if "tools" in fields and processor is not None and not reading.template:
+        has_flag = hasattr(job.args, "chat_template_path")
+        raise ConfigurationError(
+            f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. Use an instruct "
+            + (
+                "model, or add --chat_template_path."
+                if has_flag
+                else "model, or give it one with `trainboost sft` first."
+            )
+        )
+    has_weights = any(each.has_weights for each in found) and job.method.is_supervised
+    if len(forms) > 1 and job.method.is_supervised and not job.has_pictures and "seq_lengths" not in fields:
+        tokens = _Tokens(
+            job, reading, processor, _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
+        )
+        return [each._replace(rows=tokens.of(source, each)) for source, each in zip(sources, found, strict=True)]
+    if len(forms) > 1:
+        wider = replace(reading, reader=replace(reading.reader, fields=fields))
+        if len(left := _forms(found := [wider.read(source) for source in sources])) > 1:
+            raise ConfigurationError(
+                f"Some rows have {', '.join(left[0])}, and others {', '.join(left[1])}, which this job can't train on "
+                "together. Give them one shape."
+            )
+        found = [each._replace(notes=each.notes + _widening_notes(forms, left[0])) for each in found]
+    if has_weights and job.has_pictures and not sources[0].is_stream:
+        raise ConfigurationError(
+            f"{sources[0].name} has pictures, and messages of weight 0, which TRL can't mask there."
+        )
+    if has_weights and reading.template and not job.has_pictures:
+        return [each._replace(rows=_tokenized(job, reading, processor, each.rows, True)) for each in found]
+    return found
+
+
+def is_plain_text(form: Form) -> bool:
+    """Whether every token is trained, so that a row can be split anywhere."""
+    return set(form) - {"images"} in ({"text"}, {"input_ids"})
+
+
+def _forms(found: list[Rows]) -> list[Form]:
+    return [list(form) for form in dict.fromkeys(tuple(form) for each in found for form in each.forms)]
+
+
+def _widening_notes(forms: list[Form], common: Form) -> list[str]:
+    notes = {
+        "Since some rows are conversations, plain text gets the chat template too.": "tools" in common
+        and any("tools" not in form for form in forms),
+        "Since some rows are whole conversations, questions are trained too, unless you add --assistant_only_loss.": (
+            "messages" in common
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _tokenized(job: Job, reading: Reading, processor: Any, rows: Any, has_weights: bool) -> Any:
+    rows = job.method.tokenize(pictures.for_trainer(job, rows), processor, job.args)
+    if not (has_weights and reading.template):
+        return rows
+    return rows.map(unlabel_context, fn_kwargs={"processor": processor, "template": reading.template.text})
+
+
+class _Tokens:
+    """Gives each row the tokens and labels that it would have among its own kind."""
+
+    def __init__(self, job: Job, reading: Reading, processor: Any, marks: Example) -> None:
+        self._job, self._reading, self._processor, self._marks = job, reading, processor, marks
+
+    def of(self, source: Source, first: Rows) -> Any:
+        job, kept, parts = self._job, [*_TOKENS, PLACE, NUMBER], []
+        features = datasets.Features({name: _FEATURES[name] for name in (*kept, *self._marks)})
+        for form in first.forms:
+            found = first if form == first.forms[0] else self._reading.read(source, form)
+            rows = _tokenized(job, self._reading, self._processor, found.rows, found.has_weights and "tools" in form)
+            options = {
+                "marks": self._marks,
+                "block": job.args.max_length if job.splits_text and is_plain_text(form) else None,
+            }
+            parts.append(rows.select_columns(kept).map(_in_blocks, batched=True, fn_kwargs=options, features=features))
+        rows = datasets.concatenate_datasets(parts)
+        return rows if source.is_stream or len(parts) == 1 else rows.sort(NUMBER)
+
+
+def _in_blocks(batch: Example, marks: Example, block: int | None) -> Example:
+    """Packing can split all long rows or none, and only plain text may be."""
+    lengths = [max(1, len(ids)) for ids in batch["input_ids"]]
+    pieces = [
+        (at, slice(start, start + (block or n))) for at, n in enumerate(lengths) for start in range(0, n, block or n)
+    ]
+    tokens = {name: [batch[name][at][piece] for at, piece in pieces] for name in _TOKENS}
+    places = {name: [batch[name][at] for at, _ in pieces] for name in (PLACE, NUMBER)}
+    return tokens | places | {name: [value] * len(pieces) for name, value in marks.items()}

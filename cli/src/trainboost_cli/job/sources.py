@@ -1,0 +1,129 @@
+"""Finds what a job's data names: files, a folder, a data set on the hub, or the entries of a mixture."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+
+from trainboost import ConfigurationError
+from trainboost_cli.job import pictures
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.folders import files_by_split
+from trainboost_kit.data.examples import Reader, check_file, format_of
+from trainboost_kit.data.fields import Example, without_nulls
+from trainboost_kit.host.commands import gated_advice
+
+# For each of our formats, the name that `datasets` has for it.
+_BUILDERS = {"json": "json", "delimited": "csv", "parquet": "parquet", "text": "text"}
+
+
+class Source(NamedTuple):
+    name: str
+    rows: list[Path] | Any
+    """Its files, or its rows as `datasets` loaded them."""
+    is_stream: bool = False
+    columns: tuple[str, ...] = ()
+    """If any, the only ones that are read."""
+
+    @property
+    def files(self) -> list[Path]:
+        return self.rows if isinstance(self.rows, list) else []
+
+    def examples(self, reader: Reader) -> Iterator[Example]:
+        if not self.files:
+            yield from reader.convert(enumerate(_plain_rows(self.rows, reader), 1), f"{self.name}, row")
+        for path in self.files:
+            yield from reader.read_file(path)
+
+
+def find_splits(name: str, job: Job, config_name: str | None, takes_images: bool) -> dict[str, Any]:
+    path, script = Path(name), job.script
+    if path.is_file():
+        return {script.dataset_train_split: [path]}
+    try:
+        if (path / "dataset_dict.json").exists():
+            return datasets.load_from_disk(name)
+        if (path / "state.json").exists():
+            return {script.dataset_train_split: datasets.load_from_disk(name)}
+        files = files_by_split(path, takes_images)
+        return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
+    except Exception as error:
+        raise _unloadable(name, error, "Give --data a file, a folder or a hub name.") from error
+
+
+def choose_split(splits: Any, split: str, name: str, cure: str, is_stream: bool = False) -> Source:
+    if split not in splits:
+        raise ConfigurationError(f"{name} has no '{split}' split, only {', '.join(map(repr, splits))}. {cure}")
+    return Source(name, splits[split], is_stream or isinstance(splits[split], datasets.IterableDataset))
+
+
+def mixture_sources(job: Job, takes_images: bool) -> list[Source]:
+    """Each is read as it would be alone. TRL would join them first, and give each the columns of the others."""
+    entries, is_stream = job.mixture.datasets, job.mixture.streaming or job.script.dataset_streaming
+    fractions = [each.fraction for each in entries if each.fraction is not None]
+    if fractions and (len(fractions) < len(entries) or min(fractions) < 0 or not sum(fractions)):
+        raise ConfigurationError("Give every entry of `datasets` a fraction above 0, or give none of them one.")
+    if is_stream and (fractions or job.mixture.test_split_size):
+        raise ConfigurationError("A stream has no length, so it takes no fraction or test_split_size. Drop one.")
+    sources = []
+    for number, entry in enumerate(entries, 1):
+        name = f"entry {number} of `datasets` ({entry.path})"
+        try:
+            rows = _entry_rows(entry, job, takes_images, is_stream)
+        except ConfigurationError:
+            raise
+        except Exception as error:
+            raise _unloadable(name, error, "Its path takes a file, a folder or a hub name.") from error
+        sources.append(Source(name, rows, is_stream, tuple(entry.columns or ())))
+    return sources
+
+
+def in_proportion(parts: Sequence[Any], fractions: Sequence[float | None]) -> list[Any]:
+    """As in TRL, the first rows of each: as many as there can be with none repeated."""
+    if not (shares := [each for each in fractions if each is not None]):
+        return list(parts)
+    total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
+    return [part.select(range(round(share * total))) for part, share in zip(parts, shares, strict=True)]
+
+
+def _entry_rows(entry: Any, job: Job, takes_images: bool, is_stream: bool) -> Any:
+    path, builder, named = Path(entry.path), entry.path, entry.data_files
+    is_whole = entry.split.isidentifier()  # `datasets` reads slices, such as train[:10%]
+    if path.is_file() or (format_of(path) and not path.exists() and len(path.parts) != 2):
+        check_file(path)
+        if is_whole:
+            return [path]
+        builder, named = _BUILDERS.get(str(format_of(path))), entry.path
+    elif path.is_dir() and is_whole and not named:
+        folder = str(path / (entry.data_dir or ""))
+        return choose_split(find_splits(folder, job, entry.name, takes_images), entry.split, folder, "Name it.").rows
+    elif builder in _BUILDERS.values() and is_whole:
+        patterns = named.get(entry.split) if isinstance(named, dict) else named if entry.split == "train" else None
+        patterns = [patterns] if isinstance(patterns, str) else patterns or []
+        paths = [Path(entry.data_dir or "", each).absolute() for each in patterns]
+        found = [
+            [each] if each.is_file() else sorted(Path(each.anchor).glob(str(Path(*each.parts[1:])))) for each in paths
+        ]
+        files = [file for each in found for file in each]
+        if files and all(found) and all(_BUILDERS.get(str(format_of(each))) == builder for each in files):
+            return files
+    options = {"name": entry.name, "data_dir": entry.data_dir, "data_files": named, "split": entry.split}
+    return datasets.load_dataset(builder, **options, streaming=is_stream)
+
+
+def _unloadable(name: str, error: BaseException, cure: str) -> ConfigurationError:
+    if advice := gated_advice(error):
+        return ConfigurationError(f"Can't load the data set '{name}': {advice}")
+    while error.__cause__ is not None:
+        error = error.__cause__
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return ConfigurationError(f"Can't load the data set '{name}': {cause}\n{cure}")
+
+
+def _plain_rows(rows: Any, reader: Reader) -> Iterator[Example]:
+    """A class that is stored as a number comes by its name."""
+    features = (rows.features or {}) if reader.task == "classes" else {}
+    classes = {name: each.names for name, each in features.items() if isinstance(each, datasets.ClassLabel)}
+    for row in map(without_nulls, pictures.undecoded(rows)):
+        yield row | {name: dict(enumerate(names)).get(row[name]) for name, names in classes.items()}
