@@ -1,8 +1,11 @@
 """Training on GGUF files. The truth is transformers' own reading of the same file."""
 
+import json
 import random
 import shutil
 import struct
+import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -17,7 +20,8 @@ from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.methods import METHODS
 from trainboost_kit.testing.models import lora_config
 from trainboost_peft.cases import random_blocks
-from trainboost_peft.gguf.vocabulary import SAMPLE
+from trainboost_peft.gguf.opening import open_file
+from trainboost_peft.gguf.vocabulary import SAMPLE, keys_of, tokenizer_of
 
 LOADER = {"peft": {"quantization": {"prequantized": {}}}}
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
@@ -35,7 +39,8 @@ def rewrite(source, target, kinds=MIXED, keys=(), drop=(), **options):
     )
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")) and key not in drop:
-            writer.add_key_value(key, keys.get(key, field.contents()), *field.types)
+            value = keys.get(key, field.contents())
+            writer.add_key_value(key, value, *[gguf.GGUFValueType.ARRAY] if isinstance(value, list) else field.types)
     torch.manual_seed(0)
     for index, tensor in enumerate(each for each in reader.tensors if each.name not in drop):
         kind, data = gguf.GGMLQuantizationType[kinds[index % len(kinds)]], tensor.data
@@ -214,6 +219,93 @@ def test_a_faulty_file_is_refused_by_name(command, wide):
         assert message in command(f"train --model {index}.gguf --data sums.jsonl --use_peft", status=2)
     assert "such as" in command("generate --model . --prompt a", status=2)
     assert "doesn't exist" in command("generate --model none.gguf --prompt a", status=2)
+
+
+def test_tensors_that_overlap_or_never_arrived_are_refused(wide):
+    data = rewrite(wide(), "mixed.gguf").read_bytes()
+    tensors = {each.name: each for each in gguf.GGUFReader("mixed.gguf").tensors}
+    up, gate, down, query = (tensors[f"blk.0.{part}.weight"] for part in ("ffn_up", "ffn_gate", "ffn_down", "attn_q"))
+    embedding, bias = tensors["token_embd.weight"], tensors["blk.0.attn_q.bias"]
+
+    def changed(at, new):
+        return data[:at] + new + data[at + len(new) :]
+
+    def moved(like, by=0):
+        at = up.field.offset + sum(part.nbytes for part in up.field.parts[:5])
+        return changed(at, struct.pack("<Q", int(like.field.parts[5][0]) + by))
+
+    def zeroed(tensor, share=1):
+        size = tensor.n_bytes // share
+        return changed(tensor.data_offset + tensor.n_bytes - size, bytes(size))
+
+    def read(content):
+        Path(name := f"{hash(content)}.gguf").write_bytes(content)
+        return read_config(name)
+
+    for content, message in {
+        moved(gate): "overlap",
+        moved(up, 32): "overlap",
+        moved(up, 2): "multiple of 32",
+        data.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"): "blk.0.ffn_up.weight twice",
+        data.replace(b"ggml.bos_token_id", b"ggml.eos_token_id"): "eos_token_id twice",
+        data[: len(data) * 2 // 3].ljust(len(data), b"\0"): "unfinished download",
+        data[:-600] + bytes(600): "unfinished download",
+        changed(query.data_offset + 100, bytes(query.n_bytes)): "unfinished download",
+        zeroed(down, 2): "unfinished download",
+    }.items():
+        with pytest.raises(TrainboostError, match=message):
+            read(content)
+    for content in (zeroed(bias), zeroed(down), zeroed(embedding, 4), zeroed(up, 8), data + bytes(64)):
+        assert read(content).model_type == "qwen2"
+
+
+def test_a_file_that_ends_in_its_head_may_end_in_whole_rows_of_zeros(wide):
+    data, row = Path(wide("mistral")).read_bytes(), 256 * 4
+    assert gguf.GGUFReader("wide.gguf").tensors[-1].name == "output.weight"
+    for name, size in (("padded.gguf", 9 * row), ("cut.gguf", 9 * row + 400)):
+        Path(name).write_bytes(data[:-size] + bytes(size))
+    assert read_config("padded.gguf").model_type == "llama"
+    with pytest.raises(TrainboostError, match=r"zeros in place of the end of output\.weight"):
+        read_config("cut.gguf")
+
+
+def test_a_setting_may_be_a_list_if_all_layers_agree(command, wide):
+    wanted = load(rewrite(source := wide("granite"), "plain.gguf"))
+    heads, key = wanted.config.num_key_value_heads, "granite.attention.head_count_kv"
+    lists = {key: [heads] * 2, "granite.feed_forward_length": [256] * 2}
+    assert torch.equal(load(rewrite(source, "lists.gguf", keys=lists))(IDS).logits, wanted(IDS).logits)
+    command("export --model lists.gguf --output again.gguf --quant F32")
+    written = gguf.GGUFReader("again.gguf").fields[key]
+    assert (written.contents(), written.types) == (heads, [gguf.GGUFValueType.UINT32])  # llama.cpp takes no other
+    for index, values in enumerate(([heads, 0], [heads])):
+        with pytest.raises(TrainboostError, match=f"{key} of .* is not the same for every layer"):
+            load(rewrite(source, f"{index}.gguf", keys={key: values}))
+
+
+@pytest.mark.one_each
+@pytest.mark.parametrize("stated", [{}, {"tokenizer.ggml.pre": "default"}])
+def test_text_is_split_as_ollama_splits_it_if_the_file_doesnt_say(wide, stated):
+    file = open_file(wide("llama"))
+    file = replace(file, metadata={key: each for key, each in file.metadata.items() if key[-4:] != ".pre"} | stated)
+
+    def pieces():
+        found = tokenizer_of(file).backend_tokenizer.pre_tokenizer.pre_tokenize_str("It's (x) 1234567+8")
+        return "|".join(piece for piece, _ in found).replace("Ġ", " ")
+
+    assert pieces() == "It|'|s| |(|x|)| |123|456|7|+|8"
+    tokens, types = (file.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    more = [*(f"[{index}]" for index in range(len(tokens), 128009)), "<|eot_id|>"]
+    file.metadata |= {"tokenizer.ggml.tokens": tokens + more, "tokenizer.ggml.token_type": types + [1] * len(more)}
+    assert pieces() == "It|'s| (|x|)| |123|456|7|+|8"
+    assert keys_of(tokenizer_of(file), 128010, [], True, file.metadata)["tokenizer.ggml.pre"] == "llama-bpe"
+
+
+@pytest.mark.slow
+def test_llama_cpp_gives_the_same_tokens_if_the_file_doesnt_say(wide, llama_cpp):
+    path = rewrite(wide("llama"), "unsaid.gguf", drop=["tokenizer.ggml.pre"])
+    argv = [llama_cpp / "llama-tokenize", "-m", path, "--ids", "--no-escape", "--stdin"]
+    found = subprocess.run(argv, input=SAMPLE, capture_output=True, text=True, timeout=60).stdout
+    assert json.loads(found) == read_tokenizer(str(path))(SAMPLE).input_ids
 
 
 def test_a_damaged_header_gives_only_our_errors(wide):

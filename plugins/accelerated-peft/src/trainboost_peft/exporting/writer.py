@@ -28,7 +28,10 @@ def write_gguf(
         for key, value in keys.items():
             if key != "general.architecture" and value != []:
                 usual = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-                writer.add_key_value(key, value, *types.get(key, (usual,)))
+                own, items = types.get(key, (usual, None))
+                if items is not None and not isinstance(value, list):  # the other file had it for each layer
+                    own, items = usual, None
+                writer.add_key_value(key, value, own, items)
         kinds = [_kind_for(each, kind) for each in tensors]
         for each, own in zip(tensors, kinds, strict=True):
             shape = gguf.quant_shape_to_byte_shape(each.shape, own)
@@ -41,15 +44,15 @@ def write_gguf(
 
 
 def _kind_for(tensor: Pending, kind: str) -> GGMLQuantizationType:
-    """llama.cpp computes with norms, biases and convolutions only in float32."""
-    if len(tensor.shape) == 1 or "conv1d" in tensor.name:
+    """llama.cpp computes with norms, biases, convolutions and a tower's positions only in float32."""
+    if len(tensor.shape) != 2 or "conv1d" in tensor.name or "position_embd" in tensor.name:
         return GGMLQuantizationType.F32
     wanted = GGMLQuantizationType[kind]
     return GGMLQuantizationType.F16 if tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
 def _encoded(tensor: Pending, kind: GGMLQuantizationType) -> np.ndarray:
-    values = torch.atleast_2d(tensor.read())
+    values = tensor.read().reshape(-1, tensor.shape[-1])
     data = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     for start in range(0, len(values), step := max(1, _CHUNK // values.shape[1])):
         part = values[start : start + step].to(_FLOATS.get(kind.name, torch.float32)).contiguous()

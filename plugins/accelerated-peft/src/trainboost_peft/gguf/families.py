@@ -61,6 +61,8 @@ NAMES = "Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 3 and Granite"
 # llama.cpp takes these for granted, so a file has no key for them.
 _IMPLIED = ("hidden_act", "hidden_activation", "layer_types", "query_pre_attn_scalar", "use_bidirectional_attention")
 _GEMMA_27B_LAYERS = 62
+# A file may have these once, or as a list with a value for each layer.
+_BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
 def settings_of(config: PreTrainedConfig) -> tuple[dict[str, Any], Tensor | None]:
@@ -110,6 +112,14 @@ def config_of(file: GgufFile) -> PreTrainedConfig:
         )
     if settings["block_count"] > len(file.tensors):
         raise ValueError("it has more layers than tensors")
+    for key in _BY_LAYER:
+        if isinstance(values := settings.get(key), list):
+            if len(values) != settings["block_count"] or len(set(values)) != 1:
+                raise UnsupportedModelError(
+                    f"The {prefix}{key} of {file.name} is not the same for every layer, which it must be. "
+                    "Name this model's safetensors checkpoint instead."
+                )
+            settings[key] = values[0]
     more = {"tie_word_embeddings": "output.weight" not in file.tensors}
     more |= {"attention_bias": True} if "blk.0.attn_output.bias" in file.tensors else {}
     more |= {"mlp_bias": True} if "blk.0.ffn_up.bias" in file.tensors else {}

@@ -4,7 +4,9 @@ import math
 import mmap
 import re
 import struct
+from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +46,16 @@ class Stored(NamedTuple):
                 f"{self.path} has weights in {self.kind}, which the gguf package can't decode. Use another file."
             ) from None
 
+    def zeros_at_end(self) -> int:
+        """In bytes. Hardly more than those are read."""
+        end, step = self.size, 256
+        while end:
+            start = max(0, end - step)
+            if kept := np.fromfile(self.path, np.uint8, end - start, offset=self.start + start).tobytes().rstrip(b"\0"):
+                return self.size - start - len(kept)
+            end, step = start, min(4 * step, 1 << 24)
+        return self.size
+
 
 @dataclass
 class GgufFile:
@@ -69,7 +81,7 @@ def read_file(paths: list[str]) -> GgufFile:
         cure = "If it is part of a split file, keep its name, and the other parts beside it."
         raise UnsupportedModelError(f"Can't read {paths[0]}: {str(error).rstrip('.')}. {cure}") from None
     tensors = {name: each for walk in walks for name, each in walk.tensors.items()}
-    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+    if {sum(len(walk.tensors) for walk in walks), metadata.get("split.tensors.count", len(tensors))} != {len(tensors)}:
         raise UnsupportedModelError(
             f"{paths[0]} is one of {metadata.get('split.count')} parts, and the others don't go with it. "
             "Keep all of them in one folder, with names that end as -00001-of-00002.gguf does."
@@ -90,6 +102,20 @@ def _walk(path: str) -> "_Walk":
                 raise UnsupportedModelError(f"{path} is truncated or damaged: {error}. Download it again.") from None
 
 
+def _check_layout(table: list[tuple[str, Stored]], alignment: int) -> None:
+    if alignment.bit_count() != 1:
+        raise ValueError(f"its alignment, {alignment}, is not a power of two")
+    for name, count in Counter(name for name, _ in table).items():
+        if count > 1:
+            raise ValueError(f"it has {name} twice")
+    for name, each in table:
+        if each.start % alignment:
+            raise ValueError(f"{name} doesn't begin at a multiple of {alignment} bytes")
+    for (name, each), (following, after) in pairwise(sorted(table, key=lambda entry: entry[1].start)):
+        if each.start + each.size > after.start:
+            raise ValueError(f"{name} and {following} overlap")
+
+
 class _Walk:
     """Steps over the values, and keeps the table of tensors."""
 
@@ -101,17 +127,17 @@ class _Walk:
         self.types: dict[str, tuple[GGUFValueType, GGUFValueType | None]] = {}
         alignment = gguf.GGUF_DEFAULT_ALIGNMENT
         for _ in range(self._fitting(values, 13)):
-            key = self._name()
+            if (key := self._name()) in self.types:
+                raise ValueError(f"it has {key} twice")
             self.types[key] = self._skip_value()
             if key == "general.alignment":
                 (alignment,) = struct.unpack_from("<I", data, self._at - 4)
         table = [self._tensor(path) for _ in range(self._fitting(tensors, 24))]
-        if alignment < 1 or len(dict(table)) < len(table):
-            raise ValueError("its alignment is 0, or two tensors have one name")
+        _check_layout(table, alignment)
         start = -(-self._at // alignment) * alignment
         self.tensors = {name: each._replace(start=start + each.start) for name, each in table}
         end = max((each.start + each.size for each in self.tensors.values()), default=0)
-        if max(end, sum(each.size for each in self.tensors.values())) > len(data):
+        if end > len(data):
             raise ValueError(f"its tensors need {end:,} bytes, and it has {len(data):,}")
 
     def _fitting(self, count: int, size: int) -> int:

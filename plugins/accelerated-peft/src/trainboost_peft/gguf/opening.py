@@ -1,5 +1,6 @@
 """Opens a GGUF model by its name: a path, or OWNER/REPO/FILE on the hub. The kit finds this by an entry point."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -19,6 +20,9 @@ from trainboost_peft.gguf.header import GgufFile, part_names, read_file
 from trainboost_peft.gguf.links import HEAD, places_of
 from trainboost_peft.ops.blocks import KINDS
 
+_OUTPUT_PROJECTIONS = ("attn_output.weight", "ssm_out.weight", "ffn_down.weight")
+_CHANCE_ZEROS = 32  # bytes with which a good row may end
+
 
 def open_file(name: str, **hub: Any) -> GgufFile:
     paths = part_names(name)
@@ -36,6 +40,7 @@ def read_config(name: str, **source: Any) -> PreTrainedConfig:
         config = config_of(file)
         config.update(vocabulary.special_ids(file.metadata))
         _check_tensors(file, config)
+        _check_complete(file)
     matrices = [each for key, each in file.tensors.items() if key.startswith("blk.") and len(each.shape) == 2]
     counts = [each.shape[0] * each.shape[1] for each in matrices]
     bits = sum(
@@ -92,3 +97,21 @@ def _check_tensors(file: GgufFile, config: PreTrainedConfig) -> None:
         name for name in file.tensors if name not in (*wanted, "rope_freqs.weight") and not name.startswith(drafts)
     ]:
         raise ValueError(f"a {config.model_type} model has no place for its {extra[0]}")
+
+
+def _check_complete(file: GgufFile) -> None:
+    """A download reserves the whole file, and leaves zeros where it hasn't arrived.
+
+    Good files have some too: biases, rows that pad a matrix, and the output projections of a layer that was added to
+    change nothing. So a tensor is refused if its second half is zeros, or if a file's last zeros begin inside a row.
+    """
+    lasts = {each.path: name for name, each in sorted(file.tensors.items(), key=lambda entry: entry[1].start)}
+    for name, each in file.tensors.items():
+        zeros, row = each.zeros_at_end(), each.size // math.prod(each.shape[:-1])
+        if name.endswith(".bias") or (zeros == each.size and name.endswith(_OUTPUT_PROJECTIONS)):
+            continue
+        if 2 * zeros >= each.size or (name == lasts[each.path] and zeros > row and zeros % row > _CHANCE_ZEROS):
+            raise UnsupportedModelError(
+                f"{each.path} has zeros in place of the end of {name}, as an unfinished download has. "
+                "Let the download finish, or download it again."
+            )

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,25 +27,30 @@ _STOPS = ("eos", "eot", "eom")
 # llama.cpp also stops at these, whatever the file says.
 _ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>", "<|end_of_text|>")
 
-# Ways to split text that transformers' table lacks: GPT-2's, and that with each digit apart.
-_GPT_2, _DIGITS_APART = ("gpt-2", "default"), ("smollm", "refact", "starcoder", "command-r", "codeshell", "minerva-7b")
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# By llama.cpp's name, the expressions that split text in turn.
+_SPLITS = {
+    **{name: (expression,) for name, expression in GGUF_PRE_TOKENIZER_SPLITS.items()},
+    "default": (r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}"),
+}
+# GPT-2's way, with each digit apart.
+_DIGITS_APART = ("smollm", "refact", "starcoder", "command-r", "codeshell", "minerva-7b")
+_LLAMA_3_END = 128009
 # With these, a word that is a token is never merged from its parts.
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "tekken")
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "tekken")
 _WRITTEN = ("llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "smollm", "gpt-2")
 
 
 def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     keys, stated = GGUF_TOKENIZER_MAPPING["tokenizer"], file.metadata
     given = {name: stated[f"tokenizer.{key}"] for key, name in keys.items() if f"tokenizer.{key}" in stated}
-    kind, tokens, split = given.get("tokenizer_type"), given["tokens"], given.get("pre_tokenizer_type", "default")
+    kind, tokens, split = given.get("tokenizer_type"), given["tokens"], split_of(stated)
     if kind not in ("gpt2", "llama") or (kind == "gpt2" and _splitter(split) is None):
         raise UnsupportedModelError(
             f"{file.name} has a tokenizer of the unknown kind {kind}, {split}. Name the model's safetensors checkpoint."
         )
     backend = convert_gguf_tokenizer(stated["general.architecture"], given)[0]
     if kind == "gpt2":
-        if split == "default":
-            warnings.warn(f"{file.name} doesn't say how it splits text, so GPT-2's way is used.", stacklevel=1)
         backend.normalizer, backend.pre_tokenizer = None, _splitter(split)
         backend.model.ignore_merges = split in _WHOLE_WORDS
     else:
@@ -71,6 +75,13 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     return tokenizer
 
 
+def split_of(stated: Mapping[str, Any]) -> str:
+    """llama.cpp's name for the way that text is split. Ollama knows by a token the Llama 3 files that lack it."""
+    split = stated.get(f"{_KEY}pre") or "default"
+    is_llama_3 = stated[f"{_KEY}tokens"][_LLAMA_3_END : _LLAMA_3_END + 1] == ["<|eot_id|>"]
+    return "llama-bpe" if split == "default" and is_llama_3 and stated["general.architecture"] == "llama" else split
+
+
 def special_ids(stated: Mapping[str, Any]) -> dict[str, Any]:
     """For the model's config."""
     tokens = stated[f"{_KEY}tokens"]
@@ -87,7 +98,7 @@ def keys_of(
 ) -> dict[str, Any]:
     """`lent` has the keys of a GGUF base, which gain any new tokens. Raises ValueError for what a file can't say."""
     found = {key.removeprefix(_KEY): each for key, each in lent.items() if key.startswith(_KEY)}
-    found = found or _vocabulary(tokenizer, is_chat)
+    found = found | {"pre": split_of(lent)} if found else _vocabulary(tokenizer, is_chat)
     known = len(found["tokens"])
     tokens = [*found["tokens"][:rows], *(f"[PAD{index}]" for index in range(known, rows))]
     types = [*found.get("token_type", [TokenType.NORMAL] * known), *[TokenType.UNUSED] * rows][:rows]
@@ -144,13 +155,13 @@ def _name_split(backend: Any, keeps_words: bool) -> str:
 
 
 def _splitter(name: str) -> Any:
-    if name in GGUF_PRE_TOKENIZER_SPLITS:
-        first: list[Any] = [pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")]
-    elif name in _GPT_2 + _DIGITS_APART:
+    if name in _SPLITS:
+        first: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in _SPLITS[name]]
+    elif name in ("gpt-2", *_DIGITS_APART):
         first = [pre_tokenizers.Digits(individual_digits=True)] * (name in _DIGITS_APART)
     else:
         return None
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in GGUF_PRE_TOKENIZER_SPLITS)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in _SPLITS)
     return pre_tokenizers.Sequence([*first, to_bytes])
 
 
