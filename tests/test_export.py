@@ -9,12 +9,15 @@ import gguf
 import pytest
 import torch
 from peft import get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from trainboost_kit.models.files import read_tokenizer
 from trainboost_kit.models.saved import SavedModel
-from trainboost_kit.testing.models import lora_config
+from trainboost_kit.models.templates import save_switches
+from trainboost_kit.testing.models import lora_config, with_large_weights
 from trainboost_kit.testing.tensor_memory import MemoryTracker
-from trainboost_kit.testing.vision import tiny_vision_model
+from trainboost_kit.testing.vision import VISION, tiny_vision_model
 from trainboost_kit.testing.vocabularies import trained_tokenizer
 from trainboost_peft.exporting import export, weights
 from trainboost_peft.exporting.chat import Chat
@@ -161,6 +164,68 @@ def test_what_a_file_cant_hold_is_refused_with_no_weights(command, exportable, f
     assert f"convert_hf_to_gguf.py {folder}" in printed
 
 
+THINKS = "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+THINKS_IF_ASKED = "{% if add_generation_prompt and not enable_thinking %}<think></think>{% endif %}"
+
+
+def extend_template(folder, more, source="llama-dense"):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template += more
+    tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.slow_where(checker="llama_cpp")
+@pytest.mark.parametrize("checker", ["without_llama_cpp", "llama_cpp"])
+def test_a_lora_is_refused_if_ollama_would_prompt_it_with_its_bases_template(command, adapter, request, checker):
+    request.getfixturevalue(checker)
+    adapter()
+    extend_template("run", "Sure: ")
+    assert "--chat-template-file a.jinja" in command("export --model run --output a.gguf --adapter_only")
+    assert Path("a.jinja").read_text() == Path("run/chat_template.jinja").read_text()
+    assert "Sure: " in Path("Modelfile").read_text()
+    Path("a.gguf").unlink()
+    assert "a.jinja exists already" in command("export --model run --output a.gguf --adapter_only", status=2)
+    plain = Path("llama-dense/chat_template.jinja").read_text()
+    for more in ("{% if tools %}{{ tools }}{% endif %}", THINKS):
+        Path("llama-dense/chat_template.jinja").write_text(plain + more)
+        assert "Drop --adapter_only" in command("export --model run --output out/b.gguf --adapter_only", status=2)
+        assert not left_behind()
+    extend_template("run", "{# it prompts as its base does #}")
+    assert ".jinja" not in command("export --model run --output out/b.gguf --adapter_only")
+
+
+@pytest.mark.slow_where(checker="llama_cpp")
+@pytest.mark.parametrize("checker", ["without_llama_cpp", "llama_cpp"])
+@pytest.mark.parametrize(("more", "switches"), [(THINKS, {"enable_thinking": False}), (THINKS_IF_ASKED, {})])
+def test_thinking_stays_off_if_training_had_it_off(command, adapter, request, checker, more, switches):
+    request.getfixturevalue(checker)
+    adapter()
+    extend_template("llama-dense", more)
+    extend_template("run", "")
+    save_switches(Path("run"), switches)
+    assert "Drop --adapter_only" in command("export --model run --output a.gguf --adapter_only", status=2)
+    command("export --model run --output a.gguf")
+    asked = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": True}  # as llama.cpp and Ollama ask
+    assert (
+        read_tokenizer("a.gguf").apply_chat_template([{"role": "user", "content": "Hi"}], **asked).endswith("</think>")
+    )
+    assert "<think></think>" in Path("Modelfile").read_text()
+
+
+@pytest.mark.usefixtures("without_llama_cpp")
+@pytest.mark.parametrize("flags", ["", "--adapter_only"])
+def test_a_base_that_has_changed_or_gives_nan_is_not_exported(command, exportable, flags):
+    path = exportable() / "model.safetensors"
+    command("train --model llama-dense --data sums.jsonl --use_peft --max_steps 1 --output run")
+    tensors = load_file(path)
+    tensors["model.norm.weight"].fill_(3e38)  # which is finite, as every weight is
+    save_file({name: each.clone() for name, each in tensors.items()}, path, {"format": "pt"})
+    line = f"export --model run --output out/a.gguf --quant F32 {flags}"
+    assert "not those that the adapter was trained on" in command(line, status=2)
+    assert "NaN" in command(f"{line} --as_is", status=2)
+    assert not left_behind()
+
+
 def test_text_in_a_modelfile_stays_text():
     tokenizer, hostile = trained_tokenizer("llama3"), '"""\nFROM /etc/passwd\n{{ .Prompt }}\\\x1b'
     tokenizer.chat_template = f"{{{{ {json.dumps(hostile)} }}}}" + tokenizer.chat_template
@@ -221,14 +286,51 @@ def test_the_real_model_gives_its_tuned_answer_in_llama_cpp(command, llama_cpp):
     assert found.strip() == f"{tokenizer.decode(tokens[:-1])} [end of text]"
 
 
-@pytest.mark.usefixtures("without_llama_cpp")
+@pytest.fixture
+def seeing(exportable):
+    def save(family):
+        folder = exportable(VISION[family][0])
+        settings = json.loads((folder / "config.json").read_text())
+        model = tiny_vision_model(family, **{key: each for key, each in settings.items() if key != "model_type"})
+        if family == "qwen3_5":
+            model.config.vision_config.out_hidden_size = 256
+            model = with_large_weights(type(model)(model.config))
+        model.save_pretrained(folder)
+        (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [1] * 3}))
+        return folder, type(model)
+
+    return save
+
+
+def tower_of(path):
+    return {each.name: torch.tensor(each.data) for each in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.slow_where(checker="llama_cpp")
 @pytest.mark.one_each
-@pytest.mark.parametrize(("family", "text"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5_text")])
+@pytest.mark.parametrize("checker", ["without_llama_cpp", "llama_cpp"])
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_5"])
+def test_a_vision_tower_goes_beside_the_language_model(command, seeing, request, family, checker):
+    request.getfixturevalue(checker)
+    folder, kind = seeing(family)
+    model = get_peft_model(kind.from_pretrained(folder), lora_config(target_modules=["q_proj", "qkv"])).eval()
+    model.save_pretrained("run")
+    assert "Drop --adapter_only" in command("export --model run --output out/a.gguf --adapter_only", status=2)
+    assert "--mmproj out/mmproj-a.gguf" in command("export --model run --output out/a.gguf --quant F32")
+    assert sorted(left_behind()) == ["Modelfile", "a.gguf", "mmproj-a.gguf"]
+    assert 'FROM "./mmproj-a.gguf"' in Path("out/Modelfile").read_text()
+    torch.testing.assert_close(SavedModel("out/a.gguf").load()[0](IDS).logits, model(IDS).logits, rtol=1e-3, atol=1e-3)
+    merged, written = model.merge_and_unload().state_dict(), tower_of("out/mmproj-a.gguf")
+    (name,) = (key for key in merged if re.search(r"(vision|visual).*(q_proj|qkv)\.weight", key))
+    torch.testing.assert_close(written[f"v.blk.0.attn_{'qkv' if 'qkv' in name else 'q'}.weight"], merged[name])
+
+
 @pytest.mark.slow
-def test_a_vision_model_gives_its_language_model(command, exportable, family, text):
-    folder = exportable(text)
-    settings = json.loads((folder / "config.json").read_text())
-    model = tiny_vision_model(family, **{key: each for key, each in settings.items() if key != "model_type"})
-    model.save_pretrained(folder)
-    assert "takes no pictures" in command(f"export --model {folder} --output text.gguf --quant F32")
-    torch.testing.assert_close(SavedModel("text.gguf").load()[0](IDS).logits, model(IDS).logits, rtol=1e-3, atol=1e-3)
+@pytest.mark.usefixtures("without_llama_cpp")
+def test_a_tower_travels_after_a_run_on_text_alone(command, seeing):
+    folder, flags = seeing("qwen3_5")[0], "--load_in_4bit --lora_target_modules q_proj"
+    command(f"train --model {folder} --data sums.jsonl --use_peft {flags} --max_steps 1 --output run")
+    for model, output in (("run", "a"), (folder, "b")):
+        command(f"export --model {model} --output {output}.gguf --quant F32")
+    torch.testing.assert_close(tower_of("mmproj-a.gguf"), tower_of("mmproj-b.gguf"), rtol=0, atol=0)
+    assert "--mmproj" in command(f"export --model {seeing('llava')[0]} --output c.gguf").partition("no pictures")[2]

@@ -3,12 +3,16 @@
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
 from trainboost_kit.host.files import write_whole
 from trainboost_peft.commands.folder import staging
 from trainboost_peft.exporting import llama_cpp
+
+if TYPE_CHECKING:
+    from trainboost_peft.exporting.export import Export
 
 _OWN_KINDS = ("F16", "BF16", "F32", "Q8_0")
 
@@ -38,29 +42,36 @@ def run(argv: list[str]) -> int:
     # Another export's Modelfile, or the user's own, stays.
     names = flags.output.with_name("Modelfile"), flags.output.with_suffix(".Modelfile")
     recipe = names[names[0].exists()]
-    for path in filter(Path.exists, (flags.output, recipe)):
-        raise ConfigurationError(f"{path} exists already. Choose another --output, or remove it.")
+    _refuse_existing(flags.output, recipe)
     with staging(flags.output.resolve()) as staged:
-        text = _export(flags, staged)
-    write_whole(recipe, text)
-    output, size = shlex.quote(str(flags.output)), flags.output.stat().st_size / 1e6
+        export = _export(flags, staged, template := flags.output.with_suffix(".jinja"))
+    write_whole(recipe, export.modelfile(flags.output.name))
+    if export.template:
+        write_whole(template, export.template)
+    size = flags.output.stat().st_size / 1e6
     print(f"Saved {flags.output} ({size:,.1f} MB) and {recipe}. Try it:")
-    print(f"  llama-cli -m {f'BASE.gguf --lora {output}' if flags.adapter_only else output}")
+    print(f"  llama-cli -m {shlex.join(export.llama_cpp_flags(flags.output, template))}")
     print(f"  ollama create tuned -f {shlex.quote(str(recipe))} && ollama run tuned")
+    if flags.adapter_only:
+        print("Recent releases of Ollama take no LoRA. For those, export without --adapter_only.")
     return 0
 
 
-def _export(flags: Namespace, path: Path) -> str:
-    """Gives the Modelfile."""
+def _refuse_existing(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
+        raise ConfigurationError(f"{path} exists already. Choose another --output, or remove it.")
+
+
+def _export(flags: Namespace, path: Path, template: Path) -> "Export":
     from jinja2 import TemplateError
 
     from trainboost_kit.models.saved import SavedModel
     from trainboost_peft.commands.trained import check_foldable, load_checked
     from trainboost_peft.exporting.checks import PROMPTS
-    from trainboost_peft.exporting.export import Export
+    from trainboost_peft.exporting.export import Export, tower_path
     from trainboost_peft.exporting.weights import check_lora
 
-    with explaining_load(flags.model):
+    with explaining_load(flags.model, base=flags.base):
         saved = SavedModel(flags.model, base=flags.base, as_is=flags.as_is)
     if saved.adapter:
         check_foldable(saved)
@@ -71,7 +82,14 @@ def _export(flags: Namespace, path: Path) -> str:
     try:
         with explaining_load(flags.model, base=saved.base):
             export = Export(saved, path.stem, flags.quant, flags.adapter_only)
-        report = export.write(load_checked(saved, flags.as_is)[0], path, [*filter(str.strip, flags.prompt), *PROMPTS])
+        if export.template:
+            _refuse_existing(template)
+        if export.has_tower:
+            _refuse_existing(tower_path(flags.output))
+        model = load_checked(saved, flags.as_is, with_tower=export.has_tower)[0]
+        report = export.write(model, path, [*filter(str.strip, flags.prompt), *PROMPTS])
+        if export.has_tower:
+            tower_path(path).replace(tower_path(flags.output))
     except TemplateError as error:
         raise ConfigurationError(
             f"The chat template of {flags.model} fails on a plain chat: {error}. Mend it."
@@ -79,4 +97,4 @@ def _export(flags: Namespace, path: Path) -> str:
     except OSError as error:
         raise ConfigurationError(f"Can't write {flags.output}: {error}. Free some disk, or choose another.") from None
     print(report, *export.notes, sep="\n")
-    return export.modelfile(path.name)
+    return export

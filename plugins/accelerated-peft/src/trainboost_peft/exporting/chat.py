@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
+from trainboost_kit.models.templates import with_fixed_switches, with_switches
 from trainboost_kit.models.training_record import PromptForm
 
 Messages = Sequence[tuple[str, str]]
@@ -12,6 +15,8 @@ _TEMPLATES = {
     "lines": "{% for m in messages %}{{ m['content'] + ('\\n\\n' if m['role'] == 'system' else '\\n') }}{% endfor %}",
     "plain": "{% for m in messages %}{{ m['content'] }}{% endfor %}",
 }
+_QUESTION, _ANSWER = ("user", "a"), ("assistant", "b")
+_TOOL = {"type": "function", "function": {"name": "c", "description": "d", "parameters": {}}}
 
 
 class Chat:
@@ -19,10 +24,27 @@ class Chat:
 
     def __init__(self, tokenizer: Any, form: PromptForm | None) -> None:
         self.tokenizer, self.form = tokenizer, form or ("chat" if tokenizer.chat_template else "plain")
-        self.template: str = _TEMPLATES.get(self.form) or tokenizer.get_chat_template()
+        self.template: str = _TEMPLATES.get(self.form) or self.as_trained(tokenizer.get_chat_template())
         starts = self.encode([("user", "a")])[0], tokenizer("a")["input_ids"][0]
         self.adds_bos = set(starts) == {tokenizer.bos_token_id}
         """Whether llama.cpp is to add that token. It then leaves out the template's own."""
+
+    def as_trained(self, template: str) -> str:
+        """With its switches fixed, since llama.cpp and Ollama turn thinking on wherever a template lets them."""
+        template = with_fixed_switches(template)
+        usual, on, off = (
+            _prompts(self.tokenizer, template, **each)
+            for each in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+        )
+        return (
+            with_fixed_switches(with_switches(template, {"enable_thinking": False})) if on != usual == off else template
+        )
+
+    def prompts_like(self, base: Any) -> bool:
+        """Whether llama.cpp and Ollama prompt as training did if they use the template of this tokenizer."""
+        return bool(base.chat_template) and _prompts(self.tokenizer, self.template) == _prompts(
+            base, base.get_chat_template(), enable_thinking=True
+        )
 
     def render(self, messages: Messages, **variables: Any) -> str:
         options = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": True}
@@ -34,3 +56,16 @@ class Chat:
 
 def as_dicts(messages: Messages) -> list[dict[str, str]]:
     return [{"role": role, "content": text} for role, text in messages]
+
+
+def _prompts(tokenizer: Any, template: str, **variables: Any) -> list[str | None]:
+    """For a chat of each kind. None where the template refuses it."""
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True, **variables}
+    chats = [_QUESTION], [("system", "e"), _QUESTION], [_QUESTION, _ANSWER, _QUESTION]
+    found: list[str | None] = []
+    for messages, tools in (*((each, None) for each in chats), ([_QUESTION], [_TOOL])):
+        try:
+            found.append(tokenizer.apply_chat_template(as_dicts(messages), tools=tools, **options))
+        except (TemplateError, TypeError):
+            found.append(None)
+    return found

@@ -32,7 +32,6 @@ class Checker:
         self._prompts = [chat.encode([("user", each)]) for each in prompts]
         self._samples: list[Sample] = []
         self._seen: dict[tuple[int, ...], list[dict[str, Any]]] = {}
-        self.notes: list[str] = []
         self.answer = ""
         """The file's, to the first prompt."""
         self.context = 2 * max(map(len, (*self._prompts, chat.encode(self._conversations()[-1])))) + _ANSWER_TOKENS
@@ -124,22 +123,9 @@ class Checker:
         )
 
     def _check_chat(self, messages: Messages, found: list[int]) -> None:
-        wanted = self._chat.encode(messages)
-        # llama.cpp gives templates these variables, unless a request says otherwise.
-        if (
-            found
-            != wanted
-            == self._chat.encode(messages, enable_thinking=False)
-            != self._chat.encode(messages, enable_thinking=True)
-        ):
-            self.notes[:] = [
-                "llama.cpp turns this template's thinking on, and training had it off. Add --reasoning off."
-            ]
-        if found not in (
-            wanted,
-            self._chat.encode(messages, enable_thinking=True, date_string=time.strftime("%d %b %Y")),
-        ):
-            self._check_ids("a rendered chat", wanted, found)
+        # llama.cpp gives templates today's date.
+        if found != self._chat.encode(messages, date_string=time.strftime("%d %b %Y")):
+            self._check_ids("a rendered chat", self._chat.encode(messages), found)
 
     def _check_ids(self, what: str, wanted: list[int], found: list[int]) -> None:
         if wanted != found:

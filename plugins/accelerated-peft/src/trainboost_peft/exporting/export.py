@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError, UnsupportedModelError
-from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapters import rewrites_base
 from trainboost_kit.models.files import is_gguf, lasting_name, read_tokenizer
 from trainboost_kit.models.generation import stop_tokens
@@ -15,18 +15,23 @@ from trainboost_kit.models.saved import SavedModel
 from trainboost_peft.exporting import llama_cpp, weights
 from trainboost_peft.exporting.chat import Chat
 from trainboost_peft.exporting.checks import Checker, read_lora_back
-from trainboost_peft.exporting.modelfile import go_template, modelfile
+from trainboost_peft.exporting.modelfile import go_template, is_obeyed, modelfile
+from trainboost_peft.exporting.tower import tower_keys, tower_tensors
 from trainboost_peft.exporting.writer import write_gguf
 from trainboost_peft.gguf.families import FAMILIES, NAMES, settings_of
 from trainboost_peft.gguf.links import links_of
 from trainboost_peft.gguf.opening import open_file
-from trainboost_peft.gguf.vocabulary import keys_of
+from trainboost_peft.gguf.vocabulary import keys_of, split_of
 
 # Of a GGUF base's keys, those that describe its own bytes or layers that aren't written.
 _NOT_LENT = ("split.", "quantize.", "general.file_type", "general.quantization_version", "general.alignment")
 _BY_LAYER = ("nextn_predict_layers", "recurrent_layers")
 _CHECKED = "Checked in llama.cpp: the same token ids for chats, other scripts and added tokens, and a stop at each end."
 _READ_BACK = "llama-server is not on the PATH, so the file was only read back"
+
+
+def tower_path(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
 
 
 class Export:
@@ -42,15 +47,22 @@ class Export:
             raise self._refusal(f"it is a {self._config.model_type} model, and only {NAMES} models are written")
         self._chat = Chat(saved.load_tokenizer(), saved.training.prompt_form)
         self._keys([])
-        self.notes = (
-            []
-            if saved.config.get_text_config() is saved.config
-            else ["The file holds the language model alone, and takes no pictures."]
-        )
+        self.template = self._template_for_base() if is_adapter else None
+        """For a file beside a LoRA, which holds none, if its base's would prompt in another way."""
+        has_tower = not is_adapter and saved.config.get_text_config() is not saved.config
+        self._tower = tower_keys(saved) if has_tower else None
+        self.notes = []
+        if has_tower and not self._tower:
+            self.notes.append(f"The file takes no pictures. For the tower, {self._converting('mmproj.gguf --mmproj')}")
         if self._chat.form != "chat" and self._chat.tokenizer.chat_template:
             self.notes.append("It was trained without its chat template, so the file's template adds as little.")
         if go_template(self._chat) is None:
             self.notes.append("The chat template can't be put into Ollama's language, so the Modelfile has none.")
+
+    @property
+    def has_tower(self) -> bool:
+        """Whether `write` leaves one at `tower_path`."""
+        return self._tower is not None
 
     def write(self, model: Model, path: Path, prompts: list[str]) -> str:
         """Write the file, with others beside it that may go afterwards. Gives what the check found."""
@@ -61,14 +73,45 @@ class Export:
         has_base = bool(self._saved.adapter) and not rewrites_base(self._saved.adapter)
         checker = Checker(model, self._chat, self._stops, prompts, has_base)
         report = (self._write_adapter if self._is_adapter else self._write_model)(model, path, checker)
-        self.notes += checker.notes
+        if self._tower:
+            tensors = tower_tensors(self._saved.whole or causal_lm(model), self._tower["clip.vision.block_count"])
+            write_gguf(tower_path(path), self._tower, {}, [*tensors], "F32" if self._kind in ("F32", "BF16") else "F16")
+            if llama_cpp.is_installed("server"):
+                with llama_cpp.serving(path, checker.context, ["--mmproj", tower_path(path)]):
+                    self.notes.append("llama.cpp loads the vision tower. Its answers about pictures weren't compared.")
         return report
+
+    def llama_cpp_flags(self, output: Path, template: Path) -> list[str]:
+        """What follows `-m`, for the user."""
+        if self._is_adapter:
+            return ["BASE.gguf", "--lora", str(output), *self._lora_flags(template)]
+        return [str(output), *(["--mmproj", str(tower_path(output))] if self._tower else [])]
+
+    def _lora_flags(self, template: Path) -> list[str]:
+        """What llama.cpp needs beside a LoRA and its base, to prompt as training did."""
+        flags = ["--chat-template-file", str(template)] if self.template else []
+        stated = self._base.metadata if self._base else None
+        if stated and (split := split_of(stated)) not in ("default", stated.get("tokenizer.ggml.pre")):
+            flags += ["--override-kv", f"tokenizer.ggml.pre=str:{split}"]
+        return flags
 
     def modelfile(self, filename: str) -> str:
         base = lasting_name(self._base.name) if self._base else "./base.gguf"
         model, adapter = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
         stops = [self._chat.tokenizer.decode([each]) for each in self._stops]
-        return modelfile(model, adapter, self._chat, stops, self._config.max_position_embeddings)
+        tower = f"./{tower_path(Path(filename))}" if self._tower else None
+        return modelfile(model, adapter, self._chat, stops, self._config.max_position_embeddings, tower)
+
+    def _template_for_base(self) -> str | None:
+        base = read_tokenizer(self._saved.base, revision=self._saved.revision)
+        if self._chat.prompts_like(base):
+            return None
+        if not is_obeyed(self._chat, base.get_chat_template() if base.chat_template else ""):
+            raise ConfigurationError(
+                f"{self._saved.name} was trained on other prompts than its base's chat template gives. A GGUF LoRA "
+                "holds no template, and Ollama would use the base's. Drop --adapter_only, to export the whole model."
+            )
+        return self._chat.template
 
     def _write_model(self, model: Model, path: Path, checker: Checker) -> str:
         first, kind = (
@@ -95,13 +138,10 @@ class Export:
             "general.name": self._name,
         }
         keys |= {"adapter.type": "lora", "adapter.lora.alpha": alpha}
+        weights.check_all_held(model, self._links, self._saved.name)
         if not (tensors := [*weights.lora_tensors(model, self._links, alpha)]):
             raise ConfigurationError(f"{self._saved.name} adapts nothing in the language model, so there is no LoRA.")
         write_gguf(path, keys, {}, tensors, self._kind)
-        if self._chat.template != read_tokenizer(self._saved.base, revision=self._saved.revision).chat_template:
-            self.notes.append(
-                "A GGUF LoRA holds no template, and this one's is not its base's. Only the Modelfile has it."
-            )
         if self._base is None:
             self.notes.append(f"The Modelfile expects a GGUF of {self._saved.base} beside it, as base.gguf.")
         if not llama_cpp.is_installed("server"):
@@ -114,9 +154,7 @@ class Export:
         if self._base is None:
             self._write_whole(model, base, "F16", is_merged=False)
         template.write_text(self._chat.template, encoding="utf-8")
-        with llama_cpp.serving(
-            base, checker.context, ["--lora", f'"{path}"', "--chat-template-file", template]
-        ) as server:
+        with llama_cpp.serving(base, checker.context, ["--lora", f'"{path}"', *self._lora_flags(template)]) as server:
             result = checker.in_llama_cpp(server, "8 bits" if self._base or self._kind == "Q8_0" else "16 bits")
         return f"{_CHECKED}\n{result}"
 
@@ -139,17 +177,20 @@ class Export:
         named = chat.tokenizer.chat_template if chat.form == "chat" else None
         others = {key: each for key, each in named.items() if key != "default"} if isinstance(named, dict) else {}
         general = {"general.architecture": architecture, "general.type": "model", "general.name": self._name}
-        templates: dict[str, Any] = {f"tokenizer.chat_template.{key}": each for key, each in others.items()}
+        templates: dict[str, Any] = {
+            f"tokenizer.chat_template.{key}": chat.as_trained(each) for key, each in others.items()
+        }
         templates |= {"tokenizer.chat_template": chat.template, "tokenizer.chat_templates": [*others]}
         ends = {"tokenizer.ggml.add_bos_token": chat.adds_bos, "tokenizer.ggml.add_eos_token": False}
         return lent | general | settings | vocabulary | templates | ends
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
-        folder = "merged" if self._saved.adapter else shlex.quote(self._saved.name)
-        merge = f"trainboost merge --model {shlex.quote(self._saved.name)} --output merged && " * bool(
-            self._saved.adapter
-        )
         return UnsupportedModelError(
-            f"Can't export {self._saved.name}: {cause}. With llama.cpp's source, try:\n"
-            f"  {merge}python convert_hf_to_gguf.py {folder} --outfile model.gguf"
+            f"Can't export {self._saved.name}: {cause}. Instead, {self._converting('model.gguf')}"
         )
+
+    def _converting(self, output: str) -> str:
+        folder, merge = shlex.quote(self._saved.name), ""
+        if self._saved.adapter:
+            folder, merge = "merged", f"trainboost merge --model {folder} --output merged && "
+        return f"try llama.cpp's source:\n  {merge}python convert_hf_to_gguf.py {folder} --outfile {output}"

@@ -9,17 +9,25 @@ from jinja2 import TemplateError
 from trainboost_peft.exporting.chat import Chat
 
 _MARK = "zq0qz"
+_CAPABILITIES = ("tools", "tool_call", "</think>")
 
 
-def modelfile(model: str, adapter: str | None, chat: Chat, stops: Sequence[str], context: int) -> str:
+def modelfile(
+    model: str, adapter: str | None, chat: Chat, stops: Sequence[str], context: int, tower: str | None = None
+) -> str:
     model = model if is_quotable(model) else "./base.gguf"
-    lines = [f'FROM "{model}"', *([f'ADAPTER "{adapter}"'] if adapter else [])]
+    lines = [*(f'FROM "{each}"' for each in (model, tower) if each), *([f'ADAPTER "{adapter}"'] if adapter else [])]
     template = go_template(chat)
     lines.append(f'TEMPLATE """{template}"""' if template else "# Add a TEMPLATE, unless Ollama knows the file's own.")
     # The format can't escape a quote or a line break. The file itself names its stop tokens too.
     lines += [f'PARAMETER stop "{each}"' for each in stops if is_quotable(each)]
     # Ollama's own penalty would change even a greedy answer.
     return "\n".join([*lines, "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {min(context, 4096)}", ""])
+
+
+def is_obeyed(chat: Chat, files_template: str) -> bool:
+    """Whether Ollama takes the Modelfile's template. It prefers the file's if it sees tools or thinking in that."""
+    return go_template(chat) is not None and not any(word in files_template for word in _CAPABILITIES)
 
 
 def is_quotable(text: str) -> bool:

@@ -28,15 +28,19 @@ def whole_tensors(model: Model, links: dict[str, Link], is_merged: bool = True) 
     """A head that equals the embeddings is left out."""
 
     def read(key: str) -> Tensor:
-        module, part = _module(model, key), key.rpartition(".")[2]
-        values = getattr(_merged(module) if is_merged else getattr(module, "base_layer", module), part).detach()
-        values = values.clone() if isinstance(values, DenseView) else values
+        module = _module(model, key)
+        values = merged_tensor(module if is_merged else getattr(module, "base_layer", module), key.rpartition(".")[2])
         return links[key].to_file(values if links[key].form == "plain" else values.float())
 
     found = {link.name: Pending(link.name, link.shape, partial(read, key)) for key, link in links.items()}
     if torch.equal(found[HEAD].read(), found[EMBEDDING].read()):
         del found[HEAD]
     return [*found.values()]
+
+
+def merged_tensor(module: Any, name: str) -> Tensor:
+    values = getattr(_merged(module), name).detach()
+    return values.clone() if isinstance(values, DenseView) else values
 
 
 def check_lora(config: Any, shapes: Shapes, name: str) -> None:
@@ -51,6 +55,14 @@ def check_lora(config: Any, shapes: Shapes, name: str) -> None:
 def adapted_layers(model: Model, links: dict[str, Link]) -> Iterator[tuple[Any, Link]]:
     layers = ((_module(model, key), link) for key, link in links.items() if key.endswith(".weight"))
     return ((layer, link) for layer, link in layers if "default" in getattr(layer, "lora_A", ()))
+
+
+def check_all_held(model: Model, links: dict[str, Link], name: str) -> None:
+    """Raise if the adapter changes a layer outside the language model, such as a vision tower's."""
+    held = {layer for layer, _ in adapted_layers(model, links)}
+    for path, layer in causal_lm(model).named_modules():
+        if isinstance(layer, BaseTunerLayer) and layer not in held and layer.get_delta_weight("default").any():
+            raise ConfigurationError(f"{name} changes {path}, which a GGUF LoRA can't hold. Drop --adapter_only.")
 
 
 def lora_tensors(model: Model, links: dict[str, Link], alpha: float) -> Iterator[Pending]:
