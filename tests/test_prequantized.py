@@ -8,6 +8,7 @@ import torch
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor as Compressor
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -16,6 +17,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from trainboost import AccelerationFramework, UnsupportedModelError
 from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, lora_config, tiny_model, tiny_tokenizer
+from trainboost_peft.patches.merged_weights import merged_weights
 
 LOADER = {"peft": {"quantization": {"prequantized": {}}}}
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "moe": {"megablocks": {}}}
@@ -121,6 +123,16 @@ def test_weights_stay_packed_and_decode_exactly(published, name, family):
     assert sum(each.nbytes for each in model.parameters()) <= 1.15 * (folder / "model.safetensors").stat().st_size
     wanted = AutoModelForCausalLM.from_pretrained(folder.with_name("dense")).state_dict()
     torch.testing.assert_close(model.dequantize(torch.float32).state_dict(), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "family"), CASES)
+@pytest.mark.one_each("family")
+def test_vllm_is_sent_the_merged_dense_weights(published, name, family):
+    folder, adapter = published(name, family), ADAPTATIONS["expert LoRA"] if family in MIXTURES else lora_config
+    ours = get_peft_model(load(folder), adapter())
+    stock = get_peft_model(AutoModelForCausalLM.from_pretrained(folder.with_name("dense")), adapter())
+    set_peft_model_state_dict(stock, get_peft_model_state_dict(ours))
+    torch.testing.assert_close(dict(merged_weights(ours)), dict(stock.merge_and_unload().named_parameters()))
 
 
 @pytest.mark.slow_where(ranks=2)

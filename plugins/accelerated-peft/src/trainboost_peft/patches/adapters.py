@@ -72,8 +72,12 @@ def note_base(model: PreTrainedModel, name: str, revision: str | None, sections:
     setattr(model, _BASE, base)
 
 
+def recorded_base(model: Model) -> AdapterBase | None:
+    return getattr(causal_lm(model), _BASE, None)
+
+
 def record_base_on_save(model: Model) -> None:
-    if base := getattr(causal_lm(model), _BASE, None):
+    if base := recorded_base(model):
         model.save_pretrained = _SaveWithBase(model, base)
 
 
