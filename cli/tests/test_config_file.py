@@ -1,5 +1,6 @@
 """A value in the --config file means what the same flag would."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -56,9 +57,37 @@ def test_what_only_a_file_can_say(read):
         ("packing: perhaps", "packing is 'perhaps'. It must be true or false"),
         ("allocator: big", "one of keep, return, system"),
         ("learning_rat: 1\nlora_rank: 2", r"(?s)learning_rat\. Did you mean learning_rate.*lora_rank\. Did"),
+        ("lora-r: 8\nlora_r: 4", "sets both 'lora-r' and 'lora_r'"),
+        ("seed: 1\nseed: 2", "line 4"),
         ("accelerate_config: zero3", "Set 'nproc' in its place"),
     ],
 )
 def test_a_bad_value_is_named(read, text, message):
     with pytest.raises(ConfigurationError, match=message):
         read(text)
+
+
+def test_unknown_keys_are_named_before_a_missing_model(cli):
+    Path("job.yaml").write_text("base_model: any\nsequence_len: 64\nnproc: 2")
+    assert re.search(r"(?s)file: base_model\..*file: sequence_len\.", error := cli("train", "--config", "job.yaml")[2])
+    assert "nproc" not in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data a --dataset_name=b", "a would not be read"),
+        ("--config other.yaml", "job.yaml would not be read"),
+        ("--add_tokens a --add_tokens b", "all of its values"),
+        ("--lora_target_modules q_proj --lora-target-modules v_proj", "all of its values"),
+        ('--model_init_kwargs {"a":1} --model_init_kwargs {"b":1}', "all of its values"),
+    ],
+)
+def test_an_input_or_a_list_given_twice_is_refused(read, flags, message):
+    with pytest.raises(ConfigurationError, match=f"is given twice.*{message}"):
+        read("", *flags.split())
+
+
+def test_a_setting_given_twice_is_overridden_aloud(read, capsys):
+    assert read("seed: 1", "--seed", "2", "--seed", "3", "--data", "a", "--data", "a")[1]["seed"] == 3
+    assert capsys.readouterr().err == "--seed is given twice. The last one counts.\n"

@@ -120,7 +120,8 @@ def test_the_summary_counts_what_the_trainer_gets(tmp_path, model, flags, cut, u
     """Rows that truncation or the template leaves without labels are counted."""
     rows = [{"question": "q" * asked, "answer": "a" * answered} for asked, answered in ((1, 2), (2, 20), (30, 1))]
     job = make(write(tmp_path / "a.jsonl", rows), *flags, "--output_dir", tmp_path, model=model)
-    job.allocator, inputs = "system", gather_inputs(job)
+    job.allocator, job.accept_data_loss = "system", True
+    inputs = gather_inputs(job)
     summary = summarize(job, inputs.processor, inputs.splits)
     caches = set(Path(inputs.splits.train.cache_files[0]["filename"]).parent.iterdir())
     labels = build_trainer(job, inputs=inputs)[0].train_dataset["labels"]

@@ -9,6 +9,7 @@ import torch
 from peft import AutoPeftModelForSequenceClassification
 from safetensors.torch import load_file
 
+from trainboost_kit.host.commands import split_flags
 from trainboost_kit.testing.models import tiny_tokenizer
 
 ONLINE = "--max_completion_length 5 --per_device_train_batch_size 4 --per_device_eval_batch_size 4"
@@ -52,7 +53,8 @@ def run(cli, model):
     def run(command, method, more="", status=0):
         start = [command] if command == method else [command, "--method", method]
         flags = f"--model MODEL --use_peft --per_device_train_batch_size 3 --learning_rate 0.01 {FLAGS[method]} {more}"
-        found, out, error = cli(*start, *flags.replace("MODEL", str(model)).split())
+        last = {words[0]: words for words in split_flags(flags.replace("MODEL", str(model)).split())}
+        found, out, error = cli(*start, *(word for words in last.values() for word in words))
         assert found == status, error
         return out + error
 

@@ -4,6 +4,8 @@ import base64
 import csv
 import http.server
 import json
+import re
+import shutil
 import threading
 from functools import partial
 from pathlib import Path
@@ -78,6 +80,12 @@ SHAPES = {
         {"conversations": [{"from": "human", "value": "<image>\nColour?"}, ANSWER], "images": ["shots/red.jpg"]}
     ),
     "trl": lambda: write({"messages": [*PROMPT, ANSWER], "images": ["shots/red.jpg"]}),
+    "value": lambda: write(
+        {"messages": [{**PROMPT[0], "content": [{"type": "image_url", "value": "shots/red.jpg"}, "Colour?"]}, ANSWER]}
+    ),
+    "any suffix": lambda: write(
+        {"file_name": str(Path("data/shots/red.jpg").rename("data/red.01").name), "query": "Colour?", "output": "red"}
+    ),
     "parquet": parquet,
 }
 
@@ -122,6 +130,53 @@ def test_a_bad_picture_is_named_with_its_row(picture, message):
         load(write(*rows))
 
 
+def drawing(mode, ink, paper):
+    picture = Image.new(mode, (2, 1), paper)
+    picture.putpixel((0, 0), ink)
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("picture", "greys"),
+    [
+        (drawing("I;16", 1000, 4000), [0, 255]),
+        (drawing("I", -70_000, 70_000), [0, 255]),
+        (drawing("F", 0.25, 0.5), [0, 255]),
+        (drawing("RGBA", (0, 0, 0, 255), (0, 0, 0, 0)), [0, 255]),
+        (drawing("LA", (255, 255), (255, 0)), [255, 0]),
+        (drawing("CMYK", (0, 0, 0, 255), (0, 0, 0, 0)), [0, 255]),
+        (drawing("L", 10, 20), [10, 20]),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_a_picture_keeps_its_content_in_any_mode(picture, greys):
+    picture.save("data/scan.tif")
+    (found,) = load(write({"image": "scan.tif", "caption": "a dot"}))[0]["images"]
+    assert [found.getpixel((x, 0)) for x in range(2)] == [(each,) * 3 for each in greys]
+
+
+def test_the_digest_follows_the_pictures_content_alone():
+    def digest(*names):
+        data = write(*({"image": name, "caption": "c"} for name in names))
+        job = make_job(read_values({"model_name_or_path": "m", "dataset_name": data}, []))
+        return load_splits(job, takes_images=True).pictures_digest
+
+    first = digest("shots/red.jpg", "shots/blue.png")
+    shutil.copy("data/shots/blue.png", "data/copy.png")
+    assert digest("shots/red.jpg", "copy.png") == first != digest("copy.png", "shots/red.jpg")
+    Image.new("RGB", (8, 8), "green").save("data/copy.png")
+    assert digest("shots/red.jpg", "copy.png") != first
+    assert digest(None) == ""
+
+
+def test_pictures_in_a_column_of_another_name_are_not_passed_over():
+    Path("data/rows.csv").write_text("screen,question,answer\nshots/red.jpg,Colour?,red\n")
+    with pytest.raises(ConfigurationError, match=r"line 2 has a picture in 'screen'.* --image_column screen"):
+        load("data/rows.csv")
+    assert len(load("data/rows.csv", image_column="screen")[0]["images"]) == 1
+    assert "images" not in load("data/rows.csv", prompt_column=["question"], completion_column="answer")[0]
+
+
 def test_a_picture_that_has_gone_since_the_last_run_is_named():
     load("data/rows.csv")
     Path("data/shots/blue.png").unlink()
@@ -140,7 +195,8 @@ def test_a_url_is_fetched_when_asked():
 @pytest.fixture
 def run(cli, vision_model):
     def run(line, status=0):
-        job = f"--model {vision_model} --data data/rows.csv --use_peft --lora_target_modules all-linear"
+        job = f"--model {vision_model} --use_peft --lora_target_modules all-linear"
+        job += "" if "--data" in line else " --data data/rows.csv"
         found, out, error = cli(*line.replace("JOB", f"{job} --per_device_train_batch_size 2").split())
         assert found == status, error
         return out + error
@@ -187,10 +243,35 @@ def test_plan_and_refusals(run):
     assert "no --packing for rows with pictures" in run("train JOB --packing", status=2)
 
 
+def test_a_row_whose_picture_would_be_cut_is_left_out(run):
+    rows = [{"image": "shots/red.jpg", "question": "x" * n + "<image>", "answer": "A" * 40} for n in (1, 30)]
+    job = f"train JOB --data {write(*rows)} --max_length 24 --max_steps 1"
+    assert "would cut in 1 of 2 rows. The first is data/rows.jsonl, line 2" in run(job, status=2)
+    assert "rows: 1\n" in run(f"{job} --accept_data_loss")
+
+
+@pytest.mark.parametrize("method", ["grpo", pytest.param("rloo --beta 0.1", marks=pytest.mark.slow)])
+def test_only_some_prompts_have_pictures(run, method):
+    rows = [{"question": "Colour?", "images": each} for each in ([], ["shots/red.jpg"], ["shots/blue.png"] * 3, None)]
+    Path("pay.py").write_text("def varied(completions, **rest):\n    return [n % 2 for n in range(len(completions))]")
+    flags = '--num_generations 2 --max_completion_length 3 --generation_kwargs {"suppress_tokens":[133]}'
+    flags += " --steps_per_generation 4"  # as many pictures as rows; the model refuses a row with another's
+    run(f"{method} JOB --data {write(*rows)} {flags} --reward_funcs pay.py:varied --max_steps 4")
+
+
+def test_a_plan_counts_large_pictures(run):
+    def needs():
+        return float(re.search(r"^>.* ([\d.]+) GB +fits", run("plan JOB --device cpu --memory 8GB"), re.M)[1])
+
+    small = needs()
+    Image.new("1", (6000, 4000)).save("data/shots/blue.png")
+    assert needs() - small > 2 * 6000 * 4000 * 4 / 1e9  # as Pillow holds a batch of them
+
+
 def test_text_needs_no_picture_library(run, monkeypatch):
     def fail(*args, **kwargs):
         raise ImportError("it requires the PIL library")
 
     monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", fail)
     assert "u:Colour?" in run(f"train JOB --max_steps 1 --data {write({'question': 'Colour?', 'answer': 'red'})}")
-    assert "pip install pillow" in run("train JOB --output other", status=2)
+    assert "pip install torchvision" in run("train JOB --output other", status=2)

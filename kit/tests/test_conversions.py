@@ -73,6 +73,22 @@ def test_each_form_of_a_tool_conversation_gives_the_same_messages(read, row):
     assert read(row) == [CLEAN]
 
 
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({key: False} for key in ("train", "training", "trainable", "loss")),
+        *({key: 0} for key in ("weight", "loss_weight", "step_loss_mask")),
+        {"masked": True},
+        {"Weight": "0"},
+        {"content": [{"type": "text", "text": "Done.", "train": False}]},
+    ],
+    ids=str,
+)
+def test_each_tools_mark_makes_a_message_context(read, mark):
+    row = {"messages": [USER, {**ANSWER, **mark}, {**ANSWER, "masked": False, "loss": True}]}
+    assert read(row)[0]["messages"] == [USER, {**ANSWER, "weight": 0}, ANSWER]
+
+
 def test_alpacas_history_comes_before_the_question(read):
     row = {"system": "s", "instruction": "q", "output": "a", "history": [["Softer.", "Done."]]}
     assert read(row)[0]["prompt"] == [{"role": "system", "content": "s"}, USER, ANSWER, {**USER, "content": "q"}]
@@ -113,6 +129,7 @@ def test_masks_of_token_rows_are_honoured(read, row, expected):
         ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "has 2 in 'attention_mask'"),
         ({"input_ids": [5, 6], "seq_lengths": [1, 2]}, "don't add up"),
         ({"messages": [USER, {**ANSWER, "weight": 0.5}]}, "weight of 0.5 in message 2"),
+        ({"messages": [USER, {**ANSWER, "train_detail": [{"train": False}]}]}, "'train_detail' in message 2"),
         ({"messages": [{**USER, "content": [{"type": "image_url"}]}, ANSWER]}, "part of type 'image_url' in message 1"),
         (
             {"messages": openai({"function_call": {"name": "dim", "arguments": "{level"}})},

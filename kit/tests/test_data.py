@@ -189,6 +189,36 @@ def test_rows_with_a_blank_cell_are_counted(read):
     assert reader.notes[-1].endswith("a.csv, line 4 has no 'answer'. Such rows are left out: 2.")
 
 
+def test_rows_may_differ_in_their_keys(read):
+    rows = [{"question": "lost"}, ROWS[0], {"text": "t"}, {"other": "b"}, {"Instruction": "q", "output": "a", "n": 1}]
+    reader = Reader()
+    assert read("a.jsonl", lines(rows), reader) == [CLEAN[0], {"text": "t"}, chat("q", "a")]
+    assert reader.notes[-1].endswith("line 1 has no 'answer'. Such rows are left out: 2.")
+    assert read("a.parquet", columnar([{**dict.fromkeys(("text", *ROWS[0])), **row} for row in rows[1:3]])) == [
+        CLEAN[0],
+        {"text": "t"},
+    ]
+    alpaca = {"instruction": "q", "output": "a", "text": "q a"}
+    assert read("a.jsonl", lines([alpaca, {**alpaca, "output": None}])) == [chat("q", "a")]
+    assert read("a.jsonl", lines([ROWS[0], {**ROWS[0], "text": "t"}]), Reader(rules=1)) == [CLEAN[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("naïve", "cp1252"), ("São Paulo", "cp1252"), ("it\u2019s £5", "cp1252"), ("Хорошо, спасибо", "cp1251")],
+)
+def test_one_accented_line_decides_the_encoding(read, word, encoding):
+    rows = [*((f"What is {n} plus {n}?", f"It is {2 * n}.") for n in range(30)), ("Say it", f"Here is {word} for you")]
+    assert read("a.csv", table(rows=rows).encode(encoding))[-1] == chat(*rows[-1])
+
+
+def test_an_unsure_encoding_stops(read):
+    content = table(rows=[("Say it", "Here is déjà vu for you")]).encode("cp1252")
+    with pytest.raises(ConfigurationError, match=r"may be .*cp1252.*--data_encoding"):
+        read("a.csv", content)
+    assert read("a.csv", content, data_encoding="cp1252") == [chat("Say it", "Here is déjà vu for you")]
+
+
 def test_json_rows_survive_any_cut_between_blocks(read, monkeypatch):
     draw = random.Random(0)
     rows = [
@@ -206,14 +236,12 @@ BROKEN = [
     ("a.jsonl", '{"text": "a"\n{"text": "b"}\n', "in the row that starts on line 1"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "ends on line 2, with its array still open"),
     ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]', "line 2 goes on after the array"),
-    ("a.jsonl", '{"text": "a"}\n\n{"other": "b"}\n', "line 3 has no 'text'"),
     ("a.jsonl", '{"text": "a"}\n5', "line 2 holds a int"),
     ("a.jsonl", '{"text": {"a": 1}}', "line 1 has a dict in 'text'"),
     ("a.jsonl", '{"text": "\\ud83d"}', "line 1 has half of a character"),
     ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1 is nested too deeply"),
     ("a.jsonl", '{"words": "a"}', "line 1 has the columns 'words', which make no known shape"),
     ("a.jsonl", lines([{"messages": [{"role": "user", "content": None}]}]), "no content in message 1"),
-    ("a.jsonl", lines([{"prompt": "q", "completion": "a"}, chat("q", "a")]), "line 2 has another form"),
     ("a.csv", "question,answer\nq,a\nq,one, two\n", "line 3 has 3 cells, but the header names 2"),
     ("a.csv", "question,answer\nq,a\nrest of a cell\n", "line 3 has 1 cell, but"),
     ("a.csv", 'question,answer\nq,"a\nq,a\n', "line 2 has a quote that never closes"),

@@ -25,6 +25,9 @@ def read(task, row, **columns):
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"conversations": HUMAN, "chosen": {"from": "gpt", "value": "G"}, "rejected": {"from": "gpt", "value": "B"}},
         {"prompt": '[{"role": "user", "content": "Q"}]', "chosen": "G", "rejected": "B"},
+        {"messages": [ASK, GOOD], "rejected_response": "B"},
+        {"messages": [ASK, GOOD], "rejected_messages": [ASK, BAD]},
+        {"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     ],
 )
 def test_pairs(row):
@@ -42,6 +45,20 @@ def test_verdicts(row, label, verdict):
 def test_a_prompt_keeps_its_columns_and_loses_its_answer():
     assert read("prompts and columns", {"question": "Q", "Solution": 4})["columns"]["Solution"] == 4
     assert read("prompts", {"messages": [ASK, GOOD]}) == {"prompt": [ASK]}
+
+
+@pytest.mark.parametrize(
+    ("names", "columns"),
+    [
+        (("sentence1", "sentence2"), {}),
+        (("question", "sentence"), {}),
+        (("premise", "hypothesis"), {"text": "premise"}),
+        (("a", "b"), {"text": "a", "text_pair": "b"}),
+    ],
+)
+def test_a_pair_of_texts(names, columns):
+    row = {names[0]: "one", names[1]: "two", "label": "x"}
+    assert read("classes", row, **columns) == {"text": "one", "text_pair": "two", "label": "x"}
 
 
 def test_a_class_is_its_name():

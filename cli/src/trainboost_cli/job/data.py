@@ -52,12 +52,9 @@ def load_splits(
 
     name, splits, held_out, notes = script.dataset_name, {}, None, []
     if job.mixture.datasets and job.data_rules > 1:
-        name, whole = "the `datasets` mixture", read(*mixture_sources(job, takes_images))
-        parts = in_proportion(whole, [each.fraction for each in job.mixture.datasets])
-        for source, part, rows in zip(sources, parts, whole, strict=True):
-            if not source.is_stream and len(part) < len(rows):
-                notes.append(f"For its fraction, {source.name} gives its first {len(part):,} of {len(rows):,} rows.")
-        splits = {"train": datasets.concatenate_datasets(parts)}
+        name = "the `datasets` mixture"
+        read(*mixture_sources(job, takes_images))
+        splits = {"train": _mixed(job, sources, found)}
         if job.mixture.test_split_size:
             splits = splits["train"].train_test_split(job.mixture.test_split_size, seed=seed)
         train = splits["train"]
@@ -104,6 +101,19 @@ def load_splits(
         places=(_places(train), _places(held_out)),
         forms=forms,
     )
+
+
+def _mixed(job: Job, sources: list[Source], found: list[Rows]) -> Any:
+    parts = in_proportion([each.rows for each in found], [each.fraction for each in job.mixture.datasets])
+    for source, each, part in zip(sources, found, parts, strict=True):
+        if not source.is_stream and len(part) < len(each.rows):
+            each.notes.append(
+                f"For its fraction, {source.name} gives its first {len(part):,} of {len(each.rows):,} rows."
+            )
+            if job.limits_loss:
+                each.losses.check()
+            each.losses.keep_only(part[PLACE])
+    return datasets.concatenate_datasets(parts)
 
 
 def _reading(job: Job, as_chat: bool, takes_images: bool, template: Template | None, processor: Any) -> Reading:

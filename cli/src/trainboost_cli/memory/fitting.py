@@ -97,8 +97,8 @@ def _longest_row(job: Job, config: PreTrainedConfig, summary: Summary | None) ->
     longest = max(summary.lengths) if summary and not (summary.is_sample or is_packed) else None
     if job.method.generates and args.max_completion_length:
         return (max(summary.lengths) if summary else _USUAL_PROMPT) + args.max_completion_length
-    if summary and summary.is_sample and not is_packed and "max_length" in job.left_to_data:
-        longest = max(*summary.lengths, _USUAL_ROW)  # few streams have rows as long as the model's context
+    if not (longest or is_packed) and "max_length" in job.left_to_data:  # few rows are as long as the model's context
+        longest = max([*(summary.lengths if summary else ()), _USUAL_ROW])
     limits = [] if job.method.generates else [each for each in (longest, args.max_length) if each]
     return min(limits) if limits else config.get_text_config().max_position_embeddings
 

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 from trl import prepare_multimodal_messages
 
 from trainboost_cli.methods.method import Method, Parts, TokenRow
+from trainboost_kit.compat.trl import allow_uneven_pictures
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.prompts import OTHER_COLUMNS
@@ -35,7 +36,20 @@ class OnlineMethod(Method):
 
     def _trainer(self, parts: Parts, **more: Any) -> Trainer:
         train, held_out = with_own_columns(parts.train, parts.held_out)
-        return super()._trainer(parts._replace(train=train, held_out=held_out), **more)
+        trainer = super()._trainer(parts._replace(train=train, held_out=held_out), **more)
+        if "images" in (parts.train.column_names or ()):
+            allow_uneven_pictures(trainer)
+            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+                model.register_forward_pre_hook(_without_absent_pictures, with_kwargs=True)
+        return trainer
+
+
+def _without_absent_pictures(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    """A tower can't run on nothing, which is what a batch of text is left with."""
+    pixels = inputs.get("pixel_values")
+    if pixels is None or (pixels.any() if pixels.ndim == 5 else len(pixels)):  # Idefics pads with zeros
+        return None
+    return args, {name: value for name, value in inputs.items() if not name.startswith(("pixel_", "image_"))}
 
 
 def with_own_columns(*splits: Any) -> list[Any]:

@@ -24,6 +24,27 @@ def prepare_rows(trainer_class: Any, rows: Any, processor: Any, args: Any) -> An
     return trainer_class._prepare_dataset(trainer, rows, processor, args, "eval")
 
 
+def allow_uneven_pictures(trainer: Any) -> None:
+    """The online trainers expect every prompt to have as many pictures as the others."""
+    tokenize, generate = trainer._tokenize_prompts, trainer._generate_and_score_completions
+    score = getattr(trainer, "_get_per_token_logps_and_entropies", None)
+
+    def tokenize_prompts(prompts: Any) -> Any:
+        ids, images, fields = tokenize(prompts)
+        return ids, images and [each or [] for each in images], fields  # no processor takes TRL's None
+
+    def by_row(batch: dict[str, Any]) -> dict[str, Any]:
+        """Idefics pads to an entry for each row. TRL takes them for one for each picture if the totals agree."""
+        pixels = batch.get("pixel_values")
+        is_padded = pixels is not None and pixels.ndim == 5 and batch.get("pixel_attention_mask") is not None
+        return batch | {"num_images": [1] * len(pixels)} if pixels is not None and is_padded else batch
+
+    trainer._tokenize_prompts = tokenize_prompts
+    trainer._generate_and_score_completions = lambda inputs: by_row(generate(inputs))
+    if score:
+        trainer._get_per_token_logps_and_entropies = lambda *args, **kwargs: score(*args, **by_row(kwargs))
+
+
 def pending_metrics(trainer: Any, mode: str) -> dict[str, list[float]]:
     """The values, one for each batch, whose means the next log will show. Plain `Trainer` keeps none."""
     return getattr(trainer, "_metrics", {}).get(mode, {})

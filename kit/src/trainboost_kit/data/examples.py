@@ -25,7 +25,7 @@ from trainboost_kit.data.json_rows import read_json
 from trainboost_kit.data.losses import Losses, Reason
 from trainboost_kit.data.marks import with_weights
 from trainboost_kit.data.messages import has_answer
-from trainboost_kit.data.pictures import Pictures
+from trainboost_kit.data.pictures import Pictures, refuse_unread
 from trainboost_kit.data.row_shapes import with_shapes
 from trainboost_kit.data.shapes import CONVERSATIONS, MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
@@ -158,6 +158,8 @@ class Reader:
         found = self.pictures.take(fields, self._folder, self.rules) if self.pictures else ([], [])
         if self._guesses_columns(shape):
             refuse_other_methods((name for name in self._foreign if not is_blank(fields.get(name))), shape)
+            if self.pictures and self.rules > 1 and found == ([], []):
+                refuse_unread({name: value for name, value in fields.items() if not shape.uses(name)}, self._folder)
         for name in ("history", "functions"):  # ordinary words, which may head a column of prose
             value = fields.get(name)
             if shape.uses(name) and not (
@@ -185,7 +187,7 @@ class Reader:
 
     def _seen(self, names: Iterable[str]) -> list[str]:
         selected = set(map(canonical, self.selected))
-        return [name for name in names if not selected or canonical(name) in selected]
+        return [name for name in names if canonical(name) in selected] if selected else list(names)
 
     def _guesses_columns(self, shape: Shape | None) -> bool:
         is_default = self.columns == Columns(text="text") and not (shape and shape.kind == "text")
@@ -202,7 +204,10 @@ class Reader:
             kept = [
                 at
                 for at, name in enumerate(header)
-                if self._uses(shape, name) or shape.passes_on(name) or canonical(name) in self._foreign
+                if self._uses(shape, name)
+                or (self.pictures and self.rules > 1)
+                or shape.passes_on(name)
+                or canonical(name) in self._foreign
             ]
             yield from self.convert(_under_header(rows, header, kept, place), place, shape)
 

@@ -1,6 +1,7 @@
 """Counts the rows that are left out or lose their answer, by source. Past a small share of any source, a job stops."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +40,10 @@ class Losses:
     def add(self, place: str, reason: Reason, cause: str = "") -> None:
         first = f"{place}, where it {cause}" if cause else place
         self.lost.setdefault(_source(place), {}).setdefault(reason, _Loss(0, first)).rows += 1
+
+    def keep_only(self, places: Iterable[str]) -> None:
+        """Count afresh, with these as the only rows."""
+        self.rows, self.lost = Counter(map(_source, places)), {}
 
     def update(self, other: "Losses") -> None:
         """A source that is read twice counts once."""

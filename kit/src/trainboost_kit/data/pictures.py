@@ -21,6 +21,7 @@ _FILE_COLUMNS = ("file_name", "file_names", "filename", "file", "path", "file_pa
 _PART_TYPES = ("image", "image_url", "input_image")
 _PART_KEYS = ("image_url", "image", "url", "path", "value", "content", "source")
 _TAG = "<image>"
+_PATH = re.compile(f".{{1,200}}({'|'.join(map(re.escape, SUFFIXES))})", re.IGNORECASE)
 _OWN_TAG = "\ue000{}\ue001"  # for a picture that came in a message
 _TAGS = re.compile(f"\n?({_TAG}|{_OWN_TAG.format('[0-9]+')})\n?")
 
@@ -69,6 +70,17 @@ class Pictures:
             if any(_OWN_TAG[0] in each["content"] for each in _answers(example)):
                 raise RowError("has a picture in an answer. Move it to the prompt.")
         return example | {KEY: [str(find_picture(each, folder, self.store, self.may_fetch)) for each in listed]}
+
+
+def refuse_unread(columns: dict[str, Any], folder: Path) -> None:
+    """Raise if one of these columns, which nothing reads, has a picture."""
+    for name, value in columns.items():
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, str) and _PATH.fullmatch(each) and (folder / each).is_file():
+                raise RowError(
+                    f"has a picture in '{name}', which is not read. Add --image_column {name}, "
+                    "or to train without it, name the other columns with their flags."
+                )
 
 
 def _answers(example: Example) -> list[Any]:

@@ -48,7 +48,7 @@ def check_repeats(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[s
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     given: dict[str, list[str]] = {}
     for flag, *values in split_flags(argv):
-        if (action := actions.get(flag)) is None or isinstance(action, argparse._AppendAction):
+        if (action := actions.get(flag)) is None or "Append" in type(action).__name__:
             continue
         earlier, given[action.dest] = given.get(action.dest, values), values
         if earlier == values:
