@@ -266,7 +266,7 @@ def prompts_seen(monkeypatch):
         f"sft --data rows.jsonl {LORA}",
         pytest.param("dpo --data pairs.jsonl", marks=pytest.mark.slow),
         pytest.param(
-            f'distillation {ONLINE} --teacher_model_name_or_path base --chat_template_kwargs {{"think":false}}',
+            f'distillation {ONLINE} --teacher_model_name_or_path other --chat_template_kwargs {{"think":false}}',
             marks=pytest.mark.slow,
         ),
     ],
@@ -275,7 +275,7 @@ def prompts_seen(monkeypatch):
 def test_the_templates_switches_travel(command, prompts_seen, job):
     tokenizer, off = tiny_tokenizer(), {"chat_template_kwargs": {"think": False}}
     tokenizer.chat_template = "{% if think is defined and not think %}!{% endif %}{{ note }}" + tokenizer.chat_template
-    save(tokenizer=tokenizer), write_pairs(**off)
+    save(tokenizer=tokenizer), save("other", model_of(seed=1)), write_pairs(**off)
     rows = [{"question": q, "answer": "ok", "chat_template_kwargs": {"think": False, "note": q}} for q in "abcd"]
     write_rows("rows.jsonl", rows)
     command(f"{job} --model base {SHORT} --save_steps 1 --output run --sample_prompt a")
@@ -351,18 +351,22 @@ def test_a_whole_result_keeps_a_processor_that_does_not_load_here(command):
     assert Path("run/preprocessor_config.json").read_text() == settings
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("section", ["ddp", "fsdp", "tensor_parallel"])
-def test_a_whole_result_keeps_its_tower_on_several_ranks(command, capfd, section):
-    save(model=tiny_vision_model("qwen3_5"))
+def on_two_ranks(line, section):
     Path("accel.yaml").write_text(f"plugins: {{training: {{distributed: {{{section}: }}}}}}")
     AcceleratorState._reset_state(reset_partial_state=True)
 
     def in_a_rank():
         torch.distributed.destroy_process_group = lambda group: None  # `on_ranks` still needs the group
-        return main(f"train --model base --data sums.jsonl {SHORT} --accel accel.yaml --output run".split())
+        return main(f"{line} --accel accel.yaml".split())
 
-    assert on_ranks(2, in_a_rank) == [0, 0], "".join(capfd.readouterr())
+    assert on_ranks(2, in_a_rank) == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("section", ["ddp", "fsdp", "tensor_parallel"])
+def test_a_whole_result_keeps_its_tower_on_several_ranks(command, section):
+    save(model=tiny_vision_model("qwen3_5"))
+    on_two_ranks(f"train --model base --data sums.jsonl {SHORT} --output run", section)
     assert load_file("run/model.safetensors").keys() == load_file("base/model.safetensors").keys()
 
 
@@ -409,11 +413,11 @@ def test_only_a_decoder_is_taken_for_a_language_model(command):
 
 
 @pytest.mark.slow
-def test_a_missing_pooler_trains_with_the_head(command):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_missing_pooler_trains_with_the_head(command, ranks):
     save_encoder(), write_rows("texts.jsonl", [{"text": each * 3, "label": each} for each in "abab"])
-    command(
-        f"classify --model bert --data texts.jsonl {SHORT} --use_peft --lora_target_modules all-linear --output run"
-    )
+    job = f"classify --model bert --data texts.jsonl {SHORT} --use_peft --lora_target_modules all-linear --output run"
+    command(job) if ranks == 1 else on_two_ranks(job, "ddp")
     command("merge --model run --output merged")
     trained = load_file("run/adapter_model.safetensors")["base_model.model.bert.pooler.dense.weight"]
     assert torch.equal(load_file("merged/model.safetensors")["bert.pooler.dense.weight"], trained)

@@ -33,7 +33,8 @@ def run(tmp_path, capsys):
     (tmp_path / "text.txt").write_text(TEXT)
 
     def command(model, *flags):
-        defaults = ["--data", tmp_path / "text.txt", "--output", tmp_path / "out", "--max_length", 32, "--samples", 40]
+        defaults = ["--output", tmp_path / "out", "--max_length", 32, "--samples", 40]
+        defaults += [] if "--data" in flags else ["--data", tmp_path / "text.txt"]
         assert quantize.run([str(flag) for flag in ("--model", model, *defaults, *flags)]) == 0
         return capsys.readouterr().out
 

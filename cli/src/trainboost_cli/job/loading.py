@@ -28,10 +28,10 @@ from trainboost_kit.data.picture_files import INSTALL
 from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
 from trainboost_kit.models import classifiers, files
 from trainboost_kit.models.adapters import needs_saved_class
-from trainboost_kit.models.files import PROCESSOR_FILES, find_file, hub_arguments, require_whole, without_hub_kernels
+from trainboost_kit.models.files import PROCESSOR_FILES, find_file, hub_arguments, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.generation import require_finite
-from trainboost_kit.models.loading import model_class, require_language_model, skeleton
+from trainboost_kit.models.loading import checked, model_class, require_language_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
 from trainboost_kit.models.towers import has_separate_tower
 
@@ -181,8 +181,8 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
         else:
             load = partial(create_model_from_path, name, model_class(inputs.config, as_saved is not False))
             model, info = _load_stock(load, options) if job.accel == STOCK else load(**without_hub_kernels(options))
-            job.head_modules = [*job.head_modules, *classifiers.missing_pooler(model, info)]
-            require_whole(name, info, job.head_modules)
+            checked(name, model, info)
+    job.head_modules = getattr(model, "new_modules", job.head_modules)
     if job.adapter:
         job.adapter.prepare_base(model, vocabulary.tokenizer_of(inputs.processor))
     vocabulary.resize(job, model, inputs.processor)
@@ -192,9 +192,11 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
 
 def _keeps_tower(job: Job, inputs: Inputs) -> bool:
     """A plugin loads the language model alone if it can. `merge` gives an adapter the rest back, but not a full run."""
-    if needs_saved_class(inputs.config, None, job.args.trust_remote_code):
-        return True
-    return not job.model.use_peft and job.data_rules > 1 and has_separate_tower(inputs.config)  # 1 resumes an older run
+    if not has_separate_tower(inputs.config):
+        return needs_saved_class(inputs.config, None, job.args.trust_remote_code)
+    text = skeleton(deepcopy(inputs.config), job.args.trust_remote_code)
+    has_no_backbone = text.base_model is text  # as in Llama 3.2 Vision; TRL's loss needs one
+    return has_no_backbone or (not job.model.use_peft and job.data_rules > 1)  # 1 resumes a run that began without
 
 
 def reference_options(job: Job) -> dict[str, Any]:

@@ -20,11 +20,11 @@ def record_origin(record: TrainingRecord, job: Job, inputs: Inputs) -> None:
     base, others = job.model.model_name_or_path, {"the adapter that the run began from": job.adapter}
     for key, (saved, _) in job.other_models.items():
         others["the reward model" if saved.is_classifier else f"the teacher {key or ''}".strip()] = saved
+    record.config_changes, record.revision = dict(inputs.config_changes), resolve_revision(base, **inputs.source)
     with suppress(CheckpointError):  # --model_init_kwargs may name weights in another format
-        record.base = Fingerprint.of_model(base, **inputs.source)
+        record.base = Fingerprint.of_model(base, **{**inputs.source, "revision": record.revision})
     with suppress(CheckpointError):
         record.other_models = {role: saved.fingerprint() for role, saved in others.items() if saved}
-    record.config_changes, record.revision = dict(inputs.config_changes), resolve_revision(base, **inputs.source)
     if record.revision:
         record.requested = _requested(job.model_name, None if job.adapter else job.model.model_revision)
 

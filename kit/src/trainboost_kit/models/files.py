@@ -137,4 +137,6 @@ def require_whole(name: str, loading_info: Mapping[str, Any], new_modules: Colle
     """transformers would fill in a missing weight at random, and go on. Only `new_modules` may start so."""
     prefixes = tuple(f"{each}." for each in new_modules)
     if missing := sorted(key for key in loading_info["missing_keys"] if not key.startswith(prefixes)):
-        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {REDOWNLOAD}")
+        is_pooler = all(".pooler." in key for key in missing)
+        cure = "A new pooler must train with the head, so load it without quantising." if is_pooler else REDOWNLOAD
+        raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {cure}")

@@ -20,7 +20,7 @@ from transformers import (
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.deferred import deferring, take_config
-from trainboost_kit.models.classifiers import head_modules, is_classifier
+from trainboost_kit.models.classifiers import head_modules, is_classifier, missing_pooler
 from trainboost_kit.models.files import hub_arguments, is_gguf, quantization_of, require_whole, without_hub_kernels
 from trainboost_kit.models.generation import read_generation_config
 
@@ -77,9 +77,16 @@ def load_model(name: str, **arguments: Any) -> PreTrainedModel:
     given = arguments.get("config")
     is_whole = arguments.pop("as_saved", False) or (isinstance(given, PreTrainedConfig) and is_classifier(given))
     config = take_config(name, dict(arguments)) if is_whole or isinstance(given, PreTrainedConfig) else None
-    return model_class(config, is_whole).from_pretrained(
-        name, **{"use_safetensors": True, **without_hub_kernels(arguments)}
-    )
+    options = {"use_safetensors": True, **without_hub_kernels(arguments), "output_loading_info": True}
+    model, info = model_class(config, is_whole).from_pretrained(name, **options)
+    return (model, info) if arguments.get("output_loading_info") else checked(name, model, info)
+
+
+def checked(name: str, model: PreTrainedModel, loading_info: Mapping[str, Any]) -> PreTrainedModel:
+    """Raise if a weight is missing, other than a classifier's new ones. `new_modules` then names those."""
+    model.new_modules = [*head_modules(model), *missing_pooler(model, loading_info)]
+    require_whole(name, loading_info, model.new_modules)
+    return model
 
 
 def load_deferred(

@@ -80,7 +80,7 @@ class SavedModel:
             self.record = AdapterBase.read(path) if not as_is and (path := self._find(FILE_NAME)) else None
             self.base = base or self.adapter.base_model_name_or_path
             self._source["revision"] = None if base else self.adapter.revision or (self.record and self.record.revision)
-            if Path(self.base).exists():  # before any weights load; a hub's files are here only after that
+            if Path(str(self.base)).exists():  # before any weights load; a hub's files are here only after that
                 self._check_fingerprint()
 
     @property

@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from trainboost_kit.models.loading import model_class, skeleton
 from trainboost_kit.models.structure import backbone_name
@@ -11,21 +11,27 @@ from trainboost_kit.models.structure import backbone_name
 
 def has_separate_tower(config: PreTrainedConfig) -> bool:
     """Whether opening it as a language model leaves a part of it out."""
-    if not getattr(config, "vision_config", None) or model_class(config) is model_class(config, as_saved=True):
-        return False
-    return type(skeleton(deepcopy(config), False)) is not model_class(config, as_saved=True)
+    whole, text = model_class(config, as_saved=True), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return (
+        bool(getattr(config, "vision_config", None))
+        and issubclass(whole, PreTrainedModel)
+        and text not in (whole, None)
+    )
 
 
 def layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
+    """The linear ones, with the head."""
     whole = skeleton(deepcopy(config), False, as_saved=True)
-    inside = set(whole.get_decoder().modules())
+    inside = set(whole.get_decoder().modules()) - {whole.get_output_embeddings()}
     return [name for name, each in whole.named_modules() if isinstance(each, nn.Linear) and each not in inside]
 
 
 def language_model_of(whole: PreTrainedModel) -> PreTrainedModel:
     """It shares the modules of `whole`, under the names that they have in the class for text alone."""
-    text = skeleton(whole.config.get_text_config(), False)
-    text.set_submodule(backbone_name(text), whole.get_decoder())
+    text, decoder = skeleton(deepcopy(whole.config), False), whole.get_decoder()
+    if isinstance(decoder, type(text)):  # as in Llama 4
+        return decoder
+    text.set_submodule(str(backbone_name(text)), decoder)
     text.set_output_embeddings(whole.get_output_embeddings())
     text.config, text.generation_config = whole.config.get_text_config(), whole.generation_config
     return text

@@ -92,10 +92,11 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     if note := make_savable(model):
         print(note)
     device, dense_bytes = torch.device("cuda" if torch.cuda.is_available() else "cpu"), model.get_memory_footprint()
-    perplexity(model, calibration[:1, :2], device)  # fails at once on a model that gives NaN
     if len(held_out):
         before = perplexity(model, held_out, device)
         print(f"Perplexity before: {before:.2f}", flush=True)
+    else:
+        perplexity(model, calibration[:1, :2], device)  # which fails on a model that gives NaN
 
     settings = new_settings(flags.bits, flags.group_size, flags.sym, flags.act_order)
     settings |= {"damp_percent": flags.damping, "meta": {"quantizer": [f"trainboost:{version('trainboost-peft')}"]}}

@@ -51,11 +51,11 @@ def merge_adapter(adapted: Model, dtype: torch.dtype, whole: PreTrainedModel | N
     for name, wrapper in list(model.named_modules()):
         if isinstance(wrapper, ModulesToSaveWrapper):  # unloading would put the untrained original back
             model.set_submodule(name, wrapper.modules_to_save[adapted.active_adapter])
+    if getattr(whole or model, "is_quantized", False):
+        (whole or model).dequantize(dtype)
     model = adapted.unload()
-    if whole is not None:
+    if whole:
         cast_weights(model := rejoin(whole, model), dtype)
-    if getattr(model, "is_quantized", False):
-        model.dequantize(dtype)
     _untie_if_shared(model)
     model.config.dtype = dtype
     return model
