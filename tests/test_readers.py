@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from accelerate.utils import convert_outputs_to_fp32
 from peft import get_peft_model
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationFramework, TrainboostError, boost
@@ -95,6 +96,7 @@ LOSSES = {
     "states": lambda model, batch: torch.stack(model(**batch, output_hidden_states=True).hidden_states).square().mean(),
     "backbone": lambda model, batch: model.get_decoder()(**without_labels(batch))[0].exp().mean(),
     "function": lambda model, batch: (out := model(**batch)).loss + Square.apply(out.logits),
+    "checkpoint": lambda model, batch: checkpoint(torch.std, model(**batch).logits, use_reentrant=False),
     "in place": in_place,
     "no_grad": read_without_grad_first,
 }
@@ -130,6 +132,28 @@ def test_every_field_of_the_output_is_stocks(family, checkpointing):
         assert_close(pickle.loads(pickle.dumps(found.logits.detach())), expected.logits)
         assert_close(found.cache.layers[-1].keys, expected.cache.layers[-1].keys)
         assert type(found.cache) is type(expected.cache)
+
+
+@pytest.mark.parametrize("field", ["logits", "hidden_states"])
+def test_an_output_has_the_losss_gradient(field):
+    found, batch = [], {name: each[:, :9] for name, each in BATCH.items()} | {"use_cache": False}
+    batch |= {"labels": batch["input_ids"], "output_hidden_states": field == "hidden_states"}
+    for model in pair()[:2]:
+        output = model(**batch)
+        tensor = output.logits if field == "logits" else output.hidden_states[1]
+        (by_function,) = torch.autograd.grad(output.loss, tensor, retain_graph=True)
+        tensor.retain_grad()
+        output.loss.backward()
+        found.append([by_function, tensor.grad, model.model.norm.weight.grad])
+    assert_close(*found, atol=1e-6)
+
+
+def test_logits_are_read_late_under_reentrant_checkpointing():
+    stock, ours, _ = pair()
+    for model in (stock, ours):
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": True})
+    assert_parity(*(gradients_of(model, partial(LOSSES["attribute"], batch=BATCH)) for model in (ours, stock)))
 
 
 def test_a_loop_that_reads_only_the_loss_computes_nothing_else():

@@ -32,6 +32,8 @@ class LazyTensor(Tensor):
 
     compute: Callable[[], Tensor]
     computed: Tensor | None
+    link_loss: Callable[[], None] | None = None
+    """Makes the call's loss descend from the real tensor, for a reader that wants that tensor's gradient."""
     copies: list["weakref.ref[LazyTensor]"]
 
     @staticmethod
@@ -51,6 +53,13 @@ class LazyTensor(Tensor):
                     copy.value()
         return self.computed
 
+    def value_before_loss(self) -> Tensor:
+        value = self.value()
+        if self.link_loss is None or not self.requires_grad:
+            return value
+        self.link_loss()
+        return self.compute()
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +69,8 @@ class LazyTensor(Tensor):
                 return disabled_torch_function(func, types, args, kwargs or {})
             if name in ("clone", "float") and len(args) == 1 and not kwargs:
                 return tensor.copy_by(func, torch.float32 if name == "float" else tensor.dtype)
-        args, kwargs = tree_map_only(LazyTensor, LazyTensor.value, (args, kwargs or {}))
+        unwrap = LazyTensor.value_before_loss if name in ("retain_grad", "register_hook", "grad") else LazyTensor.value
+        args, kwargs = tree_map_only(LazyTensor, unwrap, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod

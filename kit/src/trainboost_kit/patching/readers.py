@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from trainboost_kit.compat.torch import CALL_OVERRIDE
-from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION
+from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION, LOSS_FUNCTION
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.patching import watchers
 from trainboost_kit.patching.attributes import replacing
@@ -53,6 +52,7 @@ class Call:
     """Whether the reader is sure to read only the loss, the scores, or the positions that predict a label."""
     reason: Reason | None = None
     """Why every output must be computed now, if it must."""
+    wants_states: bool = False
     is_direct: bool = False
     """Whether it is a call of the backbone alone."""
     skipped: Skipped = field(default_factory=Skipped)
@@ -80,10 +80,9 @@ class Readers:
         self._model, self._backbone = model, model.get_submodule(str(backbone_name(model)))
         self._is_classifier = model.get_output_embeddings() is None
         self._said: set[Reason] = set()
-        # These two hold whether gradients were on, so that a reader in evaluation doesn't slow training.
-        self._deferred: set[bool] = set()
+        self._has_deferred = False
+        # Whether gradients were on, so that a reader in evaluation doesn't slow training.
         self._read: set[bool] = set()
-        self._unwatched_at = -1
         vars(model)[_READERS] = self
         model.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True)
         model.register_forward_hook(self._after, always_call=True)
@@ -91,7 +90,7 @@ class Readers:
         watchers.move_hooks_outside(model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _unwatched_at=-1, call=None, trusted_batch=None)
+        vars(self).update(state, call=None, trusted_batch=None)
 
     @property
     def adapters(self) -> list[str]:
@@ -104,24 +103,21 @@ class Readers:
         with replacing(self, "trusted_batch", batch):
             yield
 
-    def backbone_call(self) -> Call:
+    def backbone_call(self, kwargs: dict[str, Any]) -> Call:
         """The call that the backbone is about to serve. If something calls the backbone itself, one is made up."""
         call = self.call
         if call is None or call.has_reached_backbone:  # Ctrl-C skips even an `always_call` hook
             is_known = self.trusted_batch is not None
-            return Call((), {}, is_known, None if is_known else _NO_LABELS, is_direct=True)
+            reason = None if is_known else _NO_LABELS
+            return Call((), {}, is_known, reason, wants_states=self._wants_states(kwargs), is_direct=True)
         call.has_reached_backbone = True
         return call
 
     def watcher(self) -> Reason | None:
         """The user's code inside the model, which must see stock's shapes."""
-        is_trainers = self.trusted_batch is not None or (self.call is not None and self.call.is_known)
-        if is_trainers and self._unwatched_at == RemovableHandle.next_id:  # no hook has been made since
-            return None
         if watchers.has_global_hook():
             return _GLOBAL_HOOK
         module = watchers.find_watched(watchers.all_modules(self._model)[1:])
-        self._unwatched_at = RemovableHandle.next_id if module is None else -1
         if module is None:
             return None
         name = next(name for name, each in self._model.named_modules() if each is module)
@@ -144,12 +140,16 @@ class Readers:
     @torch.compiler.disable
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_known = self.trusted_batch is not None or bool(kwargs.get("fused_lm_head"))
-        call = self.call = Call(args, kwargs, is_known)
+        call = self.call = Call(args, kwargs, is_known, wants_states=self._wants_states(kwargs))
         call.reason = self._reason(call)
         call.is_known |= self._is_classifier
         if call.reason is None and kwargs.get("return_dict") is False:
             call.kwargs, call.wants_tuple = kwargs | {"return_dict": True}, True
         return args, call.kwargs
+
+    def _wants_states(self, kwargs: dict[str, Any]) -> bool:
+        asked = kwargs.get("output_hidden_states")  # it may be a layer's index
+        return bool(getattr(self._model.config, "output_hidden_states", False)) if asked is None else asked is not False
 
     def _reason(self, call: Call) -> Reason | None:
         model, kwargs = self._model, call.kwargs
@@ -160,13 +160,12 @@ class Readers:
         if watchers.has_global_hook():
             return _GLOBAL_HOOK
         # Bamba's z-loss reads the logits of every position.
-        has_own_loss = watchers.is_users(model.loss_function) or getattr(model, "z_loss_coefficient", 0)
+        has_own_loss = watchers.is_users(getattr(model, LOSS_FUNCTION, None)) or getattr(model, "z_loss_coefficient", 0)
         if watchers.has_users_forward(model) or (has_own_loss and not kwargs.get("fused_lm_head")):
             return _OWN_FORWARD
         if call.is_known:
             return None
-        wants_states = kwargs.get("output_hidden_states", getattr(model.config, "output_hidden_states", False))
-        if wants_states not in (None, False) or kwargs.get("use_cache"):
+        if call.wants_states or kwargs.get("use_cache"):
             return _ASKED
         if self._is_classifier:
             return None
@@ -196,10 +195,9 @@ class Readers:
         if call.is_known and call.skipped.logits is not None:
             output = replace(output, logits=None)
         elif call.skipped and call.states is not None:
-            has_grad = torch.is_grad_enabled()
-            is_first, replaying = has_grad not in self._deferred, partial(self._replaying, has_grad)
-            self._deferred.add(has_grad)
-            inputs = call.args, call.kwargs
+            has_grad, inputs = torch.is_grad_enabled(), (call.args, call.kwargs)
+            is_first, self._has_deferred = has_grad and not self._has_deferred, has_grad or self._has_deferred
+            replaying = partial(self._replaying, has_grad)
             replay = Replay(self._model, self._backbone, inputs, call.states, call.skipped, is_first, replaying)
             output = replay.complete(output)
         return output.to_tuple() if call.wants_tuple and not isinstance(output, tuple) else output

@@ -11,7 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_flatten, tree_map_only, tree_unflatten
+from trainboost_kit.compat.torch import (
+    CALL_OVERRIDE,
+    hooked_call,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+    version_of,
+)
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
 from trainboost_kit.patching.snapshot import Snapshot
@@ -54,6 +61,8 @@ class Replay:
     ) -> None:
         self._model, self._backbone, self._states, self._skipped = model, backbone, states, skipped
         self._replaying = replaying
+        self._loss: Tensor | None = None
+        self._loss_version = 0
         # A loop may fill the same tensors with its next batch.
         self._inputs = tree_map_only(Tensor, lambda each: each if each.requires_grad else each.clone(), inputs)
         needed = model if skipped.needs_backbone else model.get_output_embeddings()
@@ -75,6 +84,10 @@ class Replay:
 
         if specs:
             stand_ins = lazy_tensors(compute, [*specs.values()], graph_leaves(output.loss))
+            if output.loss.requires_grad:
+                self._loss, self._loss_version = output.loss, version_of(output.loss)
+            for each in stand_ins:
+                each.link_loss = self._link_loss
             leaves = [*(dict(enumerate(leaves)) | dict(zip(specs, stand_ins, strict=True))).values()]
         fields = tree_unflatten(leaves, structure)
         if skipped.cache:
@@ -88,13 +101,20 @@ class Replay:
         args, kwargs = self._inputs
         with (
             torch.inference_mode(False),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each),  # outside a reader's checkpoint
             self._replaying(),
             self._snapshot.restored(),
             replacing(self._backbone, CALL_OVERRIDE, self._run_backbone),
         ):
             output = self._model.forward(*args, **kwargs)
         del self._snapshot
-        return {name: each for name, each in output.items() if name != "loss"}
+        return dict(output)
+
+    def _link_loss(self) -> None:
+        loss, self._loss = self._loss, None
+        if loss is not None and version_of(loss) == self._loss_version:  # the caller may have scaled it in place
+            with torch.enable_grad():
+                loss.copy_(self._output["loss"])
 
     def _run_backbone(self, *args: Any, **kwargs: Any) -> Any:
         if not self._skipped.needs_backbone:

@@ -50,7 +50,7 @@ class Snapshot:
             else:
                 self._trained, self._copies = [], []
             # A change through `.data`, or by a fused optimizer, leaves a weight's version as it was.
-            others = [each for each in plain if not (self._copies and each.requires_grad)]
+            others = [each for each in plain if each.is_contiguous() and not (self._copies and each.requires_grad)]
             others.sort(key=lambda each: each.requires_grad)
             self._sampled = others[::-1][:_SAMPLES] + others[:: len(others) // _SAMPLES + 1]
             self._samples = _copies(_starts(self._sampled))

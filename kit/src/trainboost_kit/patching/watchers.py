@@ -71,12 +71,14 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
 
 def find_watched(modules: Iterable[nn.Module]) -> nn.Module | None:
     """The first at which the user's code runs."""
-    plain: set[type] = set()
+    plain: set[Any] = set()  # every call pays for this, so each class and function is judged once
     for module in modules:
-        if type(module) not in plain or "forward" in module.__dict__:
+        members = module.__dict__
+        forward = getattr(members["forward"], "__func__", module) if "forward" in members else type(module)
+        if forward not in plain:
             if has_users_forward(module):
                 return module
-            plain.add(type(module))
+            plain.add(forward)
         if any(tables := hook_tables(module)) and _holds_users(tables):
             return module
     return None

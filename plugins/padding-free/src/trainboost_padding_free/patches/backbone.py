@@ -3,30 +3,22 @@
 Under torch.compile the planning stays in Python, and the model's own forward is compiled for the flat batch.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_map_only
-from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts import recurrent
-from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.readers import Call, Readers, Reason, needs_one_graph
-from trainboost_padding_free import layout as layouts
-from trainboost_padding_free.layout import Indices, Layout
-from trainboost_padding_free.ops import choice
-from trainboost_padding_free.ops.attention import MOST_MASKED_KEYS, name_of
-from trainboost_padding_free.ops.backend import Kind
+from trainboost_padding_free.layout import Layout
+from trainboost_padding_free.ops.attention import name_of
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
 from trainboost_padding_free.patches.batch import (
@@ -35,42 +27,31 @@ from trainboost_padding_free.patches.batch import (
     has_more_than_text,
     is_packed,
     labels_in,
-    pooled_tokens,
     read_batch,
 )
 from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
-from trainboost_padding_free.patches.shared_masks import SharedMasks
-
-_LEAST_SAVING = 0.02
+from trainboost_padding_free.patches.planner import Planner
 
 
 class BackbonePatch(Patch):
     name = ""
     """The backbone's, in the model."""
-    sharing: PatchRecord | None = None
-    """The record of prefix sharing, if that is on."""
     readers: Readers
     always_unpad = False
-    is_classifier = False
-    """Whether the model reads one token of each row, with or without labels."""
     generating: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
     """While `generate` runs: it gives a call's output, or None to leave it stock."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        self.shared_masks = SharedMasks()
         self._checked = self._checked_packing = False
         self._last_mlp: LastMlp | None = None
-        self._switches: list[tuple[nn.Module, str]] = []
         self._surveyed: list[str] | None = None
         self._adapter_layers: list[nn.Module] = []
         self._layers: list[nn.Module] = []
-        self._kinds: list[Kind] = []
-        self._shift_limit = 0
         self.attentions: list[nn.Module] = []
         self.mixers = checks.recurrent_layers(module)
-        self._ignores_left_padding = True
+        self.planner = Planner(module, has_mixers=bool(self.mixers))
         self.pictures: Callable[[dict[str, Any], Call], Any] | None = None
         """Runs a call that has more than text, given its arguments and the model's call."""
         self.problem: str | None = None
@@ -90,7 +71,7 @@ class BackbonePatch(Patch):
 
     def update_records(self) -> None:
         self.record.left = {self.name: self.problem} if self.problem else {}
-        for record in filter(None, (self.record, self.sharing)):
+        for record in filter(None, (self.record, self.planner.sharing)):
             record.patched = [] if self.problem else [self.name]
 
     def watcher(self) -> Reason | None:
@@ -124,9 +105,9 @@ class BackbonePatch(Patch):
     def _enter(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
     ) -> tuple[Any, dict[str, Any], DocumentMask | None]:
-        call, kwargs = self.readers.backbone_call(), dict(zip(("input_ids",), args, strict=False)) | kwargs
+        call, kwargs = self.readers.backbone_call(kwargs), dict(zip(("input_ids",), args, strict=False)) | kwargs
         is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
-        is_pooled = self.is_classifier and not call.is_direct
+        is_pooled = self.planner.is_classifier and not call.is_direct
         is_wanted = is_training or is_pooled or call.is_known or labels_in(call.kwargs) is not None
         if not is_wanted or self.readers.is_replaying:
             return self.stock, kwargs, None  # generation and plain inference
@@ -135,20 +116,18 @@ class BackbonePatch(Patch):
         try:
             if (batch := self.admit(kwargs, call)) is None:
                 return self.stock, kwargs, None
-            layout = self.plan(batch, call)
+            layout = self.planner.plan(batch, call)
         except LeaveStock as reason:
             self.record.fallbacks[str(reason)] += 1
             return self.stock, kwargs, None
-        self.note_cache(kwargs, call)
+        self.note_skipped(kwargs, call, batch)
         flat = self._flat_arguments(layout, kwargs)
         return self.stock, flat, self.begin(layout, flat, is_compiled)
 
     def admit(self, kwargs: dict[str, Any], call: Call) -> Batch | None:
         """The batch to plan, or None if the model never takes a flat one. Raises `LeaveStock` for this call alone."""
-        if (
-            dist.is_available() and dist.is_initialized()
-        ):  # first, since the ranks' batches may take different ways from here
-            self.check()
+        if dist.is_available() and dist.is_initialized():
+            self.check()  # first, since the ranks' batches may take different ways from here
         if self.problem is None:
             batch = self._read(kwargs, call)
             self.check()
@@ -161,18 +140,14 @@ class BackbonePatch(Patch):
         # Under label smoothing, the trainer keeps the labels from the model.
         is_smoothed = labels_in(call.kwargs) is None and not call.is_direct
         batch = read_batch(kwargs, (is_smoothed and self.readers.trusted_batch) or call.kwargs, self.config)
-        if (reason := self._sees_shape(kwargs, batch, call)) is None:
+        would_skip = batch.padding is not None or self._would_cache(kwargs) or call.wants_states
+        reason = self.watcher() or (call.reason if would_skip and not self.always_unpad else None)
+        if reason is None:
             return batch
         cause = self.readers.explain(reason)
         if not is_packed(batch):
             raise LeaveStock(cause)
         return batch._replace(keeps_shape=True)  # stock might let its documents attend to each other
-
-    def _sees_shape(self, kwargs: dict[str, Any], batch: Batch, call: Call) -> Reason | None:
-        if self.always_unpad:
-            return None
-        is_padded = batch.real is not None and not batch.real.all()
-        return self.readers.watcher() or (call.reason if is_padded or self._would_cache(kwargs) else None)
 
     def _would_cache(self, kwargs: dict[str, Any]) -> bool:
         is_checkpointed = getattr(checks.text_model(self.module), "gradient_checkpointing", False)
@@ -180,14 +155,15 @@ class BackbonePatch(Patch):
             return False
         return getattr(self.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
 
-    def note_cache(self, kwargs: dict[str, Any], call: Call) -> None:
-        call.skipped.cache = not self.always_unpad and self._would_cache(kwargs)
+    def note_skipped(self, kwargs: dict[str, Any], call: Call, batch: Batch) -> None:
+        if not self.always_unpad:
+            call.skipped.cache, call.skipped.padding = self._would_cache(kwargs), batch.padding
 
     def begin(self, layout: Layout, flat: dict[str, Any], is_compiled: bool = False) -> DocumentMask:
         """Count a flat call, complete its arguments, and switch the attention until `leave`."""
         self.record.calls += 1
-        if self.sharing is not None and layout.spans.shares_keys:
-            self.sharing.calls += 1
+        if self.planner.sharing is not None and layout.spans.shares_keys:
+            self.planner.sharing.calls += 1
         compiling.prepare(layout, flat, self._layers, is_compiled)
         flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.mixers else {}
         if self._last_mlp is not None and is_compiled:
@@ -202,7 +178,7 @@ class BackbonePatch(Patch):
 
     @torch.compiler.disable
     def restore(self, layout: Layout, output: Any) -> Any:
-        self._kinds = list(layout.spans.ran) or self._kinds
+        self.planner.kinds = list(layout.spans.ran) or self.planner.kinds
         names = {*self.record.backend.split(", "), *map(name_of, layout.spans.ran.values())}
         self.record.backend = ", ".join(sorted(names - {""}))
         return tree_map_only(Tensor, layout.restore, output)
@@ -235,16 +211,9 @@ class BackbonePatch(Patch):
             raise LeaveStock("it doesn't tell its recurrent layers where documents begin")
         return output
 
-    def may_share_prompts(self) -> bool:
-        """In a rollout. With shared dropout masks, each completion keeps its own distribution."""
-        return self.sharing is not None and (self.shared_masks.is_wanted or not self._has_dropout())
-
-    def _has_dropout(self) -> bool:
-        return any(module.training and getattr(module, name) > 0 for module, name in self._switches)
-
     def _survey(self) -> None:
         self._surveyed = self.readers.adapters
-        self._switches = checks.randomness_switches(self.module)
+        self.planner.switches = checks.randomness_switches(self.module)
         self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
         self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
 
@@ -254,11 +223,9 @@ class BackbonePatch(Patch):
             self._survey()
             try:
                 with torch.compiler.set_stance("force_eager"):
-                    self._shift_limit = checks.compare_with_stock(self.module, self.stock, self._run_trial)
-                    if self.mixers:
-                        self._ignores_left_padding = checks.ignores_left_padding(
-                            self.module, self.stock, self._run_trial
-                        )
+                    trial = self.module, self.stock, self._run_trial
+                    self.planner.shift_limit = checks.compare_with_stock(*trial)
+                    self.planner.ignores_left_padding = not self.mixers or checks.ignores_left_padding(*trial)
             except LeaveStock as reason:
                 self.problem = str(reason)
                 self.update_records()
@@ -269,7 +236,7 @@ class BackbonePatch(Patch):
         try:
             return tree_map_only(Tensor, layout.restore, self.run_flat(layout, inputs))
         finally:
-            self._kinds = list(layout.spans.ran)
+            self.planner.kinds = list(layout.spans.ran)
 
     def _check_packing(self, kwargs: dict[str, Any]) -> None:
         positions = kwargs.get("position_ids")
@@ -284,98 +251,6 @@ class BackbonePatch(Patch):
                 checks.refuse_if_documents_mix(self.module, self.stock, kwargs)
                 self._checked_packing = True
 
-    def plan(self, batch: Batch, call: Call) -> Layout:
-        if batch.keeps_shape:
-            return self._plan_in_shape(batch)
-        # Only with these is it known what the loss reads.
-        is_loss = labels_in(call.kwargs) is not None and not (self.is_classifier or call.reason)
-        request = call.kwargs if is_loss else {}
-        if self.is_classifier:
-            batch = batch._replace(scored=pooled_tokens(batch, self.config))
-        whole = self.documents(batch)
-        # Only a trainer that asks for scores is sure to read nothing but the labelled positions.
-        scored = batch.scored
-        if scored is None or not scored.any() or not _wants_only_scores(self.module, request):
-            scored = None
-        documents = whole if scored is None or batch.looks_ahead else layouts.without_unscored_tails(whole, scored)
-        positions = batch.positions.reshape(-1)
-        follows_length = checks.fixed_frequencies_limit(self.config) < math.inf
-        if follows_length and positions.max() > max(positions[each[-1]] for each in documents):
-            documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
-
-        documents, shared, flat_positions = self._share(documents, batch, request)
-        rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
-        if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
-            may_hold_scores = max(map(len, whole)) <= MOST_MASKED_KEYS and not has_budget(self.module)
-            if may_hold_scores and not any(map(choice.has_kernel, self._kinds)):
-                raise LeaveStock("there is next to nothing to remove")
-            if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
-                # Equal rows can run as a batch, as stock's do.
-                documents, shared, flat_positions = whole, [0] * len(whole), batch.positions
-
-        inputs = {"position_ids": flat_positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
-        layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
-        if not self.always_unpad and batch.real is not None and not batch.real.all():
-            call.skipped.padding = ~batch.real
-        return self._with_kernels(layout)
-
-    def _plan_in_shape(self, batch: Batch) -> Layout:
-        documents = layouts.with_padding(layouts.find_documents(batch.positions, batch.real), batch.positions.size)
-        inputs = {"position_ids": batch.positions}
-        layout = layouts.arrange(documents, [0] * len(documents), batch.positions.shape, batch.device, None, inputs)
-        return self._with_kernels(replace(layout, keeps_shape=True))
-
-    def _with_kernels(self, layout: Layout) -> Layout:
-        for kind in self._kinds:  # here, so that no layer waits for a timing or a copy
-            choice.choose(kind, layout.spans)
-            layout.spans.table(kind.device)
-        return layout
-
-    def documents(self, batch: Batch) -> list[Indices]:
-        if batch.real is None and (np.diff(batch.positions) > 1).any():
-            raise LeaveStock("the positions skip forward")
-        documents = layouts.find_documents(batch.positions, batch.real)
-        if getattr(self.config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
-            raise LeaveStock("a sliding window would span padding inside a row")
-        if self.mixers and batch.real is not None:
-            resumes = batch.real[:, 1:] > batch.real[:, :-1]
-            if (resumes & (batch.real.cumsum(1)[:, :-1] > 0) if self._ignores_left_padding else resumes).any():
-                raise LeaveStock("its recurrent layers carry state from padding to the tokens after it")
-        if batch.scored is not None and batch.real is not None and (batch.scored & ~batch.real).any():
-            raise LeaveStock("a label is predicted from a padded position")
-        if not documents:
-            raise LeaveStock("the batch is all padding")
-        return documents
-
-    def _share(
-        self, documents: list[Indices], batch: Batch, request: dict[str, Any]
-    ) -> tuple[list[Indices], list[int], Indices]:
-        """What `layouts.share_prefixes` gives, and the positions that it holds for."""
-        tokens, positions = batch.tokens if self._may_share(batch, request) else None, batch.positions
-        found = *layouts.share_prefixes(documents, positions, tokens), positions
-        # Left padding puts one prefix at other positions in each row, which a rotary embedding doesn't notice.
-        is_staggered = len({positions.flat[each[0]] for each in documents}) > 1
-        if tokens is not None and is_staggered and batch.may_shift and positions.max() < self._shift_limit:
-            positions = layouts.from_zero(documents, positions)
-            moved = *layouts.share_prefixes(documents, positions, tokens), positions
-            return moved if sum(moved[1]) > sum(found[1]) else found
-        return found
-
-    def _may_share(self, batch: Batch, request: dict[str, Any]) -> bool:
-        if self.sharing is None:
-            return False
-        reason = None
-        if batch.tokens is None or self.adds_noise():
-            reason = "equal tokens may have unequal embeddings"
-        elif self._has_dropout():
-            reason = self.shared_masks.objection(self.module, request)
-        if reason:
-            self.sharing.fallbacks[reason] += 1
-        return reason is None
-
-    def adds_noise(self) -> bool:
-        return self.module.training and hasattr(self.module.get_input_embeddings(), "neftune_noise_alpha")
-
     def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
         if layout.keeps_shape:
@@ -383,7 +258,7 @@ class BackbonePatch(Patch):
             flat["position_ids"] = flat["position_ids"].view(layout.shape)
         elif "input_ids" not in flat:
             flat["inputs_embeds"] = layout.flatten(kwargs["inputs_embeds"])
-        elif self.adds_noise():  # NEFTune scales its noise by the padded length
+        elif self.planner.adds_noise():  # NEFTune scales its noise by the padded length
             del flat["input_ids"]
             flat["inputs_embeds"] = layout.flatten(self.module.get_input_embeddings()(kwargs["input_ids"]))
         return flat | _flat_options(flat)
@@ -397,7 +272,3 @@ def _flat_options(flat: dict[str, Any]) -> dict[str, Any]:
 def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
     """A frame of its own. torch.compile allows few graphs for each, and transformers' decorators share theirs."""
     return stock(**flat)
-
-
-def _wants_only_scores(backbone: PreTrainedModel, request: dict[str, Any]) -> bool:
-    return bool(request.get("fused_lm_head")) and not protocol.wants_router_logits(backbone, request)

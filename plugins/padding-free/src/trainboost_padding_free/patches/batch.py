@@ -39,6 +39,10 @@ class Batch(NamedTuple):
     keeps_shape: bool = False
     """Whether the layers must get every position, in the caller's rows."""
 
+    @property
+    def padding(self) -> NDArray[np.bool_] | None:
+        return None if self.real is None or self.real.all() else ~self.real
+
 
 def labels_in(request: Mapping[str, Any]) -> Tensor | None:
     return request.get("labels") if request.get("shift_labels") is None else request["shift_labels"]

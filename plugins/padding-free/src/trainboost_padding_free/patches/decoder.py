@@ -53,7 +53,7 @@ class Decoder:
             raise LeaveStock("a prompt is empty, or padded elsewhere than on the left")
         last = np.zeros_like(real)
         last[:, -1] = True
-        shareable = batch.tokens if backbone.may_share_prompts() else None
+        shareable = batch.tokens if backbone.planner.may_share_prompts() else None
         inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
         shared = layouts.share_prefixes(documents, batch.positions, shareable)
         layout = layouts.arrange(*shared, real.shape, batch.device, last, inputs)
@@ -108,7 +108,7 @@ def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int
         raise LeaveStock("the config asks for router logits or hidden states")
     if max_length > checks.fixed_frequencies_limit(backbone.config):
         raise LeaveStock("its rotary frequencies change within this length")
-    if backbone.adds_noise() or checks.drops_attention(backbone.attentions):
+    if backbone.planner.adds_noise() or checks.drops_attention(backbone.attentions):
         raise LeaveStock("it is in training mode, with attention dropout or NEFTune")
 
 

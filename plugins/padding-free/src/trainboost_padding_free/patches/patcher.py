@@ -47,9 +47,9 @@ class Unpadder:
         except LeaveStock as reason:
             self._unpadding.left[name] = str(reason)
             return
-        patch.sharing, patch.shared_masks, patch.name = self._sharing, self.shared_masks, name
-        patch.readers, patch.always_unpad = Readers.of(model), self._always_unpad
-        patch.is_classifier = _is_classifier(model)
+        patch.planner.sharing, patch.planner.shared_masks = self._sharing, self.shared_masks
+        patch.name, patch.readers, patch.always_unpad = name, Readers.of(model), self._always_unpad
+        patch.planner.is_classifier = _is_classifier(model)
         patch.update_records()
         if has_tower(backbone := model.base_model):
             tower = vars(backbone).get(METHOD)
@@ -63,7 +63,7 @@ class Unpadder:
     def prepare(self, trainer: "Trainer") -> None:
         """For the model that `trainer` trains."""
         if patch := backbone_patch(trainer.model):
-            patch.shared_masks.note_trainer(trainer)
+            patch.planner.shared_masks.note_trainer(trainer)
         if unpads(trainer.model):
             score_only_labels(trainer.model)
             if self._sharing is not None and has_groups_to_keep(trainer.args):

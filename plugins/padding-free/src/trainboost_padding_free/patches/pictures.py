@@ -44,7 +44,7 @@ class PictureCalls:
             batch = None
         if batch is None:
             return backbone.stock(**kwargs)
-        backbone.note_cache(kwargs, call)
+        backbone.note_skipped(kwargs, call, batch)
         decoder = checks.text_model(backbone.module)
         forward = partial(self._decode, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, call)
         with replacing(decoder, slot, forward):
@@ -65,7 +65,9 @@ class PictureCalls:
             masks = _dense_masks(kwargs.get("attention_mask"))
             spans = self._spans(masks, batch)
             content = self._content(batch, outer, kwargs.get("position_ids"), spans)
-            layout = backbone.plan(batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), call)
+            layout = backbone.planner.plan(
+                batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), call
+            )
         except LeaveStock as reason:
             backbone.record.count(str(reason))
             return stock(*args, **kwargs)
@@ -92,7 +94,7 @@ class PictureCalls:
         if not dense:
             return []
         real = np.ones(shape, bool) if batch.real is None else batch.real
-        if len(self._backbone.documents(batch)) != real.any(1).sum():
+        if len(self._backbone.planner.documents(batch)) != real.any(1).sum():
             raise LeaveStock("rows with pictures are packed")
         keys = upload(torch.from_numpy(real), batch.device)
         columns = torch.arange(shape[1], device=batch.device)
