@@ -17,6 +17,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trainboost import AccelerationFramework, TrainboostError, boost
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
 from trainboost_kit.patching.lazy import LazyTensor
+from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
 from trainboost_kit.testing.ranks import on_ranks
@@ -261,6 +262,46 @@ def under_ddp(options, name):
 @pytest.mark.slow
 def test_under_ddp(options, name):
     assert all(on_ranks(2, partial(under_ddp, options, name)))
+
+
+class ReadingJob(TinyJob):
+    def build(self):
+        trainer, framework = super().build()
+        stock = trainer.compute_loss
+
+        def compute_loss(model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, output = stock(model, inputs, True, num_items_in_batch)
+            return loss + output.logits.logsumexp(-1).sum() * trainer.args.world_size / num_items_in_batch
+
+        trainer.compute_loss = compute_loss
+        return trainer, framework
+
+
+class WatchedJob(TinyJob):
+    def build(self):
+        trainer, framework = super().build()
+        if trainer.is_world_process_zero():  # as a logger's hooks are
+            for module in (trainer.model, trainer.model.get_decoder().layers[0]):
+                module.register_forward_hook(lambda *args: None)
+        return trainer, framework
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "arguments"),
+    [
+        *((ReadingJob, layout, {}) for layout in ("ddp", "fsdp", "tensor_parallel")),
+        *((WatchedJob, layout, {}) for layout in ("fsdp", "tensor_parallel", "pipeline_parallel")),
+        (TinyJob, "tensor_parallel", {"label_smoothing_factor": 0.1}),
+    ],
+)
+@pytest.mark.slow
+def test_on_several_ranks(tmp_path, kind, layout, arguments):
+    tiny_model().save_pretrained(tmp_path / "model")
+    sections = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "distributed": {layout: {}}}
+    job = kind(
+        tmp_path / "model", tmp_path / "ours", {"training": sections}, lora_config, arguments, plain_trainer=True
+    )
+    assert assert_like_one_process(job, 2)[0].calls()["lora"]
 
 
 def watch(model, seen, names):

@@ -19,6 +19,7 @@ from torch import nn
 
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION, LOSS_FUNCTION
+from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.patching import watchers
 from trainboost_kit.patching.attributes import replacing
@@ -34,12 +35,11 @@ class Reason(NamedTuple):
     cure: str = ""
 
 
-_UNPAD = "set 'always_unpad: true' under 'padding_free' if your code ignores padded positions"
-_NO_LABELS = Reason("a call without labels returns every position", f"pass labels and read only .loss, or {_UNPAD}")
-_WAS_READ = Reason("your code reads more than the loss", f"read only .loss, or {_UNPAD}")
-_ASKED = Reason("the call asks for hidden states or a cache", f"don't ask for them, or {_UNPAD}")
-_OWN_FORWARD = Reason("the model has a forward or loss function of its own", f"use the stock one, or {_UNPAD}")
-_SHARDED = Reason("the ranks can't compute an output later", f"use the trainer's own compute_loss, or {_UNPAD}")
+_NO_LABELS = Reason("a call without labels returns every position", "pass labels and read only .loss")
+_WAS_READ = Reason("your code reads more than the loss", "read only .loss")
+_ASKED = Reason("the call asks for hidden states or a cache", "don't ask for them")
+_OWN_FORWARD = Reason("the model has a forward or loss function of its own", "use the stock one")
+_SHARDED = Reason("one rank alone can't compute an output later", "use the trainer's own compute_loss")
 _GLOBAL_HOOK = Reason("a hook watches every module", "remove it when you don't need it")
 _NEW_HOOK = Reason("the model has a new pre-hook")
 
@@ -69,6 +69,10 @@ class Readers:
     """The model's call that is under way."""
     trusted_batch: Mapping[str, Any] | None = None
     """While a stock loss runs: its batch, whose labels it may keep from the model."""
+    other_ranks_watcher: Reason | None = None
+    """Ranks that run one batch together must all give it the same shape."""
+    other_cure = ""
+    """A plugin's addition to each warning."""
     is_replaying = False
     """Whether a lazy output is being computed, for which the backbone must run stock."""
 
@@ -97,7 +101,7 @@ class Readers:
         return list(getattr(self._model, "peft_config", ()))
 
     @contextmanager
-    def trusting(self, batch: Mapping[str, Any]) -> Iterator[None]:
+    def trusting(self, batch: Mapping[str, Any] | None) -> Iterator[None]:
         """For a caller that reads only the loss, or the positions that predict the labels of `batch`."""
         watchers.move_hooks_outside(self._model)
         with replacing(self, "trusted_batch", batch):
@@ -119,7 +123,7 @@ class Readers:
             return _GLOBAL_HOOK
         module = watchers.find_watched(watchers.all_modules(self._model)[1:])
         if module is None:
-            return None
+            return self.other_ranks_watcher
         name = next(name for name, each in self._model.named_modules() if each is module)
         return Reason(f"{name} has a hook or forward of yours", "remove it when you don't need it")
 
@@ -128,8 +132,8 @@ class Readers:
         if reason.cure and reason not in self._said:
             self._said.add(reason)
             warnings.warn(
-                f"trainboost: {reason.cause}, so it computes what it would have skipped. That costs stock's time and "
-                f"memory for padding, shared prefixes or full logits. To get the speed back, {reason.cure}.",
+                f"trainboost skips less work, because {reason.cause}. That costs the time and memory that stock spends "
+                f"on padding, shared prefixes or full logits. To get the speed back, {reason.cure}.{self.other_cure}",
                 stacklevel=1,
             )
         return reason.cause
@@ -160,7 +164,7 @@ class Readers:
         if watchers.has_global_hook():
             return _GLOBAL_HOOK
         # Bamba's z-loss reads the logits of every position.
-        has_own_loss = watchers.is_users(getattr(model, LOSS_FUNCTION, None)) or getattr(model, "z_loss_coefficient", 0)
+        has_own_loss = watchers.is_users(getattr(model, LOSS_FUNCTION, None)) or vars(model).get("z_loss_coefficient")
         if watchers.has_users_forward(model) or (has_own_loss and not kwargs.get("fused_lm_head")):
             return _OWN_FORWARD
         if call.is_known:
@@ -196,7 +200,9 @@ class Readers:
             output = replace(output, logits=None)
         elif call.skipped and call.states is not None:
             has_grad, inputs = torch.is_grad_enabled(), (call.args, call.kwargs)
-            is_first, self._has_deferred = has_grad and not self._has_deferred, has_grad or self._has_deferred
+            # A loop that reads after its step does so from the start. Once seen, it is never served late again.
+            is_first = has_grad and not self._has_deferred and not has_budget(self._model)
+            self._has_deferred |= has_grad
             replaying = partial(self._replaying, has_grad)
             replay = Replay(self._model, self._backbone, inputs, call.states, call.skipped, is_first, replaying)
             output = replay.complete(output)

@@ -39,7 +39,7 @@ class Snapshot:
         self._adapters = [module for module in self._modules if "merged_adapters" in module.__dict__]
         self._switches = [[copy(each.__dict__.get(name)) for name in ADAPTER_SWITCHES] for each in self._adapters]
         weights = self._weights()
-        plain = [each for each in weights if is_plain_tensor(each) and each.itemsize > 1 and not each.is_meta]
+        plain = [each for each in weights if is_plain_tensor(each) and each.itemsize > 1]
         self._trained = [each for each in plain if each.requires_grad]
         size = sum(each.nbytes for each in self._trained)
         with torch.no_grad():
@@ -83,12 +83,12 @@ class Snapshot:
 
     def _weights(self) -> list[Any]:
         found = (each for module in self._modules if module._parameters for each in module._parameters.values())
-        return [*{id(each): each for each in found if each is not None}.values()]
+        return [*{id(each): each for each in found if each is not None and not each.is_meta}.values()]
 
     def _make_stamp(self, weights: list[Any]) -> list[Any]:
         copied = set(map(id, self._trained))
-        versions = [0 if id(each) in copied or each.is_inference() else version_of(each) for each in weights]
-        return [[*map(id, weights)], versions, [copy(each.__dict__["merged_adapters"]) for each in self._adapters]]
+        versions = {id(each): 0 if id(each) in copied or each.is_inference() else version_of(each) for each in weights}
+        return [versions, *(copy(each.__dict__["merged_adapters"]) for each in self._adapters)]
 
 
 def _starts(weights: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Takes over a model's calls, and reads their batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from trainboost_distributed.ranks import Group, gather_objects
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
+from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.readers import Readers
 
 Batch = dict[str, Any]
@@ -32,7 +34,13 @@ def gather_batches(batch: Batch, group: Group, device: torch.device) -> list[Bat
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), batches)
 
 
-def wants_only_loss(model: nn.Module, batch: Batch) -> bool:
-    """Whether the caller reads scores or a loss, and no logits."""
-    is_training = model.training and torch.is_grad_enabled() and batch.get("labels") is not None
-    return bool(batch.get("fused_lm_head")) or (is_training and Readers.of(model).trusted_batch is not None)
+@contextmanager
+def gathered(model: nn.Module, batch: Batch, group: Group, device: torch.device) -> Iterator[tuple[list[Batch], Any]]:
+    """`gather_batches`, and for each the batch to trust, or None. One rank's hook or own loss counts for all."""
+    readers = Readers.of(model)
+    trusted = readers.trusted_batch
+    labels = None if trusted is None else {"labels": None if "labels" in batch else trusted.get("labels")}
+    found = gather_batches({"batch": batch, "labels": labels, "watcher": readers.watcher()}, group, device)
+    is_trusted = all(each["labels"] is not None for each in found)
+    with replacing(readers, "other_ranks_watcher", next(filter(None, (each["watcher"] for each in found)), None)):
+        yield [each["batch"] for each in found], [each["labels"] if is_trusted else None for each in found]

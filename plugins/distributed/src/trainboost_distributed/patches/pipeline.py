@@ -15,7 +15,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
-from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches
+from trainboost_distributed.patches.calls import Batch, as_batch, gathered
 from trainboost_distributed.patches.stage import HANDOVER, Handover, StageDone
 from trainboost_distributed.patches.tensor import Vocabulary
 from trainboost_distributed.ranks import Group, Groups, gather_objects
@@ -48,15 +48,15 @@ class Pipeline:
         if protocol.wants_router_logits(self._model, batch):
             raise ConfigurationError(BALANCING_LOSS)
         self._record.calls += 1
-        batches = gather_batches(batch, self._groups.model, self._empty.device)
-        stage = _Stage([part for each in batches for part in self._cut(each)], self._empty)
-        stage.score = lambda part: self._vocabulary.score(call, part)
         trained = [p for p in self._model.parameters() if p.requires_grad and torch.is_grad_enabled()]
-        earlier = _swap_gradients(trained, [None] * len(trained))
-        try:
-            stage.run(self._groups.pipeline)
-        finally:
-            fresh = _swap_gradients(trained, earlier)
+        with gathered(self._model, batch, self._groups.model, self._empty.device) as (batches, _):
+            stage = _Stage([part for each in batches for part in self._cut(each)], self._empty)
+            stage.score = lambda part: self._vocabulary.score(call, part)
+            earlier = _swap_gradients(trained, [None] * len(trained))
+            try:
+                stage.run(self._groups.pipeline)
+            finally:
+                fresh = _swap_gradients(trained, earlier)
         scores = stage.shared_scores(self._groups.pipeline).split([each["input_ids"].numel() for each in batches], 1)
         log_probs, entropy, is_top1 = scores[self._groups.model.rank()].unflatten(1, batch["input_ids"].shape)
         if torch.is_grad_enabled():

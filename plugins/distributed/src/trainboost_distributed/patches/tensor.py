@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
 from trainboost_distributed.ops.vocabulary import score_labels
-from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches, wants_only_loss
+from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches, gathered
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
@@ -98,14 +98,20 @@ class TensorParallel:
         if any(batch.get(name) is not None for name in ("cache", "past_key_values")):
             self._check_same_tokens(batch["input_ids"])
             return call(**batch)
-        batches = gather_batches({"use_cache": False, **batch}, self._group, self._device)
-        only_loss = wants_only_loss(self._model, batch)
-        outputs = [tree_flatten(self._vocabulary.score(call, each) if only_loss else call(**each)) for each in batches]
+        with gathered(self._model, {"use_cache": False, **batch}, self._group, self._device) as (batches, trusted):
+            outputs = [tree_flatten(self._run(call, *each)) for each in zip(batches, trusted, strict=True)]
         leaves, structure = outputs[self._group.rank()]
         if any(map(_has_gradient, leaves)):
             own = iter(keep_own([[*filter(_has_gradient, each)] for each, _ in outputs], self._group))
             leaves = [next(own) if _has_gradient(leaf) else leaf for leaf in leaves]
         return tree_unflatten(leaves, structure)
+
+    def _run(self, call: Callable[..., Any], batch: Batch, trusted: Batch | None) -> Any:
+        is_training = self._model.training and torch.is_grad_enabled() and batch.get("labels") is not None
+        if batch.get("fused_lm_head") or (is_training and trusted is not None):  # nobody reads the logits
+            return self._vocabulary.score(call, batch)
+        with Readers.of(self._model).trusting(trusted):
+            return call(**batch)
 
     def _check_same_tokens(self, tokens: Tensor) -> None:
         """A cache holds this rank's heads for one batch, so that batch must be everyone's."""

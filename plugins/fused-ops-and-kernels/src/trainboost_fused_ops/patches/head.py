@@ -104,7 +104,7 @@ class HeadPatch:
         # For a float32 head, TRL gives the module a forward that its own scores don't use.
         reason = _head_objection(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
-            reason = self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model, head)
+            reason = self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model)
         if reason := reason or self._reader_objection(head):
             self.record.fallbacks[reason] += 1
             return None
@@ -188,17 +188,17 @@ class HeadPatch:
                 return str(reason)
         return None
 
-    def _loss_objection(self, model: PreTrainedModel, head: nn.Module) -> str | None:
-        if model.loss_function != self._loss or not self._traits.defers_loss:
-            return "the model has its own loss function"
-        return "the head has hooks" if has_hooks(head) else None
+    def _loss_objection(self, model: PreTrainedModel) -> str | None:
+        is_ours = model.loss_function == self._loss and self._traits.defers_loss
+        return None if is_ours else "the model has its own loss function"
 
     def _reader_objection(self, head: nn.Module) -> str | None:
         if (call := self._readers.call) is None:
             return "the model is compiled as one graph"
-        if call.reason is not None:
-            return self._readers.explain(call.reason)
-        return "the head has hooks" if has_users_hook(head) else None
+        reason = call.reason or (self._readers.watcher() if has_users_hook(head) else None)
+        if reason is not None:
+            return self._readers.explain(reason)
+        return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
     def _trainer_objection(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
         forward = protocol.trainer_forward(model)

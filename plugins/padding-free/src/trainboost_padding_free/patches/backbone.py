@@ -254,7 +254,7 @@ class BackbonePatch(Patch):
     def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
         if layout.keeps_shape:
-            flat |= {name: kwargs.get(name) for name in ("input_ids", "inputs_embeds")}
+            flat |= {name: kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None}
             flat["position_ids"] = flat["position_ids"].view(layout.shape)
         elif "input_ids" not in flat:
             flat["inputs_embeds"] = layout.flatten(kwargs["inputs_embeds"])

@@ -156,16 +156,14 @@ def _attention(
         if cache.steps:
             return cache.attend(query, key, value, settings), None
         cache.keep_prompts(key, value)
-    if len(query) > 1:  # packed rows that keep the caller's shape
-        flat = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
-        out = attend_by_head(*flat, attention_mask.layout.spans, settings)[0]
-        return out[0].unflatten(0, (len(query), -1)), None
+    if (rows := len(query)) > 1:  # packed rows that keep the caller's shape
+        query, key, value = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
     out = attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0]
     for queries, keys, mask in attention_mask.blocks:
         queries, keys, mask = queries.to(out.device), keys.to(out.device), mask.to(out.device)
         found = under_mask(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, settings)
         out = out.index_copy(1, queries, found.transpose(1, 2).to(out.dtype))
-    return out, None
+    return out if rows == 1 else out[0].unflatten(0, (rows, -1)), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -19,6 +19,8 @@ from trainboost_padding_free.patches.trainer_head import score_only_labels
 if TYPE_CHECKING:
     from transformers import Trainer
 
+_ALWAYS_UNPAD = " If your code ignores padded positions, 'always_unpad: true' under 'padding_free' skips those again."
+
 
 class Unpadder:
     def __init__(
@@ -49,6 +51,7 @@ class Unpadder:
             return
         patch.planner.sharing, patch.planner.shared_masks = self._sharing, self.shared_masks
         patch.name, patch.readers, patch.always_unpad = name, Readers.of(model), self._always_unpad
+        patch.readers.other_cure = "" if self._always_unpad else _ALWAYS_UNPAD
         patch.planner.is_classifier = _is_classifier(model)
         patch.update_records()
         if has_tower(backbone := model.base_model):
