@@ -60,7 +60,9 @@ def run(argv: list[str]) -> int:
     from trainboost_cli.run.answers import answers, classify
 
     saved = _open(flags)
-    examples = read_prompts(flags.prompts, vars(flags), saved.is_classifier) if flags.prompts else [{"prompt": prompt}]
+    examples: list[Example] = (
+        read_prompts(flags.prompts, vars(flags), saved.is_classifier) if flags.prompts else [{"prompt": prompt}]
+    )
     if flags.text_pair is not None:
         if not saved.is_classifier:
             parser.error("--text_pair is for a classifier. Put the text into --prompt instead")

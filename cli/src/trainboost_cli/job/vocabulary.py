@@ -71,7 +71,8 @@ def check_teacher(teacher: SavedModel, processor: Any) -> None:
     """Each id must mean the same to both models. Their embeddings may have any number of spare rows."""
     with explaining_load(teacher.name, "--teacher_model_name_or_path"):
         tokenizers = teacher.load_tokenizer(), tokenizer_of(processor)
-    theirs, ours = ({index: token for token, index in each.get_vocab().items()} for each in tokenizers)
+    # GGUF files spell SentencePiece's runs of spaces plainly.
+    theirs, ours = ({at: token.replace("▁", " ") for token, at in each.get_vocab().items()} for each in tokenizers)
     for index in sorted(theirs.keys() | ours.keys()):
         tokens = theirs.get(index), ours.get(index)
         if tokens[0] != tokens[1] and not all(each is None or _PLACEHOLDER.fullmatch(each) for each in tokens):

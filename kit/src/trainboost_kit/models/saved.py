@@ -82,6 +82,11 @@ class SavedModel:
             self._source["revision"] = None if base else self.adapter.revision or (self.record and self.record.revision)
             if Path(str(self.base)).exists():  # before any weights load; a hub's files are here only after that
                 self._check_fingerprint()
+            elif Path(str(self.base)).is_absolute():
+                raise ConfigurationError(
+                    f"{self.base}, the base of {name}, doesn't exist. If it has moved, add --base, or for training "
+                    "correct base_model_name_or_path in adapter_config.json."
+                )
 
     @property
     def revision(self) -> str | None:
