@@ -73,7 +73,7 @@ def test_past_5_percent_a_job_stops_unless_that_is_accepted(summary, method, goo
 
 def test_the_reasons_add_up_within_each_source(summary):
     blank, cut = {**ASKED, "answer": ""}, {**ASKED, "question": LONG}
-    assert summary([ASKED] * 19 + [cut], "--max_length 20").unlabelled == 1
+    assert summary([ASKED] * 19 + [cut], "--max_length 20", eval_data="rows.jsonl").unlabelled == 1
     write([ASKED] * 200, "all/a.jsonl")
     write([ASKED] * 18 + [blank, cut], "all/b.jsonl")
     for data, more in (("all", {"eval_fraction": 0.5}), ("all/a.jsonl", {"eval_data": "all/b.jsonl"})):
@@ -206,7 +206,7 @@ def test_rendered_text_gets_no_second_start_token(make, summary, model, tmp_path
 
 
 @pytest.mark.parametrize("family", ["bert", pytest.param("roberta", marks=pytest.mark.slow)])
-def test_an_encoder_reads_both_texts_within_its_positions(make, family):
+def test_an_encoder_reads_both_texts_within_its_positions(make, summary, family):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCAB, max_position_embeddings=12, **sizes)
     tokenizer = tiny_tokenizer()
@@ -225,6 +225,8 @@ def test_an_encoder_reads_both_texts_within_its_positions(make, family):
     assert (tokenizer.decode(short["input_ids"]), short["token_type_ids"]) == ("P<end>H<end>", [0, 0, 1, 1])
     assert tokenizer.decode(long["input_ids"]) == "P" * (9 if family == "bert" else 7) + "<end>H<end>"
     assert trainer.train().global_step == 1
+    found = summary(rows, method="classify", model_name_or_path="encoder")
+    assert f"trained weights: {trainer.model.num_parameters():,}" in found.weights
 
 
 def test_a_decoder_reads_both_texts_and_a_label_has_one_spelling(summary):

@@ -10,7 +10,7 @@ from peft import AutoPeftModelForSequenceClassification
 from safetensors.torch import load_file
 
 from trainboost_kit.host.commands import split_flags
-from trainboost_kit.testing.models import tiny_tokenizer
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 ONLINE = "--max_completion_length 5 --per_device_train_batch_size 4 --per_device_eval_batch_size 4"
 GROUPS = f"--data prompts.csv {ONLINE} --num_generations 2 --reward_funcs rewards.py:odd"
@@ -20,7 +20,7 @@ FLAGS = {
     "reward": "--data pairs.csv",
     "grpo": f"{GROUPS} --steps_per_generation 2",
     "rloo": GROUPS,
-    "distillation": f"--data prompts.csv {ONLINE} --teacher_model_name_or_path MODEL",
+    "distillation": f"--data prompts.csv {ONLINE} --teacher_model_name_or_path teacher",
     "classify": "--data classes.csv",
 }
 CURVES = {"dpo": "ranked right", "kto": "KL divergence", "reward": "Mean reward", "classify": "Accuracy"}
@@ -49,6 +49,8 @@ def run(cli, model):
         with Path(f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows(rows)
     Path("rewards.py").write_text(REWARDS)
+    for part in (tiny_model(num_hidden_layers=1), tiny_tokenizer()):  # one that agrees would teach nothing
+        part.save_pretrained("teacher")
 
     def run(command, method, more="", status=0):
         start = [command] if command == method else [command, "--method", method]

@@ -237,7 +237,8 @@ def test_verify(run, flags):
     assert "unpadding: 1 module, ran" in printed
 
 
-def test_plan_and_refusals(run):
+def test_plan_and_refusals(run, vision_model):
+    assert "in full fine-tuning" in run(f"plan --model {vision_model} --data data/rows.csv")
     assert "fits" in run("plan JOB")
     assert "which --max_length 4 would cut" in run("train JOB --max_length 4", status=2)
     assert "no --packing for rows with pictures" in run("train JOB --packing", status=2)
@@ -257,6 +258,12 @@ def test_only_some_prompts_have_pictures(run, method):
     flags = '--num_generations 2 --max_completion_length 3 --generation_kwargs {"suppress_tokens":[133]}'
     flags += " --steps_per_generation 4"  # as many pictures as rows; the model refuses a row with another's
     run(f"{method} JOB --data {write(*rows)} {flags} --reward_funcs pay.py:varied --max_steps 4")
+
+
+def test_rows_of_other_shapes_join_those_with_pictures():
+    rows = load(write({"text": "plain"}, asking("shots/red.jpg"), {"prompt": "Q", "completion": "red"}))
+    assert [(row["messages"][-1]["content"], len(row["images"])) for row in rows][::2] == [("plain", 0), ("red", 0)]
+    assert (rows[1]["messages"][:1], len(rows[1]["images"])) == (PROMPT, 1)
 
 
 def test_a_plan_counts_large_pictures(run):

@@ -187,6 +187,8 @@ def test_rows_with_a_blank_cell_are_counted(read):
     reader = Reader()
     assert read("a.csv", table(rows=[("a\nb", "c"), ("q", ""), ("", "a")]), reader) == [chat("a\nb", "c")]
     assert reader.notes[-1].endswith("a.csv, line 4 has no 'answer'. Such rows are left out: 2.")
+    assert len(read("a.csv", "id,text,body\n1,a,\n2,,b\n3,,\nTotal,,3\n", reader)) == 1
+    assert reader.notes[-1].endswith("a.csv, line 3 has no 'text'. Such rows are left out: 1.")
 
 
 def test_rows_may_differ_in_their_keys(read):

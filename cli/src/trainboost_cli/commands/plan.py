@@ -79,11 +79,11 @@ def _plan(
     import torch
 
     from trainboost_cli import machine
+    from trainboost_cli.credentials import without_secrets
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
     from trainboost_cli.job.loading import check_default_targets, read_config, read_data
     from trainboost_cli.memory import fitting
     from trainboost_cli.memory.ways import list_ways
-    from trainboost_cli.report.page import without_secrets
     from trainboost_cli.report.summary import summarize
     from trainboost_kit.models.activations import Estimate
     from trainboost_kit.models.footprint import Footprint
@@ -112,7 +112,14 @@ def _plan(
     # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
     uses = {job.model.use_peft, True}
     adapters = {each: replace(job, model=replace(job.model, use_peft=each)).peft_config() for each in uses}
-    check_default_targets(job, config, adapters[True])
+    try:
+        check_default_targets(job, config, adapters[True])
+    except ConfigurationError:
+        if job.model.use_peft:
+            raise
+        adapters[True] = replace(
+            job, model=replace(job.model, use_peft=True, lora_target_modules="all-linear")
+        ).peft_config()
     footprints = {
         each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code, job.has_pictures) for each in uses
     }

@@ -42,7 +42,7 @@ _LEFT_TO_DATA = {"max_length": 0, "packing_strategy": None}
 _IDLE = "idle flags"  # among the values, what `make_job` refuses
 
 # Overrides for the trial runs of `verify` and `bench`.
-LEAVE_NO_TRACE = {
+LEAVE_NO_TRACE: dict[str, Any] = {
     "save_strategy": "no",
     "eval_strategy": "no",
     "eval_on_start": False,

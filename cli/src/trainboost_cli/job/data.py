@@ -50,7 +50,7 @@ def load_splits(
         sources.extend(named)
         return [each.rows for each in new]
 
-    name, splits, held_out, notes = script.dataset_name, {}, None, []
+    name, held_out, notes = script.dataset_name, None, list[str]()
     if job.mixture.datasets and job.data_rules > 1:
         name = "the `datasets` mixture"
         read(*mixture_sources(job, takes_images))
@@ -67,11 +67,11 @@ def load_splits(
         )
         cure = "Choose one with --dataset_train_split."
         (train,) = read(choose_split(splits, script.dataset_train_split, name, cure, script.dataset_streaming))
-    trained, folders = list(found), {name: splits}
+    trained = list(found)
     if job.eval_fraction:
         train, held_out = _hold_out(train, job.eval_fraction, seed)
     elif job.eval_data:
-        others = folders[job.eval_data] = find_splits(job.eval_data, job, None, takes_images)
+        others = find_splits(job.eval_data, job, None, takes_images)
         split = script.dataset_test_split if len(others) > 1 else next(iter(others))
         (held_out,) = read(choose_split(others, split, job.eval_data, "Choose one with --dataset_test_split."))
     elif job.args.eval_strategy != "no":
@@ -82,7 +82,7 @@ def load_splits(
     losses, files = Losses(), {path for each in sources for path in each.files}
     for each in found:
         losses.update(each.losses)
-    for folder in [*folders, *(each.path for each in job.mixture.datasets)]:
+    for folder in filter(None, [name, job.eval_data, *(each.path for each in job.mixture.datasets)]):
         notes += filter(None, [name_unread(Path(folder), files, job.has_pictures)])
         losses.unread += filter(None, [name_lost_files(Path(folder), files, takes_images)])
     forms = [form for each in trained for form in each.forms]
@@ -90,10 +90,8 @@ def load_splits(
         job.args.packing_strategy = "bfd_split"
     digests = "".join(each.pictures_digest for each in trained)
     return Splits(
-        *(
-            rows if rows is None else pictures.for_trainer(job, rows.remove_columns([PLACE, NUMBER]))
-            for rows in (train, held_out)
-        ),
+        pictures.for_trainer(job, train.remove_columns([PLACE, NUMBER])),
+        None if held_out is None else pictures.for_trainer(job, held_out.remove_columns([PLACE, NUMBER])),
         notes=list(dict.fromkeys(notes + [note for each in found for note in each.notes])),
         is_question_and_answer=any(note.startswith("Read as question") for each in trained for note in each.notes),
         pictures_digest=digests and hashlib.sha256(digests.encode()).hexdigest()[:16],

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import datasets
+import numpy
 
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
@@ -27,7 +28,7 @@ _FEATURES = {
 
 def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any) -> list[Rows]:
     found = [reading.read(source) for source in sources]
-    job.has_pictures |= any(each.pictures_digest for each in found)
+    job.has_pictures |= any(each.has_pictures for each in found)
     forms = _forms(found)
     fields = tuple(sorted({name for form in forms for name in form}))
     if "tools" in fields and processor is not None and not reading.template:
@@ -108,7 +109,11 @@ class _Tokens:
             }
             parts.append(rows.select_columns(kept).map(_in_blocks, batched=True, fn_kwargs=options, features=features))
         rows = datasets.concatenate_datasets(parts)
-        return rows if source.is_stream or len(parts) == 1 else rows.sort(NUMBER)
+        return (
+            rows
+            if source.is_stream or len(parts) == 1
+            else rows.select(numpy.argsort(rows.data[NUMBER], kind="stable"))
+        )
 
 
 def _in_blocks(batch: Example, marks: Example, block: int | None) -> Example:

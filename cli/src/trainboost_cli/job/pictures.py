@@ -104,7 +104,10 @@ class PictureFit:
     def cuts(self, example: Example) -> bool:
         processor, paths = self._processor, example[KEY]
         text = next(example[name] for name in ("messages", "prompt", "text") if name in example)
-        text = self._template.render(text, example) if self._template and isinstance(text, list) else text
+        if isinstance(text, list):
+            if self._template is None:  # the job is refused for that
+                return False
+            text = self._template.render(text, example)
         most = len(tokenizer_of(processor)(text, verbose=False)["input_ids"])
         if most + sum(self._count(*_size(path)) + _FRAME_TOKENS for path in paths) <= self._limit:
             return False

@@ -31,6 +31,8 @@ STREAM_SAMPLE = 1000
 PLACE, NUMBER = "trainboost_place", "trainboost_number"
 """The columns that say where a row was written, and how many of its source came before it."""
 
+_LAYOUT = 2  # of a folder in the cache
+
 Form = list[str]
 """An example's fields, in order. Those of a conversation have "tools"."""
 
@@ -44,7 +46,9 @@ class Rows(NamedTuple):
     losses: Losses
     has_weights: bool
     """Whether a message may have weight 0."""
+    has_pictures: bool
     pictures_digest: str
+    """Of the pictures in `rows`."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,10 @@ class Reading:
         contents = [(path, path.resolve(), _digest(path)) for path in source.files] or fingerprint(source.rows)
         versions = version("trainboost-kit"), version("trainboost-cli")
         settings = replace(self, limits_loss=False), self.reader.pictures and Path.cwd()
-        key = repr((source._replace(rows=contents), form, settings, versions))
-        rows, (forms, notes, losses, has_weights), digest = _stored(key, partial(seen.of_form, form), seen.findings)
-        return Rows(rows, forms, notes, Losses.from_json(*losses), has_weights, digest)
+        key = repr((source._replace(rows=contents), form, settings, versions, _LAYOUT))
+        rows, findings, digest = _stored(key, partial(seen.of_form, form), seen.findings)
+        forms, notes, losses, has_weights, has_pictures = findings
+        return Rows(rows, forms, notes, Losses.from_json(*losses), has_weights, has_pictures, digest)
 
     def _stream(self, seen: "_Pass", form: Form | None) -> Rows:
         sample, reader = [*seen.examples(STREAM_SAMPLE)], self.reader
@@ -83,14 +88,16 @@ class Reading:
         first = next(each for each in sample if _form_of(each) == form)
         examples = partial(_streamed, replace(self, reader=reader), seen.source, form, seen.forms)
         rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
-        return Rows(rows, seen.forms, seen.findings()[1], seen.reader.losses, "tools" in form, digest)
+        return Rows(
+            rows, seen.forms, seen.findings()[1], seen.reader.losses, "tools" in form, seen.has_pictures, digest
+        )
 
 
 class _Pass:
     """One pass over a source."""
 
     def __init__(self, reading: Reading, source: Source) -> None:
-        self._reading, self.source, self.forms = reading, source, list[Form]()
+        self._reading, self.source, self.forms, self.has_pictures = reading, source, list[Form](), False
         self.reader = replace(reading.reader, notes=[], losses=Losses(), selected=source.columns, inspect=self._inspect)
         self._check = TemplateCheck(reading.template, self.reader.losses) if reading.template else None
 
@@ -98,6 +105,7 @@ class _Pass:
         for number, example in enumerate(islice(self.source.examples(self.reader), most)):
             if (form := _form_of(example)) not in self.forms:
                 self.forms.append(form)
+            self.has_pictures |= bool(example.get(PICTURES))
             yield example | {NUMBER: number}
         if not self.forms:
             losses = self.reader.losses
@@ -112,7 +120,7 @@ class _Pass:
         notes = self.reader.notes + (check.conclude() if check else [])
         if fit := self._reading.picture_fit:
             notes += [f"{note} They are left out." for note in losses.notes(fit.reason)]
-        return [self.forms, notes, losses.to_json(), bool(check and check.untrained)]
+        return [self.forms, notes, losses.to_json(), bool(check and check.untrained), self.has_pictures]
 
     def _inspect(self, example: Example, place: str) -> Example | None:
         reading, kept = self._reading, self._check(example, place) if self._check else example

@@ -12,6 +12,7 @@ from trl import prepare_multimodal_messages
 from trainboost_cli.methods.method import Method, Parts, TokenRow
 from trainboost_kit.compat.trl import allow_uneven_pictures
 from trainboost_kit.contracts.capabilities import Workload
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.prompts import OTHER_COLUMNS
 
@@ -39,8 +40,10 @@ class OnlineMethod(Method):
         trainer = super()._trainer(parts._replace(train=train, held_out=held_out), **more)
         if "images" in (parts.train.column_names or ()):
             allow_uneven_pictures(trainer)
-            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
-                model.register_forward_pre_hook(_without_absent_pictures, with_kwargs=True)
+            others = (model for model, _ in parts.other_models.values())
+            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None), *others)):
+                backbone = causal_lm(trainer.accelerator.unwrap_model(model)).base_model
+                backbone.register_forward_pre_hook(_without_absent_pictures, with_kwargs=True)
         return trainer
 
 

@@ -272,7 +272,10 @@ def _under_header(rows: tables.Cells, header: list[str], kept: list[int], place:
                 "Fix it: a cell with a delimiter or a line break in it needs quotes."
             )
         if cells != header or named == 1:  # files that were joined repeat it
-            yield number, {header[at]: cells[at] for at in kept if at < len(cells)}
+            row = {header[at]: cells[at] for at in kept if at < len(cells)}
+            # A row with words in other columns counts as left out. A bare number or a footer is no row.
+            is_lost = all(map(is_blank, row.values())) and any(map(str.isalpha, "".join(cells[1:])))
+            yield number, row | {"": "words"} if is_lost else row
 
 
 def _parquet_rows(path: Path) -> Rows:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from trainboost_kit.data.fields import BlankCell, Example
 
 _ROLES = {"prompt": "user", **dict.fromkeys(("completion", "chosen", "rejected"), "assistant")}
-_DEFAULTS = {"margin": 0.0, "text_pair": ""}
+_DEFAULTS: Example = {"margin": 0.0, "text_pair": ""}
 
 
 def widened(example: Example, fields: Collection[str]) -> list[Example]:

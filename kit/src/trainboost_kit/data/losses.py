@@ -46,9 +46,10 @@ class Losses:
         self.rows, self.lost = Counter(map(_source, places)), {}
 
     def update(self, other: "Losses") -> None:
-        """A source that is read twice counts once."""
-        dict.update(self.rows, other.rows)
-        self.lost.update(other.lost)
+        self.rows.update(other.rows)
+        for source, lost in other.lost.items():
+            for reason, loss in lost.items():
+                self.lost.setdefault(source, {}).setdefault(reason, _Loss(0, loss.first)).rows += loss.rows
 
     def notes(self, *reasons: Reason) -> list[str]:
         return [self._sentence(source, each) for source, lost in self.lost.items() for each in reasons if each in lost]
