@@ -141,6 +141,9 @@ def test_train_keeps_to_a_budget_or_takes_one_by_itself(command, monkeypatch):
     train = partial(str.format, "train --model llama --data long.txt --max_steps 2 --overwrite --output run {}")
     least = re.search(r"least that works is (\S+):", command(train("--activation_budget 1MB"), status=2))[1]
     assert {"recomputation"} <= command(train(f"--activation_budget {least}")).backends.keys()
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+        assert "Set TMPDIR" in command(train(f"--activation_budget {least}"), status=2)
     for clash in ("--activation_checkpointing false", "--activation_offloading", "--accel none"):
         assert "Drop one" in command(train(f"--activation_budget 1GB {clash}"), status=2)
     needed = float(re.search(r"dense .*? GB +([\d.]+) GB", command("plan --model llama --data long.txt"))[1])

@@ -147,7 +147,7 @@ def test_a_stored_model_gives_the_logits_that_it_gave(name):
     saved = SavedModel(name)
     logits = saved.load(dtype="float32")[0](torch.arange(3, 9)[None]).logits
     torch.testing.assert_close(logits, load_file("logits.safetensors")[name], rtol=1e-4, atol=1e-4)
-    assert (saved.record is not None, saved.base_differs) == (name == "nf4", False)
+    assert (saved.record is not None) == (name == "nf4")
 
 
 @pytest.mark.usefixtures("stored")

@@ -84,6 +84,19 @@ def test_the_demo_learns_and_verifies_on_the_real_model(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_readmes_commands_teach_the_real_model(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    commands = re.findall(r"```sh\n(job=.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    out = subprocess.check_output(["bash", "-ec", commands], cwd=tmp_path, env=environment, text=True)
+    before, after = map(float, re.findall(r"held-out loss: (\S+)", out))
+    assert after < before / 2
+    assert re.search(r"^\w+\([\w -]+\): ", out.partition("Try it:")[2], re.MULTILINE), "no commit subject"
+    assert (tmp_path / "outputs/first.gguf").exists()
+
+
+@pytest.mark.slow
 def test_the_tutorial_runs(tmp_path, exportable):
     """On a tiny model. Its first `train` is interrupted, as the page says."""
     exportable("granite").rename(tmp_path / "model")

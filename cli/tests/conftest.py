@@ -4,7 +4,14 @@ import pytest
 from trl import SFTTrainer
 
 from trainboost_cli.main import main
+from trainboost_kit.host.commands import split_flags
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
+
+
+def replacing_repeats(*argv):
+    """A test's flags replace a fixture's, where the command would refuse the second."""
+    last = {words[0]: words for words in split_flags([*map(str, argv)])}
+    return [word for words in last.values() for word in words]
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +74,7 @@ def train(cli, job):
     flags = [*job, "--use_peft", "--lora_dropout", 0.2, "--learning_rate", 0.01, "--max_steps", 7, "--output"]
 
     def run(output, *more):
-        return cli("train", *flags, output, *more)
+        return cli("train", *replacing_repeats(*flags, output, *more))
 
     run.flags = [str(flag) for flag in flags]
     return run

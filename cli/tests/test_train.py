@@ -136,7 +136,7 @@ def test_precision_suits_the_device_unless_the_user_chose(monkeypatch, best, fla
 def test_bad_input_gets_a_cause_and_no_traceback(cli, job, flags, message):
     Path("typo.yaml").write_text("plugins: {training: {fused_ops_and_kernels: {fast_mpl: true}}}")
     Path("keys.yaml").write_text("learning_rat: 1")
-    status, _, error = cli("train", *job, *flags)
+    status, _, error = cli("train", *(job[:2] if "--data" in flags else job), *flags)
     assert status == 2
     assert message in error
     assert "Traceback" not in error

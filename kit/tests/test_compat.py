@@ -48,8 +48,9 @@ IN_COMPAT = {
     "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
     "trl:SFTTrainer": "_prepare_dataset _tokenizer _total_train_tokens",
     "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
-    "_buffered_inputs _calculate_rewards",
+    "_buffered_inputs _calculate_rewards _tokenize_prompts _generate_and_score_completions",
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
+    "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",
     "transformers:GenerationMixin": "_get_stopping_criteria",
     "transformers:LlavaProcessor": "_get_num_multimodal_tokens",

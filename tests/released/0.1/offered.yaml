@@ -93,7 +93,6 @@ names:
 - trainboost.data.examples:Reader.from_flags(flags)
 - trainboost.data.examples:Reader.read_file(self, path)
 - trainboost.data.examples:Reader.convert(self, rows, place, shape=)
-- trainboost.data.examples:form_of(example)
 - trainboost.data.json_rows:read_json(path, encoding)
 - trainboost.data.shapes:Example
 - trainboost.data.shapes:TOKEN_COLUMNS

@@ -89,6 +89,8 @@ class Job:
     """What `footprint_of` made."""
     has_pictures: bool = False
     """Whether a row has one, once the data is read."""
+    longest_row: int | None = None
+    """In tokens, once a run has summed up its data."""
     adapter: SavedModel | None = None
     """The one that is trained further. `model` then names its base."""
     trained_tokens: dict[str, list[int]] | None = None

@@ -97,8 +97,7 @@ def read_config(job: Job) -> PreTrainedConfig:
     else:
         config = classifiers.as_classifier(config, job.known_labels or classifiers.unnamed_labels(scores))
         job.head_modules = classifiers.head_modules(skeleton(deepcopy(config), job.args.trust_remote_code))
-    rows = (job.adapter and job.adapter.training.vocabulary) or getattr(config.get_text_config(), "vocab_size", 0)
-    job.other_models = job.method.other_models(job.script, job.args, rows)
+    job.other_models = job.method.other_models(job.script, job.args)
     return config
 
 

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedConfig, TrainingArguments
 from trl import ModelConfig
 
-from trainboost import AccelerationFramework, TrainboostError
+from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.sizes import footprint_of
 from trainboost_cli.report.summary import Summary
@@ -159,19 +159,27 @@ def _budget_section(framework: AccelerationFramework) -> Mapping[str, Any]:
 
 
 def check_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig, summary: Summary | None) -> str:
-    """Raise if the largest batch can't keep to the activation budget, and otherwise say what it will take."""
+    """Raise if the largest batch can't keep to the activation budget, and otherwise say what it will take.
+
+    A budget that passes then refuses no batch but the first, unless the user has said how strict it is.
+    """
     if not (summary and (budget := stated_budget(framework)) and _memory_needs(job, framework, config, summary)):
         return ""
     estimate = Estimate(*_estimated(job, framework, config, summary))
     estimate.check(budget)
-    text = (
+    section, is_cpu = _budget_section(framework), job.args.device.type == "cpu"
+    scratch = section.get("scratch_dir") or tempfile.gettempdir()
+    room = shutil.disk_usage(scratch).free if is_cpu else free_memory(torch.device("cpu"))
+    if (needed := estimate.offloaded(budget)) > room:
+        place, cure = (scratch, "Set TMPDIR to a larger disk") if is_cpu else ("host memory", "Free some")
+        raise ConfigurationError(
+            f"Within an activation budget of {format_size(budget)}, the largest batch moves {format_size(needed)} to "
+            f"{place}, where {format_size(room)} are free. {cure}, raise the budget, or use fewer or shorter rows."
+        )
+    framework.enable(Capability.ACTIVATION_BUDGET, strict=section.get("strict", "first_batch"))
+    return (
         f"Activations stay within {format_size(budget)}. In the largest batch, {estimate.describe(budget)} (computed)."
     )
-    section, is_cpu = _budget_section(framework), job.args.device.type == "cpu"
-    disk = shutil.disk_usage(section.get("scratch_dir") or tempfile.gettempdir()).free
-    if estimate.offloaded(budget) > (room := disk if is_cpu else free_memory(torch.device("cpu"))):
-        text += f" Only {format_size(room)} are free there, so such a batch would stop the run."
-    return text
 
 
 def choose_devices(

@@ -55,13 +55,15 @@ class Classify(Method):
         """Cut by the tokenizer, which keeps any special token at the end."""
         options = {"tokenizer": getattr(processor, "tokenizer", processor), "limit": args.max_length}
         texts = [name for name in rows.column_names if name != "label"]
-        features = dict.fromkeys(_tokenize(rows[:1], **options), List(Value("int32"))) | {"label": Value("string")}
-        return rows.map(_tokenize, batched=True, fn_kwargs=options, remove_columns=texts, features=Features(features))
+        features = dict.fromkeys(tokenize_texts(rows[:1], **options), List(Value("int32"))) | {"label": Value("string")}
+        return rows.map(
+            tokenize_texts, batched=True, fn_kwargs=options, remove_columns=texts, features=Features(features)
+        )
 
     def token_rows(self, rows: Dataset, processor: Any, args: ClassifyConfig) -> Iterator[TokenRow]:
         tokenizer = getattr(processor, "tokenizer", processor)
         for batch in rows.iter(batch_size=1024):
-            for ids, label in zip(_tokenize(batch, tokenizer, None)["input_ids"], batch["label"], strict=True):
+            for ids, label in zip(tokenize_texts(batch, tokenizer, None)["input_ids"], batch["label"], strict=True):
                 yield TokenRow(ids, {}, label)
 
     def find_labels(self, train: Dataset, held_out: Dataset | None, known: Sequence[str], rules: int) -> Sequence[str]:
@@ -122,7 +124,7 @@ class Classify(Method):
         return trainer.state.num_input_tokens_seen
 
 
-def _tokenize(batch: Mapping[str, list[str]], tokenizer: Any, limit: int | None) -> dict[str, Any]:
+def tokenize_texts(batch: Mapping[str, list[str]], tokenizer: Any, limit: int | None) -> dict[str, Any]:
     """The two texts of a pair are joined in the tokenizer's way, or by an empty line if it has none."""
     encode = partial(tokenizer, truncation=limit is not None, max_length=limit, verbose=False)
     if "text_pair" not in batch:

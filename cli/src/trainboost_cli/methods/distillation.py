@@ -34,9 +34,7 @@ class Distillation(OnlineMethod):
         rollouts = args.per_device_train_batch_size * args.gradient_accumulation_steps
         return Passes(rollouts=rollouts, prompts=rollouts * args.world_size)
 
-    def other_models(
-        self, script: ScriptArguments, args: DistillationConfig, vocabulary: int
-    ) -> dict[str | None, OtherModel]:
+    def other_models(self, script: ScriptArguments, args: DistillationConfig) -> dict[str | None, OtherModel]:
         """Several teachers come by the values of the column `teacher_id`, as do their options."""
         names, options = args.teacher_model_name_or_path, args.teacher_model_init_kwargs or {}
         if not isinstance(names, dict):

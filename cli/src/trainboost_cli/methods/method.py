@@ -131,10 +131,8 @@ class Method:
     def passes(self, args: TrainingArguments) -> Passes:
         return Passes()
 
-    def other_models(
-        self, script: ScriptArguments, args: TrainingArguments, vocabulary: int
-    ) -> dict[str | None, OtherModel]:
-        """Its teachers or its reward model, checked. The model that trains has `vocabulary` tokens."""
+    def other_models(self, script: ScriptArguments, args: TrainingArguments) -> dict[str | None, OtherModel]:
+        """Its teachers or its reward model, checked."""
         return {}
 
     def functions(

@@ -54,9 +54,7 @@ class ReinforcingMethod(OnlineMethod):
         rollouts, prompts = (args.generation_batch_size // each for each in (args.world_size, args.num_generations))
         return Passes(has_reference=args.beta != 0, rollouts=rollouts, prompts=prompts)
 
-    def other_models(
-        self, script: ScriptArguments, args: TrainingArguments, vocabulary: int
-    ) -> dict[str | None, OtherModel]:
+    def other_models(self, script: ScriptArguments, args: TrainingArguments) -> dict[str | None, OtherModel]:
         if not (name := script.reward_model_name_or_path):
             return {}
         check_model_path(name)

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trainboost_kit.models.files import find_file
+from trainboost_kit.models.files import context_length, find_file
 from trainboost_kit.models.training_record import TrainingRecord
 
 
@@ -19,14 +19,16 @@ class RewardTokenizer:
         name = model.config.name_or_path
         ends = tokenizer.cls_token is None or find_file(name, TrainingRecord.file_name)
         self._end = (tokenizer.eos_token or "") if is_plain and ends else ""
-        self._longest = min(
-            getattr(model.config, "max_position_embeddings", None) or 1 << 30, tokenizer.model_max_length
-        )
+        self._longest = context_length(model.config.get_text_config())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
 
     def __call__(self, text: list[str], **options: Any) -> Any:
         texts = [each.removesuffix(self._end) + self._end for each in text]
-        options |= {"add_special_tokens": self._is_plain, "truncation": True, "max_length": self._longest}
+        options |= {
+            "add_special_tokens": self._is_plain,
+            "truncation": bool(self._longest),
+            "max_length": self._longest,
+        }
         return self._tokenizer(text=texts, **options)

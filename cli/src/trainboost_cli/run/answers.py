@@ -8,7 +8,7 @@ from transformers import LogitsProcessorList
 from transformers.tokenization_utils_base import LARGE_INTEGER
 from trl import prepare_multimodal_messages
 
-from trainboost_cli.methods.classify import _tokenize
+from trainboost_cli.methods.classify import tokenize_texts
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
@@ -80,7 +80,9 @@ def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", example: Exam
     texts = {"text": [_text(_messages(example["prompt"], None)[-1]).strip("\n")]}
     texts |= {"text_pair": [example["text_pair"]]} if "text_pair" in example else {}
     limit = tokenizer.model_max_length if tokenizer.model_max_length < LARGE_INTEGER else None
-    inputs = {name: torch.tensor(ids, device=model.device) for name, ids in _tokenize(texts, tokenizer, limit).items()}
+    inputs = {
+        name: torch.tensor(ids, device=model.device) for name, ids in tokenize_texts(texts, tokenizer, limit).items()
+    }
     return model.config.id2label[require_finite(model.eval()(**inputs).logits).argmax().item()]
 
 

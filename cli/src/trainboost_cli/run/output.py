@@ -28,7 +28,7 @@ MODEL_FILES = (
     *_LEFTOVERS,
     *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "*processor_config.json", TrainingRecord.file_name),
+    *("vocab.json", "merges.txt", "*processor_config.json", "chat_template.json", TrainingRecord.file_name),
 )
 """What a saved model or adapter may consist of."""
 

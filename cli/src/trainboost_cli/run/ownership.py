@@ -44,6 +44,7 @@ def check_inputs(job: Job, output: Path) -> None:
     inputs = {
         "--model": [job.model.model_name_or_path, job.adapter and job.adapter.name],
         "--data": [job.script.dataset_name],
+        "`datasets`": [each.path for each in job.mixture.datasets],
         "--eval_data": [job.eval_data],
         "--chat_template_path": [template_path(job.args)],
         "a teacher's or reward model's flag": [each.saved.name for each in job.other_models.values()],

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
@@ -157,6 +157,6 @@ class Result(TrainerCallback):
             copy_processor(folder, self._job.model.model_name_or_path, **self._hub)
         self.record.write(folder)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
-        if args.should_save:
-            self.write(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+    def on_checkpoint(self, folder: Path) -> None:
+        if self._job.args.should_save:
+            self.write(folder)

@@ -15,6 +15,7 @@ from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.methods import DEFAULT, reward_functions
 from trainboost_cli.report.summary import Summary
+from trainboost_cli.run.origin import recorded_source
 from trainboost_cli.run.output import JOB_RECORD, REFERENCE, find_resume
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
@@ -48,7 +49,7 @@ def first_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     saved = _read(checkpoint)
     precision = _first_precision(values, saved.get(_PRECISION)) if is_on_cpu(values) else {}
-    return precision | {"data_rules": saved.get(_DATA_RULES, 1)}
+    return precision | recorded_source(checkpoint, values) | {"data_rules": saved.get(_DATA_RULES, 1)}
 
 
 def has_learned(checkpoint: Path | None) -> bool:

@@ -19,13 +19,7 @@ from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, make_job
 from trainboost_cli.job.loading import gather_inputs
-from trainboost_cli.memory.fitting import (
-    CHECKPOINTING_KEYS,
-    _budget_section,
-    check_budget,
-    choose_checkpointing,
-    choose_devices,
-)
+from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, check_budget, choose_checkpointing, choose_devices
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import summarize
@@ -47,6 +41,7 @@ from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_whole
+from trainboost_kit.models.generation import NotFiniteError
 
 
 def train(values: Mapping[str, Any]) -> None:
@@ -77,6 +72,7 @@ class _Run:
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
+            job.longest_row = max(summary.lengths)
         self._picture = summary.picture if summary else None
         record = resuming.JobRecord(job, summary, inputs)
         self._differences: list[str] = []
@@ -89,8 +85,6 @@ class _Run:
             self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
         if inputs.framework and (budget := check_budget(job, inputs.framework, inputs.config, summary)):
             self._say(budget)
-            if "strict" not in _budget_section(inputs.framework):  # the largest batch has passed the check
-                inputs.framework.enable(Capability.ACTIVATION_BUDGET, strict="first_batch")
         if devices := choose_devices(job, inputs.framework, inputs.config, summary):
             self._say(devices)
         self._uploads = Uploads(job, self._say) if job.args.push_to_hub else None
@@ -174,7 +168,7 @@ class _Run:
         except BaseException as error:
             if self._progress:
                 self._progress.close()
-            if isinstance(error, Exception) and self._learning.has_learned:
+            if isinstance(error, Exception) and self._learning.has_learned and not isinstance(error, NotFiniteError):
                 self._keep_work(error)
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
@@ -216,8 +210,12 @@ class _Run:
             self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
             lines += [f"held-out {name}: {value:.3f}" for name, value in held_out_figures(job.method, logs).items()]
         if job.sample_prompt:
-            form = self._result.record.prompt_form
-            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, form=form, max_new_tokens=60)
+            how: dict[str, Any] = {
+                "form": self._result.record.prompt_form,
+                "switches": self._result.switches,
+                "max_new_tokens": 60,
+            }
+            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, **how)
             lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
         return "\n".join(lines)
 
@@ -276,14 +274,14 @@ def _accelerated(framework: AccelerationFramework | None) -> str:
 def _ways_to_save_memory(job: Job) -> str:
     args, model, rows = job.args, job.model, job.args.per_device_train_batch_size
     smaller = f"--per_device_train_batch_size {rows // 2} --gradient_accumulation_steps "
+    lengths = {flag: getattr(args, flag, None) for flag in ("max_length", "max_completion_length")}
+    if job.longest_row and lengths["max_length"]:
+        lengths["max_length"] = min(job.longest_row, args.max_length)
     ways = {
         "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
         "--activation_budget SIZE, or a smaller one, which learns the same": job.accel != "none",
         f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
-        **{
-            f"a --{flag} below {getattr(args, flag, None)}": getattr(args, flag, None)
-            for flag in ("max_length", "max_completion_length")
-        },
+        **{f"a --{flag} below {length}": length for flag, length in lengths.items()},
         "--use_peft, to train an adapter alone": not model.use_peft,
         "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),
         "--memory_budget SIZE, to leave the weights on disk": model.use_peft and not job.memory_budget,

@@ -21,6 +21,8 @@ REDOWNLOAD = "Download or copy the checkpoint again."
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 _CONFIG = "config.json"
+# Their positions begin after the padding token's number.
+_OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "data2vec-text", "ibert", "luke", "xmod", "esm")
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -104,6 +106,19 @@ def without_hub_kernels(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def quantization_of(config: "PreTrainedConfig") -> dict[str, Any]:
     found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
     return as_settings(found)
+
+
+def context_length(config: "PreTrainedConfig") -> int | None:
+    """None for a model that states none, as a recurrent one may."""
+    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(context, int) or context < 1:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
+    if not rope and any(name in config.model_type for name in _OFFSET_POSITIONS):
+        return context - (config.pad_token_id or 0) - 1
+    return context
 
 
 def is_dequantizable(config: "PreTrainedConfig") -> bool:

@@ -27,7 +27,7 @@ from trainboost_kit.kernels.backends import describe_backends, forced_backend
 from trainboost_kit.models.adapters import changes_ends
 from trainboost_kit.models.files import is_gguf, quantization_of, resolve_revision
 from trainboost_peft.native import LIBRARY
-from trainboost_peft.patches import adapters
+from trainboost_peft.patches import adapters, vllm
 from trainboost_peft.patches.bitsandbytes import loader as bitsandbytes_loader
 from trainboost_peft.patches.gptq import loader as gptq_loader
 from trainboost_peft.patches.gptq import settings as gptq_settings
@@ -81,10 +81,14 @@ class _QuantizedPlugin(AccelerationPlugin):
             model = adapters.install_adapters(model, train_args, config)
             modifiable_args = (None, *modifiable_args[1:])
         adapters.record_base_on_save(model)
+        vllm.offer_dense_checkpoint(model, train_args)
         return model, modifiable_args
 
+    def prepare(self, trainer: Any) -> None:
+        vllm.send_merged_weights(trainer)
+
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
-        return [_RecordBase()]
+        return [_RecordBase(), vllm.RequireMergedWeights()]
 
     def report(self) -> list[PatchRecord]:
         return refresh(list(self._records), self._loaded_at)
