@@ -1,9 +1,8 @@
 """Decides, for each call of a model, what the plugins may skip without anybody seeing it.
 
-The reader                                     The call
-is a stock trainer's loss                      skips all that the loss doesn't read
-passes labels, and has read only `.loss`       skips too, and returns the rest lazily
-is any other, or has read such an output       computes every output, as stock does
+- A stock trainer's loss is known, so all that it doesn't read is skipped.
+- A caller who passes labels, and has read only `.loss` so far, gets what was skipped as lazy outputs.
+- For any other, every output is computed as in stock.
 """
 
 import warnings
@@ -200,7 +199,7 @@ class Readers:
             output = replace(output, logits=None)
         elif call.skipped and call.states is not None:
             has_grad, inputs = torch.is_grad_enabled(), (call.args, call.kwargs)
-            # A loop that reads after its step does so from the start. Once seen, it is never served late again.
+            # Most loops that read after their step do so from the first, which may therefore keep large weights.
             is_first = has_grad and not self._has_deferred and not has_budget(self._model)
             self._has_deferred |= has_grad
             replaying = partial(self._replaying, has_grad)
