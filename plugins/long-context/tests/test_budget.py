@@ -226,6 +226,14 @@ def test_a_layer_that_keeps_more_than_its_estimate_turns_to_tiles(monkeypatch):
     assert "tiles" in savings(calls)
 
 
+def test_a_hook_inside_an_mlp_sees_the_whole_batch():
+    calls, shapes = held_to(model := make(), "100KB", strict=False), set()
+    model.base_model.model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *args: shapes.add(args[2].shape))
+    with pytest.warns(match="may pass the activation budget"):
+        assert_parity(gradients(model, batch()), gradients(make(), batch()))
+    assert (shapes, "tiles" in savings(calls)) == ({(1, LENGTH, 320)}, True)
+
+
 def test_a_budget_that_is_not_strict_warns():
     held_to(model := make(), "100KB", strict=False)
     with pytest.warns(UserWarning, match="may pass the activation budget"):

@@ -22,6 +22,7 @@ from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.structure import repeated_layers
+from trainboost_kit.patching.stock_loss import trust_stock_loss
 
 Records = Mapping[str, PatchRecord]
 
@@ -40,6 +41,7 @@ def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> S
         _install(model, specs, sharder, records)
         clip_globally(trainer, specs, ddp)
         redirect_to_root(trainer)
+        trust_stock_loss(trainer)
     specs.find_holders()
 
     # Autocast, and the mark that keeps the trainer from wrapping the model in a DDP of its own.

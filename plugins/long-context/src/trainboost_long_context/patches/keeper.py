@@ -68,8 +68,8 @@ class Keeper:
                 patch = patch_module(layer, LayerPatch, self._recomputed)
             except LeaveStock as reason:
                 raise UnsupportedModelError(f"{names[layer]} can't be held to a budget: {reason}. Undo that.") from None
-            patch.keeper = self
-            for module in token_by_token(layer).values():
+            patch.keeper, patch.tiled = self, [*token_by_token(layer).values()]
+            for module in patch.tiled:
                 try:
                     patch_module(module, TilePatch, self._tiles).layer = patch
                     self._tiles.patched.append(names[module])

@@ -4,12 +4,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import Patch, is_plain_tensor
+from trainboost_kit.patching.watchers import all_modules, find_watched
 from trainboost_long_context.ops.tiles import in_tiles
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _CACHES = ("cache", "past_key_values", "layer_past")
 
 class LayerPatch(Patch):
     keeper: "Keeper"
+    tiled: list[nn.Module]
     tile: int | None = None
     """Of the call that is under way, which may be the recomputation of an earlier batch's."""
 
@@ -29,9 +31,10 @@ class LayerPatch(Patch):
         x, rest = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
         has_mask = any(isinstance(each, Tensor) and each.ndim == 4 for each in (*rest, kwargs.get("attention_mask")))
         plan = self.keeper.plan_for(self.module, x, has_mask)
+        tile = plan.needs.tile if plan and plan.needs.tile and not self._is_watched() else None
         has_graph = torch.is_grad_enabled() and (self.module.training or not any(kwargs.get(name) for name in _CACHES))
         if plan is None or not has_graph:
-            return self._run(plan.needs.tile if plan else None, rest, kwargs, x, is_plain=True)
+            return self._run(tile, rest, kwargs, x, is_plain=True)
         # A recomputation would add to a cache again, so it goes, as under stock's checkpointing.
         kwargs |= {name: None for name in _CACHES if name in kwargs} | (
             {"use_cache": False} if "use_cache" in kwargs else {}
@@ -39,8 +42,12 @@ class LayerPatch(Patch):
         rest = tuple(None if isinstance(each, Cache) else each for each in rest)
         lasting = (*self.module.parameters(), *self.module.buffers(), *tree_leaves((rest, kwargs)))
         addresses = {each.untyped_storage().data_ptr() for each in lasting if is_plain_tensor(each)}
-        run = partial(self._run, plan.needs.tile, rest, kwargs)
+        run = partial(self._run, tile, rest, kwargs)
         return self.keeper.run_layer(plan, run, x, addresses, getattr(self.module, "gradient_checkpointing", False))
+
+    def _is_watched(self) -> bool:
+        """Whether the user's code runs inside a module that would take tiles. It must see the whole batch."""
+        return any(find_watched(all_modules(each)[1:]) is not None for each in self.tiled)
 
     def _run(
         self, tile: int | None, rest: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor, is_plain: bool = False
