@@ -3,7 +3,10 @@
 import json
 
 import pytest
-from transformers import LlamaForCausalLM
+from tokenizers import processors
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+
+from trainboost_kit.testing.models import tiny_tokenizer
 
 PROMPTS = ["hi", "a much longer prompt", "2 + 2?"]
 
@@ -39,6 +42,20 @@ def test_a_held_out_file_is_answered_as_its_prompts_are(cli, model, tmp_path):
     assert first == table == {"prompt": "hi", "answer": cli(*flags, "--prompt", "hi")[1].removesuffix("\n")}
     raw = cli(*flags, "--raw", "--prompt", "u:hi<end>a:no<end>u:hi<end>a:")[1].removesuffix("\n")
     assert longer == {"prompt": [question, other, question], "answer": raw}
+
+
+def test_a_prompt_gets_one_start_token_and_keeps_within_a_table_of_positions(cli, monkeypatch):
+    tokenizer, seen, generate = tiny_tokenizer(), [], GPT2LMHeadModel.generate
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<unk> $A", None, [("<unk>", 2)])
+    config = GPT2Config(
+        vocab_size=len(tokenizer), n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=2, eos_token_id=1
+    )
+    for part in (tokenizer, GPT2LMHeadModel(config)):
+        part.save_pretrained("gpt2")
+    monkeypatch.setattr(GPT2LMHeadModel, "generate", lambda self, **kw: seen.append(kw) or generate(self, **kw))
+    assert cli("generate", "--model", "gpt2", "--raw", "--prompt", "<unk>hi")[0] == 0
+    assert (seen[0]["input_ids"].tolist(), seen[0]["max_new_tokens"]) == ([tokenizer("hi")["input_ids"]], 5)
+    assert "the model 8 positions" in cli("generate", "--model", "gpt2", "--prompt", "a longer prompt")[2]
 
 
 @pytest.mark.slow

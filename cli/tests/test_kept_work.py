@@ -190,6 +190,7 @@ def test_no_room_for_a_rolling_checkpoint_stops_no_run(train, during_step, monke
     ("flags", "reason"),
     [
         (["--learning_rate", 0], "no weight could change"),
+        (["--max_steps", 0], "leaves no step"),
         (["--max_steps", 1, "--warmup_steps", 5], "Lower --warmup_steps"),
         (["--max_steps", 1, "--learning_rate", 1e-30, "--use_peft", "false"], "round away"),
     ],

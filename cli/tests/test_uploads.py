@@ -63,6 +63,7 @@ def holders(folder, text):
 def test_an_upload_holds_the_result_and_nothing_else(cli, hub, model, data):
     Path("run").mkdir()
     Path("run", f"{WORD}.jsonl").write_text(data.read_text().replace("?", WORD))
+    Path("run/README.md").write_text(WORD)
     flags = ["--model", model, "--data", f"run/{WORD}.jsonl", "--output", "run", "--use_peft", "--max_steps", 1]
     assert cli("train", *flags)[0] == 0
     assert Path("run/report.html") in holders("run", WORD)
@@ -110,11 +111,13 @@ def test_secrets_are_found_at_any_depth_and_a_tokenizers_tokens_stay():
     kept = {"eos_token": "<end>", "PAD": "x", "max_new_tokens": 3, "add_tokens": ["<a>"]}
     given = {
         "init": json.dumps({"token": "a", "proxies": {"https": "http://me:pw@proxy:80"}}),
-        "env": {"HF_TOKEN": "a", "WANDB_API_KEY": "b", "AWS_SECRET_ACCESS_KEY": "c"},
+        "env": {"HF_TOKEN": "a", "WANDB_API_KEY": "b", "AWS_SECRET_ACCESS_KEY": "c", "PGPASSWORD": "d"},
+        "url": "https://judge/x?api_key=a&page=2",
         "datasets": [{"path": "p", "headers": {"Authorization": "Bearer a"}, "use_auth_token": "a"}],
     }
     assert without_secrets(kept | given) == kept | {
         "init": json.dumps({"proxies": {"https": "http://proxy:80"}}),
         "env": {},
+        "url": "https://judge/x?&page=2",
         "datasets": [{"path": "p", "headers": {}}],
     }

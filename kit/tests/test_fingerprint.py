@@ -52,6 +52,12 @@ def test_a_small_change_to_any_tensor_or_to_a_setting_shows(fingerprint):
     assert first.difference(fingerprint(model)) == "rope_theta was 10000.0, and now it is 7.0"
 
 
+def test_one_retrained_token_row_shows(fingerprint):
+    first = fingerprint(model := tiny_model(num_hidden_layers=1, vocab_size=30_000))
+    model.get_input_embeddings().weight.data[23_456] *= 2
+    assert "embed_tokens.weight has other values" in first.difference(fingerprint(model))
+
+
 def test_tensors_of_other_names_are_another_model(fingerprint):
     packed = fingerprint(tiny_model("qwen3"), lambda each: {k.replace("proj.w", "proj.qw"): v for k, v in each.items()})
     assert "is missing" in fingerprint(tiny_model("qwen3")).difference(packed)
@@ -60,7 +66,7 @@ def test_tensors_of_other_names_are_another_model(fingerprint):
 def test_little_of_a_large_tensor_is_read(fingerprint, monkeypatch):
     sizes, stock = [], WeightsFile.read_into
     monkeypatch.setattr(WeightsFile, "read_into", lambda *args: (sizes.append(len(args[2])), stock(*args)))
-    model = tiny_model(vocab_size=50_000)
+    model = tiny_model(intermediate_size=100_000, num_hidden_layers=1, mlp_bias=False)
     fingerprint(model)
     assert 0 < sum(sizes) < model.get_memory_footprint() / 50
 

@@ -8,14 +8,17 @@ from typing import Any
 
 # A tokenizer's settings end in "token" too, so only the names of access tokens count.
 _SECRET_NAME = re.compile(
-    r"(?i:^token$|(^|[_-])((hub|hf|auth|access|api|session)[_-]token|(api|access|secret)[_-]?key"
-    r"|password|secret|authorization)$)|^[A-Z0-9_]+_(TOKEN|KEY)$"
+    r"(?i:^token$|(^|[_-])((hub|hf|auth|access|api|session|secret|private)[_-]?(token|key)|pass|pwd|authorization)$"
+    r"|(password|passwd|secret|credentials?)$)|^[A-Z0-9_]*(TOKEN|_KEY|_PAT)$"
 )
-_SECRET_TEXT = re.compile(r"(?<=://)[^\s/@\"']+@|\bhf_[A-Za-z0-9]{30,}\b")
+_SECRET_TEXT = re.compile(
+    r"""(?<=://)[^\s/@"']+@|\bhf_[A-Za-z0-9]{30,}\b|(?<=\bBearer )[\w.~+/-]{16,}"""
+    r"""|(?<=\w[?&])(?i:[\w-]*(key|token|sig|signature|secret|password))=[^\s&"']+"""
+)
 
 
 def hide_secrets(text: str) -> str:
-    """Without the user and password of any URL, or anything that has the form of a Hub token."""
+    """Without the passwords and keys in URLs, or anything that has the form of a Hub or bearer token."""
     return _SECRET_TEXT.sub("", text)
 
 

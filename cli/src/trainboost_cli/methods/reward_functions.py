@@ -13,7 +13,6 @@ from copy import deepcopy
 from functools import wraps
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
-from modulefinder import ModuleFinder
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
@@ -36,6 +35,7 @@ BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
 """The names that TRL's commands know, with their settings."""
 
 _TRIAL_TEXT = "The answer is 4."
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def load(name: str) -> Callable[..., Any]:
@@ -139,18 +139,34 @@ def digest(function: Callable[..., Any]) -> str:
 
 
 def digest_files(names: Sequence[str]) -> str:
-    """Of the user's files that hold these functions, and of the neighbours that those import. Comments don't count."""
-    files: dict[str, str] = {}
+    """Of the files that hold these loaded functions, and of the neighbours that those import. Comments don't count."""
+    code: dict[Path, str] = {}
     for source in (name.rpartition(":" if ":" in name else ".")[0] for name in names if name not in BUILT_IN):
         is_file = source.endswith(".py")
-        finder = ModuleFinder([str(Path(source).resolve().parent if is_file else Path.cwd())])
-        with suppress(ImportError, SyntaxError):  # an installed package is not followed
-            finder.load_file(source) if is_file else finder.import_hook(source)
-        files |= {name: str(getattr(module, "__file__", "")) for name, module in finder.modules.items()}
-    code = (
-        ast.unparse(ast.parse(Path(path).read_bytes())) for _, path in sorted(files.items()) if path.endswith(".py")
-    )
-    return hashlib.sha256("\0".join(code).encode()).hexdigest()[:16]
+        path = Path(source if is_file else getattr(sys.modules[source], "__file__", None) or "").resolve()
+        if path.suffix == ".py":
+            depth = 0 if is_file else source.count(".") + (path.stem == "__init__")
+            _read_with_imports(path, path.parents[depth], code)
+    return hashlib.sha256("\0".join(code.values()).encode()).hexdigest()[:16]
+
+
+def _read_with_imports(path: Path, root: Path, code: dict[Path, str]) -> None:
+    """Imports are looked for under `root`, unless that is where packages are installed."""
+    if path in code or not path.is_file():
+        return
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # so it is never imported
+        return
+    code[path] = ast.unparse(tree)
+    for node in () if str(root).startswith(_LIBRARIES) else ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                folder = path.parents[level - 1] if level else root
+                for part in filter(None, f"{package}.{alias.name}".split(".")):
+                    for file in (folder / f"{part}.py", (folder := folder / part) / "__init__.py"):
+                        _read_with_imports(file, root, code)
 
 
 def _import(module: str) -> ModuleType:
@@ -186,9 +202,7 @@ def describe_error(error: BaseException) -> str:
         for each in extract_tb(error.__traceback__)
         if not Path(each.filename).is_relative_to(Path(__file__).parents[1])
     ]
-    libraries = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    own = [each for each in frames if not each.filename.startswith(libraries)] or [
-        each for each in frames[:1] if "importlib" not in each.filename
-    ]
+    frames = [each for each in frames if "importlib" not in each.filename]
+    own = [each for each in frames if not each.filename.startswith(("<", *_LIBRARIES))] or frames[:1]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

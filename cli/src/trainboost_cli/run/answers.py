@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import LogitsProcessorList
-from transformers.tokenization_utils_base import LARGE_INTEGER
 from trl import prepare_multimodal_messages
 
+from trainboost import ConfigurationError
+from trainboost_cli.job.rendering import start_token, without_start
 from trainboost_cli.methods.classify import tokenize_texts
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
+from trainboost_kit.models.files import context_length, count_positions
 from trainboost_kit.models.generation import require_finite
 
 if TYPE_CHECKING:
@@ -65,6 +67,12 @@ def answers(
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
     width = max(map(len, rows))
+    if positions := count_positions(model.config.get_text_config()):
+        if width >= positions:
+            raise ConfigurationError(
+                f"A prompt has {width:,} tokens, and the model {positions:,} positions. Shorten it."
+            )
+        options["max_new_tokens"] = min(options.get("max_new_tokens") or positions, positions - width)
     ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
     options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
@@ -79,7 +87,7 @@ def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", example: Exam
     """The likeliest label of its prompt, or of that and its `text_pair`."""
     texts = {"text": [_text(_messages(example["prompt"], None)[-1]).strip("\n")]}
     texts |= {"text_pair": [example["text_pair"]]} if "text_pair" in example else {}
-    limit = tokenizer.model_max_length if tokenizer.model_max_length < LARGE_INTEGER else None
+    limit = context_length(model.config.get_text_config())
     inputs = {
         name: torch.tensor(ids, device=model.device) for name, ids in tokenize_texts(texts, tokenizer, limit).items()
     }
@@ -97,7 +105,10 @@ def _encode(
         system = "\n\n".join(_text(each) for each in messages if each["role"] == "system")
         turns = [_text(each) for each in messages if each["role"] != "system"]
         is_alone = form != "lines" and len(messages) == 1
-        return tokenizer(turns[0] if is_alone else as_lines((each.rstrip("\n") for each in turns), system))["input_ids"]
+        text = turns[0] if is_alone else as_lines((each.rstrip("\n") for each in turns), system)
+        if start := start_token(tokenizer):
+            text = without_start({"text": text}, start)["text"]
+        return tokenizer(text)["input_ids"]
     messages = messages if processor is tokenizer else prepare_multimodal_messages(messages)
     options = {"chat_template": None if processor is tokenizer else processor.chat_template, **variables}
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]

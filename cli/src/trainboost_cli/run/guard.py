@@ -97,6 +97,8 @@ class Guard(TrainerCallback):
         if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
             what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
             cure = "Lower --learning_rate" + (", or use --bf16 in place of float16" if args.fp16 else "")
+            if not (state.global_step or args.fp16):
+                cure = "No weight has been updated yet, so check that the models' files are whole"
             raise TrainboostError(
                 f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
                 f"{cure}, or check the data."

@@ -24,7 +24,10 @@ def trained_tensors(model: Model) -> list[Tensor]:
     return [local_part(each.detach()) for each in model.parameters() if each.requires_grad]
 
 
-def check_rate(args: TrainingArguments) -> None:
+def check_flags(args: TrainingArguments) -> None:
+    if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
+        flag = "--max_steps" if args.max_steps == 0 else "--num_train_epochs"
+        raise ConfigurationError(f"{flag} leaves no step, so no weight could change. Raise it.")
     if args.learning_rate <= 0:
         raise ConfigurationError(f"--learning_rate is {args.learning_rate:g}, so no weight could change. Raise it.")
 

@@ -156,8 +156,10 @@ class JobRecord(TrainerCallback):
         """Gives the differences, if they are allowed."""
         if saved := _read(checkpoint):
             saved.setdefault(_METHOD, DEFAULT)  # which was once the only one
+        if _REWARD_FILES in saved:  # which covers the functions' own source, without its comments
+            saved.pop(_REWARD_SOURCE, None)
         if saved.get(_REWARD_FAILED):
-            saved = {name: value for name, value in saved.items() if name not in (_REWARD_SOURCE, _REWARD_FILES)}
+            saved.pop(_REWARD_FILES, None)
         different = [name for name, now in self._facts.items() if saved.get(name, now) != now]
         different = [_METHOD] if _METHOD in different else different  # all else follows from that
         lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]

@@ -30,7 +30,7 @@ from trainboost_cli.run.checkpoints import SAVING_KEYS
 from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.held_out import count_each_row_once
 from trainboost_cli.run.history import History
-from trainboost_cli.run.learning import Learning, check_rate
+from trainboost_cli.run.learning import Learning, check_flags
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
 from trainboost_cli.run.result import Result
@@ -46,7 +46,7 @@ from trainboost_kit.models.generation import NotFiniteError
 
 def train(values: Mapping[str, Any]) -> None:
     job = make_job(values, **resuming.first_settings(values))
-    check_rate(job.args)
+    check_flags(job.args)
     folder = Path(job.args.output_dir)
     ownership.check_inputs(job, folder)
     try:

@@ -16,6 +16,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
 from trainboost_kit.compat.trainer import hub_api
+from trainboost_kit.host.staging import setting
 
 _STAGING = ".uploading-"
 _PRIVATE = ("training_args.bin", "trainer_state.json")
@@ -66,10 +67,18 @@ class Uploads(TrainerCallback):
         trainer, data = self._trainer, self._job.script.dataset_name
         if trainer.args.process_index:
             return
-        about = {"dataset_name": data} if data and not Path(data).exists() and type(trainer) is not Trainer else {}
-        trainer.create_model_card(model_name=self._name.rpartition("/")[2], **about)
-        files = {name: self._folder / name for name in {*names, CARD} if name not in _PRIVATE}
-        if error := self._start(files, "End of training").exception():
+        files = {name: self._folder / name for name in names if name not in _PRIVATE}
+        with tempfile.TemporaryDirectory() as spare:
+            about = {"dataset_name": data} if data and not Path(data).exists() and type(trainer) is not Trainer else {}
+            about["model_name"] = self._name.rpartition("/")[2]
+            trainer.create_model_card(**about)  # unless the user has a README there
+            files[CARD] = self._folder / CARD
+            if not (files[CARD].is_file() and files[CARD].read_bytes().startswith(b"---")):  # so it is no model card
+                with setting(trainer.args, output_dir=spare):
+                    type(trainer).create_model_card(trainer, **about)
+                files[CARD] = Path(spare, CARD)
+            upload = self._start(files, "End of training")
+        if error := upload.exception():
             raise TrainboostError(
                 f"The result is saved in {self._folder}, but its upload to {self._name} failed: {_cause(error)}\n"
                 "To try again, add --resume_from_checkpoint. No step is taken twice."
@@ -84,7 +93,7 @@ class Uploads(TrainerCallback):
             (link := Path(staging.name, name)).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(path, link)
-            except OSError:  # some mounted drives have no links
+            except OSError:  # on another drive, or one that has no links
                 shutil.copyfile(path, link)
 
         def send() -> None:

@@ -121,6 +121,12 @@ def context_length(config: "PreTrainedConfig") -> int | None:
     return context
 
 
+def count_positions(config: "PreTrainedConfig") -> int | None:
+    """The context of a model with a table of positions, past which it fails. Other models only get worse."""
+    is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
+    return None if is_unbounded else context_length(config)
+
+
 def is_dequantizable(config: "PreTrainedConfig") -> bool:
     """Whether transformers can make its weights dense as it loads them, with no plugin."""
     return quantization_of(config).get("quant_method") in ("mxfp4", "fp8", "compressed-tensors")

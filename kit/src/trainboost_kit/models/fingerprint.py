@@ -1,4 +1,4 @@
-"""Knows a model by its content: checksums of a few pieces of each stored tensor, and the settings that it computes by.
+"""Knows a model by its content: checksums of a sample of each stored tensor, and the settings that it computes by.
 
 They come from the files, so they are the same however the model is loaded, quantised, sharded or streamed.
 """
@@ -16,7 +16,9 @@ from pydantic import BaseModel
 from trainboost_kit.models.files import gguf_reader, hub_arguments, is_gguf, locate, quantization_of, read_config
 from trainboost_kit.models.weights_files import DTYPES, Span, WeightsFile, read_entries
 
-_TENSORS, _PIECES, _VALUES = 1024, 4, 4096
+_TENSORS, _PIECES, _VALUES = 1024, 4, 16384
+# Single rows of these get retrained, so every row is sampled. The stride is below any model's width.
+_TOKEN_ROWS, _STRIDE, _CHUNK = re.compile(r"emb(e|d)|lm_head|wte|^output\.weight"), 31, 1 << 15
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # Settings that change the output, and no tensor's shape.
 _SETTINGS = re.compile(
@@ -105,21 +107,23 @@ def _checksums(tensors: Tensors) -> dict[str, str]:
     """A large mixture has too many tensors. Its experts are then sampled, in an order that favours no layer."""
     groups = _by_stem(name for name, (_, span) in tensors.items() if span.size)
     stems = sorted(groups, key=lambda stem: ("expert" in stem, zlib.crc32(stem.encode())))[:_TENSORS]
-    return {name: _checksum(*tensors[name]) for stem in sorted(stems) for name in groups[stem]}
+    return {name: _checksum(name, *tensors[name]) for stem in sorted(stems) for name in groups[stem]}
 
 
-def _checksum(dtype: str, span: Span) -> str:
+def _checksum(name: str, dtype: str, span: Span) -> str:
     import torch
 
     kind, width = DTYPES[dtype] if dtype in _FLOATS else ("uint8", 1)
-    count, data = span.size // width, bytearray()
-    length = min(_VALUES, -(-count // _PIECES))
-    for piece in range(_PIECES):
-        start, buffer = (count - length) * piece // (_PIECES - 1), bytearray(length * width)
+    count, sums = span.size // width, dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), 0)
+    if count <= _PIECES * _VALUES:
+        starts, length, stride = [0], count, 1
+    elif _TOKEN_ROWS.search(name):
+        starts, length, stride = [*range(0, count, _STRIDE * _CHUNK)], _STRIDE * _CHUNK, _STRIDE
+    else:
+        starts, length, stride = [(count - _VALUES) * at // (_PIECES - 1) for at in range(_PIECES)], _VALUES, 1
+    for start in starts:
+        buffer = bytearray(min(length, count - start) * width)
         span.file.read_into(span.offset + start * width, memoryview(buffer))
-        data += buffer
-    if dtype not in _FLOATS:
-        return f"{zlib.crc32(data):08x}"
-    values = torch.frombuffer(data, dtype=getattr(torch, kind))
-    forms = (values.to(each).float().numpy() for each in (torch.float32, torch.bfloat16, torch.float16))
-    return " ".join(dict.fromkeys(f"{zlib.crc32(each.data):08x}" for each in forms))
+        values = torch.frombuffer(buffer, dtype=getattr(torch, kind))[::stride].contiguous()
+        sums = {form: zlib.crc32(values.to(form).float().numpy().data, so_far) for form, so_far in sums.items()}
+    return " ".join(dict.fromkeys(f"{each:08x}" for each in sums.values()))
