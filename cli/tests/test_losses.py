@@ -1,10 +1,12 @@
 """No row is cut or left out quietly, whatever the method, and rows and sources may differ."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import transformers
+import trl
 from tokenizers import processors
 
 from trainboost import ConfigurationError
@@ -90,6 +92,130 @@ def test_a_stream_is_counted_past_its_first_rows(make):
     rows = gather_inputs(job).splits.train
     with pytest.raises(ConfigurationError, match="60 of 1,070 rows"):
         list(rows)
+
+
+@pytest.fixture
+def short_sample(monkeypatch):
+    for module in ("job.reading", "job.data", "report.summary"):
+        monkeypatch.setattr(f"trainboost_cli.{module}.STREAM_SAMPLE", 4)
+
+
+def asked(length):
+    return [{"role": "user", "content": "x" * length}]
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "flags"),
+    [
+        ("sft", lambda n: {**ASKED, "question": "x" * n}, ""),
+        ("sft", lambda n: {"prompt": "x" * n, "completion": "C"}, "--packing"),
+        ("sft", lambda n: {"input_ids": [5] * (n + 1), "completion_mask": [0] * n + [1]}, ""),
+        ("dpo", lambda n: {**PAIR, "chosen": "x" * n + "G", "rejected": "x" * n + "B"}, ""),
+        ("kto", lambda n: {**PAIR, "question": "x" * n}, ""),
+        ("reward", lambda n: {"chosen": "x" * n + "G", "rejected": "x" * n + "B"}, ""),
+    ],
+    ids=["sft", "packed", "tokens", "dpo", "kto", "reward"],
+)
+def test_a_streams_later_rows_lose_the_answers_that_a_files_would(make, summary, short_sample, method, row, flags):
+    rows, flags = [row(n) for n in (1, 1, 1, 1, *range(12, 23))], f"{flags} --max_length 20 --max_steps 1"
+    with pytest.raises(ConfigurationError, match="The first is") as stored:
+        summary(rows, flags, method=method)
+    first = re.search(r"line \d+", str(stored.value))[0]
+    stream = gather_inputs(make(rows, f"{flags} --dataset_streaming", method=method)).splits.train
+    with pytest.raises(ConfigurationError, match=rf"--max_length 20 .* {first}\. .*--accept_data_loss"):
+        list(stream)
+
+
+def test_a_streamed_conversation_can_lose_its_answers(make, short_sample, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
+    for part in (tokenizer, tiny_config("llama")):
+        part.save_pretrained(tmp_path / "marking")
+    rows = [{"messages": [*asked(n), ANSWER]} for n in (1, 1, 1, 1, 1, 200)]
+
+    def stream(flags, **more):
+        job = make(rows, f"--max_length 100 --max_steps 1 --dataset_streaming {flags}", **more)
+        return list(read_data(job, read_config(job))[1].train)
+
+    own = {"model_name_or_path": str(tmp_path / "marking")}
+    with pytest.raises(ConfigurationError, match="line 6"):
+        stream("--assistant_only_loss", **own)
+    assert len(stream("", **own)) == len(stream("--assistant_only_loss", rules=1, **own)) == 6
+
+
+@pytest.mark.parametrize("flags", ["", "--dataset_streaming"], ids=["stored", "streamed"])
+def test_a_prompt_that_passes_a_teachers_positions_is_left_out(make, short_sample, flags):
+    for part in (tiny_tokenizer(), transformers.GPT2Config(vocab_size=VOCAB, n_positions=12)):
+        part.save_pretrained("teacher")
+
+    def prompts(*lengths):
+        more = "--max_completion_length 4 --teacher_model_name_or_path teacher --max_steps 1"
+        job = make([{"prompt": "x" * n} for n in lengths], f"{flags} {more}", method="distillation")
+        return [len(row["prompt"]) for row in read_data(job, read_config(job))[1].train]
+
+    assert prompts(*[8] * 20, 9) == [8] * 20
+    with pytest.raises(ConfigurationError, match=r"12 positions .* 1 of 6 rows.* line 6.*--accept_data_loss"):
+        prompts(*[8] * 5, 9)
+
+
+@pytest.mark.parametrize(
+    ("method", "flags", "is_lost"),
+    [
+        ("sft", "--num_train_epochs 1", True),
+        ("sft", "--train_sampling_strategy sequential", True),
+        ("sft", "--max_steps 2 --dataset_streaming", True),
+        ("sft", "--max_steps 1 --dataset_streaming", False),
+        ("sft", "--num_train_epochs 1 --packing --max_length 10", True),
+        ("sft", "", False),
+        ("grpo", "--num_train_epochs 1", True),
+        ("grpo", "--shuffle_dataset false", True),
+        ("grpo", "--max_steps 1", False),
+        ("grpo", "", False),
+    ],
+)
+def test_rows_that_fill_no_last_batch_are_lost_if_no_epoch_has_them(summary, method, flags, is_lost):
+    own = "--dataloader_drop_last" if method == "sft" else "--num_generations 2 --gradient_accumulation_steps 2"
+    rows, flags = [ASKED] * 12, f"{own} {flags}"
+    if is_lost:
+        with pytest.raises(ConfigurationError, match=r"4 of 12 \w+ would never be trained.*--accept_data_loss"):
+            summary(rows, flags, method=method)
+    found = summary(rows, flags, method=method, accept_data_loss=is_lost)
+    assert "skipped in each epoch: 4 " in str(found)
+
+
+@pytest.mark.parametrize("name", ["stats.json", "train_stats.json"])
+def test_metadata_beside_the_rows_is_no_lost_data(summary, name):
+    write([ASKED], "all/train.jsonl"), write([{"rows": 1, "source": {"name": LONG}}], f"all/{name}")
+    assert f"picks a split: {name}" in str(summary("all"))
+    for content in (ASKED, {"data": [ASKED]}):
+        write([content], "all/more.json")
+        with pytest.raises(ConfigurationError, match=r"would not be read: more\.json\."):
+            summary("all")
+
+
+OFF = {"chat_template_kwargs": {"think": False}}
+
+
+@pytest.mark.parametrize("flags", ["", "--dataset_streaming --max_steps 1"], ids=["stored", "streamed"])
+@pytest.mark.parametrize("others", [[], [{"messages": [USER, ANSWER]}, {"text": "T"}]], ids=["alone", "mixed"])
+def test_the_templates_switches_outlive_tokenising(make, flags, others):
+    assert gather_inputs(make([ASKED | OFF] * 2 + others, flags)).splits.switches == {"think": False}
+
+
+@pytest.mark.parametrize("flags", ["", "--dataset_streaming --max_steps 1"], ids=["stored", "streamed"])
+def test_an_online_method_takes_the_switches_that_all_rows_share(make, short_sample, flags):
+    def switches(rows, more="", rules=2):
+        job = make(rows, f"{flags} {more}", rules, method="grpo")
+        list(read_data(job, read_config(job))[1].train)
+        return job.args.chat_template_kwargs
+
+    rows = [ASKED | OFF] * 5
+    assert switches(rows, '--chat_template_kwargs {"a":1}') == {"think": False, "a": 1}
+    assert switches(rows, rules=1) is None
+    with pytest.raises(ConfigurationError, match=r"line 1 has think false .* the job has true"):
+        switches(rows, '--chat_template_kwargs {"think":true}')
+    with pytest.raises(ConfigurationError, match=r"line 6 has think false .* other rows don't"):
+        switches([ASKED] * 5 + rows)
 
 
 @pytest.fixture
@@ -244,6 +370,10 @@ def test_a_decoder_reads_both_texts_and_a_label_has_one_spelling(summary):
         ("--bnb_4bit_quant_type fp4", "Add --load_in_4bit"),
         ("--packing_strategy bfd", "Add --packing"),
         ("--eval_steps 5", "Add --eval_strategy steps"),
+        ("--eval_strategy epoch --eval_steps 5", "--eval_steps would have no effect"),
+        ("--save_strategy epoch --save_steps 5", "Add --save_strategy steps"),
+        ("--dataset_test_split dev", "--dataset_test_split would have no effect without"),
+        ("--packing --truncation_mode keep_end", "no effect with --packing"),
         ("--lr_scheduler_type constant --warmup_steps 5", "constant_with_warmup"),
         ("--dataset_config sheet", "not for this file"),
         ("--completion_only_loss true", "use --assistant_only_loss"),
@@ -252,8 +382,28 @@ def test_a_decoder_reads_both_texts_and_a_label_has_one_spelling(summary):
 def test_a_flag_with_no_effect_is_refused_but_in_an_earlier_releases_run(make, flags, message):
     with pytest.raises(ConfigurationError, match=message):
         gather_inputs(make([{"messages": [USER, ANSWER]}], flags))
-    gather_inputs(make("rows.jsonl", flags, rules=1))
+    gather_inputs(make("rows.jsonl", flags, rules=1, eval_data="rows.jsonl" if "epoch" in flags else None))
 
 
 def test_a_switch_that_is_turned_off_takes_its_flags_with_it(make):
     assert make([ASKED], "--lora_r 4 --use_peft false").peft_config() is None
+    make([ASKED], "--save_steps 4 --save_strategy no")
+
+
+@pytest.mark.parametrize("strategy", ["no", "epoch"])
+def test_a_config_file_may_keep_an_idle_interval_but_a_flag_may_not(make, strategy):
+    assert make([ASKED], save_strategy=strategy, save_steps=5).args.save_strategy == strategy
+    with pytest.raises(ConfigurationError, match="Add --save_strategy steps"):
+        make([ASKED], "--save_steps 5", save_strategy=strategy)
+
+
+def test_a_test_split_needs_held_out_data_with_splits(make):
+    write([ASKED], "all/dev.jsonl")
+    make([ASKED], "--dataset_test_split validation", eval_data="all")
+    with pytest.raises(ConfigurationError, match="or a file as --eval_data"):
+        make([ASKED], "--dataset_test_split validation", eval_data="all/dev.jsonl")
+
+
+def test_a_second_column_is_refused(cli):
+    status, _, error = cli("train", "--completion_column", "a", "--completion_column", "b")
+    assert (status, "a would not be read. Keep one." in error) == (2, True)

@@ -17,6 +17,7 @@ from PIL import Image
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
 from trainboost_cli.job.data import load_splits
+from trainboost_cli.job.loading import read_config, read_data
 from trainboost_kit.testing.vision import save_with_processor
 
 PROMPT = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
@@ -139,9 +140,13 @@ def drawing(mode, ink, paper):
 @pytest.mark.parametrize(
     ("picture", "greys"),
     [
-        (drawing("I;16", 1000, 4000), [0, 255]),
+        (drawing("I;16", 0, 65535), [0, 255]),
+        (drawing("I;16", 1000, 4000), [2, 130]),
+        (drawing("I;16", 3000, 3001), [6, 134]),
+        (drawing("I;16", 60000, 60001), [116, 244]),
+        (drawing("I;16", 60000, 60000), [233, 233]),
         (drawing("I", -70_000, 70_000), [0, 255]),
-        (drawing("F", 0.25, 0.5), [0, 255]),
+        (drawing("F", 0.25, 0.5), [42, 170]),
         (drawing("RGBA", (0, 0, 0, 255), (0, 0, 0, 0)), [0, 255]),
         (drawing("LA", (255, 255), (255, 0)), [255, 0]),
         (drawing("CMYK", (0, 0, 0, 255), (0, 0, 0, 0)), [0, 255]),
@@ -153,6 +158,18 @@ def test_a_picture_keeps_its_content_in_any_mode(picture, greys):
     picture.save("data/scan.tif")
     (found,) = load(write({"image": "scan.tif", "caption": "a dot"}))[0]["images"]
     assert [found.getpixel((x, 0)) for x in range(2)] == [(each,) * 3 for each in greys]
+
+
+@pytest.mark.parametrize(("flags", "before"), [([], 1), (["--dataset_streaming"], 1), (["--dataset_streaming"], 3)])
+def test_a_message_of_weight_0_beside_pictures_is_refused(vision_model, monkeypatch, flags, before):
+    monkeypatch.setattr("trainboost_cli.job.reading.STREAM_SAMPLE", 2)
+    monkeypatch.setattr("trainboost_cli.job.data.STREAM_SAMPLE", 2)
+    row = asking("shots/blue.png")
+    data = write(*[row] * before, {"messages": [*row["messages"], {**ANSWER, "weight": 0}]})
+    settings = {"model_name_or_path": str(vision_model), "dataset_name": data, "max_steps": 1}
+    job = make_job(read_values(settings, flags))
+    with pytest.raises(ConfigurationError, match=f"weight 0.* line {before + 1}"):
+        list(read_data(job, read_config(job))[1].train)
 
 
 def test_the_digest_follows_the_pictures_content_alone():

@@ -201,8 +201,16 @@ def test_rows_may_differ_in_their_keys(read):
         {"text": "t"},
     ]
     alpaca = {"instruction": "q", "output": "a", "text": "q a"}
-    assert read("a.jsonl", lines([alpaca, {**alpaca, "output": None}])) == [chat("q", "a")]
+    assert read("a.jsonl", lines([alpaca, {**alpaca, "output": ""}])) == [chat("q", "a")]
     assert read("a.jsonl", lines([ROWS[0], {**ROWS[0], "text": "t"}]), Reader(rules=1)) == [CLEAN[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("fewer", "expected"), [({"input": "i", "output": "a"}, chat("i", "a")), ({"text": "t"}, {"text": "t"})]
+)
+def test_the_order_of_rows_does_not_decide_their_shapes(read, fewer, expected):
+    rows = [{"instruction": "q", "input": "i", "output": "a", "text": "q i a"}, fewer]
+    assert read("a.jsonl", lines(rows)) == read("a.jsonl", lines(rows[::-1]))[::-1] == [chat("q\n\ni", "a"), expected]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +227,15 @@ def test_an_unsure_encoding_stops(read):
     with pytest.raises(ConfigurationError, match=r"may be .*cp1252.*--data_encoding"):
         read("a.csv", content)
     assert read("a.csv", content, data_encoding="cp1252") == [chat("Say it", "Here is déjà vu for you")]
+
+
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize(
+    ("words", "encoding"), [("I\u015f\u0131k ağaç şeker çok", "cp1254"), ("Größe für Äpfel", "cp850")]
+)
+def test_a_wrong_guess_at_the_encoding_stops(read, words, encoding, count):
+    with pytest.raises(ConfigurationError, match="--data_encoding"):
+        read("a.csv", table(rows=[(f"What is {n}?", words) for n in range(count)]).encode(encoding))
 
 
 def test_json_rows_survive_any_cut_between_blocks(read, monkeypatch):

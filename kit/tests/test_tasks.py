@@ -52,6 +52,10 @@ def test_a_prompt_keeps_its_columns_and_loses_its_answer():
     [
         (("sentence1", "sentence2"), {}),
         (("question", "sentence"), {}),
+        (("text", "hypothesis"), {}),
+        (("query", "text"), {}),
+        (("title", "content"), {}),
+        (("title", "text"), {}),
         (("premise", "hypothesis"), {"text": "premise"}),
         (("a", "b"), {"text": "a", "text_pair": "b"}),
     ],
@@ -59,6 +63,14 @@ def test_a_prompt_keeps_its_columns_and_loses_its_answer():
 def test_a_pair_of_texts(names, columns):
     row = {names[0]: "one", names[1]: "two", "label": "x"}
     assert read("classes", row, **columns) == {"text": "one", "text_pair": "two", "label": "x"}
+
+
+@pytest.mark.parametrize("others", [["content"], ["answer"], ["title", "abstract"]])
+def test_no_text_goes_unread_unless_the_columns_are_named(others):
+    row = {"text": "one", "label": "x", **dict.fromkeys(others, "two")}
+    with pytest.raises(RowError, match=f"'{others[-1]}'.*--text_column.*--text_pair_column"):
+        read("classes", row)
+    assert read("classes", row, text="text") == read("classes of one text", row) == {"text": "one", "label": "x"}
 
 
 def test_a_class_is_its_name():

@@ -14,7 +14,7 @@ from trl.scripts.utils import DatasetConfig
 from trainboost import ConfigurationError
 from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.flags import ALIASES
-from trainboost_cli.job.idle_flags import SWITCHES, find_idle_flags, tuned_by
+from trainboost_cli.job.idle_flags import OFF, SWITCHES, find_idle_flags, tuned_by
 from trainboost_cli.job.yaml_values import typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
@@ -84,7 +84,7 @@ class Job:
     config: PreTrainedConfig | None = None
     """The model's, once the rows are read."""
     positions: int | None = None
-    """The most tokens in a row, for a model that can't run more."""
+    """The most tokens in a row, if the model or a teacher can't run more."""
     footprint: Any = None
     """What `footprint_of` made."""
     has_pictures: bool = False
@@ -178,7 +178,7 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
     values = vars(namespace) | {"method": method.name}
     values["use_peft"] = values["use_peft"] or is_adapter(values["model_name_or_path"])
     changed = [name for name, default in defaults.items() if values[name] != default]
-    idle = find_idle_flags(values, check_repeats(parser, trl_flags) | settings.keys(), changed)
+    idle = find_idle_flags(values, check_repeats(parser, trl_flags), settings.keys(), changed)
     return values | ({_IDLE: idle} if idle else {})
 
 
@@ -186,7 +186,7 @@ def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user changed, as YAML values."""
     defaults = vars(trl_parser(values["method"]).parse_args([])) | {"method": DEFAULT}
     changed = [name for name, value in values.items() if value != defaults.get(name) and name != _IDLE]
-    changed += [switch for switch in SWITCHES if tuned_by(switch, changed)]  # even if it is off
+    changed += [switch for switch in SWITCHES if tuned_by(switch, changed) and values[switch] in OFF]
     return {name: getattr(values[name], "value", values[name]) for name in changed}
 
 

@@ -1,9 +1,11 @@
 """Gives the job its rows as `datasets` holds them: on disk, checked, and in one of TRL's shapes."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import datasets
@@ -13,10 +15,12 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.folders import name_lost_files, name_unread
+from trainboost_cli.job.long_rows import answer_fit, prompt_fit
 from trainboost_cli.job.mixing import is_plain_text, read_alike
-from trainboost_cli.job.reading import NUMBER, PLACE, STREAM_SAMPLE, Form, Reading, Rows
+from trainboost_cli.job.reading import NUMBER, PLACE, STREAM_SAMPLE, Form, Reading, Rows, checked
 from trainboost_cli.job.rendering import Template, start_token
 from trainboost_cli.job.sources import Source, choose_split, find_splits, in_proportion, mixture_sources
+from trainboost_cli.job.switches import refuse_others, shared_switches
 from trainboost_kit.data.losses import Losses
 
 
@@ -33,6 +37,8 @@ class Splits(NamedTuple):
     """Where each row of `train` and `held_out` was written. Of a stream, the first."""
     forms: Sequence[Form] = ()
     """Those of the rows to train on, as they were read."""
+    switches: Mapping[str, Any] = MappingProxyType({})
+    """The `chat_template_kwargs` that most of them have, or for an online method, all."""
 
 
 def load_splits(
@@ -84,10 +90,17 @@ def load_splits(
         losses.update(each.losses)
     for folder in filter(None, [name, job.eval_data, *(each.path for each in job.mixture.datasets)]):
         notes += filter(None, [name_unread(Path(folder), files, job.has_pictures)])
-        losses.unread += filter(None, [name_lost_files(Path(folder), files, takes_images)])
+        losses.unread += filter(None, [name_lost_files(Path(folder), files, job.reader, takes_images)])
     forms = [form for each in trained for form in each.forms]
     if job.splits_text and all(map(is_plain_text, forms)):
         job.args.packing_strategy = "bfd_split"
+    switches = shared_switches((each.switches for each in trained), by_all=job.method.generates)
+    if job.method.generates:
+        switches |= job.args.chat_template_kwargs or {}
+        job.args.chat_template_kwargs = switches or job.args.chat_template_kwargs
+        if job.data_rules > 1 and (any(each.switches.values for each in found) or any(s.is_stream for s in sources)):
+            check = partial(refuse_others, switches)
+            train, held_out = (None if rows is None else checked(rows, check) for rows in (train, held_out))
     digests = "".join(each.pictures_digest for each in trained)
     return Splits(
         pictures.for_trainer(job, train.remove_columns([PLACE, NUMBER])),
@@ -98,6 +111,7 @@ def load_splits(
         losses=losses,
         places=(_places(train), _places(held_out)),
         forms=forms,
+        switches=switches,
     )
 
 
@@ -121,7 +135,8 @@ def _reading(job: Job, as_chat: bool, takes_images: bool, template: Template | N
         return Reading(reader, template)
     limit = getattr(job.args, "max_length", None) if reader.pictures and not reader.pictures.problem else None
     fit = pictures.PictureFit(processor, template, limit) if limit else None
-    return Reading(reader, template, start_token(processor), fit, job.limits_loss)
+    answers, start = answer_fit(job, processor, template, fit), start_token(processor)
+    return Reading(reader, template, start, fit or prompt_fit(job, processor, template), job.limits_loss, answers)
 
 
 def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import glob
 from collections.abc import Collection
 from pathlib import Path
 
-from trainboost_kit.data.examples import format_of
+from trainboost_kit.data.examples import Reader, format_of
 from trainboost_kit.data.losses import MOST_LOST
 from trainboost_kit.data.picture_files import is_picture
 
@@ -12,7 +12,7 @@ _MOST_NAMED = 10
 _NO_DATA = (".", "~$", "README")
 
 
-def files_by_split(folder: Path, takes_images: bool = False) -> dict[str, list[Path]]:
+def files_by_split(folder: Path, reader: Reader, takes_images: bool = False) -> dict[str, list[Path]]:
     """As `datasets` tells splits from names. Empty for a folder with a data set card, or unwanted images."""
     from datasets.data_files import DataFilesDict, get_data_patterns
 
@@ -27,6 +27,7 @@ def files_by_split(folder: Path, takes_images: bool = False) -> dict[str, list[P
             if not takes_images:
                 return {}
             files = metadata
+        files = [path for path in files if not reader.is_metadata(path)] or files
         # Text files beside tables are taken for notes, and skipped.
         splits[str(split)] = [path for path in files if format_of(path) != "text"] or files
     return {split: files for split, files in splits.items() if files}
@@ -41,11 +42,11 @@ def name_unread(folder: Path, read: Collection[Path], has_pictures: bool = False
     )
 
 
-def name_lost_files(folder: Path, read: Collection[Path], takes_images: bool) -> str | None:
+def name_lost_files(folder: Path, read: Collection[Path], reader: Reader, takes_images: bool) -> str | None:
     """A complaint, if over a small share of the folder's data is in files of no split."""
-    if not (unread := [path for path in _unread(folder, read) if format_of(path)]):
+    if not (unread := [path for path in _unread(folder, read) if format_of(path) and not reader.is_metadata(path)]):
         return None
-    in_splits = {path for files in files_by_split(folder, takes_images).values() for path in files}
+    in_splits = {path for files in files_by_split(folder, reader, takes_images).values() for path in files}
     texts = [path for path in unread if format_of(path) == "text"]
     lost = sorted(set(unread) - in_splits - set(texts if len(texts) <= len(in_splits) else ()))  # a few are notes
     size = sum(path.stat().st_size for path in lost)

@@ -9,29 +9,51 @@ SWITCHES = {
     "use_peft": ("lora_*", "use_rslora", "use_dora"),
     "load_in_4bit": ("bnb_4bit_*", "use_bnb_nested_quant"),
     "packing": ("packing_strategy",),
-    "eval_strategy": ("eval_steps", "eval_delay"),
+    "eval_strategy": ("eval_steps", "eval_delay", "dataset_test_split"),
+    "save_strategy": ("save_steps",),
+    "logging_strategy": ("logging_steps",),
     "sync_ref_model": ("ref_model_*",),
     "use_vllm": ("vllm_*",),
     "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_strategy", "hub_revision", "hub_always_push"),
 }
 """Each, with the flags that tune it. One that is switched off in so many words takes those with it."""
+OFF = (False, "no")
 
 
 def tuned_by(switch: str, names: Collection[str]) -> list[str]:
     return [name for name in names if any(fnmatch(name, pattern) for pattern in SWITCHES[switch])]
 
 
-def find_idle_flags(values: Mapping[str, Any], given: Collection[str], changed: Collection[str]) -> str:
-    """A line on each. `changed` are the settings that differ from their defaults."""
-    lines = []
+def find_idle_flags(
+    values: Mapping[str, Any], typed: Collection[str], in_file: Collection[str], changed: Collection[str]
+) -> str:
+    """A line on each. `changed` are the settings that differ from their defaults.
+
+    A config file may keep settings for a switch that it turns elsewhere, but a `typed` flag must take effect.
+    """
+    lines, is_used = [], {"packing_strategy": values.get("eval_packing"), "dataset_test_split": values.get("eval_data")}
     for switch in SWITCHES:
-        is_off = switch not in given and values.get(switch) in (False, "no")
-        if is_off and (names := tuned_by(switch, changed)) and not (switch == "packing" and values["eval_packing"]):
-            flags, cure = ", ".join(f"--{name}" for name in names), switch + " steps" * (switch == "eval_strategy")
-            lines.append(f"{flags} would have no effect without --{switch}. Add --{cure}, or drop {flags}.")
+        names, is_strategy = tuned_by(switch, changed), switch.endswith("_strategy")
+        if values.get(switch) not in OFF:
+            counts_steps = not is_strategy or values[switch] == "steps"
+            names = [] if counts_steps else [name for name in names if name.endswith("_steps") and name in typed]
+        elif switch in typed:
+            continue
+        elif switch in in_file:
+            names = [name for name in names if name in typed]
+        if flags := ", ".join(f"--{name}" for name in names if not is_used.get(name)):
+            cure = f"--{switch}{' steps' * is_strategy}"
+            lines.append(f"{flags} would have no effect without {cure}. Add {cure}, or drop {flags}.")
     data = [Path(values[name]) for name in ("dataset_name", "eval_data") if values.get(name)]
     has_no_parts = data and all(each.is_file() and each.suffix.lower() != ".xlsx" for each in data)
+    has_no_splits = values.get("eval_fraction") or (values.get("eval_data") and data[-1].is_file())
     clashes = {
+        "--dataset_test_split would have no effect beside --eval_fraction, or a file as --eval_data. Drop it.": (
+            "dataset_test_split" in changed and has_no_splits and not lines
+        ),
+        "--truncation_mode would have no effect with --packing. Drop one.": (
+            values.get("packing") and "truncation_mode" in changed
+        ),
         "--lr_scheduler_type constant has no warm-up. Make it constant_with_warmup, or drop --warmup_steps.": (
             values["warmup_steps"] and values["lr_scheduler_type"] == "constant"
         ),

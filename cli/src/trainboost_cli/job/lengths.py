@@ -10,8 +10,8 @@ def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
     """Gives a note, if the user's value can't be kept."""
     args, config = job.args, config.get_text_config()
     context = context_length(config)
-    is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
-    job.positions = None if is_unbounded else context
+    teachers = [saved.config.get_text_config() for saved, _ in job.other_models.values() if not saved.is_classifier]
+    job.positions = min(filter(None, map(_positions, [config, *teachers])), default=None)
     if job.data_rules == 1 or not hasattr(args, "max_length"):
         return None
     is_chosen = "max_length" not in job.left_to_data
@@ -21,3 +21,13 @@ def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
         args.max_length = job.positions
         return f"--max_length is {job.positions:,}, since the model has no more positions." if is_chosen else None
     return None
+
+
+def cure_for_length(job: Job) -> str:
+    is_full = job.args.max_length == job.positions
+    return "Shorten those rows: the model has no more positions." if is_full else "Raise it."
+
+
+def _positions(config: PreTrainedConfig) -> int | None:
+    is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
+    return None if is_unbounded else context_length(config)

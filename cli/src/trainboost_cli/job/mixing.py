@@ -9,10 +9,12 @@ import numpy
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.reading import NUMBER, PLACE, Form, Reading, Rows
+from trainboost_cli.job.reading import NUMBER, PLACE, Form, Reading, Rows, checked
+from trainboost_cli.job.rendering import turns_of
 from trainboost_cli.job.sources import Source
 from trainboost_cli.job.weights import unlabel_context
 from trainboost_kit.data.fields import Example
+from trainboost_kit.data.messages import UNTRAINED
 
 _TOKENS = ("input_ids", "labels")
 _TEXT, _NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("int32"))
@@ -55,10 +57,8 @@ def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any
                 "together. Give them one shape."
             )
         found = [each._replace(notes=each.notes + _widening_notes(forms, left[0])) for each in found]
-    if has_weights and job.has_pictures and not sources[0].is_stream:
-        raise ConfigurationError(
-            f"{sources[0].name} has pictures, and messages of weight 0, which TRL can't mask there."
-        )
+    if has_weights and job.has_pictures and (job.data_rules > 1 or not sources[0].is_stream):
+        return [each._replace(rows=checked(each.rows, _refuse_weights)) for each in found]
     if has_weights and reading.template and not job.has_pictures:
         return [each._replace(rows=_tokenized(job, reading, processor, each.rows, True)) for each in found]
     return found
@@ -67,6 +67,14 @@ def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any
 def is_plain_text(form: Form) -> bool:
     """Whether every token is trained, so that a row can be split anywhere."""
     return set(form) - {"images"} in ({"text"}, {"input_ids"})
+
+
+def _refuse_weights(row: Example, place: str) -> None:
+    if any(UNTRAINED in each for each in turns_of(row)):
+        raise ConfigurationError(
+            f"The data has pictures, and messages of weight 0, which TRL can't mask there. The first is in {place}. "
+            "Remove those messages, or put them in a `prompt`."
+        )
 
 
 def _forms(found: list[Rows]) -> list[Form]:

@@ -102,18 +102,24 @@ class PictureFit:
         self.reason = Reason(f"There is a picture which --max_length {limit} would cut in", "Raise it.")
 
     def cuts(self, example: Example) -> bool:
-        processor, paths = self._processor, example[KEY]
+        if not (paths := example.get(KEY)):
+            return False
+        processor = self._processor
         text = next(example[name] for name in ("messages", "prompt", "text") if name in example)
         if isinstance(text, list):
             if self._template is None:  # the job is refused for that
                 return False
             text = self._template.render(text, example)
         most = len(tokenizer_of(processor)(text, verbose=False)["input_ids"])
-        if most + sum(self._count(*_size(path)) + _FRAME_TOKENS for path in paths) <= self._limit:
+        if most + self.tokens_in(example) + len(paths) * _FRAME_TOKENS <= self._limit:
             return False
         images = [[open_picture(Path(path)) for path in paths]]
         ids = processor(images=images, text=[text], add_special_tokens=False)["input_ids"][0]
         return tokenizer_of(processor).convert_tokens_to_ids(self._token) in list(ids[self._limit :])
+
+    def tokens_in(self, example: Example) -> int:
+        """Those that its pictures take."""
+        return sum(self._count(*_size(path)) for path in example.get(KEY, ()))
 
     @property
     def _token(self) -> str:

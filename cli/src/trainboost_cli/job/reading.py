@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import chain, islice
@@ -16,8 +16,10 @@ from datasets.arrow_writer import ArrowWriter
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.exact_json import ExactJson
+from trainboost_cli.job.long_rows import RowFit
 from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
 from trainboost_cli.job.sources import Source
+from trainboost_cli.job.switches import Switches
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.examples import Reader, check_file
 from trainboost_kit.data.fields import Example
@@ -31,7 +33,7 @@ STREAM_SAMPLE = 1000
 PLACE, NUMBER = "trainboost_place", "trainboost_number"
 """The columns that say where a row was written, and how many of its source came before it."""
 
-_LAYOUT = 2  # of a folder in the cache
+_LAYOUT = 3  # of a folder in the cache
 
 Form = list[str]
 """An example's fields, in order. Those of a conversation have "tools"."""
@@ -49,6 +51,7 @@ class Rows(NamedTuple):
     has_pictures: bool
     pictures_digest: str
     """Of the pictures in `rows`."""
+    switches: Switches
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,12 @@ class Reading:
     template: Template | None = None
     start_token: str = ""
     """The one that the tokenizer puts before any text."""
-    picture_fit: pictures.PictureFit | None = None
+    fit: pictures.PictureFit | RowFit | None = None
+    """Finds the rows that the model can't run, which are left out."""
     limits_loss: bool = False
     """For a stream, whose later rows are counted only as they are trained."""
+    answer_fit: RowFit | None = None
+    """Finds those of them that lose their answer."""
 
     def read(self, source: Source, form: Form | None = None) -> Rows:
         """Gives the rows of this `form`, or else of the first row's."""
@@ -68,11 +74,13 @@ class Reading:
             return self._stream(seen, form)
         contents = [(path, path.resolve(), _digest(path)) for path in source.files] or fingerprint(source.rows)
         versions = version("trainboost-kit"), version("trainboost-cli")
-        settings = replace(self, limits_loss=False), self.reader.pictures and Path.cwd()
+        settings = replace(self, limits_loss=False, answer_fit=None), self.reader.pictures and Path.cwd()
         key = repr((source._replace(rows=contents), form, settings, versions, _LAYOUT))
         rows, findings, digest = _stored(key, partial(seen.of_form, form), seen.findings)
-        forms, notes, losses, has_weights, has_pictures = findings
-        return Rows(rows, forms, notes, Losses.from_json(*losses), has_weights, has_pictures, digest)
+        forms, notes, losses, has_weights, has_pictures, switches = findings
+        return Rows(
+            rows, forms, notes, Losses.from_json(*losses), has_weights, has_pictures, digest, Switches(*switches)
+        )
 
     def _stream(self, seen: "_Pass", form: Form | None) -> Rows:
         sample, reader = [*seen.examples(STREAM_SAMPLE)], self.reader
@@ -88,9 +96,8 @@ class Reading:
         first = next(each for each in sample if _form_of(each) == form)
         examples = partial(_streamed, replace(self, reader=reader), seen.source, form, seen.forms)
         rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
-        return Rows(
-            rows, seen.forms, seen.findings()[1], seen.reader.losses, "tools" in form, seen.has_pictures, digest
-        )
+        notes, losses = seen.findings()[1], seen.reader.losses
+        return Rows(rows, seen.forms, notes, losses, "tools" in form, seen.has_pictures, digest, seen.switches)
 
 
 class _Pass:
@@ -100,12 +107,14 @@ class _Pass:
         self._reading, self.source, self.forms, self.has_pictures = reading, source, list[Form](), False
         self.reader = replace(reading.reader, notes=[], losses=Losses(), selected=source.columns, inspect=self._inspect)
         self._check = TemplateCheck(reading.template, self.reader.losses) if reading.template else None
+        self.switches = Switches()
 
     def examples(self, most: int | None = None) -> Iterator[Example]:
         for number, example in enumerate(islice(self.source.examples(self.reader), most)):
             if (form := _form_of(example)) not in self.forms:
                 self.forms.append(form)
             self.has_pictures |= bool(example.get(PICTURES))
+            self.switches.count(example)
             yield example | {NUMBER: number}
         if not self.forms:
             losses = self.reader.losses
@@ -118,25 +127,27 @@ class _Pass:
     def findings(self) -> list[Any]:
         check, losses = self._check, self.reader.losses
         notes = self.reader.notes + (check.conclude() if check else [])
-        if fit := self._reading.picture_fit:
+        if fit := self._reading.fit:
             notes += [f"{note} They are left out." for note in losses.notes(fit.reason)]
-        return [self.forms, notes, losses.to_json(), bool(check and check.untrained), self.has_pictures]
+        has_weights = bool(check and check.untrained)
+        return [self.forms, notes, losses.to_json(), has_weights, self.has_pictures, astuple(self.switches)]
 
     def _inspect(self, example: Example, place: str) -> Example | None:
         reading, kept = self._reading, self._check(example, place) if self._check else example
-        if kept and kept.get(PICTURES):
-            if reading.picture_fit and reading.picture_fit.cuts(kept):
-                self.reader.losses.add(place, reading.picture_fit.reason)
-                return None
-        elif kept and reading.start_token:
+        if kept and reading.start_token and not kept.get(PICTURES):
             kept = without_start(kept, reading.start_token)
+        if kept and reading.fit and reading.fit.cuts(kept):
+            self.reader.losses.add(place, reading.fit.reason)
+            return None
         return kept and kept | {PLACE: place}
 
 
 def _streamed(reading: Reading, source: Source, form: Form, sampled: list[Form]) -> Iterator[Example]:
-    seen = _Pass(reading, source)
+    seen, fit, last_lost = _Pass(reading, source), reading.answer_fit, None
     for example in seen.examples():
         if reading.limits_loss:
+            if fit and example[PLACE] != last_lost and fit.cuts(example):  # a row may give two examples
+                seen.reader.losses.add(last_lost := example[PLACE], fit.reason)
             seen.reader.losses.check(STREAM_SAMPLE)
         if (own := _form_of(example)) == form:
             yield example
@@ -147,6 +158,20 @@ def _streamed(reading: Reading, source: Source, form: Form, sampled: list[Form])
             )
     if reading.limits_loss:
         seen.reader.losses.check()
+
+
+def checked(rows: Any, check: Callable[[Example, str], None]) -> Any:
+    """`check` takes each row and its place: now, or those of a stream as they come."""
+
+    def passes(row: Example) -> bool:
+        check(row, row[PLACE])
+        return True
+
+    if isinstance(rows, datasets.IterableDataset):
+        return rows.filter(passes)
+    for row in rows:
+        passes(row)
+    return rows
 
 
 def _form_of(example: Example) -> Form:

@@ -46,7 +46,7 @@ def find_splits(name: str, job: Job, config_name: str | None, takes_images: bool
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        files = files_by_split(path, takes_images)
+        files = files_by_split(path, job.reader, takes_images)
         return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
     except Exception as error:
         raise _unloadable(name, error, "Give --data a file, a folder or a hub name.") from error

@@ -13,10 +13,13 @@ from typing import Any
 
 import numpy
 from transformers import PreTrainedTokenizerBase
+from trl import pack_dataset
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits
+from trainboost_cli.job.last_batch import check_last_batch
+from trainboost_cli.job.lengths import cure_for_length
 from trainboost_cli.job.pictures import PictureTokens
 from trainboost_cli.job.reading import STREAM_SAMPLE
 from trainboost_cli.job.sizes import footprint_of
@@ -53,6 +56,8 @@ class Summary:
     """A line on those that train."""
     lost: list[tuple[int, str]] = field(default_factory=list)
     """As in `Tally`."""
+    batched: int = 0
+    """The rows that batches are made of, or with --packing and --dataloader_drop_last, the blocks."""
 
     def __str__(self) -> str:
         rows, ordered = self.lengths.total(), sorted(self.lengths)
@@ -93,7 +98,7 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
         summary, lost_held_out = _count_labels(job, processor, train), []
         if not summary.labels:
             raise ConfigurationError(
-                f"No row has a token to train on within --max_length {summary.max_length}. {_longer(job)}"
+                f"No row has a token to train on within --max_length {summary.max_length}. {cure_for_length(job)}"
                 if summary.cut
                 else "No row has a token to train on. Check that they have answers, and that the template shows them."
             )
@@ -106,6 +111,8 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
             _add_losses(losses, job, rows, places, lost)
         losses.check()
     summary.notes, summary.is_sample = list(splits.notes), is_stream
+    if not is_stream or summary.lengths.total() < STREAM_SAMPLE:
+        summary.notes.extend(filter(None, [check_last_batch(job, summary.batched, losses.share, is_stream)]))
     if "max_length" in job.left_to_data and summary.max_length and max(summary.lengths) > summary.max_length:
         what = "packing's block" if getattr(job.args, "packing", False) else "the model's context"
         summary.notes.append(f"With none given, --max_length is {what}.")
@@ -124,14 +131,8 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
 def _add_losses(losses: Losses, job: Job, rows: Any, places: Sequence[str], lost: list[tuple[int, str]]) -> None:
     numbers = job.method.row_numbers(rows, job.args) if lost else None
     for number, kind in {numbers[at] if numbers else at: kind for at, kind in lost}.items():
-        cure = _longer(job) if "--max_length" in LOSSES[kind] else "Correct those rows, or remove them."
+        cure = cure_for_length(job) if "--max_length" in LOSSES[kind] else "Correct those rows, or remove them."
         losses.add(places[number], Reason(LOSSES[kind].format(job.args.max_length), cure))
-
-
-def _longer(job: Job) -> str:
-    return (
-        "Shorten those rows: the model has no more positions." if job.args.max_length == job.positions else "Raise it."
-    )
 
 
 def _count_rows(
@@ -146,28 +147,19 @@ def _count_rows(
 
     train, held_out = tally(rows), tally(others) if others else None
     if train.example is None:
-        raise ConfigurationError(f"No row has anything to teach within --max_length {limit}. {_longer(job)}")
+        raise ConfigurationError(f"No row has anything to teach within --max_length {limit}. {cure_for_length(job)}")
     if held_out and not held_out.kept:
-        raise ConfigurationError(f"No held-out row is left within --max_length {limit}. {_longer(job)}")
-    if method.generates and job.positions and job.data_rules > 1:
-        longest = max(train.lengths | (held_out.lengths if held_out else Counter()))
-        if longest + (args.max_completion_length or 0) > job.positions:
-            raise ConfigurationError(
-                f"The model has {job.positions:,} positions, which a prompt of {longest:,} tokens and its completion "
-                "would pass. Lower --max_completion_length, or shorten the longest prompts."
-            )
-    details, needed = train.lines(), method.passes(args).prompts
-    if needed and not is_stream and train.kept % needed:
-        if train.kept < needed:
-            raise ConfigurationError(
-                f"Completions are generated for {needed} prompts at a time, and the data has {train.kept}. "
-                "Add rows, or lower --per_device_train_batch_size or --gradient_accumulation_steps."
-            )
-        details.append(f"skipped in each epoch: {train.kept % needed:,} rows, as prompts go {needed} at a time")
+        raise ConfigurationError(f"No held-out row is left within --max_length {limit}. {cure_for_length(job)}")
+    if not is_stream and train.kept < (needed := method.passes(args).prompts):
+        raise ConfigurationError(
+            f"Completions are generated for {needed} prompts at a time, and the data has {train.kept}. "
+            "Add rows, or lower --per_device_train_batch_size or --gradient_accumulation_steps."
+        )
     summary = Summary(
         [], limit, is_stream, held_out.kept if held_out else 0, train.lengths, digest=train.digest, lost=train.lost
     )
-    summary.example, summary.details = train.show_example(tokenizer_of(processor)), [*details, "an example:"]
+    summary.batched = train.kept
+    summary.example, summary.details = train.show_example(tokenizer_of(processor)), [*train.lines(), "an example:"]
     return summary, held_out.lost if held_out else []
 
 
@@ -200,6 +192,10 @@ def _count_labels(job: Job, tokenizer: PreTrainedTokenizerBase, rows: Any) -> Su
         if labels.any() and not summary.example:
             row = batch.slice(int(labels.nonzero()[0][0]), 1).to_pylist()[0]
             summary.example = _marked(tokenizer, row["input_ids"][kept], row["labels"][kept])
+    summary.batched = summary.lengths.total() - (summary.unlabelled if limit else 0)
+    if args.packing and args.dataloader_drop_last and args.max_length:
+        blocks = pack_dataset(rows.select_columns(["input_ids"]), args.max_length, args.packing_strategy)
+        summary.batched = sum(1 for _ in blocks)
     summary.digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()[:16]
     return summary
 

@@ -1,13 +1,9 @@
 """What goes with the trained weights: how they are opened, prompted and checked. It is tried before step 1."""
 
-import json
 import shutil
 import tempfile
 import warnings
-from collections import Counter
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +26,7 @@ from trainboost_kit.models.training_record import BLOWN_UP, PROBE_TEXT, LogitSam
 from trainboost_kit.patching.probing import evaluating
 
 _GENERATED_CARD = b"generated_from_trainer"
-_SWITCHES, _SAMPLED_ROWS, _PROBED_TOKENS = "chat_template_kwargs", 1000, 16
+_PROBED_TOKENS = 16
 
 
 def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
@@ -42,20 +38,6 @@ def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
         return "chat"
     saved = job.adapter.training if job.adapter else TrainingRecord.of(job.model_name, **hub_arguments(inputs.source))
     return saved.prompt_form
-
-
-def template_switches(job: Job, rows: Any) -> dict[str, Any]:
-    """The `chat_template_kwargs` of the flag, or else those that most rows share."""
-    if job.method.generates:
-        return dict(job.args.chat_template_kwargs or {})
-    if _SWITCHES not in (rows.column_names or ()):
-        return {}
-    column = rows.select_columns(_SWITCHES)
-    if hasattr(rows, "__len__"):
-        column = column.select(range(0, len(rows), -(-len(rows) // _SAMPLED_ROWS)))
-    sample = [row[_SWITCHES] or {} for row in islice(column, _SAMPLED_ROWS)]
-    counts = Counter((name, json.dumps(value)) for row in sample for name, value in row.items())
-    return {name: json.loads(value) for (name, value), count in counts.items() if 2 * count > len(sample)}
 
 
 class Result(TrainerCallback):
@@ -74,7 +56,7 @@ class Result(TrainerCallback):
         record_origin(self.record, job, inputs)
         if job.model.use_peft:  # stock PEFT opens the base by it
             trainer.model.active_peft_config.revision = self.record.revision
-        self.switches, self._hub = template_switches(job, inputs.splits.train), hub_arguments(inputs.source)
+        self.switches, self._hub = inputs.splits.switches, hub_arguments(inputs.source)
         self._takes_pictures = bool(getattr(inputs.config, "vision_config", None))
         self._runs_alone = not (provides(Capability.PIPELINE_STAGES) or job.args.fsdp or job.args.deepspeed)
         self.note = make_savable(self._model)

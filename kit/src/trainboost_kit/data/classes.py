@@ -18,6 +18,15 @@ _PAIRS = (
     *(("text", "text_pair"), ("premise", "hypothesis"), ("claim", "evidence")),
     *((first, second) for first in ("question", "query") for second in ("sentence", "passage", "document")),
 )
+# One of these may be a text on its own, so they are a pair only if no column is named.
+_UNNAMED_PAIRS = (
+    *((first, second) for first in ("title", "headline", "question", "query", "claim", "premise") for second in _TEXTS),
+    *((first, "hypothesis") for first in _TEXTS),
+    *(("subject", second) for second in ("body", "message")),
+)
+_ANY_TEXTS = {name for pair in (*_PAIRS, *_UNNAMED_PAIRS) for name in pair} - {"subject"} | {
+    *("context", "prompt", "answer", "response", "abstract", "summary", "description")
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ def find_classes(known: Collection[str], columns: Columns, with_pairs: bool = Tr
     texts, second = _candidates(known, columns.text, _TEXTS, ("text",)), columns.text_pair
     pairs = [pair for pair in _PAIRS if with_pairs and pair[0] in known and pair[1] in known]
     pairs = [pair for pair in pairs if pair[0] in texts or not (columns.text or "text" in known)]
+    if with_pairs and not (pairs or columns.text or second):
+        pairs = [pair for pair in _UNNAMED_PAIRS if pair[0] in known and pair[1] in known]
     if pairs:
         texts, second = [pairs[0][0]], second or pairs[0][1]
     labels = _candidates(known, columns.label, _LABELS, ("label_text", "label"))
@@ -52,6 +63,12 @@ def find_classes(known: Collection[str], columns: Columns, with_pairs: bool = Tr
     for names, flag in ((texts, "--text_column"), (labels, "--label_column")):
         if len(names) > 1:
             raise RowError(f"has '{names[0]}' and '{names[1]}'. Choose one with {flag}.")
+    unused = sorted(_ANY_TEXTS.intersection(known) - {texts[0], labels[0], canonical(second)})
+    if unused and with_pairs and not columns.text:
+        raise RowError(
+            f"has text in '{texts[0]}' and in '{unused[0]}'. Name what to read with --text_column, "
+            "and any second text with --text_pair_column."
+        )
     kind, optional = ("two texts and label", (canonical(second),)) if second else ("text and label", ())
     return Classes(kind, (texts[0], labels[0]), optional)
 

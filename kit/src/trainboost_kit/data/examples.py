@@ -26,6 +26,7 @@ from trainboost_kit.data.losses import Losses, Reason
 from trainboost_kit.data.marks import with_weights
 from trainboost_kit.data.messages import has_answer
 from trainboost_kit.data.pictures import Pictures, refuse_unread
+from trainboost_kit.data.prompts import Prompts
 from trainboost_kit.data.row_shapes import with_shapes
 from trainboost_kit.data.shapes import CONVERSATIONS, MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
@@ -44,6 +45,8 @@ _LEFT_OUT = {
     UselessRow: Reason("Nothing can be learned from", "Correct those rows, or remove them."),
 }
 _MOST_NOTES = 20
+_MOST_METADATA_BYTES = 1 << 16
+_SWITCHES = "chat_template_kwargs"
 
 
 def format_of(path: Path) -> str | None:
@@ -120,6 +123,19 @@ class Reader:
         shape = Shape("text", ("text",)) if self.task == "answers" else None
         return self.convert(enumerate(({"text": line} for line in lines), 1), place, shape)
 
+    def is_metadata(self, path: Path) -> bool:
+        """Whether it is one small JSON object that is no row and holds none, such as a data set's statistics."""
+        if path.suffix.lower() != ".json" or path.stat().st_size > _MOST_METADATA_BYTES:
+            return False
+        try:
+            found = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            return False
+        if not isinstance(found, dict):
+            return False
+        inner = (each[0] if isinstance(each, list) and each else each for each in found.values())
+        return not any(isinstance(each, dict) and self._is_header(list(each)) for each in (found, *inner))
+
     def convert(self, rows: Rows, place: str, shape: Shape | None = None) -> Iterator[Example]:
         """`place` and a row's number say where that row is. Without a `shape` for all, each has its own."""
         shaped = ((*each, shape) for each in rows) if shape else with_shapes(rows, place, self._find_shape, self.rules)
@@ -168,6 +184,8 @@ class Reader:
                 del fields[name]
                 self._note(f"'{name}' is not used where it holds no list.")
         example = shape.convert(fields)
+        if example and self.rules > 1 and isinstance(shape, Prompts) and "tools" in example:
+            example[_SWITCHES] = parsed(fields.get(_SWITCHES), _SWITCHES) or {}
         turns = example and (example.get("messages") or example.get("completion"))
         if self.for_training and isinstance(turns, list) and not has_answer(turns):
             raise BlankCell("answer, or an empty one")

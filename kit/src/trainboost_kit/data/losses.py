@@ -51,6 +51,11 @@ class Losses:
             for reason, loss in lost.items():
                 self.lost.setdefault(source, {}).setdefault(reason, _Loss(0, loss.first)).rows += loss.rows
 
+    @property
+    def share(self) -> float:
+        """Of all sources together."""
+        return sum(each.rows for lost in self.lost.values() for each in lost.values()) / (self.rows.total() or 1)
+
     def notes(self, *reasons: Reason) -> list[str]:
         return [self._sentence(source, each) for source, lost in self.lost.items() for each in reasons if each in lost]
 

@@ -23,7 +23,7 @@ INSTALL = (
 
 # Some others, such as EPS, would run a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
-_LIGHT = 224  # of 255
+_LIGHT, _LEAST_CONTRAST = 224, 128  # of 255
 _MOST_FETCHED_BYTES, _FETCH_SECONDS = 64 << 20, 30
 
 
@@ -90,13 +90,15 @@ def _as_rgb(image: Any) -> Any:
     import numpy
     from PIL import Image
 
-    if image.mode[0] in "IF":  # the darkest value becomes black, and the lightest white
+    if image.mode[0] in "IF":
         values = numpy.array(image, dtype="float32")
         finite = values[numpy.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-        if low == high:
-            low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
-        values = (numpy.nan_to_num(values, nan=low).clip(low, high) - low) * (255 / (high - low))
+        black, white = min(low, 0.0), max(high, 1.0 if image.mode == "F" else 65535.0)
+        # A narrow band of values is widened, and keeps its place between black and white.
+        width = max(255 * (high - low) / (white - black), _LEAST_CONTRAST) if high > low else 0.0
+        start = (255 - width) * (low - black) / ((low - black) + (white - high) or 1)
+        values = start + (numpy.nan_to_num(values, nan=low).clip(low, high) - low) * (width / (high - low or 1))
         image = Image.fromarray(values.round().astype("uint8"))
     elif image.has_transparency_data:
         image = image.convert("RGBA")

@@ -25,7 +25,7 @@ class Prompts(PromptShape):
         return canonical(name) in self.optional or (self.passes_all and canonical(name) not in _RESERVED)
 
     def uses(self, name: str) -> bool:
-        return canonical(name) in (*self.prompt, *self.optional, "system", "history")
+        return canonical(name) in (*self.prompt, *self.optional, "system", "history", "chat_template_kwargs")
 
     def spelled(self, names: Sequence[str]) -> Self:
         return replace(self, spellings=tuple(names))

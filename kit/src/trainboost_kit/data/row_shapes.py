@@ -6,7 +6,7 @@ from itertools import islice, tee
 from typing import Any
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.data.fields import RowError
+from trainboost_kit.data.fields import RowError, canonical
 from trainboost_kit.data.shapes import Shape
 
 _FIRST_ROWS = 30  # one of which must have a known shape
@@ -18,7 +18,7 @@ Row = Mapping[str, Any]
 def with_shapes(
     rows: Iterable[tuple[int, Any]], place: str, find: Callable[[list[str]], Shape], rules: int
 ) -> Iterator[tuple[int, Row, Shape]]:
-    """A row has the shape of its own keys. If it has none, or only lacks some keys, it has an earlier row's.
+    """A row has the shape of its own keys. If it has none, or lacks only optional keys, it has an earlier row's.
 
     Under rules 1, the first row decides.
     """
@@ -39,10 +39,13 @@ def with_shapes(
         except RowError as error:
             raise ConfigurationError(f"{place} {number} {error}") from None
         if (shape := shapes.get(keys := frozenset(keys_of(row)))) is None:
+            wider = [shapes[each] for each in shapes if keys < each or rules == 1]
+            known = set(map(canonical, keys))
+            shape = next((each for each in wider if known.issuperset(each.needed) or rules == 1), None)
             try:
-                shape = next((shapes[each] for each in shapes if keys < each or rules == 1), None) or find(keys_of(row))
+                shape = shape or find(keys_of(row))
             except RowError:
-                shape = next(iter(shapes.values()))
+                shape = next(iter(wider or shapes.values()))
             if len(shapes) < _MOST_SHAPES:
                 shapes[keys] = shape
         yield number, row, shape

@@ -20,7 +20,10 @@ UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "
 _DETECTED_BYTES = 16 << 20
 _ASCII = bytes([*b"\t\n\r", *range(32, 127)])
 # Below this confidence, a guess stands only if those that come close read the same. The commonest needs less of a lead.
+# That doesn't hold against Turkish, which differs from it only where it has Icelandic's letters.
 _SURE, _CLOSE, _CLOSE_TO_WESTERN = 0.25, 0.6, 0.9
+_WESTERN, _TURKISH = ("Windows-1252", "ISO-8859-1"), "Windows-1254"
+_LEAST = 0.01  # for any other guess
 _CURE = "Check that its suffix is right, and save the file as UTF-8, or name its encoding with --data_encoding."
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
@@ -38,12 +41,19 @@ def find_encoding(path: Path, rules: int = DATA_RULES) -> str:
     if found in (None, "ascii"):
         return "utf-8"
     if rules > 1 and confidence < _SURE:
-        least = confidence * (_CLOSE_TO_WESTERN if found in ("Windows-1252", "ISO-8859-1") else _CLOSE)
-        close = [codecs.lookup(str(each["encoding"])).name for each in guesses if each["confidence"] > least]
-        if len({start.decode(each, "replace") for each in close}) > 1:
+        least = confidence * (_CLOSE_TO_WESTERN if found in _WESTERN else _CLOSE)
+        rivals = (
+            each["encoding"]
+            for each in guesses
+            if each["confidence"] > (confidence * _CLOSE if each["encoding"] == _TURKISH else least)
+        )
+        close = [codecs.lookup(str(each)).name for each in rivals]
+        is_wild = confidence < _LEAST and found not in _WESTERN
+        if is_wild or len({start.decode(each, "replace") for each in close}) > 1:
             raise ConfigurationError(
-                f"{path} is not UTF-8, and may be {' or '.join(close[:3])}. Save it as UTF-8, or name its encoding "
-                "with --data_encoding: Windows uses cp1252 for Western languages."
+                f"{path} is not UTF-8, and may be {'in any code page' if is_wild else ' or '.join(close[:3])}. "
+                "Save it as UTF-8, or name its encoding with --data_encoding: "
+                "Windows uses cp1252 for Western languages."
             )
     return codecs.lookup(found).name
 

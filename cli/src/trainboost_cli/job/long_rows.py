@@ -1,0 +1,102 @@
+"""Finds the rows that are too long one at a time, as they are read. The summary sees only the start of a stream."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trl.data_utils import common_prefix_length
+
+from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.lengths import cure_for_length
+from trainboost_cli.job.pictures import PictureFit
+from trainboost_cli.job.rendering import Template
+from trainboost_cli.job.switches import KEY as SWITCHES
+from trainboost_cli.job.vocabulary import tokenizer_of
+from trainboost_kit.contracts.head import IGNORE_INDEX
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.losses import Reason
+from trainboost_kit.data.messages import UNTRAINED
+from trainboost_kit.data.tokens import MASK_COLUMNS
+
+_SPECIAL_TOKENS = 8  # more than any tokenizer adds to a text
+_Needs = Literal["answer", "difference", "end"]
+
+
+@dataclass(frozen=True)
+class RowFit:
+    """A row is lost if `limit` tokens come before the first that it needs."""
+
+    limit: int
+    reason: Reason
+    needs: _Needs
+    processor: Any = field(repr=False)
+    template: Template | None
+    vocabulary: tuple[str, int]
+    """Tells tokenizers apart in the cache."""
+    switches: Example
+    trains_only_answers: bool = False
+    pictures: PictureFit | None = None
+
+    def cuts(self, example: Example) -> bool:
+        if "input_ids" in example:
+            labels, masks = example.get("labels") or example["input_ids"], example.keys() & MASK_COLUMNS
+            kept = zip(labels[1 : self.limit], *(example[name][1:] for name in masks), strict=False)
+            return not any(label != IGNORE_INDEX and all(bits) for label, *bits in kept)
+        texts = self._texts(example)
+        limit = self.limit - (self.pictures.tokens_in(example) if self.pictures else 0)
+        if all(len(text.encode()) + _SPECIAL_TOKENS < limit for text in texts):  # a token has a byte or more
+            return False
+        ids = tokenizer_of(self.processor)(texts, add_special_tokens="tools" not in example, verbose=False)["input_ids"]
+        if self.needs == "end":  # plain text gains an end token
+            return max(map(len, ids)) + ("tools" not in example) > limit
+        return common_prefix_length(ids[0], ids[-1]) >= limit
+
+    def _texts(self, example: Example) -> list[str]:
+        """Both sides of a pair, or else what comes before the answer."""
+        if self.needs != "answer":
+            return [self._text(example.get("prompt"), example[side], example) for side in ("chosen", "rejected")]
+        prompt = example.get("prompt")
+        if "messages" in example and self.trains_only_answers:
+            turns = example["messages"]
+            answers = (at for at, each in enumerate(turns) if each["role"] == "assistant" and UNTRAINED not in each)
+            prompt = turns[: next(answers, len(turns))]
+        return [self._text(prompt, None, example)] if prompt else []
+
+    def _text(self, prompt: Any, answer: Any, example: Example) -> str:
+        whole = prompt + answer if prompt and answer else prompt or answer
+        if isinstance(whole, str):
+            return whole
+        if self.template is None:  # the job is refused for that
+            return ""
+        switches = self.switches | example[SWITCHES] | {"add_generation_prompt": answer is None}
+        return self.template.render(whole, example | {SWITCHES: switches})
+
+
+def prompt_fit(job: Job, processor: Any, template: Template | None) -> RowFit | None:
+    """For an online method, if the model or a teacher has a table of positions."""
+    if not (job.method.generates and job.positions):
+        return None
+    summary = f"The {job.positions:,} positions of the model{' or its teacher' * (job.method.task == 'prompts')}"
+    reason = Reason(
+        f"{summary} are too few for the prompt and completion of",
+        "Lower --max_completion_length, or shorten those prompts.",
+    )
+    limit = job.positions - (job.args.max_completion_length or 0) + 1
+    return RowFit(limit, reason, "answer", processor, template, _name(processor), job.args.chat_template_kwargs or {})
+
+
+def answer_fit(job: Job, processor: Any, template: Template | None, pictures: PictureFit | None) -> RowFit | None:
+    """For the other methods, if --max_length can cut off an answer."""
+    args, method, limit = job.args, job.method, getattr(job.args, "max_length", None)
+    is_split_up = getattr(args, "packing", False) and args.packing_strategy != "bfd"
+    only_answers = getattr(args, "assistant_only_loss", False)
+    trains_prompts = getattr(args, "completion_only_loss", None) is False and not only_answers
+    if not limit or is_split_up or trains_prompts or getattr(args, "truncation_mode", None) == "keep_end":
+        return None
+    reason = Reason(f"--max_length {limit} leaves nothing to learn from", cure_for_length(job))
+    needs: _Needs = "end" if method.drops_long_rows else "difference" if method.task == "pairs" else "answer"
+    return RowFit(limit, reason, needs, processor, template, _name(processor), {}, only_answers, pictures)
+
+
+def _name(processor: Any) -> tuple[str, int]:
+    tokenizer = tokenizer_of(processor)
+    return tokenizer.name_or_path, len(tokenizer)
