@@ -68,6 +68,8 @@ def test_a_classifier_of_pairs_gets_both_texts(cli, model, tmp_path):
     assert [json.loads(line)["answer"] for line in out.splitlines()] == [row["label"] for row in rows]
     assert cli("generate", "--model", "run", "--prompt", "a", "--text_pair", "no")[1] == "no\n"
     assert "Add --text_pair" in cli("generate", "--model", "run", "--prompt", "a")[2]
+    assert cli("classify", "--model", model, *job, "--text_column", "hypothesis", "--overwrite")[0] == 0
+    assert "trained on one text" in cli("generate", "--model", "run", "--prompts", "pairs.jsonl")[2]
 
 
 @pytest.mark.parametrize(

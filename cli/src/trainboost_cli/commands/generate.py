@@ -67,6 +67,8 @@ def run(argv: list[str]) -> int:
         if not saved.is_classifier:
             parser.error("--text_pair is for a classifier. Put the text into --prompt instead")
         examples = [each | {"text_pair": flags.text_pair} for each in examples]
+    if saved.training.labels and not saved.training.takes_pairs and any("text_pair" in each for each in examples):
+        parser.error("This classifier was trained on one text, not a pair. Give it one, or name it with --text_column")
     if saved.training.takes_pairs and not any("text_pair" in each for each in examples):
         parser.error(f"{flags.model} was trained on pairs of texts. Add --text_pair, or a column 'text_pair'")
     model, tokenizer = _load(saved, flags)

@@ -3,7 +3,7 @@
 from transformers import PreTrainedConfig
 
 from trainboost_cli.job.arguments import Job
-from trainboost_kit.models.files import context_length
+from trainboost_kit.models.files import context_length, count_positions
 
 
 def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
@@ -11,7 +11,7 @@ def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
     args, config = job.args, config.get_text_config()
     context = context_length(config)
     teachers = [saved.config.get_text_config() for saved, _ in job.other_models.values() if not saved.is_classifier]
-    job.positions = min(filter(None, map(_positions, [config, *teachers])), default=None)
+    job.positions = min(filter(None, map(count_positions, [config, *teachers])), default=None)
     if job.data_rules == 1 or not hasattr(args, "max_length"):
         return None
     is_chosen = "max_length" not in job.left_to_data
@@ -26,8 +26,3 @@ def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
 def cure_for_length(job: Job) -> str:
     is_full = job.args.max_length == job.positions
     return "Shorten those rows: the model has no more positions." if is_full else "Raise it."
-
-
-def _positions(config: PreTrainedConfig) -> int | None:
-    is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
-    return None if is_unbounded else context_length(config)

@@ -36,7 +36,7 @@ class RewardWatch:
         names, args = ", ".join(self._trainer.reward_func_names), self._trainer.args
         if not self.has_scored:
             return f"Every reward from {names} was None or NaN. Check that they read the right columns."
-        if self._have_differed or getattr(args, "entropy_coef", 0):
+        if self._have_differed or vars(args).get("entropy_coef"):
             return None
         return (
             f"A prompt's completions always got the same reward (last: {self._last}), so none was better than another. "
