@@ -26,9 +26,10 @@ class Printed(str):
 
 @pytest.fixture
 def stubs_allowed(monkeypatch):
-    """Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse."""
+    """Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse, as would a run."""
     if State.machine.triton == "stub":
         monkeypatch.setattr("trainboost_padding_free.patches.checks.near", lambda *args: True)
+        monkeypatch.setattr("trainboost_cli.run.learning.Learning._reason", lambda *args: None)
 
 
 @pytest.fixture

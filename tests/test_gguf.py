@@ -142,7 +142,7 @@ def test_the_commands_take_a_file_and_it_lends_its_keys(command, wide):
 def test_every_method_takes_a_file(command, wide, method):
     rewrite(wide(), "mixed.gguf")
     rows = {"kto": "prompt,completion,label", "classify": "text,note,label"}.get(method, "prompt,chosen,rejected")
-    Path("rows.csv").write_text(rows + "".join(f"\nTwice {n}?,{2 * n},{n % 2}" for n in range(8)))
+    Path("rows.csv").write_text(rows + "".join(f"\nTwice {n}?,{2 * n},{n % 2}" for n in range(1, 9)))
     Path("pay.py").write_text("def pay(completion_ids, **rest):\n    return [sum(each) % 5 for each in completion_ids]")
     online = "--data sums.jsonl --max_completion_length 4"
     flags = dict.fromkeys(("grpo", "rloo"), f"{online} --reward_funcs pay.py:pay --num_generations 4")

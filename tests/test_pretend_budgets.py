@@ -113,8 +113,6 @@ def test_the_command_adds_at_most_three_waits_to_the_trainers_own(tmp_path, comm
         return stock_train(trainer, **kwargs)
 
     monkeypatch.setattr(SFTTrainer, "train", counted_train)
-    # Stubbed kernels leave every gradient zero.
-    monkeypatch.setattr("trainboost_cli.run.learning.Learning._reason", lambda *args: None)
     command("train --model llama --data sums.jsonl --use_peft --per_device_train_batch_size 12 --max_steps 2")
     assert last.counts.triton
     assert len(last.counts.waits) <= len(stock.waits) + 3, (places(last.counts), places(stock))

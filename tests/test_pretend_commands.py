@@ -16,7 +16,8 @@ from trainboost_kit.testing.vision import save_with_processor
 slow = partial(pytest.param, marks=pytest.mark.slow)
 CONFIGS = Path(__file__).parents[1] / "configs"
 JOB = "--data sums.jsonl --per_device_train_batch_size 2"
-TRAIN = f"train {JOB} --max_steps 1 --output run"
+STEP = "--per_device_train_batch_size 2 --max_steps 1 --output run"
+TRAIN = f"train --data sums.jsonl {STEP}"
 LORA = "--use_peft --lora_target_modules q_proj v_proj"
 EXPERT_LORA = f"{LORA} --lora_dropout 0 --lora_target_parameters gate_up_proj down_proj"
 GENERATE = "generate --prompt hi --max_new_tokens 2 --model"
@@ -72,8 +73,8 @@ def test_train_runs_the_gpu_kernels(command, flags, patches):
     assert_ran_on_the_gpu(command(f"{TRAIN} --model {flags}"), patches)
 
 
-ONLINE = "--max_completion_length 3"
-GROUPS = f"{ONLINE} --num_generations 2 --reward_funcs think_format_reward"
+ONLINE = "--data sums.jsonl --max_completion_length 3"
+GROUPS = f"{ONLINE} --num_generations 2 --reward_funcs pay.py:pay"
 METHODS = {
     "dpo": "--data pairs.csv",
     "kto": "--data pairs.csv",
@@ -91,7 +92,8 @@ METHODS = {
 def test_each_method_runs_the_gpu_kernels(command, method):
     Path("pairs.csv").write_text("question,chosen,rejected\n1+1?,2,3\n2+2?,4,5\n")
     Path("classes.csv").write_text("text,label\nice,cold\nsun,warm\n")
-    printed = command(f"{method} {JOB} --max_steps 1 --output run --model llama {LORA} {METHODS[method]}")
+    Path("pay.py").write_text("def pay(prompts, **rest):\n    return [*range(len(prompts))]")
+    printed = command(f"{method} {STEP} --model llama {LORA} {METHODS[method]}")
     assert_ran_on_the_gpu(printed, {"rms_norm", "rope", "gated_mlp", "lora"})
 
 
@@ -112,7 +114,7 @@ def test_pictures_reach_the_gpu(command):
     save_with_processor("vision")
     Image.new("RGB", (8, 8), "red").save("red.png")
     Path("rows.csv").write_text("image,question,answer\nred.png,Colour?,red\nred.png,And now?,still red\n")
-    assert_ran_on_the_gpu(command(f"{TRAIN} --model vision {LORA} --data rows.csv"), {"rms_norm", "lm_head"})
+    assert_ran_on_the_gpu(command(f"train {STEP} --model vision {LORA} --data rows.csv"), {"rms_norm", "lm_head"})
     command(f"{GENERATE} run --image red.png")
 
 
