@@ -81,7 +81,7 @@ METHODS = {
     "reward": "--data pairs.csv",
     "grpo": GROUPS,
     "rloo": GROUPS,
-    "distillation": f"{ONLINE} --teacher_model_name_or_path llama",
+    "distillation": f"{ONLINE} --teacher_model_name_or_path qwen2",
     "classify": "--data classes.csv",
 }
 

@@ -71,7 +71,7 @@ class Learning(TrainerCallback):
         if self._rewards and (problem := self._rewards.problem()):
             return problem
         if not has_gradient:
-            return "Every gradient was zero. Check that the layers which train are ones that this data runs."
+            return "Every gradient was zero. Check that the data runs the trained layers, and any teacher differs."
         if has_changed:
             return None
         if not self._has_rate:
