@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import tqdm
 
-from trainboost_kit.testing import pretend_gpu
-from trainboost_kit.testing.pretend_gpu.inner_pytest import run_test
+from trainboost_devtools import pretend_gpu
+from trainboost_devtools.pretend_gpu.inner_pytest import run_test
 
 # Before any Hugging Face library is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

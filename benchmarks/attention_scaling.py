@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
-from trainboost_kit.testing.tensor_memory import MemoryTracker
+from trainboost_devtools.tensor_memory import MemoryTracker
 
 _LENGTH = 200
 

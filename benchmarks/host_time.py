@@ -1,6 +1,6 @@
 """Launches, waits and host time of a LoRA step, which bound a small model's speed on a fast GPU.
 
-    python -m trainboost_kit.testing.pretend_gpu --triton stub benchmarks/host_time.py
+    python -m trainboost_devtools.pretend_gpu --triton stub benchmarks/host_time.py
 
 The tensors are tiny and Triton's launches compute nothing, so the time is Python's and the dispatcher's. An ATen op
 costs here what its CPU kernel costs, and a Triton launch leaves out the driver. Run it on an idle machine.
@@ -20,7 +20,7 @@ import torch
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
-from trainboost_kit.testing import pretend_gpu
+from trainboost_devtools import pretend_gpu
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 _DEPTHS = (1, 5)

@@ -34,7 +34,7 @@ class Figures(NamedTuple):
 
 def race_layouts(folder: Path) -> None:
     import trainboost_cli.job.loading  # noqa: F401  (once, and not in every rank)
-    from trainboost_kit.testing.ranks import on_ranks
+    from trainboost_devtools.ranks import on_ranks
 
     for job, (flags, rounds, alone, layouts) in JOBS.items():
         runs: dict[str, list[Figures]] = {config: [] for config in (alone, *layouts)}

@@ -16,8 +16,8 @@ def race_budgets(folder: Path) -> None:
     from transformers import AutoTokenizer
 
     from trainboost import keep_freed_memory
+    from trainboost_devtools.budgets import estimate_for
     from trainboost_kit.models.footprint import Footprint, Step
-    from trainboost_kit.testing.budgets import estimate_for
 
     keep_freed_memory()
     ids = AutoTokenizer.from_pretrained(MODEL)((folder / "wikitext2-valid.txt").read_text()[: 8 * _TOKENS]).input_ids
@@ -53,8 +53,8 @@ def _measure(ids: list[int], budget: int | None = None, is_checkpointed: bool = 
     import torch
 
     from trainboost import AccelerationFramework
+    from trainboost_devtools.tensor_memory import activation_peak
     from trainboost_kit.testing.models import enable_checkpointing
-    from trainboost_kit.testing.tensor_memory import activation_peak
 
     model, found = _model(), dict[str, Any]()
     if is_checkpointed:

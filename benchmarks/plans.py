@@ -46,8 +46,8 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     from trainboost_cli.job.loading import read_config
     from trainboost_cli.memory.fitting import describe_step
     from trainboost_cli.run.building import build_trainer
+    from trainboost_devtools.tensor_memory import training_peak
     from trainboost_kit.models.footprint import Footprint
-    from trainboost_kit.testing.tensor_memory import training_peak
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
     with tempfile.TemporaryDirectory() as output:

@@ -123,7 +123,7 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
     "host-time": lambda folder: python(
-        "-m", "trainboost_kit.testing.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
+        "-m", "trainboost_devtools.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
     ),
     "scaling": lambda folder: measure_scaling(MODEL),
     "quantizers": race_quantizers,

@@ -17,6 +17,10 @@ _TOOLS = ("build", "cibuildwheel", "cmake", "dumb-pypi", "hatchling", "ninja", "
 
 
 def members() -> list[Path]:
+    return [*released_members(), ROOT / "devtools"]
+
+
+def released_members() -> list[Path]:
     patterns = ("framework/pyproject.toml", "kit/pyproject.toml", "cli/pyproject.toml", "plugins/*/pyproject.toml")
     return [path.parent for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 

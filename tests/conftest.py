@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from trainboost_kit.testing.pretend_gpu.installing import State
+from trainboost_devtools.pretend_gpu.installing import State
 
 ROWS = [
     {

@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 from trainboost import AccelerationFramework
 from trainboost_cli.main import main
 from trainboost_cli.run import launch
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model, tiny_tokenizer
-from trainboost_kit.testing.ranks import on_ranks
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}

@@ -12,11 +12,11 @@ from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from trainboost_devtools.tensor_memory import MemoryTracker
 from trainboost_kit.models.files import read_tokenizer
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.templates import save_switches
 from trainboost_kit.testing.models import lora_config, with_large_weights
-from trainboost_kit.testing.tensor_memory import MemoryTracker
 from trainboost_kit.testing.vision import VISION, tiny_vision_model
 from trainboost_kit.testing.vocabularies import trained_tokenizer
 from trainboost_peft.exporting import export, weights

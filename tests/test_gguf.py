@@ -14,10 +14,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from trainboost import AccelerationFramework, TrainboostError
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.methods import METHODS
 from trainboost_kit.models.files import read_config, read_tokenizer
 from trainboost_kit.testing.cases import Maker
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
-from trainboost_kit.testing.methods import METHODS
 from trainboost_kit.testing.models import lora_config
 from trainboost_peft.cases import random_blocks
 from trainboost_peft.gguf.opening import open_file

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process, assert_same_logs
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process, assert_same_logs
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from trainboost import AccelerationFramework
+from trainboost_devtools.methods import assert_method_parity
 from trainboost_fused_ops.patches import libraries
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.testing.methods import assert_method_parity
 from trainboost_kit.testing.models import HYBRIDS, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 

@@ -12,14 +12,14 @@ import transformers
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
+from trainboost_devtools.budgets import LEVELS, budget_for, estimate_for
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.methods import METHODS, assert_method_parity
+from trainboost_devtools.tensor_memory import activation_peak
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.models.activations import Estimate
-from trainboost_kit.testing.budgets import LEVELS, budget_for, estimate_for
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
-from trainboost_kit.testing.methods import METHODS, assert_method_parity
 from trainboost_kit.testing.models import ADAPTATIONS, FAMILIES, HYBRIDS, MIXTURES, lora_config, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_kit.testing.tensor_memory import activation_peak
 from trainboost_long_context.patches.keeper import Keeper
 
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "moe": {"megablocks": {}}}

@@ -11,8 +11,7 @@ from accelerate.state import AcceleratorState
 from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from trainboost import AccelerationFramework, ConfigurationError, boost
-from trainboost_kit.kernels.backends import use_backend
-from trainboost_kit.testing.methods import (
+from trainboost_devtools.methods import (
     METHODS,
     assert_method_parity,
     assert_same_logs,
@@ -20,6 +19,8 @@ from trainboost_kit.testing.methods import (
     tiny_classifier,
     uneven_reward,
 )
+from trainboost_devtools.ranks import on_ranks
+from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.models import (
     FAMILIES,
     lora_config,
@@ -29,7 +30,6 @@ from trainboost_kit.testing.models import (
     tiny_tokenizer,
 )
 from trainboost_kit.testing.parity import assert_parity, dense_twin, load_with
-from trainboost_kit.testing.ranks import on_ranks
 from trainboost_padding_free.patches.patcher import backbone_patch
 
 STACK = Path(__file__).parents[1] / "configs/default.yaml"

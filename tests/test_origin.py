@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainboost_cli.main import main
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.templates import read_switches
 from trainboost_kit.models.towers import rejoin
 from trainboost_kit.testing.models import VOCAB, lora_config, tiny_model, tiny_tokenizer
-from trainboost_kit.testing.ranks import on_ranks
 from trainboost_kit.testing.vision import picture_batch, save_with_processor, tiny_vision_model
 
 LORA = "--use_peft --lora_target_modules q_proj down_proj --learning_rate 0.02 --lora_dropout 0"

@@ -15,7 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from trainboost import AccelerationFramework, UnsupportedModelError
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, lora_config, tiny_model, tiny_tokenizer
 from trainboost_peft.patches.merged_weights import merged_weights
 

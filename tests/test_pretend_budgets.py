@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework
+from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.kernels import first_use
 from trainboost_kit.testing.models import (
     ADAPTATIONS,
@@ -20,7 +21,6 @@ from trainboost_kit.testing.models import (
     tiny_tokenizer,
 )
 from trainboost_kit.testing.parity import two_steps
-from trainboost_kit.testing.pretend_gpu import counting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 pytestmark = [
@@ -120,7 +120,7 @@ def test_the_command_adds_at_most_three_waits_to_the_trainers_own(tmp_path, comm
 
 @each_job
 def test_every_binary_that_training_launches_was_checked_before(tmp_path, job, monkeypatch):
-    from trainboost_kit.testing.pretend_gpu.triton_driver import Binary
+    from trainboost_devtools.pretend_gpu.triton_driver import Binary
 
     checked, trained, unchecked, checks = set(), set(), set(), []
     compare, run = first_use._compare, Binary.run

@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
-from trainboost_kit.testing.pretend_gpu import counting
 from trainboost_kit.testing.vision import save_with_processor
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -137,7 +137,7 @@ def test_verify_passes(command, flags):
 @pytest.mark.pretend_gpu(triton="off")
 @pytest.mark.slow
 def test_no_command_needs_a_hub_kernel(command):
-    from trainboost_kit.testing.pretend_gpu.hub import FETCHED
+    from trainboost_devtools.pretend_gpu.hub import FETCHED
 
     command(f"plan {JOB} --model llama {LORA}")
     command(f"{TRAIN} --model llama {LORA} --save_steps 1")
@@ -187,7 +187,7 @@ def test_a_failed_load_names_its_cause(command):
 @pytest.mark.slow
 @pytest.mark.pretend_gpu(triton="off")
 def test_a_stock_run_keeps_the_hub_kernels_that_it_can_fetch(command, monkeypatch):
-    from trainboost_kit.testing.pretend_gpu.hub import FETCHED
+    from trainboost_devtools.pretend_gpu.hub import FETCHED
 
     line, notice = f"{TRAIN} --model llama --accel none --overwrite", "goes without them"
     assert notice in command(line)

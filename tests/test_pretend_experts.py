@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
-from trainboost_kit.testing.pretend_gpu import counting
 from trainboost_moe.cases import CASES
 from trainboost_moe.ops import dispatch
 from trainboost_moe.ops.experts import run_experts

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model
-from trainboost_kit.testing.ranks import on_ranks
 
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
 LAYOUTS = ["ddp", "fsdp", "tensor_parallel", "pipeline_parallel", "experts"]

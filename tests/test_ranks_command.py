@@ -10,9 +10,9 @@ from accelerate.state import AcceleratorState
 from peft import get_peft_model
 
 from trainboost_cli.main import main
+from trainboost_devtools.ranks import on_ranks
 from trainboost_distributed.patches.replicas import may_skip_parameters
 from trainboost_kit.testing.models import lora_config, tiny_model
-from trainboost_kit.testing.ranks import on_ranks
 
 JOB = "train --model llama --data sums.jsonl --use_peft --max_steps 1 --per_device_train_batch_size 2"
 

@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationFramework, TrainboostError, boost
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
 from trainboost_kit.patching.lazy import LazyTensor
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
-from trainboost_kit.testing.ranks import on_ranks
 from trainboost_kit.testing.vision import picture_batch, tiny_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:trainboost")

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from trainboost import AccelerationFramework, read_yaml
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, dense_twin, train_two_steps
 

@@ -42,7 +42,7 @@ def test_a_compiled_model_gives_stocks_gradients():
 
 def test_the_computed_peak_is_no_higher_for_the_stack():
     pytest.importorskip("triton")
-    from trainboost_kit.testing.full_size import llama_3_8b_step
+    from trainboost_devtools.full_size import llama_3_8b_step
 
     alone, stacked = (
         llama_3_8b_step(AccelerationFramework(path).augmentation, layers=2).peak_bytes

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, PreTrainedModel
 
 from trainboost import AccelerationFramework, ConfigurationError, installed_plugins
-from trainboost_kit.testing.jobs import TinyJob, assert_like_one_process
+from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model
 
 SECTIONS = {

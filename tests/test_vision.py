@@ -7,7 +7,7 @@ import torch
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
-from trainboost_kit.testing.hooks import unnoticed
+from trainboost_devtools.hooks import unnoticed
 from trainboost_kit.testing.models import enable_checkpointing, lora_config
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_kit.testing.vision import VISION, picture_batch, tiny_vision_model

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.generation import vllm_generation
 
 from trainboost import AccelerationFramework, ConfigurationError
-from trainboost_kit.testing.methods import method_trainer
+from trainboost_devtools.methods import method_trainer
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model, tiny_tokenizer
 from trainboost_peft.patches.merged_weights import merged_weights
 

@@ -12,7 +12,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "scripts"))
 
-from workspace import members  # noqa: E402
+from workspace import released_members  # noqa: E402
 
 VARIANTS: dict[str, Any] = tomllib.loads((ROOT / "wheels/matrix.toml").read_text())
 
@@ -35,7 +35,8 @@ class Package:
 
 
 def packages() -> dict[str, Package]:
-    projects = {folder: tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in members()}
+    folders = released_members()
+    projects = {folder: tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in folders}
     return {each["name"]: Package(each["name"], each["version"], folder) for folder, each in projects.items()}
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from trainboost_cli.main import main
-from trainboost_kit.testing.ranks import RankFailure, on_ranks
+from trainboost_devtools.ranks import RankFailure, on_ranks
 
 
 def assert_same_adapter(*folders):

@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from trainboost_cli.main import main
 from trainboost_cli.run import checkpoints, learning
-from trainboost_kit.testing.ranks import on_ranks
+from trainboost_devtools.ranks import on_ranks
 
 RESUME = "--resume_from_checkpoint"
 VARIED = "[sum(ids) % 7 for ids in completion_ids]"

@@ -12,9 +12,9 @@ from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.memory import fitting
 from trainboost_cli.run.building import build_trainer
+from trainboost_devtools.tensor_memory import training_peak
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
-from trainboost_kit.testing.tensor_memory import training_peak
 
 LORA = "--use_peft --lora_target_modules all-linear"
 EXPERTS = "--use_peft --lora_target_modules q_proj --lora_target_parameters gate_up_proj down_proj --lora_dropout 0"
@@ -64,7 +64,7 @@ def test_the_computed_peak_is_within_a_tenth_of_the_measured(cli, peaks, family,
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointing):
-    from trainboost_kit.testing.full_size import llama_3_8b_step
+    from trainboost_devtools.full_size import llama_3_8b_step
 
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     (config := LlamaConfig(vocab_size=128256, num_hidden_layers=6, **sizes)).save_pretrained("model")

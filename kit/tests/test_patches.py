@@ -10,7 +10,7 @@ from trainboost_kit.patching.patches import Patch, apply_patch, installed_patch,
 
 class OnLinear(Patch):
     @classmethod
-    def concerns(cls, module):
+    def matches(cls, module):
         return isinstance(module, nn.Linear)
 
 

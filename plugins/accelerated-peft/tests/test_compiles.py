@@ -7,8 +7,8 @@ from trainboost_kit.testing.cases import Maker
 from trainboost_peft.cases import CASES, random_blocks, random_codebook, random_gptq, stack_of
 
 pytest.importorskip("triton")
-from trainboost_kit.testing.compiling import compile_launches
-from trainboost_kit.testing.dry_run import dry_run
+from trainboost_devtools.compiling import compile_launches
+from trainboost_devtools.dry_run import dry_run
 
 
 def launches_on(target):

@@ -1,7 +1,7 @@
 import pytest
 
 import trainboost_distributed.plugin  # noqa: F401  (once, and not in every forked rank)
-from trainboost_kit.testing.jobs import TinyJob
+from trainboost_devtools.jobs import TinyJob
 from trainboost_kit.testing.models import ADAPTATIONS, lora_config, tiny_model
 
 SECTIONS = {

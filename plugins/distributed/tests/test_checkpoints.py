@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from trainboost_kit.testing.jobs import assert_same_logs
+from trainboost_devtools.jobs import assert_same_logs
+from trainboost_devtools.ranks import RankFailure, on_ranks
 from trainboost_kit.testing.models import lora_config
 from trainboost_kit.testing.parity import assert_parity
-from trainboost_kit.testing.ranks import RankFailure, on_ranks
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 # Three steps to an epoch on two ranks. The large epsilon keeps Adam from magnifying rounding.

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
+from trainboost_devtools.jobs import assert_like_one_process
+from trainboost_devtools.ranks import on_ranks
 from trainboost_distributed import whole_parameters
 from trainboost_distributed.shard_specs import local
-from trainboost_kit.testing.jobs import assert_like_one_process
 from trainboost_kit.testing.models import VOCAB, padded_batch, random_examples
-from trainboost_kit.testing.ranks import on_ranks
 
 WIDTH, LAYERS = 40, 2
 

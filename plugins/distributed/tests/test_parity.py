@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from trainboost_kit.testing.jobs import assert_like_one_process
+from trainboost_devtools.jobs import assert_like_one_process
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, lora_config
 
 slow = partial(pytest.param, marks=pytest.mark.slow)

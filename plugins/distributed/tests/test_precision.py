@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from trainboost_devtools.ranks import on_ranks
 from trainboost_distributed import whole_parameters
-from trainboost_kit.testing.ranks import on_ranks
 
 NARROW = {"param_dtype": "bfloat16", "buffer_dtype": "bfloat16"}
 

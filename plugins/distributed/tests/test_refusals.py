@@ -5,8 +5,8 @@ from transformers import AutoConfig, TrainingArguments
 from trl import SFTConfig
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
+from trainboost_devtools.ranks import RankFailure, on_ranks
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
-from trainboost_kit.testing.ranks import RankFailure, on_ranks
 
 
 def load(job):

@@ -13,10 +13,10 @@ from trainboost_fused_ops.cases import CASES, PATCHING
 from trainboost_kit.testing.cases import Maker
 
 pytest.importorskip("triton")
+from trainboost_devtools.compiling import TARGETS, compile_launches
+from trainboost_devtools.dry_run import dry_run
+from trainboost_devtools.full_size import llama_3_8b_step
 from trainboost_fused_ops.kernels import thin_products
-from trainboost_kit.testing.compiling import TARGETS, compile_launches
-from trainboost_kit.testing.dry_run import dry_run
-from trainboost_kit.testing.full_size import llama_3_8b_step
 
 RECURRENT = ("scan", "convolution", "gated_norm")
 

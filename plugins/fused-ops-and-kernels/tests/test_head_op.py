@@ -122,7 +122,7 @@ def test_banned_tokens_and_nan(backend):
 
 @pytest.mark.parametrize(("trainable", "products"), [(False, 2), (True, 3)])
 def test_the_products_are_few_and_on_labelled_rows_only(trainable, products):
-    from trainboost_kit.testing.tensor_memory import MemoryTracker
+    from trainboost_devtools.tensor_memory import MemoryTracker
 
     inputs = problem(trainable)
     counted = {torch.ops.aten.addmm_: lambda total, left, right, **kwargs: 2 * left[0] * left[1] * right[1]}

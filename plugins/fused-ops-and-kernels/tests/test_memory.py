@@ -6,7 +6,7 @@ import trainboost_fused_ops as fused
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 pytest.importorskip("triton")
-from trainboost_kit.testing.full_size import GIB, llama_3_8b_step
+from trainboost_devtools.full_size import GIB, llama_3_8b_step
 
 
 @pytest.mark.parametrize(("checkpointing", "limit"), [(False, 29), (True, 17.2)])

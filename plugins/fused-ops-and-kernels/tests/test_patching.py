@@ -265,7 +265,7 @@ def test_changes_after_patching_are_noticed(fuse):
 def test_another_plugins_patch_on_the_activation_is_not_skipped():
     class Doubling(Patch):
         @classmethod
-        def concerns(cls, module):
+        def matches(cls, module):
             return "SiLU" in type(module).__name__
 
         def forward(self, x):

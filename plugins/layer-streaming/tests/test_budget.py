@@ -12,10 +12,10 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, Llama4TextConfig
 
 from trainboost import AccelerationFramework, ConfigurationError
+from trainboost_devtools.tensor_memory import MemoryTracker
 from trainboost_kit.host.memory import MIB, parse_size
 from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
 from trainboost_kit.testing.parity import train_two_steps
-from trainboost_kit.testing.tensor_memory import MemoryTracker
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import budget
 

@@ -15,11 +15,11 @@ from peft import PrefixTuningConfig, get_peft_model
 from transformers import TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
+from trainboost_devtools.budgets import LEVELS, budget_for, estimate_for
+from trainboost_devtools.tensor_memory import activation_peak
 from trainboost_kit.host.memory import parse_size
-from trainboost_kit.testing.budgets import LEVELS, budget_for, estimate_for
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_kit.testing.tensor_memory import activation_peak
 from trainboost_long_context.ops import frame, offload
 
 LENGTH = 200

@@ -14,8 +14,8 @@ from trainboost_kit.testing.cases import Maker
 from trainboost_moe.cases import CASES, MIXTRAL_8X7B, QWEN3_30B_A3B
 
 triton = pytest.importorskip("triton")
-from trainboost_kit.testing.compiling import compile_launches  # noqa: E402
-from trainboost_kit.testing.dry_run import dry_run  # noqa: E402
+from trainboost_devtools.compiling import compile_launches  # noqa: E402
+from trainboost_devtools.dry_run import dry_run  # noqa: E402
 
 TARGETS = [
     "sm90",

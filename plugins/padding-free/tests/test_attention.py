@@ -109,7 +109,7 @@ def test_lengths_that_do_not_add_up_never_reach_a_kernel():
 
 def test_ten_times_the_documents_cost_ten_times_as_much(backend):
     pytest.importorskip("triton")
-    from trainboost_kit.testing.tensor_memory import MemoryTracker
+    from trainboost_devtools.tensor_memory import MemoryTracker
 
     def cost(documents):
         inputs = [torch.randn(64 * documents, 2, 8, requires_grad=True) for _ in range(3)]

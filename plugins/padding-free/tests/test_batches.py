@@ -9,7 +9,7 @@ from peft import get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
-from trainboost_kit.testing.hooks import unnoticed
+from trainboost_devtools.hooks import unnoticed
 from trainboost_kit.testing.models import (
     FAMILIES,
     PAD,

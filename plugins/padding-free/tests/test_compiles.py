@@ -10,8 +10,8 @@ from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.settings import Settings
 
 pytest.importorskip("triton")
-from trainboost_kit.testing.compiling import TARGETS, compile_launches
-from trainboost_kit.testing.dry_run import SHARED_BYTES, dry_run
+from trainboost_devtools.compiling import TARGETS, compile_launches
+from trainboost_devtools.dry_run import SHARED_BYTES, dry_run
 
 NAMED = {case.name: case for case in CASES}
 

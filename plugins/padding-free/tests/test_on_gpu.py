@@ -11,12 +11,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from trainboost.errors import TrainboostError
+from trainboost_devtools.hooks import unnoticed
+from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
-from trainboost_kit.testing.hooks import unnoticed
 from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_kit.testing.pretend_gpu import counting
 from trainboost_padding_free.cases import CASES, PATCHING
 from trainboost_padding_free.ops import choice, cudnn, flash
 from trainboost_padding_free.ops.attention import attend

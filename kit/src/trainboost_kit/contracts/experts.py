@@ -114,16 +114,16 @@ def accept_factors(
     model: nn.Module,
     name: str,
     record: PatchRecord,
-    objection: Callable[[Any], str | None] | None = None,
+    fallback_reason: Callable[[Any], str | None] | None = None,
     compiles: bool = False,
 ) -> None:
     """From now on, PEFT's adapters on these experts hand over their factors, and never build W + BA.
 
-    The experts' forward must call `take_factors`, unless `objection(experts)` gives a reason to leave a call to PEFT.
+    The experts' forward must call `take_factors`, unless `fallback_reason(experts)` gives a reason to leave a call to PEFT.
     If it `compiles`, torch.compile can trace both, and the forward must pass its keyword arguments to that call.
     """
     place = stock_name(name)
-    vars(model.get_submodule(name))[_INBOX] = _Inbox(place, record, objection, compiles)
+    vars(model.get_submodule(name))[_INBOX] = _Inbox(place, record, fallback_reason, compiles)
     # Adapters may come at any time, and wrap the experts. Their block sees them before they first run.
     block = model.get_submodule(place.rpartition(".")[0])
     if _patch_adapters not in block._forward_pre_hooks.values():
@@ -152,7 +152,7 @@ def take_factors(experts: nn.Module, named: dict[str, Any] | None = None) -> dic
 class _Inbox:
     name: str
     record: PatchRecord
-    objection: Callable[[Any], str | None] | None
+    fallback_reason: Callable[[Any], str | None] | None
     compiles: bool
     adapters: dict[str, Adapter] = field(default_factory=dict)
 
@@ -181,7 +181,7 @@ def _patch_block(block: Any) -> None:
         inbox = wrapper.get_base_layer().__dict__.get(_INBOX)
         while inbox is not None and "parameter_name" in wrapper.__dict__:  # one for each adapted weight, nested
             patch = installed_patch(wrapper, _FactoredLora)
-            if (patch is None or patch.record is not inbox.record) and _FactoredLora.concerns(wrapper):
+            if (patch is None or patch.record is not inbox.record) and _FactoredLora.matches(wrapper):
                 name = f"{inbox.name}.{wrapper.parameter_name}"
                 try:
                     patch_module(wrapper, _FactoredLora, inbox.record)
@@ -195,12 +195,12 @@ class _FactoredLora(Patch):
     compiles = replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return getattr(module, "parameter_name", None) in WEIGHTS + UNGATED_WEIGHTS and hasattr(
             module, "get_delta_factors"
         )
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         layer, experts = self.module, self.module.get_base_layer()
         if layer.disable_adapters or layer.merged or "adapter_names" in kwargs or not self._active():
             return "adapters are disabled, merged or mixed"
@@ -208,7 +208,7 @@ class _FactoredLora(Patch):
             return "the experts were replaced"
         if torch.compiler.is_compiling() and not inbox.compiles and not is_packed(experts):  # PEFT can't serve those
             return "the call is being compiled"
-        return None if inbox.objection is None else inbox.objection(experts)
+        return None if inbox.fallback_reason is None else inbox.fallback_reason(experts)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         layer, experts = self.module, self.module.get_base_layer()

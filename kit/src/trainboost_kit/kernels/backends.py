@@ -119,7 +119,7 @@ class Kernel(Generic[P, R]):
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
     Where that would break an index, it is a function that shortens all the arguments.
     A kernel that `multiplies` matrices leaves them to its reference where Triton has no tensor cores.
-    Where random values would overflow, `tame` takes the check's arguments, and changes them in place.
+    Where random values would overflow, `prepare_check_inputs` takes the check's arguments, and changes them in place.
     """
 
     def __init__(
@@ -130,10 +130,10 @@ class Kernel(Generic[P, R]):
         triton: str | None = None,
         native: tuple[NativeLibrary, Callable[P, R]] | None = None,
         multiplies: bool = False,
-        tame: Callable[..., object] | None = None,
+        prepare_check_inputs: Callable[..., object] | None = None,
     ) -> None:
         self.reference = reference
-        self._multiplies, self._tame = multiplies, tame
+        self._multiplies, self._prepare_check_inputs = multiplies, prepare_check_inputs
         self._rows = rows
         self._triton = triton
         self._native = native
@@ -200,8 +200,8 @@ class Kernel(Generic[P, R]):
 
     def _check(self, launcher: Callable[P, R], args: tuple[Any, ...], *binary: Hashable) -> None:
         def run(function: Callable[..., Any], *sampled: Any) -> Any:
-            if self._tame is not None:
-                self._tame(*sampled)
+            if self._prepare_check_inputs is not None:
+                self._prepare_check_inputs(*sampled)
             return function(*sampled)
 
         try:

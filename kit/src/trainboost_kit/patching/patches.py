@@ -28,7 +28,7 @@ class Patch:
     """One module's new forward. The constructor matches the module, and raises `LeaveStock` if it differs."""
 
     compiles: ClassVar[bool] = False
-    """Whether torch.compile can trace `objection` and `forward`. If not, it gets the stock code."""
+    """Whether torch.compile can trace `fallback_reason` and `forward`. If not, it gets the stock code."""
     replaces: ClassVar[bool] = False
     """Whether `forward` does the module's work without calling `stock`. Such a patch goes beneath all others."""
     inner: "Patch | None" = None
@@ -48,11 +48,11 @@ class Patch:
     __wrapped__ = stock  # so that `inspect.signature` sees the stock arguments
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         """Whether the module is of the kind that this patch is for, and so is either patched or reported."""
         raise NotImplementedError
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         """Why this one call must run stock, if it must."""
         if kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
             return "the call has arguments that the patch doesn't know"
@@ -64,7 +64,7 @@ class Patch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self.compiles:
             return self.stock(*args, **kwargs)
-        reason = self.objection(*args, **kwargs)
+        reason = self.fallback_reason(*args, **kwargs)
         self.record.count(reason)
         return self.stock(*args, **kwargs) if reason else self.forward(*args, **kwargs)
 
@@ -77,7 +77,7 @@ def apply_patch(model: nn.Module, patch: type[Patch], record: PatchRecord, skip:
     record.patched.clear()
     record.left.clear()
     for name, module in model.named_modules():
-        if module is skip or not patch.concerns(module):
+        if module is skip or not patch.matches(module):
             continue
         try:
             patch_module(module, patch, record)

@@ -217,7 +217,7 @@ class PrequantizedPlugin(_QuantizedPlugin):
     @classmethod
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         stated = quantization_of(model_config)
-        return stated.get("quant_method") == "gguf" or formats.objection(stated) is None
+        return stated.get("quant_method") == "gguf" or formats.unsupported_reason(stated) is None
 
     def _load(self, source: Source) -> tuple[Any, dict[str, Any]]:
         if source.arguments.pop("quantization_config", None) is not None:

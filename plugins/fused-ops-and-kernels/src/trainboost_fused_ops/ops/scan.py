@@ -106,7 +106,7 @@ def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return *tensors, None if initial is None else initial[:1], segments, is_delta
 
 
-def _tame(*args: Any) -> None:
+def _prepare_check_inputs(*args: Any) -> None:
     _, key, _, g, beta = args[-8:-3]
     key.mul_(key.shape[2] ** -0.5), g.abs_().mul_(-0.1), beta.sigmoid_()
 
@@ -117,14 +117,14 @@ FORWARD: Kernel[..., tuple[Tensor, Tensor]] = Kernel(
     rows=_trial,
     triton="trainboost_fused_ops.kernels.scan:forward",
     native=(native.LIBRARY, native.scan_forward),
-    tame=_tame,
+    prepare_check_inputs=_prepare_check_inputs,
 )
 BACKWARD: Kernel[..., tuple[Tensor, ...]] = Kernel(
     _backward,
     rows=_trial,
     triton="trainboost_fused_ops.kernels.scan:backward",
     native=(native.LIBRARY, native.scan_backward),
-    tame=_tame,
+    prepare_check_inputs=_prepare_check_inputs,
 )
 
 

@@ -64,7 +64,7 @@ class Patcher:
         self._records: dict[str, PatchRecord] = {}
 
     def apply(self, model: Model, adapters_to_come: bool = False) -> None:
-        has_adapters = adapters_to_come or any(map(LoraPatch.concerns, model.modules()))
+        has_adapters = adapters_to_come or any(map(LoraPatch.matches, model.modules()))
         model = causal_lm(model)
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         for name, patch in _LAYER_PATCHES.items():
@@ -74,7 +74,7 @@ class Patcher:
             apply_patch(model, FrozenLinearPatch, self._record("frozen_linear"), skip=head)
         if "lm_head" in self._names and head is not None:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
-            if GenerationHeadPatch.concerns(head):
+            if GenerationHeadPatch.matches(head):
                 apply_patch(head, GenerationHeadPatch, self._record("generation_head"))
         for name in self._records.keys() & _OF_HYBRIDS:
             if not (self._records[name].patched or self._records[name].left):

@@ -20,7 +20,7 @@ class LinearPatch(Patch):
     replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return type(module) is nn.Linear and module.weight.requires_grad
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -36,8 +36,10 @@ class LinearPatch(Patch):
             return super().__call__(x)
         return self.stock(x)
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
-        return super().objection(*args, **kwargs) if is_plain_tensor(self.module.weight) else "the weight is sharded"
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
+        return (
+            super().fallback_reason(*args, **kwargs) if is_plain_tensor(self.module.weight) else "the weight is sharded"
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return lean_linear(x, self.module.weight, self.module.bias)
@@ -55,7 +57,7 @@ class FrozenLinearPatch(LinearPatch):
     """Frozen layers on a CPU."""
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return _is_dense_on_cpu(module) and not module.get_parameter("weight").requires_grad
 
 
@@ -63,7 +65,7 @@ class GenerationHeadPatch(LinearPatch):
     """The LM head on a CPU, with no gradient. The head's own patch serves training."""
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return _is_dense_on_cpu(module)
 
     def _gains(self, x: Tensor, weight: Any) -> bool:

@@ -41,7 +41,7 @@ class LoraPatch(Patch):
     """Set while the attention layer that owns this projection runs."""
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         is_on_experts = (
             getattr(module, "num_experts", 1) > 1
         )  # adapters on experts are patched by whatever runs the experts
@@ -69,7 +69,7 @@ class LoraPatch(Patch):
                 raise LeaveStock("it computes something other than plain LoRA")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        reason = self.objection(*args, **kwargs)
+        reason = self.fallback_reason(*args, **kwargs)
         if not reason and self.shared_input is not None and (out := self.shared_input.take(self, args[0])) is not None:
             self.record.count()
             return out

@@ -36,7 +36,7 @@ class MlpPatch(Patch):
     compiles = replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return "MLP" in type(module).__name__ or _layout(module) is not None
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
@@ -63,12 +63,12 @@ class MlpPatch(Patch):
             else:
                 raise LeaveStock("it computes something other than SwiGLU, tanh GeGLU or a squared ReLU")
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if any(
             _is_wrapped(child) or self.module._modules.get(name) is not child for name, child in self._others.items()
         ):
             return "the activation has hooks, or was wrapped or replaced"
-        return super().objection(*args, **kwargs)
+        return super().fallback_reason(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
         inner, outer = self._scales

@@ -19,8 +19,8 @@ class NormPatch(Patch):
     compiles = replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
-        return "Norm" in type(module).__name__ and not GatedNormPatch.concerns(module)
+    def matches(cls, module: nn.Module) -> bool:
+        return "Norm" in type(module).__name__ and not GatedNormPatch.matches(module)
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
@@ -40,8 +40,8 @@ class NormPatch(Patch):
                 raise LeaveStock("it computes something other than an RMS norm")
             self._keeps_dtype = twin(x.bfloat16()).dtype == torch.bfloat16
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
-        if reason := super().objection(*args, **kwargs):
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
+        if reason := super().fallback_reason(*args, **kwargs):
             return reason
         return _weight_objection(self.module.weight, args[0]) if self._has_weight else None
 
@@ -55,7 +55,7 @@ class GatedNormPatch(Patch):
     replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return "Norm" in type(module).__name__ and "gate" in inspect.signature(type(module).forward).parameters
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
@@ -75,7 +75,7 @@ class GatedNormPatch(Patch):
                 raise LeaveStock("it computes something other than an RMS norm with a SiLU gate")
             self._keeps_dtype = twin(x.bfloat16(), gate).dtype == torch.bfloat16
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if kwargs or len(args) != 2 or not all(map(is_plain_tensor, args)) or args[0].shape != args[1].shape:
             return "the call has arguments that the patch doesn't know"
         return _weight_objection(self.module.weight, args[0])

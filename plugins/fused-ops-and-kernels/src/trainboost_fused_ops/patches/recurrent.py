@@ -44,7 +44,7 @@ class RecurrentPatch(Patch):
     replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return bool(_mixing_functions(type(module)))
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:

@@ -23,7 +23,7 @@ class RopePatch(Patch):
     replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return any(global_used_by(type(module).forward, name) is not None for name in _NAMES)
 
     @property

@@ -22,7 +22,7 @@ from trainboost_moe.ops.passes import ExpertProjection
 
 def patch_batched_experts(model: nn.Module, record: PatchRecord) -> None:
     for name, module in model.named_modules():
-        if _BatchedExperts.concerns(module):
+        if _BatchedExperts.matches(module):
             try:
                 patch_module(module, _BatchedExperts, record)
                 record.patched.append(stock_name(name))
@@ -34,7 +34,7 @@ class _BatchedExperts(Patch):
     replaces = True
 
     @classmethod
-    def concerns(cls, module: nn.Module) -> bool:
+    def matches(cls, module: nn.Module) -> bool:
         return module._parameters.keys() == {*WEIGHTS} and "is_transposed" not in vars(module)
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
@@ -49,12 +49,12 @@ class _BatchedExperts(Patch):
             if not agree(partial(twin, x), partial(_run, twin, x), [x, *weights.values()]):
                 raise LeaveStock("its experts are not SwiGLU on a batch for each")
 
-    def objection(self, *args: Any, **kwargs: Any) -> str | None:
+    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if not all(is_plain_tensor(getattr(self.module, name)) for name in WEIGHTS):
             return "the weights are sharded or streamed"
         if any(map(has_hooks, self.module.children())):
             return "the activation has hooks"
-        return super().objection(*args, **kwargs)
+        return super().fallback_reason(*args, **kwargs)
 
     def forward(self, x: Tensor) -> Tensor:
         out = _run(self.module, x)

@@ -128,7 +128,7 @@ class Planner:
         if batch.tokens is None or self.adds_noise():
             reason = "equal tokens may have unequal embeddings"
         elif self._has_dropout():
-            reason = self.shared_masks.objection(self._backbone, request)
+            reason = self.shared_masks.fallback_reason(self._backbone, request)
         if reason:
             self.sharing.fallbacks[reason] += 1
         return reason is None

@@ -36,7 +36,7 @@ class SharedMasks:
     def note_trainer(self, trainer: "Trainer") -> None:
         self.has_other_loss |= not has_trl_loss(trainer) or getattr(trainer, "compute_loss_func", None) is not None
 
-    def objection(self, backbone: PreTrainedModel, request: dict[str, Any]) -> str | None:
+    def fallback_reason(self, backbone: PreTrainedModel, request: dict[str, Any]) -> str | None:
         """`request` holds the arguments of a call with labels, and is empty for any other."""
         if not self.is_wanted:
             return "there is dropout, and share_under_dropout is off"

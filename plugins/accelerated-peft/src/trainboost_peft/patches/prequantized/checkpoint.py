@@ -25,7 +25,7 @@ _PARTS += tuple(f"weight_{each}" for each in ("packed", "scale", "scale_inv", "z
 
 def load_checkpoint(source: Source) -> PreTrainedModel:
     settings = quantization_of(source.config)
-    if reason := formats.objection(settings):
+    if reason := formats.unsupported_reason(settings):
         raise UnsupportedModelError(
             f"The 'prequantized' section can't read {source.name}: {reason}. It reads GGUF, 4-bit AWQ in the gemm "
             "layout, compressed-tensors' packed integers, MXFP4 and FP8. Drop the section, or name another model."

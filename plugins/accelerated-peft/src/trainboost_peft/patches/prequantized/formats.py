@@ -25,7 +25,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def objection(settings: Mapping[str, Any]) -> str | None:
+def unsupported_reason(settings: Mapping[str, Any]) -> str | None:
     """Why a checkpoint with this `quantization_config` can't be read, if it can't."""
     method = settings.get("quant_method")
     if method == "awq":

@@ -1,0 +1,91 @@
+"""Stands in for Triton's driver and compiler. Binding, specialising and caching are Triton's own."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.jit import JITFunction
+
+from trainboost_devtools.pretend_gpu import counts
+from trainboost_devtools.pretend_gpu.installing import State
+
+_INTERPRETING = threading.Lock()  # each device's backward has a thread, and the interpreter has global state
+_FOR_GOOD = ExitStack()
+
+
+class Binary:
+    """One specialisation of a kernel, on one device."""
+
+    function = packed_metadata = None
+
+    def __init__(self, kernel: Any, device: int) -> None:
+        self.kernel, self.device = kernel, device
+        self.name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+
+    def launch_metadata(self, *args: Any) -> None:
+        pass
+
+    def run(self, x: int, y: int, z: int, *rest: Any) -> None:
+        for each in counts.OPEN:
+            each.triton[self.name] += 1
+        if max(y, z) > 65535:
+            raise RuntimeError("Triton Error [CUDA]: invalid argument")
+        if State.machine.triton != "stub":
+            self._interpret((x, y, z), rest[6:])  # after the stream, the function, two metadata and two hooks
+
+    def _interpret(self, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        from torch import Tensor
+        from torch.utils._pytree import tree_map_only
+
+        from trainboost_devtools.pretend_gpu.runtime import current_device, host_view
+
+        def reach(tensor: Tensor) -> Tensor:
+            if not tensor.get_device() == self.device == current_device():
+                raise ValueError(f"Pointer argument on {tensor.device} cannot be accessed from cuda:{current_device()}")
+            return host_view(tensor)
+
+        with _INTERPRETING:
+            _interpreter()(self.kernel, *tree_map_only(Tensor, reach, args), grid=grid, warmup=False)
+
+
+@cache
+def _interpreter() -> Callable[..., None]:
+    """The corrected interpreter's `run`, without its claim that the CPU is a GPU."""
+    from trainboost_kit.kernels import backends
+    from trainboost_kit.testing.interpreter import interpreted
+
+    stock = JITFunction.run, backends.runs_triton
+    _FOR_GOOD.enter_context(interpreted())
+    run = JITFunction.run
+    JITFunction.run, backends.runs_triton = stock
+    # The interpreter has no libdevice, and TRL's own kernels use it.
+    vars(libdevice).update({name: partial(_elementwise, getattr(np, name)) for name in ("expm1", "log1p", "tanh")})
+    return run
+
+
+def _elementwise(function: Callable[[Any], Any], x: Any) -> Any:
+    return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+
+
+def _compile(kernel: Any, key: Any, signature: Any, device: int, *rest: Any) -> Binary:
+    binary = kernel.device_caches[device][0][key] = Binary(kernel, device)
+    return binary
+
+
+def install() -> None:
+    driver = SimpleNamespace(
+        get_current_device=lambda: State.library.pretend_exchange_device(-1),
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", State.machine.capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    JITFunction._do_compile = _compile

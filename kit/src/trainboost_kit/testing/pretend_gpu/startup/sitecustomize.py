@@ -1,5 +1,0 @@
-"""Python runs this as it starts, if this folder is on PYTHONPATH. So child processes inherit the pretend GPU."""
-
-from trainboost_kit.testing.pretend_gpu import install
-
-install()
