@@ -18,7 +18,7 @@ from trainboost import AccelerationFramework, TrainboostError, boost
 from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
-from trainboost_kit.patching.lazy import LazyTensor
+from trainboost_kit.outputs.lazy import LazyTensor
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
 from trainboost_kit.testing.vision import picture_batch, tiny_vision_model
@@ -204,7 +204,7 @@ def test_a_read_after_the_step_gives_the_calls_own_logits(update, lora):
 
 @pytest.mark.parametrize("update", [by_optimizer, by_hand])
 def test_weights_too_large_to_copy_are_never_read_late(monkeypatch, update):
-    monkeypatch.setattr("trainboost_kit.patching.snapshot.MOST_COPIED", 0)
+    monkeypatch.setattr("trainboost_kit.outputs.snapshot.MOST_COPIED", 0)
     stock, ours, _ = pair()
     first, second = ours(**BATCH), ours(**BATCH)  # the first call's go to the host
     second.loss.backward()

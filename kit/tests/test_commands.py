@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, constants
 from transformers import AutoConfig
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.commands import explaining_load
+from trainboost_kit.models.load_errors import explaining_load
 
 
 class GatedHub(http.server.BaseHTTPRequestHandler):

@@ -12,7 +12,8 @@ from trainboost_cli.run.prompts import read_prompts
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import Example, RowError
 from trainboost_kit.data.picture_files import open_picture
-from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser, add_data_flags
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 
 if TYPE_CHECKING:
     from trainboost_kit.models.saved import SavedModel

@@ -12,8 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.commands import explaining_load
 from trainboost_kit.models.files import find_file
+from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
 

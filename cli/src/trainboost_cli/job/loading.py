@@ -22,16 +22,15 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits
 from trainboost_cli.job.rows import read_rows
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
-from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.picture_files import INSTALL
-from trainboost_kit.host.commands import explaining_load, is_from_hub_kernel
 from trainboost_kit.models import classifiers, files
 from trainboost_kit.models.adapters import needs_saved_class
 from trainboost_kit.models.files import PROCESSOR_FILES, find_file, hub_arguments, without_hub_kernels
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.generation import require_finite
-from trainboost_kit.models.loading import checked, model_class, require_language_model, skeleton
+from trainboost_kit.models.load_errors import explaining_load, is_from_hub_kernel
+from trainboost_kit.models.loading import checked, model_class, require_language_model, skeleton, take_config
 from trainboost_kit.models.templates import accept_plain_text
 from trainboost_kit.models.towers import has_separate_tower
 

@@ -12,7 +12,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.folders import files_by_split
 from trainboost_kit.data.examples import Reader, check_file, format_of
 from trainboost_kit.data.fields import Example, without_nulls
-from trainboost_kit.host.commands import gated_advice
+from trainboost_kit.models.load_errors import gated_advice
 
 # For each of our formats, the name that `datasets` has for it.
 _BUILDERS = {"json": "json", "delimited": "csv", "parquet": "parquet", "text": "text"}

@@ -19,9 +19,9 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_kit.host.commands import explaining_load
 from trainboost_kit.models.adapters import resize_vocabulary, trained_rows
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
+from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.templates import read_switches, with_switches, without_switches

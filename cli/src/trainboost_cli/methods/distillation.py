@@ -13,7 +13,7 @@ from trl import DistillationConfig, DistillationTrainer, ScriptArguments
 from trainboost import ConfigurationError
 from trainboost_cli.methods.method import OtherModel, Parts, Passes
 from trainboost_cli.methods.online import OnlineMethod
-from trainboost_kit.host.commands import check_model_path, explaining_load
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_kit.models.loading import require_language_model
 from trainboost_kit.models.saved import SavedModel
 

@@ -11,7 +11,7 @@ from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.method import OtherModel, Parts, Passes
 from trainboost_cli.methods.online import OnlineMethod, with_own_columns
 from trainboost_cli.methods.reward_tokens import RewardTokenizer
-from trainboost_kit.host.commands import check_model_path, explaining_load
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_kit.models.saved import SavedModel
 
 

@@ -8,6 +8,7 @@ from peft import get_peft_model
 from transformers import Trainer
 
 from trainboost import AccelerationFramework, ConfigurationError
+from trainboost.allocator import keep_freed_memory, return_freed_memory
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_other_models, reference_options
 from trainboost_cli.memory.fitting import choose_devices
@@ -15,7 +16,6 @@ from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.allocator import keep_freed_memory, return_freed_memory
 from trainboost_kit.models.adapters import load_tensors
 
 

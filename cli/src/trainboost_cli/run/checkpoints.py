@@ -19,8 +19,8 @@ from trainboost_cli.run import output
 from trainboost_cli.run.learning import trained_tensors
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.staging import save_aside, setting
 from trainboost_kit.host.memory import format_size
-from trainboost_kit.host.staging import save_aside, setting
 
 SAVING_KEYS = ("save_strategy", "save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end")
 """With none of these, a run keeps a rolling checkpoint."""

@@ -10,7 +10,7 @@ from transformers import Trainer
 from trainboost_cli.methods.method import Method
 from trainboost_cli.methods.offline import OfflineMethod
 from trainboost_kit.compat.trl import pending_metrics
-from trainboost_kit.host.staging import setting
+from trainboost_kit.contracts.staging import setting
 
 
 def count_each_row_once(trainer: Trainer, method: Method) -> None:

@@ -14,7 +14,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import causal_lm
-from trainboost_kit.host.staging import setting
+from trainboost_kit.contracts.staging import setting
 from trainboost_kit.models.adapters import rewrites_base
 
 _ADAPTER = "ref"  # TRL's name for its frozen copy of an adapter that it is given

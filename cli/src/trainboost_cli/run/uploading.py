@@ -16,7 +16,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
 from trainboost_kit.compat.trainer import hub_api
-from trainboost_kit.host.staging import setting
+from trainboost_kit.contracts.staging import setting
 
 _STAGING = ".uploading-"
 _PRIVATE = ("training_args.bin", "trainer_state.json")

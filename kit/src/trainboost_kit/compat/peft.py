@@ -11,3 +11,8 @@ def swaps_features(layer: Any) -> bool:
 def force_adapter(layer: Any, name: str) -> None:
     """Make it the only active one, without `set_adapter`'s changes to `requires_grad`."""
     vars(layer).update(_active_adapter=[name], _disable_adapters=False)
+
+
+def stock_name(name: str) -> str:
+    """A module's name as it was before any adapter wrapped it."""
+    return name.replace(".base_layer", "")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from trainboost_kit.compat.rebinding import global_used_by, rebind
 from trainboost_kit.compat.trl import HEAD_SWITCH
-from trainboost_kit.patching.rebinding import global_used_by, rebind
 
 LOSS, SCORES, PREPARE_INPUTS = "_compute_loss", "_get_per_token_logps_and_entropies", "_prepare_inputs"
 METRICS, MICROBATCHES_SEEN = "_metrics", "_step"

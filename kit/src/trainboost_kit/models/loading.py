@@ -19,9 +19,16 @@ from transformers import (
 )
 
 from trainboost.errors import ConfigurationError, UnsupportedModelError
-from trainboost_kit.contracts.deferred import deferring, take_config
+from trainboost_kit.contracts.deferred import deferring
 from trainboost_kit.models.classifiers import head_modules, is_classifier, missing_pooler
-from trainboost_kit.models.files import hub_arguments, is_gguf, quantization_of, require_whole, without_hub_kernels
+from trainboost_kit.models.files import (
+    hub_arguments,
+    is_gguf,
+    quantization_of,
+    read_config,
+    require_whole,
+    without_hub_kernels,
+)
 from trainboost_kit.models.generation import read_generation_config
 
 
@@ -62,6 +69,19 @@ def skeleton(
         if issubclass(kind, PreTrainedModel):
             return kind(config)
         return kind.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def take_config(name: str, arguments: dict[str, Any]) -> PreTrainedConfig:
+    """A private copy of the model's config. Keys of `arguments` that are config fields move into it."""
+    config = arguments.pop("config", None) or name
+    if not isinstance(config, PreTrainedConfig):
+        trusted = arguments.get("trust_remote_code")
+        config = read_config(config, trust_remote_code=trusted, **hub_arguments(arguments))
+    config = deepcopy(config)
+    for key in arguments.keys() - {"dtype", "quantization_config"}:
+        if hasattr(config, key):
+            setattr(config, key, arguments.pop(key))
+    return config
 
 
 def load_model(name: str, **arguments: Any) -> PreTrainedModel:

@@ -5,16 +5,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainboost.errors import UnsupportedModelError
-from trainboost.moved import moved_names
-from trainboost_kit.patching.rebinding import global_used_by
+from trainboost_kit.compat.peft import stock_name as stock_name  # MOVED
+from trainboost_kit.compat.rebinding import global_used_by
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ROUTED_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
-
-
-def stock_name(name: str) -> str:
-    """A module's name as it was before any adapter wrapped it."""
-    return name.replace(".base_layer", "")
 
 
 def backbone_name(model: PreTrainedModel) -> str | None:
@@ -72,6 +67,3 @@ def attention_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if getattr(module, "config", None) is config and global_used_by(type(module).forward, "ALL_ATTENTION_FUNCTIONS")
     }
-
-
-__getattr__ = moved_names(skeleton="trainboost_kit.models.loading:skeleton")

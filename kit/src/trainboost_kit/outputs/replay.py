@@ -19,9 +19,9 @@ from trainboost_kit.compat.torch import (
     tree_unflatten,
     version_of,
 )
+from trainboost_kit.outputs.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
+from trainboost_kit.outputs.snapshot import Snapshot
 from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
-from trainboost_kit.patching.snapshot import Snapshot
 
 
 @dataclass
