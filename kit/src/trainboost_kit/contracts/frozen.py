@@ -1,12 +1,77 @@
-"""The contract between plugins that pack a linear layer's weight and those that fuse the layer with others."""
+"""The contract between plugins that store frozen weights and those that multiply by them.
+
+A packed linear layer that computes just `linear(x, weight, self.bias)` has a method `weight_format(rows)`. It returns the
+layer's `WeightFormat`, and counts as a call of the layer; or it returns None, and the layer must be called instead.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from trainboost_kit.compat.transformers import tie_by
+from trainboost_kit.kernels import ops
+
+
+class WeightFormat:
+    """A frozen weight W, however it is stored. Its methods record no gradient, and compute in the dtype of `x`.
+
+    A format also derives from a NamedTuple of its tensors and settings, so that it can be an argument of an op.
+    """
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        raise NotImplementedError
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        fields: Any = self
+        return [field for field in fields if isinstance(field, Tensor)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """W as a dense matrix, with any strides."""
+        raise NotImplementedError
+
+    def matmul_t(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x W^T + bias` for a matrix `x`, which is the layer's forward."""
+        return ops.matmul(x, self.dequantize(x.dtype).t(), bias)
+
+    def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """`x W` for a matrix `x`, which is the layer's backward. It is added to `add_to` in place, if there is one."""
+        return ops.matmul(x, self.dequantize(x.dtype), add_to, add_to)
+
+
+class _DenseFields(NamedTuple):
+    weight: Tensor
+
+
+class DenseWeight(_DenseFields, WeightFormat):
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weight.shape[0], self.weight.shape[1]
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return ops.cast(self.weight, dtype)
+
+
+class WeightStack(Protocol):
+    """One frozen weight of each of a mixture's experts. It is a NamedTuple too, and holds `WeightFormat`s."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Experts, outputs and inputs."""
+
+    def dequantize(self, dtype: torch.dtype, experts: slice = slice(None), offsets: Tensor | None = None) -> Tensor:
+        """Those experts' dense weights, with any strides. With `offsets`, a GPU decodes them all in one launch.
+
+        The one at place i has no tokens, and may be left unwritten, if `offsets[i] == offsets[i + 1]`.
+        """
 
 
 class FrozenWeight(NamedTuple):
