@@ -1,6 +1,6 @@
 """Small tools for writing `torch.library` ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
@@ -71,20 +71,19 @@ def is_traced() -> bool:
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Autocast is off on the first argument's device while `function` runs. `torch.autocast` is much slower."""
+    """Autocast is off on the first argument's device while `function` runs."""
+    return wraps(function)(lambda *args: without_autocast_on(device_type(args[0]), function, args))
 
-    @wraps(function)
-    def call(*args: Any) -> Any:
-        device_type = _device_type(args[0])
-        if not _autocast_enabled(device_type):
-            return function(*args)
-        torch.set_autocast_enabled(device_type, False)
-        try:
-            return function(*args)
-        finally:
-            torch.set_autocast_enabled(device_type, True)
 
-    return call
+def without_autocast_on(kind: str, function: Callable[..., Any], args: Iterable[Any]) -> Any:
+    """`function(*args)` with autocast off on this kind of device. `torch.autocast` is much slower."""
+    if not _autocast_enabled(kind):
+        return function(*args)
+    torch.set_autocast_enabled(kind, False)
+    try:
+        return function(*args)
+    finally:
+        torch.set_autocast_enabled(kind, True)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -99,8 +98,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which stock PyTorch would multiply by `tensor` right now."""
-    if _autocast_enabled(device_type := _device_type(tensor)) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device_type)
+    if _autocast_enabled(kind := device_type(tensor)) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
 
@@ -199,9 +198,9 @@ def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
     return not (dtype == torch.bfloat16 and cpu.has_bfloat16())
 
 
-def _device_type(tensor: Tensor) -> str:
-    return "cuda" if tensor.is_cuda else tensor.device.type  # the first is much quicker
+def device_type(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # the last is much slower
 
 
-def _autocast_enabled(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+def _autocast_enabled(kind: str) -> bool:
+    return kind != "meta" and torch.is_autocast_enabled(kind)

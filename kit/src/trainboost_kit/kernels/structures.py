@@ -1,0 +1,115 @@
+"""Splits nested arguments into their tensors and a template of the rest, and puts them together again.
+
+A structure is a tuple, list, NamedTuple or dataclass. Its template is the list `[its class, *its parts' templates]`.
+The template of a tensor is the class `Tensor`, and anything else is its own template.
+This runs on every call of an op, and torch's pytree takes several times as long.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Template = list[Any]
+
+_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
+
+
+def flatten(kind: type, values: Iterable[Any], tensors: list[Tensor]) -> Template:
+    """The template of a `kind` that holds `values`. Their tensors are appended to `tensors`."""
+    template: Template = [kind]
+    for value in values:
+        if type(value) in _CONSTANTS:
+            pass
+        elif isinstance(value, (tuple, list)):
+            value = flatten(type(value), value, tensors)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            value = Tensor
+        elif hasattr(type(value), "__dataclass_fields__"):
+            value = flatten(type(value), [getattr(value, name) for name in value.__match_args__], tensors)
+        template.append(value)
+    return template
+
+
+def unflatten(template: Template, tensors: Iterator[Any]) -> Any:
+    kind, *parts = template
+    values = [next(tensors) if p is Tensor else unflatten(p, tensors) if type(p) is list else p for p in parts]
+    return kind(*values) if hasattr(kind, "__match_args__") else kind(values)
+
+
+def match(template: Template, given: Any, found: list[Any], names: tuple[str, ...] = ()) -> None:
+    """For each of the template's tensors, append what `given` has in its place, or None if it has nothing there.
+
+    A dictionary in `given` picks a structure's fields by name. `names` are those of a plain tuple's parts.
+    """
+    kind, *parts = template
+    if type(given) is dict:
+        names = names or kind.__match_args__
+        if unknown := given.keys() - names:
+            raise TypeError(f"{sorted(unknown)} are not among the names {names}.")
+        given = map(given.get, names)
+    for part, value in zip(parts, [None] * len(parts) if given is None else given, strict=True):
+        if part is Tensor:
+            found.append(value)
+        elif type(part) is list:
+            match(part, value, found)
+
+
+def encode(values: Iterable[Any]) -> tuple[list[Tensor], list[int], list[float], str | None]:
+    """`values` in the types that `torch.library` takes. The text is None if a value has no name to import it by.
+
+    Numbers travel beside the text, so that they may be symbolic. The text needs no table to be read, since compiled
+    graphs are cached on disk and outlive the process.
+    """
+    tensors: list[Tensor] = []
+    ints: list[int] = []
+    floats: list[float] = []
+    text = _write(_take_numbers(flatten(tuple, values, tensors), ints, floats))
+    return tensors, ints, floats, text
+
+
+def decode(tensors: list[Tensor], ints: list[int], floats: list[float], text: str) -> tuple[Any, ...]:
+    return unflatten(_put_numbers(read(text), iter(ints), iter(floats)), iter(tensors))
+
+
+def _take_numbers(part: Any, ints: list[Any], floats: list[Any]) -> Any:
+    if type(part) is list:
+        return [_take_numbers(each, ints, floats) for each in part]
+    if type(part) in (int, torch.SymInt):
+        ints.append(part)
+        return int
+    if type(part) in (float, torch.SymFloat):
+        floats.append(part)
+        return float
+    return part
+
+
+def _put_numbers(part: Any, ints: Iterator[int], floats: Iterator[float]) -> Any:
+    if type(part) is list:
+        return [_put_numbers(each, ints, floats) for each in part]
+    return next(ints) if part is int else next(floats) if part is float else part
+
+
+@torch.compiler.assume_constant_result
+def _write(template: Template) -> str | None:
+    try:
+        return json.dumps(template, default=_import_name)
+    except (AttributeError, ValueError):
+        return None
+
+
+def _import_name(value: Any) -> dict[str, str]:
+    name = str(value) if isinstance(value, torch.dtype) else f"{value.__module__}:{value.__qualname__}"
+    if resolve_name(name) is not value:
+        raise ValueError(f"{name} is not {value!r}.")
+    return {"import": name}
+
+
+@lru_cache(maxsize=1024)
+def read(text: str) -> Template:
+    return json.loads(text, object_hook=lambda entry: resolve_name(entry["import"]))
