@@ -7,6 +7,12 @@
 #include <cstring>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
+// Begins a function that Python calls: `EXPORTED(void, scale, float* x, float factor, int64_t threads) { ... }`.
+// Its parameter list is exported too, as text, and the kit's native.py converts the arguments by it.
+#define EXPORTED(result, name, ...)                                                                \
+  extern "C" __attribute__((visibility("default"))) const char name##_parameters[] = #__VA_ARGS__; \
+  extern "C" __attribute__((visibility("default"))) result name(__VA_ARGS__)
+
 #define INLINE static inline __attribute__((always_inline))
 
 // One copy of the function for each vector width; the loader picks. Elsewhere (aarch64) the baseline has vectors.

@@ -2,25 +2,29 @@ import pytest
 import torch
 
 from trainboost import ConfigurationError, TrainboostError
-from trainboost_kit.kernels import backends
-from trainboost_kit.kernels.backends import Kernel, use_backend
+from trainboost_kit.kernels.backends import CUBLAS, Backend, Kernel, Native, Triton, use_backend
+from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.kernels.native import NativeLibrary
+
+ABSENT = NativeLibrary("trainboost", "absent")
 
 
 def double(x):
     return x * 2
 
 
+def cpu_as_gpu(*hardware):
+    pytest.importorskip("triton")
+    from trainboost_kit.testing.cpu_as_gpu import cpu_as_gpu
+
+    return cpu_as_gpu(None, *hardware)
+
+
 @pytest.fixture
-def kernel_with(monkeypatch):
-    """A kernel on a pretend GPU, whose "Triton" launcher is the given function."""
-    monkeypatch.setattr(backends, "runs_triton", lambda device: True)
-
-    def make(launcher):
-        monkeypatch.setattr(backends, "resolve_name", lambda name: launcher)
-        return Kernel(double, rows={0: 0}, triton="pretend:launcher")
-
-    return make
+def kernel_with():
+    """A kernel whose "Triton" launcher is the given function, with the CPU registered as a GPU."""
+    with cpu_as_gpu():
+        yield lambda launcher: Kernel(double, Triton(launcher), rows={0: 0})
 
 
 def fails_to_compile(x):
@@ -59,12 +63,38 @@ def test_a_forced_kernel_fails_instead_of_falling_back(kernel_with):
     ("name", "message"), [("triton", "needs Triton and tensors on a GPU"), ("native", "not built"), ("cuda", "one of")]
 )
 def test_an_impossible_back_end_is_refused(name, message):
-    kernel = Kernel(double, rows={}, native=(NativeLibrary("trainboost", "absent"), fails_to_compile))
+    kernel = Kernel(double, Native(ABSENT, fails_to_compile), rows={})
     with use_backend(name), pytest.raises(ConfigurationError, match=message):
         kernel(torch.ones(2))
 
 
 def test_without_its_library_the_reference_runs_with_a_notice():
-    kernel = Kernel(double, rows={}, native=(NativeLibrary("trainboost", "absent"), fails_to_compile))
+    kernel = Kernel(double, Native(ABSENT, fails_to_compile), rows={})
     with pytest.warns(UserWarning, match="install a C\\+\\+ compiler"):
         assert kernel(torch.ones(1)).item() == 2
+
+
+def test_a_registered_back_end_serves_what_it_supports_once_it_passes_its_check():
+    kernel = Kernel(double, rows={0: 0})
+    kernel(torch.ones(2, 2))
+    kernel.register(Backend("adder", lambda device, dtypes: dtypes == {torch.float32}, lambda x: x + x))
+    for dtype, name in ((torch.float32, "adder"), (torch.float64, "reference")):
+        assert kernel(torch.ones(2, 2, dtype=dtype)).eq(2).all()
+        assert kernel.last_backend == name
+    with use_backend("reference"):
+        kernel(torch.ones(2, 2))
+    assert kernel.last_backend == "reference"
+    kernel.register(Backend("squarer", lambda device, dtypes: True, lambda x: x * x))
+    with pytest.warns(UserWarning, match="'squarer'.* failed its first-use check"):
+        kernel(torch.ones(2, 2))
+    assert kernel.last_backend == "adder"
+
+
+def test_the_choice_follows_the_hardware():
+    kernel = Kernel(double, CUBLAS, Triton(double), rows={0: 0})
+    for architecture, name in (("sm75", "cublas"), ("sm100", "triton"), ("gfx942", "triton")):
+        with cpu_as_gpu(Hardware(architecture, 64 << 10)):
+            kernel(torch.ones(2, 2))
+        assert kernel.last_backend == name
+    kernel(torch.ones(2, 2))
+    assert kernel.last_backend == "reference"

@@ -1,10 +1,9 @@
-"""On the pretend GPU, where Triton specialises launches as it does on a real one."""
+"""On the simulated GPU, where Triton specialises launches as it does on a real one."""
 
 import pytest
 import torch
 
-from trainboost_kit.kernels import backends
-from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel, Triton
 
 tl = pytest.importorskip("triton.language")
 from trainboost_kit.kernels.launching import cdiv, jit  # noqa: E402
@@ -27,9 +26,8 @@ def double(x, factor_of_large_tiles):
 
 
 @pytest.fixture
-def kernel(monkeypatch):
-    monkeypatch.setattr(backends, "resolve_name", lambda name: double)
-    return Kernel(lambda x, unused: 2 * x, rows={0: 0}, triton="here:double")
+def kernel():
+    return Kernel(lambda x, unused: 2 * x, Triton(double), rows={0: 0})
 
 
 def launched_by(kernel, x, factor=2):

@@ -213,9 +213,9 @@ static void backward_lane(const Matrix* grads, const Matrix& upstream, const Mat
 }
 
 // `inputs` are the query, the key and the value. `log_total` is [tokens, heads].
-EXPORT void attention_forward(const Matrix& out, float* log_total, const Matrix* inputs, const int64_t* query_starts,
-                              const int64_t* key_starts, const int32_t* sources, int64_t documents, int64_t heads,
-                              int64_t width, int64_t window, float scale, float softcap, int64_t threads) {
+EXPORTED(void, attention_forward, const Matrix& out, float* log_total, const Matrix* inputs,
+         const int64_t* query_starts, const int64_t* key_starts, const int32_t* sources, int64_t documents,
+         int64_t heads, int64_t width, int64_t window, float scale, float softcap, int64_t threads) {
   const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
   const std::vector<int64_t> lanes = p.lanes(documents, threads);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
@@ -230,10 +230,10 @@ EXPORT void attention_forward(const Matrix& out, float* log_total, const Matrix*
 
 // `grads` are those of the query, the key and the value. The last two are float32, and have a slot for every query
 // head, so no two tasks write to one place.
-EXPORT void attention_backward(const Matrix* grads, const Matrix& upstream, const Matrix& out, const float* log_total,
-                               const Matrix* inputs, const int64_t* query_starts, const int64_t* key_starts,
-                               const int32_t* sources, int64_t documents, int64_t heads, int64_t width, int64_t window,
-                               float scale, float softcap, int64_t threads) {
+EXPORTED(void, attention_backward, const Matrix* grads, const Matrix& upstream, const Matrix& out,
+         const float* log_total, const Matrix* inputs, const int64_t* query_starts, const int64_t* key_starts,
+         const int32_t* sources, int64_t documents, int64_t heads, int64_t width, int64_t window, float scale,
+         float softcap, int64_t threads) {
   const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
   const std::vector<int64_t> lanes = p.lanes(documents, threads);
   std::vector<Spill> spills((lanes.size() - 1) * heads);

@@ -101,9 +101,9 @@ VECTORISED void attend(const Problem& p, int64_t first, int64_t rows, int64_t ke
 }
 
 // `matrices` are the first six members of `Problem`. The output and the query have a row for each head.
-EXPORT void attend_new_tokens(const Matrix* matrices, const int32_t* slots, const int32_t* runs, const float* sinks,
-                              int64_t depth, int64_t capacity, int64_t steps, int64_t heads, int64_t key_heads,
-                              int64_t window, float scale, float softcap, int64_t threads) {
+EXPORTED(void, attend_new_tokens, const Matrix* matrices, const int32_t* slots, const int32_t* runs, const float* sinks,
+         int64_t depth, int64_t capacity, int64_t steps, int64_t heads, int64_t key_heads, int64_t window, float scale,
+         float softcap, int64_t threads) {
   const Matrix* m = matrices;
   const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, steps, heads, key_heads, window, scale, softcap};
   const int64_t rows = p.query.rows / heads;

@@ -1,8 +1,7 @@
-"""Chooses between a kernel's Triton, native and reference implementations."""
+"""A kernel is a PyTorch reference, and the faster back ends that are registered against it."""
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -14,33 +13,223 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from trainboost.errors import ConfigurationError, TrainboostError
+from trainboost.errors import ConfigurationError
 from trainboost_kit.compat.torch import tree_leaves
-from trainboost_kit.kernels.first_use import STATE, CheckedLaunches, CheckFailed, Rows, check_first_use
+from trainboost_kit.kernels import chooser
+from trainboost_kit.kernels.chooser import BACKEND_VARIABLE, forced_backend
+from trainboost_kit.kernels.devices import describe
+from trainboost_kit.kernels.first_use import STATE, CheckFailed, Rows, check_first_use
 from trainboost_kit.kernels.native import NativeLibrary
 
-BACKEND_VARIABLE = "TRAINBOOST_BACKEND"
-BACKENDS = ("triton", "native", "reference")
+__all__ = ["BACKEND_VARIABLE", "forced_backend"]  # OLD
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Function = Callable[..., Any]
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
-_CHOICES: dict[tuple[Any, ...], tuple[str, Callable[..., Any]]] = {}
 _NEVER = "", -math.inf
-_FAILED: set[object] = set()
 _LAST_BACKENDS: dict[object, tuple[str, float]] = {}
 """For each kernel, the back end of its last call, and when that was."""
 
 
-def forced_backend() -> str | None:
-    name = os.environ.get(BACKEND_VARIABLE) or None
-    if name is not None and name not in BACKENDS:
-        raise ConfigurationError(
-            f"{BACKEND_VARIABLE} is '{name}'. Set it to one of {', '.join(BACKENDS)}, or unset it."
+def runs_triton(device: torch.device) -> bool:
+    return describe(device).is_gpu and _has_triton()
+
+
+def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.dtype]) -> bool:
+    if not (chooser.is_allowed("native") and describe(device).is_cpu and dtypes and dtypes <= library.dtypes):
+        return False
+    if library.problem is not None:
+        if forced_backend():
+            raise ConfigurationError(f"{BACKEND_VARIABLE}=native, but the library is {library.problem}.")
+        library.give_notice()
+    return library.problem is None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def describe_backends(library: NativeLibrary | None = None, has_triton: bool = True) -> dict[str, str]:
+    """Whether each back end can run here, for `AccelerationPlugin.backends`."""
+    triton = "ready" if torch.cuda.is_available() else "installed, but there is no GPU"
+    states = {"triton": triton if _has_triton() else "not installed"} if has_triton else {}
+    if library is not None:
+        states["native"] = library.problem or "ready"
+    return {**states, "reference": "ready"}
+
+
+class Backend:
+    """One implementation of a kernel, with the signature of its reference.
+
+    `supports` takes a call's device and the set of its floating-point dtypes.
+    `function` may be a "module:function" name, which is imported on first use.
+    """
+
+    needs_check = True
+    """Whether it is compared with the reference before its first call on each variant of the arguments."""
+    checks_each_binary = False
+    """Whether it notices new variants by itself, so that a call needn't look at every argument."""
+
+    def __init__(self, name: str, supports: Callable[[torch.device, set[Any]], bool], function: Function | str) -> None:
+        self.name, self.supports, self.function = name, supports, function
+
+    def __str__(self) -> str:
+        return f"The back end '{self.name}' ({self.function})"
+
+    def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
+        """The function that serves the kernel's calls on this device."""
+        return resolve_name(self.function) if isinstance(self.function, str) else self.function
+
+
+class Native(Backend):
+    """A launcher of C++ functions, for the library's dtypes on a CPU."""
+
+    needs_check = False  # the tests run the same machine code
+
+    def __init__(self, library: NativeLibrary, launcher: Function) -> None:
+        super().__init__("native", partial(runs_native, library), launcher)
+
+
+class Triton(Backend):
+    """A launcher of Triton kernels. If any of them isn't declared with `launching.jit`, unset `checks_each_binary`."""
+
+    checks_each_binary = True
+
+    def __init__(self, launcher: Function | str) -> None:
+        super().__init__("triton", lambda device, dtypes: runs_triton(device) and dtypes <= _TRITON_DTYPES, launcher)
+
+    def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
+        launcher, index = super().bind(kernel, device), device.index
+        if index is None:  # OLD
+            return launcher  # OLD
+
+        def launch(*args: Any) -> Any:
+            outer, STATE.check = STATE.check, partial(kernel.check, launch, args)
+            try:
+                if index == torch.cuda.current_device():
+                    return launcher(*args)
+                with torch.cuda.device(index):  # Triton launches on the current device, wherever its tensors are
+                    return launcher(*args)
+            finally:
+                STATE.check = outer
+
+        return launch
+
+
+class _Reference(Backend):
+    needs_check = False
+
+    def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
+        return kernel.reference
+
+
+CUBLAS = _Reference("cublas", lambda device, dtypes: runs_triton(device) and not has_triton_tensor_cores(device), "")
+"""Goes before the `Triton` of a kernel that multiplies matrices: without tensor cores, the reference is faster."""
+_REFERENCE = _Reference("reference", lambda device, dtypes: True, "")
+
+
+class Kernel(Generic[P, R]):
+    """One computation on tensors. A call runs the first back end that supports it and passes its first-use check.
+
+    Arguments are positional and may be tuples, and the first tensor decides the device. A kernel returns every tensor
+    that it writes. Only its last launch may change an argument, since a failed check starts the call over.
+    `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
+    Where that would break an index, it is a function that shortens all the arguments.
+    Where random values would overflow, `prepare_check_inputs` takes the check's arguments, and changes them in place.
+    """
+
+    def __init__(
+        self,
+        reference: Callable[P, R],
+        *backends: Backend,
+        rows: Rows,
+        prepare_check_inputs: Callable[..., object] | None = None,
+        triton: str | None = None,  # OLD
+        native: tuple[NativeLibrary, Callable[P, R]] | None = None,  # OLD
+        multiplies: bool = False,  # OLD
+    ) -> None:
+        self.reference, self.backends = reference, list(backends)
+        self.backends += [CUBLAS] * multiplies + ([Triton(triton)] if triton else [])  # OLD
+        if triton and ".sparse:" in triton:  # OLD
+            self.backends[-1].checks_each_binary = False  # OLD
+        self.backends += [Native(*native)] if native else []  # OLD
+        self._rows, self._prepare_check_inputs = rows, prepare_check_inputs
+        self._choices: dict[tuple[Any, ...], tuple[Backend, Callable[..., R]]] = {}
+        self._has_failed = False
+
+    def register(self, backend: Backend) -> None:
+        """Add a back end, which is preferred to those before it."""
+        self.backends.insert(0, backend)
+        self._choices.clear()
+
+    @property
+    def last_backend(self) -> str:
+        return _LAST_BACKENDS.get(self, _NEVER)[0]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
+        if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
+            return self.reference(*args, **kwargs)
+        coarse = forced_backend(), describe(first.device), first.dtype
+        choice = self._choices.get(coarse)
+        if choice is None:
+            key = coarse, self.variant(args)
+            choice = self._choices.get(key) or self._choices.setdefault(key, self._choose(first.device, args))
+            if choice[0].checks_each_binary and not self._has_failed and first.is_cuda:  # OLD: the last
+                self._choices[coarse] = choice
+        backend, function = choice
+        _LAST_BACKENDS[self] = backend.name, perf_counter()
+        try:
+            return function(*args, **kwargs)
+        except CheckFailed as failure:  # of a binary that these arguments were the first to need
+            self._choices.pop(coarse, None)
+            chooser.report_failure(backend, failure)
+        self._choices[coarse, self.variant(args)] = self._choose(first.device, args, without=backend)
+        return self(*args, **kwargs)
+
+    def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The properties of the arguments that may select another back end or other compiled code."""
+        return tuple(map(_variant, args))
+
+    def check(self, function: Function, args: tuple[Any, ...], *binary: Hashable) -> None:
+        """Raise `CheckFailed` unless `function` agrees with the reference on random arguments like these."""
+
+        def run(implementation: Function, *sampled: Any) -> Any:
+            if self._prepare_check_inputs is not None:
+                self._prepare_check_inputs(*sampled)
+            return implementation(*sampled)
+
+        try:
+            check_first_use(partial(run, function), partial(run, self.reference), args, self._rows, *binary)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._has_failed = True
+            raise CheckFailed(error) from error
+
+    def _choose(
+        self, device: torch.device, args: tuple[Any, ...], without: Backend | None = None
+    ) -> tuple[Backend, Callable[..., R]]:
+        if forced_backend() == "triton" and not runs_triton(device):
+            raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
+        dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
+        dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
+        candidates = [each for each in chooser.supporting(self.backends, device, dtypes) if each is not without]
+        backend = chooser.first_sound(
+            candidates, lambda each: each.needs_check and self.check(each.bind(self, device), args)
         )
-    return name
+        backend = backend or _REFERENCE
+        return backend, backend.bind(self, device)
+
+
+def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:
+    """For `PatchRecord.backend`. It leaves out the kernels that haven't run `since` that `time.perf_counter()`."""
+    calls = (_LAST_BACKENDS.get(kernel, _NEVER) for kernel in kernels)
+    return ", ".join(sorted({backend for backend, when in calls if when > since}))
 
 
 @contextmanager
@@ -66,178 +255,23 @@ def unrecorded_references() -> Iterator[None]:
         _LAST_BACKENDS.update(before)
 
 
-@contextmanager
-def forgetting_choices() -> Iterator[None]:
-    """For tests that change what the machine seems to have: every kernel chooses afresh, inside and afterwards."""
-    _CHOICES.clear()
-    try:
-        yield
-    finally:
-        _CHOICES.clear()
-
-
-def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and _has_triton()
-
-
-def has_triton_tensor_cores(device: torch.device) -> bool:
-    """Triton uses no tensor cores on NVIDIA GPUs before Ampere, such as the T4. cuBLAS does."""
-    return device.type != "cuda" or torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
-
-
-def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.dtype]) -> bool:
-    forced = forced_backend()
-    if forced not in (None, "native") or device.type != "cpu" or not dtypes or not dtypes <= library.dtypes:
-        return False
-    if library.problem is not None:
-        if forced:
-            raise ConfigurationError(f"{BACKEND_VARIABLE}=native, but the library is {library.problem}.")
-        library.give_notice()
-    return library.problem is None
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
-
-
-def describe_backends(library: NativeLibrary | None = None, has_triton: bool = True) -> dict[str, str]:
-    """Whether each back end can run here, for `AccelerationPlugin.backends`."""
-    triton = "ready" if torch.cuda.is_available() else "installed, but there is no GPU"
-    states = {"triton": triton if _has_triton() else "not installed"} if has_triton else {}
-    if library is not None:
-        states["native"] = library.problem or "ready"
-    return {**states, "reference": "ready"}
-
-
-class Kernel(Generic[P, R]):
-    """One computation on tensors: its PyTorch reference, and faster twins with the same signature.
-
-    `triton` is a "module:function" name, imported on first use. `native` serves its library's dtypes on a CPU.
-    Arguments may be tuples, and the first tensor decides the device. A kernel returns every tensor that it writes.
-    Only its last launch may change an argument: any launch may fail its check, and the reference then starts over.
-    `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
-    Where that would break an index, it is a function that shortens all the arguments.
-    A kernel that `multiplies` matrices leaves them to its reference where Triton has no tensor cores.
-    Where random values would overflow, `prepare_check_inputs` takes the check's arguments, and changes them in place.
-    """
-
-    def __init__(
-        self,
-        reference: Callable[P, R],
-        *,
-        rows: Rows,
-        triton: str | None = None,
-        native: tuple[NativeLibrary, Callable[P, R]] | None = None,
-        multiplies: bool = False,
-        prepare_check_inputs: Callable[..., object] | None = None,
-    ) -> None:
-        self.reference = reference
-        self._multiplies, self._prepare_check_inputs = multiplies, prepare_check_inputs
-        self._rows = rows
-        self._triton = triton
-        self._native = native
-
-    @property
-    def last_backend(self) -> str:
-        return _LAST_BACKENDS.get(self, _NEVER)[0]
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
-        if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
-            return self.reference(*args, **kwargs)
-        device = first.device
-        coarse = (self, forced_backend(), device, first.dtype)
-        choice = _CHOICES.get(coarse)
-        if choice is None:
-            variant = (*coarse, *self.variant(args))
-            if variant not in _CHOICES:
-                _CHOICES[variant] = self._choose(device, args)
-            choice = _CHOICES[variant]
-            if first.is_cuda and self not in _FAILED and _checks_its_binaries(choice[1]):
-                _CHOICES[coarse] = choice  # later calls needn't look at every argument
-        backend, implementation = choice
-        _LAST_BACKENDS[self] = backend, perf_counter()
-        if backend != "triton" or not first.is_cuda:
-            return implementation(*args, **kwargs)
-        outer, STATE.check = STATE.check, partial(self._check, implementation, args)
-        try:
-            if device.index == torch.cuda.current_device():
-                return implementation(*args, **kwargs)
-            with torch.cuda.device(device):  # Triton launches on the current device, wherever its tensors are
-                return implementation(*args, **kwargs)
-        except CheckFailed as failure:
-            _CHOICES.pop(coarse, None)
-            _CHOICES[*coarse, *self.variant(args)] = self._fall_back(failure)
-        finally:
-            STATE.check = outer
-        return self(*args, **kwargs)
-
-    def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What, about the arguments, may select another back end or other compiled code."""
-        return tuple(map(_variant, args))
-
-    def _choose(self, device: torch.device, args: tuple[Any, ...]) -> tuple[str, Callable[P, R]]:
-        forced = forced_backend()
-        dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
-        if forced == "triton" and not runs_triton(device):
-            raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
-        if self._multiplies and runs_triton(device) and not has_triton_tensor_cores(device):
-            return "cublas", self.reference
-        if forced in (None, "triton") and self._triton and runs_triton(device) and dtypes <= _TRITON_DTYPES:
-            try:
-                launcher = resolve_name(self._triton)
-                self._check(launcher, args)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as failure:
-                return self._fall_back(failure)
-            return "triton", launcher
-        dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
-        if self._native and runs_native(self._native[0], device, dtypes):
-            return "native", self._native[1]
-        return "reference", self.reference
-
-    def _check(self, launcher: Callable[P, R], args: tuple[Any, ...], *binary: Hashable) -> None:
-        def run(function: Callable[..., Any], *sampled: Any) -> Any:
-            if self._prepare_check_inputs is not None:
-                self._prepare_check_inputs(*sampled)
-            return function(*sampled)
-
-        try:
-            check_first_use(partial(run, launcher), partial(run, self.reference), args, self._rows, *binary)
-        except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
-            raise
-        except Exception as error:
-            raise CheckFailed(error) from error
-
-    def _fall_back(self, failure: Exception) -> tuple[str, Callable[P, R]]:
-        _FAILED.add(self)
-        problem = f"The Triton kernel {self._triton} failed its first-use check ({failure})."
-        if forced_backend():
-            raise TrainboostError(f"{problem} Unset {BACKEND_VARIABLE} to fall back.") from failure
-        warnings.warn(f"{problem} Its PyTorch reference runs instead.", stacklevel=2)
-        return "reference", self.reference
-
-
-def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:
-    """For `PatchRecord.backend`. It leaves out the kernels that haven't run `since` that `time.perf_counter()`."""
-    calls = (_LAST_BACKENDS.get(kernel, _NEVER) for kernel in kernels)
-    return ", ".join(sorted({backend for backend, when in calls if when > since}))
-
-
-def _checks_its_binaries(launcher: Callable[..., Any]) -> bool:
-    """Whether its module declares its kernels with `launching.jit`, which has each new binary checked."""
-    return any(isinstance(each, CheckedLaunches) for each in getattr(launcher, "__globals__", {}).values())
-
-
 def _variant(arg: Any) -> object:
-    """What, about one argument, may select other compiled code."""
     if isinstance(arg, Tensor):
         return (arg.dtype, arg.shape[-1], arg.stride()[-1] == 1) if arg.ndim > 1 else arg.dtype
     if isinstance(arg, _SEQUENCES):
-        return tuple([each if type(each) in _BY_VALUE else _variant(each) for each in arg])
+        return type(arg), *[each if type(each) in _BY_VALUE else _variant(each) for each in arg]
     return arg if isinstance(arg, _SETTINGS) else type(arg)
 
 
-off_the_record = unrecorded_references  # its name in 0.1
+# OLD, all that follows
+def has_triton_tensor_cores(device: torch.device) -> bool:
+    return not describe(device).is_before_ampere
+
+
+@contextmanager
+def forgetting_choices() -> Iterator[None]:
+    describe.cache_clear()
+    try:
+        yield
+    finally:
+        describe.cache_clear()

@@ -23,10 +23,6 @@ class CheckFailed(Exception):
     """A binary didn't compile, or didn't agree with its reference."""
 
 
-class CheckedLaunches:
-    """A kernel that passes each binary that isn't in `CHECKED` to `launch_new`."""
-
-
 class _State(threading.local):
     check: Callable[[Hashable], None] | None = None
     """Checks the call that is under way, so that the given binary runs."""
@@ -73,10 +69,8 @@ def check_first_use(
 
 
 def _compare(launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows) -> None:
-    device = _tensors(args)[0].device
     # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))
+    actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))
     coarsest = max(torch.finfo(t.dtype).eps for t in (*_tensors(args), *expected) if t.is_floating_point())
     tolerance = max(2 * coarsest, 2e-3)  # TF32 products, if the user allows them, are this coarse
     for ours, theirs in zip(actual, expected, strict=True):

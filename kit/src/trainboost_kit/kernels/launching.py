@@ -36,23 +36,20 @@ def jit(*varying: str) -> Callable[[Callable[..., None]], Any]:
     return decorate
 
 
-class CachedKernel(first_use.CheckedLaunches):
+class CachedKernel:
     """Launched as Triton's kernels are: `kernel[grid](*arguments)`, on the current device."""
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        self._is_interpreted = False
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
         kernel, device = self.kernel, (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
-        if device >= 0 and device not in kernel.device_caches and not self._is_interpreted:
-            self._is_interpreted = kernel.run(*args, grid=grid, warmup=True, **kwargs) is None
-        if device < 0 or self._is_interpreted:
-            kernel.run(*args, grid=grid, warmup=False, **kwargs)
-            return
+        if device < 0:  # OLD
+            kernel.run(*args, grid=grid, warmup=False, **kwargs)  # OLD
+            return  # OLD
         bound, specialization, options = kernel.device_caches[device][-1](*args, **kwargs)
         key = (self, device, *specialization, *options.items())
         binary = first_use.CHECKED.get(key)

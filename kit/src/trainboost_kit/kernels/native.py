@@ -1,11 +1,13 @@
 """Loads a plugin's C library. The ABI is plain C, so one build fits every torch and Python."""
 
 import ctypes
+import re
 import struct
 import warnings
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from importlib.resources import files
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,13 +15,23 @@ from torch import Tensor
 
 _MATRIX = struct.Struct("P4q")  # as in matrix.h
 _NO_MATRIX = bytes(_MATRIX.size)
+_SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "cudaStream_t": ctypes.c_void_p}
+_POINTER_DTYPES = {
+    "float*": {torch.float32},
+    "int64_t*": {torch.int64},
+    "int32_t*": {torch.int32},
+    "uint32_t*": {torch.uint32, torch.int32},
+    "uint16_t*": {torch.uint16, torch.int16, torch.float16, torch.bfloat16},
+    "uint8_t*": {torch.uint8, torch.bool},
+    "bool*": {torch.bool},
+}
 
 
 class NativeLibrary:
     """The library `<name>.so` inside a package.
 
-    Each of its functions returns nothing or an `int` status, and takes pointers, `int64_t` and `float`, then
-    the thread count. A list or tuple of matrices arrives as an array of `Matrix`. `dtypes` are the floats it serves.
+    Its functions are declared with `EXPORTED` (see vector_math.h), return nothing or an `int` status, and take the
+    thread count last. `dtypes` are the floats that they serve.
     """
 
     def __init__(self, package: str, name: str, dtypes: Iterable[torch.dtype] = (torch.float32,)) -> None:
@@ -27,6 +39,7 @@ class NativeLibrary:
         self._package = package
         self._name = name
         self._noticed = False
+        self._functions: dict[str, Any] = {}
 
     @cached_property
     def _loaded(self) -> ctypes.CDLL | str:
@@ -52,9 +65,61 @@ class NativeLibrary:
                 stacklevel=2,
             )
 
-    def call(self, function: str, *args: Any) -> int:
-        values = map(_to_c, (*args, torch.get_num_threads()))
-        return getattr(self._loaded, function)(*values)
+    def call(self, name: str, *args: Any) -> int:
+        """Converts each argument to its C parameter's type, or raises. The thread count is added here.
+
+        `int64_t`, `float`   a number
+        `const Matrix&`      a 2-D tensor, or None
+        `const Matrix*`      a sequence of those
+        any other pointer    a tensor of that dtype, or None; for `const float*`, also a sequence of numbers
+
+        A matrix parameter, or a pointer to a struct, also takes the bytes that `contiguous_matrices` gives.
+        """
+        if name not in self._functions and not hasattr(self._loaded, f"{name}_parameters"):  # OLD
+            return getattr(self._loaded, name)(*map(_to_c, (*args, torch.get_num_threads())))  # OLD
+        function = self._functions.get(name) or self._declare(name)
+        if len(args) + 1 != len(function.argtypes):  # ctypes would let extra ones through
+            raise TypeError(f"The C function {name} takes {len(function.argtypes) - 1} arguments, not {len(args)}.")
+        return function(*args, torch.get_num_threads())
+
+    def _declare(self, name: str) -> Any:
+        parameters = ctypes.string_at(getattr(self._loaded, f"{name}_parameters")).decode().split(",")
+        function = getattr(self._loaded, name)
+        function.argtypes = [_argument_type(parameter.strip()) for parameter in parameters]
+        self._functions[name] = function
+        return function
+
+
+def _argument_type(parameter: str) -> Any:
+    """What ctypes needs to convert an argument for a C parameter such as `const float* x`."""
+    c_type = "".join(re.findall(r"^(?:const )?(\w+) ?([*&]?)", parameter)[0])
+    if c_type in _SCALARS:
+        return _SCALARS[c_type]
+    converters: dict[str, Callable[[Any], object]] = {"Matrix&": _one_matrix, "Matrix*": _matrices}
+    if c_type not in converters and not c_type.endswith("*"):
+        raise TypeError(f"Python can't pass the C parameter '{parameter}'. Use int64_t, float, a Matrix or a pointer.")
+    pointer = partial(_pointer, parameter, _POINTER_DTYPES.get(c_type))
+    return SimpleNamespace(from_param=converters.get(c_type, pointer))
+
+
+def _pointer(parameter: str, dtypes: set[torch.dtype] | None, value: Any) -> object:
+    if isinstance(value, Tensor) and (dtypes is None or value.dtype in dtypes):
+        return ctypes.c_void_p(value.data_ptr())
+    if value is None or (dtypes is None and isinstance(value, bytes)) or isinstance(value, ctypes.Array):  # OLD: Array
+        return value
+    if isinstance(value, (list, tuple)) and dtypes == {torch.float32} and parameter.startswith("const"):
+        return struct.pack(f"{len(value)}f", *value)
+    raise TypeError(f"'{parameter}' can't point to {getattr(value, 'dtype', type(value))}")
+
+
+def _one_matrix(value: Tensor | bytes | None) -> bytes:
+    if isinstance(value, (list, tuple)):  # OLD
+        return _matrices(value)  # OLD
+    return value if isinstance(value, bytes) else _matrix(value)
+
+
+def _matrices(values: Iterable[Tensor | None] | bytes) -> bytes:
+    return values if isinstance(values, bytes) else b"".join(map(_matrix, values))
 
 
 def _to_c(value: Any) -> object:
