@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trainboost_devtools.tensor_memory import MemoryTracker
 from trainboost_kit.models.files import read_tokenizer
 from trainboost_kit.models.saved import SavedModel
-from trainboost_kit.models.templates import save_switches
+from trainboost_kit.models.templates import save_default_kwargs
 from trainboost_kit.testing.models import lora_config, with_large_weights
 from trainboost_kit.testing.vision import VISION, tiny_vision_model
 from trainboost_kit.testing.vocabularies import trained_tokenizer
@@ -202,7 +202,7 @@ def test_thinking_stays_off_if_training_had_it_off(command, adapter, request, ch
     adapter()
     extend_template("llama-dense", more)
     extend_template("run", "")
-    save_switches(Path("run"), switches)
+    save_default_kwargs(Path("run"), switches)
     assert "Drop --adapter_only" in command("export --model run --output a.gguf --adapter_only", status=2)
     command("export --model run --output a.gguf")
     asked = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": True}  # as llama.cpp and Ollama ask

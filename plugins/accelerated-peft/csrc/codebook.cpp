@@ -1,5 +1,5 @@
 // See ops/codebook.py for the layout.
-#include "dots.h"
+#include "by_output.h"
 
 namespace {
 
@@ -18,7 +18,6 @@ struct Layer {
 };
 
 constexpr int64_t kChunk = 4096;  // the largest block
-constexpr int64_t kOutputs = 4;  // that are decoded before they are multiplied
 
 INLINE float look_up(const Layer& layer, int64_t index) {
   return layer.code[layer.qweight[index / 2] >> (index % 2 ? 0 : 4) & 15];
@@ -55,14 +54,15 @@ VECTORISED void decode(float* __restrict out, const Layer layer, int64_t start, 
 
 }  // namespace
 
-// `out` holds all the weights in one row.
-EXPORT void codebook_dequantize(const Matrix& out, int64_t block_size, int64_t nested_size,
-                                const uint8_t* qweight, const float* code, const void* absmax, const float* nested_code,
-                                const float* nested_absmax, const float* offset, int64_t threads) {
+// Blocks may cross the rows of `out`, which lie end to end.
+EXPORTED(void, codebook_dequantize, const Matrix& out, int64_t width, int64_t depth, const uint8_t* qweight,
+         const float* code, const void* absmax, const float* nested_code, const float* nested_absmax,
+         const float* offset, int64_t block_size, int64_t nested_size, int64_t threads) {
   const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
-  for_each_row(parts_of(out.columns, kChunk), kChunk, threads, [&](int64_t chunk) {
+  const Matrix flat{out.data, 1, out.rows * depth, out.rows * depth, out.itemsize};
+  for_each_row(parts_of(flat.columns, kChunk), kChunk, threads, [&](int64_t chunk) {
     Scratch scratch;
-    const Matrix part = out.part(0, 1, chunk * kChunk, kChunk);
+    const Matrix part = flat.part(0, 1, chunk * kChunk, kChunk);
     const Block values = part.target(scratch);
     decode(values.data, layer, chunk * kChunk, part.columns);
     part.write(values);
@@ -70,17 +70,10 @@ EXPORT void codebook_dequantize(const Matrix& out, int64_t block_size, int64_t n
 }
 
 // `depth` is a whole number of blocks.
-EXPORT void codebook_multiply(float* out, const float* x, int64_t stride, int64_t rows, int64_t depth, int64_t width,
-                              int64_t block_size, int64_t nested_size, const uint8_t* qweight, const float* code,
-                              const void* absmax, const float* nested_code, const float* nested_absmax,
-                              const float* offset, int64_t threads) {
+EXPORTED(void, codebook_multiply, float* out, const float* x, int64_t stride, int64_t rows, int64_t width,
+         int64_t depth, const uint8_t* qweight, const float* code, const void* absmax, const float* nested_code,
+         const float* nested_absmax, const float* offset, int64_t block_size, int64_t nested_size, int64_t threads) {
   const Layer layer{block_size, nested_size, qweight, code, absmax, nested_code, nested_absmax, offset};
-  for_each_row(round_up(width, kOutputs) / kOutputs, kOutputs * depth, threads, [&](int64_t part) {
-    Scratch scratch;
-    const int64_t first = part * kOutputs, count = std::min(kOutputs, width - first);
-    float* weights = scratch.take(count * depth);
-    decode(weights, layer, first * depth, count * depth);
-    const Dots term{{const_cast<float*>(x), stride}, {reinterpret_cast<char*>(weights), count, depth, depth, sizeof(float)}};
-    sum_dots({out + first, width}, &term, 1, rows);
-  });
+  multiply_rows(out, x, stride, rows, width, depth, threads,
+                [&](float* values, int64_t row) { decode(values, layer, row * depth, depth); });
 }

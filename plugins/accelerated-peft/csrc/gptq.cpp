@@ -80,9 +80,10 @@ VECTORISED void multiply_slab(float* out, const float* x, int64_t stride, int64_
 
 }  // namespace
 
-EXPORT void gptq_dequantize(const Matrix& out, int64_t bits, int64_t group_size, int64_t field_shift,
-                            int64_t word_shift, const uint32_t* qweight, const uint32_t* qzeros, const float* scales,
-                            const int32_t* g_idx, int64_t groups, int64_t width, int64_t threads) {
+EXPORTED(void, gptq_dequantize, const Matrix& out, int64_t width, int64_t depth, const uint32_t* qweight,
+         const uint32_t* qzeros, const float* scales, const int32_t* g_idx, int64_t bits, int64_t group_size,
+         int64_t field_shift, int64_t word_shift, int64_t threads) {
+  const int64_t groups = parts_of(depth, group_size);
   const auto zeros = unpack_zeros(qzeros, bits, groups, width, field_shift, word_shift, threads);
   const Layer layer{bits, group_size, groups, width, qweight, scales, g_idx, zeros.data()};
   for_each_row(out.rows, width, threads, [&](int64_t k) {
@@ -93,10 +94,10 @@ EXPORT void gptq_dequantize(const Matrix& out, int64_t bits, int64_t group_size,
   });
 }
 
-EXPORT void gptq_multiply(float* out, const float* x, int64_t stride, int64_t rows, int64_t depth, int64_t bits,
-                          int64_t group_size, int64_t field_shift, int64_t word_shift, const uint32_t* qweight,
-                          const uint32_t* qzeros, const float* scales, const int32_t* g_idx, int64_t groups,
-                          int64_t width, int64_t threads) {
+EXPORTED(void, gptq_multiply, float* out, const float* x, int64_t stride, int64_t rows, int64_t width, int64_t depth,
+         const uint32_t* qweight, const uint32_t* qzeros, const float* scales, const int32_t* g_idx, int64_t bits,
+         int64_t group_size, int64_t field_shift, int64_t word_shift, int64_t threads) {
+  const int64_t groups = parts_of(depth, group_size);
   const auto zeros = unpack_zeros(qzeros, bits, groups, width, field_shift, word_shift, threads);
   const Layer layer{bits, group_size, groups, width, qweight, scales, g_idx, zeros.data()};
   // Each thread gets the same number of slabs.

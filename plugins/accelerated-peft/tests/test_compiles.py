@@ -4,24 +4,31 @@ import pytest
 import torch
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_peft.cases import CASES, random_blocks, random_codebook, random_gptq, stack_of
+from trainboost_peft.cases import CASES, random_blocks, random_codebook, random_fp8, random_gptq, stack_of
 
 pytest.importorskip("triton")
 from trainboost_devtools.compiling import compile_launches
 from trainboost_devtools.dry_run import dry_run
 
+EXPERTS = {
+    "gptq": lambda make: [random_gptq(make, 768, 2048, 4, 128, "exact", False)],
+    "codebook": lambda make: [random_codebook(make, 768, 2048, 64, 256)],
+    "fp8": lambda make: [random_fp8(make, 768, 2048, (128, 128))],
+    "blocks": lambda make: [random_blocks(make, 768, 2048, kind) for kind in ("MXFP4", "Q6_K")],
+}
 
-def launches_on(target):
+
+def launches_on(target, name):
+    """Of the format's linear layers, and of its stacks of experts."""
     make = Maker(torch.float16 if target == "sm75" else torch.bfloat16)
-    with dry_run(target) as run:
-        for case in CASES:
+    cases = [case for case in CASES if case.inputs(make, *case.awkward_shapes[0])[1].name == name]
+    with dry_run(target) as linear:
+        for case in cases:
             case.op(*case.inputs(make, *case.model_shape)).sum().backward()
-        for expert in (random_codebook(make, 768, 2048, 64, 256), random_gptq(make, 768, 2048, 4, 128, "exact", False)):
-            stack_of([expert] * 2).decode(slice(None), make.dtype, torch.arange(3, dtype=torch.int32))
-        for kind in ("MXFP4", "FP8", "Q6_K"):
-            stack = stack_of([random_blocks(make, 768, 2048, kind)] * 2)
-            stack.decode(slice(None), make.dtype, torch.arange(3, dtype=torch.int32))
-    return run.launches
+    with dry_run(target) as stacks:
+        for expert in EXPERTS[name](make):
+            stack_of([expert] * 2).dequantize(make.dtype, offsets=torch.arange(3, dtype=torch.int32))
+    return linear.launches, stacks.launches
 
 
 @pytest.mark.parametrize(
@@ -31,17 +38,12 @@ def launches_on(target):
         *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm75", "sm80", "sm86", "sm89", "sm100", "gfx942")),
     ],
 )
-def test_no_spills_wide_loads_and_tensor_cores(target):
-    compiled = compile_launches(launches_on(target), target)
-    blocks = [kernel for kernel in compiled if ".blocks." in kernel.name]
+@pytest.mark.parametrize("name", EXPERTS)
+def test_no_spills_wide_loads_and_tensor_cores(target, name):
+    linear, stacks = (compile_launches(launches, target) for launches in launches_on(target, name))
+    problems = [problem for kernel in linear + stacks for problem in kernel.problems()]
     # ggml's blocks lie at any even address, and Triton pipelines only wide loads.
-    assert [each for kernel in blocks for each in kernel.problems() if "loads" not in each] == []
-    assert {kernel.uses_tensor_cores for kernel in blocks} == {False, target != "sm75"}
-    compiled = [kernel for kernel in compiled if kernel not in blocks]
-    assert [problem for kernel in compiled for problem in kernel.problems()] == []
-    assert {(*kernel.name.split(".")[2:], kernel.uses_tensor_cores) for kernel in compiled} == {
-        (layout, f"_{job}_kernel", job == "multiply")
-        for layout in ("gptq", "codebook")
-        for job in ("dequantize", "stack", "multiply")
-        if (job, target) != ("multiply", "sm75")
-    }
+    assert [problem for problem in problems if name != "blocks" or "loads" not in problem] == []
+    dequantizing, multiplying = ("_dequantize_kernel", False), ("_multiply_kernel", True)
+    found = [{(each.name.split(".")[-1], each.uses_tensor_cores) for each in kernels} for kernels in (linear, stacks)]
+    assert found == [{dequantizing} if target == "sm75" else {dequantizing, multiplying}, {dequantizing}]

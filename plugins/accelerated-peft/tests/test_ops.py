@@ -2,12 +2,15 @@ import random
 
 import pytest
 import torch
+from trainboost_kit.testing.ops import check_op
 
+from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
-from trainboost_peft.cases import CASES, random_codebook, random_gptq, stack_of
+from trainboost_peft.cases import CASES, random_codebook, random_fp8, random_gptq, stack_of
 from trainboost_peft.ops import bit_fields
-from trainboost_peft.ops.linear import KERNELS, dequantize, packed_linear
+from trainboost_peft.ops.linear import packed_linear
+from trainboost_peft.ops.packed import DEQUANTIZE, MULTIPLY
 
 MAKE = Maker(torch.float32)
 
@@ -18,9 +21,8 @@ MAKE = Maker(torch.float32)
 def test_each_product_is_as_near_float64_as_a_dense_layer(case, dtype, backend):
     for shape in case.awkward_shapes:
         check_case(case, shape, dtype)
-    dequantizing, multiplying = KERNELS["gptq" if "gptq" in case.name else "codebook"]
-    assert dequantizing.last_backend == backend
-    assert "few_rows" not in case.name or multiplying.last_backend == backend
+    assert DEQUANTIZE.last_backend == backend
+    assert "few_rows" not in case.name or MULTIPLY.last_backend == backend
 
 
 def random_weight(draw):
@@ -38,8 +40,8 @@ def test_every_back_end_decodes_random_layouts_alike(backend):
         torch.manual_seed(seed)
         weight = random_weight(draw)
         with use_backend("reference"):
-            expected = dequantize(weight, torch.float32)
-        torch.testing.assert_close(dequantize(weight, torch.float32), expected, rtol=1e-5, atol=1e-6)
+            expected = weight.dequantize(torch.float32)
+        torch.testing.assert_close(weight.dequantize(torch.float32), expected, rtol=1e-5, atol=1e-6)
         x = torch.randn(draw.randint(0, 4), 2 * weight.in_features)[:, 1 : weight.in_features + 1]
         torch.testing.assert_close(packed_linear(x, weight), x @ expected.t(), rtol=1e-4, atol=1e-4)
 
@@ -50,10 +52,10 @@ def test_threads_share_a_large_layer_out_correctly(layout):
     weight = (random_gptq if layout == "gptq" else random_codebook)(MAKE, 2100, 192, *options)
     x, threads = torch.randn(3, 192), torch.get_num_threads()
     with use_backend("reference"):
-        expected = dequantize(weight, torch.float32)
+        expected = weight.dequantize(torch.float32)
     torch.set_num_threads(3)
     try:
-        torch.testing.assert_close(dequantize(weight, torch.float32), expected)
+        torch.testing.assert_close(weight.dequantize(torch.float32), expected)
         torch.testing.assert_close(packed_linear(x, weight), x @ expected.t())
     finally:
         torch.set_num_threads(threads)
@@ -66,21 +68,22 @@ def test_threads_share_a_large_layer_out_correctly(layout):
         (lambda: random_codebook(MAKE, 40, 64, 64, 32), 1, False),
         (lambda: random_gptq(MAKE, 9, 40, 4, 32, "less_one", False), 2, False),
         (lambda: random_gptq(MAKE, 35, 50, 3, 16, "exact", True), 2, True),
+        (lambda: random_fp8(MAKE, 40, 96, (16, 64)), 2, True),
     ],
-    ids=["nf4", "double_quant", "gptq", "gptq_interleaved"],
+    ids=["nf4", "double_quant", "gptq", "gptq_interleaved", "fp8"],
 )
 def test_a_group_of_experts_is_decoded_in_a_launch_for_each_layer(weight, parts, is_interleaved):
     interpreter = pytest.importorskip("trainboost_kit.testing.interpreter")
     layers = [[weight() for _ in range(5)] for _ in range(parts)]
-    dense = torch.stack([torch.stack([dequantize(each, torch.float32) for each in layer]) for layer in layers])
+    dense = torch.stack([torch.stack([each.dequantize(torch.float32) for each in layer]) for layer in layers])
     expected = dense.movedim(0, 2 if is_interleaved else 1).flatten(1, 2)
     stack, offsets = stack_of(*layers, is_interleaved=is_interleaved), torch.tensor([4, 6, 6, 7], dtype=torch.int32)
     assert stack.shape == expected.shape
-    torch.testing.assert_close(stack.decode(slice(1, 3), torch.float32), expected[1:3])
+    torch.testing.assert_close(stack.dequantize(torch.float32, slice(1, 3)), expected[1:3])
     with interpreter.interpreted() as launches, use_backend("triton"):
-        stack.decode(slice(2, 9), torch.float32, offsets)  # with its first-use check
+        stack.dequantize(torch.float32, slice(2, 9), offsets)  # with its first-use check
         launches.clear()
-        torch.testing.assert_close(stack.decode(slice(2, 9), torch.float32, offsets)[::2], expected[2::2])
+        torch.testing.assert_close(stack.dequantize(torch.float32, slice(2, 9), offsets)[::2], expected[2::2])
     assert launches.total() == parts
 
 
@@ -94,7 +97,7 @@ def test_fields_survive_packing(bits):
 @pytest.mark.parametrize("case", CASES[::3], ids=lambda case: case.name)
 def test_opcheck_and_compiling(case):
     x, weight, bias = case.inputs(MAKE, *case.awkward_shapes[1])
-    torch.library.opcheck(torch.ops.trainboost.packed_product.default, (x, bias, False, *weight))
+    check_op(packed_linear, x, weight, bias)
     compiled = torch.compile(packed_linear, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(x, weight, bias), packed_linear(x, weight, bias))
     torch.compiler.reset()
@@ -107,6 +110,24 @@ def test_backward_keeps_only_the_packed_tensors(case):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         packed_linear(x, weight, bias)
     assert [tensor.data_ptr() for tensor in kept] == [tensor.data_ptr() for tensor in weight.tensors]
+
+
+def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
+    weight = random_gptq(MAKE, 24, 64, 4, 32, "exact", False)
+    assert weight.nbytes == 24 * 64 // 2 + 2 * 24 // 2 + 2 * 24 * 2
+    x, bias, grad, total = torch.randn(20, 64), torch.randn(24), torch.randn(20, 24), torch.randn(20, 64)
+    dense = weight.dequantize(torch.float32)
+    for each in (weight, DenseWeight(dense)):
+        assert each.shape == (24, 64)
+        torch.testing.assert_close(each.matmul_t(x, bias), x @ dense.t() + bias)
+        added_to = total.clone()
+        each.matmul(grad, added_to)
+        torch.testing.assert_close(added_to, total + grad @ dense)
+
+
+def test_the_product_has_a_second_derivative():
+    weight, x = random_codebook(MAKE, 5, 32, 32, 0), torch.randn(3, 32, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: packed_linear(x, weight).square(), x, fast_mode=True)
 
 
 def test_nothing_leaks_from_one_dtype_to_the_next(backend):
@@ -125,4 +146,4 @@ def test_inputs_that_a_kernel_would_misread_are_refused():
         with pytest.raises(ValueError, match=message):
             packed_linear(x, weight)
     with pytest.raises(ValueError, match="meta"):
-        packed_linear(torch.ones(2, 64), weight._replace(tensors=[tensor.to("meta") for tensor in weight.tensors]))
+        packed_linear(torch.ones(2, 64), weight._replace(absmax=weight.absmax.to("meta")))

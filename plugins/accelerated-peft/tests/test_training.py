@@ -10,8 +10,9 @@ import torch
 from peft import PeftModel, get_peft_model
 
 from trainboost import AccelerationFramework, TrainboostError
+from trainboost_kit.patching.parity import relative_errors
 from trainboost_kit.testing.models import FAMILIES, lora_config, padded_batch, random_examples, tiny_model
-from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, relative_errors, train_two_steps
+from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, train_two_steps
 from trainboost_peft.patches.layer import quantized_layers
 
 

@@ -1,7 +1,7 @@
 """The contract between plugins that store frozen weights and those that multiply by them.
 
-A packed linear layer that computes just `linear(x, weight, self.bias)` has a method `weight_format(rows)`. It returns the
-layer's `WeightFormat`, and counts as a call of the layer; or it returns None, and the layer must be called instead.
+A packed linear layer that computes just `linear(x, weight, self.bias)` has a method `weight_format(rows)`. It returns
+the layer's `WeightFormat`, and counts as a call of the layer; or it returns None, and the layer must be called instead.
 """
 
 from collections.abc import Callable, Sequence

@@ -23,8 +23,9 @@ from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.kernels.backends import describe_backends, forced_backend
-from trainboost_kit.models.adapters import changes_ends
+from trainboost_kit.kernels.backends import describe_backends
+from trainboost_kit.kernels.chooser import forced_backend
+from trainboost_kit.models.adapters import changes_embeddings_or_head
 from trainboost_kit.models.files import is_gguf, quantization_of, resolve_revision
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters, vllm
@@ -75,7 +76,7 @@ class _QuantizedPlugin(AccelerationPlugin):
     ) -> tuple[Any, tuple[Any, ...]]:
         # A new chat template may add tokens, which only the trainer knows to make trainable.
         has_template, config = getattr(train_args, "chat_template_path", None), next(iter(modifiable_args), None)
-        if has_template or (config is not None and changes_ends(config)):
+        if has_template or (config is not None and changes_embeddings_or_head(config)):
             unpack_ends(causal_lm(model))
         if self._installs_adapters and not has_template and config is not None:
             model = adapters.install_adapters(model, train_args, config)

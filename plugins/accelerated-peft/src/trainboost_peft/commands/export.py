@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.files import write_atomic
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import staging
 from trainboost_peft.exporting import llama_cpp
 
@@ -45,9 +46,9 @@ def run(argv: list[str]) -> int:
     _refuse_existing(flags.output, recipe)
     with staging(flags.output.resolve()) as staged:
         export = _export(flags, staged, template := flags.output.with_suffix(".jinja"))
-    write_whole(recipe, export.modelfile(flags.output.name))
+    write_atomic(recipe, export.modelfile(flags.output.name))
     if export.template:
-        write_whole(template, export.template)
+        write_atomic(template, export.template)
     size = flags.output.stat().st_size / 1e6
     print(f"Saved {flags.output} ({size:,.1f} MB) and {recipe}. Try it:")
     print(f"  llama-cli -m {shlex.join(export.llama_cpp_flags(flags.output, template))}")

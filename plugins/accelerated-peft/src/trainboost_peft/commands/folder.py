@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.files import atomic, claiming
+from trainboost_kit.host.files import atomic, locking_output
 from trainboost_kit.models.files import copy_processor
 from trainboost_kit.models.training_record import TrainingRecord
 
@@ -31,7 +31,7 @@ def staging(output: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(claiming(output, output.with_name(f".{output.name}.lock")))
+            stack.enter_context(locking_output(output, output.with_name(f".{output.name}.lock")))
             staged = stack.enter_context(atomic(output))
         except OSError as error:
             raise ConfigurationError(f"Can't write to {output}: {error.strerror}. Choose another --output.") from None

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from trainboost import ConfigurationError, TrainboostError
-from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_companions, new_folder
 
 _FLOAT32_ERROR = 1e-4

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader
-from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser, add_data_flags
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_companions, new_folder
 from trainboost_peft.commands.merge import merge_into
 from trainboost_peft.quantizing.text import check_text_path, read_windows

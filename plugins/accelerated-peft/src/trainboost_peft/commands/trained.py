@@ -7,9 +7,9 @@ import torch
 
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.commands import explaining_load
 from trainboost_kit.models.classifiers import is_classifier
 from trainboost_kit.models.generation import require_finite
+from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.training_record import PROBE_TEXT
 from trainboost_peft.patches.merging import reload_unrounded

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from trainboost_kit.models.templates import with_fixed_switches, with_switches
+from trainboost_kit.models.templates import with_default_kwargs, with_fixed_kwargs
 from trainboost_kit.models.training_record import PromptForm
 
 Messages = Sequence[tuple[str, str]]
@@ -31,13 +31,15 @@ class Chat:
 
     def as_trained(self, template: str) -> str:
         """With its switches fixed, since llama.cpp and Ollama turn thinking on wherever a template lets them."""
-        template = with_fixed_switches(template)
+        template = with_fixed_kwargs(template)
         usual, on, off = (
             _prompts(self.tokenizer, template, **each)
             for each in ({}, {"enable_thinking": True}, {"enable_thinking": False})
         )
         return (
-            with_fixed_switches(with_switches(template, {"enable_thinking": False})) if on != usual == off else template
+            with_fixed_kwargs(with_default_kwargs(template, {"enable_thinking": False}))
+            if on != usual == off
+            else template
         )
 
     def prompts_like(self, base: Any) -> bool:

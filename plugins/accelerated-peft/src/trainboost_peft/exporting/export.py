@@ -8,7 +8,7 @@ from typing import Any
 from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapters import rewrites_base
-from trainboost_kit.models.files import is_gguf, lasting_name, read_tokenizer
+from trainboost_kit.models.files import absolute_name, is_gguf, read_tokenizer
 from trainboost_kit.models.generation import stop_tokens
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
@@ -96,7 +96,7 @@ class Export:
         return flags
 
     def modelfile(self, filename: str) -> str:
-        base = lasting_name(self._base.name) if self._base else "./base.gguf"
+        base = absolute_name(self._base.name) if self._base else "./base.gguf"
         model, adapter = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
         stops = [self._chat.tokenizer.decode([each]) for each in self._stops]
         tower = f"./{tower_path(Path(filename))}" if self._tower else None

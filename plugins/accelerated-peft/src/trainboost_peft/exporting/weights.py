@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.models.adapters import Shapes, changes_ends, rewrites_base
+from trainboost_kit.models.adapters import Shapes, changes_embeddings_or_head, rewrites_base
 from trainboost_peft.gguf.links import EMBEDDING, HEAD, Link
 from trainboost_peft.patches.dense_view import DenseView
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
@@ -47,7 +47,13 @@ def check_lora(config: Any, shapes: Shapes, name: str) -> None:
     """Raise unless the adapter is only pairs of matrices on the layers, which is all that a GGUF LoRA holds."""
     is_plain = config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
     others = [key for key in shapes if not key.endswith((".lora_A.weight", ".lora_B.weight"))]
-    if not is_plain or others or changes_ends(config) or rewrites_base(config) or config.target_parameters:
+    if (
+        not is_plain
+        or others
+        or changes_embeddings_or_head(config)
+        or rewrites_base(config)
+        or config.target_parameters
+    ):
         held = f", such as {others[0]}" if others else ""
         raise ConfigurationError(f"{name} changes more than a GGUF LoRA can hold{held}. Drop --adapter_only.")
 

@@ -18,7 +18,7 @@ from trainboost_peft.gguf import vocabulary
 from trainboost_peft.gguf.families import config_of
 from trainboost_peft.gguf.header import GgufFile, part_names, read_file
 from trainboost_peft.gguf.links import HEAD, places_of
-from trainboost_peft.ops.blocks import KINDS
+from trainboost_peft.ops.blocks import BLOCK_TYPES
 
 _OUTPUT_PROJECTIONS = ("attn_output.weight", "ssm_out.weight", "ffn_down.weight")
 _CHANCE_ZEROS = 32  # bytes with which a good row may end
@@ -44,7 +44,7 @@ def read_config(name: str, **source: Any) -> PreTrainedConfig:
     matrices = [each for key, each in file.tensors.items() if key.startswith("blk.") and len(each.shape) == 2]
     counts = [each.shape[0] * each.shape[1] for each in matrices]
     bits = sum(
-        8 * each.size if each.kind in KINDS else 32 * count for each, count in zip(matrices, counts, strict=True)
+        8 * each.size if each.kind in BLOCK_TYPES else 32 * count for each, count in zip(matrices, counts, strict=True)
     )
     config.quantization_config = {"quant_method": "gguf", "bits": round(bits / sum(counts), 3)}
     config.name_or_path, config.dtype = name, torch.float32  # which holds every decoded value

@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. Each launcher has the signature of its reference in ops/."""
+"""Triton kernels and their launchers in packed.py, and a module with each format's decoder."""

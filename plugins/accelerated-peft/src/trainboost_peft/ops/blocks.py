@@ -12,39 +12,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import matmul
-from trainboost_peft import native
+from trainboost_peft.ops.packed import PackedWeight
 
 RUN = 32
 
 
-class Kind(NamedTuple):
-    """The layout's settings."""
-
-    number: int
-    """ggml's, or for FP8 our own."""
-    weights: int
-    size: int
-    """Bytes of a block of that many `weights`."""
-
-
-KINDS = {
-    "F32": Kind(0, 32, 128),
-    "F16": Kind(1, 32, 64),
-    "BF16": Kind(30, 32, 64),
-    "Q4_0": Kind(2, 32, 18),
-    "Q4_1": Kind(3, 32, 20),
-    "Q5_0": Kind(6, 32, 22),
-    "Q5_1": Kind(7, 32, 24),
-    "Q8_0": Kind(8, 32, 34),
-    "Q4_K": Kind(12, 256, 144),
-    "Q5_K": Kind(13, 256, 176),
-    "Q6_K": Kind(14, 256, 210),
-    "MXFP4": Kind(39, 32, 17),
-    # A float32 scale, and then E4M3 values.
-    "FP8": Kind(1000, 128, 132),
-    "FP8_SHORT": Kind(1000, 32, 36),
+# By name: ggml's number for the type, the weights in a block, and its bytes.
+BLOCK_TYPES = {
+    "F32": (0, 32, 128),
+    "F16": (1, 32, 64),
+    "BF16": (30, 32, 64),
+    "Q4_0": (2, 32, 18),
+    "Q4_1": (3, 32, 20),
+    "Q5_0": (6, 32, 22),
+    "Q5_1": (7, 32, 24),
+    "Q8_0": (8, 32, 34),
+    "Q4_K": (12, 256, 144),
+    "Q5_K": (13, 256, 176),
+    "Q6_K": (14, 256, 210),
+    "MXFP4": (39, 32, 17),
 }
 
 
@@ -57,12 +43,12 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 
 def _fields(data: Tensor, span: int, bits: int) -> Tensor:
-    """The lowest fields of `span` bytes come first, then their next ones, and then those of the next bytes."""
+    """Unpacks each `span` bytes in turn: the lowest field of every byte first, then the next field, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
     return (data.unflatten(1, (-1, 1, span)) >> shifts & (1 << bits) - 1).flatten(1)
 
 
-def _small_blocks(blocks: Tensor, bits: int, has_offset: bool) -> Tensor:
+def _legacy_blocks(blocks: Tensor, bits: int, has_offset: bool) -> Tensor:
     levels = _fields(blocks[:, -16:], 16, 4)
     if bits == 5:
         levels |= _fields(blocks[:, -20:-16], 1, 1) << 4
@@ -71,7 +57,7 @@ def _small_blocks(blocks: Tensor, bits: int, has_offset: bool) -> Tensor:
     return _half(blocks, 0) * (levels.float() - 2 ** (bits - 1))
 
 
-def _super_blocks(blocks: Tensor, bits: int) -> Tensor:
+def _k_blocks(blocks: Tensor, bits: int) -> Tensor:
     """Each run has a 6-bit factor for the block's scale, and one for its offset."""
     levels = _fields(blocks[:, -128:], 32, 4)
     if bits == 5:
@@ -82,7 +68,7 @@ def _super_blocks(blocks: Tensor, bits: int) -> Tensor:
     return scales[..., None] * levels.unflatten(1, (8, RUN)) - offsets[..., None]
 
 
-def _six_bits(blocks: Tensor) -> Tensor:
+def _q6_k(blocks: Tensor) -> Tensor:
     levels = (_fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4).float() - 32
     return (_half(blocks, 208) * _values(blocks[:, 192:208], torch.int8))[..., None] * levels.unflatten(1, (16, 16))
 
@@ -99,40 +85,32 @@ _DECODERS: dict[int, Callable[[Tensor], Tensor]] = {
     0: partial(_values, dtype=torch.float32),
     1: partial(_values, dtype=torch.float16),
     30: partial(_values, dtype=torch.bfloat16),
-    2: partial(_small_blocks, bits=4, has_offset=False),
-    3: partial(_small_blocks, bits=4, has_offset=True),
-    6: partial(_small_blocks, bits=5, has_offset=False),
-    7: partial(_small_blocks, bits=5, has_offset=True),
+    2: partial(_legacy_blocks, bits=4, has_offset=False),
+    3: partial(_legacy_blocks, bits=4, has_offset=True),
+    6: partial(_legacy_blocks, bits=5, has_offset=False),
+    7: partial(_legacy_blocks, bits=5, has_offset=True),
     8: lambda blocks: _half(blocks, 0) * _values(blocks[:, 2:], torch.int8),
-    12: partial(_super_blocks, bits=4),
-    13: partial(_super_blocks, bits=5),
-    14: _six_bits,
+    12: partial(_k_blocks, bits=4),
+    13: partial(_k_blocks, bits=5),
+    14: _q6_k,
     39: _mxfp4,
-    1000: lambda blocks: _values(blocks[:, :4], torch.float32) * _values(blocks[:, 4:], torch.float8_e4m3fn),
 }
 
 
-def _dequantize(out: Tensor, kind: int, weights: int, size: int, qweight: Tensor, runs: Tensor | None = None) -> Tensor:
-    values = _DECODERS[kind](qweight[: len(out)].reshape(-1, size)).view(len(out), out.shape[1] // RUN, RUN)
-    return out.copy_((values if runs is None else values[:, runs]).flatten(1))
+class _Fields(NamedTuple):
+    out_features: int
+    in_features: int
+    qweight: Tensor
+    runs: Tensor | None
+    ggml_type: int
+    block_weights: int
+    block_bytes: int
 
 
-def _multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
-    return matmul(x, DEQUANTIZE.reference(x.new_empty(width, x.shape[1]), *layer).t())
+class BlockWeight(_Fields, PackedWeight):
+    name = "blocks"
 
-
-# Fills `out [outputs, inputs]` with the first rows of the weight.
-DEQUANTIZE: Kernel[..., Tensor] = Kernel(
-    _dequantize,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.blocks:dequantize",
-    native=(native.LIBRARY, native.blocks_dequantize),
-)
-# x weight^T for a few rows. The fast twins never write the dense weight out.
-MULTIPLY: Kernel[..., Tensor] = Kernel(
-    _multiply,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.blocks:multiply",
-    native=(native.LIBRARY, native.blocks_multiply),
-    multiplies=True,
-)
+    def decode(self, out: Tensor) -> Tensor:
+        blocks = self.qweight[: len(out)].reshape(-1, self.block_bytes)
+        values = _DECODERS[self.ggml_type](blocks).view(len(out), out.shape[1] // RUN, RUN)
+        return out.copy_((values if self.runs is None else values[:, self.runs]).flatten(1))

@@ -8,45 +8,42 @@ quantisation a byte:
     scale[b] = nested_code[absmax[b]] * nested_absmax[b // nested_size] + offset
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import matmul
-from trainboost_peft import native
+from trainboost_peft.ops.packed import PackedWeight
 
 BLOCK_SIZES = tuple(2**power for power in range(5, 13))
 
 
-def _dequantize(
-    out: Tensor, block_size: int, nested_size: int, qweight: Tensor, code: Tensor, absmax: Tensor, *nested: Tensor
-) -> Tensor:
-    count = out.numel()
-    if nested:
-        nested_code, nested_absmax, offset = nested
-        absmax = nested_code[absmax.int()] * nested_absmax.repeat_interleave(nested_size)[: len(absmax)] + offset
-    pairs = qweight[: (count + 1) // 2]
-    indices = torch.stack((pairs >> 4, pairs & 15), dim=1).flatten()[:count]
-    scales = absmax[: -(-count // block_size)].repeat_interleave(block_size)[:count]
-    return out.copy_(code[indices.int()].mul_(scales).view(out.shape))
+class _Fields(NamedTuple):
+    out_features: int
+    in_features: int
+    qweight: Tensor
+    code: Tensor
+    absmax: Tensor
+    nested_code: Tensor | None
+    nested_absmax: Tensor | None
+    offset: Tensor | None
+    block_size: int
+    nested_size: int
 
 
-def _multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
-    return matmul(x, DEQUANTIZE.reference(x.new_empty(width, x.shape[1]), *layer).t())
+class CodebookWeight(_Fields, PackedWeight):
+    name = "codebook"
 
+    @property
+    def has_multiply_kernel(self) -> bool:
+        return self.in_features % self.block_size == 0
 
-# Fills `out [outputs, inputs]` with the first rows of the weight.
-DEQUANTIZE: Kernel[..., Tensor] = Kernel(
-    _dequantize,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.codebook:dequantize",
-    native=(native.LIBRARY, native.codebook_dequantize),
-)
-# x weight^T for a few rows, each a whole number of blocks wide. The fast twins never write the dense weight out.
-MULTIPLY: Kernel[..., Tensor] = Kernel(
-    _multiply,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.codebook:multiply",
-    native=(native.LIBRARY, native.codebook_multiply),
-    multiplies=True,
-)
+    def decode(self, out: Tensor) -> Tensor:
+        count, scales = out.numel(), self.absmax
+        if self.nested_code is not None and self.nested_absmax is not None and self.offset is not None:
+            factors = self.nested_absmax.repeat_interleave(self.nested_size)[: len(scales)]
+            scales = self.nested_code[scales.int()] * factors + self.offset
+        pairs = self.qweight[: (count + 1) // 2]
+        indices = torch.stack((pairs >> 4, pairs & 15), dim=1).flatten()[:count]
+        scales = scales[: -(-count // self.block_size)].repeat_interleave(self.block_size)[:count]
+        return out.copy_(self.code[indices.int()].mul_(scales).view(out.shape))

@@ -6,15 +6,14 @@
 Old formats store each zero point less one, which `field_shift` or `word_shift` adds back; see `zero_shifts`.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import matmul, widen
-from trainboost_peft import native
+from trainboost_kit.kernels.ops import widen
 from trainboost_peft.ops.bit_fields import unpack
+from trainboost_peft.ops.packed import PackedWeight
 
 WIDTHS = (2, 3, 4, 8)
 
@@ -32,39 +31,24 @@ def zero_shifts(style: ZeroStyle, bits: int) -> tuple[int, int]:
     return int(style != "exact"), 0
 
 
-def _dequantize(
-    out: Tensor,
-    bits: int,
-    group_size: int,
-    field_shift: int,
-    word_shift: int,
-    qweight: Tensor,
-    qzeros: Tensor,
-    scales: Tensor,
-    g_idx: Tensor | None = None,
-) -> Tensor:
-    depth, width = out.shape
-    groups = torch.arange(depth, device=out.device) // group_size if g_idx is None else g_idx[:depth]
-    zeros = (unpack(qzeros.t() + word_shift, bits, width).t() + field_shift) % 2**bits
-    return out.copy_(unpack(qweight, bits, depth).sub_(zeros[groups]) * widen(scales)[groups])
+class _Fields(NamedTuple):
+    out_features: int
+    in_features: int
+    qweight: Tensor
+    qzeros: Tensor
+    scales: Tensor
+    g_idx: Tensor | None
+    bits: int
+    group_size: int
+    field_shift: int
+    word_shift: int
 
 
-def _multiply(x: Tensor, width: int, *layer: int | Tensor) -> Tensor:
-    return matmul(x, DEQUANTIZE.reference(x.new_empty(x.shape[1], width), *layer))
+class GptqWeight(_Fields, PackedWeight):
+    name, is_input_major = "gptq", True
 
-
-# Fills `out [inputs, outputs]` with the first rows of the transposed weight.
-DEQUANTIZE: Kernel[..., Tensor] = Kernel(
-    _dequantize,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.gptq:dequantize",
-    native=(native.LIBRARY, native.gptq_dequantize),
-)
-# x weight^T for a few rows. The fast twins never write the dense weight out.
-MULTIPLY: Kernel[..., Tensor] = Kernel(
-    _multiply,
-    rows={0: 0},
-    triton="trainboost_peft.kernels.gptq:multiply",
-    native=(native.LIBRARY, native.gptq_multiply),
-    multiplies=True,
-)
+    def decode(self, out: Tensor) -> Tensor:
+        (depth, width), bits = out.shape, self.bits
+        groups = torch.arange(depth, device=out.device) // self.group_size if self.g_idx is None else self.g_idx[:depth]
+        zeros = (unpack(self.qzeros.t() + self.word_shift, bits, width).t() + self.field_shift) % 2**bits
+        return out.copy_(unpack(self.qweight, bits, depth).sub_(zeros[groups]) * widen(self.scales)[groups])

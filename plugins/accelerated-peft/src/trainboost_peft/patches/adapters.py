@@ -12,7 +12,7 @@ from trainboost import ConfigurationError, UnsupportedModelError
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.adapters import rewrites_base
-from trainboost_kit.models.files import is_gguf, lasting_name
+from trainboost_kit.models.files import absolute_name, is_gguf
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
@@ -62,7 +62,7 @@ def note_base(model: PreTrainedModel, name: str, revision: str | None, sections:
         raise UnsupportedModelError(
             f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."
         )
-    model.name_or_path = name = lasting_name(name)
+    model.name_or_path = name = absolute_name(name)
     # Each is dequantised whole, so the smallest serve.
     least = min(layer.weight.numel() for layer in linears.values())
     layers = [name for name, layer in linears.items() if layer.weight.numel() == least]

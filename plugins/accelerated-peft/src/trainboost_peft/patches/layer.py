@@ -1,7 +1,6 @@
 """What every quantised linear layer has in common."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,9 +12,10 @@ from trainboost import PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import unmark_quantized
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import PackedExperts
-from trainboost_kit.contracts.frozen import FrozenWeight, unpack_ends
+from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.patching.patches import is_plain_tensor
-from trainboost_peft.ops.linear import FEW_ROWS, Packed, decode, dequantize, packed_linear
+from trainboost_peft.ops.linear import packed_linear
+from trainboost_peft.ops.packed import FEW_ROWS, PackedWeight
 from trainboost_peft.patches.dense_view import DenseView
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
@@ -25,7 +25,18 @@ def _is_readable(tensor: Tensor | None) -> bool:
     return is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedModule(nn.Module):
+    """Its parameters are integers, so `.to(dtype)` changes its `compute_dtype` instead."""
+
+    compute_dtype: torch.dtype
+    _is_hf_initialized = True
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=next(self.parameters()).device)).dtype
+        return super()._apply(fn, recurse)
+
+
+class QuantizedLinear(QuantizedModule, nn.Linear):
     """Takes the place of `source`, a linear layer, and keeps its bias. It is an `nn.Linear` so that PEFT adapts it.
 
     The packed tensors are frozen parameters, because FSDP shards parameters and not buffers. Those that hold floats are
@@ -36,8 +47,6 @@ class QuantizedLinear(nn.Linear):
     qweight: Tensor
     stored_names: Mapping[str, str] = {}
     """State-dict keys that differ from their parameters' names."""
-
-    _is_hf_initialized = True
 
     def __init__(self, source: Any, dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> None:
         nn.Module.__init__(self)
@@ -52,8 +61,8 @@ class QuantizedLinear(nn.Linear):
         self.register_parameter("bias", source.bias)
         self.train(source.training)
 
-    def packed(self, whole: bool = False) -> Packed:
-        """Unless `whole`, it may leave out a tensor that changes nothing."""
+    def packed(self, whole: bool = False) -> PackedWeight:
+        """Unless `whole`, it leaves out a tensor that decoding doesn't need, such as a `g_idx` that is in order."""
         raise NotImplementedError
 
     def after_loading(self) -> None:
@@ -63,27 +72,27 @@ class QuantizedLinear(nn.Linear):
         self.record.count()
         return packed_linear(x, self.packed(), self.bias)
 
-    def frozen_weight(self, rows: int) -> FrozenWeight | None:
+    def weight_format(self, rows: int) -> PackedWeight | None:
         """For plugins that fuse this layer with its neighbours. Few rows, as in generating, have a faster kernel."""
         if rows <= FEW_ROWS or not _is_readable(self._parameters["qweight"]):
             return None
-        layout, outputs, inputs, settings, tensors = self.packed()
-        if not all(map(_is_readable, tensors)):
+        weight = self.packed()
+        if not all(map(_is_readable, weight.tensors)):
             return None
-        self.record.calls += 1
-        return FrozenWeight(tensors, partial(decode, layout, outputs, inputs, settings))
+        self.record.count()
+        return weight
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         shape, dtype = (self.out_features, self.in_features), self.compute_dtype
-        return DenseView(lambda: dequantize(self.packed(), dtype).contiguous(), shape, dtype, self.qweight.device)
+        return DenseView(lambda: self.packed().dequantize(dtype).contiguous(), shape, dtype, self.qweight.device)
 
     def to_dense(self, dtype: torch.dtype) -> nn.Module:
         """The layer that the stock model has here, frozen, with these weights."""
         with torch.device("meta"):
             sizes = self.in_features, self.out_features
             dense = Conv1D(*sizes[::-1]) if self.was_conv1d else nn.Linear(*sizes)
-        weight = dequantize(self.packed(), dtype)
+        weight = self.packed().dequantize(dtype)
         dense.weight = nn.Parameter((weight.t() if self.was_conv1d else weight).contiguous(), requires_grad=False)
         dense.bias = None if self.bias is None else nn.Parameter(self.bias.to(dtype), self.bias.requires_grad)
         return dense.train(self.training)
@@ -94,7 +103,7 @@ class QuantizedLinear(nn.Linear):
         return tensor.view(self._float_dtypes[name]) if name in self._float_dtypes else tensor
 
     def checked(self, name: str) -> Tensor:
-        """As `stored`, for the kernels, which would read past the end of a smaller tensor."""
+        """`stored`, with its size checked, since a kernel would read past the end of a smaller tensor."""
         tensor = self.stored(name)
         if tensor.numel() != self._sizes[name]:
             raise ValueError(f"The layer's {name} has {tensor.numel():,} values, and must have {self._sizes[name]:,}.")
@@ -105,10 +114,6 @@ class QuantizedLinear(nn.Linear):
             self._float_dtypes[name] = param.dtype
             param = nn.Parameter(as_integers(param.detach()), requires_grad=False)
         super().register_parameter(name, param)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self.qweight.device)).dtype
-        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name in self._parameters:

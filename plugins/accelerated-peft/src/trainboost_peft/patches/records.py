@@ -1,11 +1,12 @@
 """What the report says of a quantised model."""
 
 from trainboost import PatchRecord
-from trainboost_kit.contracts.experts import accept_factors, find_experts
+from trainboost_kit.contracts.expert_lora import accept_factors
+from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.backends import last_backends
-from trainboost_peft.ops.linear import KERNELS
-from trainboost_peft.ops.stack import STACKS
+from trainboost_peft.ops.packed import DEQUANTIZE, MULTIPLY
+from trainboost_peft.ops.stack import DEQUANTIZE_STACK
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
 
@@ -27,7 +28,7 @@ def start_records(model: Model) -> list[PatchRecord]:
 
 
 def refresh(records: list[PatchRecord], since: float) -> list[PatchRecord]:
-    backend = last_backends([*(kernel for pair in KERNELS.values() for kernel in pair), *STACKS.values()], since)
+    backend = last_backends([DEQUANTIZE, DEQUANTIZE_STACK, MULTIPLY], since)
     for record in records:
         record.backend = backend
     return [record for record in records if record.patched or record.left]

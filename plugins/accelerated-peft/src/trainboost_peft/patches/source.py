@@ -12,17 +12,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
-from trainboost_kit.contracts.deferred import deferred_tensors, take_config
+from trainboost_kit.contracts.deferred import deferred_tensors
 from trainboost_kit.models.classifiers import head_modules
 from trainboost_kit.models.files import (
     REDOWNLOAD,
     check_files,
     find_file,
     hub_arguments,
-    require_whole,
+    require_all_weights,
     without_hub_kernels,
 )
-from trainboost_kit.models.loading import load_model
+from trainboost_kit.models.loading import load_model, take_config
 
 _STORED_DTYPES = {
     torch.float16: "F16",
@@ -61,7 +61,7 @@ class Source:
         except SafetensorError as error:
             check_files(Path(self.find("config.json") or self.name).parent)
             raise UnsupportedModelError(f"A weights file of {self.name} is damaged ({error}). {REDOWNLOAD}") from None
-        require_whole(self.name, self.loading_info, head_modules(model))
+        require_all_weights(self.name, self.loading_info, head_modules(model))
         return model
 
     def result(self, model: PreTrainedModel) -> Any:

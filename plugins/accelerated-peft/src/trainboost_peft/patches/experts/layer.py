@@ -1,7 +1,7 @@
 """A mixture's experts on packed weights. Here they run one at a time, and in the MoE plugin together."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -12,43 +12,42 @@ from transformers.integrations.moe import use_experts_implementation
 
 from trainboost import PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import apply_gate, set_experts_name
-from trainboost_kit.contracts.each_expert import add_small_terms, run_each
-from trainboost_kit.contracts.experts import WEIGHTS, Factors, PackedStack, take_factors
+from trainboost_kit.contracts.each_expert import run_gated
+from trainboost_kit.contracts.experts import WEIGHTS
 from trainboost_kit.patching.patches import is_plain_tensor
-from trainboost_peft.ops.linear import Packed, dequantize, packed_linear
-from trainboost_peft.ops.stack import DECODER, describe_stack
+from trainboost_peft.ops.linear import packed_linear
+from trainboost_peft.ops.packed import PackedWeight
+from trainboost_peft.ops.stack import PackedStack
 from trainboost_peft.patches.dense_view import DenseView
-from trainboost_peft.patches.experts.split import empty_out, join
-from trainboost_peft.patches.layer import QuantizedLinear, as_integers
+from trainboost_peft.patches.experts.split import empty_out, expert_count, join
+from trainboost_peft.patches.layer import QuantizedLinear, QuantizedModule, as_integers
 
 _PARTS = {"gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_GPTQ_TENSORS = ("qweight", "qzeros", "scales", "g_idx")
 
 
 class _Stack(nn.ParameterList):
     """One layer of every expert. Each packed tensor is a frozen integer parameter with a row for each expert."""
 
     def __init__(self, layers: Sequence[QuantizedLinear]) -> None:
-        weights = [layer.packed(whole=True) for layer in layers]
-        if len({(*map(str, each[:4]), *((t.shape, t.dtype) for t in each.tensors)) for each in weights}) > 1:
+        weights: list[Any] = [layer.packed(whole=True) for layer in layers]
+        if len({tuple((f.shape, f.dtype) if isinstance(f, Tensor) else f for f in each) for each in weights}) > 1:
             raise UnsupportedModelError("its experts are not all quantised alike. Use a checkpoint with one grid.")
         columns = zip(*(weight.tensors for weight in weights), strict=True)
         super().__init__(nn.Parameter(as_integers(torch.stack(column)), requires_grad=False) for column in columns)
-        self._form, self._dtypes = weights[0]._replace(tensors=[]), [tensor.dtype for tensor in weights[0].tensors]
-        self._shapes = [each.shape for each in self._parameters.values() if each is not None]
-        self.needed = max(len(layer.packed().tensors) for layer in layers)
-        """How many of the tensors decoding needs."""
+        self._format, fields = type(weights[0]), weights[0]._asdict()
+        self.dtypes = {name: each.dtype for name, each in fields.items() if isinstance(each, Tensor)}
+        self._settings = fields | dict.fromkeys(self.dtypes)
+        self._shapes = [each.shape for each in self]
+        self._needed = max(len(layer.packed().tensors) for layer in layers)  # by decoding
 
-    def checked(self) -> list[Any]:
-        """The tensors, for the kernels, which would read past the end of a smaller one."""
+    def packed(self) -> PackedWeight:
+        """With a first dimension of experts in each tensor."""
         tensors: list[Any] = [*self._parameters.values()]
-        if [each.shape for each in tensors] != self._shapes:
+        if [each.shape for each in tensors] != self._shapes:  # a kernel would read past the end of a smaller one
             raise ValueError("The experts' packed tensors no longer have their shapes. Load the model again.")
-        return tensors
-
-    def packed(self, expert: int) -> Packed:
-        rows = zip(self.checked(), self._dtypes, strict=True)
-        return self._form._replace(tensors=[stack[expert].view(dtype) for stack, dtype in rows])
+        pairs = zip(tensors[: self._needed], self.dtypes.items(), strict=False)
+        typed = {name: each if each.dtype == dtype else each.view(dtype) for each, (name, dtype) in pairs}
+        return self._format(**{**self._settings, **typed})
 
 
 def _count_call(experts: Any, args: Any) -> None:
@@ -56,15 +55,13 @@ def _count_call(experts: Any, args: Any) -> None:
 
 
 @use_experts_implementation
-class QuantizedExperts(nn.Module):
+class QuantizedExperts(QuantizedModule):
     """Takes the place of a stock module. No child is a linear layer, so PEFT adapts it just as it would that module."""
 
     stacks: Any
     gate_up_proj_bias: Tensor
     down_proj_bias: Tensor
     _stock: Any
-    _forms: dict[str, str]
-    _is_hf_initialized = True
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
@@ -81,7 +78,6 @@ class QuantizedExperts(nn.Module):
         vars(self).update(settings, _stock=stock, compute_dtype=dtype)
         # Under other names than the layers', which PEFT's `target_modules` would match.
         self.stacks = nn.ModuleDict({f"{part}_": _Stack([each[part] for each in experts]) for part in experts[0]})
-        self._forms = {name: self._describe(name, len(experts)) for name in WEIGHTS}
         for name in stock._parameters:
             if name in WEIGHTS:  # PEFT finds a target among the parameters, and then reads the property
                 placeholder = self.stacks["down_proj_"][0].new_zeros(len(experts))
@@ -93,16 +89,18 @@ class QuantizedExperts(nn.Module):
         return self
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        return run_each(partial(self._run, take_factors(self)), hidden_states, *routing, **named)
+        return run_gated(self, self._matmul, hidden_states, *routing, **named)
 
     def dense_weight(self, name: str, expert: int, dtype: torch.dtype) -> Tensor:
-        weights = [dequantize(weight, dtype) for weight in self._packed(name, expert)]
+        weights = [weight.dequantize(dtype) for weight in self._packed(name, expert)]
         # Joined along GPTQ's own memory order, which is by input.
         return weights[0] if len(weights) == 1 else join(self, [weight.t() for weight in weights], 1).t()
 
-    def packed_stack(self, name: str) -> PackedStack | None:
-        tensors = [each for stack in self._stacks(name) for each in stack.checked()[: stack.needed]]
-        return PackedStack(DECODER, self._forms[name], tensors) if all(map(is_plain_tensor, tensors)) else None
+    def weight_stack(self, name: str) -> PackedStack | None:
+        stacks = self._stacks(name)
+        if not all(is_plain_tensor(each) for stack in stacks for each in stack._parameters.values()):
+            return None
+        return PackedStack(tuple([stack.packed() for stack in stacks]), not self.is_concatenated)
 
     @property
     def gate_up_proj(self) -> Tensor:
@@ -124,47 +122,34 @@ class QuantizedExperts(nn.Module):
 
     def gptq_tensors(self, names: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
         """What a per-expert GPTQ checkpoint holds."""
-        for expert in range(len(self._stock.down_proj)):
+        for expert in range(expert_count(self._stock)):
             for part, name in names.items():
-                for key, tensor in zip(_GPTQ_TENSORS, self.stacks[f"{part}_"].packed(expert).tensors, strict=False):
-                    yield f"{expert}.{name}.{key}", tensor.clone()
+                stack = self.stacks[f"{part}_"]
+                for tensor, (key, dtype) in zip(stack, stack.dtypes.items(), strict=True):
+                    yield f"{expert}.{name}.{key}", tensor[expert].view(dtype).clone()
             if self.has_bias:
-                both = self.gate_up_proj_bias[expert]
-                halves = both.chunk(2) if self.is_concatenated else (both[::2], both[1::2])
+                gate_up = self.gate_up_proj_bias[expert]
+                halves = gate_up.chunk(2) if self.is_concatenated else (gate_up[::2], gate_up[1::2])
                 for name, bias in zip(names.values(), (*halves, self.down_proj_bias[expert]), strict=True):
                     yield f"{expert}.{name}.bias", bias.detach().clone()
 
-    def _apply_gate(self, both: Tensor) -> Tensor:
-        return apply_gate(self._stock, both)
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        return apply_gate(self._stock, gate_up)
 
-    def _run(self, factors: Mapping[str, Factors], expert: int, x: Tensor) -> Tensor:
-        def project(name: str, x: Tensor) -> Tensor:
-            out = join(self, [packed_linear(x, weight) for weight in self._packed(name, expert)], 1)
-            return add_small_terms(self, factors, name, expert, x, out)
+    def _matmul(self, name: str, expert: int, x: Tensor) -> Tensor:
+        return join(self, [packed_linear(x, weight) for weight in self._packed(name, expert)], 1)
 
-        return project("down_proj", self._apply_gate(project("gate_up_proj", x)))
-
-    def _packed(self, name: str, expert: int) -> list[Packed]:
-        return [stack.packed(expert) for stack in self._stacks(name)]
+    def _packed(self, name: str, expert: int) -> list[PackedWeight]:
+        return [stack.packed().select(expert) for stack in self._stacks(name)]
 
     def _stacks(self, name: str) -> list[Any]:
         stacks = self.stacks._modules
         return [stacks[f"{part}_"] for part in _PARTS[name] if f"{part}_" in stacks]
 
-    def _describe(self, name: str, count: int) -> str:
-        parts = [(stack._form, stack._dtypes[: stack.needed]) for stack in self._stacks(name)]
-        return describe_stack(count, parts, is_interleaved=not self.is_concatenated)
-
     def _whole(self, name: str, dtype: torch.dtype) -> Tensor:
-        weights = (self.dense_weight(name, expert, dtype) for expert in range(len(self._stock.down_proj)))
+        weights = (self.dense_weight(name, expert, dtype) for expert in range(expert_count(self._stock)))
         return torch.stack([weight.t() if self.is_transposed else weight for weight in weights])
 
     def _view(self, name: str) -> Tensor:
         shape, device = getattr(self._stock, name).shape, self.stacks["down_proj_"][0].device
         return DenseView(partial(self._whole, name, self.compute_dtype), shape, self.compute_dtype, device)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.compute_dtype: torch.dtype = fn(
-            torch.empty(0, dtype=self.compute_dtype, device=self.down_proj.device)
-        ).dtype
-        return super()._apply(fn, recurse)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from trainboost import UnsupportedModelError
 from trainboost_peft.ops.bit_fields import word_count
-from trainboost_peft.ops.gptq import ZeroStyle, zero_shifts
-from trainboost_peft.ops.linear import Packed
+from trainboost_peft.ops.gptq import GptqWeight, ZeroStyle, zero_shifts
 from trainboost_peft.patches.layer import QuantizedLinear
 
 
@@ -27,13 +26,14 @@ class GptqLinear(QuantizedLinear):
     ) -> None:
         super().__init__(source, dtype, tensors)
         self.bits, self.group_size = bits, self.in_features if group_size == -1 else group_size
-        self._settings = [bits, self.group_size, *zero_shifts(zeros, bits)]
+        self._settings = bits, self.group_size, *zero_shifts(zeros, bits)
         self._is_reordered = "g_idx" in tensors
 
-    def packed(self, whole: bool = False) -> Packed:
+    def packed(self, whole: bool = False) -> GptqWeight:
         has_groups = "g_idx" in self._parameters if whole else self._is_reordered
-        names = ("qweight", "qzeros", "scales", "g_idx")[: 3 + has_groups]
-        return Packed("gptq", self.out_features, self.in_features, self._settings, [*map(self.checked, names)])
+        tensors = self.checked("qweight"), self.checked("qzeros"), self.checked("scales")
+        g_idx = self.checked("g_idx") if has_groups else None
+        return GptqWeight(self.out_features, self.in_features, *tensors, g_idx, *self._settings)
 
     def after_loading(self) -> None:
         g_idx = self._parameters.get("g_idx")

@@ -9,7 +9,8 @@ from torch import Tensor
 from trainboost import UnsupportedModelError
 from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.ops.bit_fields import pack, unpack, word_count
-from trainboost_peft.ops.blocks import KINDS
+from trainboost_peft.ops.blocks import RUN
+from trainboost_peft.ops.fp8 import Fp8Weight
 from trainboost_peft.ops.gptq import WIDTHS
 from trainboost_peft.patches.blocks import BlockLinear
 from trainboost_peft.patches.gptq.layer import GptqLinear, packed_shapes
@@ -23,6 +24,16 @@ MARKS = ("qweight", "weight_packed", "weight_scale", "scale_inv", "_blocks")
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Fp8Linear(QuantizedLinear):
+    def __init__(self, source: Any, dtype: torch.dtype, tensors: Parts, tile: tuple[int, int]) -> None:
+        super().__init__(source, dtype, tensors)
+        self.tile = tile
+
+    def packed(self, whole: bool = False) -> Fp8Weight:
+        tensors = self.checked("qweight"), self.checked("scales")
+        return Fp8Weight(self.out_features, self.in_features, *tensors, *self.tile)
 
 
 def unsupported_reason(settings: Mapping[str, Any]) -> str | None:
@@ -52,7 +63,7 @@ def repacked(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[st
 
 
 def _awq(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> GptqLinear:
-    """GPTQ's grid, but packed along the outputs, and those out of order."""
+    """AWQ has GPTQ's grid, but packs along the outputs, and shuffles the eight in each word."""
     (outputs, inputs), group_size = linear_shape(source), settings.get("group_size", 128)
     shapes = packed_shapes(outputs, inputs, 4, group_size)
 
@@ -97,8 +108,8 @@ def _integers(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[s
     return layer
 
 
-def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> BlockLinear:
-    """A scale for each tile, for each output or for the whole layer. Each of our blocks gets a copy of its own."""
+def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> Fp8Linear:
+    """There is a scale for each tile, for each output or for the whole layer."""
     shape, name = linear_shape(source), "weight_scale" if "weight_scale" in parts else "weight_scale_inv"
     values = _take(parts, "weight", shape, torch.float8_e4m3fn).view(torch.uint8)
     stated = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _grids(settings))]
@@ -110,19 +121,13 @@ def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, A
     scales = {name: parts[name].reshape(1, 1)} if name in parts and parts[name].numel() == 1 else parts
     found = _take(scales, name, counts, *_FLOATS, torch.uint8, torch.float8_e8m0fnu)
     found = (found.view(torch.float8_e8m0fnu) if found.dtype == torch.uint8 else found).float()
-    kind = next(
-        (each for each in ("FP8", "FP8_SHORT") if not (shape[1] % KINDS[each][1] or width % KINDS[each][1])), ""
-    )
-    if not kind:
-        raise UnsupportedModelError(f"its {shape[1]} inputs, in tiles of {width}, are not whole runs of 32.")
-    step = KINDS[kind].weights
-    rows, columns = (torch.arange(0, side, by, device=values.device) for side, by in zip(shape, (1, step), strict=True))
-    each = found[rows // height][:, columns // width, None].contiguous().view(torch.uint8)
-    return BlockLinear(source, dtype, kind, torch.cat((each, values.unflatten(1, (-1, step))), 2).flatten(1))
+    if shape[1] % RUN or width % RUN:
+        raise UnsupportedModelError(f"its {shape[1]} inputs, in tiles of {width}, are not whole runs of {RUN}.")
+    return Fp8Linear(source, dtype, {"qweight": values.clone(), "scales": found.clone()}, (height, width))
 
 
 def _mxfp4(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> BlockLinear:
-    """Here a byte holds two neighbours, and in ggml two weights that are 16 apart."""
+    """A checkpoint's byte holds two neighbouring weights, and ggml's holds two that are 16 apart."""
     outputs, inputs = linear_shape(source)
     pairs = _take(parts, "blocks", (outputs, inputs / 32, 16), torch.uint8)
     powers = _take(parts, "scales", (outputs, inputs / 32), torch.uint8)

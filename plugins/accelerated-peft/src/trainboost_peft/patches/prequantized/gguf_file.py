@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from trainboost import UnsupportedModelError
 from trainboost_kit.compat.transformers import tie_by
 from trainboost_kit.models.classifiers import head_modules
-from trainboost_kit.models.files import hub_arguments, require_whole
+from trainboost_kit.models.files import hub_arguments, require_all_weights
 from trainboost_kit.models.loading import skeleton
 from trainboost_peft.gguf.header import Stored
 from trainboost_peft.gguf.links import Link, links_of
 from trainboost_peft.gguf.opening import open_file
-from trainboost_peft.ops.blocks import KINDS, RUN
+from trainboost_peft.ops.blocks import BLOCK_TYPES, RUN
 from trainboost_peft.patches.blocks import BlockEmbedding, BlockLinear
 from trainboost_peft.patches.prequantized.quantizer import device_of, loading_around, set_aside
 from trainboost_peft.patches.source import Source
@@ -64,7 +64,7 @@ def load_gguf(source: Source) -> PreTrainedModel:
     with loading_around(config, before, after):
         arguments |= {"config": config, "state_dict": dense, "output_loading_info": True}
         model, source.loading_info = type(empty).from_pretrained(None, **arguments)
-    require_whole(source.name, source.loading_info, head_modules(model))
+    require_all_weights(source.name, source.loading_info, head_modules(model))
     model.name_or_path = model.config.name_or_path = source.name
     return model
 
@@ -76,7 +76,7 @@ def _can_pack(model: nn.Module, key: str) -> bool:
 
 
 def _is_kept(stored: Stored, link: Link) -> bool:
-    return stored.kind in KINDS and (link.columns is None or _runs(link.columns) is not None)
+    return stored.kind in BLOCK_TYPES and (link.columns is None or _runs(link.columns) is not None)
 
 
 def _runs(columns: Tensor) -> Tensor | None:

@@ -1,0 +1,104 @@
+"""What the packed weight formats share: two kernels, and the choice between them."""
+
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.contracts.frozen import WeightFormat
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.devices import describe
+from trainboost_kit.kernels.ops import cast, matmul, new_matrix
+from trainboost_peft import native
+
+FEW_ROWS = 16
+"""Up to this many rows, decoding is most of the work, so a kernel multiplies as it decodes."""
+
+
+class PackedWeight(WeightFormat):
+    """Its fields are its two sizes, its tensors, and then its settings. The kernels trust the tensors' shapes."""
+
+    name: ClassVar[str]
+    """Of its Triton decoder's module in kernels/. Its C functions begin with it too, and take its fields in order."""
+    is_input_major: ClassVar[bool] = False
+    """Whether it decodes to `[inputs, outputs]` in memory."""
+
+    out_features: int
+    in_features: int
+    qweight: Tensor
+
+    def decode(self, out: Tensor) -> Tensor:
+        """The reference. Fills `out` with the first rows of the weight, or of its transpose if `is_input_major`."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    @property
+    def has_multiply_kernel(self) -> bool:
+        return True
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return cast(self._dequantize_for(dtype), dtype)
+
+    def matmul_t(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
+        if len(x) > FEW_ROWS or not self.has_multiply_kernel or describe(x.device).is_before_ampere:
+            return matmul(x, self._dequantize_for(x.dtype).t(), bias)
+        out = MULTIPLY(_widened_on_cpu(x), self._for_kernels())
+        return cast(out if bias is None else out.add_(bias), x.dtype)
+
+    def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return matmul(x, self._dequantize_for(x.dtype), add_to, add_to)
+
+    def select(self: Any, index: int | slice) -> Self:
+        """Indexes each tensor. In a stack, that picks experts."""
+        return self._make([field[index] if isinstance(field, Tensor) else field for field in self])
+
+    def _dequantize_for(self, dtype: torch.dtype) -> Tensor:
+        """In `dtype`, or in float32 where the CPU kernels can't write that."""
+        if dtype == torch.float16 and describe(self.qweight.device).is_cpu:
+            dtype = torch.float32
+        out = new_matrix(self.qweight, self.shape[::-1] if self.is_input_major else self.shape, dtype)
+        DEQUANTIZE(out, self._for_kernels())
+        return out.t() if self.is_input_major else out
+
+    def _for_kernels(self: Any) -> Self:
+        """`contiguous` also reads a streamed tensor from disk."""
+        return self._make([_widened_on_cpu(each).contiguous() if isinstance(each, Tensor) else each for each in self])
+
+
+def _widened_on_cpu(tensor: Tensor) -> Tensor:
+    """The CPU kernels read floats as float32."""
+    is_narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.float() if is_narrow and describe(tensor.device).is_cpu else tensor
+
+
+def reference_weight(weight: PackedWeight, like: Tensor) -> Tensor:
+    if weight.is_input_major:
+        return weight.decode(like.new_empty(weight.shape[::-1])).t()
+    return weight.decode(like.new_empty(weight.shape))
+
+
+def _dequantize(out: Tensor, weight: PackedWeight) -> Tensor:
+    return weight.decode(out)
+
+
+def _multiply(x: Tensor, weight: PackedWeight) -> Tensor:
+    """`x W^T` for a few rows. The faster back ends never write the dense weight out."""
+    return matmul(x, reference_weight(weight, x).t())
+
+
+DEQUANTIZE = Kernel(
+    _dequantize,
+    Triton("trainboost_peft.kernels.packed:dequantize"),
+    Native(native.LIBRARY, native.dequantize),
+    rows={0: 0},
+)
+MULTIPLY = Kernel(
+    _multiply,
+    Triton("trainboost_peft.kernels.packed:multiply"),
+    Native(native.LIBRARY, native.multiply),
+    rows={0: 0},
+)
