@@ -56,7 +56,7 @@ def test_what_only_a_file_can_say(read):
         ("lora_r: 8.5", "lora_r is '8.5'. It must be a whole number"),
         ("packing: perhaps", "packing is 'perhaps'. It must be true or false"),
         ("allocator: big", "one of keep, return, system"),
-        ("learning_rat: 1\nlora_rank: 2", r"(?s)learning_rat\. Did you mean learning_rate.*lora_rank\. Did"),
+        ("learning_rat: 1\nlora_rank: 2", r"(?s)learning_rat\. Did you mean learning_rate.*lora_rank\. Use lora_r\."),
         ("lora-r: 8\nlora_r: 4", "sets both 'lora-r' and 'lora_r'"),
         ("seed: 1\nseed: 2", "line 4"),
         ("accelerate_config: zero3", "Set 'nproc' in its place"),

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
-from difflib import get_close_matches
 from typing import Any, NoReturn, get_args, get_type_hints
 
 from peft import PeftConfig
@@ -13,8 +12,8 @@ from trl.scripts.utils import DatasetConfig
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.adapter import is_adapter, open_adapter
-from trainboost_cli.job.flags import ALIASES
 from trainboost_cli.job.idle_flags import OFF, SWITCHES, find_idle_flags, tuned_by
+from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
 from trainboost_cli.job.yaml_values import typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
@@ -23,7 +22,7 @@ from trainboost_cli.terminal import show_library_bars
 from trainboost_kit.compat.trainer import use_one_gpu
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.data.examples import Reader
-from trainboost_kit.data.fields import DATA_RULES as DATA_RULES
+from trainboost_kit.data.fields import DATA_RULES
 from trainboost_kit.data.tasks import COLUMN_FLAGS
 from trainboost_kit.host.commands import check_repeats
 from trainboost_kit.models.saved import SavedModel
@@ -167,14 +166,14 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
     defaults = vars(parser.parse_args([]))
     known = [*defaults, *_OWN_KEYS, *_DATA_KEYS, "method"]
     if unknown := [key for key in settings if key not in known]:
-        raise _unknown("in the --config file", unknown, [*known, *ALIASES])
+        raise unknown_keys_error("in the --config file", unknown, [*known, *ALIASES])
     hints = {name: hint for kind in _trl_classes(method) for name, hint in get_type_hints(kind).items()}
-    take_truths = [name for name, hint in hints.items() if bool in get_args(hint)]
-    parser.set_defaults(**typed(settings, parser, take_truths))
+    may_be_boolean = [name for name, hint in hints.items() if bool in get_args(hint)]
+    parser.set_defaults(**typed(settings, parser, may_be_boolean))
     namespace, rest = parser.parse_known_args(trl_flags)
     if rest:
         flags = [each.split("=")[0] for each in rest if each.startswith("--")] or rest[:1]
-        raise _unknown("among the flags", flags, [f"--{key}" for key in (*known, "model", "data", "output")])
+        raise unknown_keys_error("among the flags", flags, [*known, "model", "data", "output"])
     values = vars(namespace) | {"method": method.name}
     values["use_peft"] = values["use_peft"] or is_adapter(values["model_name_or_path"])
     changed = [name for name, default in defaults.items() if values[name] != default]
@@ -273,11 +272,3 @@ def precision(values: Mapping[str, Any], narrow: str) -> dict[str, Any]:
     frozen_dtype = "float32" if narrow == "float32" or not (bf16 or fp16) else "bfloat16" if bf16 else "float16"
     dtype = values["dtype"] or (frozen_dtype if values["use_peft"] else "float32")
     return {"dtype": dtype, "bf16": bool(bf16), "fp16": fp16}
-
-
-def _unknown(place: str, names: list[str], known: list[str]) -> ConfigurationError:
-    def cure(name: str) -> str:
-        nearest = get_close_matches(name, known, n=2)
-        return f"Did you mean {' or '.join(nearest)}?" if nearest else "--help_all lists the known ones."
-
-    return ConfigurationError("\n".join(f"Unknown {place}: {name}. {cure(name)}" for name in names))

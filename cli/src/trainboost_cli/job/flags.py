@@ -5,29 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
+from trainboost_cli.job.key_names import ALIASES
 from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
-from trainboost_kit.host.commands import Parser, add_data_flags, check_model_path, check_repeats
+from trainboost_kit.host.commands import Parser, add_data_flags, check_repeats
 from trainboost_kit.models.files import lasting_name
+from trainboost_kit.models.load_errors import check_model_path
 
-# Our short names, and the names that `trl sft` has for the same things.
-ALIASES = {
-    "model": "model_name_or_path",
-    "data": "dataset_name",
-    "output": "output_dir",
-    "acceleration_framework_config_file": "accel",
-    "overwrite_output_dir": "overwrite",
-    "text_column": "dataset_text_field",
-    "sheet": "dataset_config",
-    # `trl sft` hands these to torchrun, or to `accelerate launch`.
-    "nproc_per_node": "nproc",
-    "num_processes": "nproc",
-    "num_machines": "nnodes",
-    "machine_rank": "node_rank",
-    "main_process_ip": "master_addr",
-    "main_process_port": "master_port",
-}
 TORCHRUN_KEYS = (
     *("max_restarts", "monitor_interval", "rdzv_backend", "rdzv_conf", "rdzv_endpoint", "rdzv_id"),
     *("local_addr", "local_ranks_filter", "log_dir", "redirects", "role", "start_method", "tee"),
@@ -159,7 +144,7 @@ def _read_config(path: str, parser: Parser) -> dict[str, Any]:
     train = job_parser("train", "")
     add_run_flags(train)
     add_launch_flags(train)
-    config = typed(typed(config, train, take_truths=("resume_from_checkpoint",)), parser)
+    config = typed(typed(config, train, may_be_boolean=("resume_from_checkpoint",)), parser)
     if "num_processes" in found and config["nproc"]:  # it counts the ranks of all machines
         config["nproc"] //= config.get("nnodes") or 1
     return config

@@ -10,11 +10,11 @@ import yaml
 
 from trainboost import ConfigurationError, read_yaml
 
-_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
-_TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
 
 
-class Written(str):
+class RawValue(str):
     """A value as the file spells it, until its flag gives it a type."""
 
 
@@ -30,38 +30,41 @@ def read_config(path: str) -> dict[str, Any]:
         raise ConfigurationError(
             f"{path} sets both '{key}' and '{key.replace('-', '_')}', which mean the same. Keep one."
         )
-    return {str(key).replace("-", "_"): _written(value, spelled.get(key, value)) for key, value in config.items()}
+    return {str(key).replace("-", "_"): _raw(value, spelled.get(key, value)) for key, value in config.items()}
 
 
 def typed(
-    settings: Mapping[str, Any], parser: argparse.ArgumentParser, take_truths: Collection[str] = ()
+    settings: Mapping[str, Any], parser: argparse.ArgumentParser, may_be_boolean: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The settings, with those that `parser` knows converted by their flags. Some take a truth value or text."""
+    """The settings, with those that `parser` knows converted by their flags.
+
+    The keys in `may_be_boolean` take either text or a boolean.
+    """
     actions = {action.dest: action for action in reversed(parser._actions)}
     found = dict(settings)
     for key in settings.keys() & actions.keys():
         action, value = actions[key], settings[key]
         takes_list = action.nargs in ("+", "*")
-        if isinstance(value, Written) and key in take_truths and value.lower() in _TRUTHS and not value.isdigit():
-            found[key] = _TRUTHS[value.lower()]
-        elif isinstance(value, Written):
+        if isinstance(value, RawValue) and key in may_be_boolean and value.lower() in _BOOLEANS and not value.isdigit():
+            found[key] = _BOOLEANS[value.lower()]
+        elif isinstance(value, RawValue):
             found[key] = [_convert(action, value)] if takes_list else _convert(action, value)
         elif isinstance(value, list):
-            found[key] = [_convert(action, each) if isinstance(each, Written) else each for each in value]
+            found[key] = [_convert(action, each) if isinstance(each, RawValue) else each for each in value]
     return found
 
 
-def _written(value: Any, spelled: Any) -> Any:
+def _raw(value: Any, spelled: Any) -> Any:
     if isinstance(value, list):
-        return [_written(*pair) for pair in zip(value, spelled, strict=True)]
-    return value if value is None or isinstance(value, dict) else Written(spelled)
+        return [_raw(*pair) for pair in zip(value, spelled, strict=True)]
+    return value if value is None or isinstance(value, dict) else RawValue(spelled)
 
 
-def _convert(action: argparse.Action, text: Written) -> Any:
+def _convert(action: argparse.Action, text: RawValue) -> Any:
     kind: Any = action.type or str
     try:
         if action.nargs == 0 or getattr(kind, "__name__", "") == "string_to_bool":
-            return _TRUTHS[text.lower()]
+            return _BOOLEANS[text.lower()]
         if action.choices is not None and text not in map(str, action.choices):
             raise ValueError(text)
         if kind is int and "." in text and float(text).is_integer():
