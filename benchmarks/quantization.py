@@ -61,13 +61,6 @@ def _run_auto_gptq(model: Any, windows: torch.Tensor) -> None:
         hiddens = [block(hidden, position_embeddings=angles) for hidden in hiddens]
 
 
-def save_rounded(name: str, folder: Path) -> None:
-    """A GPTQ checkpoint of the right size, much sooner than calibration would give one."""
-    if not (folder / "tokenizer.json").exists():
-        _rounded(name, 128).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(name).save_pretrained(folder)
-
-
 def _rounded(name: str, group_size: int) -> Any:
     section = {"auto_gptq": {"from_quantized": False, "group_size": group_size}}
     return AccelerationFramework({"plugins": {"peft": {"quantization": section}}}).model_loader(name)

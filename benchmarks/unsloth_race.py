@@ -20,9 +20,9 @@ def race_unsloth(folder: Path, rounds: int = 3) -> None:
     _JOB.write_text(json.dumps(_describe(flags)))
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for _ in range(rounds):
-        ours = "--also=ours=--activation_checkpointing false --allocator system"
+        ours = "--also=ours=--activation_checkpointing false --allocator keep"  # Unsloth tunes it too
         race = json.loads(trainboost("bench", *flags, "--steps", _STEPS, "--rounds", 1, "--json", ours, "--only"))
-        runs["trainboost-python-api"].append(race["contenders"]["ours"])
+        runs["trainboost"].append(race["contenders"]["ours"])
         for batches in ("padded", "padding-free"):
             runs[f"unsloth-{batches}"].append(_run_unsloth(batches))
     print(race["machine"])

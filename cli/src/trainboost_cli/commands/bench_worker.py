@@ -33,6 +33,7 @@ def run(argv: list[str]) -> int:
         max_steps=steps,
         output_dir=str(result.parent),
     )
+    job.allocator = job.allocator or "keep"  # for stock too, or the race would measure page faults
     length = _fix_completion_length(job.args) if job.method.generates else None
     trainer, framework = build_trainer(job)
     meter = Meter(trainer, job.method)
@@ -49,7 +50,7 @@ def run(argv: list[str]) -> int:
         "peak_bytes": machine.peak_memory(device),
         "ceiling_flops": _ceiling(device, dtype),
         "machine": machine.describe(device),
-        "is_stock": framework is None and job.allocator in (None, "system"),
+        "is_stock": framework is None,
         "report": framework.report().to_dict() if framework else {},
     }
     result.write_text(json.dumps(facts))
