@@ -59,14 +59,9 @@ class Binary:
 
 @cache
 def _interpreter() -> Callable[..., None]:
-    """The corrected interpreter's `run`, without its claim that the CPU is a GPU."""
-    from trainboost_kit.kernels import backends
-    from trainboost_kit.testing.interpreter import interpreted
+    from trainboost_kit.testing.interpreter import corrected_interpreter
 
-    stock = JITFunction.run, backends.runs_triton
-    _FOR_GOOD.enter_context(interpreted())
-    run = JITFunction.run
-    JITFunction.run, backends.runs_triton = stock
+    run = _FOR_GOOD.enter_context(corrected_interpreter())
     # The interpreter has no libdevice, and TRL's own kernels use it.
     vars(libdevice).update({name: partial(_elementwise, getattr(np, name)) for name in ("expm1", "log1p", "tanh")})
     return run

@@ -4,11 +4,12 @@ Triton's own interpreter gets bfloat16 wrong, reads and writes anywhere without 
 zeros when `other=` is missing. It shows what a kernel's source means: not its speed, its races or its compiled code.
 """
 
-import sys  # OLD
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -36,10 +37,6 @@ def interpreted(hardware: Hardware = H100) -> Iterator[Counter[str]]:
             launches[f"{kernel.fn.__module__}.{kernel.fn.__name__}"] += 1
             interpret(kernel, *args, **kwargs)
 
-        if sys._getframe(2).f_code.co_name == "enter_context" and sys._getframe(3).f_code.co_name == "_interpreter":  # OLD
-            JITFunction.run = run  # OLD
-            yield launches  # OLD
-            return  # OLD
         with cpu_as_gpu(run, hardware):
             yield launches
 
@@ -48,6 +45,7 @@ def interpreted(hardware: Hardware = H100) -> Iterator[Counter[str]]:
 def corrected_interpreter() -> Iterator[Callable[..., None]]:
     """Yields a function with the signature of `JITFunction.run`, which interprets the launch."""
     extents: list[tuple[int, int]] = []
+    builder = interpreter.interpreter_builder
 
     def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
         if not callable(grid) and any(size > most for size, most in zip(grid, _MOST_PROGRAMS, strict=False)):
@@ -61,6 +59,9 @@ def corrected_interpreter() -> Iterator[Callable[..., None]]:
         mock.patch.multiple(InterpreterBuilder, **_bfloat16_fixes(), **_memory_checks(extents)),
         mock.patch.object(InterpreterBuilder, "get_bf16", _bfloat16_constant, create=True),
         mock.patch.multiple(interpreter, _patch_lang_tensor=_with_loop_bounds(), _implicit_cvt=_with_float32_scalars()),
+        # These only save time. The interpreter computes each integer operation's overflow test, and then drops it.
+        mock.patch.multiple(interpreter, _patch_lang=_cached_patch_lang(), _get_np_dtype=_cached_np_dtype()),
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
     ):
         yield run
 
@@ -69,12 +70,33 @@ _interpret = cache(InterpretedFunction)
 
 
 def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
-    # Triton's own version never undoes its changes to the language, which would break a later real compile.
-    scope = interpreter._patch_lang(helper.fn)
-    try:
-        return _interpret(helper.fn).rewrite()(*args, **kwargs)
-    finally:
+    # Triton's own version patches the language again and never undoes that, which would break a later real compile.
+    return _interpret(helper.fn).rewrite()(*args, **kwargs)
+
+
+def _cached_patch_lang() -> Callable[[Any], Any]:
+    """Triton scans its whole language on every launch, to replace the built-ins. This scans it once."""
+    original = interpreter._patch_lang
+
+    @cache
+    def replacements() -> dict[tuple[Any, str], Any]:
+        scope = original(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        found = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
         scope.restore()
+        return found
+
+    def patch(kernel: Any) -> Any:
+        scope = interpreter._LangPatchScope()
+        for (owner, name), value in replacements().items():
+            scope.set_attr(owner, name, value)
+        return scope
+
+    return patch
+
+
+def _cached_np_dtype() -> Callable[[Any], Any]:
+    original, cached = interpreter._get_np_dtype, cache(interpreter._get_np_dtype)
+    return lambda dtype: original(dtype) if isinstance(dtype.scalar, tl.pointer_type) else cached(dtype.scalar)
 
 
 def _with_loop_bounds() -> Callable[[Any, Any], None]:
