@@ -1,4 +1,4 @@
-"""What a release offered still works, and what it stored still opens.
+"""What a release's manual showed still works, and what it stored still opens.
 
 Each `released/*/stored` was written by that release's commands, on a random one-layer Llama. `@HERE@` stands for the
 folder, and `logits.safetensors` has what that release computed from each model.
@@ -10,8 +10,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -23,7 +21,6 @@ import yaml
 from safetensors.torch import load_file
 
 from trainboost import installed_plugins
-from trainboost.moved import MOVED
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.models.saved import SavedModel
 
@@ -93,19 +90,6 @@ def test_yaml_keys_remain():
         for path in known.keys() & found.configuration_paths:
             known[path] |= set(getattr(found.plugin.options_class, "model_fields", ()))
     assert not {path: lost for path, keys in OFFERED["keys"].items() if (lost := set(keys) - known[path])}
-
-
-@pytest.mark.parametrize(("old", "new"), [*MOVED.items(), ("data.text", "data.text"), ("testing.jobs", "testing.jobs")])
-def test_an_old_path_gives_the_same_module(old, new):
-    module = import_module(f"trainboost.{old}")
-    assert module is import_module(f"trainboost_kit.{new}")
-    assert module.__name__ == f"trainboost_kit.{new}"
-
-
-@pytest.mark.parametrize("use", ["import trainboost.kit.ops", "from trainboost import keep_freed_memory"])
-def test_without_the_kit_an_old_path_says_what_to_install(use):
-    program = f"import sys; sys.modules['trainboost_kit'] = None; {use}"
-    assert "needs the package trainboost-kit" in subprocess.getoutput(f'{sys.executable} -c "{program}"')
 
 
 def unpack(release):

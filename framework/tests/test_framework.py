@@ -223,9 +223,8 @@ def test_a_host_switches_plugins_by_capability(register):
         host.enable("coffee")
 
 
-def test_the_compatibility_hook_is_called_under_both_its_names(register):
-    seen = {}
-    register("Old", ["a"], meet=lambda self, readers: seen.update(old=dict(readers)))
-    register("New", ["b"], check_compatibility=lambda self, plugins: seen.update(new=list(plugins)))
-    new, old = framework("a", "b").active_plugins.values()
-    assert seen == {"old": {"a": [old], "b": [new]}, "new": [new, old]}
+def test_the_compatibility_hook_sees_every_active_plugin(register):
+    seen = []
+    register("First", ["a"], check_compatibility=lambda self, plugins: seen.extend(plugins))
+    register("Second", ["b"])
+    assert list(framework("a", "b").active_plugins.values()) == seen

@@ -1,21 +1,13 @@
 """Stacks plugins that speed up Hugging Face fine-tuning without changing what is learned."""
 
-import sys
-
+from trainboost.allocator import keep_freed_memory, return_freed_memory
 from trainboost.config import read_yaml
 from trainboost.discovery import InstalledPlugin, installed_plugins
 from trainboost.errors import ConfigurationError, MissingPackageError, TrainboostError, UnsupportedModelError
 from trainboost.framework import AccelerationFramework
 from trainboost.hosting import boost
-from trainboost.moved import MovedModules, moved_names
 from trainboost.plugin import PLUGIN_REGISTRATIONS, AccelerationPlugin, PluginRegistration, Stage
 from trainboost.report import PatchRecord, PluginReport, Report
-
-sys.meta_path.insert(0, MovedModules())
-__getattr__ = moved_names(
-    keep_freed_memory="trainboost.allocator:keep_freed_memory",
-    return_freed_memory="trainboost.allocator:return_freed_memory",
-)
 
 __all__ = [
     "PLUGIN_REGISTRATIONS",

@@ -7,11 +7,11 @@ import platform
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MOST_MAPS = 1 << 16  # glibc's default
+_MAX_MAPS = 1 << 16  # glibc's default
 
 
 def keep_freed_memory() -> bool:
-    """Have glibc reuse freed memory, in huge pages, instead of handing it back. Says whether it could.
+    """Have glibc reuse freed memory, in huge pages, instead of releasing it. Returns whether it could.
 
     This changes the whole process for good: its resident size no longer shrinks. Call it before loading the model.
     """
@@ -20,23 +20,23 @@ def keep_freed_memory() -> bool:
 
 
 def return_freed_memory(least_size: int = 1 << 20) -> bool:
-    """Have glibc release every freed block of `least_size` bytes or more, in the whole process. Says whether it could.
+    """Have glibc release every freed block of `least_size` bytes or more, process-wide. Returns whether it could.
 
     Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
     """
     libc = _glibc()
     return libc is not None and bool(
-        libc.mallopt(_M_MMAP_THRESHOLD, least_size) and libc.mallopt(_M_MMAP_MAX, _MOST_MAPS)
+        libc.mallopt(_M_MMAP_THRESHOLD, least_size) and libc.mallopt(_M_MMAP_MAX, _MAX_MAPS)
     )
 
 
 def grow_heap(size: int) -> bool:
-    """After `return_freed_memory`: set aside this much, in which even large blocks are reused. Says whether it could.
+    """After `return_freed_memory`: reserve `size` bytes in which large blocks are reused. Returns whether it could.
 
     Blocks that find no room there are still handed back, so no more than `size` is ever free but resident.
     """
     libc = _glibc()
-    return libc is not None and _grow_heap(size) and bool(libc.mallopt(_M_MMAP_MAX, _MOST_MAPS))
+    return libc is not None and _grow_heap(size) and bool(libc.mallopt(_M_MMAP_MAX, _MAX_MAPS))
 
 
 def trim_heap() -> None:
@@ -53,7 +53,7 @@ def advise_huge_pages(address: int, size: int) -> None:
 
 
 def _grow_heap(size: int) -> bool:
-    """Grow it now, to mark it for huge pages. From here on it never shrinks, and serves every block."""
+    """Grow the heap now, and mark it for huge pages. From here on it never shrinks, and serves every allocation."""
     libc = _glibc()
     if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
         return False

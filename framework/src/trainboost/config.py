@@ -15,7 +15,7 @@ Section = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-_MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 256 << 10, 32, 10_000
+_MAX_BYTES, _MAX_LEVELS, _MAX_VALUES = 256 << 10, 32, 10_000
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -25,20 +25,18 @@ class _StrictLoader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for: a few nested ones can stand for billions of values."""
+        """Limits the depth and size. An alias counts as its expansion: a few nested ones give billions of values."""
         mark, is_alias, before = self.peek_event().start_mark, self.check_event(yaml.AliasEvent), self._values
-        if self._level == _MOST_LEVELS:
-            raise yaml.MarkedYAMLError(
-                problem=f"it is nested too deeply, over {_MOST_LEVELS} levels", problem_mark=mark
-            )
+        if self._level == _MAX_LEVELS:
+            raise yaml.MarkedYAMLError(problem=f"it is nested too deeply, over {_MAX_LEVELS} levels", problem_mark=mark)
         self._level += 1
         node: Any = super().compose_node(parent, index)
         self._level -= 1
-        # An alias inside what it names has no size yet, and no end.
-        self._values += self._sizes.get(node, _MOST_VALUES) if is_alias else 1
+        # A recursive alias has no size yet, and would expand for ever.
+        self._values += self._sizes.get(node, _MAX_VALUES) if is_alias else 1
         self._sizes.setdefault(node, self._values - before)
-        if self._values > _MOST_VALUES:
-            problem = f"it has over {_MOST_VALUES:,} values, with what its aliases stand for"
+        if self._values > _MAX_VALUES:
+            problem = f"it has over {_MAX_VALUES:,} values once its aliases are expanded"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         return node
 
@@ -58,9 +56,9 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The mapping in the YAML file at `path`. No tag runs code, and a repeated key is an error."""
     try:
         with Path(path).open("rb") as file:
-            text = file.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
-            raise ConfigurationError(f"{path} is over {_MOST_BYTES >> 10} KiB: no configuration file. Check the path.")
+            text = file.read(_MAX_BYTES + 1)
+        if len(text) > _MAX_BYTES:
+            raise ConfigurationError(f"{path} is over {_MAX_BYTES >> 10} KiB, too large for a config. Check the path.")
         content = yaml.load(text, _StrictLoader)
     except OSError as error:
         raise ConfigurationError(f"Can't read {path}: {error.strerror}. Check the path.") from None
@@ -108,7 +106,7 @@ def _find_sections(
             if path in known_paths:
                 found[path] = child
             found |= _find_sections(child, f"{path}.", known_paths, problems, inside_section or path in known_paths)
-        elif not inside_section:  # inside one, the plugin judges its own keys
+        elif not inside_section:  # inside a section, the plugin checks its own keys
             misplaced = [known for known in known_paths if key in known.split(".")]
             hint = suggest(path, misplaced or [prefix + known for known in known_keys])
             problems.append(f"Unknown key '{path}' under 'plugins:'. {hint}")

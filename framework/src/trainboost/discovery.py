@@ -6,8 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
 
-from trainboost.errors import MissingPackageError
-from trainboost.moved import INSTALL_KIT
+from trainboost.errors import ConfigurationError, MissingPackageError
 from trainboost.plugin import PLUGIN_REGISTRATIONS, AccelerationPlugin, PluginRegistration
 
 ENTRY_POINT_GROUP = "trainboost.plugins"
@@ -69,7 +68,7 @@ def known_paths() -> set[str]:
 
 
 def registrations_for(sections: Mapping[str, Mapping[str, Any]]) -> list[PluginRegistration]:
-    """The plugins that read these sections. Each must have a reader."""
+    """The plugins that these sections switch on. A section that no installed plugin reads is an error."""
     for entry in _entries():
         if entry.name in sections:
             _load(entry)
@@ -89,8 +88,8 @@ def registrations_for(sections: Mapping[str, Mapping[str, Any]]) -> list[PluginR
 
 
 def path_providing(capability: str) -> str:
-    """The first path of a plugin whose class declares it."""
-    errors = [found.error for found in installed_plugins() if found.error]  # which imports, and so registers, them
+    """The first configuration path of a plugin whose class provides `capability`."""
+    errors = [found.error for found in installed_plugins() if found.error]  # this also registers the plugins
     for entry in PLUGIN_REGISTRATIONS:
         if isinstance(entry.plugin.provides, Collection) and capability in entry.plugin.provides:
             return entry.configuration_paths[0]
@@ -102,7 +101,7 @@ def default_loader() -> Callable[..., Any]:
     """What loads a model when no plugin owns the load. The kit supplies it."""
     for entry in entry_points(group="trainboost.hooks", name="default_loader"):
         return entry.load()
-    raise MissingPackageError(f"Loading a model {INSTALL_KIT}")
+    raise MissingPackageError("Loading a model needs the package trainboost-kit. Install it with trainboost.")
 
 
 def check_required_packages(plugin: type[AccelerationPlugin]) -> None:
@@ -141,6 +140,8 @@ def _registration(plugin: object) -> PluginRegistration:
 def _load(entry: EntryPoint) -> type[AccelerationPlugin]:
     try:
         return _registration(entry.load()).plugin
+    except ConfigurationError as error:  # one of its hooks is wrong, which reinstalling wouldn't cure
+        raise MissingPackageError(f"The package {_origin(entry)[0]} has a faulty plugin. {error}") from error
     except Exception as error:
         raise MissingPackageError(
             f"The package {_origin(entry)[0]}, which reads '{entry.name}', is installed but doesn't load "

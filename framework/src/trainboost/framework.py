@@ -25,14 +25,14 @@ class AccelerationFramework:
     active_plugins: dict[str, AccelerationPlugin]
     """By class name, in the order in which they run."""
     plugins_require_custom_loading: list[str]
-    """The names of those that own or join the load."""
+    """The names of the plugins that own or join the load."""
 
     def __init__(self, configuration_file: Source | None = None) -> None:
         problems: list[str] = []
         sections = read_sections(configuration_file, discovery.known_paths(), problems)
         if not sections and not problems:
             raise ConfigurationError(
-                "No plugins could be configured: no section stands under 'plugins:'. "
+                "No plugins could be configured: there is no section under 'plugins:'. "
                 "Add one, such as 'training: {fused_ops_and_kernels: {}}'."
             )
         self._activate(
@@ -88,7 +88,7 @@ class AccelerationFramework:
 
     @property
     def memory_effects(self) -> frozenset[str]:
-        """All that the active plugins say that they do to memory."""
+        """The union of the active plugins' `memory_effects`."""
         return frozenset(effect for plugin in self.active_plugins.values() for effect in plugin.memory_effects)
 
     def configuration(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class AccelerationFramework:
         return {"plugins": plugins}
 
     def keep_only_loader(self) -> None:
-        """Drop every plugin but the one that owns the load. What then loads has the same weights, placed as stock."""
+        """Drop every plugin but the one that owns the load. The model then has the same weights, placed as stock."""
         self._activate({each: found for each, found in self._chosen.items() if each.requires_custom_loading})
 
     def _activate(self, chosen: _Chosen, problems: Sequence[str] = ()) -> None:
@@ -132,12 +132,7 @@ class AccelerationFramework:
 
     def _check_compatibility(self) -> None:
         plugins = list(self.active_plugins.values())
-        readers: dict[str, list[AccelerationPlugin]] = {}
-        for kind, sections in self._chosen.items():
-            for path in sections:
-                readers.setdefault(path, []).append(self.active_plugins[kind.__name__])
         for plugin in plugins:
-            plugin.meet(readers)
             plugin.check_compatibility(plugins)
         for plugin, other in permutations(plugins, 2):
             for capability in plugin.conflicts.keys() & other.provides:
@@ -147,7 +142,7 @@ class AccelerationFramework:
                 )
 
     def _key_of(self, kind: type[AccelerationPlugin]) -> str:
-        """What the user wrote to switch it on."""
+        """The YAML key that switched this plugin on, for messages."""
         return next(iter(kind.switch_keys or self._chosen[kind])).rpartition(".")[2]
 
     @property
@@ -222,7 +217,7 @@ class AccelerationFramework:
         return model, tuple(modifiable_args)
 
     def plugins_for(self, model: Any) -> list[AccelerationPlugin]:
-        """The active plugins that have something to offer `model`. A warning and the report say why others don't."""
+        """The active plugins that apply to `model`. A warning and the report say why the others don't."""
         reasons = {name: why for name, plugin in self.active_plugins.items() if (why := plugin.reason_to_skip(model))}
         for reason in {*reasons.values()} - {each.left[""] for each in self._skipped.values()}:
             warnings.warn(f"trainboost can't speed up this model, which trains as before: {reason}.", stacklevel=3)

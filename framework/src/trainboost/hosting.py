@@ -29,7 +29,7 @@ def boost(trainer: Any, configuration: Source | None = None) -> AccelerationFram
     if configuration is None and not os.environ.get(CONFIG_VARIABLE):
         framework = AccelerationFramework.from_defaults(getattr(trainer.model, "config", None), with_loaders=False)
         if len(framework.plugins_for(trainer.model)) < len(framework.active_plugins):
-            return vars(trainer).setdefault(_FRAMEWORK, framework)  # nobody asked for the others
+            return vars(trainer).setdefault(_FRAMEWORK, framework)  # the defaults don't suit this model
     else:
         framework = AccelerationFramework(configuration)
     if framework.requires_custom_loading:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trainboost.hooks import verify_hooks
+
 if TYPE_CHECKING:
     from trainboost.options import Options
     from trainboost.report import PatchRecord
@@ -51,9 +53,9 @@ class AccelerationPlugin:
     provides: Collection[str] = ()
     """Its capabilities. Hosts and other plugins ask for these, and never for its name or path."""
     conflicts: Mapping[str, str] = {}
-    """Capabilities that it can't stack with, each with the rest of the error: the reason, and the cure."""
+    """Capabilities that it can't stack with, each with the reason and the cure for the error message."""
     memory_effects: Collection[str] = ()
-    """What it does to memory, for whoever estimates that."""
+    """How it changes memory use, for `trainboost plan` and other estimates."""
     switch_keys: Sequence[str] = ()
     """For a plugin that shares its path with another: the keys that only it needs."""
     requires_custom_loading: bool = False
@@ -62,13 +64,14 @@ class AccelerationPlugin:
     """Whether it freezes the weights, so that a host can refuse full fine-tuning before they load."""
     requires_augmentation: bool = False
     requires_agumentation: bool = False
-    """fms-acceleration's spelling. Override either."""
+    require_packages: Collection[str] | None = None
+    """These two are fms-acceleration's spellings. Override either theirs or ours."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        spellings = {"requires_augmentation", "requires_agumentation"}
-        if len(overridden := spellings & vars(cls).keys()) == 1:
-            setattr(cls, (spellings - overridden).pop(), vars(cls)[overridden.pop()])
+        for pair in ({"requires_augmentation", "requires_agumentation"}, {"required_packages", "require_packages"}):
+            if len(overridden := pair & vars(cls).keys()) == 1:
+                setattr(cls, (pair - overridden).pop(), vars(cls)[overridden.pop()])
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         self.configurations = configurations
@@ -78,6 +81,7 @@ class AccelerationPlugin:
         """Activate the class `plugin` whenever one of the dotted `configuration_paths` exists under `plugins:`."""
         if isinstance(configuration_paths, str) or not configuration_paths:
             raise ValueError(f"{plugin.__name__} needs a list of configuration paths, such as ['training.mine'].")
+        verify_hooks(plugin, AccelerationPlugin)
         PLUGIN_REGISTRATIONS[:] = [entry for entry in PLUGIN_REGISTRATIONS if entry.plugin is not plugin]
         PLUGIN_REGISTRATIONS.append(PluginRegistration(plugin, list(configuration_paths)))
 
@@ -99,9 +103,6 @@ class AccelerationPlugin:
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
         """Raise a `TrainboostError` if it can't work among the active `plugins`, for a reason beyond `conflicts`."""
 
-    def meet(self, readers: Mapping[str, Sequence[AccelerationPlugin]]) -> None:
-        """The older form of `check_compatibility`, which is still called. `readers` has the plugins by path."""
-
     def check_job(self, model_config: Any, train_args: Any, peft_config: Any) -> None:
         """Raise a `TrainboostError` if these arguments can't work. A host may ask before any weights load."""
 
@@ -118,7 +119,7 @@ class AccelerationPlugin:
         return model
 
     def reason_to_skip(self, model: Any) -> str | None:
-        """Why it has nothing to offer `model`, if so. It then isn't asked to check, augment or prepare for that one."""
+        """Why it doesn't apply to `model`, or None. With a reason, its later hooks aren't called for that model."""
         return None
 
     def check(self, model: Any, train_args: Any, modifiable_args: tuple[Any, ...]) -> None:
@@ -132,10 +133,14 @@ class AccelerationPlugin:
 
     def callbacks(self, model: Any, **kwargs: Any) -> list[Any]:
         """Callbacks for the trainer. Forgetting them may cost speed or raise, but must not change the result."""
+        return self.get_callbacks_and_ready_for_train(model, kwargs.get("accelerator"))
+
+    def get_callbacks_and_ready_for_train(self, model: Any, accelerator: Any) -> list[Any]:
+        """fms-acceleration's form of `callbacks`. Override either."""
         return []
 
     def prepare(self, trainer: Any) -> None:
-        """Give this trainer instance what callbacks come too late for."""
+        """Change this trainer instance before training, where a callback would run too late."""
 
     def report(self) -> list[PatchRecord]:
         """What was patched, what was left and why, and how often each patch ran. Records of one name are added up."""
