@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trainboost_cli.main import main
 from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.models.saved import SavedModel
-from trainboost_kit.models.templates import read_switches
+from trainboost_kit.models.templates import read_default_kwargs
 from trainboost_kit.models.towers import rejoin
 from trainboost_kit.testing.models import VOCAB, lora_config, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.vision import picture_batch, save_with_processor, tiny_vision_model
@@ -302,7 +302,7 @@ def test_trl_still_knows_a_template_that_has_switches(command):
     command(f"train --model base --data rows.jsonl {LORA} {SHORT} --output run")
     write_rows("rows.jsonl", [{"messages": chat}] * 2)
     command(f"train --model run --data rows.jsonl {SHORT} --output next --assistant_only_loss")
-    assert read_switches(AutoTokenizer.from_pretrained("next").chat_template) == {"enable_thinking": False}
+    assert read_default_kwargs(AutoTokenizer.from_pretrained("next").chat_template) == {"enable_thinking": False}
 
 
 @pytest.mark.parametrize(

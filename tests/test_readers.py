@@ -87,7 +87,7 @@ def read_without_grad_first(model, batch):
     return output.logits.gather(-1, best[..., None]).mean()
 
 
-LOSSES = {
+LOSS_SUMMARIES = {
     "attribute": lambda model, batch: (out := model(**batch)).loss + out.logits.square().mean(),
     "key": lambda model, batch: model(**batch)["logits"].logsumexp(-1).mean(),
     "index": lambda model, batch: model(**batch)[1][:, -1].std(),
@@ -105,11 +105,11 @@ LOSSES = {
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", LOSS_SUMMARIES)
 @pytest.mark.one_each("name")
 def test_a_loss_on_every_position_has_stocks_gradients(name, lora, side):
     """The first call computes what is read late, and the second at once."""
-    (stock, ours, _), loss = pair("gemma2", lora), partial(LOSSES[name], batch=padded_batch(EXAMPLES, side))
+    (stock, ours, _), loss = pair("gemma2", lora), partial(LOSS_SUMMARIES[name], batch=padded_batch(EXAMPLES, side))
     expected = gradients_of(stock, loss)
     for _ in range(2):
         assert_parity(gradients_of(ours, loss), expected)
@@ -154,7 +154,7 @@ def test_logits_are_read_late_under_reentrant_checkpointing():
     for model in (stock, ours):
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": True})
-    assert_parity(*(gradients_of(model, partial(LOSSES["attribute"], batch=BATCH)) for model in (ours, stock)))
+    assert_parity(*(gradients_of(model, partial(LOSS_SUMMARIES["attribute"], batch=BATCH)) for model in (ours, stock)))
 
 
 def test_a_loop_that_reads_only_the_loss_computes_nothing_else():
@@ -204,7 +204,7 @@ def test_a_read_after_the_step_gives_the_calls_own_logits(update, lora):
 
 @pytest.mark.parametrize("update", [by_optimizer, by_hand])
 def test_weights_too_large_to_copy_are_never_read_late(monkeypatch, update):
-    monkeypatch.setattr("trainboost_kit.outputs.snapshot.MOST_COPIED", 0)
+    monkeypatch.setattr("trainboost_kit.outputs.snapshot.MAX_COPIED_BYTES", 0)
     stock, ours, _ = pair()
     first, second = ours(**BATCH), ours(**BATCH)  # the first call's go to the host
     second.loss.backward()
@@ -249,7 +249,7 @@ def under_ddp(options, name):
     rank, found = torch.distributed.get_rank(), []
     for model in pair(lora=True)[:2]:
         wrapped = DistributedDataParallel(model, **options)
-        loss = partial(LOSSES[name], batch=padded_batch(random_examples(3, seed=rank)))
+        loss = partial(LOSS_SUMMARIES[name], batch=padded_batch(random_examples(3, seed=rank)))
         found.append([gradients_of(wrapped, loss) for _ in range(2)])
     for ours, stock in zip(*found[::-1], strict=True):
         assert_parity(ours, stock)
@@ -504,7 +504,7 @@ def test_metrics_and_callbacks_read_stocks_logits_and_the_trainers_own_loss_stay
 @pytest.mark.slow
 def test_a_compiled_model_defers_its_logits_too(lora):
     stock, ours, calls = pair(lora=lora)
-    compiled, loss = torch.compile(ours, backend="aot_eager"), partial(LOSSES["attribute"], batch=BATCH)
+    compiled, loss = torch.compile(ours, backend="aot_eager"), partial(LOSS_SUMMARIES["attribute"], batch=BATCH)
     assert all(compiled(**BATCH).logits.computed is None for _ in range(2))
     assert calls("lm_head") == 2
     assert_parity(gradients_of(ours, lambda _: loss(compiled)), gradients_of(stock, loss))

@@ -199,7 +199,7 @@ OFF = {"chat_template_kwargs": {"think": False}}
 @pytest.mark.parametrize("flags", ["", "--dataset_streaming --max_steps 1"], ids=["stored", "streamed"])
 @pytest.mark.parametrize("others", [[], [{"messages": [USER, ANSWER]}, {"text": "T"}]], ids=["alone", "mixed"])
 def test_the_templates_switches_outlive_tokenising(make, flags, others):
-    assert gather_inputs(make([ASKED | OFF] * 2 + others, flags)).splits.switches == {"think": False}
+    assert gather_inputs(make([ASKED | OFF] * 2 + others, flags)).splits.template_kwargs == {"think": False}
 
 
 @pytest.mark.parametrize("flags", ["", "--dataset_streaming --max_steps 1"], ids=["stored", "streamed"])
@@ -352,7 +352,7 @@ def test_an_encoder_reads_both_texts_within_its_positions(make, summary, family)
     assert tokenizer.decode(long["input_ids"]) == "P" * (9 if family == "bert" else 7) + "<end>H<end>"
     assert trainer.train().global_step == 1
     found = summary(rows, method="classify", model_name_or_path="encoder")
-    assert f"trained weights: {trainer.model.num_parameters():,}" in found.weights
+    assert f"trained weights: {trainer.model.num_parameters():,}" in str(found)
 
 
 def test_a_decoder_reads_both_texts_and_a_label_has_one_spelling(summary):

@@ -183,12 +183,12 @@ def test_numbers_in_a_workbook_read_as_they_are_shown(tmp_path):
 
 
 def test_a_stray_cell_far_to_the_right_widens_no_row(tmp_path, monkeypatch):
-    book, seen, shown = openpyxl.Workbook(), [], tables.shown
+    book, seen, shown = openpyxl.Workbook(), [], tables.cell_text
     for row in [["question", "answer"], *[["q", "a"]] * 99]:
         book.active.append(row)
     book.active["XFD1"].font = book.active["XFD90"].font = openpyxl.styles.Font(bold=True)
     book.save(tmp_path / "a.xlsx")
-    monkeypatch.setattr(tables, "shown", lambda cell: seen.append(1) or shown(cell))
+    monkeypatch.setattr(tables, "cell_text", lambda cell: seen.append(1) or shown(cell))
     assert len(list(Reader().read_file(tmp_path / "a.xlsx"))) == 99
     assert len(seen) < 17_000  # the header is read to the sheet's edge, once
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from trainboost_kit.host.files import atomic, write_whole
+from trainboost_kit.host.files import atomic, write_atomic
 
 
 def fill(staged, then=lambda: None):
@@ -17,7 +17,7 @@ def test_a_file_is_flushed_before_it_replaces_the_old_one(tmp_path, monkeypatch)
     path, seen = tmp_path / "a.txt", []
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", lambda file: seen.append(path.read_text()))
-    write_whole(path, "new")
+    write_atomic(path, "new")
     assert (seen, path.read_text(), list(tmp_path.iterdir())) == (["old"], "new", [path])
 
 

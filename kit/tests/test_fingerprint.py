@@ -75,14 +75,14 @@ def test_switches_are_defaults_that_change_nothing_else(tmp_path):
     tokenizer, switches = tiny_tokenizer(), {"think": False, "name": "it's\n%} é\\", "more": {"a": [None, 1.5]}}
     tokenizer.chat_template = own = "\n {% macro show() %}{{ think }}{% endmacro %}{{ show() }}{{ name }}{{ more }}"
     tokenizer.save_pretrained(tmp_path)
-    templates.save_switches(tmp_path, {"think": True, "unknown": "private"})
-    templates.save_switches(tmp_path, switches)
+    templates.save_default_kwargs(tmp_path, {"think": True, "unknown": "private"})
+    templates.save_default_kwargs(tmp_path, switches)
     saved = Path(tmp_path, "chat_template.jinja").read_text(encoding="utf-8")
 
     def render(template, **given):
         chat = [{"role": "user", "content": "a"}]
         return tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **given)
 
-    assert (templates.read_switches(saved), templates.without_switches(saved)) == (switches, own)
-    assert render(saved) == render(own, **switches) == render(templates.with_fixed_switches(saved), think=True)
+    assert (templates.read_default_kwargs(saved), templates.without_default_kwargs(saved)) == (switches, own)
+    assert render(saved) == render(own, **switches) == render(templates.with_fixed_kwargs(saved), think=True)
     assert render(saved, think=True) == render(own, **switches | {"think": True})

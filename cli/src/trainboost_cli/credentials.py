@@ -18,12 +18,12 @@ _SECRET_TEXT = re.compile(
 
 
 def hide_secrets(text: str) -> str:
-    """Without the passwords and keys in URLs, or anything that has the form of a Hub or bearer token."""
+    """Remove passwords and keys in URLs, and anything that looks like a Hub or bearer token."""
     return _SECRET_TEXT.sub("", text)
 
 
 def without_secrets(value: Any) -> Any:
-    """A copy of some settings, at any depth. A flag may hold further settings as JSON."""
+    """A copy of these settings without secrets at any depth, even inside a value that is a JSON string."""
     if isinstance(value, Mapping):
         return {name: without_secrets(each) for name, each in value.items() if not _SECRET_NAME.search(str(name))}
     if isinstance(value, list):

@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def handling(numbers: Sequence[int], handler: Callable[[int, Any], object]) -> Iterator[None]:
-    """Handle these signals for a while. A hang-up that is ignored, as under nohup, stays so."""
+    """Handle these signals inside the block. One that is ignored, as SIGHUP is under nohup, stays ignored."""
     is_main = threading.current_thread() is threading.main_thread()
     heeded = [
         each for each in numbers if is_main and (each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN)
@@ -65,9 +65,9 @@ def _complain(message: str) -> None:
 def guarded(
     command: str, target: str, argv: list[str], say: Callable[[str], object] = _complain, /, **more: Any
 ) -> int:
-    """Call `target`, a "module:function" that takes the flags and `more`, and gives the exit status.
+    """Call `target`, a "module:function" that takes the flags and `more`, and return the exit status.
 
-    `say` takes a failure.
+    A failure's message goes to `say`.
     """
     quiet_bitsandbytes("--verbose" not in argv)
     try:

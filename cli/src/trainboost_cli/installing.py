@@ -10,16 +10,16 @@ _ISOLATED_PIP = "PIP_CONFIG_FILE=/dev/null pip --isolated"
 
 
 def variant_for(cuda: str | None) -> str:
-    """The newest of torch's major CUDA version that is no newer than it, so that a driver that runs torch runs it."""
+    """Our newest CUDA build with torch's major version and no later minor one, so that torch's driver can run it."""
     version = tuple(map(int, cuda.split(".")[:2])) if cuda else (0, 0)
     fitting = [each for each in CUDA_VERSIONS if each[0] == version[0] and each <= version]
     return "cu{}{}".format(*fitting[-1]) if fitting else "cpu"
 
 
 def install_line(packages: Sequence[str], cuda: str | None) -> str:
-    """Ours come from our index, whatever other one pip is set to ask. Then, pinned, they fetch what they need.
+    """First install our packages from our index alone, and then, with those pinned, their dependencies.
 
-    Either half alone could take a stranger's package of the same name.
+    In one step, pip could take a stranger's package of the same name from another index.
     """
     index, names = os.environ.get(INDEX_VARIABLE, f"${INDEX_VARIABLE}").rstrip("/"), " ".join(packages)
     ours = f'{_ISOLATED_PIP} install --upgrade --no-deps --index-url "{index}/{variant_for(cuda)}" {names}'

@@ -1,4 +1,4 @@
-"""What reaches the terminal: no codes that it would obey, no password, and no library's chatter unless asked."""
+"""Keeps escape codes, secrets and, unless asked for, other libraries' logs off the terminal."""
 
 import logging
 import os
@@ -8,16 +8,16 @@ import warnings
 from trainboost_cli.credentials import hide_secrets
 
 # Control characters but tab and newline, and those that reorder what is shown.
-_COMMANDS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def quiet_bitsandbytes(is_quiet: bool = True) -> None:
+def quiet_bitsandbytes(is_quiet: bool) -> None:
     """PEFT imports it for any adapter, and it then warns of kernels that no trainboost run uses."""
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR if is_quiet else logging.NOTSET)
 
 
 def show_library_bars(is_shown: bool) -> None:
-    """Those of tokenising, loading and saving. Downloads keep theirs."""
+    """Show or hide the progress bars of tokenising, loading and saving. Downloads keep theirs."""
     import datasets
     from transformers.utils import logging
 
@@ -29,4 +29,4 @@ def show_library_bars(is_shown: bool) -> None:
 
 
 def printable(text: object) -> str:
-    return _COMMANDS.sub(lambda found: ascii(found[0])[1:-1], hide_secrets(str(text)))
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], hide_secrets(str(text)))

@@ -58,6 +58,7 @@ def run(argv: list[str]) -> int:
 
     from transformers import TextStreamer, set_seed
 
+    from trainboost_cli.job.vocabulary import tokenizer_of
     from trainboost_cli.run.answers import answers, classify
 
     saved = _open(flags)
@@ -89,7 +90,7 @@ def run(argv: list[str]) -> int:
     for example in examples:
         example["chat_template_kwargs"] = (example.get("chat_template_kwargs") or {}) | flags.chat_template_kwargs
     if not flags.prompts:
-        streamer = TextStreamer(getattr(tokenizer, "tokenizer", tokenizer), skip_prompt=True, skip_special_tokens=True)
+        streamer = TextStreamer(tokenizer_of(tokenizer), skip_prompt=True, skip_special_tokens=True)
         streamer.on_finalized_text = lambda text, stream_end=False: _show(text, "\n" if stream_end else "")
         answers(model, tokenizer, examples, streamer=streamer, **options)
         return 0

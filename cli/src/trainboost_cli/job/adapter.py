@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -59,16 +58,16 @@ def open_adapter(values: Mapping[str, Any]) -> SavedModel | None:
 
 
 def comparable(setting: Any) -> Any:
-    """The same for any order of a list, and for nothing however it is spelled."""
+    """Normalise a setting for comparison: a list is sorted, and any empty value becomes None."""
     if isinstance(setting, str):
         return setting
     return " ".join(sorted(map(str, setting))) or None if isinstance(setting, list | set) else setting or None
 
 
 def _all_linear(saved: SavedModel, trust_remote_code: bool) -> Collection[str]:
-    """What PEFT makes of that shorthand on this base."""
+    """The modules that PEFT's "all-linear" selects on this base."""
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model = skeleton(deepcopy(saved.config), trust_remote_code, saved.as_saved)
+        model = skeleton(saved.config, trust_remote_code, saved.as_saved)
         return get_peft_model(model, LoraConfig(target_modules="all-linear")).active_peft_config.target_modules
 
 

@@ -1,4 +1,4 @@
-"""Gives the job its rows as `datasets` holds them: on disk, checked, and in one of TRL's shapes."""
+"""Loads the job's training and held-out rows as data sets: on disk, checked, and in one of TRL's formats."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ from trl import get_dataset
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.folders import name_lost_files, name_unread
-from trainboost_cli.job.long_rows import answer_fit, prompt_fit
-from trainboost_cli.job.mixing import is_plain_text, read_alike
-from trainboost_cli.job.reading import NUMBER, PLACE, STREAM_SAMPLE, Form, Reading, Rows, checked
+from trainboost_cli.job.folders import lost_files_error, note_unread_files
+from trainboost_cli.job.long_rows import answer_length_check, prompt_length_check
+from trainboost_cli.job.mixing import is_plain_text, read_sources
+from trainboost_cli.job.reading import NUMBER, PLACE, STREAM_SAMPLE, Form, SourceReader, SourceRows, checked
 from trainboost_cli.job.rendering import Template, start_token
 from trainboost_cli.job.sources import Source, choose_split, find_splits, in_proportion, mixture_sources
-from trainboost_cli.job.switches import refuse_others, shared_switches
-from trainboost_kit.data.losses import Losses
+from trainboost_cli.job.template_kwargs import refuse_others, shared_kwargs
+from trainboost_kit.data.data_loss import DataLoss
 
 
 class Splits(NamedTuple):
@@ -30,47 +30,43 @@ class Splits(NamedTuple):
     notes: list[str]
     is_question_and_answer: bool = False
     pictures_digest: str = ""
-    """Of the content of the pictures to train on, in the order of the rows. Empty if there are none."""
-    losses: Losses = Losses()
+    """A hash of the pictures to train on, in the order of the rows. Empty if there are none."""
+    data_loss: DataLoss = DataLoss()
     """The rows that were left out as they were read."""
     places: tuple[Sequence[str], Sequence[str]] = (), ()
-    """Where each row of `train` and `held_out` was written. Of a stream, the first."""
+    """Where each row of `train` and `held_out` is in its file. For a stream, only the first rows."""
     forms: Sequence[Form] = ()
-    """Those of the rows to train on, as they were read."""
-    switches: Mapping[str, Any] = MappingProxyType({})
-    """The `chat_template_kwargs` that most of them have, or for an online method, all."""
+    """The forms of the training rows, as they were read."""
+    template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    """The `chat_template_kwargs` that most training rows have, or for an online method, all of them."""
 
 
 def load_splits(
     job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None, processor: Any = None
 ) -> Splits:
     """Unless `as_chat`, questions and their answers stay plain text. Conversations are checked against `template`."""
-    script, seed, found, sources = job.script, job.args.data_seed or job.args.seed, list[Rows](), list[Source]()
-    reading = _reading(job, as_chat, takes_images, template, processor)
+    script, seed, found, sources = job.script, job.args.data_seed or job.args.seed, list[SourceRows](), list[Source]()
+    reading = _source_reader(job, as_chat, takes_images, template, processor)
     if job.eval_fraction and (job.eval_data or script.dataset_streaming or job.mixture.streaming):
         rival = "--eval_data" if job.eval_data else "--dataset_streaming"
         raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
 
     def read(*named: Source) -> list[Any]:
-        found.extend(new := read_alike(job, reading, list(named), processor))
+        found.extend(new := read_sources(job, reading, list(named), processor))
         sources.extend(named)
         return [each.rows for each in new]
 
-    name, held_out, notes = script.dataset_name, None, list[str]()
+    name = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name  # a mixture wins, as in `trl sft`
+    held_out, notes = None, list[str]()
     if job.mixture.datasets and job.data_rules > 1:
-        name = "the `datasets` mixture"
         read(*mixture_sources(job, takes_images))
         splits = {"train": _mixed(job, sources, found)}
         if job.mixture.test_split_size:
             splits = splits["train"].train_test_split(job.mixture.test_split_size, seed=seed)
         train = splits["train"]
-    else:  # as in `trl sft`, a mixture wins over a name
-        name = "the `datasets` mixture" if job.mixture.datasets else name
-        splits = (
-            get_dataset(job.mixture)
-            if job.mixture.datasets
-            else find_splits(name, job, script.dataset_config, takes_images)
-        )
+    else:
+        is_mixture = bool(job.mixture.datasets)
+        splits = get_dataset(job.mixture) if is_mixture else find_splits(name, job, script.dataset_config, takes_images)
         cure = "Choose one with --dataset_train_split."
         (train,) = read(choose_split(splits, script.dataset_train_split, name, cure, script.dataset_streaming))
     trained = list(found)
@@ -85,21 +81,23 @@ def load_splits(
         source = choose_split(splits, script.dataset_test_split, name, cure)
         (held_out,) = [source.rows] if PLACE in (getattr(source.rows, "column_names", None) or ()) else read(source)
 
-    losses, files = Losses(), {path for each in sources for path in each.files}
+    data_loss, files = DataLoss(), {path for each in sources for path in each.files}
     for each in found:
-        losses.update(each.losses)
+        data_loss.update(each.data_loss)
     for folder in filter(None, [name, job.eval_data, *(each.path for each in job.mixture.datasets)]):
-        notes += filter(None, [name_unread(Path(folder), files, job.has_pictures)])
-        losses.unread += filter(None, [name_lost_files(Path(folder), files, job.reader, takes_images)])
+        notes += filter(None, [note_unread_files(Path(folder), files, job.has_pictures)])
+        data_loss.unread += filter(None, [lost_files_error(Path(folder), files, job.reader, takes_images)])
     forms = [form for each in trained for form in each.forms]
     if job.splits_text and all(map(is_plain_text, forms)):
         job.args.packing_strategy = "bfd_split"
-    switches = shared_switches((each.switches for each in trained), by_all=job.method.generates)
+    template_kwargs = shared_kwargs((each.template_kwargs for each in trained), by_all=job.method.generates)
     if job.method.generates:
-        switches |= job.args.chat_template_kwargs or {}
-        job.args.chat_template_kwargs = switches or job.args.chat_template_kwargs
-        if job.data_rules > 1 and (any(each.switches.values for each in found) or any(s.is_stream for s in sources)):
-            check = partial(refuse_others, switches)
+        template_kwargs |= job.args.chat_template_kwargs or {}
+        job.args.chat_template_kwargs = template_kwargs or job.args.chat_template_kwargs
+        if job.data_rules > 1 and (
+            any(each.template_kwargs.values for each in found) or any(s.is_stream for s in sources)
+        ):
+            check = partial(refuse_others, template_kwargs)
             train, held_out = (None if rows is None else checked(rows, check) for rows in (train, held_out))
     digests = "".join(each.pictures_digest for each in trained)
     return Splits(
@@ -108,14 +106,14 @@ def load_splits(
         notes=list(dict.fromkeys(notes + [note for each in found for note in each.notes])),
         is_question_and_answer=any(note.startswith("Read as question") for each in trained for note in each.notes),
         pictures_digest=digests and hashlib.sha256(digests.encode()).hexdigest()[:16],
-        losses=losses,
+        data_loss=data_loss,
         places=(_places(train), _places(held_out)),
         forms=forms,
-        switches=switches,
+        template_kwargs=template_kwargs,
     )
 
 
-def _mixed(job: Job, sources: list[Source], found: list[Rows]) -> Any:
+def _mixed(job: Job, sources: list[Source], found: list[SourceRows]) -> Any:
     parts = in_proportion([each.rows for each in found], [each.fraction for each in job.mixture.datasets])
     for source, each, part in zip(sources, found, parts, strict=True):
         if not source.is_stream and len(part) < len(each.rows):
@@ -123,20 +121,24 @@ def _mixed(job: Job, sources: list[Source], found: list[Rows]) -> Any:
                 f"For its fraction, {source.name} gives its first {len(part):,} of {len(each.rows):,} rows."
             )
             if job.limits_loss:
-                each.losses.check()
-            each.losses.keep_only(part[PLACE])
+                each.data_loss.check()
+            each.data_loss.keep_only(part[PLACE])
     return datasets.concatenate_datasets(parts)
 
 
-def _reading(job: Job, as_chat: bool, takes_images: bool, template: Template | None, processor: Any) -> Reading:
+def _source_reader(
+    job: Job, as_chat: bool, takes_images: bool, template: Template | None, processor: Any
+) -> SourceReader:
     reader = replace(job.reader, as_chat=as_chat, notes=[])
     reader.pictures = (reader.pictures or pictures.settings_for(job, None)) if takes_images else None
     if processor is None or job.data_rules == 1:
-        return Reading(reader, template)
+        return SourceReader(reader, template)
     limit = getattr(job.args, "max_length", None) if reader.pictures and not reader.pictures.problem else None
-    fit = pictures.PictureFit(processor, template, limit) if limit else None
-    answers, start = answer_fit(job, processor, template, fit), start_token(processor)
-    return Reading(reader, template, start, fit or prompt_fit(job, processor, template), job.limits_loss, answers)
+    fit = pictures.PictureLengthCheck(processor, template, limit) if limit else None
+    answers, start = answer_length_check(job, processor, template, fit), start_token(processor)
+    return SourceReader(
+        reader, template, start, fit or prompt_length_check(job, processor, template), job.limits_loss, answers
+    )
 
 
 def _hold_out(rows: Any, fraction: float, seed: int) -> tuple[Any, Any]:

@@ -4,16 +4,16 @@ import glob
 from collections.abc import Collection
 from pathlib import Path
 
+from trainboost_kit.data.data_loss import MAX_LOST_SHARE
 from trainboost_kit.data.examples import Reader, format_of
-from trainboost_kit.data.losses import MOST_LOST
 from trainboost_kit.data.picture_files import is_picture
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _NO_DATA = (".", "~$", "README")
 
 
-def files_by_split(folder: Path, reader: Reader, takes_images: bool = False) -> dict[str, list[Path]]:
-    """As `datasets` tells splits from names. Empty for a folder with a data set card, or unwanted images."""
+def files_by_split(folder: Path, reader: Reader, takes_images: bool) -> dict[str, list[Path]]:
+    """Assign files to splits by name, as `datasets` does. Empty if there is a data set card, or unwanted images."""
     from datasets.data_files import DataFilesDict, get_data_patterns
 
     card = folder / "README.md"
@@ -33,7 +33,7 @@ def files_by_split(folder: Path, reader: Reader, takes_images: bool = False) -> 
     return {split: files for split, files in splits.items() if files}
 
 
-def name_unread(folder: Path, read: Collection[Path], has_pictures: bool = False) -> str | None:
+def note_unread_files(folder: Path, read: Collection[Path], has_pictures: bool) -> str | None:
     """A note on the folder's files that are not among those `read`, if any are."""
     unread = [path for path in _unread(folder, read) if not (has_pictures and is_picture(str(path), folder))]
     shown = _listed(sorted(unread, key=lambda path: (format_of(path) is None, path)), folder)
@@ -42,18 +42,18 @@ def name_unread(folder: Path, read: Collection[Path], has_pictures: bool = False
     )
 
 
-def name_lost_files(folder: Path, read: Collection[Path], reader: Reader, takes_images: bool) -> str | None:
-    """A complaint, if over a small share of the folder's data is in files of no split."""
+def lost_files_error(folder: Path, read: Collection[Path], reader: Reader, takes_images: bool) -> str | None:
+    """An error message, if more than a small share of the folder's data is in files that belong to no split."""
     if not (unread := [path for path in _unread(folder, read) if format_of(path) and not reader.is_metadata(path)]):
         return None
     in_splits = {path for files in files_by_split(folder, reader, takes_images).values() for path in files}
     texts = [path for path in unread if format_of(path) == "text"]
     lost = sorted(set(unread) - in_splits - set(texts if len(texts) <= len(in_splits) else ()))  # a few are notes
     size = sum(path.stat().st_size for path in lost)
-    if size <= MOST_LOST * (size + sum(path.stat().st_size for path in in_splits)):
+    if size <= MAX_LOST_SHARE * (size + sum(path.stat().st_size for path in in_splits)):
         return None
     return (
-        f"Over {MOST_LOST:.0%} of the data in {folder} would not be read: {_listed(lost, folder)}. "
+        f"Over {MAX_LOST_SHARE:.0%} of the data in {folder} would not be read: {_listed(lost, folder)}. "
         "Where a word such as 'train' picks a split, every file needs one, and text files can't go with tables. "
         "Rename those files, or move them away."
     )
@@ -69,5 +69,5 @@ def _unread(folder: Path, read: Collection[Path]) -> list[Path]:
 
 
 def _listed(paths: list[Path], folder: Path) -> str:
-    names = [path.relative_to(folder.resolve()).as_posix() for path in paths[:_MOST_NAMED]]
-    return ", ".join(names) + (f" and {len(paths) - _MOST_NAMED:,} more" if paths[_MOST_NAMED:] else "")
+    names = [path.relative_to(folder.resolve()).as_posix() for path in paths[:_MAX_NAMED]]
+    return ", ".join(names) + (f" and {len(paths) - _MAX_NAMED:,} more" if paths[_MAX_NAMED:] else "")

@@ -16,7 +16,7 @@ SWITCHES = {
     "use_vllm": ("vllm_*",),
     "push_to_hub": ("hub_model_id", "hub_private_repo", "hub_strategy", "hub_revision", "hub_always_push"),
 }
-"""Each, with the flags that tune it. One that is switched off in so many words takes those with it."""
+"""Each feature's flag, with the flags that tune it. If the user turns it off explicitly, those are ignored."""
 OFF = (False, "no")
 
 
@@ -27,9 +27,9 @@ def tuned_by(switch: str, names: Collection[str]) -> list[str]:
 def find_idle_flags(
     values: Mapping[str, Any], typed: Collection[str], in_file: Collection[str], changed: Collection[str]
 ) -> str:
-    """A line on each. `changed` are the settings that differ from their defaults.
+    """A line about each flag with no effect. `changed` are the settings that differ from their defaults.
 
-    A config file may keep settings for a switch that it turns elsewhere, but a `typed` flag must take effect.
+    A config file may keep settings for a feature that it turns off, but a flag `typed` on the command line must work.
     """
     lines, is_used = [], {"packing_strategy": values.get("eval_packing"), "dataset_test_split": values.get("eval_data")}
     for switch in SWITCHES:

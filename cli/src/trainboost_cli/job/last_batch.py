@@ -2,27 +2,31 @@
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_kit.data.losses import ACCEPT, MOST_LOST
+from trainboost_kit.data.data_loss import ACCEPT, MAX_LOST_SHARE
 
 
 def check_last_batch(job: Job, rows: int, lost_share: float, is_stream: bool) -> str | None:
-    """Gives a note on them. They count as lost, beside the `lost_share` for other reasons, if no epoch has them."""
+    """Returns a note on the skipped rows. If no epoch trains them, they count as lost, on top of `lost_share`."""
     args, prompts = job.args, job.method.passes(job.args).prompts
     size = prompts or args.dataloader_drop_last * args.per_device_train_batch_size * args.world_size
     if not size or rows < size or not (skipped := rows % size):  # no batch at all is an error of its own
         return None
     unit = "blocks" if getattr(args, "packing", False) else "rows"
     cause = f"prompts go {size} at a time" if prompts else f"--dataloader_drop_last takes only whole batches of {size}"
-    if job.limits_loss and skipped / rows + lost_share > MOST_LOST and _never_come(job, rows - skipped, is_stream):
+    if (
+        job.limits_loss
+        and skipped / rows + lost_share > MAX_LOST_SHARE
+        and _are_never_trained(job, rows - skipped, is_stream)
+    ):
         cure = f"Choose a batch that divides {rows:,}" + ("" if prompts else ", or drop that flag")
         raise ConfigurationError(
             f"{skipped:,} of {rows:,} {unit} would never be trained, as {cause}. {cure}. "
-            f"In all, over {MOST_LOST:.0%} of the data is lost. {ACCEPT}"
+            f"In all, over {MAX_LOST_SHARE:.0%} of the data is lost. {ACCEPT}"
         )
     return f"skipped in each epoch: {skipped:,} {unit}, as {cause}"
 
 
-def _never_come(job: Job, in_epoch: int, is_stream: bool) -> bool:
+def _are_never_trained(job: Job, in_epoch: int, is_stream: bool) -> bool:
     """A run that --max_steps ends early isn't meant to see every row, and a shuffled epoch skips others each time."""
     args = job.args
     if job.method.generates or is_stream:

@@ -6,8 +6,8 @@ from trainboost_cli.job.arguments import Job
 from trainboost_kit.models.files import context_length, count_positions
 
 
-def settle_max_length(job: Job, config: PreTrainedConfig) -> str | None:
-    """Gives a note, if the user's value can't be kept."""
+def choose_max_length(job: Job, config: PreTrainedConfig) -> str | None:
+    """Set `max_length` from the model's context. Returns a note if the user's value had to be lowered."""
     args, config = job.args, config.get_text_config()
     context = context_length(config)
     teachers = [saved.config.get_text_config() for saved, _ in job.other_models.values() if not saved.is_classifier]

@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     processor: Any
     splits: Splits
     functions: Sequence[Callable[..., Any]] = ()
-    """Those that give rewards."""
+    """The reward functions."""
     source: Mapping[str, Any] = MappingProxyType({})
     """Where the model's files are. It may hold a token, so it is never saved."""
     config_changes: Mapping[str, Any] = MappingProxyType({})
@@ -77,7 +77,7 @@ def for_one_process(values: Mapping[str, Any], keeps_batches: bool = False) -> d
 
 
 def read_config(job: Job) -> PreTrainedConfig:
-    """That of the class which the method trains. It also gives the job its head and its other models."""
+    """The config of the class that the method trains. It also sets the job's head modules and other models."""
     config, scores, name = _stored_config(job), job.method.scores, job.model_name
     if classifiers.is_classifier(config):
         job.known_labels = classifiers.labels_of(config)
@@ -88,14 +88,14 @@ def read_config(job: Job) -> PreTrainedConfig:
             )
     elif scores and job.adapter:
         raise ConfigurationError(
-            f"{name} is a language model's adapter, which can't gain a classifier. "
+            f"{name} is a language model's adapter, which can't gain a classification head. "
             "Run `trainboost merge`, and start from the result."
         )
     if not scores:
         require_language_model(name, config)
     else:
         config = classifiers.as_classifier(config, job.known_labels or classifiers.unnamed_labels(scores))
-        job.head_modules = classifiers.head_modules(skeleton(deepcopy(config), job.args.trust_remote_code))
+        job.head_modules = classifiers.head_modules(skeleton(config, job.args.trust_remote_code))
     job.other_models = job.method.other_models(job.script, job.args)
     return config
 
@@ -108,7 +108,7 @@ def _stored_config(job: Job) -> PreTrainedConfig:
 
 
 def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
-    """The tokenizer, or for a model that takes images its processor, and the rows. Their labels go into `config`."""
+    """The tokenizer, or for a model that takes images its processor, and the rows. Labels go into `config`."""
     processor, problem = _read_processor(job, bool(getattr(config, "vision_config", None)))
     vocabulary.expose_template(processor, job.args)
     return processor, read_rows(job, config, processor, problem)
@@ -121,7 +121,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     framework, config = configured_framework(job.accel), read_config(job)
     if job.accel != STOCK:
         is_frozen = job.model.use_peft and not (job.adapter and not job.adapter.record)
-        framework = _complete(framework, config, _load_options(job), is_frozen)
+        framework = _with_defaults(framework, config, _load_options(job), is_frozen)
         if job.adapter:
             job.adapter.add_loader(framework)
         if job.memory_budget is not None:
@@ -160,7 +160,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
 
 
 def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrainedModel:
-    """With the vocabulary that the job needs, but no adapter yet."""
+    """Load the model, with the vocabulary that the job needs, but no adapter yet."""
     framework, name = inputs.framework, job.model.model_name_or_path
     options, as_saved = _load_options(job) | {"output_loading_info": True}, job.adapter and job.adapter.as_saved
     as_saved = job.has_pictures or as_saved
@@ -189,21 +189,21 @@ def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrained
 
 
 def _keeps_tower(job: Job, inputs: Inputs) -> bool:
-    """A plugin loads the language model alone if it can. `merge` gives an adapter the rest back, but not a full run."""
+    """Whether to load the vision tower for text data. `merge` restores it for an adapter, but not for a full run."""
     if not has_separate_tower(inputs.config):
         return needs_saved_class(inputs.config, None, job.args.trust_remote_code)
-    text = skeleton(deepcopy(inputs.config), job.args.trust_remote_code)
+    text = skeleton(inputs.config, job.args.trust_remote_code)
     has_no_backbone = text.base_model is text  # as in Llama 3.2 Vision; TRL's loss needs one
     return has_no_backbone or (not job.model.use_peft and job.data_rules > 1)  # 1 resumes a run that began without
 
 
 def reference_options(job: Job) -> dict[str, Any]:
-    """For a trainer that loads the model a second time. Call it before `open_model`."""
+    """The options for a trainer that loads the model again, as its reference. Call it before `open_model`."""
     return without_hub_kernels(_load_options(job))
 
 
 def open_other_models(job: Job) -> dict[str | None, tuple[PreTrainedModel, Any]]:
-    """Each with its tokenizer. An adapter comes inside its base, since trainers tell models by their class."""
+    """Teachers or the reward model, each with its tokenizer. PEFT's wrapper is removed: trainers check the class."""
     common = {"dtype": job.model.dtype, "device_map": job.device_map or {"": job.args.device}}
     common |= {"attn_implementation": job.model.attn_implementation} if job.model.attn_implementation else {}
     opened = {}
@@ -237,7 +237,7 @@ def check_default_targets(job: Job, config: PreTrainedConfig, peft_config: PeftC
 
 
 def _read_processor(job: Job, takes_images: bool) -> tuple[Any, str | None]:
-    """The processor, or else the tokenizer and why pictures can't be prepared. Text needs no more than that."""
+    """The processor, or else the tokenizer, which is enough for text, with the reason why pictures won't work."""
     name, source = job.model.model_name_or_path, _source(job)
     if job.adapter and job.adapter.has_tokenizer:
         name, source = job.adapter.name, source | {"revision": None}
@@ -262,7 +262,7 @@ def _refuse_to_stream(job: Job, inputs: Inputs) -> None:
         )
 
 
-def _complete(
+def _with_defaults(
     framework: AccelerationFramework | None, config: PreTrainedConfig, options: dict[str, Any], is_frozen: bool
 ) -> AccelerationFramework:
     """With no file, the default plugins run. A quantised model gets its loader even if the file names none."""

@@ -1,4 +1,4 @@
-"""Finds the rows that are too long one at a time, as they are read. The summary sees only the start of a stream."""
+"""Checks each row's length as it is read, since the summary sees only the start of a stream."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,34 +7,38 @@ from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.lengths import cure_for_length
-from trainboost_cli.job.pictures import PictureFit
+from trainboost_cli.job.pictures import PictureLengthCheck
 from trainboost_cli.job.rendering import Template
-from trainboost_cli.job.switches import KEY as SWITCHES
+from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.contracts.head import IGNORE_INDEX
+from trainboost_kit.data.data_loss import LossReason
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.losses import Reason
-from trainboost_kit.data.messages import UNTRAINED
+from trainboost_kit.data.messages import WEIGHT_KEY
 from trainboost_kit.data.tokens import MASK_COLUMNS
 
 _SPECIAL_TOKENS = 8  # more than any tokenizer adds to a text
 _Needs = Literal["answer", "difference", "end"]
 
 
-@dataclass(frozen=True)
-class RowFit:
-    """A row is lost if `limit` tokens come before the first that it needs."""
+@dataclass
+class LengthCheck:
+    """A row is lost if the token it `needs` is past `limit`: its answer's first, the first to differ, or the last."""
 
     limit: int
-    reason: Reason
+    reason: LossReason
     needs: _Needs
     processor: Any = field(repr=False)
     template: Template | None
-    vocabulary: tuple[str, int]
-    """Tells tokenizers apart in the cache."""
-    switches: Example
+    template_kwargs: Example
     trains_only_answers: bool = False
-    pictures: PictureFit | None = None
+    pictures: PictureLengthCheck | None = None
+
+    vocabulary: tuple[str, int] = field(init=False)
+    """Tells tokenizers apart in the cache's key, which holds this object's `repr`."""
+
+    def __post_init__(self) -> None:
+        self.vocabulary = tokenizer_of(self.processor).name_or_path, len(tokenizer_of(self.processor))
 
     def cuts(self, example: Example) -> bool:
         if "input_ids" in example:
@@ -57,7 +61,7 @@ class RowFit:
         prompt = example.get("prompt")
         if "messages" in example and self.trains_only_answers:
             turns = example["messages"]
-            answers = (at for at, each in enumerate(turns) if each["role"] == "assistant" and UNTRAINED not in each)
+            answers = (at for at, each in enumerate(turns) if each["role"] == "assistant" and WEIGHT_KEY not in each)
             prompt = turns[: next(answers, len(turns))]
         return [self._text(prompt, None, example)] if prompt else []
 
@@ -67,36 +71,33 @@ class RowFit:
             return whole
         if self.template is None:  # the job is refused for that
             return ""
-        switches = self.switches | example[SWITCHES] | {"add_generation_prompt": answer is None}
-        return self.template.render(whole, example | {SWITCHES: switches})
+        template_kwargs = self.template_kwargs | example[TEMPLATE_KWARGS] | {"add_generation_prompt": answer is None}
+        return self.template.render(whole, example | {TEMPLATE_KWARGS: template_kwargs})
 
 
-def prompt_fit(job: Job, processor: Any, template: Template | None) -> RowFit | None:
-    """For an online method, if the model or a teacher has a table of positions."""
+def prompt_length_check(job: Job, processor: Any, template: Template | None) -> LengthCheck | None:
+    """The check for an online method, if the model or a teacher has a hard limit on positions."""
     if not (job.method.generates and job.positions):
         return None
     summary = f"The {job.positions:,} positions of the model{' or its teacher' * (job.method.task == 'prompts')}"
-    reason = Reason(
+    reason = LossReason(
         f"{summary} are too few for the prompt and completion of",
         "Lower --max_completion_length, or shorten those prompts.",
     )
     limit = job.positions - (job.args.max_completion_length or 0) + 1
-    return RowFit(limit, reason, "answer", processor, template, _name(processor), job.args.chat_template_kwargs or {})
+    return LengthCheck(limit, reason, "answer", processor, template, job.args.chat_template_kwargs or {})
 
 
-def answer_fit(job: Job, processor: Any, template: Template | None, pictures: PictureFit | None) -> RowFit | None:
-    """For the other methods, if --max_length can cut off an answer."""
+def answer_length_check(
+    job: Job, processor: Any, template: Template | None, pictures: PictureLengthCheck | None
+) -> LengthCheck | None:
+    """The check for the other methods, if --max_length can cut off an answer."""
     args, method, limit = job.args, job.method, getattr(job.args, "max_length", None)
     is_split_up = getattr(args, "packing", False) and args.packing_strategy != "bfd"
     only_answers = getattr(args, "assistant_only_loss", False)
     trains_prompts = getattr(args, "completion_only_loss", None) is False and not only_answers
     if not limit or is_split_up or trains_prompts or getattr(args, "truncation_mode", None) == "keep_end":
         return None
-    reason = Reason(f"--max_length {limit} leaves nothing to learn from", cure_for_length(job))
+    reason = LossReason(f"--max_length {limit} leaves nothing to learn from", cure_for_length(job))
     needs: _Needs = "end" if method.drops_long_rows else "difference" if method.task == "pairs" else "answer"
-    return RowFit(limit, reason, needs, processor, template, _name(processor), {}, only_answers, pictures)
-
-
-def _name(processor: Any) -> tuple[str, int]:
-    tokenizer = tokenizer_of(processor)
-    return tokenizer.name_or_path, len(tokenizer)
+    return LengthCheck(limit, reason, needs, processor, template, {}, only_answers, pictures)

@@ -1,6 +1,7 @@
 """Reads the sources of a split so that their rows have one form, whatever their shapes."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import datasets
@@ -9,16 +10,16 @@ import numpy
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.reading import NUMBER, PLACE, Form, Reading, Rows, checked
+from trainboost_cli.job.message_masks import mask_context_messages
+from trainboost_cli.job.reading import NUMBER, PLACE, Form, SourceReader, SourceRows, checked
 from trainboost_cli.job.rendering import turns_of
 from trainboost_cli.job.sources import Source
-from trainboost_cli.job.weights import unlabel_context
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.messages import UNTRAINED
+from trainboost_kit.data.messages import WEIGHT_KEY
 
 _TOKENS = ("input_ids", "labels")
 _TEXT, _NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("int32"))
-# Columns that tell the trainer, and the run's record, what form a prompt has. Beside tokens they aren't trained.
+# Marker columns, by which the trainer and the run's record see a chat format. Beside tokens they aren't trained.
 _CHAT = {"messages": [{"role": "user", "content": ""}], "tools": None}
 _FEATURES = {
     **dict.fromkeys(_TOKENS, _NUMBERS),
@@ -28,27 +29,23 @@ _FEATURES = {
 }
 
 
-def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any) -> list[Rows]:
+def read_sources(job: Job, reading: SourceReader, sources: list[Source], processor: Any) -> list[SourceRows]:
     found = [reading.read(source) for source in sources]
     job.has_pictures |= any(each.has_pictures for each in found)
     forms = _forms(found)
     fields = tuple(sorted({name for form in forms for name in form}))
     if "tools" in fields and processor is not None and not reading.template:
         has_flag = hasattr(job.args, "chat_template_path")
+        cure = "add --chat_template_path" if has_flag else "give it one with `trainboost sft` first"
         raise ConfigurationError(
-            f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. Use an instruct "
-            + (
-                "model, or add --chat_template_path."
-                if has_flag
-                else "model, or give it one with `trainboost sft` first."
-            )
+            f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. "
+            f"Use an instruct model, or {cure}."
         )
     has_weights = any(each.has_weights for each in found) and job.method.is_supervised
     if len(forms) > 1 and job.method.is_supervised and not job.has_pictures and "seq_lengths" not in fields:
-        tokens = _Tokens(
-            job, reading, processor, _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
-        )
-        return [each._replace(rows=tokens.of(source, each)) for source, each in zip(sources, found, strict=True)]
+        markers = _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
+        tokenize = partial(_tokenize_by_form, job, reading, processor, markers)
+        return [replace(each, rows=tokenize(source, each)) for source, each in zip(sources, found, strict=True)]
     if len(forms) > 1:
         wider = replace(reading, reader=replace(reading.reader, fields=fields))
         if len(left := _forms(found := [wider.read(source) for source in sources])) > 1:
@@ -56,11 +53,11 @@ def read_alike(job: Job, reading: Reading, sources: list[Source], processor: Any
                 f"Some rows have {', '.join(left[0])}, and others {', '.join(left[1])}, which this job can't train on "
                 "together. Give them one shape."
             )
-        found = [each._replace(notes=each.notes + _widening_notes(forms, left[0])) for each in found]
+        found = [replace(each, notes=each.notes + _conversion_notes(forms, left[0])) for each in found]
     if has_weights and job.has_pictures and (job.data_rules > 1 or not sources[0].is_stream):
-        return [each._replace(rows=checked(each.rows, _refuse_weights)) for each in found]
+        return [replace(each, rows=checked(each.rows, _refuse_weights)) for each in found]
     if has_weights and reading.template and not job.has_pictures:
-        return [each._replace(rows=_tokenized(job, reading, processor, each.rows, True)) for each in found]
+        return [replace(each, rows=_tokenized(job, reading, processor, each.rows, True)) for each in found]
     return found
 
 
@@ -70,18 +67,18 @@ def is_plain_text(form: Form) -> bool:
 
 
 def _refuse_weights(row: Example, place: str) -> None:
-    if any(UNTRAINED in each for each in turns_of(row)):
+    if any(WEIGHT_KEY in each for each in turns_of(row)):
         raise ConfigurationError(
             f"The data has pictures, and messages of weight 0, which TRL can't mask there. The first is in {place}. "
             "Remove those messages, or put them in a `prompt`."
         )
 
 
-def _forms(found: list[Rows]) -> list[Form]:
+def _forms(found: list[SourceRows]) -> list[Form]:
     return [list(form) for form in dict.fromkeys(tuple(form) for each in found for form in each.forms)]
 
 
-def _widening_notes(forms: list[Form], common: Form) -> list[str]:
+def _conversion_notes(forms: list[Form], common: Form) -> list[str]:
     notes = {
         "Since some rows are conversations, plain text gets the chat template too.": "tools" in common
         and any("tools" not in form for form in forms),
@@ -92,44 +89,37 @@ def _widening_notes(forms: list[Form], common: Form) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _tokenized(job: Job, reading: Reading, processor: Any, rows: Any, has_weights: bool) -> Any:
+def _tokenized(job: Job, reading: SourceReader, processor: Any, rows: Any, has_weights: bool) -> Any:
     rows = job.method.tokenize(pictures.for_trainer(job, rows), processor, job.args)
     if not (has_weights and reading.template):
         return rows
-    return rows.map(unlabel_context, fn_kwargs={"processor": processor, "template": reading.template.text})
+    return rows.map(mask_context_messages, fn_kwargs={"processor": processor, "template": reading.template.text})
 
 
-class _Tokens:
-    """Gives each row the tokens and labels that it would have among its own kind."""
-
-    def __init__(self, job: Job, reading: Reading, processor: Any, marks: Example) -> None:
-        self._job, self._reading, self._processor, self._marks = job, reading, processor, marks
-
-    def of(self, source: Source, first: Rows) -> Any:
-        job, kept, parts = self._job, [*_TOKENS, PLACE, NUMBER], []
-        features = datasets.Features({name: _FEATURES[name] for name in (*kept, *self._marks)})
-        for form in first.forms:
-            found = first if form == first.forms[0] else self._reading.read(source, form)
-            rows = _tokenized(job, self._reading, self._processor, found.rows, found.has_weights and "tools" in form)
-            options = {
-                "marks": self._marks,
-                "block": job.args.max_length if job.splits_text and is_plain_text(form) else None,
-            }
-            parts.append(rows.select_columns(kept).map(_in_blocks, batched=True, fn_kwargs=options, features=features))
-        rows = datasets.concatenate_datasets(parts)
-        return (
-            rows
-            if source.is_stream or len(parts) == 1
-            else rows.select(numpy.argsort(rows.data[NUMBER], kind="stable"))
-        )
+def _tokenize_by_form(
+    job: Job, reading: SourceReader, processor: Any, markers: Example, source: Source, first: SourceRows
+) -> Any:
+    """Give each row the tokens and labels that it would have in a data set of its own form. The order is kept."""
+    kept, parts = [*_TOKENS, PLACE, NUMBER], []
+    features = datasets.Features({name: _FEATURES[name] for name in (*kept, *markers)})
+    for form in first.forms:
+        found = first if form == first.forms[0] else reading.read(source, form)
+        rows = _tokenized(job, reading, processor, found.rows, found.has_weights and "tools" in form)
+        options = {
+            "markers": markers,
+            "block": job.args.max_length if job.splits_text and is_plain_text(form) else None,
+        }
+        parts.append(rows.select_columns(kept).map(_in_blocks, batched=True, fn_kwargs=options, features=features))
+    rows = datasets.concatenate_datasets(parts)
+    return rows if source.is_stream or len(parts) == 1 else rows.select(numpy.argsort(rows.data[NUMBER], kind="stable"))
 
 
-def _in_blocks(batch: Example, marks: Example, block: int | None) -> Example:
-    """Packing can split all long rows or none, and only plain text may be."""
+def _in_blocks(batch: Example, markers: Example, block: int | None) -> Example:
+    """Split rows every `block` tokens. TRL's packing splits all long rows or none, but only plain text may be split."""
     lengths = [max(1, len(ids)) for ids in batch["input_ids"]]
     pieces = [
         (at, slice(start, start + (block or n))) for at, n in enumerate(lengths) for start in range(0, n, block or n)
     ]
     tokens = {name: [batch[name][at][piece] for at, piece in pieces] for name in _TOKENS}
     places = {name: [batch[name][at] for at, _ in pieces] for name in (PLACE, NUMBER)}
-    return tokens | places | {name: [value] * len(pieces) for name, value in marks.items()}
+    return tokens | places | {name: [value] * len(pieces) for name, value in markers.items()}

@@ -1,28 +1,26 @@
 """The pictures of a job's rows: how they are read, how the trainer gets them, and how many tokens they take."""
 
 import hashlib
-import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets.features.features import register_feature
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.features import Picture
 from trainboost_cli.job.rendering import Template
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.compat.transformers import count_picture_tokens
+from trainboost_kit.data.data_loss import LossReason
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.losses import Reason
 from trainboost_kit.data.picture_files import open_picture
-from trainboost_kit.data.pictures import KEY, Pictures
+from trainboost_kit.data.pictures import IMAGES, Pictures
 
 _SIDEWAYS, _ORIENTATION = (5, 6, 7, 8), 0x112  # in EXIF
-_FRAME_TOKENS = 16  # more than any processor puts round a picture's own
+_FRAME_TOKENS = 16  # more than any processor puts around a picture's own
 
 
 def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictures:
@@ -32,11 +30,11 @@ def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictur
 
 
 def paths_in(rows: datasets.Dataset) -> Iterable[str]:
-    return (path for paths in (rows[KEY] if KEY in rows.column_names else ()) for path in paths)
+    return (path for paths in (rows[IMAGES] if IMAGES in rows.column_names else ()) for path in paths)
 
 
 def stamp(paths: Iterable[str]) -> str:
-    """Changes whenever a file may have, and reads none."""
+    """A hash of the files' sizes and times, which changes whenever a file may have. It reads no file."""
     found = hashlib.sha256()
     for path in map(Path, paths):
         facts = path.stat() if path.exists() else None
@@ -45,34 +43,17 @@ def stamp(paths: Iterable[str]) -> str:
 
 
 def digest(paths: Iterable[str]) -> str:
-    """Of the files' content, in order. It is empty if there are none."""
-    found, is_empty = hashlib.sha256(), True
-    for path in paths:
-        found.update(hashlib.sha256(Path(path).read_bytes()).digest())
-        is_empty = False
-    return "" if is_empty else found.hexdigest()
-
-
-@dataclass
-class Picture(datasets.Image):
-    """Decoded with its content kept, whatever its mode."""
-
-    _type: str = field(default="Picture", init=False, repr=False)
-
-    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
-        return open_picture(Path(value["path"])) if isinstance(value, dict) else value
-
-
-with warnings.catch_warnings(action="ignore"):  # that this is experimental
-    register_feature(Picture, "Picture")
+    """A hash of the files' content, in order. It is empty if there are none."""
+    each_file = b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in paths)
+    return hashlib.sha256(each_file).hexdigest() if each_file else ""
 
 
 def for_trainer(job: Job, rows: Any) -> Any:
-    """With the pictures decoded as each row is read, or with no such column if the job has none."""
-    if KEY not in (rows.column_names or ()):
+    """The rows with their pictures decoded on access, or without that column if the job has no pictures."""
+    if IMAGES not in (rows.column_names or ()):
         return rows
     kind = Picture() if job.data_rules > 1 else datasets.Image()
-    return rows.cast_column(KEY, datasets.List(kind)) if job.has_pictures else rows.remove_columns(KEY)
+    return rows.cast_column(IMAGES, datasets.List(kind)) if job.has_pictures else rows.remove_columns(IMAGES)
 
 
 def undecoded(rows: Any) -> Any:
@@ -93,16 +74,16 @@ def check_job(job: Job) -> None:
         raise ConfigurationError(f"{job.adapter.name} adapts the language model alone. Run `trainboost merge` first.")
 
 
-class PictureFit:
+class PictureLengthCheck:
     """Finds the rows in which --max_length would cut a picture. The model can't run those."""
 
     def __init__(self, processor: Any, template: Template | None, limit: int) -> None:
         self._processor, self._template, self._limit = processor, template, limit
         self._count = cache(partial(count_picture_tokens, processor))
-        self.reason = Reason(f"There is a picture which --max_length {limit} would cut in", "Raise it.")
+        self.reason = LossReason(f"There is a picture which --max_length {limit} would cut in", "Raise it.")
 
     def cuts(self, example: Example) -> bool:
-        if not (paths := example.get(KEY)):
+        if not (paths := example.get(IMAGES)):
             return False
         processor = self._processor
         text = next(example[name] for name in ("messages", "prompt", "text") if name in example)
@@ -118,12 +99,12 @@ class PictureFit:
         return tokenizer_of(processor).convert_tokens_to_ids(self._token) in list(ids[self._limit :])
 
     def tokens_in(self, example: Example) -> int:
-        """Those that its pictures take."""
-        return sum(self._count(*_size(path)) for path in example.get(KEY, ()))
+        """The number of tokens that its pictures take."""
+        return sum(self._count(*_size(path)) for path in example.get(IMAGES, ()))
 
     @property
     def _token(self) -> str:
-        """Gemma's processor has its own name for the mark before a picture."""
+        """The image token. The tokenizer's comes first: Gemma's processor uses that name for the start marker."""
         return str(getattr(tokenizer_of(self._processor), "image_token", None) or self._processor.image_token)
 
     def __repr__(self) -> str:
@@ -134,7 +115,7 @@ class PictureFit:
 
 
 class PictureTokens:
-    """Stands each picture in by as many padding tokens as it will take, so that rows can be measured as text."""
+    """Replaces each picture with as many padding tokens as it will take, so that rows can be measured as text."""
 
     def __init__(self, processor: Any) -> None:
         self._processor, self.filler = processor, tokenizer_of(processor).pad_token
@@ -143,22 +124,21 @@ class PictureTokens:
         """The most tokens that one row's pictures take, and those pictures."""
         self.first: str | None = None
         self.most_pixels = 0
-        """In one row's pictures, as they are decoded."""
+        """The most decoded pixels in one row's pictures."""
 
     def as_text(self, rows: datasets.Dataset) -> datasets.Dataset:
         rows = undecoded(rows)
-        features = datasets.Features({name: kind for name, kind in rows.features.items() if name != KEY})
+        features = datasets.Features({name: kind for name, kind in rows.features.items() if name != IMAGES})
         return datasets.Dataset.from_list([features.encode_example(self._row(row)) for row in rows], features)
 
     def pixels(self) -> int:
-        """The values that the tower gets for the `largest` row."""
-        pictures = [open_picture(Path(path)) for path in self.largest[1]]
-        return (
-            self._processor.image_processor([pictures], return_tensors="pt")["pixel_values"].numel() if pictures else 0
-        )
+        """The number of values that the vision tower gets for the `largest` row."""
+        if not (pictures := [open_picture(Path(path)) for path in self.largest[1]]):
+            return 0
+        return self._processor.image_processor([pictures], return_tensors="pt")["pixel_values"].numel()
 
     def _row(self, row: Example) -> Example:
-        paths = [each["path"] for each in row.pop(KEY)]
+        paths = [each["path"] for each in row.pop(IMAGES)]
         sizes = [*map(_size, paths)]
         counts = [self._count(*size) for size in sizes]
         self.most_pixels = max(self.most_pixels, sum(height * width for height, width in sizes))

@@ -3,152 +3,141 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 from datasets.arrow_writer import ArrowWriter
+from pydantic import TypeAdapter
 
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
-from trainboost_cli.job.exact_json import ExactJson
-from trainboost_cli.job.long_rows import RowFit
+from trainboost_cli.job.features import ExactJson
+from trainboost_cli.job.long_rows import LengthCheck
 from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
 from trainboost_cli.job.sources import Source
-from trainboost_cli.job.switches import Switches
+from trainboost_cli.job.template_kwargs import KwargsCounts
 from trainboost_kit.compat.trl import fingerprint
+from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader, check_file
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.losses import Losses
-from trainboost_kit.data.pictures import KEY as PICTURES
+from trainboost_kit.data.pictures import IMAGES
 from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
 
 STREAM_SAMPLE = 1000
 """The rows of a stream that are checked and summed up before training."""
 PLACE, NUMBER = "trainboost_place", "trainboost_number"
-"""The columns that say where a row was written, and how many of its source came before it."""
+"""Extra columns: where a row is in its file, for messages, and its index among its source's examples."""
 
-_LAYOUT = 3  # of a folder in the cache
+_LAYOUT = 4  # the version of a cache folder's layout
 
 Form = list[str]
-"""An example's fields, in order. Those of a conversation have "tools"."""
+"""An example's field names, sorted. A conversation's include "tools"."""
 
 
-class Rows(NamedTuple):
-    """Those of one form, and what was found in all of them."""
+@dataclass
+class SourceRows:
+    """A source's rows of one form, and what was found in all of its rows. All but `rows` is cached as JSON."""
 
-    rows: Any
-    forms: list[Form]
-    notes: list[str]
-    losses: Losses
-    has_weights: bool
+    rows: Any = None
+    forms: list[Form] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    data_loss: DataLoss = field(default_factory=DataLoss)
+    template_kwargs: KwargsCounts = field(default_factory=KwargsCounts)
+    has_weights: bool = False
     """Whether a message may have weight 0."""
-    has_pictures: bool
-    pictures_digest: str
-    """Of the pictures in `rows`."""
-    switches: Switches
+    has_pictures: bool = False
+    pictures_digest: str = ""
+    pictures_stamp: str = ""
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourceReader:
     reader: Reader
     template: Template | None = None
     start_token: str = ""
-    """The one that the tokenizer puts before any text."""
-    fit: pictures.PictureFit | RowFit | None = None
-    """Finds the rows that the model can't run, which are left out."""
+    """The token that the tokenizer puts before any text."""
+    length_check: pictures.PictureLengthCheck | LengthCheck | None = None
+    """Finds the rows that are too long for the model to run, which are left out."""
     limits_loss: bool = False
-    """For a stream, whose later rows are counted only as they are trained."""
-    answer_fit: RowFit | None = None
-    """Finds those of them that lose their answer."""
+    """Whether a stream stops when it loses too many rows. Its later rows are counted only as they are trained."""
+    answer_check: LengthCheck | None = None
+    """Finds the rows of a stream whose answer is cut off."""
 
-    def read(self, source: Source, form: Form | None = None) -> Rows:
-        """Gives the rows of this `form`, or else of the first row's."""
-        seen = _Pass(self, source)
+    def read(self, source: Source, form: Form | None = None) -> SourceRows:
+        """Returns the rows of this `form`, or else of the first row's."""
+        scan = _Scan(self, source)
         if source.is_stream:
-            return self._stream(seen, form)
+            return self._stream(scan, form)
         contents = [(path, path.resolve(), _digest(path)) for path in source.files] or fingerprint(source.rows)
         versions = version("trainboost-kit"), version("trainboost-cli")
-        settings = replace(self, limits_loss=False, answer_fit=None), self.reader.pictures and Path.cwd()
-        key = repr((source._replace(rows=contents), form, settings, versions, _LAYOUT))
-        rows, findings, digest = _stored(key, partial(seen.of_form, form), seen.findings)
-        forms, notes, losses, has_weights, has_pictures, switches = findings
-        return Rows(
-            rows, forms, notes, Losses.from_json(*losses), has_weights, has_pictures, digest, Switches(*switches)
-        )
+        settings = replace(self, limits_loss=False, answer_check=None), self.reader.pictures and Path.cwd()
+        return _cached(repr((source._replace(rows=contents), form, settings, versions, _LAYOUT)), scan, form)
 
-    def _stream(self, seen: "_Pass", form: Form | None) -> Rows:
-        sample, reader = [*seen.examples(STREAM_SAMPLE)], self.reader
-        form, digest = (
-            form or seen.forms[0],
-            pictures.digest(path for each in sample for path in each.get(PICTURES, ())),
-        )
+    def _stream(self, scan: "_Scan", form: Form | None) -> SourceRows:
+        sample, found, reader = [*scan.examples(STREAM_SAMPLE)], scan.conclude(), self.reader
+        form = form or found.forms[0]
+        digest = pictures.digest(path for each in sample for path in each.get(IMAGES, ()))
         if reader.pictures and not digest:
-            problem = (
-                f"the stream's first {STREAM_SAMPLE:,} rows have none, so it is trained as text. Move that row up."
-            )
+            problem = f"the stream's first {STREAM_SAMPLE:,} rows have none, so it trains as text. Move that row up."
             reader = replace(reader, pictures=replace(reader.pictures, problem=problem))
         first = next(each for each in sample if _form_of(each) == form)
-        examples = partial(_streamed, replace(self, reader=reader), seen.source, form, seen.forms)
+        examples = partial(_streamed, replace(self, reader=reader), scan.source, form, found.forms)
         rows = datasets.IterableDataset.from_generator(examples, features=_features(first))
-        notes, losses = seen.findings()[1], seen.reader.losses
-        return Rows(rows, seen.forms, notes, losses, "tools" in form, seen.has_pictures, digest, seen.switches)
+        return replace(found, rows=rows, has_weights="tools" in form, pictures_digest=digest)
 
 
-class _Pass:
+class _Scan:
     """One pass over a source."""
 
-    def __init__(self, reading: Reading, source: Source) -> None:
-        self._reading, self.source, self.forms, self.has_pictures = reading, source, list[Form](), False
-        self.reader = replace(reading.reader, notes=[], losses=Losses(), selected=source.columns, inspect=self._inspect)
-        self._check = TemplateCheck(reading.template, self.reader.losses) if reading.template else None
-        self.switches = Switches()
+    def __init__(self, reading: SourceReader, source: Source) -> None:
+        self._reading, self.source, self.found = reading, source, SourceRows()
+        data_loss = self.found.data_loss
+        self._reader = replace(
+            reading.reader, notes=[], data_loss=data_loss, selected=source.columns, inspect=self._inspect
+        )
+        self._check = TemplateCheck(reading.template, data_loss) if reading.template else None
 
-    def examples(self, most: int | None = None) -> Iterator[Example]:
-        for number, example in enumerate(islice(self.source.examples(self.reader), most)):
-            if (form := _form_of(example)) not in self.forms:
-                self.forms.append(form)
-            self.has_pictures |= bool(example.get(PICTURES))
-            self.switches.count(example)
+    def examples(self, limit: int | None = None) -> Iterator[Example]:
+        found = self.found
+        for number, example in enumerate(islice(self.source.examples(self._reader), limit)):
+            if (form := _form_of(example)) not in found.forms:
+                found.forms.append(form)
+            found.has_pictures |= bool(example.get(IMAGES))
+            found.template_kwargs.count(example)
             yield example | {NUMBER: number}
-        if not self.forms:
-            losses = self.reader.losses
-            causes = " ".join(map(losses.explain, losses.lost)) or "Add some examples."
+        if not found.forms:
+            causes = " ".join(map(found.data_loss.explain, found.data_loss.lost)) or "Add some examples."
             raise ConfigurationError(f"{self.source.name} has no rows to train on. {causes}")
 
-    def of_form(self, form: Form | None) -> Iterator[Example]:
-        return (each for each in self.examples() if _form_of(each) == (form or self.forms[0]))
-
-    def findings(self) -> list[Any]:
-        check, losses = self._check, self.reader.losses
-        notes = self.reader.notes + (check.conclude() if check else [])
-        if fit := self._reading.fit:
-            notes += [f"{note} They are left out." for note in losses.notes(fit.reason)]
-        has_weights = bool(check and check.untrained)
-        return [self.forms, notes, losses.to_json(), has_weights, self.has_pictures, astuple(self.switches)]
+    def conclude(self) -> SourceRows:
+        notes = self._reader.notes + (self._check.conclude() if self._check else [])
+        if too_long := self._reading.length_check:
+            notes += [f"{note} They are left out." for note in self.found.data_loss.notes(too_long.reason)]
+        return replace(self.found, notes=notes, has_weights=bool(self._check and self._check.untrained))
 
     def _inspect(self, example: Example, place: str) -> Example | None:
         reading, kept = self._reading, self._check(example, place) if self._check else example
-        if kept and reading.start_token and not kept.get(PICTURES):
+        if kept and reading.start_token and not kept.get(IMAGES):
             kept = without_start(kept, reading.start_token)
-        if kept and reading.fit and reading.fit.cuts(kept):
-            self.reader.losses.add(place, reading.fit.reason)
+        if kept and reading.length_check and reading.length_check.cuts(kept):
+            self.found.data_loss.add(place, reading.length_check.reason)
             return None
         return kept and kept | {PLACE: place}
 
 
-def _streamed(reading: Reading, source: Source, form: Form, sampled: list[Form]) -> Iterator[Example]:
-    seen, fit, last_lost = _Pass(reading, source), reading.answer_fit, None
-    for example in seen.examples():
+def _streamed(reading: SourceReader, source: Source, form: Form, sampled: list[Form]) -> Iterator[Example]:
+    scan, check, last_lost = _Scan(reading, source), reading.answer_check, None
+    for example in scan.examples():
         if reading.limits_loss:
-            if fit and example[PLACE] != last_lost and fit.cuts(example):  # a row may give two examples
-                seen.reader.losses.add(last_lost := example[PLACE], fit.reason)
-            seen.reader.losses.check(STREAM_SAMPLE)
+            if check and example[PLACE] != last_lost and check.cuts(example):  # a row may give two examples
+                scan.found.data_loss.add(last_lost := example[PLACE], check.reason)
+            scan.found.data_loss.check(STREAM_SAMPLE)
         if (own := _form_of(example)) == form:
             yield example
         elif own not in sampled:
@@ -157,11 +146,11 @@ def _streamed(reading: Reading, source: Source, form: Form, sampled: list[Form])
                 "Move it up among them, or don't stream."
             )
     if reading.limits_loss:
-        seen.reader.losses.check()
+        scan.found.data_loss.check()
 
 
 def checked(rows: Any, check: Callable[[Example, str], None]) -> Any:
-    """`check` takes each row and its place: now, or those of a stream as they come."""
+    """Call `check` with each row and its place: now, or for a stream as its rows arrive."""
 
     def passes(row: Example) -> bool:
         check(row, row[PLACE])
@@ -178,15 +167,12 @@ def _form_of(example: Example) -> Form:
     return sorted(example.keys() - {PLACE, NUMBER})
 
 
-def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Callable[[], Any]) -> tuple[Any, Any, str]:
-    """The rows, the `findings` of their reading, and the digest of their pictures, from the `datasets` cache.
-
-    The trainer's tokens go there too.
-    """
+def _cached(key: str, scan: _Scan, form: Form | None) -> SourceRows:
+    """Read the rows from the `datasets` cache, and run `scan` first if they aren't there. Their tokens go there too."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", hashlib.sha256(key.encode()).hexdigest()[:32])
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        rows = examples()
+        rows = (each for each in scan.examples() if _form_of(each) == (form or scan.found.forms[0]))
         try:
             with atomic(folder) as staged:
                 staged.mkdir()
@@ -196,16 +182,16 @@ def _stored(key: str, examples: Callable[[], Iterator[Example]], findings: Calla
                         writer.write(features.encode_example(example))
                     writer.finalize()
                 paths = partial(pictures.paths_in, datasets.Dataset.from_file(str(staged / "rows.arrow")))
-                facts = findings(), pictures.stamp(paths()), pictures.digest(paths())
-                (staged / "findings.json").write_text(json.dumps(facts))
+                found = scan.conclude()
+                found.pictures_stamp, found.pictures_digest = pictures.stamp(paths()), pictures.digest(paths())
+                (staged / "findings.json").write_text(json.dumps(found, default=vars))
         except OSError:
             if not folder.exists():  # if it exists, another rank wrote it first
                 raise
-    stored = datasets.Dataset.from_file(str(folder / "rows.arrow"))
-    found, then, digest = json.loads((folder / "findings.json").read_text())
-    if (now := pictures.stamp(pictures.paths_in(stored))) != then:  # so check them again
-        return _stored(key + now, examples, findings)
-    return stored, found, digest
+    found = TypeAdapter(SourceRows).validate_python(json.loads((folder / "findings.json").read_text()))
+    found.rows = datasets.Dataset.from_file(str(folder / "rows.arrow"))
+    stamp = pictures.stamp(pictures.paths_in(found.rows))
+    return found if stamp == found.pictures_stamp else _cached(key + stamp, scan, form)  # check changed pictures again
 
 
 def _features(example: Example) -> datasets.Features:
@@ -214,7 +200,7 @@ def _features(example: Example) -> datasets.Features:
     def feature(name: str, value: Any) -> Any:
         if name in TOKEN_COLUMNS:
             return datasets.List(datasets.Value("int32"))
-        if name == PICTURES:
+        if name == IMAGES:
             return datasets.List(datasets.Value("string"))
         kind = {str: "string", bool: "bool", float: "float64", int: "int64"}.get(type(value))
         return datasets.Value(kind) if kind else ExactJson()

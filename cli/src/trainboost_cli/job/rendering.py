@@ -1,4 +1,4 @@
-"""Proves that the chat template shows every message. Templates skip what they don't know, and raise nothing."""
+"""Checks that the chat template renders every message. Templates silently skip what they don't know."""
 
 import json
 from typing import Any
@@ -6,34 +6,34 @@ from typing import Any
 from transformers import ProcessorMixin
 from trl import prepare_multimodal_messages
 
+from trainboost_kit.data.data_loss import DataLoss, LossReason
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.losses import Losses, Reason
-from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED, Message
+from trainboost_kit.data.messages import REASONING_KEYS, WEIGHT_KEY, Message
 
 _SIDES = ("chosen", "rejected")
 _END_OF_REASONING = "</think>"
 # Without these, the messages still read as they should.
 _TOOLS, _REASONING = "tool definitions", "reasoning fields"
 _CURE = "Change those rows, or give --chat_template_path one that shows them."
-_DROPS_TEXT = Reason("The chat template drops text from", _CURE)
-_DROPS = {what: Reason(f"The chat template drops the {what} of", _CURE) for what in (_TOOLS, _REASONING)}
+_DROPS_TEXT = LossReason("The chat template drops text from", _CURE)
+_DROPS = {what: LossReason(f"The chat template drops the {what} of", _CURE) for what in (_TOOLS, _REASONING)}
 
 
 def turns_of(example: Example) -> list[Message]:
-    """Empty for a row that is no conversation."""
+    """All the messages of an example. Empty if it isn't a conversation."""
     parts = [example.get(name) for name in ("messages", "prompt", "completion", *_SIDES)]
     return [message for part in parts if isinstance(part, list) for message in part]
 
 
 def start_token(processor: Any) -> str:
-    """The one that the tokenizer puts before any text, if it does."""
+    """The token that the tokenizer puts before any text, or an empty string."""
     tokenizer = getattr(processor, "tokenizer", processor)
     first, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"][:1] for adds in (True, False))
     return tokenizer.convert_ids_to_tokens(first)[0] if first != bare else ""
 
 
 def without_start(example: Example, token: str) -> Example:
-    """Text that a template has rendered begins with the start token, which the tokenizer will add again."""
+    """Strip the start token from text that a template has rendered, since the tokenizer will add it again."""
     for name in ("prompt",) if "prompt" in example else ("text", *_SIDES):
         if isinstance(text := example.get(name), str) and text.lstrip().startswith(token):
             example = example | {name: text.lstrip().removeprefix(token)}
@@ -65,8 +65,8 @@ class Template:
 class TemplateCheck:
     """Renders each row with a mark on each piece of text, and leaves the row out if a mark is missing."""
 
-    def __init__(self, template: Template, losses: Losses | None = None) -> None:
-        self._template, self._losses, self.untrained = template, losses or Losses(), 0
+    def __init__(self, template: Template, data_loss: DataLoss | None = None) -> None:
+        self._template, self._data_loss, self.untrained = template, data_loss or DataLoss(), 0
 
     def __call__(self, example: Example, place: str) -> Example | None:
         if not (messages := turns_of(example)):
@@ -77,17 +77,17 @@ class TemplateCheck:
             if len(fewer := self._missing(quoted)) < len(missing):
                 example, missing = quoted, fewer
         if lost := [each for each in missing if each not in _DROPS]:
-            self._losses.add(place, _DROPS_TEXT, lost[0])
+            self._data_loss.add(place, _DROPS_TEXT, lost[0])
             return None
         if missing:
-            self._losses.add(place, _DROPS[missing[0]])
-        self.untrained += sum(UNTRAINED in each for each in messages)
+            self._data_loss.add(place, _DROPS[missing[0]])
+        self.untrained += sum(WEIGHT_KEY in each for each in messages)
         return example
 
     def conclude(self) -> list[str]:
         """Notes on the rows so far."""
-        notes = [f"{note} They are left out." for note in self._losses.notes(_DROPS_TEXT)]
-        notes += self._losses.notes(*_DROPS.values())
+        notes = [f"{note} They are left out." for note in self._data_loss.notes(_DROPS_TEXT)]
+        notes += self._data_loss.notes(*_DROPS.values())
         if self.untrained:
             notes.append(f"Messages with weight 0 are context, and are not trained: {self.untrained:,}.")
         return notes

@@ -8,28 +8,28 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures, vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
-from trainboost_cli.job.lengths import settle_max_length
+from trainboost_cli.job.lengths import choose_max_length
 from trainboost_cli.job.rendering import Template
 from trainboost_kit.models import classifiers
 
 
 def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str | None) -> Splits:
-    """Their labels go into `config`. `problem` says why the processor can't prepare pictures, if it can't."""
+    """A classifier's labels go into `config`. `problem` says why the processor can't prepare pictures, if it can't."""
     name = job.model.model_name_or_path
     takes_images = bool(getattr(config, "vision_config", None)) and not job.method.scores
     if job.image_column and not takes_images:
         raise ConfigurationError(f"{name} takes no pictures under this method. Drop --image_column, or name another.")
     job.reader.pictures = pictures.settings_for(job, processor, problem) if takes_images else None
     vocabulary.add_tokens(job, processor, config)
-    preview = vocabulary.as_the_trainer_has_it(processor, job.args)
+    preview = vocabulary.trainer_processor(processor, job.args)
     rows = getattr(config.get_text_config(), "vocab_size", 0)
     job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
     template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
-    note, job.config = settle_max_length(job, config), config
+    note, job.config = choose_max_length(job, config), config
     splits = load_splits(job, template is not None, takes_images, template, preview)
     splits.notes.extend(filter(None, [note]))
     if job.limits_loss:
-        splits.losses.check()
+        splits.data_loss.check()
     first = next(iter(splits.train))
     if job.has_pictures:
         pictures.check_job(job)

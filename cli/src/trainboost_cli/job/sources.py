@@ -24,7 +24,7 @@ class Source(NamedTuple):
     """Its files, or its rows as `datasets` loaded them."""
     is_stream: bool = False
     columns: tuple[str, ...] = ()
-    """If any, the only ones that are read."""
+    """If set, the only columns that are read."""
 
     @property
     def files(self) -> list[Path]:
@@ -59,7 +59,7 @@ def choose_split(splits: Any, split: str, name: str, cure: str, is_stream: bool 
 
 
 def mixture_sources(job: Job, takes_images: bool) -> list[Source]:
-    """Each is read as it would be alone. TRL would join them first, and give each the columns of the others."""
+    """A source for each entry, so that it is read on its own. TRL would join them first, and mix their columns."""
     entries, is_stream = job.mixture.datasets, job.mixture.streaming or job.script.dataset_streaming
     fractions = [each.fraction for each in entries if each.fraction is not None]
     if fractions and (len(fractions) < len(entries) or min(fractions) < 0 or not sum(fractions)):
@@ -80,7 +80,7 @@ def mixture_sources(job: Job, takes_images: bool) -> list[Source]:
 
 
 def in_proportion(parts: Sequence[Any], fractions: Sequence[float | None]) -> list[Any]:
-    """As in TRL, the first rows of each: as many as there can be with none repeated."""
+    """The first rows of each part, in these proportions, as in TRL: as many as possible with none repeated."""
     if not (shares := [each for each in fractions if each is not None]):
         return list(parts)
     total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
@@ -122,7 +122,7 @@ def _unloadable(name: str, error: BaseException, cure: str) -> ConfigurationErro
 
 
 def _plain_rows(rows: Any, reader: Reader) -> Iterator[Example]:
-    """A class that is stored as a number comes by its name."""
+    """The rows as dictionaries, with each `ClassLabel` number replaced by its name."""
     features = (rows.features or {}) if reader.task == "classes" else {}
     classes = {name: each.names for name, each in features.items() if isinstance(each, datasets.ClassLabel)}
     for row in map(without_nulls, pictures.undecoded(rows)):

@@ -19,12 +19,12 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
-from trainboost_kit.models.adapters import resize_vocabulary, trained_rows
+from trainboost_kit.models.adapters import resize_vocabulary, trained_token_ids
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
-from trainboost_kit.models.templates import read_switches, with_switches, without_switches
+from trainboost_kit.models.templates import read_default_kwargs, with_default_kwargs, without_default_kwargs
 
 _CLONED_MULTIPLE = 64  # TRL pads the vocabulary to this when it takes another model's template
 _PLACEHOLDER = re.compile(r"[<\[].*(reserved|unused|dummy|pad).*[>\]]", re.IGNORECASE)  # no model writes these
@@ -35,12 +35,12 @@ def tokenizer_of(processor: Any) -> PreTrainedTokenizerBase:
 
 
 def template_path(args: TrainingArguments) -> str | None:
-    """Only some methods have that flag."""
+    """--chat_template_path, which only some methods have."""
     return getattr(args, "chat_template_path", None) or None
 
 
-def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
-    """With the template and end token that the flags name. A copy, where the trainer must still add tokens itself."""
+def trainer_processor(processor: Any, args: TrainingArguments) -> Any:
+    """The processor with the flags' template and end token. It is a copy if the trainer must still add tokens."""
     if _clones_template(args):
         with explaining_load(args.chat_template_path, "--chat_template_path"):
             source, processor = AutoTokenizer.from_pretrained(args.chat_template_path), deepcopy(processor)
@@ -59,12 +59,16 @@ def as_the_trainer_has_it(processor: Any, args: TrainingArguments) -> Any:
 
 
 def expose_template(processor: Any, args: TrainingArguments) -> None:
-    """TRL finds the training form of a template by its exact text, which an earlier run's switches hide."""
+    """TRL looks up a template's training form by its exact text, which an earlier run's saved defaults have changed."""
     template = processor.chat_template
-    if getattr(args, "assistant_only_loss", False) and isinstance(template, str) and (kept := read_switches(template)):
-        processor.chat_template = plain = without_switches(template)
+    if (
+        getattr(args, "assistant_only_loss", False)
+        and isinstance(template, str)
+        and (kept := read_default_kwargs(template))
+    ):
+        processor.chat_template = plain = without_default_kwargs(template)
         marked = get_training_chat_template(processor, require_prefix_preservation=False)
-        processor.chat_template = with_switches(marked or plain, kept)
+        processor.chat_template = with_default_kwargs(marked or plain, kept)
 
 
 def check_teacher(teacher: SavedModel, processor: Any) -> None:
@@ -87,18 +91,18 @@ def add_tokens(job: Job, processor: Any, config: PreTrainedConfig) -> None:
     """Add `--add_tokens` to the tokenizer, and choose the rows that an adapter trains."""
     tokenizer, ids = tokenizer_of(processor), _add_named_tokens(job, processor)
     whole = set(job.model.lora_modules_to_save or ())
-    preview = tokenizer_of(as_the_trainer_has_it(processor, job.args)) if _clones_template(job.args) else tokenizer
+    preview = tokenizer_of(trainer_processor(processor, job.args)) if _clones_template(job.args) else tokenizer
     if adds_rows := _trainer_adds_rows(job, processor, preview):
         if not getattr(config, "tie_word_embeddings", False):
             whole.add("lm_head")
         else:  # TRL would train the whole head as well as rows of the embeddings, which PEFT can't do if they are tied
             ids = list(dict.fromkeys([*ids, preview.eos_token_id, *range(len(tokenizer), len(preview))]))
-    if job.adapter and (adds_rows or not set(ids) <= set(trained_rows(job.adapter.adapter))):
+    if job.adapter and (adds_rows or not set(ids) <= set(trained_token_ids(job.adapter.adapter))):
         raise ConfigurationError(
             f"{job.adapter.name} can't gain tokens. Run `trainboost merge`, and train a new adapter on the result."
         )
     if ids:
-        model = skeleton(deepcopy(config), job.args.trust_remote_code)
+        model = skeleton(config, job.args.trust_remote_code)
         names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
         ends = [names[end] for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end]
         is_tied_whole = getattr(config, "tie_word_embeddings", False) and whole.intersection(ends)
@@ -120,7 +124,7 @@ def resize(job: Job, model: PreTrainedModel, processor: Any) -> None:
 
 
 def _needed_rows(job: Job, processor: Any) -> int:
-    """The least that the embeddings must have for `--add_tokens`."""
+    """The smallest vocabulary size that holds `--add_tokens`."""
     return 1 + max(tokenizer_of(processor).convert_tokens_to_ids(job.add_tokens or []), default=0)
 
 
@@ -147,7 +151,7 @@ def stopping_advice(job: Job, processor: Any, preview: Any, config: PreTrainedCo
     if adapter is None or end in stops:
         return None
     is_head_trained = "lm_head" in (adapter.modules_to_save or ()) or _trainer_adds_rows(job, processor, preview)
-    if is_head_trained or end in trained_rows(adapter):
+    if is_head_trained or end in trained_token_ids(adapter):
         return None
     return (
         f"Answers end with {token}, at which this model has never stopped, and LoRA leaves that token's row frozen. "
@@ -159,8 +163,8 @@ def _add_named_tokens(job: Job, processor: Any) -> list[int]:
     if not job.add_tokens:
         return []
     if not all(map(str.strip, job.add_tokens)):
-        raise ConfigurationError("One of --add_tokens is blank. Put quotes round tokens such as '<|im_end|>'.")
-    tokenizer, template = tokenizer_of(processor), str(as_the_trainer_has_it(processor, job.args).chat_template)
+        raise ConfigurationError("One of --add_tokens is blank. Put quotes around tokens such as '<|im_end|>'.")
+    tokenizer, template = tokenizer_of(processor), str(trainer_processor(processor, job.args).chat_template)
     known = tokenizer.get_vocab()
     for token in (each for each in job.add_tokens if each not in known):
         is_special = token in template or token == job.args.eos_token  # decoding hides those
@@ -176,8 +180,8 @@ def _clones_template(args: TrainingArguments) -> bool:
 
 
 def _trainer_adds_rows(job: Job, processor: Any, preview: Any = None) -> bool:
-    """If so, the head's new rows train too. A `preview` that is at hand saves loading the template's tokenizer."""
+    """Whether TRL will resize the vocabulary. Passing a `preview` saves loading the template's tokenizer again."""
     if not _clones_template(job.args):
         return False
-    rows = len(tokenizer_of(as_the_trainer_has_it(processor, job.args) if preview is None else preview))
+    rows = len(tokenizer_of(trainer_processor(processor, job.args) if preview is None else preview))
     return rows != len(tokenizer_of(processor)) or rows % _CLONED_MULTIPLE != 0

@@ -8,7 +8,7 @@ from statistics import fmean
 Series = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 240, 52, 14, 10, 40
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 _COLOURS = 6  # in page.css
 
 
@@ -50,7 +50,7 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) 
 
 def _thinned(line: Series) -> Series:
     """A long run shows the means of neighbouring steps."""
-    size = -(-len(line) // _MOST_POINTS) or 1
+    size = -(-len(line) // _MAX_POINTS) or 1
     groups = (line[start : start + size] for start in range(0, len(line), size))
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
 

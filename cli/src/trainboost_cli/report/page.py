@@ -41,7 +41,7 @@ _PAGE = """<!DOCTYPE html>
 {chosen}
 <details><summary>Every argument of the trainer</summary>{arguments}</details>
 <h2>Versions</h2>
-{versions}
+<table>{versions}</table>
 </html>
 """
 
@@ -81,7 +81,6 @@ def render(
         line_chart("Speed, in real tokens/s", {"speed": line("tokens_per_second")}),
         line_chart("Memory, in GB", {"peak": line("peak_memory_gb"), "between steps": line("memory_gb")}),
     )
-    installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     return _PAGE.format(
         policy=f"{SIGNATURE}; img-src data:" if picture else SIGNATURE,
         title=_text(title),
@@ -96,14 +95,14 @@ def render(
         ),
         chosen=_as_yaml(chosen),
         arguments=_as_yaml(arguments),
-        versions=_table({**dict(sorted(installed.items())), "Python": platform.python_version()}),
+        versions=_versions(),
     )
 
 
 def _thumbnail(path: str) -> str:
     try:
         image = open_picture(Path(path)).convert("RGB")
-    except RowError:  # it has gone since, which must not cost the report
+    except RowError:  # the file has gone since; write the report without it
         return ""
     image.thumbnail((320, 320))
     image.save(file := io.BytesIO(), "JPEG")
@@ -115,11 +114,10 @@ def _as_yaml(values: Mapping[str, Any]) -> str:
     return f'<pre class="yaml">{_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000))}</pre>'
 
 
-def _table(values: Mapping[str, Any]) -> str:
-    rows = (
-        f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in without_secrets(values).items()
-    )
-    return f"<table>{''.join(rows)}</table>"
+def _versions() -> str:
+    installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
+    versions = [*sorted(installed.items()), ("Python", platform.python_version())]
+    return "".join(f"<tr><th>{_text(name)}</th><td>{_text(version)}</td></tr>" for name, version in versions)
 
 
 def _text(value: object) -> str:

@@ -1,52 +1,45 @@
 """Answers prompts with a loaded model."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, PreTrainedTokenizerBase
 from trl import prepare_multimodal_messages
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.rendering import start_token, without_start
+from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.classify import tokenize_texts
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
 from trainboost_kit.models.files import context_length, count_positions
 from trainboost_kit.models.generation import require_finite
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    from trainboost_kit.contracts.head import Model
-    from trainboost_kit.models.training_record import PromptForm
-
-
-def answer(model: "Model", tokenizer: "PreTrainedTokenizerBase", prompt: str, **options: Any) -> str:
-    return answers(model, tokenizer, [{"prompt": prompt}], **options)[0]
+from trainboost_kit.models.training_record import PromptForm
 
 
 def answers(
-    model: "Model",
-    tokenizer: "PreTrainedTokenizerBase",
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
     examples: Sequence[Example],
     *,
     system: str | None = None,
-    form: "PromptForm | None" = None,
-    switches: Mapping[str, Any] | None = None,
+    form: PromptForm | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
     temperature: float = 0.0,
     pictures: Sequence[Any] = (),
     **options: Any,
 ) -> list[str]:
-    """As one batch, so that each pass over the weights serves every example. `pictures` need a processor.
+    """Generate an answer for each example, in one batch. `pictures` need a processor in place of the tokenizer.
 
-    A prompt is text or messages. An example's `chat_template_kwargs` win over `switches`. With `pictures`, the first
-    example's serve for all.
+    A prompt is text or messages. An example's `chat_template_kwargs` win over `template_kwargs`. With `pictures`,
+    the first example's serve for all.
     """
     chats = [_messages(each["prompt"], system) for each in examples]
     variables = [
-        {"tools": each.get("tools"), **(switches or {}), **(each.get("chat_template_kwargs") or {})}
+        {"tools": each.get("tools"), **(template_kwargs or {}), **(each.get("chat_template_kwargs") or {})}
         for each in examples
     ]
     if pictures:
@@ -56,14 +49,12 @@ def answers(
             chats, **settings, **variables[0], processor_kwargs={"padding": True, "padding_side": "left"}
         )
         inputs = inputs.to(model.device, dtype=model.dtype)
-        rows = [
-            ids[real > 0].tolist()
-            for ids, real in zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
-        ]
+        pairs = zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
+        rows = [ids[real > 0].tolist() for ids, real in pairs]
         options |= inputs
     else:
         rows = [_encode(tokenizer, chat, form, given) for chat, given in zip(chats, variables, strict=True)]
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    tokenizer = tokenizer_of(tokenizer)
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
     width = max(map(len, rows))
@@ -83,7 +74,7 @@ def answers(
 
 
 @torch.no_grad()
-def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", example: Example) -> str:
+def classify(model: Model, tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
     """The likeliest label of its prompt, or of that and its `text_pair`."""
     texts = {"text": [_text(_messages(example["prompt"], None)[-1]).strip("\n")]}
     texts |= {"text_pair": [example["text_pair"]]} if "text_pair" in example else {}
@@ -95,12 +86,12 @@ def classify(model: "Model", tokenizer: "PreTrainedTokenizerBase", example: Exam
 
 
 def _encode(
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: PreTrainedTokenizerBase,
     messages: list[Message],
-    form: "PromptForm | None",
+    form: PromptForm | None,
     variables: Mapping[str, Any],
 ) -> list[int]:
-    processor, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
+    processor, tokenizer = tokenizer, tokenizer_of(tokenizer)
     if form in ("lines", "plain") or not processor.chat_template:
         system = "\n\n".join(_text(each) for each in messages if each["role"] == "system")
         turns = [_text(each) for each in messages if each["role"] != "system"]
@@ -115,11 +106,10 @@ def _encode(
 
 
 def _messages(prompt: str | list[Message], system: str | None) -> list[Message]:
-    """A conversation keeps a system message of its own."""
+    """The prompt as messages, after `system` unless it has a system message of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return (
-        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
-    )
+    needs_system = system and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if needs_system else messages
 
 
 def _text(message: Message) -> str:

@@ -22,7 +22,7 @@ from trainboost_kit.models.adapters import load_tensors
 def build_trainer(
     job: Job, dense_twin: bool = False, inputs: Inputs | None = None
 ) -> tuple[Trainer, AccelerationFramework | None]:
-    """A `dense_twin` is stock, but if a plugin would load quantised weights, it has those same weights, dequantised."""
+    """With `dense_twin`, the trainer is stock, on the weights that the plugins would load, dequantised."""
     inputs = inputs or gather_inputs(job, dense_twin)
     framework = None if dense_twin else inputs.framework
     if job.device_map is None:
@@ -36,7 +36,7 @@ def build_trainer(
     if job.adapter:  # before the trainer, which may take the model as it is for its reference
         model, peft_config = get_peft_model(model, peft_config) if peft_config else model, None
         load_tensors(model, job.adapter.name, is_trainable=True)
-        _show_head_bias(model)
+        _expose_head_bias(model)
     rows, others = (inputs.splits.train, inputs.splits.held_out), open_other_models(job)
     parts = Parts(model, job.args, *rows, inputs.processor, peft_config, others, inputs.functions)
     try:
@@ -46,8 +46,8 @@ def build_trainer(
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError("No row has a token to train on within --max_length. Raise it.")
-    _show_head_bias(trainer.model)
-    reference.settle_adapter(job, trainer)
+    _expose_head_bias(trainer.model)
+    reference.finish_adapter_copy(job, trainer)
     if trainer.is_model_parallel and not job.method.scores:
         _follow_split_head(trainer.model, job.args.device)
     if framework:
@@ -55,8 +55,8 @@ def build_trainer(
     return trainer, framework
 
 
-def _show_head_bias(model: Model) -> None:
-    """TRL's loss reads it, and PEFT's wrapper of token rows hides it."""
+def _expose_head_bias(model: Model) -> None:
+    """TRL's loss reads the head's `bias`, which PEFT's trainable-tokens wrapper hides."""
     if adapter := getattr(head := model.get_output_embeddings(), "token_adapter", None):
         vars(head)["bias"] = adapter.base_layer.bias
 
@@ -82,10 +82,10 @@ def _follow_split_head(model: Model, first: torch.device) -> None:
 def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
     if job.args.device.type != "cpu" or (framework is None and job.allocator is None):
         return
-    # Frozen weights together with recomputing suggest that memory is short.
+    # Quantised or streamed weights together with recomputation suggest that memory is short.
     recomputes = job.args.activation_checkpointing or (framework and framework.provides(Capability.ACTIVATION_BUDGET))
-    is_cramped = framework is not None and framework.requires_adapters and recomputes
-    choice = job.allocator or ("return" if is_cramped else "keep")
+    is_short_of_memory = framework is not None and framework.requires_adapters and recomputes
+    choice = job.allocator or ("return" if is_short_of_memory else "keep")
     if choice == "keep":
         keep_freed_memory()
     elif choice == "return":

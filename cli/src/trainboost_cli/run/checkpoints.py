@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints: each one whole, a rolling one by the clock, and one when an error ends the run."""
+"""Writes a run's checkpoints atomically. It adds a rolling one on a timer, and one when an error ends the run."""
 
 import random
 import shutil
@@ -19,8 +19,9 @@ from trainboost_cli.run import output
 from trainboost_cli.run.learning import trained_tensors
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.contracts.staging import save_aside, setting
+from trainboost_kit.contracts.staging import save_aside
 from trainboost_kit.host.memory import format_size
+from trainboost_kit.patching.attributes import replacing
 
 SAVING_KEYS = ("save_strategy", "save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end")
 """With none of these, a run keeps a rolling checkpoint."""
@@ -45,11 +46,10 @@ class Checkpoints(TrainerCallback):
         self._schedule(self._size / _BYTES_PER_SECOND)
         self._kept_step = 0
         self._rewind: Callable[[], None] | None = None
-        """Back to the end of the last step. None while the weights are being updated."""
-        save = internals.method(trainer, "save_checkpoint")
-        if not internals.is_rebound(trainer, "save_checkpoint"):  # a plugin's is atomic already
-            save = partial(self._save_aside, save)
-        internals.rebind(trainer, "save_checkpoint", partial(self._save, save))
+        """Rewinds the trainer to the end of the last step. None while the weights are being updated."""
+        self._stock_save = internals.method(trainer, "save_checkpoint")
+        self._is_atomic = internals.is_rebound(trainer, "save_checkpoint")  # a plugin's save is atomic already
+        internals.rebind(trainer, "save_checkpoint", self._save)
         trainer.add_callback(self)
 
     def is_rolling_due(self) -> bool:
@@ -57,11 +57,11 @@ class Checkpoints(TrainerCallback):
         if not self._rolls or self._trainer.args.process_index or time.monotonic() < self._due:
             return False
         if not (has_room := self._has_room()):
-            self._do_without(f"The disk lacks the {format_size(self._size)} that it takes.")
+            self._skip_rolling(f"The disk lacks the {format_size(self._size)} that it takes.")
         return has_room
 
     def save_after_error(self) -> None:
-        """Save the last whole step, unless a checkpoint has it. Call it on each rank that failed."""
+        """Save the last completed step, unless a checkpoint has it. Call it on each rank that failed."""
         trainer, rewind = self._trainer, self._rewind
         if rewind is None or trainer.state.global_step == self._kept_step:
             return
@@ -69,10 +69,10 @@ class Checkpoints(TrainerCallback):
         if all(each.isfinite().all() for each in trained_tensors(trainer.model)) and _all_ranks_fail(trainer):
             rewind()
             self.is_rolling = False
-            with setting(trainer.args, save_only_model=False):
+            with replacing(trainer.args, "save_only_model", False):
                 internals.method(trainer, "save_checkpoint")(trainer.model_wrapped, None)
 
-    def way_back(self) -> str:
+    def resume_hint(self) -> str:
         last = output.last_checkpoint(self._folder)
         return f"{last} is whole: add --resume_from_checkpoint to go on from it." if last else "No checkpoint is saved."
 
@@ -99,36 +99,36 @@ class Checkpoints(TrainerCallback):
         self._rewind = _snapshot(self._trainer)
 
     def on_evaluate(self, *unused: Any, **kwargs: Any) -> None:
-        self._rewind = self._rewind and _snapshot(self._trainer)  # it has drawn random numbers
+        self._rewind = self._rewind and _snapshot(self._trainer)  # evaluation drew random numbers
 
     def on_checkpoint(self, folder: Path) -> None:
         if self.is_rolling:
             (folder / _ROLLING_MARK).touch()
 
-    def _save(self, save: Callable[..., None], model: Model, trial: Any) -> None:
+    def _save(self, model: Model, trial: Any) -> None:
         args, step, start = self._trainer.args, self._trainer.state.global_step, time.monotonic()
-        if not (self.is_rolling or self._has_room()):  # it must never be what ends a run
+        if not (self.is_rolling or self._has_room()):  # the rolling one must never fill the disk
             self._remove_rolling(step)
         try:
             with self.explaining_write(f"checkpoint-{step}"):
-                save(model, trial)
+                if self._is_atomic:
+                    self._stock_save(model, trial)
+                else:
+                    save_aside(self._trainer, trial, partial(self._stock_save, model, trial))
         except WriteError as error:
             if not self.is_rolling or args.world_size > 1:
                 raise
-            self._do_without(str(error).partition("\n")[0])
+            self._skip_rolling(str(error).partition("\n")[0])
             return
         self._remove_rolling(step)
         self._kept_step = self._kept_step if args.save_only_model else step
         self._schedule(time.monotonic() - start)
 
-    def _save_aside(self, save: Callable[..., None], model: Model, trial: Any) -> None:
-        save_aside(self._trainer, trial, partial(save, model, trial))
-
     def _schedule(self, seconds_to_save: float) -> None:
         self._interval = max(_ROLLING_SECONDS, _SECONDS_PER_SAVED_SECOND * seconds_to_save)
         self._due = time.monotonic() + self._interval
 
-    def _do_without(self, reason: str) -> None:
+    def _skip_rolling(self, reason: str) -> None:
         self._say(f"Training goes on without a new rolling checkpoint. {reason}")
         self._due = time.monotonic() + self._interval
 
@@ -142,9 +142,9 @@ class Checkpoints(TrainerCallback):
 
 
 def _snapshot(trainer: Trainer) -> Callable[[], None]:
-    """Gives a function that undoes what a step does before its update.
+    """Returns a function that undoes what a step does before its update.
 
-    That is to draw random numbers, and to set attributes of the trainer: counts, and the completions in use.
+    By then, a step has drawn random numbers, and set attributes of the trainer: counts, and the completions in use.
     """
     device, attributes, tokens = trainer.args.device, dict(vars(trainer)), trainer.state.num_input_tokens_seen
     states: list[tuple[Callable[[Any], None], Any]] = [
@@ -166,7 +166,7 @@ def _snapshot(trainer: Trainer) -> Callable[[], None]:
 
 
 def _all_ranks_fail(trainer: Trainer) -> bool:
-    """Saving takes every rank, and one that hasn't failed is waiting in a collective. So they meet in the store."""
+    """Saving needs every rank. One that hasn't failed is stuck in a collective, so count failures in the store."""
     if (ranks := trainer.args.world_size) == 1:
         return True
     store, key = dist.group.WORLD.get_group_store(), f"trainboost/failed/{trainer.state.global_step}"  # type: ignore[union-attr]

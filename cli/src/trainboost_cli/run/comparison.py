@@ -1,4 +1,4 @@
-"""Takes one step stock and one accelerated, from the same start, and judges the difference."""
+"""`trainboost verify`: takes one stock step and one accelerated step from the same start, and compares them."""
 
 import gc
 import tempfile
@@ -41,12 +41,12 @@ class _KeepGradients(TrainerCallback):
 
 
 class _Completions:
-    """The first run generates them, and the others are given the same."""
+    """Records the completions of the first run, and replays them in the others."""
 
     def __init__(self) -> None:
         self._outputs: list[Tensor] = []
 
-    def give(self, model: Model) -> None:
+    def attach(self, model: Model) -> None:
         recorded, stock = iter(list(self._outputs)), model.generate
 
         def generate(*args: Any, **kwargs: Any) -> Tensor:
@@ -122,7 +122,7 @@ def _step(completions: _Completions | None, title: str, values: Mapping[str, Any
         trainer, framework = build_trainer(make_job(values, output_dir=folder), dense_twin=is_stock)
         _randomize_adapters(trainer.model)
         if completions:
-            completions.give(trainer.model)
+            completions.attach(trainer.model)
         if trainer.accelerator.scaler is not None:  # one step has no time to back off from the usual 65,536
             trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=1024)
         keeper = _KeepGradients()
@@ -133,7 +133,7 @@ def _step(completions: _Completions | None, title: str, values: Mapping[str, Any
 
 
 def _randomize_adapters(model: Model) -> None:
-    """A new adapter's B is zero, which leaves A no gradient to compare. And dropout may draw its masks differently."""
+    """Randomise LoRA's B, since a zero B leaves A no gradient. Turn dropout off too: the runs' masks may differ."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

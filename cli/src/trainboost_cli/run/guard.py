@@ -1,4 +1,4 @@
-"""Decides how a run ends early, on all ranks alike: at a signal, a non-finite loss or an error. Its work is saved."""
+"""Stops a run on all ranks together, and saves its work, after a signal, a non-finite loss or an error."""
 
 import math
 import os
@@ -11,22 +11,18 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import TrainboostError
 from trainboost_cli.failures import STOP_SIGNALS, Interrupted, handling
 from trainboost_cli.run.checkpoints import Checkpoints, WriteError
 from trainboost_cli.run.learning import local_part
-from trainboost_cli.run.restoring import make_up_evaluation
+from trainboost_cli.run.restoring import run_due_evaluation
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-
 
 _NOTICE = b"\nSaving a checkpoint at the end of this step. Press Ctrl-C again to stop without one.\n"
 
@@ -38,17 +34,17 @@ class _AlreadyFinished(Exception):
 class Guard(TrainerCallback):
     """Add it before callbacks that read `loss`. If it `rolls`, the run keeps a rolling checkpoint."""
 
-    def __init__(self, trainer: "Trainer", rolls: bool, say: Callable[[str], object]) -> None:
+    def __init__(self, trainer: Trainer, rolls: bool, say: Callable[[str], object]) -> None:
         self.loss = 0.0
-        """Of the last step, over all ranks."""
+        """The last step's loss, averaged over the ranks."""
         self._trainer, self._signal, self._stopping, self._is_rolling_due = trainer, 0, 0, False
         self._logged = torch.zeros(())
         trainer.args.logging_nan_inf_filter = False  # the filter would log the mean loss in place of a NaN
         trainer.add_callback(self)
-        self.checkpoints = Checkpoints(trainer, rolls, say)  # after this, whose check leaves the last step whole
+        self.checkpoints = Checkpoints(trainer, rolls, say)  # its callbacks must run after the guard's checks
 
     def train(self, resume: Path | None, is_changed: bool = False) -> None:
-        """A finished run is only saved again. That would be a lie if the job `is_changed`."""
+        """Train. A resumed run that is already finished is only saved again, which is an error if its job changed."""
         trainer = self._trainer
         try:
             trainer.train(resume_from_checkpoint=resume and str(resume))
@@ -58,19 +54,19 @@ class Guard(TrainerCallback):
                     f"{resume} has taken {trainer.state.global_step} steps and this job has {trainer.state.max_steps}, "
                     f"so none is left. Raise --max_steps, or train further as a new run, with --model {resume}."
                 ) from None
-            make_up_evaluation(trainer)
+            run_due_evaluation(trainer)
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 internals.method(trainer, "load_best_model")()
 
-    def keep_work(self, error: Exception) -> None:
-        """Save the last whole step, and add the way back to the error."""
+    def save_after_error(self, error: Exception) -> None:
+        """Save the last completed step, and add a note on how to resume to the error."""
         traceback.clear_frames(error.__traceback__)  # they hold the step's activations
         try:
             if not isinstance(error, WriteError):
                 self.checkpoints.save_after_error()
         except Exception as second:
             error.add_note(str(second))
-        error.add_note(self.checkpoints.way_back())
+        error.add_note(self.checkpoints.resume_hint())
 
     def catching_signals(self) -> AbstractContextManager[None]:
         return handling(STOP_SIGNALS, partial(self._note, os.getpid()))
@@ -98,7 +94,7 @@ class Guard(TrainerCallback):
             what = "A gradient is not finite" if math.isfinite(mean_loss) else f"The loss is {mean_loss}"
             cure = "Lower --learning_rate" + (", or use --bf16 in place of float16" if args.fp16 else "")
             if not (state.global_step or args.fp16):
-                cure = "No weight has been updated yet, so check that the models' files are whole"
+                cure = "No weight has been updated yet, so check that the models' files are intact"
             raise TrainboostError(
                 f"{what} at step {state.global_step + 1}, so the run stopped before that update. "
                 f"{cure}, or check the data."
@@ -118,13 +114,15 @@ class Guard(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if self._stopping:
-            raise Interrupted(f"stopped after step {state.global_step}. {self.checkpoints.way_back()}", self._stopping)
+            raise Interrupted(
+                f"stopped after step {state.global_step}. {self.checkpoints.resume_hint()}", self._stopping
+            )
 
     def _note(self, process: int, number: int, frame: Any) -> None:
         if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
             return
         if self._signal and signal.SIGINT in (self._signal, number):  # torchrun passes a second Ctrl-C on as SIGTERM
-            raise Interrupted(f"interrupted. {self.checkpoints.way_back()}", number)
+            raise Interrupted(f"interrupted. {self.checkpoints.resume_hint()}", number)
         if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
             with suppress(OSError):
                 os.write(2, _NOTICE)  # print isn't safe in a handler

@@ -1,4 +1,4 @@
-"""Has evaluation count every held-out row once, so that its figures are the same on any number of ranks."""
+"""Makes evaluation count every held-out row once, so that its figures are the same on any number of ranks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from transformers import Trainer
 from trainboost_cli.methods.method import Method
 from trainboost_cli.methods.offline import OfflineMethod
 from trainboost_kit.compat.trl import pending_metrics
-from trainboost_kit.contracts.staging import setting
+from trainboost_kit.patching.attributes import replacing
 
 
 def count_each_row_once(trainer: Trainer, method: Method) -> None:
@@ -18,14 +18,15 @@ def count_each_row_once(trainer: Trainer, method: Method) -> None:
     if not hasattr(trainer.eval_dataset, "__len__"):
         return
     if isinstance(method, OfflineMethod):
-        _WeighedBatches(trainer)
+        _WeightedBatches(trainer)
     elif method.is_supervised and trainer.args.world_size > 1:
         trainer.prediction_step = partial(_without_repeats, trainer, trainer.prediction_step)
 
 
 def _with_last_batch(trainer: Trainer, stock: Callable[..., Any], *args: Any) -> Any:
-    """Batches are also in order, whatever training's sampler is."""
-    with setting(trainer.args, dataloader_drop_last=False, train_sampling_strategy="sequential"):
+    """The evaluation loader, in order and with its last batch, whatever training's settings are."""
+    flags = trainer.args
+    with replacing(flags, "dataloader_drop_last", False), replacing(flags, "train_sampling_strategy", "sequential"):
         return stock(*args)
 
 
@@ -41,8 +42,8 @@ def _without_repeats(
     return stock(model, inputs, *more, **named)
 
 
-class _WeighedBatches:
-    """For trainers that log the mean over batches, however few rows the last one has.
+class _WeightedBatches:
+    """Weights each batch by its rows, for trainers that log a plain mean over batches, however small the last is.
 
     They gather each row's reward, so all ranks need batches of one size. Every rank runs those that are left over.
     """
@@ -67,7 +68,7 @@ class _WeighedBatches:
         metrics, weight = pending_metrics(self._trainer, "eval"), next(self._weights)
         before = {name: len(values) for name, values in metrics.items()}
         result = self._stock_step(*args, **kwargs)
-        metrics["loss"].append(self._trainer.accelerator.reduce(result[0], "mean").item())  # logged over the trainer's
+        metrics["loss"].append(self._trainer.accelerator.reduce(result[0], "mean").item())  # replaces the trainer's own
         for name, values in metrics.items():
             values += values[before.get(name, 0) :] * (weight - 1)
         return result

@@ -6,9 +6,9 @@ import math
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from trainboost_cli import machine
 from trainboost_cli.methods.method import Method
@@ -16,17 +16,14 @@ from trainboost_cli.report.page import Point
 from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.meter import Meter
 from trainboost_kit.compat.trl import pending_metrics
-from trainboost_kit.host.files import write_whole
-
-if TYPE_CHECKING:
-    from transformers import Trainer
+from trainboost_kit.host.files import write_atomic
 
 
 class History(TrainerCallback):
-    def __init__(self, trainer: "Trainer", method: Method, guard: Guard, meter: Meter) -> None:
+    def __init__(self, trainer: Trainer, method: Method, guard: Guard, meter: Meter) -> None:
         self.points: list[Point] = []
         self.metrics: dict[str, dict[int, float]] = {}
-        """Those of the method's curves, by step."""
+        """The metrics that the method's curves show, each by step."""
         self._trainer, self._patterns = trainer, [each for patterns in method.curves.values() for each in patterns]
         self._guard, self._meter, self._path = guard, meter, Path(trainer.args.output_dir, "steps.csv")
         self._read: dict[str, tuple[list[float], int]] = {}
@@ -49,7 +46,7 @@ class History(TrainerCallback):
         for step, *rest in self.points:
             values = [*rest, *(each.get(int(step)) for each in self.metrics.values())]
             writer.writerow([step, *("" if value is None else f"{value:.6g}" for value in values)])
-        write_whole(self._path, text.getvalue())
+        write_atomic(self._path, text.getvalue())
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         work, memory = self._meter.last(), (machine.held_memory(args.device), machine.peak_memory(args.device))

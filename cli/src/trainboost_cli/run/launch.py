@@ -28,7 +28,7 @@ _RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoin
 
 
 def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Takes the launch's settings out of the job's. None if this process is to train itself."""
+    """Remove the launch settings from the job's, and return them. None if this process should train, not launch."""
     given = {name: settings.pop(name) for name in _KEYS if name in settings}
     if not given or _FAILURES in os.environ:
         return None
@@ -86,7 +86,7 @@ def run_ranks(ranks: dict[str, Any], command: str, argv: list[str]) -> int:
 
 @contextmanager
 def _lingering_store(ranks: dict[str, Any]) -> Iterator[None]:
-    """torchrun on machine 0 closes the store as the last machine checks out, which then prints a traceback."""
+    """Keep the store open a little longer. torchrun closes it as the last machine leaves, which prints a traceback."""
     from torch.distributed import DistNetworkError, TCPStore
 
     if ranks["nnodes"] == 1 or ranks["node_rank"]:
@@ -110,7 +110,7 @@ def drop_settings(settings: dict[str, Any]) -> None:
         settings.pop(name, None)
 
 
-def _first_failure(failures: dict[int, Any], folder: Path, command: str = "train") -> str:
+def _first_failure(failures: dict[int, Any], folder: Path, command: str) -> str:
     """The failure that caused the rest: once a rank is gone, the others fail too, or get SIGTERM."""
     by_signal = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
     killed = {rank: number for rank, number in by_signal.items() if number != signal.SIGTERM}

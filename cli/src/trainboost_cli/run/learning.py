@@ -1,4 +1,4 @@
-"""Fails a run that teaches the model nothing, with the reason, as soon as that is plain."""
+"""Stops a run that teaches the model nothing, with the reason, as soon as that is certain."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def trained_tensors(model: Model) -> list[Tensor]:
-    """This rank's part of each."""
+    """This rank's shard of each trained parameter."""
     return [local_part(each.detach()) for each in model.parameters() if each.requires_grad]
 
 
@@ -33,7 +33,7 @@ def check_flags(args: TrainingArguments) -> None:
 
 
 class Learning(TrainerCallback):
-    """It watches only until a step has taught something. Weight decay alone doesn't count."""
+    """Checks each step until one has a gradient and changes the weights. Weight decay alone doesn't count."""
 
     def __init__(
         self, trainer: Trainer, rewards: RewardWatch | None, has_learned: bool, say: Callable[[str], object]
@@ -71,7 +71,7 @@ class Learning(TrainerCallback):
         if self._rewards and (problem := self._rewards.problem()):
             return problem
         if not has_gradient:
-            return "Every gradient was zero. Check that the data runs the trained layers, and any teacher differs."
+            return "Every gradient was zero. Check that the trained layers run, and that any teacher differs from it."
         if has_changed:
             return None
         if not self._has_rate:
@@ -82,6 +82,6 @@ class Learning(TrainerCallback):
 
 
 def _checksums(model: Model) -> Tensor:
-    """Of the bits, so that any change shows."""
+    """A sum of each trained tensor's bits, so that any change shows."""
     bits = (each.view(_INTEGERS[each.itemsize]) for each in trained_tensors(model))
     return torch.tensor([int(each.sum(dtype=each.dtype)) for each in bits])

@@ -2,17 +2,14 @@
 
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from transformers import TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost_cli.methods import DEFAULT, load_method
 from trainboost_cli.methods.method import Method
 from trainboost_kit.contracts.head import Model
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 
 class Work(NamedTuple):
@@ -24,7 +21,7 @@ class Work(NamedTuple):
 class Meter(TrainerCallback):
     """Padding doesn't count, nor does the time spent evaluating and saving."""
 
-    def __init__(self, trainer: "Trainer", method: Method | None = None) -> None:
+    def __init__(self, trainer: Trainer, method: Method | None = None) -> None:
         self._steps: list[Work] = []
         self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
         """The step's tokens and labels."""

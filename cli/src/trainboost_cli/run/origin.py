@@ -1,4 +1,4 @@
-"""What a run starts from: its base and its other models, by their content, and a hub model's commit."""
+"""Records and checks what a run starts from: fingerprints of its base and other models, and a hub model's commit."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from trainboost_kit.models.weights_files import CheckpointError
 
 
 def record_origin(record: TrainingRecord, job: Job, inputs: Inputs) -> None:
-    """Call it once the models are loaded."""
+    """Fill in `record`. Call it once the models are loaded."""
     base, others = job.model.model_name_or_path, {"the adapter that the run began from": job.adapter}
     for key, (saved, _) in job.other_models.items():
         others["the reward model" if saved.is_classifier else f"the teacher {key or ''}".strip()] = saved

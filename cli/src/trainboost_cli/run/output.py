@@ -5,17 +5,14 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from transformers import Trainer
 
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
 from trainboost_kit.host.files import flush, publish
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
 from trainboost_kit.models.training_record import TrainingRecord
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-
 
 CARD = "README.md"
 REFERENCE = "reference.safetensors"
@@ -37,14 +34,14 @@ STATE_FILES = (
     *(_STATE, JOB_RECORD, REFERENCE, RANKS_MANIFEST, "shards/*", "entropy_ctrl_state.json"),
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth"),
 )
-"""What a checkpoint holds besides, without the completions in use, which repeat rows of the data."""
+"""A checkpoint's other files, except the saved completions, which contain rows of the data."""
 
 
 def find_resume(flag: object, output: Path) -> Path | None:
     if str(flag).lower() in ("none", "false"):
         return None
     folder = output if str(flag).lower() == "true" else Path(str(flag))
-    found = last_checkpoint(folder) or (folder if folder is not output and is_whole(folder) else None)
+    found = last_checkpoint(folder) or (folder if folder is not output and is_complete(folder) else None)
     if found is None:
         raise ConfigurationError(
             f"{folder} holds no whole checkpoint. Check the path, or drop --resume_from_checkpoint."
@@ -54,7 +51,7 @@ def find_resume(flag: object, output: Path) -> Path | None:
 
 def last_checkpoint(output: Path) -> Path | None:
     """The latest complete checkpoint. An incomplete one lacks the trainer's state, which is written last."""
-    return next(filter(is_whole, reversed(_checkpoints(output))), None)
+    return next((folder for _, folder in reversed(_checkpoints(output)) if is_complete(folder)), None)
 
 
 def step_of(checkpoint: Path) -> int:
@@ -62,16 +59,16 @@ def step_of(checkpoint: Path) -> int:
 
 
 def checkpoints_after(output: Path, step: int) -> list[Path]:
-    return [folder for folder in _checkpoints(output) if int(folder.name.partition("-")[2]) > step]
+    return [folder for number, folder in _checkpoints(output) if number > step]
 
 
 def remove_checkpoint(folder: Path) -> None:
-    (folder / _STATE).unlink(missing_ok=True)  # first, so that no part of it looks whole
+    (folder / _STATE).unlink(missing_ok=True)  # first, so that a half-removed checkpoint doesn't look complete
     shutil.rmtree(folder)
 
 
-def save_result(trainer: "Trainer", output: Path, complete: Callable[[Path], object]) -> list[str]:
-    """Gives the files' names. Each appears whole or not at all, and the trainer's state last.
+def save_result(trainer: Trainer, output: Path, complete: Callable[[Path], object]) -> list[str]:
+    """Save the final model, and return the files' names. Each is written atomically, and the trainer's state last.
 
     `complete` adds files to the trainer's.
     """
@@ -107,12 +104,12 @@ def _move_files(staging: Path, output: Path) -> list[str]:
     return [path.relative_to(staging).as_posix() for path in files]
 
 
-def _checkpoints(output: Path) -> list[Path]:
+def _checkpoints(output: Path) -> list[tuple[int, Path]]:
     found = [each for each in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-    return sorted(filter(Path.is_dir, found), key=lambda folder: int(folder.name.partition("-")[2]))
+    return sorted((int(each.name.partition("-")[2]), each) for each in found if each.is_dir())
 
 
-def is_whole(checkpoint: Path) -> bool:
+def is_complete(checkpoint: Path) -> bool:
     try:
         return "global_step" in json.loads((checkpoint / _STATE).read_bytes())
     except (OSError, ValueError):

@@ -11,23 +11,23 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.vocabulary import template_path
 from trainboost_cli.report.page import SIGNATURE, Point
 from trainboost_cli.run.output import MODEL_FILES, last_checkpoint
-from trainboost_kit.host.files import claiming
+from trainboost_kit.host.files import locking_output
 
-# A run that fails early leaves only these, so they are told from a user's by what they begin with.
+# A run that fails early leaves only these, so their first bytes must tell them from a user's files.
 _REPORTS = {"steps.csv": ",".join(Point._fields), "report.html": SIGNATURE, "_report.html": SIGNATURE}
 _CHECKPOINT_FILES = ("trainer_state.json", "training_args.bin", "*.pt", "*.safetensors", "shards", "global_step*")
 
 
 @contextmanager
 def claim(output: Path) -> Iterator[None]:
-    """Make the folder, and lock it for the run. A new one that stays empty goes again."""
+    """Make the folder, and lock it for the run. A new one that stays empty is removed."""
     is_new = not output.exists()
     try:
         with ExitStack() as stack:
             try:
                 output.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=output).close()
-                stack.enter_context(claiming(output, output / ".lock"))
+                stack.enter_context(locking_output(output, output / ".lock"))
             except OSError as error:
                 raise ConfigurationError(
                     f"Can't write to {output}: {error.strerror}. Choose another --output."
@@ -87,7 +87,7 @@ def check_files(output: Path, use_peft: bool, may_be_used: bool) -> None:
 
 
 def check_checkpoints(folders: list[Path]) -> None:
-    """Of folders that the run would remove. Even an unfinished checkpoint is empty, or has a file of the trainer's."""
+    """Check folders that the run would remove. Even an unfinished checkpoint is empty, or has a trainer's file."""
     for folder in folders:
         if any(folder.iterdir()) and not any(any(folder.glob(each)) for each in (*MODEL_FILES, *_CHECKPOINT_FILES)):
             raise ConfigurationError(f"{folder} is no checkpoint, but has the name of one. Rename or move it.")

@@ -55,7 +55,7 @@ class Progress(TrainerCallback):
         self.close()
 
     def _figures(self) -> str:
-        """The last step's. One that generates nothing has the figures of the completions that it trains on."""
+        """The last step's figures. A step that reuses completions shows those from when they were generated."""
         last = self._history.points[-1]
         lines = {"loss": {last.step: last.loss}, **self._history.metrics}
         latest = {
@@ -71,7 +71,7 @@ def held_out_figures(method: Method, logs: Mapping[str, Any]) -> dict[str, float
 
 
 class SlowPaths(TrainerCallback):
-    """Add it after the plugins' callbacks. What only a batch can show is told before the first update."""
+    """Reports patches that fall back, at the start and after the first batch. Add it after the plugins' callbacks."""
 
     def __init__(self, framework: AccelerationFramework, say: Callable[[str], object]) -> None:
         self._framework, self._say = framework, say

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader, check_file, format_of
-from trainboost_kit.data.fields import Example, RowError, as_text, is_blank, parsed
+from trainboost_kit.data.fields import Example, RowError, as_text, is_blank, parse_json
 from trainboost_kit.data.messages import read_tools
 from trainboost_kit.data.prompts import OTHER_COLUMNS
 from trainboost_kit.data.text import find_encoding, read_lines
@@ -39,7 +39,7 @@ def _prompts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
         others = {name: value for name, value in example.pop(OTHER_COLUMNS).items() if not is_blank(value)}
         try:
             example["tools"] = read_tools(others.get("tools") or others.get("functions"))
-            example["chat_template_kwargs"] = parsed(others.get("chat_template_kwargs"), "chat_template_kwargs")
+            example["chat_template_kwargs"] = parse_json(others.get("chat_template_kwargs"), "chat_template_kwargs")
         except RowError as error:
             raise ConfigurationError(f"Row {number} of {path} {error}") from None
         if "text_pair" in others:
@@ -48,8 +48,8 @@ def _prompts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
 
 
 def _all_rows(path: Path, reader: Reader) -> list[Example]:
-    """Each row must get its answer."""
+    """Unlike training, this may leave no row out."""
     rows = list(reader.read_file(path))
-    for loss in (each for by_reason in reader.losses.lost.values() for each in by_reason.values()):
+    for _, loss in reader.data_loss.groups():
         raise ConfigurationError(f"Can't answer {loss.first}. Give that row a prompt, or remove it.")
     return rows

@@ -45,7 +45,7 @@ def apply_optimizer_flags(trainer: Trainer, given: Collection[str], say: Callabl
 
 
 class Intervals(TrainerCallback):
-    """Has the `given` ones of `save_steps`, `logging_steps` and `eval_steps` win over the checkpoint's."""
+    """Makes `save_steps`, `logging_steps` and `eval_steps`, if they were `given`, win over the checkpoint's."""
 
     def __init__(self, given: Collection[str]) -> None:
         self._names = {"save_steps", "logging_steps", "eval_steps"}.intersection(given)
@@ -55,7 +55,7 @@ class Intervals(TrainerCallback):
         vars(state).update({name: getattr(asked, name) for name in self._names})
 
 
-def make_up_evaluation(trainer: Trainer) -> None:
+def run_due_evaluation(trainer: Trainer) -> None:
     """Run the evaluation that was due after the checkpoint's step, if the checkpoint was saved before it."""
     args, state, flow = trainer.args, trainer.state, DefaultFlowCallback()
     due = flow.on_step_end(args, state, TrainerControl())
@@ -68,18 +68,18 @@ def make_up_evaluation(trainer: Trainer) -> None:
 
 
 def evaluate_if_due(trainer: Trainer) -> None:
-    """As soon as the random state is back, since an evaluation draws from that."""
+    """Run any due evaluation right after the random state is restored, since an evaluation draws from it."""
     stock = internals.method(trainer, "load_rng_state")
 
     def load(checkpoint: str | None) -> None:
         stock(checkpoint)
-        make_up_evaluation(trainer)
+        run_due_evaluation(trainer)
 
     internals.rebind(trainer, "load_rng_state", load)
 
 
 def find_place_in_stream(trainer: Trainer) -> None:
-    """For a resume in a later pass over data that has no length."""
+    """Make a resume skip to the right batch of a stream, even in a later pass over it."""
     if hasattr(trainer.train_dataset, "__len__"):
         return
     if hasattr(trainer, "get_resumed_dataloader"):

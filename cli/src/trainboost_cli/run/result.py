@@ -1,4 +1,4 @@
-"""What goes with the trained weights: how they are opened, prompted and checked. It is tried before step 1."""
+"""Writes the files that go with the trained weights, and checks before step 1 that they can be saved."""
 
 import shutil
 import tempfile
@@ -21,8 +21,8 @@ from trainboost_kit.host.memory import format_size
 from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.files import copy_processor, hub_arguments
 from trainboost_kit.models.generation import NotFiniteError, make_savable, require_finite
-from trainboost_kit.models.templates import save_switches
-from trainboost_kit.models.training_record import BLOWN_UP, PROBE_TEXT, LogitSample, PromptForm, TrainingRecord
+from trainboost_kit.models.templates import save_default_kwargs
+from trainboost_kit.models.training_record import DIVERGED_ADVICE, PROBE_TEXT, LogitSample, PromptForm, TrainingRecord
 from trainboost_kit.patching.probing import evaluating
 
 _GENERATED_CARD = b"generated_from_trainer"
@@ -30,7 +30,7 @@ _PROBED_TOKENS = 16
 
 
 def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
-    """Plain text and tokens have no prompt, so the model's earlier form stands."""
+    """How the data's prompts are formatted. Plain text and tokens have none, so the model's earlier form is kept."""
     first = next(iter(inputs.splits.train))
     if isinstance(first.get("prompt"), str):
         return "lines" if inputs.splits.is_question_and_answer else "plain"
@@ -40,8 +40,8 @@ def prompt_form(job: Job, inputs: Inputs) -> PromptForm | None:
     return saved.prompt_form
 
 
-class Result(TrainerCallback):
-    """Completes each checkpoint too, since any of them may be what is shipped."""
+class ResultWriter(TrainerCallback):
+    """Adds these files to each checkpoint too, since any of them may be what is shipped."""
 
     def __init__(self, job: Job, inputs: Inputs, trainer: Trainer) -> None:
         self._job, self._trainer, self._model = job, trainer, causal_lm(trainer.model)
@@ -56,7 +56,7 @@ class Result(TrainerCallback):
         record_origin(self.record, job, inputs)
         if job.model.use_peft:  # stock PEFT opens the base by it
             trainer.model.active_peft_config.revision = self.record.revision
-        self.switches, self._hub = inputs.splits.switches, hub_arguments(inputs.source)
+        self.template_kwargs, self._hub = inputs.splits.template_kwargs, hub_arguments(inputs.source)
         self._takes_pictures = bool(getattr(inputs.config, "vision_config", None))
         self._runs_alone = not (provides(Capability.PIPELINE_STAGES) or job.args.fsdp or job.args.deepspeed)
         self.note = make_savable(self._model)
@@ -66,8 +66,8 @@ class Result(TrainerCallback):
             trainer.create_model_card = lambda *args, **kwargs: None
         trainer.add_callback(self)
 
-    def rehearse(self) -> None:
-        """Raise if the result couldn't be saved. The weights are only counted."""
+    def check_savable(self) -> None:
+        """Raise if the result couldn't be saved: try the tokenizer and config, and check the disk's free space."""
         args, parts = self._job.args, {"tokenizer": self._trainer.processing_class, "config": self._model.config}
         if not args.should_save:
             return
@@ -90,8 +90,8 @@ class Result(TrainerCallback):
                 f"the disk of {args.output_dir} has {format_size(free)} free. Free some, or choose another --output."
             )
 
-    def check_start(self, resume: Path | None = None) -> None:
-        """Raise if the base is not the checkpoint's, or that of the adapter that goes on. Call it on every rank."""
+    def check_start(self, resume: Path | None) -> None:
+        """Raise if the base differs from the one the checkpoint or adapter was trained on. Call it on all ranks."""
         job, saved = self._job, self._job.adapter
         if resume:
             check_origin(resume, self.record, job.model.model_name_or_path)
@@ -104,7 +104,7 @@ class Result(TrainerCallback):
                 saved.refuse_base("its logits differ")
 
     def sample_logits(self) -> None:
-        """Call it on every rank, when training is over. No failure here costs the result, unless that gives NaN."""
+        """Record a few logits after training, on every rank. NaN is an error, and any other failure is a warning."""
         tokenizer, model = tokenizer_of(self._trainer.processing_class), self._trainer.model
         try:
             if self._job.model.use_peft and self._has_logits:
@@ -112,7 +112,7 @@ class Result(TrainerCallback):
             elif self._runs_alone:  # no loss has followed the last update
                 with evaluating(model):
                     logits = self._forward(torch.tensor([tokenizer(PROBE_TEXT)["input_ids"][:_PROBED_TOKENS]]))
-                require_finite(logits, "The trained model", BLOWN_UP)
+                require_finite(logits, "The trained model", DIVERGED_ADVICE)
         except NotFiniteError:
             raise
         except Exception as error:
@@ -131,8 +131,8 @@ class Result(TrainerCallback):
     def write(self, folder: Path) -> None:
         if self._job.model.use_peft and not self._job.method.scores:  # PEFT saves none
             self._model.generation_config.save_pretrained(folder)
-        if self.switches:
-            save_switches(folder, self.switches)
+        if self.template_kwargs:
+            save_default_kwargs(folder, self.template_kwargs)
         if self._takes_pictures:
             if self._job.adapter:
                 copy_processor(folder, self._job.adapter.name)

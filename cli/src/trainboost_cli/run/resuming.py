@@ -19,7 +19,7 @@ from trainboost_cli.run.origin import recorded_source
 from trainboost_cli.run.output import JOB_RECORD, REFERENCE, find_resume
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.files import check_files
 
@@ -37,18 +37,18 @@ _UPDATE_FLAGS = (
     *("lora_dropout", "model_revision", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant"),
 )
 _METHOD, _LABELS = "the method", "the labels"
-# The saved state has their form.
+# These shape the saved state, so even --overwrite can't change them.
 _FIXED = (_METHOD, _LABELS, "--optim", "--optim_args", "--lr_scheduler_type", "--learning_rate")
 _EARLIER = "Resume from an earlier checkpoint."
 
 
-def first_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What a resumed run began with, where today's defaults may differ."""
+def original_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a resumed run began with, where today's defaults may differ."""
     checkpoint = find_resume(values["resume_from_checkpoint"], Path(values["output_dir"] or "trainer_output"))
     if checkpoint is None:
         return {}
     saved = _read(checkpoint)
-    precision = _first_precision(values, saved.get(_PRECISION)) if is_on_cpu(values) else {}
+    precision = _original_precision(values, saved.get(_PRECISION)) if is_on_cpu(values) else {}
     return precision | recorded_source(checkpoint, values) | {"data_rules": saved.get(_DATA_RULES, 1)}
 
 
@@ -57,12 +57,12 @@ def has_learned(checkpoint: Path | None) -> bool:
 
 
 def allow_other_rewards(checkpoint: Path) -> None:
-    """Their error has ended the run, so the user is about to change them."""
-    write_whole(checkpoint / JOB_RECORD, json.dumps(_read(checkpoint) | {_REWARD_FAILED: True}, indent=2))
+    """Let a resume change the reward functions, since an error in one has ended the run."""
+    write_atomic(checkpoint / JOB_RECORD, json.dumps(_read(checkpoint) | {_REWARD_FAILED: True}, indent=2))
 
 
-def _first_precision(values: Mapping[str, Any], began: dict[str, Any] | None) -> dict[str, Any]:
-    """Unless the flags ask for another. CPUs' defaults differ."""
+def _original_precision(values: Mapping[str, Any], began: dict[str, Any] | None) -> dict[str, Any]:
+    """The precision that the run began with, unless the flags ask for another. The default differs between CPUs."""
     if began is None:  # where none is recorded, every CPU's default was float32
         return cpu_precision(values, "float32")
     asked = {"dtype": values["dtype"], "bf16": values["bf16"], "fp16": values["fp16"] or None}
@@ -72,12 +72,12 @@ def _first_precision(values: Mapping[str, Any], began: dict[str, Any] | None) ->
 def _read(checkpoint: Path) -> dict[str, Any]:
     try:
         return json.loads((checkpoint / JOB_RECORD).read_bytes())
-    except (OSError, ValueError):  # another program's
+    except (OSError, ValueError):  # another program wrote the checkpoint
         return {}
 
 
-def check_whole(checkpoint: Path, job: Job, framework: AccelerationFramework | None) -> None:
-    """The trainer would go on without any part that is missing, and so train something else."""
+def check_complete(checkpoint: Path, job: Job, framework: AccelerationFramework | None) -> None:
+    """Raise if a file is missing or damaged. The trainer would go on without it, and so train something else."""
     check_files(checkpoint, _EARLIER)
     if (checkpoint / RANKS_MANIFEST).exists():  # which lists its own files
         if not (framework and framework.provides(Capability.SEVERAL_RANKS)):
@@ -105,7 +105,7 @@ def check_whole(checkpoint: Path, job: Job, framework: AccelerationFramework | N
 
 
 def check_adapter(checkpoint: Path, model: Model) -> None:
-    """The trainer would load the tensors that fit, and scale them by this run's settings."""
+    """Raise if the adapter's settings changed. The trainer would load what fits, and scale it by the new ones."""
     if not (checkpoint / "adapter_config.json").exists() or causal_lm(model) is model:
         return
     saved = PeftConfig.from_pretrained(str(checkpoint))
@@ -119,7 +119,7 @@ def check_adapter(checkpoint: Path, model: Model) -> None:
 
 
 class JobRecord(TrainerCallback):
-    """Goes into each checkpoint. Only the facts that both sides know are compared, so the file needs no version."""
+    """The job's settings, saved in each checkpoint. Only keys that both sides have are compared."""
 
     def __init__(self, job: Job, summary: Summary | None, inputs: Inputs) -> None:
         self.has_learned: Callable[[], bool] = lambda: True
@@ -153,7 +153,7 @@ class JobRecord(TrainerCallback):
         )
 
     def check(self, checkpoint: Path, may_differ: bool) -> list[str]:
-        """Gives the differences, if they are allowed."""
+        """Returns the differences, if they are allowed."""
         if saved := _read(checkpoint):
             saved.setdefault(_METHOD, DEFAULT)  # which was once the only one
         if _REWARD_FILES in saved:  # which covers the functions' own source, without its comments
@@ -175,4 +175,4 @@ class JobRecord(TrainerCallback):
     def on_checkpoint(self, folder: Path) -> None:
         if self._args.should_save:
             facts = self._facts | self._settings | {_HAS_LEARNED: self.has_learned()}
-            write_whole(folder / JOB_RECORD, json.dumps(facts, indent=2))
+            write_atomic(folder / JOB_RECORD, json.dumps(facts, indent=2))

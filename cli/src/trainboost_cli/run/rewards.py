@@ -1,4 +1,4 @@
-"""Watches a run's rewards: it names a function that fails, and notices when none tells two completions apart."""
+"""Checks a run's rewards: it reports a function that fails, and notices when all completions score the same."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,7 +73,7 @@ class RewardWatch:
         return [0.0] * count if problem else scores
 
     def _calculate(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """Gives a column for each reward, with the completions of all ranks."""
+        """Returns a column for each reward, with the completions of all ranks."""
         trainer, rewards = self._trainer, stock(*args, **kwargs)
         if failures := gather_object(self._failures):
             step = trainer.state.global_step

@@ -24,34 +24,33 @@ from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run import output, ownership, restoring, resuming
-from trainboost_cli.run.answers import answer
+from trainboost_cli.run.answers import answers
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.checkpoints import SAVING_KEYS
+from trainboost_cli.run.extra_state import RolloutState, SyncedReference
 from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.held_out import count_each_row_once
 from trainboost_cli.run.history import History
 from trainboost_cli.run.learning import Learning, check_flags
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
-from trainboost_cli.run.result import Result
+from trainboost_cli.run.result import ResultWriter
 from trainboost_cli.run.rewards import RewardError, RewardWatch
-from trainboost_cli.run.rollouts import Rollouts
-from trainboost_cli.run.synced_reference import SyncedReference
 from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 from trainboost_kit.models.generation import NotFiniteError
 
 
 def train(values: Mapping[str, Any]) -> None:
-    job = make_job(values, **resuming.first_settings(values))
+    job = make_job(values, **resuming.original_settings(values))
     check_flags(job.args)
     folder = Path(job.args.output_dir)
     ownership.check_inputs(job, folder)
     try:
         with ownership.claim(folder) if job.args.should_save else nullcontext():
-            _Run(job, values).go()
+            _Run(job, values).run()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -77,7 +76,7 @@ class _Run:
         record = resuming.JobRecord(job, summary, inputs)
         self._differences: list[str] = []
         if resume:
-            resuming.check_whole(resume, job, inputs.framework)
+            resuming.check_complete(resume, job, inputs.framework)
             self._differences = record.check(resume, may_differ=job.overwrite)
         for difference in self._differences:
             self._say(f"For {resume}, {difference}.")
@@ -91,12 +90,12 @@ class _Run:
         self._trainer, self._framework = build_trainer(job, inputs=inputs)
         vars(job.args).update(_without_secrets(job.args))  # the trainer saves them, and gives them to loggers
         _check_batches(self._trainer)
-        self._keep_state()
+        self._add_extra_state()
         count_each_row_once(self._trainer, job.method)
-        self._result = Result(job, inputs, self._trainer)
+        self._result = ResultWriter(job, inputs, self._trainer)
         if self._result.note:
             self._say(self._result.note)
-        self._result.rehearse()
+        self._result.check_savable()
         self._result.check_start(resume)
         self._trainer.add_callback(record)
         self._guard = Guard(self._trainer, not changed_values(values).keys() & SAVING_KEYS, self._say)
@@ -113,14 +112,14 @@ class _Run:
         record.has_learned = lambda: self._learning.has_learned
         for folder in stale if job.args.should_save else ():
             output.remove_checkpoint(folder)
-        # Other tools' uploads leave out names that begin so, and the report shows a row of the data.
+        # The report shows a row of the data, and other tools' uploads skip names that begin with an underscore.
         self._page = self._folder / ("_report.html" if self._uploads else "report.html")
         self._evaluations: dict[int, dict[str, Any]] = {}
 
-    def _keep_state(self) -> None:
-        """Have checkpoints hold what the trainer leaves out, and a resume restore it."""
+    def _add_extra_state(self) -> None:
+        """Add to checkpoints the state that the trainer leaves out, and restore it on a resume."""
         job, trainer, resume = self._job, self._trainer, self._resume
-        parts: list[Rollouts | SyncedReference] = [Rollouts(trainer)] if job.method.generates else []
+        parts: list[RolloutState | SyncedReference] = [RolloutState(trainer)] if job.method.generates else []
         if getattr(job.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
             parts.append(SyncedReference(trainer))
         if not resume:
@@ -135,20 +134,20 @@ class _Run:
             self._say(note)
 
     def _check_folder(self) -> list[Path]:
-        """Gives the checkpoints that a later resume would take for this run's."""
+        """Check the output folder. Returns its stale checkpoints, which a later resume would mistake for this run's."""
         job, resume, folder = self._job, self._resume, self._folder
         step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
         ownership.check_files(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
         later = output.checkpoints_after(folder, step)
         ownership.check_checkpoints(later)
         # An incomplete checkpoint after the resumed one is left over from a killed run.
-        if not job.overwrite and any(output.is_whole(each) or not step for each in later):
+        if not job.overwrite and any(output.is_complete(each) or not step for each in later):
             raise ConfigurationError(
                 f"{folder} has later checkpoints, up to {later[-1].name}. --overwrite removes them."
             )
         return later
 
-    def go(self) -> None:
+    def run(self) -> None:
         job, args, trainer = self._job, self._job.args, self._trainer
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
@@ -156,12 +155,12 @@ class _Run:
         self._say(f"Training {job.model_name} {setting}{start}.")
         if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
             self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
-        if not self._resume and (before := self._snapshot()):
+        if not self._resume and (before := self._evaluate_and_sample()):
             self._show("Before training", before)
         try:
             with self._guard.catching_signals():
                 self._guard.train(self._resume, is_changed=bool(self._differences))
-                accelerated = _accelerated(self._framework)  # what follows is no training
+                accelerated = _accelerated(self._framework)  # now, since the calls below aren't training
                 self._result.sample_logits()
                 with self._guard.checkpoints.explaining_write("the result"):
                     saved = output.save_result(trainer, self._folder, self._result.write)
@@ -169,28 +168,28 @@ class _Run:
             if self._progress:
                 self._progress.close()
             if isinstance(error, Exception) and self._learning.has_learned and not isinstance(error, NotFiniteError):
-                self._keep_work(error)
+                self._save_after_error(error)
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
         self._say("")
         self._show("Accelerated", accelerated)
-        if after := self._snapshot():
+        if after := self._evaluate_and_sample():
             self._show("After training", after)
         self._write_report(f"Finished, {setting}.")
-        self._sum_up()
+        self._print_totals()
         if self._uploads:
             self._uploads.send_result(saved)
         trainer.end()
 
-    def _keep_work(self, error: Exception) -> None:
-        self._guard.keep_work(error)
+    def _save_after_error(self, error: Exception) -> None:
+        self._guard.save_after_error(error)
         last = output.last_checkpoint(self._folder)
         if isinstance(error, RewardError) and last and self._job.args.should_save:
             with suppress(OSError):
                 resuming.allow_other_rewards(last)
 
-    def _sum_up(self) -> None:
+    def _print_totals(self) -> None:
         job, folder, work = self._job, self._folder, self._meter.total()
         peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
         together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
@@ -204,7 +203,7 @@ class _Run:
             use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
         self._say(f"Saved to {folder}. {use}")
 
-    def _snapshot(self) -> str:
+    def _evaluate_and_sample(self) -> str:
         job, trainer, lines = self._job, self._trainer, []
         if job.eval_data or job.eval_fraction:
             self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
@@ -212,10 +211,10 @@ class _Run:
         if job.sample_prompt:
             how: dict[str, Any] = {
                 "form": self._result.record.prompt_form,
-                "switches": self._result.switches,
-                "max_new_tokens": 60,
+                "template_kwargs": self._result.template_kwargs,
             }
-            text = answer(trainer.model, trainer.processing_class, job.sample_prompt, **how)
+            prompts = [{"prompt": job.sample_prompt}]
+            (text,) = answers(trainer.model, trainer.processing_class, prompts, max_new_tokens=60, **how)
             lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
         return "\n".join(lines)
 
@@ -240,7 +239,7 @@ class _Run:
             self._picture,
         )
         self._history.write()
-        write_whole(self._page, html)
+        write_atomic(self._page, html)
 
     def _show(self, title: str, text: str) -> None:
         self._sections[title] = text

@@ -16,14 +16,14 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
 from trainboost_kit.compat.trainer import hub_api
-from trainboost_kit.contracts.staging import setting
+from trainboost_kit.patching.attributes import replacing
 
 _STAGING = ".uploading-"
 _PRIVATE = ("training_args.bin", "trainer_state.json")
 
 
 class Uploads(TrainerCallback):
-    """Make it before the trainer, whose own uploads it switches off, and whose arguments lose the token."""
+    """Build it before the trainer: it turns the trainer's own uploads off, and reads the token before that is wiped."""
 
     def __init__(self, job: Job, say: Callable[[str], object]) -> None:
         args, self._job, self._say = job.args, job, say
@@ -49,7 +49,7 @@ class Uploads(TrainerCallback):
         trainer.add_callback(self)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
-        """As `--hub_strategy` says, in the background."""
+        """Upload the checkpoint in the background, as `--hub_strategy` says."""
         is_busy = not (self._last.done() or args.hub_always_push)
         if args.process_index or args.hub_strategy == "end" or self._checkpoints.is_rolling or is_busy:
             return
@@ -73,8 +73,8 @@ class Uploads(TrainerCallback):
             about["model_name"] = self._name.rpartition("/")[2]
             trainer.create_model_card(**about)  # unless the user has a README there
             files[CARD] = self._folder / CARD
-            if not (files[CARD].is_file() and files[CARD].read_bytes().startswith(b"---")):  # so it is no model card
-                with setting(trainer.args, output_dir=spare):
+            if not (files[CARD].is_file() and files[CARD].read_bytes().startswith(b"---")):  # not a model card
+                with replacing(trainer.args, "output_dir", spare):
                     type(trainer).create_model_card(trainer, **about)
                 files[CARD] = Path(spare, CARD)
             upload = self._start(files, "End of training")

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _Overlay(dict[str, Any]):
-    """A live view of a module's globals, with some names covered."""
+    """A live view of a module's globals, with some names overridden."""
 
     def __init__(self, module_globals: dict[str, Any], covered: dict[str, Any]) -> None:
         super().__init__(covered, __name__=module_globals["__name__"], __builtins__=module_globals["__builtins__"])
@@ -18,29 +18,22 @@ class _Overlay(dict[str, Any]):
         return self._module_globals[name]
 
 
-def global_used_by(function: Callable[..., Any], name: str) -> Any:
-    """The global of that name, if the function under the decorators reads it."""
-    inner = inspect.unwrap(function)
-    return inner.__globals__.get(name) if isinstance(inner, FunctionType) and name in inner.__code__.co_names else None
-
-
 def globals_used_by(function: Callable[..., Any]) -> dict[str, Any]:
-    """All that `global_used_by` finds."""
+    """The globals that the function under the decorators reads."""
     inner = inspect.unwrap(function)
     names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
     return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
 
 
-def rebind(function: Any, name: str, value: Any, traceable: bool = False) -> FunctionType:
-    """A twin of `function`, decorators included, in which the global `name` is `value`.
-
-    torch.compile needs a `traceable` twin, which doesn't see later changes to the module's globals.
-    """
-    return rebind_all(function, {name: value}, traceable)
+def global_used_by(function: Callable[..., Any], name: str) -> Any:
+    return globals_used_by(function).get(name)
 
 
 def rebind_all(function: Any, names: dict[str, Any], traceable: bool = False) -> FunctionType:
-    """`rebind`, for several names."""
+    """A copy of `function`, decorators included, in which these global `names` have these values.
+
+    torch.compile needs a `traceable` copy, which doesn't see later changes to the module's globals.
+    """
     wrapped = getattr(function, "__wrapped__", None)
     if traceable and wrapped is not None and function.__globals__["__name__"].startswith("kernels."):
         # It only routes calls to hub kernels, through a global that can't be changed in a compiled checkpoint.
@@ -55,15 +48,15 @@ def rebind_all(function: Any, names: dict[str, Any], traceable: bool = False) ->
         closure = tuple(inner if cell.cell_contents is wrapped else cell for cell in closure)
     else:
         raise TypeError(f"a decorator of {function.__qualname__} hides the function that it wraps")
-    return _twin(function, namespace, closure)
+    return _copy_function(function, namespace, closure)
 
 
 def rebind_outermost(function: Any, name: str, value: Any) -> FunctionType:
-    """A traceable twin, for a function that only borrows another's signature through `functools.wraps`."""
-    twin = _twin(function, _traceable_globals(function, {name: value}), function.__closure__)
-    update_wrapper(twin, function)
-    vars(twin).update(vars(function))  # it wraps what the function wraps
-    return twin
+    """A traceable copy, for a function that only borrows another's signature through `functools.wraps`."""
+    clone = _copy_function(function, _traceable_globals(function, {name: value}), function.__closure__)
+    update_wrapper(clone, function)
+    vars(clone).update(vars(function))  # it wraps what the function wraps
+    return clone
 
 
 def _traceable_globals(function: Any, names: dict[str, Any]) -> dict[str, Any]:
@@ -71,9 +64,9 @@ def _traceable_globals(function: Any, names: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in function.__globals__.items() if key != "__name__"} | names
 
 
-def _twin(function: Any, namespace: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
+def _copy_function(function: Any, namespace: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
     # Its own code object, because torch.compile keeps its work with the code and expects the same globals again.
-    twin = FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    twin.__module__ = function.__module__
-    return twin
+    clone = FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    clone.__module__ = function.__module__
+    return clone

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from trainboost_kit.compat.rebinding import global_used_by, rebind
+from trainboost_kit.compat.rebinding import global_used_by, rebind_all
 from trainboost_kit.compat.trl import HEAD_SWITCH
 
 LOSS, SCORES, PREPARE_INPUTS = "_compute_loss", "_get_per_token_logps_and_entropies", "_prepare_inputs"
@@ -34,8 +34,8 @@ def stock_divergence(trainer: Any) -> Any:
 def replace_divergence(trainer: Any, function: Any) -> None:
     """On this instance alone. `function.apply` then gets only the rows that the loss counts."""
     method = getattr(trainer, LOSS).__func__
-    loss = rebind(rebind(global_used_by(method, _DIVERGENCE_LOSS), _DIVERGENCE, function), HEAD_SWITCH, lambda _: True)
-    setattr(trainer, LOSS, MethodType(rebind(method, _DIVERGENCE_LOSS, loss), trainer))
+    loss = rebind_all(global_used_by(method, _DIVERGENCE_LOSS), {_DIVERGENCE: function, HEAD_SWITCH: lambda _: True})
+    setattr(trainer, LOSS, MethodType(rebind_all(method, {_DIVERGENCE_LOSS: loss}), trainer))
 
 
 def stock_permutation(trainer: Any) -> Callable[..., Any] | None:
@@ -47,7 +47,7 @@ def stock_permutation(trainer: Any) -> Callable[..., Any] | None:
 def replace_permutation(trainer: Any, function: Callable[..., Any]) -> None:
     """On this instance alone."""
     method = getattr(trainer, PREPARE_INPUTS).__func__
-    setattr(trainer, PREPARE_INPUTS, MethodType(rebind(method, _PERMUTE, function), trainer))
+    setattr(trainer, PREPARE_INPUTS, MethodType(rebind_all(method, {_PERMUTE: function}), trainer))
 
 
 def has_trl_loss(trainer: Any) -> bool:

@@ -1,27 +1,25 @@
-"""Makes a trainer's checkpoints appear whole or not at all. The trainer itself writes them in place."""
+"""Saves a trainer's checkpoints atomically, and lets callbacks add files. The trainer alone writes them in place."""
 
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.host.files import flush, publish
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-
+from trainboost_kit.patching.attributes import replacing
 
 _STAGING = ".checkpoint-in-progress"
 
 
 def save_aside(
-    trainer: "Trainer", trial: Any, save: Callable[[], object], complete: Callable[[Path], object] | None = None
+    trainer: Trainer, trial: Any, save: Callable[[], object], complete: Callable[[Path], object] | None = None
 ) -> None:
-    """Run the trainer's `save` into a side folder, which is renamed when every rank is done. Call it on every rank.
+    """Run the trainer's `save` into a staging folder, which is renamed when every rank is done. Call it on every rank.
 
     Before that, callbacks with an `on_checkpoint(folder)` add their files on every rank, and then `complete` adds its
     own on the rank that writes.
@@ -34,8 +32,8 @@ def save_aside(
             shutil.rmtree(staged.parent, ignore_errors=True)
             staged.mkdir(parents=True)
         wait()
-        redirected = {internals.METHODS["output_dir"]: lambda trial: str(staged.parent)}
-        with setting(trainer, **redirected), setting(args, push_to_hub=False):
+        redirected = replacing(trainer, internals.METHODS["output_dir"], lambda trial: str(staged.parent))
+        with redirected, replacing(args, "push_to_hub", False):
             save()
         for callback in trainer.callback_handler.callbacks:
             if hasattr(callback, "on_checkpoint"):
@@ -61,7 +59,7 @@ def save_aside(
         internals.method(trainer, "push_checkpoint")(str(final))
 
 
-@contextmanager
+@contextmanager  # MOVED
 def setting(target: Any, **values: Any) -> Iterator[None]:
     """Give an instance these attributes for a while."""
     before = {name: vars(target)[name] for name in values if name in vars(target)}

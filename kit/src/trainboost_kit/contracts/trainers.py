@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
+from trainboost_kit.contracts.head import causal_lm
+
 if TYPE_CHECKING:
     from transformers import Trainer
 
@@ -20,5 +22,4 @@ def frozen_models(trainer: "Trainer") -> list[PreTrainedModel]:
     teachers = getattr(trainer, "teacher_models", {}).values()
     found = getattr(trainer, "ref_model", None), *teachers, *getattr(trainer, "reward_funcs", ())
     unwrapped = (trainer.accelerator.unwrap_model(each) for each in found if isinstance(each, nn.Module))
-    inner = (each.get_base_model() if hasattr(each, "get_base_model") else each for each in unwrapped)
-    return [each for each in inner if isinstance(each, PreTrainedModel)]
+    return [each for each in map(causal_lm, unwrapped) if isinstance(each, PreTrainedModel)]

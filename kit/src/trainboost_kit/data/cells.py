@@ -10,7 +10,7 @@ _PIECES = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|\[[^]]*]|[_*].|(.)')
 _DIGITS = "0#?"
 
 
-def shown(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
     value = cell.value
     if value is None or cell.data_type == "e":  # #N/A and the like
         return ""
@@ -52,7 +52,7 @@ def _formatted(number: Decimal, pattern: str | None) -> str:
 
 
 def _with_separators(digits: str, pieces: list[tuple[str, str]]) -> str:
-    """As in a telephone number. The digits fill their places from the right."""
+    """Insert a format's literal separators, as in a telephone number. Digits fill their places from the right."""
     tail = ""
     for code, text in reversed(pieces):
         if code and code in _DIGITS:

@@ -31,7 +31,7 @@ _ANY_TEXTS = {name for pair in (*_PAIRS, *_UNNAMED_PAIRS) for name in pair} - {"
 
 @dataclass(frozen=True)
 class Classes(Shape):
-    """`optional` has the second text of a pair."""
+    """Rows for a classifier. `needed` names the text and the label, and `optional` the second text of a pair."""
 
     def uses(self, name: str) -> bool:
         return canonical(name) in (*self.needed, *self.optional)

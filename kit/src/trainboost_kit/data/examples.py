@@ -1,4 +1,4 @@
-"""From a data file, or any rows, to examples in TRL's shapes. It holds one row at a time."""
+"""Converts a data file, or any rows, to examples in TRL's formats. It holds one row at a time."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from trainboost.errors import ConfigurationError
 from trainboost_kit.data import tables, tasks, text
+from trainboost_kit.data.data_loss import DataLoss, LossReason
 from trainboost_kit.data.fields import (
     DATA_RULES,
     BlankCell,
@@ -17,15 +18,14 @@ from trainboost_kit.data.fields import (
     canonical,
     is_blank,
     is_structured,
-    parsed,
+    parse_json,
     without_nulls,
 )
-from trainboost_kit.data.forms import widened
+from trainboost_kit.data.forms import to_common_form
 from trainboost_kit.data.json_rows import read_json
-from trainboost_kit.data.losses import Losses, Reason
-from trainboost_kit.data.marks import with_weights
+from trainboost_kit.data.message_weights import with_weights
 from trainboost_kit.data.messages import has_answer
-from trainboost_kit.data.pictures import Pictures, refuse_unread
+from trainboost_kit.data.pictures import Pictures, refuse_unused_pictures
 from trainboost_kit.data.prompts import Prompts
 from trainboost_kit.data.row_shapes import with_shapes
 from trainboost_kit.data.shapes import CONVERSATIONS, MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
@@ -38,15 +38,15 @@ FORMATS = {
     ".txt": "text",
 }
 
-Rows = Iterable[tuple[int, Any]]
+NumberedRows = Iterable[tuple[int, Any]]
 
 _LEFT_OUT = {
-    BlankCell: Reason("Something is missing from", "Fill it in, or remove those rows."),
-    UselessRow: Reason("Nothing can be learned from", "Correct those rows, or remove them."),
+    BlankCell: LossReason("Something is missing from", "Fill it in, or remove those rows."),
+    UselessRow: LossReason("Nothing can be learned from", "Correct those rows, or remove them."),
 }
-_MOST_NOTES = 20
-_MOST_METADATA_BYTES = 1 << 16
-_SWITCHES = "chat_template_kwargs"
+_MAX_NOTES = 20
+_MAX_METADATA_BYTES = 1 << 16
+_TEMPLATE_KWARGS = "chat_template_kwargs"
 
 
 def format_of(path: Path) -> str | None:
@@ -69,28 +69,28 @@ class Reader:
     encoding: str | None = None
     sheet: str | None = None
     notes: list[str] = field(default_factory=list)
-    """What it took the columns for, what it guessed, and what it left out."""
+    """For the user: how it read the columns, what it guessed, and what it left out."""
     vocabulary: int | None = None
     """The number of tokens that the model has, for checking rows that are tokenised already."""
     for_training: bool = True
     """Whether to refuse another method's data, and leave out conversations with no answer."""
     inspect: Callable[[Example, str], Example | None] | None = field(default=None, repr=False)
-    """Takes each example and its place, and gives what to keep of it."""
+    """Called with each example and its place. It returns the example to keep, or None to drop it."""
     task: tasks.Task = "answers"
     pictures: Pictures | None = None
-    """For a model that takes them. Every example then has a list of their paths."""
+    """Set for a vision-language model. Every example then has a list of its pictures' paths."""
     selected: tuple[str, ...] = ()
-    """If any, the only columns that it sees."""
+    """If set, the only columns that are read."""
     fields: tuple[str, ...] = ()
-    """If any, those of the form that it gives every example."""
+    """If set, every example is converted to the form that holds these fields."""
     rules: int = DATA_RULES
-    losses: Losses = field(default_factory=Losses, repr=False)
+    data_loss: DataLoss = field(default_factory=DataLoss, repr=False)
     _folder: Path = field(default=Path(), init=False, repr=False)
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], task: tasks.Task = "answers") -> Self:
         named = {field: flags[flag] for field, flag in tasks.COLUMN_FLAGS.items() if flags.get(flag)}
-        prompt, encoding, taken = named.get("prompt"), flags.get("data_encoding"), tasks.column_fields(task)
+        prompt, encoding, taken = named.get("prompt"), flags.get("data_encoding"), tasks.TASKS[task].fields
         for unused in sorted(named.keys() - taken):
             others = ", ".join(f"--{tasks.COLUMN_FLAGS[each]}" for each in taken)
             raise ConfigurationError(f"This method has no use for --{tasks.COLUMN_FLAGS[unused]}. It takes {others}.")
@@ -101,7 +101,9 @@ class Reader:
         try:
             "a".encode(str(encoding or "utf-8"))
         except LookupError:
-            raise ConfigurationError(f"{encoding} is no encoding. Give --data_encoding one such as cp1252.") from None
+            raise ConfigurationError(
+                f"{encoding} is not an encoding. Give --data_encoding one such as cp1252."
+            ) from None
         named["prompt"] = tuple(prompt) if isinstance(prompt, list) else (prompt,) if prompt else ()
         return cls(Columns(**named), encoding=encoding, sheet=flags.get("dataset_config"), task=task)
 
@@ -125,7 +127,7 @@ class Reader:
 
     def is_metadata(self, path: Path) -> bool:
         """Whether it is one small JSON object that is no row and holds none, such as a data set's statistics."""
-        if path.suffix.lower() != ".json" or path.stat().st_size > _MOST_METADATA_BYTES:
+        if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
             return False
         try:
             found = json.loads(path.read_bytes())
@@ -136,8 +138,8 @@ class Reader:
         inner = (each[0] if isinstance(each, list) and each else each for each in found.values())
         return not any(isinstance(each, dict) and self._is_header(list(each)) for each in (found, *inner))
 
-    def convert(self, rows: Rows, place: str, shape: Shape | None = None) -> Iterator[Example]:
-        """`place` and a row's number say where that row is. Without a `shape` for all, each has its own."""
+    def convert(self, rows: NumberedRows, place: str, shape: Shape | None = None) -> Iterator[Example]:
+        """`place` and a row's number locate it in messages. Without a `shape`, each row's own is detected."""
         shaped = ((*each, shape) for each in rows) if shape else with_shapes(rows, place, self._find_shape, self.rules)
         left: dict[type, tuple[str, int]] = {}
         kept: Sequence[Example | None]
@@ -148,16 +150,16 @@ class Reader:
                     if (example := self._example(row, own)) is None:
                         continue
                     _check(example)
-                    examples = widened(example, self.fields) if self.fields else [example]
+                    examples = to_common_form(example, self.fields) if self.fields else [example]
                     kept = [self.inspect(each, here) for each in examples] if self.inspect else examples
                 except (BlankCell, UselessRow) as error:
                     kept, cause = [], f"has no {error}" if isinstance(error, BlankCell) else str(error)
                     first, count = left.get(type(error), (f"{here} {cause}", 0))
                     left[type(error)] = first, count + 1
-                    self.losses.add(here, _LEFT_OUT[type(error)], cause)
+                    self.data_loss.add(here, _LEFT_OUT[type(error)], cause)
                 except RowError as error:
                     raise ConfigurationError(f"{here} {error}") from None
-                self.losses.read(here)
+                self.data_loss.read(here)
                 yield from filter(None, kept)
         finally:  # also where only the first rows are read
             for first, count in left.values():
@@ -167,29 +169,28 @@ class Reader:
         fields = {canonical(name): row[name] for name in self._seen(row)}
         for name in shape.needed + getattr(shape, "prompt", ()) if self.rules > 1 else ():
             is_conversation = name in CONVERSATIONS or shape.kind == "messages"
-            if isinstance(
-                turns := parsed(fields.get(name), name) if is_conversation else fields.get(name), list | dict
-            ):
+            turns = parse_json(fields.get(name), name) if is_conversation else fields.get(name)
+            if isinstance(turns, list | dict):
                 fields[name] = turns if shape.kind == "tokens" else with_weights(turns, name)
-        found = self.pictures.take(fields, self._folder, self.rules) if self.pictures else ([], [])
+        found = self.pictures.extract(fields, self._folder, self.rules) if self.pictures else ([], [])
         if self._guesses_columns(shape):
             refuse_other_methods((name for name in self._foreign if not is_blank(fields.get(name))), shape)
             if self.pictures and self.rules > 1 and found == ([], []):
-                refuse_unread({name: value for name, value in fields.items() if not shape.uses(name)}, self._folder)
+                refuse_unused_pictures(
+                    {name: value for name, value in fields.items() if not shape.uses(name)}, self._folder
+                )
         for name in ("history", "functions"):  # ordinary words, which may head a column of prose
-            value = fields.get(name)
-            if shape.uses(name) and not (
-                is_blank(value) or is_structured(value) or name in shape.needed + shape.optional
-            ):
+            is_prose = not (is_blank(fields.get(name)) or is_structured(fields[name]))
+            if is_prose and shape.uses(name) and name not in shape.needed + shape.optional:
                 del fields[name]
                 self._note(f"'{name}' is not used where it holds no list.")
         example = shape.convert(fields)
         if example and self.rules > 1 and isinstance(shape, Prompts) and "tools" in example:
-            example[_SWITCHES] = parsed(fields.get(_SWITCHES), _SWITCHES) or {}
+            example[_TEMPLATE_KWARGS] = parse_json(fields.get(_TEMPLATE_KWARGS), _TEMPLATE_KWARGS) or {}
         turns = example and (example.get("messages") or example.get("completion"))
         if self.for_training and isinstance(turns, list) and not has_answer(turns):
             raise BlankCell("answer, or an empty one")
-        return self.pictures.give(example, *found, self._folder) if self.pictures and example else example
+        return self.pictures.attach(example, *found, self._folder) if self.pictures and example else example
 
     @property
     def _foreign(self) -> Mapping[str, str]:
@@ -218,7 +219,7 @@ class Reader:
             except RowError as error:
                 raise ConfigurationError(f"{place} {number} {error}") from None
             if number > 1:
-                self._note(f"{place} {number} is the header. What stands above it is not used.")
+                self._note(f"{place} {number} is the header. The rows above it are not used.")
             kept = [
                 at
                 for at, name in enumerate(header)
@@ -251,11 +252,11 @@ class Reader:
         for fate, is_passed in (("passed to the rewards", True), ("not used", False)):
             if found := [repr(name) for name in others if shape.passes_on(name) == is_passed]:
                 parts.append(f"{fate}: {', '.join(found[:10])}")
-        if len(self.notes) < _MOST_NOTES:
+        if len(self.notes) < _MAX_NOTES:
             self._note(f"{'; '.join(parts)}.")
         return shape
 
-    def _unwrapped(self, rows: Rows) -> Rows:
+    def _unwrapped(self, rows: NumberedRows) -> NumberedRows:
         """Some files hold their rows in one field, as in {"data": [...]}. A row that is a string is plain text."""
         for at, (number, row) in enumerate(rows):
             is_wrapper = at == 0 and isinstance(row, dict) and not self._is_header(list(row))
@@ -276,12 +277,14 @@ def _check(example: Example) -> None:
         written = json.dumps(example, ensure_ascii=False, default=str)
         written.encode()
     except (UnicodeError, RecursionError):
-        raise RowError("has half of a character, or is nested too deeply. Fix it, or remove the row.") from None
+        raise RowError(
+            "has half of a character (an unpaired surrogate), or is nested too deeply. Fix it, or remove the row."
+        ) from None
     if len(written) > text.ROW_LIMIT:
         raise RowError(text.TOO_LONG)
 
 
-def _under_header(rows: tables.Cells, header: list[str], kept: list[int], place: str) -> Rows:
+def _under_header(rows: tables.Cells, header: list[str], kept: list[int], place: str) -> NumberedRows:
     named = max(at for at, name in enumerate(header, 1) if name.strip())
     for number, cells in rows:
         if any(cell.strip() for cell in cells[named:]) or (len(cells) < named and any(map(str.strip, cells))):
@@ -291,12 +294,12 @@ def _under_header(rows: tables.Cells, header: list[str], kept: list[int], place:
             )
         if cells != header or named == 1:  # files that were joined repeat it
             row = {header[at]: cells[at] for at in kept if at < len(cells)}
-            # A row with words in other columns counts as left out. A bare number or a footer is no row.
+            # A row with text only in unused columns counts as lost. A bare number or a footer is skipped.
             is_lost = all(map(is_blank, row.values())) and any(map(str.isalpha, "".join(cells[1:])))
             yield number, row | {"": "words"} if is_lost else row
 
 
-def _parquet_rows(path: Path) -> Rows:
+def _parquet_rows(path: Path) -> NumberedRows:
     import pyarrow
     from pyarrow import parquet
 

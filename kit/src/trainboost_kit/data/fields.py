@@ -13,7 +13,7 @@ DATA_RULES = 2
 
 
 class RowError(ValueError):
-    """What is wrong with a row or header, as the rest of a sentence whose subject is its place."""
+    """What is wrong with a row or header. The message continues a sentence such as "a.csv, line 4 ..."."""
 
 
 class BlankCell(RowError):
@@ -21,11 +21,11 @@ class BlankCell(RowError):
 
 
 class UselessRow(RowError):
-    """The row is whole, but teaches nothing, and is left out."""
+    """The row is complete, but teaches nothing, and is left out."""
 
 
-class WrittenFloat(float):
-    """A number in JSON, whose text is as the file has it: 3.10 may be a version."""
+class SpelledFloat(float):
+    """A JSON number that keeps its spelling, since 3.10 may be a version."""
 
     text: str
 
@@ -37,7 +37,7 @@ class WrittenFloat(float):
 
 @lru_cache(maxsize=1 << 15)
 def canonical(name: object) -> str:
-    """A column's name, whatever its letter case and spaces."""
+    """A column's name, normalised: lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff").strip().casefold())
 
 
@@ -46,15 +46,15 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, WrittenFloat):
+    if isinstance(value, SpelledFloat):
         return value.text
     if isinstance(value, float):
         return format(Decimal(repr(value)), "f")
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict | list) else str(value)
 
 
-def parsed(value: Any, name: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON."""
+def parse_json(value: Any, name: str) -> Any:
+    """Parse a string as JSON, which is how a table's cell holds a list or an object. Other values pass through."""
     if not isinstance(value, str):
         return value
     try:
@@ -68,7 +68,7 @@ def is_structured(value: Any) -> bool:
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each object in a column the keys of all the others, as nulls. A template would print them."""
+    """Drop the null keys that Arrow adds so that a column's objects are all alike. A template would print them."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):

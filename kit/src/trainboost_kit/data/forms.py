@@ -1,4 +1,4 @@
-"""A trainer takes rows of one form: the same fields, and all text or all messages. This brings unlike rows to one."""
+"""Converts mixed rows to the one form that a trainer takes: the same fields, and all text or all messages."""
 
 import re
 from collections.abc import Collection
@@ -10,8 +10,8 @@ _ROLES = {"prompt": "user", **dict.fromkeys(("completion", "chosen", "rejected")
 _DEFAULTS: Example = {"margin": 0.0, "text_pair": ""}
 
 
-def widened(example: Example, fields: Collection[str]) -> list[Example]:
-    """The example in the form that holds them all. `fields` are those that any of them has."""
+def to_common_form(example: Example, fields: Collection[str]) -> list[Example]:
+    """The example in a form that can hold every row. `fields` is the union of all the rows' fields."""
     example = {name: value for name, value in _DEFAULTS.items() if name in fields} | example
     if "prompt" in fields and "chosen" in example and "prompt" not in example:
         example |= _with_prompt(example["chosen"], example["rejected"])
@@ -39,7 +39,7 @@ def as_conversation(example: Example) -> Example:
 
 
 def _with_prompt(chosen: str, rejected: str) -> Example:
-    """The whole words that both begin with."""
+    """Split off, as the prompt, the whole words that both answers begin with."""
     words = zip(*(re.findall(r"\s*\S+", each)[:-1] for each in (chosen, rejected)), strict=False)
     if not (prompt := "".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], words))):
         raise BlankCell("prompt")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.data.fields import WrittenFloat
+from trainboost_kit.data.fields import SpelledFloat
 from trainboost_kit.data.text import ROW_LIMIT, TOO_LONG, read_pieces
 
 _BLOCK = 1 << 18
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 # pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda name: None)
+_DECODER = json.JSONDecoder(parse_float=SpelledFloat, parse_constant=lambda name: None)
 
 
 def read_json(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
@@ -34,7 +34,7 @@ def read_json(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 
 
 class _Window:
-    """The part of the file that is in memory, and the place in it."""
+    """The part of the file that is in memory, and the parser's position in it."""
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._path, self._pieces = path, read_pieces(path, encoding)

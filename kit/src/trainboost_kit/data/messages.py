@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainboost_kit.data.fields import RowError, as_text, canonical, is_blank, parsed
+from trainboost_kit.data.fields import RowError, as_text, canonical, is_blank, parse_json
 
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-UNTRAINED = "weight"
+WEIGHT_KEY = "weight"
 """The key that is 0 in a message that is only context. Other messages lack it."""
 
 _ROLES = {
@@ -28,7 +28,7 @@ def read_messages(turns: Any, name: str) -> list[Message]:
 
 def read_history(pairs: Any) -> list[Message]:
     """Alpaca's earlier questions and answers."""
-    pairs = parsed(pairs, "history") or []
+    pairs = parse_json(pairs, "history") or []
     if isinstance(pairs, list) and all(isinstance(each, list) and len(each) == 2 for each in pairs):
         roles = ("user", "assistant")
         pairs = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
@@ -36,15 +36,15 @@ def read_history(pairs: Any) -> list[Message]:
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]] | None:
-    tools = parsed(tools, "tools") or []
-    tools = [parsed(each, "tools") for each in (tools if isinstance(tools, list) else [tools])]
+    tools = parse_json(tools, "tools") or []
+    tools = [parse_json(each, "tools") for each in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(each, dict) for each in tools):
         raise RowError("must have a list of objects in 'tools'. Fix it, or remove the row.")
     return [_as_function(each) if "name" in each else each for each in tools] or None
 
 
 def has_answer(messages: list[Message]) -> bool:
-    """Whether something is answered, and no answer is empty."""
+    """Whether the conversation has an answer, and no empty one."""
     answers = [each for each in messages if each["role"] not in ("system", "user", "tool")]
     return bool(answers) and not any(
         all(is_blank(each.get(key)) for key in ("content", "tool_calls", *REASONING_KEYS)) for each in answers
@@ -59,7 +59,7 @@ def _message(turn: Mapping[str, Any], place: str) -> Message:
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if canonical(role) in ("function_call", "tool_call") and not calls:
         content, calls = None, content
-    if calls := parsed(calls, "tool_calls"):
+    if calls := parse_json(calls, "tool_calls"):
         rest["tool_calls"] = [_call(each, place) for each in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
         raise RowError(f"has no content in {place}. Add it, or remove the row.")
@@ -68,7 +68,7 @@ def _message(turn: Mapping[str, Any], place: str) -> Message:
         raise RowError(f"has a weight of {weights[0]!r} in {place}. Make it 1 to train on the message, or 0 not to.")
     role = _ROLES.get(canonical(role), canonical(role))
     message = {"role": role, "content": _content(content, role, place), **rest}
-    return message if all(weights) else {**message, UNTRAINED: 0}
+    return message if all(weights) else {**message, WEIGHT_KEY: 0}
 
 
 def _content(content: Any, role: str, place: str) -> str | list[Any]:
@@ -99,15 +99,15 @@ def _listed(content: Any) -> list[Any]:
 
 
 def _call(call: Any, place: str) -> dict[str, Any]:
-    call = parsed(call, "tool_calls")
+    call = parse_json(call, "tool_calls")
     if isinstance(call, dict) and not call.get("function"):
         call = _as_function({key: call.get(key) for key in ("name", "arguments", "parameters")}, id=call.get("id"))
     function = call["function"] if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"has a tool call with no name in {place}. Add it, or remove the row.")
-    arguments = parsed(function.get("arguments") or function.get("parameters"), "arguments") or {}
+    arguments = parse_json(function.get("arguments") or function.get("parameters"), "arguments") or {}
     if not isinstance(arguments, dict):
-        raise RowError(f"has a tool call whose arguments are no object in {place}. Fix it, or remove the row.")
+        raise RowError(f"has a tool call whose arguments are not a JSON object in {place}. Fix it, or remove the row.")
     kept = {key: value for key, value in call.items() if value is not None}
     return {"type": "function", **kept, "function": {"name": function["name"], "arguments": arguments}}
 

@@ -15,7 +15,7 @@ from trainboost_kit.data.fields import RowError
 from trainboost_kit.host.files import atomic
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 INSTALL = (
     "Run: pip install pillow num2words. A processor that takes video too, as Qwen's do, also needs: "
     "pip install torchvision, from the index that your torch came from."
@@ -23,8 +23,8 @@ INSTALL = (
 
 # Some others, such as EPS, would run a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
-_LIGHT, _LEAST_CONTRAST = 224, 128  # of 255
-_MOST_FETCHED_BYTES, _FETCH_SECONDS = 64 << 20, 30
+_LIGHT, _MIN_CONTRAST = 224, 128  # of 255
+_MAX_FETCHED_BYTES, _FETCH_SECONDS = 64 << 20, 30
 
 
 def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool = False) -> Path:
@@ -39,10 +39,10 @@ def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool = False
     name = "a picture" if isinstance(source, bytes) or source.startswith("data:") else f"the picture {source[:200]}"
     try:
         content = source if isinstance(source, bytes) else _locate(source.strip(), folder, may_fetch)
+    except RowError:
+        raise
     except (OSError, ValueError) as error:
-        raise (
-            error if isinstance(error, RowError) else RowError(f"has {name}, which can't be read ({error}). Fix it.")
-        ) from None
+        raise RowError(f"has {name}, which can't be read ({error}). Fix it.") from None
     if isinstance(content, Path):
         open_picture(content, name)
         return content
@@ -68,25 +68,24 @@ def is_picture(text: str, folder: Path) -> bool:
 
 
 def open_picture(file: Path | io.BytesIO, name: str = "a picture") -> Any:
-    """In RGB, and turned as its EXIF data says."""
+    """The image in RGB, rotated as its EXIF data says."""
     try:
         from PIL import Image, ImageOps
     except ImportError:
         raise RowError(f"has {name}, and Pillow is not installed. {INSTALL}") from None
-    too_large = f"has {name}, which has over {MOST_PIXELS:,} pixels. Scale it down."
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
-        raise RowError(too_large) from None
+        raise RowError(f"has {name}, which has over {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError):
         raise RowError(f"has {name}, which is damaged, or is none of {', '.join(_FORMATS)}. Save it again.") from None
 
 
 def _as_rgb(image: Any) -> Any:
-    """Pillow's own conversion clips values over 255, and drops the transparency in which a drawing may be."""
+    """Pillow's own conversion clips values over 255, and drops the alpha channel, which may hold the drawing."""
     import numpy
     from PIL import Image
 
@@ -96,7 +95,7 @@ def _as_rgb(image: Any) -> Any:
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         black, white = min(low, 0.0), max(high, 1.0 if image.mode == "F" else 65535.0)
         # A narrow band of values is widened, and keeps its place between black and white.
-        width = max(255 * (high - low) / (white - black), _LEAST_CONTRAST) if high > low else 0.0
+        width = max(255 * (high - low) / (white - black), _MIN_CONTRAST) if high > low else 0.0
         start = (255 - width) * (low - black) / ((low - black) + (white - high) or 1)
         values = start + (numpy.nan_to_num(values, nan=low).clip(low, high) - low) * (width / (high - low or 1))
         image = Image.fromarray(values.round().astype("uint8"))
@@ -115,8 +114,8 @@ def _locate(text: str, folder: Path, may_fetch: bool) -> Path | bytes:
         if not may_fetch:
             raise RowError(f"has the picture {text[:200]}, which is a URL. Add --fetch_images to download it.")
         with urlopen(text, timeout=_FETCH_SECONDS) as response:
-            if len(content := response.read(_MOST_FETCHED_BYTES + 1)) > _MOST_FETCHED_BYTES:
-                raise ValueError(f"it has over {_MOST_FETCHED_BYTES >> 20} MiB")
+            if len(content := response.read(_MAX_FETCHED_BYTES + 1)) > _MAX_FETCHED_BYTES:
+                raise ValueError(f"it has over {_MAX_FETCHED_BYTES >> 20} MiB")
         return content
     written = url2pathname(urlparse(text).path) if text.startswith("file://") else text
     slashed = written.replace("\\", "/")

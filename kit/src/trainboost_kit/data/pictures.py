@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainboost_kit.data.fields import DATA_RULES, Example, RowError, canonical, is_blank, is_structured, parsed
+from trainboost_kit.data.fields import Example, RowError, canonical, is_blank, is_structured, parse_json
 from trainboost_kit.data.forms import as_conversation
 from trainboost_kit.data.picture_files import SUFFIXES, find_picture, is_picture
 from trainboost_kit.data.shapes import CONVERSATIONS
 
-KEY = "images"
+IMAGES = "images"
 """An example's list of paths. Its messages have a part of the type "image" for each."""
 
 _COLUMNS = (
@@ -30,7 +30,7 @@ _TAGS = re.compile(f"\n?({_TAG}|{_OWN_TAG.format('[0-9]+')})\n?")
 class Pictures:
     store: Path
     token: str = _TAG
-    """The model's own. Plain text that has it stays plain text."""
+    """The model's image token. Plain text that contains it gets no chat template."""
     column: str | None = None
     may_fetch: bool = False
     problem: str | None = None
@@ -39,11 +39,11 @@ class Pictures:
     def may_be_in(self, name: str) -> bool:
         return canonical(name) in ((canonical(self.column),) if self.column else _COLUMNS + _FILE_COLUMNS)
 
-    def take(self, row: dict[str, Any], folder: Path, rules: int = DATA_RULES) -> tuple[list[Any], list[Any]]:
-        """Remove the pictures from a row with canonical names. Gives its columns' pictures, and its messages'."""
+    def extract(self, row: dict[str, Any], folder: Path, rules: int) -> tuple[list[Any], list[Any]]:
+        """Remove the pictures from a row with canonical names. Returns its columns' pictures, and its messages'."""
         listed, inline = [], list[Any]()
         for name in [*filter(self.may_be_in, row)]:
-            value = parsed(row[name], name) if is_structured(row[name]) else row[name]
+            value = parse_json(row[name], name) if is_structured(row[name]) else row[name]
             values = [each for each in (value if isinstance(value, list) else [value]) if not is_blank(each)]
             paths = (str(each).strip() for each in values)
             are_pictures = (
@@ -53,13 +53,13 @@ class Pictures:
                 listed += values
                 del row[name]
         for name, value in row.items():
-            value = parsed(value, name) if name in CONVERSATIONS and is_structured(value) else value
+            value = parse_json(value, name) if name in CONVERSATIONS and is_structured(value) else value
             row[name] = [_tagged(each, inline) for each in value] if isinstance(value, list) else value
         return listed, inline
 
-    def give(self, example: Example, listed: list[Any], inline: list[Any], folder: Path) -> Example:
+    def attach(self, example: Example, listed: list[Any], inline: list[Any], folder: Path) -> Example:
         if not (listed or inline):
-            return example | {KEY: []}
+            return example | {IMAGES: []}
         if self.problem:
             raise RowError(f"has a picture, but {self.problem}")
         if self.token not in str(example.get("prompt", example.get("text"))):  # only a template knows where it goes
@@ -69,11 +69,11 @@ class Pictures:
             example[name], listed = _placed(example[name], listed, inline)
             if any(_OWN_TAG[0] in each["content"] for each in _answers(example)):
                 raise RowError("has a picture in an answer. Move it to the prompt.")
-        return example | {KEY: [str(find_picture(each, folder, self.store, self.may_fetch)) for each in listed]}
+        return example | {IMAGES: [str(find_picture(each, folder, self.store, self.may_fetch)) for each in listed]}
 
 
-def refuse_unread(columns: dict[str, Any], folder: Path) -> None:
-    """Raise if one of these columns, which nothing reads, has a picture."""
+def refuse_unused_pictures(columns: dict[str, Any], folder: Path) -> None:
+    """Raise if one of these unused columns holds the path of a picture."""
     for name, value in columns.items():
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, str) and _PATH.fullmatch(each) and (folder / each).is_file():
@@ -103,7 +103,7 @@ def _tagged(message: Any, inline: list[Any]) -> Any:
 
 
 def _placed(messages: list[Any], listed: list[Any], inline: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The messages with a part for each tag, and the pictures in their order. Untagged ones open the first question."""
+    """Turn each tag into an image part, and order the pictures likewise. With no tags, they go before the question."""
     texts = [each["content"] if isinstance(each["content"], str) else "" for each in messages]
     if not (tags := "".join(texts).count(_TAG)) and listed:
         first = next((at for at, each in enumerate(messages) if each["role"] == "user"), 0)

@@ -1,4 +1,4 @@
-"""Answers that someone judged: in pairs of a better and a worse, or each as good or bad."""
+"""Preference data: pairs of a chosen and a rejected answer, or single answers labelled good or bad ("verdicts")."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -90,7 +90,7 @@ def find_pairs(known: Collection[str], columns: Columns, with_margin: bool = Fal
 
 
 def find_verdicts(known: Collection[str], columns: Columns) -> PromptShape | None:
-    """Pairs serve too: TRL makes a good and a bad row of each."""
+    """Pairs are accepted too: TRL makes a good and a bad row of each."""
     if not (columns.label or columns.completion) and (pairs := find_pairs(known, columns)):
         return pairs
     label, prompt = find_column(known, columns.label, _VERDICT_COLUMNS), find_prompt(known, columns)

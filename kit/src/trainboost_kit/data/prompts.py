@@ -9,7 +9,7 @@ from trainboost_kit.data.shapes import CONVERSATIONS, Columns
 from trainboost_kit.data.turns import PromptShape, find_prompt, split_last_answer
 
 OTHER_COLUMNS = "columns"
-"""An example's key for the rest of its row. Those values may be of any type, and need not be in every row."""
+"""The key under which an example holds its row's other columns. They may have any type, and differ by row."""
 
 _RESERVED = ("prompt", "completion", "completion_ids", "")  # TRL passes none of these on
 

@@ -10,7 +10,7 @@ from trainboost_kit.data.fields import RowError, canonical
 from trainboost_kit.data.shapes import Shape
 
 _FIRST_ROWS = 30  # one of which must have a known shape
-_MOST_SHAPES = 256  # that are remembered
+_MAX_SHAPES = 256  # in the cache
 
 Row = Mapping[str, Any]
 
@@ -18,9 +18,9 @@ Row = Mapping[str, Any]
 def with_shapes(
     rows: Iterable[tuple[int, Any]], place: str, find: Callable[[list[str]], Shape], rules: int
 ) -> Iterator[tuple[int, Row, Shape]]:
-    """A row has the shape of its own keys. If it has none, or lacks only optional keys, it has an earlier row's.
+    """A row gets the shape that its keys match. If none does, or it lacks only optional keys, it gets an earlier row's.
 
-    Under rules 1, the first row decides.
+    Under version 1 of the `rules`, the first row decides.
     """
 
     def keys_of(row: Row) -> list[str]:
@@ -46,7 +46,7 @@ def with_shapes(
                 shape = shape or find(keys_of(row))
             except RowError:
                 shape = next(iter(wider or shapes.values()))
-            if len(shapes) < _MOST_SHAPES:
+            if len(shapes) < _MAX_SHAPES:
                 shapes[keys] = shape
         yield number, row, shape
 

@@ -1,18 +1,12 @@
-"""Recognises the columns of a data set, and turns each row into one of TRL's shapes."""
+"""Recognises a data set's "shape" (which columns play which part), and converts each row to one of TRL's formats."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
-from trainboost_kit.data.fields import BlankCell as BlankCell
-from trainboost_kit.data.fields import Example as Example
-from trainboost_kit.data.fields import RowError as RowError
-from trainboost_kit.data.fields import as_text, is_blank, parsed
-from trainboost_kit.data.fields import canonical as canonical
+from trainboost_kit.data.fields import BlankCell, Example, RowError, as_text, canonical, is_blank, parse_json
 from trainboost_kit.data.messages import read_history, read_messages, read_tools
-from trainboost_kit.data.tokens import MASK_COLUMNS, read_tokens
-from trainboost_kit.data.tokens import TOKEN_COLUMNS as TOKEN_COLUMNS
+from trainboost_kit.data.tokens import MASK_COLUMNS, TOKEN_COLUMNS, read_tokens
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "question", "prompt", "query", "input")
@@ -60,13 +54,13 @@ class Columns:
 
 @dataclass(frozen=True)
 class Shape:
-    """How rows are read. These are the shapes of supervised tuning, and other methods' override `uses` and `read`."""
+    """How rows are read for supervised tuning. Other methods subclass it, and override `uses` and `read`."""
 
     kind: str
     """For the summary. Here: tokens, messages, prompt and completion, question and answer, or text."""
     needed: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    """What joins the question, where a row has it."""
+    """Columns that are appended to the question, where a row has them."""
     as_chat: bool = True
     """Whether a question and its answer become a conversation, or stay plain text."""
     vocabulary: int | None = None
@@ -83,11 +77,11 @@ class Shape:
         return canonical(name) in (*self.needed, *self.optional, *extras)
 
     def passes_on(self, name: str) -> bool:
-        """Whether the column stays with the example as it is."""
+        """Whether the column is passed on unchanged, as to reward functions."""
         return False
 
     def spelled(self, names: Sequence[str]) -> Self:
-        """For a file whose columns have these names."""
+        """This shape for a file that spells its columns as `names`."""
         return self
 
     def convert(self, row: Mapping[str, Any]) -> Example | None:
@@ -110,12 +104,12 @@ class Shape:
             if not is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":
                 opening.insert(0, {"role": "system", "content": read_text(row, "system")})
             example["tools"] = read_tools(row.get("tools") or row.get("functions"))
-            example["chat_template_kwargs"] = parsed(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+            example["chat_template_kwargs"] = parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         return example
 
     def _conversation(self, row: Mapping[str, Any]) -> Example:
         (name,) = self.needed
-        return {"messages": read_messages(parsed(row[name], name), name)}
+        return {"messages": read_messages(parse_json(row[name], name), name)}
 
     def _pair(self, row: Mapping[str, Any]) -> Example:
         question, answer = self.needed
@@ -142,7 +136,7 @@ def as_lines(turns: Iterable[str], system: str | None = None) -> str:
 
 
 def refuse_other_methods(names: Iterable[str], shape: Shape | None) -> None:
-    """Raise if one of these columns shows that the data is for another way of training."""
+    """Raise if one of these columns shows that the data is for another training method."""
     for name in names:
         if (holds := OTHER_METHODS.get(canonical(name))) and not (shape and shape.uses(name)):
             if holds == _VERDICTS and (shape is None or shape.kind in ("text", "tokens")):
@@ -154,64 +148,30 @@ def refuse_other_methods(names: Iterable[str], shape: Shape | None) -> None:
             )
 
 
-def find_shape(names: Sequence[str], columns: Columns, as_chat: bool = True) -> Shape:
-    known = {canonical(name) for name in names}
-    return checked(_named_shape(columns, known) or _usual_shape(known, listed(names)), names, columns, as_chat)
-
-
-def checked(shape: Shape, names: Sequence[str], columns: Columns, as_chat: bool) -> Shape:
-    """The shape, if each of its columns is there once."""
-    known = Counter(canonical(name) for name in names)
-    for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages, columns.text_pair)))):
-        if name not in known:
-            raise RowError(f"{listed(names)}, and no '{name}'. Check the name.")
-    for name, count in known.items():
-        if count > 1 and (shape.uses(name) or shape.passes_on(name)):
-            raise RowError(f"has two columns named '{name}'. Rename one.")
-    return replace(shape, as_chat=as_chat).spelled(names)
-
-
-def listed(names: Sequence[str]) -> str:
-    return f"has the columns {', '.join(repr(str(name)[:40]) for name in names[:20])}"
-
-
-def is_header(names: Sequence[str], columns: Columns) -> bool:
-    known = {canonical(name) for name in names}
-    if named := _named_shape(columns, known):
-        return set(named.needed) <= known
-    has_pair = not known.isdisjoint(QUESTIONS) and not known.isdisjoint(ANSWERS)
-    return has_pair or not known.isdisjoint(("input_ids", "text", *CONVERSATIONS))
-
-
-def _named_shape(columns: Columns, known: Collection[str]) -> Shape | None:
+def find_answers(known: Collection[str], columns: Columns) -> Shape | None:
+    """The shape for supervised tuning: by the columns that the user named, or else by the usual names."""
     if columns.prompt:
         question, *more = map(canonical, columns.prompt)
         return Shape("question and answer", (question, canonical(columns.completion)), tuple(more))
     if columns.messages:
         return Shape("messages", (canonical(columns.messages),))
-    if columns.text == "text" and "text" not in known:  # files for `trl sft` spell out this default
-        return None
-    return Shape("text", (canonical(columns.text),)) if columns.text else None
-
-
-def _usual_shape(known: set[str], opening: str) -> Shape:
+    if columns.text and (columns.text != "text" or "text" in known):  # files for `trl sft` spell out that default
+        return Shape("text", (canonical(columns.text),))
     if "input_ids" in known:
         return Shape("tokens", ("input_ids",))
-    if {"prompt", "completion"} <= known:
+    if "prompt" in known and "completion" in known:
         return Shape("prompt and completion", ("prompt", "completion"))
     for name in CONVERSATIONS:
         if name in known:
             return Shape("messages", (name,))
     questions, answers = ([name for name in names if name in known] for names in (QUESTIONS, ANSWERS))
     if not (questions and answers):
-        if "text" in known:
-            return Shape("text", ("text",))
-        hint = " `trainboost grpo` trains on prompts alone." if "prompt" in known else ""
-        raise RowError(f"{opening}, which make no known shape. {_NAME_THEM}{hint}")
+        return Shape("text", ("text",)) if "text" in known else None
     # Alpaca's own `text` repeats its other columns.
     has_rival_text = "text" in known and questions[0] != "instruction"
     if len(answers) > 1 or len(set(questions) - {"input"}) > 1 or has_rival_text:
-        raise RowError(f"{opening}, which can be read in several ways. {_NAME_THEM}")
+        rivals = ", ".join(map(repr, questions + answers + ["text"] * has_rival_text))
+        raise RowError(f"has the columns {rivals}, which can be read in several ways. {_NAME_THEM}")
     more = tuple(name for name in ("input", "context") if name != questions[0])
     return Shape("question and answer", (questions[0], answers[0]), more)
 

@@ -1,4 +1,4 @@
-"""CSV, TSV and xlsx. Every cell is text, and the header is the first row whose names are wanted."""
+"""CSV, TSV and xlsx. Every cell is text, and the header is the first row with column names that the task reads."""
 
 import csv
 import warnings
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.data.cells import shown
+from trainboost_kit.data.cells import cell_text
 from trainboost_kit.data.fields import canonical
 from trainboost_kit.data.text import ROW_LIMIT, TOO_LONG, read_lines
 
@@ -26,7 +26,7 @@ _NO_DELIMITER = "\x1f"
 _SHARED_TEXT_LIMIT = 256 << 20
 
 
-def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: bool = False) -> Cells:
+def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: bool) -> Cells:
     """The delimiter is the one that splits a line into the wanted names."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     with closing(read_lines(path, encoding)) as lines:  # type: ignore[type-var]
@@ -34,10 +34,10 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: boo
         splits = [(at, *_widest_split(line)) for at, line in enumerate(top) if line.strip(f"{_DELIMITERS} \n")]
         if not splits:
             return
-        # With none, the likeliest goes into the message about the columns.
+        # With no header, the widest row goes into the error about the columns.
         skipped, delimiter, names = _find_header(splits, is_header, is_named) or max(splits, key=_width)
         spaced = top[skipped].count(f"{delimiter} ") == len(names) - 1 > 0  # as typed by hand
-        rows = _Rows(path, chain(top[skipped:], lines), skipped)
+        rows = _LineFeeder(path, chain(top[skipped:], lines), skipped)
         reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
@@ -45,7 +45,7 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: boo
         except csv.Error as error:
             cause = "has a quote that never closes" if "end of data" in str(error) else "has a stray quote"
             raise ConfigurationError(
-                f"{path}, line {rows.take_start()} {cause}. Put quotes round the whole cell, and double those in it."
+                f"{path}, line {rows.take_start()} {cause}. Put quotes around the whole cell, and double those in it."
             ) from None
 
 
@@ -53,7 +53,7 @@ def _find_header(rows: list[_Split], is_header: IsHeader, is_named: bool) -> _Sp
     """The first row that could be the header. Unless the user named it, a "Text" may also be a title or data."""
 
     def is_data(row: _Split) -> bool:
-        """It has only such a name to show, and continues a table whose first row could be a header too."""
+        """It qualifies by one such word alone, and continues a table whose first row could be a header too."""
         top, by_number = row, {each[0]: each for each in rows if each[1] == row[1] and _width(each) > 1}
         while (above := by_number.get(top[0] - 1)) and len(above[2]) >= len(row[2]) > 1:
             top = above
@@ -78,7 +78,7 @@ def _widest_split(line: str) -> tuple[str, list[str]]:
     return delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER, splits[delimiter]
 
 
-class _Rows:
+class _LineFeeder:
     """Feeds lines to the CSV reader, and knows where its current row began, and how long that is."""
 
     def __init__(self, path: Path, lines: Iterator[str], skipped: int) -> None:
@@ -97,7 +97,7 @@ class _Rows:
         return start
 
 
-def read_workbook(path: Path, sheet: str | None, is_header: IsHeader, is_named: bool = False) -> Cells:
+def read_workbook(path: Path, sheet: str | None, is_header: IsHeader, is_named: bool) -> Cells:
     import openpyxl
 
     try:
@@ -137,9 +137,9 @@ def _choose_sheet(path: Path, book: Any, name: str | None, is_header: IsHeader, 
 
 
 def _sheet_rows(sheet: Any, width: int | None = None) -> Cells:
-    """Without the empty cells at the end of each."""
+    """Numbered rows, without their trailing empty cells."""
     for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
-        cells = [shown(cell) for cell in row]
+        cells = [cell_text(cell) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         yield number, cells

@@ -1,15 +1,16 @@
-"""What each way of training reads from a row, and which command to name when the rows are another's."""
+"""Which columns each training method reads, and which command to suggest for another method's data."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from trainboost_kit.data import shapes
 from trainboost_kit.data.classes import find_classes
 from trainboost_kit.data.fields import RowError, canonical
 from trainboost_kit.data.preferences import find_pairs, find_verdicts
 from trainboost_kit.data.prompts import find_prompts
-from trainboost_kit.data.shapes import Columns, Shape
+from trainboost_kit.data.shapes import Columns, Shape, find_answers
 
 Task = Literal[
     "answers",
@@ -32,26 +33,30 @@ COLUMN_FLAGS = {
     "label": "label_column",
     "text_pair": "text_pair_column",
 }
-"""For each field of `Columns`."""
+"""The flag for each field of `Columns`."""
 
 
-class _Reading(NamedTuple):
+class TaskColumns(NamedTuple):
     find: Callable[[Collection[str], Columns], Shape | None]
     needs: str
+    """For the message when `find` finds nothing."""
     fields: tuple[str, ...]
-    """Those of `Columns` that it takes."""
+    """The fields of `Columns` that it takes."""
 
 
 _PROMPT = ("prompt", "messages")
 _PAIR = "a chosen and a rejected answer", (*_PROMPT, "chosen", "rejected")
-_READINGS: dict[Task, _Reading] = {
-    "pairs": _Reading(find_pairs, *_PAIR),
-    "pairs and margins": _Reading(partial(find_pairs, with_margin=True), *_PAIR),
-    "verdicts": _Reading(find_verdicts, "a prompt, an answer and a label", (*_PAIR[1], "completion", "label")),
-    "prompts": _Reading(find_prompts, "a prompt", _PROMPT),
-    "prompts and columns": _Reading(partial(find_prompts, passes_all=True), "a prompt", _PROMPT),
-    "classes": _Reading(find_classes, "a text and a label", ("text", "label", "text_pair")),
-    "classes of one text": _Reading(partial(find_classes, with_pairs=False), "a text and a label", ("text", "label")),
+TASKS: dict[Task, TaskColumns] = {
+    "answers": TaskColumns(find_answers, "a prompt and an answer, messages, or text", (*_PROMPT, "completion", "text")),
+    "pairs": TaskColumns(find_pairs, *_PAIR),
+    "pairs and margins": TaskColumns(partial(find_pairs, with_margin=True), *_PAIR),
+    "verdicts": TaskColumns(find_verdicts, "a prompt, an answer and a label", (*_PAIR[1], "completion", "label")),
+    "prompts": TaskColumns(find_prompts, "a prompt", _PROMPT),
+    "prompts and columns": TaskColumns(partial(find_prompts, passes_all=True), "a prompt", _PROMPT),
+    "classes": TaskColumns(find_classes, "a text and a label", ("text", "label", "text_pair")),
+    "classes of one text": TaskColumns(
+        partial(find_classes, with_pairs=False), "a text and a label", ("text", "label")
+    ),
 }
 # In the order in which they are tried.
 _COMMANDS: dict[Task, str] = {
@@ -63,29 +68,29 @@ _COMMANDS: dict[Task, str] = {
 }
 
 
-def column_fields(task: Task) -> tuple[str, ...]:
-    return _READINGS[task].fields if task in _READINGS else (*_PROMPT, "completion", "text")
-
-
 def find_shape(task: Task, names: Sequence[str], columns: Columns, as_chat: bool = True) -> Shape:
-    if task not in _READINGS:
-        return shapes.find_shape(names, columns, as_chat)
-    reading = _READINGS[task]
-    if shape := reading.find({canonical(name) for name in names}, columns):
-        return shapes.checked(shape, names, columns, as_chat)
-    flags = ", ".join(f"--{COLUMN_FLAGS[field]}" for field in reading.fields if field not in ("messages", "text_pair"))
-    flags = flags.replace("dataset_text_field", "text_column")
-    raise RowError(
-        f"{shapes.listed(names)}, but this method needs {reading.needs}. Name the columns with {flags}.{_hint(names)}"
-    )
+    """The shape of rows with these column `names`. Each column that it reads must be there exactly once."""
+    (find, needs, fields), known = TASKS[task], Counter(map(canonical, names))
+    has_columns = f"has the columns {', '.join(repr(str(name)[:40]) for name in names[:20])}"
+    if not (shape := find(known, columns)):
+        flags = ", ".join(f"--{COLUMN_FLAGS[field]}" for field in fields).replace("dataset_text_field", "text_column")
+        raise RowError(
+            f"{has_columns}, which make no known shape: this method needs {needs}. "
+            f"Name the columns with {flags}.{_hint(names)}"
+        )
+    for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages, columns.text_pair)))):
+        if name not in known:
+            raise RowError(f"{has_columns}, and no '{name}'. Check the name.")
+    for name, count in known.items():
+        if count > 1 and (shape.uses(name) or shape.passes_on(name)):
+            raise RowError(f"has two columns named '{name}'. Rename one.")
+    return replace(shape, as_chat=as_chat).spelled(names)
 
 
 def is_header(task: Task, names: Sequence[str], columns: Columns) -> bool:
-    if task not in _READINGS:
-        return shapes.is_header(names, columns)
     known = {canonical(name) for name in names}
     try:
-        shape = _READINGS[task].find(known, columns)
+        shape = TASKS[task].find(known, columns)
     except RowError:  # it can be read in several ways
         return True
     return shape is not None and known.issuperset(shape.needed)

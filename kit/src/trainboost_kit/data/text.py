@@ -19,17 +19,17 @@ UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "
 
 _DETECTED_BYTES = 16 << 20
 _ASCII = bytes([*b"\t\n\r", *range(32, 127)])
-# Below this confidence, a guess stands only if those that come close read the same. The commonest needs less of a lead.
-# That doesn't hold against Turkish, which differs from it only where it has Icelandic's letters.
+# Below `_SURE`, a guess is accepted only if its close rivals decode to the same text. Windows-1252, the commonest,
+# needs a smaller lead, except over Turkish, which differs from it only in the places of Icelandic's letters.
 _SURE, _CLOSE, _CLOSE_TO_WESTERN = 0.25, 0.6, 0.9
 _WESTERN, _TURKISH = ("Windows-1252", "ISO-8859-1"), "Windows-1254"
-_LEAST = 0.01  # for any other guess
+_MIN_CONFIDENCE = 0.01  # the least confidence for a guess that isn't Western
 _CURE = "Check that its suffix is right, and save the file as UTF-8, or name its encoding with --data_encoding."
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 
 def find_encoding(path: Path, rules: int = DATA_RULES) -> str:
-    """As chardet sees the start of the file. What follows an ASCII start is held to UTF-8."""
+    """Guess the encoding from the start of the file, with chardet. An ASCII start means UTF-8."""
     import chardet
 
     with _open(path) as file:
@@ -48,7 +48,7 @@ def find_encoding(path: Path, rules: int = DATA_RULES) -> str:
             if each["confidence"] > (confidence * _CLOSE if each["encoding"] == _TURKISH else least)
         )
         close = [codecs.lookup(str(each)).name for each in rivals]
-        is_wild = confidence < _LEAST and found not in _WESTERN
+        is_wild = confidence < _MIN_CONFIDENCE and found not in _WESTERN
         if is_wild or len({start.decode(each, "replace") for each in close}) > 1:
             raise ConfigurationError(
                 f"{path} is not UTF-8, and may be {'in any code page' if is_wild else ' or '.join(close[:3])}. "

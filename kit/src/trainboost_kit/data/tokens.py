@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
-from trainboost_kit.data.fields import Example, RowError, parsed
+from trainboost_kit.data.fields import Example, RowError, parse_json
 
 TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks", "seq_lengths")
 MASK_COLUMNS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
@@ -34,7 +34,7 @@ def read_tokens(row: Mapping[str, Any], vocabulary: int | None) -> Example:
 
 
 def _integers(name: str, values: Any) -> list[int]:
-    values = parsed(values, name)
+    values = parse_json(values, name)
     if not (isinstance(values, list) and all(isinstance(each, int) for each in values)):
         raise RowError(f"must have a list of token numbers in '{name}'. {_FIX}")
     return [int(each) for each in values]

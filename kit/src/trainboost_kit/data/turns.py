@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainboost_kit.data.fields import BlankCell, Example, RowError, canonical, is_blank, parsed
-from trainboost_kit.data.messages import UNTRAINED, Message, has_answer, read_history, read_messages, read_tools
+from trainboost_kit.data.fields import BlankCell, Example, RowError, canonical, is_blank, parse_json
+from trainboost_kit.data.messages import WEIGHT_KEY, Message, has_answer, read_history, read_messages, read_tools
 from trainboost_kit.data.shapes import CONVERSATIONS, QUESTIONS, Columns, Shape, as_lines, read_text
 
 Turns = str | list[Message]
@@ -19,7 +19,7 @@ _JOINED = ("input", "context")
 @dataclass(frozen=True)
 class PromptShape(Shape):
     prompt: tuple[str, ...] = ()
-    """Its column, and those that join it. Empty if the answers hold it."""
+    """The prompt's column, and those that are appended to it. Empty if the answers contain the prompt."""
     is_verbatim: bool = False
     """Whether the columns have TRL's own names, under which text gets no chat template."""
 
@@ -32,13 +32,13 @@ class PromptShape(Shape):
         if is_blank(row.get(first)):
             raise BlankCell(f"'{first}'")
         if first in CONVERSATIONS:
-            return read_messages(parsed(row[first], first), first)
+            return read_messages(parse_json(row[first], first), first)
         if isinstance(prompt := read_turns(row, first), list):
             return prompt
         return "\n\n".join([prompt, *(read_text(row, name) for name in more if not is_blank(row.get(name)))])
 
     def example(self, row: Mapping[str, Any], prompt: Turns, **answers: Turns) -> Example:
-        """All text, or all messages."""
+        """An example whose prompt and answers are all text, or else all messages."""
         system = None if is_blank(row.get("system")) else read_text(row, "system")
         history, request = read_history(row.get("history")), _request(row.get("input"))
         if isinstance(prompt, str) and all(isinstance(each, str) for each in answers.values()):
@@ -53,7 +53,7 @@ class PromptShape(Shape):
             "prompt": opening,
             **{name: _answer(name, turns) for name, turns in answers.items()},
             "tools": read_tools(row.get("tools") or row.get("functions") or request.get("tools")),
-            "chat_template_kwargs": parsed(row.get("chat_template_kwargs"), "chat_template_kwargs") or {},
+            "chat_template_kwargs": parse_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {},
         }
 
 
@@ -61,14 +61,14 @@ def read_turns(row: Mapping[str, Any], name: str) -> Turns:
     """Messages may be a list, one message alone, or either as JSON in a table's cell."""
     value = _request(row[name]).get("messages", row[name])
     if isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
-        value = parsed(value, name)
+        value = parse_json(value, name)
     if isinstance(value, dict | list):
         return read_messages([value] if isinstance(value, dict) else value, name)
     return read_text(row, name)
 
 
 def split_last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """All up to the user's last message, and what follows it."""
+    """Split a conversation after the user's last message."""
     start = 1 + max((at for at, each in enumerate(messages) if each["role"] == "user"), default=-1)
     if not start:
         raise BlankCell("message from the user")
@@ -101,13 +101,13 @@ def _request(value: Any) -> Mapping[str, Any]:
 
 
 def _weightless(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != UNTRAINED}
+    return {key: value for key, value in message.items() if key != WEIGHT_KEY}
 
 
 def _answer(name: str, turns: Turns) -> list[Message]:
     messages = as_messages(turns, "assistant")
     if not has_answer(messages):
         raise BlankCell(f"answer in '{name}', or an empty one")
-    if any(UNTRAINED in each for each in messages):
+    if any(WEIGHT_KEY in each for each in messages):
         raise RowError(f"has a message of weight 0 in '{name}', but this method scores whole answers. Remove it.")
     return messages

@@ -37,9 +37,9 @@ def split_flags(argv: Sequence[str]) -> list[list[str]]:
 
 
 def check_repeats(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[str]:
-    """argparse keeps only a flag's last value. That may override a setting, but not drop an input or part of a list.
+    """Refuse a repeated flag if argparse, which keeps only the last value, would drop an input or part of a list.
 
-    Gives the names of the settings that `argv` has.
+    Returns the names of the settings that `argv` has.
     """
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     given: dict[str, list[str]] = {}
@@ -61,7 +61,7 @@ def check_repeats(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[s
 
 
 def add_data_flags(parser: Parser) -> Any:
-    """Add the flags that `Reader.from_flags` reads, and give their group."""
+    """Add the flags that `Reader.from_flags` reads, and return their group."""
     group = parser.add_argument_group("reading the data")
     add = group.add_argument
     add("--prompt_column", nargs="+", metavar="NAME", help="the questions; several columns are joined")

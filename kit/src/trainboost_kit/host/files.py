@@ -1,4 +1,4 @@
-"""Writes files and folders so that they appear whole or not at all."""
+"""Writes files and folders atomically: they appear complete or not at all."""
 
 import glob
 import os
@@ -16,14 +16,14 @@ _STAGED = ".partial"
 
 
 def flush(folder: Path) -> None:
-    """Put all the files in `folder` on the disk. It may also be a single file."""
+    """`fsync` every file in `folder`, which may also be a single file."""
     for each in filter(Path.is_file, [folder, *folder.rglob("*")]):
         with each.open("rb+") as file:
             os.fsync(file.fileno())
 
 
 def publish(staged: Path, path: Path) -> None:
-    """Give a finished file or folder its name. It is flushed first, or a power cut could leave empty files there."""
+    """Rename a finished file or folder to `path`. It is flushed first, or a power cut could leave empty files."""
     flush(staged)
     if path.is_dir() and not any(path.iterdir()):
         path.rmdir()  # Windows renames nothing onto a folder
@@ -32,14 +32,14 @@ def publish(staged: Path, path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Gives a name at which to make a file or folder. It becomes `path` if the block succeeds, or is removed."""
+    """Yields a temporary path for a file or folder. It becomes `path` if the block succeeds, or is removed."""
     with tempfile.TemporaryDirectory(_STAGED, f".{path.name}.", path.parent, ignore_cleanup_errors=True) as holder:
         yield (staged := Path(holder, path.name))
         publish(staged, path)
 
 
 @contextmanager
-def claiming(output: Path, path: Path) -> Iterator[None]:
+def locking_output(output: Path, path: Path) -> Iterator[None]:
     """Keep other commands off `output` with a lock at `path`, and remove what a killed one had staged for it."""
     try:
         lock = FileLock(path).acquire(blocking=False)
@@ -57,6 +57,9 @@ def claiming(output: Path, path: Path) -> Iterator[None]:
                 path.unlink()
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomic(path: Path, text: str) -> None:
     with atomic(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="replace")
+
+
+write_whole, claiming = write_atomic, locking_output  # MOVED

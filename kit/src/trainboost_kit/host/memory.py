@@ -1,4 +1,4 @@
-"""Amounts of memory: as people write them, what is free, and what the chunked heads hold."""
+"""Memory sizes: parsing and printing them, how much is free, and what the chunked heads use."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ FUSED_HEAD_BYTES = 256 * MIB
 SCORE_BYTES = 16 * MIB
 """The scores that attention in blocks holds at a time."""
 SLACK = {"cpu": 1.25, "gpu": 1.1}
-"""By how much an allocator's gaps multiply the memory that tensors hold."""
+"""The factor by which fragmentation raises the memory that tensors hold."""
 
 
 def parse_size(text: str) -> int:
@@ -32,7 +32,7 @@ def format_size(size: int) -> str:
 
 
 def trainer_head_bytes(positions: int, vocabulary: int, has_softcap: bool = False) -> int:
-    """The most that TRL's own head holds: a tile of logits, and the temporaries of its backward without Triton."""
+    """The peak bytes of TRL's own head: a tile of logits, and the temporaries of its backward without Triton."""
     rows, columns = 4096, 32768
     return 4 * min(positions, rows) * (columns + (9 if has_softcap else 8) * min(vocabulary, columns))
 

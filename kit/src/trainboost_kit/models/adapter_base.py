@@ -22,7 +22,7 @@ class AdapterBase(Record):
     name: str
     revision: str | None
     dtype: Literal["float32", "float16", "bfloat16"]
-    """What the weights were loaded as, before any rounding."""
+    """The dtype in which the weights were loaded, before quantisation."""
     sections: dict[str, dict[str, Any]]
     """What goes under `peft.quantization` to load the base the same way again."""
     quantization: dict[str, Any]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import torch
@@ -37,7 +36,7 @@ def rewrites_base(config: "PeftConfig | None") -> bool:
 
 
 def check_initialization(name: str, config: "PeftConfig") -> None:
-    """PEFT repeats it on loading, which gives the trained base only if it takes no data and no random numbers."""
+    """PEFT repeats the initialisation on loading. That restores the base only if it needs no data or randomness."""
     if rewrites_base(config) and config.init_lora_weights.lower() not in _REPEATABLE_INITS:
         raise UnsupportedModelError(
             f"{name} began with init_lora_weights='{config.init_lora_weights}', which changed the base in a way that "
@@ -46,25 +45,25 @@ def check_initialization(name: str, config: "PeftConfig") -> None:
 
 
 def needs_saved_class(config: PreTrainedConfig, shapes: Shapes | None, trust_remote_code: bool) -> bool:
-    """Whether the model must open whole: it has no class for text alone, or the adapter's names fit the whole."""
+    """Whether to load the checkpoint's own class: there is no text-only one, or the adapter's names fit it better."""
     whole, text = model_class(config, as_saved=True), model_class(config)
     if whole is text:
         return issubclass(whole, PreTrainedModel)
     if not shapes or config.get_text_config() is config:
         return False
-    fits = [_fit(skeleton(deepcopy(config), trust_remote_code, as_saved), shapes) for as_saved in (False, True)]
+    fits = [_count_matches(skeleton(config, trust_remote_code, as_saved), shapes) for as_saved in (False, True)]
     return fits[1] > fits[0]
 
 
 def trained_vocabulary(model: PreTrainedModel, shapes: Shapes, config: "PeftConfig") -> int:
-    """For an adapter that records none: the size that its tensors show."""
+    """The vocabulary size that an adapter's tensors imply, for one that doesn't record it."""
     for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         name = next((name for name, module in model.named_modules() if module is end), None)
         axes = {"weight": 0, "base_layer.weight": 0, "token_adapter.base_layer.weight": 0, "lora_embedding_A": 1}
         for part, axis in {**axes, "lora_B.weight": 0}.items():
             if (shape := shapes.get(f"{name}.{part}")) and shape[axis] != len(end.weight):
                 return shape[axis]
-    return max(len(model.get_input_embeddings().weight), max(trained_rows(config), default=0) + 1)
+    return max(len(model.get_input_embeddings().weight), max(trained_token_ids(config), default=0) + 1)
 
 
 @torch.no_grad()
@@ -79,19 +78,19 @@ def resize_vocabulary(model: PreTrainedModel, rows: int) -> None:
 
 
 def count_scores(shapes: Shapes) -> int:
-    """The outputs of the classifier that an adapter holds."""
+    """The number of outputs of the classifier head in an adapter."""
     heads = [shape[0] for name, shape in shapes.items() if re.match(r"(score|classifier)\..*weight", name)]
     return min(heads, default=1)
 
 
-def trained_rows(config: "PeftConfig") -> list[int]:
+def trained_token_ids(config: "PeftConfig") -> list[int]:
     """The tokens whose own rows of the embeddings or the head the adapter trains."""
     chosen = getattr(config, "trainable_token_indices", None) or []
     return sorted({token for each in (chosen.values() if isinstance(chosen, dict) else [chosen]) for token in each})
 
 
-def changes_ends(config: "PeftConfig") -> bool:
-    """Whether it may adapt or train the embeddings or the head."""
+def changes_embeddings_or_head(config: "PeftConfig") -> bool:
+    """Whether the adapter may wrap or train the embeddings or the LM head."""
     if config.is_prompt_learning or getattr(config, "trainable_token_indices", None):
         return True
     targets, ends = getattr(config, "target_modules", None) or (), ("model.embed_tokens", "lm_head")
@@ -102,7 +101,7 @@ def changes_ends(config: "PeftConfig") -> bool:
 
 
 def load_tensors(model: Model, name: str, is_trainable: bool = False) -> None:
-    """Into the adapter that `model` has. PEFT alone would skip what doesn't match, and leave the base's results."""
+    """Load the adapter `name` into `model`'s, and raise on any mismatch. PEFT alone would silently skip those."""
     try:
         result = model.load_adapter(
             name, "default", is_trainable=is_trainable, torch_device="cpu", strict_adapter_check="ignore"
@@ -127,7 +126,10 @@ def _misfit(name: str, problem: str) -> UnsupportedModelError:
     )
 
 
-def _fit(model: nn.Module, shapes: Shapes) -> int:
+def _count_matches(model: nn.Module, shapes: Shapes) -> int:
     """How many of the modules that lead to the adapter's tensors the model has."""
     paths = {".".join(parts[:end]) for parts in (key.split(".") for key in shapes) for end in range(1, len(parts))}
     return len(paths & {name for name, _ in model.named_modules()})
+
+
+changes_ends = changes_embeddings_or_head  # MOVED

@@ -45,13 +45,13 @@ def labels_of(config: PreTrainedConfig) -> list[str]:
 
 
 def unnamed_labels(count: int) -> list[str]:
-    """As transformers names them."""
+    """transformers' default label names."""
     return [f"LABEL_{number}" for number in range(count)]
 
 
 @contextmanager
 def expecting_new_head(is_expected: bool) -> Iterator[None]:
-    """Hides transformers' table of missing and unused weights. `require_whole` checks the backbone's."""
+    """Hides transformers' table of missing and unused weights. `require_all_weights` checks the backbone's."""
     before = logging.get_verbosity()
     logging.set_verbosity(logging.ERROR if is_expected else before)
     try:
@@ -61,13 +61,10 @@ def expecting_new_head(is_expected: bool) -> Iterator[None]:
 
 
 def missing_pooler(model: PreTrainedModel, loading_info: Mapping[str, Any]) -> list[str]:
-    """Its name, if the checkpoint has none. Training on masked words doesn't use it, so it is as new as the head."""
+    """The pooler's name, if the checkpoint lacks it. Masked-LM training doesn't use it, so it is new like the head."""
     name = f"{model.base_model_prefix}.pooler"
-    return (
-        [name]
-        if head_modules(model) and any(key.startswith(f"{name}.") for key in loading_info["missing_keys"])
-        else []
-    )
+    is_missing = any(key.startswith(f"{name}.") for key in loading_info["missing_keys"])
+    return [name] if is_missing and head_modules(model) else []
 
 
 def head_modules(model: PreTrainedModel) -> list[str]:

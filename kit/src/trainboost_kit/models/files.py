@@ -32,19 +32,19 @@ def is_gguf(name: object) -> bool:
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
-def lasting_name(name: str) -> str:
-    """One that holds from any folder. A link to a file keeps its name, since other parts are found by that."""
+def absolute_name(name: str) -> str:
+    """A model's name that works from any directory. A link to a file keeps its name, by which shards are found."""
     path = Path(name)
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name) if path.exists() else name
 
 
 def find_file(name: str, filename: str, **hub: Any) -> str | None:
-    """In a folder or a hub repository, if it is there."""
+    """The path of a file in a folder or a hub repository, or None."""
     return None if is_gguf(name) else compat.find_file(name, filename, **hub)
 
 
 def locate(name: str, **source: Any) -> Path:
-    """A model's config, or its GGUF file, on this machine."""
+    """The local path of a model's config, or of its GGUF file."""
     hub = hub_arguments(source)
     return Path(
         gguf_reader(name).open_file(name, **hub).name if is_gguf(name) else find_file(name, _CONFIG, **hub) or name
@@ -60,7 +60,7 @@ def resolve_revision(name: str, **source: Any) -> str | None:
 
 
 def copy_processor(folder: Path, name: str, **hub: Any) -> None:
-    """Give a saved model the settings for pictures of the model `name`, unless it has some. They need not load here."""
+    """Copy the processor's files from the model `name`, unless `folder` has some. The processor need not load here."""
     if any((folder / each).exists() for each in PROCESSOR_FILES):
         return
     template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
@@ -122,7 +122,7 @@ def context_length(config: "PreTrainedConfig") -> int | None:
 
 
 def count_positions(config: "PreTrainedConfig") -> int | None:
-    """The context of a model with a table of positions, past which it fails. Other models only get worse."""
+    """The hard length limit of a model with absolute position embeddings. None for others, which only get worse."""
     is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
     return None if is_unbounded else context_length(config)
 
@@ -154,10 +154,13 @@ def check_files(folder: Path, cure: str = REDOWNLOAD) -> None:
             raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {cure}") from None
 
 
-def require_whole(name: str, loading_info: Mapping[str, Any], new_modules: Collection[str] = ()) -> None:
+def require_all_weights(name: str, loading_info: Mapping[str, Any], new_modules: Collection[str] = ()) -> None:
     """transformers would fill in a missing weight at random, and go on. Only `new_modules` may start so."""
     prefixes = tuple(f"{each}." for each in new_modules)
     if missing := sorted(key for key in loading_info["missing_keys"] if not key.startswith(prefixes)):
         is_pooler = all(".pooler." in key for key in missing)
         cure = "A new pooler must train with the head, so load it without quantising." if is_pooler else REDOWNLOAD
         raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {cure}")
+
+
+require_whole, lasting_name = require_all_weights, absolute_name  # MOVED

@@ -1,4 +1,4 @@
-"""Knows a model by its content: checksums of a sample of each stored tensor, and the settings that it computes by.
+"""Identifies a model by checksums of a sample of each stored tensor, and by the settings that affect its output.
 
 They come from the files, so they are the same however the model is loaded, quantised, sharded or streamed.
 """
@@ -45,8 +45,7 @@ class Fingerprint(BaseModel):
         settings["quant_method"] = quantization_of(config).get("quant_method")
         if is_gguf(name):
             return cls(tensors=_checksums(_gguf_tensors(name, source)), settings=settings)
-        folder = locate(name, **source).parent
-        tensors = _safetensors(str(folder), getattr(config, "transformers_weights", None))
+        tensors = _safetensors(str(locate(name, **source).parent), getattr(config, "transformers_weights", None))
         return cls(tensors=_checksums(tensors), settings=settings)
 
     @classmethod
@@ -54,7 +53,7 @@ class Fingerprint(BaseModel):
         return cls(tensors=_checksums(_safetensors(name, "adapter_model.safetensors")))
 
     def difference(self, now: Self) -> str | None:
-        """What has changed, if anything has. To save a model again, in any shards or float dtype, changes nothing."""
+        """What has changed, or None. Saving a model again, in other shards or another float dtype, is no change."""
         for key, value in self.settings.items():
             if now.settings.get(key, value) != value:
                 return f"{key} was {value}, and now it is {now.settings[key]}"
@@ -88,7 +87,7 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _stem(name: str) -> str:
-    """From the layer's number on. What comes before that depends on the class that saved the model."""
+    """A tensor's name from the layer's number on. The prefix depends on the class that saved the model."""
     found = re.search(r"\.(\d+\..*)", name)
     return found[1] if found else ".".join(name.split(".")[-2:])
 

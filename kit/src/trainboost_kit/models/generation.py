@@ -23,22 +23,22 @@ def read_generation_config(name: str, **hub: Any) -> GenerationConfig | None:
 
 
 def stop_tokens(*configs: Any) -> list[int]:
-    """Of anything with an `eos_token_id`, which may be one number or several."""
+    """The `eos_token_id`s of these configs or tokenizers, each of which may have one or several."""
     found = (getattr(each, "eos_token_id", None) for each in configs)
-    return list(dict.fromkeys(token for ids in found if ids is not None for token in _listed(ids)))
+    return list(dict.fromkeys(token for ids in found for token in ([ids] if isinstance(ids, int) else ids or ())))
 
 
 def require_finite(
-    logits: Tensor, name: str = "The model", cure: str = "Check that its weights are whole, or try --dtype float32."
+    logits: Tensor, name: str = "The model", cure: str = "Check that its weights are intact, or try --dtype float32."
 ) -> Tensor:
-    """`argmax` would pick a token all the same. Minus infinity is allowed, since it only rules a token out."""
+    """Raise on NaN or infinity, which `argmax` would hide. Minus infinity is allowed: it only rules a token out."""
     if not logits.amax(-1).isfinite().all():
         raise NotFiniteError(f"{name} gives NaN or infinite scores. {cure}")
     return logits
 
 
 def make_savable(model: PreTrainedModel) -> str | None:
-    """Drop the settings that generation ignores and transformers refuses to save. Gives a note if there were any."""
+    """Drop the settings that generation ignores and transformers refuses to save. Returns a note if there were any."""
     config = getattr(model, "generation_config", None)
     if config is None or _is_valid(config):
         return None
@@ -52,10 +52,6 @@ def make_savable(model: PreTrainedModel) -> str | None:
             setattr(config, name, before)
             dropped.append(f"{name} {settings[name]}")
     return f"The generation config is saved without {', '.join(dropped)}, which its other settings rule out."
-
-
-def _listed(ids: int | list[int]) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids
 
 
 def _is_valid(config: GenerationConfig) -> bool:

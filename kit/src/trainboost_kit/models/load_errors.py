@@ -57,7 +57,7 @@ def explaining_load(name: str, flag: str = "--model", base: str | None = None) -
 
 
 def gated_advice(error: BaseException | None) -> str | None:
-    """What to do, if behind this error is a repository on the Hub that must grant access first."""
+    """What to do, if a gated repository on the Hub caused this error."""
     from huggingface_hub.errors import GatedRepoError
 
     while error is not None and not isinstance(error, GatedRepoError):

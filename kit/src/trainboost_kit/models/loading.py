@@ -26,13 +26,13 @@ from trainboost_kit.models.files import (
     is_gguf,
     quantization_of,
     read_config,
-    require_whole,
+    require_all_weights,
     without_hub_kernels,
 )
 from trainboost_kit.models.generation import read_generation_config
 
 
-def model_class(config: PreTrainedConfig | None = None, as_saved: bool = False) -> Any:
+def model_class(config: PreTrainedConfig | None, as_saved: bool = False) -> Any:
     """The class that opens a checkpoint: its language model, or if `as_saved` all of it, with any vision tower."""
     if config is not None and is_classifier(config):
         return getattr(transformers, config.architectures[0], AutoModelForSequenceClassification)
@@ -56,15 +56,15 @@ def require_language_model(name: str, config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal):
         kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
         raise UnsupportedModelError(
-            f"{name} is an {kind} model, and this needs a causal language model, which has only a decoder. Name one."
+            f"{name} is an {kind} model, and this needs a causal language model, which has only a decoder. Use one."
         )
 
 
 def skeleton(
     config: PreTrainedConfig, trust_remote_code: bool | None = None, as_saved: bool = False
 ) -> PreTrainedModel:
-    """The model with no weights."""
-    kind = model_class(config, as_saved)
+    """The model on the meta device, with no weights, and with its own copy of `config`."""
+    kind, config = model_class(config, as_saved), deepcopy(config)
     with torch.device("meta"):
         if issubclass(kind, PreTrainedModel):
             return kind(config)
@@ -105,7 +105,7 @@ def load_model(name: str, **arguments: Any) -> PreTrainedModel:
 def checked(name: str, model: PreTrainedModel, loading_info: Mapping[str, Any]) -> PreTrainedModel:
     """Raise if a weight is missing, other than a classifier's new ones. `new_modules` then names those."""
     model.new_modules = [*head_modules(model), *missing_pooler(model, loading_info)]
-    require_whole(name, loading_info, model.new_modules)
+    require_all_weights(name, loading_info, model.new_modules)
     return model
 
 
@@ -117,7 +117,7 @@ def load_deferred(
     tensors = open_weights(getattr(config, "transformers_weights", None))
     _refuse_unknown_quantization(name, config, arguments, tensors)
     # The Auto class finds the model's class and config, but takes no state dict.
-    empty = skeleton(deepcopy(config), arguments.get("trust_remote_code"), arguments.pop("as_saved", False))
+    empty = skeleton(config, arguments.get("trust_remote_code"), arguments.pop("as_saved", False))
     if type(empty.config) is not type(config):  # the text model of a checkpoint that holds more
         whole, config = config, config.get_text_config()
         vars(config).update({key: vars(whole)[key] for key in ("quantization_config", "dtype") if vars(whole).get(key)})
@@ -127,7 +127,7 @@ def load_deferred(
         model, info = type(empty).from_pretrained(
             None, config=config, state_dict=dict(tensors), output_loading_info=True, **without_hub_kernels(arguments)
         )
-    require_whole(name, info, head_modules(model))
+    require_all_weights(name, info, head_modules(model))
     model.name_or_path = model.config.name_or_path = str(name)
     return (model, info) if wants_info else model
 

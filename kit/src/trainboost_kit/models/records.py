@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ValidationError
 
 from trainboost.errors import UnsupportedModelError
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 
 
 class Record(BaseModel):
@@ -26,4 +26,4 @@ class Record(BaseModel):
             raise UnsupportedModelError(f"{path} is damaged ({cause}). Copy it again from the run.") from None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        write_whole(Path(folder, self.file_name), json.dumps(self.model_dump(mode="json"), indent=2))
+        write_atomic(Path(folder, self.file_name), json.dumps(self.model_dump(mode="json"), indent=2))

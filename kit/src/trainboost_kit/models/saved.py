@@ -36,7 +36,7 @@ from trainboost_kit.models.files import (
     quantization_of,
     read_config,
     read_tokenizer,
-    require_whole,
+    require_all_weights,
     without_hub_kernels,
 )
 from trainboost_kit.models.fingerprint import Fingerprint
@@ -47,9 +47,9 @@ from trainboost_kit.models.training_record import TrainingRecord
 
 
 class SavedModel:
-    """A folder or hub name. `base` overrides where an adapter's base is, and `as_is` takes it as it is.
+    """A model or an adapter, by folder or hub name. `base` overrides where an adapter's base is.
 
-    Otherwise it is quantised as in training, and refused if it has changed. A `revision` is that of a whole model.
+    Unless `as_is`, the base is quantised as in training, and refused if it has changed. `revision` is for a full model.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class SavedModel:
         self._source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
         self.shapes: adapters.Shapes = {}
         self.whole: PreTrainedModel | None = None
-        """The model around the one that `load` gave, if that is only its language model."""
+        """The vision-language model, if `load` returned only the language model inside it."""
         self.training = TrainingRecord.of(name, revision=revision)
         if self._find("adapter_config.json"):
             from peft import PeftConfig
@@ -90,7 +90,7 @@ class SavedModel:
 
     @property
     def revision(self) -> str | None:
-        """Of the base."""
+        """The base's revision."""
         return self._source.get("revision")
 
     @property
@@ -99,12 +99,12 @@ class SavedModel:
 
     @property
     def config_changes(self) -> dict[str, Any]:
-        """A whole model's own config has them."""
+        """What an adapter's run set in the base's config. A full model's own config has those already."""
         return deepcopy(self.training.config_changes) if self.adapter else {}
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        """The base's, as the adapter needs it."""
+        """The base's config, with the changes and the labels that the adapter needs."""
         config = read_config(self.base, **self._source, **self.config_changes)
         if is_gguf(self.base):
             config.update(self.config_changes)
@@ -116,7 +116,7 @@ class SavedModel:
 
     @property
     def is_classifier(self) -> bool:
-        """Or a reward model, which has one score."""
+        """Also true of a reward model, which has one score."""
         return is_classifier(self.config)
 
     @cached_property
@@ -149,7 +149,7 @@ class SavedModel:
         with expecting_new_head(self.is_classifier):
             model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
         trained = [name for name in missing_pooler(model, info) if any(key.startswith(name) for key in self.shapes)]
-        require_whole(self.base, info, [*head_modules(model), *trained] if self.adapter else ())
+        require_all_weights(self.base, info, [*head_modules(model), *trained] if self.adapter else ())
         if self.adapter and not self.record and is_dequantizable(self.config) and framework.requires_custom_loading:
             model = model.dequantize(model.dtype)  # as it was trained
         tokenizer = self.load_tokenizer()
@@ -171,7 +171,7 @@ class SavedModel:
         config.inference_mode, config.base_model_name_or_path = True, None  # PEFT would warn of a moved base
         adapters.load_tensors(model := get_peft_model(base, config), self.name)
         model.eval()
-        if (sample := self.training.logits) and not (self.training.base or self._as_is):  # all that it has to go by
+        if (sample := self.training.logits) and not (self.training.base or self._as_is):  # no fingerprint to check
 
             def forward(tokens: torch.Tensor) -> torch.Tensor:
                 return base(input_ids=tokens.to(base.device), use_cache=False).logits
@@ -184,7 +184,7 @@ class SavedModel:
         return accept_plain_text(self._read(read_tokenizer, is_own=self.has_tokenizer))
 
     def load_processor(self) -> Any:
-        """For a model that takes pictures."""
+        """The processor of a vision-language model."""
         return self._read(AutoProcessor.from_pretrained, is_own=any(map(self._find, PROCESSOR_FILES)))
 
     def _read(self, read: Any, is_own: bool) -> Any:
@@ -193,7 +193,7 @@ class SavedModel:
         return read(self.base, **self._source)
 
     def add_loader(self, framework: AccelerationFramework) -> None:
-        """Have the base quantised as it was in training."""
+        """Switch on the plugin that quantises the base as it was in training."""
         for name, options in (self.record.sections if self.record else {}).items():
             framework.set_options(f"peft.quantization.{name}", **options)
 
@@ -203,7 +203,7 @@ class SavedModel:
             self._check_fingerprint()
         if self.record and not self.record.describes(model):
             self.refuse_base(f"they round differently; that run had --dtype {self.record.dtype}")
-        if adapters.changes_ends(self.adapter):
+        if adapters.changes_embeddings_or_head(self.adapter):
             unpack_ends(model)
         if (rows := self._vocabulary(model)) != len(model.get_input_embeddings().weight):
             adapters.resize_vocabulary(model, rows)
@@ -214,7 +214,7 @@ class SavedModel:
         model.generation_config.eos_token_id = stop_tokens(model.generation_config, tokenizer) or None
 
     def fingerprint(self) -> Fingerprint:
-        """Of its own files."""
+        """The fingerprint of its own files: for an adapter, without its base."""
         return Fingerprint.of_adapter(self.name) if self.adapter else Fingerprint.of_model(self.name, **self._source)
 
     def _check_fingerprint(self) -> None:
@@ -236,7 +236,7 @@ class SavedModel:
         """Raise if opening the adapter would write to the base's weights."""
         if not self.adapter:
             return
-        model = skeleton(deepcopy(self.config), self._source["trust_remote_code"], self.as_saved)
+        model = skeleton(self.config, self._source["trust_remote_code"], self.as_saved)
         is_resized = self._vocabulary(model) != len(model.get_input_embeddings().weight)
         if is_resized or adapters.rewrites_base(self.adapter):
             raise ConfigurationError(

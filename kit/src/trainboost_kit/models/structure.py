@@ -13,7 +13,7 @@ _ROUTED_COUNTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "
 
 
 def backbone_name(model: PreTrainedModel) -> str | None:
-    """Of the child that feeds the head. Llama 4 states a prefix that it doesn't have."""
+    """The name of the child that feeds the head. Llama 4's `base_model_prefix` names no child."""
     if (stated := getattr(model, "base_model_prefix", None)) in model._modules:
         return stated
     models = [name for name, child in model.named_children() if isinstance(child, PreTrainedModel)]
@@ -21,7 +21,7 @@ def backbone_name(model: PreTrainedModel) -> str | None:
 
 
 def decoder_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The text model's layers: the list with the most weights, of the decoder's that are as long as the config says."""
+    """The text model's layers: of the decoder's lists with `num_hidden_layers` modules, the one with most weights."""
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}
     if not lists:
         raise UnsupportedModelError(f"{type(model).__name__} has no list of layers. Use a decoder-only model.")
@@ -45,7 +45,7 @@ def repeated_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
-    """One for each layer if they differ, as in Gemma 4, whose config then refuses to give a size for all."""
+    """A config for each layer if they differ, as in Gemma 4, whose own config then raises for per-layer sizes."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 

@@ -1,4 +1,4 @@
-"""What trainboost puts before a chat template: the switches of a run, and a way to take plain text."""
+"""Prefixes for a chat template: a run's `chat_template_kwargs` as defaults, and support for plain-text content."""
 
 import re
 from ast import literal_eval
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 
 _AS_PARTS = (
     "{%- set given = namespace(messages=[]) -%}{%- for each in messages -%}"
@@ -14,48 +14,45 @@ _AS_PARTS = (
     " if each.content is string else each] -%}{%- endfor -%}{%- set messages = given.messages -%}"
 )
 _MARK = "zq0qz"
-_SWITCH = re.compile(r"\{# as trained #\}\{% set (\w+) = \1 if \1 is defined else (.*) %\}\n")
+_DEFAULT = re.compile(r"\{# as trained #\}\{% set (\w+) = \1 if \1 is defined else (.*) %\}\n")
 
 
-def read_switches(template: str) -> dict[str, Any]:
-    """The defaults that `with_switches` gave it."""
-    return {name: literal_eval(value) for name, value in _SWITCH.findall(template)}
+def read_default_kwargs(template: str) -> dict[str, Any]:
+    """The defaults that `with_default_kwargs` put into this template."""
+    return {name: literal_eval(value) for name, value in _DEFAULT.findall(template)}
 
 
-def without_switches(template: str) -> str:
-    return _SWITCH.sub("", template)
+def without_default_kwargs(template: str) -> str:
+    return _DEFAULT.sub("", template)
 
 
-def with_switches(template: str, switches: Mapping[str, Any]) -> str:
-    """With these `chat_template_kwargs` as its defaults, so that whatever renders it prompts as training did."""
-    switches, template = read_switches(template) | dict(switches), without_switches(template)
+def with_default_kwargs(template: str, kwargs: Mapping[str, Any]) -> str:
+    """The template with these `chat_template_kwargs` as defaults, so that any program renders it as training did."""
+    kwargs, template = read_default_kwargs(template) | dict(kwargs), without_default_kwargs(template)
     lines = (
         f"{{# as trained #}}{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
-        for name, value in switches.items()
+        for name, value in kwargs.items()
         if name.isidentifier() and re.search(rf"\b{name}\b", template)
     )
     return "".join(lines) + template
 
 
-def with_fixed_switches(template: str) -> str:
-    """For llama.cpp, which always gives `enable_thinking` a value of its own, so that a default would never apply."""
-    return _SWITCH.sub(lambda found: f"{{% set {found[1]} = {found[2]} %}}\n", template)
+def with_fixed_kwargs(template: str) -> str:
+    """The defaults made constants, for llama.cpp: it always sets `enable_thinking`, so a default would never apply."""
+    return _DEFAULT.sub(lambda found: f"{{% set {found[1]} = {found[2]} %}}\n", template)
 
 
-def save_switches(folder: Path, switches: Mapping[str, Any]) -> None:
-    """Into the templates of a saved tokenizer or processor."""
+def save_default_kwargs(folder: Path, kwargs: Mapping[str, Any]) -> None:
+    """Write the defaults into the templates of a saved tokenizer or processor."""
     for path in (*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")):
-        write_whole(path, with_switches(path.read_text(encoding="utf-8"), switches))
+        write_atomic(path, with_default_kwargs(path.read_text(encoding="utf-8"), kwargs))
 
 
 def accept_plain_text(tokenizer: Any) -> Any:
-    """Give the tokenizer a template that takes both, if its own reads only lists of parts and skips plain text."""
+    """If the tokenizer's template reads only lists of parts and skips plain-text content, make it read both."""
     template = tokenizer.chat_template
-    if (
-        isinstance(template, str)
-        and not _shows_text(tokenizer, template)
-        and _shows_text(tokenizer, _AS_PARTS + template)
-    ):
+    skips_text = isinstance(template, str) and not _shows_text(tokenizer, template)
+    if skips_text and _shows_text(tokenizer, _AS_PARTS + template):
         tokenizer.chat_template = _AS_PARTS + template
     return tokenizer
 
@@ -67,3 +64,7 @@ def _shows_text(tokenizer: Any, template: str) -> bool:
         )
     except Exception:  # a template is a program, and may raise anything
         return False
+
+
+read_switches, with_switches = read_default_kwargs, with_default_kwargs  # MOVED
+with_fixed_switches, save_switches = with_fixed_kwargs, save_default_kwargs  # MOVED

@@ -1,7 +1,5 @@
 """A vision-language model whose language model was loaded, and adapted, alone."""
 
-from copy import deepcopy
-
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
@@ -10,7 +8,7 @@ from trainboost_kit.models.structure import backbone_name
 
 
 def has_separate_tower(config: PreTrainedConfig) -> bool:
-    """Whether opening it as a language model leaves a part of it out."""
+    """Whether loading it as a language model leaves out its vision tower."""
     whole, text = model_class(config, as_saved=True), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return (
         bool(getattr(config, "vision_config", None))
@@ -20,15 +18,15 @@ def has_separate_tower(config: PreTrainedConfig) -> bool:
 
 
 def layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
-    """The linear ones, with the head."""
-    whole = skeleton(deepcopy(config), False, as_saved=True)
+    """The names of the linear layers outside the decoder, the head included."""
+    whole = skeleton(config, False, as_saved=True)
     inside = set(whole.get_decoder().modules()) - {whole.get_output_embeddings()}
     return [name for name, each in whole.named_modules() if isinstance(each, nn.Linear) and each not in inside]
 
 
 def language_model_of(whole: PreTrainedModel) -> PreTrainedModel:
-    """It shares the modules of `whole`, under the names that they have in the class for text alone."""
-    text, decoder = skeleton(deepcopy(whole.config), False), whole.get_decoder()
+    """A text-only model that shares the modules of `whole`, under the text-only class's names."""
+    text, decoder = skeleton(whole.config, False), whole.get_decoder()
     if isinstance(decoder, type(text)):  # as in Llama 4
         return decoder
     text.set_submodule(str(backbone_name(text)), decoder)
@@ -38,7 +36,7 @@ def language_model_of(whole: PreTrainedModel) -> PreTrainedModel:
 
 
 def rejoin(whole: PreTrainedModel, text: PreTrainedModel) -> PreTrainedModel:
-    """Give `whole` what was replaced in its language model. The decoder is shared, so that is all outside it."""
+    """Copy the language model's head and generation config back to `whole`. Their decoder is shared already."""
     whole.set_output_embeddings(text.get_output_embeddings())
     whole.generation_config = text.generation_config
     return whole

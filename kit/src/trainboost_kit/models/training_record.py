@@ -21,7 +21,7 @@ Forward = Callable[["Tensor"], "Tensor"]
 """From a batch of tokens to its logits."""
 
 PROBE_TEXT = "12 + 30 = 42, and Paris is the capital of France."
-BLOWN_UP = "Nothing was saved. Lower --learning_rate, and train again or resume from an earlier checkpoint."
+DIVERGED_ADVICE = "Nothing was saved. Lower --learning_rate, and train again or resume from an earlier checkpoint."
 
 _TOKENS, _COLUMNS, _NEW_TOKENS = 16, 24, 8
 # For float32 and for 16 bits: the error that rounding may always cause, and the most that it ever does.
@@ -36,19 +36,22 @@ class LogitSample(BaseModel):
     is_float32: bool
     trained: list[list[float]]
     untrained: list[list[float]]
-    """With the adapter off. How far another computation is from these shows what rounding alone does."""
+    """With the adapter off. A later computation's distance from these is what rounding alone causes."""
 
     @classmethod
     def of(cls, model: "Model", forward: Forward, tokenizer: "PreTrainedTokenizerBase", is_float32: bool) -> Self:
         import torch
 
-        from trainboost_kit.models.adapters import trained_rows
+        from trainboost_kit.models.adapters import trained_token_ids
         from trainboost_kit.models.generation import require_finite
 
-        new = trained_rows(model.active_peft_config)[:_NEW_TOKENS]
+        new = trained_token_ids(model.active_peft_config)[:_NEW_TOKENS]
         tokens = [*tokenizer(PROBE_TEXT)["input_ids"][:_TOKENS], *new]
         trained, untrained = _both_logits(model, forward, tokens)
-        if not (require_finite(trained, "The trained model", BLOWN_UP).isfinite().all() and untrained.isfinite().all()):
+        if not (
+            require_finite(trained, "The trained model", DIVERGED_ADVICE).isfinite().all()
+            and untrained.isfinite().all()
+        ):
             raise ValueError("they are not finite")  # JSON has no such numbers
         spread = torch.linspace(0, trained.shape[-1] - 1, _COLUMNS).long().tolist()
         columns = sorted({*spread, *new, *trained.argmax(-1).tolist()})
@@ -56,7 +59,7 @@ class LogitSample(BaseModel):
         return cls(tokens=tokens, columns=columns, is_float32=is_float32, **values)
 
     def distance(self, forward: Forward) -> float:
-        """From the trained model, as a share of its logits' size."""
+        """The relative error of `forward` against the trained model's logits."""
         import torch
 
         return self._distance(forward(torch.tensor([self.tokens]))[0], self.trained)
@@ -84,17 +87,17 @@ class TrainingRecord(Record):
     format_version: Literal[1] = 1
     prompt_form: PromptForm | None = None
     vocabulary: int | None = None
-    """The rows of the embeddings, if training changed their number."""
+    """The vocabulary size, if training changed it."""
     logits: LogitSample | None = None
     labels: list[str] | None = None
-    """A classifier's, in the order of its scores. An adapter has no config of its own to hold them."""
+    """A classifier's labels, in the order of its scores. An adapter has no config of its own to hold them."""
     takes_pairs: bool = False
     """Whether a classifier was trained on two texts at a time."""
     base: Fingerprint | None = None
     requested: str | None = None
     """A base on the hub as the run named it: NAME@REVISION."""
     revision: str | None = None
-    """The commit that this stood for."""
+    """The commit that `requested` resolved to."""
     config_changes: dict[str, Any] = Field(default_factory=dict)
     """What the run set in the base's config."""
     other_models: dict[str, Fingerprint] = Field(default_factory=dict)
@@ -102,7 +105,7 @@ class TrainingRecord(Record):
 
     @classmethod
     def of(cls, name: str, **hub: Any) -> Self:
-        """That of a folder or a hub repository, which is empty if there is none."""
+        """The record in a folder or a hub repository, or an empty one."""
         path = find_file(name, cls.file_name, **hub)
         return cls.read(path) if path else cls()
 

@@ -28,7 +28,7 @@ DTYPES = {
     "I64": ("int64", 8),
     "F64": ("float64", 8),
 }
-"""torch's name for each, and its bytes."""
+"""For each safetensors dtype, torch's name and its size in bytes."""
 
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
@@ -120,7 +120,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
             file = WeightsFile.of(path, os.fstat(opened.fileno()))
             length = int.from_bytes(opened.read(8), "little")
             if not 0 < length <= min(_LONGEST_HEADER, file.size - 8):
-                raise ValueError("it has no whole header")
+                raise ValueError("its header is incomplete")
             header = dict(json.loads(opened.read(length)))
         header.pop("__metadata__", None)
         return {key: _entry(file, 8 + length, key, described) for key, described in header.items()}

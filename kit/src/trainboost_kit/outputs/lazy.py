@@ -45,7 +45,7 @@ class LazyTensor(Tensor):
     @torch.compiler.disable
     def value(self) -> Tensor:
         if self.computed is None:
-            # As of the call that made it, even if this read is under `no_grad`.
+            # Use the grad mode of the call that made it, even if this read is under `no_grad`.
             with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
                 self.computed = _Join.apply(self.compute(), self) if self.requires_grad else self.compute().detach()
             for copy in (each() for each in self.copies):  # now, before the reader can change it in place
@@ -75,7 +75,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For the few functions, such as `torch.tensor`, that skip `__torch_function__`."""
+        """Serves the few functions, such as `torch.tensor`, that skip `__torch_function__`."""
         args, kwargs = tree_map_only(LazyTensor, lambda each: each.value().detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -95,7 +95,7 @@ def lazy_tensors(
 
 
 class _Defer(torch.autograd.Function):
-    """Its backward serves readers that take the lazy tensor itself into their graph, as autograd functions do."""
+    """Makes the lazy tensors. Its backward runs if one is passed, still lazy, to a custom autograd function."""
 
     @staticmethod
     def forward(ctx: Any, compute: Any, specs: Sequence[Spec], *sources: Tensor) -> tuple[Tensor, ...]:
@@ -116,7 +116,7 @@ class _Defer(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
-    """The real tensor, whose backward also visits the nodes that DDP has put after the lazy one."""
+    """Returns the real tensor. Its backward also visits the nodes that DDP has attached to the lazy one."""
 
     @staticmethod
     def forward(ctx: Any, real: Tensor, lazy: Tensor) -> Tensor:

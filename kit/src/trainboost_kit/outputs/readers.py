@@ -1,8 +1,8 @@
-"""Decides, for each call of a model, what the plugins may skip without anybody seeing it.
+"""Decides, for each call of a model, what the plugins may skip because the caller (the "reader") won't read it.
 
 - A stock trainer's loss is known, so all that it doesn't read is skipped.
 - A caller who passes labels, and has read only `.loss` so far, gets what was skipped as lazy outputs.
-- For any other, every output is computed as in stock.
+- For any other caller, every output is computed as in stock.
 """
 
 import warnings
@@ -48,7 +48,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_known: bool = False
-    """Whether the reader is sure to read only the loss, the scores, or the positions that predict a label."""
+    """Whether the caller is known to read only the loss, the scores, or the positions that predict a label."""
     reason: Reason | None = None
     """Why every output must be computed now, if it must."""
     wants_states: bool = False
@@ -62,16 +62,16 @@ class Call:
 
 
 class Readers:
-    """One for each model, which all plugins share."""
+    """Tracks who reads one model's outputs. All plugins share it."""
 
     call: Call | None = None
     """The model's call that is under way."""
     trusted_batch: Mapping[str, Any] | None = None
-    """While a stock loss runs: its batch, whose labels it may keep from the model."""
+    """While a stock loss runs: its batch, with the labels that it may not pass to the model."""
     other_ranks_watcher: Reason | None = None
-    """Ranks that run one batch together must all give it the same shape."""
+    """Set if another rank has user code inside its model: ranks that share a batch must give it one shape."""
     other_cure = ""
-    """A plugin's addition to each warning."""
+    """A sentence that a plugin adds to each warning."""
     is_replaying = False
     """Whether a lazy output is being computed, for which the backbone must run stock."""
 
@@ -82,9 +82,9 @@ class Readers:
     def __init__(self, model: Any) -> None:
         self._model, self._backbone = model, model.get_submodule(str(backbone_name(model)))
         self._is_classifier = model.get_output_embeddings() is None
-        self._said: set[Reason] = set()
+        self._warned: set[Reason] = set()
         self._has_deferred = False
-        # Whether gradients were on, so that a reader in evaluation doesn't slow training.
+        # The grad modes in which a lazy output was read. A read in evaluation must not slow training.
         self._read: set[bool] = set()
         vars(model)[_READERS] = self
         model.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True)
@@ -101,13 +101,13 @@ class Readers:
 
     @contextmanager
     def trusting(self, batch: Mapping[str, Any] | None) -> Iterator[None]:
-        """For a caller that reads only the loss, or the positions that predict the labels of `batch`."""
+        """Declare that the caller reads only the loss, or the positions that predict the labels of `batch`."""
         watchers.move_hooks_outside(self._model)
         with replacing(self, "trusted_batch", batch):
             yield
 
     def backbone_call(self, kwargs: dict[str, Any]) -> Call:
-        """The call that the backbone is about to serve. If something calls the backbone itself, one is made up."""
+        """The model's call that is reaching the backbone, or a new `Call` if the backbone is called directly."""
         call = self.call
         if call is None or call.has_reached_backbone:  # Ctrl-C skips even an `always_call` hook
             is_known = self.trusted_batch is not None
@@ -117,7 +117,7 @@ class Readers:
         return call
 
     def watcher(self) -> Reason | None:
-        """The user's code inside the model, which must see stock's shapes."""
+        """Why tensors inside the model must keep stock's shapes, if the user's code can see them."""
         if watchers.has_global_hook():
             return _GLOBAL_HOOK
         module = watchers.find_watched(watchers.all_modules(self._model)[1:])
@@ -127,9 +127,9 @@ class Readers:
         return Reason(f"{name} has a hook or forward of yours", "remove it when you don't need it")
 
     def explain(self, reason: Reason) -> str:
-        """Say, once, what `reason` costs. Gives the words for the report."""
-        if reason.cure and reason not in self._said:
-            self._said.add(reason)
+        """Warn, once, of what `reason` costs. Returns its text for the report."""
+        if reason.cure and reason not in self._warned:
+            self._warned.add(reason)
             warnings.warn(
                 f"trainboost skips less work, because {reason.cause}. That costs the time and memory that stock spends "
                 f"on padding, shared prefixes or full logits. To get the speed back, {reason.cure}.{self.other_cure}",
@@ -163,8 +163,10 @@ class Readers:
         if watchers.has_global_hook():
             return _GLOBAL_HOOK
         # Bamba's z-loss reads the logits of every position.
-        has_own_loss = watchers.is_users(getattr(model, LOSS_FUNCTION, None)) or vars(model).get("z_loss_coefficient")
-        if watchers.has_users_forward(model) or (has_own_loss and not kwargs.get("fused_lm_head")):
+        has_own_loss = watchers.is_user_code(getattr(model, LOSS_FUNCTION, None)) or vars(model).get(
+            "z_loss_coefficient"
+        )
+        if watchers.has_user_forward(model) or (has_own_loss and not kwargs.get("fused_lm_head")):
             return _OWN_FORWARD
         if call.is_known:
             return None
@@ -174,7 +176,7 @@ class Readers:
             return None
         if torch.is_grad_enabled() in self._read or not model.config.return_dict:
             return _WAS_READ
-        if watchers.has_users_hook(self._backbone):
+        if watchers.has_user_hook(self._backbone):
             return self.watcher()
         return _SHARDED if _needs_all_ranks(model) else None
 
@@ -199,7 +201,7 @@ class Readers:
             output = replace(output, logits=None)
         elif call.skipped and call.states is not None:
             has_grad, inputs = torch.is_grad_enabled(), (call.args, call.kwargs)
-            # Most loops that read after their step do so from the first, which may therefore keep large weights.
+            # A loop that reads outputs after its step does so from step 1, so only that one copies large weights.
             is_first = has_grad and not self._has_deferred and not has_budget(self._model)
             self._has_deferred |= has_grad
             replaying = partial(self._replaying, has_grad)
@@ -228,7 +230,7 @@ def needs_one_graph() -> bool:
 
 
 def _needs_all_ranks(model: nn.Module) -> bool:
-    """Whether one rank alone can't run the model again. DDP can't take two passes through a reentrant checkpoint."""
+    """Whether a replay would need every rank. DDP also can't take two passes through a reentrant checkpoint."""
     if not (dist.is_available() and dist.is_initialized()):
         return False
     for module in watchers.all_modules(model):

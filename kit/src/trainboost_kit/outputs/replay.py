@@ -29,7 +29,7 @@ class Skipped:
     """What the plugins left out of one call."""
 
     logits: tuple[int, ...] | None = None
-    """Their rows and length, if the head made none."""
+    """The batch size and sequence length of the logits, if the head didn't compute them."""
     padding: NDArray[np.bool_] | None = None
     """The positions that the backbone left at zero."""
     cache: bool = False
@@ -71,7 +71,7 @@ class Replay:
     def complete(self, output: Any) -> Any:
         skipped, (leaves, structure) = self._skipped, tree_flatten(dict(output))
         specs = {
-            at: Spec(each.shape, each.dtype, each.device) for at, each in enumerate(leaves) if self._is_gapped(each)
+            at: Spec(each.shape, each.dtype, each.device) for at, each in enumerate(leaves) if self._has_gaps(each)
         }
         if skipped.logits is not None:
             at, logits = next(at for at, each in enumerate(leaves) if each is output.logits), output.logits
@@ -101,7 +101,7 @@ class Replay:
         args, kwargs = self._inputs
         with (
             torch.inference_mode(False),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each),  # outside a reader's checkpoint
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each),  # escape a caller's checkpoint
             self._replaying(),
             self._snapshot.restored(),
             replacing(self._backbone, CALL_OVERRIDE, self._run_backbone),
@@ -126,14 +126,14 @@ class Replay:
         return whole
 
     def _fill(self, ours: Any, stock: Any) -> Any:
-        if not self._is_gapped(ours):
+        if not self._has_gaps(ours):
             return ours
         padding = torch.from_numpy(self._skipped.padding).to(ours.device)
         padding = padding if ours.shape[:2] == padding.shape and ours.ndim > 2 else padding.flatten()
         return torch.where(padding.view(*padding.shape, *[1] * (ours.ndim - padding.ndim)), stock, ours)
 
-    def _is_gapped(self, value: Any) -> bool:
-        """Whether it has a row for each position, as `[batch, length, ...]` or `[batch * length, ...]`."""
+    def _has_gaps(self, value: Any) -> bool:
+        """Whether it lacks the padded positions: its shape is `[batch, length, ...]` or `[batch * length, ...]`."""
         padding = self._skipped.padding
         if padding is None or not isinstance(value, Tensor) or value.ndim < 2:
             return False

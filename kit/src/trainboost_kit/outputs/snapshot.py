@@ -14,9 +14,9 @@ from trainboost_kit.compat.torch import scaled_copies, version_of
 from trainboost_kit.host.memory import free_memory
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import is_plain_tensor
-from trainboost_kit.patching.watchers import all_modules, unwatched
+from trainboost_kit.patching.watchers import all_modules, without_user_hooks
 
-MOST_COPIED = 256 << 20
+MAX_COPIED_BYTES = 256 << 20
 """Bytes of trained weights that every call may copy."""
 _SAMPLES, _SAMPLE_SIZE = 16, 64
 _TOO_LATE = (
@@ -26,9 +26,9 @@ _TOO_LATE = (
 
 
 class Snapshot:
-    """Keeps the modes, the adapters' switches and the trained weights, if those are small. It notices other changes.
+    """Saves train modes, adapter settings and, if they are small, the trained weights. It detects other changes.
 
-    With `may_use_host`, large trained weights are copied too, to the host, if that has ample room.
+    With `may_use_host`, large trained weights are copied too, to host memory, if there is ample room.
     """
 
     def __init__(self, root: nn.Module, device: torch.device, may_use_host: bool) -> None:
@@ -43,7 +43,7 @@ class Snapshot:
         self._trained = [each for each in plain if each.requires_grad]
         size = sum(each.nbytes for each in self._trained)
         with torch.no_grad():
-            if size <= MOST_COPIED:
+            if size <= MAX_COPIED_BYTES:
                 self._copies = _copies(self._trained)
             elif may_use_host and 4 * size <= free_memory(torch.device("cpu")):
                 self._copies = [each.to("cpu", copy=True) for each in self._trained]
@@ -58,7 +58,7 @@ class Snapshot:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """It draws no random numbers from the caller's stream. With older weights put back, it keeps no graph."""
+        """Restore the state for a block, on a forked RNG. If older weights had to be put back, gradients are off."""
         is_same = all_modules(self._root) == self._modules and self._make_stamp(self._weights()) == self._stamp
         if not (is_same and all(map(_equal, _starts(self._sampled), self._samples))):
             raise TrainboostError(_TOO_LATE)
@@ -74,7 +74,7 @@ class Snapshot:
                     if value is not None:
                         stack.enter_context(replacing(module, name, value))
             with (
-                unwatched(self._modules),
+                without_user_hooks(self._modules),
                 torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
                 torch.set_grad_enabled(self._has_grad and not changed),
                 torch.autocast(self._device.type, *self._autocast, cache_enabled=False),

@@ -1,4 +1,4 @@
-"""Tells a trainer's models when their reader is a loss of transformers' or TRL's, which reads nothing else."""
+"""Tells a trainer's models when their caller is transformers' or TRL's own loss, so that unread work is skipped."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.contracts.trainers import frozen_models, trl_method
 from trainboost_kit.outputs.readers import readers_of
 from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.watchers import find_watched, is_users
+from trainboost_kit.patching.watchers import find_watched, is_user_code
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -21,8 +21,8 @@ _TRUST = "_trainboost_stock_loss"
 
 
 def trust_stock_loss(trainer: "Trainer") -> None:
-    """Only within `compute_loss`, so that a callback that calls the model is a reader like any other."""
-    if _TRUST not in vars(trainer) and has_trl_loss(trainer) and not is_users(trainer.compute_loss):
+    """It applies only inside `compute_loss`, so a callback that calls the model still gets every output."""
+    if _TRUST not in vars(trainer) and has_trl_loss(trainer) and not is_user_code(trainer.compute_loss):
         vars(trainer)[_TRUST] = _StockLoss(trainer)
 
 
@@ -34,7 +34,7 @@ class _StockLoss:
         # Distillation calls the backbones itself, the teachers' too.
         self._others = frozen_models(trainer) if trl_method(trainer.args) == "distillation" else []
         trainer.compute_loss = self._around_loss(trainer.compute_loss)
-        if not is_users(trainer.prediction_step):
+        if not is_user_code(trainer.prediction_step):
             trainer.prediction_step = self._around_prediction(trainer.prediction_step)
 
     def _around_loss(self, stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,5 +62,5 @@ class _StockLoss:
         trainer, inner, wrappers = self._trainer, causal_lm(self._trainer.model), [model]
         for wrapper in wrappers:  # such as DDP and PEFT, down to the model itself
             wrappers += [] if wrapper is inner else wrapper.children()
-        has_own_loss = trainer.compute_loss_func is not None or is_users(trainer.label_smoother)
+        has_own_loss = trainer.compute_loss_func is not None or is_user_code(trainer.label_smoother)
         return not has_own_loss and find_watched(wrappers) is None

@@ -1,4 +1,4 @@
-"""Gives one object another attribute for a while."""
+"""Overrides one attribute of an object for the length of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """On the instance alone. Afterwards it has what it had, or again only its class's."""
+    """Set it on the instance alone. Afterwards the old value is back, or the class's shows again."""
     members = vars(owner)
     before = {name: members[name]} if name in members else {}
     members[name] = value

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainboost.report import PatchRecord
 from trainboost_kit.compat.hooks import HUB_KERNEL
-from trainboost_kit.compat.hooks import forward_slot as forward_slot
+from trainboost_kit.compat.hooks import forward_slot as forward_slot  # MOVED
 from trainboost_kit.compat.torch import FakeTensor
 from trainboost_kit.patching.watchers import has_global_hook
 
@@ -49,11 +49,11 @@ class Patch:
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
-        """Whether the module is of the kind that this patch is for, and so is either patched or reported."""
+        """Whether this patch is for modules of this kind. Each is then patched, or reported as left stock."""
         raise NotImplementedError
 
     def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
-        """Why this one call must run stock, if it must."""
+        """Why this call must fall back to the stock forward, or None."""
         if kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
             return "the call has arguments that the patch doesn't know"
         return None
@@ -91,7 +91,7 @@ def apply_patch(model: nn.Module, patch: type[Patch], record: PatchRecord, skip:
 
 def patch_module(module: nn.Module, patch: type[AnyPatch], record: PatchRecord) -> AnyPatch:
     """Give `module` a `patch` that counts in `record`, unless it has one of that kind. Raises `LeaveStock`."""
-    stack = _patches_of(module)
+    stack = _stack(installed_patch(module))
     installed = next((each for each in stack if isinstance(each, patch)), None)
     if installed is None:
         is_intact = _has_stock_forward(module) or (stack and _patch_in_slot(module) is stack[0])
@@ -116,12 +116,9 @@ def installed_patch(module: nn.Module, kind: type[Patch] = Patch) -> Any:
     return patch
 
 
-def _patches_of(module: nn.Module) -> list[Patch]:
-    """Outermost first."""
-    patches = [installed_patch(module)]
-    while patches[-1] is not None:
-        patches.append(patches[-1].inner)
-    return patches[:-1]
+def _stack(patch: Patch | None) -> list[Patch]:
+    """This patch, and then those beneath it."""
+    return [] if patch is None else [patch, *_stack(patch.inner)]
 
 
 def _patch_in_slot(module: nn.Module) -> object:
@@ -183,12 +180,12 @@ def _has_stock_forward(module: nn.Module) -> bool:
 
 
 def is_plain_tensor(value: object) -> bool:
-    """False for sharded and quantised tensor subclasses, whose memory is not their values."""
+    """False for sharded and quantised tensor subclasses, whose storage a kernel can't read as values."""
     return type(value) in (Tensor, nn.Parameter, FakeTensor)
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether reading this module's weights does all that calling it would."""
+    """Whether a fused op may use this module's weights in place of calling it: no hook or wrapper would be skipped."""
     return (
         type(module) is nn.Linear
         and not has_hooks(module)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainboost.errors import ConfigurationError
 from trainboost.plugin import AccelerationPlugin
-from trainboost_kit.kernels.backends import describe_backends, forced_backend
+from trainboost_kit.kernels.backends import describe_backends
+from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.kernels.native import NativeLibrary
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def not_a_language_model(model: Any) -> str | None:
-    """A `reason_to_skip`, for plugins that only speed up transformers' models of text."""
+    """A `reason_to_skip`, for plugins that only speed up transformers' text models."""
     from transformers import PreTrainedModel
 
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -5,7 +5,7 @@ wherever the real weights are, and isn't fooled by weights that start as zeros o
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from trainboost_kit.compat.hooks import DEVICE_HOOK, HOOKED_FORWARD, HUB_FUNCTIONS
 from trainboost_kit.compat.torch import CALL_OVERRIDE, without_dispatch_modes
 from trainboost_kit.kernels.backends import unrecorded_references
+from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_kit.patching.watchers import unwatched
+from trainboost_kit.patching.watchers import without_user_hooks
 
 _CALL_OVERRIDES = ("forward", HOOKED_FORWARD, DEVICE_HOOK, CALL_OVERRIDE)
 
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """Seeded float32 work on the CPU that leaves the caller's random stream alone. A crash means "no match"."""
+    """Seeded float32 work on the CPU that leaves the caller's random state alone. A crash means "no match"."""
     with (
         without_dispatch_modes(),  # a dry run's fake tensors have no values to compare
         torch.random.fork_rng(devices=[]),
@@ -31,7 +32,7 @@ def probing() -> Iterator[None]:
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         unrecorded_references(),
-        unwatched(),
+        without_user_hooks(),
     ):
         torch.default_generator.manual_seed(0)
         try:
@@ -43,20 +44,20 @@ def probing() -> Iterator[None]:
 
 
 def stand_in(module: nn.Module, **members: nn.Module | nn.Parameter) -> Any:
-    """A twin of `module` in training mode, with no hooks, patches or hub kernels, and these children or parameters."""
-    twin = object.__new__(type(module))
+    """A copy of `module` in training mode, with no hooks, patches or hub kernels, and these children or parameters."""
+    clone = object.__new__(type(module))
     state = {key: value for key, value in vars(module).items() if key not in _CALL_OVERRIDES}
-    vars(twin).update(state)
-    nn.Module.__init__(twin)
+    vars(clone).update(state)
+    nn.Module.__init__(clone)
     for name, child in module.named_children():
-        twin._modules[name] = None if name in members else stand_in(child)
-    twin._parameters.update(module._parameters)
-    twin._buffers.update(module._buffers)
+        clone._modules[name] = None if name in members else stand_in(child)
+    clone._parameters.update(module._parameters)
+    clone._buffers.update(module._buffers)
     if HUB_FUNCTIONS in state:
-        vars(twin)[HUB_FUNCTIONS] = {name: stand_in(each) for name, each in state[HUB_FUNCTIONS].items()}
+        vars(clone)[HUB_FUNCTIONS] = {name: stand_in(each) for name, each in state[HUB_FUNCTIONS].items()}
     for name, member in members.items():
-        setattr(twin, name, member)
-    return twin
+        setattr(clone, name, member)
+    return clone
 
 
 def random_tensor(*shape: int) -> Tensor:
@@ -92,13 +93,8 @@ def close(actual: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def evaluating(backbone: nn.Module) -> Iterator[None]:
-    """No dropout, gradients or hooks of the user's. Not `eval()`, which has side effects in transformers and PEFT."""
-    training = [module for module in backbone.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad(), unwatched(backbone.modules()):
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    """Run with no dropout, gradients or user hooks. Not `eval()`, which has side effects in transformers and PEFT."""
+    with ExitStack() as stack, torch.no_grad(), without_user_hooks(backbone.modules()):
+        for module in backbone.modules():
+            stack.enter_context(replacing(module, "training", False))
+        yield

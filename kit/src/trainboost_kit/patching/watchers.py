@@ -1,4 +1,7 @@
-"""Finds the user's code inside a model: hooks, replaced forwards and modules of their own. It may read anything."""
+"""Finds the user's code inside a model: hooks, replaced forwards and custom modules.
+
+Such code may read any tensor that passes through, so a module that has some is called "watched".
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +13,7 @@ from torch import nn
 
 from trainboost_kit.compat.hooks import GLOBAL_HOOKS, HUB_KERNEL
 
-# Their hooks and layers move, cast, shard or transform a tensor, and show it to nobody.
+# Their hooks and layers move, cast, shard or transform a tensor, but never pass it to the user's code.
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "trl", "accelerate", "deepspeed", "timm"}
 _LIBRARIES |= {"bitsandbytes", "torchao", "compressed_tensors", "gptqmodel", "kernels", "liger_kernel", "flash_attn"}
 _LIBRARIES |= {"fla", "mamba_ssm"}
@@ -30,7 +33,7 @@ def origins(function: Any) -> Iterator[str]:
         function = getattr(function, "__wrapped__", None)
 
 
-def is_users(function: Any) -> bool:
+def is_user_code(function: Any) -> bool:
     return not all(map(_is_library, origins(function)))
 
 
@@ -43,21 +46,21 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
-def has_users_hook(module: nn.Module) -> bool:
+def has_user_hook(module: nn.Module) -> bool:
     return _holds_users(hook_tables(module))
 
 
 def has_global_hook() -> bool:
-    """Whether the user has a hook on every module."""
+    """Whether the user has registered a global hook, which runs for every module."""
     return any(GLOBAL_HOOKS) and _holds_users(GLOBAL_HOOKS)
 
 
 def _holds_users(tables: Iterable[dict[int, Any]]) -> bool:
-    return any(is_users(hook) for table in tables for hook in table.values())
+    return any(is_user_code(hook) for table in tables for hook in table.values())
 
 
-def has_users_forward(module: nn.Module) -> bool:
-    return is_users(type(module).forward if HUB_KERNEL in vars(module) else module.forward)
+def has_user_forward(module: nn.Module) -> bool:
+    return is_user_code(type(module).forward if HUB_KERNEL in vars(module) else module.forward)
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -70,13 +73,13 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
 
 
 def find_watched(modules: Iterable[nn.Module]) -> nn.Module | None:
-    """The first at which the user's code runs."""
-    plain: set[Any] = set()  # every call pays for this, so each class and function is judged once
+    """The first of these modules with a hook or forward of the user's."""
+    plain: set[Any] = set()  # this runs on every call, so each class and function is checked only once
     for module in modules:
         members = module.__dict__
         forward = getattr(members["forward"], "__func__", module) if "forward" in members else type(module)
         if forward not in plain:
-            if has_users_forward(module):
+            if has_user_forward(module):
                 return module
             plain.add(forward)
         if any(tables := hook_tables(module)) and _holds_users(tables):
@@ -85,20 +88,20 @@ def find_watched(modules: Iterable[nn.Module]) -> nn.Module | None:
 
 
 def move_hooks_outside(module: Any) -> bool:
-    """Make the user's pre-hooks run before the libraries', and their hooks after. Gives whether a pre-hook moved."""
+    """Make the user's pre-hooks run before the libraries', and their hooks after. Returns whether a pre-hook moved."""
     before = [*module._forward_pre_hooks]
-    for key in reversed([key for key, hook in module._forward_pre_hooks.items() if is_users(hook)]):
+    for key in reversed([key for key, hook in module._forward_pre_hooks.items() if is_user_code(hook)]):
         module._forward_pre_hooks.move_to_end(key, last=False)
-    for key in [key for key, hook in module._forward_hooks.items() if is_users(hook)]:
+    for key in [key for key, hook in module._forward_hooks.items() if is_user_code(hook)]:
         module._forward_hooks.move_to_end(key)
     return before != [*module._forward_pre_hooks]
 
 
 @contextmanager
-def unwatched(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
-    """For calls that the user didn't make: their hooks on these modules, and their global ones, don't run."""
+def without_user_hooks(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+    """Mute the user's hooks on these modules, and their global ones, for a call that trainboost makes itself."""
     tables = [*GLOBAL_HOOKS, *(table for module in modules for table in hook_tables(module) if table)]
-    muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_users(hook)]
+    muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_user_code(hook)]
     for table, key, _ in muted:
         table[key] = _do_nothing
     try:
@@ -110,3 +113,6 @@ def unwatched(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
 
 def _do_nothing(*unused: Any) -> None:
     pass
+
+
+is_users, has_users_hook = is_user_code, has_user_hook  # MOVED

@@ -16,7 +16,7 @@ _CURE = "Mark the whole message instead: weight 1 to train on it, or 0 not to."
 
 
 def with_weights(turns: Any, name: str) -> Any:
-    """What is no message is left as it is."""
+    """Convert the marks of a message or a list of them. Anything else in the list is left as it is."""
     if isinstance(turns, dict):
         return _weighted(turns, f"'{name}'")
     return [
@@ -38,7 +38,7 @@ def _is_trained(item: dict[str, Any], place: str) -> bool:
     is_trained = True
     for key, value in item.items():
         if (name := canonical(key)) in _UNCLEAR and value not in (None, []):
-            raise RowError(f"has '{key}' in {place}, which can't be followed. {_CURE}")
+            raise RowError(f"has '{key}' in {place}, which can't be applied. {_CURE}")
         if name in _MARKS and value is not None:
             meaning = _VALUES.get(value if isinstance(value, int | float) else str(value).strip().lower())
             if meaning is None:

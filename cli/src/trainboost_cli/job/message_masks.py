@@ -1,4 +1,4 @@
-"""Takes the messages with weight 0 out of a tokenised row's labels. TRL's trainer knows no such weight."""
+"""Masks the messages with weight 0 in a tokenised row's labels. TRL's trainer doesn't support message weights."""
 
 from functools import partial
 from typing import Any
@@ -10,14 +10,14 @@ from trainboost_cli.job.rendering import Template, turns_of
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
-from trainboost_kit.data.messages import REASONING_KEYS, UNTRAINED
+from trainboost_kit.data.messages import REASONING_KEYS, WEIGHT_KEY
 
 
-def unlabel_context(row: Example, processor: Any, template: str | None) -> Example:
+def mask_context_messages(row: Example, processor: Any, template: str | None) -> Example:
     """A message's tokens are those that change with its content, and the token that ends its turn."""
     messages, ids, labels = turns_of(row), row["input_ids"], list(row["labels"])
     for at, message in enumerate(messages):
-        if UNTRAINED not in message:
+        if WEIGHT_KEY not in message:
             continue
         start, end = _span(Template(processor, template), row, at)
         end = _end_of_turn(tokenizer_of(processor), ids, end)
@@ -28,7 +28,7 @@ def unlabel_context(row: Example, processor: Any, template: str | None) -> Examp
 def _span(template: Template, row: Example, at: int) -> tuple[int, int]:
     messages, ids = turns_of(row), row["input_ids"]
     plain = {key: value for key, value in messages[at].items() if key not in ("tool_calls", *REASONING_KEYS)}
-    # Two, in case the message begins or ends as one of them does.
+    # Two replacement texts, in case the message itself begins or ends with one of them.
     starts = [[*messages[:at], {**plain, "content": text}] for text in "7~"]
     render = partial(template.render, example=row, tokenize=True)
     try:
@@ -45,7 +45,7 @@ def _difference(ids: list[int], others: list[int]) -> tuple[int, int]:
 
 
 def _end_of_turn(tokenizer: Any, ids: list[int], at: int) -> int:
-    """Past one special token, and any white space round it."""
+    """The index after one special token, and any white space around it."""
 
     def past_space(at: int) -> int:
         while at < len(ids) and not tokenizer.decode(ids[at : at + 1]).strip():

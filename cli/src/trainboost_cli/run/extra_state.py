@@ -1,4 +1,4 @@
-"""Has a method that generates resume as an unbroken run would go on. Its trainer keeps two things in memory alone."""
+"""Saves in checkpoints, and restores on a resume, the state that TRL's trainers keep only in memory."""
 
 import json
 from collections.abc import Callable
@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_model, save_model
 from transformers import Trainer, TrainerCallback
 
+from trainboost_cli.run.output import REFERENCE, step_of
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.compat.trl import pending_rollouts, restore_rollouts
 
 
-class Rollouts(TrainerCallback):
-    """Saves the completions that later steps still train on."""
+class RolloutState(TrainerCallback):
+    """For online methods: the completions that later steps still train on, and the sampler's place."""
 
     def __init__(self, trainer: Trainer) -> None:
         args, self._trainer = trainer.args, trainer
@@ -25,7 +27,7 @@ class Rollouts(TrainerCallback):
         trainer.add_callback(self)
 
     def resume(self, checkpoint: Path) -> str | None:
-        """Gives a note if completions are lost."""
+        """Returns a note if completions are lost."""
         trainer, state = self._trainer, json.loads((checkpoint / "trainer_state.json").read_bytes())
         if trainer.args.ignore_data_skip:
             return None
@@ -44,8 +46,29 @@ class Rollouts(TrainerCallback):
 
 
 def _after_epochs(epochs: int, stock: Callable[..., Any], *args: Any) -> Any:
-    """The sampler draws each epoch's order from one generator, which a resume would start again."""
+    """Advance the sampler by `epochs`. It draws each epoch's order from one generator, which a resume restarts."""
     sampler = stock(*args)
     for _ in range(epochs):
         next(iter(sampler), None)
     return sampler
+
+
+class SyncedReference(TrainerCallback):
+    """For --sync_ref_model: the reference model, which follows the policy."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._args = trainer.args
+        self._model = trainer.accelerator.unwrap_model(trainer.ref_model, keep_torch_compile=False)
+        trainer.add_callback(self)
+
+    def resume(self, checkpoint: Path) -> str | None:
+        """Returns a note if the reference is lost."""
+        if (checkpoint / REFERENCE).exists():
+            load_model(self._model, checkpoint / REFERENCE)
+        elif step_of(checkpoint) >= self._args.ref_model_sync_steps:
+            return f"{checkpoint} lacks the synced reference, so that starts again from the base."
+        return None
+
+    def on_checkpoint(self, folder: Path) -> None:
+        if self._args.should_save and not self._args.save_only_model:
+            save_model(self._model, str(folder / REFERENCE))
