@@ -38,12 +38,12 @@ class WeightFormat:
         """W as a dense matrix, with any strides."""
         raise NotImplementedError
 
-    def matmul_t(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x W^T + bias` for a matrix `x`, which is the layer's forward."""
-        return ops.matmul(x, self.dequantize(x.dtype).t(), bias)
+    def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """`x W^T + bias` for a matrix `x`, which is the layer's forward. It is written to `out`, if given."""
+        return ops.matmul(x, self.dequantize(x.dtype).t(), bias, out)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """`x W` for a matrix `x`, which is the layer's backward. It is added to `add_to` in place, if there is one."""
+        """`x W` for a matrix `x`, which is the layer's backward. It is added to `add_to` in place, if given."""
         return ops.matmul(x, self.dequantize(x.dtype), add_to, add_to)
 
 

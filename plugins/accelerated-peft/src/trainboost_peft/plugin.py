@@ -30,8 +30,8 @@ from trainboost_kit.models.files import is_gguf, quantization_of, resolve_revisi
 from trainboost_peft.native import LIBRARY
 from trainboost_peft.patches import adapters, vllm
 from trainboost_peft.patches.bitsandbytes import loader as bitsandbytes_loader
-from trainboost_peft.patches.gptq import loader as gptq_loader
 from trainboost_peft.patches.gptq import settings as gptq_settings
+from trainboost_peft.patches.gptq.loader import GptqLoader
 from trainboost_peft.patches.prequantized import formats
 from trainboost_peft.patches.prequantized.checkpoint import load_checkpoint
 from trainboost_peft.patches.records import refresh, start_records
@@ -66,7 +66,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         self._records = [*self._records, *start_records(model)]
         self._loaded_at = self._loaded_at or time.perf_counter()
         adapters.note_base(model, source.name, resolve_revision(source.name, **kwargs), sections)
-        return source.result(model)
+        return (model, source.loading_info) if kwargs.get("output_loading_info") else model
 
     def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
         adapters.check_adapters(model, train_args, modifiable_args[0] if modifiable_args else None)
@@ -156,7 +156,7 @@ class GptqPlugin(_QuantizedPlugin):
                 else f"{source.name} is quantised already. Remove 'from_quantized: false'."
             )
         if settings is not None:
-            return gptq_loader.load_quantized(source, settings), {"auto_gptq": {}}
+            return GptqLoader(settings).load(source, is_dense=False), {"auto_gptq": {}}
         warnings.warn(
             f"Rounding {source.name} to {options.bits} bits as it loads, with no calibration. "
             "`trainboost quantize` loses less.",
@@ -164,7 +164,7 @@ class GptqPlugin(_QuantizedPlugin):
         )
         settings = gptq_settings.new_settings(options.bits, options.group_size, symmetric=False, act_order=False)
         section = options.model_dump(include={"from_quantized", "bits", "group_size"})
-        return gptq_loader.load_and_round(source, settings), {"auto_gptq": section}
+        return GptqLoader(settings).load(source, is_dense=True), {"auto_gptq": section}
 
 
 class BitsAndBytesOptions(Options):

@@ -49,11 +49,11 @@ def _dequantize_kernel(
     if INPUT_MAJOR:  # a program takes the same inputs of neighbouring outputs
         tiles = tl.cdiv(length, RUNS)
         n, k = tl.program_id(0) % tiles * RUNS + runs, tl.program_id(0) // tiles * _RUN
-        tile, line, column = DECODE(n, k, length, lines, *SETTINGS, *tensors), k + within, n
+        tile, line, column = DECODE(n, k, length, lines, *tl.tuple(SETTINGS), *tensors), k + within, n
     else:  # a program takes runs that follow each other
         index, per_line = tl.program_id(0) * RUNS + runs, tl.cdiv(length, _RUN)
         n, k = index // per_line, index % per_line * _RUN
-        tile, line, column = DECODE(n, k, lines, length, *SETTINGS, *tensors), n, k + within
+        tile, line, column = DECODE(n, k, lines, length, *tl.tuple(SETTINGS), *tensors), n, k + within
     places = out + line.to(tl.int64) * out_strides[0] + column * out_strides[1]
     tl.store(places, tile, (line < lines) & (column < length))
 
@@ -78,7 +78,7 @@ def _multiply_kernel(
     for top in range(part * span, tl.minimum((part + 1) * span, depth), _RUN):
         k = top + tl.arange(0, _RUN)[:, None]
         values = tl.load(x + row * stride + k, (row < rows) & (k < depth), other=0)
-        tile = DECODE(n, tl.cast(top, tl.int32), width, depth, *SETTINGS, *tensors)
+        tile = DECODE(n, tl.cast(top, tl.int32), width, depth, *tl.tuple(SETTINGS), *tensors)
         total = tl.dot(tile.to(values.dtype), values, total, "ieee")
     tl.store(sums + (part * rows + row) * width + n, total, (row < rows) & (n < width))
 

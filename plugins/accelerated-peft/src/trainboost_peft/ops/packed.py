@@ -42,12 +42,13 @@ class PackedWeight(WeightFormat):
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return cast(self._dequantize_for(dtype), dtype)
 
-    def matmul_t(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
         if len(x) > FEW_ROWS or not self.has_multiply_kernel or describe(x.device).is_before_ampere:
-            return matmul(x, self._dequantize_for(x.dtype).t(), bias)
-        out = MULTIPLY(_widened_on_cpu(x), self._for_kernels())
-        return cast(out if bias is None else out.add_(bias), x.dtype)
+            return matmul(x, self._dequantize_for(x.dtype).t(), bias, out)
+        product = MULTIPLY(_widened_on_cpu(x), self._for_kernels())
+        product = product if bias is None else product.add_(bias)
+        return cast(product, x.dtype) if out is None else out.copy_(product)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return matmul(x, self._dequantize_for(x.dtype), add_to, add_to)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trainboost import PatchRecord, UnsupportedModelError
+from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import unmark_quantized
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import PackedExperts
@@ -168,23 +168,14 @@ def keep_head_dense(model: PreTrainedModel) -> None:
             dequantize_layer(model, name, layer.compute_dtype)
 
 
-def refuse_offloading(device_map: Any) -> None:
-    places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-    if "disk" in places or ("cpu" in places and len(places) > 1):
-        raise UnsupportedModelError("Packed layers can't be offloaded by a device_map. Free GPU memory, or add a GPU.")
-
-
-class Dequantizing:
-    """For transformers' quantizers: makes `model.dequantize()` work on our layers."""
-
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | str) -> PreTrainedModel:
-        """`dtype` comes from the config, where a save leaves it as text."""
-        wanted = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        unpack_ends(model, wanted)
-        for name in list(quantized_layers(model)):
-            dequantize_layer(model, name, wanted)
-        vars(model).pop("is_loaded_in_4bit", None)
-        for module in model.modules():
-            if hasattr(module, "config"):
-                unmark_quantized(module.config)
-        return model
+def dequantize_model(model: PreTrainedModel, dtype: torch.dtype | str) -> PreTrainedModel:
+    """What `model.dequantize()` runs. `dtype` comes from the config, where a save leaves it as text."""
+    wanted = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    unpack_ends(model, wanted)
+    for name in quantized_layers(model):
+        dequantize_layer(model, name, wanted)
+    vars(model).pop("is_loaded_in_4bit", None)
+    for module in model.modules():
+        if hasattr(module, "config"):
+            unmark_quantized(module.config)
+    return model

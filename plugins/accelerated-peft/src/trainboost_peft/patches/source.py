@@ -1,7 +1,8 @@
 """The files of a model folder or hub repository."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from trainboost import UnsupportedModelError
-from trainboost_kit.contracts.deferred import deferred_tensors
+from trainboost_kit.contracts.deferred import deferred_tensors, name_of
 from trainboost_kit.models.classifiers import head_modules
 from trainboost_kit.models.files import (
     REDOWNLOAD,
@@ -24,17 +25,13 @@ from trainboost_kit.models.files import (
 )
 from trainboost_kit.models.loading import load_model, take_config
 
-_STORED_DTYPES = {
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.int32: "I32",
-    torch.int64: "I64",
-}
+FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+INTEGER_DTYPES = {"I32": torch.int32, "I64": torch.int64}
+_DTYPE_NAMES = {dtype: name for name, dtype in (FLOAT_DTYPES | INTEGER_DTYPES).items()}  # safetensors'
 
 
 class Source:
-    """One load. It takes what `from_pretrained` takes, and reads the config first, so that loaders can change it."""
+    """A checkpoint. It takes what `from_pretrained` takes, and reads the config first, for loaders to change."""
 
     def __init__(self, name: Any, arguments: Mapping[str, Any]) -> None:
         self.name, self.arguments = str(name), {"use_safetensors": True, **without_hub_kernels(arguments)}
@@ -49,8 +46,7 @@ class Source:
         if (path := self.find(filename)) is None:
             return None
         try:
-            with open(path, "rb") as file:  # noqa: PTH123
-                return dict(json.load(file))
+            return dict(json.loads(Path(path).read_bytes()))
         except (ValueError, TypeError) as error:
             raise UnsupportedModelError(f"{path} is not a JSON object ({error}). {REDOWNLOAD}") from None
 
@@ -64,9 +60,6 @@ class Source:
         require_all_weights(self.name, self.loading_info, head_modules(model))
         return model
 
-    def result(self, model: PreTrainedModel) -> Any:
-        return (model, self.loading_info) if self.arguments.get("output_loading_info") else model
-
 
 class _DeferredSlice:
     """A streamed tensor, with the methods of safetensors' slices."""
@@ -78,7 +71,7 @@ class _DeferredSlice:
         return list(self._tensor.shape)
 
     def get_dtype(self) -> str:
-        return _STORED_DTYPES.get(self._tensor.dtype, str(self._tensor.dtype))
+        return _DTYPE_NAMES.get(self._tensor.dtype, str(self._tensor.dtype))
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._tensor[index]
@@ -109,3 +102,21 @@ def by_model_names(model: PreTrainedModel, tensors: Mapping[str, Any]) -> dict[s
             key = renaming.rename_source_key(key)[0]
         renamed[key if key.split(".")[0] in model._modules else f"{model.base_model_prefix}.{key}"] = tensor
     return renamed
+
+
+def by_layer(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Groups the tensors by all but the last part of their names."""
+    layers: dict[str, dict[str, Any]] = {}
+    for key, tensor in tensors.items():
+        name, _, part = key.rpartition(".")
+        layers.setdefault(name, {})[part] = tensor
+    return layers
+
+
+@contextmanager
+def naming_layer(model: PreTrainedModel, name: str, cure: str = "") -> Iterator[None]:
+    """Adds the layer and the checkpoint to the message of an `UnsupportedModelError`."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}{cure and '. '}{cure}") from None

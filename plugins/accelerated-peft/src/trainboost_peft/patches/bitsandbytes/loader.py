@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
@@ -16,24 +16,27 @@ from trainboost_kit.compat.transformers import drop_conversions, has_own_adapter
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import REDOWNLOAD, as_settings, quantization_of
 from trainboost_peft.patches.bitsandbytes.layer import CodebookLinear
-from trainboost_peft.patches.bitsandbytes.streamed import load_streamed
+from trainboost_peft.patches.bitsandbytes.streamed import StreamedLoader
 from trainboost_peft.patches.experts.layer import QuantizedExperts
 from trainboost_peft.patches.experts.loader import ExpertsLoader
 from trainboost_peft.patches.experts.split import gated_experts
 from trainboost_peft.patches.gptq.settings import SETTINGS_FILE
-from trainboost_peft.patches.layer import Dequantizing, keep_head_dense
-from trainboost_peft.patches.source import Source
+from trainboost_peft.patches.layer import dequantize_model, keep_head_dense
+from trainboost_peft.patches.source import Source, naming_layer
 
 OPTION_NAMES = {"quant_type": "bnb_4bit_quant_type", "double_quant": "bnb_4bit_use_double_quant"}
 """transformers' names for the section's keys."""
 DEFAULTS: dict[str, Any] = {"quant_type": "nf4", "double_quant": False}
 
-
 _METHOD = "trainboost_bitsandbytes"
 
 
 @register_quantizer(_METHOD)
-class _Quantizer(Dequantizing, Bnb4BitHfQuantizer):
+class _Quantizer(Bnb4BitHfQuantizer):
+    """transformers' own, so that the same layers are rounded, on the same devices, as in stock QLoRA."""
+
+    _dequantize = staticmethod(dequantize_model)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.experts = ExpertsLoader()
@@ -64,14 +67,14 @@ def load_4bit(source: Source, chosen: dict[str, Any]) -> PreTrainedModel:
         cure = "the 'auto_gptq' section, without --load_in_4bit" if method == "gptq" else "the dense checkpoint"
         raise UnsupportedModelError(f"{source.name} is quantised already, with {method}. Use {cure}.")
     if stored and source.is_streamed:
-        model = load_streamed(source, stored)
+        with StreamedLoader(stored).loading(source.config):
+            model = source.load(quantization_config=None)
+        model.config.quantization_config = BitsAndBytesConfig.from_dict(stored)
     else:
         model = source.load(quantization_config=None if stored else _settings(source, chosen))
     for name in [name for name, module in model.named_modules() if isinstance(module, Linear4bit)]:
-        try:
+        with naming_layer(model, name, REDOWNLOAD):
             model.set_submodule(name, CodebookLinear(model.get_submodule(name), model.dtype))
-        except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"Can't load {name} from {source.name}: {error}. {REDOWNLOAD}") from None
     keep_head_dense(model)
     # transformers would try to undo this step of the load when it saves, and can't. Our state dict needs no undoing.
     drop_conversions(model, _reads_4bit)
@@ -93,11 +96,11 @@ def _experts_to_round(model: PreTrainedModel, settings: Any) -> list[str]:
     return [name for name in gated_experts(model) if should_convert_module(name, settings.llm_int8_skip_modules)]
 
 
-def _rounded(layer: nn.Linear, settings: Any, dtype: torch.dtype) -> CodebookLinear:
+def _rounded(layer: nn.Linear, weight: Tensor, settings: Any, dtype: torch.dtype) -> CodebookLinear:
     from bitsandbytes.nn import Params4bit
 
     form = {"compress_statistics": settings.bnb_4bit_use_double_quant, "quant_type": settings.bnb_4bit_quant_type}
-    layer.weight = Params4bit(layer.weight.data.contiguous(), requires_grad=False, **form).to(layer.weight.device)
+    layer.weight = Params4bit(weight.data.contiguous(), requires_grad=False, **form).to(weight.device)
     return CodebookLinear(layer, dtype)
 
 

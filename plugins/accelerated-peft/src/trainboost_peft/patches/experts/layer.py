@@ -1,4 +1,4 @@
-"""A mixture's experts on packed weights. Here they run one at a time, and in the MoE plugin together."""
+"""A mixture's experts on packed weights. They run one at a time, unless a plugin groups them."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from trainboost_peft.ops.linear import packed_linear
 from trainboost_peft.ops.packed import PackedWeight
 from trainboost_peft.ops.stack import PackedStack
 from trainboost_peft.patches.dense_view import DenseView
-from trainboost_peft.patches.experts.split import empty_out, expert_count, join
+from trainboost_peft.patches.experts.split import expert_count, gate_and_up, join, move_to_meta
 from trainboost_peft.patches.layer import QuantizedLinear, QuantizedModule, as_integers
 
 _PARTS = {"gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -71,9 +71,9 @@ class QuantizedExperts(QuantizedModule):
     @classmethod
     def of(cls, stock: Any, experts: Sequence[Mapping[str, QuantizedLinear]], dtype: torch.dtype) -> Self:
         config = copy.copy(stock.config)
-        set_experts_name(config, "eager")  # transformers' other ones would want dense weights
+        set_experts_name(config, "eager")  # transformers' other implementations need dense weights
         self: Any = cls(config)
-        empty_out(stock)
+        move_to_meta(stock)
         settings = {key: value for key, value in vars(stock).items() if isinstance(value, bool | int | float)}
         vars(self).update(settings, _stock=stock, compute_dtype=dtype)
         # Under other names than the layers', which PEFT's `target_modules` would match.
@@ -129,7 +129,7 @@ class QuantizedExperts(QuantizedModule):
                     yield f"{expert}.{name}.{key}", tensor[expert].view(dtype).clone()
             if self.has_bias:
                 gate_up = self.gate_up_proj_bias[expert]
-                halves = gate_up.chunk(2) if self.is_concatenated else (gate_up[::2], gate_up[1::2])
+                halves = (gate_up[each] for each in gate_and_up(self, len(gate_up)))
                 for name, bias in zip(names.values(), (*halves, self.down_proj_bias[expert]), strict=True):
                     yield f"{expert}.{name}.bias", bias.detach().clone()
 

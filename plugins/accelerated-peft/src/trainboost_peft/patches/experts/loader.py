@@ -1,11 +1,10 @@
-"""Reads a mixture's experts one layer at a time, past transformers' loader.
+"""Reads a mixture's experts one layer at a time, without transformers' loader.
 
 That loader would make them dense first, and keeps every page that it has read in memory until the load ends.
 """
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,19 +15,30 @@ from transformers.core_model_loading import WeightConverter
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.compat.transformers import ignore_key
-from trainboost_kit.contracts.deferred import name_of
 from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.experts.layer import QuantizedExperts
-from trainboost_peft.patches.experts.split import OTHER_NAMES, empty_out, expert_count, gated_experts, linear_layers
-from trainboost_peft.patches.gptq.tensors import empty_layer
+from trainboost_peft.patches.experts.split import (
+    MIXTRAL_NAMES,
+    expert_count,
+    expert_parameters,
+    gated_experts,
+    linear_layers,
+    move_to_meta,
+)
 from trainboost_peft.patches.layer import QuantizedLinear
-from trainboost_peft.patches.source import by_model_names, open_tensors
+from trainboost_peft.patches.source import by_layer, by_model_names, naming_layer, open_tensors
 
-ROOM = "_room_for_packed_weights"
+PLACEHOLDER = "_packed_placeholder"
+"""An empty buffer of the packed weights' size, so that a device_map counts them and gives them a device."""
+
+Read = Callable[[Any], Tensor]
+"""Reads one layer's part of a safetensors slice, onto the layer's device."""
+
+_STACKED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
 
 
 class ExpertsLoader:
-    """Made while the model is still on the meta device. It takes over the experts whose files it can read itself."""
+    """It sets experts aside while the model is on the meta device, and reads them after the rest has loaded."""
 
     def __init__(self) -> None:
         self._places: dict[str, dict[str, tuple[str, str]]] = {}
@@ -40,11 +50,11 @@ class ExpertsLoader:
         files: list[str],
         bits: int,
         dense: Iterable[str] = (),
-        marks: tuple[str, ...] = (".qweight",),
+        suffixes: tuple[str, ...] = (".qweight",),
     ) -> None:
-        """Takes packed ones, which have a tensor with one of the `marks` at the end of its name.
+        """Takes packed experts, which have a tensor whose name ends in one of the `suffixes`.
 
-        It also takes those of the `dense` ones that are stored as in memory or expert by expert.
+        It also takes the `dense` ones that are stored stacked, as the model holds them, or expert by expert.
         """
         places = by_model_names(model, {key: (file, key) for file in files or [""] for key in open_tensors([file])})
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
@@ -53,61 +63,49 @@ class ExpertsLoader:
             own = {key.removeprefix(f"{name}."): place for key, place in places.items() if key.startswith(f"{name}.")}
             is_converted = any(each.rename_source_key(f"{name}.gate_up_proj")[1] for each in converters)
             is_stacked = own.keys() == experts._parameters.keys() and not is_converted
-            is_by_expert = expert_key(own, 0, "gate_proj", "weight") in own and not (
-                experts.has_bias or experts.is_transposed
-            )
-            if any(key.endswith(marks) for key in own):
+            is_by_expert = _weight_key(own, 0, "gate_proj") in own and not (experts.has_bias or experts.is_transposed)
+            if any(key.endswith(suffixes) for key in own):
                 self._packed.add(name)
             elif name not in dense or not (is_stacked or is_by_expert):
                 continue
             self._places[name] = own
-            # So that a device_map counts their size, and shows where they belong.
             size = sum(weight.numel() for weight in experts.parameters()) * bits // 7 if files else 0
-            experts.register_buffer(ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
-            empty_out(experts)
+            experts.register_buffer(PLACEHOLDER, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+            move_to_meta(experts)
             ignore_key(model, re.escape(f"{name}."))
 
-    def load_gptq(self, model: PreTrainedModel, settings: dict[str, Any]) -> None:
-        self.load_packed(model, partial(_gptq_layers, settings=settings))
-
-    def load_packed(self, model: PreTrainedModel, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
-        """`layers(stock, tensors, device, expert)` gives one expert."""
+    def load_packed(self, model: PreTrainedModel, build: Callable[[nn.Linear, Any, Read], QuantizedLinear]) -> None:
+        """`build(source, parts, read)` makes one layer of one expert from the checkpoint's unread tensors."""
         for name in sorted(self._packed):
-            self._install(model, name, layers)
+            stock, tensors, device = self._open(model, name)
+            with naming_layer(model, name):
+                experts = _packed_experts(stock, tensors, device, build)
+                model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
 
     def load_and_round(
-        self,
-        model: PreTrainedModel,
-        names: Iterable[str],
-        quantize: Callable[[nn.Linear], QuantizedLinear],
-        split: bool,
+        self, model: PreTrainedModel, names: Iterable[str], quantize: Callable[..., QuantizedLinear], split: bool
     ) -> None:
-        """Experts that were not set aside are rounded from memory."""
-
-        def layers(stock: Any, tensors: Mapping[str, Any], device: torch.device, expert: int) -> dict[str, Any]:
-            def read(name: str) -> Tensor:
-                return _dense_part(stock, tensors, expert, name).to(device, model.dtype)
-
-            return {part: quantize(layer) for part, layer in linear_layers(stock, read, split).items()}
-
+        """`quantize(layer, weight)` rounds one layer. Experts that were not set aside are rounded from memory."""
         for name in names:
-            self._install(model, name, layers)
+            (stock, tensors, device), experts = self._open(model, name), []
+            with naming_layer(model, name):
+                for expert in range(expert_count(stock)):
+                    dense = {key: _dense_part(stock, tensors, expert, key) for key in stock._parameters}
+                    layers = linear_layers(stock, {k: v.to(device, model.dtype) for k, v in dense.items()}, split)
+                    experts.append({part: quantize(layer, layer.weight) for part, layer in layers.items()})
+                model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
 
-    def _install(self, model: PreTrainedModel, name: str, layers: Callable[..., Mapping[str, QuantizedLinear]]) -> None:
+    def _open(self, model: PreTrainedModel, name: str) -> tuple[Any, dict[str, Any], torch.device]:
+        """The stock module, its unread tensors, and its device."""
         stock, places = model.get_submodule(name), self._places.get(name, {})
-        device = stock._buffers.pop(ROOM, stock.down_proj).device
-        opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that their pages go again
+        opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that read pages are freed
         tensors = {key: opened[stored] for key, (_, stored) in places.items()}
-        try:
-            experts = [layers(stock, tensors, device, expert) for expert in range(expert_count(stock))]
-            model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
-        except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"Can't load {name} from {name_of(model)}: {error}") from None
+        return stock, tensors, stock._buffers.pop(PLACEHOLDER, stock.down_proj).device
 
 
-def expert_key(tensors: Mapping[str, Any], expert: int, part: str, suffix: str) -> str:
-    other = f"{expert}.{OTHER_NAMES[part]}.{suffix}"
-    return other if other in tensors else f"{expert}.{part}.{suffix}"
+def _weight_key(tensors: Mapping[str, Any], expert: int, part: str) -> str:
+    other = f"{expert}.{MIXTRAL_NAMES[part]}.weight"
+    return other if other in tensors else f"{expert}.{part}.weight"
 
 
 def _dense_part(stock: Any, tensors: Mapping[str, Any], expert: int, name: str) -> Tensor:
@@ -117,10 +115,8 @@ def _dense_part(stock: Any, tensors: Mapping[str, Any], expert: int, name: str) 
     if name in tensors:
         found = tensors[name][expert] if tensors[name].get_shape() == [*whole.shape] else None
     else:
-        keys = [
-            expert_key(tensors, expert, part, "weight")
-            for part in (("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj"))
-        ]
+        parts = ("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj")
+        keys = [_weight_key(tensors, expert, part) for part in parts]
         shape = [whole.shape[1] // len(keys), whole.shape[2]]
         fits = all(key in tensors and tensors[key].get_shape() == shape for key in keys)
         found = torch.cat([tensors[key][:] for key in keys]) if fits else None
@@ -129,21 +125,30 @@ def _dense_part(stock: Any, tensors: Mapping[str, Any], expert: int, name: str) 
     return found
 
 
-def _gptq_layers(
-    stock: Any, tensors: Mapping[str, Any], device: torch.device, expert: int, settings: dict[str, Any]
-) -> dict[str, QuantizedLinear]:
-    layers: dict[str, Any] = linear_layers(stock, lambda name: getattr(stock, name)[0], split=True)
-    for part, source in layers.items():
-        keys = {
-            suffix: expert_key(tensors, expert, part, suffix)
-            for suffix in ("qweight", "qzeros", "scales", "g_idx", "bias")
-        }
-        parts = {suffix: tensors[key] for suffix, key in keys.items() if key in tensors}
-        try:
-            layers[part] = layer = empty_layer(source, parts, settings)
-            if source.bias is not None and ("bias" not in parts or parts["bias"].get_shape() != [*source.bias.shape]):
-                raise UnsupportedModelError(f"it has no bias that fits. {REDOWNLOAD}")
-            layer.load_state_dict({key: parts[key][:].to(device) for key in layer.state_dict()}, assign=True)
-        except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"in {part} of expert {expert}, {error}") from None
-    return layers
+def _packed_experts(
+    stock: Any, tensors: Mapping[str, Any], device: torch.device, build: Callable[..., QuantizedLinear]
+) -> list[dict[str, QuantizedLinear]]:
+    """Each expert has tensors of its own, or a row of tensors that hold all the experts."""
+    is_stacked, own, experts = any(key.startswith("down_proj") for key in tensors), by_layer(tensors), []
+    stacked = {key: each for key, each in tensors.items() if each.get_shape()[:1] == [expert_count(stock)]}
+    for expert in range(expert_count(stock)):
+        layers: dict[str, Any] = linear_layers(stock, expert_parameters(stock, 0), split=not is_stacked)
+        index = expert if is_stacked else ...
+        for name, source in layers.items():
+            if is_stacked:
+                endings = {key.removeprefix(name): each for key, each in stacked.items() if key.startswith(name)}
+                parts = {_STACKED_PARTS.get(ending, ending[1:]): each for ending, each in endings.items()}
+            else:
+                parts = own.get(f"{expert}.{MIXTRAL_NAMES[name]}") or own.get(f"{expert}.{name}", {})
+            try:
+                if source.bias is not None:
+                    if "bias" not in parts or parts["bias"].get_shape()[is_stacked:] != [*source.bias.shape]:
+                        raise UnsupportedModelError(f"it has no bias that fits. {REDOWNLOAD}")
+                    source.bias = nn.Parameter(parts["bias"][index].to(device))
+                if is_stacked and stock.is_transposed and "blocks" not in parts:
+                    raise UnsupportedModelError("the layout is not supported. Use the dense checkpoint.")
+                layers[name] = build(source, parts, lambda tensor, index=index: tensor[index].to(device))
+            except UnsupportedModelError as error:
+                raise UnsupportedModelError(f"in {name} of expert {expert}, {error}") from None
+        experts.append(layers)
+    return experts

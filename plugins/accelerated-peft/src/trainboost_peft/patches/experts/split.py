@@ -1,6 +1,6 @@
 """A mixture's experts as ordinary linear layers, which is how they are rounded, calibrated and stored."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from trainboost_kit.compat.transformers import apply_gate
 from trainboost_kit.contracts.each_expert import run_each
 from trainboost_kit.contracts.experts import WEIGHTS, find_experts, is_gated
 
-OTHER_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-"""What Mixtral and its kin call an expert's layers on disk."""
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+"""What Mixtral and similar families call an expert's layers on disk."""
 
 
 def gated_experts(model: nn.Module) -> dict[str, Any]:
@@ -22,27 +22,25 @@ def gated_experts(model: nn.Module) -> dict[str, Any]:
 
 def disk_names(model: PreTrainedModel) -> dict[str, str]:
     patterns = (pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns)
-    return OTHER_NAMES if any("w1" in pattern for pattern in patterns) else {name: name for name in OTHER_NAMES}
+    return MIXTRAL_NAMES if any("w1" in pattern for pattern in patterns) else {name: name for name in MIXTRAL_NAMES}
 
 
 def expert_count(experts: Any) -> int:
     return len(experts.down_proj)
 
 
-def linear_layers(experts: Any, read: Callable[[str], Tensor], split: bool) -> dict[str, nn.Linear]:
-    """One expert, whose part of each parameter `read` gives. With `split`, gate and up are two layers."""
+def expert_parameters(experts: Any, index: int) -> dict[str, Tensor]:
+    return {name: getattr(experts, name)[index] for name in experts._parameters}
+
+
+def linear_layers(experts: Any, parameters: Mapping[str, Tensor], split: bool) -> dict[str, nn.Linear]:
+    """The layers of one expert, from its `parameters`. With `split`, gate and up are two layers."""
     layers = {}
     for name in WEIGHTS:
-        weight, bias = read(name), read(f"{name}_bias") if experts.has_bias else None
-        weight, middle = weight.t() if experts.is_transposed else weight, weight.shape[experts.is_transposed] // 2
-        rows = {name: slice(None)}
+        weight, bias = parameters[name], parameters.get(f"{name}_bias")
+        weight, rows = weight.t() if experts.is_transposed else weight, {name: slice(None)}
         if split and name == "gate_up_proj":
-            halves = (
-                (slice(middle), slice(middle, None))
-                if experts.is_concatenated
-                else (slice(0, None, 2), slice(1, None, 2))
-            )
-            rows = dict(zip(("gate_proj", "up_proj"), halves, strict=True))
+            rows = dict(zip(("gate_proj", "up_proj"), gate_and_up(experts, len(weight)), strict=True))
         for part, each in rows.items():
             layers[part] = layer = nn.Linear(weight.shape[1], len(weight[each]), bias=False, device="meta")
             layer.weight = nn.Parameter(weight[each].detach(), requires_grad=False)
@@ -51,14 +49,21 @@ def linear_layers(experts: Any, read: Callable[[str], Tensor], split: bool) -> d
     return layers
 
 
+def gate_and_up(experts: Any, outputs: int) -> tuple[slice, slice]:
+    """Where each lies among the outputs of `gate_up_proj`."""
+    if experts.is_concatenated:
+        return slice(outputs // 2), slice(outputs // 2, None)
+    return slice(0, None, 2), slice(1, None, 2)
+
+
 def join(experts: Any, parts: list[Tensor], dim: int) -> Tensor:
-    """Gate's and up's outputs, which run along `dim`, in the order that these experts have them."""
+    """Joins the gate's and the up projection's outputs along `dim`, in the order that these experts have them."""
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts, dim) if experts.is_concatenated else torch.stack(parts, dim + 1).flatten(dim, dim + 1)
 
 
-def empty_out(experts: nn.Module) -> None:
+def move_to_meta(experts: nn.Module) -> None:
     """Drops the parameters' values. Their order and shapes stay readable."""
     for name, parameter in experts._parameters.items():
         if parameter is not None:
@@ -71,9 +76,9 @@ class SplitExperts(nn.ModuleList):
     def __init__(self, experts: Any, names: Mapping[str, str]) -> None:
         super().__init__()
         for index in range(expert_count(experts)):
-            layers = linear_layers(experts, lambda name, index=index: getattr(experts, name)[index], split=True)  # type: ignore[misc]
+            layers = linear_layers(experts, expert_parameters(experts, index), split=True)
             self.append(nn.ModuleDict({names[part]: layer for part, layer in layers.items()}))
-        empty_out(experts)
+        move_to_meta(experts)
         vars(self)["_stock"] = experts
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:

@@ -11,9 +11,7 @@ from trainboost_peft.ops.gptq import WIDTHS
 from trainboost_peft.patches.gptq.layer import GptqLinear, packed_shapes
 from trainboost_peft.patches.gptq.settings import zero_style
 from trainboost_peft.patches.layer import linear_shape
-
-_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
-_INTEGERS = {"I32": torch.int32, "I64": torch.int64}
+from trainboost_peft.patches.source import FLOAT_DTYPES, INTEGER_DTYPES
 
 
 def empty_layer(source: Any, parts: Mapping[str, Any], settings: dict[str, Any]) -> GptqLinear:
@@ -27,7 +25,8 @@ def empty_layer(source: Any, parts: Mapping[str, Any], settings: dict[str, Any])
     for part, shape in packed_shapes(*linear_shape(source), bits, group_size).items():
         if part in parts:
             _check(part, parts[part], shape, linear_shape(source))
-            tensors[part] = torch.empty(shape, dtype=(_FLOATS | _INTEGERS)[parts[part].get_dtype()], device="meta")
+            dtype = (FLOAT_DTYPES | INTEGER_DTYPES)[parts[part].get_dtype()]
+            tensors[part] = torch.empty(shape, dtype=dtype, device="meta")
     if "bias" in parts and source.bias is None:  # auto-gptq gives every layer one
         with torch.device("cpu"):  # the model is being built on the meta device
             if parts["bias"][:].any():
@@ -50,7 +49,7 @@ def _check(part: str, tensor: Any, shape: tuple[int, ...], dense_shape: tuple[in
     found, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
     if part == "qweight" and found != shape and found[:1] == dense_shape[1:]:
         raise UnsupportedModelError("it is packed along its outputs, as AWQ is. Use a plain GPTQ checkpoint.")
-    if found != shape or dtype not in {"scales": _FLOATS, "g_idx": _INTEGERS}.get(part, ["I32"]):
+    if found != shape or dtype not in {"scales": FLOAT_DTYPES, "g_idx": INTEGER_DTYPES}.get(part, ["I32"]):
         raise UnsupportedModelError(
             f"its {part} is {dtype}{list(found)}, but the model and its settings call for the shape {list(shape)} in "
             f"{'floats' if part == 'scales' else 'I32'}. "

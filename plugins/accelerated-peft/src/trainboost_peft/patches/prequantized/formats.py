@@ -19,7 +19,7 @@ from trainboost_peft.patches.layer import QuantizedLinear, linear_shape
 Parts = Mapping[str, Tensor]
 """A layer's tensors, by the last part of their names."""
 
-MARKS = ("qweight", "weight_packed", "weight_scale", "scale_inv", "_blocks")
+SUFFIXES = ("qweight", "weight_packed", "weight_scale", "scale_inv", "_blocks")
 """A packed layer has a tensor whose name ends in one of these."""
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
