@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter, defaultdict
 from functools import partial
@@ -21,6 +22,24 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Forked ranks would share tqdm's locks, and one that is killed while it holds them would hang every later test.
 tqdm.std.TqdmDefaultWriteLock.mp_lock = None
 tqdm.std.tqdm.monitor_interval = 0
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports the libraries, whose objects are never garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Every `Trainer.train` calls `gc.collect`. With older objects frozen, it walks only the test's own."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
