@@ -1,20 +1,15 @@
 """The contract between the plugin that leaves weights on disk and whatever loads the model.
 
 That plugin adds `open_weights` to the loader's arguments. It takes the name of the weights file or index, if that is
-not the usual one, and gives the checkpoint's tensors, unread. transformers then renames, joins and ties them as ever.
+not the usual one, and gives the checkpoint's tensors, unread. transformers then converts and ties them as usual.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
-from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
-
-from trainboost.moved import moved_names
-from trainboost_kit.models.files import hub_arguments, read_config
+from transformers import PreTrainedModel
 
 _LOADING: ContextVar[tuple[str, Mapping[str, Tensor]] | None] = ContextVar("deferred tensors", default=None)
 
@@ -33,19 +28,6 @@ def name_of(model: PreTrainedModel) -> str:
     return loading[0] if (loading := _LOADING.get()) else model.name_or_path
 
 
-def take_config(name: str, arguments: dict[str, Any]) -> PreTrainedConfig:
-    """A private copy of the model's config. Keys of `arguments` that are config fields move into it."""
-    config = arguments.pop("config", None) or name
-    if not isinstance(config, PreTrainedConfig):
-        trusted = arguments.get("trust_remote_code")
-        config = read_config(config, trust_remote_code=trusted, **hub_arguments(arguments))
-    config = deepcopy(config)
-    for key in arguments.keys() - {"dtype", "quantization_config"}:
-        if hasattr(config, key):
-            setattr(config, key, arguments.pop(key))
-    return config
-
-
 @contextmanager
 def deferring(name: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Marks the load of the checkpoint `name`, whose `tensors` are unread."""
@@ -54,6 +36,3 @@ def deferring(name: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         yield
     finally:
         _LOADING.reset(token)
-
-
-__getattr__ = moved_names(load_deferred="trainboost_kit.models.loading:load_deferred")
