@@ -1,4 +1,4 @@
-"""The experts' launches and waits on a pretend GPU. It shows nothing of their speed."""
+"""The experts' launches and waits on a simulated GPU. It shows nothing of their speed."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def packed_layer(experts, dense=False):
     stacks = [
         stack_of([random_codebook(make, *sides, 32, 32) for _ in range(experts)]) for sides in ((32, 32), (32, 16))
     ]
-    inputs[3], inputs[7] = (stack.decode(slice(None), torch.float32) if dense else stack for stack in stacks)
+    inputs[3], inputs[7] = (stack.dequantize(torch.float32) if dense else stack for stack in stacks)
 
     def layer(x, indices, weights, *parts):
         return run_experts(x, indices, weights, ExpertProjection(*parts[:4]), ExpertProjection(*parts[4:]), SWIGLU)[0]
@@ -67,5 +67,5 @@ def test_a_t4_gets_cublas_and_waits_once_for_each_layer(monkeypatch):
         found = step()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert len(counts.waits) == 1
-    assert dispatch.RAN["backend"] == "cublas"
+    assert dispatch.Routing.last_backend == "cublas"
     assert not any("grouped" in name or "product" in name for name in counts.triton)

@@ -75,12 +75,12 @@ VECTORISED void add_scaled(float* __restrict out, const float* part, float scale
 }  // namespace
 
 // `sources` names the row of x for each sorted row, and `targets` the row of `out` that it adds to. Either may be null.
-// With `targets`, `out` is float32. `weight` and `wide` are the first expert's.
-EXPORT void grouped_product(const Matrix& out, const Matrix& x, const int32_t* sources, const int32_t* targets,
-                            const int32_t* offsets, int64_t experts, const Matrix& bias, const float* scales,
-                            const Matrix& thin, const Matrix& weight, int64_t weight_is_transposed, int64_t weight_step,
-                            const Matrix& wide, int64_t wide_is_transposed, int64_t wide_step, int64_t threads) {
-  const Operand weights{weight, bool(weight_is_transposed)}, factors{wide, bool(wide_is_transposed)};
+// With `targets`, `out` is float32. `weight` and `factor` are the first expert's.
+EXPORTED(void, grouped_product, const Matrix& out, const Matrix& x, const int32_t* sources, const int32_t* targets,
+         const int32_t* offsets, int64_t experts, const Matrix& bias, const float* scales, const Matrix& low_rank,
+         const Matrix& weight, int64_t weight_is_transposed, int64_t weight_step, const Matrix& factor,
+         int64_t factor_is_transposed, int64_t factor_step, int64_t threads) {
+  const Operand weights{weight, bool(weight_is_transposed)}, factors{factor, bool(factor_is_transposed)};
   const int64_t width = out.columns, depth = weights.depth();
   // Where rows add up, a thread keeps its columns through all the experts, so that sums repeat exactly.
   const int64_t groups = targets ? 1 : experts;
@@ -101,9 +101,9 @@ EXPORT void grouped_product(const Matrix& out, const Matrix& x, const int32_t* s
         else std::fill_n(sums[i], columns, 0.0f);
       }
       add_product(sums, rows, weights.after(expert * weight_step).part(0, depth, left, columns), count);
-      if (thin.data) {
-        const Operand factor = factors.after(expert * wide_step).part(0, thin.columns, left, columns);
-        add_product(sums, thin.part(first, count).read(scratch), factor, count);
+      if (low_rank.data) {
+        const Operand own = factors.after(expert * factor_step).part(0, low_rank.columns, left, columns);
+        add_product(sums, low_rank.part(first, count).read(scratch), own, count);
       }
       if (!targets) out.part(first, count, left, columns).write(sums);
       for (int64_t i = 0; targets && i < count; ++i)

@@ -12,8 +12,8 @@ VECTORISED void add_columns(float* out, const float* part, const int32_t* target
 }
 
 // out[targets[row]] += scales[row] part[row]. Threads take columns, because a target may repeat.
-EXPORT void add_rows(float* out, const float* part, const int32_t* targets, const float* scales, int64_t rows,
-                     int64_t width, int64_t threads) {
+EXPORTED(void, add_rows, float* out, const float* part, const int32_t* targets, const float* scales, int64_t rows,
+         int64_t width, int64_t threads) {
   const int64_t share = round_up((width + threads - 1) / threads, 16);
   for_each_row(round_up(width, share) / share, rows * share, threads, [=](int64_t index) {
     add_columns(out, part, targets, scales, rows, width, index * share, std::min(width, (index + 1) * share));

@@ -6,6 +6,8 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "vector_math.h"
+
 #define RETURN_IF_FAILED(call) \
   if (const cudaError_t status = (call)) return status
 
@@ -24,9 +26,8 @@ __global__ void number_slots(int32_t* keys, int32_t* slots, const int64_t* choic
 }  // namespace
 
 // With no `scratch`, it only sets `*scratch_bytes`. It allocates nothing, and never waits for the stream.
-extern "C" __attribute__((visibility("default"))) int route(char* scratch, int64_t* scratch_bytes, int32_t* order,
-                                                            int32_t* offsets, const int64_t* choices, int64_t slot_count,
-                                                            int64_t expert_count, cudaStream_t stream, int64_t) {
+EXPORTED(int, route, char* scratch, int64_t* scratch_bytes, int32_t* order, int32_t* offsets, const int64_t* choices,
+         int64_t slot_count, int64_t expert_count, cudaStream_t stream, int64_t threads) {
   const int count = static_cast<int>(slot_count), experts = static_cast<int>(expert_count);
   int bits = 1;
   while (1 << bits < experts) ++bits;

@@ -22,7 +22,7 @@ TARGETS = [
     *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm80", "sm86", "sm89", "sm100", "gfx942")),
 ]
 NAMED = {case.name: case for case in CASES}
-KERNELS = {"_sort_kernel", "_product_kernel", "_outer_kernel", "_backward_kernel"}
+KERNELS = {"_sort_kernel", "_product_kernel", "_weight_grad_kernel", "_backward_kernel"}
 
 
 def launches_of(name, shape, target="sm90", dtype=torch.bfloat16, **options):

@@ -7,6 +7,7 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_moe import native
 from trainboost_moe.cases import CASES
+from trainboost_moe.operands import Epilogue, Groups
 from trainboost_moe.ops import gate, products, routing
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.passes import ExpertProjection
@@ -29,7 +30,7 @@ def test_every_result_is_as_near_float64_as_stocks(case, dtype, backend):
     for shape in case.awkward_shapes[: 2 + (dtype == torch.float32)]:
         check_case(case, shape, dtype)
     expected = "reference" if backend == "native" and dtype == torch.float16 else backend
-    assert {kernel.last_backend for kernel in (products.PRODUCT, products.OUTER, gate.BACKWARD)} == {expected}
+    assert {kernel.last_backend for kernel in (products.PRODUCT, products.WEIGHT_GRAD, gate.BACKWARD)} == {expected}
 
 
 def test_values_beyond_the_clamp(backend):
@@ -68,7 +69,7 @@ def test_more_than_32768_routed_rows(backend):
     x, indices, _, up, *_ = inputs = FULL.inputs(MAKE, 8300, 5, 4, 6, 4)
     if backend != "triton":
         return assert_like_eager(FULL, inputs)
-    arguments = x.detach(), *routing.route(indices, 5), 4, "gather", up.detach()
+    arguments = x.detach(), Groups(*routing.route(indices, 5), 4, "gather"), up.detach(), Epilogue()
     return torch.testing.assert_close(products.PRODUCT(*arguments), products.PRODUCT.reference(*arguments))
 
 
@@ -113,6 +114,8 @@ def test_backward_keeps_nothing_of_the_weights_size_but_the_weights():
         LORA.op(*inputs)
     given = {each.data_ptr() for each in inputs if each is not None}
     assert sorted(tuple(each.shape) for each in kept if each.data_ptr() not in given) == [
+        (4,),  # the routing's offsets, its order, and the router's weights
+        (10,),
         (10,),
         (10, 16),
         (10, 16),
@@ -193,9 +196,41 @@ def test_offsets_past_32_bits_dont_wrap():
 
     weight = torch.empty((1 << 31) + 64, dtype=torch.float16).as_strided((3, 8, 8), (1 << 30, 8, 1))
     weight.copy_(torch.randn(3, 8, 8))
-    arguments = torch.randn(3, 8).half(), *routing.route(torch.arange(3)[:, None], 3), 1, "gather", weight
+    groups = Groups(*routing.route(torch.arange(3)[:, None], 3), 1, "gather")
+    arguments = torch.randn(3, 8).half(), groups, weight, Epilogue()
     with interpreted():
         torch.testing.assert_close(grouped.product(*arguments), products.PRODUCT.reference(*arguments))
+
+
+def test_millions_of_rows_fit_cudas_grid():
+    """Only a grid's first axis goes beyond 65,535. The launches are recorded, so no memory is touched."""
+    pytest.importorskip("triton")
+    from trainboost_kit.testing.cpu_as_gpu import cpu_as_gpu
+
+    rows, grids = 65_536 * 128, []
+    x, order, scales = torch.empty(rows, 2).half(), torch.empty(rows, dtype=torch.int32), torch.empty(rows)
+    groups, weight = Groups(order, order[:4], 1, "sorted"), x.new_empty(3, 2, 2)
+    with cpu_as_gpu(lambda kernel, *args, grid, **kwargs: grids.append(grid), checks=False):
+        products.PRODUCT(x, groups, weight, Epilogue())
+        products.WEIGHT_GRAD(x, groups, weight, x)
+        gate.BACKWARD(gate.FORWARD(x, gate.SWIGLU), x, scales, order, gate.SWIGLU, True)
+        routing.SORT(scales[:, None], order[:, None], 3)
+    assert len(grids) == 5
+    assert grids[0][0] > 65_535
+    assert all(size <= 65_535 for grid in grids for size in grid[1:])
+
+
+def test_experts_with_no_gate_compile_with_no_graph_break():
+    def ours(x, indices, weights, up, down):
+        return run_experts(x, indices, weights, ExpertProjection(up), ExpertProjection(down), None)[0]
+
+    def eager(x, indices, weights, up, down):
+        hidden = torch.einsum("tkoi,ti->tko", up[indices], x).relu().square()
+        return torch.einsum("tkoi,tki,tk->to", down[indices], hidden, weights)
+
+    inputs = [*FULL.inputs(MAKE, 9, 3, 2, 12, 10)[:3], MAKE(3, 10, 12, scale=0.3), MAKE(3, 12, 10, scale=0.3)]
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(eager, inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)

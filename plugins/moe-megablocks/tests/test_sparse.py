@@ -8,6 +8,7 @@ from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, train_two_steps
 from trainboost_moe.cases import CASES
+from trainboost_moe.operands import Epilogue, Groups
 from trainboost_moe.ops import products, routing
 
 pytest.importorskip("stk")
@@ -47,9 +48,9 @@ def test_updates_equal_stocks(lora):
 
 def agree(rows, experts, top_k):
     x, weight = Maker(torch.float32)(rows, 5, grad=False), torch.randn(experts, 7, 5)
-    common = x, *routing.route(torch.rand(rows, experts).topk(top_k).indices, experts), top_k, "gather"
-    out = products.PRODUCT.reference(*common, weight)
-    torch.testing.assert_close(sparse.product(*common, weight), out)
+    common = x, Groups(*routing.route(torch.rand(rows, experts).topk(top_k).indices, experts), top_k, "gather")
+    out = products.PRODUCT.reference(*common, weight, Epilogue())
+    torch.testing.assert_close(sparse.product(*common, weight, Epilogue()), out)
     return common, weight, out
 
 
@@ -61,7 +62,7 @@ def test_rows_past_32768_are_split_off(launches):
 
 def test_columns_past_32768(launches):
     x, weight = torch.randn(2, 5), torch.randn(260, 7, 5)
-    common = x, *routing.route(torch.tensor([[0], [259]]), 260), 1, "gather", weight
+    common = x, Groups(*routing.route(torch.tensor([[0], [259]]), 260), 1, "gather"), weight, Epilogue()
     torch.testing.assert_close(sparse.product(*common), products.PRODUCT.reference(*common))
 
 
@@ -70,7 +71,9 @@ def test_an_expert_may_span_several_pieces(launches, monkeypatch, limit, value):
     monkeypatch.setattr(sparse, limit, value)
     common, weight, out = agree(200, 3, 2)
     assert launches.total() >= 3
-    ours, expected = (each(*common, torch.empty_like(weight), out) for each in (sparse.outer, products.OUTER.reference))
+    ours, expected = (
+        each(*common, torch.empty_like(weight), out) for each in (sparse.weight_grad, products.WEIGHT_GRAD.reference)
+    )
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
 
 

@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from trainboost import PLUGIN_REGISTRATIONS, AccelerationFramework, TrainboostError
+from trainboost_kit.kernels.ops import IMPLEMENTATIONS
+from trainboost_kit.patching.parity import relative_errors
 from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, padded_batch, random_examples, tiny_model
-from trainboost_kit.testing.parity import assert_parity, gradients, relative_errors, train_two_steps
+from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
 
 MOE = {"plugins": {"training": {"moe": {"megablocks": {}}}}}
 BATCH = padded_batch(random_examples(3))
@@ -68,6 +70,9 @@ def test_in_bfloat16_the_error_is_stocks(weights):
 def test_w_plus_ba_is_never_built():
     class Shapes(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "trainboost":  # look inside our ops too
+                with self:
+                    return IMPLEMENTATIONS[func._schema.name](*args)
             out = func(*args, **kwargs or {})
             if isinstance(out, torch.Tensor) and not func.is_view:
                 made.add(tuple(out.shape))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainboost_kit.kernels.native import NativeLibrary
 from trainboost_kit.kernels.ops import matmul, unit_stride
+from trainboost_moe.operands import Epilogue, Groups
 
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
@@ -19,76 +20,68 @@ FEW_ROWS = 128
 """Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS."""
 
 
-def product(
-    x: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    flow: str,
-    weight: Any,
-    bias: Tensor | None = None,
-    thin: Tensor | None = None,
-    wide: Tensor | None = None,
-    scales: Tensor | None = None,
-    gate: Any = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tensor | tuple[Tensor, Tensor]:
+    (order, offsets, top_k, flow), (bias, low_rank, factor, scales, gate) = groups, epilogue
     width, tokens = weight.shape[1], order // top_k
     x = unit_stride(x)
-    bias, thin = (each if each is None else unit_stride(each) for each in (bias, thin))
+    bias, low_rank = (each if each is None else unit_stride(each) for each in (bias, low_rank))
     scales = None if scales is None else scales.float()
     if flow == "scatter":
         out = x.new_zeros(len(order) // top_k, width, dtype=torch.float32)
     else:
         out = x.new_empty(len(order), width)
 
-    def in_one_call(weights: Tensor, experts: slice) -> None:
+    def with_kernel(weights: Tensor, experts: slice) -> None:
         ends = tokens if flow == "gather" else None, tokens if flow == "scatter" else None
         bounds = offsets[experts.start : experts.stop + 1]
-        sums = [None if bias is None else bias[experts]], scales, [thin]
-        operands = *_operand(weights), *_operand(None if wide is None else wide[experts])
-        LIBRARY.call("grouped_product", [out], [x], *ends, bounds, len(weights), *sums, *operands)
+        sums = None if bias is None else bias[experts], scales, low_rank
+        operands = *_operand(weights), *_operand(None if factor is None else factor[experts])
+        LIBRARY.call("grouped_product", out, x, *ends, bounds, len(weights), *sums, *operands)
 
-    def in_blas(expert: int, span: slice) -> None:
+    def with_blas(expert: int, span: slice) -> None:
         rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
         addend = None if bias is None else bias[expert]
-        if thin is not None and wide is not None:
-            addend = matmul(thin[span].float(), wide[expert].t(), addend)
+        if low_rank is not None and factor is not None:
+            addend = matmul(low_rank[span].float(), factor[expert].t(), addend)
         part = matmul(rows, weight[expert].t(), addend, None if flow == "scatter" else out[span])
         if flow == "scatter":
             weights = None if scales is None else scales[span]
             LIBRARY.call("add_rows", out, part.float(), tokens[span], weights, *part.shape)
 
     if isinstance(weight, Tensor) and len(order) <= FEW_ROWS * len(weight):
-        in_one_call(weight, slice(0, len(weight)))
+        with_kernel(weight, slice(0, len(weight)))
     else:
         for expert, span in _spans(offsets):
             if span.stop - span.start > FEW_ROWS:
-                in_blas(expert, span)
+                with_blas(expert, span)
             elif span.stop > span.start:
-                in_one_call(weight[expert][None], slice(expert, expert + 1))
+                with_kernel(weight[expert][None], slice(expert, expert + 1))
     if gate is None:
         return out.to(x.dtype)
     gated = x.new_empty(len(out), width // 2)
-    LIBRARY.call("gate_forward", [gated], [out], *gate)
+    LIBRARY.call("gate_forward", gated, out, *gate)
     return out, gated
 
 
-def outer(
-    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
-) -> Tensor:
-    tokens, result = order // top_k, out if 1 in out.stride()[1:] else out.new_empty(out.shape)
-    dtype = out.dtype
-    for expert, span in _spans(offsets):
-        rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
-        matmul(other[span].t().to(dtype), rows, out=result[expert], scale=scale)
+def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+    tokens, result = groups.order // groups.top_k, out if 1 in out.stride()[1:] else out.new_empty(out.shape)
+    for expert, span in _spans(groups.offsets):
+        rows = x.index_select(0, tokens[span]) if groups.flow == "gather" else x[span]
+        matmul(other[span].t().to(out.dtype), rows, out=result[expert], scale=scale)
     return out if result is out else out.copy_(result)
 
 
-def gate_backward(grad: Tensor, both: Tensor, scales: Tensor, order: Tensor, gate: Any, again: bool) -> tuple[Any, ...]:
-    out, grad_both, grad_scales = torch.empty_like(grad), torch.empty_like(both), grad.new_empty(len(grad)).float()
-    LIBRARY.call("gate_backward", [out], [grad_both], grad_scales, [grad], [both], scales.float(), *gate)
+def gate_backward(
+    grad: Tensor, gate_up: Tensor, scales: Tensor, order: Tensor, gate: Any, needs_hidden: bool
+) -> tuple[Any, ...]:
+    out, grad_gate_up, grad_scales = (
+        torch.empty_like(grad),
+        torch.empty_like(gate_up),
+        grad.new_empty(len(grad)).float(),
+    )
+    LIBRARY.call("gate_backward", out, grad_gate_up, grad_scales, grad, gate_up, scales.float(), *gate)
     grad_weights = torch.empty_like(scales).index_put_((order,), grad_scales.to(scales.dtype))
-    return out if again else None, grad_both, grad_weights
+    return out if needs_hidden else None, grad_gate_up, grad_weights
 
 
 def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -104,14 +97,14 @@ def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, offsets
 
 
-def _operand(weights: Tensor | None) -> tuple[list[Tensor | None], bool, int]:
-    """The first expert's matrix as it is stored, whether that is `[outputs, inputs]`, and the way to the next."""
+def _operand(weights: Tensor | None) -> tuple[Tensor | None, bool, int]:
+    """The first expert's matrix as it is stored, whether that is `[outputs, inputs]`, and the experts' stride."""
     if weights is None:
-        return [None], False, 0
+        return None, False, 0
     if 1 not in weights.stride()[1:]:
         weights = weights.contiguous()
     is_transposed = weights.stride(2) == 1
-    return [weights[0] if is_transposed else weights[0].t()], is_transposed, weights.stride(0)
+    return weights[0] if is_transposed else weights[0].t(), is_transposed, weights.stride(0)
 
 
 def _spans(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -15,11 +15,11 @@ from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.models.structure import has_experts
-from trainboost_kit.patching.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
-from trainboost_moe.ops.dispatch import RAN
+from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.patches.experts import patch_experts
 from trainboost_moe.patches.load_log import LoadLog
 
@@ -31,7 +31,7 @@ class MoeOptions(Options):
     mlp_impl: Literal["grouped", "sparse"] = "grouped"
     """Grouped products, or block-sparse ones on stanford-stk."""
     ep_degree: PositiveInt = 1
-    """Ranks that share the experts out. Above 1, it needs trainboost-distributed."""
+    """How many ranks the experts are split among. Above 1, it needs trainboost-distributed."""
 
 
 class MoePlugin(PatchingPlugin):
@@ -75,7 +75,7 @@ class MoePlugin(PatchingPlugin):
         return model, modifiable_args
 
     def prepare(self, trainer: "Trainer") -> None:
-        """The log goes first, so that the callbacks that print and report see what it adds."""
+        """The load log is the first callback, so that those that print and report see `expert_imbalance`."""
         trainer.callback_handler.callbacks.insert(0, LoadLog(self._ep_degree))
         self._prepared.add(trainer.model)
         for model in frozen_models(trainer):
@@ -88,8 +88,8 @@ class MoePlugin(PatchingPlugin):
     def report(self) -> list[PatchRecord]:
         found = []
         for experts, adapters in self._records:
-            if experts.active and not experts.backend:  # compiled code notes none
-                experts.backend = RAN.get("backend", "")
+            if experts.active and not experts.backend:  # compiled code can't record it
+                experts.backend = Routing.last_backend
             adapters.backend = experts.backend
             found += [experts, adapters] if adapters.patched or adapters.left else [experts]
         return found

@@ -13,42 +13,42 @@ _TILE = {"BLOCK": 512, "num_warps": 1}
 
 
 @triton.jit
-def open_gate(gate, up, linear, cubic, limit, shift) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """g, its sigmoid, and u. `tl.minimum` would swallow a NaN."""
+def gate_terms(gate, up, linear, cubic, limit, shift) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """g, its sigmoid, and u. It clamps with `tl.where`, since `tl.minimum` would hide a NaN."""
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + shift
     return gate, tl.sigmoid(gate * (linear + cubic * gate * gate)), up
 
 
 @triton.jit
-def _load_halves(both, start, width, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_halves(gate_up, start, width, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     column, pair = start + tl.arange(0, BLOCK), 2 * start + tl.arange(0, 2 * BLOCK)
     if INTERLEAVED:
-        gate, up = tl.split(tl.load(both + pair, pair < 2 * width, other=0).to(tl.float32).reshape(BLOCK, 2))
+        gate, up = tl.split(tl.load(gate_up + pair, pair < 2 * width, other=0).to(tl.float32).reshape(BLOCK, 2))
     else:
-        gate = tl.load(both + column, column < width, other=0).to(tl.float32)
-        up = tl.load(both + width + column, column < width, other=0).to(tl.float32)
+        gate = tl.load(gate_up + column, column < width, other=0).to(tl.float32)
+        up = tl.load(gate_up + width + column, column < width, other=0).to(tl.float32)
     return gate, up
 
 
 @jit()
 def _forward_kernel(
-    out, both, width, linear, cubic, limit, shift, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr
+    out, gate_up, width, linear, cubic, limit, shift, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    gate, up = _load_halves(both + 2 * row * width, start, width, INTERLEAVED, BLOCK)
-    g, sigmoid, u = open_gate(gate, up, linear, cubic, limit, shift)
+    gate, up = _load_halves(gate_up + 2 * row * width, start, width, INTERLEAVED, BLOCK)
+    g, sigmoid, u = gate_terms(gate, up, linear, cubic, limit, shift)
     column = start + tl.arange(0, BLOCK)
     tl.store(out + row * width + column, g * sigmoid * u, column < width)
 
 
 @jit()
 def _backward_kernel(
-    grad_both,
+    grad_gate_up,
     grad_scales,
     out,
     grad,
-    both,
+    gate_up,
     scales,
     order,
     width,
@@ -60,14 +60,14 @@ def _backward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    both, grad_both, scale = both + 2 * row * width, grad_both + 2 * row * width, tl.load(scales + row)
+    gate_up, grad_gate_up, scale = gate_up + 2 * row * width, grad_gate_up + 2 * row * width, tl.load(scales + row)
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, width, BLOCK):
         column, pair = start + tl.arange(0, BLOCK), 2 * start + tl.arange(0, 2 * BLOCK)
         inside = column < width
-        gate, up = _load_halves(both, start, width, INTERLEAVED, BLOCK)
+        gate, up = _load_halves(gate_up, start, width, INTERLEAVED, BLOCK)
         upstream = tl.load(grad + row * width + column, inside, other=0).to(tl.float32)
-        g, sigmoid, u = open_gate(gate, up, linear, cubic, limit, shift)
+        g, sigmoid, u = gate_terms(gate, up, linear, cubic, limit, shift)
         if out is not None:
             tl.store(out + row * width + column, scale * g * sigmoid * u, inside)
         total += upstream * g * sigmoid * u
@@ -75,21 +75,25 @@ def _backward_kernel(
         grad_gate = tl.where(gate > limit, 0, scale * upstream * slope * u)
         grad_up = tl.where(tl.abs(up) > limit, 0, scale * upstream * g * sigmoid)
         if INTERLEAVED:
-            tl.store(grad_both + pair, tl.interleave(grad_gate, grad_up), pair < 2 * width)
+            tl.store(grad_gate_up + pair, tl.interleave(grad_gate, grad_up), pair < 2 * width)
         else:
-            tl.store(grad_both + column, grad_gate, inside)
-            tl.store(grad_both + width + column, grad_up, inside)
+            tl.store(grad_gate_up + column, grad_gate, inside)
+            tl.store(grad_gate_up + width + column, grad_up, inside)
     tl.store(grad_scales + tl.load(order + row), tl.sum(total))
 
 
-def forward(both: Tensor, gate: Any) -> Tensor:
-    rows, width = both.shape[0], both.shape[1] // 2
-    out = both.new_empty(rows, width)
-    _forward_kernel[(rows, cdiv(width, _TILE["BLOCK"]))](out, both, width, *gate, **_TILE)
+def forward(gate_up: Tensor, gate: Any) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _forward_kernel[(rows, cdiv(width, _TILE["BLOCK"]))](out, gate_up, width, *gate, **_TILE)
     return out
 
 
-def backward(grad: Tensor, both: Tensor, scales: Tensor, order: Tensor, gate: Any, again: bool) -> tuple[Any, ...]:
-    found = torch.empty_like(grad) if again else None, torch.empty_like(both), torch.empty_like(scales)
-    _backward_kernel[(grad.shape[0],)](*found[1:], found[0], grad, both, scales, order, grad.shape[1], *gate, **_TILE)
-    return found
+def backward(
+    grad: Tensor, gate_up: Tensor, scales: Tensor, order: Tensor, gate: Any, needs_hidden: bool
+) -> tuple[Any, ...]:
+    hidden = torch.empty_like(grad) if needs_hidden else None
+    grad_gate_up, grad_scales = torch.empty_like(gate_up), torch.empty_like(scales)
+    inputs = grad, gate_up, scales, order, grad.shape[1]
+    _backward_kernel[(grad.shape[0],)](grad_gate_up, grad_scales, hidden, *inputs, *gate, **_TILE)
+    return hidden, grad_gate_up, grad_scales

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
 from trainboost_kit.kernels.ops import dot_precision
-from trainboost_moe.kernels.gate import open_gate
-from trainboost_moe.kernels.tiles import outer_tile, product_tile
+from trainboost_moe.kernels.gate import gate_terms
+from trainboost_moe.kernels.tiles import product_tile, weight_grad_tile
+from trainboost_moe.operands import Epilogue, Groups
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def _accumulate(
     WHOLE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`matrix` is one address, and only it moves: an address for each lane would take too many registers."""
+    """Adds `rows @ matrix`. Only the scalar address `matrix` advances: one for each lane would spill registers."""
     k = tl.arange(0, DEPTH)
     places = columns + k[:, None] * stride
     for start in range(0, depth, DEPTH):
@@ -70,10 +71,10 @@ def _product_kernel(
     column_stride,
     depth_stride,
     bias,
-    thin,
-    wide,
-    wide_column_stride,
-    wide_rank_stride,
+    low_rank,
+    factor,
+    factor_column_stride,
+    factor_rank_stride,
     scales,
     experts,
     width,
@@ -93,24 +94,25 @@ def _product_kernel(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # Programs that run together share rows and weights, in the L2 cache.
-    tile, block = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
+    # The grid has one axis, because CUDA's others end at 65,535. Neighbours share rows and weights in the L2 cache.
+    program, blocks = tl.program_id(0), tl.cdiv(width, WIDTH)
+    tile, block = tl.swizzle2d(program // blocks, program % blocks, tl.num_programs(0) // blocks, blocks, 8)
     expert, first, end = _find_rows(offsets, experts, tile, EXPERTS, ROWS)
     if first == end:
         return
     row = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
     lane = block * WIDTH + tl.arange(0, WIDTH)[None, :]
     has_row, has_column, column = row < end, lane < width, lane
-    if gated is not None and not INTERLEAVED:  # so that each gate lies beside its up
+    if gated is not None and not INTERLEAVED:  # interleave the columns, so that `tl.split` can part gate from up
         column = lane // 2 + lane % 2 * (width // 2)
 
     total = tl.zeros((ROWS, WIDTH), tl.float32)
     if bias is not None:
         total += tl.load(bias + expert * width + column, has_column, other=0).to(tl.float32)
-    if thin is not None:
-        rows, matrix, columns = thin + row * RANK, wide + expert * width * RANK, column * wide_column_stride
+    if low_rank is not None:
+        rows, matrix, columns = low_rank + row * RANK, factor + expert * width * RANK, column * factor_column_stride
         total = _accumulate(
-            total, rows, has_row, matrix, columns, has_column, wide_rank_stride, RANK, 16, RANK % 16 == 0, PRECISION
+            total, rows, has_row, matrix, columns, has_column, factor_rank_stride, RANK, 16, RANK % 16 == 0, PRECISION
         )
     rows = x + ((tl.load(order + row, has_row, other=0) // TOP_K).to(tl.int64) if FLOW == "gather" else row) * x_stride
     matrix, columns = weight + expert * expert_stride, column * column_stride
@@ -129,12 +131,12 @@ def _product_kernel(
         if not INTERLEAVED:
             tl.store(start + half, gate, inside)
             tl.store(start + width // 2 + half, up, inside)
-        g, sigmoid, u = open_gate(gate.to(tl.float32), up.to(tl.float32), linear, cubic, limit, shift)
+        g, sigmoid, u = gate_terms(gate.to(tl.float32), up.to(tl.float32), linear, cubic, limit, shift)
         tl.store(gated + row * (width // 2) + half, g * sigmoid * u, inside)
 
 
 @jit("offsets")
-def _outer_kernel(
+def _weight_grad_kernel(
     out,
     expert_stride,
     line_stride,
@@ -157,7 +159,7 @@ def _outer_kernel(
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     line, expert = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[None, :], tl.program_id(2).to(tl.int64)
     end = tl.load(offsets + expert + 1)
-    total = tl.zeros((WIDTH, HEIGHT), tl.float32)  # the side that is never thin first: tensor cores want many rows
+    total = tl.zeros((WIDTH, HEIGHT), tl.float32)  # transposed: HEIGHT may be a rank, and tensor cores want many rows
     for first in range(tl.load(offsets + expert), end, ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)
         source = tl.load(order + row, row < end, other=0).to(tl.int64) // TOP_K if FLOW == "gather" else row
@@ -169,50 +171,26 @@ def _outer_kernel(
     tl.store(places, scale * total, (line < LINES) & (column[:, None] < width))
 
 
-def product(
-    x: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    flow: str,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    thin: Tensor | None = None,
-    wide: Tensor | None = None,
-    scales: Tensor | None = None,
-    gate: Any = None,
-) -> Any:
-    rows, width = order.shape[0], weight.shape[1]
-    out, gated = x.new_empty(rows, width), None if gate is None else x.new_empty(rows, width // 2)
-    fill(x, order, offsets, top_k, flow, weight, bias, thin, wide, scales, out, gated, gate)
-    if flow == "scatter":
-        return out.view(-1, top_k, width).sum(1)
+def product(x: Tensor, groups: Groups, weight: Tensor, epilogue: Epilogue) -> Any:
+    rows, width = groups.order.shape[0], weight.shape[1]
+    out, gated = x.new_empty(rows, width), None if epilogue.gate is None else x.new_empty(rows, width // 2)
+    product_into(x, groups, weight, epilogue, out, gated)
+    if groups.flow == "scatter":
+        return out.view(-1, groups.top_k, width).sum(1)
     return out if gated is None else (out, gated)
 
 
-def fill(
-    x: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    flow: str,
-    weight: Tensor,
-    bias: Tensor | None,
-    thin: Tensor | None,
-    wide: Tensor | None,
-    scales: Tensor | None,
-    out: Tensor,
-    gated: Tensor | None = None,
-    gate: Any = None,
+def product_into(
+    x: Tensor, groups: Groups, weight: Tensor, epilogue: Epilogue, out: Tensor, gated: Tensor | None = None
 ) -> Tensor:
+    (order, offsets, top_k, flow), (bias, low_rank, factor, scales, gate) = groups, epilogue
     (experts, width, depth), rows = weight.shape, order.shape[0]
-    tile = product_tile(gpus.describe(x.device), x.itemsize, width, depth, gate is not None and gate.interleaved)
-    # Every expert may end in a tile that is nearly empty.
-    grid = cdiv(width, tile["WIDTH"]), min(rows, rows // tile["ROWS"] + experts)
-    update = (thin, wide, *wide.stride()[1:]) if wide is not None else (None, None, 0, 0)
-    _product_kernel[grid](
+    tile = product_tile(describe(x.device), x.itemsize, width, depth, gate is not None and gate.interleaved)
+    row_tiles = min(rows, rows // tile["ROWS"] + experts)  # every expert may end in a tile that is nearly empty
+    update = (low_rank, factor, *factor.stride()[1:]) if factor is not None else (None, None, 0, 0)
+    _product_kernel[(row_tiles * cdiv(width, tile["WIDTH"]),)](
         *(out, gated, x, x.stride(0), order, offsets, weight, *weight.stride(), bias, *update, scales),
-        *(experts, width, depth, 0 if thin is None else thin.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
+        *(experts, width, depth, 0 if low_rank is None else low_rank.shape[1], *(gate or (0.0, 0.0, 0.0, 0.0, False))),
         *(top_k if flow == "gather" else 1, flow, max(128, next_power_of_2(experts)), depth % tile["DEPTH"] == 0),
         **tile,
         PRECISION=dot_precision() if x.itemsize == 4 else "ieee",
@@ -220,12 +198,11 @@ def fill(
     return out
 
 
-def outer(
-    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
-) -> Tensor:
-    experts, height, width = out.shape
-    tile = outer_tile(gpus.describe(x.device), x.itemsize, height, width)
+def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+    (order, offsets, top_k, flow), (experts, height, width) = groups, out.shape
+    tile = weight_grad_tile(describe(x.device), x.itemsize, height, width)
     grid = cdiv(width, tile["WIDTH"]), cdiv(height, tile["HEIGHT"]), experts
     inputs = x, x.stride(0), other, order, offsets, float(scale), width, height, top_k if flow == "gather" else 1, flow
-    _outer_kernel[grid](out, *out.stride(), *inputs, **tile, PRECISION=dot_precision() if x.itemsize == 4 else "ieee")
+    precision = dot_precision() if x.itemsize == 4 else "ieee"
+    _weight_grad_kernel[grid](out, *out.stride(), *inputs, **tile, PRECISION=precision)
     return out

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 
 from trainboost_kit.kernels.ops import dot_precision
 from trainboost_moe.kernels import grouped
+from trainboost_moe.operands import Epilogue, Groups
 
 BLOCK = 128
 MOST_ROWS = 32768 - BLOCK
@@ -38,7 +39,7 @@ class _Piece:
     """Where those sorted rows lie among the padded ones."""
 
     def padded(self, x: Tensor) -> Tensor:
-        out = x.new_zeros(len(self.owners) * BLOCK, _whole(x.shape[1]))
+        out = x.new_zeros(len(self.owners) * BLOCK, _round_up(x.shape[1]))
         out[self.places, : x.shape[1]] = x[self.rows]
         return out
 
@@ -53,26 +54,15 @@ class _Piece:
         return stk.Matrix(shape, blocks, *indices, count[: height + 1] * across)
 
 
-def product(
-    x: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    flow: str,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    thin: Tensor | None = None,
-    wide: Tensor | None = None,
-    scales: Tensor | None = None,
-    gate: Any = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    rows, width = x[order // top_k] if flow == "gather" else x, weight.shape[1]
+def product(x: Tensor, groups: Groups, weight: Tensor, epilogue: Epilogue) -> Tensor | tuple[Tensor, Tensor]:
+    (order, offsets, top_k, flow), (bias, low_rank, factor, scales, gate) = groups, epilogue
+    rows, width = groups.sorted_rows(x), weight.shape[1]
     out = x.new_empty(len(order), width)
     for piece in _pieces(offsets, *weight.shape[1:]):
         with _exact_products():
             out[piece.rows] = _multiply(piece, piece.padded(rows), weight[piece.experts])[piece.places, :width]
-    if thin is not None and wide is not None:
-        out += grouped.product(thin, order, offsets, top_k, "stay", wide)
+    if low_rank is not None and factor is not None:
+        out += grouped.product(low_rank, groups._replace(flow="sorted"), factor, Epilogue())
     if bias is not None:
         out += bias.repeat_interleave(offsets.diff(), dim=0, output_size=len(out))
     if flow == "scatter":
@@ -81,23 +71,21 @@ def product(
     return out if gate is None else (out, gate.apply(out))
 
 
-def outer(
-    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
-) -> Tensor:
-    rows, (_, height, width) = x[order // top_k] if flow == "gather" else x, out.shape
+def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+    rows, (_, height, width) = groups.sorted_rows(x), out.shape
     out.zero_()
-    for piece in _pieces(offsets, height, width):
+    for piece in _pieces(groups.offsets, height, width):
         with _exact_products():
             sums = stk.ops.dsd(piece.diagonal(piece.padded(other)).t(), piece.padded(rows))
-        out[piece.experts].add_(sums.view(-1, _whole(height), _whole(width))[:, :height, :width], alpha=scale)
+        out[piece.experts].add_(sums.view(-1, _round_up(height), _round_up(width))[:, :height, :width], alpha=scale)
     return out
 
 
 def _multiply(piece: _Piece, rows: Tensor, weight: Tensor) -> Tensor:
-    """Whichever side of the weights lies end to end in memory is the sparse side, so that they needn't be copied."""
+    """Picks `dsd` or `sdd` by the weights' memory layout, so that they needn't be copied."""
     if weight.stride(2) != 1:
         return stk.ops.dsd(piece.diagonal(rows), _stacked(weight.mT))
-    width = _whole(weight.shape[1])
+    width = _round_up(weight.shape[1])
     blocks = stk.ops.sdd(rows, _stacked(weight).t(), piece.diagonal(rows.new_empty(len(rows), width))).data
     return blocks.view(-1, width // BLOCK, BLOCK, BLOCK).transpose(1, 2).reshape(-1, width)
 
@@ -115,8 +103,8 @@ def _pieces(offsets: Tensor, height: int, width: int) -> Iterator[_Piece]:
         for expert, (start, end) in enumerate(pairwise(offsets.tolist()))
         for first in range(start, end, BLOCK)
     ]
-    most_blocks = min(MOST_ROWS, MOST_ELEMENTS // _whole(max(height, width))) // BLOCK
-    most_experts = max(1, MOST_ELEMENTS // (_whole(height) * _whole(width)))
+    most_blocks = min(MOST_ROWS, MOST_ELEMENTS // _round_up(max(height, width))) // BLOCK
+    most_experts = max(1, MOST_ELEMENTS // (_round_up(height) * _round_up(width)))
     while blocks:
         taken = [block for block in blocks[:most_blocks] if block[0] < blocks[0][0] + most_experts]
         del blocks[: len(taken)]
@@ -136,5 +124,5 @@ def _exact_products() -> Iterator[None]:
         yield
 
 
-def _whole(length: int) -> int:
+def _round_up(length: int) -> int:
     return triton.cdiv(length, BLOCK) * BLOCK

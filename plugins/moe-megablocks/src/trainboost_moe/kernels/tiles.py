@@ -2,19 +2,19 @@
 
 from functools import cache
 
-from trainboost_kit.kernels.gpus import Gpu
+from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.kernels.launching import next_power_of_2
 
-_THIN = 64
-"""Up to this side, as with LoRA's rank, a product only streams its other operand."""
+_LOW_RANK = 64
+"""A product with a side this short, such as LoRA's rank, is bound by the reads of its other operand."""
 
 
 @cache
-def product_tile(gpu: Gpu, itemsize: int, width: int, depth: int, has_interleaved_gate: bool) -> dict[str, int]:
+def product_tile(gpu: Hardware, itemsize: int, width: int, depth: int, has_interleaved_gate: bool) -> dict[str, int]:
     if itemsize == 4:  # exact float32 products run outside the tensor cores, and need more registers
         rows, columns, step, warps, stages = 64, 64, 16, 8, 3
-    elif width <= _THIN:
-        rows, columns, step, warps, stages = 64, _THIN, 64, 4, 4
+    elif width <= _LOW_RANK:
+        rows, columns, step, warps, stages = 64, _LOW_RANK, 64, 4, 4
     elif gpu.architecture == "sm90":
         rows, columns, step, warps, stages = 128, 256, 64, 8, 4
         if has_interleaved_gate:  # which would spill registers
@@ -25,11 +25,11 @@ def product_tile(gpu: Gpu, itemsize: int, width: int, depth: int, has_interleave
 
 
 @cache
-def outer_tile(gpu: Gpu, itemsize: int, height: int, width: int) -> dict[str, int]:
+def weight_grad_tile(gpu: Hardware, itemsize: int, height: int, width: int) -> dict[str, int]:
     if itemsize == 4:
         lines, columns, step, warps, stages = 64, 64, 16, 8, 3
-    elif height <= _THIN:
-        lines, columns, step, warps, stages = _THIN, 64, 64, 4, 5
+    elif height <= _LOW_RANK:
+        lines, columns, step, warps, stages = _LOW_RANK, 64, 64, 4, 5
     elif gpu.architecture == "sm90":
         lines, columns, step, warps, stages = 128, 128, 64, 4, 5
     else:
@@ -41,7 +41,7 @@ def _fit(length: int, most: int) -> int:
     return min(most, max(16, next_power_of_2(length)))
 
 
-def _options(gpu: Gpu, warps: int, stages: int) -> dict[str, int]:
+def _options(gpu: Hardware, warps: int, stages: int) -> dict[str, int]:
     if gpu.is_amd:  # a warp has 64 lanes there, and more lanes would each load too little
         warps = min(warps, 4)
     return {"num_warps": warps, "num_stages": stages if gpu.shared_bytes > 64 << 10 else 2}

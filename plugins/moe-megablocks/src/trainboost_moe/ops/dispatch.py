@@ -1,129 +1,120 @@
 """One layer's routing, and which implementation takes each of its products."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from trainboost_kit.kernels import backends
-from trainboost_moe.ops import gate as gates
-from trainboost_moe.ops import looped
-from trainboost_moe.ops.gate import Gate
-from trainboost_moe.ops.products import (
-    FILL,
-    OUTER,
-    PACKED_PRODUCT,
-    PRODUCT,
-    SPARSE_OUTER,
-    SPARSE_PRODUCT,
-    Flow,
-    PackedWeight,
-)
+from trainboost_kit.kernels.backends import runs_triton
+from trainboost_kit.kernels.devices import describe
+from trainboost_moe.operands import Epilogue, Flow, Groups
+from trainboost_moe.ops import gate, looped, products
+from trainboost_moe.ops.products import LazyWeight, StreamedStack
 from trainboost_moe.ops.routing import MOST_COMPARISONS, SORT
 
 DECODED_BYTES = 512 << 20
-"""The most that packed experts hold dense at a time, unless one expert is larger."""
+"""The most memory that dequantised experts take at a time, unless one expert is larger."""
 
-RAN: dict[str, str] = {}
-"""Under "backend", what multiplied by the experts' weights most recently."""
+_NO_EPILOGUE = Epilogue()
 
 
 @dataclass
 class Routing:
     order: Tensor
     offsets: Tensor
+    host_offsets: Tensor | None
+    """A copy for the products that loop over experts, so that forward and backward together wait only once."""
     top_k: int
     sparse: bool
 
+    last_backend = ""
+    """For the report: the back end of the latest product by experts' weights, in any layer."""
+
     def __post_init__(self) -> None:
-        self._on_gpu, self._loops = _gpu_and_loop(self.order)
+        self._uses_cublas = describe(self.order.device).is_before_ampere and runs_triton(self.order.device)
 
     @classmethod
     def sort(cls, indices: Tensor, weights: Tensor, weight: Any, sparse: bool) -> tuple[Self, Tensor]:
-        """For experts like `weight`. It also gives the router's `weights`, sorted."""
-        experts, (_, loops) = weight.shape[0], _gpu_and_loop(indices)
+        """The routing for the experts of `weight`, and the router's `weights` in its order."""
+        experts, loops = weight.shape[0], _loops_over_experts(weight, indices.device)
         # Where the host waits for the result, one launch in place of several gains nothing.
-        waits = sparse or loops or (isinstance(weight, PackedWeight) and weight.stack is None)
-        sort = SORT.reference if waits or indices.numel() * experts > MOST_COMPARISONS else SORT
+        sort = SORT.reference if sparse or loops or indices.numel() * experts > MOST_COMPARISONS else SORT
         order, offsets, scales = sort(weights.contiguous(), indices.contiguous(), experts)
-        return cls(order, offsets, indices.shape[1], sparse), scales
+        return cls(order, offsets, offsets.cpu() if loops else None, indices.shape[1], sparse), scales
 
-    @cached_property
-    def _on_host(self) -> Tensor:
-        """The one wait, for all the products that loop over experts."""
-        return self.offsets.cpu()
+    @classmethod
+    def empty(cls, indices: Tensor, weight: Any, sparse: bool) -> Self:
+        """What `sort` gives, uninitialised."""
+        order, offsets = (indices.new_empty(size, dtype=torch.int32) for size in (indices.numel(), weight.shape[0] + 1))
+        host_offsets = offsets.cpu() if _loops_over_experts(weight, indices.device) else None
+        return cls(order, offsets, host_offsets, indices.shape[1], sparse)
 
-    def shrink(self, x: Tensor, flow: Flow, factor: Tensor | None) -> Any:
+    def low_rank(self, x: Tensor, flow: Flow, factor: Tensor | None) -> Any:
+        """The product by one of LoRA's factors, if there is one. It is never block-sparse."""
         if factor is None:
             return None
-        if self._loops:
-            return self._in_groups(x, flow, factor)
-        return PRODUCT(x, self.order, self.offsets, self.top_k, flow, factor)
+        if self._uses_cublas:
+            return self._in_chunks(x, flow, factor, _NO_EPILOGUE)
+        return products.PRODUCT(x, self._groups(flow), factor, _NO_EPILOGUE)
 
-    def product(self, x: Tensor, flow: Flow, weight: Tensor | PackedWeight, *others: Any) -> Any:
-        kernel, offsets = SPARSE_PRODUCT if self.sparse else PRODUCT, self.offsets
-        if isinstance(weight, PackedWeight):
-            if weight.stack is None or not self._on_gpu:
-                kernel, offsets = PACKED_PRODUCT, self._on_host
-            elif self._loops or _group_size(weight) < weight.shape[0]:
-                kernel = FILL
-            else:
-                kernel, weight = PRODUCT, weight.group(slice(None), offsets)
-        elif self._loops:
-            kernel = FILL
-        if kernel is FILL:
-            out = self._in_groups(x, flow, weight, *others)
+    def product(self, x: Tensor, flow: Flow, weight: Tensor | LazyWeight, epilogue: Epilogue) -> Any:
+        if isinstance(weight, LazyWeight) and _is_read_by_expert(weight.stack, x.device):
+            kernel = products.LAZY_PRODUCT
+            out = kernel(x, self._groups(flow, on_host=True), weight, epilogue)
+        elif self._uses_cublas or _chunk_size(weight) < weight.shape[0]:
+            kernel, out = products.PRODUCT_INTO, self._in_chunks(x, flow, weight, epilogue)
+        elif isinstance(weight, LazyWeight):
+            kernel = products.PRODUCT
+            out = kernel(x, self._groups(flow), weight.dense(slice(None), self.offsets), epilogue)
         else:
-            out = kernel(x, self.order, offsets, self.top_k, flow, weight, *others)
+            kernel = products.SPARSE_PRODUCT if self.sparse else products.PRODUCT
+            out = kernel(x, self._groups(flow), weight, epilogue)
         backend = kernel.last_backend
-        RAN["backend"] = "stk" if kernel is SPARSE_PRODUCT and backend == "triton" else backend
+        Routing.last_backend = "stk" if kernel is products.SPARSE_PRODUCT and backend == "triton" else backend
         return out
 
-    def outer(
-        self, x: Tensor, flow: Flow, out: Tensor, other: Tensor, scale: float = 1.0, is_thin: bool = True
+    def weight_grad(
+        self, x: Tensor, flow: Flow, out: Tensor, other: Tensor, scale: float = 1.0, is_low_rank: bool = True
     ) -> Tensor:
-        if self._loops:
-            return looped.outer(x, self.order, self._on_host, self.top_k, flow, out, other, scale)
-        kernel = SPARSE_OUTER if self.sparse and not is_thin else OUTER
-        return kernel(x, self.order, self.offsets, self.top_k, flow, out, other, scale)
+        if self._uses_cublas:
+            return looped.weight_grad(x, self._groups(flow, on_host=True), out, other, scale)
+        kernel = products.SPARSE_WEIGHT_GRAD if self.sparse and not is_low_rank else products.WEIGHT_GRAD
+        return kernel(x, self._groups(flow), out, other, scale)
 
-    def _in_groups(
-        self,
-        x: Tensor,
-        flow: Flow,
-        weight: Tensor | PackedWeight,
-        bias: Tensor | None = None,
-        thin: Tensor | None = None,
-        wide: Tensor | None = None,
-        scales: Tensor | None = None,
-        gate: Gate | None = None,
-    ) -> Any:
-        """The same product, as many experts at a time as may be dense."""
-        experts, width, _ = weight.shape
-        size, offsets = _group_size(weight), self._on_host if self._loops else self.offsets
-        out = x.new_empty(len(self.order), width)
+    def _groups(self, flow: Flow, on_host: bool = False) -> Groups:
+        offsets = self.host_offsets if on_host and self.host_offsets is not None else self.offsets
+        return Groups(self.order, offsets, self.top_k, flow)
+
+    def _in_chunks(self, x: Tensor, flow: Flow, weight: Tensor | LazyWeight, epilogue: Epilogue) -> Any:
+        """The product, for as many experts at a time as may be dense."""
+        (experts, width, _), size = weight.shape, _chunk_size(weight)
+        offsets, out = self._groups(flow, on_host=self._uses_cublas).offsets, x.new_empty(len(self.order), width)
         for first in range(0, experts, size):
-            group, bounds = slice(first, first + size), slice(first, first + size + 1)
-            dense = weight if isinstance(weight, Tensor) else weight.group(group, self.offsets[bounds])
-            small = None if bias is None else bias[group], thin, None if wide is None else wide[group], scales
-            FILL(x, self.order, offsets[bounds], self.top_k, flow, dense, *small, out)
-            del dense  # before the next group's is made
+            chunk, bounds = slice(first, first + size), slice(first, first + size + 1)
+            dense = weight if isinstance(weight, Tensor) else weight.dense(chunk, self.offsets[bounds])
+            bias, factor = (None if each is None else each[chunk] for each in (epilogue.bias, epilogue.factor))
+            groups = Groups(self.order, offsets[bounds], self.top_k, flow)
+            products.PRODUCT_INTO(x, groups, dense, Epilogue(bias, epilogue.low_rank, factor, epilogue.scales), out)
+            del dense  # before the next chunk's is made
         if flow == "scatter":
             return out.view(-1, self.top_k, width).sum(1)
-        return out if gate is None else (out, gates.FORWARD(out, gate))
+        return out if epilogue.gate is None else (out, gate.FORWARD(out, epilogue.gate))
 
 
-def _gpu_and_loop(like: Tensor) -> tuple[bool, bool]:
-    """Whether Triton serves this device, and whether it must leave the products to cuBLAS."""
-    on_gpu = backends.runs_triton(like.device)
-    return on_gpu, on_gpu and not backends.has_triton_tensor_cores(like.device)
+def _is_read_by_expert(weight: Any, device: torch.device) -> bool:
+    """Whether the weight is packed or streamed, and no kernel can dequantise many of its experts at once."""
+    return not isinstance(weight, Tensor) and (isinstance(weight, StreamedStack) or not runs_triton(device))
 
 
-def _group_size(weight: Tensor | PackedWeight) -> int:
+def _loops_over_experts(weight: Any, device: torch.device) -> bool:
+    return _is_read_by_expert(weight, device) or (describe(device).is_before_ampere and runs_triton(device))
+
+
+def _chunk_size(weight: Tensor | LazyWeight) -> int:
     experts, outputs, inputs = weight.shape
     if isinstance(weight, Tensor):
         return experts
     most = max(1, DECODED_BYTES // (outputs * inputs * weight.dtype.itemsize))
-    groups = -(-experts // most)
-    return -(-experts // groups)  # even groups, so that the last one fills the GPU too
+    chunks = -(-experts // most)
+    return -(-experts // chunks)  # even chunks, so that the last one fills the GPU too

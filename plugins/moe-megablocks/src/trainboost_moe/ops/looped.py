@@ -9,31 +9,22 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.torch import add_to_each
+from trainboost_moe.operands import Epilogue, Groups
 
 
-def fill(
-    x: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    flow: str,
-    weight: Tensor,
-    bias: Tensor | None,
-    thin: Tensor | None,
-    wide: Tensor | None,
-    scales: Tensor | None,
-    out: Tensor,
-) -> Tensor:
-    """As `_product` in products.py, but it writes only these experts' rows, and leaves a scatter's slots unsummed."""
+def product_into(x: Tensor, groups: Groups, weight: Tensor, epilogue: Epilogue, out: Tensor) -> Tensor:
+    """The product's rows for these experts only, with no gate. A scatter gets a row for each slot, not yet summed."""
+    (order, offsets, _, flow), (bias, low_rank, factor, scales, _) = groups, epilogue
     span, counts = _rows(offsets)
-    rows = x.index_select(0, order[span] // top_k) if flow == "gather" else x[span]
+    rows = groups.sorted_rows(x, span)
     result = x.new_empty(len(rows), out.shape[1]) if flow == "scatter" else out[span]
     parts = result.split(counts)
     for part, left, right, count in zip(parts, rows.split(counts), weight.mT.unbind(), counts, strict=True):
         if count:
             torch.mm(left, right, out=part)
-    if thin is not None and wide is not None:
-        for part, left, right, count in zip(parts, thin[span].split(counts), wide.mT.unbind(), counts, strict=True):
+    if low_rank is not None and factor is not None:
+        lefts = low_rank[span].split(counts)
+        for part, left, right, count in zip(parts, lefts, factor.mT.unbind(), counts, strict=True):
             if count:
                 part.addmm_(left, right)
     if bias is not None:
@@ -43,12 +34,10 @@ def fill(
     return out
 
 
-def outer(
-    x: Tensor, order: Tensor, offsets: Tensor, top_k: int, flow: str, out: Tensor, other: Tensor, scale: float = 1.0
-) -> Tensor:
-    """As `_outer` in products.py."""
-    span, counts = _rows(offsets)
-    rows = x.index_select(0, order[span] // top_k) if flow == "gather" else x[span]
+def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+    """As `WEIGHT_GRAD` in products.py."""
+    span, counts = _rows(groups.offsets)
+    rows = groups.sorted_rows(x, span)
     is_direct = out.dtype == x.dtype and 1 in out.stride()[1:] and scale == 1
     result = out if is_direct else x.new_empty(out.shape)
     for part, left, right in zip(result.unbind(), other[span].t().split(counts, 1), rows.split(counts), strict=True):

@@ -9,7 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel, forced_backend
+from trainboost_kit.kernels.backends import Kernel, Triton
+from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.kernels.ops import widen
 from trainboost_moe import native
 
@@ -31,9 +32,7 @@ def _sort(weights: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tenso
 
 
 # `order`, `offsets`, and the router's weights in that order. Inputs are contiguous.
-SORT: Kernel[..., tuple[Tensor, Tensor, Tensor]] = Kernel(
-    _sort, rows={0: 0, 1: 0}, triton="trainboost_moe.kernels.routing:sort"
-)
+SORT = Kernel(_sort, Triton("trainboost_moe.kernels.routing:sort"), rows={0: 0, 1: 0})
 
 
 def _reference(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -11,26 +11,15 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_kit.contracts.experts import WEIGHTS
-from trainboost_kit.models.structure import stock_name
-from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, is_plain_tensor, patch_module
+from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_moe.ops.dispatch import RAN
+from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU
 from trainboost_moe.ops.passes import ExpertProjection
 
 
-def patch_batched_experts(model: nn.Module, record: PatchRecord) -> None:
-    for name, module in model.named_modules():
-        if _BatchedExperts.matches(module):
-            try:
-                patch_module(module, _BatchedExperts, record)
-                record.patched.append(stock_name(name))
-            except LeaveStock as reason:
-                record.left[stock_name(name)] = str(reason)
-
-
-class _BatchedExperts(Patch):
+class BatchedExperts(Patch):
     replaces = True
 
     @classmethod
@@ -47,7 +36,7 @@ class _BatchedExperts(Patch):
             twin, x = stand_in(module, **weights), random_tensor(6, 4) * torch.tensor([1, 0, 30, 0, 1, 1])[:, None]
             twin.hidden_size = 4
             if not agree(partial(twin, x), partial(_run, twin, x), [x, *weights.values()]):
-                raise LeaveStock("its experts are not SwiGLU on a batch for each")
+                raise LeaveStock("its experts don't compute SwiGLU on one batch each")
 
     def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if not all(is_plain_tensor(getattr(self.module, name)) for name in WEIGHTS):
@@ -58,7 +47,7 @@ class _BatchedExperts(Patch):
 
     def forward(self, x: Tensor) -> Tensor:
         out = _run(self.module, x)
-        self.record.backend = RAN.get("backend", "")
+        self.record.backend = Routing.last_backend
         return out
 
 

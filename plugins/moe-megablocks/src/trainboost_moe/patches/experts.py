@@ -1,4 +1,4 @@
-"""Our entry in transformers' experts interface. Routers, balancing losses and checkpoints never see it."""
+"""Our entry in transformers' experts interface. Routers, balancing losses and checkpoints stay stock."""
 
 import copy
 import math
@@ -12,28 +12,20 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.peft import stock_name
 from trainboost_kit.compat.transformers import apply_gate, experts_name, is_expert_parallel, set_experts_name
-from trainboost_kit.contracts.experts import (
-    UNGATED_WEIGHTS,
-    WEIGHTS,
-    Adapter,
-    accept_factors,
-    find_experts,
-    is_packed,
-    routing_of,
-    take_adapters,
-)
+from trainboost_kit.contracts.expert_lora import Factors, accept_factors, take_factors
+from trainboost_kit.contracts.experts import UNGATED_WEIGHTS, WEIGHTS, find_experts, is_packed, routing_of
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.kernels.ops import is_in_backward, product_dtype
-from trainboost_kit.models.structure import stock_name
-from trainboost_kit.patching.patches import LeaveStock, has_hooks, is_plain_tensor
+from trainboost_kit.kernels.ops import is_in_backward
+from trainboost_kit.patching.patches import LeaveStock, apply_patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_moe.ops.dispatch import RAN
+from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.experts import run_experts
-from trainboost_moe.ops.gate import GEGLU, SQUARED_RELU, SWIGLU, Gate, squared_relu
+from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate, squared_relu
 from trainboost_moe.ops.passes import ExpertProjection
-from trainboost_moe.ops.products import PackedWeight
-from trainboost_moe.patches.batched import patch_batched_experts
+from trainboost_moe.ops.products import StreamedStack
+from trainboost_moe.patches.batched import BatchedExperts
 
 NAME = "trainboost_experts"
 
@@ -43,7 +35,7 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass
 class ExpertsState:
-    gate: Gate
+    gate: Gate | None
     sparse: bool
     record: PatchRecord
     stock_config: Any
@@ -52,23 +44,21 @@ class ExpertsState:
 
 
 def patch_experts(model: Model, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
-    record.patched.clear()
-    record.left.clear()
+    apply_patch(model, BatchedExperts, record)
     for name, experts in find_experts(model).items():
-        place = stock_name(name)
+        path = stock_name(name)
         try:
             gate = _match(experts)
         except LeaveStock as reason:
-            record.left[place] = str(reason)
+            record.left[path] = str(reason)
             continue
         stock_config = vars(experts)[_STATE].stock_config if _STATE in vars(experts) else experts.config
-        record.patched.append(place)
+        record.patched.append(path)
         vars(experts)[_STATE] = ExpertsState(gate, sparse, record, stock_config)
         # A config of its own, so that the model's stays stock for whatever shares or saves it.
         experts.config = copy.copy(stock_config)
         set_experts_name(experts.config, NAME)
-        accept_factors(model, name, adapters, _objection, compiles=True)
-    patch_batched_experts(model, record)
+        accept_factors(model, name, adapters, _fallback_reason)
 
 
 def states_of(model: nn.Module) -> dict[str, ExpertsState]:
@@ -79,7 +69,8 @@ def _weight_names(experts: Any) -> tuple[str, str]:
     return WEIGHTS if experts.has_gate else UNGATED_WEIGHTS
 
 
-def _match(experts: Any) -> Gate:
+def _match(experts: Any) -> Gate | None:
+    """The experts' gate, or None if they have a squared ReLU in its path. Raises `LeaveStock`."""
     if getattr(experts, "has_post_expert_norm", False):
         raise LeaveStock("its experts have a norm of their own")
     if any(getattr(experts, name).dtype not in _DTYPES for name in _weight_names(experts)):
@@ -88,7 +79,7 @@ def _match(experts: Any) -> Gate:
         with probing():
             up = random_tensor(4, 9)
             if agree(partial(stand_in(experts.act_fn), up), partial(squared_relu, up), [up]):
-                return SQUARED_RELU
+                return None
         raise LeaveStock("its experts have neither a gate nor a squared ReLU")
     alpha, limit = (getattr(experts, name, getattr(experts, f"swiglu_{name}", None)) for name in ("alpha", "limit"))
     with probing():
@@ -96,17 +87,17 @@ def _match(experts: Any) -> Gate:
         vars(twin).update({key: stand_in(each) for key, each in vars(twin).items() if isinstance(each, nn.Module)})
         curves = [SWIGLU, GEGLU, *([Gate(float(alpha))] if alpha else [])]
         # Large values too, since small ones would hide a clamp.
-        both = (torch.randn(12, 64) * torch.logspace(-1, 3, 12)[:, None]).requires_grad_()
+        gate_up = (torch.randn(12, 64) * torch.logspace(-1, 3, 12)[:, None]).requires_grad_()
         for curve, bound, shift, interleaved in product(
             curves, (math.inf, limit or math.inf), (0.0, 1.0), (False, True)
         ):
             gate = curve._replace(limit=float(bound), shift=shift, interleaved=interleaved)
-            if agree(partial(apply_gate, twin, both), partial(gate.apply, both), [both]):
+            if agree(partial(apply_gate, twin, gate_up), partial(gate.apply, gate_up), [gate_up]):
                 return gate
     raise LeaveStock("its gate is none of SwiGLU, tanh GeGLU and their clamped forms")
 
 
-def _objection(experts: Any) -> str | None:
+def _fallback_reason(experts: Any) -> str | None:
     if is_packed(experts):
         return None
     if is_expert_parallel(experts) or not all(is_plain_tensor(getattr(experts, n)) for n in _weight_names(experts)):
@@ -117,35 +108,31 @@ def _objection(experts: Any) -> str | None:
 
 def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any) -> Tensor:
     state: ExpertsState = experts.__dict__[_STATE]
-    reason = _objection(experts)
+    reason = _fallback_reason(experts)
     state.record.count(reason)
     if reason:
         return _stock(experts, state, hidden_states, *routing, **named)
-    adapters, dtype = take_adapters(experts, named), product_dtype(hidden_states)
+    factors = take_factors(experts, named)
     indices, weights = routing_of(*routing, **named)
-    up, down = (_projection(experts, name, adapters.get(name), dtype) for name in _weight_names(experts))
-    run = _run_untraced if isinstance(up.weight, PackedWeight) or not experts.has_gate else run_experts
-    out, offsets = run(hidden_states, indices, weights, up, down, state.gate, state.sparse)
+    up, down = (_projection(experts, name, factors.get(name)) for name in _weight_names(experts))
+    out, offsets = run_experts(hidden_states, indices, weights, up, down, state.gate, state.sparse)
     if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
         return out
-    state.record.backend = RAN["backend"]
+    state.record.backend = Routing.last_backend
     if experts.training and not is_in_backward():
         state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
     return out
 
 
-_run_untraced = torch.compiler.disable(run_experts)  # for experts that are read from a disk as they are needed
-
-
-def _projection(experts: Any, name: str, adapter: Adapter | None, dtype: torch.dtype) -> ExpertProjection:
-    weight = experts.packed_stack(name) if hasattr(experts, "packed_stack") else None
+def _projection(experts: Any, name: str, lora: Factors | None) -> ExpertProjection:
+    weight = experts.weight_stack(name) if hasattr(experts, "weight_stack") else None
     if weight is None and is_packed(experts):
         count, *sides = getattr(experts, name).shape
-        outputs, inputs = sides[::-1] if getattr(experts, "is_transposed", False) else sides
-        weight = PackedWeight(partial(experts.dense_weight, name, dtype=dtype), (count, outputs, inputs))
+        outputs, inputs = sides[::-1] if experts.is_transposed else sides
+        weight = StreamedStack(partial(experts.dense_weight, name), (count, outputs, inputs))
     elif weight is None:
         weight = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
-    return ExpertProjection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *adapter or ())
+    return ExpertProjection(weight, getattr(experts, f"{name}_bias") if experts.has_bias else None, *lora or ())
 
 
 def _stock(experts: Any, state: ExpertsState, *args: Tensor, **kwargs: Tensor) -> Tensor:

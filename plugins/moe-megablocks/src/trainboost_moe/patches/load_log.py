@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 from trainboost_moe.patches.experts import ExpertsState, states_of
 
 FILE_NAME = "expert_load.jsonl"
@@ -30,7 +30,7 @@ class LoadLog(TrainerCallback):
         path = Path(args.output_dir, FILE_NAME)
         if state.is_world_process_zero and path.exists():
             lines = path.read_text().splitlines(keepends=True)
-            write_whole(path, "".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
+            write_atomic(path, "".join(line for line in lines if 0 < _step_of(line) <= state.global_step))
 
     def on_log(
         self,
