@@ -106,7 +106,7 @@ INLINE void cap_and_hide(float* scores, int64_t count, int64_t begin, int64_t en
   std::fill(scores + end, scores + count, -INFINITY);
 }
 
-VECTORISED void forward_document(const Matrix& all_out, float* log_total, const Problem& p, const Task& t,
+VECTORISED void forward_document(const Matrix& all_out, float* lse, const Problem& p, const Task& t,
                                  const Stack* stacks, int64_t kept) {
   Scratch scratch;
   const Panels keys_t = stacks[0].as_columns(t.read(scratch, p.key, kept), kept, t.keys, p.scale);
@@ -128,7 +128,7 @@ VECTORISED void forward_document(const Matrix& all_out, float* log_total, const 
       const float inverse = 1 / total;
 #pragma omp simd
       for (int64_t j = 0; j < count; ++j) row[j] *= inverse;
-      log_total[(t.first_query + top + i) * p.heads + t.head] = peak + std::log(total);
+      lse[(t.first_query + top + i) * p.heads + t.head] = peak + std::log(total);
     }
     multiply(out.from(top, 0), scores, values.from(first, 0), rows, p.width, seen, false);
   }
@@ -137,7 +137,7 @@ VECTORISED void forward_document(const Matrix& all_out, float* log_total, const 
 
 // It adds to `key_sums` and `value_sums`, which have a row for each of the document's keys.
 VECTORISED void backward_document(const Matrix& all_grad_query, Block key_sums, Block value_sums,
-                                  const Matrix& all_upstream, const Matrix& all_out, const float* log_total,
+                                  const Matrix& all_upstream, const Matrix& all_out, const float* lse,
                                   const Problem& p, const Task& t, const Stack* stacks, int64_t kept) {
   Scratch scratch;
   const Strided key = t.read(scratch, p.key, kept);
@@ -161,7 +161,7 @@ VECTORISED void backward_document(const Matrix& all_grad_query, Block key_sums, 
       cap_and_hide(row, count, t.begin(top + i) - first, t.end(top + i) - first, p.softcap);
 #pragma omp simd reduction(+ : along)
       for (int64_t j = 0; j < p.width; ++j) along += arrived[j] * result[j];
-      const float shift = log_total[(t.first_query + top + i) * p.heads + t.head], scale = p.scale;
+      const float shift = lse[(t.first_query + top + i) * p.heads + t.head], scale = p.scale;
 #pragma omp simd
       for (int64_t j = 0; j < count; ++j) {
         const float squashed = row[j] < -1e30f ? 0.0f : row[j] * inverse_cap;
@@ -192,7 +192,7 @@ VECTORISED void pop_sums(const Matrix* grads, const Block* sums, const Task& t, 
   }
 }
 
-static void backward_lane(const Matrix* grads, const Matrix& upstream, const Matrix& out, const float* log_total,
+static void backward_lane(const Matrix* grads, const Matrix& upstream, const Matrix& out, const float* lse,
                           const Problem& p, const int64_t* lane, int64_t head, Spill& spill) {
   Scratch scratch;
   const Stack stacks[] = {{scratch, p, lane}, {scratch, p, lane}, {scratch, p, lane}};
@@ -206,14 +206,14 @@ static void backward_lane(const Matrix* grads, const Matrix& upstream, const Mat
   for (int64_t d = lane[0], common = 0; d < lane[1]; ++d) {
     const Task t(p, d, head);
     for (const Block& each : sums) std::fill_n(each[common], (t.keys - common) * each.stride, 0.0f);
-    backward_document(grads[0], sums[0], sums[1], upstream, out, log_total, p, t, stacks, common / kPanel * kPanel);
+    backward_document(grads[0], sums[0], sums[1], upstream, out, lse, p, t, stacks, common / kPanel * kPanel);
     common = d + 1 < lane[1] ? p.common(d + 1) : 0;
     pop_sums(grads + 1, sums, t, common, own, own_end, spill);
   }
 }
 
-// `inputs` are the query, the key and the value. `log_total` is [tokens, heads].
-EXPORTED(void, attention_forward, const Matrix& out, float* log_total, const Matrix* inputs,
+// `inputs` are the query, the key and the value. `lse` is [tokens, heads].
+EXPORTED(void, attention_forward, const Matrix& out, float* lse, const Matrix* inputs,
          const int64_t* query_starts, const int64_t* key_starts, const int32_t* sources, int64_t documents,
          int64_t heads, int64_t width, int64_t window, float scale, float softcap, int64_t threads) {
   const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
@@ -224,14 +224,14 @@ EXPORTED(void, attention_forward, const Matrix& out, float* log_total, const Mat
     Scratch scratch;
     const Stack stacks[] = {{scratch, p, lane}, {scratch, p, lane}};
     for (int64_t d = lane[0]; d < lane[1]; ++d)
-      forward_document(out, log_total, p, Task(p, d, index % heads), stacks, d == lane[0] ? 0 : p.common(d) / kPanel * kPanel);
+      forward_document(out, lse, p, Task(p, d, index % heads), stacks, d == lane[0] ? 0 : p.common(d) / kPanel * kPanel);
   }
 }
 
 // `grads` are those of the query, the key and the value. The last two are float32, and have a slot for every query
 // head, so no two tasks write to one place.
 EXPORTED(void, attention_backward, const Matrix* grads, const Matrix& upstream, const Matrix& out,
-         const float* log_total, const Matrix* inputs, const int64_t* query_starts, const int64_t* key_starts,
+         const float* lse, const Matrix* inputs, const int64_t* query_starts, const int64_t* key_starts,
          const int32_t* sources, int64_t documents, int64_t heads, int64_t width, int64_t window, float scale,
          float softcap, int64_t threads) {
   const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
@@ -241,7 +241,7 @@ EXPORTED(void, attention_backward, const Matrix* grads, const Matrix& upstream, 
   {
 #pragma omp for schedule(dynamic)
     for (size_t index = 0; index < spills.size(); ++index)
-      backward_lane(grads, upstream, out, log_total, p, &lanes[index / heads], index % heads, spills[index]);
+      backward_lane(grads, upstream, out, lse, p, &lanes[index / heads], index % heads, spills[index]);
 #pragma omp for schedule(static)
     for (int64_t head = 0; head < heads; ++head)
       for (size_t index = head; index < spills.size(); index += heads)

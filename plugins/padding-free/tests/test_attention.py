@@ -6,13 +6,15 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainboost_kit.kernels import gpus
 from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
-from trainboost_padding_free.cases import CASES
-from trainboost_padding_free.layout import Spans
+from trainboost_kit.testing.ops import check_op
+from trainboost_padding_free.cases import CASES, attend_by_token
 from trainboost_padding_free.ops import attention
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.ops.attention import backends_that_ran
+from trainboost_padding_free.settings import Settings
+from trainboost_padding_free.spans import Spans
 
 NAMED = {case.name: case for case in CASES}
 each_case = pytest.mark.parametrize(
@@ -34,8 +36,9 @@ def launches():
 def test_against_float64(case, dtype, backend):
     for shape in case.awkward_shapes if dtype == torch.float32 else case.awkward_shapes[:2]:
         check_case(case, shape, dtype)
-    ran = attention.attend(*case.inputs(Maker(dtype), *case.awkward_shapes[0])[:5])[1]
-    assert ran == ("reference" if dtype == torch.float16 else backend)
+    query, key, value, spans, settings = case.inputs(Maker(dtype), *case.awkward_shapes[0])[:5]
+    attend_by_token(query, key, value, spans, settings)
+    assert backends_that_ran(spans) == {"reference" if dtype == torch.float16 else backend}
 
 
 @each_case
@@ -48,16 +51,19 @@ def test_against_float64(case, dtype, backend):
 def test_triton_against_float64(case, dtype, launches):
     tokens, _, _, *widths = case.awkward_shapes[1]
     check_case(case, (tokens, 2, 1, *widths), dtype)
-    assert sum(count for name, count in launches.items() if "forward" in name) == 2  # its first-use check, and the call
+    checks = 2 if case.inputs(Maker(dtype), *case.awkward_shapes[0])[4].window else 1
+    assert sum(count for name, count in launches.items() if "forward" in name) == checks + 1
 
 
 @each_case
 @pytest.mark.parametrize("target", ["sm90", "sm86", "sm75", "gfx942"])
 @pytest.mark.slow
-def test_triton_with_each_gpus_blocks(case, target, launches, monkeypatch):
-    monkeypatch.setattr("trainboost_kit.kernels.gpus.describe", lambda device: gpus.Gpu(target, 0))
-    for shape in case.awkward_shapes:
-        check_case(case, shape, torch.float16)
+def test_triton_with_each_gpus_blocks(case, target):
+    interpreted = pytest.importorskip("trainboost_kit.testing.interpreter").interpreted
+    with use_backend("triton"), interpreted(Hardware(target, 64 << 10)) as launches:
+        for shape in case.awkward_shapes:
+            check_case(case, shape, torch.float16)
+    assert launches
 
 
 @pytest.mark.parametrize("window", [2, 64, 65, 129, 300])
@@ -79,17 +85,20 @@ def test_strided_inputs_and_an_expanded_gradient(name, request):
     spans, settings = Spans([5, 4], [5, 4]), Settings(0.3)
     together, head_major = torch.randn(9, 3, 2, 8, requires_grad=True), torch.randn(2, 9, 16, requires_grad=True)
     inputs = together[:, 0], together[:, 1], head_major.transpose(0, 1)[..., 1::2]
-    results = [attention.attend(*inputs, spans, settings, each) for each in (name, "reference")]
-    assert [ran for _, ran in results] == [name, "reference"]
-    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), [together, head_major]) for out, _ in results))
+    gradients = []
+    for each in (name, "reference"):
+        out = attend_by_token(*inputs, spans, settings, each)
+        assert backends_that_ran(spans) == {each}
+        gradients.append(torch.autograd.grad(out.sum(), [together, head_major]))
+    torch.testing.assert_close(*gradients)
 
 
 def test_opcheck():
     query, key, value, spans, _ = NAMED["attention_by_triton"].inputs(Maker(torch.float32), 20, 4, 2, 8)
-    arguments = query.detach(), key.detach(), value.detach(), None, spans.host_table, None, 0.3, 5, 2.0, 0.0, None
-    torch.library.opcheck(torch.ops.trainboost.document_attention.default, arguments)
-    out, log_total = torch.ops.trainboost.document_attention(*arguments)
-    torch.library.opcheck(torch.ops.trainboost.document_attention_backward.default, (out, out, log_total, *arguments))
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    settings = Settings(0.3, 5, 2.0, torch.randn(4, requires_grad=True))
+    seen = check_op(attention._document_attention, query, key, value, spans.host_table, settings, None)
+    assert len(seen) == 2
 
 
 def test_spans_come_back_from_a_copy_of_their_table():
@@ -104,7 +113,7 @@ def test_spans_come_back_from_a_copy_of_their_table():
 def test_lengths_that_do_not_add_up_never_reach_a_kernel():
     x = torch.ones(5, 1, 4)
     with pytest.raises(ValueError, match="add up"):
-        attention.attend(x, x, x, Spans([3, 3], [3, 3]), Settings(1.0))
+        attend_by_token(x, x, x, Spans([3, 3], [3, 3]), Settings(1.0))
 
 
 def test_ten_times_the_documents_cost_ten_times_as_much(backend):
@@ -115,7 +124,7 @@ def test_ten_times_the_documents_cost_ten_times_as_much(backend):
         inputs = [torch.randn(64 * documents, 2, 8, requires_grad=True) for _ in range(3)]
         spans, settings = Spans([64] * documents, [64] * documents), Settings(1.0, softcap=5.0)
         with FlopCounterMode(display=False) as counter, MemoryTracker() as memory:
-            attention.attend(*inputs, spans, settings)[0].sum().backward()
+            attend_by_token(*inputs, spans, settings).sum().backward()
         return memory.peak_bytes, counter.get_total_flops()
 
     (few_bytes, few_flops), (many_bytes, many_flops) = cost(3), cost(30)
@@ -134,7 +143,7 @@ def test_compiles_with_no_graph_break(case):
 
 def test_compiled_dropout_keeps_its_masks_for_the_gradient():
     spans, settings = Spans([6, 3], [6, 3]), Settings(0.5, dropout=0.4)
-    compiled = torch.compile(lambda *x: attention.attend(*x, spans, settings)[0], fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda *x: attend_by_token(*x, spans, settings), fullgraph=True, backend="aot_eager")
     inputs = [torch.randn(9, 1, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert not torch.equal(compiled(*inputs), compiled(*inputs))
     assert torch.autograd.gradcheck(lambda *x: (torch.manual_seed(0), compiled(*x))[1], inputs, fast_mode=True)

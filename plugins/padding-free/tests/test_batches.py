@@ -135,7 +135,7 @@ def holed(batch):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (own_mask, "a mask of its own"),
+        (own_mask, "not one number for each token"),
         (lambda batch: {**batch, "labels": batch["input_ids"]}, "predicted from a padded position"),
         (holed, "span padding"),
         (lambda batch: {**batch, "token_type_ids": batch["input_ids"]}, "has token_type_ids"),
@@ -168,7 +168,7 @@ def test_with_nothing_to_remove_and_no_faster_kernel_the_call_is_stocks(unpad, m
     model, ids = tiny_model(), torch.arange(2, 62).view(3, 20)
     records = unpad(model)
     assert torch.equal(model(input_ids=ids, labels=ids).logits, tiny_model()(input_ids=ids).logits)
-    assert "next to nothing" in str(records()["unpadding"])
+    assert "under 2% padding" in str(records()["unpadding"])
 
 
 def test_generation_saving_and_other_models_are_untouched(unpad, tmp_path):

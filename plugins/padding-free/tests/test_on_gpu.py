@@ -1,4 +1,4 @@
-"""On the pretend GPU: which back end is chosen, how each is called, and what a step waits for."""
+"""On the simulated GPU: which back end is chosen, how each is called, and what a step waits for."""
 
 import sys
 import warnings
@@ -17,10 +17,10 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
 from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_padding_free.cases import CASES, PATCHING
+from trainboost_padding_free.cases import CASES, PATCHING, attend_by_token
 from trainboost_padding_free.ops import choice, cudnn, flash
-from trainboost_padding_free.ops.attention import attend
-from trainboost_padding_free.ops.reference import Settings
+from trainboost_padding_free.ops.attention import backends_that_ran
+from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 NAMED = {case.name: case for case in CASES}
@@ -30,7 +30,9 @@ SHAPE = 131, 4, 2, 24
 def run(lengths, dtype=torch.bfloat16, **options):
     """Gives the name of the back end."""
     x = torch.randn(sum(lengths), 1, 8, dtype=dtype, device="cuda", requires_grad=True)
-    return attend(x, x, x, Spans(lengths, lengths), Settings(0.3, **options))[1]
+    attend_by_token(x, x, x, spans := Spans(lengths, lengths), Settings(0.3, **options))
+    (name,) = backends_that_ran(spans)
+    return name
 
 
 def on_gpu(batch):

@@ -84,7 +84,7 @@ def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad):
     [
         (lambda: {"num_beams": 2}, "neither greedy nor sampling"),
         (lambda: {"use_cache": False}, "another kind of cache"),
-        (lambda: {"past_key_values": DynamicCache()}, "brings a cache"),
+        (lambda: {"past_key_values": DynamicCache()}, "its own cache"),
         (lambda: {"inputs": prompts("right")}, "elsewhere than on the left"),
     ],
 )
@@ -107,7 +107,7 @@ def test_attention_on_the_cache_against_float64(name, options, dtype):
     paths = [np.r_[0:70, 70:79], np.r_[0:70, 79:80], np.r_[0:70], np.r_[80:85]]
     prompt, new = [make(85, 2, 24, grad=False) for _ in range(2)], [make(4, 2, 2, 24, grad=False) for _ in range(2)]
     cache, query = PrefixCache(paths, 5), make(4, 6, 24, grad=False)
-    cache.keep_prompts(*(each.transpose(0, 1)[None] for each in prompt))
+    cache.store_prompts(*(each.transpose(0, 1)[None] for each in prompt))
     with use_backend(name), context():
         for step in range(2):
             rows = cache.start_step(torch.device("cpu"))

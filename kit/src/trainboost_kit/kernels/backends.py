@@ -138,7 +138,7 @@ class Kernel(Generic[P, R]):
     Arguments are positional and may be tuples, and the first tensor decides the device. A kernel returns every tensor
     that it writes. Only its last launch may change an argument, since a failed check starts the call over.
     `rows` maps argument positions to the dimension that counts tokens; the first-use check shortens those.
-    Where that would break an index, it is a function that shortens all the arguments.
+    Where that would break an index, it is a function that gives the check's arguments, or a list of several such.
     Where random values would overflow, `prepare_check_inputs` takes the check's arguments, and changes them in place.
     """
 
@@ -218,12 +218,13 @@ class Kernel(Generic[P, R]):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
         dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
         dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
-        candidates = [each for each in chooser.supporting(self.backends, device, dtypes) if each is not without]
-        backend = chooser.first_sound(
-            candidates, lambda each: each.needs_check and self.check(each.bind(self, device), args)
-        )
-        backend = backend or _REFERENCE
-        return backend, backend.bind(self, device)
+        for backend in chooser.supporting([each for each in self.backends if each is not without], device, dtypes):
+            if not backend.needs_check or chooser.passes(backend, partial(self._check_backend, backend, device, args)):
+                return backend, backend.bind(self, device)
+        return _REFERENCE, self.reference
+
+    def _check_backend(self, backend: Backend, device: torch.device, args: tuple[Any, ...]) -> None:
+        self.check(backend.bind(self, device), args)
 
 
 def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:

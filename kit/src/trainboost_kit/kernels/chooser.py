@@ -39,9 +39,9 @@ def forced_backend() -> str | None:
 
 
 def is_allowed(name: str) -> bool:
-    """Forcing one of our back ends rules out our others. Only forcing the reference rules out the libraries too."""
+    """Forcing Triton rules out C++, and the reverse. Forcing the reference rules out libraries too."""
     forced = forced_backend()
-    return forced in (None, name) or (forced != "reference" and name not in FORCIBLE)
+    return name == "reference" or forced in (None, name) or (forced != "reference" and name not in FORCIBLE)
 
 
 def supporting(backends: Iterable[B], *inputs: Any) -> list[B]:
@@ -49,18 +49,16 @@ def supporting(backends: Iterable[B], *inputs: Any) -> list[B]:
     return [each for each in backends if is_allowed(each.name) and each.supports(*inputs)]
 
 
-def first_sound(candidates: Iterable[B], check: Callable[[B], object]) -> B | None:
-    """The first candidate whose `check` doesn't raise."""
-    for backend in candidates:
-        try:
-            check(backend)
-        except torch.OutOfMemoryError:  # no fault of the back end's, and the reference needs more
-            raise
-        except Exception as error:
-            report_failure(backend, error)
-        else:
-            return backend
-    return None
+def passes(backend: Candidate, check: Callable[[], object]) -> bool:
+    """Whether the back end's first-use check runs without an error."""
+    try:
+        check()
+    except torch.OutOfMemoryError:  # no fault of the back end's, and the reference needs more
+        raise
+    except Exception as error:
+        report_failure(backend, error)
+        return False
+    return True
 
 
 def fastest(candidates: list[B], seconds: Callable[[B], float]) -> B:

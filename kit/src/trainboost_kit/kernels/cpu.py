@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainboost.errors import ConfigurationError
 from trainboost_kit.compat.torch import onednn_linear
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 
 LIBRARY_VARIABLE = "TRAINBOOST_CPU_LIBRARY"
 
@@ -62,7 +62,7 @@ def _remembered_library() -> str:
         with FileLock(f"{path}.lock", timeout=60):  # ranks must agree, and must not disturb each other's timing
             choice = path.read_text(errors="replace") if path.exists() else ""
             if choice not in LIBRARIES:
-                write_whole(path, choice := _measured_library())
+                write_atomic(path, choice := _measured_library())
             return choice
     except OSError:  # a choice that can't be kept could differ on a resume
         return "blas"

@@ -1,7 +1,7 @@
 """Compares each GPU binary with its reference, on random values, before it first touches real ones."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
 
-Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...]]
+Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...] | list[tuple[Any, ...]]]
 
 CHECKED: dict[Hashable, Any] = {}
 """The binaries that may be launched, by specialisation."""
@@ -26,7 +26,7 @@ class CheckFailed(Exception):
 class _State(threading.local):
     check: Callable[[Hashable], None] | None = None
     """Checks the call that is under way, so that the given binary runs."""
-    on_trial: dict[Hashable, Any] | None = None
+    unchecked: dict[Hashable, Any] | None = None
     """The new binaries that a check has launched so far."""
 
 
@@ -35,8 +35,8 @@ STATE = _State()
 
 def launch_new(key: Hashable, launch: Callable[[], Any]) -> None:
     """For a binary that is not in `CHECKED`. `launch` runs it, and returns it."""
-    if STATE.on_trial is not None:
-        STATE.on_trial[key] = launch()
+    if STATE.unchecked is not None:
+        STATE.unchecked[key] = launch()
     elif STATE.check is None:  # a launcher that is called by hand has no reference
         launch()
     else:
@@ -55,24 +55,33 @@ def check_first_use(
 
     If so few rows don't launch `binary`, the check is repeated at the call's full size.
     """
-    for cut in (rows, {}):
+    shortened, dimensions = (rows(args), {}) if callable(rows) else (args, rows)
+    small = [(each, dimensions) for each in (shortened if isinstance(shortened, list) else [shortened])]
+    for checks in (small, [(args, {})]):
         launched: dict[Hashable, Any] = {}
-        STATE.on_trial = launched
+        STATE.unchecked = launched
         try:
-            _compare(launcher, reference, args, cut)
+            for check in checks:
+                _compare(launcher, reference, *check)
         finally:
-            STATE.on_trial = None
+            STATE.unchecked = None
         CHECKED.update(launched)
         if binary is None or binary in CHECKED:
             return
     raise ArithmeticError("its check launched another binary than the call does")
 
 
-def _compare(launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: Rows) -> None:
+def _compare(
+    launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: dict[int, int]
+) -> None:
     # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
     actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))
-    coarsest = max(torch.finfo(t.dtype).eps for t in (*_tensors(args), *expected) if t.is_floating_point())
-    tolerance = max(2 * coarsest, 2e-3)  # TF32 products, if the user allows them, are this coarse
+    assert_close(actual, expected, [each.dtype for each in (*_tensors(args), *expected) if each.is_floating_point()])
+
+
+def assert_close(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterable[torch.dtype]) -> None:
+    """To within two roundings in the coarsest of the dtypes. TF32 products, if the user allows them, need 2e-3."""
+    tolerance = max(2e-3, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
     for ours, theirs in zip(actual, expected, strict=True):
         if ours.shape != theirs.shape:
             raise ArithmeticError(f"its result has the shape {[*ours.shape]}, not {[*theirs.shape]}")
@@ -81,10 +90,8 @@ def _compare(launcher: Callable[..., Any], reference: Callable[..., Any], args: 
             raise ArithmeticError(f"its result is off by {error / theirs.float().norm():.1e}")
 
 
-def sample(args: tuple[Any, ...], rows: Rows) -> list[Any]:
+def sample(args: tuple[Any, ...], rows: dict[int, int]) -> list[Any]:
     """The arguments with few rows, and with random values in place of floats. One may be a tuple of tensors."""
-    if callable(rows):
-        args, rows = rows(args), {}
     generator = torch.Generator().manual_seed(0)  # the training run's own random stream must not move
 
     def replace(tensor: Tensor, dimension: int | None) -> Tensor:

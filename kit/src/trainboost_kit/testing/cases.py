@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR as STOCK_ERROR_FACTOR
+from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # For when stock is luckily exact: one rounding of a 16-bit result, or a few of a float32 one.

@@ -21,6 +21,11 @@ from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 
+def attend_by_token(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    """`attend` from and to `[tokens, heads, width]`."""
+    return attend(*(x.transpose(0, 1)[None] for x in (query, key, value)), *options).squeeze(0)
+
+
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:
     """As stock computes packed rows: every query against every key."""
     key, value = spans.gather(key), spans.gather(value)
@@ -83,7 +88,7 @@ def _case(
 
     return Case(
         name,
-        lambda *args: attend(*with_sinks(args), backend)[0],
+        lambda *args: attend_by_token(*with_sinks(args), backend),
         lambda *args: dense_attention(*with_sinks(args)),
         inputs,
         shapes,
@@ -118,4 +123,4 @@ def _patch(model: PreTrainedModel) -> Callable[[], list[Any]]:
 
 
 PATCHING: Patching = _patch
-forget_timings = choice.forget_timings
+forget_timings = choice.FASTEST.clear

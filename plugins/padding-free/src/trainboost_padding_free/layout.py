@@ -11,22 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost_padding_free.spans import KEY_SOURCES, Indices, Spans, upload
+from trainboost_kit.kernels.ops import upload
+from trainboost_padding_free.spans import Indices, Spans
 
-__all__ = [
-    "Indices",
-    "Layout",
-    "Spans",
-    "arrange",
-    "find_documents",
-    "from_zero",
-    "plan",
-    "share_prefixes",
-    "with_padding",
-    "without_unscored_tails",
-]
-
-_LEAST_SHARED = 4  # a lone start-of-text token isn't worth summing gradients for
+_MIN_SHARED = 4  # a lone start-of-text token isn't worth summing gradients for
 
 
 @dataclass
@@ -38,8 +26,6 @@ class Layout:
     places: Tensor
     """For each of the caller's tokens, its flat index, or -1 if it isn't computed."""
     spans: Spans
-    key_sources: Tensor | None
-    """The flat index of every document's every key, if some are shared."""
     scored: Tensor | None
     """The flat tokens whose final state is read, if not all are."""
     repeats: tuple[Tensor, Tensor] | None = None
@@ -133,6 +119,7 @@ def arrange(
     scored: NDArray[np.bool_] | None,
     inputs: dict[str, Indices],
 ) -> Layout:
+    """Lays the documents out end to end, each less its `shared` tokens, and flattens the `inputs` to match."""
     places = np.full(shape[0] * shape[1], -1)
     sources, keys, path, total = [], [], places[:0], 0
     for document, common in zip(documents, shared, strict=True):
@@ -159,7 +146,6 @@ def arrange(
         sources=tensors["sources"],
         places=tensors["places"],
         spans=spans,
-        key_sources=spans.section(KEY_SOURCES, tensors["sources"].device) if spans.shares_keys else None,
         scored=tensors.get("scored"),
         repeats=(tensors["repeats"], tensors["originals"]) if is_repeat.any() else None,
         is_whole=np.array_equal(order, np.arange(len(places))),
@@ -191,5 +177,5 @@ def _sort_by_content(documents: list[Indices], content: Indices) -> tuple[list[I
         length = min(len(previous), len(document))
         differs = (content[previous[:length]] != content[document[:length]]).any(-1)
         common = int(differs.argmax()) if differs.any() else length
-        shared.append(common if common >= _LEAST_SHARED else 0)
+        shared.append(common if common >= _MIN_SHARED else 0)
     return (ordered, shared) if any(shared) else (documents, shared)

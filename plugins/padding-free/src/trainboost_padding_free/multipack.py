@@ -41,13 +41,13 @@ class MultipackSampler:
     def __iter__(self) -> Iterator[list[int]]:
         random = np.random.default_rng((self._seed, self._epoch()))
         shuffled = random.permutation(len(self._lengths))
-        # Blurring the order of lengths varies the batches. The exact order, last, is known to fit.
-        for blur in (0.5, 0.1, 0):
-            blurred = self._lengths[shuffled] * random.uniform(1 - blur, 1 + blur, len(shuffled))
-            batches = self._deal(shuffled[np.argsort(-blurred, kind="stable")], self._count)
+        # Noise in the order of lengths varies the batches. The last try has none, and is known to fit.
+        for noise in (0.5, 0.1, 0):
+            noisy = self._lengths[shuffled] * random.uniform(1 - noise, 1 + noise, len(shuffled))
+            batches = self._assign(shuffled[np.argsort(-noisy, kind="stable")], self._count)
             if batches[-1][0] <= self._max_tokens:
                 break
-        # Neighbours in size run side by side, so that no rank waits for another.
+        # Batches of similar size run in the same step, so that no rank waits for another.
         for step in random.permutation(self._count // self._ranks):
             for rank in random.permutation(self._ranks):
                 yield batches[step * self._ranks + rank][2]
@@ -58,17 +58,17 @@ class MultipackSampler:
         count = self._lengths.sum() / self._max_tokens
         while most:
             count = min(most, max(1, math.ceil(count / self._ranks)) * self._ranks)
-            if self._deal(longest_first, count)[-1][0] <= self._max_tokens:
+            if self._assign(longest_first, count)[-1][0] <= self._max_tokens:
                 return count
             if count == most:
                 break
             count *= 1.01
         raise ConfigurationError(
-            f"multipack can't deal {len(self._lengths)} examples to {self._ranks} ranks in batches of "
+            f"multipack can't divide {len(self._lengths)} examples among {self._ranks} ranks in batches of "
             f"{self._max_tokens} tokens. Raise max_tokens, or use fewer ranks."
         )
 
-    def _deal(self, order: Any, count: int) -> list[tuple[int, int, list[int]]]:
+    def _assign(self, order: Any, count: int) -> list[tuple[int, int, list[int]]]:
         """Give each example to the lightest batch so far. The batches come back lightest first, with their sizes."""
         batches: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
         for index, length in zip(order.tolist(), self._lengths[order].tolist(), strict=True):
@@ -78,13 +78,13 @@ class MultipackSampler:
         return sorted(batches)
 
 
-def give_multipack(trainer: "Trainer", max_tokens: int | None) -> None:
+def install_multipack(trainer: "Trainer", max_tokens: int | None) -> None:
     """Have this trainer instance draw its training batches from a `MultipackSampler`."""
     args, dataset = trainer.args, trainer.train_dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise ConfigurationError("multipack must know every length in advance. Load the data without streaming.")
     if args.accelerator_config.split_batches or args.accelerator_config.dispatch_batches:
-        raise ConfigurationError("multipack deals batches to ranks itself. Unset split_batches and dispatch_batches.")
+        raise ConfigurationError("multipack assigns batches to ranks itself. Unset split_batches and dispatch_batches.")
     lengths = _lengths(dataset)
     # By default, as many tokens as an ordinary batch holds on average.
     budget = max_tokens or max(max(lengths), math.ceil(args.per_device_train_batch_size * np.mean(lengths)))

@@ -18,39 +18,30 @@ def _by_token(*tensors: Tensor) -> list[Tensor]:
 
 
 def _options(settings: Settings) -> tuple[int, float, float]:
-    return settings.window or 0, float(settings.scale), settings.softcap or 0.0
+    return settings.window or 0, settings.scale, settings.softcap or 0.0
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Any, ...]:
+def _common_arguments(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Any, ...]:
     tables = *spans.starts(query.device, torch.long), spans.section(KEY_SOURCES, query.device)
     return _by_token(query, key, value), *tables, len(spans.key_lengths), *query.shape[1:], *_options(settings)
 
 
-def attention_forward(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    out, log_total = query.new_empty(query.shape), query.new_empty(query.shape[:2].numel(), dtype=torch.float32)
-    LIBRARY.call("attention_forward", _by_token(out), log_total, *_problem(query, key, value, spans, settings))
-    return out, log_total
+def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Tensor, Tensor]:
+    out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2].numel(), dtype=torch.float32)
+    LIBRARY.call("attention_forward", out.flatten(1), lse, *_common_arguments(query, key, value, spans, settings))
+    return out, lse
 
 
-def attention_backward(
-    grad: Tensor,
-    out: Tensor,
-    log_total: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    settings: Settings,
+def backward(
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A shared key gets the sum of its documents' gradients."""
     keys, key_heads, width = key.shape
     grad_query = query.new_empty(query.shape)
     shape = keys, key_heads, query.shape[1] // key_heads, width
     by_head = [key.new_empty(shape, dtype=torch.float32) for _ in range(2)]
-    tensors = _by_token(grad_query, *by_head), _by_token(grad), _by_token(out), log_total
-    LIBRARY.call("attention_backward", *tensors, *_problem(query, key, value, spans, settings))
+    tensors = _by_token(grad_query, *by_head), *_by_token(grad, out), lse
+    LIBRARY.call("attention_backward", *tensors, *_common_arguments(query, key, value, spans, settings))
     grad_key, grad_value = (cast(each.sum(2) if shape[2] > 1 else each[:, :, 0], key.dtype) for each in by_head)
     return grad_query, grad_key, grad_value
 

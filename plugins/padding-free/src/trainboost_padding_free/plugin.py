@@ -14,10 +14,10 @@ from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.trainers import frozen_models
-from trainboost_kit.patching.per_model import PerModel
+from trainboost_kit.models.per_model import PerModel
+from trainboost_kit.outputs.stock_loss import trust_stock_loss
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
-from trainboost_kit.patching.stock_loss import trust_stock_loss
-from trainboost_padding_free.multipack import give_multipack
+from trainboost_padding_free.multipack import install_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.patcher import Unpadder, unpads
 from trainboost_padding_free.patches.trainer_head import score_only_labels
@@ -109,7 +109,7 @@ class MultipackPlugin(AccelerationPlugin):
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         self._max_tokens = MultipackOptions.parse(configurations).max_tokens
-        self._guard, self._has_unpadding = _Guard(), False
+        self._guard, self._has_unpadding = _PrepareGuard(), False
 
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
         self._has_unpadding = is_provided(Capability.UNPADDING, plugins)
@@ -132,7 +132,7 @@ class MultipackPlugin(AccelerationPlugin):
     def prepare(self, trainer: "Trainer") -> None:
         if not (unpads(trainer.model) or getattr(trainer, "padding_free", False)):
             raise ConfigurationError(_NEEDS_UNPADDING)
-        give_multipack(trainer, self._max_tokens)
+        install_multipack(trainer, self._max_tokens)
         self._guard.record.patched = ["train_dataloader"]
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
@@ -142,7 +142,7 @@ class MultipackPlugin(AccelerationPlugin):
         return [self._guard.record]
 
 
-class _Guard(TrainerCallback):
+class _PrepareGuard(TrainerCallback):
     """Refuses to train without `prepare`, since the run would silently use ordinary batches."""
 
     def __init__(self) -> None:

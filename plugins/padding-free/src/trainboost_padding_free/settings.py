@@ -12,7 +12,7 @@ class Settings:
     """A query sees this many keys, its own included."""
     softcap: float | None = None
     sinks: Tensor | None = None
-    """For each head, the score of one more key that has no value."""
+    """For each head, the score of an attention sink: one more key, with no value."""
     dropout: float = 0.0
-    seed: int = 0
-    """Of the dropout in compiled code, whose backward pass must draw the same masks again."""
+    seed: Tensor | None = None
+    """With dropout, one integer on the CPU, from which the backward pass draws the same masks again."""

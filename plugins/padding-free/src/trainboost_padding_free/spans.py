@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost_kit.kernels.ops import upload as upload
+from trainboost_kit.kernels.ops import upload
 
 Indices = NDArray[np.int64]
 
@@ -23,7 +23,7 @@ TILE = 128
 TILE_FIELDS = 5
 
 QUERY_STARTS, KEY_STARTS, QUERY_TILES, KEY_TILES, KEY_SOURCES, COPY_STARTS, COPIES = range(7)
-"""The table's sections. It begins with the place of each, and its own length."""
+"""The table's sections. Its header holds the offset of each, and then the table's length."""
 _HEADER = 8
 
 _LIVE: WeakValueDictionary[int, "Spans"] = WeakValueDictionary()
@@ -39,7 +39,7 @@ class Spans:
     def __init__(self, query_lengths: list[int], key_lengths: list[int], key_sources: Indices | None = None) -> None:
         self.query_lengths, self.key_lengths = query_lengths, key_lengths
         self.queries, self.keys = sum(query_lengths), sum(key_lengths)
-        self.most_queries, self.most_keys = max(query_lengths), max(key_lengths)
+        self.max_queries, self.max_keys = max(query_lengths), max(key_lengths)
         self.shares_keys = key_sources is not None
         self.is_mostly_shared = self.shares_keys and self.keys > 2 * self.queries
         """Whether a copy of its prefix for each document would more than double the keys."""
@@ -50,11 +50,11 @@ class Spans:
         self.host_table = torch.from_numpy(np.concatenate((self.places, *sections)).astype(np.int32))
         self.tables: dict[torch.device, Tensor] = {}
         self.choices: dict[Any, Any] = {}
-        """The back end for each kind of layer."""
+        """The attention back end for each `LayerSpec`."""
         self.ran: dict[Any, Any] = {}
         """The same, of the layers that have run."""
         self.memo: dict[Any, Any] = {}
-        """What one layer has worked out about this batch, for the others."""
+        """Tensors that one layer has derived from the table, for the other layers."""
         _LIVE[self.host_table.data_ptr()] = self
 
     def __repr__(self) -> str:
@@ -82,6 +82,12 @@ class Spans:
         """Each document's range of queries, and of keys."""
         queries, keys = (pairwise(accumulate(each, initial=0)) for each in (self.query_lengths, self.key_lengths))
         return list(zip(queries, keys, strict=True))
+
+    @cached_property
+    def work(self) -> int:
+        """Twice the number of scores."""
+        lengths = zip(self.query_lengths, self.key_lengths, strict=True)
+        return sum(queries * (2 * keys - queries) for queries, keys in lengths)
 
     @cached_property
     def previous(self) -> Indices:

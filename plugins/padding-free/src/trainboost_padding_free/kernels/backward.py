@@ -11,16 +11,18 @@ from torch import Tensor
 
 from trainboost_kit.kernels.launching import jit
 from trainboost_padding_free.kernels.tiles import (
+    KEY_GRADIENT,
     LOG2_E,
+    QUERY_GRADIENT,
     constants,
+    dot_scores,
     find_block,
     is_visible,
     key_ranges,
     load_keys,
     load_rows,
-    numbers,
-    products,
     programs,
+    scalars,
     store_rows,
     stream_rows,
 )
@@ -30,7 +32,7 @@ from trainboost_padding_free.spans import KEY_SOURCES, KEY_TILES, QUERY_TILES, S
 
 @jit("tiles_at", "sources_at", "tokens", "window")
 def _query_gradient_kernel(
-    grad_query, out, tiles_at, means, grad, log_total, query, key, value, table, sources_at, tokens,
+    grad_query, out, tiles_at, deltas, grad, lse, query, key, value, table, sources_at, tokens,
     query_stride, key_stride, value_stride, window, inner, factor, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, CAPPED: tl.constexpr, PRECISION: tl.constexpr,
@@ -44,9 +46,9 @@ def _query_gradient_kernel(
     slot, statistic = token * HEADS + head, head.to(tl.int64) * tokens + token
     do = load_rows(grad + slot * VALUE_WIDTH, inside, VALUE_WIDTH, VALUE_BLOCK)
     o = load_rows(out + slot * VALUE_WIDTH, inside, VALUE_WIDTH, VALUE_BLOCK)
-    mean = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
-    tl.store(means + statistic, mean, inside)
-    offset = tl.load(log_total + statistic, inside, other=0) * LOG2_E
+    delta = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    tl.store(deltas + statistic, delta, inside)
+    offset = tl.load(lse + statistic, inside, other=0) * LOG2_E
     q = load_rows(query + token * query_stride + head * WIDTH, inside, WIDTH, WIDTH_BLOCK)
     key += head // GROUP * WIDTH
     value += head // GROUP * VALUE_WIDTH
@@ -61,20 +63,20 @@ def _query_gradient_kernel(
             v = load_keys(
                 value, value_stride, sources, own_row, column, queries, prefix, part, KEYS, VALUE_WIDTH, VALUE_BLOCK
             )
-            scores = products(q, k, inner, CAPPED, PRECISION)
+            scores = dot_scores(q, k, inner, CAPPED, PRECISION)
             dp = tl.dot(do, tl.trans(v), input_precision=PRECISION)
             weights = tl.exp2(scores * factor - offset[:, None])
             if part != 1:
                 visible = is_visible(rows[:, None], column + tl.arange(0, KEYS)[None, :], prefix, window)
                 weights = tl.where(visible, weights, 0)
-            ds = _score_gradient(weights, dp - mean[:, None], scores, CAPPED)
+            ds = _score_gradient(weights, dp - delta[:, None], scores, CAPPED)
             dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=PRECISION)
     store_rows(grad_query + slot * WIDTH, dq * scale, inside, WIDTH, WIDTH_BLOCK)
 
 
 @jit("tiles_at", "sources_at", "tokens", "window")
 def _key_gradient_kernel(
-    grad_key, grad_value, tiles_at, means, grad, log_total, query, key, value, table, sources_at, tokens,
+    grad_key, grad_value, tiles_at, deltas, grad, lse, query, key, value, table, sources_at, tokens,
     query_stride, key_stride, value_stride, window, inner, factor, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, CAPPED: tl.constexpr, PRECISION: tl.constexpr,
@@ -111,19 +113,19 @@ def _key_gradient_kernel(
             if masked:
                 q = stream_rows(q_starts, exists, WIDTH, WIDTH_BLOCK)
                 do = stream_rows(do_starts, exists, VALUE_WIDTH, VALUE_BLOCK)
-                offset = tl.load(log_total + statistic + steps, exists, other=0)
-                mean = tl.load(means + statistic + steps, exists, other=0)
+                offset = tl.load(lse + statistic + steps, exists, other=0)
+                delta = tl.load(deltas + statistic + steps, exists, other=0)
             else:
                 q = stream_rows(q_starts, None, WIDTH, WIDTH_BLOCK)
                 do = stream_rows(do_starts, None, VALUE_WIDTH, VALUE_BLOCK)
-                offset, mean = tl.load(log_total + statistic + steps), tl.load(means + statistic + steps)
-            scores = products(k, q, inner, CAPPED, PRECISION)
+                offset, delta = tl.load(lse + statistic + steps), tl.load(deltas + statistic + steps)
+            scores = dot_scores(k, q, inner, CAPPED, PRECISION)
             dp = tl.dot(v, tl.trans(do), input_precision=PRECISION)
             weights = tl.exp2(scores * factor - (offset * LOG2_E)[None, :])
             if masked:
                 weights = tl.where(is_visible(row + steps[None, :], columns[:, None], prefix, window), weights, 0)
             dv = tl.dot(weights.to(do.dtype), do, dv, input_precision=PRECISION)
-            ds = _score_gradient(weights, dp - mean[None, :], scores, CAPPED)
+            ds = _score_gradient(weights, dp - delta[None, :], scores, CAPPED)
             dk = tl.dot(ds.to(q.dtype), q, dk, input_precision=PRECISION)
 
     slot = (own_keys + columns) * (HEADS // GROUP) + key_head
@@ -140,14 +142,7 @@ def _score_gradient(weights, centred, scores, CAPPED: tl.constexpr):
 
 
 def backward(
-    grad: Tensor,
-    out: Tensor,
-    log_total: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    settings: Settings,
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each document gets its own gradient for a shared key, or one program would have to visit the whole batch."""
     (tokens, heads, width), (_, key_heads, value_width) = query.shape, value.shape
@@ -155,15 +150,15 @@ def backward(
     grad_key = key.new_empty(spans.keys, key_heads, width)
     grad_value = key.new_empty(spans.keys, key_heads, value_width)
     shared = (
-        *(torch.empty_like(log_total), grad, log_total, query, key, value),
+        *(torch.empty_like(lse), grad, lse, query, key, value),
         *(spans.table(query.device), spans.places[KEY_SOURCES], tokens),
-        *(query.stride(0), key.stride(0), value.stride(0), *numbers(settings), settings.scale),
+        *(query.stride(0), key.stride(0), value.stride(0), *scalars(settings), settings.scale),
     )
-    options = constants(1, query, value, settings)
+    options = constants(QUERY_GRADIENT, query, value, settings)
     _query_gradient_kernel[(programs(spans, QUERY_TILES, heads, options["QUERIES"]),)](
         grad_query, out, spans.places[QUERY_TILES], *shared, **options
     )
-    options = constants(2, query, value, settings)
+    options = constants(KEY_GRADIENT, query, value, settings)
     _key_gradient_kernel[(programs(spans, KEY_TILES, key_heads, options["KEYS"]),)](
         grad_key, grad_value, spans.places[KEY_TILES], *shared, **options
     )

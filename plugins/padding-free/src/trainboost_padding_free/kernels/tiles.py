@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.devices import Hardware, describe
 from trainboost_kit.kernels.launching import next_power_of_2
 from trainboost_kit.kernels.ops import dot_precision
 from trainboost_padding_free import spans
@@ -19,7 +19,7 @@ LOG2_E = tl.constexpr(log2(e))
 _TILE, _TILE_FIELDS = tl.constexpr(spans.TILE), tl.constexpr(spans.TILE_FIELDS)
 
 
-class Blocks(NamedTuple):
+class Config(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -28,45 +28,46 @@ class Blocks(NamedTuple):
     """Each thread's limit on NVIDIA GPUs, where the assembler would choose badly."""
 
 
-# By a head's width: for the forward kernel, for the queries' gradient, and for the keys' and values'.
+FORWARD, QUERY_GRADIENT, KEY_GRADIENT = range(3)
+# For each head width, a config for each of those kernels.
 _HOPPER = {
-    64: (Blocks(128, 64, 8, 3, 128), Blocks(64, 64, 4, 3), Blocks(64, 64, 4, 3)),
-    128: (Blocks(128, 64, 8, 3), Blocks(128, 64, 8, 3), Blocks(32, 128, 8, 3)),
-    256: (Blocks(128, 32, 8, 2), Blocks(128, 16, 8, 3), Blocks(32, 32, 8, 2)),
+    64: (Config(128, 64, 8, 3, 128), Config(64, 64, 4, 3), Config(64, 64, 4, 3)),
+    128: (Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(32, 128, 8, 3)),
+    256: (Config(128, 32, 8, 2), Config(128, 16, 8, 3), Config(32, 32, 8, 2)),
 }
 _OTHERS = {
-    64: (Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(32, 128, 8, 3)),
-    128: (Blocks(128, 32, 8, 2), Blocks(64, 32, 4, 2), Blocks(32, 64, 8, 2)),
-    256: (Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(16, 32, 8, 2)),
+    64: (Config(128, 64, 8, 3), Config(128, 32, 8, 3), Config(32, 128, 8, 3)),
+    128: (Config(128, 32, 8, 2), Config(64, 32, 4, 2), Config(32, 64, 8, 2)),
+    256: (Config(64, 32, 8, 2), Config(32, 32, 8, 2), Config(16, 32, 8, 2)),
 }
 _AMD = {
-    64: (Blocks(128, 64, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 64, 4, 2)),
-    128: (Blocks(128, 32, 4, 2), Blocks(64, 32, 4, 2), Blocks(16, 64, 4, 2)),
-    256: (Blocks(64, 32, 4, 2), Blocks(32, 16, 4, 1), Blocks(16, 32, 4, 1)),
+    64: (Config(128, 64, 4, 2), Config(64, 32, 4, 2), Config(32, 64, 4, 2)),
+    128: (Config(128, 32, 4, 2), Config(64, 32, 4, 2), Config(16, 64, 4, 2)),
+    256: (Config(64, 32, 4, 2), Config(32, 16, 4, 1), Config(16, 32, 4, 1)),
 }
 _WITHOUT_TENSOR_CORES = {
-    64: (Blocks(32, 32, 8, 2, 255),) * 3,
-    128: (Blocks(16, 16, 8, 2, 255),) * 3,
-    256: (Blocks(16, 16, 8, 2, 255), Blocks(16, 16, 8, 2, 255), Blocks(16, 8, 8, 2, 255)),  # a T4 has 64 KiB to share
+    64: (Config(32, 32, 8, 2, 255),) * 3,
+    128: (Config(16, 16, 8, 2, 255),) * 3,
+    256: (Config(16, 16, 8, 2, 255), Config(16, 16, 8, 2, 255), Config(16, 8, 8, 2, 255)),  # a T4 shares only 64 KiB
 }
 
 
-def constants(which: int, query: Tensor, value: Tensor, settings: Settings) -> dict[str, Any]:
-    """The compile-time arguments of one of the three kernels."""
+def constants(kernel: int, query: Tensor, value: Tensor, settings: Settings) -> dict[str, Any]:
+    """The compile-time arguments of `FORWARD`, `QUERY_GRADIENT` or `KEY_GRADIENT`."""
     precision = dot_precision() if query.dtype == torch.float32 else "ieee"
     shape, capped = query.shape[1:] + value.shape[1:], settings.softcap is not None
-    return _constants(which, gpus.describe(query.device), query.dtype, shape, capped, precision)
+    return _constants(kernel, describe(query.device), query.dtype, shape, capped, precision)
 
 
 @cache
 def _constants(
-    which: int, gpu: gpus.Gpu, dtype: torch.dtype, shape: tuple[int, ...], capped: bool, precision: str
+    kernel: int, gpu: Hardware, dtype: torch.dtype, shape: tuple[int, ...], capped: bool, precision: str
 ) -> dict[str, Any]:
     heads, width, key_heads, value_width = shape
     table = _AMD if gpu.is_amd else _HOPPER if gpu.architecture == "sm90" else _OTHERS
-    if dtype == torch.float32 or (not gpu.is_amd and int(gpu.architecture[2:]) < 80):
+    if dtype == torch.float32 or gpu.is_before_ampere:
         table = _WITHOUT_TENSOR_CORES
-    blocks = table[max(64, next_power_of_2(max(width, value_width)))][which]
+    config = table[max(64, next_power_of_2(max(width, value_width)))][kernel]
     return {
         "HEADS": heads,
         "GROUP": heads // key_heads,
@@ -76,16 +77,16 @@ def _constants(
         "VALUE_BLOCK": max(16, next_power_of_2(value_width)),
         "CAPPED": capped,
         "PRECISION": precision,
-        "QUERIES": blocks.queries,
-        "KEYS": blocks.keys,
-        "num_warps": blocks.warps,
-        "num_stages": blocks.stages,
-        **({"maxnreg": blocks.registers} if blocks.registers and not gpu.is_amd else {}),
+        "QUERIES": config.queries,
+        "KEYS": config.keys,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+        **({"maxnreg": config.registers} if config.registers and not gpu.is_amd else {}),
     }
 
 
-def numbers(settings: Settings) -> tuple[int, float, float]:
-    """The window; what a product is multiplied by inside the cap; and what then makes it a score in base 2."""
+def scalars(settings: Settings) -> tuple[int, float, float]:
+    """The window, the factor inside the soft cap's tanh, and the factor that then gives a score in base 2."""
     window = min(settings.window or 1 << 30, 1 << 30)
     if settings.softcap is None:
         return window, 1.0, settings.scale * LOG2_E.value
@@ -109,7 +110,7 @@ def find_block(tiles, HEADS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def key_ranges(first, queries, prefix, window, QUERIES: tl.constexpr, KEYS: tl.constexpr):
-    """The bounds of three runs of keys: in the prefix or at the window's edge, seen whole, and on the diagonal."""
+    """The bounds of three runs of keys: in the prefix or at the window's edge, unmasked, and on the diagonal."""
     diagonal = first // KEYS * KEYS
     lowest = tl.maximum(-prefix, first - window + 1)
     start = diagonal - tl.cdiv(tl.maximum(diagonal - lowest, 0), KEYS) * KEYS
@@ -169,7 +170,7 @@ def is_visible(query, key, prefix, window):
 
 
 @triton.jit
-def products(left, right, inner, CAPPED: tl.constexpr, PRECISION: tl.constexpr):
+def dot_scores(left, right, inner, CAPPED: tl.constexpr, PRECISION: tl.constexpr):
     """`left @ right.T`, or under a cap, the tanh of that times `inner`."""
     x = tl.dot(left, tl.trans(right), input_precision=PRECISION)
     if CAPPED:

@@ -1,20 +1,23 @@
-"""What every attention back end is: a forward and a backward function that keep only the output and its log-sums."""
+"""An attention back end: a forward and a backward function, which keep only the output and each row's log-sum-exp."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainboost_kit.kernels.devices import describe
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
 Forward = Callable[[Tensor, Tensor, Tensor, Spans, Settings], tuple[Tensor, Tensor]]
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Spans, Settings], tuple[Tensor, Tensor, Tensor]]
+Backward = Callable[..., tuple[Tensor, Tensor, Tensor]]
+"""Takes the output's gradient, the forward function's two results, and then its arguments."""
 
 
-class Kind(NamedTuple):
-    """All about a layer that decides which back ends can serve it, and how fast they are."""
+class LayerSpec(NamedTuple):
+    """The properties of a layer that decide which back ends can serve it, and how fast they are."""
 
     device: torch.device
     dtype: torch.dtype
@@ -23,51 +26,54 @@ class Kind(NamedTuple):
     width: int
     value_width: int
     window: int | None
-    capped: bool
+    has_softcap: bool
     has_sinks: bool
     has_dropout: bool
 
     @property
-    def is_half_on_gpu(self) -> bool:
+    def is_half_on_cuda(self) -> bool:
         return self.device.type == "cuda" and self.dtype.itemsize == 2
 
     @property
-    def is_before_ampere(self) -> bool:
-        return torch.version.hip is None and torch.cuda.get_device_capability(self.device)[0] < 8
+    def is_half_from_ampere(self) -> bool:
+        """Whether FlashAttention's and Triton's products run on tensor cores."""
+        return self.dtype.itemsize == 2 and not describe(self.device).is_before_ampere
 
 
-class Backend(NamedTuple):
-    """Tensors are `[tokens, heads, width]`. See `blockwise` for the functions' definitions."""
+@dataclass(frozen=True, eq=False)
+class AttentionBackend:
+    """Tensors are `[tokens, heads, width]`. `blockwise` defines the two functions."""
 
     name: str
-    takes: Callable[[Kind], bool]
+    supports: Callable[[LayerSpec], bool]
     forward: Forward
     backward: Backward
+    is_library: bool = False
+    """A library's results are compared with the reference's before use. Our own kernels check themselves."""
+    sums_shared_keys: bool = False
+    """Whether `backward` gives one gradient for a shared key, and not one for each document."""
+    with_dropout: Callable[..., Tensor] | None = None
+    """A forward function on gathered keys, whose own autograd node keeps the dropout's state."""
+
+    def __str__(self) -> str:
+        return f"The attention back end '{self.name}'"
 
 
-def from_library(name: str, takes: Callable[[Kind], bool], forward: Forward, backward: Backward) -> Backend:
-    """For functions that know nothing of shared keys or sinks."""
+def from_library(
+    name: str, supports: Callable[[LayerSpec], bool], forward: Forward, backward: Backward, with_dropout: Any = None
+) -> AttentionBackend:
+    """Adds shared keys and sinks to a library's functions."""
 
-    def any_forward(
-        query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
-    ) -> tuple[Tensor, Tensor]:
-        out, log_total = forward(query, spans.gather(key), spans.gather(value), spans, settings)
-        if settings.sinks is not None:  # it only adds to the total, and the gradient's formula holds as it is
-            without = log_total.view(query.shape[1], -1)
-            log_total = torch.logaddexp(without, settings.sinks.float()[:, None])
-            out.mul_((without - log_total).exp_().T[..., None])
-        return out, log_total.view(-1)
+    def full_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Any:
+        out, lse = forward(query, spans.gather(key), spans.gather(value), spans, settings)
+        if settings.sinks is not None:  # a sink only adds to the softmax's denominator, so backward needs no change
+            without_sinks = lse.view(query.shape[1], -1)
+            lse = torch.logaddexp(without_sinks, settings.sinks.float()[:, None])
+            out.mul_((without_sinks - lse).exp_().T[..., None])
+        return out, lse.view(-1)
 
-    def any_backward(
-        grad: Tensor,
-        out: Tensor,
-        log_total: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        spans: Spans,
-        settings: Settings,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return backward(grad, out, log_total, query, spans.gather(key), spans.gather(value), spans, settings)
+    def full_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *others, key, value, spans, settings = args
+        return backward(*others, spans.gather(key), spans.gather(value), spans, settings)
 
-    return Backend(name, takes, any_forward, any_backward)
+    return AttentionBackend(name, supports, full_forward, full_backward, is_library=True, with_dropout=with_dropout)

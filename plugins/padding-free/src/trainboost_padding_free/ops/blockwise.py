@@ -1,6 +1,6 @@
 """The references of the GPU kernels: attention and its gradient, written out for a few queries at a time.
 
-Like the kernels, they pass on each query's log-sum as one flat `[heads * tokens]` tensor, and keep no scores.
+Like the kernels, they pass on each query's log-sum-exp as one flat `[heads * tokens]` tensor, and keep no scores.
 """
 
 from collections.abc import Iterator
@@ -19,39 +19,32 @@ _QUERIES = 256
 @without_autocast
 def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Tensor, Tensor]:
     q, k, v = _by_head(query, key), _by_head(spans.gather(key), key), _by_head(spans.gather(value), key)
-    out, log_total = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(*q.shape[:3], 1)
-    for rows, columns, scores, kept in _blocks(q, k, spans, settings):
+    out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(*q.shape[:3], 1)
+    for rows, columns, scores, keep_scale in _blocks(q, k, spans, settings):
         total = scores.logsumexp(-1, keepdim=True)
         if settings.sinks is not None:
             total = torch.logaddexp(total, settings.sinks.to(total).view(*q.shape[:2], 1, 1))
-        log_total[:, :, rows] = total
-        out[:, :, rows] = ((scores - total).exp() * kept) @ v[:, :, columns]
-    return _by_token(out, query), log_total.view(-1)
+        lse[:, :, rows] = total
+        out[:, :, rows] = ((scores - total).exp() * keep_scale) @ v[:, :, columns]
+    return _by_token(out, query), lse.view(-1)
 
 
 @without_autocast
 def backward(
-    grad: Tensor,
-    out: Tensor,
-    log_total: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    settings: Settings,
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each document gets its own gradient for a shared key."""
     do, o, q, k, v = (_by_head(x, key) for x in (grad, out, query, spans.gather(key), spans.gather(value)))
-    log_total, means = log_total.view(*q.shape[:3], 1), (do * o).sum(-1, keepdim=True)
+    lse, means = lse.view(*q.shape[:3], 1), (do * o).sum(-1, keepdim=True)
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows, columns, scores, kept in _blocks(q, k, spans, settings):
-        weights = (scores - log_total[:, :, rows]).exp()
-        ds = weights * (do[:, :, rows] @ v[:, :, columns].mT * kept - means[:, :, rows]) * settings.scale
+    for rows, columns, scores, keep_scale in _blocks(q, k, spans, settings):
+        weights = (scores - lse[:, :, rows]).exp()
+        ds = weights * (do[:, :, rows] @ v[:, :, columns].mT * keep_scale - means[:, :, rows]) * settings.scale
         if settings.softcap is not None:
             ds *= 1 - (scores / settings.softcap).clamp(min=-1) ** 2
         dq[:, :, rows] = ds @ k[:, :, columns]
         dk[:, :, columns] += (ds.mT @ q[:, :, rows]).sum(1, keepdim=True)
-        dv[:, :, columns] += ((weights * kept).mT @ do[:, :, rows]).sum(1, keepdim=True)
+        dv[:, :, columns] += ((weights * keep_scale).mT @ do[:, :, rows]).sum(1, keepdim=True)
     return _by_token(dq, query), _by_token(dk, key), _by_token(dv, value)
 
 
@@ -70,7 +63,7 @@ def _blocks(
     q: Tensor, k: Tensor, spans: Spans, settings: Settings
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
     """Some queries, the keys that they may see, their scores, and what dropout multiplies their weights by."""
-    generator = torch.Generator(q.device).manual_seed(settings.seed) if settings.dropout else None
+    generator = None if settings.seed is None else torch.Generator(q.device).manual_seed(int(settings.seed))
     window = settings.window or spans.keys
     for (query_start, query_end), (key_start, key_end) in spans.bounds:
         shift = key_end - query_end
@@ -84,11 +77,11 @@ def _blocks(
             diagonal = top + shift - columns.start
             visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device)
             scores.masked_fill_(~visible.tril(diagonal).triu(diagonal + 1 - window), -torch.inf)
-            kept: Tensor | float = 1.0
+            keep_scale: Tensor | float = 1.0
             if generator is not None:
                 draws = torch.rand(scores.shape, generator=generator, device=q.device)
-                kept = (draws >= settings.dropout) / (1 - settings.dropout or 1)
-            yield rows, columns, scores, kept
+                keep_scale = (draws >= settings.dropout) / (1 - settings.dropout or 1)
+            yield rows, columns, scores, keep_scale
 
 
 def _by_head(x: Tensor, key: Tensor) -> Tensor:

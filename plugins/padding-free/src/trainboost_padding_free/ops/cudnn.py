@@ -1,7 +1,7 @@
 """cuDNN's attention, which stock SDPA uses on Hopper: on equal rows as a batch, and otherwise on each document.
 
-cuDNN builds a plan for each new shape, so a document runs at the next of a few lengths. What follows it fills the
-rest, since causal attention never looks ahead. torch's variable-length cuDNN call builds a plan every time.
+cuDNN builds a plan for each new shape, so a document's length is rounded up. The tokens after it serve as padding,
+since causal attention never looks ahead. torch's variable-length cuDNN call builds a plan every time.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainboost_kit.compat.torch import cudnn_attention, cudnn_attention_backward
-from trainboost_padding_free.ops.backend import Kind, from_library
+from trainboost_padding_free.ops.backend import LayerSpec, from_library
 from trainboost_padding_free.ops.flash import unused_seed
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
-_NO_WEIGHT = 1e30  # the log-sum of a query that only fills a row
+_NO_WEIGHT = 1e30  # the log-sum-exp of a query that only pads a row
+_MIN_LENGTH = 512  # of equal rows. Each call takes host time, so other documents must be longer.
+_MAX_WASTE = 1.25
 
 
 class _Call(NamedTuple):
@@ -30,7 +32,7 @@ class _Call(NamedTuple):
 
 
 def has_equal_rows(spans: Spans) -> bool:
-    return len(spans.key_lengths) > 1 and spans.queries == spans.most_keys * len(spans.key_lengths)
+    return len(spans.key_lengths) > 1 and spans.queries == spans.max_keys * len(spans.key_lengths)
 
 
 def rounded(length: int) -> int:
@@ -39,9 +41,17 @@ def rounded(length: int) -> int:
     return -(-length // step) * step
 
 
+def is_worth_timing(spans: Spans) -> bool:
+    """Even timing costs a plan for each length, so documents must be long, and gain little work by rounding."""
+    if has_equal_rows(spans):
+        return spans.max_keys >= _MIN_LENGTH
+    is_long = spans.queries >= _MIN_LENGTH * (4 * len(spans.key_lengths) - 2)
+    return is_long and sum(rounded(keys) ** 2 for keys in spans.key_lengths) <= _MAX_WASTE * spans.work
+
+
 def _calls(spans: Spans) -> list[_Call]:
     if has_equal_rows(spans):  # such batches come from data of one length, so their shape comes again
-        return [_Call(len(spans.key_lengths), spans.most_keys, 0, 0, 0, spans.most_keys)]
+        return [_Call(len(spans.key_lengths), spans.max_keys, 0, 0, 0, spans.max_keys)]
     return [
         _Call(1, rounded(keys), query_end - keys, key_start, keys - queries, keys)
         for ((_, query_end), (key_start, _)), queries, keys in zip(
@@ -75,19 +85,20 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: 
     results = []
     for call in _calls(spans):
         arguments = *_inputs(query, key, value, call), None, True, 0.0, True
-        out, log_total, *_ = cudnn_attention.default(*arguments, scale=settings.scale)
-        by_head = log_total.flatten(2)[..., call.prefix : call.keys].transpose(0, 1).flatten(1)
+        out, lse, *_ = cudnn_attention.default(*arguments, scale=settings.scale)
+        by_head = lse.flatten(2)[..., call.prefix : call.keys].transpose(0, 1).flatten(1)
         results.append((_tokens(out, call.prefix, call), by_head))
-    outs, log_totals = zip(*results, strict=True)
-    return _joined(outs), _joined(log_totals, 1)
+    outs, lses = zip(*results, strict=True)
+    return _joined(outs), _joined(lses, 1)
 
 
-def _backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any) -> Any:
-    key, value, spans, settings = others
+def _backward(
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
+) -> Any:
     results, heads, seed = [], query.shape[1], unused_seed(query.device)
     for call in _calls(spans):
         first, queries = call.query_start + call.prefix, call.keys - call.prefix
-        totals = log_total.view(heads, -1)[:, first : first + call.rows * queries].unflatten(1, (call.rows, queries))
+        totals = lse.view(heads, -1)[:, first : first + call.rows * queries].unflatten(1, (call.rows, queries))
         if queries < call.length:
             totals = functional.pad(totals, (call.prefix, call.length - call.keys), value=_NO_WEIGHT)
         grad_query, grad_key, grad_value = cudnn_attention_backward.default(
@@ -101,13 +112,13 @@ def _backward(grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *othe
     return tuple(map(_joined, zip(*results, strict=True)))
 
 
-def _takes(kind: Kind) -> bool:
-    if not kind.is_half_on_gpu or kind.window or kind.capped:
+def _supports(spec: LayerSpec) -> bool:
+    if not spec.is_half_on_cuda or spec.window or spec.has_softcap:
         return False
-    shapes = (kind.heads, kind.width), (kind.key_heads, kind.width), (kind.key_heads, kind.value_width)
+    shapes = (spec.heads, spec.width), (spec.key_heads, spec.width), (spec.key_heads, spec.value_width)
     with torch.inference_mode(False), torch.enable_grad():  # it takes fewer widths when it must give gradients
         query, key, value = (
-            torch.empty(1, heads, 256, width, dtype=kind.dtype, device=kind.device, requires_grad=True)
+            torch.empty(1, heads, 256, width, dtype=spec.dtype, device=spec.device, requires_grad=True)
             for heads, width in shapes
         )
         cuda = torch.backends.cuda
@@ -117,4 +128,4 @@ def _takes(kind: Kind) -> bool:
             return False
 
 
-CUDNN = from_library("cudnn", _takes, _forward, _backward)
+CUDNN = from_library("cudnn", _supports, _forward, _backward)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.ops import widen, without_autocast
 from trainboost_padding_free import native
 from trainboost_padding_free.settings import Settings
@@ -50,14 +50,22 @@ def _attend(
     return out.flatten(1, 2).to(query.dtype).contiguous()
 
 
-def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For first-use checks: nested prefixes, a finished row, and a window and a cap that these rows reach."""
+def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """First nested prefixes, a finished row, and a window and a cap that these rows reach.
+
+    Then one row so long that, split among the most programs, it still wraps each one's pipeline.
+    """
     query, prompt, own, slots, _, _, sinks, settings = args
-    runs = slots.new_tensor([[[0, 70], [70, 9]], [[0, 70], [79, 1]], [[0, 70], [0, 0]], [[80, 5], [0, 0]]])
-    prompt = tuple(each.new_empty(85, each.shape[1]) for each in prompt)
-    own = tuple(each.new_empty(4, 80, each.shape[2]) for each in own)
-    settings = replace(settings, window=settings.window and 90, softcap=settings.softcap and 1.5)
-    return query.new_empty(3, *query.shape[1:]), prompt, own, slots.new_tensor([0, 2, 3]), runs, 67, sinks, settings
+    settings = replace(settings, softcap=settings.softcap and 1.5)
+
+    def arguments(runs: list[Any], running: list[int], steps: int, window: int | None) -> tuple[Any, ...]:
+        prompts = tuple(each.new_empty(max(sum(run) for row in runs for run in row), each.shape[1]) for each in prompt)
+        generated = tuple(each.new_empty(len(runs), steps + 13, each.shape[2]) for each in own)
+        queries, tables = query.new_empty(len(running), *query.shape[1:]), map(slots.new_tensor, (running, runs))
+        return queries, prompts, generated, *tables, steps, sinks, replace(settings, window=window)
+
+    nested = [[[0, 70], [70, 9]], [[0, 70], [79, 1]], [[0, 70], [0, 0]], [[80, 5], [0, 0]]]
+    return [arguments(nested, [0, 2, 3], 67, settings.window and 90), arguments([[[0, 1030]]], [0], 1030, None)]
 
 
 class _DecodingKernel(Kernel[..., Tensor]):
@@ -70,7 +78,7 @@ class _DecodingKernel(Kernel[..., Tensor]):
 # All tensors are contiguous. `sinks` stands beside `settings` so that the first-use check sees it.
 ATTEND_NEW_TOKENS = _DecodingKernel(
     _attend,
-    rows=_trial,
-    triton="trainboost_padding_free.kernels.decoding:attend_new_tokens",
-    native=(native.LIBRARY, native.attend_new_tokens),
+    Triton("trainboost_padding_free.kernels.decoding:attend_new_tokens"),
+    Native(native.LIBRARY, native.attend_new_tokens),
+    rows=_check_arguments,
 )

@@ -3,7 +3,6 @@
 torch's ops are called directly. Its `varlen_attn` wraps the same one in Python, and before 2.12 takes no grouped heads.
 """
 
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -18,19 +17,17 @@ from trainboost_kit.compat.torch import (
     flash_attention,
     flash_attention_backward,
 )
-from trainboost_padding_free.ops.backend import Kind, from_library
+from trainboost_padding_free.ops.backend import LayerSpec, from_library
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_STARTS, QUERY_STARTS, Spans
-
-Attention = Callable[[Tensor, Tensor, Tensor, Spans, Settings], Tensor]
 
 _FROM_BOTTOM_RIGHT = 2  # the causal mask in which a document's last query sees its last key
 
 
 def _bounds(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
-    # Told of one query at most, FlashAttention would lay its log-sums out for decoding.
+    # With a maximum of one query, FlashAttention would use its decoding layout for the log-sum-exps.
     starts = spans.section(QUERY_STARTS, device), spans.section(KEY_STARTS, device)
-    return *starts, max(2, spans.most_queries), spans.most_keys
+    return *starts, max(2, spans.max_queries), spans.max_keys
 
 
 def _window(settings: Settings) -> dict[str, int]:
@@ -44,9 +41,9 @@ def unused_seed(device: torch.device) -> Tensor:
         return torch.empty(2, dtype=torch.long, device=device)
 
 
-def _flash_takes(kind: Kind) -> bool:
-    fits = kind.width == kind.value_width <= 256 and kind.width % 8 == 0
-    return fits and kind.is_half_on_gpu and not kind.is_before_ampere
+def _flash_supports(spec: LayerSpec) -> bool:
+    fits = spec.width == spec.value_width <= 256 and spec.width % 8 == 0
+    return fits and spec.is_half_on_cuda and spec.is_half_from_ampere
 
 
 def _torch_forward(
@@ -57,10 +54,9 @@ def _torch_forward(
 
 
 def _torch_backward(
-    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
-    key, value, spans, settings = others
-    tensors, seed = (grad, query, key, value, out, log_total.view(query.shape[1], -1)), unused_seed(query.device)
+    tensors, seed = (grad, query, key, value, out, lse.view(query.shape[1], -1)), unused_seed(query.device)
     arguments = *tensors, *_bounds(spans, query.device), 0.0, True, seed, seed
     return flash_attention_backward.default(*arguments, scale=settings.scale, **_window(settings))
 
@@ -85,12 +81,11 @@ def _flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, setting
 
 
 def _flash_attn_backward(
-    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
-    key, value, spans, settings = others
     gradients = [x.new_empty(x.shape) for x in (query, key, value)]
     varlen_backward(
-        *(grad, query, key, value, out, log_total.view(query.shape[1], -1), *gradients, *_bounds(spans, query.device)),
+        *(grad, query, key, value, out, lse.view(query.shape[1], -1), *gradients, *_bounds(spans, query.device)),
         dropout_p=0.0,
         softmax_scale=settings.scale,
         causal=True,
@@ -102,10 +97,10 @@ def _flash_attn_backward(
     return gradients[0], gradients[1], gradients[2]
 
 
-def _efficient_takes(kind: Kind) -> bool:
-    if kind.device.type != "cuda" or kind.capped or kind.width % 8 or kind.value_width % 8:
+def _efficient_supports(spec: LayerSpec) -> bool:
+    if spec.device.type != "cuda" or spec.has_softcap or spec.width % 8 or spec.value_width % 8:
         return False
-    probe = torch.empty(1, 1, 8, kind.width, dtype=kind.dtype, device=kind.device)
+    probe = torch.empty(1, 1, 8, spec.width, dtype=spec.dtype, device=spec.device)
     cuda = torch.backends.cuda
     return torch.version.hip is None and cuda.can_use_efficient_attention(
         cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)
@@ -118,9 +113,9 @@ def _efficient_inputs(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]
 
 
 def _padded_places(spans: Spans, device: torch.device) -> tuple[Tensor, int]:
-    """This kernel keeps log-sums as `[documents, heads, length]`. Gives each query's place, and that length."""
+    """This kernel keeps log-sum-exps as `[documents, heads, length]`. Returns each query's index, and that length."""
     if (name := ("padded places", device)) not in spans.memo:
-        length, starts = -(-spans.most_queries // 32) * 32, spans.starts(device, torch.long)[0]
+        length, starts = -(-spans.max_queries // 32) * 32, spans.starts(device, torch.long)[0]
         tokens = torch.arange(spans.queries, device=device)
         documents = torch.bucketize(tokens, starts[1:], right=True)
         spans.memo[name] = tokens - starts[documents] + documents * length, length
@@ -130,22 +125,21 @@ def _padded_places(spans: Spans, device: torch.device) -> tuple[Tensor, int]:
 def _efficient_forward(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    bounds = *_bounds(spans, query.device)[:2], spans.most_queries, spans.most_keys
+    bounds = *_bounds(spans, query.device)[:2], spans.max_queries, spans.max_keys
     arguments = *_efficient_inputs(query, key, value), None, *bounds, 0.0, _FROM_BOTTOM_RIGHT, True
     out, padded, *_ = efficient_attention(*arguments, scale=settings.scale, window_size=settings.window)
     return out[0], padded.transpose(0, 1).flatten(1).index_select(1, _padded_places(spans, query.device)[0])
 
 
 def _efficient_backward(
-    grad: Tensor, out: Tensor, log_total: Tensor, query: Tensor, *others: Any
+    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
-    key, value, spans, settings = others
     (places, length), heads, seed = _padded_places(spans, query.device), query.shape[1], unused_seed(query.device)
-    padded = log_total.new_full((heads, len(spans.query_lengths) * length), torch.inf)
-    padded = padded.index_copy_(1, places, log_total.view(heads, -1)).view(heads, -1, length).transpose(0, 1)
+    padded = lse.new_full((heads, len(spans.query_lengths) * length), torch.inf)
+    padded = padded.index_copy_(1, places, lse.view(heads, -1)).view(heads, -1, length).transpose(0, 1)
     grad_query, *repeated, _ = efficient_attention_backward(
         *(grad[None], *_efficient_inputs(query, key, value), None, out[None], *_bounds(spans, query.device)[:2]),
-        *(spans.most_queries, spans.most_keys, padded.contiguous(), 0.0, seed, seed, _FROM_BOTTOM_RIGHT, False),
+        *(spans.max_queries, spans.max_keys, padded.contiguous(), 0.0, seed, seed, _FROM_BOTTOM_RIGHT, False),
         scale=settings.scale,
         window_size=settings.window,
     )
@@ -153,18 +147,17 @@ def _efficient_backward(
 
 
 TORCH_VARLEN = from_library(
-    "torch varlen", lambda kind: _flash_takes(kind) and not kind.capped, _torch_forward, _torch_backward
+    "torch varlen",
+    lambda spec: _flash_supports(spec) and not spec.has_softcap,
+    _torch_forward,
+    _torch_backward,
+    with_dropout=lambda *args: _torch_forward(*args)[0],
 )
 FLASH_ATTN = from_library(
     "flash-attn",
-    lambda kind: _flash_takes(kind) and _has_flash_attn(),
+    lambda spec: _flash_supports(spec) and _has_flash_attn(),
     lambda *args: _flash_attn(*args, return_attn_probs=True)[:2],
     _flash_attn_backward,
+    with_dropout=_flash_attn,
 )
-EFFICIENT = from_library("torch efficient", _efficient_takes, _efficient_forward, _efficient_backward)
-
-WITH_DROPOUT: dict[str, Attention] = {
-    FLASH_ATTN.name: _flash_attn,
-    TORCH_VARLEN.name: lambda *args: _torch_forward(*args)[0],
-}
-"""These take gathered keys, and leave the gradient to the library's own autograd, which keeps the dropout's state."""
+EFFICIENT = from_library("torch efficient", _efficient_supports, _efficient_forward, _efficient_backward)

@@ -8,62 +8,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels import backends
-from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel, Triton, runs_native, runs_triton
 from trainboost_padding_free import native
 from trainboost_padding_free.ops import blockwise
-from trainboost_padding_free.ops.backend import Backend, Kind
-from trainboost_padding_free.settings import Settings
+from trainboost_padding_free.ops.backend import AttentionBackend, LayerSpec
 from trainboost_padding_free.spans import Spans
 
 _KERNELS = "trainboost_padding_free.kernels"
+NARROW_WINDOW = 29
+"""For first-use checks. In a wide window, one key too many would hardly change the result."""
 
 
 @cache
-def trial_spans() -> Spans:
-    """For first-use checks: nested prefixes, a lone query, and a document that fills a block."""
-    sources = np.concatenate((np.arange(170), np.arange(140), [170], np.arange(37), np.arange(171, 211)))
-    return Spans([170, 1, 40], [170, 141, 77], sources)
-
-
-def trial_settings(settings: Settings, width: int) -> Settings:
-    """A window and a cap that the trial's documents reach, and scores that random log-sums don't make overflow."""
-    return replace(settings, scale=width**-0.5 / 2, window=settings.window and 29, softcap=settings.softcap and 1.5)
+def check_spans(length: int = 170) -> Spans:
+    """For first-use checks: a document of this length, and three short ones that share its prefixes."""
+    documents = [(0, length), (length - 30, 1), (37, 40), (5, 1)]  # shared keys, and queries
+    ends = np.cumsum([queries for _, queries in documents])
+    keys = [np.r_[:shared, end - queries : end] for (shared, queries), end in zip(documents, ends, strict=True)]
+    return Spans([queries for _, queries in documents], [*map(len, keys)], np.concatenate(keys))
 
 
 def _resized(tensor: Tensor, rows: int) -> Tensor:
     return tensor.new_empty_strided((rows, *tensor.shape[1:]), tensor.stride())
 
 
-def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Enough blocks of keys that each loop runs more often than its pipeline has stages."""
     *tensors, _, settings = args
-    spans, (_, heads, width) = trial_spans(), tensors[-3].shape
-    tensors = [_resized(each, spans.queries * (heads if each.ndim == 1 else 1)) for each in tensors]
-    return *tensors, spans, trial_settings(settings, width)
+    (_, heads, width), block = tensors[-3].shape, 64 if tensors[-3].itemsize == 2 else 32
+    sizes = [(7 * block + 10, 6 * block + 5), (170, NARROW_WINDOW)] if settings.window else [(5 * block + 10, None)]
+    # A cap that the scores reach, and scores so small that random log-sum-exps don't make the weights overflow.
+    settings = replace(settings, scale=width**-0.5 / 2, softcap=settings.softcap and 1.5)
+    checks = []
+    for length, window in sizes:
+        spans = check_spans(length)
+        resized = [_resized(each, spans.queries * (heads if each.ndim == 1 else 1)) for each in tensors]
+        checks.append((*resized, spans, replace(settings, window=window)))
+    return checks
 
 
-def _copies_trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *(_resized(each, trial_spans().keys) for each in args[:2]), trial_spans()
+def _copies_check_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *(_resized(each, check_spans(50).keys) for each in args[:2]), check_spans(50)
 
 
-FORWARD = Kernel(blockwise.forward, rows=_trial, triton=f"{_KERNELS}.forward:forward")
-BACKWARD = Kernel(blockwise.backward, rows=_trial, triton=f"{_KERNELS}.backward:backward")
-sum_copies = Kernel(blockwise.sum_copies, rows=_copies_trial, triton=f"{_KERNELS}.copies:sum_copies")
+FORWARD = Kernel(blockwise.forward, Triton(f"{_KERNELS}.forward:forward"), rows=_check_arguments)
+BACKWARD = Kernel(blockwise.backward, Triton(f"{_KERNELS}.backward:backward"), rows=_check_arguments)
+SUM_COPIES = Kernel(blockwise.sum_copies, Triton(f"{_KERNELS}.copies:sum_copies"), rows=_copies_check_arguments)
 
 
-def _triton_takes(kind: Kind) -> bool:
-    fits = max(kind.width, kind.value_width) <= 256 and kind.dtype != torch.float64
-    return fits and backends.runs_triton(kind.device)
+def _triton_supports(spec: LayerSpec) -> bool:
+    return max(spec.width, spec.value_width) <= 256 and spec.dtype != torch.float64 and runs_triton(spec.device)
 
 
-def has_native(device: torch.device, dtype: torch.dtype) -> bool:
-    return not backends.runs_triton(device) and backends.runs_native(native.LIBRARY, device, {dtype})
+def _native_supports(spec: LayerSpec) -> bool:
+    is_plain = spec.width == spec.value_width and not spec.has_sinks
+    return is_plain and runs_native(native.LIBRARY, spec.device, {spec.dtype})
 
 
-def _native_takes(kind: Kind) -> bool:
-    return kind.width == kind.value_width and not kind.has_sinks and has_native(kind.device, kind.dtype)
-
-
-TRITON = Backend("triton", _triton_takes, FORWARD, BACKWARD)
-NATIVE = Backend("native", _native_takes, native.attention_forward, native.attention_backward)
-REFERENCE = Backend("reference", lambda kind: True, blockwise.forward, blockwise.backward)
+TRITON = AttentionBackend("triton", _triton_supports, FORWARD, BACKWARD)
+NATIVE = AttentionBackend("native", _native_supports, native.forward, native.backward, sums_shared_keys=True)
+REFERENCE = AttentionBackend("reference", lambda spec: True, blockwise.forward, blockwise.backward)

@@ -8,8 +8,6 @@ from trainboost_kit.kernels.ops import widen
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
-__all__ = ["Settings", "per_document", "under_mask"]
-
 _MASKED_QUERIES = 512  # where a mask is needed, it covers only this many queries
 
 
@@ -42,9 +40,8 @@ def _one_document(query: Tensor, key: Tensor, value: Tensor, settings: Settings)
 def under_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings) -> Tensor:
     """On `[1, heads, tokens, width]`, where `mask` alone says which keys a query sees."""
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1).to(query.dtype) for x in (key, value))
-    return (_sdpa if settings.softcap is None and settings.sinks is None else _explicit)(
-        query, key, value, mask, settings
-    )
+    is_plain = settings.softcap is None and settings.sinks is None
+    return (_sdpa if is_plain else _explicit)(query, key, value, mask, settings)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Tensor:

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.dynamo import skip
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts import recurrent
 from trainboost_kit.contracts.recurrent import Segments
+from trainboost_kit.outputs.readers import Call, Readers, Reason, needs_one_graph
 from trainboost_kit.patching.patches import LeaveStock, Patch
-from trainboost_kit.patching.readers import Call, Readers, Reason, needs_one_graph
 from trainboost_padding_free.layout import Layout
-from trainboost_padding_free.ops.attention import name_of
+from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks, compiling
 from trainboost_padding_free.patches.batch import (
@@ -29,29 +30,34 @@ from trainboost_padding_free.patches.batch import (
     labels_in,
     read_batch,
 )
-from trainboost_padding_free.patches.interface import DocumentMask, Recomputation, attend_as_stock, attend_by_document
+from trainboost_padding_free.patches.interface import (
+    DocumentMask,
+    RecomputationHooks,
+    attend_as_stock,
+    attend_by_document,
+)
 from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
 from trainboost_padding_free.patches.planner import Planner
 
 
 class BackbonePatch(Patch):
     name = ""
-    """The backbone's, in the model."""
+    """The backbone's attribute name in the model."""
     readers: Readers
     always_unpad = False
     generating: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
-    """While `generate` runs: it gives a call's output, or None to leave it stock."""
+    """Set while `generate` runs. It returns a call's output, or None to leave that call stock."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
         self._checked = self._checked_packing = False
         self._last_mlp: LastMlp | None = None
-        self._surveyed: list[str] | None = None
+        self._scanned_adapters: list[str] | None = None
         self._adapter_layers: list[nn.Module] = []
         self._layers: list[nn.Module] = []
         self.attentions: list[nn.Module] = []
-        self.mixers = checks.recurrent_layers(module)
-        self.planner = Planner(module, has_mixers=bool(self.mixers))
+        self.recurrent_layers = checks.recurrent_layers(module)
+        self.planner = Planner(module, is_hybrid=bool(self.recurrent_layers))
         self.pictures: Callable[[dict[str, Any], Call], Any] | None = None
         """Runs a call that has more than text, given its arguments and the model's call."""
         self.problem: str | None = None
@@ -62,8 +68,8 @@ class BackbonePatch(Patch):
             return
         self.attentions = list(attentions.values())
         for attention in self.attentions:
-            Recomputation(attention)
-        self._last_mlp = find_last_mlp(module, attentions, self.mixers)
+            RecomputationHooks(attention)
+        self._last_mlp = find_last_mlp(module, attentions, self.recurrent_layers)
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -85,11 +91,11 @@ class BackbonePatch(Patch):
         if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None or len(args) > 1:
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling() and needs_one_graph():
-            self.record.count("a full graph can't stop to plan a batch")
+            self.record.count("a full graph allows no graph break, which planning a batch needs")
             return self.stock(*args, **kwargs)
         return self._unpadded(args, kwargs, torch.compiler.is_compiling())
 
-    @compiling.in_python
+    @skip  # `torch.compiler.disable(recursive=False)` would ask the compiler again on every call
     def _unpadded(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
         """This runs in Python. Of what it calls, torch.compile sees only the model's forward."""
         run, flat, mask = self._enter(args, kwargs, is_compiled)
@@ -114,7 +120,7 @@ class BackbonePatch(Patch):
         if (pictures := self.pictures) is not None and has_more_than_text(kwargs):
             return lambda *args, **named: pictures(kwargs, call), kwargs, None
         try:
-            if (batch := self.admit(kwargs, call)) is None:
+            if (batch := self.batch_to_plan(kwargs, call)) is None:
                 return self.stock, kwargs, None
             layout = self.planner.plan(batch, call)
         except LeaveStock as reason:
@@ -124,10 +130,10 @@ class BackbonePatch(Patch):
         flat = self._flat_arguments(layout, kwargs)
         return self.stock, flat, self.begin(layout, flat, is_compiled)
 
-    def admit(self, kwargs: dict[str, Any], call: Call) -> Batch | None:
+    def batch_to_plan(self, kwargs: dict[str, Any], call: Call) -> Batch | None:
         """The batch to plan, or None if the model never takes a flat one. Raises `LeaveStock` for this call alone."""
         if dist.is_available() and dist.is_initialized():
-            self.check()  # first, since the ranks' batches may take different ways from here
+            self.check()  # every rank must run it, and reading the batch may raise on only some
         if self.problem is None:
             batch = self._read(kwargs, call)
             self.check()
@@ -165,7 +171,7 @@ class BackbonePatch(Patch):
         if self.planner.sharing is not None and layout.spans.shares_keys:
             self.planner.sharing.calls += 1
         compiling.prepare(layout, flat, self._layers, is_compiled)
-        flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.mixers else {}
+        flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.recurrent_layers else {}
         if self._last_mlp is not None and is_compiled:
             self._last_mlp.layout = layout
         return attend_by_document(self.config, layout, self.record)
@@ -178,15 +184,15 @@ class BackbonePatch(Patch):
 
     @torch.compiler.disable
     def restore(self, layout: Layout, output: Any) -> Any:
-        self.planner.kinds = list(layout.spans.ran) or self.planner.kinds
-        names = {*self.record.backend.split(", "), *map(name_of, layout.spans.ran.values())}
+        self.planner.specs = list(layout.spans.ran) or self.planner.specs
+        names = {*self.record.backend.split(", "), *backends_that_ran(layout.spans)}
         self.record.backend = ", ".join(sorted(names - {""}))
         return tree_map_only(Tensor, layout.restore, output)
 
     def check(self) -> None:
-        """Before a flat call. It sets `problem` if the model can never have one, and raises if only this one can't."""
-        if self.readers.adapters != self._surveyed:
-            self._survey()
+        """Before a flat call. Sets `problem` if the model can never run flat, and raises if only this call can't."""
+        if self.readers.adapters != self._scanned_adapters:
+            self._scan_modules()
         if checks.adapts_row_by_row(self._adapter_layers):
             raise LeaveStock("the adapters differ from row to row")
         self._check_once()
@@ -198,45 +204,46 @@ class BackbonePatch(Patch):
         cache: PrefixCache | None = None,
         segments: Segments | None = None,
     ) -> Any:
-        """The backbone's output, still flat, for `inputs` that are: tokens and their positions."""
+        """The backbone's flat output, for flat `input_ids` and `position_ids`."""
         segments = segments or Segments(layout.spans.previous)
         mask = attend_by_document(self.config, layout, self.record, cache)
         try:
-            output = self.stock(
-                **inputs, **_flat_options(inputs), **{recurrent.KEYWORD: segments} if self.mixers else {}
-            )
+            extra = {recurrent.KEYWORD: segments} if self.recurrent_layers else {}
+            output = self.stock(**inputs, **flat_options(inputs["position_ids"]), **extra)
         finally:
             self.leave(mask)
-        if not segments.readers.issuperset(map(id, self.mixers)):
+        if not segments.readers.issuperset(map(id, self.recurrent_layers)):
             raise LeaveStock("it doesn't tell its recurrent layers where documents begin")
         return output
 
-    def _survey(self) -> None:
-        self._surveyed = self.readers.adapters
-        self.planner.switches = checks.randomness_switches(self.module)
+    def _scan_modules(self) -> None:
+        self._scanned_adapters = self.readers.adapters
+        self.planner.dropout_rates = checks.dropout_rates(self.module)
         self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
         self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
 
     def _check_once(self) -> None:
         """Compare with stock on the first batch, when the weights are on their device and the adapters are in place."""
         if self.problem is None and not self._checked:
-            self._survey()
+            self._scan_modules()
             try:
                 with torch.compiler.set_stance("force_eager"):
-                    trial = self.module, self.stock, self._run_trial
-                    self.planner.shift_limit = checks.compare_with_stock(*trial)
-                    self.planner.ignores_left_padding = not self.mixers or checks.ignores_left_padding(*trial)
+                    arguments = self.module, self.stock, self._run_check
+                    self.planner.shift_limit = checks.compare_with_stock(*arguments)
+                    self.planner.ignores_left_padding = not self.recurrent_layers or checks.ignores_left_padding(
+                        *arguments
+                    )
             except LeaveStock as reason:
                 self.problem = str(reason)
                 self.update_records()
             self._checked = True
 
-    def _run_trial(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
+    def _run_check(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
         inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
         try:
             return tree_map_only(Tensor, layout.restore, self.run_flat(layout, inputs))
         finally:
-            self.planner.kinds = list(layout.spans.ran)
+            self.planner.specs = list(layout.spans.ran)
 
     def _check_packing(self, kwargs: dict[str, Any]) -> None:
         positions = kwargs.get("position_ids")
@@ -261,14 +268,14 @@ class BackbonePatch(Patch):
         elif self.planner.adds_noise():  # NEFTune scales its noise by the padded length
             del flat["input_ids"]
             flat["inputs_embeds"] = layout.flatten(self.module.get_input_embeddings()(kwargs["input_ids"]))
-        return flat | _flat_options(flat)
+        return flat | flat_options(flat["position_ids"])
 
 
-def _flat_options(flat: dict[str, Any]) -> dict[str, Any]:
+def flat_options(positions: Tensor) -> dict[str, Any]:
     # With a mask, transformers doesn't look for packed rows, which would make it wait for the device.
-    return {"attention_mask": torch.ones_like(flat["position_ids"], dtype=torch.bool), "use_cache": False}
+    return {"attention_mask": torch.ones_like(positions, dtype=torch.bool), "use_cache": False}
 
 
 def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
-    """A frame of its own. torch.compile allows few graphs for each, and transformers' decorators share theirs."""
+    """torch.compile limits each frame's graphs, and transformers' decorators share a frame, so this adds one."""
     return stock(**flat)

@@ -12,14 +12,14 @@ from transformers import PreTrainedConfig
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import find_documents
-from trainboost_padding_free.patches.interface import BYSTANDERS
+from trainboost_padding_free.patches.interface import IGNORED_BY_ATTENTION
 from trainboost_padding_free.spans import Indices
 
-# With a collator's description of packed rows, which the layout replaces.
+# The arguments that the layout replaces, with a collator's description of packed rows.
 BATCH_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 BATCH_ARGUMENTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 BATCH_ARGUMENTS |= {"logits_to_keep"}  # Gemma 4's backbone takes it as a hint, and its head cuts the states again
-_KNOWN = BATCH_ARGUMENTS | BYSTANDERS - {"cache_position"}
+_KNOWN = BATCH_ARGUMENTS | IGNORED_BY_ATTENTION - {"cache_position"}
 
 
 class Batch(NamedTuple):
@@ -70,7 +70,7 @@ def read_batch(kwargs: dict[str, Any], request: Mapping[str, Any], config: PreTr
     if positions is not None and positions.ndim == 3 and bool((positions == positions[0]).all()):
         positions = positions[0]  # text has the same on every axis
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
-        raise LeaveStock("the caller brings a mask of its own")
+        raise LeaveStock("the attention mask is not one number for each token")
     if positions is not None and (positions.ndim != 2 or positions.is_floating_point()):
         raise LeaveStock("the positions are not one whole number for each token")
     if ids is not None and (ids.ndim != 2 or ids.is_floating_point()):
@@ -83,7 +83,7 @@ def read_batch(kwargs: dict[str, Any], request: Mapping[str, Any], config: PreTr
         labels = None
     if mask is not None and mask.is_floating_point():
         mask = mask != 0
-    tokens, places, real, targets = _fetch([ids, positions, mask, labels], inputs.device)
+    tokens, places, real, targets = _to_host([ids, positions, mask, labels], inputs.device)
     scored = None
     if targets is not None:
         scored = targets != request.get("ignore_index", protocol.IGNORE_INDEX)
@@ -108,11 +108,11 @@ def _check_options(kwargs: dict[str, Any], config: PreTrainedConfig) -> None:
         raise LeaveStock("the caller asks for attention weights, or for attention that isn't causal")
 
 
-def _fetch(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
+def _to_host(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
     """Bring the tensors to the host, in one copy."""
-    away = [each.reshape(-1).to(device) for each in tensors if each is not None and not each.is_cpu]
-    sizes = [len(each) for each in away]
-    fetched = iter(torch.cat(away).cpu().split(sizes) if away else ())
+    on_device = [each.reshape(-1).to(device) for each in tensors if each is not None and not each.is_cpu]
+    sizes = [len(each) for each in on_device]
+    fetched = iter(torch.cat(on_device).cpu().split(sizes) if on_device else ())
     return [
         None if each is None else (each if each.is_cpu else next(fetched).view(each.shape)).long().numpy()
         for each in tensors

@@ -1,7 +1,8 @@
-"""What a model must be like for flat batches to give its own results."""
+"""Checks that a model gives the same results on a flat batch as on a padded one."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _STATEFUL = (
 )
 _ATTENTION, _TOKEN_BY_TOKEN = {"full_attention", "sliding_attention"}, {"mlp", "moe"}
 
-MOST_SHIFTED = 4096
+MAX_SHIFTED = 4096
 """Beyond this position, rounding in the rotary angles makes a shifted row differ from stock's by more than 1e-4."""
 
 _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
@@ -33,25 +34,22 @@ _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
 
 def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
     """The text model's attention modules. Raises `LeaveStock` if anything else might mix tokens."""
-    config, attentions, mixers = (
-        backbone.config.get_text_config(),
-        attention_layers(backbone),
-        recurrent_layers(backbone),
-    )
-    kinds, served = list(getattr(config, "layer_types", None) or ()), set(nn.ModuleList(mixers).modules())
+    config, attentions = backbone.config.get_text_config(), attention_layers(backbone)
+    recurrent = recurrent_layers(backbone)
+    kinds, served = list(getattr(config, "layer_types", None) or ()), set(nn.ModuleList(recurrent).modules())
     owners = [backbone.get_submodule(name.rpartition(".")[0]) for name in attentions]
-    stack = nn.ModuleList(decoder_layers(backbone).values() if mixers else owners)
+    stack = nn.ModuleList(decoder_layers(backbone).values() if recurrent else owners)
     if any(isinstance(each, nn.Conv1d) and each not in served for each in stack.modules()):
         raise LeaveStock(_STATEFUL)
     if unknown := {kind for kind in kinds if "attention" in kind} - _ATTENTION - {"linear_attention"}:
         raise LeaveStock(f"it has {unknown.pop()} layers")
-    if not mixers and (is_stateful(backbone) or set(kinds) - _ATTENTION):
+    if not recurrent and (is_stateful(backbone) or set(kinds) - _ATTENTION):
         raise LeaveStock(_STATEFUL)
     is_covered = len(attentions) == config.num_hidden_layers
-    if mixers:
+    if recurrent:
         layers = [set(layer.modules()) for layer in stack]
         is_covered = all(
-            kind in _TOKEN_BY_TOKEN or not parts.isdisjoint(attentions.values() if kind in _ATTENTION else mixers)
+            kind in _TOKEN_BY_TOKEN or not parts.isdisjoint(attentions.values() if kind in _ATTENTION else recurrent)
             for parts, kind in zip(layers, kinds or [""] * len(layers), strict=False)
         )
     if not is_covered:
@@ -67,7 +65,7 @@ def recurrent_layers(backbone: PreTrainedModel) -> list[nn.Module]:
     return [module for module in text_model(backbone).modules() if takes_segments(module)]
 
 
-def randomness_switches(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
+def dropout_rates(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
     """Each module attribute that, above zero, makes training draw random numbers for each token."""
     return [
         (module, name)
@@ -78,8 +76,12 @@ def randomness_switches(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
+def has_dropout(rates: Iterable[tuple[nn.Module, str]]) -> bool:
+    return any(module.training and getattr(module, name) > 0 for module, name in rates)
+
+
 def drops_attention(attentions: Iterable[nn.Module]) -> bool:
-    """Whether a layer may drop attention weights right now. Its adapters' dropout lies deeper."""
+    """Whether a layer may drop attention weights right now. The dropout of its adapters doesn't count."""
     parts = [part for attention in attentions for part in (attention, *attention.children()) if part.training]
     rates = (getattr(part, name, 0) for part in parts for name in ("attention_dropout", "dropout", "p"))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
@@ -96,12 +98,12 @@ def fixed_frequencies_limit(config: PreTrainedConfig) -> float:
 
 
 def shift_limit(backbone: PreTrainedModel) -> int:
-    """The positions within which, by its structure, only their differences should matter. Zero if it learns them."""
+    """Up to this position, a rotary model should depend only on relative positions. Zero for any other model."""
     config = backbone.config.get_text_config()
     tables = sum(isinstance(module, nn.Embedding) for module in backbone.get_decoder().modules())
     if tables > 1 or not getattr(config, "rope_parameters", None):
         return 0
-    return int(min(MOST_SHIFTED, fixed_frequencies_limit(config), getattr(config, "max_position_embeddings", math.inf)))
+    return int(min(MAX_SHIFTED, fixed_frequencies_limit(config), getattr(config, "max_position_embeddings", math.inf)))
 
 
 def input_device(backbone: PreTrainedModel) -> torch.device:
@@ -113,6 +115,18 @@ def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
     """For mixed-adapter batches and aLoRA, PEFT hands each layer a value for each row, through hooks."""
     hooks = (hook for layer in adapter_layers for hook in layer._forward_pre_hooks.values())
     return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
+
+
+@contextmanager
+def checking(backbone: PreTrainedModel, reason: str) -> Iterator[None]:
+    """Runs a check in evaluation mode. An error in the model's code becomes a `LeaveStock` with this reason."""
+    with evaluating(backbone):
+        try:
+            yield
+        except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise LeaveStock(f"{reason} ({type(error).__name__})") from error
 
 
 def compare_with_stock(
@@ -131,23 +145,18 @@ def compare_with_stock(
     ids, attention_mask, position_ids, read = (
         torch.from_numpy(x).to(device) for x in (tokens, mask, positions, scored)
     )
-    with evaluating(backbone):
-        try:
-            expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
-            for limit in dict.fromkeys((shift_limit(backbone), 0)):
-                if near(backbone, flat(layout, ids, position_ids + max(0, limit - 10))[0], expected, read):
-                    return limit
-        except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise LeaveStock(f"it doesn't run on a flat batch ({type(error).__name__})") from error
+    with checking(backbone, "it doesn't run on a flat batch"):
+        expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
+        for limit in dict.fromkeys((shift_limit(backbone), 0)):
+            if near(backbone, flat(layout, ids, position_ids + max(0, limit - 10))[0], expected, read):
+                return limit
     raise LeaveStock("a flat batch changes its outputs")
 
 
 def ignores_left_padding(
     backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
 ) -> bool:
-    """Stock's recurrent layers run over the padding, where a bias would leave them a state."""
+    """Stock's recurrent layers run over the padding, where a bias would give them a nonzero state."""
     device, tokens = input_device(backbone), random_tokens(backbone, 2, 8)
     mask, positions = np.arange(8) >= np.array([[6], [5]]), np.tile(np.arange(8), (2, 1))
     ids, real, position_ids = (torch.from_numpy(x).to(device) for x in (tokens, mask, positions))
@@ -177,14 +186,11 @@ def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any]
 
 
 def near(backbone: PreTrainedModel, actual: Tensor, expected: Tensor, read: Tensor) -> bool:
-    """The tolerance allows for rounding through many layers."""
+    """Whether they agree at the `read` positions. The tolerance allows for rounding through many layers."""
     weight = read.to(expected.device)[..., None]
-    error = ((actual.float() - expected.float()) * weight).nan_to_num(torch.inf).norm() / (
-        expected * weight
-    ).float().norm()
-    is_narrow = (
-        product_dtype(backbone.get_input_embeddings().weight).itemsize == 2 or product_dtype(expected).itemsize == 2
-    )
+    difference = ((actual.float() - expected.float()) * weight).nan_to_num(torch.inf)
+    error = difference.norm() / (expected * weight).float().norm()
+    is_narrow = any(product_dtype(each).itemsize == 2 for each in (backbone.get_input_embeddings().weight, expected))
     is_narrow |= getattr(backbone.config, "quantization_config", None) is not None
     return bool(error <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3))  # a GPU may use TF32
 

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost_kit.compat.dynamo import maybe_mark_dynamic, skip
+from trainboost_kit.compat.dynamo import maybe_mark_dynamic
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches.interface import CURRENT, attend_as_stock, attend_by_document
-
-in_python = skip
-"""As `torch.compiler.disable(recursive=False)`, which asks the compiler again on every call."""
 
 
 def prepare(layout: Layout, flat: dict[str, Any], layers: list[nn.Module], is_compiled: bool) -> None:
@@ -32,7 +29,7 @@ def prepare(layout: Layout, flat: dict[str, Any], layers: list[nn.Module], is_co
 
 
 class _Checkpoint:
-    """Older transformers checkpoint a compiled layer from outside. Its graph expects the config's first name."""
+    """Older transformers checkpoint a compiled layer from outside, so its recomputation needs our attention too."""
 
     def __init__(self, checkpoint: Callable[..., Any]) -> None:
         self.checkpoint = checkpoint

@@ -10,35 +10,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache
 
-from trainboost.errors import TrainboostError
 from trainboost_kit.contracts.head import wants_router_logits
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.kernels.backends import runs_triton
-from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.kernels.backends import runs_native, runs_triton
+from trainboost_kit.kernels.ops import product_dtype, upload
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_kit.patching.probing import evaluating
 from trainboost_padding_free import layout as layouts
-from trainboost_padding_free.ops.own import has_native
+from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import read_batch
-from trainboost_padding_free.spans import upload
 
 _CACHES = ("cache", "past_key_values")
 _KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict", *_CACHES}
 _KNOWN |= {"logits_to_keep"}
-_MOST_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
+_MAX_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
 
 
 def cache_of(kwargs: dict[str, Any]) -> Any:
     return next((kwargs[name] for name in _CACHES if kwargs.get(name) is not None), None)
 
 
-class Decoder:
-    """From the arguments of the backbone's first call. The constructor raises `LeaveStock`, and runs nothing.
+class PrefixDecoder:
+    """Built from the arguments of the backbone's first call. The constructor may raise `LeaveStock`, and runs nothing.
 
-    Each method gives the backbone's output, with one position in each of its rows, and which is whose.
+    `prefill` and `step` return the backbone's output, with one position in each row, and for each of the caller's rows
+    its index in that output.
     """
 
     def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
@@ -58,8 +56,8 @@ class Decoder:
         shared = layouts.share_prefixes(documents, batch.positions, shareable)
         layout = layouts.arrange(*shared, real.shape, batch.device, last, inputs)
         dtype = product_dtype(backbone.module.get_input_embeddings().weight)
-        has_kernel = runs_triton(batch.device) or has_native(batch.device, dtype)
-        if not has_kernel and layout.spans.queries > _MOST_REFERENCE_WASTE * real.shape[1]:
+        has_kernel = runs_triton(batch.device) or runs_native(LIBRARY, batch.device, {dtype})
+        if not has_kernel and layout.spans.queries > _MAX_REFERENCE_WASTE * real.shape[1]:
             raise LeaveStock("there are many prompts, and no decoding kernel for this device and dtype")
         places = layout.places.cpu().numpy()
         paths = [places[document] for document in documents]
@@ -81,7 +79,7 @@ class Decoder:
         return output, self._upload(self._rows)
 
     def step(self, tokens: Tensor, finished: NDArray[np.bool_] | None) -> tuple[Any, Tensor]:
-        """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that nobody reads any more."""
+        """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that have stopped."""
         cache = self._cache
         if finished is not None and len(finished) == len(tokens):
             cache.drop(finished)
@@ -119,18 +117,12 @@ def check_decoding(backbone: BackbonePatch) -> None:
     tokens[2, :5] = tokens[1, :5]
     ids, mask, positions = (torch.from_numpy(x).to(device).long() for x in (tokens, real, (real.cumsum(1) - 1) * real))
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-    with evaluating(module):
-        try:
-            expected = backbone.stock(**inputs, use_cache=False)[0][:, 6:]
-            decoder = Decoder(
-                backbone, {name: each[:, :7] for name, each in inputs.items()} | {"cache": DynamicCache()}, 9
-            )
-            steps = [decoder.prefill(), decoder.step(ids[:, 7:8], None)]
-            steps.append(decoder.step(ids[:, 8:], np.array([False, True, False])))
-        except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise LeaveStock(f"it doesn't decode on our cache ({type(error).__name__})") from error
+    with checks.checking(module, "it doesn't decode on our cache"):
+        expected = backbone.stock(**inputs, use_cache=False)[0][:, 6:]
+        prompts = {name: each[:, :7] for name, each in inputs.items()}
+        decoder = PrefixDecoder(backbone, prompts | {"cache": DynamicCache()}, 9)
+        steps = [decoder.prefill(), decoder.step(ids[:, 7:8], None)]
+        steps.append(decoder.step(ids[:, 8:], np.array([False, True, False])))
     actual = torch.cat([output[0][rows.to(output[0].device)] for output, rows in steps], 1)
     if not checks.near(module, actual, expected, torch.tensor([[1, 1, 1], [1, 1, 0], [1, 1, 1]])):
         raise LeaveStock("decoding on our cache changes its outputs")

@@ -1,7 +1,7 @@
 """Keeps the completions of one prompt in one microbatch, where they can share it.
 
 GRPO and RLOO shuffle their rows, and then sort them by length. Within one optimizer step, most losses don't depend on
-which microbatch a row is in. The logged means do, so they are taken again over the trainer's own microbatches, from
+which microbatch a row is in. The logged means do, so they are recomputed over the trainer's own microbatches, from
 the scores that the model has just given.
 """
 
@@ -20,7 +20,7 @@ from trainboost_kit.patching.attributes import replacing
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_ROW_SUMS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo")
+_LOSSES_THAT_SUM_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo")
 
 
 def has_groups_to_keep(args: Any) -> bool:
@@ -33,7 +33,7 @@ def keep_groups_together(trainer: "Trainer", record: PatchRecord) -> None:
     permute = trl.stock_permutation(trainer)
     if isinstance(earlier := getattr(permute, "__self__", None), _Grouping):
         earlier.record = record
-    elif permute is None or (reason := _objection(trainer)):
+    elif permute is None or (reason := _fallback_reason(trainer)):
         record.left["microbatches"] = "the trainer orders its rows itself" if permute is None else str(reason)
         return
     else:
@@ -41,7 +41,7 @@ def keep_groups_together(trainer: "Trainer", record: PatchRecord) -> None:
     record.patched = ["microbatches"]
 
 
-def _objection(trainer: Any) -> str | None:
+def _fallback_reason(trainer: Any) -> str | None:
     args = trainer.args
     fewer, more = sorted((args.steps_per_generation, args.gradient_accumulation_steps))
     if more % fewer:
@@ -50,7 +50,12 @@ def _objection(trainer: Any) -> str | None:
         return "the trainer has a loss of its own"
     has_bonus = getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False)
     ranks_tokens = getattr(args, "top_entropy_quantile", 1.0) < 1
-    if getattr(args, "loss_type", "grpo") not in _ROW_SUMS or has_bonus or ranks_tokens or trainer.aux_loss_enabled:
+    if (
+        getattr(args, "loss_type", "grpo") not in _LOSSES_THAT_SUM_OVER_ROWS
+        or has_bonus
+        or ranks_tokens
+        or trainer.aux_loss_enabled
+    ):
         return "the loss depends on which rows share a microbatch"
     return None
 
@@ -60,10 +65,10 @@ class _Grouping:
         self._trainer, self._permute, self.record = trainer, permute, record
         self._loss, self._score = getattr(trainer, trl.LOSS), getattr(trainer, trl.SCORES)
         self._microbatches = trainer.args.steps_per_generation
-        self._together = min(self._microbatches, trainer.args.gradient_accumulation_steps)
-        """This many microbatches in a row always fall in one step."""
+        self._per_step = min(self._microbatches, trainer.args.gradient_accumulation_steps)
+        """This many consecutive microbatches always fall in one step."""
         self._batch: dict[str, Any] = {}
-        """In the trainer's own order."""
+        """The generated rows, in the trainer's own order."""
         self._order = self._scores = torch.empty(0)
         trl.replace_permutation(trainer, self._reorder)
         setattr(trainer, trl.LOSS, self._compute_loss)
@@ -72,7 +77,7 @@ class _Grouping:
         self._batch = batch = self._permute(batch, order)
         tokens = batch["prompt_ids"].masked_fill(batch["prompt_mask"] == 0, -1).tolist()
         prompts = [[token for token in row if token >= 0] for row in tokens]
-        block = len(prompts) // self._microbatches * self._together
+        block = len(prompts) // self._microbatches * self._per_step
         order = torch.tensor(sorted(range(len(prompts)), key=lambda row: (row // block, prompts[row])))
         self._order = order.to(batch["completion_ids"].device).view(self._microbatches, -1)
         self._scores = self._order.new_zeros((2, *batch["completion_ids"].shape), dtype=torch.float32)
@@ -93,8 +98,8 @@ class _Grouping:
         unlogged: dict[str, Any] = {"train": defaultdict(list)}
         with replacing(trainer, trl.SCORES, score), replacing(trainer, trl.METRICS, unlogged):
             loss = self._loss(model, inputs)
-        if (index + 1) % self._together == 0:
-            for each in range(index + 1 - self._together, index + 1):
+        if (index + 1) % self._per_step == 0:
+            for each in range(index + 1 - self._per_step, index + 1):
                 self._log(model, each)
         return loss
 

@@ -19,14 +19,14 @@ from trainboost_kit.compat.transformers import attention_name, set_attention_nam
 from trainboost_kit.contracts.attention import applies_softcap
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
-from trainboost_padding_free.ops.attention import attend_by_head
+from trainboost_padding_free.ops.attention import attend
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.ops.reference import under_mask
 from trainboost_padding_free.settings import Settings
 
 NAME = "trainboost_documents"
-# Tensors that reach attention, but that no implementation of it reads once it has a mask.
-BYSTANDERS = {"position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
+# Tensors among attention's keyword arguments that no implementation reads once it has a mask.
+IGNORED_BY_ATTENTION = {"position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"}
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ class DocumentMask:
     window: int | None = None
     config: Any = None
     flat_config: Any = None
-    """A copy that keeps our name."""
+    """A copy of the config that always names our attention."""
     cache: PrefixCache | None = None
-    """In a rollout. Once it has begun its steps, the layers get one new token for each row, and not the layout's."""
-    blocks: tuple["Block", ...] = ()
+    """In a rollout. After the prefill, the layers get one new token for each row, and not the layout's tokens."""
+    blocks: tuple["MaskedBlock", ...] = ()
 
     def __getitem__(self, index: tuple[slice, ...]) -> "DocumentMask":
         """Gemma 4 cuts its masks down to the positions whose logits are wanted, which here are all."""
         if any(each.start or each.stop is not None for each in index):
-            raise LeaveStock("it takes a part of its mask")
+            raise LeaveStock("the model slices its attention mask")
         return self
 
 
-class Block(NamedTuple):
+class MaskedBlock(NamedTuple):
     """Flat tokens that attend under a mask of their own, such as those of a picture, which all see each other."""
 
     queries: Tensor
@@ -70,7 +70,7 @@ CURRENT = _Current()
 def attend_by_document(
     config: PreTrainedConfig, layout: Layout, record: PatchRecord, cache: PrefixCache | None = None
 ) -> DocumentMask:
-    """Use our attention until `attend_as_stock`. This is no context manager, whose frames would be compiled."""
+    """Use our attention until `attend_as_stock`. A context manager's frames would be compiled, so this isn't one."""
     stock = attention_name(config)
     set_attention_name(config, NAME)
     CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config), cache)
@@ -89,26 +89,26 @@ def find_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> DocumentMask | N
     return None
 
 
-class Recomputation:
-    """Checkpointing runs a layer again after the config has its stock name back. So the layer borrows a copy."""
+class RecomputationHooks:
+    """Checkpointing runs a layer again after the config names stock attention again, so these swap in a copy."""
 
     def __init__(self, attention: nn.Module) -> None:
         self._config: Any = None
-        attention.register_forward_pre_hook(self._lend, with_kwargs=True)
-        attention.register_forward_hook(self._take_back, always_call=True)
+        attention.register_forward_pre_hook(self._use_flat_config, with_kwargs=True)
+        attention.register_forward_hook(self._restore_config, always_call=True)
 
-    def _lend(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._take_back(attention)  # Ctrl-C skips even an `always_call` hook
+    def _use_flat_config(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._restore_config(attention)  # Ctrl-C skips even an `always_call` hook
         if attention_name(attention.config) != NAME and (mask := find_mask(args, kwargs)) is not None:
             self._config, attention.config = attention.config, mask.flat_config
 
-    def _take_back(self, attention: Any, *unused: Any) -> None:
+    def _restore_config(self, attention: Any, *unused: Any) -> None:
         if self._config is not None:
             attention.config, self._config = self._config, None
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any) -> DocumentMask:
-    # Qwen2-MoE makes a mask of size 0, and gives it to no layer. A compiled model's masks were checked in its trial.
+    # Qwen2-MoE makes a mask of size 0, and gives it to no layer. A compiled model's masks were checked on first use.
     is_checked = local_size != 0 and not torch.compiler.is_compiling()
     if is_checked and (kwargs.get("use_vmap") or not _is_causal(mask_function, local_size, kwargs)):
         raise LeaveStock("its mask is neither causal nor a sliding window")
@@ -124,7 +124,7 @@ def _is_causal(function: Callable[..., Tensor], window: int | None, call: dict[s
     query = torch.tensor([[reach], [reach + 1], [3 * reach + 2]], device=device)
     distance, last = torch.tensor([-1, 0, 1, reach - 1, reach], device=device), 4 * reach
     if "blockwise" in str([each.cell_contents for each in function.__closure__ or ()]):
-        # It looks each token up, to see whether it is a picture's, so only real ones can be asked about.
+        # This function looks up whether each token belongs to a picture, so its indices must be in range.
         last, device = call["q_length"] - 1, call["device"]
         query, distance = torch.arange(last + 1, device=device)[:, None], distance.to(device)
     key = (query - distance).clamp(0, last)
@@ -143,7 +143,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    extras = [name for name, extra in kwargs.items() if isinstance(extra, Tensor) and name not in BYSTANDERS]
+    extras = [name for name, extra in kwargs.items() if isinstance(extra, Tensor) and name not in IGNORED_BY_ATTENTION]
     if extras or not isinstance(attention_mask, DocumentMask) or not getattr(module, "is_causal", True):
         raise LeaveStock("its attention is not causal, or has a bias or mask of its own")
     if attention_mask.window == 0:
@@ -155,10 +155,10 @@ def _attention(
     if (cache := attention_mask.cache) is not None:
         if cache.steps:
             return cache.attend(query, key, value, settings), None
-        cache.keep_prompts(key, value)
+        cache.store_prompts(key, value)
     if (rows := len(query)) > 1:  # packed rows that keep the caller's shape
         query, key, value = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
-    out = attend_by_head(query, key, value, attention_mask.layout.spans, settings)[0]
+    out = attend(query, key, value, attention_mask.layout.spans, settings)
     for queries, keys, mask in attention_mask.blocks:
         queries, keys, mask = queries.to(out.device), keys.to(out.device), mask.to(out.device)
         found = under_mask(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, settings)

@@ -6,14 +6,14 @@ from transformers import PreTrainedModel
 
 from trainboost import PatchRecord
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
-from trainboost_kit.patching.readers import Readers
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
 from trainboost_padding_free.patches.pictures import PictureCalls
-from trainboost_padding_free.patches.rollouts import Rollouts
+from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
-from trainboost_padding_free.patches.tower import METHOD, Tower, has_tower
+from trainboost_padding_free.patches.tower import METHOD, TowerPatch, has_tower
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 if TYPE_CHECKING:
@@ -56,11 +56,13 @@ class Unpadder:
         patch.update_records()
         if has_tower(backbone := model.base_model):
             tower = vars(backbone).get(METHOD)
-            tower = tower if isinstance(tower, Tower) else Tower(backbone, self._pictures, patch.watcher)
+            tower = tower if isinstance(tower, TowerPatch) else TowerPatch(backbone, self._pictures, patch.watcher)
             tower.record, self._pictures.patched, patch.pictures = self._pictures, [METHOD], PictureCalls(patch, tower)
         if self._rollouts is not None and model.can_generate():
             installed = vars(model).get("generate")
-            rollouts = installed if isinstance(installed, Rollouts) else Rollouts(model, patch, self._rollouts)
+            rollouts = (
+                installed if isinstance(installed, GeneratePatch) else GeneratePatch(model, patch, self._rollouts)
+            )
             rollouts.record, self._rollouts.patched = self._rollouts, ["generate"]
 
     def prepare(self, trainer: "Trainer") -> None:
@@ -73,7 +75,7 @@ class Unpadder:
                 keep_groups_together(trainer, self._grouping)
 
     def records(self) -> list[PatchRecord]:
-        """Those for generating and for pictures appear only in a job that has some."""
+        """The records for rollouts and pictures appear only if the job had any."""
         found = [record for record in (self._unpadding, self._sharing) if record is not None]
         found += [
             each for each in (self._rollouts, self._pictures) if each is not None and (each.calls or each.fallbacks)
@@ -82,7 +84,7 @@ class Unpadder:
 
 
 def _is_classifier(model: PreTrainedModel) -> bool:
-    """transformers' own, which pool one token of each row."""
+    """Whether it is one of transformers' sequence classifiers, which pool one token of each row."""
     kind = type(model)
     is_own = kind.__module__.startswith("transformers.") and kind.__name__.endswith("ForSequenceClassification")
     return is_own and hasattr(model, "score")

@@ -11,34 +11,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.hooks import forward_slot
+from trainboost_kit.kernels.ops import upload
+from trainboost_kit.outputs.readers import Call
 from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.patches import LeaveStock, forward_slot
-from trainboost_kit.patching.readers import Call
+from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches import checks
-from trainboost_padding_free.patches.backbone import BackbonePatch
+from trainboost_padding_free.patches.backbone import BackbonePatch, flat_options
 from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch
-from trainboost_padding_free.patches.interface import BYSTANDERS, Block
-from trainboost_padding_free.patches.tower import Tower
-from trainboost_padding_free.spans import Indices, upload
+from trainboost_padding_free.patches.interface import IGNORED_BY_ATTENTION, MaskedBlock
+from trainboost_padding_free.patches.tower import TowerPatch
+from trainboost_padding_free.spans import Indices
 
 _TEXT = ("input_ids", "attention_mask", "position_ids", "output_attentions", "is_causal", "use_cache")
 _BY_TOKEN = ("inputs_embeds", "per_layer_inputs", "visual_pos_masks")
 _BY_PICTURE_TOKEN = "deepstack_visual_embeds"
 
-Span = tuple[int, int, int]
-"""A row, and the first and the end of some of its columns."""
+Run = tuple[int, int, int]
+"""A row, and the start and end of a run of tokens in it that attend both ways."""
 
 
 class PictureCalls:
-    def __init__(self, backbone: BackbonePatch, tower: Tower) -> None:
+    def __init__(self, backbone: BackbonePatch, tower: TowerPatch) -> None:
         self._backbone, self._tower = backbone, tower
 
     @torch.compiler.disable
     def __call__(self, kwargs: dict[str, Any], call: Call) -> Any:
         backbone, self._tower.pictures = self._backbone, None
         try:
-            batch = backbone.admit({name: kwargs.get(name) for name in _TEXT}, call)
+            batch = backbone.batch_to_plan({name: kwargs.get(name) for name in _TEXT}, call)
         except LeaveStock as reason:
             backbone.record.count(str(reason))
             batch = None
@@ -46,11 +48,11 @@ class PictureCalls:
             return backbone.stock(**kwargs)
         backbone.note_skipped(kwargs, call, batch)
         decoder = checks.text_model(backbone.module)
-        forward = partial(self._decode, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, call)
+        forward = partial(self._run_text_model, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, call)
         with replacing(decoder, slot, forward):
             return backbone.stock(**kwargs | {"use_cache": False})
 
-    def _decode(
+    def _run_text_model(
         self,
         stock: Callable[..., Any],
         batch: Batch,
@@ -63,10 +65,10 @@ class PictureCalls:
         try:
             _check_arguments(args, kwargs, batch)
             masks = _dense_masks(kwargs.get("attention_mask"))
-            spans = self._spans(masks, batch)
-            content = self._content(batch, outer, kwargs.get("position_ids"), spans)
+            runs = self._bidirectional_runs(masks, batch)
+            content = self._content(batch, outer, kwargs.get("position_ids"), runs)
             layout = backbone.planner.plan(
-                batch._replace(tokens=content, looks_ahead=bool(spans), may_shift=False), call
+                batch._replace(tokens=content, looks_ahead=bool(runs), may_shift=False), call
             )
         except LeaveStock as reason:
             backbone.record.count(str(reason))
@@ -75,9 +77,9 @@ class PictureCalls:
         flat = _flat_arguments(kwargs, layout)
         mask = backbone.begin(layout, flat)
         try:
-            if spans:
+            if runs:
                 flat["attention_mask"] = {
-                    kind: replace(mask, window=self._window(kind), blocks=_blocks(each, spans, layout))
+                    kind: replace(mask, window=self._window(kind), blocks=_blocks(each, runs, layout))
                     for kind, each in masks.items()
                 }
             output = stock(**flat)
@@ -88,7 +90,7 @@ class PictureCalls:
     def _window(self, kind: str) -> int | None:
         return self._backbone.config.sliding_window if kind == "sliding_attention" else None
 
-    def _spans(self, masks: dict[str, Tensor | None], batch: Batch) -> list[Span]:
+    def _bidirectional_runs(self, masks: dict[str, Tensor | None], batch: Batch) -> list[Run]:
         """The runs of tokens whose masks are not plainly causal, each up to the last token that it sees."""
         shape, dense = batch.positions.shape, {kind: each for kind, each in masks.items() if each is not None}
         if not dense:
@@ -106,34 +108,41 @@ class PictureCalls:
             ends = ends.maximum(last * ((mask != plain).any(2) & keys))
         reach = np.maximum.accumulate(ends.cpu().numpy(), 1)
         if reach.max() > shape[1] or not masks.keys() <= {"full_attention", "sliding_attention"}:
-            raise LeaveStock("its masks are not those of pictures")
+            raise LeaveStock("its attention masks are neither causal nor bidirectional within pictures")
         edges = np.argwhere(np.diff(reach > np.arange(shape[1]), prepend=False, append=False))
         return [(row, first, end) for row, first, _, end in edges.reshape(-1, 4).tolist()]
 
     def _content(
-        self, batch: Batch, outer: dict[str, Any], positions: Tensor | None, spans: list[Span]
+        self, batch: Batch, outer: dict[str, Any], positions: Tensor | None, runs: list[Run]
     ) -> Indices | None:
-        """A number for each token that is equal only where its input is. None if that can't be told."""
+        """An ID for each token, which is equal only for equal inputs. None if the inputs can't be compared."""
         assert batch.tokens is not None
         tokens, pictures = batch.tokens.copy(), self._tower.pictures
         media = {name for name, each in outer.items() if isinstance(each, Tensor) and each.is_floating_point()}
         is_picture = tokens == getattr(self._backbone.module.config, "image_token_id", -1)
-        if media - {"pixel_values", *BYSTANDERS, "attention_mask"} or outer.get("mm_encoder_outputs"):
+        if media - {"pixel_values", *IGNORED_BY_ATTENTION, "attention_mask"} or outer.get("mm_encoder_outputs"):
             return None
         if "pixel_values" in media:
             if pictures is None or len(pictures) != is_picture.sum():
                 return None
             tokens[is_picture] = -1 - pictures
         axes: Any = [] if positions is None else positions.reshape(-1, *positions.shape[-2:]).cpu().numpy()
-        facts = np.stack(np.broadcast_arrays(tokens, *axes), -1).reshape(tokens.size, -1)
-        content, wholes = np.unique(facts, axis=0, return_inverse=True)[1].reshape(tokens.shape), dict[bytes, int]()
-        for row, first, end in spans:  # a prefix takes all of a span, or none
-            content[row, first:end] = -1 - wholes.setdefault(content[row, first:end].tobytes(), len(wholes))
+        features = np.stack(np.broadcast_arrays(tokens, *axes), -1).reshape(tokens.size, -1)
+        content, run_ids = np.unique(features, axis=0, return_inverse=True)[1].reshape(tokens.shape), dict[bytes, int]()
+        for row, first, end in runs:  # a prefix takes all of a run, or none
+            content[row, first:end] = -1 - run_ids.setdefault(content[row, first:end].tobytes(), len(run_ids))
         return content
 
 
 def _check_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch) -> None:
-    known = {*_BY_TOKEN, _BY_PICTURE_TOKEN, *BATCH_ARGUMENTS, *BYSTANDERS, "token_type_ids", "mm_token_type_ids"}
+    known = {
+        *_BY_TOKEN,
+        _BY_PICTURE_TOKEN,
+        *BATCH_ARGUMENTS,
+        *IGNORED_BY_ATTENTION,
+        "token_type_ids",
+        "mm_token_type_ids",
+    }
     for name, value in kwargs.items():
         if isinstance(value, Tensor | list | tuple) and name not in known:
             raise LeaveStock(f"the batch has {name}")
@@ -150,29 +159,29 @@ def _dense_masks(given: Any) -> dict[str, Tensor | None]:
     dense: dict[str, Tensor | None] = {}
     for kind, mask in masks.items():
         if mask is not None and not (isinstance(mask, Tensor) and (mask.ndim == 2 or mask.shape[1] == 1)):
-            raise LeaveStock("its masks are not those of pictures")
+            raise LeaveStock("its attention masks are neither causal nor bidirectional within pictures")
         rows = None if mask is None or mask.ndim == 2 else mask[:, 0]
         dense[kind] = rows == 0 if rows is not None and rows.is_floating_point() else rows
     return dense
 
 
-def _blocks(mask: Tensor | None, spans: list[Span], layout: Layout) -> tuple[Block, ...]:
+def _blocks(mask: Tensor | None, runs: list[Run], layout: Layout) -> tuple[MaskedBlock, ...]:
     if mask is None:
         return ()
     places, blocks = layout.places.cpu().view(layout.shape), {}
-    for row, first, end in spans:
+    for row, first, end in runs:
         columns = (places[row, :end] >= 0).nonzero()[:, 0]
         queries = columns[columns >= first]
         own = mask.expand(layout.shape[0], -1, -1)[row, queries.to(mask.device)][:, columns.to(mask.device)]
-        asking, seen = (upload(places[row, each], mask.device) for each in (queries, columns))
-        blocks[int(places[row, first])] = Block(asking, seen, own)
+        query_places, key_places = (upload(places[row, each], mask.device) for each in (queries, columns))
+        blocks[int(places[row, first])] = MaskedBlock(query_places, key_places, own)
     return tuple(blocks.values())
 
 
 def _flat_arguments(kwargs: dict[str, Any], layout: Layout) -> dict[str, Any]:
     flat = {name: value for name, value in kwargs.items() if name not in BATCH_ARGUMENTS and "token_type" not in name}
     flat |= {name: layout.flatten(kwargs[name]) for name in _BY_TOKEN if kwargs.get(name) is not None}
-    flat["position_ids"] = own = layout.inputs["position_ids"]
+    flat["position_ids"] = layout.inputs["position_ids"]
     if (positions := kwargs.get("position_ids")) is not None:
         by_token = positions.expand(*positions.shape[:-2], *layout.shape).flatten(-2)
         flat["position_ids"] = by_token[..., layout.sources.to(positions.device)].unsqueeze(-2)
@@ -180,4 +189,4 @@ def _flat_arguments(kwargs: dict[str, Any], layout: Layout) -> dict[str, Any]:
         ranks = (kwargs["visual_pos_masks"].flatten().cumsum(0) - 1).view(layout.shape)
         wanted = layout.flatten(ranks)[flat["visual_pos_masks"]]
         flat[_BY_PICTURE_TOKEN] = [each[wanted.to(each.device)] for each in kwargs[_BY_PICTURE_TOKEN]]
-    return flat | {"attention_mask": torch.ones_like(own, dtype=torch.bool), "use_cache": False}
+    return flat | flat_options(layout.inputs["position_ids"])

@@ -11,18 +11,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost import PatchRecord
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.outputs.readers import Call
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_kit.patching.readers import Call
 from trainboost_padding_free import layout as layouts
-from trainboost_padding_free.layout import Indices, Layout
+from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops import choice
-from trainboost_padding_free.ops.attention import MOST_MASKED_KEYS
-from trainboost_padding_free.ops.backend import Kind
+from trainboost_padding_free.ops.attention import MAX_MASKED_KEYS
+from trainboost_padding_free.ops.backend import LayerSpec
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.batch import Batch, labels_in, pooled_tokens
 from trainboost_padding_free.patches.shared_masks import SharedMasks
+from trainboost_padding_free.spans import Indices
 
-_LEAST_SAVING = 0.02
+_MIN_SAVING = 0.02
 
 
 class Planner:
@@ -31,16 +32,16 @@ class Planner:
     is_classifier = False
     """Whether the model reads one token of each row, with or without labels."""
     shift_limit = 0
-    """The position up to which only the distances between positions matter."""
+    """Up to this position, the model depends only on relative positions."""
     ignores_left_padding = True
 
-    def __init__(self, backbone: Any, has_mixers: bool) -> None:
-        self._backbone, self._has_mixers = backbone, has_mixers
+    def __init__(self, backbone: Any, is_hybrid: bool) -> None:
+        self._backbone, self._is_hybrid = backbone, is_hybrid
         self.shared_masks = SharedMasks()
-        self.switches: list[tuple[nn.Module, str]] = []
-        """Its rates of dropout and jitter."""
-        self.kinds: list[Kind] = []
-        """Of the attention calls that the last batch made."""
+        self.dropout_rates: list[tuple[nn.Module, str]] = []
+        """The backbone's attributes that hold a rate of dropout or jitter."""
+        self.specs: list[LayerSpec] = []
+        """Of the last batch's attention layers."""
 
     @property
     def _config(self) -> PreTrainedConfig:
@@ -49,7 +50,7 @@ class Planner:
     def plan(self, batch: Batch, call: Call) -> Layout:
         if batch.keeps_shape:
             return self._plan_in_shape(batch)
-        # Only with these is it known what the loss reads.
+        # Only a call with labels, whose logits nobody else reads, shows which positions the loss needs.
         is_loss = labels_in(call.kwargs) is not None and not (self.is_classifier or call.reason)
         request = call.kwargs if is_loss else {}
         if self.is_classifier:
@@ -67,28 +68,28 @@ class Planner:
 
         documents, shared, flat_positions = self._share(documents, batch, request)
         rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
-        if sum(map(len, documents)) - sum(shared) > (1 - _LEAST_SAVING) * positions.size and len(whole) <= rows:
-            may_hold_scores = max(map(len, whole)) <= MOST_MASKED_KEYS and not has_budget(self._backbone)
-            if may_hold_scores and not any(map(choice.has_kernel, self.kinds)):
-                raise LeaveStock("there is next to nothing to remove")
+        if sum(map(len, documents)) - sum(shared) > (1 - _MIN_SAVING) * positions.size and len(whole) <= rows:
+            may_hold_scores = max(map(len, whole)) <= MAX_MASKED_KEYS and not has_budget(self._backbone)
+            if may_hold_scores and not any(map(choice.has_kernel, self.specs)):
+                raise LeaveStock(f"the batch has under {_MIN_SAVING:.0%} padding and shared prefixes")
             if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
                 # Equal rows can run as a batch, as stock's do.
                 documents, shared, flat_positions = whole, [0] * len(whole), batch.positions
 
         inputs = {"position_ids": flat_positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
         layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
-        return self._with_kernels(layout)
+        return self._choose_backends(layout)
 
     def _plan_in_shape(self, batch: Batch) -> Layout:
         documents = layouts.with_padding(layouts.find_documents(batch.positions, batch.real), batch.positions.size)
         inputs = {"position_ids": batch.positions}
         layout = layouts.arrange(documents, [0] * len(documents), batch.positions.shape, batch.device, None, inputs)
-        return self._with_kernels(replace(layout, keeps_shape=True))
+        return self._choose_backends(replace(layout, keeps_shape=True))
 
-    def _with_kernels(self, layout: Layout) -> Layout:
-        for kind in self.kinds:  # here, so that no layer waits for a timing or a copy
-            choice.choose(kind, layout.spans)
-            layout.spans.table(kind.device)
+    def _choose_backends(self, layout: Layout) -> Layout:
+        for spec in self.specs:  # here, so that no layer waits for a timing or a copy
+            choice.choose(spec, layout.spans)
+            layout.spans.table(spec.device)
         return layout
 
     def documents(self, batch: Batch) -> list[Indices]:
@@ -97,7 +98,7 @@ class Planner:
         documents = layouts.find_documents(batch.positions, batch.real)
         if getattr(self._config, "sliding_window", None) and any(each[-1] - each[0] >= len(each) for each in documents):
             raise LeaveStock("a sliding window would span padding inside a row")
-        if self._has_mixers and batch.real is not None:
+        if self._is_hybrid and batch.real is not None:
             resumes = batch.real[:, 1:] > batch.real[:, :-1]
             if (resumes & (batch.real.cumsum(1)[:, :-1] > 0) if self.ignores_left_padding else resumes).any():
                 raise LeaveStock("its recurrent layers carry state from padding to the tokens after it")
@@ -110,7 +111,7 @@ class Planner:
     def _share(
         self, documents: list[Indices], batch: Batch, request: dict[str, Any]
     ) -> tuple[list[Indices], list[int], Indices]:
-        """What `layouts.share_prefixes` gives, and the positions that it holds for."""
+        """The result of `layouts.share_prefixes`, and the positions to run with."""
         tokens, positions = batch.tokens if self._may_share(batch, request) else None, batch.positions
         found = *layouts.share_prefixes(documents, positions, tokens), positions
         # Left padding puts one prefix at other positions in each row, which a rotary embedding doesn't notice.
@@ -127,7 +128,7 @@ class Planner:
         reason = None
         if batch.tokens is None or self.adds_noise():
             reason = "equal tokens may have unequal embeddings"
-        elif self._has_dropout():
+        elif checks.has_dropout(self.dropout_rates):
             reason = self.shared_masks.fallback_reason(self._backbone, request)
         if reason:
             self.sharing.fallbacks[reason] += 1
@@ -138,10 +139,7 @@ class Planner:
 
     def may_share_prompts(self) -> bool:
         """In a rollout. With shared dropout masks, each completion keeps its own distribution."""
-        return self.sharing is not None and (self.shared_masks.is_wanted or not self._has_dropout())
-
-    def _has_dropout(self) -> bool:
-        return any(module.training and getattr(module, name) > 0 for module, name in self.switches)
+        return self.sharing is not None and (self.shared_masks.is_wanted or not checks.has_dropout(self.dropout_rates))
 
 
 def _wants_only_scores(backbone: PreTrainedModel, request: dict[str, Any]) -> bool:

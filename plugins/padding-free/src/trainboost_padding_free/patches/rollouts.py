@@ -21,44 +21,46 @@ from trainboost_kit.compat.generation import STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_kit.patching.watchers import find_watched, is_users
+from trainboost_kit.patching.watchers import find_watched, is_user_code
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
-from trainboost_padding_free.patches.decoder import Decoder, cache_of, check_decoding
+from trainboost_padding_free.patches.decoder import PrefixDecoder, cache_of, check_decoding
 
 # Our attention is named in the model's config while a call runs, so two threads must take turns.
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
-class Rollouts:
+class GeneratePatch:
     """Takes the place of one model's `generate`."""
 
     def __init__(self, model: PreTrainedModel, backbone: BackbonePatch, record: PatchRecord) -> None:
         self.model, self.backbone, self.record = model, backbone, record
-        self._displaced = vars(model).get("generate")
+        self._previous = vars(model).get("generate")
         self._is_checked, self._problem = False, ""
         vars(model)["generate"] = self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._displaced or partial(type(self.model).generate, self.model)
+        return self._previous or partial(type(self.model).generate, self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
-        call = _Call(self, self._objection(args, kwargs), keeps_finished=any(map(is_users, processors)))
+        call = _GenerateCall(
+            self, self._fallback_reason(args, kwargs), keeps_finished=any(map(is_user_code, processors))
+        )
         # From the class: a processor may call `generate` again while this call's is in place.
         criteria = partial(call.watch_stopping, getattr(type(self.model), STOPPING_CRITERIA))
         with (
             _LOCKS.setdefault(self.model, threading.RLock()),
             replacing(self.model, STOPPING_CRITERIA, criteria),
             replacing(self.backbone, "generating", call.run_backbone),
-            self.model.register_forward_hook(call.spread_logits, prepend=True),
+            self.model.register_forward_hook(call.expand_logits, prepend=True),
         ):
             output = self.__wrapped__(*args, **kwargs)
-        self.record.count(None if call.decoder else call.reason or "generate made no call that we know")
+        self.record.count(None if call.decoder else call.reason or "generate didn't call the backbone as expected")
         if call.decoder:
             self.record.backend = ATTEND_NEW_TOKENS.last_backend
-        call.decoder = None  # the criteria refer back to it, and its cache must not wait for the collector
+        call.decoder = None  # frees its cache now, since the criteria and the call form a reference cycle
         return output
 
     def check(self) -> None:
@@ -73,11 +75,11 @@ class Rollouts:
         if problem := self.backbone.problem or self._problem:
             raise LeaveStock(problem)
 
-    def _objection(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _fallback_reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if len(args) > 4 or kwargs.get("custom_generate") is not None or kwargs.get("assistant_model") is not None:
             return "the decoding method is neither greedy nor sampling"
         if cache_of(kwargs) is not None:
-            return "the caller brings a cache"
+            return "the caller passes its own cache"
         if watcher := self.backbone.watcher():
             return self.backbone.readers.explain(watcher)
         if not self.backbone.always_unpad and find_watched([self.model]):
@@ -88,22 +90,22 @@ class Rollouts:
         return None
 
 
-class _Call:
+class _GenerateCall:
     """One call of `generate`."""
 
-    def __init__(self, rollouts: Rollouts, reason: str | None, keeps_finished: bool) -> None:
-        self.rollouts, self.reason = rollouts, reason
+    def __init__(self, patch: GeneratePatch, reason: str | None, keeps_finished: bool) -> None:
+        self.patch, self.reason = patch, reason
         self._keeps_finished = keeps_finished
         """Whether the user's code sees the logits of finished rows."""
-        self.decoder: Decoder | None = None
+        self.decoder: PrefixDecoder | None = None
         self.finished: Tensor | None = None
         self._max_length: int | None = None
-        """Set from when decoding is about to begin until its first call."""
+        """Set only between the building of the stopping criteria and the prefill."""
         self._cache: Any = None
         self._rows: Tensor | None = None
 
     def watch_stopping(self, stock: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
-        criteria = stock(self.rollouts.model, generation_config, *args, **kwargs)
+        criteria = stock(self.patch.model, generation_config, *args, **kwargs)
         self.reason = self.reason or _unserved_setting(generation_config)
         if self.reason:
             return criteria
@@ -118,8 +120,8 @@ class _Call:
         max_length, self._max_length = self._max_length, None
         if max_length is not None and len(args) < 2:
             try:
-                self.rollouts.check()
-                self.decoder, self._cache = Decoder(self.rollouts.backbone, kwargs, max_length), cache_of(kwargs)
+                self.patch.check()
+                self.decoder, self._cache = PrefixDecoder(self.patch.backbone, kwargs, max_length), cache_of(kwargs)
             except LeaveStock as reason:
                 self.reason = str(reason)
                 return None
@@ -131,15 +133,15 @@ class _Call:
             return None
         return output
 
-    def spread_logits(self, model: nn.Module, args: Any, output: Any) -> None:
-        """A finished row gets another's logits, and the loop then gives it padding."""
+    def expand_logits(self, model: nn.Module, args: Any, output: Any) -> None:
+        """To all rows. A finished row gets another's logits, and the loop then replaces its token by padding."""
         rows, self._rows = self._rows, None
         if rows is not None:
             output.logits = output.logits.index_select(0, rows.to(output.logits.device))
 
 
 class _WatchedCriteria(StoppingCriteriaList):
-    def __init__(self, criteria: StoppingCriteriaList, call: _Call) -> None:
+    def __init__(self, criteria: StoppingCriteriaList, call: _GenerateCall) -> None:
         super().__init__(criteria)
         self._call = call
 

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 _SUMS_OVER_ROWS = ("sft", "grpo", "rloo", "distillation")
-_UNKNOWN_LOSS = "under dropout, only a loss that is known to sum over rows can share"
+_UNKNOWN_LOSS = "there is dropout, and the loss is not known to be a sum over rows"
 
 
 @dataclass
 class SharedMasks:
     is_wanted: bool = True
     method: str | None = None
-    """TRL's, if the trainer is one of its."""
+    """The TRL method, if the trainer is TRL's."""
     has_other_loss: bool = False
 
     def note_arguments(self, train_args: TrainingArguments | None) -> None:

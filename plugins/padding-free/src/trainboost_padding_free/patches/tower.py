@@ -11,23 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.hooks import forward_slot
 from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.outputs.readers import Reason
 from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.patches import forward_slot
-from trainboost_kit.patching.readers import Reason
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.spans import Indices
 
 METHOD = "get_image_features"
 
 
-class Tower:
+class TowerPatch:
     """Takes the place of one backbone's `get_image_features`."""
 
     def __init__(self, backbone: Any, record: PatchRecord, watcher: Callable[[], Reason | None]) -> None:
         self.backbone, self.record, self._watcher = backbone, record, watcher
         self.pictures: Indices | None = None
-        """For each feature of the last call, a number that is equal where the pictures are."""
+        """For each feature of the last call, an ID that is equal for equal pictures."""
         vars(backbone)[METHOD] = self
 
     @property
@@ -42,8 +42,7 @@ class Tower:
             return self.__wrapped__(*args, **kwargs)
         parts = [child for child in self.backbone.children() if child is not decoder]
         kwargs = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)) | kwargs
-        switches = (each for part in parts for each in checks.randomness_switches(part))
-        is_random = any(module.training and getattr(module, name) > 0 for module, name in switches)
+        is_random = any(checks.has_dropout(checks.dropout_rates(part)) for part in parts)
         pictures = None if is_random else _split(kwargs)
         with ExitStack() as stack:
             for part in parts:
@@ -51,12 +50,12 @@ class Tower:
                     slot = forward_slot(part)
                     stack.enter_context(replacing(part, slot, partial(_without_graph, getattr(part, slot))))
             output = self._distinct(pictures, kwargs) if pictures else None
-            reason = "the tower has dropout" if is_random else "the pictures of a call can't be told apart"
+            reason = "the tower has dropout" if is_random else "the tower's inputs or outputs can't be split by picture"
             self.record.count(reason if output is None else None)
             return self.__wrapped__(**kwargs) if output is None else output
 
     def _distinct(self, pictures: list[dict[str, Tensor]], kwargs: dict[str, Any]) -> Any:
-        kept, which = np.unique(_first_equals(pictures), return_inverse=True)
+        kept, which = np.unique(_first_duplicates(pictures), return_inverse=True)
         if len(kept) < len(pictures):
             kwargs = kwargs | {name: torch.cat([pictures[at][name] for at in kept]) for name in pictures[0]}
         output = self.__wrapped__(**kwargs)
@@ -72,7 +71,7 @@ class Tower:
 
 
 def _without_graph(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For checkpointing's sake, transformers asks for the gradient of a tower's embeddings, which nobody reads."""
+    """For checkpointing, transformers makes a tower's embeddings require a gradient, which nothing uses."""
     is_needed = any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
     with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
@@ -92,7 +91,8 @@ def _split(kwargs: dict[str, Any]) -> list[dict[str, Tensor]] | None:
     return [dict(zip(tensors, each, strict=True)) for each in parts]
 
 
-def _first_equals(pictures: list[dict[str, Tensor]]) -> list[int]:
+def _first_duplicates(pictures: list[dict[str, Tensor]]) -> list[int]:
+    """For each picture, the index of the first that equals it."""
     sums = torch.stack([each["pixel_values"].sum(dtype=torch.float32) for each in pictures]).tolist()
 
     def are_equal(a: int, b: int) -> bool:
@@ -102,7 +102,7 @@ def _first_equals(pictures: list[dict[str, Tensor]]) -> list[int]:
 
 
 def _repeated(value: Any, which: list[int], patches: list[int], is_pooled: bool) -> Any:
-    """A field of the tower's output, as if for every picture. One that isn't by picture or patch stays."""
+    """Expands a field of the tower's output from the distinct pictures to all, if it is by picture or by patch."""
     if isinstance(value, Tensor):
         if len(value) == len(patches) and (is_pooled or value.ndim > 2):
             return value[which]

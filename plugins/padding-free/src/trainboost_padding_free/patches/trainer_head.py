@@ -1,4 +1,4 @@
-"""Keeps TRL's head off the padding that the backbone gives back.
+"""Makes TRL's head skip the padding in the backbone's output, on a CPU too.
 
 On a GPU it scores only labelled tokens. Elsewhere it scores every position, to keep its shapes fixed for devices that
 compile them. A CPU compiles nothing, and there the padding would cost the head more than the layers had saved.
@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from trainboost_kit.compat.rebinding import rebind_outermost
 from trainboost_kit.compat.trl import HEAD_SWITCH
 from trainboost_kit.contracts.head import Model, causal_lm, trainer_forward
-from trainboost_kit.patching.rebinding import rebind_outermost
 
 
 def score_only_labels(model: Model) -> None:
