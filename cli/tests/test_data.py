@@ -14,10 +14,12 @@ from trainboost_cli.job.arguments import make_job, read_values
 from trainboost_cli.job.data import load_splits
 from trainboost_cli.job.flags import check_data_path
 from trainboost_cli.job.loading import gather_inputs
+from trainboost_cli.job.rendering import Template
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.testing.models import END, tiny_model, tiny_tokenizer
 
+TOKENIZER = tiny_tokenizer()
 ROWS = [{"Question": "Namibia?", "Answer": "NA"}, {"Question": "Bond?", "Answer": "007"}]
 
 
@@ -32,10 +34,10 @@ def make(data, *flags, model="any"):
     return make_job(read_values({"dataset_name": str(data), "model_name_or_path": str(model)}, [*map(str, flags)]))
 
 
-def load(data, *flags, **own):
+def load(data, *flags, template=None, **own):
     job = make(data, *flags)
     vars(job).update(own)
-    return load_splits(job)
+    return load_splits(job, TOKENIZER, Template(TOKENIZER, template))
 
 
 @pytest.mark.parametrize("form", ["files [1]", "saved", "saved splits", "hub", "stream", "hub stream"])
@@ -57,7 +59,9 @@ def test_each_source_gives_the_clean_files_rows(tmp_path, monkeypatch, form):
             "load_dataset",
             lambda path, name, streaming: {"train": served[path].to_iterable_dataset() if streaming else served[path]},
         )
-    assert list(load(source, *["--dataset_streaming"] * ("stream" in form)).train) == list(clean)
+    found = load(source, *["--dataset_streaming"] * ("stream" in form)).train
+    tokens = ("input_ids", "labels") if "stream" in form else ()  # a stream of conversations is tokenised as it is read
+    assert [{name: row[name] for name in row if name not in tokens} for row in found] == list(clean)
 
 
 def test_tools_and_uneven_messages_survive_the_cache(tmp_path):
@@ -68,7 +72,7 @@ def test_tools_and_uneven_messages_survive_the_cache(tmp_path):
         {"messages": [{"role": "assistant", "content": "1"}], "tools": None, "chat_template_kwargs": {}},
         {"messages": [call], "tools": tools, "chat_template_kwargs": {"thinking": False}},
     ]
-    assert list(load(write(tmp_path / "a.jsonl", rows)).train) == rows
+    assert list(load(write(tmp_path / "a.jsonl", rows), template="{{ messages }}{{ tools }}").train) == rows
     assert list(load(write(tmp_path / "a.jsonl", [{"text": "changed"}])).train) == [{"text": "changed"}]
 
 
@@ -167,6 +171,7 @@ def test_memory_is_flat_from_100_000_rows_to_a_million(tmp_path, suffix):
 import re, sys, threading, time
 from trainboost_cli.job import data
 from trainboost_cli.job.arguments import make_job, read_values
+from trainboost_kit.testing.models import tiny_tokenizer
 seen = []
 def watch():
     while True:
@@ -174,7 +179,8 @@ def watch():
         time.sleep(0.02)
 threading.Thread(target=watch, daemon=True).start()
 for path in sys.argv[1:]:
-    print(len(data.load_splits(make_job(read_values({"dataset_name": path}, []))).train), max(seen))
+    job = make_job(read_values({"dataset_name": path}, []))
+    print(len(data.load_splits(job, tiny_tokenizer(), None).train), max(seen))
 """
     start, row, end = {
         "json": ("[", '{{"text": "{} {}"}},', "]"),

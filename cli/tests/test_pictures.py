@@ -18,8 +18,12 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
 from trainboost_cli.job.data import load_splits
 from trainboost_cli.job.loading import read_config, read_data
+from trainboost_cli.job.pictures import settings_for
+from trainboost_cli.job.rendering import Template
+from trainboost_kit.testing.models import tiny_tokenizer
 from trainboost_kit.testing.vision import save_with_processor
 
+TOKENIZER = tiny_tokenizer()
 PROMPT = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
 ANSWER = {"role": "assistant", "content": "red"}
 
@@ -43,9 +47,15 @@ def folder(tmp_path, monkeypatch):
         csv.writer(file).writerows([("Image", "question", "answer", "worse"), *rows])
 
 
-def load(data, *flags, **settings):
+def splits_of(data, *flags, **settings):
+    """With no length limit, since a tokenizer can't count a picture's tokens."""
     job = make_job(read_values({"model_name_or_path": "m", "dataset_name": str(data), **settings}, list(flags)))
-    return load_splits(job, takes_images=True).train
+    job.reader.pictures, job.args.max_length = settings_for(job, TOKENIZER, None), None
+    return load_splits(job, TOKENIZER, Template(TOKENIZER, None))
+
+
+def load(data, *flags, **settings):
+    return splits_of(data, *flags, **settings).train
 
 
 def write(*rows, name="data/rows.jsonl"):
@@ -174,9 +184,7 @@ def test_a_message_of_weight_0_beside_pictures_is_refused(vision_model, monkeypa
 
 def test_the_digest_follows_the_pictures_content_alone():
     def digest(*names):
-        data = write(*({"image": name, "caption": "c"} for name in names))
-        job = make_job(read_values({"model_name_or_path": "m", "dataset_name": data}, []))
-        return load_splits(job, takes_images=True).pictures_digest
+        return splits_of(write(*({"image": name, "caption": "c"} for name in names))).pictures_digest
 
     first = digest("shots/red.jpg", "shots/blue.png")
     shutil.copy("data/shots/blue.png", "data/copy.png")

@@ -70,13 +70,14 @@ def test_what_a_template_cannot_show_is_refused(plan, turns, template, message):
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "deepseekv3"])
 def test_real_templates_show_a_call_with_its_arguments_quoted_once(name):
     from trainboost_cli.job.rendering import Template, TemplateCheck
+    from trainboost_kit.data.data_loss import DataLoss
     from trainboost_kit.data.examples import Reader
 
     earlier = {**ANSWER, "content": "<think>Count.</think>Eight."}  # some drop that reasoning, on purpose
     template = Template(tiny_tokenizer(), (TEMPLATES / f"{name}.jinja").read_text())
     template.processor.bos_token = "<end>"
     row = {"messages": [USER, earlier, USER, CALL, {"role": "tool", "content": 'It is "dim".'}, ANSWER]}
-    (example,) = Reader(inspect=(check := TemplateCheck(template))).convert([(1, row)], "row")
+    (example,) = Reader(inspect=(check := TemplateCheck(template, DataLoss()))).convert([(1, row)], "row")
     text = template.render(example["messages"], example)
     assert check.conclude() == []
     assert re.search(r'level(": ?|</arg_key>\s*<arg_value>)30', text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
@@ -113,6 +114,7 @@ def check_required_packages(plugin: type[AccelerationPlugin]) -> None:
         raise MissingPackageError(f"{plugin.__name__} needs {', '.join(missing)}. Run: pip install {install}")
 
 
+@cache
 def origin_of(plugin: type[AccelerationPlugin]) -> tuple[str, str]:
     """The distribution that a plugin came from, and its version."""
     root = plugin.__module__.split(".")[0]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import datasets
@@ -28,25 +27,23 @@ class Splits(NamedTuple):
     train: Any
     held_out: Any
     notes: list[str]
-    is_question_and_answer: bool = False
-    pictures_digest: str = ""
+    is_question_and_answer: bool
+    pictures_digest: str
     """A hash of the pictures to train on, in the order of the rows. Empty if there are none."""
-    data_loss: DataLoss = DataLoss()
+    data_loss: DataLoss
     """The rows that were left out as they were read."""
-    places: tuple[Sequence[str], Sequence[str]] = (), ()
+    places: tuple[Sequence[str], Sequence[str]]
     """Where each row of `train` and `held_out` is in its file. For a stream, only the first rows."""
-    forms: Sequence[Form] = ()
+    forms: Sequence[Form]
     """The forms of the training rows, as they were read."""
-    template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    template_kwargs: Mapping[str, Any]
     """The `chat_template_kwargs` that most training rows have, or for an online method, all of them."""
 
 
-def load_splits(
-    job: Job, as_chat: bool = True, takes_images: bool = False, template: Template | None = None, processor: Any = None
-) -> Splits:
-    """Unless `as_chat`, questions and their answers stay plain text. Conversations are checked against `template`."""
+def load_splits(job: Job, processor: Any, template: Template | None) -> Splits:
+    """Conversations are checked against `template`. Without one, questions and their answers stay plain text."""
     script, seed, found, sources = job.script, job.args.data_seed or job.args.seed, list[SourceRows](), list[Source]()
-    reading = _source_reader(job, as_chat, takes_images, template, processor)
+    reading = _source_reader(job, processor, template)
     if job.eval_fraction and (job.eval_data or script.dataset_streaming or job.mixture.streaming):
         rival = "--eval_data" if job.eval_data else "--dataset_streaming"
         raise ConfigurationError(f"--eval_fraction can't go with {rival}. Drop one.")
@@ -59,21 +56,20 @@ def load_splits(
     name = "the `datasets` mixture" if job.mixture.datasets else script.dataset_name  # a mixture wins, as in `trl sft`
     held_out, notes = None, list[str]()
     if job.mixture.datasets and job.data_rules > 1:
-        read(*mixture_sources(job, takes_images))
+        read(*mixture_sources(job))
         splits = {"train": _mixed(job, sources, found)}
         if job.mixture.test_split_size:
             splits = splits["train"].train_test_split(job.mixture.test_split_size, seed=seed)
         train = splits["train"]
     else:
-        is_mixture = bool(job.mixture.datasets)
-        splits = get_dataset(job.mixture) if is_mixture else find_splits(name, job, script.dataset_config, takes_images)
+        splits = get_dataset(job.mixture) if job.mixture.datasets else find_splits(name, job, script.dataset_config)
         cure = "Choose one with --dataset_train_split."
         (train,) = read(choose_split(splits, script.dataset_train_split, name, cure, script.dataset_streaming))
     trained = list(found)
     if job.eval_fraction:
         train, held_out = _hold_out(train, job.eval_fraction, seed)
     elif job.eval_data:
-        others = find_splits(job.eval_data, job, None, takes_images)
+        others = find_splits(job.eval_data, job, None)
         split = script.dataset_test_split if len(others) > 1 else next(iter(others))
         (held_out,) = read(choose_split(others, split, job.eval_data, "Choose one with --dataset_test_split."))
     elif job.args.eval_strategy != "no":
@@ -86,7 +82,7 @@ def load_splits(
         data_loss.update(each.data_loss)
     for folder in filter(None, [name, job.eval_data, *(each.path for each in job.mixture.datasets)]):
         notes += filter(None, [note_unread_files(Path(folder), files, job.has_pictures)])
-        data_loss.unread += filter(None, [lost_files_error(Path(folder), files, job.reader, takes_images)])
+        data_loss.unread += filter(None, [lost_files_error(Path(folder), files, job.reader)])
     forms = [form for each in trained for form in each.forms]
     if job.splits_text and all(map(is_plain_text, forms)):
         job.args.packing_strategy = "bfd_split"
@@ -94,9 +90,8 @@ def load_splits(
     if job.method.generates:
         template_kwargs |= job.args.chat_template_kwargs or {}
         job.args.chat_template_kwargs = template_kwargs or job.args.chat_template_kwargs
-        if job.data_rules > 1 and (
-            any(each.template_kwargs.values for each in found) or any(s.is_stream for s in sources)
-        ):
+        may_differ = any(each.template_kwargs.values for each in found) or any(each.is_stream for each in sources)
+        if may_differ and job.data_rules > 1:
             check = partial(refuse_others, template_kwargs)
             train, held_out = (None if rows is None else checked(rows, check) for rows in (train, held_out))
     digests = "".join(each.pictures_digest for each in trained)
@@ -126,12 +121,9 @@ def _mixed(job: Job, sources: list[Source], found: list[SourceRows]) -> Any:
     return datasets.concatenate_datasets(parts)
 
 
-def _source_reader(
-    job: Job, as_chat: bool, takes_images: bool, template: Template | None, processor: Any
-) -> SourceReader:
-    reader = replace(job.reader, as_chat=as_chat, notes=[])
-    reader.pictures = (reader.pictures or pictures.settings_for(job, None)) if takes_images else None
-    if processor is None or job.data_rules == 1:
+def _source_reader(job: Job, processor: Any, template: Template | None) -> SourceReader:
+    reader = replace(job.reader, as_chat=template is not None, notes=[])
+    if job.data_rules == 1:
         return SourceReader(reader, template)
     limit = getattr(job.args, "max_length", None) if reader.pictures and not reader.pictures.problem else None
     fit = pictures.PictureLengthCheck(processor, template, limit) if limit else None

@@ -12,7 +12,7 @@ _MAX_NAMED = 10
 _NO_DATA = (".", "~$", "README")
 
 
-def files_by_split(folder: Path, reader: Reader, takes_images: bool) -> dict[str, list[Path]]:
+def files_by_split(folder: Path, reader: Reader) -> dict[str, list[Path]]:
     """Assign files to splits by name, as `datasets` does. Empty if there is a data set card, or unwanted images."""
     from datasets.data_files import DataFilesDict, get_data_patterns
 
@@ -24,7 +24,7 @@ def files_by_split(folder: Path, reader: Reader, takes_images: bool) -> dict[str
     for split, names in DataFilesDict.from_patterns(get_data_patterns(base), base).items():
         files = [path for path in map(Path, names) if format_of(path) and not path.name.startswith("~$")]
         if metadata := [path for path in files if path.stem == "metadata"]:
-            if not takes_images:
+            if not reader.pictures:
                 return {}
             files = metadata
         files = [path for path in files if not reader.is_metadata(path)] or files
@@ -42,11 +42,11 @@ def note_unread_files(folder: Path, read: Collection[Path], has_pictures: bool) 
     )
 
 
-def lost_files_error(folder: Path, read: Collection[Path], reader: Reader, takes_images: bool) -> str | None:
+def lost_files_error(folder: Path, read: Collection[Path], reader: Reader) -> str | None:
     """An error message, if more than a small share of the folder's data is in files that belong to no split."""
     if not (unread := [path for path in _unread(folder, read) if format_of(path) and not reader.is_metadata(path)]):
         return None
-    in_splits = {path for files in files_by_split(folder, reader, takes_images).values() for path in files}
+    in_splits = {path for files in files_by_split(folder, reader).values() for path in files}
     texts = [path for path in unread if format_of(path) == "text"]
     lost = sorted(set(unread) - in_splits - set(texts if len(texts) <= len(in_splits) else ()))  # a few are notes
     size = sum(path.stat().st_size for path in lost)

@@ -13,11 +13,8 @@ def check_last_batch(job: Job, rows: int, lost_share: float, is_stream: bool) ->
         return None
     unit = "blocks" if getattr(args, "packing", False) else "rows"
     cause = f"prompts go {size} at a time" if prompts else f"--dataloader_drop_last takes only whole batches of {size}"
-    if (
-        job.limits_loss
-        and skipped / rows + lost_share > MAX_LOST_SHARE
-        and _are_never_trained(job, rows - skipped, is_stream)
-    ):
+    is_too_much = job.limits_loss and skipped / rows + lost_share > MAX_LOST_SHARE
+    if is_too_much and _are_never_trained(job, rows - skipped, is_stream):
         cure = f"Choose a batch that divides {rows:,}" + ("" if prompts else ", or drop that flag")
         raise ConfigurationError(
             f"{skipped:,} of {rows:,} {unit} would never be trained, as {cause}. {cure}. "

@@ -1,12 +1,12 @@
-"""Checks each row's length as it is read, since the summary sees only the start of a stream."""
+"""Chooses --max_length, and checks each row's length as it is read: the summary sees only the start of a stream."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from transformers import PreTrainedConfig
 from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.lengths import cure_for_length
 from trainboost_cli.job.pictures import PictureLengthCheck
 from trainboost_cli.job.rendering import Template
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
@@ -16,6 +16,7 @@ from trainboost_kit.data.data_loss import LossReason
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY
 from trainboost_kit.data.tokens import MASK_COLUMNS
+from trainboost_kit.models.files import context_length, count_positions
 
 _SPECIAL_TOKENS = 8  # more than any tokenizer adds to a text
 _Needs = Literal["answer", "difference", "end"]
@@ -101,3 +102,25 @@ def answer_length_check(
     reason = LossReason(f"--max_length {limit} leaves nothing to learn from", cure_for_length(job))
     needs: _Needs = "end" if method.drops_long_rows else "difference" if method.task == "pairs" else "answer"
     return LengthCheck(limit, reason, needs, processor, template, {}, only_answers, pictures)
+
+
+def choose_max_length(job: Job, config: PreTrainedConfig) -> str | None:
+    """Set `max_length` from the model's context. Returns a note if the user's value had to be lowered."""
+    args, config = job.args, config.get_text_config()
+    context = context_length(config)
+    teachers = [saved.config.get_text_config() for saved, _ in job.other_models.values() if not saved.is_classifier]
+    job.positions = min(filter(None, map(count_positions, [config, *teachers])), default=None)
+    if job.data_rules == 1 or not hasattr(args, "max_length"):
+        return None
+    is_chosen = "max_length" not in job.left_to_data
+    if not (is_chosen or getattr(args, "packing", False)):
+        args.max_length = context
+    if job.positions and (args.max_length or job.positions + 1) > job.positions:
+        args.max_length = job.positions
+        return f"--max_length is {job.positions:,}, since the model has no more positions." if is_chosen else None
+    return None
+
+
+def cure_for_length(job: Job) -> str:
+    is_full = job.args.max_length == job.positions
+    return "Shorten those rows: the model has no more positions." if is_full else "Raise it."

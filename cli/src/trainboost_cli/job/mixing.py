@@ -34,7 +34,7 @@ def read_sources(job: Job, reading: SourceReader, sources: list[Source], process
     job.has_pictures |= any(each.has_pictures for each in found)
     forms = _forms(found)
     fields = tuple(sorted({name for form in forms for name in form}))
-    if "tools" in fields and processor is not None and not reading.template:
+    if "tools" in fields and not reading.template:
         has_flag = hasattr(job.args, "chat_template_path")
         cure = "add --chat_template_path" if has_flag else "give it one with `trainboost sft` first"
         raise ConfigurationError(

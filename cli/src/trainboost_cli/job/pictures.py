@@ -23,7 +23,7 @@ _SIDEWAYS, _ORIENTATION = (5, 6, 7, 8), 0x112  # in EXIF
 _FRAME_TOKENS = 16  # more than any processor puts around a picture's own
 
 
-def settings_for(job: Job, processor: Any, problem: str | None = None) -> Pictures:
+def settings_for(job: Job, processor: Any, problem: str | None) -> Pictures:
     store = Path(datasets.config.HF_DATASETS_CACHE, "trainboost", "pictures")
     token = str(getattr(processor, "image_token", None) or Pictures.token)
     return Pictures(store, token, job.image_column, job.fetch_images, problem)

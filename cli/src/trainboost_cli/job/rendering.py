@@ -65,8 +65,8 @@ class Template:
 class TemplateCheck:
     """Renders each row with a mark on each piece of text, and leaves the row out if a mark is missing."""
 
-    def __init__(self, template: Template, data_loss: DataLoss | None = None) -> None:
-        self._template, self._data_loss, self.untrained = template, data_loss or DataLoss(), 0
+    def __init__(self, template: Template, data_loss: DataLoss) -> None:
+        self._template, self._data_loss, self.untrained = template, data_loss, 0
 
     def __call__(self, example: Example, place: str) -> Example | None:
         if not (messages := turns_of(example)):

@@ -8,7 +8,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures, vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
-from trainboost_cli.job.lengths import choose_max_length
+from trainboost_cli.job.long_rows import choose_max_length
 from trainboost_cli.job.rendering import Template
 from trainboost_kit.models import classifiers
 
@@ -26,7 +26,7 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
     template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
     note, job.config = choose_max_length(job, config), config
-    splits = load_splits(job, template is not None, takes_images, template, preview)
+    splits = load_splits(job, preview, template)
     splits.notes.extend(filter(None, [note]))
     if job.limits_loss:
         splits.data_loss.check()

@@ -37,7 +37,7 @@ class Source(NamedTuple):
             yield from reader.read_file(path)
 
 
-def find_splits(name: str, job: Job, config_name: str | None, takes_images: bool) -> dict[str, Any]:
+def find_splits(name: str, job: Job, config_name: str | None) -> dict[str, Any]:
     path, script = Path(name), job.script
     if path.is_file():
         return {script.dataset_train_split: [path]}
@@ -46,7 +46,7 @@ def find_splits(name: str, job: Job, config_name: str | None, takes_images: bool
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
             return {script.dataset_train_split: datasets.load_from_disk(name)}
-        files = files_by_split(path, job.reader, takes_images)
+        files = files_by_split(path, job.reader)
         return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
     except Exception as error:
         raise _unloadable(name, error, "Give --data a file, a folder or a hub name.") from error
@@ -58,7 +58,7 @@ def choose_split(splits: Any, split: str, name: str, cure: str, is_stream: bool 
     return Source(name, splits[split], is_stream or isinstance(splits[split], datasets.IterableDataset))
 
 
-def mixture_sources(job: Job, takes_images: bool) -> list[Source]:
+def mixture_sources(job: Job) -> list[Source]:
     """A source for each entry, so that it is read on its own. TRL would join them first, and mix their columns."""
     entries, is_stream = job.mixture.datasets, job.mixture.streaming or job.script.dataset_streaming
     fractions = [each.fraction for each in entries if each.fraction is not None]
@@ -70,7 +70,7 @@ def mixture_sources(job: Job, takes_images: bool) -> list[Source]:
     for number, entry in enumerate(entries, 1):
         name = f"entry {number} of `datasets` ({entry.path})"
         try:
-            rows = _entry_rows(entry, job, takes_images, is_stream)
+            rows = _entry_rows(entry, job, is_stream)
         except ConfigurationError:
             raise
         except Exception as error:
@@ -87,7 +87,7 @@ def in_proportion(parts: Sequence[Any], fractions: Sequence[float | None]) -> li
     return [part.select(range(round(share * total))) for part, share in zip(parts, shares, strict=True)]
 
 
-def _entry_rows(entry: Any, job: Job, takes_images: bool, is_stream: bool) -> Any:
+def _entry_rows(entry: Any, job: Job, is_stream: bool) -> Any:
     path, builder, named = Path(entry.path), entry.path, entry.data_files
     is_whole = entry.split.isidentifier()  # `datasets` reads slices, such as train[:10%]
     if path.is_file() or (format_of(path) and not path.exists() and len(path.parts) != 2):
@@ -97,7 +97,7 @@ def _entry_rows(entry: Any, job: Job, takes_images: bool, is_stream: bool) -> An
         builder, named = _BUILDERS.get(str(format_of(path))), entry.path
     elif path.is_dir() and is_whole and not named:
         folder = str(path / (entry.data_dir or ""))
-        return choose_split(find_splits(folder, job, entry.name, takes_images), entry.split, folder, "Name it.").rows
+        return choose_split(find_splits(folder, job, entry.name), entry.split, folder, "Name it.").rows
     elif builder in _BUILDERS.values() and is_whole:
         patterns = named.get(entry.split) if isinstance(named, dict) else named if entry.split == "train" else None
         patterns = [patterns] if isinstance(patterns, str) else patterns or []

@@ -60,12 +60,8 @@ def trainer_processor(processor: Any, args: TrainingArguments) -> Any:
 
 def expose_template(processor: Any, args: TrainingArguments) -> None:
     """TRL looks up a template's training form by its exact text, which an earlier run's saved defaults have changed."""
-    template = processor.chat_template
-    if (
-        getattr(args, "assistant_only_loss", False)
-        and isinstance(template, str)
-        and (kept := read_default_kwargs(template))
-    ):
+    template, needs_marks = processor.chat_template, getattr(args, "assistant_only_loss", False)
+    if needs_marks and isinstance(template, str) and (kept := read_default_kwargs(template)):
         processor.chat_template = plain = without_default_kwargs(template)
         marked = get_training_chat_template(processor, require_prefix_preservation=False)
         processor.chat_template = with_default_kwargs(marked or plain, kept)

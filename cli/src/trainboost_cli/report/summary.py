@@ -15,10 +15,10 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits
 from trainboost_cli.job.last_batch import check_last_batch
-from trainboost_cli.job.lengths import cure_for_length
+from trainboost_cli.job.long_rows import cure_for_length
 from trainboost_cli.job.pictures import PictureTokens
 from trainboost_cli.job.reading import STREAM_SAMPLE
-from trainboost_cli.job.sizes import footprint_of
+from trainboost_cli.job.sizes import describe_trained, footprint_of
 from trainboost_cli.job.vocabulary import trainer_processor
 from trainboost_cli.report.tallies import LOSS_SUMMARIES, Tally
 from trainboost_kit.data.data_loss import DataLoss, LossReason
@@ -81,7 +81,7 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
         what = "packing's block" if getattr(job.args, "packing", False) else "the model's context"
         summary.notes.append(f"With none given, --max_length is {what}.")
     with suppress(Exception):  # the load itself reports any real problem
-        summary.notes.append(footprint_of(job, job.config).describe_trained())
+        summary.notes.append(describe_trained(footprint_of(job, job.config)))
     if pictures:
         summary.example = re.sub(rf"{re.escape(pictures.filler)} x (\d+)", r"(a picture of \1 tokens)", summary.example)
         summary.picture, summary.pixels = pictures.first, pictures.pixels()

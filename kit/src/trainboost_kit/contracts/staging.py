@@ -1,8 +1,7 @@
 """Saves a trainer's checkpoints atomically, and lets callbacks add files. The trainer alone writes them in place."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +56,3 @@ def save_aside(
     wait()
     if args.push_to_hub:
         internals.method(trainer, "push_checkpoint")(str(final))
-
-
-@contextmanager  # MOVED
-def setting(target: Any, **values: Any) -> Iterator[None]:
-    """Give an instance these attributes for a while."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(target)[name]
-        vars(target).update(before)

@@ -27,7 +27,7 @@ _LIGHT, _MIN_CONTRAST = 224, 128  # of 255
 _MAX_FETCHED_BYTES, _FETCH_SECONDS = 64 << 20, 30
 
 
-def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool = False) -> Path:
+def find_picture(source: Any, folder: Path, store: Path, may_fetch: bool) -> Path:
     """A path is relative to `folder`. A picture that is in the row itself, or is fetched, goes into `store`."""
     if isinstance(source, dict):  # as `datasets` and OpenAI have them
         source = source.get("bytes") or source.get("path") or source.get("url")

@@ -130,7 +130,7 @@ class Shape:
         return {"prompt": history + read_messages(prompt, question), "completion": read_messages(completion, answer)}
 
 
-def as_lines(turns: Iterable[str], system: str | None = None) -> str:
+def as_lines(turns: Iterable[str], system: str | None) -> str:
     """The prompt of a model with no chat template. The answer follows on the next line."""
     return (f"{system}\n\n" if system else "") + "".join(f"{turn}\n" for turn in turns)
 

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.models.load_errors import check_model_path as check_model_path  # MOVED
-from trainboost_kit.models.load_errors import explaining_load as explaining_load  # MOVED
 
 _INPUTS = ("--data", "--eval_data", "--config", "--prompts")
 

@@ -60,6 +60,3 @@ def locking_output(output: Path, path: Path) -> Iterator[None]:
 def write_atomic(path: Path, text: str) -> None:
     with atomic(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="replace")
-
-
-write_whole, claiming = write_atomic, locking_output  # MOVED

@@ -130,6 +130,3 @@ def _count_matches(model: nn.Module, shapes: Shapes) -> int:
     """How many of the modules that lead to the adapter's tensors the model has."""
     paths = {".".join(parts[:end]) for parts in (key.split(".") for key in shapes) for end in range(1, len(parts))}
     return len(paths & {name for name, _ in model.named_modules()})
-
-
-changes_ends = changes_embeddings_or_head  # MOVED

@@ -163,4 +163,4 @@ def require_all_weights(name: str, loading_info: Mapping[str, Any], new_modules:
         raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {cure}")
 
 
-require_whole, lasting_name = require_all_weights, absolute_name  # MOVED
+lasting_name = absolute_name  # MOVED

@@ -5,7 +5,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainboost.errors import UnsupportedModelError
-from trainboost_kit.compat.peft import stock_name as stock_name  # MOVED
 from trainboost_kit.compat.rebinding import global_used_by
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

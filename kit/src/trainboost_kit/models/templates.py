@@ -64,7 +64,3 @@ def _shows_text(tokenizer: Any, template: str) -> bool:
         )
     except Exception:  # a template is a program, and may raise anything
         return False
-
-
-read_switches, with_switches = read_default_kwargs, with_default_kwargs  # MOVED
-with_fixed_switches, save_switches = with_fixed_kwargs, save_default_kwargs  # MOVED

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost.report import PatchRecord
-from trainboost_kit.compat.hooks import HUB_KERNEL
-from trainboost_kit.compat.hooks import forward_slot as forward_slot  # MOVED
+from trainboost_kit.compat.hooks import HUB_KERNEL, forward_slot
 from trainboost_kit.compat.torch import FakeTensor
 from trainboost_kit.patching.watchers import has_global_hook
 

@@ -113,6 +113,3 @@ def without_user_hooks(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
 
 def _do_nothing(*unused: Any) -> None:
     pass
-
-
-is_users, has_users_hook = is_user_code, has_user_hook  # MOVED

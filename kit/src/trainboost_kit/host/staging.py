@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost_kit.contracts.staging import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost_kit.outputs.lazy import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost_kit.models.per_model import *  # noqa: F403

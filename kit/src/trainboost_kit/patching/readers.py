@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost_kit.outputs.readers import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost_kit.compat.rebinding import *  # noqa: F403
