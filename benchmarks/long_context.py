@@ -18,17 +18,18 @@ def race_budgets(folder: Path) -> None:
     from trainboost import keep_freed_memory
     from trainboost_devtools.budgets import estimate_for
     from trainboost_kit.models.footprint import Footprint, Step
+    from trainboost_kit.models.step_memory import StepMemory
 
     keep_freed_memory()
     ids = AutoTokenizer.from_pretrained(MODEL)((folder / "wikitext2-valid.txt").read_text()[: 8 * _TOKENS]).input_ids
     ids, model = ids[:_TOKENS], _model()
     estimate, footprint = estimate_for(model, 1, _TOKENS, _KERNELS), Footprint.of_model(model.get_base_model())
-    step = Step(1, _TOKENS, optimizer="sgd", accumulates=True, is_on_cpu=True)
+    memory = StepMemory(footprint, Step(1, _TOKENS, accumulates=True, is_on_cpu=True))
     _measure(ids)  # so that no timed step faults its memory in
     results = {"keeping everything": _measure(ids), "checkpointing": _measure(ids, is_checkpointed=True)}
     for budget in (*(int(share * results["keeping everything"]["bytes"]) for share in _SHARES), estimate.least):
         found = _measure(ids, budget)
-        results[f"{budget / 1e9:.2f} GB"] = {**found, "computed": footprint.peak(step, estimate.peak(budget))}
+        results[f"{budget / 1e9:.2f} GB"] = {**found, "computed": memory.peak(estimate.peak(budget))}
     for name, each in results.items():
         each["speed"] = results["checkpointing"]["seconds"] / each["seconds"]
         plan = f", plan {each['computed'] / (each['bytes'] + each['held']) - 1:+.1%}" if "computed" in each else ""

@@ -36,24 +36,20 @@ def check_plans() -> None:
 
 def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     """Over two steps, since only the second holds the optimizer's state."""
-    from dataclasses import replace
-
     from transformers import PrinterCallback
-    from trl import get_peft_config
 
     from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, precision, read_values
     from trainboost_cli.job.flags import job_parser, read_flags
     from trainboost_cli.job.loading import read_config
-    from trainboost_cli.memory.fitting import describe_step
+    from trainboost_cli.memory.fitting import describe_job
     from trainboost_cli.run.building import build_trainer
     from trainboost_devtools.tensor_memory import training_peak
-    from trainboost_kit.models.footprint import Footprint
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
     with tempfile.TemporaryDirectory() as output:
         job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, output_dir=output)
-        step = describe_step(job, precision(values, "float32"), config := read_config(job), None)
-        step = replace(step, checkpointing=job.args.activation_checkpointing)
+        way = describe_job(job, precision(values, "float32"), read_config(job), None)
+        computed = way.with_step(checkpointing=job.args.activation_checkpointing).peak(memory=0)
         trainer, _ = build_trainer(job)
         trainer.remove_callback(PrinterCallback)
-        return Footprint.of_job(config, get_peft_config(job.model)).peak(step), training_peak(trainer)
+        return computed, training_peak(trainer)

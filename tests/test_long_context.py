@@ -20,7 +20,7 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.testing.models import ADAPTATIONS, FAMILIES, HYBRIDS, MIXTURES, lora_config, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_long_context.patches.keeper import Keeper
+from trainboost_long_context.patches.checkpoint_stack import CheckpointStack
 
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "moe": {"megablocks": {}}}
 TARGETS = r".*\.([qkvo]_proj|qkv_proj|q_b_proj|mlp.(gate|up|down)_proj|in_proj.*|input_linear|w1)"
@@ -77,10 +77,11 @@ def test_attention_is_linear_in_length_on_the_reference(monkeypatch):
 @pytest.fixture
 def saving_all(monkeypatch):
     """Whatever the budget, every layer is recomputed in tiles, and its input offloaded."""
-    monkeypatch.setattr("trainboost_long_context.patches.keeper._AMPLE", 1e12)
+    monkeypatch.setattr("trainboost_long_context.patches.recompute_planner._AMPLE", 1e12)
     monkeypatch.setattr(Estimate, "needs", lambda self, budget: self.tiled._replace(tile=7))
     monkeypatch.setattr(Estimate, "offloaded", lambda self, budget: 1)
-    monkeypatch.setattr(Keeper, "_trim", lambda self, plan, device: self._ledger.trim(device, 0, plan.offloads_memos))
+    trim = CheckpointStack.trim
+    monkeypatch.setattr(CheckpointStack, "trim", lambda self, device, _, attention: trim(self, device, 0, attention))
     monkeypatch.setattr("trainboost_streaming.patches.budget.return_freed_memory", lambda size: None)
     monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
 

@@ -13,7 +13,7 @@ from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.memory import fitting
 from trainboost_cli.run.building import build_trainer
 from trainboost_devtools.tensor_memory import training_peak
-from trainboost_kit.models.footprint import Footprint
+from trainboost_kit.models.step_memory import StepMemory
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 LORA = "--use_peft --lora_target_modules all-linear"
@@ -28,12 +28,12 @@ def table(out):
 @pytest.fixture
 def peaks(monkeypatch):
     """What was computed, by step."""
-    found, stock = {}, Footprint.peak
-    monkeypatch.setattr(
-        Footprint,
-        "peak",
-        lambda self, step, *more: stock(self, step, *more) if any(more) else found.setdefault(step, stock(self, step)),
-    )
+    found, stock = {}, StepMemory.peak
+
+    def peak(self, activations=None):
+        return stock(self, activations) if activations else found.setdefault(self.step, stock(self))
+
+    monkeypatch.setattr(StepMemory, "peak", peak)
     return found
 
 
@@ -41,13 +41,15 @@ def peaks(monkeypatch):
     ("family", "flags", "checkpointing"),
     [
         ("llama", LORA, False),
+        pytest.param("llama", "--optim adagrad", False, marks=pytest.mark.slow),
+        pytest.param("llama", "--optim adafactor", False, marks=pytest.mark.slow),
         pytest.param("llama", f"{LORA} --load_in_4bit", True, marks=pytest.mark.slow),
         pytest.param("llama", "", False, marks=pytest.mark.slow),
         pytest.param("qwen3", f"{LORA} --lora_dropout 0", False, marks=pytest.mark.slow),
         pytest.param("granitemoe", EXPERTS, False, marks=pytest.mark.slow),
     ],
 )
-def test_the_computed_peak_is_within_a_tenth_of_the_measured(cli, peaks, family, flags, checkpointing):
+def test_the_computed_peak_is_within_a_twentieth_of_the_measured(cli, peaks, family, flags, checkpointing):
     sizes = {"hidden_size": 128, "intermediate_size": 128 if "moe" in family else 384, "head_dim": 32}
     for part in (tiny_model(family, num_hidden_layers=6, vocab_size=1000, **sizes), tiny_tokenizer()):
         part.save_pretrained("model")
@@ -58,7 +60,15 @@ def test_the_computed_peak_is_within_a_tenth_of_the_measured(cli, peaks, family,
     computed = next(peak for step, peak in peaks.items() if step.checkpointing == checkpointing)
     values = read_values({"model_name_or_path": "model", "dataset_name": "rows.jsonl"}, flags)
     job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, activation_checkpointing=checkpointing)
-    assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.1)
+    assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.05)
+
+
+def test_a_plan_counts_the_optimizer_that_is_asked_for(cli):
+    LlamaConfig(num_hidden_layers=2).save_pretrained("model")
+    job = ["plan", "--model", "model", "--device", "gpu", "--memory", "80GB", "--max_length", 16]
+    sgd, adagrad, adamw = (table(cli(*job, "--optim", each)[1])["dense"] for each in ("sgd", "adagrad", "adamw_torch"))
+    assert sgd + 1 < adagrad  # torch's Adagrad has one moment and two temporaries, and its AdamW the reverse
+    assert adagrad == pytest.approx(adamw, abs=0.011)
 
 
 @pytest.mark.slow
@@ -73,7 +83,7 @@ def test_for_a_gpu_it_agrees_with_a_dry_run_of_the_triton_path(cli, checkpointin
     run = llama_3_8b_step(
         AccelerationFramework.from_defaults(config).augmentation, checkpointing=checkpointing, layers=6
     )
-    assert computed["dense" + ", checkpointed" * checkpointing] == pytest.approx(run.peak_bytes / 1e9, rel=0.1)
+    assert computed["dense" + ", checkpointed" * checkpointing] == pytest.approx(run.peak_bytes / 1e9, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from trainboost_kit.models.footprint import Footprint, Step
 
 LEVELS = {"all": set(), "some": {"recomputation"}, "tiles": {"tiles"}}
 LEVELS["least"] = {"recomputation", "tiles", "offloading"}
-"""With the patches that must then run."""
+"""Each level, and the patches that must run at it."""
 
 
 def budget_for(level: str, estimate: Estimate) -> int:
-    whole = estimate.boundaries + estimate.whole.reserve
-    budgets = {"all": estimate.everything * 3 // 2, "some": whole + estimate.whole.kept // 2, "tiles": whole - 1}
+    whole = estimate.layer_inputs + estimate.whole.reserve
+    budgets = {"all": estimate.everything * 3 // 2, "some": whole + estimate.whole.saved // 2, "tiles": whole - 1}
     return budgets.get(level, estimate.least)
 
 

@@ -1,24 +1,23 @@
 """Runs full-size training code on fake tensors, to find its peak memory and its Triton launches.
 
 New floating-point tensors are fake. Integer ones (tokens, labels, masks, positions) stay real, so code that looks at
-them takes the path that it would in earnest. Our ops are opened up, so their scratch memory counts. The figure is
+them takes the path that it would in a real run. The scratch memory inside our ops counts. The figure is
 tensor memory: it leaves out the allocator's slack, the CUDA context, and workspace inside PyTorch's own kernels.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.runtime.jit import JITFunction
 
 from trainboost_devtools.tensor_memory import MemoryTracker
-from trainboost_kit.kernels import backends, gpus
+from trainboost_kit.kernels.devices import Hardware
+from trainboost_kit.testing.cpu_as_gpu import cpu_as_gpu
 
 SHARED_BYTES = {
     "sm75": 64 << 10,
@@ -29,7 +28,7 @@ SHARED_BYTES = {
     "sm100": 227 << 10,
     "gfx942": 64 << 10,
 }
-"""The GPUs that a dry run can play, and the shared memory that one program may use on each."""
+"""The GPUs that a dry run can stand in for, and the shared memory that one program may use on each."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,13 @@ class DryRun(MemoryTracker):
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
-            return True if args[0].dtype == torch.bool else 1  # a question about values that don't exist
         is_factory = not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs)))
         if is_factory and func.namespace == "aten":
             sample = func(*args, **{**kwargs, "device": "meta"})
             if sample.is_floating_point():
                 with self._fake_mode:
-                    return func(*args, **kwargs)
-        return func(*args, **kwargs)
+                    return super()._run(func, args, kwargs)
+        return super()._run(func, args, kwargs)
 
     def adopt(self, model: nn.Module) -> None:
         """Give a model that was built on the meta device fake weights, which count as memory."""
@@ -97,14 +94,7 @@ class DryRun(MemoryTracker):
 
 @contextmanager
 def dry_run(target: str = "sm90") -> Iterator[DryRun]:
-    """Adopt a model and run it inside this context. The CPU plays that GPU, whose Triton launches are only noted."""
+    """Adopt a model and run it inside this context. The CPU stands in for that GPU, and launches are only recorded."""
     run = DryRun()
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(backends, "runs_triton", lambda device: True))
-        stack.enter_context(mock.patch.object(backends, "has_triton_tensor_cores", lambda device: target != "sm75"))
-        stack.enter_context(mock.patch.object(gpus, "describe", lambda device: gpus.Gpu(target, SHARED_BYTES[target])))
-        stack.enter_context(mock.patch.object(backends, "check_first_use", lambda *args: None))
-        stack.enter_context(mock.patch.object(JITFunction, "run", lambda *args, **kwargs: run.record(*args, **kwargs)))
-        stack.enter_context(backends.forgetting_choices())
-        stack.enter_context(run)
+    with cpu_as_gpu(run.record, Hardware(target, SHARED_BYTES[target]), checks=False), run:
         yield run

@@ -20,7 +20,8 @@ from trainboost_devtools.tensor_memory import activation_peak
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_long_context.ops import frame, offload
+from trainboost_long_context.ops import offload
+from trainboost_long_context.ops.checkpoint import LayerCheckpoint
 
 LENGTH = 200
 
@@ -53,7 +54,7 @@ def savings(calls):
 @pytest.fixture
 def poison(monkeypatch):
     """A tensor that was given up holds NaN as soon as nothing else has its memory."""
-    release, poisoned = frame.Frame.release, []
+    release, poisoned = LayerCheckpoint.drop_activations, []
 
     def poisoning(self):
         before = {each.tensor.untyped_storage().data_ptr(): each.tensor for each in self._live() if each.is_activation}
@@ -64,7 +65,7 @@ def poison(monkeypatch):
             if torch._C._storage_Use_Count(storage._cdata) == 1:
                 poisoned.append(storage.fill_(255))
 
-    monkeypatch.setattr(frame.Frame, "release", poisoning)
+    monkeypatch.setattr(LayerCheckpoint, "drop_activations", poisoning)
     return poisoned
 
 
@@ -213,15 +214,15 @@ def test_only_the_first_batch_is_refused_if_that_is_asked():
 
 def test_a_layer_that_keeps_more_than_its_estimate_turns_to_tiles(monkeypatch):
     """The budget is the least with which whole layers seem to fit."""
-    model, count = make(), frame.Frame._count
+    model, count = make(), LayerCheckpoint._count
     estimate, stock = estimate_for(model, 1, LENGTH, {}), gradients(model, batch())
 
     def count_more(self):
         count(self)
-        self.size += self.is_whole * (self._function.args[0] is None) * estimate.whole.kept
+        self.size += self.has_activations * (self._function.args[0] is None) * estimate.whole.saved
 
-    monkeypatch.setattr(frame.Frame, "_count", count_more)
-    calls = held_to(model, f"{estimate.boundaries + estimate.whole.reserve}B")
+    monkeypatch.setattr(LayerCheckpoint, "_count", count_more)
+    calls = held_to(model, f"{estimate.layer_inputs + estimate.whole.reserve}B")
     assert_parity(gradients(model, batch()), stock)
     assert "tiles" in savings(calls)
 
@@ -256,7 +257,7 @@ def test_layers_that_share_keys_equal_stock_and_leave_nothing_behind():
         assert_parity(gradients(model, batch()), gradients(gemma(), batch()))
     gc.collect()
     assert calls()["recomputation"] == 4
-    assert not any(type(each) is frame.Frame for each in gc.get_objects())
+    assert not any(type(each) is LayerCheckpoint for each in gc.get_objects())
 
 
 def test_prefix_tuning_is_refused():

@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError, read_yaml
-from trainboost_cli.job.flags import ALIASES, PLACEMENT_KEYS, add_run_flags, job_parser, read_flags
+from trainboost_cli.job.flags import PLACEMENT_KEYS, add_run_flags, job_parser, read_flags
+from trainboost_cli.job.key_names import ALIASES
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.host.commands import Parser
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
 from trainboost_kit.models.files import quantization_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+    from trainboost_cli.job.arguments import Job
     from trainboost_cli.memory.ways import Way
     from trainboost_kit.models.footprint import Step
 
@@ -45,7 +47,7 @@ def run(argv: list[str]) -> int:
     settings, trl_flags = read_flags(parser, argv, needs_data=False)
     typed = vars(parser.parse_known_args(argv)[0])
     source = Path(typed["config"]) if "config" in typed else None
-    if source and (header := _header_of(source)):  # that plan's choices are made afresh
+    if source and (header := _header_of(source)):  # an earlier plan's choices are made again
         decided = {*_DECIDED, *(["load_in_4bit"] if "4-bit" in header else [])} - typed.keys()
         settings = {name: value for name, value in settings.items() if name not in decided}
     for name in {"accel", "memory_budget"} & settings.keys():
@@ -54,7 +56,7 @@ def run(argv: list[str]) -> int:
     # These say where the ranks run, so the plan passes them on.
     placement = {name: settings.pop(name) for name in PLACEMENT_KEYS if name in settings}
     own = {name: settings.pop(name, default) for name, default in _OWN.items()}
-    if own["allow_4bit"]:  # so that its options may be given
+    if own["allow_4bit"]:  # so that the flags of 4-bit loading are accepted
         settings.setdefault("load_in_4bit", False)
     environment = source and read_yaml(source).get("env")
     own["kept"] = json.loads(json.dumps(placement)) | ({"env": environment} if environment else {})
@@ -83,10 +85,8 @@ def _plan(
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
     from trainboost_cli.job.loading import check_default_targets, read_config, read_data
     from trainboost_cli.memory import fitting
-    from trainboost_cli.memory.ways import list_ways
+    from trainboost_cli.memory.ways import PROCESS_BYTES, list_ways
     from trainboost_cli.report.summary import summarize
-    from trainboost_kit.models.activations import Estimate
-    from trainboost_kit.models.footprint import Footprint
 
     values, here = read_values(settings, trl_flags), machine.pick_device()
     kind = "cpu" if values["use_cpu"] or here == "cpu" else "gpu"
@@ -103,41 +103,31 @@ def _plan(
         summary = summarize(job, *read_data(job, config))
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 
-    def step_for(use_peft: bool) -> Step:
-        each = replace(job, model=replace(job.model, use_peft=use_peft))
-        chosen = choose_precision({**values, "use_peft": use_peft}, narrow)
-        step = fitting.describe_step(each, chosen, config, summary, device)
-        return replace(step, rollouts=step.rollouts // devices) if "num_generations" in values else step
+    def describe(job: Job) -> Way:
+        chosen = choose_precision({**values, "use_peft": job.model.use_peft}, narrow)
+        way = fitting.describe_job(job, chosen, config, summary, device)
+        return way.with_step(rollouts=way.step.rollouts // devices) if "num_generations" in values else way
 
-    # 4-bit and streamed weights are frozen, so for full fine-tuning they are shown with an adapter.
-    uses = {job.model.use_peft, True}
-    adapters = {each: replace(job, model=replace(job.model, use_peft=each)).peft_config() for each in uses}
+    with_adapter = job if job.model.use_peft else replace(job, model=replace(job.model, use_peft=True), footprint=None)
     try:
-        check_default_targets(job, config, adapters[True])
+        check_default_targets(job, config, with_adapter.peft_config())
     except ConfigurationError:
         if job.model.use_peft:
             raise
-        adapters[True] = replace(
-            job, model=replace(job.model, use_peft=True, lora_target_modules="all-linear")
-        ).peft_config()
-    footprints = {
-        each: Footprint.of_job(config, adapters[each], job.args.trust_remote_code, job.has_pictures) for each in uses
-    }
-    step, chosen, rows = (
-        step_for(job.model.use_peft),
-        None,
-        list[tuple[str, ...]]([("", "", "peak tensors", "needs", "")]),
-    )
+        with_adapter.model.lora_target_modules = "all-linear"
+    asked = describe(job)
+    step, adapted = asked.step, asked if job.model.use_peft else describe(with_adapter)
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
     has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
     budget = None if job.activation_budget in (None, "auto") else parse_size(str(job.activation_budget))
     can_budget = fitting.can_take_a_budget(job, AccelerationFramework.from_defaults(config), config)
-    if job.activation_budget and not can_budget:  # for its reason
+    if job.activation_budget and not can_budget:  # raise the reason
         (framework := AccelerationFramework.from_defaults(config)).enable(Capability.ACTIVATION_BUDGET)
-        framework.check_job(config, job.args, adapters[job.model.use_peft])
+        framework.check_job(config, job.args, job.peft_config())
     usable: list[Way] = []
-    for way in list_ways({each: step_for(each) for each in uses}, footprints, devices, job.model, own["allow_4bit"]):
+    chosen, rows = None, [("", "", "peak tensors", "needs", "")]
+    for way in list_ways(asked, adapted, devices, job.model, own["allow_4bit"]):
         if way.is_budgeted and not can_budget:
             continue
         way = replace(way, stated_budget=budget if way.is_budgeted else None)
@@ -150,41 +140,40 @@ def _plan(
         obstacle = way.obstacle or (rule and f"goes against {rule}")
         verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
         chosen, usable = chosen or (way if verdict == "fits" else None), usable if obstacle else [*usable, way]
-        sizes = (f"{size / 1e9:.2f} GB" for size in (way.peak(memory), way.need(memory)))
-        rows.append((">" if way is chosen else "", way.name, *sizes, verdict))
+        peak, need = (f"{size / 1e9:.2f} GB" for size in (way.peak(memory), way.need(memory)))
+        rows.append((">" if way is chosen else "", way.name, peak, need, verdict))
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
         f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
-        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n{_beside(step)}"
+        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n{_also_counted(asked)}"
         "Memory is computed, for one device. The fastest way comes first.\n"
     )
     print("\n".join(f"{row[0]:2}{row[1]:33}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")
     _say_longest(usable, memory, config)
     if chosen is None:
         hint = ", or follow a hint above" if any("fits, but" in row[4] for row in rows) else ""
-        least = min((Estimate(way.footprint, way.step).least for way in usable if way.stated_budget), default=0)
+        least = min((way.estimate.least for way in usable if way.stated_budget), default=0)
         hint += (
             f". The least --activation_budget that works is {format_size(least)}" if budget and least > budget else ""
         )
         print(f"Nothing fits as asked. Lower --per_device_train_batch_size or --max_length{hint}.")
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
-    asked = {short.get(name, name): value for name, value in changed_values(values).items()}
-    asked |= own["kept"]
-    flags = without_secrets(asked) | _flags(chosen.step, step, config, fitting.room_for_tensors(memory))
+    given = {short.get(name, name): value for name, value in changed_values(values).items()} | own["kept"]
+    flags = without_secrets(given) | _flags(chosen.step, step, config, memory - PROCESS_BYTES)
     if chosen.is_budgeted:
         flags["activation_budget"] = format_size(chosen.budget(memory))
         del flags["activation_checkpointing"]
-        print(f"In the largest batch, {Estimate(chosen.footprint, chosen.step).describe(chosen.budget(memory))}.")
+        print(f"In the largest batch, {chosen.estimate.describe(chosen.budget(memory))}.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
-    command = asked.get("method", "train")
+    write_atomic(path, f"{_HEADER} It chose: {chosen.name}.\n{yaml.safe_dump(flags, sort_keys=False)}")
+    command = given.get("method", "train")
     data = "" if summary else " --data FILE"
     if not summary and "max_length" in job.left_to_data and not getattr(job.args, "packing", False):
         print(
             f"That is for rows of up to {step.length:,} tokens. Longer ones aren't cut, so for those plan with --data."
         )
-    print(f"Chose {chosen.name}{chosen.beyond_the_device(memory)}. Train: trainboost {command} --config {path}{data}")
+    print(f"Chose {chosen.name}{chosen.describe_offloading(memory)}. Train: trainboost {command} --config {path}{data}")
     return 0
 
 
@@ -202,12 +191,14 @@ def _on_one_device(values: dict[str, Any], devices: int) -> dict[str, Any]:
     return {"generation_batch_size": total, "steps_per_generation": None}
 
 
-def _beside(step: Step) -> str:
-    """A line on what the method holds beside the model and its batch."""
+def _also_counted(way: Way) -> str:
+    """A line on what the job holds beside the model and its batch."""
+    step, where = way.step, "" if way.step.is_on_cpu else ", which are in host memory"
     parts = {
         "a frozen copy of what trains": step.copies_trained,
         f"{step.other_models / 1e9:.2f} GB of other models": step.other_models,
         f"the cache of {step.rollouts} completions": step.rollouts,
+        f"{format_size(way.picture_bytes)} of decoded pictures{where}": way.picture_bytes,
     }
     found = [part for part, is_held in parts.items() if is_held]
     return f"It also counts {', and '.join(found)}.\n" if found else ""
@@ -231,7 +222,7 @@ def _say_longest(ways: list[Way], memory: int, config: PreTrainedConfig) -> None
     if way and length:
         limit = getattr(config.get_text_config(), "max_position_embeddings", None) or length
         beyond = f" The model itself was made for {limit:,}." if limit < length else ""
-        how = f"{way.name}{way.at_length(length).beyond_the_device(memory)}"
+        how = f"{way.name}{way.with_step(length=length).describe_offloading(memory)}"
         print(f"The longest context that fits is {length:,} tokens, at a batch of {way.step.rows} ({how}).{beyond}")
 
 

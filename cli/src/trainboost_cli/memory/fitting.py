@@ -1,4 +1,4 @@
-"""Turns a job into the step that it takes, and says whether a step fits in a device's memory."""
+"""Describes a job's largest step, and chooses checkpointing, a budget and devices so that it fits."""
 
 import os
 import shutil
@@ -15,16 +15,18 @@ from trl import ModelConfig
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.sizes import footprint_of
+from trainboost_cli.memory.ways import NF4_BITS, Way
 from trainboost_cli.report.summary import Summary
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
-from trainboost_kit.host.memory import MIB, SLACK, format_size, free_memory, parse_size
-from trainboost_kit.models.activations import Estimate
+from trainboost_kit.host.memory import format_size, free_memory, parse_size
+from trainboost_kit.models.activations import budget_error
 from trainboost_kit.models.files import quantization_of
 from trainboost_kit.models.footprint import Footprint, Step
+from trainboost_kit.models.optimizer_memory import measure_optimizer
+from trainboost_kit.models.step_memory import StepMemory
 
-NF4_BITS = 4.5
 _USUAL_PROMPT, _USUAL_ROW = 512, 1024  # tokens, for rows that haven't been read
-_PIXEL_BYTES = 8  # Pillow holds four, and a processor makes an array of each picture
+_PIXEL_BYTES = 4  # as Pillow holds an RGB picture
 CHECKPOINTING_KEYS = (
     "activation_checkpointing",
     "activation_checkpointing_kwargs",
@@ -33,58 +35,48 @@ CHECKPOINTING_KEYS = (
 )
 """An explicit setting of any of these wins over the automatic choice."""
 
-# Beside tensors, a process holds its libraries or its GPU context, and its allocator leaves gaps.
-_OVERHEAD = 1 << 30
 
-
-def needed_memory(peak: int, device: str, is_streamed: bool = False) -> int:
-    """A streamed step's peak is an upper bound already."""
-    return int(peak * (1 if is_streamed else SLACK[device])) + _OVERHEAD
-
-
-def room_for_tensors(memory: int) -> int:
-    return memory - _OVERHEAD
-
-
-def room_for_activations(footprint: Footprint, step: Step, memory: int) -> int:
-    """The largest budget with which the step needs no more than `memory`, in whole MiB."""
-    beside = footprint.peak(step, memory) - memory
-    return (int(room_for_tensors(memory) / SLACK["cpu" if step.is_on_cpu else "gpu"]) - beside) // MIB * MIB
-
-
-def describe_step(
+def describe_job(
     job: Job, precision: dict[str, Any], config: PreTrainedConfig, summary: Summary | None, device: str | None = None
-) -> Step:
+) -> Way:
     """The job's largest possible step, in which every row is as long as the longest."""
-    args, passes = job.args, job.method.passes(job.args)
+    args, passes, footprint = job.args, job.method.passes(job.args), footprint_of(job, config)
     dtype = str(config.dtype) if precision["dtype"] == "auto" else precision["dtype"]
-    weight_size = 2 if "16" in dtype else 4
+    weight_size, is_on_cpu = 2 if "16" in dtype else 4, (device or args.device.type) == "cpu"
+    trained_dtype = torch.bfloat16 if weight_size == 2 and footprint.peft_config is None else torch.float32
+    trained = ((each.shape, trained_dtype) for each in footprint.model.parameters() if each.requires_grad)
     step = Step(
         args.per_device_train_batch_size * passes.sequences,
         _longest_row(job, config, summary),
         weight_size,
         2 if precision["bf16"] or precision["fp16"] else weight_size,
-        getattr(args.optim, "value", args.optim),
+        measure_optimizer(args, trained, is_on_cpu),
         args.gradient_accumulation_steps > 1,
         needs_logits=args.label_smoothing_factor > 0,
         packed_bits=_packed_bits(config, job.model),
         has_frozen_pass=passes.has_reference or any(not each.saved.is_classifier for each in job.other_models.values()),
         copies_trained=passes.has_reference and bool(job.adapter or not job.model.use_peft),
         rollouts=passes.rollouts,
-        is_on_cpu=(device or args.device.type) == "cpu",
+        is_on_cpu=is_on_cpu,
         offloads=getattr(args, "activation_offloading", False),
         patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
-    if summary and step.is_on_cpu:  # a batch's pictures are decoded whole before they are scaled, between passes
-        step = replace(step, other_pass=max(step.rows, step.rollouts) * summary.decoded_pixels * _PIXEL_BYTES)
     for saved, _ in job.other_models.values():
-        footprint = Footprint.of_job(saved.config, None, args.trust_remote_code)
         # A reward model scores all the completions at once.
         rows, bits = passes.rollouts if saved.is_classifier else step.rows, _packed_bits(saved.config)
         own = replace(step, rows=rows, packed_bits=NF4_BITS if saved.record and not bits else bits)
-        held, busy = footprint.weight_bytes(own), footprint.frozen_pass(own)
-        step = replace(step, other_models=step.other_models + held, other_pass=max(step.other_pass, busy))
-    return step
+        other = StepMemory(Footprint.of_job(saved.config, None, args.trust_remote_code), own)
+        held, busy = step.other_models + other.weights(), max(step.other_pass, other.frozen_pass())
+        step = replace(step, other_models=held, other_pass=busy)
+    return Way(footprint, step, summary.decoded_pixels * _PIXEL_BYTES * _picture_copies(job) if summary else 0)
+
+
+def _picture_copies(job: Job) -> int:
+    """How many copies of a batch's pictures, decoded and not yet scaled, can exist at once."""
+    workers = job.args.dataloader_num_workers
+    # A trainer that generates doesn't collate, so a step's batches stay decoded, with those that are prefetched.
+    waiting = job.args.gradient_accumulation_steps + 1 + 2 * workers if job.method.generates else 0
+    return waiting + 2 * max(1, workers)  # a processor makes an array of each picture
 
 
 def _patch_values(config: PreTrainedConfig) -> int:
@@ -111,31 +103,28 @@ def choose_checkpointing(
     if MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
         args.activation_checkpointing = args.gradient_checkpointing = True
         return "on, as streaming needs it"
-    needs = _memory_needs(job, framework, config, summary) if summary else None
     if framework.provides(Capability.ACTIVATION_BUDGET):
         args.activation_checkpointing = args.gradient_checkpointing = False
         return "off, since the activation budget decides what is recomputed"
-    if needs is None:
+    if not (summary and (way := _as_configured(job, framework, config, summary))):
         return f"{'on' if args.activation_checkpointing else 'off'}, since this job's memory can't be computed"
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if args.device.type == "cpu" else 1
     free = min(gather_object([free_memory(args.device) // sharers]))  # so that all ranks choose alike
-    without, least = needs
+    without, least = (way.with_step(checkpointing=on).need(free) for on in (False, True))
     args.activation_checkpointing = args.gradient_checkpointing = without > free
     reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
-    if without > free and (job.accel is None or least > free) and not _has_spare_gpus(args):
-        footprint, step = _estimated(job, framework, config, summary)
-        budget = room_for_activations(footprint, step, free)
-        if budget >= Estimate(footprint, step).least and can_take_a_budget(job, framework, config):
-            framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget), strict=False)
-            args.activation_checkpointing = args.gradient_checkpointing = False
-            return f"replaced by an activation budget: {reason}"
+    is_short = without > free and (job.accel is None or least > free) and not _has_spare_gpus(args)
+    if is_short and (budget := way.budget(free)) >= way.estimate.least and can_take_a_budget(job, framework, config):
+        framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget), strict=False)
+        args.activation_checkpointing = args.gradient_checkpointing = False
+        return f"replaced by an activation budget: {reason}"
     if least > free and not _has_spare_gpus(args):
         reason += f". Even so it needs {least / 1e9:.1f} GB: `trainboost plan` shows what fits"
     return f"{'on' if without > free else 'off'}: {reason}"
 
 
 def can_take_a_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig) -> bool:
-    """Whether a plugin for that is installed, and works with the job's others."""
+    """Whether a plugin for activation budgets is installed, and works with the job and its other plugins."""
     try:
         trial = AccelerationFramework(framework.configuration())
         trial.enable(Capability.ACTIVATION_BUDGET)
@@ -147,26 +136,26 @@ def can_take_a_budget(job: Job, framework: AccelerationFramework, config: PreTra
     return True
 
 
-def stated_budget(framework: AccelerationFramework) -> int | None:
-    """Unless it is `auto`."""
+def _budget_section(framework: AccelerationFramework | None) -> Mapping[str, Any]:
+    plugins = framework.active_plugins.values() if framework else ()
+    return next((each.configurations for each in plugins if Capability.ACTIVATION_BUDGET in each.provides), {})
+
+
+def _stated_budget(framework: AccelerationFramework | None) -> int | None:
     size = _budget_section(framework).get("activation_budget", "auto")
     return None if size == "auto" else parse_size(size)
-
-
-def _budget_section(framework: AccelerationFramework) -> Mapping[str, Any]:
-    plugins = framework.active_plugins.values()
-    return next((each.configurations for each in plugins if Capability.ACTIVATION_BUDGET in each.provides), {})
 
 
 def check_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig, summary: Summary | None) -> str:
     """Raise if the largest batch can't keep to the activation budget, and otherwise say what it will take.
 
-    A budget that passes then refuses no batch but the first, unless the user has said how strict it is.
+    After this check only the first batch can be refused, so that a run is never stopped, unless the user set `strict`.
     """
-    if not (summary and (budget := stated_budget(framework)) and _memory_needs(job, framework, config, summary)):
+    budget = _stated_budget(framework)
+    if not (summary and budget and (way := _as_configured(job, framework, config, summary))):
         return ""
-    estimate = Estimate(*_estimated(job, framework, config, summary))
-    estimate.check(budget)
+    if budget < (estimate := way.estimate).least:
+        raise budget_error(budget, estimate.tokens, estimate.least)
     section, is_cpu = _budget_section(framework), job.args.device.type == "cpu"
     scratch = section.get("scratch_dir") or tempfile.gettempdir()
     room = shutil.disk_usage(scratch).free if is_cpu else free_memory(torch.device("cpu"))
@@ -194,11 +183,8 @@ def choose_devices(
     if framework and MemoryEffect.WEIGHTS_ON_DISK in framework.memory_effects:
         job.device_map = {"": args.device}
         return f"A streamed model uses one of the {gpus} GPUs."
-    needs = _memory_needs(job, framework, config, summary)
-    need = needs and needs[bool(args.activation_checkpointing)]
-    if needs and framework and (budget := stated_budget(framework)):
-        footprint, step = _estimated(job, framework, config, summary)
-        need = needed_memory(footprint.peak(step, Estimate(footprint, step).peak(budget)), "gpu")
+    way = _as_configured(job, framework, config, summary)
+    need = way and way.with_step(checkpointing=bool(args.activation_checkpointing)).need(free)
     if need and need <= free:  # the parts of a split model take turns, so it is no faster
         job.device_map = {"": args.device}
         return f"The job fits on one of the {gpus} GPUs, and uses that one. Add --nproc {gpus} to train on all."
@@ -213,27 +199,18 @@ def _has_spare_gpus(args: TrainingArguments) -> bool:
     return args.device.type == "cuda" and args.world_size == 1 and torch.cuda.device_count() > 1
 
 
-def _memory_needs(
+def _as_configured(
     job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
-) -> tuple[int, int] | None:
-    """The bytes that one device needs, without checkpointing and with it."""
+) -> Way | None:
+    """The job with these plugins and ranks, or None if its memory can't be computed."""
+    args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        footprint, step = _estimated(job, framework, config, summary)
+        way = describe_job(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
     except Exception:  # the load itself reports any real problem
         return None
-    device = "cpu" if step.is_on_cpu else "gpu"
-    without, least = (needed_memory(footprint.peak(replace(step, checkpointing=on)), device) for on in (False, True))
-    return without, least
-
-
-def _estimated(
-    job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig, summary: Summary | None
-) -> tuple[Footprint, Step]:
-    args, effects = job.args, framework.memory_effects if framework else frozenset()
-    footprint = footprint_of(job, config)
-    step = describe_step(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
-    spread: Any = {"shards" if MemoryEffect.SHARDED_STATE in effects else "replicas": args.world_size}
-    return footprint, replace(step, effects=effects, **spread)
+    spread, budget = "shards" if MemoryEffect.SHARDED_STATE in effects else "replicas", _stated_budget(framework)
+    way = way.with_step(effects=effects, **{spread: args.world_size})
+    return replace(way, is_budgeted=bool(budget), stated_budget=budget)
 
 
 def _packed_bits(config: PreTrainedConfig, flags: ModelConfig | None = None) -> float | None:

@@ -2,80 +2,103 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 from trl import ModelConfig
 
-from trainboost_cli.memory import fitting
 from trainboost_kit.contracts.capabilities import MemoryEffect
+from trainboost_kit.host.memory import MIB, SLACK
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.footprint import Footprint, Step
+from trainboost_kit.models.step_memory import StepMemory
 
+NF4_BITS = 4.5
+PROCESS_BYTES = 1 << 30
+"""What a process holds beside its tensors: its libraries, or its GPU context."""
 _LONGEST = 1 << 25
 
 
 @dataclass(frozen=True)
 class Way:
-    name: str
-    step: Step
+    """In its methods, `memory` is the bytes that one device has."""
+
     footprint: Footprint
+    step: Step
+    row_picture_bytes: int = 0
+    """The host memory that decoded pictures take, for each row of a batch."""
+    name: str = ""
     obstacle: str = ""
     """Why it can't be chosen, even if it fits."""
     is_budgeted: bool = False
     stated_budget: int | None = None
 
+    @cached_property
+    def estimate(self) -> Estimate:
+        return Estimate(self.footprint, self.step)
+
+    @property
+    def picture_bytes(self) -> int:
+        return max(self.step.rows, self.step.rollouts) * self.row_picture_bytes
+
+    def with_step(self, **changes: Any) -> Self:
+        return replace(self, step=replace(self.step, **changes))
+
     def budget(self, memory: int) -> int:
-        """For activations: the user's, or all that there is room for."""
-        return self.stated_budget or fitting.room_for_activations(self.footprint, self.step, memory)
+        """For activations: the user's, or else the largest that fits, in whole MiB."""
+        others = StepMemory(self.footprint, self.step).peak(activations=memory) - memory
+        return self.stated_budget or (int((memory - self._beside_tensors) / self._slack) - others) // MIB * MIB
 
     def peak(self, memory: int) -> int:
-        activations = Estimate(self.footprint, self.step).peak(self.budget(memory)) if self.is_budgeted else None
-        return self.footprint.peak(self.step, activations)
+        activations = self.estimate.peak(self.budget(memory)) if self.is_budgeted else None
+        return StepMemory(self.footprint, self.step).peak(activations)
 
     def need(self, memory: int) -> int:
-        return fitting.needed_memory(self.peak(memory), "cpu" if self.step.is_on_cpu else "gpu", self.step.is_streamed)
+        return int(self.peak(memory) * self._slack) + self._beside_tensors
 
     def fits(self, memory: int) -> bool:
-        is_enough = not self.stated_budget or Estimate(self.footprint, self.step).least <= self.stated_budget
-        return is_enough and self.need(memory) <= memory
-
-    def at_length(self, length: int) -> "Way":
-        return replace(self, step=replace(self.step, length=length))
+        return (not self.stated_budget or self.estimate.least <= self.stated_budget) and self.need(memory) <= memory
 
     def longest(self, memory: int) -> int:
-        return bisect_right(range(1, _LONGEST), False, key=lambda length: not self.at_length(length).fits(memory))
+        return bisect_right(range(1, _LONGEST), False, key=lambda each: not self.with_step(length=each).fits(memory))
 
-    def beyond_the_device(self, memory: int) -> str:
+    def describe_offloading(self, memory: int) -> str:
         """The host memory or disk that it takes, if any, as the end of a sentence."""
         step, size = self.step, 0
         if self.is_budgeted:
-            size = Estimate(self.footprint, step).offloaded(self.budget(memory))
+            size = self.estimate.offloaded(self.budget(memory))
         elif step.offloads and not step.is_on_cpu:
-            size = self.footprint.kept_in_all(step)
+            size = StepMemory(self.footprint, step).saved_in_all()
         return f", with {size / 1e9:.1f} GB of {'scratch disk' if step.is_on_cpu else 'host memory'}" if size else ""
 
+    @property
+    def _slack(self) -> float:
+        """A streamed step's peak is an upper bound already."""
+        return 1 if self.step.is_streamed else SLACK["cpu" if self.step.is_on_cpu else "gpu"]
 
-def list_ways(
-    steps: dict[bool, Step], footprints: dict[bool, Footprint], devices: int, model: ModelConfig, allow_4bit: bool
-) -> list[Way]:
+    @property
+    def _beside_tensors(self) -> int:
+        return PROCESS_BYTES + (self.picture_bytes if self.step.is_on_cpu else 0)
+
+
+def list_ways(asked: Way, adapted: Way, devices: int, model: ModelConfig, allow_4bit: bool) -> list[Way]:
     """Ordered by the work that each adds: decoding, gathering, recomputing some or all, reading from disk.
 
-    `steps` and `footprints` are by whether there is an adapter.
+    4-bit and streamed weights are frozen, so they start from `adapted`: the same job, with an adapter.
     """
-    step, frozen = steps[model.use_peft], "" if model.use_peft else "needs --use_peft"
-    forms = {"quantised" if step.packed_bits else "dense": (step, footprints[model.use_peft], "")}
-    if not step.packed_bits:
-        obstacle = frozen or ("" if allow_4bit else "needs --allow_4bit")
-        forms["4-bit"] = replace(steps[True], packed_bits=fitting.NF4_BITS), footprints[True], obstacle
+    frozen = "" if model.use_peft else "needs --use_peft"
+    forms = {"quantised" if asked.step.packed_bits else "dense": (asked, "")}
+    if not asked.step.packed_bits:
+        forms["4-bit"] = adapted.with_step(packed_bits=NF4_BITS), frozen or ("" if allow_4bit else "needs --allow_4bit")
     ways = []
     for saving in ("", ", budgeted", ", checkpointed"):
         for is_sharded in (False, True):
-            for form, (each, footprint, obstacle) in forms.items():
-                spread: Any = {"shards": max(2, devices)} if is_sharded else {"replicas": devices}
+            for form, (way, obstacle) in forms.items():
+                spread = {"shards": max(2, devices)} if is_sharded else {"replicas": devices}
                 name = form + (", sharded" if is_sharded else "") + saving
                 lacking = "needs --devices 2" if is_sharded and devices == 1 else ""
-                each = replace(each, checkpointing="checkpointed" in saving, **spread)
-                ways.append(Way(name, each, footprint, lacking or obstacle, "budgeted" in saving))
+                way = way.with_step(checkpointing="checkpointed" in saving, **spread)
+                ways.append(replace(way, name=name, obstacle=lacking or obstacle, is_budgeted="budgeted" in saving))
     unreadable = "can't go with --load_in_4bit or 8bit" if model.load_in_4bit or model.load_in_8bit else ""
-    streamed = replace(steps[True], checkpointing=True, effects=steps[True].effects | {MemoryEffect.WEIGHTS_ON_DISK})
-    return [*ways, Way("streamed", streamed, footprints[True], frozen or unreadable)]
+    streamed = adapted.with_step(checkpointing=True, effects=adapted.step.effects | {MemoryEffect.WEIGHTS_ON_DISK})
+    return [*ways, replace(streamed, name="streamed", obstacle=frozen or unreadable)]

@@ -1,4 +1,4 @@
-"""The widths that a token meets in a layer, from the shapes of its weights. They may be packed, or have no values."""
+"""The widths of a layer's matrix products, read from its weights' shapes. Those may be packed, or meta tensors."""
 
 import re
 from collections import Counter
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from trainboost_kit.contracts.experts import WEIGHTS, is_gated
@@ -44,7 +43,8 @@ class LayerWidths:
         is_recurrent = any(isinstance(each, nn.Conv1d) for each in layer.modules())
         return cls(whole, count_weights(layer), tiled=tiled, tiled_modules=len(modules), is_recurrent=is_recurrent)
 
-    def without_tiled(self) -> "LayerWidths":
+    def mixer(self) -> "LayerWidths":
+        """The part that mixes tokens, attention or a scan: all but what can run in tiles."""
         rest = Counter(self.products) - Counter(self.tiled)
         adapted = min(self.adapted_inputs, sum(each.inputs for each in rest.elements()))
         return replace(self, products=[*rest.elements()], tiled=[], adapted_inputs=adapted)
@@ -67,8 +67,8 @@ class LayerWidths:
         scaled = [(each, max(each.copies, each.together)) for each in self.products]
         return [(each.outputs * copies, each.inputs * copies) for each, copies in scaled]
 
-    def kept_sides(self) -> list[tuple[int, int]]:
-        """The same, if only the routed experts run, they share their input, and their outputs are summed at once."""
+    def saved_sides(self) -> list[tuple[int, int]]:
+        """As backward needs them: only the routed experts run, they share an input, and their outputs are summed."""
         return [
             (2 * outputs, inputs * copies) if sums_experts else (outputs * copies, inputs)
             for outputs, inputs, copies, sums_experts, _ in self.products
@@ -76,7 +76,7 @@ class LayerWidths:
 
 
 def token_by_token(layer: nn.Module) -> dict[str, nn.Module]:
-    """The outermost MLPs and experts. Not a block with a router, whose logits are collected as it runs."""
+    """The outermost MLPs and experts, which can run in tiles. A router can't: its logits are collected whole."""
     found: dict[str, nn.Module] = {}
     child: Any
     for name, child in layer.named_children():
@@ -93,13 +93,6 @@ def token_by_token(layer: nn.Module) -> dict[str, nn.Module]:
 
 def count_weights(module: nn.Module, least_dimensions: int = 0) -> int:
     return sum(each.numel() for each in module.parameters() if each.ndim >= least_dimensions)
-
-
-def cache_width(config: PreTrainedConfig, heads: int, head_dim: int) -> int:
-    """Keys and values of one token in one layer."""
-    if getattr(config, "qk_nope_head_dim", None):
-        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
 
 
 def _products(module: nn.Module, top_k: int) -> list[Product]:

@@ -15,15 +15,18 @@ from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.memory import parse_size
-from trainboost_kit.patching.per_model import PerModel
+from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
-from trainboost_long_context.patches.keeper import Keeper, Strictness
+from trainboost_long_context.patches.modules import patch_layers
+from trainboost_long_context.patches.recompute_planner import RecomputePlanner, Strictness
 
 if TYPE_CHECKING:
     from peft import PeftConfig
     from transformers import Trainer
 
-_IN_STEP = "each rank recomputes what its own batch needs, and these ranks must run their layers in step. Use 'fsdp'."
+_LOCKSTEP = (
+    "each rank recomputes what its own batch needs, and these ranks must run their layers in lockstep. Use 'fsdp'."
+)
 
 
 class LongContextOptions(Options):
@@ -54,7 +57,7 @@ class LongContextPlugin(PatchingPlugin):
     provides = (Capability.ACTIVATION_BUDGET,)
     conflicts: Mapping[str, str] = MappingProxyType(
         dict.fromkeys(
-            (Capability.TENSOR_PARALLELISM, Capability.PIPELINE_STAGES, Capability.EXPERT_PARALLELISM), _IN_STEP
+            (Capability.TENSOR_PARALLELISM, Capability.PIPELINE_STAGES, Capability.EXPERT_PARALLELISM), _LOCKSTEP
         )
     )
 
@@ -65,8 +68,8 @@ class LongContextPlugin(PatchingPlugin):
         if options.scratch_dir and not Path(options.scratch_dir).is_dir():
             raise ConfigurationError(f"The scratch_dir {options.scratch_dir} doesn't exist. Make it, or name another.")
         self._effects: set[str] = set()
-        self._keepers = PerModel(
-            lambda: Keeper(budget, bool(budget) and options.strict, options.scratch_dir, self._effects)
+        self._planners = PerModel(
+            lambda: RecomputePlanner(budget, bool(budget) and options.strict, options.scratch_dir, self._effects)
         )
 
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
@@ -83,7 +86,7 @@ class LongContextPlugin(PatchingPlugin):
         engines = {"deepspeed": "DEEPSPEED", "parallelism_config": "PARALLELISM_CONFIG"}
         for name, variable in engines.items():
             if getattr(train_args, name, None) or os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() == "true":
-                raise ConfigurationError(f"An activation budget doesn't work with {name}: {_IN_STEP}")
+                raise ConfigurationError(f"An activation budget doesn't work with {name}: {_LOCKSTEP}")
         if clashes:
             raise ConfigurationError(
                 f"{clashes[0]} and an activation budget would both decide what is kept for backward. Drop one."
@@ -93,20 +96,21 @@ class LongContextPlugin(PatchingPlugin):
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         _check_adapter(getattr(model, "active_peft_config", None))
-        self._keepers[model].apply(causal_lm(model))
+        self._planners[model].train_args = train_args
+        patch_layers(causal_lm(model), self._planners[model])
         return model, modifiable_args
 
     def prepare(self, trainer: "Trainer") -> None:
         for model in (trainer.model, *frozen_models(trainer)):
-            self._keepers[model].apply(causal_lm(model))
+            patch_layers(causal_lm(model), self._planners[model])
 
     def report(self) -> list[PatchRecord]:
-        return [record for keeper in self._keepers for record in keeper.records()]
+        return [record for planner in self._planners for record in planner.records()]
 
 
 def _check_adapter(config: Any) -> None:
     if getattr(config, "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
-        raise ConfigurationError("A learned prefix lies in the cache, which recomputed layers lack. Drop the budget.")
+        raise ConfigurationError("A learned prefix is in the KV cache, which recomputation lacks. Drop the budget.")
 
 
 AccelerationPlugin.register_plugin(LongContextPlugin, configuration_paths=["training.long_context"])

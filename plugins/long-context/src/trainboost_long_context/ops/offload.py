@@ -1,4 +1,4 @@
-"""Places off the device for a tensor: a scratch file from a CPU, and pinned host memory from a GPU."""
+"""Offloads tensors: to a scratch file from a CPU, and to pinned host memory from a GPU."""
 
 import shutil
 import tempfile
@@ -38,8 +38,8 @@ class ScratchFiles:
                 "Free some space, name another folder in TMPDIR or scratch_dir, or raise the activation budget."
             ) from None
 
-    def settle(self) -> None:
-        """Writing is over when `put` returns."""
+    def finish_copies(self) -> None:
+        """Nothing to do: `put` returns only once the file is written."""
 
 
 class _InFile:
@@ -66,7 +66,7 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 
 class PinnedMemory:
-    """Copies run on a stream of their own. Device memory is only allocated and freed on the computing one."""
+    """Copies run on a stream of their own. Device memory is only allocated and freed on the compute stream."""
 
     backend = "pinned memory"
 
@@ -89,13 +89,13 @@ class PinnedMemory:
         self._leaving.append((tensor, self.copy(host, tensor)))
         return _OnHost(host, self)
 
-    def settle(self) -> None:
-        """Free what has been `put`, for any work that is queued from now on."""
+    def finish_copies(self) -> None:
+        """Has the compute stream wait for the copies that `put` began, and frees their sources."""
         while self._leaving:
             self.wait_for(self._leaving.pop()[1])
 
     def copy(self, target: Tensor, source: Tensor) -> Any:
-        """After the work that is queued so far. Gives the event of its end."""
+        """Queues the copy behind the compute stream's work so far, and returns the event that marks its end."""
         self._stream.wait_stream(self._streams.current_stream(self._device))
         with self._streams.stream(self._stream):
             target.copy_(source, non_blocking=True)
@@ -128,7 +128,3 @@ class _OnHost:
 
 
 Store = ScratchFiles | PinnedMemory
-
-
-def store_for(device: torch.device, folder: str | None) -> Store:
-    return ScratchFiles(folder) if device.type == "cpu" else PinnedMemory(device)

@@ -1,4 +1,4 @@
-"""Runs a function of each token on some tokens at a time, forward and backward. It keeps only its inputs."""
+"""Runs a token-wise function, such as an MLP, on one tile of tokens at a time. It saves only its inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainboost_kit.kernels.ops import widen
-from trainboost_long_context.ops.replay import Replay
+from trainboost_long_context.ops.forward_state import ForwardState
 
 Function = Callable[..., Tensor]
 
 
 def in_tiles(function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor], tile: int) -> Tensor:
     """Each input has a row for each token, and so has the result. `parameters` are those of `function` that train."""
-    replay, tiles = Replay(inputs[0].device), zip(*(each.split(tile) for each in inputs), strict=True)
+    state, tiles = ForwardState(inputs[0].device), zip(*(each.split(tile) for each in inputs), strict=True)
     first = _without_graph(function, next(tiles))
     shape = len(inputs[0]), *first.shape[1:]
-    out = _Tiles.apply((function, replay, tile, len(inputs), parameters), shape, first.dtype, *inputs, *parameters)
-    # Only now, since a recomputation stops as soon as the last tensor is saved.
+    out = _Tiles.apply((function, state, tile, parameters), len(inputs), (shape, first.dtype), *inputs, *parameters)
+    # The other tiles run after `apply`: a recomputation stops once the last tensor is saved, and so skips them.
     parts = out.detach().split(tile)
     parts[0].copy_(first)
     for part, each in zip(parts[1:], tiles, strict=True):
@@ -41,21 +41,20 @@ class _Tiles(torch.autograd.Function):
     """The parameters' gradients arrive once, summed, as DDP and FSDP expect."""
 
     @staticmethod
-    def forward(
-        ctx: Any, options: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype, *tensors: Tensor
-    ) -> Tensor:
-        ctx.options = options
-        ctx.save_for_backward(*tensors[: options[3]])
+    def forward(ctx: Any, options: tuple[Any, ...], count: int, output: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        """The first `count` tensors are the inputs. It only allocates the output, which `in_tiles` fills."""
+        ctx.options, (shape, dtype) = options, output
+        ctx.save_for_backward(*tensors[:count])
         return tensors[0].new_empty(shape, dtype=dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (function, replay, tile, count, parameters), inputs = ctx.options, ctx.saved_tensors
-        needs = ctx.needs_input_grad[3 : 3 + count]
+        (function, state, tile, parameters), inputs = ctx.options, ctx.saved_tensors
+        needs = ctx.needs_input_grad[3 : 3 + len(inputs)]
         grads = [torch.empty_like(each) if need else None for each, need in zip(inputs, needs, strict=True)]
         wanted, sums = [each for each in grads if each is not None], dict[int, Tensor]()
-        with replay.again():
+        with state.restore():
             for start in range(0, len(grad), tile):
                 rows = slice(start, start + tile)
                 leaves = _leaves([each[rows] for each in inputs], needs)

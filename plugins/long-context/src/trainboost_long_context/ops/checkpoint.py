@@ -1,6 +1,6 @@
-"""One call of a layer, whose saved tensors can be given up afterwards, and are then recomputed for backward.
+"""Activation checkpointing that is decided after the layer has run.
 
-torch's checkpointing must be chosen before the call. Choosing later lets a budget count what was really kept.
+torch's must be chosen before the call. Choosing later lets a budget count the bytes that were really saved.
 """
 
 import weakref
@@ -15,41 +15,42 @@ from trainboost.errors import TrainboostError
 from trainboost_kit.compat.torch import version_of
 from trainboost_kit.contracts.recomputation import Tensors, remembering
 from trainboost_kit.patching.patches import is_plain_tensor
+from trainboost_long_context.ops.forward_state import ForwardState
 from trainboost_long_context.ops.offload import Offloaded, Store
-from trainboost_long_context.ops.replay import Replay
 
-_DIFFERS = "A layer ran differently when it was recomputed, so it can't train under an activation budget. Remove that."
+_DIFFERS = "A layer changes its input, or runs differently a second time, so it can't be recomputed. Drop the budget."
 
 
 class _Saved:
-    """What autograd holds in place of a tensor. A frame lasts as long as any of these."""
+    """What autograd holds in place of a tensor. A checkpoint lasts as long as any of these."""
 
-    def __init__(self, frame: "Frame", tensor: Tensor, is_activation: bool) -> None:
-        self.frame, self.is_activation, self.form = frame, is_activation, (tensor.shape, tensor.dtype)
+    def __init__(self, checkpoint: "LayerCheckpoint", tensor: Tensor, is_activation: bool) -> None:
+        self.checkpoint, self.is_activation, self.form = checkpoint, is_activation, (tensor.shape, tensor.dtype)
         self.tensor: Tensor | None = tensor.detach() if is_activation else tensor
 
 
-class _Done(Exception):
+class _StopRecomputing(Exception):
     """All that backward needs has been recomputed, so the rest of the layer is skipped."""
 
 
-class Frame:
-    """`lasting` has the addresses of storages that are no activations of this call, such as the weights'."""
+class LayerCheckpoint:
+    """One call of a layer. `persistent` has the addresses of storages that outlive it, such as the weights'."""
 
     def __init__(
-        self, function: Callable[[Tensor], Any], lasting: Collection[int], on_recompute: Callable[..., None]
+        self, function: Callable[[Tensor], Any], persistent: Collection[int], on_recompute: Callable[..., None]
     ) -> None:
-        self._function, self._lasting, self._on_recompute = function, lasting, on_recompute
+        self._function, self._persistent, self._on_recompute = function, persistent, on_recompute
         self._saved: list[weakref.ref[_Saved]] = []
         self._input: list[Tensor | Offloaded] = []
-        self._memos: list[list[Tensor | Offloaded]] = []
-        self.is_whole, self.size = True, 0
+        self._attention: list[list[Tensor | Offloaded]] = []
+        """Results that ops asked to have `remembered`: attention's outputs."""
+        self.has_activations, self.size = True, 0
         """`size` is the bytes that it holds on the device."""
 
     def run(self, x: Tensor) -> Any:
-        self._replay, self._needs_gradient, self._input = Replay(x.device), x.requires_grad, [x.detach()]
+        self._state, self._needs_gradient, self._input = ForwardState(x.device), x.requires_grad, [x.detach()]
         version = version_of(x)
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), remembering(self._note):
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), remembering(self._remember):
             output = self._function(x)
         if version_of(x) != version:
             raise TrainboostError(_DIFFERS)
@@ -57,37 +58,38 @@ class Frame:
         return output
 
     @property
-    def has_memos(self) -> bool:
-        return any(isinstance(each, Tensor) for memo in self._memos for each in memo)
+    def has_attention(self) -> bool:
+        return any(isinstance(each, Tensor) for outputs in self._attention for each in outputs)
 
     @property
     def has_input(self) -> bool:
         return any(isinstance(each, Tensor) for each in self._input)
 
-    def release(self) -> None:
+    def drop_activations(self) -> None:
         """Keep only the input and attention's output."""
         for saved in self._live():
             saved.tensor = None if saved.is_activation else saved.tensor
-        self.is_whole = False
+        self.has_activations = False
         self._count()
 
-    def forget_memos(self) -> None:
-        self._memos = []
+    def drop_attention(self) -> None:
+        self._attention = []
         self._count()
 
     def offload(self, store: Store) -> None:
-        for kept in (self._input, *self._memos):
+        for kept in (self._input, *self._attention):
             kept[:] = [store.put(each) if isinstance(each, Tensor) else each for each in kept]
         self._count()
 
     def prefetch(self) -> None:
-        for each in (each for kept in (self._input, *self._memos) for each in kept):
+        for each in (each for kept in (self._input, *self._attention) for each in kept):
             if not isinstance(each, Tensor):
                 each.prefetch()
 
     def recompute(self) -> None:
-        """A layer may leave tensors in its arguments, as Gemma 4's do, so their graph must not lead back to those."""
-        waiting, memos, total = iter(enumerate(self._saved, 1)), self._memos, len(self._saved)
+        """Runs the layer again, and gives each dropped tensor back to autograd."""
+        waiting, attention, total = iter(enumerate(self._saved, 1)), self._attention, len(self._saved)
+        # Gemma 4's layers store tensors in their arguments, so to hold those any longer would make a reference cycle.
         function = vars(self).pop("_function")
         x = _fetched(self._input)[0].detach().requires_grad_(self._needs_gradient)
 
@@ -98,16 +100,16 @@ class Frame:
                     raise TrainboostError(_DIFFERS)
                 saved.tensor = tensor.detach()
             if count == total:
-                raise _Done
+                raise _StopRecomputing
 
         def recall(compute: Callable[[], Tensors]) -> Tensors:
-            return tuple(each.detach() for each in _fetched(memos.pop(0))) if memos else compute()
+            return tuple(each.detach() for each in _fetched(attention.pop(0))) if attention else compute()
 
-        self._input, self._memos = [], []
+        self._input, self._attention = [], []
         self._on_recompute(self)
         with (
-            suppress(_Done),
-            self._replay.again(),
+            suppress(_StopRecomputing),
+            self._state.restore(),
             torch.autograd.graph.saved_tensors_hooks(pack, _unpack),
             remembering(recall),
         ):
@@ -115,21 +117,21 @@ class Frame:
             raise TrainboostError(_DIFFERS)
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        is_activation = is_plain_tensor(tensor) and tensor.untyped_storage().data_ptr() not in self._lasting
+        is_activation = is_plain_tensor(tensor) and tensor.untyped_storage().data_ptr() not in self._persistent
         saved = _Saved(self, tensor, is_activation)
         self._saved.append(weakref.ref(saved))
         return saved
 
-    def _note(self, compute: Callable[[], Tensors]) -> Tensors:
+    def _remember(self, compute: Callable[[], Tensors]) -> Tensors:
         results = compute()
-        self._memos.append([each.detach() for each in results])
+        self._attention.append([each.detach() for each in results])
         return results
 
     def _live(self) -> list[_Saved]:
         return [saved for reference in self._saved if (saved := reference()) is not None]
 
     def _count(self) -> None:
-        held = [*self._input, *(each for memo in self._memos for each in memo)]
+        held = [*self._input, *(each for outputs in self._attention for each in outputs)]
         tensors = [*held, *(saved.tensor for saved in self._live() if saved.is_activation)]
         storages = (each.untyped_storage() for each in tensors if isinstance(each, Tensor))
         self.size = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
@@ -137,7 +139,7 @@ class Frame:
 
 def _unpack(saved: _Saved) -> Tensor:
     if saved.tensor is None:
-        saved.frame.recompute()
+        saved.checkpoint.recompute()
     assert saved.tensor is not None
     return saved.tensor
 

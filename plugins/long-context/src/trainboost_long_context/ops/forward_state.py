@@ -1,4 +1,4 @@
-"""Runs code again as it first ran: with the same random numbers, and under the same autocast."""
+"""The random state and autocast of a forward pass, so that its recomputation runs as it did."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 
-class Replay:
+class ForwardState:
     def __init__(self, device: torch.device) -> None:
         self._kind, self._devices = device.type, [] if device.type == "cpu" else [device]
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -14,7 +14,7 @@ class Replay:
         self._states = [torch.get_device_module(each).get_rng_state(each) for each in self._devices]
 
     @contextmanager
-    def again(self) -> Iterator[None]:
+    def restore(self) -> Iterator[None]:
         with (
             torch.random.fork_rng(self._devices, device_type=self._kind if self._devices else "cuda"),
             torch.autocast(self._kind, *self._autocast),
