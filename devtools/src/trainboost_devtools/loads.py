@@ -114,9 +114,12 @@ def _bytes_by_place(assembly: str) -> dict[str, Counter[str]]:
         for n, name in re.findall(r'\.file\s+(\d+)\s+(?:"[^"]*"\s+)??"([^"]*)"\s*$', assembly, re.MULTILINE)
     }
     moved: dict[str, Counter[str]] = defaultdict(Counter)
-    place = ""
+    place, is_inline = "", False
     for line in assembly.splitlines():
-        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
+        if "inline asm" in line:
+            is_inline = "begin" in line
+        # Triton 3.9 numbers the lines of inline assembly as if each were a further line of the source.
+        elif not is_inline and (found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line)):
             place = f"{files.get(found[1])}:{found[2]}"
         elif size := _loaded_bytes(line):
             moved[place].update(
