@@ -17,6 +17,7 @@ _TOOLS = ("build", "cibuildwheel", "cmake", "dumb-pypi", "hatchling", "ninja", "
 
 
 def members() -> list[Path]:
+    """Every package. devtools is only for tests, and is never released."""
     return [*released_members(), ROOT / "devtools"]
 
 
@@ -67,7 +68,8 @@ def set_up_other(requirements: list[str], packages: list[Path]) -> Path:
         print(f"Installing {', '.join(requirements)} into {folder}.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         run(python, *_INSTALL[1:], *requirements)
-        run(python, *_INSTALL[1:], "--no-deps", *(f"--editable={each}" for each in packages))
+        if packages:
+            run(python, *_INSTALL[1:], "--no-deps", *(f"--editable={each}" for each in packages))
         stamp.write_text(digest)
     return python
 
@@ -91,9 +93,8 @@ def set_up_oracles() -> None:
             pins,
             BUILD_CUDA_EXT="0",
         )
-        if (
-            pins.stem == "auto_gptq"
-        ):  # this file fails on transformers 5, but the quantiser and the layers run without it
+        if pins.stem == "auto_gptq":
+            # This file fails on transformers 5, but the quantiser and the layers run without it.
             (folder / "auto_gptq/__init__.py").write_text("")
         stamp.write_text(digest)
     _set_up_llama_cpp(VENV / "oracles/llama.cpp")

@@ -24,11 +24,25 @@ from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(path for pattern in ("*.md", "*/*.md", "plugins/*/*.md") for path in ROOT.glob(pattern))
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def links(page):
+    """The path and the anchor of each link within the repository."""
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
+def commands(page):
+    """The words of each `trainboost` command that the page shows."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("trainboost ")]
+
+
+def each_page_with(find):
+    return pytest.mark.parametrize("page", [*filter(find, PAGES)], ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def offered_plugins():
@@ -36,9 +50,17 @@ def offered_plugins():
     return [plugin for plugin in installed_plugins() if plugin.package in extras]
 
 
-@each_page
+def test_there_are_links_and_flags_to_check():
+    for name in ("README.md", "CONTRIBUTING.md", "devtools/README.md", "docs/commands.md", "docs/tutorial.md"):
+        assert ROOT / name in PAGES
+        assert any(anchor for _, anchor in links(ROOT / name)), name
+    for name in ("README.md", "docs/commands.md", "docs/tutorial.md"):
+        assert any(word.startswith("--") for words in commands(ROOT / name) for word in words), name
+
+
+@each_page_with(links)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
@@ -46,25 +68,20 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
 
 
-@each_page
+@each_page_with(commands)
 def test_commands_have_the_flags_that_they_are_shown_with(page, monkeypatch):
     def give_flags(parser, *args):
         raise argparse.ArgumentTypeError(parser._option_string_actions)
 
     monkeypatch.setattr(Parser, "parse_known_args", give_flags)
     monkeypatch.setenv("TRAINBOOST_DEBUG", "1")
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if line.startswith("trainboost "):
-            _, name, *words = shlex.split(line, comments=True)
-            with pytest.raises(argparse.ArgumentTypeError) as found:
-                main([name])
-            known = {*found.value.args[0]}
-            known |= (
-                {*trl_parser(name if name in SUMMARIES else "sft")._option_string_actions}
-                if "--help_all" in known
-                else set()
-            )
-            assert {word for word in words if word.startswith("--")} <= known
+    for _, name, *words in commands(page):
+        with pytest.raises(argparse.ArgumentTypeError) as found:
+            main([name])
+        known = {*found.value.args[0]}
+        if "--help_all" in known:
+            known |= {*trl_parser(name if name in SUMMARIES else "sft")._option_string_actions}
+        assert {word for word in words if word.startswith("--")} <= known
 
 
 def test_the_schema_and_the_reference_are_those_of_the_option_models():
@@ -72,7 +89,9 @@ def test_the_schema_and_the_reference_are_those_of_the_option_models():
     assert json.loads((ROOT / "docs/schema.json").read_text()) == schema, "write `trainboost plugins --schema` to it"
     (reference,) = map(yaml.safe_load, blocks(ROOT / "docs/configuration.md", "yaml"))
     page = (ROOT / "docs/configuration.md").read_text()
-    for plugin in (each for each in offered_plugins() if each.plugin.options_class):
+    with_options = [each for each in offered_plugins() if each.plugin.options_class]
+    assert with_options
+    for plugin in with_options:
         section = reference["plugins"]
         for key in plugin.configuration_paths[0].split("."):
             section = section[key]
@@ -90,7 +109,9 @@ def test_the_command_knows_the_variants_that_are_built():
 
 def test_every_dependency_is_listed_with_its_licence():
     page = (ROOT / "docs/install.md").read_text()
-    for path in (*ROOT.glob("*/pyproject.toml"), *ROOT.glob("plugins/*/pyproject.toml")):
+    paths = {*ROOT.glob("*/pyproject.toml"), *ROOT.glob("plugins/*/pyproject.toml")}
+    assert ROOT / "cli/pyproject.toml" in paths
+    for path in paths:
         project = tomllib.loads(path.read_text())["project"]
         extras = [each for group in project.get("optional-dependencies", {}).values() for each in group]
         for name in (re.match(r"[\w-]+", each)[0] for each in (*project["dependencies"], *extras)):

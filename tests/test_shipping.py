@@ -257,7 +257,15 @@ def test_a_change_selects_the_packages_that_it_may_break(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     affected = runpy.run_path(str(ROOT / "wheels/matrix.py"))["affected"]
     assert affected(["cli/src/a.py", "docs/commands.md", "plugins/distributed/README.md"]) == ["cli"]
-    assert len(affected(["requirements.txt"])) == len(json.loads(tool("matrix", "tests", "0" * 40))) == len(FOLDERS)
+    everything = json.loads(tool("matrix", "tests", "0" * 40))
+    assert everything == [folder.relative_to(ROOT).as_posix() for folder in (*FOLDERS, ROOT / "devtools")]
+    assert affected(["requirements.txt"]) == affected(["devtools/src/a.py"]) == everything
+
+
+def test_devtools_is_never_released_and_no_release_needs_it():
+    assert "names no package" in tool("matrix", "wheels", "trainboost-devtools-v0.1.0", fails=True)
+    assert {each["package"] for each in json.loads(tool("matrix", "wheels"))} == set(NAMES)
+    assert "devtools" not in json.dumps([*PROJECTS.values()])
 
 
 def test_cibuildwheel_takes_its_settings():
@@ -285,6 +293,7 @@ def test_a_new_plugin_installs_and_passes_its_tests_and_checks(dist, tmp_path):
     environment.pip(
         "install", "--no-index", "--no-build-isolation", "--find-links", dist, tmp_path / "plugins/fast-act"
     )
+    environment.pip("install", "--no-index", "--no-build-isolation", "--no-deps", ROOT / "devtools")  # for the tests
     assert " passed" in run(environment.python, "-m", "pytest", "plugins/fast-act", cwd=tmp_path)
     for check in (["check"], ["format", "--check"]):
         run(sys.executable, "-m", "ruff", *check, "plugins", cwd=tmp_path)

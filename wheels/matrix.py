@@ -12,7 +12,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "scripts"))
 
-from workspace import released_members  # noqa: E402
+from workspace import members, released_members  # noqa: E402
 
 VARIANTS: dict[str, Any] = tomllib.loads((ROOT / "wheels/matrix.toml").read_text())
 
@@ -41,11 +41,11 @@ def packages() -> dict[str, Package]:
 
 
 def affected(paths: list[str]) -> list[str]:
-    """The folders of the packages whose tests these changed files may break."""
-    folders = [each.folder.relative_to(ROOT).as_posix() for each in packages().values()]
+    """The folders of the packages whose tests these changed files may break. Every package's tests use devtools."""
+    folders = [each.relative_to(ROOT).as_posix() for each in members()]
     code = [path for path in paths if not path.endswith(".md") and not path.startswith(("docs/", "tests/"))]
     owners = {next((each for each in folders if path.startswith(f"{each}/")), "framework") for path in code}
-    return folders if owners & {"framework", "kit"} else [each for each in folders if each in owners]
+    return folders if owners & {"framework", "kit", "devtools"} else [each for each in folders if each in owners]
 
 
 def builds(tag: str | None) -> list[dict[str, str]]:
