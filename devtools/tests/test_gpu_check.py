@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import warnings
 from collections import Counter
@@ -22,11 +24,13 @@ from trainboost_devtools.gpu_check.profiling import time_waited
 from trainboost_devtools.gpu_check.results import Journal, Result
 from trainboost_devtools.gpu_check.scheduler import Limits, Scheduler
 from trainboost_kit.testing.models import padded_batch, random_examples
+from trainboost_kit.testing.parity import assert_parity
 
 pytest.importorskip("triton")
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 PACKAGES = ["trainboost_fused_ops", "trainboost_moe", "trainboost_padding_free", "trainboost_peft"]
+OLDEST = ["torch==2.11.*", "triton==3.6.*", "transformers==5.17.*", "peft==0.22.*", "accelerate==1.16.*"]
 
 # Takes the real worker's place, with no torch to import, and acts as its checks' names say.
 WORKER = """
@@ -196,10 +200,10 @@ def test_a_dry_run_needs_no_trl_or_datasets_and_goes_on_where_it_stopped(tmp_pat
     assert main(PACKAGES, [*flags, "--seconds", "0", "--rows", "3"]) == 1
 
 
-def model_check(folder):
+def model_check(folder, **options):
     from trainboost_devtools.gpu_check.whole_models import check_gradients
 
-    return check_gradients(settings(folder))
+    return check_gradients(settings(folder), **options)
 
 
 @pytest.mark.pretend_gpu(triton="off")
@@ -241,6 +245,40 @@ def test_the_model_check_passes_and_then_finds_one_gradient_that_is_a_tenth_off(
 
 @pytest.mark.slow
 @pytest.mark.pretend_gpu
+@pytest.mark.parametrize("name", ["qwen3.5 LoRA", "qwen3.5 LoRA float32", "llama LoRA long rows", "MoE LoRA long rows"])
+def test_the_checks_of_recurrent_layers_and_long_rows_pass(tmp_path, name):
+    assert (result := model_check(tmp_path, **planned(name).checks[0].arguments)).status == "passed", result
+
+
+def planned(name):
+    return next(task for task in plan.tasks(PACKAGES, ["models"], []) if task.checks[0].name == f"check {name}")
+
+
+def test_a_long_rows_truth_is_stocks_and_runs_no_sdpa(tmp_path, monkeypatch):
+    from trainboost_devtools.gpu_check.whole_models import Variant
+
+    variant = Variant(settings(tmp_path, "cpu"), long_rows=True)
+    stock = variant.gradients(variant.stock(torch.float32), torch.float32)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert_parity(variant.truth(), stock)
+
+
+@pytest.mark.slow
+def test_a_long_rows_truth_fits_in_the_memory_that_it_is_scheduled_with(tmp_path, monkeypatch):
+    from trainboost_devtools.dry_run import dry_run
+    from trainboost_devtools.gpu_check.whole_models import Variant
+
+    variant = Variant(replace(settings(tmp_path, "cpu"), small=False), long_rows=True)
+    model = variant.stock(torch.float32)
+    monkeypatch.setattr(Variant, "stock", lambda *args: model)
+    with dry_run() as run:
+        run.adopt(model)
+        variant.truth()
+    assert 0.5 < run.peak_bytes / 2**30 / planned("llama LoRA long rows").gib < 1
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
 def test_the_waits_of_a_warm_step_are_counted(tmp_path):
     from trainboost_devtools.gpu_check.capture import check_waits
 
@@ -269,21 +307,20 @@ def test_an_idle_patch_a_fallback_a_reference_and_a_warning_are_failures():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_bundle_runs_beside_nothing_but_the_oldest_versions(tmp_path):
-    python = os.environ.get("BARE_PYTHON")
-    if not python:
-        pytest.skip("Set BARE_PYTHON to a Python 3.12 with only torch 2.11, transformers 5.17, PEFT and accelerate.")
-    bundle = tmp_path / "bundle.tar.gz"
-    subprocess.run([sys.executable, SCRIPT, "--bundle", bundle], check=True)
+    python = runpy.run_path(str(SCRIPT.with_name("workspace.py")))["set_up_other"](OLDEST, [])
+    bundle, version = tmp_path / "bundle.tar.gz", sysconfig.get_python_version()
+    subprocess.run([sys.executable, SCRIPT, "--bundle", bundle, "--python", version], check=True)
     assert bundle.stat().st_size < 60 << 20
     with tarfile.open(bundle) as archive:
         archive.extractall(tmp_path, filter="data")
     assert {"pydantic", "pydantic_core", "bitsandbytes"} < {path.name for path in tmp_path.glob("gpu-check/packages/*")}
-    only = ["models llama NF4", "steps LoRA 1B ours", "steps LoRA 1B stock", "time swiglu"]
+    only = ["models llama NF4", "steps LoRA 1B ours", "steps LoRA 1B stock", "time swiglu", "check recurrent"]
     flags = ["--small", "--timeout", "1500", "--seconds", "3000", "--json", "found.json", "--skip", "compiled"]
     command = [python, "-m", "trainboost_devtools.pretend_gpu", "gpu-check", *flags, "--only", *only]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "gpu-check/packages")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "4 checks held" in done.stdout
+    assert "10 checks held" in done.stdout
     assert "Liger ran" in done.stdout
-    assert "torch 2.11" in json.loads((tmp_path / "found.json").read_text())["machine"]
+    machine = json.loads((tmp_path / "found.json").read_text())["machine"]
+    assert re.search(r"torch 2\.11\.\S+ triton 3\.6\.\S+ transformers 5\.17\.", machine), machine

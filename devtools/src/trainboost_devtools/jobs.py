@@ -15,8 +15,9 @@ from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, Report
 from trainboost_devtools.ranks import on_ranks
+from trainboost_kit.patching.parity import TOLERANCE
 from trainboost_kit.testing.models import padded_batch, random_examples, tiny_tokenizer
-from trainboost_kit.testing.parity import TOLERANCE, assert_parity, dense_twin, load_with, two_steps
+from trainboost_kit.testing.parity import assert_parity, dense_twin, load_with, two_steps
 
 _ARGUMENTS = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_grad_norm": 0.5}
 # Not entropy and accuracy: the trainer averages those over microbatches, whose size the ranks change.

@@ -11,7 +11,7 @@ from shutil import copytree, ignore_patterns
 
 from trainboost_kit.host.files import atomic
 
-PYTHON, PLATFORMS = "3.12", ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
+PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
 
 # These two ask for torch, so pip must not follow what they ask for.
 _WHEELS = (["pydantic>=2.7"], ["--no-deps", "liger-kernel>=0.8,<0.9", "bitsandbytes>=0.50,<0.51"])
@@ -34,7 +34,8 @@ def package_folders(packages: Sequence[str]) -> list[Path]:
     return [Path(str(import_module(name).__file__)).parent for name in names]
 
 
-def write_bundle(path: Path, packages: Sequence[str]) -> int:
+def write_bundle(path: Path, packages: Sequence[str], python: str) -> int:
+    """`python` is the version on the offline machine, which pydantic's wheel must match."""
     if not path.parent.is_dir():
         print(f"gpu-check: there is no folder {path.parent} to write the bundle in.", file=sys.stderr)
         return 2
@@ -42,7 +43,7 @@ def write_bundle(path: Path, packages: Sequence[str]) -> int:
         root = Path(scratch, "gpu-check")
         site = root / "packages"
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-        install += [f"--target={site}", f"--python-version={PYTHON}", "--only-binary=:all:"]
+        install += [f"--target={site}", f"--python-version={python}", "--only-binary=:all:"]
         for wheels in _WHEELS:
             if subprocess.run([*install, *(f"--platform={each}" for each in PLATFORMS), *wheels]).returncode:
                 print(

@@ -25,7 +25,7 @@ from trainboost_devtools.gpu_check.bundle import package_folders, write_bundle
 from trainboost_devtools.gpu_check.plan import Check, CheckSettings, Task
 from trainboost_devtools.gpu_check.results import Journal, Result
 from trainboost_devtools.gpu_check.scheduler import Limits, Scheduler
-from trainboost_kit.host.files import write_whole
+from trainboost_kit.host.files import write_atomic
 
 _VERSIONS = ("torch", "triton", "transformers", "peft", "bitsandbytes", "liger-kernel", "flash-attn", "unsloth")
 _CHECKPOINTS_GIB = 45
@@ -37,7 +37,7 @@ def main(packages: Sequence[str], argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     flags = parser.parse_args(argv)
     if flags.bundle:
-        return write_bundle(flags.bundle, packages)
+        return write_bundle(flags.bundle, packages, flags.python)
     if not flags.dry_run and not flags.list and not torch.cuda.is_available():
         parser.exit(2, "gpu-check: torch sees no GPU. Add --dry-run to rehearse on the CPU.\n")
     if flags.unsloth and not (flags.unsloth / "unsloth").is_dir():
@@ -60,12 +60,12 @@ def main(packages: Sequence[str], argv: Sequence[str] | None = None) -> int:
     missing = Result("NOT RUN", "out of time; run the same command again to go on")
     results = table.compared({check.name: journal.results.get(check.name, missing) for check in checks})
     report = table.markdown(machine, flags.rows, flags.length, checks, results)
-    write_whole(flags.output / "report.md", report)
+    write_atomic(flags.output / "report.md", report)
     print(f"\n{report}")
     if flags.json:
         texts = {name: str(result) for name, result in results.items()}
         figures = {name: result.figures for name, result in results.items() if result.figures}
-        write_whole(flags.json, json.dumps({"machine": machine, "results": texts, "figures": figures}, indent=2))
+        write_atomic(flags.json, json.dumps({"machine": machine, "results": texts, "figures": figures}, indent=2))
     return int(any(result.status in ("FAILED", "NOT RUN") for result in results.values()))
 
 
@@ -87,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--small", action="store_true", help="use tiny shapes; their timings mean nothing")
     add("--dry-run", action="store_true", help="rehearse on a CPU, with tiny shapes")
     add("--bundle", type=Path, metavar="FILE", help="write an archive that runs on an offline machine, and stop")
+    add("--python", default="3.12", metavar="VERSION", help="that machine's Python (default: %(default)s)")
     return parser
 
 

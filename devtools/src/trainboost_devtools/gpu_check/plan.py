@@ -15,6 +15,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llama NF4": {"nf4": True},
     "llama LoRA checkpointing": {"checkpointing": True},
     "llama LoRA long rows": {"long_rows": True},
+    "qwen3.5 LoRA": {"family": "qwen3_5_text", "slow_decay": True},
     "qwen3.5 LoRA float32": {"family": "qwen3_5_text", "dtype": "float32"},
     "gemma2 full": {"family": "gemma2", "lora": False},
     "gpt-oss LoRA": {"family": "gpt_oss"},
@@ -24,6 +25,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "llama LoRA float16": {"dtype": "float16"},
     "llama LoRA float32": {"dtype": "float32"},
 }
+_LONG_ROWS_GIB = 14  # stock's activations in float32
 _CASES_IN_A_PROCESS = 4
 
 
@@ -86,7 +88,8 @@ def tasks(packages: Sequence[str], only: Sequence[str], skip: Sequence[str]) -> 
 
 def _model_tasks() -> Iterator[Task]:
     for name, options in _MODELS.items():
-        yield Task([Check("models", f"check {name}", "whole_models:check_gradients", options)])
+        check = Check("models", f"check {name}", "whole_models:check_gradients", options)
+        yield Task([check], _LONG_ROWS_GIB if options.get("long_rows") else 1)
     for name, family in (("llama", "llama"), ("MoE", "qwen3_moe")):
         waits = Check("models", f"check {name} host waits", "capture:check_waits", {"family": family})
         yield Task([waits, Check("models", f"check {name} CUDA graph", "capture:check_capture", {"family": family})])

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch import Tensor, nn
+from transformers import AttentionInterface
 
 from trainboost import AccelerationFramework
+from trainboost_devtools.gpu_check.blockwise import blockwise_attention
 from trainboost_devtools.gpu_check.hosting import backends_used, new_framework, slow_paths, strictly
 from trainboost_devtools.gpu_check.plan import CheckSettings
 from trainboost_devtools.gpu_check.results import Result, verdict
@@ -18,9 +20,9 @@ from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.footprint import Footprint, Step
-from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
+from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR, TOLERANCE, relative_errors
+from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import MIXTURES, enable_checkpointing, lora_config, padded_batch, tiny_model
-from trainboost_kit.testing.parity import TOLERANCE, relative_errors
 
 _EXPERTS, _CHOICES = 8, 2
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -45,6 +47,12 @@ class Variant:
     compiled: bool = False
     long_rows: bool = False
     """Near the least activation budget, where layers are recomputed in tiles and their inputs go to the host."""
+    slow_decay: bool = False
+    """A recurrent state keeps about 90% of itself at each token, where random weights would keep about 0.001%.
+
+    With those, the decay's gradient comes from one or two tokens. Its error in 16 bits is then a few roundings that
+    don't average out, and may be twice stock's or half of it by luck.
+    """
 
     @property
     def precision(self) -> torch.dtype:
@@ -57,6 +65,14 @@ class Variant:
         if self.nf4:
             _round_to_nf4(model)
         return self._adapted(model)
+
+    def truth(self) -> dict[str, Tensor]:
+        """Stock's gradients in float32."""
+        model = self.stock(torch.float32)
+        if self.long_rows:
+            AttentionInterface.register("blockwise", blockwise_attention)
+            model.set_attn_implementation("blockwise")
+        return self.gradients(model, torch.float32)
 
     def ours(self) -> tuple[Any, AccelerationFramework]:
         framework = new_framework(self.settings, is_mixture=self.family in MIXTURES, nf4=self.nf4)
@@ -117,6 +133,8 @@ class Variant:
         model = tiny_model(self.family, dtype=self.precision, **shape)
         if self.family in MIXTURES:
             _fix_routes(model)
+        if self.slow_decay:
+            model.model.layers[0].linear_attn.dt_bias.data.sub_(5)
         return model
 
     def _adapted(self, model: Model) -> Any:
@@ -136,7 +154,7 @@ class Variant:
 def check_gradients(settings: CheckSettings, **options: Any) -> Result:
     variant = Variant(settings, **options)
     dtype = variant.precision
-    truth = variant.gradients(variant.stock(torch.float32), torch.float32)
+    truth = variant.truth()
     with strictly() as problems:
         model, framework = variant.ours()
         if variant.compiled:

@@ -37,7 +37,7 @@ class Binary:
     def run(self, x: int, y: int, z: int, *rest: Any) -> None:
         for each in counts.OPEN:
             each.triton[self.name] += 1
-        if max(y, z) > 65535:
+        if x >= 2**31 or max(y, z) > 65535:
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
         if State.machine.triton != "stub":
             self._interpret((x, y, z), rest[6:])  # after the stream, the function, two metadata and two hooks
