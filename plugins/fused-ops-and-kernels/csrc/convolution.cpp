@@ -1,7 +1,7 @@
 // See ops/convolution.py for the definition. `filters` has a row for each tap, and then the bias.
 #include "matrix.h"
 
-constexpr int64_t kChannels = 512;  // that are taken at once
+constexpr int64_t kChannels = 512;  // channels that are taken at once
 
 VECTORISED void add_product(float* out, const float* left, const float* right, int64_t count) {
 #pragma omp simd
@@ -30,8 +30,8 @@ static void convolve(float* sums, const Matrix& x, Block filters, const int32_t*
   }
 }
 
-EXPORT void convolution_forward(const Matrix& out, const Matrix& x, float* filters, const int32_t* taps, int64_t width,
-                                int64_t has_silu, int64_t threads) {
+EXPORTED(void, convolution_forward, const Matrix& out, const Matrix& x, float* filters, const int32_t* taps,
+         int64_t width, int64_t has_silu, int64_t threads) {
   for_each_row(out.rows, out.columns, threads, [&](int64_t t) {
     Scratch scratch;
     const Block sums = out.row(t).target(scratch);
@@ -42,8 +42,8 @@ EXPORT void convolution_forward(const Matrix& out, const Matrix& x, float* filte
 }
 
 // A thread takes all the tokens of some channels, since branches add to the rows of their prefix.
-EXPORT void convolution_backward(float* grad_x, float* grad_filters, const Matrix& grad, const Matrix& x, float* filters,
-                                 const int32_t* taps, int64_t width, int64_t has_silu, int64_t threads) {
+EXPORTED(void, convolution_backward, float* grad_x, float* grad_filters, const Matrix& grad, const Matrix& x,
+         float* filters, const int32_t* taps, int64_t width, int64_t has_silu, int64_t threads) {
   for_each_row(parts_of(x.columns, kChannels), grad.rows * kChannels, threads, [&](int64_t part) {
     const int64_t first = part * kChannels;
     const Matrix inputs = x.part(0, x.rows, first, kChannels);

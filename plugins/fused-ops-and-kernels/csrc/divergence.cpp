@@ -9,7 +9,7 @@ INLINE float log1p_of(float x) {
   return 2 * t * series;
 }
 
-// Gives the sum of a block's terms. Each `pull` is the student's probability times the slope with respect to it, and
+// Returns the sum of a block's terms. Each `pull` is the student's probability times the slope with respect to it, and
 // `masses` are those probabilities.
 INLINE float add_terms(float* pulls, float* masses, const float* student, const float* teacher, int64_t count,
                        float student_total, float teacher_total, float beta) {
@@ -69,9 +69,9 @@ VECTORISED float divergence_row(float* student, const float* teacher, int64_t vo
 }
 
 // The logits are float32. `log_totals` is [rows, 2], and `weights` may be null.
-EXPORT void divergence(float* out, const Matrix& student, const Matrix& teacher, const float* log_totals,
-                       const float* weights, float beta, float scale, float softcap, float teacher_scale,
-                       float teacher_softcap, int64_t threads) {
+EXPORTED(void, divergence, float* out, const Matrix& student, const Matrix& teacher, const float* log_totals,
+         const float* weights, float beta, float scale, float softcap, float teacher_scale, float teacher_softcap,
+         int64_t threads) {
   for_each_row(student.rows, student.columns, threads, [&](int64_t row) {
     out[row] = divergence_row(reinterpret_cast<float*>(student.at(row)), reinterpret_cast<float*>(teacher.at(row)),
                               student.columns, log_totals + 2 * row, weights ? weights + row : nullptr, beta,

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kWords = 624, kLag = 397;
 
-// How `Generator.get_state()` begins. `left - 1` words are still unused.
+// The first fields of `Generator.get_state()`. `left - 1` words are still unused.
 struct State {
   uint64_t seed;
   int32_t left, is_seeded;
@@ -69,7 +69,7 @@ VECTORISED void fill(uint8_t* __restrict keep, int64_t count, int64_t bound, Sta
 
 }  // namespace
 
-// Each is true with probability `bound / 2^53`.
-EXPORT void bernoulli(uint8_t* keep, int64_t count, int64_t bound, State* state, int64_t) {
+// Each element of `keep` is true with probability `bound / 2^53`.
+EXPORTED(void, bernoulli, uint8_t* keep, int64_t count, int64_t bound, State* state, int64_t) {
   fill(keep, count, bound, *state);
 }

@@ -1,5 +1,5 @@
 // See ops/gated.py for the definition and the gradient, and ops/lora_mlp.py for the kernels that add LoRA's updates.
-#include "thin_products.h"
+#include "lora_products.h"
 
 // Both activations are x * sigmoid(x * (linear + cubic * x^2)).
 struct Activation {
@@ -19,11 +19,11 @@ VECTORISED void backward_row(float* grad_gate, float* grad_up, float* hidden, co
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     const float x = gate[i], upstream = grad[i], other = up[i];
-    const float open = sigmoid_of(x * (act.linear + act.cubic * x * x));
-    const float slope = open + x * open * (1.0f - open) * (act.linear + 3.0f * act.cubic * x * x);
+    const float sigmoid = sigmoid_of(x * (act.linear + act.cubic * x * x));
+    const float slope = sigmoid + x * sigmoid * (1.0f - sigmoid) * (act.linear + 3.0f * act.cubic * x * x);
     grad_gate[i] = upstream * other * slope;
-    grad_up[i] = upstream * x * open;
-    hidden[i] = x * open * other;
+    grad_up[i] = upstream * x * sigmoid;
+    hidden[i] = x * sigmoid * other;
   }
 }
 
@@ -44,16 +44,16 @@ static void backward_tile(const Matrix& grad_gate, const Matrix& grad_up, const 
   if (hidden.data) hidden.write(third);
 }
 
-EXPORT void gated_forward(const Matrix& out, const Matrix& gate, const Matrix& up, float linear, float cubic,
-                          int64_t threads) {
+EXPORTED(void, gated_forward, const Matrix& out, const Matrix& gate, const Matrix& up, float linear, float cubic,
+         int64_t threads) {
   for_each_row(out.rows, out.columns, threads, [&](int64_t i) {
     Scratch scratch;
     forward_tile(out.row(i), gate.row(i).read(scratch), up.row(i).read(scratch), {linear, cubic}, scratch);
   });
 }
 
-EXPORT void gated_backward(const Matrix& grad_gate, const Matrix& grad_up, const Matrix& grad, const Matrix& gate,
-                           const Matrix& up, float linear, float cubic, int64_t threads) {
+EXPORTED(void, gated_backward, const Matrix& grad_gate, const Matrix& grad_up, const Matrix& grad, const Matrix& gate,
+         const Matrix& up, float linear, float cubic, int64_t threads) {
   for_each_row(grad.rows, grad.columns, threads, [&](int64_t i) {
     Scratch scratch;
     backward_tile(grad_gate.row(i), grad_up.row(i), {}, grad.row(i).read(scratch), gate.row(i).read(scratch),
@@ -61,11 +61,12 @@ EXPORT void gated_backward(const Matrix& grad_gate, const Matrix& grad_up, const
   });
 }
 
-// `bases`, `thins` and `lora_bs` hold the gate's, then up's.
-EXPORT void lora_gated_forward(const Matrix& out, const Matrix* bases, const Matrix* thins, const Matrix* lora_bs,
-                               float linear, float cubic, int64_t threads) {
+// `bases`, `low_ranks` and `lora_bs` hold the gate's, then up's.
+EXPORTED(void, lora_gated_forward, const Matrix& out, const Matrix* bases, const Matrix* low_ranks,
+         const Matrix* lora_bs, float linear, float cubic, int64_t threads) {
   Scratch shared;
-  const Update gate = Update::with_b(shared, thins[0], lora_bs[0]), up = Update::with_b(shared, thins[1], lora_bs[1]);
+  const Update gate = Update::with_b(shared, low_ranks[0], lora_bs[0]);
+  const Update up = Update::with_b(shared, low_ranks[1], lora_bs[1]);
   for_each_tile(out, threads, [&](Tile tile, Scratch& scratch) {
     forward_tile(tile.of(out), gate.plus(tile.of(bases[0]), tile, scratch), up.plus(tile.of(bases[1]), tile, scratch),
                  {linear, cubic}, scratch);
@@ -73,12 +74,13 @@ EXPORT void lora_gated_forward(const Matrix& out, const Matrix* bases, const Mat
 }
 
 // The gate's gradient replaces `grad`.
-EXPORT void lora_gated_backward(const Matrix& grad, const Matrix& grad_up, const Matrix& hidden, const Matrix& grad_thin,
-                                const Matrix& keep, const Matrix& lora_a, const Matrix* bases, const Matrix* thins,
-                                const Matrix* lora_bs, float linear, float cubic, int64_t threads) {
+EXPORTED(void, lora_gated_backward, const Matrix& grad, const Matrix& grad_up, const Matrix& hidden,
+         const Matrix& grad_low_rank, const Matrix& mask, const Matrix& lora_a, const Matrix* bases,
+         const Matrix* low_ranks, const Matrix* lora_bs, float linear, float cubic, int64_t threads) {
   Scratch shared;
-  const Update gate = Update::with_b(shared, thins[0], lora_bs[0]), up = Update::with_b(shared, thins[1], lora_bs[1]);
-  const Update down = Update::with_a(shared, grad_thin, lora_a, keep);
+  const Update gate = Update::with_b(shared, low_ranks[0], lora_bs[0]);
+  const Update up = Update::with_b(shared, low_ranks[1], lora_bs[1]);
+  const Update down = Update::with_a(shared, grad_low_rank, lora_a, mask);
   for_each_tile(grad, threads, [&](Tile tile, Scratch& scratch) {
     backward_tile(tile.of(grad), tile.of(grad_up), tile.of(hidden), down.plus(tile.of(grad), tile, scratch),
                   gate.plus(tile.of(bases[0]), tile, scratch), up.plus(tile.of(bases[1]), tile, scratch),

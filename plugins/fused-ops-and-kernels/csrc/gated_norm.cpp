@@ -1,7 +1,7 @@
 // See ops/gated_norm.py for the definition.
 #include "matrix.h"
 
-// Fills `sigmoids` and `inner`, which is what the norm takes, and gives one over its root mean square.
+// Fills `sigmoids` and `inner`, the norm's input, and returns 1 / rms(inner).
 INLINE float prepare(float* sigmoids, float* inner, const float* x, const float* gate, int64_t width, float eps,
                      bool gates_first) {
   float squares = 0;
@@ -44,8 +44,8 @@ VECTORISED void backward_group(float* grad_x, float* grad_gate, float* grad_weig
   }
 }
 
-EXPORT void gated_norm_forward(const Matrix& out, const Matrix& x, const Matrix& gate, const float* weight, int64_t group,
-                               float eps, int64_t gates_first, int64_t threads) {
+EXPORTED(void, gated_norm_forward, const Matrix& out, const Matrix& x, const Matrix& gate, const float* weight,
+         int64_t group, float eps, int64_t gates_first, int64_t threads) {
   for_each_row(x.rows, x.columns, threads, [&](int64_t i) {
     Scratch scratch;
     const Block values = out.row(i).target(scratch);
@@ -58,9 +58,9 @@ EXPORT void gated_norm_forward(const Matrix& out, const Matrix& x, const Matrix&
 }
 
 // Each part of the rows adds into its own row of `partial_sums`, so the result doesn't depend on the thread count.
-EXPORT void gated_norm_backward(const Matrix& grad_x, const Matrix& grad_gate, float* partial_sums, const Matrix& grad,
-                                const Matrix& x, const Matrix& gate, const float* weight, int64_t parts, int64_t group,
-                                float eps, int64_t gates_first, int64_t threads) {
+EXPORTED(void, gated_norm_backward, const Matrix& grad_x, const Matrix& grad_gate, float* partial_sums,
+         const Matrix& grad, const Matrix& x, const Matrix& gate, const float* weight, int64_t parts, int64_t group,
+         float eps, int64_t gates_first, int64_t threads) {
   for_each_row(parts, x.rows * x.columns / parts, threads, [&](int64_t part) {
     Scratch outer;
     float* sums = partial_sums ? partial_sums + part * x.columns : outer.take(x.columns);

@@ -28,8 +28,8 @@ VECTORISED void backward_row(float* grad_x, float* grad_weight, const float* gra
   for (int64_t i = 0; i < width; ++i) grad_weight[i] += grad[i] * x[i] * scale;
 }
 
-EXPORT void rms_norm_forward(const Matrix& out, const Matrix& x, const Matrix& weight, float eps, float offset,
-                             int64_t threads) {
+EXPORTED(void, rms_norm_forward, const Matrix& out, const Matrix& x, const Matrix& weight, float eps, float offset,
+         int64_t threads) {
   Scratch shared;
   const float* weights = weight.read(shared).data;
   for_each_row(x.rows, x.columns, threads, [&](int64_t i) {
@@ -41,8 +41,8 @@ EXPORT void rms_norm_forward(const Matrix& out, const Matrix& x, const Matrix& w
 }
 
 // Each group of rows adds into its own row of `partial_sums`, so the result doesn't depend on the thread count.
-EXPORT void rms_norm_backward(const Matrix& grad_x, float* partial_sums, const Matrix& grad, const Matrix& x,
-                              const Matrix& weight, int64_t groups, float eps, float offset, int64_t threads) {
+EXPORTED(void, rms_norm_backward, const Matrix& grad_x, float* partial_sums, const Matrix& grad, const Matrix& x,
+         const Matrix& weight, int64_t groups, float eps, float offset, int64_t threads) {
   Scratch shared;
   const float* weights = weight.read(shared).data;
   for_each_row(groups, x.rows * x.columns / groups, threads, [&](int64_t group) {

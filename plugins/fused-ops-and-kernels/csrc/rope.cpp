@@ -20,8 +20,8 @@ VECTORISED void rotate_token(Block outs, Block xs, const float* cos, const float
 
 // `out` is [batch * tokens * heads, width], and `first` is the first token's [heads, width].
 // `cos` and `sin` have a row for each token, of one sample or of them all.
-EXPORT void rope(const Matrix& out, const Matrix& first, int64_t batch_stride, int64_t token_stride, const Matrix& cos,
-                 const Matrix& sin, int64_t tokens, int64_t transposed, int64_t threads) {
+EXPORTED(void, rope, const Matrix& out, const Matrix& first, int64_t batch_stride, int64_t token_stride,
+         const Matrix& cos, const Matrix& sin, int64_t tokens, int64_t transposed, int64_t threads) {
   const int64_t heads = first.rows, width = first.columns;
   for_each_row(out.rows / heads, heads * width, threads, [&](int64_t row) {
     Scratch scratch;

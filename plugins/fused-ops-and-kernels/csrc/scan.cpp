@@ -172,7 +172,7 @@ static void backward_chunk(Chunk& c, const Matrix* grads, float* grad_g, float* 
   multiply(grad_r, transposed(c.scores), panels_of(grad), n, values, n, true);
   if (c.problem.is_delta) solve(grad_r, c.gram, c.beta, n, values, true);
 
-  // A sum of g over some tokens adds to `from` at its last token, and takes from it at the one before its first.
+  // The gradient of a sum of g is added to `from` at its last token, and subtracted at the token before its first.
   double from[kChunk] = {};
   float betas[kChunk];
   for (int64_t i = 0; i < keys; ++i) from[n - 1] += c.growth[n - 1] * dot(state[i], grad_state[i], values);
@@ -216,9 +216,9 @@ static void backward_chunk(Chunk& c, const Matrix* grads, float* grad_g, float* 
   for (int64_t i = n - 1; i >= 0; --i) grad_g[c.place(i)] = sum += from[i], grad_beta[c.place(i)] = betas[i];
 }
 
-EXPORT void scan_forward(const Matrix& out, float* ends, const Matrix* vectors, const float* g, const float* beta,
-                         float* initial, const Run* runs, const int32_t* trees, int64_t tree_count, int64_t initial_count,
-                         int64_t heads, int64_t key_heads, int64_t is_delta, int64_t threads) {
+EXPORTED(void, scan_forward, const Matrix& out, float* ends, const Matrix* vectors, const float* g, const float* beta,
+         float* initial, const Run* runs, const int32_t* trees, int64_t tree_count, int64_t initial_count,
+         int64_t heads, int64_t key_heads, int64_t is_delta, int64_t threads) {
   const Problem problem{vectors, g, beta, initial, ends, runs, initial_count, heads, key_heads, is_delta != 0};
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t task = 0; task < tree_count * heads; ++task) {
@@ -231,11 +231,11 @@ EXPORT void scan_forward(const Matrix& out, float* ends, const Matrix* vectors, 
   }
 }
 
-// `grad_states` has every slot, and arrives with the gradients of the ends. `ends` is only room.
-EXPORT void scan_backward(const Matrix* grads, float* grad_g, float* grad_beta, float* grad_states, float* ends,
-                          const Matrix* vectors, const float* g, const float* beta, float* initial, const Run* runs,
-                          const int32_t* trees, int64_t tree_count, int64_t initial_count, int64_t heads,
-                          int64_t key_heads, int64_t is_delta, int64_t threads) {
+// `grad_states` has every slot, and arrives with the gradients of the ends. `ends` is scratch memory.
+EXPORTED(void, scan_backward, const Matrix* grads, float* grad_g, float* grad_beta, float* grad_states, float* ends,
+         const Matrix* vectors, const float* g, const float* beta, float* initial, const Run* runs,
+         const int32_t* trees, int64_t tree_count, int64_t initial_count, int64_t heads, int64_t key_heads,
+         int64_t is_delta, int64_t threads) {
   const Problem problem{vectors, g, beta, initial, ends, runs, initial_count, heads, key_heads, is_delta != 0};
   const int64_t keys = problem.key_width(), values = problem.value_width();
 #pragma omp parallel for schedule(dynamic) num_threads(threads)

@@ -82,9 +82,9 @@ VECTORISED void gradient_row(float* out, const float* logits, int64_t label, flo
   }
 }
 
-EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* mean_logits, float* log_sum_sq_probs,
-                  float* log_total, float* miss, const Matrix& logits, const int64_t* labels, float scale, float softcap,
-                  int64_t threads) {
+EXPORTED(void, score, float* log_probs, float* entropy, bool* is_top1, float* mean_logits, float* log_sum_sq_probs,
+         float* log_total, float* miss, const Matrix& logits, const int64_t* labels, float scale, float softcap,
+         int64_t threads) {
   for_each_row(logits.rows, logits.columns, threads, [&](int64_t row) {
     Scratch scratch;
     Scores found{};
@@ -100,8 +100,8 @@ EXPORT void score(float* log_probs, float* entropy, bool* is_top1, float* mean_l
 }
 
 // `out` may be `logits` itself.
-EXPORT void score_gradient(const Matrix& out, const Matrix& logits, const int64_t* labels, const float* log_total,
-                           const float* miss, const float* weights, float scale, float softcap, int64_t threads) {
+EXPORTED(void, score_gradient, const Matrix& out, const Matrix& logits, const int64_t* labels, const float* log_total,
+         const float* miss, const float* weights, float scale, float softcap, int64_t threads) {
   for_each_row(logits.rows, logits.columns, threads, [&](int64_t row) {
     Scratch scratch;
     const Block values = out.row(row).target(scratch);

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import torch
 from peft import get_peft_model
-from torch.utils.flop_counter import FlopCounterMode
 
 from trainboost_fused_ops.patches import mlp
+from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 
@@ -41,7 +41,7 @@ def compare(fuse, change=lambda model: None, **options):
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
     names = Counter(node.name() for node in seen)
-    return names["LoraProjectionsBackward"], names["LoraMlpBackward"]
+    return names["trainboost_lora_projections_Backward"], names["trainboost_lora_mlp_Backward"]
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
@@ -54,7 +54,7 @@ def test_a_layer_has_three_lora_nodes(fuse, dropout, backend):
     [
         ({"target_modules": ["q_proj", "v_proj", "up_proj"]}, (2, 0)),
         ({"rank_pattern": {"k_proj": 2, "down_proj": 7}}, (7, 0)),
-        ({"bias": "all"}, (0, 0)),
+        ({"bias": "all"}, (7, 0)),
     ],
     ids=["some layers", "unequal ranks", "trained biases"],
 )
@@ -71,7 +71,8 @@ def test_a_hook_on_a_projection_still_runs(fuse, name, nodes):
 
 
 @pytest.mark.parametrize("twist", ["another input", "changed in place", "never read", "no gradient"])
-def test_a_result_is_taken_only_for_the_same_input(fuse, twist):
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_result_is_taken_only_for_the_same_input(fuse, twist, compiled):
     def change(model):
         attention = layer_of(model).self_attn
 
@@ -91,6 +92,10 @@ def test_a_result_is_taken_only_for_the_same_input(fuse, twist):
         attention.__class__ = Twisted
         if not is_stock:
             attention.forward.__self__._rotation.forward = Twisted.forward
+            attention.forward.__self__._rotation.traceable_forward = Twisted.forward
+        if compiled and not is_stock:
+            torch.compiler.reset()
+            attention.compile(backend="aot_eager", fullgraph=True)
 
     compare(fuse, change)
 
@@ -113,23 +118,16 @@ def test_checkpointing_replays_the_masks(fuse, reentrant):
     compare(fuse, checkpoint, lora_dropout=0.3)
 
 
-def test_checkpointing_does_not_recompute_the_last_product(fuse):
-    def flops(checkpointing):
-        model = adapted()
-        model.enable_input_require_grads()
-        if checkpointing:
-            enable_checkpointing(model)
-        fuse(model)
-        loss = model(**BATCH).loss
-        with FlopCounterMode(display=False) as counter:
-            loss.backward()
-        return counter.get_flop_counts()["Global"][torch.ops.aten.addmm]
-
-    layer = layer_of(adapted())
-    recomputed = [*layer.self_attn.children(), layer.mlp.gate_proj, layer.mlp.up_proj]
-    least = 2 * BATCH["input_ids"].numel() * sum(each.weight.numel() for each in recomputed if hasattr(each, "weight"))
-    last = 2 * BATCH["input_ids"].numel() * layer.mlp.down_proj.weight.numel()
-    assert least <= flops(True) - flops(False) < least + last
+def test_checkpointing_does_not_recompute_the_last_product(fuse, monkeypatch):
+    model, recomputed, matmul_t = adapted(), [], DenseWeight.matmul_t
+    model.enable_input_require_grads()
+    enable_checkpointing(model)
+    fuse(model)
+    loss = model(**BATCH).loss
+    monkeypatch.setattr(DenseWeight, "matmul_t", lambda self, *args: recomputed.append(self) or matmul_t(self, *args))
+    loss.backward()
+    names = {weight: name.split(".")[1] for name, weight in layer_of(model).named_parameters() if "base" in name}
+    assert [names[each.weight][:-5] for each in recomputed] == ["q", "k", "v", "o", "gate", "up"]
 
 
 def test_a_second_derivative_is_refused(fuse):

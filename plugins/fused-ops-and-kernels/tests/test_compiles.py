@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from trainboost_devtools.compiling import TARGETS, compile_launches
 from trainboost_devtools.dry_run import dry_run
 from trainboost_devtools.full_size import llama_3_8b_step
-from trainboost_fused_ops.kernels import thin_products
+from trainboost_fused_ops.kernels import lora_products
 
 RECURRENT = ("scan", "convolution", "gated_norm")
 
@@ -43,16 +43,18 @@ def written_kernels(is_recurrent=False):
 
 def known_problems(target):
     """From Ampere to Hopper, Triton prefetches eight numbers at a time, which of a dropout mask is 64 bits."""
-    lines = Path(thin_products.__file__).read_text().splitlines()
-    line = next(number for number, text in enumerate(lines, 1) if "tl.load(keep" in text)
-    problem = f"{thin_products.__name__}._correlate_kernel on {target} has narrow loads at thin_products.py:{line}"
+    lines = Path(lora_products.__file__).read_text().splitlines()
+    line = next(number for number, text in enumerate(lines, 1) if "tl.load(mask" in text)
+    problem = (
+        f"{lora_products.__name__}._lora_weight_grad_kernel on {target} has narrow loads at lora_products.py:{line}"
+    )
     return {problem} if target in ("sm80", "sm86", "sm89", "sm90") else set()
 
 
 def checked(launches, target):
     compiled = compile_launches(launches, target)
     assert {problem for kernel in compiled for problem in kernel.problems()} <= known_problems(target)
-    multiplying = {kernel.name for kernel in compiled if "thin_products" in kernel.name or "lora_mlp" in kernel.name}
+    multiplying = {kernel.name for kernel in compiled if "lora_products" in kernel.name or "lora_mlp" in kernel.name}
     assert {kernel.name for kernel in compiled if kernel.uses_tensor_cores} == multiplying
     return {kernel.name for kernel in compiled}
 
@@ -73,7 +75,7 @@ def test_every_op_compiles_well(target):
 
 @pytest.mark.slow
 def test_a_t4_leaves_the_products_to_cublas():
-    expected = {name for name in written_kernels() if "thin_products" not in name and "lora_mlp" not in name}
+    expected = {name for name in written_kernels() if "lora_products" not in name and "lora_mlp" not in name}
     assert checked(op_launches("sm75", torch.float16), "sm75") == expected
 
 

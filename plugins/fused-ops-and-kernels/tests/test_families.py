@@ -5,7 +5,8 @@ import torch
 from peft import get_peft_model
 
 from trainboost_kit.kernels.backends import use_backend
-from trainboost_kit.testing.cases import STOCK_ERROR_FACTOR, relative_error
+from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR
+from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import (
     FAMILIES,
     OTHER_DECODERS,

@@ -1,17 +1,17 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainboost_fused_ops as fused
 from trainboost_fused_ops.cases import CASES
-from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores, thin_products
+from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, lora_products, rms_norm, scan, scores
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.recurrent_cases import scan_case
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
+from trainboost_kit.testing.ops import check_op
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-LIBRARY_OPS = [case for case in CASES if not any(word in case.name for word in ("block", "divergence", "recurrent"))]
+LIBRARY_OPS = [case for case in CASES if not any(word in case.name for word in ("divergence", "recurrent"))]
 each_library_op = pytest.mark.parametrize("case", LIBRARY_OPS, ids=lambda case: case.name)
 NATIVE_KERNELS = [
     rms_norm.FORWARD,
@@ -20,10 +20,10 @@ NATIVE_KERNELS = [
     gated.FORWARD,
     gated.BACKWARD,
     scores.SCORE,
-    thin_products.SHRINK,
-    thin_products.EXPAND,
-    thin_products.EXPAND_SUM,
-    thin_products.CORRELATE,
+    lora_products.LORA_A_FORWARD,
+    lora_products.LORA_B_FORWARD,
+    lora_products.LORA_INPUT_GRAD,
+    lora_products.LORA_WEIGHT_GRAD,
     lora_mlp.FORWARD,
     lora_mlp.BACKWARD,
     scores.SCORE_GRADIENT,
@@ -63,31 +63,12 @@ def test_native_results_do_not_depend_on_the_thread_count(case):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-class OurCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "trainboost":
-            self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
+@each_library_op
+def test_opcheck(case):
+    assert len(check_op(case.op, *sample(case))) >= 2
 
 
 @each_library_op
-def test_opcheck(case):
-    with OurCalls() as seen:
-        run_both_ways(case.op, sample(case))
-    assert len(seen.calls) >= 2
-    for op, args in seen.calls:
-        is_forward = "backward" not in op.name()
-        args = [a.detach().requires_grad_(a.requires_grad and is_forward) if torch.is_tensor(a) else a for a in args]
-        torch.library.opcheck(op, args)
-
-
-@pytest.mark.parametrize(
-    "case", [*LIBRARY_OPS, *(case for case in CASES if "mlp_block" in case.name)], ids=lambda case: case.name
-)
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()
     compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")
@@ -170,6 +151,14 @@ def test_offsets_past_two_to_the_31_do_not_wrap(name, backend):
     spread = torch.empty(2**31 + first.numel(), dtype=dtype).as_strided(first.shape, (2**30, *first.stride()[1:]))
     inputs[0] = spread.copy_(first).requires_grad_()
     torch.testing.assert_close(run_both_ways(case.op, inputs), expected)
+
+
+def test_an_integer_is_not_misread_as_a_float(backend):
+    x, weight = torch.randn(3, 8), torch.randn(8)
+    expected = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 2) * (3 + weight)
+    torch.testing.assert_close(fused.rms_norm(x, weight, 2, offset=3), expected)
+    torch.testing.assert_close(rms_norm.FORWARD(x, weight, 2, 3, torch.float32), expected)
+    assert rms_norm.FORWARD.last_backend == backend
 
 
 def test_positions_may_differ_by_row_and_restart(backend):

@@ -124,10 +124,8 @@ def test_the_fused_ops_are_really_in_the_graph(fuse):
     model = get_peft_model(tiny_model(), lora_config())
     fuse(model)
     nodes = str(graph_nodes(model(**BATCH).loss))
-    for op in ("rms_norm", "rope", "linear_log_probs"):
+    for op in ("rms_norm", "rope", "linear_log_probs", "lora_projections", "lora_mlp"):
         assert f"trainboost_{op}_" in nodes
-    assert "LoraProjectionsBackward" in nodes
-    assert "LoraMlpBackward" in nodes
     fuse(model := tiny_model())
     assert "trainboost_gated_" in str(graph_nodes(model(**BATCH).loss))
 

@@ -16,11 +16,11 @@ class Spy:
         self.compile, self.graphs = lookup_backend(backend), []
 
     def __call__(self, graph, inputs):
-        self.graphs.append(graph.print_readable(print_output=False))
+        self.graphs.append("".join(each.code for each in graph.modules() if hasattr(each, "code")))
         return self.compile(graph, inputs)
 
     def ops(self, *names):
-        return [name for name in names if f"trainboost.{name}.default" in "".join(self.graphs)]
+        return [name for name in names if f"trainboost.{name}_call.default" in "".join(self.graphs)]
 
 
 def build(layers, lora=True):
@@ -44,7 +44,23 @@ def test_layers_share_one_graph_and_new_lengths_compile_once(fuse, monkeypatch):
     for batch in BATCHES:
         assert_like_stock(ours, stock, batch)
     assert len(spy.graphs) == 2, "one for the first length, and one for any"
-    assert len(spy.ops("rms_norm", "rope_pair", "lora", "lora_mlp")) == 4
+    assert len(spy.ops("rms_norm", "rope", "lora_projections", "lora_mlp")) == 4
+    assert [each.count("lora_projections_call.default") for each in spy.graphs] == [2, 2], (
+        "one for Q, K and V, and one for O"
+    )
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow_where(checkpointing=False)
+def test_a_whole_model_has_both_blocks(fuse, monkeypatch, checkpointing):
+    monkeypatch.setattr(mlp, "_has_block_kernels", lambda *_: True)
+    ours, stock, spy = build(1), build(1), Spy("aot_eager")
+    if checkpointing:
+        enable_checkpointing(ours)
+    fuse(ours)
+    assert_like_stock(torch.compile(ours, backend=spy), stock, BATCHES[0])
+    (layers,) = (each for each in spy.graphs if "lora_" in each)
+    assert (layers.count("lora_projections_call.default"), layers.count("lora_mlp_call.default")) == (2, 1)
 
 
 @pytest.mark.slow
@@ -58,7 +74,7 @@ def test_a_whole_model_under_inductor(fuse, monkeypatch, kind):
         counts.append(len(spy.graphs))
     assert counts[0] <= 3
     assert counts[1] == counts[3]
-    assert len(spy.ops("rms_norm", "rope_pair", "lora_mlp" if "blocks" in kind else "gated")) == 3
+    assert len(spy.ops("rms_norm", "rope", "lora_mlp" if "blocks" in kind else "gated")) == 3
     assert all(each.active and not each.fallbacks for each in records().values() if each.name != "lean_linear")
 
 

@@ -66,7 +66,7 @@ class Segments:
         return np.concatenate((self.kept, np.setdiff1d(forks, self.kept)))
 
     @property
-    def are_apart(self) -> bool:
+    def are_independent(self) -> bool:
         """Whether these are plain documents, each from a zero state, of which no state is wanted."""
         return not (self.initial or len(self.ends))
 
@@ -95,7 +95,7 @@ class Segments:
         return self._table("trees", device, find)
 
     def bounds(self, device: torch.device) -> Tensor:
-        """For documents that `are_apart`: where each begins, and then where the last ends."""
+        """For documents that `are_independent`: where each begins, and then where the last ends."""
         return self._table("bounds", device, lambda: np.append(np.flatnonzero(self.previous < 0), len(self.previous)))
 
     def numbers(self, device: torch.device) -> Tensor:

@@ -12,11 +12,14 @@ from transformers import PreTrainedModel
 
 import trainboost_fused_ops as fused
 from trainboost_fused_ops import recurrent_cases
-from trainboost_fused_ops.ops.divergence import Head, linear_divergence
+from trainboost_fused_ops.ops.divergence import linear_divergence
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
-from trainboost_fused_ops.ops.projections import Projection, dense_weight, project
+from trainboost_fused_ops.ops.projections import Projection, project
+from trainboost_fused_ops.ops.sweep import Head
 from trainboost_fused_ops.patches import Patcher
+from trainboost_kit.contracts.frozen import DenseWeight
+from trainboost_kit.kernels.ops import widen
 from trainboost_kit.testing.cases import Case, Maker
 from trainboost_kit.testing.models import Patching
 
@@ -27,13 +30,9 @@ def _liger(name: str) -> Any:
     return getattr(import_module("liger_kernel.transformers.functional"), name)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
-
-
 def _eager_norm(x: Tensor, weight: Tensor, offset: float) -> Tensor:
-    normed = _wide(x) * torch.rsqrt(_wide(x).pow(2).mean(-1, keepdim=True) + 1e-6)
-    return (normed * (offset + _wide(weight))).to(x.dtype) if offset else weight * normed.to(x.dtype)
+    normed = widen(x) * torch.rsqrt(widen(x).pow(2).mean(-1, keepdim=True) + 1e-6)
+    return (normed * (offset + widen(weight))).to(x.dtype) if offset else weight * normed.to(x.dtype)
 
 
 def _norm_case(name: str, offset: float, trainable: bool, model_shape: tuple[int, int]) -> Case:
@@ -78,7 +77,7 @@ def _gated_case(name: str, op: Callable[..., Tensor], activation: Callable[[Tens
 def _eager_losses(logits: Tensor, labels: Tensor, logit_scale: float = 1, softcap: float | None = None) -> Tensor:
     if softcap is not None:
         logits = softcap * torch.tanh(logits * logit_scale / softcap)
-    return functional.cross_entropy(_wide(logits), labels, reduction="none")
+    return functional.cross_entropy(widen(logits), labels, reduction="none")
 
 
 def _loss_case(name: str, **transform: Any) -> Case:
@@ -109,8 +108,8 @@ def _head_case(name: str, trainable: bool) -> Case:
 
 
 def _eager_divergence(hidden: Tensor, weight: Tensor, *teacher: Tensor, beta: float) -> Tensor:
-    student = (4 * torch.tanh(_wide(functional.linear(hidden, weight)) / 4)).log_softmax(-1)
-    target = (_wide(functional.linear(teacher[0], teacher[1])) * 0.7).log_softmax(-1)
+    student = (4 * torch.tanh(widen(functional.linear(hidden, weight)) / 4)).log_softmax(-1)
+    target = (widen(functional.linear(teacher[0], teacher[1])) * 0.7).log_softmax(-1)
     mixture = {0.0: student, 1.0: target}.get(beta, ((1 - beta) * student.exp() + beta * target.exp()).log())
     shares = (beta, 1 - beta) if 0 < beta < 1 else (1, 1)
     terms = (share * each.exp() * (each - mixture) for share, each in zip(shares, (target, student), strict=True))
@@ -123,7 +122,7 @@ def _divergence_case(name: str, beta: float, trainable: bool) -> Case:
         return make(rows, width), make(vocab, width, scale=2 * width**-0.5, grad=trainable), *teacher
 
     def op(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
-        return linear_divergence(Head(hidden, weight, softcap=4.0), Head(teacher[0], teacher[1], scale=0.7), beta)[0]
+        return linear_divergence(hidden, Head(weight, softcap=4.0), teacher[0], Head(teacher[1], scale=0.7), beta)[0]
 
     shapes = [(3, 9, 131), (5, 33, 4111)]
     return Case(name, op, partial(_eager_divergence, beta=beta), inputs, shapes, (_TOKENS, _HIDDEN, _VOCAB))
@@ -137,7 +136,7 @@ def _dropped(x: Tensor, lora_a: Tensor, dropout: float) -> Tensor:
 
 
 def _eager_lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, dropout: float) -> Tensor:
-    return _eager_projection(x, Projection(dense_weight(weight), None, lora_a, lora_b, 2, dropout))
+    return _eager_projection(x, Projection(DenseWeight(weight), None, lora_a, lora_b, 2, dropout))
 
 
 def _lora_case(name: str, dense: bool, dropout: float, adapter_dtype: torch.dtype | None = None) -> Case:
@@ -174,7 +173,7 @@ def _projections(tensors: Sequence[Tensor], dropout: float) -> list[Projection]:
     """Each has its own scale, so that a mix-up shows."""
     lora_as, lora_bs = ([each.contiguous() for each in tensors[start::4]] for start in (2, 3))
     fields = zip(tensors[::4], tensors[1::4], lora_as, lora_bs, strict=True)
-    return [Projection(dense_weight(w), bias, a, b, 0.5 * (1 + i), dropout) for i, (w, bias, a, b) in enumerate(fields)]
+    return [Projection(DenseWeight(w), bias, a, b, 0.5 * (1 + i), dropout) for i, (w, bias, a, b) in enumerate(fields)]
 
 
 def _eager_projection(x: Tensor, layer: Projection) -> Tensor:

@@ -13,9 +13,9 @@ from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.trainers import frozen_models
-from trainboost_kit.patching.per_model import PerModel
+from trainboost_kit.models.per_model import PerModel
+from trainboost_kit.outputs.stock_loss import trust_stock_loss
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
-from trainboost_kit.patching.stock_loss import trust_stock_loss
 
 _SPELLINGS = {"fast_rsm_layernorm": "fast_rms_layernorm"}  # as in some of fms-acceleration's sample files
 
@@ -97,7 +97,7 @@ class _PatchAdapters(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
     ) -> None:
         self._patchers[model].apply(model)
-        self._patchers[model].foresee(model, args)
+        self._patchers[model].note_job_fallbacks(model, args)
 
 
 AccelerationPlugin.register_plugin(

@@ -55,7 +55,7 @@ def scan_case(name: str, is_delta: bool, model_shape: tuple[int, ...], most_deca
         return query, key, make(tokens, heads, values), *numbers, make(1, heads, width, values, dtype=torch.float32)
 
     def op(*args: Any) -> tuple[Tensor, Tensor]:
-        return scan(*args, branching(len(args[0])), is_delta)  # type: ignore[call-arg]
+        return scan(*args, branching(len(args[0])), is_delta)
 
     return Case(
         name, op, partial(plain_scan, is_delta=is_delta), inputs, [(9, 1, 1, 3, 5), (71, 2, 1, 40, 18)], model_shape

@@ -1,4 +1,4 @@
-"""The short causal convolution. Backward gathers each row's gradient from its readers, and so needs no atomics."""
+"""The causal convolution. Each row gathers its gradient from the outputs that read it, so no atomics are needed."""
 
 import triton
 import triton.language as tl
@@ -90,11 +90,11 @@ def forward(x: Tensor, filters: Tensor, segments: Segments, has_silu: bool) -> T
 
 def backward(
     grad: Tensor, x: Tensor, filters: Tensor, segments: Segments, has_silu: bool, need_filters: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     width, grad_sums, grad_x = len(filters) - 1, filters.new_empty(grad.shape), x.new_empty(x.shape)
     sums = filters.new_empty(_grid(grad)[0], *filters.shape) if need_filters else None
     inputs = grad, x, x.stride(0), filters, segments.taps(width, x.device), *grad.shape
     _sum_gradient_kernel[_grid(grad)](grad_sums, sums, *inputs, WIDTH=width, SILU=has_silu, **_TILE)
     readers = segments.readers_of_rows(width, x.device)
     _input_gradient_kernel[_grid(x)](grad_x, grad_sums, filters, *readers, *x.shape, WIDTH=width, **_TILE)
-    return grad_x, filters[:0] if sums is None else sums.sum(0)
+    return grad_x, None if sums is None else sums.sum(0)

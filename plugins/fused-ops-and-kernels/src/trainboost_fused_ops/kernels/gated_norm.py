@@ -71,7 +71,7 @@ def forward(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gat
 
 def backward(
     grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool, need_weight: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     grads, tiling = (x.new_empty(x.shape), gate.new_empty(x.shape)), _tiling(group, gates_first)
     programs, sums = cdiv(x.shape[0], tiling["ROWS"]), None
     if need_weight:
@@ -79,4 +79,4 @@ def backward(
         sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
     inputs = grad, x, x.stride(0), gate, gate.stride(0), weight, *x.shape, group, eps
     _backward_kernel[programs, x.shape[1] // group](*grads, sums, *inputs, **tiling)
-    return *grads, x.new_empty(0, dtype=torch.float32) if sums is None else sums.sum(0)
+    return *grads, None if sums is None else sums.sum(0)

@@ -1,13 +1,13 @@
-"""The gated activation, with the neighbouring adapters' updates added on the way in. See ops/lora_mlp.py."""
+"""The gated activation, with the LoRA updates of its inputs added as it loads them. See ops/lora_mlp.py."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost_fused_ops.kernels.thin_products import rank_options, update_tile
+from trainboost_fused_ops.kernels.lora_products import rank_options, update_tile
 from trainboost_kit.kernels.launching import cdiv, jit
 
-# By the bytes of a multiplied number.
+# By the item size of the products.
 _FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
 _BACKWARD_TILES = {2: {"ROWS": 16, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
 
@@ -17,7 +17,7 @@ Pair = tuple[Tensor, Tensor]
 @triton.jit
 def _adapted(
     base: tl.tensor,
-    thin: tl.tensor,
+    low_rank: tl.tensor,
     lora_b: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -28,14 +28,14 @@ def _adapted(
     DOT: tl.constexpr,
 ) -> tl.tensor:
     values = tl.load(base + row * width + column, (row < rows) & (column < width), other=0).to(tl.float32)
-    return values + update_tile(thin, None, lora_b, row, column, rows, width, RANK, LANES, DOT, True)
+    return values + update_tile(low_rank, None, lora_b, row, column, rows, width, RANK, LANES, DOT, True)
 
 
 @jit("rows")
 def _forward_kernel(
     hidden: tl.tensor,
     bases: tl.tuple,
-    thins: tl.tuple,
+    low_ranks: tl.tuple,
     lora_bs: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
@@ -50,8 +50,8 @@ def _forward_kernel(
     blocks = tl.cdiv(width, WIDTH)
     row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
-    g = _adapted(bases[0], thins[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
-    u = _adapted(bases[1], thins[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
+    g = _adapted(bases[0], low_ranks[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
+    u = _adapted(bases[1], low_ranks[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
     gated = g * tl.sigmoid(g * (linear + cubic * g * g)) * u
     tl.store(hidden + row * width + column, gated, (row < rows) & (column < width))
 
@@ -61,11 +61,11 @@ def _backward_kernel(
     grad: tl.tensor,
     grad_up: tl.tensor,
     hidden: tl.tensor,
-    grad_thin: tl.tensor,
-    keep: tl.tensor,
+    grad_low_rank: tl.tensor,
+    mask: tl.tensor,
     lora_a: tl.tensor,
     bases: tl.tuple,
-    thins: tl.tuple,
+    low_ranks: tl.tuple,
     lora_bs: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
@@ -82,9 +82,9 @@ def _backward_kernel(
     column = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
     places, inside = row * width + column, (row < rows) & (column < width)
     upstream = tl.load(grad + places, inside, other=0).to(tl.float32)
-    g = _adapted(bases[0], thins[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
-    u = _adapted(bases[1], thins[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
-    upstream += update_tile(grad_thin, keep, lora_a, row, column, rows, width, RANK, LANES, PRECISION, False)
+    g = _adapted(bases[0], low_ranks[0], lora_bs[0], row, column, rows, width, RANK, LANES, PRECISION)
+    u = _adapted(bases[1], low_ranks[1], lora_bs[1], row, column, rows, width, RANK, LANES, PRECISION)
+    upstream += update_tile(grad_low_rank, mask, lora_a, row, column, rows, width, RANK, LANES, PRECISION, False)
     s = tl.sigmoid(g * (linear + cubic * g * g))
     slope = s + g * s * (1 - s) * (linear + 3 * cubic * g * g)
     tl.store(grad + places, upstream * u * slope, inside)
@@ -92,28 +92,28 @@ def _backward_kernel(
     tl.store(hidden + places, g * s * u, inside)
 
 
-def forward(bases: Pair, thins: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
-    (rows, width), tile = bases[0].shape, _FORWARD_TILES[thins[0].itemsize]
+def forward(bases: Pair, low_ranks: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
+    (rows, width), tile = bases[0].shape, _FORWARD_TILES[low_ranks[0].itemsize]
     hidden, grid = bases[0].new_empty((rows, width)), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(thins[0])
-    _forward_kernel[grid](hidden, bases, thins, lora_bs, *options, **tile)
+    options = rows, width, linear, cubic, *rank_options(low_ranks[0])
+    _forward_kernel[grid](hidden, bases, low_ranks, lora_bs, *options, **tile)
     return hidden
 
 
 def backward(
     grad: Tensor,
-    grad_thin: Tensor,
-    keep: Tensor | None,
+    grad_low_rank: Tensor,
+    mask: Tensor | None,
     lora_a: Tensor,
     bases: Pair,
-    thins: Pair,
+    low_ranks: Pair,
     lora_bs: Pair,
     linear: float,
     cubic: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_thin.itemsize]
+    (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_low_rank.itemsize]
     results = grad, grad.new_empty((rows, width)), grad.new_empty((rows, width))
     grid = (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(grad_thin)
-    _backward_kernel[grid](*results, grad_thin, keep, lora_a, bases, thins, lora_bs, *options, **tile)
+    options = rows, width, linear, cubic, *rank_options(grad_low_rank)
+    _backward_kernel[grid](*results, grad_low_rank, mask, lora_a, bases, low_ranks, lora_bs, *options, **tile)
     return results

@@ -80,7 +80,7 @@ def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.d
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     grad_x, tiling = x.new_empty(x.shape), _tiling(x.shape[1])
     programs, sums = cdiv(x.shape[0], tiling["ROWS"]), None
     if need_weight:
@@ -88,4 +88,4 @@ def backward(
         sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
     inputs = grad, grad.stride(0), x, x.stride(0), weight
     _backward_kernel[(programs,)](grad_x, sums, *inputs, *x.shape, eps, offset, **tiling)
-    return grad_x, x.new_empty(0, dtype=torch.float32) if sums is None else sums.sum(0)
+    return grad_x, None if sums is None else sums.sum(0)

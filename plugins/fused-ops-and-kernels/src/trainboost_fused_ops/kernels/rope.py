@@ -61,7 +61,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.d
     _rotate_kernel[batch * tokens, cdiv(heads, head_block)](
         out,
         x,
-        x.stride(0) if batch > 1 else 0,  # with one sample it follows the length, and so might select another binary
+        x.stride(0) if batch > 1 else 0,  # unused with one sample, and each length might compile anew
         *x.stride()[1:3],
         cos,
         sin,

@@ -1,5 +1,5 @@
-"""The scan. What needs no state runs a chunk to a program. States go through a tree of chunks in order, a head and some
-value channels to a program.
+"""The scan. Kernels that need no state give each program one chunk. Those that carry the state give each program one
+head and some value channels, and take it through a tree of chunks in order.
 
 All products are of float32 numbers, so that 16-bit inputs lose nothing more. For bfloat16 they run in TF32.
 """
@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainboost_fused_ops.operands import Recurrence
 from trainboost_kit.contracts.recurrent import CHUNK, PREVIOUS
-from trainboost_kit.kernels import gpus
+from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
 from trainboost_kit.kernels.ops import dot_precision
 
 _C, _PREVIOUS = tl.constexpr(CHUNK), tl.constexpr(PREVIOUS)
-_MOST_STATE_BYTES = 1 << 30  # backward holds two states for each chunk, of as many heads as fit in this
+_MOST_STATE_BYTES = 1 << 30  # backward holds two states for each chunk, and takes as many heads at once as fit
 _VALUES = 16
 
 
@@ -105,7 +106,7 @@ def _states_kernel(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
     VALUES: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """With `starts`, for backward, it keeps each chunk's first state there, and U in place of the output."""
+    """Backward passes `starts`, which receives each chunk's first state. `out` then receives U, not the output."""
     head, keys = first_head + tl.program_id(1), tl.arange(0, KEY_BLOCK)
     values = tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     state = tl.zeros((KEY_BLOCK, VALUE_BLOCK), tl.float32)
@@ -243,24 +244,21 @@ def _input_gradient_kernel(
 
 
 class _Launches:
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, *others: Any) -> None:
-        self.initial, segments, self.is_delta = others
+    def __init__(self, recurrence: Recurrence) -> None:
+        query, key, value, g, beta, self.initial, segments, self.is_delta = recurrence
         (_, self.heads, self.values), (_, key_heads, self.keys) = value.shape, key.shape
         self.chunks, self.trees, self.count = segments.chunks(g.device), segments.trees(g.device), segments.initial
-        self.keyed, self.value, self.numbers = (
-            (query, query.stride(0), key, key.stride(0)),
-            (value, value.stride(0)),
-            (g, beta),
-        )
+        self.query_key = query, query.stride(0), key, key.stride(0)
+        self.value, self.g_beta = (value, value.stride(0)), (g, beta)
         precision = "tf32" if value.dtype == torch.bfloat16 and torch.version.hip is None else dot_precision()
         self.sizes = {"HEADS": self.heads, "GROUP": self.heads // key_heads, "KEYS": self.keys, "PRECISION": precision}
-        is_amd = gpus.describe(g.device).is_amd  # whose warps are twice as wide
+        is_amd = describe(g.device).is_amd  # AMD's warps are twice as wide
         self.sizes |= {"num_warps": 4, "num_stages": 1} if is_amd else {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
         self.tiles = {"VALUES": self.values, "KEY_BLOCK": max(16, next_power_of_2(self.keys)), "VALUE_BLOCK": _VALUES}
         self.ends = g.new_empty(len(segments.ends), self.heads, self.keys, self.values)
         scores = g.new_empty(len(self.chunks), self.heads, CHUNK, CHUNK)
         self.squares = scores, torch.empty_like(scores) if self.is_delta else None
-        inputs = *self.squares, *self.keyed, g, beta, self.chunks
+        inputs = *self.squares, *self.query_key, g, beta, self.chunks
         _pairs_kernel[len(self.chunks), self.heads](*inputs, **self.sizes | {"num_warps": 2 if is_amd else 4})
 
     def by_tree(self, kernel: Any, first_head: int, heads: int, *args: Any) -> None:
@@ -268,23 +266,23 @@ class _Launches:
         kernel[grid](*args, self.chunks, self.trees, first_head, **self.sizes, **self.tiles)
 
     def find_states(self, out: Tensor, starts: Tensor | None, first_head: int, heads: int) -> None:
-        inputs = *self.squares, *self.keyed, *self.value, *self.numbers, self.initial, self.count
-        self.by_tree(_states_kernel, first_head, heads, out, starts, _addressed(self.ends), *inputs)
+        inputs = *self.squares, *self.query_key, *self.value, *self.g_beta, self.initial, self.count
+        self.by_tree(_states_kernel, first_head, heads, out, starts, _non_empty(self.ends), *inputs)
 
 
-def _addressed(states: Tensor) -> Tensor:
-    """An empty tensor has no address to launch with."""
+def _non_empty(states: Tensor) -> Tensor:
+    """Triton can't launch with an empty tensor, which has no address."""
     return states if len(states) else states.new_empty(4)
 
 
-def forward(*args: Any) -> tuple[Tensor, Tensor]:
-    launches, out = _Launches(*args), args[2].new_empty(args[2].shape)
+def forward(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+    launches, out = _Launches(recurrence), recurrence.value.new_empty(recurrence.value.shape)
     launches.find_states(out, None, 0, launches.heads)
     return out, launches.ends
 
 
-def backward(grad: Tensor, grad_ends: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    (query, key, value, g), run = args[:4], _Launches(*args)
+def backward(recurrence: Recurrence, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor, ...]:
+    (query, key, value, g, *_), run = recurrence, _Launches(recurrence)
     by_head = [g.new_empty(*key.shape[:2], run.heads // key.shape[1], run.keys) for _ in range(2)]
     grads = value.new_empty(value.shape), torch.empty_like(g), torch.empty_like(g)
     grad_slots = torch.cat((grad_ends.new_zeros(run.count, *grad_ends.shape[1:]), grad_ends))
@@ -294,9 +292,9 @@ def backward(grad: Tensor, grad_ends: Tensor, *args: Any) -> tuple[Tensor, ...]:
     for first in range(0, run.heads, most):
         heads = min(most, run.heads - first)
         run.find_states(updates, starts, first, heads)
-        inputs: Any = grad, *run.squares, *run.keyed, *run.numbers
-        run.by_tree(_state_gradient_kernel, first, heads, grad_r, grad_chunk_ends, _addressed(grad_slots), *inputs)
-        inputs = grad, grad_r, grad_chunk_ends, updates, starts, run.squares[0], *run.keyed, *run.value, *run.numbers
+        inputs: Any = grad, *run.squares, *run.query_key, *run.g_beta
+        run.by_tree(_state_gradient_kernel, first, heads, grad_r, grad_chunk_ends, _non_empty(grad_slots), *inputs)
+        inputs = grad, grad_r, grad_chunk_ends, updates, starts, run.squares[0], *run.query_key, *run.value, *run.g_beta
         _input_gradient_kernel[len(run.chunks), heads](
             *by_head, *grads, *inputs, run.chunks, first, **run.sizes, VALUES=run.values, DELTA=run.is_delta
         )

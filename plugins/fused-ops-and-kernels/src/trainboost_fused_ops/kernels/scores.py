@@ -58,11 +58,11 @@ def _score_kernel(
             z = tl.where((column < vocab) & (column != label), z, float("-inf"))
             earlier_peak = tl.where(column < label, tl.maximum(earlier_peak, z), earlier_peak)
             higher = tl.maximum(peak, tl.max(z))
-            shrink = tl.exp(peak - higher)
+            rescale = tl.exp(peak - higher)
             mass = tl.exp(z - higher)
-            moment = (moment + rest * (peak - higher)) * shrink + mass * tl.maximum(z - higher, -1e30)
-            rest = rest * shrink + mass
-            squares = squares * (shrink * shrink) + mass * mass
+            moment = (moment + rest * (peak - higher)) * rescale + mass * tl.maximum(z - higher, -1e30)
+            rest = rest * rescale + mass
+            squares = squares * (rescale * rescale) + mass * mass
             peak = higher
         gap = target - peak
         own, others = tl.exp(gap), tl.sum(rest)

@@ -2,7 +2,7 @@
 
     p[t] = bias + sum over j of weight[j] x[taps[t, j]]        y = p, or silu(p)
 
-Backward works p out again, and adds dp weight[j] to the gradient of each row that was read.
+Backward recomputes p, and adds dp weight[j] to the gradient of each row that was read.
 """
 
 from typing import Any
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainboost_fused_ops import native
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import cast, unit_stride, widen
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.ops import unit_stride, widen
 
 
 def causal_convolution(
@@ -29,9 +29,9 @@ def causal_convolution(
     x = x if initial is None else torch.cat((initial.flatten(0, 1), x))
     if x.shape != (segments.initial * (width - 1) + len(segments.previous), channels):
         raise ValueError("The convolution needs a row for each token, and a filter for each channel.")
-    # The bias is one more row.
+    # The kernels take the bias as the filters' last row.
     filters = widen(torch.cat((weight.t(), weight.new_zeros(1, channels) if bias is None else bias[None])))
-    out = _Convolution.apply(x, filters.contiguous(), segments, has_silu)
+    out = _convolution(x, filters.contiguous(), segments, has_silu)
     return out, _read(x, segments.kept_taps(width, x.device)) if len(segments.kept) else x[:0]
 
 
@@ -51,7 +51,7 @@ def _forward(x: Tensor, filters: Tensor, segments: Segments, has_silu: bool) -> 
 
 def _backward(
     grad: Tensor, x: Tensor, filters: Tensor, segments: Segments, has_silu: bool, need_filters: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     grad, taps = widen(grad), segments.taps(len(filters) - 1, x.device).t()
     if has_silu:
         sigmoid = (sums := _sums(x, filters, segments)).sigmoid()
@@ -60,11 +60,11 @@ def _backward(
     for column, row in zip(taps, filters, strict=False):
         grad_x.index_add_(0, column + 1, grad * row)
     if not need_filters:
-        return grad_x[1:].to(x.dtype), filters[:0]
+        return grad_x[1:].to(x.dtype), None
     return grad_x[1:].to(x.dtype), torch.stack([*((_read(x, each) * grad).sum(0) for each in taps), grad.sum(0)])
 
 
-def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _check_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """For first-use checks: a branch, and a document that is shorter than the filter."""
     at, previous = next(at for at, each in enumerate(args) if isinstance(each, Segments)), np.arange(37) - 1
     previous[[20, 35]] = 9, -1
@@ -74,28 +74,24 @@ def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 FORWARD = Kernel(
     _forward,
-    rows=_trial,
-    triton="trainboost_fused_ops.kernels.convolution:forward",
-    native=(native.LIBRARY, native.convolution_forward),
+    Triton("trainboost_fused_ops.kernels.convolution:forward"),
+    Native(native.LIBRARY, native.convolution_forward),
+    rows=_check_arguments,
 )
 BACKWARD = Kernel(
     _backward,
-    rows=_trial,
-    triton="trainboost_fused_ops.kernels.convolution:backward",
-    native=(native.LIBRARY, native.convolution_backward),
+    Triton("trainboost_fused_ops.kernels.convolution:backward"),
+    Native(native.LIBRARY, native.convolution_backward),
+    rows=_check_arguments,
 )
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, filters: Tensor, segments: Segments, has_silu: bool) -> Tensor:
-        ctx.options = segments, has_silu
-        ctx.save_for_backward(x, filters)
-        return FORWARD(unit_stride(x), filters, segments, has_silu)
+@Op
+def _convolution(x: Tensor, filters: Tensor, segments: Segments, has_silu: bool) -> Tensor:
+    return FORWARD(unit_stride(x), filters, segments, has_silu)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, filters), (segments, has_silu), need_filters = ctx.saved_tensors, ctx.options, ctx.needs_input_grad[1]
-        grad_x, grad_filters = BACKWARD(grad.contiguous(), unit_stride(x), filters, segments, has_silu, need_filters)
-        return cast(grad_x, x.dtype), grad_filters if need_filters else None, None, None
+
+@_convolution.register_backward
+def _(grad: Tensor, x: Tensor, filters: Tensor, segments: Segments, has_silu: bool, needs_filters: bool) -> Gradients:
+    grad_x, grad_filters = BACKWARD(grad.contiguous(), unit_stride(x), filters, segments, has_silu, needs_filters)
+    return {"x": grad_x, "filters": grad_filters}

@@ -1,4 +1,4 @@
-"""Dropout masks. One seed gives stock's mask, so checkpointing replays it too."""
+"""Dropout masks. They are the ones that stock draws from the same seed, so checkpointing replays them too."""
 
 from functools import cache
 
@@ -17,12 +17,12 @@ def draw_mask(x: Tensor, dropout: float, dtype: torch.dtype, width: int | None =
     dtype = torch.bool if x.device.type == "cpu" else dtype
     blank = torch.empty_like(x, dtype=dtype) if width is None else x.new_empty((*x.shape[:-1], width), dtype=dtype)
     if dtype != torch.bool:
-        keep = torch.native_dropout(blank, dropout, True)[1]
+        mask = torch.native_dropout(blank, dropout, True)[1]
     elif _can_draw_natively(blank):
-        keep = native.bernoulli(blank, 1 - dropout, torch.default_generator)
+        mask = native.bernoulli(blank, 1 - dropout, torch.default_generator)
     else:
-        keep = blank.bernoulli_(1 - dropout)
-    return as_rows(keep.contiguous())
+        mask = blank.bernoulli_(1 - dropout)
+    return as_rows(mask.contiguous())
 
 
 def _can_draw_natively(blank: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops.dropout import draw_mask
-from trainboost_kit.kernels.backends import runs_native, runs_triton
+from trainboost_kit.kernels.backends import runs_native
 from trainboost_kit.kernels.ops import is_traced, product_dtype
 
 MOST_ROWS = 32
@@ -35,31 +35,31 @@ def has_few_rows(x: Tensor) -> bool:
     """Whether `multiply` takes this input right now."""
     if torch.is_grad_enabled() or is_traced() or type(x) is not Tensor or not x.is_cpu or not x.ndim:
         return False
-    if not 0 < x.numel() <= MOST_ROWS * x.shape[-1] or runs_triton(x.device):
-        return False
-    return runs_native(native.LIBRARY, x.device, {x.dtype, product_dtype(x)})
+    return 0 < x.numel() <= MOST_ROWS * x.shape[-1] and runs_native(
+        native.LIBRARY, x.device, {x.dtype, product_dtype(x)}
+    )
 
 
 def multiply(x: Tensor, layers: Sequence[Layer]) -> list[Tensor] | None:
     """Each layer's output, for an input that `has_few_rows`. None if the kernel can't read one of the tensors."""
     *rows, width = x.shape
-    dtype, widths = product_dtype(x), [_outputs(layer, width) for layer in layers]
+    dtype, widths = product_dtype(x), [_output_width(layer, width) for layer in layers]
     if not all(widths):
         return None
     outs = [x.new_empty(*rows, each, dtype=dtype) for each in widths]
-    keeps = [draw_mask(x, layer.dropout, torch.bool) if layer.dropout else None for layer in layers]
-    native.few_rows(x.contiguous(), outs, layers, keeps)
+    dropout_masks = [draw_mask(x, layer.dropout, torch.bool) if layer.dropout else None for layer in layers]
+    native.few_rows(x.contiguous(), outs, layers, dropout_masks)
     return outs
 
 
-def _outputs(layer: Layer, inputs: int) -> int:
-    """Zero unless its tensors lie plainly in memory and fit together."""
-    for each in layer[:4]:
+def _output_width(layer: Layer, inputs: int) -> int:
+    """The layer's output width, or zero unless its tensors are plain and contiguous, and their shapes fit together."""
+    weight, addend, lora_a, lora_b, _, _ = layer
+    for each in (weight, addend, lora_a, lora_b):
         if each is not None and not (
             type(each) in _PLAIN and each.dtype in _DTYPES and each.is_cpu and each.is_contiguous()
         ):
             return 0
-    weight, addend, lora_a, lora_b = layer[:4]
     shapes: list[tuple[int, ...]] = [] if weight is None else [weight.shape]
     if lora_a is not None and lora_b is not None:
         shapes.append((lora_b.shape[0], lora_a.shape[1] if lora_a.shape[0] == lora_b.shape[1] else -1))

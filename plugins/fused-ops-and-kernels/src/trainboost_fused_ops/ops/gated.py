@@ -6,23 +6,23 @@ dg = dy u (s + g s (1 - s) (linear + 3 cubic g^2))       du = dy g s
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import as_rows, custom_op, from_rows, require_floats, widen
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats, widen
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
 
 Curve = tuple[float, float]
-"""`linear` and `cubic`."""
+"""The constants `linear` and `cubic` of an activation."""
 SILU, GELU = (1.0, 0.0), (_GELU_SLOPE, _GELU_SLOPE * 0.044715)
 RELU = (2.0**40, 0.0)
-"""So steep that its sigmoid is a step."""
+"""So steep that the sigmoid is a step function, which makes the activation a ReLU."""
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def activate(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     dtype = torch.promote_types(gate.dtype, up.dtype)
     gate, up = gate.to(dtype), up.to(dtype)
     out = _gated(gate, up, linear, cubic)
-    if recompute.wanted():
+    if recompute.is_enabled():
         recompute.offer(out, lambda gate, up: _gated(gate, up, linear, cubic), gate, up)
     return out
 
@@ -61,46 +61,29 @@ def _backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: floa
 
 FORWARD = Kernel(
     _forward,
+    Triton("trainboost_fused_ops.kernels.gated:forward"),
+    Native(native.LIBRARY, native.gated_forward),
     rows={0: 0, 1: 0},
-    triton="trainboost_fused_ops.kernels.gated:forward",
-    native=(native.LIBRARY, native.gated_forward),
 )
 BACKWARD = Kernel(
     _backward,
+    Triton("trainboost_fused_ops.kernels.gated:backward"),
+    Native(native.LIBRARY, native.gated_backward),
     rows={0: 0, 1: 0, 2: 0},
-    triton="trainboost_fused_ops.kernels.gated:backward",
-    native=(native.LIBRARY, native.gated_backward),
 )
 
 
-@custom_op
+@Op
 def _gated(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     return from_rows(FORWARD(as_rows(gate), as_rows(up), linear, cubic), gate)
 
 
 @_gated.register_fake
-def _(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
+def _(gate: Tensor) -> Tensor:
     return gate.new_empty(gate.shape)
 
 
-@custom_op
-def _gated_backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
+@_gated.register_backward
+def _(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> Gradients:
     grad_gate, grad_up = BACKWARD(as_rows(grad), as_rows(gate), as_rows(up), linear, cubic)
-    return from_rows(grad_gate, gate), from_rows(grad_up, gate)
-
-
-@_gated_backward.register_fake
-def _(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
-    return gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-
-
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.constants = inputs[2:]
-
-
-def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gated_backward(grad, *ctx.saved_tensors, *ctx.constants), None, None
-
-
-_gated.register_autograd(_gradient, setup_context=_setup)
+    return {"gate": from_rows(grad_gate, gate), "up": from_rows(grad_up, gate)}

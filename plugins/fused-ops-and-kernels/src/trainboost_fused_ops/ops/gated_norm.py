@@ -7,16 +7,13 @@ With s = silu(gate), and (a, b) = (s, 1) if the gate comes first and (1, s) othe
 The gradient through the norm is that of rms_norm.py.
 """
 
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
-from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
 from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats, widen
 
 
@@ -26,9 +23,9 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, 
     if x.shape != gate.shape or weight.shape != x.shape[-1:] or len(weight) % group:
         raise ValueError("x and gate must have one shape, with a weight for each channel of whole groups.")
     options = group, float(eps), gates_first
-    out = _GatedNorm.apply(x, gate, weight, *options)
-    if recompute.wanted():  # with a copy of the weight, which sharding may release
-        recompute.offer(out, partial(_run, options), x, gate, weight.detach().clone())
+    out = _gated_norm(x, gate, weight, *options)
+    if recompute.is_enabled():  # the weight is copied, since sharding may release it
+        recompute.offer(out, lambda *tensors: _gated_norm(*tensors, *options), x, gate, weight.detach().clone())
     return out
 
 
@@ -48,46 +45,40 @@ def _forward(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, ga
 
 def _backward(
     grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool, need_weight: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     normed, inverse_rms, silu, slope = _normalised(x, gate, group, eps, gates_first)
     grad, weight = widen(grad).view_as(normed), weight.view(-1, group)
     gated = grad if gates_first else grad * silu
     inner = inverse_rms * (gated * weight - normed * (gated * weight * normed).mean(-1, keepdim=True))
     grad_x = inner * silu if gates_first else inner
     grad_gate = slope * (inner * x.reshape(inner.shape) if gates_first else grad * weight * normed)
-    grad_weight = (gated * normed).sum(0).flatten() if need_weight else grad.new_empty(0)
+    grad_weight = (gated * normed).sum(0).flatten() if need_weight else None
     return grad_x.flatten(1).to(x.dtype), grad_gate.flatten(1).to(gate.dtype), grad_weight
 
 
 FORWARD = Kernel(
     _forward,
+    Triton("trainboost_fused_ops.kernels.gated_norm:forward"),
+    Native(native.LIBRARY, native.gated_norm_forward),
     rows={0: 0, 1: 0},
-    triton="trainboost_fused_ops.kernels.gated_norm:forward",
-    native=(native.LIBRARY, native.gated_norm_forward),
 )
-BACKWARD: Kernel[..., Any] = Kernel(
+BACKWARD = Kernel(
     _backward,
+    Triton("trainboost_fused_ops.kernels.gated_norm:backward"),
+    Native(native.LIBRARY, native.gated_norm_backward),
     rows={0: 0, 1: 0, 2: 0},
-    triton="trainboost_fused_ops.kernels.gated_norm:backward",
-    native=(native.LIBRARY, native.gated_norm_backward),
 )
 
 
-def _run(options: tuple[Any, ...], x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-    return from_rows(FORWARD(as_rows(x), as_rows(gate), weight.contiguous(), *options), x)
+@Op
+def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool) -> Tensor:
+    return from_rows(FORWARD(as_rows(x), as_rows(gate), weight.contiguous(), group, eps, gates_first), x)
 
 
-class _GatedNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, *options: Any) -> Tensor:
-        ctx.options = options
-        ctx.save_for_backward(x, gate, weight)
-        return _run(options, x, gate, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, gate, weight), need_weight = ctx.saved_tensors, ctx.needs_input_grad[2]
-        inputs: Any = as_rows(grad.contiguous()), as_rows(x), as_rows(gate), weight.contiguous(), *ctx.options
-        grad_x, grad_gate, grad_weight = BACKWARD(*inputs, need_weight)
-        return from_rows(grad_x, x), from_rows(grad_gate, x), grad_weight if need_weight else None, None, None, None
+@_gated_norm.register_backward
+def _(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool, needs_weight: bool
+) -> Gradients:
+    inputs = as_rows(grad.contiguous()), as_rows(x), as_rows(gate), weight.contiguous()
+    grad_x, grad_gate, grad_weight = BACKWARD(*inputs, group, eps, gates_first, needs_weight)
+    return {"x": from_rows(grad_x, x), "gate": from_rows(grad_gate, x), "weight": grad_weight}

@@ -1,36 +1,28 @@
-"""A linear layer on the fastest product library. It keeps its input's recipe, and only if its weight trains."""
-
-from typing import Any
+"""A linear layer on the fastest BLAS. It saves its input, or the recipe for it, only if its weight trains."""
 
 import torch
 from torch import Tensor
 
 from trainboost_fused_ops.ops import recompute
+from trainboost_kit.kernels.op import Gradients, Op
 from trainboost_kit.kernels.ops import as_rows, from_rows, matmul, product_dtype
 
 
 def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = product_dtype(weight)
-    with torch.autocast(x.device.type, enabled=False):
-        return _LeanLinear.apply(x, weight, bias, dtype)
+    packed_x = recompute.pack(x) if weight.requires_grad else None
+    return _lean_linear(x, weight, bias, product_dtype(weight), packed_x=packed_x)
 
 
-class _LeanLinear(torch.autograd.Function):
-    # Not a library op: it has no kernel of its own, and no use under the compiler.
+@Op
+def _lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return from_rows(matmul(as_rows(x).to(dtype), weight.to(dtype).t(), bias), x)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        recompute.save(ctx, x if ctx.needs_input_grad[1] else x.new_empty((*x.shape[:-1], 0)), weight)
-        return from_rows(matmul(as_rows(x).to(dtype), weight.to(dtype).t(), bias), x)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = recompute.restore(ctx)
-        grad = as_rows(grads[0])
-        need_x, need_weight, need_bias, _ = ctx.needs_input_grad
-        return (
-            from_rows(matmul(grad, weight.to(grad.dtype)), x) if need_x else None,
-            matmul(grad.t(), as_rows(x).to(grad.dtype)) if need_weight else None,
-            grad.sum(0) if need_bias else None,
-            None,
-        )
+@_lean_linear.register_backward
+def _(grad: Tensor, packed_x: recompute.Packed | None, weight: Tensor, needs_x: bool, needs_bias: bool) -> Gradients:
+    rows = as_rows(grad)
+    return {
+        "x": from_rows(matmul(rows, weight.to(grad.dtype)), grad) if needs_x else None,
+        "weight": None if packed_x is None else matmul(rows.t(), as_rows(recompute.unpack(packed_x)).to(grad.dtype)),
+        "bias": rows.sum(0) if needs_bias else None,
+    }

@@ -1,14 +1,12 @@
-"""Lets a layer keep the recipe for its input instead of the input.
+"""Lets a layer save the recipe for its input instead of the input.
 
-A norm's output, and the gated product, take one pass to rebuild from tensors that backward keeps anyway. The op that
-makes such a tensor calls `offer`. The ops that would store it call `save` and `restore`. Ingredients go through
-`save_for_backward`, so checkpointing and offloading treat them like any other activation.
+A norm's output, and the gated product, take one pass to rebuild from tensors that backward saves anyway. The op that
+makes such a tensor calls `offer`. An op that would save it saves `pack(x)`, and its backward calls `unpack`.
+Checkpointing and offloading treat a recipe's ingredients like any other saved tensors.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,17 +30,18 @@ class _Rebuilder:
         return value
 
 
-@dataclass
-class _Recipe:
+class Recipe(NamedTuple):
     rebuild: _Rebuilder
     ingredients: tuple[Tensor, ...]
-    versions: list[int]
 
+
+Packed = Tensor | Recipe
 
 _RECIPES = WeakIdKeyDictionary()
+"""For a tensor, its recipe and the versions at which that holds. A change in place makes it stale."""
 
 
-def wanted() -> bool:
+def is_enabled() -> bool:
     """Whether a recipe could be used. The compiler makes its own choice of what to recompute."""
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
@@ -50,46 +49,22 @@ def wanted() -> bool:
 def offer(result: Tensor, function: Callable[..., Tensor], *ingredients: Tensor) -> None:
     """Note that `function(*ingredients)` gives `result` again."""
     if not any(tensor.is_inference() for tensor in (result, *ingredients)):
-        ingredients = tuple(tensor.detach() for tensor in ingredients)
-        _RECIPES[result] = _Recipe(_Rebuilder(function), ingredients, _versions(result, *ingredients))
+        recipe = Recipe(_Rebuilder(function), tuple(tensor.detach() for tensor in ingredients))
+        _RECIPES[result] = recipe, list(map(version_of, (result, *ingredients)))
 
 
-def has_recipe(x: Tensor) -> bool:
-    recipe = _RECIPES.get(x)
-    return recipe is not None and recipe.versions == _versions(x, *recipe.ingredients)
+def find_recipe(x: Tensor) -> Recipe | None:
+    recipe, versions = _RECIPES.get(x, (None, None))
+    return recipe if recipe and versions == list(map(version_of, (x, *recipe.ingredients))) else None
 
 
-def save(ctx: Any, x: Tensor | None, *others: Tensor | None) -> None:
-    """Like `ctx.save_for_backward(x, *others)`."""
-    recipe = _RECIPES[x] if x is not None and has_recipe(x) else None
-    ctx.rebuild, ctx.other_count = recipe and recipe.rebuild, len(others)
-    ctx.save_for_backward(*others, *(recipe.ingredients if recipe else (x,)))
-    if recipe:
-        recipe.rebuild.readers += 1
+def pack(x: Tensor) -> Packed:
+    """The recipe of `x` if it has one, or else `x` itself."""
+    if not (is_enabled() and (recipe := find_recipe(x))):
+        return x
+    recipe.rebuild.readers += 1
+    return recipe
 
 
-def restore(ctx: Any) -> tuple[Any, ...]:
-    """Like `ctx.saved_tensors`."""
-    saved = ctx.saved_tensors
-    others, rest = saved[: ctx.other_count], saved[ctx.other_count :]
-    return ctx.rebuild(*rest) if ctx.rebuild else rest[0], *others
-
-
-def save_all(ctx: Any, *tensors: Tensor | None) -> None:
-    """Like `save`, but any of them may have a recipe."""
-    recipes = [_RECIPES[x] if x is not None and has_recipe(x) else None for x in tensors]
-    parts = [each.ingredients if each else (x,) for x, each in zip(tensors, recipes, strict=True)]
-    ctx.rebuilds = [(each and each.rebuild, len(part)) for each, part in zip(recipes, parts, strict=True)]
-    ctx.save_for_backward(*chain.from_iterable(parts))
-    for recipe in filter(None, recipes):
-        recipe.rebuild.readers += 1
-
-
-def restore_all(ctx: Any) -> list[Any]:
-    saved = iter(ctx.saved_tensors)
-    return [rebuild(*islice(saved, count)) if rebuild else next(saved) for rebuild, count in ctx.rebuilds]
-
-
-def _versions(*tensors: Tensor) -> list[int]:
-    # An in-place change makes the recipe stale.
-    return list(map(version_of, tensors))
+def unpack(packed: Packed) -> Tensor:
+    return packed.rebuild(*packed.ingredients) if isinstance(packed, Recipe) else packed

@@ -6,10 +6,8 @@ With g = dy (offset + w):
 
     dx = r (g - n mean(g n))          dw = sum over rows of dy n
 
-Backward works r out again, since it must read x anyway.
+Backward recomputes r, since it must read x anyway.
 """
-
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +15,9 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import as_rows, cast, custom_op, from_rows, require_floats, widen
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats, widen
 
 
 def rms_norm(
@@ -33,8 +32,8 @@ def rms_norm(
         raise ValueError(f"weight must have shape ({x.shape[-1]},) and lie on {x.device}, like the rows of x.")
     options = float(eps), float(offset), dtype or torch.promote_types(x.dtype, weight.dtype)
     out = _rms_norm(x, weight, *options)
-    if recompute.wanted():
-        # Sharding may have released the weight by the time that the next layer runs backward.
+    if recompute.is_enabled():
+        # Sharding may have released the weight before the next layer's backward uses the recipe.
         kept = weight.detach().clone() if dist.is_available() and dist.is_initialized() else weight
         recompute.offer(out, lambda x, weight: _rms_norm(x, weight, *options), x, kept)
     return out
@@ -52,59 +51,38 @@ def _forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.
 
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     normed, inverse_rms = _normalise(x, eps)
     scaled = grad * (offset + widen(weight))
     grad_x = inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
-    return grad_x.to(x.dtype), (grad * normed).sum(0) if need_weight else normed.new_empty(0)
+    return grad_x.to(x.dtype), (grad * normed).sum(0) if need_weight else None
 
 
 FORWARD = Kernel(
     _forward,
+    Triton("trainboost_fused_ops.kernels.rms_norm:forward"),
+    Native(native.LIBRARY, native.rms_norm_forward),
     rows={0: 0},
-    triton="trainboost_fused_ops.kernels.rms_norm:forward",
-    native=(native.LIBRARY, native.rms_norm_forward),
 )
 BACKWARD = Kernel(
     _backward,
+    Triton("trainboost_fused_ops.kernels.rms_norm:backward"),
+    Native(native.LIBRARY, native.rms_norm_backward),
     rows={0: 0, 1: 0},
-    triton="trainboost_fused_ops.kernels.rms_norm:backward",
-    native=(native.LIBRARY, native.rms_norm_backward),
 )
 
 
-@custom_op
+@Op
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
     return from_rows(FORWARD(as_rows(x), weight.contiguous(), eps, offset, dtype), x)
 
 
 @_rms_norm.register_fake
-def _(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+def _(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-@custom_op
-def _rms_norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
-) -> tuple[Tensor, Tensor]:
-    grad_x, grad_weight = BACKWARD(as_rows(grad), as_rows(x), weight.contiguous(), eps, offset, need_weight)
-    return from_rows(grad_x, x), cast(grad_weight, weight.dtype) if need_weight else grad_weight
-
-
-@_rms_norm_backward.register_fake
-def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), weight.new_empty(weight.shape) if need_weight else widen(x.new_empty(0))
-
-
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, ctx.eps, ctx.offset, _ = inputs
-    ctx.save_for_backward(x, weight)
-
-
-def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    need_weight = ctx.needs_input_grad[1]
-    grad_x, grad_weight = _rms_norm_backward(grad, *ctx.saved_tensors, ctx.eps, ctx.offset, need_weight)
-    return grad_x, grad_weight if need_weight else None, None, None, None
-
-
-_rms_norm.register_autograd(_gradient, setup_context=_setup)
+@_rms_norm.register_backward
+def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, needs_weight: bool) -> Gradients:
+    grad_x, grad_weight = BACKWARD(as_rows(grad), as_rows(x), weight.contiguous(), eps, offset, needs_weight)
+    return {"x": from_rows(grad_x, x), "weight": grad_weight}

@@ -7,14 +7,17 @@ The map is linear, so the gradient is its transpose, and x need not be kept:
     dx1 = dy1 cos1 + dy2 sin2       dx2 = dy2 cos2 - dy1 sin1
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from trainboost_fused_ops import native
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import custom_op, require_floats, unit_stride, widen
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.ops import require_floats, unit_stride, widen
+
+_Inputs = tuple[Tensor | None, ...]
+"""None is the gradient of an output that nothing read."""
+_Dtypes = tuple[torch.dtype, ...]
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -23,18 +26,18 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     `cos` and `sin` are constants of shape `[batch or 1, tokens, rotated]`. The rest of the width passes through.
     """
     require_floats(x=x, cos=cos, sin=sin)
-    if problem := misfit(x, cos, sin):
+    if problem := argument_problem(x, cos, sin):
         raise ValueError(f"Can't rotate: {problem}.")
-    return _rope(x.transpose(1, 2), cos, sin, False, torch.promote_types(x.dtype, cos.dtype)).transpose(1, 2)
+    return _rope(cos, sin, (x,), (torch.promote_types(x.dtype, cos.dtype),), (x.dtype,), False)[0]
 
 
 def rope_pair(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """`rope` on both, as one autograd node. Neither may be a `misfit`."""
+    """`rope` on both, as one op. The caller checks them with `argument_problem`."""
     dtypes = torch.promote_types(query.dtype, cos.dtype), torch.promote_types(key.dtype, cos.dtype)
-    return _rope_pair(query, key, cos, sin, False, *dtypes)
+    return _rope(cos, sin, (query, key), dtypes, (query.dtype, key.dtype), False)
 
 
-def misfit(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+def argument_problem(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     """Why `rope` can't take these arguments, if it can't."""
     if x.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape:
         return "x must have four dimensions, and cos and sin the same three"
@@ -60,58 +63,32 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.
 # Takes [batch, heads, tokens, width] with any strides, and gives [batch, tokens, heads, width].
 ROTATE = Kernel(
     _rotate,
+    Triton("trainboost_fused_ops.kernels.rope:rotate"),
+    Native(native.LIBRARY, native.rope),
     rows={0: 2, 1: 1, 2: 1},
-    triton="trainboost_fused_ops.kernels.rope:rotate",
-    native=(native.LIBRARY, native.rope),
 )
 
 
-@custom_op
-def _rope(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
-    return ROTATE(unit_stride(x).transpose(1, 2), cos.contiguous(), sin.contiguous(), transposed, dtype)
+@Op
+def _rope(cos: Tensor, sin: Tensor, xs: _Inputs, dtypes: _Dtypes, x_dtypes: _Dtypes, transposed: bool) -> _Inputs:
+    """The results are transposed in place, since a caller couldn't change a view in place."""
+    cos, sin = cos.contiguous(), sin.contiguous()
+    return tuple(
+        [
+            None if x is None else ROTATE(unit_stride(x), cos, sin, transposed, dtype).transpose_(1, 2)
+            for x, dtype in zip(xs, dtypes, strict=True)
+        ]
+    )
 
 
 @_rope.register_fake
-def _(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+def _(xs: _Inputs, dtypes: _Dtypes) -> _Inputs:
+    return tuple(
+        None if x is None else x.new_empty(x.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+        for x, dtype in zip(xs, dtypes, strict=True)
+    )
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, cos, sin, ctx.transposed, _ = inputs
-    ctx.dtype = x.dtype
-    ctx.save_for_backward(cos, sin)
-
-
-def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _rope(grad, *ctx.saved_tensors, not ctx.transposed, ctx.dtype), None, None, None, None
-
-
-_rope.register_autograd(_gradient, setup_context=_setup)
-
-
-@custom_op
-def _rope_pair(
-    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype, key_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    angles = cos.contiguous(), sin.contiguous(), transposed
-    query, key = ROTATE(unit_stride(query), *angles, dtype), ROTATE(unit_stride(key), *angles, key_dtype)
-    return query.transpose_(1, 2), key.transpose_(1, 2)  # not views, so callers may change them in place
-
-
-@_rope_pair.register_fake
-def _(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    pairs = zip((query.transpose(1, 2), key.transpose(1, 2)), others[-2:], strict=True)
-    return tuple(x.new_empty(x.shape, dtype=dtype).transpose(1, 2) for x, dtype in pairs)
-
-
-def _setup_pair(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, cos, sin, transposed, *_ = inputs
-    ctx.options = not transposed, query.dtype, key.dtype
-    ctx.save_for_backward(cos, sin)
-
-
-def _pair_gradient(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
-    return *_rope_pair(grad_query, grad_key, *ctx.saved_tensors, *ctx.options), *[None] * 5
-
-
-_rope_pair.register_autograd(_pair_gradient, setup_context=_setup_pair)
+@_rope.register_composite_backward
+def _(grads: _Inputs, cos: Tensor, sin: Tensor, dtypes: _Dtypes, x_dtypes: _Dtypes, transposed: bool) -> Gradients:
+    return {"xs": _rope(cos, sin, grads, x_dtypes, dtypes, not transposed)}

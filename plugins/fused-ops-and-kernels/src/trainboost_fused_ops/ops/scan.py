@@ -8,7 +8,7 @@ last row of L:
     A = Q K^T . L        N = beta (K K^T . L), below the diagonal        R = beta (V - e^G K S)
     U = (1 + N)^-1 R        O = e^G Q S + A U        S' = e^G[last] S + K^T (w U)
 
-Without the delta rule, U = R = beta V. Backward works the states out again, then takes the chunks in reverse:
+Without the delta rule, U = R = beta V. Backward recomputes the states, then takes the chunks in reverse:
 
     dR = (1 + N)^-T (A^T dO + w K dS')        dS = e^G[last] dS' + Q^T (e^G dO) - K^T (beta e^G dR)
     dA = dO U^T        dN = -dR U^T
@@ -19,40 +19,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainboost_fused_ops import native
+from trainboost_fused_ops.operands import Recurrence
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.contracts.recurrent import CHUNK, NOTHING, PREVIOUS, Segments
-from trainboost_kit.kernels.backends import Kernel
-from trainboost_kit.kernels.ops import cast, widen, without_autocast
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
+from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.ops import cast, widen
 
 _WIDEST_TRITON_KEY = 256
 
 
-def scan(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial: Tensor | None,
-    segments: Segments,
-    is_delta: bool,
-) -> tuple[Tensor, Tensor]:
-    """The output, and the float32 states after the kept tokens.
-
-    Args:
-        query: `[tokens, key heads, width]`, like `key`. Several heads may share each.
-        value: `[tokens, heads, width]`. `g` and `beta` have a number for each of its vectors.
-        initial: `[segments.initial, heads, key width, value width]`. One that needs a gradient must start one document.
-    """
+def scan(*inputs: Any) -> tuple[Tensor, Tensor]:
+    """From the fields of a `Recurrence`, the output, and the float32 states after the kept tokens."""
+    query, key, value, g, beta, initial, segments, _ = recurrence = Recurrence(*inputs)
     fits = query.shape == key.shape and g.shape == beta.shape == value.shape[:2] and value.shape[1] % key.shape[1] == 0
     states = segments.initial, value.shape[1], key.shape[2], value.shape[2]
     fits &= initial.shape == states if initial is not None else not segments.initial
     if not (fits and len(key) == len(value) == len(segments.previous)):
         raise ValueError("The scan's tensors must have a row for each token, and the same heads and widths.")
-    out, ends = _apply(query, key, value, g, beta, initial, segments, is_delta)
+    packed = [recompute.pack(each) if isinstance(each, Tensor) else each for each in recurrence]
+    out, ends = _scan(query, recurrence, packed=packed)
     return out, ends[: len(segments.kept)]
 
 
@@ -68,8 +56,8 @@ def _chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tens
     return out, growth[:, -1:] * state + k.mT @ (decay[:, -1:].mT * u)
 
 
-def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    query, key, value, g, beta, initial, segments, is_delta = args
+def _forward(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+    query, key, value, g, beta, initial, segments, is_delta = recurrence
     query, key = (each.repeat_interleave(value.shape[1] // key.shape[1], 1) for each in (query, key))
     runs = segments.runs(CHUNK)
     parts = [widen(each).transpose(0, 1).split(runs[:, 1].tolist(), 1) for each in (query, key, value)]
@@ -84,81 +72,81 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     return torch.cat(outs, 1).transpose(0, 1).to(value.dtype).contiguous(), ends
 
 
-def _backward(grad: Tensor, grad_ends: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _backward(recurrence: Recurrence, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of the recurrence's tensors, in their order."""
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        leaves = [None if each is None else each.detach().requires_grad_() for each in args[:6]]
-        out, ends = _forward(*leaves, *args[6:])
+        leaves = [each.detach().requires_grad_() if isinstance(each, Tensor) else each for each in recurrence]
+        out, ends = _forward(Recurrence._make(leaves))
         total = (widen(out) * grad).sum() + (ends * grad_ends).sum()
-        found = torch.autograd.grad(total, [each for each in leaves if each is not None], materialize_grads=True)
-    return found if len(found) == 6 else (*found, grad_ends[:0])
+        found = torch.autograd.grad(
+            total, [each for each in leaves if isinstance(each, Tensor)], materialize_grads=True
+        )
+    return (*found, grad_ends[:0]) if recurrence.initial is None else found
 
 
-def _trial(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _check_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """For first-use checks: a document of several chunks, a branch off it, and one token alone."""
-    *tensors, initial, _, is_delta = args
+    (*tensors, initial, _, is_delta), *grads = args
     previous = np.arange(81) - 1
     previous[[0, 70, 80]] = -1 if initial is None else -2, 40, -1
     segments = Segments(previous, [79], 0 if initial is None else 1)
-    rows = [len(segments.ends) if each.ndim == 4 else 81 for each in tensors]
-    tensors = [
-        each.new_empty_strided((n, *each.shape[1:]), each.stride()) for n, each in zip(rows, tensors, strict=True)
-    ]
-    return *tensors, None if initial is None else initial[:1], segments, is_delta
+
+    def resized(x: Tensor) -> Tensor:
+        return x.new_empty_strided((len(segments.ends) if x.ndim == 4 else 81, *x.shape[1:]), x.stride())
+
+    fields = *map(resized, tensors), None if initial is None else initial[:1], segments, is_delta
+    return Recurrence._make(fields), *map(resized, grads)
 
 
-def _prepare_check_inputs(*args: Any) -> None:
-    _, key, _, g, beta = args[-8:-3]
-    key.mul_(key.shape[2] ** -0.5), g.abs_().mul_(-0.1), beta.sigmoid_()
+def _prepare_check_inputs(recurrence: Recurrence, *grads: Tensor) -> None:
+    recurrence.key.mul_(recurrence.key.shape[2] ** -0.5)
+    recurrence.g.abs_().mul_(-0.1)
+    recurrence.beta.sigmoid_()
 
 
-# Each token's heads lie side by side, and the other tensors are contiguous and at least float32.
-FORWARD: Kernel[..., tuple[Tensor, Tensor]] = Kernel(
+FORWARD = Kernel(
     _forward,
-    rows=_trial,
-    triton="trainboost_fused_ops.kernels.scan:forward",
-    native=(native.LIBRARY, native.scan_forward),
+    Triton("trainboost_fused_ops.kernels.scan:forward"),
+    Native(native.LIBRARY, native.scan_forward),
+    rows=_check_arguments,
     prepare_check_inputs=_prepare_check_inputs,
 )
-BACKWARD: Kernel[..., tuple[Tensor, ...]] = Kernel(
+BACKWARD = Kernel(
     _backward,
-    rows=_trial,
-    triton="trainboost_fused_ops.kernels.scan:backward",
-    native=(native.LIBRARY, native.scan_backward),
+    Triton("trainboost_fused_ops.kernels.scan:backward"),
+    Native(native.LIBRARY, native.scan_backward),
+    rows=_check_arguments,
     prepare_check_inputs=_prepare_check_inputs,
 )
 
 
-def _arranged(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> list[Any]:
-    vectors = [x if x.stride()[1:] == (x.shape[2], 1) else _contiguous(x) for x in (query, key, value)]
+def _run(kernel: Kernel[..., Any], recurrence: Recurrence, *grads: Tensor) -> Any:
+    """The kernels need each token's heads side by side, and the other tensors contiguous and at least float32."""
+    query, key, value, *others, segments, is_delta = recurrence
     wide = torch.promote_types(value.dtype, torch.float32)
-    return [*vectors, *(None if each is None else cast(each, wide).contiguous() for each in others)]
+    vectors = [x if x.stride()[1:] == (x.shape[2], 1) else _contiguous(x) for x in (query, key, value)]
+    numbers = [None if each is None else cast(each, wide).contiguous() for each in others]
+    function = kernel.reference if key.is_cuda and key.shape[2] > _WIDEST_TRITON_KEY else kernel
+    return function(Recurrence._make((*vectors, *numbers, segments, is_delta)), *grads)
 
 
 def _contiguous(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _run(kernel: Kernel[..., Any], key: Tensor, *args: Any) -> Any:
-    return (kernel.reference if key.is_cuda and key.shape[2] > _WIDEST_TRITON_KEY else kernel)(*args)
+@Op
+def _scan(query: Tensor, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+    """An op's first argument is a tensor, which gives the device."""
+    return _run(FORWARD, recurrence)
 
 
-class _Scan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        ctx.options = args[6:]
-        recompute.save_all(ctx, *args[:6])
-        return _run(FORWARD, args[1], *_arranged(*args[:6]), *args[6:])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = _arranged(*recompute.restore_all(ctx))
-        found = without_autocast(_run_backward)(grad.contiguous(), grad_ends.contiguous(), *inputs, *ctx.options)
-        return *(each if need else None for each, need in zip(found, ctx.needs_input_grad, strict=False)), None, None
-
-
-def _run_backward(*args: Any) -> Any:
-    return _run(BACKWARD, args[3], *args)
-
-
-_apply = without_autocast(_Scan.apply)
+@_scan.register_backward
+def _(grad: Tensor | None, grad_ends: Tensor | None, packed: list[Any]) -> Gradients:
+    recurrence = Recurrence._make(map(recompute.unpack, packed))
+    (_, heads, width), ends = recurrence.value.shape, len(recurrence.segments.ends)
+    if grad is None:
+        grad = torch.zeros_like(recurrence.value)
+    if grad_ends is None:
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        grad_ends = grad.new_zeros(ends, heads, recurrence.key.shape[2], width, dtype=wide)
+    return {"recurrence": (*_run(BACKWARD, recurrence, grad.contiguous(), grad_ends.contiguous()), None, None)}

@@ -6,7 +6,7 @@
 
     d log_prob / d logits = ([j = label] - p) scale (1 - (z / softcap)^2)
 
-At the label, 1 - p cancels when the model is confident. So `miss`, the sum of the other probabilities, stands in.
+At the label, 1 - p cancels when the model is confident. So it uses `miss`, the sum of the other probabilities.
 A negative label marks a row to skip; all its results are zero.
 """
 
@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from trainboost_fused_ops import native
-from trainboost_kit.kernels.backends import Kernel
+from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.ops import widen
 
 
 def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
-    """Flat labels, with -1 for `ignore_index`. The kernels index memory by label, so a stray one is refused here."""
+    """Flat labels, with -1 for `ignore_index`. The kernels index memory by label, so this checks their range."""
     labelled_rows(labels, vocab, ignore_index)
     labels = labels.reshape(-1).long()
     return labels.masked_fill(labels == ignore_index, -1)
 
 
 def labelled_rows(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:
-    """The flat indices that have a label, on the host. It refuses stray labels too, in one wait for the device."""
+    """The flat indices that have a label, on the host. The same wait for the device checks the labels' range."""
     if labels.is_floating_point() or labels.dtype == torch.bool:
         raise ValueError(f"labels must hold token numbers, not {labels.dtype}.")
     labels = labels.reshape(-1).cpu().long()  # a narrow integer would wrap round in the comparisons
@@ -82,17 +82,17 @@ def _score_gradient(
     return out.copy_(grad.masked_fill_(labels[:, None] < 0, 0))
 
 
-# Gives log_probs, entropy, is_top1, mean_logits, log_sum_sq_probs, log_total and miss.
+# Returns log_probs, entropy, is_top1, mean_logits, log_sum_sq_probs, log_total and miss.
 SCORE = Kernel(
     _score,
+    Triton("trainboost_fused_ops.kernels.scores:score"),
+    Native(native.LIBRARY, native.score),
     rows={0: 0, 1: 0},
-    triton="trainboost_fused_ops.kernels.scores:score",
-    native=(native.LIBRARY, native.score),
 )
 # Writes each row's gradient, times its weight, into a contiguous `out`, which may be `logits` itself.
 SCORE_GRADIENT = Kernel(
     _score_gradient,
+    Triton("trainboost_fused_ops.kernels.scores:score_gradient"),
+    Native(native.LIBRARY, native.score_gradient),
     rows=dict.fromkeys(range(6), 0),
-    triton="trainboost_fused_ops.kernels.scores:score_gradient",
-    native=(native.LIBRARY, native.score_gradient),
 )

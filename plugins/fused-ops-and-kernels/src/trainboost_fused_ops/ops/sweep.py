@@ -4,31 +4,67 @@ d hidden = G W        d W = G^T hidden        d bias = sum over rows of G
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainboost_fused_ops.ops.scores import checked_transform
 from trainboost_kit.contracts.recomputation import logit_bytes
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES
 from trainboost_kit.kernels.ops import as_rows, matmul, widen
 
-Gradients = tuple[Tensor, Tensor, Tensor]
-"""For hidden, weight and bias, in at least float32. Those that weren't taken are empty."""
+
+class Head(NamedTuple):
+    """An LM head. See scores.py for what `scale` and `softcap` do to its logits."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def at(self, temperature: float) -> "Head":
+        """The head that also divides its logits by `temperature`."""
+        softcap = None if self.softcap is None else self.softcap / temperature
+        return Head(self.weight, self.bias, self.scale / temperature, softcap)
+
+    def checked(self) -> "Head":
+        return Head(self.weight, self.bias, *checked_transform(self.scale, self.softcap))
 
 
-def boost_for(dtype: torch.dtype) -> float:
+class Wanted(NamedTuple):
+    """Which gradients a sweep takes. The bias's comes with the weight's."""
+
+    hidden: bool
+    weight: bool
+
+
+class HeadGradients(NamedTuple):
+    """In at least float32, or None if not wanted."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+
+
+def gradient_scale(dtype: torch.dtype) -> float:
     """A factor for G in the forward pass. No loss scale has arrived yet, and small values would vanish in float16."""
     return 256.0 if dtype == torch.float16 else 1.0
 
 
-def new_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, take_hidden: bool, take_weight: bool
-) -> Gradients:
+def wanted_in_forward(hidden: Tensor, head: Head, dtype: torch.dtype) -> Wanted:
+    """Not the weight's in float16: without the loss scale, its sum over many rows could overflow."""
+    is_tracked = torch.is_grad_enabled()
+    trains = head.weight.requires_grad or (head.bias is not None and head.bias.requires_grad)
+    return Wanted(is_tracked and hidden.requires_grad, is_tracked and trains and dtype != torch.float16)
+
+
+def new_gradients(hidden: Tensor, head: Head, dtype: torch.dtype, wanted: Wanted) -> HeadGradients:
     rows, wide = hidden.shape[:-1].numel(), torch.promote_types(dtype, torch.float32)
-    return (
-        hidden.new_zeros(rows if take_hidden else 0, hidden.shape[-1], dtype=wide),
-        hidden.new_zeros(weight.shape if take_weight else 0, dtype=wide),
-        hidden.new_zeros(bias.shape if take_weight and bias is not None else 0, dtype=wide),
+    return HeadGradients(
+        hidden.new_zeros(rows, hidden.shape[-1], dtype=wide) if wanted.hidden else None,
+        hidden.new_zeros(head.weight.shape, dtype=wide) if wanted.weight else None,
+        hidden.new_zeros(head.bias.shape, dtype=wide) if wanted.weight and head.bias is not None else None,
     )
 
 
@@ -36,34 +72,31 @@ def sweep(
     visit: Callable[[Tensor, Tensor], Tensor],
     rows: Tensor,
     hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    takes: tuple[bool, bool],
-    boost: float,
+    head: Head,
+    wanted: Wanted,
+    scale: float,
     bytes_per_logit: int,
-) -> Gradients:
-    """`visit(x, chunk)` gets some of `rows` and their hidden states, in the dtype of `weight`.
+) -> HeadGradients:
+    """Calls `visit(x, chunk)` with each chunk of `rows` and its hidden states, in the dtype of the head's weight.
 
-    It gives G times `boost`, which is read only if `takes` asks for the gradient of hidden or of the weight.
+    `visit` returns G times `scale`. That is read only if a gradient is wanted.
     """
-    take_hidden, take_weight = takes
-    grad_hidden, grad_weight, grad_bias = new_gradients(hidden, weight, bias, weight.dtype, *takes)
-    hidden = as_rows(hidden)
+    weight, found, hidden = head.weight, new_gradients(hidden, head, head.weight.dtype, wanted), as_rows(hidden)
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(logit_bytes(FUSED_HEAD_BYTES), weight.nbytes if take_weight else 0)
+    budget = max(logit_bytes(FUSED_HEAD_BYTES), weight.nbytes if wanted.weight else 0)
     chunks = -(-len(rows) // max(1, budget // (len(weight) * bytes_per_logit)))
     for chunk in rows.chunk(chunks) if chunks else ():
         x = hidden.index_select(0, chunk).to(weight.dtype)
         grad = visit(x, chunk)
-        if take_hidden:
+        if wanted.hidden:
             product = widen(matmul(grad, weight))
-            grad_hidden.index_copy_(0, chunk, product if boost == 1 else product.div_(boost))
-        if take_weight:
-            _add_product(grad_weight, grad.t(), x)
-            if bias is not None:
-                grad_bias += grad.sum(0, dtype=grad_bias.dtype)
+            found.hidden.index_copy_(0, chunk, product if scale == 1 else product.div_(scale))
+        if wanted.weight:
+            _add_product(found.weight, grad.t(), x)
+        if found.bias is not None:
+            found.bias.add_(grad.sum(0, dtype=found.bias.dtype))
         del grad  # before the next chunk is allocated
-    return grad_hidden, grad_weight, grad_bias
+    return found
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainingArguments
 
 from trainboost import PatchRecord
-from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores, thin_products
+from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
+from trainboost_fused_ops.ops.lora_products import LORA_A_FORWARD, LORA_B_FORWARD, LORA_INPUT_GRAD, LORA_WEIGHT_GRAD
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.distillation import patch_divergence
-from trainboost_fused_ops.patches.head import HeadPatch, foreseen_objection, patch_head
+from trainboost_fused_ops.patches.head import HeadPatch, job_fallback_reason, patch_head
 from trainboost_fused_ops.patches.libraries import WINNERS
 from trainboost_fused_ops.patches.linear import FrozenLinearPatch, GenerationHeadPatch, LinearPatch
 from trainboost_fused_ops.patches.lora import VARIANT, LoraPatch
@@ -40,7 +41,7 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "rms_norm": [rms_norm.FORWARD, rms_norm.BACKWARD],
     "rope": [ROTATE],
     "gated_mlp": [gated.FORWARD, gated.BACKWARD, lora_mlp.FORWARD, lora_mlp.BACKWARD],
-    "lora": [thin_products.SHRINK, thin_products.EXPAND, thin_products.EXPAND_SUM, thin_products.CORRELATE],
+    "lora": [LORA_A_FORWARD, LORA_B_FORWARD, LORA_INPUT_GRAD, LORA_WEIGHT_GRAD],
     "recurrent": [scan.FORWARD, scan.BACKWARD, convolution.FORWARD, convolution.BACKWARD],
     "gated_norm": [gated_norm.FORWARD, gated_norm.BACKWARD],
     "lean_linear": [],
@@ -51,8 +52,8 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "divergence": [DIVERGENCE],
 }
 # These run only where another patch doesn't, so they are reported only if they ran.
-_STAND_INS = ("cross_entropy", "frozen_linear", "generation_head")
-_OF_HYBRIDS = ("recurrent", "gated_norm")
+_REPORTED_IF_USED = ("cross_entropy", "frozen_linear", "generation_head")
+_REPORTED_IF_MATCHED = ("recurrent", "gated_norm")  # only hybrids have these layers
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
 
@@ -76,16 +77,16 @@ class Patcher:
             patch_head(model, self._record("lm_head"), self._record("cross_entropy"))
             if GenerationHeadPatch.matches(head):
                 apply_patch(head, GenerationHeadPatch, self._record("generation_head"))
-        for name in self._records.keys() & _OF_HYBRIDS:
+        for name in self._records.keys() & _REPORTED_IF_MATCHED:
             if not (self._records[name].patched or self._records[name].left):
                 del self._records[name]
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
 
-    def foresee(self, model: Model, args: TrainingArguments) -> None:
-        """Note now what the job's settings will keep stock, so that a host can say so before the first step."""
+    def note_job_fallbacks(self, model: Model, args: TrainingArguments) -> None:
+        """Note now what the job's settings will mask stock, so that a host can say so before the first step."""
         model, head, lora = causal_lm(model), self._records.get("lm_head"), self._records.get("lora")
-        if head and head.patched and (reason := foreseen_objection(model, args)):
+        if head and head.patched and (reason := job_fallback_reason(model, args)):
             head.left["lm_head"] = reason
         if lora:
             for name in lora.patched:
@@ -93,7 +94,7 @@ class Patcher:
                     lora.left[name] = VARIANT
 
     def prepare(self, trainer: "Trainer") -> None:
-        """For what the trainer's method decides."""
+        """Apply what depends on the training method."""
         method, head = trl_method(trainer.args), fused_head(causal_lm(trainer.model))
         if isinstance(head, HeadPatch):
             head.is_mean_loss = method in (None, "sft")
@@ -104,7 +105,7 @@ class Patcher:
         for name, record in self._records.items():
             libraries = sorted(filter(None, {*WINNERS.values()})) if name == "recurrent" else []
             record.backend = ", ".join(filter(None, [last_backends(_KERNELS[name], since=self._start), *libraries]))
-        return [record for record in self._records.values() if record.active or record.name not in _STAND_INS]
+        return [record for record in self._records.values() if record.active or record.name not in _REPORTED_IF_USED]
 
     def _record(self, name: str) -> PatchRecord:
         return self._records.setdefault(name, PatchRecord(name))

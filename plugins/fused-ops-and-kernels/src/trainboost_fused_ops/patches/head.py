@@ -1,8 +1,8 @@
 """The LM-head loss, inside the model's own forward.
 
-For the length of one call, the head module scores the labels and hands on logits for no position at all. So the
-model's forward still does everything else (autocast, scaling the hidden states, the balancing loss), and whatever
-gathers the head's weight still runs. Hooks steer this, so it survives a trainer that replaces `forward`. The model's
+For the length of one call, the head module scores the labels and returns empty logits. So the model's forward
+still does everything else (autocast, scaling the hidden states, the balancing loss), and whatever gathers the head's
+weight still runs. This is done from hooks, so it survives a trainer that replaces `forward`. The model's
 `Readers` say when the logits may be skipped, and compute them later if something reads them.
 """
 
@@ -17,25 +17,19 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops.cross_entropy import cross_entropy
-from trainboost_fused_ops.ops.head import RowScores, score_rows
+from trainboost_fused_ops.ops.head import RowScores, Targets, score_rows
 from trainboost_fused_ops.ops.scores import labelled_rows
 from trainboost_fused_ops.patches.head_probe import backbone_numbers, measure_head, trainer_problem
+from trainboost_kit.compat.hooks import forward_slot
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import backbone_name
-from trainboost_kit.patching.patches import (
-    LeaveStock,
-    forward_slot,
-    has_hooks,
-    has_own_forward,
-    is_plain_tensor,
-    running_patch,
-)
-from trainboost_kit.patching.readers import Readers
-from trainboost_kit.patching.watchers import has_users_hook
+from trainboost_kit.outputs.readers import Readers
+from trainboost_kit.patching.patches import LeaveStock, has_hooks, has_own_forward, is_plain_tensor, running_patch
+from trainboost_kit.patching.watchers import has_user_hook
 
 
 def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRecord) -> None:
@@ -57,7 +51,7 @@ class _Call:
 
     head: nn.Linear
     slot: str
-    displaced: Callable[..., Tensor] | None
+    previous_forward: Callable[..., Tensor] | None
     kwargs: dict[str, Any]
     targets: Tensor
     labelled: Tensor
@@ -102,16 +96,16 @@ class HeadPatch:
         head, forward = _active_head(model), protocol.trainer_forward(model) if wants_scores else None
         options = protocol.HeadOptions() if forward is None else protocol.head_options(forward)
         # For a float32 head, TRL gives the module a forward that its own scores don't use.
-        reason = _head_objection(head, kwargs, options.in_float32) or self._measure_if_changed(model)
+        reason = _head_problem(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
-            reason = self._trainer_objection(model, kwargs) if wants_scores else self._loss_objection(model)
-        if reason := reason or self._reader_objection(head):
+            reason = self._trainer_problem(model, kwargs) if wants_scores else self._loss_problem(model)
+        if reason := reason or self._reader_problem(head):
             self.record.fallbacks[reason] += 1
             return None
         slot = forward_slot(head)
         ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
         targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
-        # Now, while the device has little to do. A wait after the layers would lose the host's lead.
+        # Read the labels now, while the GPU's queue is short. After the layers, the host would wait for them all.
         labelled = labelled_rows(targets, max(head.out_features, len(head.weight)), ignored)  # it may be sharded now
         self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled, options)
         setattr(head, slot, self._score)
@@ -126,9 +120,9 @@ class HeadPatch:
         labelled = call.labelled if len(head.weight) >= head.out_features else None
         support = protocol.support_of_targets(call.kwargs) if call.kwargs.get("fused_lm_head") else None
         call.scores = score_rows(
-            *(hidden, head.weight, targets, head.bias, labelled, ignored),
-            *self._traits.transform(call.options.temperature),
-            support=None if support is None else support.to(hidden.device, torch.long),
+            hidden,
+            self._traits.head(head, call.options.temperature),
+            Targets(targets, ignored, labelled, None if support is None else support.to(hidden.device, torch.long)),
             in_float32=call.options.in_float32,
             is_mean_loss=self.is_mean_loss,
         )
@@ -174,10 +168,10 @@ class HeadPatch:
 
     def _finish(self) -> _Call | None:
         call, self._call = self._call, None
-        if call is not None and call.displaced is None:
+        if call is not None and call.previous_forward is None:
             delattr(call.head, call.slot)
         elif call is not None:
-            setattr(call.head, call.slot, call.displaced)
+            setattr(call.head, call.slot, call.previous_forward)
         return call
 
     def _measure_if_changed(self, model: PreTrainedModel) -> str | None:
@@ -188,19 +182,19 @@ class HeadPatch:
                 return str(reason)
         return None
 
-    def _loss_objection(self, model: PreTrainedModel) -> str | None:
-        is_ours = model.loss_function == self._loss and self._traits.defers_loss
+    def _loss_problem(self, model: PreTrainedModel) -> str | None:
+        is_ours = model.loss_function == self._loss and self._traits.uses_loss_function
         return None if is_ours else "the model has its own loss function"
 
-    def _reader_objection(self, head: nn.Module) -> str | None:
+    def _reader_problem(self, head: nn.Module) -> str | None:
         if (call := self._readers.call) is None:
             return "the model is compiled as one graph"
-        reason = call.reason or (self._readers.watcher() if has_users_hook(head) else None)
+        reason = call.reason or (self._readers.watcher() if has_user_hook(head) else None)
         if reason is not None:
             return self._readers.explain(reason)
         return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
-    def _trainer_objection(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
+    def _trainer_problem(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
         forward = protocol.trainer_forward(model)
         if forward is None or protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
@@ -217,12 +211,12 @@ def _drop_empty_router_logits(backbone: nn.Module, args: Any, output: Any) -> No
         output.router_logits = None
 
 
-def foreseen_objection(model: PreTrainedModel, args: TrainingArguments) -> str | None:
-    """Why the loss of every step will need the full logits, or the trainer's own head."""
+def job_fallback_reason(model: PreTrainedModel, args: TrainingArguments) -> str | None:
+    """Why every step of this job will fall back to the stock head, if it will."""
     if args.label_smoothing_factor:
         return "label_smoothing_factor needs the full logits"
     head = _active_head(model)
-    return None if type(head) is nn.Linear else _head_objection(head, {})  # a sharded weight is gathered in time
+    return None if type(head) is nn.Linear else _head_problem(head, {})  # a sharded weight will be gathered first
 
 
 def _settings(model: PreTrainedModel) -> list[tuple[str, Any]]:
@@ -241,12 +235,12 @@ def _active_head(model: Model) -> Any:
     return head.modules_to_save[names[0]] if in_use else head.original_module
 
 
-def _head_objection(head: Any, kwargs: dict[str, Any], ignores_forward: bool = False) -> str | None:
+def _head_problem(head: Any, kwargs: dict[str, Any], ignores_forward: bool = False) -> str | None:
     is_stock = ignores_forward or not has_own_forward(head) or getattr(running_patch(head), "replaces", False)
     replaced = not is_stock and forward_slot(head) == "forward"
     # The head's weight enters only PyTorch's products, so it may be on disk, or decoded as it is read.
     is_dense = type(head) is nn.Linear and (is_plain_tensor(head.weight) or isinstance(head.weight, DeferredTensor))
-    is_packed = isinstance(head, nn.Linear) and hasattr(head, "frozen_weight") and is_plain_tensor(head.qweight)
+    is_packed = isinstance(head, nn.Linear) and hasattr(head, "weight_format") and is_plain_tensor(head.qweight)
     if replaced or not (is_dense or is_packed):
         return "the head is adapted, quantised or sharded"
     kept = kwargs.get("logits_to_keep", 0)

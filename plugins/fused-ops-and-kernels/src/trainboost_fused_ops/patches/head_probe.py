@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trainboost_fused_ops.ops.head import score_rows
+from trainboost_fused_ops.ops.head import Targets, score_rows
 from trainboost_fused_ops.ops.scores import transform
+from trainboost_fused_ops.ops.sweep import Head
 from trainboost_kit.compat.transformers import LOSS_FUNCTION
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.models.structure import backbone_name
@@ -23,13 +24,12 @@ _BATCH, _TOKENS, _WIDTH = 2, 5, 8
 class HeadTraits:
     scale: float
     softcap: float | None
-    defers_loss: bool
+    uses_loss_function: bool
     """Whether `loss` is just what `loss_function` makes of the caller's labels."""
     has_router_logits: bool
 
-    def transform(self, temperature: float) -> tuple[float, float | None]:
-        """The scale and soft-cap that also divide the logits by `temperature`."""
-        return self.scale / temperature, None if self.softcap is None else self.softcap / temperature
+    def head(self, module: nn.Linear, temperature: float) -> Head:
+        return Head(module.weight, module.bias, self.scale, self.softcap).at(temperature)
 
 
 class _BackboneOutput:
@@ -61,16 +61,16 @@ def measure_head(model: PreTrainedModel) -> HeadTraits:
         logits = 20 * torch.randn(_BATCH, _TOKENS, _vocab(model), dtype=torch.float32).double()
         tiny, huge = 2.0**-30, 2.0**40
         logits[0, 0, :2] = torch.tensor([tiny, huge])
-        found = _twin(model, _Stub(logits.clone()))(**inputs).logits
+        found = _stubbed_model(model, _Stub(logits.clone()))(**inputs).logits
         scale, largest = found[0, 0, 0].item() / tiny, found[0, 0, 1].item()
         softcap = largest if largest < huge * scale / 2 else None
         if not scale > 0 or not torch.allclose(found.double(), transform(logits, scale, softcap), atol=1e-5):
             raise LeaveStock("the model does more to its logits than scale and soft-cap them")
         head = _Stub(logits[:, :0])
-        output = _twin(model, head)(**inputs)
+        output = _stubbed_model(model, head)(**inputs)
         if len(head.calls) != 1 or head.calls[0][0].shape != (_BATCH, _TOKENS, _WIDTH):
             raise LeaveStock("the model doesn't call its head once, on every position")
-    return HeadTraits(scale, softcap, _defers_loss(model), hasattr(output, "router_logits"))
+    return HeadTraits(scale, softcap, _uses_loss_function(model), hasattr(output, "router_logits"))
 
 
 def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callable[..., Any]) -> str | None:
@@ -79,7 +79,7 @@ def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callabl
     try:
         with probing(), torch.no_grad():
             head, spy = random_linear(_WIDTH, _vocab(model)), _Stub(torch.empty(_BATCH, 0, _vocab(model)))
-            twin, tokens = _twin(model, head), _tokens(model)
+            twin, tokens = _stubbed_model(model, head), _tokens(model)
             labels = tokens.masked_fill(torch.eye(_BATCH, _TOKENS).roll(2, 1) > 0, protocol.IGNORE_INDEX)
             inputs = {"input_ids": tokens, "labels": labels, "fused_lm_head": True, "output_router_logits": False}
             support = torch.stack((_tokens(model), tokens, _tokens(model), torch.full_like(tokens, -1)), -1)
@@ -89,10 +89,12 @@ def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callabl
                 agrees = close(forward(twin, **inputs).log_probs, answers[0].log_probs) == options.in_float32
             setattr(twin, _head_name(model), spy)
             output = twin(**protocol.without_score_arguments(inputs))
-            problem = spy.calls[0][0], head.weight, protocol.next_token_targets(labels, None), head.bias, None
-            settings = protocol.IGNORE_INDEX, *traits.transform(options.temperature)
+            hidden, targets = spy.calls[0][0], protocol.next_token_targets(labels, None)
+            ours = traits.head(head, options.temperature)
             for call, expected in zip(calls, answers, strict=True):
-                scores = score_rows(*problem, *settings, support=protocol.support_of_targets(call))
+                scores = score_rows(
+                    hidden, ours, Targets(targets, protocol.IGNORE_INDEX, None, protocol.support_of_targets(call))
+                )
                 actual = protocol.token_scores(twin, call, output, *scores)
                 if missing := [name for name in expected if name not in actual]:
                     return f"the trainer asks for {missing[0]} too"
@@ -101,7 +103,7 @@ def trainer_problem(model: PreTrainedModel, traits: HeadTraits, forward: Callabl
                 return None
     except LeaveStock:
         pass
-    return "the trainer's head computes something else"
+    return "the trainer's own head gives other scores than ours"
 
 
 def _agrees(actual: Tensor, expected: Tensor) -> bool:
@@ -109,10 +111,10 @@ def _agrees(actual: Tensor, expected: Tensor) -> bool:
     return actual.shape == expected.shape and torch.allclose(actual.double(), expected.double(), 1e-5, 1e-4)
 
 
-def _defers_loss(model: PreTrainedModel) -> bool:
+def _uses_loss_function(model: PreTrainedModel) -> bool:
     try:
         with probing():
-            twin, tokens = _twin(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
+            twin, tokens = _stubbed_model(model, _Stub(torch.empty(_BATCH, 0, _vocab(model)))), _tokens(model)
             loss_function = _Stub(torch.tensor(0.375))
             vars(twin)[LOSS_FUNCTION] = loss_function
             # The stub has no router logits to take a balancing loss of.
@@ -124,12 +126,12 @@ def _defers_loss(model: PreTrainedModel) -> bool:
 
 
 def backbone_numbers(model: PreTrainedModel) -> dict[str, float]:
-    """Falcon-H1 keeps the scale of its logits there."""
+    """The backbone's numeric attributes. Falcon-H1 keeps the scale of its logits among them."""
     members = vars(model._modules[name]) if (name := backbone_name(model)) else {}
     return {name: value for name, value in members.items() if type(value) in (int, float)}
 
 
-def _twin(model: PreTrainedModel, head: nn.Module) -> PreTrainedModel:
+def _stubbed_model(model: PreTrainedModel, head: nn.Module) -> PreTrainedModel:
     backbone = _Stub(_BackboneOutput(random_tensor(_BATCH, _TOKENS, _WIDTH)))
     vars(backbone).update(backbone_numbers(model))
     twin = stand_in(model, **{_head_name(model): head, str(backbone_name(model)): backbone})

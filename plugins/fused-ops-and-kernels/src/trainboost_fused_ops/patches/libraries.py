@@ -1,4 +1,4 @@
-"""Races a scan of ours against flash-linear-attention's or mamba-ssm's, where transformers would call one of those.
+"""Times our scan against flash-linear-attention's or mamba-ssm's, where transformers would call one of those.
 
 A choice is never revised, so a recomputed layer takes what its forward pass took.
 """
@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.kernels.backends import forced_backend
+from trainboost_kit.kernels.chooser import forced_backend
 
 Scan = Callable[..., Tensor]
 
 WINNERS: dict[tuple[Any, ...], str | None] = {}
-"""For each class of call, the library if it won."""
+"""For each device, dtype and size of call: the library if it was faster, or None."""
 _TOLERANCE = 0.05  # they round their states to 16 bits
 
 
 def faster_of(ours: Scan, theirs: Scan, library: str, segments: Segments, *inputs: Tensor) -> Tensor:
-    """The libraries can't branch off a prefix, or keep states for a rollout."""
+    """Runs the faster scan. That is ours for a shared prefix or a rollout, which the libraries can't serve."""
     first = inputs[0]
     is_fixed = forced_backend() or torch.are_deterministic_algorithms_enabled()
-    if not (first.is_cuda and is_installed(library) and segments.are_apart) or is_fixed:
+    if not (first.is_cuda and is_installed(library) and segments.are_independent) or is_fixed:
         return ours(*inputs)
     key = library, first.device, first.dtype, len(segments.previous).bit_length(), *(each.shape[2:] for each in inputs)
     if key not in WINNERS:
@@ -50,7 +50,7 @@ def _wins(theirs: Scan, ours: Scan, inputs: tuple[Tensor, ...]) -> bool:
 
 
 def _measure(scan: Scan, inputs: tuple[Tensor, ...]) -> tuple[float, list[Tensor]]:
-    """The best time of forward and backward, and their results. Hooks of our own hide it from checkpointing."""
+    """The best time of forward and backward, and their results. Saved-tensor hooks hide it from checkpointing."""
     times, device = [], inputs[0].device
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [each.detach().clone().requires_grad_() for each in inputs]

@@ -14,7 +14,7 @@ from trainboost_kit.patching.patches import Patch, is_plain_tensor
 class LinearPatch(Patch):
     """Trained layers, which would otherwise store the normed inputs and the gated product.
 
-    On a CPU it also serves the calls for which torch's own choice of library is the slower one.
+    On a CPU it also serves the calls for which oneDNN is faster than torch's BLAS.
     """
 
     replaces = True
@@ -24,7 +24,7 @@ class LinearPatch(Patch):
         return type(module) is nn.Linear and module.weight.requires_grad
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # With nothing to gain, stock is the fast path and not a fallback. The compiler makes its own choices.
+        # Where ours wouldn't help, running stock isn't counted as a fallback. The compiler makes its own choices.
         if torch.compiler.is_compiling() or kwargs or len(args) != 1:
             return self.stock(*args, **kwargs)
         x, weight = args[0], self.module._parameters.get("weight")
@@ -32,7 +32,7 @@ class LinearPatch(Patch):
             if outs := few_rows.multiply(x, [few_rows.Layer(weight, self.module.bias)]):
                 self.record.count()
                 return outs[0]
-        elif self._gains(x, weight):
+        elif self._would_help(x, weight):
             return super().__call__(x)
         return self.stock(x)
 
@@ -44,9 +44,9 @@ class LinearPatch(Patch):
     def forward(self, x: Tensor) -> Tensor:
         return lean_linear(x, self.module.weight, self.module.bias)
 
-    def _gains(self, x: Tensor, weight: Any) -> bool:
-        if recompute.wanted() and self.module.weight.requires_grad:
-            return recompute.has_recipe(x)
+    def _would_help(self, x: Tensor, weight: Any) -> bool:
+        if recompute.is_enabled() and self.module.weight.requires_grad:
+            return recompute.find_recipe(x) is not None
         if not (is_plain_tensor(x) and is_plain_tensor(weight) and x.is_cpu and x.ndim > 1 and weight.ndim == 2):
             return False
         fits = x.shape[-1] == weight.shape[1] and product_dtype(x) == weight.dtype
@@ -68,8 +68,8 @@ class GenerationHeadPatch(LinearPatch):
     def matches(cls, module: nn.Module) -> bool:
         return _is_dense_on_cpu(module)
 
-    def _gains(self, x: Tensor, weight: Any) -> bool:
-        return not torch.is_grad_enabled() and super()._gains(x, weight)
+    def _would_help(self, x: Tensor, weight: Any) -> bool:
+        return not torch.is_grad_enabled() and super()._would_help(x, weight)
 
 
 def _is_dense_on_cpu(module: nn.Module) -> bool:

@@ -1,23 +1,24 @@
-"""PEFT's LoRA layers, over any base layer. Adapters can be switched at any time, so each call is judged afresh.
+"""PEFT's LoRA layers, over any base layer. Adapters can be switched at any time, so each call looks them up again.
 
 That happens seven times a layer, so this file reads a module's dictionaries: `nn.Module.__getattr__` is slow.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops import few_rows
-from trainboost_fused_ops.ops.lora import add_lora, lora_linear
-from trainboost_fused_ops.ops.projections import Projection, can_group, dense_weight, project
+from trainboost_fused_ops.ops.lora import add_lora
+from trainboost_fused_ops.ops.projections import Projection, can_group, project
+from trainboost_fused_ops.ops.version import version
 from trainboost_kit.compat.peft import force_adapter
-from trainboost_kit.compat.torch import version_of
+from trainboost_kit.compat.side_effects import with_side_effects
 from trainboost_kit.contracts.deferred import DeferredTensor
-from trainboost_kit.contracts.frozen import FrozenWeight
+from trainboost_kit.contracts.frozen import DenseWeight, WeightFormat
 from trainboost_kit.patching.patches import (
     LeaveStock,
     Patch,
@@ -29,22 +30,25 @@ from trainboost_kit.patching.patches import (
 )
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
-Adapter = tuple[Tensor, Tensor, float, float]
-"""A, B, the scale and the dropout rate."""
-
 VARIANT = "the adapter is a LoRA variant, such as DoRA"
+
+
+class Adapter(NamedTuple):
+    lora_a: Tensor
+    lora_b: Tensor
+    scale: float
+    dropout: float
 
 
 class LoraPatch(Patch):
     compiles = replaces = True
     shared_input: "SharedInput | None" = None
     """Set while the attention layer that owns this projection runs."""
+    shared_index = 0
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
-        is_on_experts = (
-            getattr(module, "num_experts", 1) > 1
-        )  # adapters on experts are patched by whatever runs the experts
+        is_on_experts = getattr(module, "num_experts", 1) > 1  # whatever runs the experts patches their adapters
         return {"base_layer", "lora_A", "lora_B"} <= module._modules.keys() and not is_on_experts
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
@@ -76,9 +80,9 @@ class LoraPatch(Patch):
         if not reason and few_rows.has_few_rows(args[0]) and (outs := _on_few_rows([self], args[0])):
             self.record.count()
             return outs[0]
-        adapters, unfit = _find_adapters(self.module)
-        self.record.count(unfit or reason)
-        if unfit or reason:
+        adapters, problem = _find_adapters(self.module)
+        self.record.count(problem or reason)
+        if problem or reason:
             return self.stock(*args, **kwargs)
         return _run(self.module._modules["base_layer"], adapters, args[0])
 
@@ -90,33 +94,40 @@ class SharedInput:
     """
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self._patches = [patch for patch in map(_live_patch, layers) if patch is not None]
+        patches = _running_patches(layers)
+        self._patches = patches if len(patches) > 1 else []
         self._input: Tensor | None = None
         self._state: tuple[int, bool] | None = None
-        self._outputs: dict[LoraPatch, Tensor] = {}
+        self._outputs: list[Tensor | None] = []
 
-    def __enter__(self) -> None:
-        for patch in self._patches if len(self._patches) > 1 else ():
-            patch.shared_input = self
+    def attach(self) -> None:
+        with_side_effects(_share, self._patches, self)
 
-    def __exit__(self, *error: object) -> None:
-        for patch in self._patches:
-            patch.shared_input = None
+    def detach(self) -> None:
+        with_side_effects(_share, self._patches, None)
 
     def take(self, patch: LoraPatch, x: Tensor) -> Tensor | None:
-        state = 0 if x.is_inference() else version_of(x), torch.is_grad_enabled()
+        state = version(x), torch.is_grad_enabled()
         if self._input is None:
             self._input, self._state = x, state
             outs: Sequence[Tensor] | None = _on_few_rows(self._patches, x) if few_rows.has_few_rows(x) else None
             if outs is None and (found := _projections(self._patches, x)):
                 outs = project(x, found)
-            self._outputs = dict(zip(self._patches, outs or (), strict=False))
-        return self._outputs.pop(patch, None) if x is self._input and state == self._state else None
+            self._outputs = list(outs or ())
+        if not (self._outputs and x is self._input and state == self._state):
+            return None
+        out, self._outputs[patch.shared_index] = self._outputs[patch.shared_index], None
+        return out
+
+
+def _share(patches: Sequence[LoraPatch], shared_input: SharedInput | None) -> None:
+    for index, patch in enumerate(patches):
+        patch.shared_input, patch.shared_index = shared_input, index
 
 
 def take_projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | None:
     """For a block that does the work of these layers without calling them, if it can. That counts as their calls."""
-    patches = [patch for patch in map(_live_patch, layers) if patch is not None]
+    patches = _running_patches(layers)
     found = _projections(patches, x) if len(patches) == len(layers) else None
     for patch in patches if found else ():
         patch.record.count()
@@ -125,7 +136,7 @@ def take_projections(layers: Sequence[Any], x: Tensor) -> list[Projection] | Non
 
 def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
     """The outputs of layers that read one input."""
-    patches = [patch for patch in map(_live_patch, layers) if patch is not None] if few_rows.has_few_rows(x) else []
+    patches = _running_patches(layers) if few_rows.has_few_rows(x) else []
     outs = _on_few_rows(patches, x) if len(patches) == len(layers) else None
     for patch in patches if outs else ():
         patch.record.count()
@@ -134,24 +145,24 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
 
 def _on_few_rows(patches: Sequence[LoraPatch], x: Tensor) -> list[Tensor] | None:
     found = [_find_adapters(patch.module) for patch in patches]
-    if any(unfit or len(adapters) > 1 for adapters, unfit in found):
+    if any(problem or len(adapters) > 1 for adapters, problem in found):
         return None
     layers = []
     for patch, (adapters, _) in zip(patches, found, strict=True):
         base = patch.module._modules["base_layer"]
         if is_plain_linear(base):
             layers.append(few_rows.Layer(base._parameters["weight"], base._parameters["bias"], *sum(adapters, ())))
-        elif adapters and hasattr(type(base), "frozen_weight"):  # packed, with a kernel of its own for few rows
+        elif adapters and hasattr(type(base), "weight_format"):  # packed, with a kernel of its own for few rows
             layers.append(few_rows.Layer(None, base(x), *adapters[0]))
         else:
             return None
     return few_rows.multiply(x, layers)
 
 
-def _live_patch(layer: Any) -> LoraPatch | None:
-    """The patch, if calling the layer would run it and nothing else."""
-    patch = None if layer is None else running_patch(layer)
-    return patch if isinstance(patch, LoraPatch) and not has_hooks(layer) else None
+def _running_patches(layers: Sequence[Any]) -> list[LoraPatch]:
+    """The patch of each layer whose call would run that patch and nothing else."""
+    patches = [running_patch(layer) for layer in layers if layer is not None and not has_hooks(layer)]
+    return [patch for patch in patches if isinstance(patch, LoraPatch)]
 
 
 def _projections(patches: Sequence[LoraPatch], x: Tensor) -> list[Projection] | None:
@@ -170,25 +181,26 @@ def _projection(base: Any, adapter: Adapter, x: Tensor) -> Projection | None:
     bias = base._parameters.get("bias")
     if bias is not None and (bias.requires_grad or not is_plain_tensor(bias)):
         return None
-    if not (adapter[0].is_contiguous() and adapter[1].is_contiguous()):
+    if not (adapter.lora_a.is_contiguous() and adapter.lora_b.is_contiguous()):
         return None
     weight = _frozen_weight(base, x)
     return None if weight is None else Projection(weight, bias, *adapter)
 
 
-def _frozen_weight(base: Any, x: Tensor) -> FrozenWeight | None:
+def _frozen_weight(base: Any, x: Tensor) -> WeightFormat | None:
     if is_plain_linear(base):
         weight = base._parameters["weight"]
-        return None if weight.requires_grad else dense_weight(weight)
-    if torch.compiler.is_compiling() or has_hooks(base) or has_own_forward(base):
+        return None if weight.requires_grad else DenseWeight(weight)
+    if has_hooks(base) or has_own_forward(base):
         return None
     if type(base) is nn.Linear:  # a block gives its weights only to PyTorch's products, so they may be on disk
-        return dense_weight(base.weight) if isinstance(base.weight, DeferredTensor) else None
-    return base.frozen_weight(x.shape[:-1].numel()) if hasattr(type(base), "frozen_weight") else None
+        is_streamed = not torch.compiler.is_compiling() and isinstance(base.weight, DeferredTensor)
+        return DenseWeight(base.weight) if is_streamed else None
+    return base.weight_format(x.shape[:-1].numel()) if hasattr(type(base), "weight_format") else None
 
 
 def _fits(projection: Projection, x: Tensor) -> bool:
-    """The kernels trust shapes. For an input that doesn't fit, the public ops give the error."""
+    """The kernels trust shapes. For an input that doesn't fit, the base layer or `add_lora` raises the error."""
     return x.is_floating_point() and x.shape[-1] == projection.lora_a.shape[1] and x.device == projection.lora_a.device
 
 
@@ -196,9 +208,6 @@ def _run(base: Any, adapters: Sequence[Adapter], x: Tensor) -> Tensor:
     first = _projection(base, adapters[0], x) if adapters else None
     if first is None or not (_fits(first, x) and can_group([first])):
         out = base(x)
-    elif torch.compiler.is_compiling():
-        out = lora_linear(x, first.weight.tensors[0], first.bias, *adapters[0][:3], dropout=first.dropout)
-        adapters = adapters[1:]
     else:
         out, adapters = project(x, [first])[0], adapters[1:]
     for lora_a, lora_b, scale, dropout in adapters:
@@ -226,6 +235,6 @@ def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
             return [], "the adapter has a bias"
         rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
         if type(dropout) not in (nn.Identity, nn.Dropout) or rate >= 1:
-            return [], "the adapter's dropout is unusual"
-        found.append((lora_a._parameters["weight"], lora_b._parameters["weight"], layer.scaling[name], rate))
+            return [], "the adapter's dropout is not nn.Dropout with p < 1"
+        found.append(Adapter(lora_a._parameters["weight"], lora_b._parameters["weight"], layer.scaling[name], rate))
     return found, None

@@ -18,10 +18,11 @@ from trainboost_fused_ops.ops.gated import GELU, RELU, SILU, Curve, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.patches.lora import call_together, take_projections
 from trainboost_kit.kernels import backends
+from trainboost_kit.kernels.devices import describe
 from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
-# Gate, up and down; gate and up in one projection, then down; or no gate.
+# The projections' names: gate, up and down; a combined gate_up, and down; or, with no gate, up and down.
 _LAYOUTS = (
     ("gate_proj", "up_proj", "down_proj"),
     ("w1", "w3", "w2"),
@@ -55,7 +56,7 @@ class MlpPatch(Patch):
                 name: random_linear(4, inner * (1 if layout == _UNGATED else 4 - len(layout))) for name in layout[:-1]
             }
             twin = stand_in(module, **inputs, **{layout[-1]: random_linear(inner, 4)})
-            # Large rows find a clamp.
+            # The large values would expose a clamp.
             x = random_tensor(2, 3, 4) * torch.tensor([[0.3], [1], [30]])
             for self._curve, self._scales in _candidates(module, layout):
                 if agree(partial(twin, x), partial(self._run, twin, x), [x]):
@@ -102,9 +103,9 @@ def _candidates(mlp: nn.Module, layout: tuple[str, ...]) -> Iterator[tuple[Curve
 
 @torch.compiler.assume_constant_result
 def _has_block_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """The block's references are slower than separate projections."""
+    """Whether the fused block has kernels here. Its references are slower than separate projections."""
     if backends.runs_triton(device):
-        return backends.has_triton_tensor_cores(device)
+        return not describe(device).is_before_ampere
     return backends.runs_native(native.LIBRARY, device, {dtype})
 
 

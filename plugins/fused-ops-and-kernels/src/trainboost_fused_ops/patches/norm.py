@@ -24,7 +24,7 @@ class NormPatch(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        self._eps_name, self._has_weight = _read_parts(module)
+        self._eps_name, self._has_weight = _inspect_norm(module)
         # A norm with no weight may still work in groups, which a wide row shows.
         eps, width = getattr(module, self._eps_name), len(self.module.weight) if self._has_weight else 1 << 14
         with probing():
@@ -43,7 +43,7 @@ class NormPatch(Patch):
     def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if reason := super().fallback_reason(*args, **kwargs):
             return reason
-        return _weight_objection(self.module.weight, args[0]) if self._has_weight else None
+        return _weight_problem(self.module.weight, args[0]) if self._has_weight else None
 
     def forward(self, x: Tensor) -> Tensor:
         eps, dtype = getattr(self.module, self._eps_name), x.dtype if self._keeps_dtype else None
@@ -60,7 +60,7 @@ class GatedNormPatch(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        self._eps_name, has_weight = _read_parts(module)
+        self._eps_name, has_weight = _inspect_norm(module)
         if not has_weight:
             raise LeaveStock("it has no weight")
         width = len(self.module.weight)
@@ -78,7 +78,7 @@ class GatedNormPatch(Patch):
     def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
         if kwargs or len(args) != 2 or not all(map(is_plain_tensor, args)) or args[0].shape != args[1].shape:
             return "the call has arguments that the patch doesn't know"
-        return _weight_objection(self.module.weight, args[0])
+        return _weight_problem(self.module.weight, args[0])
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         out = self._run(self.module, x, gate)
@@ -88,7 +88,7 @@ class GatedNormPatch(Patch):
         return gated_norm(x, gate, norm.weight, self._group, getattr(norm, self._eps_name), self._gates_first)
 
 
-def _read_parts(norm: Any) -> tuple[str, bool]:
+def _inspect_norm(norm: Any) -> tuple[str, bool]:
     """The name of its epsilon, and whether it has a weight."""
     tensors = [name for name, _ in (*norm.named_parameters(), *norm.named_buffers())]
     names = [name for name in ("variance_epsilon", "eps", "epsilon") if isinstance(vars(norm).get(name), float)]
@@ -97,6 +97,6 @@ def _read_parts(norm: Any) -> tuple[str, bool]:
     return names[0], bool(tensors)
 
 
-def _weight_objection(weight: Tensor, x: Tensor) -> str | None:
+def _weight_problem(weight: Tensor, x: Tensor) -> str | None:
     fits = is_plain_tensor(weight) and weight.shape == x.shape[-1:]
     return None if fits else "the weight is sharded, or doesn't span the last dimension"

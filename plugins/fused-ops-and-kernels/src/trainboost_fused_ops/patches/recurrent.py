@@ -22,11 +22,11 @@ from trainboost_fused_ops.ops.convolution import causal_convolution
 from trainboost_fused_ops.ops.rms_norm import rms_norm
 from trainboost_fused_ops.ops.scan import scan
 from trainboost_fused_ops.patches.libraries import faster_of
+from trainboost_kit.compat.rebinding import globals_used_by, rebind_all
 from trainboost_kit.contracts.recurrent import KEYWORD, NOTHING, PREVIOUS, Segments, mark_as_taking_segments
 from trainboost_kit.kernels.ops import cast, widen
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_kit.patching.rebinding import globals_used_by, rebind_all
 
 _MIXES_TOKENS = re.compile(r".*(causal_conv1d|delta_rule|delta_attention|scan|state_update|mamba_inner).*")
 _CACHES = ("cache", "cache_params", "past_key_values")
@@ -72,7 +72,7 @@ class RecurrentPatch(Patch):
 
 
 def _given_segments(given: Segments | Tensor | None, bounds: Tensor | None) -> Segments | None:
-    """Those of a flat batch, or of a collator's packed rows. The first layer reads the latter from the device."""
+    """Segments of an unpadded batch, or of a collator's packed rows, which the first layer reads from the device."""
     tensor = bounds if given is None else given
     if not isinstance(tensor, Tensor):
         return tensor
@@ -88,7 +88,8 @@ def _segments(rows: int, length: int) -> Segments:
     return _CURRENT.segments or Segments.of_rows(rows, length)
 
 
-def _carrying(segments: Segments, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Any, option: bool) -> Tensor:
+def _with_states(segments: Segments, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Any, option: bool) -> Tensor:
+    """Runs a scan or a convolution. In a rollout, it takes its initial states from `segments`, and leaves its last."""
     carried = segments.carried
     out, states = op(*inputs, carried.popleft() if carried and segments.initial else None, segments, option)
     if carried is not None:
@@ -106,7 +107,9 @@ def _convolve(
     (rows, _, length), has_silu = x.shape, activation in ("silu", "swish")
     inputs = x.mT.flatten(0, 1), conv.weight.squeeze(1), conv.bias
     out = (
-        _carrying(_segments(rows, length), causal_convolution, *inputs, option=has_silu).unflatten(0, (rows, length)).mT
+        _with_states(_segments(rows, length), causal_convolution, *inputs, option=has_silu)
+        .unflatten(0, (rows, length))
+        .mT
     )
     return out if has_silu or activation is None else ACT2FN[activation](out)
 
@@ -119,11 +122,11 @@ def _delta_rule(
     def ours(*inputs: Tensor) -> Tensor:
         q, k, *others = (each.flatten(0, 1) for each in inputs)
         if kwargs.get("use_qk_l2norm_in_kernel"):  # a vector's length is its RMS times the root of its width
-            weights = _constants(width, q.device)
+            weights = _l2_norm_weights(width, q.device)
             q, k = (rms_norm(x, w, _L2_EPS / width, dtype=x.dtype) for x, w in zip((q, k), weights, strict=True))
         else:
             q = q * width**-0.5
-        return _carrying(segments, scan, q, k, *others, option=True).view(value.shape)
+        return _with_states(segments, scan, q, k, *others, option=True).view(value.shape)
 
     def theirs(*inputs: Tensor) -> Tensor:
         packing = {} if _CURRENT.segments is None else {"cu_seqlens": segments.bounds(key.device)}
@@ -134,7 +137,7 @@ def _delta_rule(
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _constants(width: int, device: torch.device) -> list[Tensor]:
+def _l2_norm_weights(width: int, device: torch.device) -> list[Tensor]:
     return [torch.full((width,), width**power, dtype=torch.float32, device=device) for power in (-1, -0.5)]
 
 
@@ -148,7 +151,7 @@ def _mamba_scan(
         steps = steps if segments.initial else steps.clamp(*mixer.time_step_limit)  # stock's decoding has no limit
         query, key = (each.flatten(0, 1).unflatten(1, (mixer.n_groups, -1)) for each in (c, b))
         value, g = x.flatten(0, 1).unflatten(1, (mixer.num_heads, -1)), -widen(mixer.A_log).exp() * steps
-        out = _carrying(segments, scan, query, key, value, g, steps, option=False)
+        out = _with_states(segments, scan, query, key, value, g, steps, option=False)
         return torch.addcmul(out, value, cast(mixer.D, out.dtype)[:, None]).view(x.shape)
 
     def theirs(*inputs: Tensor) -> Tensor:
@@ -175,23 +178,23 @@ def _run_by_run(stock: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor
         kept = [slots[segments.initial + index] for index in range(len(segments.kept))]
         return torch.cat(outs, 1).view(value.shape), torch.cat(kept) if kept else value[:0]
 
-    return _carrying(segments, run, option=False), None
+    return _with_states(segments, run, option=False), None
 
 
-def _decline(stock: Any, *args: Any, **kwargs: Any) -> None:
-    """The layer then takes its steps one by one. All in one, they would read past any adapter on its projections."""
+def _skip_fused_layer(stock: Any, *args: Any, **kwargs: Any) -> None:
+    """Returning None makes the layer run its steps separately. The fused one would skip its projections' adapters."""
 
 
-def _convolution_call() -> tuple[list[Any], dict[str, Any]]:
+def _convolution_probe() -> tuple[list[Any], dict[str, Any]]:
     return [nn.Conv1d(6, 6, 3, groups=6), random_tensor(2, 6, 5), None, 0], {"activation": "silu"}
 
 
-def _delta_rule_call() -> tuple[list[Any], dict[str, Any]]:
+def _delta_rule_probe() -> tuple[list[Any], dict[str, Any]]:
     g, beta = torch.rand(2, 2, 5, 2)
     return [*(random_tensor(2, 5, 2, 4) for _ in range(3))], {"g": -g, "beta": beta, "use_qk_l2norm_in_kernel": True}
 
 
-def _mamba_call() -> tuple[list[Any], dict[str, Any]]:
+def _mamba_probe() -> tuple[list[Any], dict[str, Any]]:
     sizes = {
         "num_heads": 4,
         "head_dim": 3,
@@ -205,13 +208,13 @@ def _mamba_call() -> tuple[list[Any], dict[str, Any]]:
     return [mixer, *(random_tensor(2, 5, width) for width in (12, 10, 10, 4)), None], {}
 
 
-# Ours, and a call on which it must agree with transformers'.
+# For each of transformers' functions: ours, and the arguments on which the two must agree.
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[[], tuple[list[Any], dict[str, Any]]] | None]] = {
-    "causal_conv1d_forward": (_convolve, _convolution_call),
-    "torch_chunk_gated_delta_rule": (_delta_rule, _delta_rule_call),
+    "causal_conv1d_forward": (_convolve, _convolution_probe),
+    "torch_chunk_gated_delta_rule": (_delta_rule, _delta_rule_probe),
     "chunk_kimi_delta_attention": (_run_by_run, None),
-    "mamba2_scan_forward": (_mamba_scan, _mamba_call),
-    "mamba2_split_conv1d_scan_combined": (_decline, None),
+    "mamba2_scan_forward": (_mamba_scan, _mamba_probe),
+    "mamba2_split_conv1d_scan_combined": (_skip_fused_layer, None),
 }
 _ONLY_WITH_A_CACHE = {"torch_recurrent_gated_delta_rule", "recurrent_kimi_delta_attention"}
 
@@ -229,7 +232,7 @@ def _forward_of(kind: Any) -> Callable[..., Any]:
     with probing():
         for name, stock in stocks.items():
             if not _agrees(stand_in(stock) if isinstance(stock, nn.Module) else stock, *_FUNCTIONS[name]):
-                raise LeaveStock(f"its {name} computes something else")
+                raise LeaveStock(f"its {name} gives other results than our kernel")
         return rebind_all(kind.forward, {name: partial(_FUNCTIONS[name][0], each) for name, each in stocks.items()})
 
 

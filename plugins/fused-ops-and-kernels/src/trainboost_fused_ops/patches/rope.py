@@ -1,4 +1,7 @@
-"""RoPE is a module-level function, so each attention layer runs its own forward with that one name bound to ours."""
+"""RoPE is a module-level function, so each attention layer runs its own forward with that one name bound to ours.
+
+The same patch lets the layer's query, key and value projections run as one op.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +14,9 @@ from torch import nn
 from trainboost import PatchRecord
 from trainboost_fused_ops.patches.lora import SharedInput
 from trainboost_fused_ops.patches.rope_forms import Form, find_form
+from trainboost_kit.compat.rebinding import global_used_by, rebind_all
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.probing import probing
-from trainboost_kit.patching.rebinding import global_used_by, rebind_all
 
 _NAMES = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -35,11 +38,17 @@ class RopePatch(Patch):
         self._rotation = _rotation_for(type(self.module), record)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The decision and the count wait until the layer reaches the rotation.
-        if torch.compiler.is_compiling():
-            return self._rotation.traceable_forward(self.module, *args, **kwargs)
-        with SharedInput([self.module._modules.get(name) for name in _PROJECTIONS]):
+        # `_Rotation` decides between ours and stock, and counts the call, when the layer reaches its RoPE.
+        shared = SharedInput([self.module._modules.get(name) for name in _PROJECTIONS])
+        shared.attach()
+        if torch.compiler.is_compiling():  # it couldn't resume after a graph break inside `try`
+            output = self._rotation.traceable_forward(self.module, *args, **kwargs)
+            shared.detach()
+            return output
+        try:
             return self._rotation.forward(self.module, *args, **kwargs)
+        finally:
+            shared.detach()
 
 
 class _Rotation:
@@ -51,7 +60,7 @@ class _Rotation:
         with probing():
             forms = {name: form for name, stock in stocks.items() if (form := find_form(stock))}
             if not forms:
-                raise LeaveStock("its rotation is not the half-split one")
+                raise LeaveStock("its RoPE is neither the half-split nor the interleaved one")
             ours = {name: partial(self._rotate, stocks[name], form) for name, form in forms.items()}
             self.forward = rebind_all(kind.forward, ours)
             self.traceable_forward = rebind_all(kind.forward, ours, traceable=True)

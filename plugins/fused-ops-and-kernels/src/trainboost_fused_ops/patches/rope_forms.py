@@ -1,4 +1,4 @@
-"""The ways in which families call their rotation. A form gives the result, or the reason why it can't."""
+"""The signatures and layouts of transformers' RoPE functions. A `Form` returns the result, or a fallback reason."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost_fused_ops.ops.rope import misfit, rope, rope_pair
+from trainboost_fused_ops.ops.rope import argument_problem, rope, rope_pair
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_kit.patching.probing import agree, random_tensor, stand_in
 
 Form = Callable[..., Any]
 
 _UNKNOWN = "the rotation has arguments that the patch doesn't know"
-_NARROW = "the table is narrower than a head"
+_NARROW = "cos and sin are narrower than a head"
 
 
 def _pair(arrange: Callable[..., Any] | None, may_be_partial: bool, *args: Any, **kwargs: Any) -> Any:
@@ -24,7 +24,7 @@ def _pair(arrange: Callable[..., Any] | None, may_be_partial: bool, *args: Any, 
     query, key, cos, sin = args if arrange is None else arrange(*args)
     if not (may_be_partial or query.shape[-1] == key.shape[-1] == cos.shape[-1]):
         return _NARROW
-    return misfit(query, cos, sin) or misfit(key, cos, sin) or rope_pair(query, key, cos, sin)
+    return argument_problem(query, cos, sin) or argument_problem(key, cos, sin) or rope_pair(query, key, cos, sin)
 
 
 def _from_half_tables(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -45,7 +45,7 @@ def _single(*args: Any, unsqueeze_dim: int = 1, **kwargs: Any) -> Any:
     x, cos, sin = args[0].transpose(1, unsqueeze_dim), args[1], args[2]
     if x.shape[-1] != cos.shape[-1]:
         return _NARROW
-    return misfit(x, cos, sin) or rope(x, cos, sin).transpose(1, unsqueeze_dim)
+    return argument_problem(x, cos, sin) or rope(x, cos, sin).transpose(1, unsqueeze_dim)
 
 
 def find_form(stock: Callable[..., Any]) -> Form | None:

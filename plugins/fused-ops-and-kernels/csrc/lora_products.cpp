@@ -1,13 +1,13 @@
-// See ops/thin_products.py. BLAS runs these at half its usual rate, because it copies the wide operand first.
+// See ops/lora_products.py. BLAS runs these at half its usual rate, because it copies the large operand first.
 // Each takes `count` products, and an array with an entry for each.
-#include "thin_products.h"
+#include "lora_products.h"
 
-constexpr int64_t kRows = 24;  // of a wide operand at a time, which then stay in cache
+constexpr int64_t kRows = 24;  // rows of an input that are taken at once, so that they stay in cache
 
-EXPORT void shrink(const Matrix* thins, const Matrix* wides, const Matrix* keeps, const Matrix* factors,
-                   const float* scales, int64_t count, int64_t is_b, int64_t threads) {
-  const int64_t rank = thins->columns, padded = round_up(rank, kPanel);
-  // Neighbours that read one input become one product.
+EXPORTED(void, lora_a_forward, const Matrix* low_ranks, const Matrix* inputs, const Matrix* dropout_masks,
+         const Matrix* factors, const float* scales, int64_t count, int64_t is_b, int64_t threads) {
+  const int64_t rank = low_ranks->columns, padded = round_up(rank, kPanel);
+  // Consecutive adapters that read the same input become one product.
   struct Run {
     int64_t first, count;
     Panels factors;
@@ -16,9 +16,11 @@ EXPORT void shrink(const Matrix* thins, const Matrix* wides, const Matrix* keeps
   Scratch shared;
   int64_t total_width = 0;
   for (int64_t first = 0, end; first < count; first = end) {
-    const int64_t width = wides[first].columns;
+    const int64_t width = inputs[first].columns;
     for (end = first + 1; end < count; ++end)
-      if (wides[end].data != wides[first].data || wides[end].columns != width || keeps[end].data || keeps[first].data) break;
+      if (inputs[end].data != inputs[first].data || inputs[end].columns != width || dropout_masks[end].data ||
+          dropout_masks[first].data)
+        break;
     float* packed = shared.take((end - first) * padded * width);
     for (int64_t i = first; i < end; ++i) {
       const Strided factor = factors[i].read(shared);
@@ -27,13 +29,15 @@ EXPORT void shrink(const Matrix* thins, const Matrix* wides, const Matrix* keeps
     runs.push_back({first, end - first, {packed, kPanel, width * kPanel}});
     total_width += width;
   }
-  for_each_row(parts_of(thins->rows, kRows), kRows * total_width, threads, [&](int64_t block) {
+  for_each_row(parts_of(low_ranks->rows, kRows), kRows * total_width, threads, [&](int64_t block) {
     for (const Run& run : runs) {
       Scratch scratch;
-      const Matrix wide = wides[run.first].part(block * kRows, kRows), keep = keeps[run.first].part(block * kRows, kRows);
+      const Matrix input = inputs[run.first].part(block * kRows, kRows);
+      const Matrix mask = dropout_masks[run.first].part(block * kRows, kRows);
       const Block sums = new_block(scratch, kRows, run.count * padded);
-      multiply(sums, wide.read(scratch, keep), run.factors, wide.rows, run.count * padded, wide.columns, false);
-      for (int64_t i = 0; i < run.count; ++i) thins[run.first + i].part(block * kRows, kRows).write(sums.from(0, i * padded));
+      multiply(sums, input.read(scratch, mask), run.factors, input.rows, run.count * padded, input.columns, false);
+      for (int64_t i = 0; i < run.count; ++i)
+        low_ranks[run.first + i].part(block * kRows, kRows).write(sums.from(0, i * padded));
     }
   });
 }
@@ -48,46 +52,47 @@ static void add_updates(const Matrix& out, const Matrix& addend, const std::vect
       std::fill_n(zeros.data, target.columns, 0.0f);
       total = {reinterpret_cast<char*>(zeros.data), target.rows, target.columns, 0, sizeof(float)};
     }
-    bool is_ours = total.data == target.data && total.itemsize == sizeof(float);
+    bool is_writable = total.data == target.data && total.itemsize == sizeof(float);
     for (const Update& update : updates) {
-      if (is_ours && !update.keep.data) {
+      if (is_writable && !update.mask.data) {
         update.multiply_into(total.target(scratch), tile, target, true);
       } else {
         const Block sums = update.plus(total, tile, scratch);
         total = {reinterpret_cast<char*>(sums.data), target.rows, target.columns, sums.stride, sizeof(float)};
-        is_ours = true;
+        is_writable = true;
       }
     }
     target.write(total.read(scratch));
   });
 }
 
-EXPORT void expand(const Matrix* outs, const Matrix* addends, const Matrix* thins, const Matrix* lora_bs, int64_t count,
-                   int64_t threads) {
+EXPORTED(void, lora_b_forward, const Matrix* outs, const Matrix* addends, const Matrix* low_ranks,
+         const Matrix* lora_bs, int64_t count, int64_t threads) {
   for (int64_t i = 0; i < count; ++i) {
     Scratch shared;
-    add_updates(outs[i], addends[i], {Update::with_b(shared, thins[i], lora_bs[i])}, threads);
+    add_updates(outs[i], addends[i], {Update::with_b(shared, low_ranks[i], lora_bs[i])}, threads);
   }
 }
 
-EXPORT void expand_sum(const Matrix& out, const Matrix& addend, const Matrix* thins, const Matrix* keeps,
-                       const Matrix* lora_as, int64_t count, int64_t threads) {
+EXPORTED(void, lora_input_grad, const Matrix& out, const Matrix& addend, const Matrix* low_ranks,
+         const Matrix* dropout_masks, const Matrix* lora_as, int64_t count, int64_t threads) {
   Scratch shared;
   std::vector<Update> updates;
-  for (int64_t i = 0; i < count; ++i) updates.push_back(Update::with_a(shared, thins[i], lora_as[i], keeps[i]));
+  for (int64_t i = 0; i < count; ++i)
+    updates.push_back(Update::with_a(shared, low_ranks[i], lora_as[i], dropout_masks[i]));
   add_updates(out, addend, updates, threads);
 }
 
-// `outs` are float32. Threads take columns of the wide operands, so that none shares a sum.
-EXPORT void correlate(const Matrix* outs, const Matrix* wides, const Matrix* keeps, const Matrix* thins, int64_t count,
-                      int64_t threads) {
-  const int64_t rows = thins->rows, rank = thins->columns;
+// `outs` are float32. Each thread takes its own columns of the inputs, so no two add to the same sum.
+EXPORTED(void, lora_weight_grad, const Matrix* outs, const Matrix* inputs, const Matrix* dropout_masks,
+         const Matrix* low_ranks, int64_t count, int64_t threads) {
+  const int64_t rows = low_ranks->rows, rank = low_ranks->columns;
   Scratch shared;
   std::vector<Strided> lefts;
   int64_t total_width = 0;
   for (int64_t i = 0; i < count; ++i) {
-    lefts.push_back(Strided(thins[i].read(shared)).transposed());
-    total_width += wides[i].columns;
+    lefts.push_back(Strided(low_ranks[i].read(shared)).transposed());
+    total_width += inputs[i].columns;
   }
   const int64_t most = std::clamp<int64_t>(total_width / (2 * threads), 64, 1024);
   struct Task {
@@ -95,7 +100,7 @@ EXPORT void correlate(const Matrix* outs, const Matrix* wides, const Matrix* kee
   };
   std::vector<Task> tasks;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t width = wides[i].columns, share = round_up(parts_of(width, parts_of(width, most)), 64);
+    const int64_t width = inputs[i].columns, share = round_up(parts_of(width, parts_of(width, most)), 64);
     for (int64_t left = 0; left < width; left += share) tasks.push_back({i, left, std::min(share, width - left)});
   }
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (rows * total_width >= 1 << 15)
@@ -105,10 +110,11 @@ EXPORT void correlate(const Matrix* outs, const Matrix* wides, const Matrix* kee
     const Block sums = new_block(scratch, rank, columns), out = outs[product].target(scratch);
     for (int64_t top = 0; top < rows; top += kRows) {
       Scratch inner;
-      const Matrix wide = wides[product].part(top, kRows, left, columns);
-      const Block values = wide.read(inner, keeps[product].part(top, kRows, left, columns));
-      const Panels right = columns % kPanel ? pack(inner, values, wide.rows, columns) : Panels{values.data, values.stride, kPanel};
-      multiply(sums, lefts[product].from(0, top), right, rank, columns, wide.rows, top > 0);
+      const Matrix input = inputs[product].part(top, kRows, left, columns);
+      const Block values = input.read(inner, dropout_masks[product].part(top, kRows, left, columns));
+      const Panels right =
+          columns % kPanel ? pack(inner, values, input.rows, columns) : Panels{values.data, values.stride, kPanel};
+      multiply(sums, lefts[product].from(0, top), right, rank, columns, input.rows, top > 0);
     }
     if (product % 2 == 0) {
       outs[product].part(0, rank, left, columns).write(sums);
