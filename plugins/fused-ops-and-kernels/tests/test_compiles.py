@@ -45,9 +45,7 @@ def known_problems(target):
     """From Ampere to Hopper, Triton prefetches eight numbers at a time, which of a dropout mask is 64 bits."""
     lines = Path(lora_products.__file__).read_text().splitlines()
     line = next(number for number, text in enumerate(lines, 1) if "tl.load(mask" in text)
-    problem = (
-        f"{lora_products.__name__}._lora_weight_grad_kernel on {target} has narrow loads at lora_products.py:{line}"
-    )
+    problem = f"{lora_products.__name__}._weight_grad_kernel on {target} has narrow loads at lora_products.py:{line}"
     return {problem} if target in ("sm80", "sm86", "sm89", "sm90") else set()
 
 

@@ -96,7 +96,7 @@ def trainer_forward(model: PreTrainedModel) -> Callable[..., Any] | None:
 
 
 def head_options(forward: Callable[..., Any]) -> HeadOptions:
-    """As far as they can be read from a `trainer_forward`. Compare results with it before relying on them."""
+    """The options that can be read from a `trainer_forward`. Compare results with it before relying on them."""
     found = trl_methods.head_options(forward)
     return HeadOptions(float(found.get("temperature", 1.0)), bool(found.get("cast_lm_head_to_fp32")))
 
@@ -113,7 +113,7 @@ def unknown_score_arguments(forward: Callable[..., Any], kwargs: Mapping[str, An
 
 
 def without_score_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The call's arguments, changed so that the trainer's forward hands them on to the model's own."""
+    """The call's arguments, changed so that the trainer's forward passes them on to the model's own."""
     kept = {name: value for name, value in kwargs.items() if name not in _SCORE_ARGUMENTS}
     return {**kept, "use_cache": False, "return_dict": True}
 

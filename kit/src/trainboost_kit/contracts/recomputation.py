@@ -1,4 +1,4 @@
-"""Between a plugin that keeps activations within a budget, and those whose ops make them."""
+"""The contract between a plugin that keeps activations within a budget, and the plugins whose ops make them."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _BUDGET = "_trainboost_activation_budget"
 
 class Memo(Protocol):
     def __call__(self, compute: Callable[[], Tensors]) -> Tensors:
-        """The result: computed in the forward pass, and in a recomputation perhaps remembered."""
+        """The result of `compute`. A recomputation may get the one from the forward pass instead."""
 
 
 class _Current(threading.local):
@@ -41,7 +41,7 @@ def is_remembering() -> bool:
 
 
 def remembered(compute: Callable[[], Tensors]) -> Tensors:
-    """For a result that is dear to recompute, such as attention's. `compute` must draw no random numbers."""
+    """For a result that is costly to recompute, such as attention's. `compute` must draw no random numbers."""
     return compute() if _CURRENT.memo is None else _CURRENT.memo(compute)
 
 
@@ -56,12 +56,12 @@ def logit_bytes(usual: int = FUSED_HEAD_BYTES) -> int:
 
 
 def state_budget(model: Any, size: int | None) -> None:
-    """With None, the budget is whatever turns out to be free."""
+    """Records the model's activation budget in bytes. None means whatever memory is free."""
     vars(model)[_BUDGET] = vars(model.base_model)[_BUDGET] = size
 
 
 def has_budget(model: nn.Module) -> bool:
-    """Of a model or its backbone."""
+    """`model` may also be a model's backbone."""
     return _BUDGET in vars(model)
 
 

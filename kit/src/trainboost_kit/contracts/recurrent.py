@@ -1,6 +1,6 @@
 """How recurrent and convolutional layers learn where documents begin, and which prefix each continues.
 
-A plugin that flattens a batch passes `Segments` to the backbone as `seq_idx`, which transformers hands on to those
+A plugin that flattens a batch passes `Segments` to the backbone as `seq_idx`, which transformers passes on to those
 layers. Stock code refuses it, so a layer that no plugin serves can't mix documents unnoticed.
 """
 
@@ -22,16 +22,18 @@ KEYWORD = "seq_idx"
 CHUNK = 32
 """The most tokens that a scan takes at once."""
 NOTHING, PREVIOUS = -1, -2
-"""Where a chunk's state comes from, unless from a slot: it is zero, or that of the chunk before."""
+"""The sources of a chunk's first state that aren't slots: a zero state, and the last state of the chunk before."""
 
 _MARK = "_trainboost_takes_segments"
 
 
 class Segments:
-    """`previous` has the index of the token before each: -1 for none, or `-2 - i` for the initial state i.
+    """The order of a flat batch's tokens, as trees: documents that share a prefix branch off it.
 
-    All the tokens that descend from one first token lie together. States are numbered in slots: the `initial` ones,
-    then those after the `kept` tokens, then those at which documents part.
+    `previous` has the index of each token's predecessor: -1 for none, or `-2 - i` for the initial state i.
+
+    The tokens of one tree are contiguous. States are numbered in slots: the `initial` ones,
+    then those after the `kept` tokens, then those at which documents branch.
 
     In a rollout, each layer takes its initial states from the left of `carried`, and adds its kept ones on the right.
     """
@@ -86,7 +88,7 @@ class Segments:
         return self._table("chunks", device, lambda: self.runs(CHUNK))
 
     def trees(self, device: torch.device) -> Tensor:
-        """Where each group of chunks begins that depends on no other, and then their number."""
+        """The index of each tree's first chunk, and then the number of chunks."""
 
         def find() -> Indices:
             starts = self.runs(CHUNK)[:, 0]
@@ -99,7 +101,7 @@ class Segments:
         return self._table("bounds", device, lambda: np.append(np.flatnonzero(self.previous < 0), len(self.previous)))
 
     def numbers(self, device: torch.device) -> Tensor:
-        """For those too: the document of each token."""
+        """For documents that `are_independent`: the document of each token."""
         return self._table("numbers", device, lambda: np.cumsum(self.previous < 0) - 1)
 
     def taps(self, width: int, device: torch.device) -> Tensor:
@@ -110,7 +112,7 @@ class Segments:
         return self._table(("kept", width), device, lambda: self._taps(width)[self.kept, 1:])
 
     def readers_of_rows(self, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The other way: where each row's entries start, and for each entry its place among all the `taps`."""
+        """The inverse of `taps`, in CSR form: where each input row's entries start, and each entry's flat index."""
 
         def starts() -> Indices:
             rows = self.initial * (width - 1) + len(self.previous)

@@ -1,4 +1,4 @@
-"""Small tools for writing `torch.library` ops."""
+"""Helpers for the bodies of ops: dtypes and autocast, views of a tensor as rows, and matrix products."""
 
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -7,62 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost.allocator import advise_huge_pages
 from trainboost_kit.compat.torch import (
     count_dispatch_modes,
     current_backward_id,
-    is_in_forward_mode,
     is_in_functorch,
-    schema_of,
     unsafe_view,
 )
-from trainboost_kit.host.allocator import advise_huge_pages
-from trainboost_kit.kernels import backends, cpu
+from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels.devices import describe
 
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
-"""Each op's Python body, by name. A dry run calls these to see the scratch memory that an op hides."""
+"""Each library op's Python body, by name. A dispatch mode or a tensor subclass calls it to see inside the op."""
 
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
-# A smaller product wouldn't earn back the time in which oneDNN compiles its shape.
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+# oneDNN compiles each shape, which takes longer than a smaller product would save.
 _ONEDNN_LEAST_SIDE, _ONEDNN_LEAST_WORK = 32, 1 << 24
-
-
-def custom_op(function: Callable[..., Any]) -> Any:
-    """Register `function` as `torch.ops.trainboost.<its name>`. It mutates no input, and picks its own dtypes.
-
-    Unless something traces the call, it skips the dispatcher, which takes more host time than a kernel launch.
-    """
-    short_name = function.__name__.strip("_")
-    name, body = f"trainboost::{short_name}", without_autocast(function)
-    IMPLEMENTATIONS[name] = body
-    op = torch.library.custom_op(name, body, mutates_args=())
-    eager: list[Callable[..., Any]] = []
-
-    def call(*args: Any) -> Any:
-        if is_in_forward_mode():  # torch would take the tangent for zero
-            raise NotImplementedError(f"{name} has no forward-mode derivative. Use reverse mode, or stock PyTorch.")
-        if is_traced() or type(args[0]) is not Tensor or args[0].is_meta:
-            return op(*args)
-        if not torch.is_grad_enabled():
-            return body(*args)
-        return eager[0](*args) if eager and _PLAIN.issuperset(map(type, args)) else op(*args)
-
-    def register_autograd(backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None) -> None:
-        op.register_autograd(backward, setup_context=setup_context)
-
-        def forward(ctx: Any, *args: Any) -> Any:
-            output = body(*args)
-            if setup_context is not None:
-                setup_context(ctx, args, output)
-            return output
-
-        if "[]" not in schema_of(op).rpartition("->")[2]:  # autograd doesn't look into lists
-            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            node: Any = type(f"trainboost_{short_name}_", (torch.autograd.Function,), methods)
-            eager.append(node.apply)
-
-    vars(call).update(register_fake=op.register_fake, register_autograd=register_autograd)
-    return call
 
 
 def is_traced() -> bool:
@@ -92,7 +53,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, since CUDA may wait for the device before it copies any other."""
+    """Copies to the device from pinned memory, since CUDA may wait for the device before it copies pageable memory."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
@@ -164,7 +125,7 @@ def matmul(
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """Whether oneDNN is faster than `torch.mm` for these matrices, and can read them as they lie."""
+    """Whether oneDNN is faster than `torch.mm` for these matrices, and can read them without a copy."""
     if not left.is_cpu or left.dtype != torch.float32 or is_traced():
         return False
     return (
@@ -193,7 +154,7 @@ def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tens
 
 
 def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
-    if dtype.itemsize > 2 or device.type != "cpu" or backends.runs_triton(device):
+    if dtype.itemsize > 2 or not describe(device).is_cpu:
         return False
     return not (dtype == torch.bfloat16 and cpu.has_bfloat16())
 

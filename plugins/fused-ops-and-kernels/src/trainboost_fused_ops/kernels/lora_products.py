@@ -21,6 +21,8 @@ _INPUT_GRAD_TILES = {**_B_FORWARD_TILES, 2: {"ROWS": 16, "WIDTH": 256, "num_stag
 _WEIGHT_GRAD_TILES = {2: {"ROWS": 128, "WIDTH": 64, "num_stages": 3}, 4: {"ROWS": 32, "WIDTH": 128, "num_warps": 8}}
 _ROWS_PER_PARTIAL_SUM = 8192
 
+Tensors = tuple[Tensor, ...]
+
 
 @triton.jit
 def _load_masked(
@@ -69,7 +71,7 @@ def update_tile(
 
 
 @jit("rows")
-def _lora_a_forward_kernel(
+def _a_forward_kernel(
     low_ranks: tl.tuple,
     inputs: tl.tuple,
     masks: tl.tuple,
@@ -102,7 +104,7 @@ def _lora_a_forward_kernel(
 
 
 @jit("rows")
-def _lora_b_forward_kernel(
+def _b_forward_kernel(
     outs: tl.tuple,
     addends: tl.tuple,
     low_ranks: tl.tuple,
@@ -128,7 +130,7 @@ def _lora_b_forward_kernel(
 
 
 @jit("rows")
-def _lora_input_grad_kernel(
+def _input_grad_kernel(
     out: tl.tensor,
     addend: tl.tensor,
     low_ranks: tl.tuple,
@@ -155,7 +157,7 @@ def _lora_input_grad_kernel(
 
 
 @jit("rows")
-def _lora_weight_grad_kernel(
+def _weight_grad_kernel(
     sums: tl.tuple,
     inputs: tl.tuple,
     masks: tl.tuple,
@@ -199,51 +201,36 @@ def _widths(inputs: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def lora_a_forward(
-    inputs: tuple[Tensor, ...],
-    masks: Any,
-    factors: tuple[Tensor, ...],
-    scales: Any,
-    is_b: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, ...]:
+    inputs: Tensors, masks: Any, factors: Tensors, scales: Any, is_b: bool, dtype: torch.dtype
+) -> Tensors:
     rows, rank, tile = inputs[0].shape[0], factors[0].shape[is_b], _A_FORWARD_TILES[dtype.itemsize]
     low_ranks = tuple([x.new_empty((rows, rank), dtype=dtype) for x in inputs])
     options = rank_options(low_ranks[0])
     grid = cdiv(rows, tile["ROWS"]) * len(inputs), cdiv(rank, options[1])
-    _lora_a_forward_kernel[grid](
-        low_ranks, inputs, masks, factors, scales, _widths(inputs), rows, is_b, *options, **tile
-    )
+    _a_forward_kernel[grid](low_ranks, inputs, masks, factors, scales, _widths(inputs), rows, is_b, *options, **tile)
     return low_ranks
 
 
-def lora_b_forward(
-    outs: tuple[Tensor, ...], addends: Any, low_ranks: tuple[Tensor, ...], factors: Any
-) -> tuple[Tensor, ...]:
+def lora_b_forward(outs: Tensors, addends: Any, low_ranks: Tensors, factors: Any) -> Tensors:
     rows, widths, tile = low_ranks[0].shape[0], _widths(outs), _B_FORWARD_TILES[low_ranks[0].itemsize]
     grid = cdiv(rows, tile["ROWS"]), cdiv(max(widths), tile["WIDTH"]), len(outs)
-    _lora_b_forward_kernel[grid](outs, addends, low_ranks, factors, widths, rows, *rank_options(low_ranks[0]), **tile)
+    _b_forward_kernel[grid](outs, addends, low_ranks, factors, widths, rows, *rank_options(low_ranks[0]), **tile)
     return outs
 
 
-def lora_input_grad(
-    out: Tensor, addend: Tensor | None, low_ranks: tuple[Tensor, ...], masks: Any, factors: Any
-) -> Tensor:
+def lora_input_grad(out: Tensor, addend: Tensor | None, low_ranks: Tensors, masks: Any, factors: Any) -> Tensor:
     (rows, width), tile = out.shape, _INPUT_GRAD_TILES[low_ranks[0].itemsize]
     grid = cdiv(rows, tile["ROWS"]), cdiv(width, tile["WIDTH"])
-    _lora_input_grad_kernel[grid](
-        out, addend, low_ranks, masks, factors, width, rows, *rank_options(low_ranks[0]), **tile
-    )
+    _input_grad_kernel[grid](out, addend, low_ranks, masks, factors, width, rows, *rank_options(low_ranks[0]), **tile)
     return out
 
 
-def lora_weight_grad(inputs: tuple[Tensor, ...], masks: Any, low_ranks: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def lora_weight_grad(inputs: Tensors, masks: Any, low_ranks: Tensors) -> Tensors:
     (rows, rank), widths, tile = low_ranks[0].shape, _widths(inputs), _WEIGHT_GRAD_TILES[low_ranks[0].itemsize]
     spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(low_ranks[0])
     stack = (spans,) if spans > 1 else ()  # no atomics, so that runs repeat exactly
     shapes = [(*stack, width, rank) if i % 2 else (*stack, rank, width) for i, width in enumerate(widths)]
     sums = tuple([low_ranks[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
     grid = cdiv(max(widths), tile["WIDTH"]) * len(inputs), cdiv(rank, options[1]), spans
-    _lora_weight_grad_kernel[grid](
-        sums, inputs, masks, low_ranks, widths, rows, _ROWS_PER_PARTIAL_SUM, *options, **tile
-    )
+    _weight_grad_kernel[grid](sums, inputs, masks, low_ranks, widths, rows, _ROWS_PER_PARTIAL_SUM, *options, **tile)
     return tuple([each.sum(0) for each in sums]) if stack else sums

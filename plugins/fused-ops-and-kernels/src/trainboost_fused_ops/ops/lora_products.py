@@ -4,14 +4,16 @@ Arguments are tuples with an entry for each adapter, and every tensor is contigu
 the products are taken in their dtype. A dropout mask is a boolean tensor with the shape of the input, or None.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainboost_fused_ops import native
+from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
+from trainboost_kit.kernels.first_use import Rows
 from trainboost_kit.kernels.ops import matmul, widen
 
 Tensors = tuple[Tensor, ...]
@@ -67,14 +69,20 @@ def lora_weight_grad(inputs: Tensors, dropout_masks: Masks, low_ranks: Tensors) 
     return tuple(each.t().contiguous() if i % 2 else each for i, each in enumerate(products))
 
 
-def _kernel(reference: Callable[..., Any], with_rows: Iterable[int]) -> Kernel[..., Any]:
+def _weight_grad_check_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For the first-use check: enough rows that the kernel's loop runs more often than its pipeline has stages."""
+    _, _, (low_rank, *_) = args
+    rows = torch.arange(389 if low_rank.itemsize == 2 else 101, device=low_rank.device)
+    return tree_map_only(Tensor, lambda x: x[rows % len(x)], args)
+
+
+def _kernel(reference: Callable[..., Any], rows: Rows) -> Kernel[..., Any]:
     """The launchers have the name of their reference."""
     triton = Triton(f"trainboost_fused_ops.kernels.lora_products:{reference.__name__}")
-    cpp = Native(native.LIBRARY, getattr(native, reference.__name__))
-    return Kernel(reference, CUBLAS, triton, cpp, rows=dict.fromkeys(with_rows, 0))
+    return Kernel(reference, CUBLAS, triton, Native(native.LIBRARY, getattr(native, reference.__name__)), rows=rows)
 
 
-LORA_A_FORWARD = _kernel(lora_a_forward, range(2))
-LORA_B_FORWARD = _kernel(lora_b_forward, range(3))
-LORA_INPUT_GRAD = _kernel(lora_input_grad, range(4))
-LORA_WEIGHT_GRAD = _kernel(lora_weight_grad, range(3))
+LORA_A_FORWARD = _kernel(lora_a_forward, rows=dict.fromkeys(range(2), 0))
+LORA_B_FORWARD = _kernel(lora_b_forward, rows=dict.fromkeys(range(3), 0))
+LORA_INPUT_GRAD = _kernel(lora_input_grad, rows=dict.fromkeys(range(4), 0))
+LORA_WEIGHT_GRAD = _kernel(lora_weight_grad, rows=_weight_grad_check_arguments)

@@ -84,7 +84,7 @@ class Patcher:
             del self._records["lean_linear"]
 
     def note_job_fallbacks(self, model: Model, args: TrainingArguments) -> None:
-        """Note now what the job's settings will mask stock, so that a host can say so before the first step."""
+        """Note now what the job's settings will keep stock, so that a host can say so before the first step."""
         model, head, lora = causal_lm(model), self._records.get("lm_head"), self._records.get("lora")
         if head and head.patched and (reason := job_fallback_reason(model, args)):
             head.left["lm_head"] = reason
