@@ -62,7 +62,7 @@ def test_any_adapter_is_folded_in(command, adapter, family, options):
     wanted = adapter(family, **options)(IDS).logits
     printed = command("export --model run --output out/tuned.gguf --quant f32")
     assert "only read back" in printed
-    assert "100% survived" in printed
+    assert "effect is off by 0%" in printed
     assert sorted(left_behind()) == ["Modelfile", "tuned.gguf"]
     torch.testing.assert_close(SavedModel("out/tuned.gguf").load()[0](IDS).logits, wanted, rtol=1e-3, atol=1e-3)
     assert "Drop --adapter_only" in command("export --model run --output lora.gguf --adapter_only", status=2)
@@ -147,7 +147,7 @@ def test_a_planted_fault_fails_the_command_and_leaves_nothing(
 @pytest.mark.parametrize(
     ("family", "sizes", "message"),
     [
-        ("llama", {"hidden_act": "relu"}, "no place for its hidden_act"),
+        ("llama", {"hidden_act": "relu"}, "can't store its hidden_act"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("gemma3_text", {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar"),
         ("phi3", None, "it is a phi3 model"),
@@ -245,7 +245,7 @@ def test_llama_cpp_runs_each_family(command, adapter, exported_type, flags):
     adapter(exported_type)
     printed = command(f"export --model run --output out/tuned.gguf {flags}")
     assert "Checked in llama.cpp" in printed
-    assert 80 < int(re.search(r"(\d+)% survived", printed)[1]) < 120
+    assert int(re.search(r"effect is off by (\d+)%", printed)[1]) < 20
     assert sorted(left_behind()) == ["Modelfile", "tuned.gguf"]
     if "Q4_K_M" in flags:  # and llama.cpp's own blocks come back in, for a LoRA on them
         flags = "--use_peft --lora_target_modules all-linear --max_steps 3 --learning_rate 1e-3"

@@ -124,7 +124,7 @@ def test_the_commands_take_a_file_and_it_lends_its_keys(command, wide):
     command(f"verify {job}")
     command(f"train {job} --max_steps 2 --learning_rate 0.01 --output run --add_tokens <plan> --overwrite")
     command("merge --model run --output merged")
-    assert "survived" in command("export --model run --output out/tuned.gguf --quant F32")
+    assert "effect is off by" in command("export --model run --output out/tuned.gguf --quant F32")
     assert gguf.GGUFReader("out/tuned.gguf").fields["tokenizer.ggml.pre"].contents() == "megrez"
     assert len(read_tokenizer("out/tuned.gguf").tokenize("<plan>")) == 1
     answers = {

@@ -4,7 +4,6 @@ A packed linear layer that computes just `linear(x, weight, self.bias)` has a me
 the layer's `WeightFormat`, and counts as a call of the layer; or it returns None, and the layer must be called instead.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -72,18 +71,6 @@ class WeightStack(Protocol):
 
         The one at place i has no tokens, and may be left unwritten, if `offsets[i] == offsets[i + 1]`.
         """
-
-
-class FrozenWeight(NamedTuple):
-    """What a layer's `frozen_weight(rows)` method returns, if the layer computes just `linear(x, weight, self.bias)`.
-
-    The method counts as a call of the layer. It returns None when the layer must be called instead.
-    """
-
-    tensors: Sequence[Tensor]
-    """All that backward must keep."""
-    decode: Callable[[Sequence[Tensor], torch.dtype], Tensor]
-    """From those tensors, the dense `[outputs, inputs]` weight in that dtype, with any strides."""
 
 
 def unpack_ends(model: Any, dtype: torch.dtype | None = None) -> None:

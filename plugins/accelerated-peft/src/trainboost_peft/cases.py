@@ -14,7 +14,7 @@ from trainboost_peft.ops.fp8 import Fp8Weight
 from trainboost_peft.ops.gptq import GptqWeight, ZeroStyle, zero_shifts
 from trainboost_peft.ops.linear import packed_linear
 from trainboost_peft.ops.packed import PackedWeight, reference_weight
-from trainboost_peft.ops.stack import PackedStack
+from trainboost_peft.ops.stack import PackedStack, stack_weights
 from trainboost_peft.patches.gptq.layer import packed_shapes
 
 _HIDDEN, _INNER = 4096, 14336  # Llama-3-8B
@@ -71,12 +71,7 @@ def random_blocks(make: Maker, width: int, depth: int, kind: str, is_reordered: 
 
 def stack_of(*parts: Sequence[Any], is_interleaved: bool = False) -> PackedStack:
     """Each part has a weight for each expert."""
-
-    def stacked(weights: Sequence[Any]) -> PackedWeight:
-        fields = zip(*weights, strict=True)
-        return weights[0]._make(torch.stack(each) if isinstance(each[0], Tensor) else each[0] for each in fields)
-
-    return PackedStack(tuple(map(stacked, parts)), is_interleaved)
+    return PackedStack(tuple(map(stack_weights, parts)), is_interleaved)
 
 
 def _random_bytes(make: Maker, *shape: int) -> Tensor:

@@ -34,7 +34,7 @@ from trainboost_peft.patches.gptq import settings as gptq_settings
 from trainboost_peft.patches.gptq.loader import GptqLoader
 from trainboost_peft.patches.prequantized import formats
 from trainboost_peft.patches.prequantized.checkpoint import load_checkpoint
-from trainboost_peft.patches.records import refresh, start_records
+from trainboost_peft.patches.records import records_in_use, start_records
 from trainboost_peft.patches.source import Source
 
 
@@ -65,7 +65,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         model, sections = self._load(source)
         self._records = [*self._records, *start_records(model)]
         self._loaded_at = self._loaded_at or time.perf_counter()
-        adapters.note_base(model, source.name, resolve_revision(source.name, **kwargs), sections)
+        adapters.record_base(model, source.name, resolve_revision(source.name, **kwargs), sections)
         return (model, source.loading_info) if kwargs.get("output_loading_info") else model
 
     def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
@@ -82,7 +82,7 @@ class _QuantizedPlugin(AccelerationPlugin):
             model = adapters.install_adapters(model, train_args, config)
             modifiable_args = (None, *modifiable_args[1:])
         adapters.record_base_on_save(model)
-        vllm.offer_dense_checkpoint(model, train_args)
+        vllm.use_dense_checkpoint(model, train_args)
         return model, modifiable_args
 
     def prepare(self, trainer: Any) -> None:
@@ -92,7 +92,7 @@ class _QuantizedPlugin(AccelerationPlugin):
         return [_RecordBase(), vllm.RequireMergedWeights()]
 
     def report(self) -> list[PatchRecord]:
-        return refresh(list(self._records), self._loaded_at)
+        return records_in_use(self._records, self._loaded_at)
 
 
 class _RecordBase(TrainerCallback):

@@ -15,18 +15,24 @@ from trainboost_peft.exporting import llama_cpp
 if TYPE_CHECKING:
     from trainboost_peft.exporting.export import Export
 
-_OWN_KINDS = ("F16", "BF16", "F32", "Q8_0")
+_OWN_TYPES = ("F16", "BF16", "F32", "Q8_0")
 
 
 def run(argv: list[str]) -> int:
     parser = Parser("export", "Write a GGUF file for llama.cpp and Ollama, and check that it answers as trained.")
-    add, kinds = parser.add_argument, (*_OWN_KINDS, *llama_cpp.KINDS)
+    add, kinds = parser.add_argument, (*_OWN_TYPES, *llama_cpp.QUANT_TYPES)
     add("--model", required=True, metavar="NAME", help="an adapter or a whole model")
     add("--output", required=True, type=Path, metavar="FILE", help="a new .gguf file; a Modelfile goes beside it")
     add("--quant", type=str.upper, choices=kinds, default="F16", metavar="TYPE",
-        help=f"{', '.join(_OWN_KINDS)}, or by llama.cpp {', '.join(llama_cpp.KINDS)} (default: F16)")  # fmt: skip
+        help=f"{', '.join(_OWN_TYPES)}, or by llama.cpp {', '.join(llama_cpp.QUANT_TYPES)} (default: F16)")  # fmt: skip
     add("--adapter_only", action="store_true", help="write a GGUF LoRA, for a base that you have already")
-    add("--prompt", nargs="+", default=[], metavar="TEXT", help="for the check; yours show best what was learned")
+    add(
+        "--prompt",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="for the check; prompts like your data test the adapter best",
+    )
     add("--base", metavar="NAME", help="where the base model is now (default: where the adapter says)")
     add("--as_is", action="store_true", help="take the base as it is: don't quantise it as in training, or compare it")
     flags = parser.parse_args(argv)
@@ -34,25 +40,25 @@ def run(argv: list[str]) -> int:
         check_model_path(name)
     if flags.output.suffix.lower() != ".gguf" or '"' in flags.output.name or not flags.output.name.isprintable():
         parser.error("--output must name a .gguf file, with no quote or control character, such as model.gguf")
-    if flags.quant in llama_cpp.KINDS and flags.adapter_only:
-        parser.error(f"A GGUF LoRA is in one of {', '.join(_OWN_KINDS)}. Drop --quant")
-    if flags.quant in llama_cpp.KINDS and not llama_cpp.is_installed("quantize"):
+    if flags.quant in llama_cpp.QUANT_TYPES and flags.adapter_only:
+        parser.error(f"A GGUF LoRA is in one of {', '.join(_OWN_TYPES)}. Drop --quant")
+    if flags.quant in llama_cpp.QUANT_TYPES and not llama_cpp.is_installed("quantize"):
         raise ConfigurationError(
             f"{flags.quant} needs llama-quantize on the PATH. Run `{llama_cpp.INSTALL}`, or use --quant Q8_0."
         )
-    # Another export's Modelfile, or the user's own, stays.
+    # An existing Modelfile is never overwritten.
     names = flags.output.with_name("Modelfile"), flags.output.with_suffix(".Modelfile")
-    recipe = names[names[0].exists()]
-    _refuse_existing(flags.output, recipe)
+    modelfile = names[names[0].exists()]
+    _refuse_existing(flags.output, modelfile)
     with staging(flags.output.resolve()) as staged:
         export = _export(flags, staged, template := flags.output.with_suffix(".jinja"))
-    write_atomic(recipe, export.modelfile(flags.output.name))
+    write_atomic(modelfile, export.modelfile(flags.output.name))
     if export.template:
         write_atomic(template, export.template)
     size = flags.output.stat().st_size / 1e6
-    print(f"Saved {flags.output} ({size:,.1f} MB) and {recipe}. Try it:")
+    print(f"Saved {flags.output} ({size:,.1f} MB) and {modelfile}. Try it:")
     print(f"  llama-cli -m {shlex.join(export.llama_cpp_flags(flags.output, template))}")
-    print(f"  ollama create tuned -f {shlex.quote(str(recipe))} && ollama run tuned")
+    print(f"  ollama create tuned -f {shlex.quote(str(modelfile))} && ollama run tuned")
     if flags.adapter_only:
         print("Recent releases of Ollama take no LoRA. For those, export without --adapter_only.")
     return 0
@@ -93,7 +99,7 @@ def _export(flags: Namespace, path: Path, template: Path) -> "Export":
             tower_path(path).replace(tower_path(flags.output))
     except TemplateError as error:
         raise ConfigurationError(
-            f"The chat template of {flags.model} fails on a plain chat: {error}. Mend it."
+            f"The chat template of {flags.model} fails on a plain chat: {error}. Fix it."
         ) from None
     except OSError as error:
         raise ConfigurationError(f"Can't write {flags.output}: {error}. Free some disk, or choose another.") from None

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def new_folder(output: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which appears whole or not at all. Enter it first, so that a bad path fails at once."""
+    """Yields a folder to fill, which appears whole or not at all. Enter it first, so that a bad path fails at once."""
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise ConfigurationError(f"{output} is in use already. Choose another --output, or remove it.")
@@ -27,7 +27,7 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def staging(output: Path) -> Iterator[Path]:
-    """Gives a name at which to make `output`. Whatever else is made beside that name is removed."""
+    """Yields a temporary path that becomes `output`. Anything else written beside that path is removed."""
     with ExitStack() as stack:
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -38,8 +38,8 @@ def staging(output: Path) -> Iterator[Path]:
         yield staged
 
 
-def copy_companions(saved: "SavedModel", folder: Path) -> None:
-    """Copy the prompt's form, and the processor's files, which a model that takes images needs."""
+def copy_side_files(saved: "SavedModel", folder: Path) -> None:
+    """Copy the record of how training prompted, and the processor's files that a vision model needs."""
     if saved.training.prompt_form or saved.training.takes_pairs:
         TrainingRecord(prompt_form=saved.training.prompt_form, takes_pairs=saved.training.takes_pairs).write(folder)
     if saved.adapter:

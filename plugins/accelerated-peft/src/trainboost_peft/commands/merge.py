@@ -9,10 +9,10 @@ from pathlib import Path
 from trainboost import ConfigurationError, TrainboostError
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
-from trainboost_peft.commands.folder import copy_companions, new_folder
+from trainboost_peft.commands.folder import copy_side_files, new_folder
 
 _FLOAT32_ERROR = 1e-4
-_SHARE_OF_EFFECT = 0.25  # of the adapter's own effect, which is what rounding to 16 bits may lose
+_SHARE_OF_EFFECT = 0.25  # how much of the adapter's effect on the logits may be lost by rounding to 16 bits
 
 
 def run(argv: list[str]) -> int:
@@ -44,7 +44,7 @@ def merge_into(folder: Path, flags: Namespace) -> None:
 
 
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
-    """Whether the result was near enough to save. If not, and nothing else can be tried, it raises."""
+    """Whether the result is accurate enough. If it isn't, and no wider dtype may be tried, it raises."""
     import torch
 
     from trainboost_kit.models.adapters import rewrites_base
@@ -79,7 +79,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     tokenizer.save_pretrained(folder)
     model = saved.whole = None
     gc.collect()
-    # What is checked is what stock transformers makes of the files.
+    # The check runs on the saved files, as stock transformers opens them.
     merged = SavedModel(str(folder), flags.trust_remote_code).load(dtype=dtype, device_map="cpu")[0]
     effect, error = (
         ((each - trained).norm() / trained.norm()).item() for each in (untrained, centred_logits(merged, tokens))
@@ -88,13 +88,13 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     weights = f"the dequantised {getattr(method, 'value', method)}" if method else "the"
     print(f"Merged into {weights} weights of {saved.base}, in {str(dtype).removeprefix('torch.')}.")
     print(f"Logits: the adapter moves them by {effect:.1e} of their size, and merging by {error:.1e}.")
-    # With such an adapter off, the base is not as it was, so the effect is unknown.
+    # An adapter such as PiSSA rewrites its base, so turning it off doesn't show its effect.
     may_round = dtype != torch.float32 and (dtype_name or not rewrites_base(saved.adapter))
     if error <= max(_FLOAT32_ERROR, _SHARE_OF_EFFECT * effect if may_round else 0):
         if sample:
             distance = sample.distance(partial(centred_logits, merged))
             print(f"They are {distance:.1e} from those recorded as training ended.")
-        copy_companions(saved, folder)
+        copy_side_files(saved, folder)
         return True
     if dtype == torch.float32:
         raise TrainboostError("The merged model differs, so nothing was saved. Keep this adapter beside its base.")

@@ -11,7 +11,7 @@ from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader
 from trainboost_kit.host.commands import Parser, add_data_flags
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
-from trainboost_peft.commands.folder import copy_companions, new_folder
+from trainboost_peft.commands.folder import copy_side_files, new_folder
 from trainboost_peft.commands.merge import merge_into
 from trainboost_peft.quantizing.text import check_text_path, read_windows
 
@@ -27,7 +27,7 @@ def run(argv: list[str]) -> int:
     add("--output", required=True, type=Path, metavar="DIR", help="a new folder")
     add("--bits", type=int, choices=[2, 3, 4, 8], default=4, help="(default: 4)")
     add("--group_size", type=int, default=128, metavar="N", help="inputs that share a scale; -1 for all (default: 128)")
-    add("--act_order", action=BooleanOptionalAction, default=True, help="round the busiest inputs first (default: on)")
+    add("--act_order", action=BooleanOptionalAction, default=True, help="round the largest inputs first (default: on)")
     add("--sym", action="store_true", help="a symmetric grid: it loses more, but more programs read it")
     add("--damping", type=float, default=0.01, metavar="X", help="a share of the mean squared input (default: 0.01)")
     add("--samples", type=int, default=64, metavar="N", help="windows of text to calibrate on (default: 64)")
@@ -56,12 +56,12 @@ def run(argv: list[str]) -> int:
                     "Quantise its base, and train on that."
                 )
             require_language_model(flags.model, saved.config)
-        if saved.adapter:  # beside the staged folder, so that it goes with that
+        if saved.adapter:  # merged beside the staged folder, so that it is removed afterwards
             (merged := folder.with_name(f"{folder.name}.merged")).mkdir()
             merge_into(merged, Namespace(**vars(flags), base=None, as_is=False, dtype=None))
             flags.model = str(merged)
         _quantize(flags, folder)
-        copy_companions(saved, folder)
+        copy_side_files(saved, folder)
     print(f"Saved to {flags.output}. Train on it: trainboost train --model {flags.output} --use_peft --data ...")
     return 0
 

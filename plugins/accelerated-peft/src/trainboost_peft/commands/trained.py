@@ -12,7 +12,7 @@ from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.training_record import PROBE_TEXT
-from trainboost_peft.patches.merging import reload_unrounded
+from trainboost_peft.patches.merging import reload_in_float32
 from trainboost_peft.quantizing.float32 import in_float32
 
 _PREFIX_STEP = 4
@@ -30,7 +30,7 @@ def load_checked(saved: SavedModel, as_is: bool, with_tower: bool = False) -> tu
     with explaining_load(saved.base, "--base"):
         model, tokenizer = saved.load(with_tower=with_tower, device_map="cpu")
     if saved.adapter:
-        reload_unrounded(model, saved.name)
+        reload_in_float32(model, saved.name)
     logits = centred_logits(model, torch.tensor([tokenizer(PROBE_TEXT)["input_ids"]]))
     require_finite(logits, saved.name, "Nothing was saved. Check that its weights are whole.")
     sample = None if as_is or not saved.adapter else saved.training.logits
@@ -48,7 +48,7 @@ def load_checked(saved: SavedModel, as_is: bool, with_tower: bool = False) -> tu
 def centred_logits(model: Model, tokens: Any) -> Any:
     """The logits minus each row's mean, which no probability depends on."""
     with in_float32(causal_lm(model), tokens.device):
-        if is_classifier(model.config):  # the scores of a few beginnings of the text
+        if is_classifier(model.config):  # the scores of a few prefixes of the text
             ends = range(tokens.shape[1], 0, -_PREFIX_STEP)
             return torch.cat([model(input_ids=tokens[:, :end]).logits for end in ends])
         logits = model(input_ids=tokens, use_cache=False).logits

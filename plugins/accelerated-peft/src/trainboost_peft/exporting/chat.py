@@ -27,10 +27,10 @@ class Chat:
         self.template: str = _TEMPLATES.get(self.form) or self.as_trained(tokenizer.get_chat_template())
         starts = self.encode([("user", "a")])[0], tokenizer("a")["input_ids"][0]
         self.adds_bos = set(starts) == {tokenizer.bos_token_id}
-        """Whether llama.cpp is to add that token. It then leaves out the template's own."""
+        """Whether llama.cpp must add the BOS token. It then drops the template's own."""
 
     def as_trained(self, template: str) -> str:
-        """With its switches fixed, since llama.cpp and Ollama turn thinking on wherever a template lets them."""
+        """With its variables fixed as in training, since llama.cpp and Ollama turn thinking on wherever they can."""
         template = with_fixed_kwargs(template)
         usual, on, off = (
             _prompts(self.tokenizer, template, **each)
@@ -61,7 +61,7 @@ def as_dicts(messages: Messages) -> list[dict[str, str]]:
 
 
 def _prompts(tokenizer: Any, template: str, **variables: Any) -> list[str | None]:
-    """For a chat of each kind. None where the template refuses it."""
+    """The prompts for one turn, a system message, several turns and tools. None where the template refuses."""
     options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True, **variables}
     chats = [_QUESTION], [("system", "e"), _QUESTION], [_QUESTION, _ANSWER, _QUESTION]
     found: list[str | None] = []

@@ -13,7 +13,7 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.generation import stop_tokens
 from trainboost_kit.models.saved import SavedModel
 from trainboost_peft.exporting.chat import Chat, Messages, as_dicts
-from trainboost_peft.exporting.comparison import LIKELIEST, Comparison, Likeliest, Sample, compare, log_probs
+from trainboost_peft.exporting.comparison import TOP_K, Comparison, Sample, TopK, compare, log_probs
 from trainboost_peft.exporting.llama_cpp import Server
 from trainboost_peft.gguf.links import Link
 from trainboost_peft.gguf.vocabulary import SAMPLE
@@ -21,9 +21,9 @@ from trainboost_peft.gguf.vocabulary import SAMPLE
 PROMPTS = ("What is the capital of France?", "Say in two sentences why the sky is blue.")
 
 _ANSWER_TOKENS = 24
-_BLANKS = " \t\n▁"  # tokens of only these would run together, and the sample has some
-# The most `Comparison.error` and divergence. On rounded weights, llama.cpp also rounds the activations to 8 bits.
-_LIMITS = {"16 bits": (0.05, 0.02), "8 bits": (0.2, 0.1), "fewer": (1.0, 1.0)}
+_BLANKS = " \t\n▁"  # added tokens of only these would merge with their neighbours, so the sample tests them
+# The limits of the error and the divergence. On rounded weights, llama.cpp also rounds the activations to 8 bits.
+_LIMITS = {"16 bits": (0.05, 0.02), "8 bits": (0.2, 0.1), "fewer bits": (1.0, 1.0)}
 
 
 class Checker:
@@ -33,7 +33,7 @@ class Checker:
         self._samples: list[Sample] = []
         self._seen: dict[tuple[int, ...], list[dict[str, Any]]] = {}
         self.answer = ""
-        """The file's, to the first prompt."""
+        """The file's answer to the first prompt."""
         self.context = 2 * max(map(len, (*self._prompts, chat.encode(self._conversations()[-1])))) + _ANSWER_TOKENS
 
     def in_llama_cpp(self, server: Server, precision: str) -> Comparison:
@@ -54,10 +54,10 @@ class Checker:
         if not self._samples:  # every file is then asked about the same tokens
             self._run_model([*map(Sample, self._prompts, answers)])
         for prompt, answer in self._samples:
-            rows += [self._likeliest(server, prompt + answer[:end]) for end in range(len(answer))]
+            rows += [self._top_k(server, prompt + answer[:end]) for end in range(len(answer))]
         width = min(map(len, rows))
         tokens, values = ([[each[key] for each in row[:width]] for row in rows] for key in ("id", "logprob"))
-        return self._judge(Likeliest(torch.tensor(tokens), torch.tensor(values)), precision)
+        return self._judge(TopK(torch.tensor(tokens), torch.tensor(values)), precision)
 
     def read_back(self, path: Path, precision: str) -> Comparison:
         model, tokenizer = SavedModel(str(path)).load(device_map="cpu")
@@ -68,19 +68,19 @@ class Checker:
             raise _mismatch(f"the file doesn't stop at {self._chat.tokenizer.decode([min(lost)])!r}")
         answer = self._chat.tokenizer(" ".join(PROMPTS), add_special_tokens=False)["input_ids"][:_ANSWER_TOKENS]
         self._run_model([Sample(prompt, answer) for prompt in self._prompts])
-        best = log_probs(model, self._samples).topk(min(LIKELIEST, self._trained.shape[1]))
-        return self._judge(Likeliest(best.indices, best.values), precision)
+        best = log_probs(model, self._samples).topk(min(TOP_K, self._trained.shape[1]))
+        return self._judge(TopK(best.indices, best.values), precision)
 
     def _answer(self, server: Server, prompt: list[int]) -> list[int]:
         answer: list[int] = []
         while len(answer) < _ANSWER_TOKENS and not set(answer[-1:]) & set(self._stops):
-            answer.append(self._likeliest(server, prompt + answer)[0]["id"])
+            answer.append(self._top_k(server, prompt + answer)[0]["id"])
         return answer
 
-    def _likeliest(self, server: Server, text: list[int]) -> list[dict[str, Any]]:
-        """The server fails on a token that is half a character, so it is made to write an end. It reports the same."""
+    def _top_k(self, server: Server, text: list[int]) -> list[dict[str, Any]]:
+        """The server fails on a token that is half a character. An empty grammar avoids that, and keeps the top k."""
         if (key := tuple(text)) not in self._seen:
-            answer = server.next_token(text, n_probs=LIKELIEST, grammar='root ::= ""')
+            answer = server.next_token(text, n_probs=TOP_K, grammar='root ::= ""')
             self._seen[key] = answer["completion_probabilities"][0]["top_logprobs"]
         return self._seen[key]
 
@@ -90,18 +90,13 @@ class Checker:
             with self._model.disable_adapter():
                 self._untrained = log_probs(self._model, samples)
 
-    def _judge(self, file: Likeliest, precision: str) -> Comparison:
+    def _judge(self, file: TopK, precision: str) -> Comparison:
         result, (error, divergence) = compare(file, self._trained, self._untrained), _LIMITS[precision]
-        # Rounding is noise beside the adapter's change. An adapter that was lost or misplaced takes that change away.
-        is_lost = precision != "fewer" and result.survived is not None and abs(result.survived - 1) > 0.5
-        if not (result.error <= error and result.divergence <= divergence) or (
-            is_lost and (result.learned or 0) > 1e-3
-        ):
-            cure = (
-                "Choose a --quant with more bits."
-                if precision != "16 bits"
-                else "Try --quant F32, or `trainboost merge`."
-            )
+        # Rounding adds noise, but leaves the adapter's effect. An adapter that was lost or misplaced has none.
+        has_effect = (result.base_divergence or 0) > 1e-3
+        is_lost = has_effect and precision != "fewer bits" and (result.effect_error or 0) > 0.5
+        if is_lost or not (result.error <= error and result.divergence <= divergence):
+            cure = "Try --quant F32, or `trainboost merge`." if precision == "16 bits" else "Give --quant more bits."
             raise TrainboostError(
                 f"The file answers differently, so nothing was saved. Its logits are off by {result.error:.0%} of "
                 f"their spread. {cure}\n{result}"

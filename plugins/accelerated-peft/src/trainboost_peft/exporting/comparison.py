@@ -9,7 +9,7 @@ from torch import Tensor
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_peft.quantizing.float32 import in_float32
 
-LIKELIEST = 40
+TOP_K = 40
 
 
 class Sample(NamedTuple):
@@ -17,7 +17,7 @@ class Sample(NamedTuple):
     answer: list[int]
 
 
-class Likeliest(NamedTuple):
+class TopK(NamedTuple):
     """A row for each token of the samples' answers, with the likeliest token first."""
 
     tokens: Tensor
@@ -26,25 +26,27 @@ class Likeliest(NamedTuple):
 
 class Comparison(NamedTuple):
     divergence: float
-    """KL, in nats for each token. The tokens that aren't among the likeliest count as one."""
+    """KL, in nats for each token. The tokens outside the top k count as one."""
     error: float
-    """In the logits, as a share of their spread. It shows a fault even where every token is as likely as another."""
-    agreeing: int
-    places: int
-    learned: float | None
+    """In the logits, as a share of their spread. Unlike KL, it shows a fault where the distribution is nearly flat."""
+    top1_matches: int
+    positions: int
+    base_divergence: float | None
     """The same divergence for the model with its adapter off."""
-    survived: float | None
-    """The share of the adapter's change to the log-probabilities that the file's have too."""
+    effect_error: float | None
+    """How far the adapter's change to the log-probabilities is weaker or stronger in the file, as a share of it."""
 
     def __str__(self) -> str:
-        text = f"Divergence from the trained model: {self.divergence:.1e} nats a token"
-        text += "" if self.learned is None else f", where the base's is {self.learned:.1e}"
-        text += f". The likeliest token is the same at {self.agreeing} of {self.places} places."
-        return text if self.survived is None else f"{text}\nOf what was learned, {self.survived:.0%} survived."
+        text = f"KL divergence from the trained model: {self.divergence:.1e} nats a token"
+        text += "" if self.base_divergence is None else f" (the base model's is {self.base_divergence:.1e})"
+        text += f". The likeliest token is the same at {self.top1_matches} of {self.positions} positions."
+        if self.effect_error is not None:
+            text += f"\nThe adapter's effect is off by {self.effect_error:.0%}. Over 20%, give --quant more bits."
+        return text
 
 
 def log_probs(model: Model, samples: Sequence[Sample]) -> Tensor:
-    """In float32, before each token of the answers."""
+    """The distribution before each token of the answers, in float32."""
     found = []
     with in_float32(causal_lm(model), torch.device("cpu")):
         for prompt, answer in samples:
@@ -53,7 +55,7 @@ def log_probs(model: Model, samples: Sequence[Sample]) -> Tensor:
     return torch.cat(found).float().log_softmax(-1)
 
 
-def compare(file: Likeliest, trained: Tensor, untrained: Tensor | None) -> Comparison:
+def compare(file: TopK, trained: Tensor, untrained: Tensor | None) -> Comparison:
     wanted, found = trained.gather(1, file.tokens).double(), file.log_probs.double()
     weights = wanted.softmax(1)
 
@@ -62,13 +64,13 @@ def compare(file: Likeliest, trained: Tensor, untrained: Tensor | None) -> Compa
 
     errors = found - wanted
     error = (errors - errors.mean(1, keepdim=True)).square().mean().sqrt() / trained.std(1).mean()
-    agreeing, learned, survived = int((file.tokens[:, 0] == trained.argmax(1)).sum()), None, None
+    matches, base_divergence, effect_error = int((file.tokens[:, 0] == trained.argmax(1)).sum()), None, None
     if untrained is not None:
         base = untrained.gather(1, file.tokens).double()
-        learned, change = _divergence(wanted, base), centred(wanted - base)
-        if (size := (weights * change.square()).sum()) > 0:
-            survived = float((weights * change * centred(found - base)).sum() / size)
-    return Comparison(_divergence(wanted, found), float(error), agreeing, len(trained), learned, survived)
+        base_divergence, change = _divergence(wanted, base), centred(wanted - base)
+        if (size := (weights * change.square()).sum()) > 0:  # the file's change, projected on the adapter's
+            effect_error = abs(float((weights * change * centred(found - base)).sum() / size) - 1)
+    return Comparison(_divergence(wanted, found), float(error), matches, len(trained), base_divergence, effect_error)
 
 
 def _divergence(wanted: Tensor, found: Tensor) -> float:

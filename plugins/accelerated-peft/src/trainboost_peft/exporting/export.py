@@ -1,4 +1,4 @@
-"""One export: what can be refused is refused before the weights load, and the file is checked before it appears."""
+"""One export. Any refusal comes before the weights load, and its file is checked before it is put in place."""
 
 import shlex
 from copy import deepcopy
@@ -15,18 +15,18 @@ from trainboost_kit.models.saved import SavedModel
 from trainboost_peft.exporting import llama_cpp, weights
 from trainboost_peft.exporting.chat import Chat
 from trainboost_peft.exporting.checks import Checker, read_lora_back
-from trainboost_peft.exporting.modelfile import go_template, is_obeyed, modelfile
+from trainboost_peft.exporting.modelfile import go_template, modelfile, ollama_uses_ours
 from trainboost_peft.exporting.tower import tower_keys, tower_tensors
 from trainboost_peft.exporting.writer import write_gguf
 from trainboost_peft.gguf.families import FAMILIES, NAMES, settings_of
 from trainboost_peft.gguf.links import links_of
 from trainboost_peft.gguf.opening import open_file
-from trainboost_peft.gguf.vocabulary import keys_of, split_of
+from trainboost_peft.gguf.vocabulary import keys_of, pre_tokenizer_name
 
-# Of a GGUF base's keys, those that describe its own bytes or layers that aren't written.
-_NOT_LENT = ("split.", "quantize.", "general.file_type", "general.quantization_version", "general.alignment")
+# A GGUF base's keys are copied, except those about its own encoding, or about layers that we don't write.
+_NOT_INHERITED = ("split.", "quantize.", "general.file_type", "general.quantization_version", "general.alignment")
 _BY_LAYER = ("nextn_predict_layers", "recurrent_layers")
-_CHECKED = "Checked in llama.cpp: the same token ids for chats, other scripts and added tokens, and a stop at each end."
+_CHECKED = "Checked in llama.cpp: chats, non-Latin text and added tokens get the same ids, and each stop token stops."
 _READ_BACK = "llama-server is not on the PATH, so the file was only read back"
 
 
@@ -48,28 +48,30 @@ class Export:
         self._chat = Chat(saved.load_tokenizer(), saved.training.prompt_form)
         self._keys([])
         self.template = self._template_for_base() if is_adapter else None
-        """For a file beside a LoRA, which holds none, if its base's would prompt in another way."""
+        """The chat template to write beside a GGUF LoRA, if the base's would give other prompts than training's."""
         has_tower = not is_adapter and saved.config.get_text_config() is not saved.config
         self._tower = tower_keys(saved) if has_tower else None
         self.notes = []
         if has_tower and not self._tower:
             self.notes.append(f"The file takes no pictures. For the tower, {self._converting('mmproj.gguf --mmproj')}")
         if self._chat.form != "chat" and self._chat.tokenizer.chat_template:
-            self.notes.append("It was trained without its chat template, so the file's template adds as little.")
+            self.notes.append(
+                "It was trained without its chat template, so the file's template only joins the messages."
+            )
         if go_template(self._chat) is None:
-            self.notes.append("The chat template can't be put into Ollama's language, so the Modelfile has none.")
+            self.notes.append("The chat template can't be translated for Ollama, so the Modelfile has none.")
 
     @property
     def has_tower(self) -> bool:
-        """Whether `write` leaves one at `tower_path`."""
+        """Whether `write` also writes a vision tower, at `tower_path`."""
         return self._tower is not None
 
     def write(self, model: Model, path: Path, prompts: list[str]) -> str:
-        """Write the file, with others beside it that may go afterwards. Gives what the check found."""
+        """Writes the file, and temporary ones beside it. Returns what the check found."""
         self._config.vocab_size = len(model.get_input_embeddings().weight)
         self._config.architectures, self._config.quantization_config = None, None
         self._stops = stop_tokens(self._chat.tokenizer, model.generation_config)
-        self._links = links_of(skeleton(deepcopy(self._config)))
+        self._links = links_of(skeleton(self._config))
         has_base = bool(self._saved.adapter) and not rewrites_base(self._saved.adapter)
         checker = Checker(model, self._chat, self._stops, prompts, has_base)
         report = (self._write_adapter if self._is_adapter else self._write_model)(model, path, checker)
@@ -82,7 +84,7 @@ class Export:
         return report
 
     def llama_cpp_flags(self, output: Path, template: Path) -> list[str]:
-        """What follows `-m`, for the user."""
+        """What follows `-m` in the command that the user is shown."""
         if self._is_adapter:
             return ["BASE.gguf", "--lora", str(output), *self._lora_flags(template)]
         return [str(output), *(["--mmproj", str(tower_path(output))] if self._tower else [])]
@@ -91,7 +93,7 @@ class Export:
         """What llama.cpp needs beside a LoRA and its base, to prompt as training did."""
         flags = ["--chat-template-file", str(template)] if self.template else []
         stated = self._base.metadata if self._base else None
-        if stated and (split := split_of(stated)) not in ("default", stated.get("tokenizer.ggml.pre")):
+        if stated and (split := pre_tokenizer_name(stated)) not in ("default", stated.get("tokenizer.ggml.pre")):
             flags += ["--override-kv", f"tokenizer.ggml.pre=str:{split}"]
         return flags
 
@@ -106,7 +108,7 @@ class Export:
         base = read_tokenizer(self._saved.base, revision=self._saved.revision)
         if self._chat.prompts_like(base):
             return None
-        if not is_obeyed(self._chat, base.get_chat_template() if base.chat_template else ""):
+        if not ollama_uses_ours(self._chat, base.get_chat_template() if base.chat_template else ""):
             raise ConfigurationError(
                 f"{self._saved.name} was trained on other prompts than its base's chat template gives. A GGUF LoRA "
                 "holds no template, and Ollama would use the base's. Drop --adapter_only, to export the whole model."
@@ -115,13 +117,15 @@ class Export:
 
     def _write_model(self, model: Model, path: Path, checker: Checker) -> str:
         first, kind = (
-            (path, self._kind) if self._kind not in llama_cpp.KINDS else (path.with_name(f"F16-{path.name}"), "F16")
+            (path, self._kind)
+            if self._kind not in llama_cpp.QUANT_TYPES
+            else (path.with_name(f"F16-{path.name}"), "F16")
         )
         self._write_whole(model, first, kind)
         precisions = {first: "8 bits" if kind == "Q8_0" else "16 bits"}
-        if first != path:  # the wider file proves the conversion, and this one then shows what rounding costs
+        if first != path:  # the F16 file checks the conversion, and this one shows what rounding costs
             llama_cpp.quantize(first, path, self._kind)
-            precisions[path] = "fewer"
+            precisions[path] = "fewer bits"
         if not llama_cpp.is_installed("server"):
             results = [checker.read_back(*each) for each in precisions.items()]
             return f"{_READ_BACK}: its token ids and stop tokens are the trained model's.\n{results[-1]}"
@@ -160,18 +164,22 @@ class Export:
 
     def _write_whole(self, model: Model, path: Path, kind: str, is_merged: bool = True) -> None:
         tensors, factors = weights.whole_tensors(model, self._links, is_merged), settings_of(self._config)[1]
-        tensors += [] if factors is None else [weights.Pending("rope_freqs.weight", (len(factors),), factors.detach)]
+        tensors += (
+            [] if factors is None else [weights.PendingTensor("rope_freqs.weight", (len(factors),), factors.detach)]
+        )
         write_gguf(path, self._keys(self._stops), self._base.types if self._base else {}, tensors, kind)
 
     def _keys(self, stops: list[int]) -> dict[str, Any]:
         config, chat = self._config, self._chat
         architecture, stated = FAMILIES[config.model_type].architecture, self._base.metadata if self._base else {}
-        lent = {
-            key: each for key, each in stated.items() if not key.startswith(_NOT_LENT) and not key.endswith(_BY_LAYER)
+        inherited = {
+            key: each
+            for key, each in stated.items()
+            if not key.startswith(_NOT_INHERITED) and not key.endswith(_BY_LAYER)
         }
         try:
             settings = {f"{architecture}.{key}": each for key, each in settings_of(config)[0].items()}
-            vocabulary = keys_of(chat.tokenizer, config.vocab_size, stops, chat.form == "chat", lent)
+            vocabulary = keys_of(chat.tokenizer, config.vocab_size, stops, chat.form == "chat", inherited)
         except ValueError as error:
             raise self._refusal(str(error)) from None
         named = chat.tokenizer.chat_template if chat.form == "chat" else None
@@ -182,7 +190,7 @@ class Export:
         }
         templates |= {"tokenizer.chat_template": chat.template, "tokenizer.chat_templates": [*others]}
         ends = {"tokenizer.ggml.add_bos_token": chat.adds_bos, "tokenizer.ggml.add_eos_token": False}
-        return lent | general | settings | vocabulary | templates | ends
+        return inherited | general | settings | vocabulary | templates | ends
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
         return UnsupportedModelError(

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Its template language is Go's, so the chat template is carried over by what it renders."""
+"""Ollama's Modelfile. Its template language is Go's, so the chat template is translated by what it renders."""
 
 import json
 import re
@@ -21,11 +21,11 @@ def modelfile(
     lines.append(f'TEMPLATE """{template}"""' if template else "# Add a TEMPLATE, unless Ollama knows the file's own.")
     # The format can't escape a quote or a line break. The file itself names its stop tokens too.
     lines += [f'PARAMETER stop "{each}"' for each in stops if is_quotable(each)]
-    # Ollama's own penalty would change even a greedy answer.
+    # Ollama's default penalty would change even a greedy answer.
     return "\n".join([*lines, "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {min(context, 4096)}", ""])
 
 
-def is_obeyed(chat: Chat, files_template: str) -> bool:
+def ollama_uses_ours(chat: Chat, files_template: str) -> bool:
     """Whether Ollama takes the Modelfile's template. It prefers the file's if it sees tools or thinking in that."""
     return go_template(chat) is not None and not any(word in files_template for word in _CAPABILITIES)
 
@@ -36,10 +36,10 @@ def is_quotable(text: str) -> bool:
 
 def go_template(chat: Chat) -> str | None:
     """For a system message and turns of text. None if the template is more than fixed text between them."""
-    one, three, five = (_between(chat, ["user", *["assistant", "user"] * turns]) for turns in range(3))
+    one, three, five = (_text_around(chat, ["user", *["assistant", "user"] * turns]) for turns in range(3))
     if not (one and three) or five != [one[0], *three[1:3] * 2, one[1]]:
         return None
-    with_system = _between(chat, ["system", "user"]) or [one[0], "\n\n"]  # or it goes into the first question
+    with_system = _text_around(chat, ["system", "user"]) or [one[0], "\n\n"]  # or it goes into the first question
     start, asked, answered, end, before_system, after_system = map(_literal, (*three[:3], one[1], *with_system[:2]))
     return (
         f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{start}{{{{ end }}}}"
@@ -48,7 +48,7 @@ def go_template(chat: Chat) -> str | None:
     )
 
 
-def _between(chat: Chat, roles: Sequence[str]) -> list[str] | None:
+def _text_around(chat: Chat, roles: Sequence[str]) -> list[str] | None:
     """The text around these messages."""
     try:
         text = chat.render([(role, f"{_MARK}{index}") for index, role in enumerate(roles)])

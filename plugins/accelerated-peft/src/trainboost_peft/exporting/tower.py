@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ from transformers import PreTrainedModel
 from trainboost_kit.models.files import PROCESSOR_FILES, find_file
 from trainboost_kit.models.loading import skeleton
 from trainboost_kit.models.saved import SavedModel
-from trainboost_peft.exporting.weights import Pending, merged_tensor
+from trainboost_peft.exporting.weights import PendingTensor, merged_tensor
 
-# By model type.
+# llama.cpp's name for the projector, by model type.
 _PROJECTORS = {"gemma3": "gemma3", "qwen3_5": "qwen3vl_merger", "idefics3": "idefics3", "smolvlm": "idefics3"}
 _UNUSED = re.compile(r"lm_head\.|model\.(language_model|text_model|vision_tower\.head)\.")
-# To the names in the gguf package's table, or to the file's own where it has none.
+# These give the names in the gguf package's table, or the file's own names where that table has no entry.
 _RENAMINGS = {
     r"^model\.vision_tower\.": "model.vision_model.",
     r"^model\.visual\.merger\.norm\.": "v.post_ln.",
@@ -67,7 +66,7 @@ def tower_keys(saved: SavedModel) -> dict[str, Any] | None:
     return keys | switches | {f"clip.vision.{key}": each for key, each in vision.items()}
 
 
-def tower_tensors(whole: PreTrainedModel, layers: int) -> Iterator[Pending]:
+def tower_tensors(whole: PreTrainedModel, layers: int) -> Iterator[PendingTensor]:
     """With any adapter merged."""
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers)
 
@@ -77,18 +76,18 @@ def tower_tensors(whole: PreTrainedModel, layers: int) -> Iterator[Pending]:
         values = values.float() + 1 if "soft_emb_norm" in key else values  # as Gemma's norms apply it
         return values if frame is None else values[:, :, frame]
 
-    for key, tensor in skeleton(deepcopy(whole.config), False, as_saved=True).named_parameters():
+    for key, tensor in skeleton(whole.config, False, as_saved=True).named_parameters():
         if _UNUSED.match(key):
             continue
         name = key
         for pattern, new in _RENAMINGS.items():
             name = re.sub(pattern, new, name)
         name, shape = table.get_name(name, try_suffixes=(".weight", ".bias")) or name, (*tensor.shape,)
-        if len(shape) == 5:  # a convolution over two frames is stored as one for each
+        if len(shape) == 5:  # a convolution over two frames is stored as a tensor for each frame
             for frame, each in enumerate((name, f"{name}.1")):
-                yield Pending(each, (*shape[:2], *shape[3:]), partial(read, key, frame))
+                yield PendingTensor(each, (*shape[:2], *shape[3:]), partial(read, key, frame))
         else:
-            yield Pending(name, shape, partial(read, key))
+            yield PendingTensor(name, shape, partial(read, key))
 
 
 def _picture_settings(saved: SavedModel) -> dict[str, Any]:

@@ -18,13 +18,13 @@ from trainboost_peft.patches.dense_view import DenseView
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
 
 
-class Pending(NamedTuple):
+class PendingTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
-def whole_tensors(model: Model, links: dict[str, Link], is_merged: bool = True) -> list[Pending]:
+def whole_tensors(model: Model, links: dict[str, Link], is_merged: bool = True) -> list[PendingTensor]:
     """A head that equals the embeddings is left out."""
 
     def read(key: str) -> Tensor:
@@ -32,7 +32,7 @@ def whole_tensors(model: Model, links: dict[str, Link], is_merged: bool = True) 
         values = merged_tensor(module if is_merged else getattr(module, "base_layer", module), key.rpartition(".")[2])
         return links[key].to_file(values if links[key].form == "plain" else values.float())
 
-    found = {link.name: Pending(link.name, link.shape, partial(read, key)) for key, link in links.items()}
+    found = {link.name: PendingTensor(link.name, link.shape, partial(read, key)) for key, link in links.items()}
     if torch.equal(found[HEAD].read(), found[EMBEDDING].read()):
         del found[HEAD]
     return [*found.values()]
@@ -71,7 +71,7 @@ def check_all_held(model: Model, links: dict[str, Link], name: str) -> None:
             raise ConfigurationError(f"{name} changes {path}, which a GGUF LoRA can't hold. Drop --adapter_only.")
 
 
-def lora_tensors(model: Model, links: dict[str, Link], alpha: float) -> Iterator[Pending]:
+def lora_tensors(model: Model, links: dict[str, Link], alpha: float) -> Iterator[PendingTensor]:
     """llama.cpp scales each product by `alpha` over its rank. Any other scale goes into B."""
     for layer, link in adapted_layers(model, links):
         down, up = (each["default"].weight.detach().float() for each in (layer.lora_A, layer.lora_B))
@@ -79,8 +79,8 @@ def lora_tensors(model: Model, links: dict[str, Link], alpha: float) -> Iterator
             down[:, _or_all(link.columns)],
             up[_or_all(link.rows)] * (layer.scaling["default"] * len(down) / alpha),
         )
-        yield Pending(f"{link.name}.lora_a", (*down.shape,), down.detach)
-        yield Pending(f"{link.name}.lora_b", (*up.shape,), up.detach)
+        yield PendingTensor(f"{link.name}.lora_a", (*down.shape,), down.detach)
+        yield PendingTensor(f"{link.name}.lora_b", (*up.shape,), up.detach)
 
 
 def _or_all(order: Tensor | None) -> Tensor | slice:
@@ -88,7 +88,7 @@ def _or_all(order: Tensor | None) -> Tensor | slice:
 
 
 def _module(model: Model, key: str) -> Any:
-    """The language model may lie beside a vision tower."""
+    """`key` is a name in the bare language model, which here may be nested beside a vision tower."""
     inner, name = causal_lm(model), key.rpartition(".")[0]
     return (
         inner.get_output_embeddings() if name == "lm_head" else inner.get_decoder().get_submodule(name[len("model.") :])

@@ -12,16 +12,20 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from trainboost import ConfigurationError
-from trainboost_peft.exporting.weights import Pending
+from trainboost_peft.exporting.weights import PendingTensor
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK = 1 << 22  # weights that are encoded at a time
 
 
 def write_gguf(
-    path: Path, keys: Mapping[str, Any], types: Mapping[str, tuple[Any, Any]], tensors: Sequence[Pending], kind: str
+    path: Path,
+    keys: Mapping[str, Any],
+    types: Mapping[str, tuple[Any, Any]],
+    tensors: Sequence[PendingTensor],
+    kind: str,
 ) -> None:
-    """`kind` is for the matrices. `types` has those of any keys that come from another file."""
+    """`kind` is the matrices' type. `types` has the value types of any keys that were copied from another file."""
     with closing(gguf.GGUFWriter(path, keys["general.architecture"])) as writer:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -43,7 +47,7 @@ def write_gguf(
             writer.write_tensor_data(_encoded(each, own))
 
 
-def _kind_for(tensor: Pending, kind: str) -> GGMLQuantizationType:
+def _kind_for(tensor: PendingTensor, kind: str) -> GGMLQuantizationType:
     """llama.cpp computes with norms, biases, convolutions and a tower's positions only in float32."""
     if len(tensor.shape) != 2 or "conv1d" in tensor.name or "position_embd" in tensor.name:
         return GGMLQuantizationType.F32
@@ -51,7 +55,7 @@ def _kind_for(tensor: Pending, kind: str) -> GGMLQuantizationType:
     return GGMLQuantizationType.F16 if tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _encoded(tensor: Pending, kind: GGMLQuantizationType) -> np.ndarray:
+def _encoded(tensor: PendingTensor, kind: GGMLQuantizationType) -> np.ndarray:
     values = tensor.read().reshape(-1, tensor.shape[-1])
     data = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     for start in range(0, len(values), step := max(1, _CHUNK // values.shape[1])):

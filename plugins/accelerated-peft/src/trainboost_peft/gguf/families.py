@@ -23,8 +23,9 @@ class Family:
     more: Mapping[str, str] = field(default_factory=dict)
     """Its other keys, with the config's names for them."""
     interleaves_pairs: bool = False
-    """Whether the file has the two values that RoPE turns together side by side."""
+    """Whether the file stores the two values of each RoPE pair side by side."""
     has_offset_norms: bool = False
+    """Whether its norms multiply by `1 + weight`, which is what the file stores."""
 
     @property
     def keys(self) -> dict[str, str]:
@@ -58,21 +59,21 @@ FAMILIES = {
 """By model type. A file is read as the first type that has its architecture."""
 NAMES = "Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 3 and Granite"
 
-# llama.cpp takes these for granted, so a file has no key for them.
-_IMPLIED = ("hidden_act", "hidden_activation", "layer_types", "query_pre_attn_scalar", "use_bidirectional_attention")
+# llama.cpp hard-codes these for each architecture, so a file has no key for them.
+_HARD_CODED = ("hidden_act", "hidden_activation", "layer_types", "query_pre_attn_scalar", "use_bidirectional_attention")
 _GEMMA_27B_LAYERS = 62
 # A file may have these once, or as a list with a value for each layer.
 _BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
 def settings_of(config: PreTrainedConfig) -> tuple[dict[str, Any], Tensor | None]:
-    """The file's keys without their architecture, and its factors for RoPE. Raises ValueError for any that's lost."""
+    """The file's keys without their architecture, and its factors for RoPE. Raises ValueError if one has no key."""
     family, width = FAMILIES[config.model_type], head_width(config)
     found = {key: getattr(config, name, None) for key, name in family.keys.items()}
     settings = {key: value for key, value in found.items() if value is not None}
     settings |= {key: float(settings[key]) for key in settings.keys() & {*_GRANITE, "final_logit_softcapping"}}
     settings |= {"attention.key_length": width, "attention.value_length": width}
-    turns, factors = rope.to_file(config, width)
+    rope_keys, factors = rope.to_file(config, width)
     if config.model_type == "mistral" and config.sliding_window:  # llama.cpp has no window there
         settings["context_length"] = min(config.max_position_embeddings, config.sliding_window)
     if config.model_type == "qwen3_5_text":
@@ -80,11 +81,11 @@ def settings_of(config: PreTrainedConfig) -> tuple[dict[str, Any], Tensor | None
         settings["full_attention_interval"] = [*config.layer_types, "full_attention"].index("full_attention") + 1
         if config.linear_key_head_dim != config.linear_value_head_dim:
             raise ValueError("its recurrent layers' keys and values differ in width")
-    understood = _config(config.model_type, settings | turns, config.vocab_size)
-    for name in _IMPLIED:
-        if (ours := getattr(config, name, None)) and ours != getattr(understood, name, ours):
-            raise ValueError(f"GGUF has no place for its {name}")
-    return settings | turns, factors
+    read_back = _config(config.model_type, settings | rope_keys, config.vocab_size)
+    for name in _HARD_CODED:
+        if (ours := getattr(config, name, None)) and ours != getattr(read_back, name, ours):
+            raise ValueError(f"GGUF can't store its {name}")
+    return settings | rope_keys, factors
 
 
 def config_of(file: GgufFile) -> PreTrainedConfig:
@@ -101,8 +102,8 @@ def config_of(file: GgufFile) -> PreTrainedConfig:
         or (settings.get("rope.scaling.finetuned", True) is False and model_type == "granite")
     ):
         raise UnsupportedModelError(
-            f"{file.name} holds a {architecture} model of a kind that isn't read. GGUF files of dense {NAMES} models "
-            "are. Name this model's safetensors checkpoint instead."
+            f"{file.name} holds a {architecture} model that isn't supported. Only dense {NAMES} models are. "
+            "Name this model's safetensors checkpoint instead."
         )
     has_tower = any(name.startswith(("v.", "mm.")) for name in file.tensors)
     if has_tower or (architecture != "llama" and "rope.freq_base" not in settings):
@@ -138,17 +139,17 @@ def _config(
     hidden, heads = settings["embedding_length"], settings["attention.head_count"]
     values["head_dim"] = width = settings.get("attention.key_length", hidden // heads)
     values["num_key_value_heads"] = settings.get("attention.head_count_kv", heads)
-    values["rope_parameters"] = turns = rope.from_file(settings, width, factors)
+    values["rope_parameters"] = rope_keys = rope.from_file(settings, width, factors)
     if model_type == "qwen3_5_text":
         stated = {f"qwen35.{key}": each for key, each in settings.items()}
         values = get_gguf_config({**stated, "general.architecture": "qwen35", "tokenizer.ggml.tokens": 0}, ())
-        values["rope_parameters"] |= turns
+        values["rope_parameters"] |= rope_keys
         del values["model_type"]
     elif settings.get("rope.dimension_count", width) != width:
-        raise ValueError("RoPE turns only a part of each head")
+        raise ValueError("RoPE rotates only a part of each head")
     if model_type == "gemma3_text":
         local = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base_swa", 10_000.0)}
-        values["rope_parameters"] = {"full_attention": turns, "sliding_attention": local}
+        values["rope_parameters"] = {"full_attention": rope_keys, "sliding_attention": local}
         values["query_pre_attn_scalar"] = hidden // heads if settings["block_count"] == _GEMMA_27B_LAYERS else width
     tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = AutoConfig.for_model(model_type, **values | tokens | {"vocab_size": vocabulary} | more)

@@ -24,7 +24,7 @@ SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
-class Stored(NamedTuple):
+class GgufTensor(NamedTuple):
     """One tensor, unread."""
 
     path: str
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
     size: int
 
     def bytes(self) -> Tensor:
-        """With a row of bytes for each of its rows."""
+        """Its raw blocks, with a row of bytes for each of its rows."""
         data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
         return torch.from_numpy(data).view(*self.shape[:-1], -1)
 
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
             ) from None
 
     def zeros_at_end(self) -> int:
-        """In bytes. Hardly more than those are read."""
+        """How many zero bytes it ends in. It reads little more than those."""
         end, step = self.size, 256
         while end:
             start = max(0, end - step)
@@ -63,7 +63,7 @@ class GgufFile:
     metadata: dict[str, Any]
     types: dict[str, tuple[GGUFValueType, GGUFValueType | None]]
     """Of each value, and of an array's items."""
-    tensors: dict[str, Stored]
+    tensors: dict[str, GgufTensor]
 
 
 def part_names(name: str) -> list[str]:
@@ -74,35 +74,37 @@ def part_names(name: str) -> list[str]:
 
 
 def read_file(paths: list[str]) -> GgufFile:
-    walks = [*map(_walk, paths)]
+    headers = [*map(_read_header, paths)]
     try:
-        metadata = read_gguf_metadata(paths[0], walks[0].types)[0]
+        metadata = read_gguf_metadata(paths[0], headers[0].types)[0]
     except ValueError as error:
         cure = "If it is part of a split file, keep its name, and the other parts beside it."
         raise UnsupportedModelError(f"Can't read {paths[0]}: {str(error).rstrip('.')}. {cure}") from None
-    tensors = {name: each for walk in walks for name, each in walk.tensors.items()}
-    if {sum(len(walk.tensors) for walk in walks), metadata.get("split.tensors.count", len(tensors))} != {len(tensors)}:
+    tensors = {name: each for header in headers for name, each in header.tensors.items()}
+    if {sum(len(header.tensors) for header in headers), metadata.get("split.tensors.count", len(tensors))} != {
+        len(tensors)
+    }:
         raise UnsupportedModelError(
-            f"{paths[0]} is one of {metadata.get('split.count')} parts, and the others don't go with it. "
+            f"{paths[0]} is one of {metadata.get('split.count')} parts, and the others are missing or don't match. "
             "Keep all of them in one folder, with names that end as -00001-of-00002.gguf does."
         )
-    return GgufFile(paths[0], metadata, walks[0].types, tensors)
+    return GgufFile(paths[0], metadata, headers[0].types, tensors)
 
 
-def _walk(path: str) -> "_Walk":
+def _read_header(path: str) -> "_Header":
     if not Path(path).is_file():
         raise UnsupportedModelError(f"{path} is missing. Download it, with any other parts, into one folder.")
     with Path(path).open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise UnsupportedModelError(f"{path} is not a GGUF file: it doesn't begin as one. Download it again.")
+            raise UnsupportedModelError(f"{path} doesn't start with GGUF's magic bytes. Download it again.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Walk(path, data)
+                return _Header(path, data)
             except (ValueError, struct.error) as error:
                 raise UnsupportedModelError(f"{path} is truncated or damaged: {error}. Download it again.") from None
 
 
-def _check_layout(table: list[tuple[str, Stored]], alignment: int) -> None:
+def _check_layout(table: list[tuple[str, GgufTensor]], alignment: int) -> None:
     if alignment.bit_count() != 1:
         raise ValueError(f"its alignment, {alignment}, is not a power of two")
     for name, count in Counter(name for name, _ in table).items():
@@ -116,8 +118,8 @@ def _check_layout(table: list[tuple[str, Stored]], alignment: int) -> None:
             raise ValueError(f"{name} and {following} overlap")
 
 
-class _Walk:
-    """Steps over the values, and keeps the table of tensors."""
+class _Header:
+    """Checks and skips the metadata's values, and keeps their types and the table of tensors."""
 
     def __init__(self, path: str, data: mmap.mmap) -> None:
         self._data, self._at = data, 4
@@ -126,13 +128,13 @@ class _Walk:
             raise UnsupportedModelError(f"{path} is not little-endian GGUF of version 2 or 3. Use another file.")
         self.types: dict[str, tuple[GGUFValueType, GGUFValueType | None]] = {}
         alignment = gguf.GGUF_DEFAULT_ALIGNMENT
-        for _ in range(self._fitting(values, 13)):
+        for _ in range(self._bounded(values, 13)):
             if (key := self._name()) in self.types:
                 raise ValueError(f"it has {key} twice")
             self.types[key] = self._skip_value()
             if key == "general.alignment":
                 (alignment,) = struct.unpack_from("<I", data, self._at - 4)
-        table = [self._tensor(path) for _ in range(self._fitting(tensors, 24))]
+        table = [self._tensor(path) for _ in range(self._bounded(tensors, 24))]
         _check_layout(table, alignment)
         start = -(-self._at // alignment) * alignment
         self.tensors = {name: each._replace(start=start + each.start) for name, each in table}
@@ -140,13 +142,13 @@ class _Walk:
         if end > len(data):
             raise ValueError(f"its tensors need {end:,} bytes, and it has {len(data):,}")
 
-    def _fitting(self, count: int, size: int) -> int:
+    def _bounded(self, count: int, size: int) -> int:
         if count * size > len(self._data) - self._at:
             raise ValueError("its header describes more than the file holds")
         return count
 
     def _skip(self, size: int) -> int:
-        self._at += self._fitting(size, 1)
+        self._at += self._bounded(size, 1)
         return self._at - size
 
     def _read(self, form: str) -> tuple[int, ...]:
@@ -161,7 +163,7 @@ class _Walk:
         kind = GGUFValueType(self._read("I")[0])
         items, count = self._read("IQ") if kind == GGUFValueType.ARRAY else (kind, 1)
         if items == GGUFValueType.STRING:
-            for _ in range(self._fitting(count, 8)):
+            for _ in range(self._bounded(count, 8)):
                 self._skip(self._read("Q")[0])
         elif items in _WIDTHS:
             self._skip(count * _WIDTHS[items])
@@ -169,7 +171,7 @@ class _Walk:
             raise ValueError("it has an array of an unknown type")
         return kind, GGUFValueType(items) if kind == GGUFValueType.ARRAY else None
 
-    def _tensor(self, path: str) -> tuple[str, Stored]:
+    def _tensor(self, path: str) -> tuple[str, GgufTensor]:
         name, (dimensions,) = self._name(), self._read("I")
         if not 0 < dimensions <= 4:
             raise ValueError(f"{name} has {dimensions} dimensions")
@@ -179,6 +181,6 @@ class _Walk:
         weights, size = gguf.GGML_QUANT_SIZES[number]
         if sides[0] % weights or not all(sides):
             raise ValueError(f"the rows of {name} are not whole blocks")
-        return name, Stored(
+        return name, GgufTensor(
             path, GGMLQuantizationType(number).name, (*sides[::-1],), start, math.prod(sides) // weights * size
         )

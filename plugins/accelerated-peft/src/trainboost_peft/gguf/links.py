@@ -15,6 +15,8 @@ HEAD, EMBEDDING = "output.weight", "token_embd.weight"
 
 @dataclass(frozen=True)
 class Link:
+    """Maps one of the model's tensors to its form in the file, and back."""
+
     name: str
     shape: tuple[int, ...]
     """In the file."""
@@ -38,16 +40,16 @@ class Link:
 def links_of(model: PreTrainedModel) -> dict[str, Link]:
     """For each tensor of a language model with no adapter. A classifier's head has none."""
     config, links = model.config, {}
-    for key, (name, shape) in places_of(model).items():
+    for key, (name, shape) in names_and_shapes(model).items():
         form: Any = "decay" if key.endswith("A_log") else "squeezed" if "conv1d" in key else "plain"
         if FAMILIES[config.model_type].has_offset_norms and key.endswith("norm.weight") and "linear_attn" not in key:
             form = "plus one"
-        order, is_across = _order(config, key, shape), key.endswith("out_proj.weight")
-        links[key] = Link(name, shape, None if is_across else order, order if is_across else None, form)
+        order, orders_columns = _order(config, key, shape), key.endswith("out_proj.weight")
+        links[key] = Link(name, shape, None if orders_columns else order, order if orders_columns else None, form)
     return links
 
 
-def places_of(model: PreTrainedModel) -> dict[str, tuple[str, tuple[int, ...]]]:
+def names_and_shapes(model: PreTrainedModel) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Only the names and shapes in the file, which take no memory whatever the config says."""
     architecture = FAMILIES[model.config.model_type].architecture
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -64,7 +66,7 @@ def _order(config: PreTrainedConfig, key: str, shape: tuple[int, ...]) -> Tensor
         return torch.arange(shape[0]).view(-1, 2, head_width(config) // 2).mT.flatten()
     if ".linear_attn." not in key or ".norm." in key or config.linear_num_value_heads == config.linear_num_key_heads:
         return None
-    # transformers has each key head's value heads together, and llama.cpp has the first of each, then the second.
+    # transformers groups the value heads by key head. llama.cpp has each group's first head, then each one's second.
     keys, first = config.linear_num_key_heads, 0
     if "in_proj_qkv" in key or "conv1d" in key:
         first = 2 * keys * config.linear_key_head_dim

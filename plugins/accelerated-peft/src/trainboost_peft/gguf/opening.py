@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,11 @@ from trainboost_kit.models.loading import skeleton
 from trainboost_peft.gguf import vocabulary
 from trainboost_peft.gguf.families import config_of
 from trainboost_peft.gguf.header import GgufFile, part_names, read_file
-from trainboost_peft.gguf.links import HEAD, places_of
+from trainboost_peft.gguf.links import HEAD, names_and_shapes
 from trainboost_peft.ops.blocks import BLOCK_TYPES
 
 _OUTPUT_PROJECTIONS = ("attn_output.weight", "ssm_out.weight", "ffn_down.weight")
-_CHANCE_ZEROS = 32  # bytes with which a good row may end
+_CHANCE_ZEROS = 32  # the zero bytes that a good row may end in by chance
 
 
 def open_file(name: str, **hub: Any) -> GgufFile:
@@ -34,7 +33,7 @@ def open_file(name: str, **hub: Any) -> GgufFile:
 
 
 def read_config(name: str, **source: Any) -> PreTrainedConfig:
-    """Once the file's tensors are seen to be this config's."""
+    """Raises unless the file's tensors fit the config."""
     file = open_file(name, **hub_arguments(source))
     with _explaining(name):
         config = config_of(file)
@@ -47,7 +46,7 @@ def read_config(name: str, **source: Any) -> PreTrainedConfig:
         8 * each.size if each.kind in BLOCK_TYPES else 32 * count for each, count in zip(matrices, counts, strict=True)
     )
     config.quantization_config = {"quant_method": "gguf", "bits": round(bits / sum(counts), 3)}
-    config.name_or_path, config.dtype = name, torch.float32  # which holds every decoded value
+    config.name_or_path, config.dtype = name, torch.float32  # float32 holds every decoded value exactly
     return config
 
 
@@ -59,7 +58,7 @@ def read_tokenizer(name: str, **source: Any) -> PreTrainedTokenizerFast:
 
 @lru_cache(1)
 def _read(*stamped: tuple[str, object]) -> GgufFile:
-    """A command asks several times. Each path comes with the time of its last change."""
+    """Cached, since a command opens a file several times. Each path comes with the time of its last change."""
     return read_file([path for path, _ in stamped])
 
 
@@ -69,9 +68,9 @@ def _download(name: str, hub: dict[str, Any]) -> str:
         path = find_file(f"{owner}/{repository}", file, **hub)
     except OSError as error:
         cause = str(error).partition("\n")[0]
-        raise ConfigurationError(f"{name} is no file here, and the hub doesn't give it: {cause}") from None
+        raise ConfigurationError(f"{name} is not a local file, and the hub request failed: {cause}") from None
     if path is None:
-        raise ConfigurationError(f"{name} is no file here, and {owner}/{repository} has no {file}. Check the name.")
+        raise ConfigurationError(f"{name} is not a local file, and {owner}/{repository} has no {file}. Check the name.")
     return path
 
 
@@ -87,15 +86,14 @@ def _explaining(name: str) -> Iterator[None]:
 
 
 def _check_tensors(file: GgufFile, config: PreTrainedConfig) -> None:
-    wanted = dict(places_of(skeleton(deepcopy(config))).values())
+    wanted = dict(names_and_shapes(skeleton(config)).values())
     for name, shape in wanted.items():
         if (name != HEAD or not config.tie_word_embeddings) and file.tensors[name].shape != shape:
             raise ValueError(f"its {name} is {[*file.tensors[name].shape]}, but its settings call for {[*shape]}")
     count = file.metadata[f"{file.metadata['general.architecture']}.block_count"]
-    drafts = tuple(f"blk.{each}." for each in range(config.num_hidden_layers, count))  # they predict further tokens
-    if extra := [
-        name for name in file.tensors if name not in (*wanted, "rope_freqs.weight") and not name.startswith(drafts)
-    ]:
+    mtp = tuple(f"blk.{each}." for each in range(config.num_hidden_layers, count))  # multi-token prediction's layers
+    known = {*wanted, "rope_freqs.weight"}
+    if extra := [name for name in file.tensors if name not in known and not name.startswith(mtp)]:
         raise ValueError(f"a {config.model_type} model has no place for its {extra[0]}")
 
 

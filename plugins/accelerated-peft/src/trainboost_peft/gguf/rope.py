@@ -14,22 +14,22 @@ _LLAMA_3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4
 
 
 def to_file(config: PreTrainedConfig, width: int) -> tuple[dict[str, Any], Tensor | None]:
-    """Raises ValueError for what a file can't say."""
+    """Raises ValueError for settings that a file can't store."""
     given = config.rope_parameters.get("full_attention", config.rope_parameters)
-    turned, kind = int(width * given.get("partial_rotary_factor", 1)), given.get("rope_type", "default")
-    settings: dict[str, Any] = {"rope.freq_base": float(given["rope_theta"]), "rope.dimension_count": turned}
+    rotary_dim, kind = int(width * given.get("partial_rotary_factor", 1)), given.get("rope_type", "default")
+    settings: dict[str, Any] = {"rope.freq_base": float(given["rope_theta"]), "rope.dimension_count": rotary_dim}
     if local := config.rope_parameters.get("sliding_attention"):
         settings["rope.freq_base_swa"] = float(local["rope_theta"])
     if config.model_type == "qwen3_5_text":  # text has one position on every axis, so any sections give one result
         settings["rope.dimension_sections"] = [*given.get("mrope_section", (11, 11, 10)), 0]
     if kind == "llama3" and config.model_type in ("llama", "mistral", "granite"):
-        return settings, _llama_3_factors(given, turned)
+        return settings, _llama_3_factors(given, rotary_dim)
     if kind == "longrope" and given["short_factor"] == given["long_factor"] and given.get("attention_factor") == 1:
         return settings, torch.tensor(given["short_factor"])
     stated = {key for key, value in given.items() if value is not None} - _KNOWN
     is_plain = kind == "default" or (kind in ("linear", "yarn") and stated <= {"factor", _ORIGINAL})
     if not is_plain or (local and local.get("rope_type", "default") != "default"):
-        raise ValueError(f"GGUF has no place for the settings of its {kind} RoPE")
+        raise ValueError(f"GGUF can't store the settings of its {kind} RoPE")
     if kind != "default":
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(given["factor"])}
     if kind == "yarn":
@@ -59,7 +59,7 @@ def from_file(settings: Mapping[str, Any], width: int, factors: Tensor | None) -
 
 
 def _llama_3_factors(given: Mapping[str, Any], width: int) -> Tensor:
-    """By how much each frequency is slowed: wholly if it makes few turns in the first context, and not if many."""
+    """Each frequency's divisor: `factor` if it makes few turns within the original context, and 1 if many."""
     frequencies = given["rope_theta"] ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
     turns, low, high = given[_ORIGINAL] * frequencies / math.tau, given["low_freq_factor"], given["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)

@@ -18,7 +18,7 @@ SAMPLE = (
     "Hello, world! It's 1234567 o'clock; I'LL pay $20.50.\n\n  def fooBar(x):\n\treturn x//2   \n"
     "Grüße, café. Привет, мир. 你好，世界。こんにちは 안녕 नमस्ते दुनिया مرحبا สวัสดี 🙂👍🏽"  # noqa: RUF001
 )
-"""Text on which tokenizers differ."""
+"""Text that tells different tokenizers apart."""
 
 _KEY = "tokenizer.ggml."
 _SPACE = "▁"
@@ -33,18 +33,18 @@ _SPLITS = {
     **{name: (expression,) for name, expression in GGUF_PRE_TOKENIZER_SPLITS.items()},
     "default": (r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}"),
 }
-# GPT-2's way, with each digit apart.
+# GPT-2's pre-tokenizer, with each digit split off.
 _DIGITS_APART = ("smollm", "refact", "starcoder", "command-r", "codeshell", "minerva-7b")
 _LLAMA_3_END = 128009
 # With these, a word that is a token is never merged from its parts.
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "tekken")
-_WRITTEN = ("llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "smollm", "gpt-2")
+_EXPORTED_SPLITS = ("llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "smollm", "gpt-2")
 
 
 def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     keys, stated = GGUF_TOKENIZER_MAPPING["tokenizer"], file.metadata
     given = {name: stated[f"tokenizer.{key}"] for key, name in keys.items() if f"tokenizer.{key}" in stated}
-    kind, tokens, split = given.get("tokenizer_type"), given["tokens"], split_of(stated)
+    kind, tokens, split = given.get("tokenizer_type"), given["tokens"], pre_tokenizer_name(stated)
     if kind not in ("gpt2", "llama") or (kind == "gpt2" and _splitter(split) is None):
         raise UnsupportedModelError(
             f"{file.name} has a tokenizer of the unknown kind {kind}, {split}. Name the model's safetensors checkpoint."
@@ -59,7 +59,7 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
         backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), None
         back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*back, *[decoders.Strip(" ", 1)] * has_space])
-    backend = _without_extras(backend, given)
+    backend = _with_added_tokens(backend, given)
     named = {name: tokens[stated[key]] for name, role in _SPECIAL.items() if (key := _id_key(role)) in stated}
     ends = [
         stated.get(f"{_KEY}add_bos_token", kind == "llama" or split in _WHOLE_WORDS),
@@ -75,8 +75,8 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
     return tokenizer
 
 
-def split_of(stated: Mapping[str, Any]) -> str:
-    """llama.cpp's name for the way that text is split. Ollama knows by a token the Llama 3 files that lack it."""
+def pre_tokenizer_name(stated: Mapping[str, Any]) -> str:
+    """llama.cpp's name for the pre-tokenizer. As in Ollama, a Llama 3 file that lacks one is known by a token."""
     split = stated.get(f"{_KEY}pre") or "default"
     is_llama_3 = stated[f"{_KEY}tokens"][_LLAMA_3_END : _LLAMA_3_END + 1] == ["<|eot_id|>"]
     return "llama-bpe" if split == "default" and is_llama_3 and stated["general.architecture"] == "llama" else split
@@ -94,16 +94,16 @@ def special_ids(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def keys_of(
-    tokenizer: PreTrainedTokenizerBase, rows: int, stops: Sequence[int], is_chat: bool, lent: Mapping[str, Any]
+    tokenizer: PreTrainedTokenizerBase, rows: int, stops: Sequence[int], is_chat: bool, inherited: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`lent` has the keys of a GGUF base, which gain any new tokens. Raises ValueError for what a file can't say."""
-    found = {key.removeprefix(_KEY): each for key, each in lent.items() if key.startswith(_KEY)}
-    found = found | {"pre": split_of(lent)} if found else _vocabulary(tokenizer, is_chat)
+    """`inherited` has a GGUF base's keys, which gain any new tokens. Raises ValueError for what GGUF can't store."""
+    found = {key.removeprefix(_KEY): each for key, each in inherited.items() if key.startswith(_KEY)}
+    found = found | {"pre": pre_tokenizer_name(inherited)} if found else _vocabulary(tokenizer, is_chat)
     known = len(found["tokens"])
     tokens = [*found["tokens"][:rows], *(f"[PAD{index}]" for index in range(known, rows))]
     types = [*found.get("token_type", [TokenType.NORMAL] * known), *[TokenType.UNUSED] * rows][:rows]
     for index, token in tokenizer.added_tokens_decoder.items():
-        is_new = not lent or index >= known
+        is_new = not inherited or index >= known
         if index < rows and (is_new or index in stops) and types[index] not in (TokenType.UNKNOWN, TokenType.BYTE):
             is_control = token.special or index in stops
             # llama.cpp prints the others as they are spelled, and Gemma's runs of spaces are among them.
@@ -115,7 +115,7 @@ def keys_of(
     if "scores" in found:
         found["scores"] = [*found["scores"], *[-1e9] * rows][:rows]
     ids = {role: getattr(tokenizer, f"{name}_id") for name, role in _SPECIAL.items()}
-    # Its end token comes first, since templates name it. Those that llama.cpp knows by their text need no key.
+    # The EOS token comes first, since templates name it. Stops that llama.cpp knows by their text need no key.
     others = sorted((each for each in stops if each != ids["eos"]), key=lambda each: tokens[each] in _ENDS)
     ids |= dict(zip(_STOPS[ids["eos"] is not None :], others, strict=False))
     found |= {f"{role}_token_id": each for role, each in ids.items() if each is not None and each < rows}
@@ -139,16 +139,16 @@ def _vocabulary(tokenizer: PreTrainedTokenizerBase, is_chat: bool) -> dict[str, 
     for index, token in enumerate(tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token) or token == model.get("unk_token"):
             types[index] = TokenType.UNKNOWN if token == model.get("unk_token") else TokenType.BYTE
-    # It puts a space after every special token or after none, and a chat begins with one.
+    # llama.cpp adds a space after every special token or after none, and a chat begins with a special token.
     pieces = tokenizer.tokenize((tokenizer.eos_token or "") * is_chat + "a")
     found = {"scores": [-float(ranks.get(each, 1e9)) for each in tokens], "add_space_prefix": _SPACE in "".join(pieces)}
     return {"model": "llama", "pre": "default", "tokens": tokens, "token_type": types, **found}
 
 
 def _name_split(backend: Any, keeps_words: bool) -> str:
-    """llama.cpp's name for the way that splits the sample as this tokenizer does."""
+    """llama.cpp's name for a pre-tokenizer that splits the sample as this one does."""
     pieces = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(SAMPLE)
-    fitting = [name for name in _WRITTEN if _splitter(name).pre_tokenize_str(SAMPLE) == pieces]
+    fitting = [name for name in _EXPORTED_SPLITS if _splitter(name).pre_tokenize_str(SAMPLE) == pieces]
     if not fitting:
         raise ValueError("its tokenizer splits text in a way that has no known name in llama.cpp")
     return min(fitting, key=lambda name: (name in _WHOLE_WORDS) != keeps_words)
@@ -165,7 +165,7 @@ def _splitter(name: str) -> Any:
     return pre_tokenizers.Sequence([*first, to_bytes])
 
 
-def _without_extras(backend: Any, given: Mapping[str, Any]) -> Any:
+def _with_added_tokens(backend: Any, given: Mapping[str, Any]) -> Any:
     """With the file's added tokens, at their places. transformers' builders add their classes' own, and skip some."""
     state, kinds = json.loads(backend.to_str()), (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
     added = {index: kind for index, kind in enumerate(given.get("token_type", ())) if kind in kinds}
@@ -178,7 +178,7 @@ def _without_extras(backend: Any, given: Mapping[str, Any]) -> Any:
     }
     state["model"]["vocab"] = {token: index for index, token in vocabulary.items()}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    # llama.cpp finds a run of spaces before it merges anything. Here they have become their sign by then.
+    # llama.cpp finds a run of spaces before it merges anything. Here the normalizer has made them ▁ by then.
     runs = {
         index for index in added if given.get("add_prefix_space") is False and not given["tokens"][index].strip(" ")
     }

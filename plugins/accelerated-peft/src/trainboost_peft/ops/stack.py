@@ -1,5 +1,6 @@
 """Many experts' packed weights, decoded in one launch."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -39,6 +40,12 @@ class PackedStack(NamedTuple):
             for dense, expert in zip(target, chosen, strict=True):
                 dense.copy_(part.select(expert).dequantize(dtype))
         return out
+
+
+def stack_weights(weights: Sequence[Any]) -> Any:
+    """One part of a stack, from weights that differ only in their tensors' values."""
+    fields = zip(*weights, strict=True)
+    return weights[0]._make(torch.stack(each) if isinstance(each[0], Tensor) else each[0] for each in fields)
 
 
 def _dequantize_stack(out: Tensor, weight: PackedWeight, first: int, offsets: Tensor) -> Tensor:

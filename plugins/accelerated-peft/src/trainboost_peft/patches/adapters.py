@@ -31,7 +31,7 @@ def check_adapters(model: Model, train_args: TrainingArguments | None, peft_conf
     for whole in getattr(peft_config, "modules_to_save", None) or ():
         if any(f".{whole}." in f".{name}." for name, layer in quantized_layers(model).items() if layer is not head):
             raise ConfigurationError(
-                f"'{whole}' holds quantised weights, so it can't be among modules_to_save. Adapt it."
+                f"'{whole}' holds quantised weights, so it can't be among modules_to_save. Put it in target_modules."
             )
     checkpoint = getattr(train_args, "resume_from_checkpoint", None)
     record = Path(checkpoint, FILE_NAME) if isinstance(checkpoint, str | Path) else None
@@ -48,7 +48,7 @@ def install_adapters(model: Model, train_args: TrainingArguments | None, peft_co
     return get_peft_model(model, peft_config)
 
 
-def note_base(model: PreTrainedModel, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
+def record_base(model: PreTrainedModel, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
     packed = {
         name: layer for name, layer in quantized_layers(model).items() if layer is not model.get_output_embeddings()
     }
@@ -63,7 +63,7 @@ def note_base(model: PreTrainedModel, name: str, revision: str | None, sections:
             f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."
         )
     model.name_or_path = name = absolute_name(name)
-    # Each is dequantised whole, so the smallest serve.
+    # A sampled layer is dequantised whole, so only the smallest are sampled.
     least = min(layer.weight.numel() for layer in linears.values())
     layers = [name for name, layer in linears.items() if layer.weight.numel() == least]
     sampled = dict.fromkeys((layers[0], layers[len(layers) // 2], layers[-1]))

@@ -162,7 +162,7 @@ def dequantize_layer(model: PreTrainedModel, name: str, dtype: torch.dtype) -> N
 
 
 def keep_head_dense(model: PreTrainedModel) -> None:
-    """Trainers multiply by the head's weight themselves, a piece at a time."""
+    """Chunked losses read the head's weight once for each chunk, and would decode it each time."""
     for name, layer in quantized_layers(model).items():
         if layer is model.get_output_embeddings():
             dequantize_layer(model, name, layer.compute_dtype)

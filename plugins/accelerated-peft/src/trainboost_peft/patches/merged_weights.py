@@ -23,7 +23,7 @@ class _Weight(NamedTuple):
 
     @property
     def stored(self) -> Tensor:
-        """What tied weights share."""
+        """The parameter behind it, which tied weights share."""
         parameters = self.module._parameters
         return parameters[self.name] if self.name in parameters else parameters["qweight"]
 

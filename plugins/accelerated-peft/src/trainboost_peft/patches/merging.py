@@ -16,7 +16,7 @@ from trainboost_kit.models.towers import rejoin
 from trainboost_peft.patches.layer import dequantize_layer, quantized_layers
 
 
-def reload_unrounded(adapted: Model, name: str) -> None:
+def reload_in_float32(adapted: Model, name: str) -> None:
     """PEFT reads whole modules, token rows and biases in the base's dtype, which may be narrower than training's."""
     wholes = [each for each in adapted.modules() if isinstance(each, AuxiliaryTrainingWrapper)]
     biases = [each for key, each in adapted.named_parameters() if key.endswith("bias")]

@@ -1,5 +1,7 @@
 """What the report says of a quantised model."""
 
+from collections.abc import Sequence
+
 from trainboost import PatchRecord
 from trainboost_kit.contracts.expert_lora import accept_factors
 from trainboost_kit.contracts.experts import find_experts
@@ -27,7 +29,8 @@ def start_records(model: Model) -> list[PatchRecord]:
     return [linear, experts, adapters]
 
 
-def refresh(records: list[PatchRecord], since: float) -> list[PatchRecord]:
+def records_in_use(records: Sequence[PatchRecord], since: float) -> list[PatchRecord]:
+    """With the back ends that have run `since` that `time.perf_counter()`."""
     backend = last_backends([DEQUANTIZE, DEQUANTIZE_STACK, MULTIPLY], since)
     for record in records:
         record.backend = backend

@@ -1,4 +1,4 @@
-"""vLLM beside a quantised model. It runs a dense one, and gets the dequantised weights with the adapter merged in."""
+"""Generating with vLLM while a quantised model trains. vLLM runs a dense model, and is sent the merged weights."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ from trainboost_peft.patches.merged_weights import merged_weights
 _OWN_NAME, _IS_PREPARED = "_trainboost_own_name", "_trainboost_sends_merged"
 
 
-def offer_dense_checkpoint(model: Model, train_args: TrainingArguments | None) -> None:
+def use_dense_checkpoint(model: Model, train_args: TrainingArguments | None) -> None:
     """A trainer's constructor starts vLLM on `name_or_path`, and a quantised engine takes no dense weights."""
     inner, base = causal_lm(model), recorded_base(model)
     if not (base and getattr(train_args, "use_vllm", False) and getattr(train_args, "vllm_mode", "") == "colocate"):
@@ -45,7 +45,7 @@ def offer_dense_checkpoint(model: Model, train_args: TrainingArguments | None) -
 
 
 def send_merged_weights(trainer: Any) -> None:
-    """TRL merges an adapter only into a parameter, and a quantised layer's `weight` is none."""
+    """TRL merges an adapter only into a parameter, and a quantised layer's `weight` isn't one."""
     if not getattr(trainer.args, "use_vllm", False):
         return
     inner = causal_lm(trainer.model)
@@ -83,7 +83,7 @@ def _write_blank_model(model: PreTrainedModel, folder: Path) -> None:
 
 
 def _write_zeros(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """A safetensors file whose data is a hole, which takes no room on disk."""
+    """A sparse safetensors file of zeros, which takes no room on disk."""
     table, end = {}, 0
     for name, tensor in tensors:
         start, end = end, end + 2 * tensor.numel()

@@ -14,7 +14,7 @@ from trainboost import UnsupportedModelError
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_peft.patches.gptq.targets import by_input, grid_of, layers_to_quantize, packed_layer
 from trainboost_peft.patches.layer import linear_shape
-from trainboost_peft.quantizing.float32 import in_float32, outside_blocks_in_float32, visiting
+from trainboost_peft.quantizing.float32 import in_float32, outside_blocks_in_float32, widened_on
 from trainboost_peft.quantizing.solver import solve
 
 TOKENS_PER_BATCH = 1024
@@ -48,7 +48,7 @@ def quantize_blocks(
     for index, (prefix, block) in enumerate(blocks.items()):
         names = [name.removeprefix(f"{prefix}.") for name in targets if name.startswith(f"{prefix}.")]
         home = next(block.parameters()).device
-        with visiting(block, device):
+        with widened_on(block, device):
             runs = [(hidden, each[index]) for hidden, each in zip(hiddens, calls, strict=True)]
             for group, gram in _gram_matrices(block, names, runs):
                 _quantize_group(block, group, gram, settings)
@@ -75,7 +75,7 @@ def _gram_matrices(
 ) -> list[tuple[list[str], Tensor]]:
     """Each group of layers that read one input, with that input's x^T x over all the tokens."""
     seen: dict[str, list[Tensor]] = {name: [] for name in names}
-    with _watching(block, names, lambda name, x: seen[name].append(x)):
+    with _hooking_inputs(block, names, lambda name, x: seen[name].append(x)):
         runs[0][1].run(block, runs[0][0])
     groups: dict[object, list[str]] = {}
     for name, inputs in seen.items():
@@ -87,7 +87,7 @@ def _gram_matrices(
             _add_upper_gram(gram, x)
     seen.clear()
     for hidden, call in runs[1:]:
-        with _watching(block, list(grams), lambda name, x: _add_upper_gram(grams[name], x)):
+        with _hooking_inputs(block, list(grams), lambda name, x: _add_upper_gram(grams[name], x)):
             call.run(block, hidden)
     return [(group, grams[group[0]].triu() + grams[group[0]].triu(1).t()) for group in groups.values()]
 
@@ -100,7 +100,7 @@ def _add_upper_gram(gram: Tensor, x: Tensor) -> None:
 
 
 @contextmanager
-def _watching(block: nn.Module, names: list[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
+def _hooking_inputs(block: nn.Module, names: list[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
     with ExitStack() as hooks:
         for name in names:
             layer = block.get_submodule(name)
@@ -109,7 +109,7 @@ def _watching(block: nn.Module, names: list[str], see: Callable[[str, Tensor], N
 
 
 def _record_calls(model: PreTrainedModel, tokens: Tensor, outputs: list[Any]) -> tuple[Tensor, list[_Call]]:
-    """The first block's input, and each block's other arguments. No block runs; each answers as `outputs` do."""
+    """The first block's input, and each block's other arguments. No block runs: `outputs` shows their form."""
     blocks, inputs, calls = list(decoder_layers(model).values()), [], list[_Call]()
 
     def note(*args: Any, **kwargs: Any) -> Any:

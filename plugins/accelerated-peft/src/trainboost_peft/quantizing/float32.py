@@ -11,7 +11,7 @@ from trainboost_kit.models.structure import decoder_layers
 
 
 @contextmanager
-def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
+def widened_on(module: nn.Module, device: torch.device) -> Iterator[None]:
     """The module's tensors are on `device` for a while, with floats widened. Changes to their values are lost."""
     kept = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
@@ -25,13 +25,13 @@ def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def outside_blocks_in_float32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
-    """Visits all but the decoder's blocks, which are nearly all of a large model."""
+    """Widens all but the decoder's blocks, which are nearly all of a large model."""
     blocks = decoder_layers(model)
     parent = model.get_submodule(next(iter(blocks)).rpartition(".")[0])
     with ExitStack() as stack:
         children, parent._modules = parent._modules, {}
         try:
-            stack.enter_context(visiting(model, device))
+            stack.enter_context(widened_on(model, device))
         finally:
             parent._modules = children
         yield
@@ -40,10 +40,10 @@ def outside_blocks_in_float32(model: PreTrainedModel, device: torch.device) -> I
 @contextmanager
 def in_float32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     """Each block is widened only while it runs."""
-    with outside_blocks_in_float32(model, device), ExitStack() as hooks, ExitStack() as visit, torch.no_grad():
+    with outside_blocks_in_float32(model, device), ExitStack() as hooks, ExitStack() as widened, torch.no_grad():
         for block in decoder_layers(model).values():
             hooks.enter_context(
-                block.register_forward_pre_hook(lambda block, _: visit.enter_context(visiting(block, device)))
+                block.register_forward_pre_hook(lambda block, _: widened.enter_context(widened_on(block, device)))
             )
-            hooks.enter_context(block.register_forward_hook(lambda *_: visit.close()))
+            hooks.enter_context(block.register_forward_hook(lambda *_: widened.close()))
         yield

@@ -19,7 +19,7 @@ _BLOCK = 32  # inputs whose moves reach the later ones in a single matrix produc
 
 
 def solve(weight: Tensor, gram: Tensor, grid: Grid, damping: float, act_order: bool) -> Levels:
-    """`weight` has a row for each input. Under `act_order` the busiest go first, while most others can still move."""
+    """`weight` has a row for each input. Under `act_order`, those with the largest activations are rounded first."""
     count, size = len(weight), grid.size_for(len(weight))
     order = gram.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(count).to(gram.device)
     weight, upper = weight[order].contiguous(), _inverse_factor(gram[order][:, order], damping)

@@ -17,7 +17,7 @@ from trainboost_kit.contracts.experts import WEIGHTS
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_peft.ops.linear import packed_linear
 from trainboost_peft.ops.packed import PackedWeight
-from trainboost_peft.ops.stack import PackedStack
+from trainboost_peft.ops.stack import PackedStack, stack_weights
 from trainboost_peft.patches.dense_view import DenseView
 from trainboost_peft.patches.experts.split import expert_count, gate_and_up, join, move_to_meta
 from trainboost_peft.patches.layer import QuantizedLinear, QuantizedModule, as_integers
@@ -32,13 +32,13 @@ class _Stack(nn.ParameterList):
         weights: list[Any] = [layer.packed(whole=True) for layer in layers]
         if len({tuple((f.shape, f.dtype) if isinstance(f, Tensor) else f for f in each) for each in weights}) > 1:
             raise UnsupportedModelError("its experts are not all quantised alike. Use a checkpoint with one grid.")
-        columns = zip(*(weight.tensors for weight in weights), strict=True)
-        super().__init__(nn.Parameter(as_integers(torch.stack(column)), requires_grad=False) for column in columns)
-        self._format, fields = type(weights[0]), weights[0]._asdict()
+        stacked = stack_weights(weights)
+        super().__init__(nn.Parameter(as_integers(each), requires_grad=False) for each in stacked.tensors)
+        self._format, fields = type(stacked), stacked._asdict()
         self.dtypes = {name: each.dtype for name, each in fields.items() if isinstance(each, Tensor)}
         self._settings = fields | dict.fromkeys(self.dtypes)
         self._shapes = [each.shape for each in self]
-        self._needed = max(len(layer.packed().tensors) for layer in layers)  # by decoding
+        self._needed = max(len(layer.packed().tensors) for layer in layers)  # without a g_idx that is in order
 
     def packed(self) -> PackedWeight:
         """With a first dimension of experts in each tensor."""
@@ -76,7 +76,7 @@ class QuantizedExperts(QuantizedModule):
         move_to_meta(stock)
         settings = {key: value for key, value in vars(stock).items() if isinstance(value, bool | int | float)}
         vars(self).update(settings, _stock=stock, compute_dtype=dtype)
-        # Under other names than the layers', which PEFT's `target_modules` would match.
+        # The underscore keeps PEFT's `target_modules` from matching these names.
         self.stacks = nn.ModuleDict({f"{part}_": _Stack([each[part] for each in experts]) for part in experts[0]})
         for name in stock._parameters:
             if name in WEIGHTS:  # PEFT finds a target among the parameters, and then reads the property
@@ -93,7 +93,7 @@ class QuantizedExperts(QuantizedModule):
 
     def dense_weight(self, name: str, expert: int, dtype: torch.dtype) -> Tensor:
         weights = [weight.dequantize(dtype) for weight in self._packed(name, expert)]
-        # Joined along GPTQ's own memory order, which is by input.
+        # GPTQ decodes to `[inputs, outputs]`, so joining the transposes keeps memory in order.
         return weights[0] if len(weights) == 1 else join(self, [weight.t() for weight in weights], 1).t()
 
     def weight_stack(self, name: str) -> PackedStack | None:

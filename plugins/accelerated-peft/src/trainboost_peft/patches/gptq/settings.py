@@ -46,9 +46,9 @@ def read_settings(source: Source) -> dict[str, Any] | None:
 
 
 def new_settings(bits: int, group_size: int, symmetric: bool, act_order: bool) -> dict[str, Any]:
-    """The first format is the most widely read, but its readers disagree about a zero point of 0.
+    """The v1 format is the most widely read, but its readers disagree about a zero point of 0.
 
-    A symmetric grid has none of those.
+    So it is used only for a symmetric grid, which has no such zero point.
     """
     layout = "gptq" if symmetric else "gptq_v2"
     grid = {"bits": bits, "group_size": group_size, "sym": symmetric, "desc_act": act_order}

@@ -1,4 +1,4 @@
-"""Which of a dense model's layers GPTQ takes, and their quantised twins."""
+"""Which of a dense model's layers GPTQ takes, and how each is replaced."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from trainboost_peft.patches.gptq.settings import zero_style
 from trainboost_peft.patches.layer import is_linear
 from trainboost_peft.quantizing.grid import Grid, Levels, round_to_nearest
 
-# Routers are tiny, and an error there sends tokens astray. Gemma 3n changes its "altup" weights in place.
+# Routers are tiny, and an error there picks the wrong experts. Gemma 3n changes its "altup" weights in place.
 _KEPT_DENSE = {"gate", "router", "shared_expert_gate", "altup"}
 
 

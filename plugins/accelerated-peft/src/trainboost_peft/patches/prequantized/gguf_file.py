@@ -13,7 +13,7 @@ from trainboost_kit.compat.transformers import tie_by
 from trainboost_kit.models.classifiers import head_modules
 from trainboost_kit.models.files import hub_arguments, quantization_of, require_all_weights
 from trainboost_kit.models.loading import skeleton
-from trainboost_peft.gguf.header import Stored
+from trainboost_peft.gguf.header import GgufTensor
 from trainboost_peft.gguf.links import Link, links_of
 from trainboost_peft.gguf.opening import open_file
 from trainboost_peft.ops.blocks import BLOCK_TYPES, RUN
@@ -46,7 +46,7 @@ def load_gguf(source: Source) -> PreTrainedModel:
 
 
 class _GgufLoader(Loader):
-    def __init__(self, settings: dict[str, Any], packed: dict[str, tuple[Stored, Link]]) -> None:
+    def __init__(self, settings: dict[str, Any], packed: dict[str, tuple[GgufTensor, Link]]) -> None:
         super().__init__(settings)
         self._packed = {key.removesuffix(".weight"): each for key, each in packed.items()}
 
@@ -77,7 +77,7 @@ def _can_pack(model: nn.Module, key: str) -> bool:
     return part == "weight" and isinstance(layer, nn.Linear | nn.Embedding) and layer.weight.shape[1] % RUN == 0
 
 
-def _stays_packed(stored: Stored, link: Link) -> bool:
+def _stays_packed(stored: GgufTensor, link: Link) -> bool:
     return stored.kind in BLOCK_TYPES and (link.columns is None or _runs(link.columns) is not None)
 
 
@@ -87,7 +87,7 @@ def _runs(columns: Tensor) -> Tensor | None:
     return (places[:, 0] // RUN).int() if torch.equal(places, places[:, :1] // RUN * RUN + torch.arange(RUN)) else None
 
 
-def _blocks(stored: Stored, link: Link, dtype: torch.dtype) -> tuple[Any, ...]:
+def _blocks(stored: GgufTensor, link: Link, dtype: torch.dtype) -> tuple[Any, ...]:
     """A layer's kind and tensors."""
     if not _stays_packed(stored, link):
         if dtype not in _FLOATS:
