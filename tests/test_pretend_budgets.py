@@ -1,4 +1,4 @@
-"""Launches and host waits of a trainer's step on a pretend GPU. A small model's speed depends on little else."""
+"""Launches and host waits of a trainer's step on a simulated GPU. A small model's speed depends on little else."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -39,6 +39,17 @@ JOBS = {
     "gpt-oss": ("gpt_oss", ADAPTATIONS["attention LoRA"], {}),
     "MoE": ("mixtral", ADAPTATIONS["expert LoRA"], {}),
     "4-bit MoE": ("mixtral", ADAPTATIONS["attention LoRA"], NF4),
+}
+# The most launches in a step: for each layer, and outside the layers. Lower a count when a change saves some.
+LAUNCHES = {
+    "dense LoRA": (79, 126),
+    "dense LoRA with dropout": (86, 126),
+    "full": (141, 141),
+    "NF4": (107, 122),
+    "Gemma 2": (83, 130),
+    "gpt-oss": (110, 147),
+    "MoE": (137, 148),
+    "4-bit MoE": (134, 144),
 }
 QUICK = ("dense LoRA", "4-bit MoE")
 each_job = pytest.mark.parametrize("job", [job if job in QUICK else slow(job) for job in JOBS])
@@ -100,7 +111,10 @@ def test_a_step_keeps_to_its_budget_of_waits_and_launches(tmp_path, job):
     assert places(deeper) == places(ours)  # so no layer waits
     assert len([wait for wait in ours.waits if "/src/trainboost" in wait.where]) <= 3, places(ours)
     assert len(ours.waits) <= len(stock.waits) + 3, (places(ours), places(stock))
-    assert deeper.launches - ours.launches <= deeper_stock.launches - stock.launches
+    two_layers, (most_per_layer, most_outside) = deeper.launches - ours.launches, LAUNCHES[job]
+    assert two_layers <= deeper_stock.launches - stock.launches
+    assert two_layers / 2 <= most_per_layer, (deeper.aten - ours.aten, deeper.triton - ours.triton)
+    assert ours.launches - two_layers <= most_outside, (ours.aten, ours.triton)
 
 
 @pytest.mark.slow
