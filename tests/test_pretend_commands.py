@@ -1,4 +1,4 @@
-"""The commands on pretend GPUs, with the Hub offline."""
+"""The commands on simulated GPUs, with the Hub offline."""
 
 import json
 from functools import partial

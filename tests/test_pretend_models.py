@@ -1,4 +1,4 @@
-"""Models on pretend GPUs: with the Hub's kernels in them, and split over two."""
+"""Models on simulated GPUs: with the Hub's kernels in them, and split over two."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Every layout on pretend GPUs, whose collectives keep NCCL's rules."""
+"""Every layout on simulated GPUs, whose collectives keep NCCL's rules."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The pretend GPU must refuse what a GPU refuses, and count what a GPU would launch and wait for."""
+"""The simulated GPU must refuse what a GPU refuses, and count what a GPU would launch and wait for."""
 
 import subprocess
 import sys

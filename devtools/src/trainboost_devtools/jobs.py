@@ -90,7 +90,7 @@ class TinyJob:
 
 def assert_like_one_process(job: TinyJob, ranks: int) -> list[Outcome]:
     """Logs and saved updates equal those of one stock process, and the files open in stock libraries."""
-    # First, because on a pretend GPU no process can fork after a backward pass.
+    # First, because on a simulated GPU no process can fork after a backward pass.
     outcomes = on_ranks(ranks, job.run) if ranks > 1 or "distributed" in str(job.plugins) else [job.run()]
     stock = job.alone(ranks)
     trainer, _ = stock.build()

@@ -28,7 +28,7 @@ class RankFailure(Exception):
 def on_ranks(count: int, function: Callable[[], T], timeout: float = 120) -> list[T]:
     """What `function` gives on each rank. They meet through a file, and talk over gloo on loopback.
 
-    On a pretend GPU, they keep NCCL's rules.
+    On a simulated GPU, they keep NCCL's rules.
     """
     with tempfile.TemporaryDirectory() as name:
         folder, context = Path(name), multiprocessing.get_context("fork")

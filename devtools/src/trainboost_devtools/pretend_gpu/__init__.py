@@ -1,4 +1,4 @@
-"""A pretend GPU: real `cuda:N` tensors whose memory is the host's, on a machine that has no GPU.
+"""A simulated GPU: real `cuda:N` tensors whose memory is the host's, on a machine that has no GPU.
 
 Mixing devices fails as on a GPU, backward runs in autograd's device threads, and Triton's Python launch path is the
 real one. It shows logic, launches, waits and host time. It shows nothing of kernel speed, races or CUDA's numerics.

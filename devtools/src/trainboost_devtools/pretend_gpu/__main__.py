@@ -1,4 +1,4 @@
-"""Runs a Python script on a pretend GPU. The processes that it starts have one too."""
+"""Runs a Python script on a simulated GPU. The processes that it starts have one too."""
 
 import argparse
 import os

@@ -34,7 +34,7 @@ def _efficient(
 ) -> list[Tensor]:
     query_starts, key_starts, most_queries, dropout, mask_type = bounds
     if dropout or mask_type != _FROM_BOTTOM_RIGHT:
-        raise NotImplementedError("The pretend GPU's memory-efficient attention is causal, and takes no dropout.")
+        raise NotImplementedError("The simulated GPU's memory-efficient attention is causal, and takes no dropout.")
     if len({each.shape[2] for each in inputs}) > 1 or {query_starts.dtype, key_starts.dtype} != {torch.int32}:
         raise RuntimeError("Memory-efficient attention needs as many key heads as query heads, and int32 starts.")
     window, length = options.get("window_size"), -(-most_queries // 32) * 32
@@ -68,7 +68,7 @@ def _cudnn(
     inputs: tuple[Tensor, ...], dropout: float, is_causal: bool, options: dict[str, Any], *saved: Tensor
 ) -> list[Tensor]:
     if dropout or not is_causal or inputs[0].shape[2] != inputs[1].shape[2]:
-        raise NotImplementedError("The pretend GPU's cuDNN attention is causal on whole rows, and takes no dropout.")
+        raise NotImplementedError("The simulated GPU's cuDNN attention is causal on whole rows, and takes no dropout.")
     rows = [
         _both_ways(query, key, value, options, tuple(each[row] for each in saved))
         for row, (query, key, value) in enumerate(zip(*inputs, strict=True))

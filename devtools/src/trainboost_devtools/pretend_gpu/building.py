@@ -21,11 +21,11 @@ def torch_folder() -> Path:
 
 
 def find_problem() -> str | None:
-    """Why there can be no pretend GPU here, if so."""
+    """Why there can be no simulated GPU here, if so."""
     if sys.platform != "linux":
-        return "The pretend GPU needs Linux."
+        return "The simulated GPU needs Linux."
     if not _library_path().exists() and not _compiler():
-        return "The pretend GPU needs a C++ compiler. Install g++, or set CXX."
+        return "The simulated GPU needs a C++ compiler. Install g++, or set CXX."
     return None
 
 
@@ -41,7 +41,7 @@ def build_library() -> Path:
             command = [str(_compiler()), *flags, str(_SOURCE), "-o", str(unfinished), "-ltorch_cpu", "-lc10"]
             result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode:
-                raise RuntimeError(f"The pretend GPU didn't compile:\n{result.stderr[-4000:]}")
+                raise RuntimeError(f"The simulated GPU didn't compile:\n{result.stderr[-4000:]}")
             publish(unfinished, library)
     return library
 

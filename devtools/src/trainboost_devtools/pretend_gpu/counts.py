@@ -1,4 +1,4 @@
-"""Counts what the host asks of the pretend GPU, from every thread."""
+"""Counts what the host asks of the simulated GPU, from every thread."""
 
 import ctypes
 import sys

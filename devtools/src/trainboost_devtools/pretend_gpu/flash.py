@@ -13,7 +13,7 @@ from trainboost_devtools.pretend_gpu.ops import stand_in
 
 def _check(tensors: tuple[Tensor, ...], starts: tuple[Tensor, ...], longest: tuple[int, ...], dropout: float) -> None:
     if dropout or starts[0] is None:
-        raise NotImplementedError("The pretend GPU's flash attention takes packed documents, and no dropout.")
+        raise NotImplementedError("The simulated GPU's flash attention takes packed documents, and no dropout.")
     if State.machine.capability < 80:
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if {each.dtype for each in tensors} not in ({torch.float16}, {torch.bfloat16}):

@@ -1,4 +1,4 @@
-"""Runs a function on a fresh pretend GPU, in a fork of one server process that has already paid for the imports."""
+"""Runs a function on a fresh simulated GPU, in a fork of one server process that has already paid for the imports."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""Runs one test under a pytest of its own, so that its fixtures live in the process that has the pretend GPU."""
+"""Runs one test under a pytest of its own, so that its fixtures live in the process that has the simulated GPU."""
 
 import io
 import tempfile

@@ -49,10 +49,10 @@ def is_installed() -> bool:
 
 
 def install(machine: Machine | None = None) -> None:
-    """Give this process and its children pretend GPUs. A later call changes the machine, if it hasn't been used."""
+    """Give this process and its children simulated GPUs. A later call changes the machine, if it hasn't been used."""
     if not is_installed():
         if "torch" in sys.modules:
-            raise RuntimeError("The pretend GPU must be installed before torch is imported.")
+            raise RuntimeError("The simulated GPU must be installed before torch is imported.")
         sys.meta_path.insert(0, _Finder)
     State.machine = machine or Machine(**json.loads(os.environ.get(_VARIABLE, "{}")))
     os.environ.update(State.machine.environment())
