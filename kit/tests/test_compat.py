@@ -21,6 +21,7 @@ IN_COMPAT = {
     "torch._C": "_len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
     "_disabled_torch_function_impl",
     "torch.autograd.forward_ad": "_current_level",
+    "torch._dynamo.utils": "_disable_side_effect_safety_checks_for_current_subtracer",
     "torch._ops:OpOverload": "_schema",
     "torch:Tensor": "_make_wrapper_subclass _version",
     "torch:ops.aten": "_unsafe_view _to_copy _flash_attention_forward _flash_attention_backward "
@@ -132,7 +133,7 @@ def defined_in(path):
 def test_every_private_name_is_listed_here():
     listed, unlisted = names_in(IN_COMPAT, IN_PINNED_VERSIONS) | ONLY_IN_OLDER_VERSIONS, {}
     for path in (*ROOT.glob("*/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")):
-        if "testing" in path.parts:  # the pretend GPU and the interpreter replace their libraries' insides
+        if {"testing", "devtools"} & {*path.relative_to(ROOT).parts}:  # the simulated GPU and the interpreter need more
             continue
         is_compat = "compat" in path.parts
         allowed = listed if is_compat else names_in(SPELLED_WHERE_USED) | NAMED_TUPLE | (defined_in(path) - listed)

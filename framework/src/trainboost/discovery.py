@@ -115,9 +115,9 @@ def check_required_packages(plugin: type[AccelerationPlugin]) -> None:
 
 
 @cache
-def origin_of(plugin: type[AccelerationPlugin]) -> tuple[str, str]:
-    """The distribution that a plugin came from, and its version."""
-    root = plugin.__module__.split(".")[0]
+def origin_of(module: str) -> tuple[str, str]:
+    """The distribution that a plugin's module came from, and its version."""
+    root = module.split(".")[0]
     for entry in _entries():
         if entry.module.split(".")[0] == root:
             return _origin(entry)

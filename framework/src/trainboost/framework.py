@@ -251,7 +251,7 @@ class AccelerationFramework:
         report = Report()
         for name, plugin in self.active_plugins.items():
             records = [*plugin.report(), *([self._skipped[name]] if name in self._skipped else [])]
-            report[name] = PluginReport(*discovery.origin_of(type(plugin)), by_name(records))
+            report[name] = PluginReport(*discovery.origin_of(type(plugin).__module__), by_name(records))
         return report
 
     def _check_architecture(self, model: Any) -> None:

@@ -113,7 +113,7 @@ def _mixed(job: Job, sources: list[Source], found: list[SourceRows]) -> Any:
     for source, each, part in zip(sources, found, parts, strict=True):
         if not source.is_stream and len(part) < len(each.rows):
             each.notes.append(
-                f"For its fraction, {source.name} gives its first {len(part):,} of {len(each.rows):,} rows."
+                f"To match its fraction, {source.name} gives its first {len(part):,} of {len(each.rows):,} rows."
             )
             if job.limits_loss:
                 each.data_loss.check()

@@ -37,9 +37,8 @@ def note_unread_files(folder: Path, read: Collection[Path], has_pictures: bool) 
     """A note on the folder's files that are not among those `read`, if any are."""
     unread = [path for path in _unread(folder, read) if not (has_pictures and is_picture(str(path), folder))]
     shown = _listed(sorted(unread, key=lambda path: (format_of(path) is None, path)), folder)
-    return (
-        f"Not read, of the files in {folder}, where a word such as 'train' picks a split: {shown}." if unread else None
-    )
+    note = f"These files in {folder} are not read, since a word such as 'train' in a name picks a split: {shown}."
+    return note if unread else None
 
 
 def lost_files_error(folder: Path, read: Collection[Path], reader: Reader) -> str | None:

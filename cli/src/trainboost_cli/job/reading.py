@@ -142,7 +142,7 @@ def _streamed(reading: SourceReader, source: Source, form: Form, sampled: list[F
             yield example
         elif own not in sampled:
             raise ConfigurationError(
-                f"{example[PLACE]} has another form than the stream's first {STREAM_SAMPLE:,} rows. "
+                f"{example[PLACE]} has other columns than the stream's first {STREAM_SAMPLE:,} rows. "
                 "Move it up among them, or don't stream."
             )
     if reading.limits_loss:

@@ -18,7 +18,7 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     name = job.model.model_name_or_path
     takes_images = bool(getattr(config, "vision_config", None)) and not job.method.scores
     if job.image_column and not takes_images:
-        raise ConfigurationError(f"{name} takes no pictures under this method. Drop --image_column, or name another.")
+        raise ConfigurationError(f"{name} can't take pictures in this job. Drop --image_column, or change --model.")
     job.reader.pictures = pictures.settings_for(job, processor, problem) if takes_images else None
     vocabulary.add_tokens(job, processor, config)
     preview = vocabulary.trainer_processor(processor, job.args)

@@ -78,8 +78,8 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
     if not is_stream or summary.lengths.total() < STREAM_SAMPLE:
         summary.notes.extend(filter(None, [check_last_batch(job, summary.batched, data_loss.share, is_stream)]))
     if "max_length" in job.left_to_data and summary.max_length and max(summary.lengths) > summary.max_length:
-        what = "packing's block" if getattr(job.args, "packing", False) else "the model's context"
-        summary.notes.append(f"With none given, --max_length is {what}.")
+        what = "the block size of --packing" if getattr(job.args, "packing", False) else "the model's context"
+        summary.notes.append(f"No --max_length was given, so rows are cut at {what}.")
     with suppress(Exception):  # the load itself reports any real problem
         summary.notes.append(describe_trained(footprint_of(job, job.config)))
     if pictures:

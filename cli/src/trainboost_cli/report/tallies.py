@@ -104,7 +104,7 @@ class Tally:
             length = len(row.prompt) + max(map(len, row.answers.values()), default=0)
             self.lengths[length] += 1
             is_long = limit is not None and length > limit
-            if is_long and (drops_long or (row.answers and not keeps_end and len(row.prompt) >= limit)):
+            if is_long and (drops_long or (row.answers and not keeps_end and len(row.prompt) >= (limit or 0))):
                 self.lost.append((number, "long" if drops_long else "cut"))
                 continue
             self.batched, self.cut = self.batched + 1, self.cut + is_long

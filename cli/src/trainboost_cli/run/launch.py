@@ -24,7 +24,7 @@ _DEFAULTS: dict[str, Any] = {"nproc": 1, "nnodes": 1, "node_rank": 0, "master_ad
 _KEYS = (*_DEFAULTS, *TORCHRUN_KEYS)
 _LINGER_SECONDS = 3
 _LOST = "lost another rank"
-_RESUME = "Checkpoints that were finished are whole: add --resume_from_checkpoint to go on from the last."
+_RESUME = "Finished checkpoints are intact: add --resume_from_checkpoint to go on from the last."
 
 
 def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | None:

@@ -68,11 +68,11 @@ def check_files(output: Path, use_peft: bool, may_be_used: bool) -> None:
     if foreign:
         names = ", ".join(sorted({path.name for path in foreign})[:5])
         raise ConfigurationError(
-            f"{output} has files that no run made, and that this one would replace: {names}. "
+            f"{output} has files of yours, which this run would replace: {names}. "
             "Choose another --output, or move them."
         )
     # transformers would put an old adapter on top of new weights, or a new one on top of old weights.
-    kind, pattern = ("a whole model", "model*.safetensors") if use_peft else ("an adapter", "adapter_config.json")
+    kind, pattern = ("a full model", "model*.safetensors") if use_peft else ("an adapter", "adapter_config.json")
     if any(output.glob(pattern)):
         raise ConfigurationError(f"{output} holds {kind} from another run. Choose another --output, or remove it.")
     if may_be_used:

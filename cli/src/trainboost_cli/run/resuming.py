@@ -83,7 +83,7 @@ def check_complete(checkpoint: Path, job: Job, framework: AccelerationFramework 
         if not (framework and framework.provides(Capability.SEVERAL_RANKS)):
             ranks = json.loads((checkpoint / RANKS_MANIFEST).read_bytes()).get("ranks")
             raise ConfigurationError(
-                f"{checkpoint} was saved in parts, by {ranks} ranks. Resume it with that run's --nproc and --accel, "
+                f"{checkpoint} was saved as shards, by {ranks} ranks. Resume it with that run's --nproc and --accel, "
                 "or in one process with --nproc 1."
             )
         parts = ["rng_state*.pth"]
@@ -93,8 +93,8 @@ def check_complete(checkpoint: Path, job: Job, framework: AccelerationFramework 
         weights = "adapter_model.safetensors" if job.model.use_peft else "model*.safetensors"
         parts = [weights, "optimizer.pt", "scheduler.pt", "rng_state*.pth"]
         if (checkpoint / "adapter_config.json").exists() != job.model.use_peft:
-            cure = "Drop" if job.model.use_peft else "Add"
-            raise ConfigurationError(f"{checkpoint} is of another kind of run. {cure} --use_peft, as that run had it.")
+            kind, cure = ("a full model", "Drop") if job.model.use_peft else ("an adapter", "Add")
+            raise ConfigurationError(f"{checkpoint} holds {kind}. {cure} --use_peft to resume it.")
     if getattr(job.args, "sync_ref_model", False) and job.data_rules > 1:  # earlier runs didn't save it
         parts.append(REFERENCE)
     if missing := [part.replace("*", "") for part in parts if not any(checkpoint.glob(part))]:
@@ -167,7 +167,7 @@ class JobRecord(TrainerCallback):
         if different and (is_fixed or not may_differ):
             cure = "" if is_fixed else ", or add --overwrite to go on with these"
             raise ConfigurationError(
-                f"For {checkpoint}, {'; '.join(lines)}. Give that run's flags{cure}. "
+                f"For {checkpoint}, {'; '.join(lines)}. Resume with that run's flags{cure}. "
                 f"To train further in another way, start a new run with --model {checkpoint}."
             )
         return lines

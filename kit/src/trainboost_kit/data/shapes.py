@@ -151,8 +151,8 @@ def refuse_other_methods(names: Iterable[str], shape: Shape | None) -> None:
 def find_answers(known: Collection[str], columns: Columns) -> Shape | None:
     """The shape for supervised tuning: by the columns that the user named, or else by the usual names."""
     if columns.prompt:
-        question, *more = map(canonical, columns.prompt)
-        return Shape("question and answer", (question, canonical(columns.completion)), tuple(more))
+        question, *others = map(canonical, columns.prompt)
+        return Shape("question and answer", (question, canonical(columns.completion)), tuple(others))
     if columns.messages:
         return Shape("messages", (canonical(columns.messages),))
     if columns.text and (columns.text != "text" or "text" in known):  # files for `trl sft` spell out that default

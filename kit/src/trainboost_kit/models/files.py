@@ -155,12 +155,9 @@ def check_files(folder: Path, cure: str = REDOWNLOAD) -> None:
 
 
 def require_all_weights(name: str, loading_info: Mapping[str, Any], new_modules: Collection[str] = ()) -> None:
-    """transformers would fill in a missing weight at random, and go on. Only `new_modules` may start so."""
+    """Raise if the checkpoint lacks a weight outside `new_modules`. transformers would initialise it at random."""
     prefixes = tuple(f"{each}." for each in new_modules)
     if missing := sorted(key for key in loading_info["missing_keys"] if not key.startswith(prefixes)):
         is_pooler = all(".pooler." in key for key in missing)
         cure = "A new pooler must train with the head, so load it without quantising." if is_pooler else REDOWNLOAD
         raise UnsupportedModelError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. {cure}")
-
-
-lasting_name = absolute_name  # MOVED

@@ -39,7 +39,7 @@ _WAS_READ = Reason("your code reads more than the loss", "read only .loss")
 _ASKED = Reason("the call asks for hidden states or a cache", "don't ask for them")
 _OWN_FORWARD = Reason("the model has a forward or loss function of its own", "use the stock one")
 _SHARDED = Reason("one rank alone can't compute an output later", "use the trainer's own compute_loss")
-_GLOBAL_HOOK = Reason("a hook watches every module", "remove it when you don't need it")
+_GLOBAL_HOOK = Reason("a global hook runs on every module", "remove it when you don't need it")
 _NEW_HOOK = Reason("the model has a new pre-hook")
 
 

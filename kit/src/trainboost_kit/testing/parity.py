@@ -13,8 +13,7 @@ from transformers import TrainingArguments
 from trainboost import AccelerationFramework, Report
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.loading import load_model
-from trainboost_kit.patching.parity import TOLERANCE as TOLERANCE
-from trainboost_kit.patching.parity import relative_errors as relative_errors
+from trainboost_kit.patching.parity import TOLERANCE, relative_errors
 
 if TYPE_CHECKING:
     from peft import PeftConfig

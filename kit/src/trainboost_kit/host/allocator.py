@@ -1,3 +1,0 @@
-"""Moved."""
-
-from trainboost.allocator import *  # noqa: F403
