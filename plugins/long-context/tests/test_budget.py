@@ -22,6 +22,7 @@ from trainboost_kit.testing.models import enable_checkpointing, lora_config, tin
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_long_context.ops import offload
 from trainboost_long_context.ops.checkpoint import LayerCheckpoint
+from trainboost_long_context.patches import recompute_planner
 
 LENGTH = 200
 
@@ -258,6 +259,17 @@ def test_layers_that_share_keys_equal_stock_and_leave_nothing_behind():
     gc.collect()
     assert calls()["recomputation"] == 4
     assert not any(type(each) is LayerCheckpoint for each in gc.get_objects())
+
+
+@pytest.mark.parametrize(("optim", "recomputes"), [("sgd", False), ("adamw_torch", True)])
+def test_an_automatic_budget_leaves_room_for_the_optimizer(monkeypatch, tmp_path, optim, recomputes):
+    model = make(lora=False)
+    room = estimate_for(model, 1, LENGTH, {}).everything * 11 // 10 + sum(each.nbytes for each in model.parameters())
+    monkeypatch.setattr(recompute_planner, "free_memory", lambda device: room * 5 // 4)
+    framework = AccelerationFramework({"plugins": {"training": {"long_context": {}}}})
+    framework.augmentation(model, TrainingArguments(tmp_path, optim=optim))
+    assert_parity(gradients(model, batch()), gradients(make(lora=False), batch()))
+    assert ("recomputation" in framework.report()["LongContextPlugin"].patches) == recomputes
 
 
 def test_prefix_tuning_is_refused():

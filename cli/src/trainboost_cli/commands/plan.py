@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from trainboost_kit.models.footprint import Step
 
 _HEADER = "# Written by `trainboost plan`."
-_OWN = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
-_DECIDED = ("activation_checkpointing", "memory_budget", "activation_budget", "nproc", "accel")
+_PLAN_FLAGS = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
+_CHOSEN_BY_A_PLAN = ("activation_checkpointing", "memory_budget", "activation_budget", "nproc", "accel")
 
 
 def run(argv: list[str]) -> int:
@@ -48,14 +48,14 @@ def run(argv: list[str]) -> int:
     typed = vars(parser.parse_known_args(argv)[0])
     source = Path(typed["config"]) if "config" in typed else None
     if source and (header := _header_of(source)):  # an earlier plan's choices are made again
-        decided = {*_DECIDED, *(["load_in_4bit"] if "4-bit" in header else [])} - typed.keys()
+        decided = {*_CHOSEN_BY_A_PLAN, *(["load_in_4bit"] if "4-bit" in header else [])} - typed.keys()
         settings = {name: value for name, value in settings.items() if name not in decided}
     for name in {"accel", "memory_budget"} & settings.keys():
         parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
     settings.setdefault("devices", settings.pop("nproc", 1))
     # These say where the ranks run, so the plan passes them on.
     placement = {name: settings.pop(name) for name in PLACEMENT_KEYS if name in settings}
-    own = {name: settings.pop(name, default) for name, default in _OWN.items()}
+    own = {name: settings.pop(name, default) for name, default in _PLAN_FLAGS.items()}
     if own["allow_4bit"]:  # so that the flags of 4-bit loading are accepted
         settings.setdefault("load_in_4bit", False)
     environment = source and read_yaml(source).get("env")
@@ -92,11 +92,11 @@ def _plan(
     kind = "cpu" if values["use_cpu"] or here == "cpu" else "gpu"
     device, devices = own["device"] or kind, own["devices"]
     if not memory and device != kind:
-        parser.error(f"This machine's memory says nothing about a {device}. Add --memory")
+        parser.error(f"A plan for a {device.upper()} that is elsewhere can't read its free memory. Add --memory")
     memory = memory or free_memory(torch.device("cpu" if kind == "cpu" else here)) // (devices if kind == "cpu" else 1)
-    choose_precision, narrow = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
+    choose_precision, default_dtype = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
     if device == kind:
-        narrow = machine.default_dtype("cpu" if kind == "cpu" else here)
+        default_dtype = machine.default_dtype("cpu" if kind == "cpu" else here)
     job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None, **_on_one_device(values, devices))
     config, summary = read_config(job), None
     if job.script.dataset_name or job.mixture.datasets:
@@ -104,7 +104,7 @@ def _plan(
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 
     def describe(job: Job) -> Way:
-        chosen = choose_precision({**values, "use_peft": job.model.use_peft}, narrow)
+        chosen = choose_precision({**values, "use_peft": job.model.use_peft}, default_dtype)
         way = fitting.describe_job(job, chosen, config, summary, device)
         return way.with_step(rollouts=way.step.rollouts // devices) if "num_generations" in values else way
 
@@ -139,7 +139,8 @@ def _plan(
             rule = "" if way.is_budgeted or way.step.is_streamed else "--activation_budget"
         obstacle = way.obstacle or (rule and f"goes against {rule}")
         verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
-        chosen, usable = chosen or (way if verdict == "fits" else None), usable if obstacle else [*usable, way]
+        chosen = chosen or (way if verdict == "fits" else None)
+        usable += [] if obstacle else [way]
         peak, need = (f"{size / 1e9:.2f} GB" for size in (way.peak(memory), way.need(memory)))
         rows.append((">" if way is chosen else "", way.name, peak, need, verdict))
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
@@ -153,9 +154,8 @@ def _plan(
     if chosen is None:
         hint = ", or follow a hint above" if any("fits, but" in row[4] for row in rows) else ""
         least = min((way.estimate.least for way in usable if way.stated_budget), default=0)
-        hint += (
-            f". The least --activation_budget that works is {format_size(least)}" if budget and least > budget else ""
-        )
+        if budget and least > budget:
+            hint += f". The least --activation_budget that works is {format_size(least)}"
         print(f"Nothing fits as asked. Lower --per_device_train_batch_size or --max_length{hint}.")
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
@@ -170,9 +170,7 @@ def _plan(
     command = given.get("method", "train")
     data = "" if summary else " --data FILE"
     if not summary and "max_length" in job.left_to_data and not getattr(job.args, "packing", False):
-        print(
-            f"That is for rows of up to {step.length:,} tokens. Longer ones aren't cut, so for those plan with --data."
-        )
+        print(f"That is for rows of up to {step.length:,} tokens. If yours are longer, plan with --data.")
     print(f"Chose {chosen.name}{chosen.describe_offloading(memory)}. Train: trainboost {command} --config {path}{data}")
     return 0
 

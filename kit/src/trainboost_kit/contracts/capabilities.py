@@ -21,7 +21,7 @@ class Capability(StrEnum):
     SEVERAL_RANKS = "several_ranks"
     SHARDED_WEIGHTS = "sharded_weights"
     PIPELINE_STAGES = "pipeline_stages"
-    """The model then scores labels, and can't generate."""
+    """The model then only computes the loss of given labels, and can't generate."""
     EXPERT_PARALLELISM = "expert_parallelism"
     TENSOR_PARALLELISM = "tensor_parallelism"
 
@@ -30,7 +30,7 @@ class Workload(StrEnum):
     """What a method asks of a stack beyond supervised tuning. A plugin lists those it can't serve in `conflicts`."""
 
     SEQUENCE_LOSS = "sequence_loss"
-    """The trainer makes its own loss from the scores of whole rows, in batches of its own form."""
+    """The trainer computes its own loss from whole rows' log-probabilities or rewards, and collates its own batches."""
     ROLLOUTS = "rollouts"
     """Each rank generates from prompts of its own."""
     CLASSIFICATION = "classification"
@@ -53,7 +53,7 @@ class MemoryEffect(StrEnum):
     SHARDED_STATE = "sharded_state"
     """Each rank holds an equal share of the weights, gradients and optimizer state."""
     WEIGHTS_ON_DISK = "weights_on_disk"
-    """And every layer is recomputed in backward."""
+    """The weights are read from disk as they are needed, and every layer is recomputed in backward."""
 
 
 def is_provided(capability: str, plugins: Iterable[AccelerationPlugin]) -> bool:

@@ -1,4 +1,4 @@
-"""Measures an optimizer's memory: it takes one real step on a fake weight of each shape."""
+"""Measures an optimizer's memory: the real one takes a step on a fake weight of each shape."""
 
 import warnings
 from collections import Counter
@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from transformers import Trainer, TrainingArguments
+import transformers
+from transformers import TrainingArguments
 
 from trainboost_kit.compat.dispatch import FakeTensorMode
 from trainboost_kit.compat.torch import without_dispatch_modes
@@ -34,9 +35,8 @@ def measure_optimizer(args: TrainingArguments | None, weights: Iterable[Weight],
     return OptimizerMemory(sum(2 * count * shape.numel() * dtype.itemsize for (shape, dtype), count in counts.items()))
 
 
-@torch.compiler.set_stance("force_eager")  # torchao compiles its step
 def _measure(args: TrainingArguments, counts: Counter[Weight], is_on_cpu: bool) -> OptimizerMemory:
-    optimizer_class, options = Trainer.get_optimizer_cls_and_kwargs(args)
+    optimizer_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args)  # imported on first use
     state = scratch = 0
     for (shape, dtype), count in counts.items():
         with FakeTensorMode(allow_non_fake_inputs=True), StorageCounter() as counter:
@@ -49,7 +49,8 @@ def _measure(args: TrainingArguments, counts: Counter[Weight], is_on_cpu: bool) 
                 group["foreach"] = True
             if hasattr(optimizer, "train"):  # a schedule-free one
                 optimizer.train()
-            optimizer.step()
+            with torch.compiler.set_stance("force_eager"):  # torchao compiles its step
+                optimizer.step()
         state += count * (counter.live_bytes - 2 * weight.nbytes)
         temporaries = counter.peak_bytes - counter.live_bytes
         scratch = scratch + count * temporaries if is_foreach else max(scratch, temporaries)

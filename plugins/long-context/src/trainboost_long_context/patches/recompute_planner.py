@@ -31,6 +31,7 @@ _AMPLE = 3  # a budget of this many times the estimate is safe, so the layers th
 
 @dataclass
 class BatchPlan:
+    budget: int
     needs: Needs
     estimate: Estimate
     is_decoder: bool
@@ -107,24 +108,23 @@ class RecomputePlanner:
         estimate = Estimate(self._footprint, step, tokens)
         self._batches.count()
         limit_logits(id(self), None)
-        if not is_decoder:  # a vision tower has no estimate, so its layers are only counted as they run
-            return BatchPlan(Needs(), estimate, is_decoder=False)
+        if not is_decoder:  # the estimate doesn't cover a vision tower, whose layers are only counted as they run
+            return BatchPlan(self._budget, Needs(), estimate, is_decoder=False)
         if _AMPLE * estimate.everything <= self._budget:
             return None
+        plan = BatchPlan(self._budget, estimate.needs(self._budget), estimate, is_decoder=True)
         if torch.is_grad_enabled():
-            self._check(tokens, estimate.least)
-        plan = BatchPlan(estimate.needs(self._budget), estimate, is_decoder=True)
-        self._follow(plan, x.device, bool(estimate.offloaded(self._budget)))
+            self._check(plan, estimate.least)
+        self._apply_plan(plan, x.device, bool(estimate.offloaded(self._budget)))
         return plan
 
-    def _follow(self, plan: BatchPlan, device: torch.device, offloads: bool) -> None:
+    def _apply_plan(self, plan: BatchPlan, device: torch.device, offloads: bool) -> None:
         """Limits the head's logits, and decides whether attention's outputs are offloaded with the inputs."""
-        assert self._budget is not None
         limit_logits(id(self), plan.needs.logit_bytes)
         if offloads and torch.is_grad_enabled():
             estimate = plan.estimate
             has_room = self._checkpoints.store(device).room() > 3 * estimate.layer_inputs
-            plan.offloads_attention = has_room and self._budget >= estimate.least + estimate.attention_in_flight
+            plan.offloads_attention = has_room and plan.budget >= estimate.least + estimate.attention_in_flight
             plan.in_flight = estimate.input_in_flight + plan.offloads_attention * estimate.attention_in_flight
 
     def _step(self, model: PreTrainedModel, x: Tensor, has_mask: bool) -> Step:
@@ -149,29 +149,27 @@ class RecomputePlanner:
     def run_layer(
         self, plan: BatchPlan, function: Callable[[Tensor], Any], x: Tensor, persistent: set[int], is_checkpointed: bool
     ) -> Any:
-        assert self._budget is not None
         checkpoint = LayerCheckpoint(function, persistent, self._checkpoints.note_recomputation)
         output = checkpoint.run(x)
         # The embeddings are freed before backward, which leaves some room. Any more counts twice, for its gradients.
         spare = max(plan.estimate.layer_input if plan.is_decoder else x.nbytes, plan.needs.saved // 20)
         plan.excess = max(plan.excess, 2 * (checkpoint.size - plan.needs.saved - spare))
-        if plan.reserve > self._budget and plan.is_decoder and plan.needs.tile is None:
+        if plan.reserve > plan.budget and plan.is_decoder and plan.needs.tile is None:
             plan.needs, plan.excess = plan.estimate.tiled, 0  # whole layers only seemed to fit, so the rest take tiles
-            self._follow(plan, x.device, offloads=True)
-        self._check(plan.estimate.tokens, plan.reserve)
+            self._apply_plan(plan, x.device, offloads=True)
+        self._check(plan, plan.reserve)
         if is_checkpointed:  # stock's flag keeps its meaning
             checkpoint.drop_activations()
             if MemoryEffect.WEIGHTS_ON_DISK in self._effects and not plan.offloads_attention:
                 checkpoint.drop_attention()  # streaming's bound leaves no room for it
         self._checkpoints.add(checkpoint, x.device)
-        self._checkpoints.trim(x.device, self._budget - plan.reserve, plan.offloads_attention)
+        self._checkpoints.trim(x.device, plan.budget - plan.reserve, plan.offloads_attention)
         return output
 
-    def _check(self, tokens: int, least: int) -> None:
-        assert self._budget is not None
-        if least > self._budget and (not self._has_trained if self._strict == "first_batch" else self._strict):
-            raise budget_error(self._budget, tokens, least)
-        if least > self._budget:
+    def _check(self, plan: BatchPlan, least: int) -> None:
+        if least > plan.budget and (not self._has_trained if self._strict == "first_batch" else self._strict):
+            raise budget_error(plan.budget, plan.estimate.tokens, least)
+        if least > plan.budget:
             warnings.warn("A batch may pass the activation budget, even with tiles and offloading.", stacklevel=1)
 
 
