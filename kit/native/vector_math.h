@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <cstring>
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
 // Begins a function that Python calls: `EXPORTED(void, scale, float* x, float factor, int64_t threads) { ... }`.
 // Its parameter list is exported too, as text, and the kit's native.py converts the arguments by it.
 #define EXPORTED(result, name, ...)                                                                \

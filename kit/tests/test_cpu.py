@@ -23,11 +23,11 @@ def choose(monkeypatch, tmp_path):
     def run(slow):
         for name in cpu.LIBRARIES:
             monkeypatch.setitem(cpu.LIBRARIES, name, lambda *_, name=name: time.sleep(0.02 * (name == slow)))
-        cpu._remembered_library.cache_clear()
+        cpu._cached_library.cache_clear()
         return cpu.product_library()
 
     yield run
-    cpu._remembered_library.cache_clear()
+    cpu._cached_library.cache_clear()
 
 
 @pytest.mark.parametrize(("first", "second"), [("blas", "onednn"), ("onednn", "blas")])

@@ -30,6 +30,13 @@ def kernel():
     return Kernel(lambda x, unused: 2 * x, Triton(double), rows={0: 0})
 
 
+def test_a_grid_beyond_cudas_limits_is_refused_without_a_gpu():
+    from trainboost_kit.testing.interpreter import interpreted
+
+    with interpreted(), pytest.raises(ValueError, match="can't launch a grid"):
+        _double_kernel[1, 65_536](torch.empty(1), torch.ones(1), 1, 2, 1)
+
+
 def launched_by(kernel, x, factor=2):
     LAUNCHED_ROWS.clear()
     assert kernel(x, factor).eq(2).all()

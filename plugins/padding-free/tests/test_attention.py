@@ -96,8 +96,8 @@ def test_strided_inputs_and_an_expanded_gradient(name, request):
 def test_opcheck():
     query, key, value, spans, _ = NAMED["attention_by_triton"].inputs(Maker(torch.float32), 20, 4, 2, 8)
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    settings = Settings(0.3, 5, 2.0, torch.randn(4, requires_grad=True))
-    seen = check_op(attention._document_attention, query, key, value, spans.host_table, settings, None)
+    request, sinks = attention._Request(spans.host_table, Settings(0.3, 5, 2.0), None), torch.randn(4).requires_grad_()
+    seen = check_op(attention._document_attention, query, key, value, sinks, request)
     assert len(seen) == 2
 
 
@@ -106,7 +106,7 @@ def test_spans_come_back_from_a_copy_of_their_table():
         spans = case.inputs(Maker(torch.float32), 300, 1, 1, 8)[3]
         again = Spans.of(spans.host_table.clone())
         assert Spans.of(spans.host_table) is spans is not again
-        assert again == spans
+        assert torch.equal(again.host_table, spans.host_table)
         assert (again.key_lengths, again.shares_keys) == (spans.key_lengths, spans.shares_keys)
 
 

@@ -1,4 +1,4 @@
-"""Lets a plugin wrap one of transformers' attention implementations, and others see which one it stands for."""
+"""Lets a plugin wrap one of transformers' attention implementations, and other plugins find out which it wraps."""
 
 from collections.abc import Callable
 from typing import Any

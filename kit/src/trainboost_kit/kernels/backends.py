@@ -21,11 +21,10 @@ from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.first_use import STATE, CheckFailed, Rows, check_first_use
 from trainboost_kit.kernels.native import NativeLibrary
 
-__all__ = ["BACKEND_VARIABLE", "forced_backend"]  # OLD
-
 P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[..., Any]
+Supports = Callable[[torch.device, set[torch.dtype]], bool]
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
@@ -44,7 +43,7 @@ def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.
     if library.problem is not None:
         if forced_backend():
             raise ConfigurationError(f"{BACKEND_VARIABLE}=native, but the library is {library.problem}.")
-        library.give_notice()
+        library.warn_once()
     return library.problem is None
 
 
@@ -66,7 +65,7 @@ class Backend:
     """One implementation of a kernel, with the signature of its reference.
 
     `supports` takes a call's device and the set of its floating-point dtypes.
-    `function` may be a "module:function" name, which is imported on first use.
+    `function` may be a "module:function" name, which is imported on first use. Without one, the reference runs.
     """
 
     needs_check = True
@@ -74,7 +73,7 @@ class Backend:
     checks_each_binary = False
     """Whether it notices new variants by itself, so that a call needn't look at every argument."""
 
-    def __init__(self, name: str, supports: Callable[[torch.device, set[Any]], bool], function: Function | str) -> None:
+    def __init__(self, name: str, supports: Supports, function: Function | str | None = None) -> None:
         self.name, self.supports, self.function = name, supports, function
 
     def __str__(self) -> str:
@@ -82,13 +81,13 @@ class Backend:
 
     def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
         """The function that serves the kernel's calls on this device."""
-        return resolve_name(self.function) if isinstance(self.function, str) else self.function
+        return resolve_name(self.function) if isinstance(self.function, str) else self.function or kernel.reference
 
 
 class Native(Backend):
     """A launcher of C++ functions, for the library's dtypes on a CPU."""
 
-    needs_check = False  # the tests run the same machine code
+    needs_check = False  # nothing is compiled at run time
 
     def __init__(self, library: NativeLibrary, launcher: Function) -> None:
         super().__init__("native", partial(runs_native, library), launcher)
@@ -104,8 +103,6 @@ class Triton(Backend):
 
     def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
         launcher, index = super().bind(kernel, device), device.index
-        if index is None:  # OLD
-            return launcher  # OLD
 
         def launch(*args: Any) -> Any:
             outer, STATE.check = STATE.check, partial(kernel.check, launch, args)
@@ -120,16 +117,9 @@ class Triton(Backend):
         return launch
 
 
-class _Reference(Backend):
-    needs_check = False
-
-    def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
-        return kernel.reference
-
-
-CUBLAS = _Reference("cublas", lambda device, dtypes: runs_triton(device) and not has_triton_tensor_cores(device), "")
+CUBLAS = Backend("cublas", lambda device, dtypes: runs_triton(device) and describe(device).is_before_ampere)
 """Goes before the `Triton` of a kernel that multiplies matrices: without tensor cores, the reference is faster."""
-_REFERENCE = _Reference("reference", lambda device, dtypes: True, "")
+_REFERENCE = Backend("reference", lambda device, dtypes: True)
 
 
 class Kernel(Generic[P, R]):
@@ -148,15 +138,8 @@ class Kernel(Generic[P, R]):
         *backends: Backend,
         rows: Rows,
         prepare_check_inputs: Callable[..., object] | None = None,
-        triton: str | None = None,  # OLD
-        native: tuple[NativeLibrary, Callable[P, R]] | None = None,  # OLD
-        multiplies: bool = False,  # OLD
     ) -> None:
         self.reference, self.backends = reference, list(backends)
-        self.backends += [CUBLAS] * multiplies + ([Triton(triton)] if triton else [])  # OLD
-        if triton and ".sparse:" in triton:  # OLD
-            self.backends[-1].checks_each_binary = False  # OLD
-        self.backends += [Native(*native)] if native else []  # OLD
         self._rows, self._prepare_check_inputs = rows, prepare_check_inputs
         self._choices: dict[tuple[Any, ...], tuple[Backend, Callable[..., R]]] = {}
         self._has_failed = False
@@ -178,8 +161,9 @@ class Kernel(Generic[P, R]):
         choice = self._choices.get(coarse)
         if choice is None:
             key = coarse, self.variant(args)
-            choice = self._choices.get(key) or self._choices.setdefault(key, self._choose(first.device, args))
-            if choice[0].checks_each_binary and not self._has_failed and first.is_cuda:  # OLD: the last
+            if (choice := self._choices.get(key)) is None:
+                choice = self._choices[key] = self._choose(self.backends, first.device, args)
+            if choice[0].checks_each_binary and not self._has_failed:
                 self._choices[coarse] = choice
         backend, function = choice
         _LAST_BACKENDS[self] = backend.name, perf_counter()
@@ -188,7 +172,8 @@ class Kernel(Generic[P, R]):
         except CheckFailed as failure:  # of a binary that these arguments were the first to need
             self._choices.pop(coarse, None)
             chooser.report_failure(backend, failure)
-        self._choices[coarse, self.variant(args)] = self._choose(first.device, args, without=backend)
+        others = self.backends[self.backends.index(backend) + 1 :]
+        self._choices[coarse, self.variant(args)] = self._choose(others, first.device, args)
         return self(*args, **kwargs)
 
     def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -211,24 +196,23 @@ class Kernel(Generic[P, R]):
             self._has_failed = True
             raise CheckFailed(error) from error
 
-    def _choose(
-        self, device: torch.device, args: tuple[Any, ...], without: Backend | None = None
-    ) -> tuple[Backend, Callable[..., R]]:
+    def _choose(self, backends: list[Backend], device: torch.device, args: tuple[Any, ...]) -> tuple[Backend, Function]:
         if forced_backend() == "triton" and not runs_triton(device):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
         dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
         dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
-        for backend in chooser.supporting([each for each in self.backends if each is not without], device, dtypes):
-            if not backend.needs_check or chooser.passes(backend, partial(self._check_backend, backend, device, args)):
-                return backend, backend.bind(self, device)
-        return _REFERENCE, self.reference
 
-    def _check_backend(self, backend: Backend, device: torch.device, args: tuple[Any, ...]) -> None:
-        self.check(backend.bind(self, device), args)
+        def is_sound(backend: Backend) -> bool:
+            if backend.function is None or not backend.needs_check:
+                return True
+            return chooser.passes(backend, lambda: self.check(backend.bind(self, device), args))
+
+        backend = next(filter(is_sound, chooser.supporting(backends, device, dtypes)), _REFERENCE)
+        return backend, backend.bind(self, device)
 
 
 def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:
-    """For `PatchRecord.backend`. It leaves out the kernels that haven't run `since` that `time.perf_counter()`."""
+    """For `PatchRecord.backend`. It leaves out kernels that last ran before `since`, a `time.perf_counter()`."""
     calls = (_LAST_BACKENDS.get(kernel, _NEVER) for kernel in kernels)
     return ", ".join(sorted({backend for backend, when in calls if when > since}))
 
@@ -262,17 +246,3 @@ def _variant(arg: Any) -> object:
     if isinstance(arg, _SEQUENCES):
         return type(arg), *[each if type(each) in _BY_VALUE else _variant(each) for each in arg]
     return arg if isinstance(arg, _SETTINGS) else type(arg)
-
-
-# OLD, all that follows
-def has_triton_tensor_cores(device: torch.device) -> bool:
-    return not describe(device).is_before_ampere
-
-
-@contextmanager
-def forgetting_choices() -> Iterator[None]:
-    describe.cache_clear()
-    try:
-        yield
-    finally:
-        describe.cache_clear()

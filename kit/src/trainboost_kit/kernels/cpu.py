@@ -21,7 +21,7 @@ LIBRARY_VARIABLE = "TRAINBOOST_CPU_LIBRARY"
 _BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 _SHAPES = ((384, 768, 2048), (256, 2048, 2048))  # rows, inputs and outputs
 # In a step, oneDNN also compiles each new shape and can't write in place. A smaller lead doesn't pay for that.
-_LEAST_GAIN = 1.2
+_MIN_GAIN = 1.2
 
 
 @cache
@@ -47,12 +47,12 @@ def product_library() -> str:
     forced = os.environ.get(LIBRARY_VARIABLE)
     if forced and forced not in LIBRARIES:
         raise ConfigurationError(f"{LIBRARY_VARIABLE} is '{forced}'. Set it to blas or onednn, or unset it.")
-    return (forced or _remembered_library()) if torch.backends.mkldnn.is_available() else "blas"
+    return (forced or _cached_library()) if torch.backends.mkldnn.is_available() else "blas"
 
 
 @cache
 @torch.autocast("cpu", enabled=False)
-def _remembered_library() -> str:
+def _cached_library() -> str:
     features = torch.cpu.get_capabilities()
     identity = [features.get("cpu_name"), *sorted(name for name, value in features.items() if value is True)]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainboost")
@@ -64,7 +64,7 @@ def _remembered_library() -> str:
             if choice not in LIBRARIES:
                 write_atomic(path, choice := _measured_library())
             return choice
-    except OSError:  # a choice that can't be kept could differ on a resume
+    except OSError:  # a choice that can't be saved could differ on a resume
         return "blas"
 
 
@@ -86,4 +86,4 @@ def _measured_library() -> str:
                 LIBRARIES[name](left, right)
                 best[name] = min(best[name], time.perf_counter() - start)
             seconds = {name: seconds[name] + best[name] for name in LIBRARIES}
-    return "onednn" if seconds["blas"] > _LEAST_GAIN * seconds["onednn"] else "blas"
+    return "onednn" if seconds["blas"] > _MIN_GAIN * seconds["onednn"] else "blas"

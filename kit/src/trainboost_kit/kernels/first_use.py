@@ -25,9 +25,9 @@ class CheckFailed(Exception):
 
 class _State(threading.local):
     check: Callable[[Hashable], None] | None = None
-    """Checks the call that is under way, so that the given binary runs."""
+    """While a kernel is called, this runs its first-use check for the given binary."""
     unchecked: dict[Hashable, Any] | None = None
-    """The new binaries that a check has launched so far."""
+    """While a check runs, the new binaries that it has launched."""
 
 
 STATE = _State()
@@ -37,7 +37,7 @@ def launch_new(key: Hashable, launch: Callable[[], Any]) -> None:
     """For a binary that is not in `CHECKED`. `launch` runs it, and returns it."""
     if STATE.unchecked is not None:
         STATE.unchecked[key] = launch()
-    elif STATE.check is None:  # a launcher that is called by hand has no reference
+    elif STATE.check is None:  # launched outside any `Kernel`, so there is no reference
         launch()
     else:
         STATE.check(key)
@@ -56,7 +56,7 @@ def check_first_use(
     If so few rows don't launch `binary`, the check is repeated at the call's full size.
     """
     shortened, dimensions = (rows(args), {}) if callable(rows) else (args, rows)
-    small = [(each, dimensions) for each in (shortened if isinstance(shortened, list) else [shortened])]
+    small: list[Any] = [(each, dimensions) for each in (shortened if isinstance(shortened, list) else [shortened])]
     for checks in (small, [(args, {})]):
         launched: dict[Hashable, Any] = {}
         STATE.unchecked = launched
@@ -74,7 +74,7 @@ def check_first_use(
 def _compare(
     launcher: Callable[..., Any], reference: Callable[..., Any], args: tuple[Any, ...], rows: dict[int, int]
 ) -> None:
-    # Fresh values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
+    # Random values, because real ones may be all zero (a new adapter) or overflowed (a float16 loss scale).
     actual, expected = (_tensors(each(*sample(args, rows))) for each in (launcher, reference))
     assert_close(actual, expected, [each.dtype for each in (*_tensors(args), *expected) if each.is_floating_point()])
 

@@ -47,9 +47,6 @@ class CachedKernel:
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
         kernel, device = self.kernel, (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
-        if device < 0:  # OLD
-            kernel.run(*args, grid=grid, warmup=False, **kwargs)  # OLD
-            return  # OLD
         bound, specialization, options = kernel.device_caches[device][-1](*args, **kwargs)
         key = (self, device, *specialization, *options.items())
         binary = first_use.CHECKED.get(key)

@@ -38,7 +38,7 @@ class NativeLibrary:
         self.dtypes = frozenset(dtypes)
         self._package = package
         self._name = name
-        self._noticed = False
+        self._has_warned = False
         self._functions: dict[str, Any] = {}
 
     @cached_property
@@ -57,9 +57,9 @@ class NativeLibrary:
         """Why the library can't run, if it can't."""
         return self._loaded if isinstance(self._loaded, str) else None
 
-    def give_notice(self) -> None:
-        if not self._noticed:
-            self._noticed = True
+    def warn_once(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"The CPU kernels of {self._package} are {self.problem}. Slower PyTorch code runs instead.",
                 stacklevel=2,
@@ -75,8 +75,6 @@ class NativeLibrary:
 
         A matrix parameter, or a pointer to a struct, also takes the bytes that `contiguous_matrices` gives.
         """
-        if name not in self._functions and not hasattr(self._loaded, f"{name}_parameters"):  # OLD
-            return getattr(self._loaded, name)(*map(_to_c, (*args, torch.get_num_threads())))  # OLD
         function = self._functions.get(name) or self._declare(name)
         if len(args) + 1 != len(function.argtypes):  # ctypes would let extra ones through
             raise TypeError(f"The C function {name} takes {len(function.argtypes) - 1} arguments, not {len(args)}.")
@@ -105,7 +103,7 @@ def _argument_type(parameter: str) -> Any:
 def _pointer(parameter: str, dtypes: set[torch.dtype] | None, value: Any) -> object:
     if isinstance(value, Tensor) and (dtypes is None or value.dtype in dtypes):
         return ctypes.c_void_p(value.data_ptr())
-    if value is None or (dtypes is None and isinstance(value, bytes)) or isinstance(value, ctypes.Array):  # OLD: Array
+    if value is None or (dtypes is None and isinstance(value, bytes)):
         return value
     if isinstance(value, (list, tuple)) and dtypes == {torch.float32} and parameter.startswith("const"):
         return struct.pack(f"{len(value)}f", *value)
@@ -113,23 +111,11 @@ def _pointer(parameter: str, dtypes: set[torch.dtype] | None, value: Any) -> obj
 
 
 def _one_matrix(value: Tensor | bytes | None) -> bytes:
-    if isinstance(value, (list, tuple)):  # OLD
-        return _matrices(value)  # OLD
     return value if isinstance(value, bytes) else _matrix(value)
 
 
 def _matrices(values: Iterable[Tensor | None] | bytes) -> bytes:
     return values if isinstance(values, bytes) else b"".join(map(_matrix, values))
-
-
-def _to_c(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, (list, tuple)):
-        return b"".join(map(_matrix, value))
-    if value is None or isinstance(value, (bytes, ctypes.Array)):
-        return value
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
 
 
 def _matrix(tensor: Tensor | None) -> bytes:

@@ -24,8 +24,6 @@ from triton.runtime.jit import JITFunction
 from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.testing.cpu_as_gpu import H100, cpu_as_gpu
 
-_MOST_PROGRAMS = (2**31 - 1, 65_535, 65_535)  # CUDA's limits on a grid
-
 
 @contextmanager
 def interpreted(hardware: Hardware = H100) -> Iterator[Counter[str]]:
@@ -47,12 +45,10 @@ def corrected_interpreter() -> Iterator[Callable[..., None]]:
     extents: list[tuple[int, int]] = []
     builder = interpreter.interpreter_builder
 
-    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
-        if not callable(grid) and any(size > most for size, most in zip(grid, _MOST_PROGRAMS, strict=False)):
-            raise ValueError(f"CUDA can't launch a grid of {grid}")
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
         extents[:] = [_extent(arg) for arg in tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor)]
         with np.errstate(all="ignore"):
-            _interpret(kernel.fn).run(*args, grid=grid, **kwargs)
+            _interpret(kernel.fn).run(*args, **kwargs)
 
     with (
         mock.patch.object(JITFunction, "__call__", _call_helper),

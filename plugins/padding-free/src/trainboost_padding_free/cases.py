@@ -23,7 +23,8 @@ from trainboost_padding_free.spans import Spans
 
 def attend_by_token(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
     """`attend` from and to `[tokens, heads, width]`."""
-    return attend(*(x.transpose(0, 1)[None] for x in (query, key, value)), *options).squeeze(0)
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    return attend(query, key, value, *options).squeeze(0)
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> Tensor:

@@ -83,21 +83,10 @@ def with_padding(documents: list[Indices], count: int) -> list[Indices]:
     return np.split(np.arange(count), sorted({each[0] for each in documents} - {0}))
 
 
-def plan(
-    documents: list[Indices],
-    positions: Indices,
-    device: torch.device,
-    shareable_tokens: Indices | None = None,
-    scored: NDArray[np.bool_] | None = None,
-) -> Layout:
-    """With `shareable_tokens`, documents that begin with the same tokens at the same positions share that prefix."""
-    return arrange(*share_prefixes(documents, positions, shareable_tokens), positions.shape, device, scored, {})
-
-
 def share_prefixes(
     documents: list[Indices], positions: Indices, tokens: Indices | None
 ) -> tuple[list[Indices], list[int]]:
-    """The documents in a new order, and how many tokens each shares with the one before it."""
+    """The documents in a new order, and how many tokens each shares with the one before it, at equal positions."""
     if tokens is None or len(documents) < 2:
         return documents, [0] * len(documents)
     return _sort_by_content(documents, np.stack((tokens, positions), -1).reshape(-1, 2))

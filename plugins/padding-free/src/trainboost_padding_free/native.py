@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
-from trainboost_kit.kernels.ops import cast, unit_stride
+from trainboost_kit.kernels.ops import cast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 
@@ -14,7 +14,8 @@ LIBRARY = NativeLibrary("trainboost_padding_free", "cpu_kernels", dtypes=(torch.
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:
-    return [unit_stride(tensor.flatten(1)) for tensor in tensors]
+    """The op has packed each token's heads, so these are views."""
+    return [tensor.flatten(1) for tensor in tensors]
 
 
 def _options(settings: Settings) -> tuple[int, float, float]:

@@ -57,12 +57,8 @@ class PaddingFreePlugin(PatchingPlugin):
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
-        options = PaddingFreeOptions.parse(configurations)
-        self._unpadders = PerModel(
-            partial(
-                Unpadder, options.share_prefixes, options.share_under_dropout, options.rollouts, options.always_unpad
-            )
-        )
+        options = PaddingFreeOptions.parse(configurations).model_dump(exclude={"method"})
+        self._unpadders = PerModel(partial(Unpadder, **options))
 
     @classmethod
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:

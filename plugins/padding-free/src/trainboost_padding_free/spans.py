@@ -57,12 +57,6 @@ class Spans:
         """Tensors that one layer has derived from the table, for the other layers."""
         _LIVE[self.host_table.data_ptr()] = self
 
-    def __repr__(self) -> str:
-        return f"Spans({self.query_lengths}, {self.key_lengths})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spans) and torch.equal(self.host_table, other.host_table)
-
     @classmethod
     def of(cls, host_table: Tensor) -> "Spans":
         """The spans that have this table. If they are gone, or it is a copy, they are made again."""

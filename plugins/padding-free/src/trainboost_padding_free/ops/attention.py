@@ -9,7 +9,7 @@ the backward pass recomputes P from each row's log-sum-exp, and then:
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,21 @@ MAX_MASKED_KEYS = 1024
 """In a longer document, nothing may grow with the square of its length."""
 
 
+class _Call:
+    """The chosen back end and its arguments. Being no structure, it passes through the op at no cost."""
+
+    def __init__(self, backend: AttentionBackend, spans: Spans, settings: Settings) -> None:
+        self.backend, self.spans, self.settings = backend, spans, settings
+
+
+class _Request(NamedTuple):
+    """What compiled code passes instead, so that its graph holds no length and no choice of back end."""
+
+    table: Tensor
+    settings: Settings
+    name: str | None
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings, name: str | None = None
 ) -> Tensor:
@@ -38,11 +53,13 @@ def attend(
     dtype = product_dtype(value)
     if not query.dtype == key.dtype == value.dtype == dtype:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if torch.compiler.is_compiling():  # the graph sees only the table, so it holds no length and no choice of back end
-        return _document_attention(query, key, value, spans.host_table, _seeded(settings), name)
+    if torch.compiler.is_compiling():
+        request = _Request(spans.host_table, replace(_seeded(settings), sinks=None), name)
+        return _document_attention(query, key, value, settings.sinks, request)
     backend = _choose(query, key, value, spans, settings, name)
     if _needs_own_gradient(spans, settings) if backend is own.REFERENCE else not settings.dropout:
-        return _document_attention(_packed(query), _packed(key), _packed(value), spans, _seeded(settings), backend.name)
+        call = _Call(backend, spans, _seeded(settings))
+        return _document_attention(_packed(query), _packed(key), _packed(value), settings.sinks, call)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if backend.with_dropout is None:
         return per_document(query, key, value, spans, settings)[None]
@@ -98,29 +115,27 @@ def _by_token(x: Tensor) -> Tensor:
     return x.as_strided((tokens, heads, width), (x.stride(2), width, 1))
 
 
-def _backend_call(
-    query: Tensor, key: Tensor, value: Tensor, documents: Spans | Tensor, settings: Settings, name: Any
-) -> tuple[AttentionBackend, Spans, list[Tensor]]:
+def _resolve(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request
+) -> tuple[_Call, tuple[Tensor, Tensor, Tensor]]:
     """An eager call has chosen its back end and packed its tensors. Compiled code does both only when it runs."""
-    if isinstance(documents, Spans):
-        return choice.BACKENDS[name], documents, [_by_token(query), _by_token(key), _by_token(value)]
-    spans, name = Spans.of(documents), own.REFERENCE.name if settings.dropout else name  # only it takes a seed
-    return (
-        _choose(query, key, value, spans, settings, name),
-        spans,
-        [_by_token(_packed(x)) for x in (query, key, value)],
-    )
+    if isinstance(call, _Request):
+        spans, settings = Spans.of(call.table), replace(call.settings, sinks=sinks)
+        name = own.REFERENCE.name if settings.dropout else call.name  # only it takes a seed
+        call = _Call(_choose(query, key, value, spans, settings, name), spans, settings)
+        query, key, value = _packed(query), _packed(key), _packed(value)
+    return call, (_by_token(query), _by_token(key), _by_token(value))
 
 
 # The size of a launch comes from the host's table, so a CUDA graph must not replay it for another batch.
 @partial(Op, tags=[torch.Tag.cudagraph_unsafe])
 def _document_attention(
-    query: Tensor, key: Tensor, value: Tensor, documents: Spans | Tensor, settings: Settings, name: str | None
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request
 ) -> tuple[Tensor, Tensor]:
     """It takes transformers' shapes, since each view outside it would be one more node of the graph."""
-    backend, spans, inputs = _backend_call(query, key, value, documents, settings, name)
-    compute = partial(backend.forward, *inputs, spans, settings)
-    out, lse = remembered(compute) if documents is spans else compute()  # compiled code may overwrite its results
+    chosen, inputs = _resolve(query, key, value, sinks, call)
+    compute = partial(chosen.backend.forward, *inputs, chosen.spans, chosen.settings)
+    out, lse = remembered(compute) if chosen is call else compute()  # compiled code may overwrite its results
     return out.unsqueeze(0), lse
 
 
@@ -137,24 +152,23 @@ def _(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    documents: Spans | Tensor,
-    settings: Settings,
-    name: str | None,
+    sinks: Tensor | None,
+    call: _Call | _Request,
     output: Tensor,
     saved: Tensor,
-    needs_settings: Settings,
+    needs_sinks: bool | None,
 ) -> Gradients:
-    backend, spans, inputs = _backend_call(query, key, value, documents, settings, name)
+    call, inputs = _resolve(query, key, value, sinks, call)
+    backend, spans = call.backend, call.spans
     grad, out, lse = grad.squeeze(0).contiguous(), output.squeeze(0).contiguous(), saved
     if grad.storage_offset() % 8:
         grad = grad.clone()
-    grad_query, grad_key, grad_value = backend.backward(grad, out, lse, *inputs, spans, settings)
+    grad_query, grad_key, grad_value = backend.backward(grad, out, lse, *inputs, spans, call.settings)
     if spans.shares_keys and not backend.sums_shared_keys:
         grad_key, grad_value = own.SUM_COPIES(grad_key, grad_value, spans)
     by_token = {"query": grad_query, "key": grad_key, "value": grad_value}
     gradients: Gradients = {name: each.unsqueeze(0).transpose(1, 2) for name, each in by_token.items()}
-    if (sinks := settings.sinks) is not None and needs_settings.sinks:  # dS for a key whose value is zero
+    if sinks is not None and needs_sinks:  # dS for a key whose value is zero
         weights = (widen(sinks).view(-1, 1) - lse.view(out.shape[1], -1)).exp()
-        grad_sinks = -(weights * (widen(grad) * out).sum(2).T).sum(1)
-        gradients["settings"] = {"sinks": grad_sinks.to(sinks.dtype).view_as(sinks)}
+        gradients["sinks"] = -(weights * (widen(grad) * out).sum(2).T).sum(1).to(sinks.dtype).view_as(sinks)
     return gradients

@@ -11,7 +11,8 @@ from trainboost_kit.kernels.devices import describe
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
-Forward = Callable[[Tensor, Tensor, Tensor, Spans, Settings], tuple[Tensor, Tensor]]
+Forward = Callable[..., tuple[Tensor, Tensor]]
+"""Takes the query, key, value, `Spans` and `Settings`, and gives the output and the log-sum-exps."""
 Backward = Callable[..., tuple[Tensor, Tensor, Tensor]]
 """Takes the output's gradient, the forward function's two results, and then its arguments."""
 

@@ -30,12 +30,7 @@ from trainboost_padding_free.patches.batch import (
     labels_in,
     read_batch,
 )
-from trainboost_padding_free.patches.interface import (
-    DocumentMask,
-    RecomputationHooks,
-    attend_as_stock,
-    attend_by_document,
-)
+from trainboost_padding_free.patches.interface import DocumentMask, RecomputeHooks, attend_as_stock, attend_by_document
 from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
 from trainboost_padding_free.patches.planner import Planner
 
@@ -68,7 +63,7 @@ class BackbonePatch(Patch):
             return
         self.attentions = list(attentions.values())
         for attention in self.attentions:
-            RecomputationHooks(attention)
+            RecomputeHooks(attention)
         self._last_mlp = find_last_mlp(module, attentions, self.recurrent_layers)
 
     @property
@@ -230,9 +225,8 @@ class BackbonePatch(Patch):
                 with torch.compiler.set_stance("force_eager"):
                     arguments = self.module, self.stock, self._run_check
                     self.planner.shift_limit = checks.compare_with_stock(*arguments)
-                    self.planner.ignores_left_padding = not self.recurrent_layers or checks.ignores_left_padding(
-                        *arguments
-                    )
+                    if self.recurrent_layers:
+                        self.planner.ignores_left_padding = checks.ignores_left_padding(*arguments)
             except LeaveStock as reason:
                 self.problem = str(reason)
                 self.update_records()

@@ -18,13 +18,16 @@ from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
-from trainboost_padding_free.layout import Layout, find_documents, plan
+from trainboost_padding_free.layout import Layout, arrange, find_documents, share_prefixes
 
 _STATEFUL = (
     "it has recurrent or convolutional state that the fused ops don't serve, "
     "which would run on from one document into the next"
 )
 _ATTENTION, _TOKEN_BY_TOKEN = {"full_attention", "sliding_attention"}, {"mlp", "moe"}
+
+FlatForward = Callable[[Layout, Tensor, Tensor], Any]
+"""Runs the backbone flat, on token IDs and positions in the caller's shape."""
 
 MAX_SHIFTED = 4096
 """Beyond this position, rounding in the rotary angles makes a shifted row differ from stock's by more than 1e-4."""
@@ -129,41 +132,38 @@ def checking(backbone: PreTrainedModel, reason: str) -> Iterator[None]:
             raise LeaveStock(f"{reason} ({type(error).__name__})") from error
 
 
-def compare_with_stock(
-    backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
-) -> int:
+def compare_with_stock(backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward) -> int:
     """Run a few tokens both ways, with padding, a shared prefix and unread tokens. A difference is a `LeaveStock`.
 
     Gives the `shift_limit` if the results also hold with all positions moved that far, and otherwise zero.
     """
-    device = input_device(backbone)
-    tokens = random_tokens(backbone, 3, 10)
+    tokens, mask = random_tokens(backbone, 3, 10), np.arange(10) < np.array([[10], [8], [6]])
     tokens[1, :5] = tokens[0, :5]
-    mask = np.arange(10) < np.array([[10], [8], [6]])
-    positions, scored = np.tile(np.arange(10), (3, 1)), mask & (np.arange(10) > 2)
-    layout = plan(find_documents(positions, mask), positions, device, tokens, scored)
-    ids, attention_mask, position_ids, read = (
-        torch.from_numpy(x).to(device) for x in (tokens, mask, positions, scored)
-    )
     with checking(backbone, "it doesn't run on a flat batch"):
-        expected = stock(input_ids=ids, attention_mask=attention_mask.long(), use_cache=False)[0]
+        agrees = _comparison(backbone, stock, flat, tokens, mask, scored=mask & (np.arange(10) > 2))
         for limit in dict.fromkeys((shift_limit(backbone), 0)):
-            if near(backbone, flat(layout, ids, position_ids + max(0, limit - 10))[0], expected, read):
+            if agrees(max(0, limit - 10)):
                 return limit
     raise LeaveStock("a flat batch changes its outputs")
 
 
-def ignores_left_padding(
-    backbone: PreTrainedModel, stock: Callable[..., Any], flat: Callable[[Layout, Tensor, Tensor], Any]
-) -> bool:
+def ignores_left_padding(backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward) -> bool:
     """Stock's recurrent layers run over the padding, where a bias would give them a nonzero state."""
-    device, tokens = input_device(backbone), random_tokens(backbone, 2, 8)
-    mask, positions = np.arange(8) >= np.array([[6], [5]]), np.tile(np.arange(8), (2, 1))
-    ids, real, position_ids = (torch.from_numpy(x).to(device) for x in (tokens, mask, positions))
+    mask = np.arange(8) >= np.array([[6], [5]])
     with evaluating(backbone):
-        expected = stock(input_ids=ids, attention_mask=real.long(), use_cache=False)[0]
-        actual = flat(plan(find_documents(positions, mask), positions, device), ids, position_ids)[0]
-    return near(backbone, actual, expected, real)
+        return _comparison(backbone, stock, flat, random_tokens(backbone, 2, 8), mask, scored=mask)(0)
+
+
+def _comparison(
+    backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward, tokens: Any, mask: Any, scored: Any
+) -> Callable[[int], bool]:
+    """Gives a function that says whether the flat batch, with its positions moved by some shift, agrees with stock."""
+    device, positions = input_device(backbone), np.indices(tokens.shape)[1]
+    documents, shared = share_prefixes(find_documents(positions, mask), positions, tokens)
+    layout = arrange(documents, shared, tokens.shape, device, scored, {})
+    ids, real, position_ids, read = (torch.from_numpy(x).to(device) for x in (tokens, mask, positions, scored))
+    expected = stock(input_ids=ids, attention_mask=real.long(), use_cache=False)[0]
+    return lambda shift: near(backbone, flat(layout, ids, position_ids + shift)[0], expected, read)
 
 
 def refuse_if_documents_mix(backbone: PreTrainedModel, stock: Callable[..., Any], kwargs: dict[str, Any]) -> None:

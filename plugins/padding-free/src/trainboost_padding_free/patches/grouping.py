@@ -50,12 +50,8 @@ def _fallback_reason(trainer: Any) -> str | None:
         return "the trainer has a loss of its own"
     has_bonus = getattr(args, "entropy_coef", 0) or getattr(args, "use_adaptive_entropy", False)
     ranks_tokens = getattr(args, "top_entropy_quantile", 1.0) < 1
-    if (
-        getattr(args, "loss_type", "grpo") not in _LOSSES_THAT_SUM_OVER_ROWS
-        or has_bonus
-        or ranks_tokens
-        or trainer.aux_loss_enabled
-    ):
+    sums_rows = getattr(args, "loss_type", "grpo") in _LOSSES_THAT_SUM_OVER_ROWS
+    if not sums_rows or has_bonus or ranks_tokens or trainer.aux_loss_enabled:
         return "the loss depends on which rows share a microbatch"
     return None
 

@@ -89,7 +89,7 @@ def find_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> DocumentMask | N
     return None
 
 
-class RecomputationHooks:
+class RecomputeHooks:
     """Checkpointing runs a layer again after the config names stock attention again, so these swap in a copy."""
 
     def __init__(self, attention: nn.Module) -> None:

@@ -59,10 +59,8 @@ class Unpadder:
             tower = tower if isinstance(tower, TowerPatch) else TowerPatch(backbone, self._pictures, patch.watcher)
             tower.record, self._pictures.patched, patch.pictures = self._pictures, [METHOD], PictureCalls(patch, tower)
         if self._rollouts is not None and model.can_generate():
-            installed = vars(model).get("generate")
-            rollouts = (
-                installed if isinstance(installed, GeneratePatch) else GeneratePatch(model, patch, self._rollouts)
-            )
+            if not isinstance(rollouts := vars(model).get("generate"), GeneratePatch):
+                rollouts = GeneratePatch(model, patch, self._rollouts)
             rollouts.record, self._rollouts.patched = self._rollouts, ["generate"]
 
     def prepare(self, trainer: "Trainer") -> None:
@@ -77,9 +75,8 @@ class Unpadder:
     def records(self) -> list[PatchRecord]:
         """The records for rollouts and pictures appear only if the job had any."""
         found = [record for record in (self._unpadding, self._sharing) if record is not None]
-        found += [
-            each for each in (self._rollouts, self._pictures) if each is not None and (each.calls or each.fallbacks)
-        ]
+        optional = (each for each in (self._rollouts, self._pictures) if each is not None)
+        found += [each for each in optional if each.calls or each.fallbacks]
         return [*found, self._grouping] if self._grouping.patched or self._grouping.left else found
 
 

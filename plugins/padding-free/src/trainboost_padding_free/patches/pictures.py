@@ -27,6 +27,8 @@ from trainboost_padding_free.spans import Indices
 _TEXT = ("input_ids", "attention_mask", "position_ids", "output_attentions", "is_causal", "use_cache")
 _BY_TOKEN = ("inputs_embeds", "per_layer_inputs", "visual_pos_masks")
 _BY_PICTURE_TOKEN = "deepstack_visual_embeds"
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_KNOWN = {*_BY_TOKEN, _BY_PICTURE_TOKEN, *_TOKEN_TYPES, *BATCH_ARGUMENTS, *IGNORED_BY_ATTENTION}
 
 Run = tuple[int, int, int]
 """A row, and the start and end of a run of tokens in it that attend both ways."""
@@ -135,16 +137,8 @@ class PictureCalls:
 
 
 def _check_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch) -> None:
-    known = {
-        *_BY_TOKEN,
-        _BY_PICTURE_TOKEN,
-        *BATCH_ARGUMENTS,
-        *IGNORED_BY_ATTENTION,
-        "token_type_ids",
-        "mm_token_type_ids",
-    }
     for name, value in kwargs.items():
-        if isinstance(value, Tensor | list | tuple) and name not in known:
+        if isinstance(value, Tensor | list | tuple) and name not in _KNOWN:
             raise LeaveStock(f"the batch has {name}")
     embeddings = kwargs.get("inputs_embeds")
     if args or embeddings is None or embeddings.shape[:2] != batch.positions.shape:
