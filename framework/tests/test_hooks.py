@@ -90,3 +90,18 @@ def test_the_hooks_of_fms_acceleration_take_effect(register):
     register("Needy", ["b"], require_packages={"no_such_package"})
     with pytest.raises(MissingPackageError, match="no_such_package"):
         AccelerationFramework({"plugins": {"b": {}}})
+
+
+def test_an_installed_plugin_with_a_misspelt_hook_is_named_with_its_package(tmp_path, monkeypatch):
+    (tmp_path / "misspelt_plugin.py").write_text(
+        "from trainboost import AccelerationPlugin\n"
+        "class Plugin(AccelerationPlugin):\n"
+        "    requires_augmentaion = True\n"
+        "AccelerationPlugin.register_plugin(Plugin, ['misspelt'])\n"
+    )
+    (info := tmp_path / "misspelt-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: misspelt\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[trainboost.plugins]\nmisspelt = misspelt_plugin:Plugin\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(MissingPackageError, match=r"misspelt has a faulty plugin.*mean 'requires_augmentation'"):
+        AccelerationFramework({"plugins": {"misspelt": {}}})
