@@ -10,7 +10,7 @@ from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
 from trainboost_kit.host.commands import Parser, add_data_flags, check_repeats
-from trainboost_kit.models.files import lasting_name
+from trainboost_kit.models.files import absolute_name
 from trainboost_kit.models.load_errors import check_model_path
 
 TORCHRUN_KEYS = (
@@ -121,7 +121,7 @@ def read_flags(
     if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
         settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
-    settings["model_name_or_path"] = lasting_name(name)  # an adapter records it
+    settings["model_name_or_path"] = absolute_name(name)  # an adapter records it
     for key in ("dataset_name", "eval_data"):
         if settings.get(key):
             check_data_path(str(settings[key]))
