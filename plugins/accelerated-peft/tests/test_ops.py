@@ -2,11 +2,12 @@ import random
 
 import pytest
 import torch
-from trainboost_kit.testing.ops import check_op
 
+from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
+from trainboost_kit.testing.ops import check_op
 from trainboost_peft.cases import CASES, random_codebook, random_fp8, random_gptq, stack_of
 from trainboost_peft.ops import bit_fields
 from trainboost_peft.ops.linear import packed_linear
@@ -128,6 +129,21 @@ def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
 def test_the_product_has_a_second_derivative():
     weight, x = random_codebook(MAKE, 5, 32, 32, 0), torch.randn(3, 32, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: packed_linear(x, weight).square(), x, fast_mode=True)
+
+
+@pytest.mark.pretend_gpu
+@pytest.mark.filterwarnings("error:The Triton kernel")
+def test_each_decoder_gets_a_binary_of_its_own_that_is_checked_once():
+    cases = [case for case in CASES if case.name in ("gptq4", "nf4", "q5_0", "fp8")]
+    weights = [case.inputs(Maker(torch.float32, "cuda"), 1, 64, 48)[1] for case in cases]
+    with counting() as first:
+        for weight in weights:
+            weight.dequantize(torch.float32)
+    with counting() as later:
+        found = [weight.dequantize(torch.float32) for weight in weights]
+    assert (first.triton.total(), later.triton.total(), later.waits) == (8, 4, [])
+    with use_backend("reference"):
+        torch.testing.assert_close(found, [weight.dequantize(torch.float32) for weight in weights])
 
 
 def test_nothing_leaks_from_one_dtype_to_the_next(backend):

@@ -17,10 +17,10 @@ _PROGRAMS = 1024  # that a product aims for, to keep memory busy
 
 
 @triton.jit
-def _of_expert(tensors, strides, expert) -> tuple:
+def _of_expert(tensors, strides, expert) -> tl.tuple:
     moved = ()
     for i in tl.static_range(len(tensors)):
-        moved += (tensors[i] + expert * strides[i],)
+        moved += (tensors[i] + expert * strides[i],)  # type: ignore[assignment]
     return moved
 
 
@@ -44,7 +44,7 @@ def _dequantize_kernel(
         place = tl.program_id(1).to(tl.int64)
         if tl.load(offsets + place) == tl.load(offsets + place + 1):
             return
-        out, tensors = out + place * out_strides[2], _of_expert(tensors, strides, first + place)
+        out, tensors = out + place * out_strides[0], _of_expert(tensors, strides, first + place)
     runs, within = tl.arange(0, RUNS)[:, None], tl.arange(0, _RUN)[None, :]
     if INPUT_MAJOR:  # a program takes the same inputs of neighbouring outputs
         tiles = tl.cdiv(length, RUNS)
@@ -54,7 +54,7 @@ def _dequantize_kernel(
         index, per_line = tl.program_id(0) * RUNS + runs, tl.cdiv(length, _RUN)
         n, k = index // per_line, index % per_line * _RUN
         tile, line, column = DECODE(n, k, lines, length, *tl.tuple(SETTINGS), *tensors), n, k + within
-    places = out + line.to(tl.int64) * out_strides[0] + column * out_strides[1]
+    places = out + line.to(tl.int64) * out_strides[-2] + column * out_strides[-1]
     tl.store(places, tile, (line < lines) & (column < length))
 
 
@@ -114,9 +114,8 @@ def _launch_dequantize(out: Tensor, weight: Any, experts: int, *stack: Any) -> N
         if length % _RUN.value:  # then runs cross the rows, which lie end to end
             lines, length = 1, lines * length
         programs = cdiv(lines * cdiv(length, _RUN.value), decoder.runs)
-    sizes = (out.stride(-2), out.stride(-1), out.stride(0)), lines, length
     constants = decoder.decode, decoder.settings, weight.is_input_major, decoder.runs
-    _dequantize_kernel[programs, experts](out, *sizes, tuple(weight.tensors), *stack, *constants)
+    _dequantize_kernel[programs, experts](out, out.stride(), lines, length, tuple(weight.tensors), *stack, *constants)
 
 
 @cache

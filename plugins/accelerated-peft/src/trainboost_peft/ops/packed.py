@@ -1,6 +1,6 @@
 """What the packed weight formats share: two kernels, and the choice between them."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -43,17 +43,18 @@ class PackedWeight(WeightFormat):
         return cast(self._dequantize_for(dtype), dtype)
 
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        hardware = describe(x.device)
         # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
-        if len(x) > FEW_ROWS or not self.has_multiply_kernel or describe(x.device).is_before_ampere:
+        if x.shape[0] > FEW_ROWS or not self.has_multiply_kernel or hardware.is_before_ampere:
             return matmul(x, self._dequantize_for(x.dtype).t(), bias, out)
-        product = MULTIPLY(_widened_on_cpu(x), self._for_kernels())
+        product = MULTIPLY(_widened(x) if hardware.is_cpu else x, self._for_kernels())
         product = product if bias is None else product.add_(bias)
         return cast(product, x.dtype) if out is None else out.copy_(product)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return matmul(x, self._dequantize_for(x.dtype), add_to, add_to)
 
-    def select(self: Any, index: int | slice) -> Self:
+    def select(self: Any, index: int | slice) -> "PackedWeight":
         """Indexes each tensor. In a stack, that picks experts."""
         return self._make([field[index] if isinstance(field, Tensor) else field for field in self])
 
@@ -65,15 +66,15 @@ class PackedWeight(WeightFormat):
         DEQUANTIZE(out, self._for_kernels())
         return out.t() if self.is_input_major else out
 
-    def _for_kernels(self: Any) -> Self:
+    def _for_kernels(self: Any) -> "PackedWeight":
         """`contiguous` also reads a streamed tensor from disk."""
-        return self._make([_widened_on_cpu(each).contiguous() if isinstance(each, Tensor) else each for each in self])
+        fields = map(_widened, self) if describe(self.qweight.device).is_cpu else self
+        return self._make([each if each is None or type(each) is int else each.contiguous() for each in fields])
 
 
-def _widened_on_cpu(tensor: Tensor) -> Tensor:
+def _widened(value: Any) -> Any:
     """The CPU kernels read floats as float32."""
-    is_narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.float() if is_narrow and describe(tensor.device).is_cpu else tensor
+    return value.float() if getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) else value
 
 
 def reference_weight(weight: PackedWeight, like: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         self._loader.after_weights(model)
-        vars(self.quantization_config).update(self._loader.settings)
+        self.quantization_config.__dict__.update(self._loader.settings)
 
     _dequantize = staticmethod(dequantize_model)
 
