@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_moe.cases import CASES, MIXTRAL_8X7B, QWEN3_30B_A3B
+from trainboost_moe.cases import CASES
 
 triton = pytest.importorskip("triton")
 from trainboost_devtools.compiling import compile_launches  # noqa: E402
@@ -21,6 +21,8 @@ TARGETS = [
     "sm90",
     *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm80", "sm86", "sm89", "sm100", "gfx942")),
 ]
+MIXTRAL_8X7B = (4096, 8, 2, 4096, 14336)
+QWEN3_30B_A3B = (4096, 128, 8, 2048, 768)
 NAMED = {case.name: case for case in CASES}
 KERNELS = {"_sort_kernel", "_product_kernel", "_weight_grad_kernel", "_backward_kernel"}
 

@@ -1,4 +1,4 @@
-"""The experts beside stock's way with them, for the tests and for scripts/gpu-check."""
+"""The experts op beside its eager equivalent, for the tests and for scripts/gpu-check."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -13,11 +13,8 @@ from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU, Gate
 from trainboost_moe.ops.passes import ExpertProjection
 
-# Tokens, experts, choices, width, and an expert's inner width.
-MIXTRAL_8X7B = (4096, 8, 2, 4096, 14336)
-QWEN3_30B_A3B = (4096, 128, 8, 2048, 768)
-
 _CLAMPED = Gate(1.702, 0.0, 7.0, 1.0, interleaved=True)  # gpt-oss's
+# A shape is tokens, experts, choices, width, and an expert's inner width.
 _AWKWARD = [(19, 5, 3, 70, 37), (90, 2, 1, 24, 72), (1, 3, 2, 7, 5)]
 
 

@@ -1,11 +1,8 @@
 """The arguments that every back end of the grouped products takes, beside the matrices."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from trainboost_moe.ops.gate import Gate
 
 Flow = Literal["gather", "sorted", "scatter"]
 """From tokens to sorted rows; from sorted rows to sorted rows; or from sorted rows to each token's sum."""
@@ -34,5 +31,5 @@ class Epilogue(NamedTuple):
     """LoRA's other factor, as `[experts, outputs, rank]`."""
     scales: Tensor | None = None
     """The router's weight for each sorted row of a scatter."""
-    gate: "Gate | None" = None
-    """With one, the product returns its result both before and after the gate."""
+    gate: Any = None
+    """With a `Gate`, the product returns its result both before and after the gate."""

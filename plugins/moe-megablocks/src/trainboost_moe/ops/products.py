@@ -73,19 +73,33 @@ def _weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: f
     return out
 
 
-def _few_rows(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For the first-use check: up to 37 tokens, spread unevenly over the first two experts."""
-    x, (order, offsets, top_k, flow), by_expert, *others = args
-    experts, rows = min(2, len(offsets) - 1), min(37 * top_k, len(order))
+def _sample(x: Tensor, groups: Groups, tokens: int) -> tuple[Tensor, Groups]:
+    """For a first-use check: that many tokens, spread unevenly over the first two experts."""
+    (order, offsets, top_k, flow), slots = groups, tokens * groups.top_k
+    order = torch.arange(slots, dtype=order.dtype, device=order.device).roll(1)
+    offsets = offsets.new_tensor([0, slots // 3, slots] if len(offsets) > 2 else [0, slots])
+    return _with_rows(x, tokens if flow == "gather" else slots), Groups(order, offsets, top_k, flow)
 
-    def shorten(arg: Any, length: int = rows) -> Any:
-        if isinstance(arg, Epilogue):
-            return Epilogue(*map(shorten, arg, (experts, rows, experts, rows, 0)))
-        return arg[:length] if isinstance(arg, Tensor) else arg
 
-    order = torch.arange(rows, dtype=order.dtype, device=order.device).roll(1)
-    groups = Groups(order, offsets.new_tensor([0, *[rows // 3] * (experts - 1), rows]), top_k, flow)
-    return x[: rows // top_k if flow == "gather" else rows], groups, by_expert[:experts], *map(shorten, others)
+def _with_rows(tensor: Any, rows: int) -> Any:
+    """Uninitialised, since the check draws its own values."""
+    return None if tensor is None else tensor.new_empty_strided((rows, *tensor.shape[1:]), tensor.stride())
+
+
+def _product_sample(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, groups, weight, (bias, low_rank, factor, scales, gate), *out = args
+    x, groups = _sample(x, groups, min(37, len(groups.order) // groups.top_k))
+    slots = len(groups.order)
+    bias, factor = (None if each is None else each[:2] for each in (bias, factor))
+    epilogue = Epilogue(bias, _with_rows(low_rank, slots), factor, _with_rows(scales, slots), gate)
+    return x, groups, weight[:2], epilogue, *(each[:slots] for each in out)
+
+
+def _weight_grad_sample(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One expert gets more tiles of rows than the kernel's pipeline has stages."""
+    x, groups, out, other, *scale = args
+    x, groups = _sample(x, groups, (500 if x.itemsize == 2 else 80) // groups.top_k + 1)
+    return x, groups, out[:2], _with_rows(other, len(groups.order)), *scale
 
 
 class _Stk(Triton):
@@ -95,9 +109,9 @@ class _Stk(Triton):
 _GROUPED, _SPARSE = "trainboost_moe.kernels.grouped", "trainboost_moe.kernels.sparse"
 _CPU_PRODUCT, _CPU_WEIGHT_GRAD = Native(native.LIBRARY, native.product), Native(native.LIBRARY, native.weight_grad)
 
-PRODUCT = Kernel(_product, Triton(f"{_GROUPED}:product"), _CPU_PRODUCT, rows=_few_rows)
-SPARSE_PRODUCT = Kernel(_product, _Stk(f"{_SPARSE}:product"), _CPU_PRODUCT, rows=_few_rows)
+PRODUCT = Kernel(_product, Triton(f"{_GROUPED}:product"), _CPU_PRODUCT, rows=_product_sample)
+SPARSE_PRODUCT = Kernel(_product, _Stk(f"{_SPARSE}:product"), _CPU_PRODUCT, rows=_product_sample)
 LAZY_PRODUCT = Kernel(_product, _CPU_PRODUCT, rows={})
-PRODUCT_INTO = Kernel(looped.product_into, CUBLAS, Triton(f"{_GROUPED}:product_into"), rows=_few_rows)
-WEIGHT_GRAD = Kernel(_weight_grad, Triton(f"{_GROUPED}:weight_grad"), _CPU_WEIGHT_GRAD, rows=_few_rows)
-SPARSE_WEIGHT_GRAD = Kernel(_weight_grad, _Stk(f"{_SPARSE}:weight_grad"), _CPU_WEIGHT_GRAD, rows=_few_rows)
+PRODUCT_INTO = Kernel(looped.product_into, CUBLAS, Triton(f"{_GROUPED}:product_into"), rows=_product_sample)
+WEIGHT_GRAD = Kernel(_weight_grad, Triton(f"{_GROUPED}:weight_grad"), _CPU_WEIGHT_GRAD, rows=_weight_grad_sample)
+SPARSE_WEIGHT_GRAD = Kernel(_weight_grad, _Stk(f"{_SPARSE}:weight_grad"), _CPU_WEIGHT_GRAD, rows=_weight_grad_sample)

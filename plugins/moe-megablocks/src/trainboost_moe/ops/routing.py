@@ -5,6 +5,7 @@ Choice k of token t is slot `t * top_k + k`. Expert e's slots are `order[offsets
 
 import warnings
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,8 +32,15 @@ def _sort(weights: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tenso
     return order, offsets, widen(weights).reshape(-1).index_select(0, order)
 
 
+def _sample(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For the first-use check: the real choices, repeated until the kernel's loops take several steps."""
+    weights, indices, experts = args
+    tokens = torch.arange(13_000 // indices.shape[1] + 1, device=indices.device) % len(indices)
+    return weights[tokens], indices[tokens], experts
+
+
 # `order`, `offsets`, and the router's weights in that order. Inputs are contiguous.
-SORT = Kernel(_sort, Triton("trainboost_moe.kernels.routing:sort"), rows={0: 0, 1: 0})
+SORT = Kernel(_sort, Triton("trainboost_moe.kernels.routing:sort"), rows=_sample)
 
 
 def _reference(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
