@@ -119,7 +119,7 @@ def test_the_mlp_is_one_block_unless_few_rows_have_a_faster_kernel(form, streami
     model = train_two_steps(save(tmp_path, form=form), random_examples(), plugins, lora_config()).trainer.model
     mlp = model.get_base_model().model.layers[0].mlp
     few, many = (mlp(torch.randn(rows, model.config.hidden_size)).grad_fn.name() for rows in (16, 17))
-    assert many == "LoraMlpBackward"
+    assert many == "trainboost_lora_mlp_Backward"
     assert (few == many) == (form == "dense")
 
 

@@ -26,7 +26,7 @@ TOKENS = torch.arange(2, 42).view(2, 20)
 def held(monkeypatch):
     """What the process is taken to hold, in place of the test process's own size."""
     held = {"bytes": 0}
-    monkeypatch.setattr(budget.Gauge, "used", lambda gauge: held["bytes"])
+    monkeypatch.setattr(budget.MemoryMeter, "used", lambda meter: held["bytes"])
     return held
 
 
@@ -90,7 +90,7 @@ def test_resident_layers_are_the_first_ones_and_stay_in_their_stored_dtype(check
     assert {name.split(".")[2] for name in records()["resident_weights"].patched} == {"0"}
     assert records()["resident_weights"].calls == 7
     weight = model.model.layers[0].mlp.up_proj.weight
-    assert len(weight.view_of_disk.stored.resident) == 2 * weight.numel()
+    assert len(weight.disk_view.stored.resident) == 2 * weight.numel()
     with pytest.raises(ConfigurationError, match="the model has 2"):
         streamed(checkpoint(), resident_layers=3)
 
@@ -108,7 +108,7 @@ def test_spare_budget_keeps_weights_resident_until_it_is_needed(checkpoint, stre
 
 
 def test_a_budget_with_a_little_to_spare_keeps_a_part(checkpoint, streamed, held, monkeypatch):
-    monkeypatch.setattr("trainboost_kit.models.footprint.Footprint.bound", lambda *args: 1000)
+    monkeypatch.setattr("trainboost_kit.models.call_bound.CallBound.bound", lambda *args: 1000)
     limit = budget.FIRST_CALL_BYTES + 1000 + 20_000
     model, records = streamed(checkpoint(), memory_budget=f"{limit}B", resident_layers="auto")
     model(TOKENS)
@@ -126,7 +126,7 @@ class Tracker(MemoryTracker):
 @pytest.mark.parametrize("job", ["generate", "score", "train"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 def test_the_estimate_covers_the_tensors_of_a_call(family, job, checkpoint, streamed, planned, monkeypatch):
-    for module in ("trainboost_streaming.patches.attention", "trainboost_kit.models.footprint"):
+    for module in ("trainboost_streaming.patches.attention", "trainboost_kit.models.call_bound"):
         monkeypatch.setattr(f"{module}.SCORE_BYTES", 200_000)
     model, ids = streamed(checkpoint(family))[0], torch.randint(2, 131, (3, 100))
     model = get_peft_model(model, lora_config(lora_dropout=0.1)).train() if job == "train" else model

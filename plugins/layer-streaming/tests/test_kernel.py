@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from trainboost_kit.kernels.backends import use_backend
-from trainboost_streaming.ops.product import NARROW_PRODUCT
+from trainboost_streaming.ops.product import UPCAST_PRODUCT
 
 DTYPES = [torch.bfloat16, torch.float16]
 
 
 def multiply(x, weight):
     out = x.new_empty(len(x), len(weight))
-    NARROW_PRODUCT(out, x, weight.view(torch.int16), weight.dtype == torch.bfloat16, True)
-    assert NARROW_PRODUCT.last_backend == "native"
+    UPCAST_PRODUCT(out, x, weight.view(torch.int16), weight.dtype == torch.bfloat16, True)
+    assert UPCAST_PRODUCT.last_backend == "native"
     return out
 
 

@@ -84,7 +84,7 @@ def test_autocast_gives_stocks_gradients_to_16_bit_precision(checkpoint, streame
 
 def test_backward_streams_in_reverse_and_is_read_ahead(checkpoint, streamed, monkeypatch):
     model, batch = adapted(streamed(checkpoint())[0], lora_config()), padded_batch(random_examples(3))
-    names = {each.view_of_disk.stored: name for name, each in model.named_parameters() if hasattr(each, "view_of_disk")}
+    names = {each.disk_view.stored: name for name, each in model.named_parameters() if hasattr(each, "disk_view")}
     asked, each_block = [], BlockReader.each_block
 
     def spy(reader, request, use):

@@ -7,7 +7,7 @@ from trainboost_kit.kernels.native import NativeLibrary
 LIBRARY = NativeLibrary("trainboost_streaming", "cpu_kernels")
 
 
-def narrow_product(out: Tensor, x: Tensor, bits: Tensor, is_bfloat16: bool, is_streaming: bool) -> Tensor:
+def upcast_product(out: Tensor, x: Tensor, bits: Tensor, is_bfloat16: bool, is_streaming: bool) -> Tensor:
     options = is_bfloat16, is_streaming
-    LIBRARY.call("narrow_product", out, out.stride(0), x, x.stride(0), len(x), bits, *bits.shape, *options)
+    LIBRARY.call("upcast_product", out, out.stride(0), x, x.stride(0), len(x), bits, *bits.shape, *options)
     return out

@@ -17,7 +17,7 @@ from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_streaming.native import LIBRARY
-from trainboost_streaming.patches.budget import Gauge
+from trainboost_streaming.patches.budget import MemoryMeter
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, StreamedModel, stream_of
 from trainboost_streaming.patches.weights import choose_device, open_weights
 
@@ -61,10 +61,8 @@ class StreamingPlugin(PatchingPlugin):
         options = StreamingOptions.parse(configurations)
         self._limit = None if options.memory_budget == "auto" else parse_size(options.memory_budget)
         self._resident_layers = None if options.resident_layers == "auto" else options.resident_layers
-        self._gauge = Gauge()
-        self._streams: WeakKeyDictionary[StreamedModel, None] = (
-            WeakKeyDictionary()
-        )  # in order; each model holds its own
+        self._meter = MemoryMeter()
+        self._streams: WeakKeyDictionary[StreamedModel, None] = WeakKeyDictionary()  # an ordered weak set
 
     def check_job(
         self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
@@ -80,12 +78,12 @@ class StreamingPlugin(PatchingPlugin):
             )
 
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
-        self._gauge.watch(choose_device(kwargs.pop("device_map", None)))
+        self._meter.watch(choose_device(kwargs.pop("device_map", None)))
         return {**kwargs, "open_weights": partial(open_weights, str(model_path), hub_arguments(kwargs))}
 
     def place(self, model: Any) -> Any:
         loaded = model[0] if isinstance(model, tuple) else model  # it may come with its loading info
-        self._streams[StreamedModel(loaded, self._gauge, self._limit, self._resident_layers)] = None
+        self._streams[StreamedModel(loaded, self._meter, self._limit, self._resident_layers)] = None
         if getattr(loaded, "use_kernels", False):  # they were chosen before the model had its device
             loaded.set_use_kernels(True)
         return model

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.commands import Parser, check_model_path, explaining_load
+from trainboost_kit.host.commands import Parser
 from trainboost_kit.host.files import publish
 from trainboost_kit.host.memory import format_size
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_kit.models.weights_files import DTYPES, INDEX_NAME, Entry, read_entries
 
 PROGRESS_NAME = "trainboost_shards.json"
@@ -34,7 +35,7 @@ def run(argv: list[str]) -> int:
 
 
 def shard(source: Path, entries: Mapping[str, Entry], output: Path) -> tuple[int, int]:
-    """The index comes last, so an unfinished folder doesn't load. Gives the counts of files written and kept."""
+    """The index comes last, so an unfinished folder doesn't load. Returns the counts of files written and kept."""
     progress = _progress(entries)
     _check_output(source, output, progress)
     groups = _by_layer(entries)
@@ -134,7 +135,9 @@ def _contents(group: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    staged = path.with_name(f".{path.name}.partial")  # a fixed name, so that a second try writes over what a kill left
+    staged = path.with_name(
+        f".{path.name}.partial"
+    )  # a fixed name, so that a second try overwrites an interrupted one's
     with staged.open("wb") as file:
         file.writelines(chunks)
     publish(staged, path)

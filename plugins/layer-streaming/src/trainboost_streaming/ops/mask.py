@@ -1,7 +1,7 @@
-"""Eager attention's float mask, held as a byte for each pair of tokens.
+"""Eager attention's float mask, stored as booleans.
 
-Our attention widens a block of it at a time. Some models add to the mask or join it first, and any such op gets the
-whole float mask that stock would have made.
+Our attention converts a block of it at a time. Some models add to the mask or concatenate it first, and any such op
+gets the whole float mask that stock would have made.
 """
 
 from typing import Any, ClassVar, Self
@@ -12,9 +12,9 @@ from torch import Tensor
 from trainboost_kit.compat.torch import disabled_torch_function, make_wrapper_subclass, tree_map_only
 
 
-class NarrowMask(Tensor):
-    widenings: ClassVar[int] = 0
-    """How many masks have been widened whole."""
+class CompactMask(Tensor):
+    conversions: ClassVar[int] = 0
+    """How many masks have been converted to floats whole."""
     held: Tensor
     """True where a query may see a key, or the floats once an op has needed them."""
 
@@ -28,13 +28,13 @@ class NarrowMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def widen(mask: NarrowMask) -> Tensor:
+        def convert(mask: CompactMask) -> Tensor:
             if mask.held.dtype == torch.bool:
                 mask.held = as_floats(mask.held, mask.dtype)
-                cls.widenings += 1
+                cls.conversions += 1
             return mask.held
 
-        args, kwargs = tree_map_only(cls, widen, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, convert, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -1,8 +1,8 @@
 """Brings weights to the device a block at a time, through a few buffers that a thread keeps filled.
 
-A buffer is lent to a callback and never outlives it, so nothing that backward keeps can point into one.
-What is asked for next is taken to be what followed this request last time, in the same phase of a step. That finds
-the order of forward, of recomputation and of backward for any model. A wrong guess costs only the read.
+A buffer is valid only during a callback, so nothing that backward keeps can point into one.
+The reader prefetches whatever followed the current request last time, in the same phase of a step. That finds the
+order of forward, of recomputation and of backward for any model. A wrong prediction costs only the read.
 """
 
 import threading
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from trainboost import PatchRecord
-from trainboost_kit.host.allocator import advise_huge_pages
+from trainboost.allocator import advise_huge_pages
 from trainboost_kit.kernels.ops import is_in_backward
 from trainboost_streaming.ops.stored import StoredBytes
 
@@ -32,26 +32,29 @@ class Request(NamedTuple):
     stop: int
     step: int
 
-    def blocks(self) -> list["_Block"]:
+    def blocks(self) -> list["_ByteRange"]:
         return [
-            _Block(self.stored, at, min(self.step, self.stop - at)) for at in range(self.start, self.stop, self.step)
+            _ByteRange(self.stored, at, min(self.step, self.stop - at))
+            for at in range(self.start, self.stop, self.step)
         ]
 
 
-class _Block(NamedTuple):
+class _ByteRange(NamedTuple):
     stored: StoredBytes
     start: int
     size: int
 
 
-class _Place(NamedTuple):
+class _Access(NamedTuple):
+    """A request, and the phase of a step in which it is made."""
+
     request: Request
     is_in_backward: bool
     records_graph: bool
 
 
 class Buffer:
-    """On a GPU it is a pinned half and a device half, with a side stream between them."""
+    """For a GPU, a side stream copies each block from pinned memory to the device."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.data = self._host = new_bytes(size, device).zero_()  # touched, so that the budget sees it at once
@@ -61,7 +64,7 @@ class Buffer:
             self._stream, self._released = torch.Stream(device), torch.Event(device)
             self.release()
 
-    def fill(self, block: _Block) -> None:
+    def fill(self, block: _ByteRange) -> None:
         block.stored.read_into(block.start, self._host[: block.size])
         if self._stream is not None:
             self._stream.wait_event(self._released)
@@ -70,13 +73,13 @@ class Buffer:
             self._stream.synchronize()
 
     def release(self) -> None:
-        """The work that is queued on the device so far is the last to need these bytes."""
+        """Lets the buffer be refilled once the device has finished the work queued so far."""
         if self._stream is not None:
             self._released.record(torch.accelerator.current_stream(self.data.device))
 
 
 class _Read(NamedTuple):
-    block: _Block
+    block: _ByteRange
     buffer: Buffer
     done: Future[None]
 
@@ -90,14 +93,14 @@ class BlockReader:
         self.make_room: Callable[[int], None] = lambda size: None
         """Called before that many bytes are allocated."""
         self.scratch = new_bytes(2 * self.block_bytes, device).zero_()
-        """Where a block is widened. It belongs to the callback that is running."""
+        """Where a block is upcast. It belongs to the callback that is running."""
         self._buffers = [Buffer(self.block_bytes, device) for _ in range(BUFFERS)]
         # One thread, so that reads into a buffer end in the order in which they were asked for.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainboost-prefetch")
         self._lock = threading.Lock()
         self._reads: deque[_Read] = deque()
-        self._followers: dict[_Place, _Place | None] = {}
-        self._last: _Place | None = None
+        self._successors: dict[_Access, _Access | None] = {}
+        self._last: _Access | None = None
 
     def each_block(self, request: Request, use: Callable[[int, Tensor], None]) -> None:
         """Call `use` with each block's offset in the request, and its bytes."""
@@ -109,23 +112,23 @@ class BlockReader:
                     use(block.start - request.start, resident[block.start : block.start + block.size])
                 return
             self.streamed.calls += 1
-            wanted = [*own, *islice(self._guesses(self._note(request)), BUFFERS)]
-            self._forget_reads_unlike(wanted)
+            wanted = [*own, *islice(self._predicted_blocks(self._record_access(request)), BUFFERS)]
+            self._cancel_mispredicted(wanted)
             for index, block in enumerate(own):
-                self._read_ahead(wanted[index : index + BUFFERS])
+                self._prefetch(wanted[index : index + BUFFERS])
                 read = self._reads[0]
                 try:
                     read.done.result()
                     use(block.start - request.start, read.buffer.data[: block.size])
                 except BaseException:
-                    self._forget_reads_unlike([])  # they may have failed too, and the file may be put right
+                    self._cancel_mispredicted([])  # they may have failed too, and a retry must read afresh
                     raise
                 finally:
                     read.buffer.release()
                 self._reads.popleft()
-            self._read_ahead(wanted[len(own) :])
+            self._prefetch(wanted[len(own) :])
 
-    def keep(self, stored: StoredBytes) -> None:
+    def make_resident(self, stored: StoredBytes) -> None:
         copy = new_bytes(stored.size, self.device)
         if copy.is_cpu:
             stored.read_into(0, copy)
@@ -136,25 +139,25 @@ class BlockReader:
                 )
         stored.resident = copy
 
-    def _note(self, request: Request) -> _Place | None:
-        place = None if request.stored.is_routed else _Place(request, is_in_backward(), torch.is_grad_enabled())
+    def _record_access(self, request: Request) -> _Access | None:
+        access = None if request.stored.is_routed else _Access(request, is_in_backward(), torch.is_grad_enabled())
         if self._last is not None:
-            self._followers[self._last] = place
-        self._last = place
-        return place
+            self._successors[self._last] = access
+        self._last = access
+        return access
 
-    def _guesses(self, place: _Place | None) -> Iterator[_Block]:
+    def _predicted_blocks(self, access: _Access | None) -> Iterator[_ByteRange]:
         for _ in range(BUFFERS):
-            if place is None or (place := self._followers.get(place)) is None:
+            if access is None or (access := self._successors.get(access)) is None:
                 return
-            if place.request.stored.resident is None:
-                yield from place.request.blocks()
+            if access.request.stored.resident is None:
+                yield from access.request.blocks()
 
-    def _forget_reads_unlike(self, wanted: list[_Block]) -> None:
+    def _cancel_mispredicted(self, wanted: list[_ByteRange]) -> None:
         while [read.block for read in self._reads] != wanted[: len(self._reads)]:
             self._reads.pop().done.cancel()
 
-    def _read_ahead(self, wanted: list[_Block]) -> None:
+    def _prefetch(self, wanted: list[_ByteRange]) -> None:
         for block in wanted[len(self._reads) :]:
             buffer = next(each for each in self._buffers if all(each is not read.buffer for read in self._reads))
             self._reads.append(_Read(block, buffer, self._thread.submit(buffer.fill, block)))

@@ -24,7 +24,7 @@ from trainboost_kit.compat.torch import (
 from trainboost_kit.contracts.deferred import DeferredTensor, deferred_tensors
 from trainboost_kit.kernels.ops import IMPLEMENTATIONS
 from trainboost_streaming.ops.product import can_tile, product
-from trainboost_streaming.ops.view import View, joined
+from trainboost_streaming.ops.view import DiskView, joined
 
 aten = torch.ops.aten
 
@@ -34,22 +34,22 @@ _FROZEN = (
 )
 
 
-def _frozen() -> UnsupportedModelError:
+def _frozen_error() -> UnsupportedModelError:
     if deferred_tensors() is None:
         return UnsupportedModelError(_FROZEN)
     return UnsupportedModelError("This model's code changes a weight as it loads, so it can't stream. Load it whole.")
 
 
 class StreamedTensor(DeferredTensor):
-    view_of_disk: View
+    disk_view: DiskView
 
-    def __new__(cls, view: View) -> Self:
+    def __new__(cls, view: DiskView) -> Self:
         layout = view.layout
         with torch.inference_mode(False):  # a view of an ordinary tensor is ordinary in any mode
             tensor: Any = make_wrapper_subclass(
                 cls, layout.shape, layout.stride(), dtype=view.dtype, device=view.reader.device
             )
-        tensor.view_of_disk = view
+        tensor.disk_view = view
         return tensor
 
     __torch_function__ = disabled_torch_function
@@ -60,10 +60,10 @@ class StreamedTensor(DeferredTensor):
         if func is aten.set_.source_Tensor and args[0] is args[1]:
             return args[0]  # parametrisations do this, and PEFT adapts a router with one
         if schema_of(func).is_mutable and any(isinstance(target, cls) for target in (args[0], kwargs.get("out"))):
-            raise _frozen()
+            raise _frozen_error()
         if schema_of(func).name in IMPLEMENTATIONS:  # our own ops are made of PyTorch's
             return IMPLEMENTATIONS[schema_of(func).name](*args)
-        # Composite functions arrive whole when autograd is out of the way.
+        # Without autograd, as in inference mode, composite ops arrive undecomposed.
         if func.namespace == "aten" and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         rule = _RULES.get(func.overloadpacket, _view if func.is_view else None)
@@ -71,21 +71,21 @@ class StreamedTensor(DeferredTensor):
             return result
 
         def read(tensor: StreamedTensor) -> Tensor:
-            tensor.view_of_disk.reader.streamed.fallbacks[f"{func.overloadpacket} read a weight whole"] += 1
-            return tensor.view_of_disk.read()
+            tensor.disk_view.reader.streamed.fallbacks[f"{func.overloadpacket} read a weight whole"] += 1
+            return tensor.disk_view.read()
 
         args, kwargs = tree_map_only(cls, read, (args, kwargs))
         return func(*args, **kwargs)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The values, in memory. But transformers' loader asks only so that they could be saved."""
-        return self if deferred_tensors() is not None else self.view_of_disk.read().contiguous(*args, **kwargs)
+        """Reads the values into memory, except during a load: transformers calls it there without needing them."""
+        return self if deferred_tensors() is not None else self.disk_view.read().contiguous(*args, **kwargs)
 
     def data_ptr(self) -> int:
-        raise _frozen()
+        raise _frozen_error()
 
     def tolist(self) -> Any:
-        return self.view_of_disk.read().tolist()
+        return self.disk_view.read().tolist()
 
     @property
     def data(self) -> Tensor:
@@ -94,31 +94,31 @@ class StreamedTensor(DeferredTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """`Module.to` sets it, to a cast of the same bytes."""
-        if not isinstance(value, StreamedTensor) or value.view_of_disk.stored is not self.view_of_disk.stored:
-            raise _frozen()
+        if not isinstance(value, StreamedTensor) or value.disk_view.stored is not self.disk_view.stored:
+            raise _frozen_error()
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.view_of_disk = value.view_of_disk
+        self.disk_view = value.disk_view
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise _frozen()
+        raise _frozen_error()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """A copy is in memory, so that it can train: PEFT's `modules_to_save` are such copies."""
-        values = self.view_of_disk.read()
+        values = self.disk_view.read()
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _frozen()
+        raise _frozen_error()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StreamedTensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
-# Each rule takes the op and its arguments. It gives None to have the weights read whole.
+# Each rule takes the op and its arguments. It returns None to have the weights read whole.
 
 
 def _view(func: Any, tensor: StreamedTensor, *args: Any, **kwargs: Any) -> Any:
-    view = tensor.view_of_disk
+    view = tensor.disk_view
     if func is aten.as_strided.default or (func is aten.view.dtype and view.casts):
         return None
     layouts = func(view.layout, *args, **kwargs)
@@ -133,7 +133,7 @@ def _cast(
     **others: Any,
 ) -> Tensor | None:
     if device is None or (device.type == tensor.device.type and device.index in (None, tensor.device.index)):
-        return None if dtype in (None, tensor.dtype) else StreamedTensor(tensor.view_of_disk.cast(dtype))
+        return None if dtype in (None, tensor.dtype) else StreamedTensor(tensor.disk_view.cast(dtype))
     if isinstance(tensor, nn.Parameter):
         raise UnsupportedModelError(
             f"The model streams to {tensor.device}, and can't move to {device}. Load it with device_map='{device}'."
@@ -143,12 +143,12 @@ def _cast(
 
 def _mm(func: Any, *args: Any, out: Tensor | None = None, **scales: Any) -> Tensor | None:
     *addend, x, weight = args
-    if scales or not isinstance(weight, StreamedTensor) or x.dtype != weight.dtype or not can_tile(weight.view_of_disk):
+    if scales or not isinstance(weight, StreamedTensor) or x.dtype != weight.dtype or not can_tile(weight.disk_view):
         return None
     if x.shape[1] != len(weight) or any(isinstance(each, StreamedTensor) for each in (x, *addend)):
         return None
     out = args[0] if func.overloadpacket is aten.addmm_ else out
-    return product(x, weight.view_of_disk, addend[0] if addend else None, out)
+    return product(x, weight.disk_view, addend[0] if addend else None, out)
 
 
 def _bmm(func: Any, x: Tensor, weight: Tensor, **others: Any) -> Tensor | None:
@@ -159,15 +159,15 @@ def _bmm(func: Any, x: Tensor, weight: Tensor, **others: Any) -> Tensor | None:
 
 
 def _embedding(func: Any, weight: Tensor, indices: Tensor, *for_backward: Any) -> Tensor | None:
-    return weight.view_of_disk.rows(indices) if isinstance(weight, StreamedTensor) and weight.is_contiguous() else None
+    return weight.disk_view.rows(indices) if isinstance(weight, StreamedTensor) and weight.is_contiguous() else None
 
 
 def _join(func: Any, tensors: Sequence[Any], dim: int = 0, **others: Any) -> Tensor | None:
-    """How a loader puts experts, or a gate and its up projection, together."""
+    """For a loader that stacks experts, or concatenates a gate and its up projection."""
     if others or deferred_tensors() is None or not all(isinstance(each, StreamedTensor) for each in tensors):
         return None
     parts = [each.unsqueeze(dim) if func.overloadpacket is aten.stack else each for each in tensors]
-    view = joined([part.view_of_disk for part in parts], dim % parts[0].ndim)
+    view = joined([part.disk_view for part in parts], dim % parts[0].ndim)
     return None if view is None else StreamedTensor(view)
 
 
@@ -175,7 +175,7 @@ def _equal(func: Any, left: Tensor, right: Tensor) -> bool | None:
     """transformers compares a stored head with the embeddings before it ties them."""
     if left.shape != right.shape or left.ndim != 2:
         return None
-    reader = next(each for each in (left, right) if isinstance(each, StreamedTensor)).view_of_disk.reader
+    reader = next(each for each in (left, right) if isinstance(each, StreamedTensor)).disk_view.reader
     rows = max(1, reader.block_bytes // left[0].nbytes)
     return all(torch.equal(a.clone(), b.clone()) for a, b in zip(left.split(rows), right.split(rows), strict=True))
 

@@ -16,7 +16,7 @@ _MOST_SPANS = 1 << 16
 
 
 @dataclass(frozen=True)
-class View:
+class DiskView:
     reader: BlockReader
     stored: StoredBytes
     layout: Tensor
@@ -36,12 +36,12 @@ class View:
             and dtypes[-2].is_floating_point
             and dtypes[-1] == torch.float32
         ):
-            dtypes.pop()  # that one rounds nothing
+            dtypes.pop()  # a cast from 16 bits to float32 is exact, so it can be skipped
         return replace(self, casts=tuple(dtypes[1:] if dtypes[-1] == dtype else [*dtypes[1:], dtype]))
 
     def read(self) -> Tensor:
         """All the values, in memory of their own."""
-        layout, count = self.layout, self._reach()
+        layout, count = self.layout, self._extent()
         self.reader.make_room(count * self.dtype.itemsize)
         flat = new_bytes(count * self.dtype.itemsize, self.reader.device).view(self.dtype)
         self._each_piece(count, 1, lambda at, values: fill(flat, at, self._rounded(values)))
@@ -83,8 +83,8 @@ class View:
     def _first_byte(self) -> int:
         return int(self.layout.storage_offset()) * self.layout.itemsize
 
-    def _reach(self) -> int:
-        """Elements from the first that it shows to the last."""
+    def _extent(self) -> int:
+        """The number of stored elements from the view's first to its last."""
         steps = zip(self.layout.shape, self.layout.stride(), strict=True)
         return 1 + sum((size - 1) * stride for size, stride in steps) if self.layout.numel() else 0
 
@@ -101,7 +101,7 @@ class View:
         self.reader.each_block(request, lambda at, data: use(at // dtype.itemsize, data.view(dtype)))
 
 
-def joined(views: Sequence[View], dim: int) -> View | None:
+def joined(views: Sequence[DiskView], dim: int) -> DiskView | None:
     """`torch.cat`, if the result is a list of spans. Nothing is read."""
     first = views[0]
     layout = torch.cat([view.layout for view in views], dim).contiguous()

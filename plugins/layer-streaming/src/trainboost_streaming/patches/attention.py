@@ -14,14 +14,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord, TrainboostError
+from trainboost_kit.compat.rebinding import global_used_by
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.contracts.attention import register_wrapper
 from trainboost_kit.host.memory import SCORE_BYTES
 from trainboost_kit.kernels.ops import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.probing import evaluating
-from trainboost_kit.patching.rebinding import global_used_by
-from trainboost_streaming.ops.mask import NarrowMask, as_floats
+from trainboost_streaming.ops.mask import CompactMask, as_floats
 
 _NAMES = {"sdpa": "trainboost_blocks_of_sdpa", "eager": "trainboost_blocks_of_eager"}
 _RECORD = "_trainboost_blocks"
@@ -29,8 +29,8 @@ _PROBED_QUERIES: ContextVar[int] = ContextVar("queries in a block of the compari
 _PROBED_TOKENS = 12
 
 
-class _Reached(Exception):
-    """Ends a forward pass early, with a layer's output."""
+class _EarlyExit(Exception):
+    """Ends a forward pass early. Its argument is a layer's output."""
 
 
 def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
@@ -54,7 +54,7 @@ def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
 
 
 def compare_with_stock(model: PreTrainedModel, backbone: nn.Module, record: PatchRecord) -> None:
-    """Run a few tokens both ways, as far as the first layer of each kind. If they differ, the patch comes off."""
+    """Run a few tokens both ways, as far as the first layer of each kind. If they differ, the patch is removed."""
     config = model.config.get_text_config()
     ours = attention_name(config)
     stock = next((name for name, wrapper in _NAMES.items() if wrapper == ours), None)
@@ -81,18 +81,18 @@ def compare_with_stock(model: PreTrainedModel, backbone: nn.Module, record: Patc
         set_attention_name(config, ours)
         _PROBED_QUERIES.reset(blocks)
         record.calls = calls
-    is_narrow = product_dtype(model.get_input_embeddings().weight).itemsize == 2
-    if not (actual - expected).norm() <= (0.1 if is_narrow else 1e-2 if expected.is_cuda else 1e-3) * expected.norm():
+    is_16_bit = product_dtype(model.get_input_embeddings().weight).itemsize == 2
+    if not (actual - expected).norm() <= (0.1 if is_16_bit else 1e-2 if expected.is_cuda else 1e-3) * expected.norm():
         set_attention_name(config, stock)
         record.patched = []
         record.left[""] = "blocks of queries change its outputs, so the budget counts all its scores"
 
 
 def _output_of(layer: nn.Module, backbone: nn.Module, vocabulary: int, device: torch.device) -> Tensor:
-    """On two rows, one of them padded. Later layers would cost a read of the whole model, and show nothing new."""
+    """That layer's output on two rows, one of them padded. Later layers don't run, so their weights aren't read."""
 
     def stop(layer: nn.Module, args: Any, output: Any) -> None:
-        raise _Reached(output if isinstance(output, Tensor) else output[0])
+        raise _EarlyExit(output if isinstance(output, Tensor) else output[0])
 
     steps = torch.arange(_PROBED_TOKENS, device=device)
     ids = (2 + 7 * torch.stack([steps, steps.flip(0)])) % vocabulary
@@ -100,8 +100,8 @@ def _output_of(layer: nn.Module, backbone: nn.Module, vocabulary: int, device: t
     with layer.register_forward_hook(stop), evaluating(backbone):
         try:  # the class's own forward, so that no hook or patch of the backbone runs
             output = type(backbone).forward(backbone, input_ids=ids, attention_mask=mask, use_cache=False)[0]
-        except _Reached as reached:
-            (output,) = reached.args
+        except _EarlyExit as early_exit:
+            (output,) = early_exit.args
     return output.float()
 
 
@@ -115,7 +115,7 @@ def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask
     if not (holds_scores or _PROBED_QUERIES.get()) and attention_mask is None and kwargs.get("position_bias") is None:
         vars(module)[_RECORD].calls += 1
         return attend(query, key, value, None, **kwargs)
-    # A fused kernel holds no scores, but it widens the mask to floats.
+    # A fused kernel holds no scores, but it converts the mask to floats.
     return _in_blocks(attend, module, query, key, value, attention_mask, query.shape[1] if holds_scores else 1, kwargs)
 
 
@@ -129,13 +129,13 @@ def _has_fused_kernel(query: Tensor, dropout: float | None) -> bool:
 
 def _eager(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
-        if isinstance(attention_mask, NarrowMask) and mask.dtype == torch.bool:
+        if isinstance(attention_mask, CompactMask) and mask.dtype == torch.bool:
             mask = as_floats(mask, attention_mask.dtype)
         elif attention_mask is None:  # eager attention then hides nothing, causal or not
             mask = None
         return _eager_of(module)(module, query, key, value, mask, **kwargs)
 
-    held = attention_mask.held if isinstance(attention_mask, NarrowMask) else attention_mask
+    held = attention_mask.held if isinstance(attention_mask, CompactMask) else attention_mask
     return _in_blocks(attend, module, query, key, value, held, query.shape[1], kwargs)
 
 
@@ -173,7 +173,7 @@ def _in_blocks(
 
 def _eager_mask(*args: Any, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Tensor | None:
     allowed = sdpa_mask(*args, **{**kwargs, "allow_is_causal_skip": False})
-    return None if allowed is None else NarrowMask(allowed, dtype)
+    return None if allowed is None else CompactMask(allowed, dtype)
 
 
 register_wrapper(_NAMES["sdpa"], "sdpa", _sdpa, sdpa_mask)

@@ -10,19 +10,19 @@ import psutil
 import torch
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.allocator import grow_heap, return_freed_memory, trim_heap
+from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
 from trainboost_kit.host.memory import MIB, format_size, free_memory
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
 FIRST_CALL_BYTES = 64 * MIB
-_LEAST_RETURNED = 128 << 10
+_MMAP_THRESHOLD = 128 << 10
 _SHARE_OF_FREE = 0.8
-_JITTER = 16 * MIB  # between two runs of one job, so that the figure in a refusal serves the next run
+_JITTER = 16 * MIB  # how far two runs of one job may differ; added to the figure in a refusal
 
 
-class Gauge:
+class MemoryMeter:
     """Memory in use above the idle process, which is the process as it was when this was made."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Gauge:
 
     def watch(self, device: torch.device) -> None:
         if device.type == "cpu":
-            return_freed_memory(_LEAST_RETURNED)
+            return_freed_memory(_MMAP_THRESHOLD)
         elif device != self.device:  # a second model shares the first one's budget
             self._idle_device = torch.accelerator.memory_allocated(device)
         self.device = device
@@ -53,34 +53,37 @@ class Budget:
     def __init__(
         self,
         limit: int,
-        gauge: Gauge,
+        meter: MemoryMeter,
         reader: BlockReader,
         required: Sequence[StoredBytes],
         optional: Sequence[StoredBytes],
     ) -> None:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
-        self.limit, self._gauge, self._reader = limit, gauge, reader
+        self.limit, self._meter, self._reader = limit, meter, reader
         self._required, self._optional = required, optional
         self._largest_accepted = self._heap_slack = 0
         self._headroom = _JITTER
         self.start_job()
-        for other in gauge.budgets:
-            other._settle(0)
-        gauge.budgets.add(self)
+        for other in meter.budgets:
+            other._choose_resident(0)
+        meter.budgets.add(self)
 
     def start_job(self) -> None:
-        """Forget the calls so far. Otherwise room stays free for the largest, whose backward may be yet to come."""
+        """Forget earlier calls. Until then, room is kept for the largest, since its backward may not have run yet."""
         self._largest_call = self._largest_need = 0
 
-    def plan(self, size: int, description: str, churn: int = 0) -> None:
-        """Get ready for a call that holds up to `size` bytes. In training, it allocates `churn` between products."""
+    def plan(self, size: int, description: str, transient: int = 0) -> None:
+        """Make room for a call that holds up to `size` bytes, or refuse it.
+
+        `transient` is how much a training call allocates and frees between two products.
+        """
         if size <= self._largest_call:
             return
         trim_heap()
         resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
         required = sum(each.size for each in self._required)
         allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
-        need = max(0, self._gauge.used() - resident) + required + size + allowance
+        need = max(0, self._meter.used() - resident) + required + size + allowance
         if need > self.limit and size > self._largest_accepted:
             cure = "lower resident_layers, " if required else ""
             raise ConfigurationError(
@@ -89,34 +92,35 @@ class Budget:
             )
         self._largest_call, self._largest_need = size, max(self._largest_need, need)
         self._largest_accepted = max(self._largest_accepted, size)
-        self._reader.make_room = self._make_room  # not before, so that a first refusal names the least for the job
+        self._reader.make_room = self._make_room  # only now, so that a first refusal gives the whole job's need
         spare = self.limit - self._largest_need
         # A CPU's training step gains more from reusing its activations' pages than from resident weights.
-        if 0 < churn <= spare and self._gauge.device.type == "cpu" and not self._heap_slack:
+        if 0 < transient <= spare and self._meter.device.type == "cpu" and not self._heap_slack:
             slack = min(spare, size)
             self._heap_slack = slack if grow_heap(2 * slack) else 0  # about half of it will be in use
-        self._headroom = max(self._headroom, churn if self._heap_slack else 0)
+        self._headroom = max(self._headroom, transient if self._heap_slack else 0)
         # What is spare in this call, another model's call may need.
-        self._settle(spare - self._heap_slack if len(self._gauge.budgets) == 1 else 0)
+        self._choose_resident(spare - self._heap_slack if len(self._meter.budgets) == 1 else 0)
 
     def _make_room(self, size: int) -> None:
-        """The safety net under the estimate, and under whatever else the process allocates."""
-        if self._gauge.used() + size + self._headroom <= self.limit:
+        """Evict resident weights until `size` more bytes fit, in case the process has outgrown the estimate."""
+        if self._meter.used() + size + self._headroom <= self.limit:
             return
         trim_heap()
-        if self._gauge.used() + size + _JITTER <= self.limit:
+        if self._meter.used() + size + _JITTER <= self.limit:
             return
         for stored in reversed(self._optional):
-            if stored.resident is not None and self._gauge.used() + size + FIRST_CALL_BYTES > self.limit:
+            if stored.resident is not None and self._meter.used() + size + FIRST_CALL_BYTES > self.limit:
                 stored.resident = None
                 self._largest_need += stored.size
-        if (need := self._gauge.used() + size) > self.limit:
+        if (need := self._meter.used() + size) > self.limit:
             raise ConfigurationError(
                 f"The process needs {format_size(need)} or more, which is over its memory_budget of "
                 f"{format_size(self.limit)}. Raise the budget, or use fewer or shorter rows."
             )
 
-    def _settle(self, spare: int) -> None:
+    def _choose_resident(self, spare: int) -> None:
+        """Load the required weights and as many optional ones as fit in `spare` bytes, and evict the others."""
         chosen = list(self._required)
         for stored in self._optional:
             if stored.size <= spare:
@@ -126,4 +130,4 @@ class Budget:
                 stored.resident = None
         for stored in chosen:
             if stored.resident is None:
-                self._reader.keep(stored)
+                self._reader.make_resident(stored)

@@ -7,14 +7,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainboost_kit.contracts.head import fused_head
-from trainboost_kit.models.footprint import Call, Head
+from trainboost_kit.models.call_bound import CallShape
+from trainboost_kit.models.footprint import Head
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
 def describe_forward(
     model: PreTrainedModel, request: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Call | None:
+) -> CallShape | None:
     """`args` and `kwargs` are the backbone's, and `request` the keywords of the model's call around it."""
     inputs = _inputs(args, kwargs)
     if inputs is None:
@@ -24,7 +25,7 @@ def describe_forward(
     config = model.config.get_text_config()
     caches = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
     kept = request.get("logits_to_keep", 0)
-    return Call(
+    return CallShape(
         rows,
         length,
         cached=int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0,
@@ -35,7 +36,7 @@ def describe_forward(
     )
 
 
-def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallShape | None:
     """The whole of a `generate` call, to its last token."""
     inputs = _inputs(args, kwargs)
     if inputs is None:
@@ -50,8 +51,8 @@ def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Map
     new = setting("max_new_tokens") or (setting("max_length") or length + _DEFAULT_NEW_TOKENS) - length
     total = length + max(new, 0)
     if setting("use_cache") is False:
-        return Call(rows, total)
-    return Call(rows, min(length, setting("prefill_chunk_size") or length), caching=total)
+        return CallShape(rows, total)
+    return CallShape(rows, min(length, setting("prefill_chunk_size") or length), caching=total)
 
 
 def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from trainboost import PatchRecord
-from trainboost_kit.compat.transformers import apply_gate, set_experts_name
-from trainboost_kit.contracts.each_expert import add_small_terms, run_each
-from trainboost_kit.contracts.experts import PackedExperts, accept_factors, find_experts, is_gated, take_factors
+from trainboost_kit.compat.transformers import set_experts_name
+from trainboost_kit.contracts.each_expert import run_gated
+from trainboost_kit.contracts.expert_lora import accept_factors
+from trainboost_kit.contracts.experts import PackedExperts, find_experts, is_gated
 from trainboost_kit.contracts.head import Model
 from trainboost_streaming.patches.weights import streamed_bytes
 
@@ -24,7 +25,7 @@ def patch_experts(model: Model, record: PatchRecord, adapters: PatchRecord) -> N
             stored.is_routed = True
         record.patched.append(name)
         experts.register_forward_pre_hook(partial(_count_call, record))
-        if isinstance(experts, PackedExperts):  # they run one at a time as it is
+        if isinstance(experts, PackedExperts):  # they already run one at a time
             continue
         experts.config = copy.copy(experts.config)
         set_experts_name(experts.config, NAME if is_gated(experts) else "eager")
@@ -47,15 +48,10 @@ def _dense_weight(experts: Any, name: str, expert: int, dtype: torch.dtype) -> T
 
 
 def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    factors = take_factors(experts)
+    def matmul(name: str, expert: int, x: Tensor) -> Tensor:
+        return x @ _weight(experts, name, expert).t()
 
-    def project(name: str, expert: int, x: Tensor) -> Tensor:
-        return add_small_terms(experts, factors, name, expert, x, x @ _weight(experts, name, expert).t())
-
-    def run(expert: int, x: Tensor) -> Tensor:
-        return project("down_proj", expert, apply_gate(experts, project("gate_up_proj", expert, x)))
-
-    return run_each(run, hidden_states, *routing, **named)
+    return run_gated(experts, matmul, hidden_states, *routing, **named)
 
 
 ExpertsInterface.register(NAME, _forward)

@@ -14,15 +14,16 @@ from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.recomputation import stated_budget
-from trainboost_kit.models.footprint import Call, Footprint
+from trainboost_kit.models.call_bound import CallBound, CallShape
+from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.structure import decoder_layers
-from trainboost_streaming.ops.mask import NarrowMask
-from trainboost_streaming.ops.product import NARROW_PRODUCT
+from trainboost_streaming.ops.mask import CompactMask
+from trainboost_streaming.ops.product import UPCAST_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import calls
 from trainboost_streaming.patches.attention import compare_with_stock, patch_attention
-from trainboost_streaming.patches.budget import Budget, Gauge
+from trainboost_streaming.patches.budget import Budget, MemoryMeter
 from trainboost_streaming.patches.experts import patch_experts
 from trainboost_streaming.patches.weights import place_weights, read_adapted_embeddings, streamed_bytes
 
@@ -36,27 +37,28 @@ _STREAM = "_trainboost_stream"
 
 
 class StreamedModel:
-    def __init__(self, model: PreTrainedModel, gauge: Gauge, limit: int | None, resident_layers: int | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, meter: MemoryMeter, limit: int | None, resident_layers: int | None
+    ) -> None:
         self._model = model
         layers = decoder_layers(model)
         self._layers = list(layers.values())
-        # Whatever calls the layers.
+        # The module that calls the layers.
         self._backbone = backbone = model.get_submodule(".".join(next(iter(layers)).split(".")[:-2]))
         self._is_compared = False
         if resident_layers is not None and resident_layers > len(self._layers):
             raise ConfigurationError(f"resident_layers is {resident_layers}, but the model has {len(self._layers)}.")
-        self._reader = place_weights(model, gauge.device)
+        self._reader = place_weights(model, meter.device)
         self._names = {
-            each.view_of_disk.stored: name
-            for name, each in model.named_parameters()
-            if isinstance(each, StreamedTensor)
+            each.disk_view.stored: name for name, each in model.named_parameters() if isinstance(each, StreamedTensor)
         }
-        self._records = [PatchRecord(name) for name in ("bounded_attention", "routed_experts", "expert_lora")]
-        patch_attention(model, self._records[0])
-        patch_experts(model, *self._records[1:])
-        self._footprint = Footprint(model, holds_scores=bool(self._records[0].left))
+        self._attention, experts, lora = map(PatchRecord, ("bounded_attention", "routed_experts", "expert_lora"))
+        self._records = self._attention, experts, lora
+        patch_attention(model, self._attention)
+        patch_experts(model, experts, lora)
+        self._estimate = CallBound(Footprint(model), holds_scores=bool(self._attention.left))
         self._resident_layers = resident_layers
-        self._budget = Budget(limit or gauge.automatic_limit(), gauge, self._reader, *self._weights_by_priority())
+        self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, *self._weights_by_priority())
         self._request: dict[str, Any] = {}
         self._is_generating = False
         self._optimizer: torch.optim.Optimizer | None = None
@@ -77,11 +79,11 @@ class StreamedModel:
         streamed, resident = self._reader.streamed, self._reader.resident
         streamed.patched = [name for stored, name in self._names.items() if stored.resident is None]
         resident.patched = [name for stored, name in self._names.items() if stored.resident is not None]
-        streamed.backend = resident.backend = NARROW_PRODUCT.last_backend
+        streamed.backend = resident.backend = UPCAST_PRODUCT.last_backend
         return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
 
     def _weights_by_priority(self) -> tuple[list[StoredBytes], list[StoredBytes]]:
-        """Weights that must be resident, and those that may: first what every token reads whole."""
+        """Weights that must be resident, and those that may be. Experts come last, since a token reads only some."""
         layers = [streamed_bytes(layer) for layer in self._layers]
         if self._resident_layers is not None:
             return list(dict.fromkeys(each for layer in layers[: self._resident_layers] for each in layer)), []
@@ -112,16 +114,16 @@ class StreamedModel:
         """Before the first call runs, attention is compared with stock. If it must stay stock, it needs more room."""
         plan()
         if not self._is_compared:
-            self._is_compared, record = True, self._records[0]
-            reads, widenings = (self._reader.streamed, self._reader.resident), NarrowMask.widenings
+            self._is_compared, record = True, self._attention
+            reads, conversions = (self._reader.streamed, self._reader.resident), CompactMask.conversions
             counts = [each.calls for each in reads]
             compare_with_stock(self._model, self._backbone, record)
             reads[0].calls, reads[1].calls = counts
-            self._footprint.holds_scores = bool(record.left)
-            self._footprint.has_float_masks = NarrowMask.widenings > widenings
+            self._estimate.holds_scores = bool(record.left)
+            self._estimate.has_float_masks = CompactMask.conversions > conversions
             plan()
 
-    def _plan_training(self, call: Call, trainable: list[Tensor]) -> None:
+    def _plan_training(self, call: CallShape, trainable: list[Tensor]) -> None:
         read_adapted_embeddings(self._model)
         recomputes = self._model.training and self._model.supports_gradient_checkpointing
         if recomputes and not all(getattr(layer, "gradient_checkpointing", False) for layer in self._layers):
@@ -134,15 +136,16 @@ class StreamedModel:
         if budget := stated_budget(self._model):
             size = min(size, budget + self._bound(replace(call, rows=1, length=1, scored=1)))
         gradients = sum(each.nbytes for each in trainable if each.grad is None)
-        # Adam's two moments. They arrive at the first update, when the activations are gone.
+        # Adam's two moments. They are allocated at the first update, when the activations are gone.
         if self._optimizer is None:
             size = max(size, 3 * weights)
         elif not self._optimizer.state and not _is_stateless(self._optimizer):
             size += 2 * weights
-        self._budget.plan(size + gradients, str(call), self._footprint.churn(call, self._model.dtype.itemsize))
+        transient = self._estimate.allocated_between_products(call, self._model.dtype.itemsize)
+        self._budget.plan(size + gradients, str(call), transient)
 
-    def _bound(self, call: Call) -> int:
-        return self._footprint.bound(call, self._model.dtype.itemsize, getattr(self._model, "is_quantized", False))
+    def _bound(self, call: CallShape) -> int:
+        return self._estimate.bound(call, self._model.dtype.itemsize, getattr(self._model, "is_quantized", False))
 
     def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_generating or (call := calls.describe_generation(self._model, args, kwargs)) is None:

@@ -15,7 +15,7 @@ from trainboost_kit.models.weights_files import DTYPES, read_entries
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
-from trainboost_streaming.ops.view import View
+from trainboost_streaming.ops.view import DiskView
 
 _MOST_COEFFICIENTS = 16  # along either side
 
@@ -27,7 +27,7 @@ def open_weights(name: str, hub: Mapping[str, Any], filename: str | None) -> dic
         for key, entry in entries.items()
     }
     reader = _reader_for(list(layouts.values()), torch.device("cpu"))
-    views = {key: View(reader, StoredBytes([entries[key].span]), layouts[key]) for key in entries}
+    views = {key: DiskView(reader, StoredBytes([entries[key].span]), layouts[key]) for key in entries}
     # transformers writes to some biases as it loads a model, and they stay in memory anyway.
     biases = {key for key, layout in layouts.items() if layout.ndim == 1 and key.endswith(("bias", "biases"))}
     return {key: view.read() if key in biases else StreamedTensor(view) for key, view in views.items()}
@@ -48,7 +48,7 @@ def choose_device(device_map: Any) -> torch.device:
 
 def place_weights(model: nn.Module, device: torch.device) -> BlockReader:
     """Freeze every weight. Matrices and packed tensors stream to `device`; the small rest is read, and moves there."""
-    views = [each.view_of_disk for each in model.parameters() if isinstance(each, StreamedTensor)]
+    views = [each.disk_view for each in model.parameters() if isinstance(each, StreamedTensor)]
     reader = views[0].reader if device.type == "cpu" else _reader_for([view.layout for view in views], device)
     left = {}
     placed: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
@@ -60,46 +60,46 @@ def place_weights(model: nn.Module, device: torch.device) -> BlockReader:
                 continue
             if weight not in placed:
                 if isinstance(weight, StreamedTensor) and not _is_small(module, name, weight):
-                    values: Tensor = StreamedTensor(replace(weight.view_of_disk, reader=reader))
+                    values: Tensor = StreamedTensor(replace(weight.disk_view, reader=reader))
                 else:
                     values = _in_memory(weight).detach().to(device)
                     if weight.ndim > 1 and not _is_small(module, name, weight):
                         left[f"{prefix}.{name}"] = "its loader computes it, so it stays in memory"
                 placed[weight] = nn.Parameter(values, requires_grad=False)
             module._parameters[name] = placed[weight]
-    for end in _ends(model):
-        end.register_load_state_dict_pre_hook(lambda *args: _before_loading_into(model, *args))
+    for layer in _embeddings_and_head(model):
+        layer.register_load_state_dict_pre_hook(lambda *args: _before_loading_into(model, *args))
     reader.streamed = PatchRecord(reader.streamed.name, left=left)  # the load's own reads don't count
     return reader
 
 
 def read_adapted_embeddings(model: Model) -> None:
     """PEFT saves the embeddings and the head beside any adapter on them, so they must be in memory."""
-    for end in _ends(model):
-        if {"base_layer", "token_adapter"} & end._modules.keys():
-            _read_for_good(model, end)
+    for layer in _embeddings_and_head(model):
+        if {"base_layer", "token_adapter"} & layer._modules.keys():
+            _keep_in_memory(model, layer)
 
 
 def _before_loading_into(
-    model: PreTrainedModel, end: nn.Module, state: Mapping[str, Tensor], prefix: str, *unused: Any
+    model: PreTrainedModel, layer: nn.Module, state: Mapping[str, Tensor], prefix: str, *unused: Any
 ) -> None:
     if f"{prefix}weight" in state:  # such an adapter is being opened
-        _read_for_good(model, end)
+        _keep_in_memory(model, layer)
 
 
-def _read_for_good(model: nn.Module, part: nn.Module) -> None:
+def _keep_in_memory(model: nn.Module, part: nn.Module) -> None:
     for weight in [each for each in part.parameters() if isinstance(each, StreamedTensor)]:
         values = nn.Parameter(_in_memory(weight), requires_grad=False)
         for module in model.modules():
             module._parameters.update({name: values for name, each in module._parameters.items() if each is weight})
 
 
-def _ends(model: PreTrainedModel) -> list[nn.Module]:
-    return [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+def _embeddings_and_head(model: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
 def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
-    found = (each.view_of_disk.stored for each in module.parameters() if isinstance(each, StreamedTensor))
+    found = (each.disk_view.stored for each in module.parameters() if isinstance(each, StreamedTensor))
     return list(dict.fromkeys(found))
 
 
@@ -110,7 +110,7 @@ def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
-    return tensor.view_of_disk.read() if isinstance(tensor, StreamedTensor) else tensor
+    return tensor.disk_view.read() if isinstance(tensor, StreamedTensor) else tensor
 
 
 def _reader_for(layouts: list[Tensor], device: torch.device) -> BlockReader:
