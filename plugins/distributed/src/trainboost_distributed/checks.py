@@ -1,4 +1,4 @@
-"""Refuses what a layout can't do. Nothing here needs weights."""
+"""Refuses models and arguments that a layout can't serve, before any weights load."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 from trainboost import ConfigurationError
 from trainboost_distributed.layout import ParallelLayout
 from trainboost_distributed.patches.blocks import find_blocks
-from trainboost_distributed.patches.experts import find_sets
+from trainboost_distributed.patches.experts import find_expert_modules
 from trainboost_distributed.patches.pipeline import BALANCING_LOSS
 from trainboost_distributed.patches.shards import full_precision_modules
-from trainboost_distributed.patches.stage import sequence_of
+from trainboost_distributed.patches.stage import pipeline_modules
 from trainboost_distributed.ranks import count_ranks
 from trainboost_kit.contracts.trainers import trl_method
 from trainboost_kit.models.classifiers import is_classifier
@@ -30,9 +30,9 @@ def check_model(layout: ParallelLayout, model: PreTrainedModel) -> None:
     if layout.tp_degree > 1:
         find_blocks(model, layout.tp_degree)
     if layout.stages > 1:
-        sequence_of(model, layout.stages)
+        pipeline_modules(model, layout.stages)
     if layout.ep_degree > 1:
-        find_sets(model, layout.ep_degree)
+        find_expert_modules(model, layout.ep_degree)
     if layout.fsdp:
         full_precision_modules(model, layout.fsdp)
 
@@ -61,20 +61,21 @@ def check_arguments(
     if args.save_on_each_node:
         raise ConfigurationError("Each rank writes its part of a checkpoint to one folder. Unset save_on_each_node.")
     if layout.splits and (trl_method(args) not in (None, "sft") or is_classifier(config)):
-        raise ConfigurationError(SPLITS_ONLY_SUPERVISED.format(key=layout.cut_by))
-    if key := layout.cut_by:
-        for name, is_used in _obstacles(layout, args, peft_config).items():
+        raise ConfigurationError(SPLITS_ONLY_SUPERVISED.format(key=layout.sharded_by))
+    if key := layout.sharded_by:
+        for name, is_used in _unsupported(layout, args, peft_config).items():
             if is_used:
                 raise ConfigurationError(f"'{key}' doesn't work with {name}. Drop that, or use 'ddp' alone.")
     if layout.stages > 1:
         _check_pipeline(config.get_text_config(), args)
 
 
-def _obstacles(layout: ParallelLayout, args: TrainingArguments, peft_config: "PeftConfig | None") -> dict[str, Any]:
+def _unsupported(layout: ParallelLayout, args: TrainingArguments, peft_config: "PeftConfig | None") -> dict[str, Any]:
+    """The features that a sharded model rules out, each with whether this job uses it."""
     optimizer = getattr(args.optim, "value", args.optim)
-    start = getattr(peft_config, "init_lora_weights", True)
+    init = getattr(peft_config, "init_lora_weights", True)
     return {
-        f"optim={optimizer}, since only {', '.join(_ELEMENTWISE_OPTIMIZERS)} treat a tensor's parts alike": (
+        f"optim={optimizer}, since only {', '.join(_ELEMENTWISE_OPTIMIZERS)} work on sharded tensors": (
             optimizer not in _ELEMENTWISE_OPTIMIZERS
         ),
         "adapters other than LoRA": peft_config is not None and peft_config.peft_type != "LORA",
@@ -82,7 +83,7 @@ def _obstacles(layout: ParallelLayout, args: TrainingArguments, peft_config: "Pe
             getattr(peft_config, "trainable_token_indices", None) and (layout.tp_degree > 1 or layout.stages > 1)
         ),
         "use_dora": getattr(peft_config, "use_dora", False),
-        f"init_lora_weights={start}": start not in (True, False, "gaussian"),
+        f"init_lora_weights={init}": init not in (True, False, "gaussian"),
         "load_best_model_at_end under save_only_model": args.load_best_model_at_end and args.save_only_model,
         "fp16, whose loss scale would differ from rank to rank (bf16 works)": args.fp16 and layout.splits,
         **{
@@ -108,13 +109,13 @@ def _check_pipeline(config: PreTrainedConfig, args: TrainingArguments) -> None:
     weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight
     if getattr(config, "output_router_logits", False) or (hasattr(config, "output_router_logits") and weight):
         raise ConfigurationError(BALANCING_LOSS)
-    obstacles = {
+    unsupported = {
         "loss_type=dft": getattr(args, "loss_type", None) == "dft",
         "label_smoothing_factor": args.label_smoothing_factor,
         "average_tokens_across_devices=False": not args.average_tokens_across_devices,
         "use_reentrant": (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),
         "activation_offloading": getattr(args, "activation_offloading", False),
     }
-    for name, is_used in obstacles.items():
+    for name, is_used in unsupported.items():
         if is_used:
             raise ConfigurationError(f"'pipeline_parallel' doesn't work with {name}. Drop that, or use 'fsdp'.")

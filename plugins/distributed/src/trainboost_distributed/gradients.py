@@ -1,4 +1,4 @@
-"""What is left to do between backward and the optimizer: sums that DDP and FSDP don't make, and the global norm."""
+"""Between backward and the optimizer: the all-reduces that DDP and FSDP don't make, and clipping by the global norm."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,14 +17,17 @@ from trainboost_kit.compat.trainer import leave_norm_to_accelerator
 
 
 def clip_globally(trainer: Trainer, specs: ShardSpecs, options: DdpOptions) -> None:
-    """The trainer asks its accelerator for the norm once a step, even with clipping off. That would see one rank's."""
+    """Replaces `accelerator.clip_grad_norm_`, which would see only this rank's shards.
+
+    The trainer calls it once a step, even with clipping off, so the remaining all-reduces happen there too.
+    """
     accelerator = trainer.accelerator
 
     def clip_grad_norm_(parameters: Any, max_norm: float) -> Tensor:
         accelerator.unscale_gradients()
         _finish_reductions(specs, options)
         gradients = {spec: local(spec.parameter.grad) for spec in specs if spec.parameter.grad is not None}
-        counted = [each for spec, each in gradients.items() if dist.get_rank() in spec.holders.values()]
+        counted = [each for spec, each in gradients.items() if dist.get_rank() in spec.owners.values()]
         square = torch.nn.utils.get_total_norm(counted).to(specs.device, torch.float32).square()
         dist.all_reduce(square)
         norm = square.sqrt()
@@ -38,17 +41,17 @@ def clip_globally(trainer: Trainer, specs: ShardSpecs, options: DdpOptions) -> N
 
 
 def _finish_reductions(specs: ShardSpecs, options: DdpOptions) -> None:
-    """Reductions are taken in one order on all ranks, that of their first parameters."""
-    waiting: dict[tuple[int, Group, int, torch.dtype], list[Tensor]] = defaultdict(list)
+    """All ranks reduce in the same order: that of each bucket's first parameter."""
+    pending: dict[tuple[int, Group, int, torch.dtype], list[Tensor]] = defaultdict(list)
     for spec in specs:
-        for turn, (group, divisor) in enumerate(spec.reductions if spec.is_trained and spec.cut else ()):
+        for turn, (group, divisor) in enumerate(spec.reductions if spec.is_trained and spec.compute_box else ()):
             if spec.parameter.grad is None:
                 spec.parameter.grad = torch.zeros_like(spec.parameter)
-            waiting[turn, group, divisor, spec.dtype].append(local(spec.parameter.grad))
-    for (_, group, divisor, dtype), gradients in waiting.items():
-        narrow = as_dtype(options.reduce_dtype) if divisor > 1 else None
+            pending[turn, group, divisor, spec.dtype].append(local(spec.parameter.grad))
+    for (_, group, divisor, dtype), gradients in pending.items():
+        reduce_dtype = as_dtype(options.reduce_dtype) if divisor > 1 else None
         for bucket in _buckets(gradients, options.bucket_cap_mb * 2**20):
-            flat = torch.cat([each.flatten() for each in bucket]).div_(divisor).to(specs.device, narrow or dtype)
+            flat = torch.cat([each.flatten() for each in bucket]).div_(divisor).to(specs.device, reduce_dtype or dtype)
             dist.all_reduce(flat, group=group)
             for each, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
                 each.copy_(total.view(each.shape))

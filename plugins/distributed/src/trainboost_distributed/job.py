@@ -13,10 +13,9 @@ from trainboost_distributed.layout import ParallelLayout
 from trainboost_distributed.parallelize import parallelize
 from trainboost_distributed.saving.checkpoints import Checkpoints
 from trainboost_distributed.shard_specs import shard_specs_of
-from trainboost_kit.contracts.deferred import take_config
 from trainboost_kit.contracts.head import Model, causal_lm, trainer_forward
 from trainboost_kit.models.files import quantization_of
-from trainboost_kit.models.loading import skeleton
+from trainboost_kit.models.loading import skeleton, take_config
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -36,8 +35,8 @@ class DistributedJob(TrainerCallback):
 
     @property
     def _is_optional(self) -> bool:
-        """Whether the trainer alone would do all that the sections ask."""
-        return not self.layout.cut_by and not (self.layout.ddp and self.layout.ddp.model_fields_set)
+        """Whether the sections ask only for plain DDP, which the trainer does by itself."""
+        return not self.layout.sharded_by and not (self.layout.ddp and self.layout.ddp.model_fields_set)
 
     def loader_arguments(self, model_path: str, arguments: dict[str, Any]) -> dict[str, Any]:
         config = take_config(model_path, dict(arguments))
@@ -46,7 +45,7 @@ class DistributedJob(TrainerCallback):
             return {**arguments, "device_map": {"": "cpu"}}  # packed; each layer goes to the device as it is sharded
         model = skeleton(config, arguments.get("trust_remote_code"), arguments.get("as_saved", False))
         checks.check_model(self.layout, model)
-        self._loads_sharded = bool(self.layout.cut_by) and ranks.count_ranks() > 1
+        self._loads_sharded = bool(self.layout.sharded_by) and ranks.count_ranks() > 1
         if not self._loads_sharded:
             return arguments
         ranks.join()
@@ -111,15 +110,15 @@ class DistributedJob(TrainerCallback):
             raise ConfigurationError("This model is laid out for a trainer already. Load it again for another.")
         self.check_job(model.config, trainer.args, getattr(model, "active_peft_config", None))
         self.check_model(model)
-        if self.layout.cut_by and trainer.optimizer is not None:
+        if self.layout.sharded_by and trainer.optimizer is not None:
             raise ConfigurationError(
-                f"'{self.layout.cut_by}' replaces the parameters, so the trainer must make the optimizer itself. "
+                f"'{self.layout.sharded_by}' replaces the parameters, so the trainer must make the optimizer itself. "
                 "Pass optimizer_cls_and_kwargs in place of optimizers."
             )
         is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
         if self.layout.splits and trainer_forward(causal_lm(model)) and not is_sft:
             raise ConfigurationError(
-                f"'{self.layout.cut_by}' serves Trainer and SFTTrainer, not {type(trainer).__name__}. Use 'fsdp'."
+                f"'{self.layout.sharded_by}' serves Trainer and SFTTrainer, not {type(trainer).__name__}. Use 'fsdp'."
             )
 
     def _refuse_split_quantization(self) -> None:

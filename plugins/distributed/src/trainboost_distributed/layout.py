@@ -29,14 +29,14 @@ class DdpOptions(Options):
     bucket_cap_mb: PositiveFloat = 25
     """MiB of gradients in one all-reduce."""
     reduce_dtype: FloatName | None = None
-    """The dtype in which gradients travel. By default, their own."""
+    """The dtype in which gradients are reduced. By default, their own."""
 
 
 class FsdpOptions(Options):
     param_dtype: ComputeName | None = None
     """The dtype of forward and backward. Shards and the optimizer keep the dtype that the model was loaded in."""
     reduce_dtype: FloatName | None = None
-    """The dtype in which gradients travel. By default, their own."""
+    """The dtype in which gradients are reduced. By default, their own."""
     buffer_dtype: ComputeName | None = None
     """The dtype of float buffers, apart from rotary frequencies."""
     full_precision_modules: list[str] = []  # noqa: RUF012
@@ -49,19 +49,19 @@ class FsdpOptions(Options):
 
 class TensorParallelOptions(Options):
     degree: PositiveInt = 2
-    """Ranks that share each attention, MLP and vocabulary."""
+    """How many ranks each attention, MLP and vocabulary is split among."""
 
 
 class PipelineParallelOptions(Options):
     stages: PositiveInt = 2
-    """Ranks that share the layers out."""
+    """How many ranks the layers are split among."""
     microbatches: PositiveInt | Literal["auto"] = "auto"
     """How many parts the stages' batches are cut into, if they have the rows. By default, four for each stage."""
 
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """Ranks that these degrees leave over are data-parallel: sharded under `fsdp`, and replicated otherwise."""
+    """The ranks beyond these degrees are data-parallel: sharded under `fsdp`, and replicated otherwise."""
 
     ddp: DdpOptions | None = None
     fsdp: FsdpOptions | None = None
@@ -84,8 +84,8 @@ class ParallelLayout:
         return {key: degree for key, degree in degrees.items() if degree > 1}
 
     @property
-    def cut_by(self) -> str | None:
-        """A key under which no rank holds the whole model, if there is one."""
+    def sharded_by(self) -> str | None:
+        """The first key that shards the model, or None if every rank holds all of it."""
         return next(iter(self.splits), "fsdp" if self.fsdp else None)
 
     def __post_init__(self) -> None:

@@ -34,9 +34,9 @@ class _ByRows(_Whole):
     def shard_param(self, module: Any, param: str, mesh: DeviceMesh, **kwargs: Any) -> None:
         empty = module._parameters[param]
         rows = len(empty)
-        # As many parts as can be had, with none of them empty.
-        ways = max(n for n in range(1, mesh.size() + 1) if mesh.size() % n == 0 and (n - 1) * -(-rows // n) < rows)
-        parts = distribute_tensor(empty, _mesh(mesh, ways), [Replicate(), Shard(0)], src_data_rank=None)
+        # The largest number of shards that divides the ranks and leaves no shard empty.
+        shards = max(n for n in range(1, mesh.size() + 1) if mesh.size() % n == 0 and (n - 1) * -(-rows // n) < rows)
+        parts = distribute_tensor(empty, _mesh(mesh, shards), [Replicate(), Shard(0)], src_data_rank=None)
         module._parameters[param] = nn.Parameter(parts, empty.requires_grad)
 
 
@@ -45,13 +45,13 @@ ParallelInterface.register(_BY_ROWS, _ByRows())
 
 
 @cache
-def _mesh(world: DeviceMesh, ways: int) -> DeviceMesh:
-    return init_device_mesh(world.device_type, (world.size() // ways, ways), mesh_dim_names=("copies", "rows"))
+def _mesh(world: DeviceMesh, shards: int) -> DeviceMesh:
+    return init_device_mesh(world.device_type, (world.size() // shards, shards), mesh_dim_names=("copies", "rows"))
 
 
 def sharded_load_arguments(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
     """What `from_pretrained` needs to shard the weights of this skeleton as it reads them."""
-    # Joining a rank's rows of several stored matrices doesn't give its rows of the joined one. Stacking experts does.
+    # Matrices that the loader concatenates stay whole, since their shards wouldn't line up. Stacked experts' do.
     converters = (each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter))
     joined = [pattern for each in converters for pattern in each.target_patterns]
     inside = {id(parameter) for layer in repeated_layers(model) for parameter in layer.parameters()}

@@ -12,7 +12,7 @@ from trainboost_distributed.gradients import clip_globally
 from trainboost_distributed.layout import DdpOptions, ParallelLayout
 from trainboost_distributed.patches.blocks import find_blocks, split_block
 from trainboost_distributed.patches.calls import intercept
-from trainboost_distributed.patches.experts import find_sets, split_set
+from trainboost_distributed.patches.experts import find_expert_modules, split_experts
 from trainboost_distributed.patches.pipeline import Pipeline
 from trainboost_distributed.patches.replicas import replicate
 from trainboost_distributed.patches.shards import Sharder, redirect_to_root
@@ -22,7 +22,7 @@ from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.structure import repeated_layers
-from trainboost_kit.patching.stock_loss import trust_stock_loss
+from trainboost_kit.outputs.stock_loss import trust_stock_loss
 
 Records = Mapping[str, PatchRecord]
 
@@ -30,30 +30,30 @@ Records = Mapping[str, PatchRecord]
 def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> ShardSpecs:
     model, device, ddp = causal_lm(trainer.model), trainer.args.device, layout.ddp or DdpOptions()
     groups, specs = Groups(layout, trainer.args.ddp_timeout), ShardSpecs(trainer.model, device)
-    experts = find_sets(model, layout.ep_degree) if layout.ep_degree > 1 else {}
-    if layout.cut_by:
+    experts = find_expert_modules(model, layout.ep_degree) if layout.ep_degree > 1 else {}
+    if layout.sharded_by:
         _broadcast_new_weights(specs)
-        _share_layers(model, specs, layout, groups, records)
+        _split_layers(model, specs, layout, groups, records)
         for name, each in experts.items():
-            split_set(each, specs, groups.experts, records["dispatch"])
+            split_experts(each, specs, groups.experts, records["dispatch"])
             records["dispatch"].patched.append(name)
         sharder = Sharder(model, specs, groups, layout.fsdp, experts.values()) if layout.fsdp else None
         _install(model, specs, sharder, records)
         clip_globally(trainer, specs, ddp)
         redirect_to_root(trainer)
         trust_stock_loss(trainer)
-    specs.find_holders()
+    specs.find_owners()
 
-    # Autocast, and the mark that keeps the trainer from wrapping the model in a DDP of its own.
-    prepared = trainer.accelerator.prepare_model(trainer.model, not layout.cut_by, evaluation_mode=True)
+    # This adds autocast, and marks the model so that the trainer doesn't wrap it in a DDP of its own.
+    prepared = trainer.accelerator.prepare_model(trainer.model, not layout.sharded_by, evaluation_mode=True)
     if not layout.fsdp and groups.data.size() > 1:
-        # DDP can't see a pipeline's backward, and would average unlike experts.
-        apart = list(specs) if layout.stages > 1 else specs.within(*experts.values())
+        # DDP can't see a pipeline's backward, and would average different experts. Those are reduced after backward.
+        outside_ddp = list(specs) if layout.stages > 1 else specs.within(*experts.values())
         group = groups.data if layout.stages > 1 else groups.expert_replicas
-        for spec in apart if group.size() > 1 else ():
+        for spec in outside_ddp if group.size() > 1 else ():
             spec.reductions.append((group, group.size()))
-        if any(spec.is_trained for spec in {*specs} - {*apart}):
-            ignored = [name for spec in apart for name in spec.places]
+        if any(spec.is_trained for spec in {*specs} - {*outside_ddp}):
+            ignored = [name for spec in outside_ddp for name in spec.locations]
             prepared = replicate(prepared, trainer, groups.data, ddp, ignored, records["buckets"])
         else:
             records["buckets"].left[""] = "this layout averages its gradients after backward"
@@ -69,7 +69,7 @@ def _broadcast_new_weights(specs: ShardSpecs) -> None:
             spec.parameter.detach().copy_(value)
 
 
-def _share_layers(model: Model, specs: ShardSpecs, layout: ParallelLayout, groups: Groups, records: Records) -> None:
+def _split_layers(model: Model, specs: ShardSpecs, layout: ParallelLayout, groups: Groups, records: Records) -> None:
     if groups.model.size() == 1:
         return
     vocabulary = Vocabulary(model, specs, groups.tensor, records["vocabulary"])

@@ -1,4 +1,4 @@
-"""A plugin for each section. Those of one file share a `DistributedJob`, and one of them acts for all."""
+"""A plugin for each section. The plugins of one configuration share a `DistributedJob`, which the leader drives."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -35,7 +35,7 @@ class _SectionPlugin(AccelerationPlugin):
     record_names: ClassVar[tuple[str, ...]]
 
     _job: DistributedJob
-    _leads = False
+    _is_leader = False
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         assert self.options_class is not None
@@ -46,45 +46,45 @@ class _SectionPlugin(AccelerationPlugin):
         return {name: "ready" if dist.is_backend_available(name) else "not in this torch" for name in ("nccl", "gloo")}
 
     def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
-        family = {plugin.key: plugin for plugin in plugins if isinstance(plugin, _SectionPlugin)}
-        # `ddp` last, since it takes no part in the load.
-        self._leads = self.key == min(family, key=lambda key: (key == "ddp", key))
-        if not self._leads:
+        sections = {plugin.key: plugin for plugin in plugins if isinstance(plugin, _SectionPlugin)}
+        # `ddp` leads only if it is alone, since it takes no part in the load.
+        self._is_leader = self.key == min(sections, key=lambda key: (key == "ddp", key))
+        if not self._is_leader:
             return
-        layout = ParallelLayout(**{key: plugin.options for key, plugin in family.items()})
+        layout = ParallelLayout(**{key: plugin.options for key, plugin in sections.items()})
         has_multipack = is_provided(Capability.TOKEN_BUDGET_BATCHES, plugins)
         job = DistributedJob(layout, has_multipack, is_provided(Capability.QUANTIZED_WEIGHTS, plugins))
-        for key, plugin in family.items():
+        for key, plugin in sections.items():
             plugin._job, plugin.conflicts = job, _conflicts(key, layout)
 
     def check_job(
         self, model_config: PreTrainedConfig, train_args: TrainingArguments | None, peft_config: "PeftConfig | None"
     ) -> None:
-        if self._leads:
+        if self._is_leader:
             self._job.check_job(model_config, train_args, peft_config)
 
     def check(self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]) -> None:
-        if self._leads:
+        if self._is_leader:
             self._job.check_model(model)
 
     def augmentation(
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
-        if self._leads:
+        if self._is_leader:
             self._job.guard(model)
             self._job.keep_on_host(model)
         return model, modifiable_args
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
-        return [self._job] if self._leads else []
+        return [self._job] if self._is_leader else []
 
     def prepare(self, trainer: Trainer) -> None:
-        if self._leads:
+        if self._is_leader:
             self._job.prepare(trainer)
 
     def report(self) -> list[PatchRecord]:
         records = self._job.records
-        shared = [name for name in ("buckets", "checkpoints") if self._leads and records[name].active]
+        shared = [name for name in ("buckets", "checkpoints") if self._is_leader and records[name].active]
         found = [records[name] for name in (*self.record_names, *shared)]
         for record in found:
             record.backend = str(dist.get_backend()) if dist.is_initialized() else record.backend
@@ -93,7 +93,7 @@ class _SectionPlugin(AccelerationPlugin):
 
 def _conflicts(key: str, layout: ParallelLayout) -> dict[str, str]:
     found: dict[str, str] = {}
-    if key == (layout.cut_by or "ddp") and (layout.cut_by or count_ranks() > 1):
+    if key == (layout.sharded_by or "ddp") and (layout.sharded_by or count_ranks() > 1):
         found[Capability.STREAMED_WEIGHTS] = "streaming runs in one process. Remove one of them."
     if key in layout.splits:
         found[Capability.QUANTIZED_WEIGHTS] = SPLITS_QUANTIZED.format(key=key)
@@ -101,12 +101,12 @@ def _conflicts(key: str, layout: ParallelLayout) -> dict[str, str]:
     return found
 
 
-class _CuttingPlugin(_SectionPlugin):
+class _ShardingPlugin(_SectionPlugin):
     def loader_arguments(self, model_path: str, **kwargs: Any) -> dict[str, Any]:
-        return self._job.loader_arguments(model_path, kwargs) if self._leads else kwargs
+        return self._job.loader_arguments(model_path, kwargs) if self._is_leader else kwargs
 
     def place(self, model: Any) -> Any:
-        if self._leads:
+        if self._is_leader:
             self._job.place(model)
         return model
 
@@ -121,7 +121,7 @@ class DdpPlugin(_SectionPlugin):
         return "LOCAL_RANK" in os.environ
 
 
-class FsdpPlugin(_CuttingPlugin):
+class FsdpPlugin(_ShardingPlugin):
     """Weights, gradients and optimizer state in shards, with mixed precision."""
 
     key, options_class, record_names = "fsdp", FsdpOptions, ("shards",)
@@ -129,22 +129,22 @@ class FsdpPlugin(_CuttingPlugin):
     memory_effects = (MemoryEffect.SHARDED_STATE,)
 
 
-class TensorParallelPlugin(_CuttingPlugin):
-    """Each attention, MLP and vocabulary shared among ranks."""
+class TensorParallelPlugin(_ShardingPlugin):
+    """Each attention, MLP and vocabulary split among ranks."""
 
     key, options_class, record_names = "tensor_parallel", TensorParallelOptions, ("blocks", "vocabulary")
     provides = (Capability.SEVERAL_RANKS, Capability.TENSOR_PARALLELISM)
 
 
-class PipelineParallelPlugin(_CuttingPlugin):
-    """Layers shared out in stages, on the 1F1B schedule."""
+class PipelineParallelPlugin(_ShardingPlugin):
+    """Layers split into stages, on the 1F1B schedule."""
 
     key, options_class, record_names = "pipeline_parallel", PipelineParallelOptions, ("1f1b",)
     provides = (Capability.SEVERAL_RANKS, Capability.PIPELINE_STAGES)
 
 
-class ExpertParallelPlugin(_CuttingPlugin):
-    """Experts shared out among `ep_degree` ranks. The section's other keys are for whatever runs them."""
+class ExpertParallelPlugin(_ShardingPlugin):
+    """Experts split among `ep_degree` ranks. The section's other keys are for whatever runs them."""
 
     key, record_names = "ep_degree", ("dispatch",)
     provides = (Capability.SEVERAL_RANKS, Capability.EXPERT_PARALLELISM)

@@ -21,7 +21,7 @@ def count_ranks() -> int:
 
 
 def join(device: torch.device | None = None) -> None:
-    """Start torch.distributed, unless the trainer's arguments or the host have. One process is a job of one rank."""
+    """Start torch.distributed, unless the trainer's arguments or the host have. A lone process becomes rank 0 of 1."""
     if dist.is_initialized():
         return
     on_gpu = torch.cuda.is_available() if device is None else device.type == "cuda"
@@ -60,13 +60,9 @@ def gather_objects(own: T, group: Group = None) -> list[T]:
     return found
 
 
-def share_of(total: int, parts: int, index: int) -> range:
-    """One of `parts` runs of nearly equal length."""
-    return range(total * index // parts, total * (index + 1) // parts)
-
-
 def own_share(total: int, group: Group) -> range:
-    return share_of(total, group.size(), group.rank())
+    """This rank's part of `range(total)`, which is split into runs of nearly equal length."""
+    return range(total * group.rank() // group.size(), total * (group.rank() + 1) // group.size())
 
 
 def check_reducible(name: str, device: torch.device) -> None:

@@ -25,6 +25,8 @@ _SPECS = "_trainboost_shard_specs"
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -47,27 +49,27 @@ class ShardSpec:
     """`stock_shape`, or a view of it in which every rank's part is a box."""
     dtype: torch.dtype
     is_trained: bool
-    cut: Box | None
+    compute_box: Box | None
     """The part that this rank computes with, if it has one."""
-    places: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
+    locations: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
     reductions: list[tuple[Group, int]] = field(default_factory=list)
     """Groups over which its gradient is still to be summed after backward, each with the divisor."""
-    holders: dict[Box, int] = field(default_factory=dict)
+    owners: dict[Box, int] = field(default_factory=dict)
     """Its distinct boxes over all ranks, each with the first rank that stores it."""
 
     @property
     def name(self) -> str:
-        return next(iter(self.places))
+        return next(iter(self.locations))
 
     @property
     def parameter(self) -> Any:
-        module, attribute = self.places[self.name]
+        module, attribute = self.locations[self.name]
         return module._parameters[attribute]
 
     @property
     def box(self) -> Box | None:
         """The part that this rank stores."""
-        box, parameter = self.cut, self.parameter
+        box, parameter = self.compute_box, self.parameter
         if box is not None and isinstance(parameter, DTensor):
             rows, mesh = box.sizes[0], parameter.device_mesh
             start = min(rows, -(-rows // mesh.size()) * mesh.get_local_rank())
@@ -75,23 +77,23 @@ class ShardSpec:
         return None if box is None or 0 in box.sizes else box
 
     def narrow(self, dim: int, span: range) -> None:
-        self.cut = self.cut and self.cut.narrow(dim, span)
+        self.compute_box = self.compute_box and self.compute_box.narrow(dim, span)
 
     def install(self, device: torch.device) -> None:
-        """Replace the parameter with this rank's cut of it. All ranks call this together."""
+        """Replace the parameter with the part that this rank computes with. All ranks call this together."""
         old = self.parameter
-        if not isinstance(old, DTensor) and self.cut and self.cut.sizes == self.shape:
+        if not isinstance(old, DTensor) and self.compute_box and self.compute_box.sizes == self.shape:
             return
         whole = (old.full_tensor() if isinstance(old, DTensor) else old).detach()
-        if self.cut is None:
+        if self.compute_box is None:
             new = nn.Parameter(whole.new_empty(0, device=device), requires_grad=False)
         else:
-            part = whole.reshape(self.shape)[self.cut.slices].to(device, copy=True).contiguous()
+            part = whole.reshape(self.shape)[self.compute_box.slices].to(device, copy=True).contiguous()
             new = nn.Parameter(part if self.shape == self.stock_shape else part.flatten(1), self.is_trained)
         self.replace(new)
 
     def replace(self, parameter: nn.Parameter) -> None:
-        for module, attribute in self.places.values():
+        for module, attribute in self.locations.values():
             module._parameters[attribute] = parameter
 
 
@@ -109,7 +111,7 @@ class ShardSpecs:
             shape = views.get(id(parameter), stock)
             new = ShardSpec(stock, shape, parameter.dtype, parameter.requires_grad, Box((0,) * len(shape), shape))
             spec = self._by_place[module, attribute] = found.setdefault(id(parameter), new)
-            spec.places[name] = module, attribute
+            spec.locations[name] = module, attribute
         self._all = list(found.values())
         vars(model)[_SPECS] = self
 
@@ -121,10 +123,10 @@ class ShardSpecs:
 
     def within(self, *modules: nn.Module) -> list[ShardSpec]:
         inside = (each for module in modules for each in module.modules())
-        places = (
+        locations = (
             (module, name) for module in inside for name, value in module._parameters.items() if value is not None
         )
-        return list(dict.fromkeys(self._by_place[place] for place in places))
+        return list(dict.fromkeys(self._by_place[place] for place in locations))
 
     def reshard(self) -> None:
         """Some of FSDP's modules stay whole after a forward, in the reduced dtype."""
@@ -132,17 +134,17 @@ class ShardSpecs:
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def find_holders(self) -> None:
+    def find_owners(self) -> None:
         """Find which rank stores each box. All ranks call this together, once the model is sharded."""
         for rank, boxes in enumerate(gather_objects([spec.box for spec in self])):
             for spec, box in zip(self, boxes, strict=True):
                 if box is not None:
-                    spec.holders.setdefault(box, rank)
+                    spec.owners.setdefault(box, rank)
 
     def gather(self, spec: ShardSpec) -> Tensor:
         """The whole parameter, on the CPU. All ranks call this together."""
         whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-        for box, rank in spec.holders.items():
+        for box, rank in spec.owners.items():
             part = torch.empty(box.sizes, dtype=spec.dtype, device=self.device)
             if rank == dist.get_rank():
                 part.copy_(local(spec.parameter).view(box.sizes))

@@ -1,1 +1,1 @@
-"""Collectives with gradients, and the loss over a vocabulary that is shared out."""
+"""Collectives with gradients, and the loss over a vocabulary that is split among ranks."""

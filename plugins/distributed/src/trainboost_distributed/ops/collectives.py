@@ -11,14 +11,14 @@ from torch import Tensor
 from trainboost_distributed.ranks import Group
 
 
-def summed(x: Tensor, group: Group) -> Tensor:
+def _all_reduced(x: Tensor, group: Group) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
 
 
-class FanOut(torch.autograd.Function):
-    """Marks an input that every rank has and uses for its own part. So its gradient is the sum of theirs."""
+class CopyToGroup(torch.autograd.Function):
+    """Identity in forward and all-reduce in backward: for the input of a column-parallel layer."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -27,37 +27,37 @@ class FanOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return summed(grad, ctx.group), None
+        return _all_reduced(grad, ctx.group), None
 
 
-class FanIn(torch.autograd.Function):
-    """The sum of the ranks' parts. All go on to compute the same from it, so each has its whole gradient."""
+class ReduceFromGroup(torch.autograd.Function):
+    """All-reduce in forward and identity in backward: for the output of a row-parallel layer."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        return summed(part, group)
+        return _all_reduced(part, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-class Exchange(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """All-to-all over rows. Its gradient travels back, times `gradient_scale`."""
 
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group, gradient_scale: float
     ) -> Tensor:
-        ctx.way_back, ctx.gradient_scale = (received, sent, group), gradient_scale
-        return _exchange(rows, sent, received, group)
+        ctx.reverse, ctx.gradient_scale = (received, sent, group), gradient_scale
+        return _all_to_all(rows, sent, received, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _exchange(grad, *ctx.way_back).mul_(ctx.gradient_scale), None, None, None, None
+        return _all_to_all(grad, *ctx.reverse).mul_(ctx.gradient_scale), None, None, None, None
 
 
-def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
     out = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
     return out
@@ -66,7 +66,7 @@ def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Group) 
 def keep_own(results: Sequence[Sequence[Tensor]], group: Group) -> tuple[Tensor, ...]:
     """Every rank has computed `results[r]` for each rank r, and keeps its own.
 
-    In backward the ranks share what they got, so that each passes on the mean over all of them.
+    Backward averages the gradients over the ranks, so that each has the gradients of all the results.
     """
     bounds = [0, *accumulate(map(len, results))]
     own = slice(bounds[group.rank()], bounds[group.rank() + 1])

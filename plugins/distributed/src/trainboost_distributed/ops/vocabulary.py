@@ -1,4 +1,4 @@
-"""Scores labels from logits whose columns are shared out among ranks. Only a few numbers for each token travel.
+"""Scores labels from logits whose columns are split among ranks. Only a few numbers for each token travel.
 
 With m the largest logit of a token, z = logits - m and s = sum(e^z):
 

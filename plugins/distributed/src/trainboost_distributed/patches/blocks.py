@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
 from trainboost import PatchRecord, UnsupportedModelError
-from trainboost_distributed.ops.collectives import FanIn, FanOut
+from trainboost_distributed.ops.collectives import CopyToGroup, ReduceFromGroup
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
 
@@ -20,14 +20,14 @@ _COLUMNS, _ROWS, _SHARED = "colwise", "rowwise", "replicated_with_grad_allreduce
 
 
 @dataclass
-class Block:
+class ParallelBlock:
     module: nn.Module
     columns: list[Any]
     row: Any
 
 
-def find_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[str, Block], dict[str, str]]:
-    """Those that can be split, and for the others the reason why every rank computes them whole."""
+def find_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[str, ParallelBlock], dict[str, str]]:
+    """The blocks that can be split, and for each other one the reason why it stays whole."""
     blocks, left = {}, {}
     for name, module in model.named_modules():
         prefix = replace_layer_number_by_wildcard(name)
@@ -45,7 +45,7 @@ def find_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[str, Block], 
         elif not all(map(_is_splittable, (*columns, *rows))):
             left[name] = "its layers are neither plain linear ones nor plain LoRA"
         else:
-            blocks[name] = Block(module, columns, rows[0])
+            blocks[name] = ParallelBlock(module, columns, rows[0])
     if not blocks:
         cause = next(iter(left.values()), "transformers has no plan for its layers")
         raise UnsupportedModelError(f"'tensor_parallel' can't split {type(model).__name__}: {cause}. Use 'fsdp'.")
@@ -59,7 +59,7 @@ def find_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[str, Block], 
     return blocks, left
 
 
-def split_block(block: Block, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
+def split_block(block: ParallelBlock, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
     for layer in block.columns:
         span = own_share(_base(layer).out_features, group)
         for linear in (_base(layer), *getattr(layer, "lora_B", {}).values()):
@@ -71,35 +71,36 @@ def split_block(block: Block, specs: ShardSpecs, group: Group, record: PatchReco
     # What stays whole inside a block, such as one of LoRA's factors, gets only this rank's part of its gradient.
     added_once = None if base.bias is None else specs.at(base, "bias")
     for spec in specs.within(block.module):
-        if spec.cut and spec.cut.sizes == spec.shape and spec is not added_once:
+        if spec.compute_box and spec.compute_box.sizes == spec.shape and spec is not added_once:
             spec.reductions.append((group, 1))
     hooks = _Hooks(base, group, record)
-    block.module.register_forward_pre_hook(hooks.fan_out, with_kwargs=True)
+    block.module.register_forward_pre_hook(hooks.copy_input, with_kwargs=True)
     block.row.register_forward_pre_hook(hooks.withhold_bias)
-    block.row.register_forward_hook(hooks.fan_in, always_call=True)
+    block.row.register_forward_hook(hooks.reduce_output, always_call=True)
 
 
 class _Hooks:
-    """Hooks, and no new forward, so that other plugins' patches run inside them."""
+    """A block's collectives. They are hooks, so that other plugins' patches run inside them."""
 
     def __init__(self, row: nn.Linear, group: Group, record: PatchRecord) -> None:
         self._row, self._group, self._record = row, group, record
         self._bias: Any = None
 
-    def fan_out(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def copy_input(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
-            return (FanOut.apply(args[0], self._group), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": FanOut.apply(kwargs["hidden_states"], self._group)}
+            return (CopyToGroup.apply(args[0], self._group), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": CopyToGroup.apply(kwargs["hidden_states"], self._group)}
 
     def withhold_bias(self, *unused: Any) -> None:
+        """The row layer's bias must be added once, after the all-reduce."""
         self._bias, self._row._parameters["bias"] = self._row.bias, None
 
-    def fan_in(self, layer: nn.Module, args: Any, part: Tensor | None) -> Tensor | None:
+    def reduce_output(self, layer: nn.Module, args: Any, part: Tensor | None) -> Tensor | None:
         self._row._parameters["bias"] = self._bias
-        if part is None:  # an error, or a recomputation that has all it needs
+        if part is None:  # the layer raised, or a recomputation stopped early
             return None
         self._record.calls += 1
-        total = FanIn.apply(part, self._group)
+        total = ReduceFromGroup.apply(part, self._group)
         return total if self._bias is None else total + self._bias.to(total.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Takes over a model's calls, and reads their batches."""
+"""Intercepts a module's calls, and gathers the ranks' batches."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from trainboost_distributed.ranks import Group, gather_objects
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
+from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.readers import Readers
 
 Batch = dict[str, Any]
 
@@ -36,7 +36,10 @@ def gather_batches(batch: Batch, group: Group, device: torch.device) -> list[Bat
 
 @contextmanager
 def gathered(model: nn.Module, batch: Batch, group: Group, device: torch.device) -> Iterator[tuple[list[Batch], Any]]:
-    """`gather_batches`, and for each the batch to trust, or None. One rank's hook or own loss counts for all."""
+    """`gather_batches`, and for each batch what to pass to `Readers.trusting`.
+
+    All ranks must skip the same work, so a user's hook or custom loss on one rank counts on all.
+    """
     readers = Readers.of(model)
     trusted = readers.trusted_batch
     labels = None if trusted is None else {"labels": None if "labels" in batch else trusted.get("labels")}

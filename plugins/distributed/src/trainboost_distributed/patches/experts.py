@@ -8,18 +8,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost import PatchRecord, UnsupportedModelError
-from trainboost_distributed.ops.collectives import Exchange
+from trainboost_distributed.ops.collectives import AllToAll
 from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.ranks import Group, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
+from trainboost_kit.compat.peft import stock_name
 from trainboost_kit.contracts.experts import find_experts, routing_of
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.models.structure import stock_name
 
 
-def find_sets(model: Model, degree: int) -> dict[str, Any]:
+def find_expert_modules(model: Model, degree: int) -> dict[str, Any]:
     """Each layer's experts, with the adapters that wrap them."""
-    sets = {}
+    found = {}
     for name, experts in find_experts(model).items():
         if (count := len(experts.down_proj)) % degree:
             raise UnsupportedModelError(
@@ -27,14 +27,14 @@ def find_sets(model: Model, degree: int) -> dict[str, Any]:
             )
         if any(len(each) != count for each in (*experts.parameters(), *experts.buffers())):
             raise UnsupportedModelError(f"'ep_degree' can't split {name}, whose experts share weights. Use 'fsdp'.")
-        place = stock_name(name)
-        sets[place] = model.get_submodule(place)
-    if not sets:
-        raise UnsupportedModelError(f"{type(model).__name__} has no experts to share out. Set 'ep_degree' to 1.")
-    return sets
+        path = stock_name(name)
+        found[path] = model.get_submodule(path)
+    if not found:
+        raise UnsupportedModelError(f"{type(model).__name__} has no experts to split. Set 'ep_degree' to 1.")
+    return found
 
 
-def split_set(outermost: Any, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
+def split_experts(outermost: Any, specs: ShardSpecs, group: Group, record: PatchRecord) -> None:
     experts = outermost.get_base_layer() if hasattr(outermost, "base_layer") else outermost
     span = own_share(len(experts.down_proj), group)
     for spec in specs.within(experts):
@@ -62,13 +62,13 @@ class _Dispatch:
         dist.all_to_all_single(arriving, counts, group=group)
         sent, received = torch.stack([counts, arriving]).sum(2).tolist()
         order = choices.argsort(stable=True)
-        # The experts see the whole group's tokens, and must learn from the mean over its ranks. So gradients shrink
-        # on their way to the experts, and are scaled back on their return.
-        rows = Exchange.apply(hidden_states[order // indices.shape[1]], sent, received, group, ranks)
+        # The experts see the whole group's tokens, but their gradient must be the mean over its ranks. So gradients
+        # are divided by the number of ranks on their way to the experts, and multiplied again on their return.
+        rows = AllToAll.apply(hidden_states[order // indices.shape[1]], sent, received, group, ranks)
         experts = torch.arange(self._own_experts, device=rows.device).repeat(ranks)
         experts = experts.repeat_interleave(arriving.flatten(), output_size=len(rows))
         if not len(rows):  # with no row at all, this rank would drop out of backward, and the others would wait
             rows, experts = nn.functional.pad(rows, (0, 0, 0, 1)), experts.new_zeros(1)
         results = call(rows, experts[:, None], weights.new_ones(len(rows), 1))[: sum(received)]
-        results = Exchange.apply(results, received, sent, group, 1 / ranks)[order.argsort()]
+        results = AllToAll.apply(results, received, sent, group, 1 / ranks)[order.argsort()]
         return (results.view(*weights.shape, -1) * weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_distributed.patches.calls import Batch, as_batch, gathered
-from trainboost_distributed.patches.stage import HANDOVER, Handover, StageDone
+from trainboost_distributed.patches.stage import STAGE_IO, StageDone, StageIO
 from trainboost_distributed.patches.tensor import Vocabulary
 from trainboost_distributed.ranks import Group, Groups, gather_objects
 from trainboost_kit.contracts import head as protocol
@@ -50,23 +50,23 @@ class Pipeline:
         self._record.calls += 1
         trained = [p for p in self._model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         with gathered(self._model, batch, self._groups.model, self._empty.device) as (batches, _):
-            stage = _Stage([part for each in batches for part in self._cut(each)], self._empty)
+            stage = _Stage([part for each in batches for part in self._microbatches(each)], self._empty)
             stage.score = lambda part: self._vocabulary.score(call, part)
-            earlier = _swap_gradients(trained, [None] * len(trained))
+            accumulated = _swap_gradients(trained, [None] * len(trained))
             try:
                 stage.run(self._groups.pipeline)
             finally:
-                fresh = _swap_gradients(trained, earlier)
+                stashed = _swap_gradients(trained, accumulated)
         scores = stage.shared_scores(self._groups.pipeline).split([each["input_ids"].numel() for each in batches], 1)
         log_probs, entropy, is_top1 = scores[self._groups.model.rank()].unflatten(1, batch["input_ids"].shape)
         if torch.is_grad_enabled():
             labelled = protocol.next_token_targets(batch.get("labels"), batch.get("shift_labels")) >= 0
-            log_probs = _Deliver.apply(
-                log_probs.clone().requires_grad_(), labelled, self._groups.model, fresh, *trained
+            log_probs = _ScaleStashedGradients.apply(
+                log_probs.clone().requires_grad_(), labelled, self._groups.model, stashed, *trained
             )
         return protocol.token_scores(self._model, batch, None, log_probs, entropy, is_top1 > 0)
 
-    def _cut(self, batch: Batch) -> list[Batch]:
+    def _microbatches(self, batch: Batch) -> list[Batch]:
         targets = protocol.next_token_targets(batch.pop("labels", None), batch.get("shift_labels"))
         batch, rows = {**batch, "shift_labels": targets}, len(targets)
         by_row = {
@@ -91,37 +91,37 @@ class _Stage(nn.Module):
     def __init__(self, microbatches: list[Batch], empty: Tensor) -> None:
         super().__init__()
         self._microbatches = microbatches
-        self._wire = empty.new_empty(max(each["input_ids"].numel() for each in microbatches), empty.shape[1])
+        self._buffer = empty.new_empty(max(each["input_ids"].numel() for each in microbatches), empty.shape[1])
         self._tokens: list[int] = []
         self._scores: list[Tensor] = []
         self._autocast = torch.get_autocast_dtype(empty.device.type), torch.is_autocast_enabled(empty.device.type)
 
     def run(self, group: Group) -> None:
-        count, device = len(self._microbatches), self._wire.device
+        count, device = len(self._microbatches), self._buffer.device
         is_first, is_last = group.rank() == 0, group.rank() == group.size() - 1
-        tickets = torch.zeros(count, device=device)  # the schedule wants an input and a target to cut up
-        self._wire.requires_grad_(torch.is_grad_enabled())
+        dummies = torch.zeros(count, device=device)  # the schedule needs an input and a target to split
+        self._buffer.requires_grad_(torch.is_grad_enabled())
         total = torch.zeros(1, device=device, requires_grad=torch.is_grad_enabled())
-        shapes = tickets[:1] if is_first else self._wire, total if is_last else self._wire
+        shapes = dummies[:1] if is_first else self._buffer, total if is_last else self._buffer
         stage = PipelineStage(self, group.rank(), group.size(), device, *shapes, group=group)
-        schedule = Schedule1F1B(stage, count, lambda total, ticket: total.sum(), scale_grads=False)
+        schedule = Schedule1F1B(stage, count, lambda total, dummy: total.sum(), scale_grads=False)
         run = schedule.step if torch.is_grad_enabled() else schedule.eval
         with torch.autocast(device.type, enabled=False):  # backward runs outside it in a stock step too
-            run(*[tickets] * is_first, target=tickets, return_outputs=False)
+            run(*[dummies] * is_first, target=dummies, return_outputs=False)
 
     def forward(self, received: Tensor) -> Tensor:
-        handover, scores = Handover(received), None
-        batch = {**self._microbatches[len(self._tokens)], HANDOVER: handover}
+        stage_io, scores = StageIO(received), None
+        batch = {**self._microbatches[len(self._tokens)], STAGE_IO: stage_io}
         with suppress(StageDone), torch.autocast(received.device.type, *self._autocast):
             scores = self.score(batch)
-        if handover.tokens < 0:
+        if stage_io.tokens < 0:
             raise UnsupportedModelError("'pipeline_parallel' can't reach this model's layers. Use 'fsdp'.")
-        self._tokens.append(handover.tokens)
-        if handover.sent is None:
+        self._tokens.append(stage_io.tokens)
+        if stage_io.sent is None:
             assert scores is not None
             self._scores.append(torch.stack([scores[name].flatten().float() for name in _SCORES]).detach())
             return scores["log_probs"].sum().float()[None]
-        sent = nn.functional.pad(handover.sent, (0, 0, 0, len(self._wire) - handover.tokens)).to(self._wire.dtype)
+        sent = nn.functional.pad(stage_io.sent, (0, 0, 0, len(self._buffer) - stage_io.tokens)).to(self._buffer.dtype)
         return sent.requires_grad_(torch.is_grad_enabled()) if sent.is_leaf else sent
 
     def shared_scores(self, group: Group) -> Tensor:
@@ -129,7 +129,7 @@ class _Stage(nn.Module):
         if any(each != self._tokens for each in gather_objects(self._tokens, group)):
             raise UnsupportedModelError("The stages unpad a batch differently. Remove the 'padding_free' section.")
         size = len(_SCORES), sum(each["input_ids"].numel() for each in self._microbatches)
-        scores = torch.cat(self._scores, 1) if self._scores else self._wire.new_empty(size, dtype=torch.float32)
+        scores = torch.cat(self._scores, 1) if self._scores else self._buffer.new_empty(size, dtype=torch.float32)
         dist.broadcast(scores, group=group, group_src=group.size() - 1)
         return scores
 
@@ -144,12 +144,14 @@ def _swap_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) ->
     return old
 
 
-class _Deliver(torch.autograd.Function):
+class _ScaleStashedGradients(torch.autograd.Function):
+    """Its backward scales the gradients that 1F1B put aside by the loss's weight for a token, and returns them."""
+
     @staticmethod
     def forward(
-        ctx: Any, log_probs: Tensor, labelled: Tensor, group: Group, fresh: list[Any], *trained: Tensor
+        ctx: Any, log_probs: Tensor, labelled: Tensor, group: Group, stashed: list[Any], *trained: Tensor
     ) -> Tensor:
-        ctx.labelled, ctx.group, ctx.fresh = labelled, group, fresh
+        ctx.labelled, ctx.group, ctx.stashed = labelled, group, stashed
         return log_probs.clone()
 
     @staticmethod
@@ -159,6 +161,6 @@ class _Deliver(torch.autograd.Function):
         most, least = extremes[0].item(), -extremes[1].item()
         if most - least > 1e-6 * abs(most):
             raise ConfigurationError("'pipeline_parallel' needs a loss that weighs all tokens alike. Use 'fsdp'.")
-        scale = 0.0 if most < least else most / ctx.group.size()  # the first, if no rank has a label
-        fresh, ctx.fresh = ctx.fresh, None
-        return None, None, None, None, *(None if each is None else each.mul_(scale) for each in fresh)
+        scale = 0.0 if most < least else most / ctx.group.size()  # `most < least` if no rank has a label
+        stashed, ctx.stashed = ctx.stashed, None
+        return None, None, None, None, *(None if each is None else each.mul_(scale) for each in stashed)

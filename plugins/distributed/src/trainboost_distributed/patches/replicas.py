@@ -54,7 +54,7 @@ def replicate(
 
 
 def may_skip_parameters(model: Model) -> bool:
-    """False only if a twin with no weights shows that a forward pass reaches all of them, whatever the batch."""
+    """False only if a copy on the meta device shows that a forward pass reaches all of them, whatever the batch."""
     inner = causal_lm(model)
     config = deepcopy(inner.config)
     has_branches = has_experts(config) or config.get_text_config() is not config
@@ -63,10 +63,12 @@ def may_skip_parameters(model: Model) -> bool:
     try:
         set_attention_name(config, "eager")
         with torch.device("meta"), torch.enable_grad():
-            twin = type(inner)(config)
+            skeleton = type(inner)(config)
             mask = torch.zeros(1, 1, 4, 4)  # ready-made, since making one reads values
-            logits = twin(input_ids=torch.zeros(1, 4, dtype=torch.long), attention_mask=mask, use_cache=False).logits
-            torch.autograd.grad(logits.sum(), list(twin.parameters()))  # it raises for one that is unused
+            logits = skeleton(
+                input_ids=torch.zeros(1, 4, dtype=torch.long), attention_mask=mask, use_cache=False
+            ).logits
+            torch.autograd.grad(logits.sum(), list(skeleton.parameters()))  # it raises for one that is unused
     except Exception:
         return True
-    return inner._modules.keys() != twin._modules.keys()  # a host may have added a head of its own
+    return inner._modules.keys() != skeleton._modules.keys()  # a host may have added a head of its own

@@ -14,11 +14,12 @@ from trainboost.errors import suggest
 from trainboost_distributed.layout import FsdpOptions, as_dtype
 from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
+from trainboost_kit.compat.peft import stock_name
 from trainboost_kit.compat.transformers import mark_sharded
 from trainboost_kit.compat.trl import REDIRECTION
 from trainboost_kit.contracts.experts import WEIGHTS, PackedExperts
 from trainboost_kit.contracts.head import causal_lm
-from trainboost_kit.models.structure import repeated_layers, stock_name
+from trainboost_kit.models.structure import repeated_layers
 
 _ORIGINAL_BUFFERS = "_trainboost_original_buffers"
 
@@ -66,7 +67,7 @@ class Sharder:
 
     def finish(self, record: PatchRecord) -> None:
         """The embeddings and the head go with the model itself, so that they are whole throughout its forward."""
-        self._narrow_buffers()
+        self._cast_buffers()
         self.shard_layer(self._model)
         self._shard(self._model, reshard_after_forward=False)
         mark_sharded(self._model)
@@ -91,7 +92,7 @@ class Sharder:
             policy = MixedPrecisionPolicy(own, reduce, output_dtype=compute if is_outermost else None)
         offload = CPUOffloadPolicy(self._data.device_type == "cuda") if options.cpu_offload else OffloadPolicy()
         mesh = self._meshes.get(module, self._data)
-        # Packed experts show dense weights in place of some parameters, which only hold their names.
+        # Packed experts have placeholder parameters under the dense weights' names, which must not be sharded.
         names = (
             pair for each in module.modules() if isinstance(each, PackedExperts) for pair in each._parameters.items()
         )
@@ -102,7 +103,7 @@ class Sharder:
     def _is_exempt(self, module: nn.Module) -> bool:
         return any(module in each.modules() for each in self._exempt)
 
-    def _narrow_buffers(self) -> None:
+    def _cast_buffers(self) -> None:
         dtype = as_dtype(self._options.buffer_dtype)
         for module in self._model.modules() if dtype else ():
             for name, buffer in list(module.named_buffers(recurse=False)):

@@ -1,4 +1,4 @@
-"""Cuts a model into pipeline stages. Every stage still runs the model's own forward, and passes over others' layers.
+"""Cuts a model into pipeline stages. Every stage still runs the model's own forward, and skips the others' layers.
 
 So masks, positions and unpadding come out the same on all of them, and only hidden states need to travel.
 """
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-HANDOVER = "trainboost_handover"
-"""The keyword argument under which a `Handover` reaches the layers."""
+STAGE_IO = "trainboost_stage_io"
+"""The keyword argument under which a `StageIO` reaches the layers."""
 
 
 @dataclass
-class Handover:
+class StageIO:
     received: Tensor | None
-    """A row for each token, then filler."""
+    """The previous stage's hidden states: a row for each token, then padding."""
     sent: Tensor | None = None
     tokens: int = -1
 
@@ -35,7 +35,7 @@ class StageDone(Exception):
     """Leaves the model's forward before the head, on all stages but the last."""
 
 
-def sequence_of(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
+def pipeline_modules(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
     """What comes before the layers, the layers, and what follows them, from the model's own `pp_plan`."""
     backbone, plan = model.base_model, list(model.base_model.pp_plan or ())
     children = {name: backbone._modules.get(name) for name in plan}
@@ -54,9 +54,9 @@ def sequence_of(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Module],
 
 
 def keep_own_stage(model: "PreTrainedModel", specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
-    """Gives this stage's layers. Other stages' modules stay, emptied, so that the model keeps its stock names."""
+    """Returns this stage's layers. Other stages' modules stay, emptied, so that the model keeps its stock names."""
     stage, stages = groups.pipeline.rank(), groups.pipeline.size()
-    before, layers, after = sequence_of(model, stages)
+    before, layers, after = pipeline_modules(model, stages)
     span, head = own_share(len(layers), groups.pipeline), model.get_output_embeddings()
     own = layers[span.start : span.stop]
     is_first, is_last = stage == 0, stage == stages - 1
@@ -64,12 +64,12 @@ def keep_own_stage(model: "PreTrainedModel", specs: ShardSpecs, groups: Groups) 
     tied = set(specs.within(*before)) & set(specs.within(*after, head))
     for spec in specs:
         if spec not in held:
-            spec.cut = None
+            spec.compute_box = None
         elif spec in tied:
             spec.reductions.append((groups.pipeline_ends, 1))
     for module in (*before, *layers, *after):
         if module not in (*own, *before * is_first, *after * is_last):
-            intercept(module, _pass_over)
+            intercept(module, _skip)
     if not is_first:
         embeddings = model.get_input_embeddings()
         intercept(embeddings, partial(_placeholder, embeddings.weight.shape[1], model.dtype))
@@ -81,28 +81,28 @@ def keep_own_stage(model: "PreTrainedModel", specs: ShardSpecs, groups: Groups) 
 
 
 def _placeholder(width: int, dtype: torch.dtype, call: Any, tokens: Tensor) -> Tensor:
-    """Stands for the embeddings. It is overwritten, but differs by token for other plugins' first-use checks."""
+    """Stands in for the embeddings on later stages. It differs by token, for other plugins' first-use checks."""
     return torch.sin(tokens[..., None] * torch.arange(1.0, width + 1, device=tokens.device)).to(dtype)
 
 
-def _pass_over(call: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _skip(call: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return hidden
 
 
 def _receive(call: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (handover := kwargs.get(HANDOVER)) is None:
+    if (stage_io := kwargs.get(STAGE_IO)) is None:
         return hidden
-    handover.tokens = hidden.shape[:-1].numel()
-    return handover.received[: handover.tokens].view(hidden.shape).to(hidden.dtype)
+    stage_io.tokens = hidden.shape[:-1].numel()
+    return stage_io.received[: stage_io.tokens].view(hidden.shape).to(hidden.dtype)
 
 
 def _send(call: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (handover := kwargs.get(HANDOVER)) is not None:
-        handover.sent = hidden.flatten(0, -2)
-        handover.tokens = len(handover.sent)
+    if (stage_io := kwargs.get(STAGE_IO)) is not None:
+        stage_io.sent = hidden.flatten(0, -2)
+        stage_io.tokens = len(stage_io.sent)
     return hidden
 
 
 def _stop(backbone: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    if HANDOVER in kwargs:
+    if STAGE_IO in kwargs:
         raise StageDone

@@ -1,4 +1,4 @@
-"""Tensor parallelism around the layers: the vocabulary is shared out, and ranks run each other's batches."""
+"""Tensor parallelism around the layers: the vocabulary is split, and ranks run each other's batches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
-from trainboost_distributed.ops.collectives import FanIn, FanOut, keep_own
+from trainboost_distributed.ops.collectives import CopyToGroup, ReduceFromGroup, keep_own
 from trainboost_distributed.ops.vocabulary import score_labels
 from trainboost_distributed.patches.calls import Batch, as_batch, gather_batches, gathered
 from trainboost_distributed.ranks import Group, own_share
@@ -16,7 +16,7 @@ from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.patching.readers import Readers
+from trainboost_kit.outputs.readers import Readers
 
 
 class Vocabulary:
@@ -47,7 +47,7 @@ class Vocabulary:
         embeddings.padding_idx = self._tokens.index(padding) if padding in self._tokens else None
         embeddings.register_forward_pre_hook(self._own_tokens)
         embeddings.register_forward_hook(self._sum_embeddings, prepend=True)
-        head.register_forward_pre_hook(lambda head, args: FanOut.apply(args[0], self._group))
+        head.register_forward_pre_hook(lambda head, args: CopyToGroup.apply(args[0], self._group))
         head.register_forward_hook(self._whole_logits)
         self._record.patched = ["embeddings", "lm_head"]
 
@@ -79,12 +79,14 @@ class Vocabulary:
         return (args[0] - self._tokens.start) * self._is_own
 
     def _sum_embeddings(self, embeddings: nn.Module, args: Any, vectors: Tensor) -> Tensor:
-        return FanIn.apply(vectors * self._is_own[..., None], self._group)
+        return ReduceFromGroup.apply(vectors * self._is_own[..., None], self._group)
 
     def _whole_logits(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
         if self._labelled is not None:
             return logits
-        return FanIn.apply(nn.functional.pad(logits, (self._span.start, self._size - self._span.stop)), self._group)
+        return ReduceFromGroup.apply(
+            nn.functional.pad(logits, (self._span.start, self._size - self._span.stop)), self._group
+        )
 
 
 class TensorParallel:

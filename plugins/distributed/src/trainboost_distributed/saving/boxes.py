@@ -1,4 +1,4 @@
-"""Writes and reads ranks' boxes with torch.distributed.checkpoint, as safetensors. A reader may cut other boxes."""
+"""Writes and reads ranks' boxes with torch.distributed.checkpoint, as safetensors. A reader may ask for other boxes."""
 
 from dataclasses import dataclass
 from pathlib import Path

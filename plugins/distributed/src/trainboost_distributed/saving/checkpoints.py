@@ -19,7 +19,8 @@ from trainboost_distributed.saving.whole import whole_state_dict
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.staging import save_aside, setting
+from trainboost_kit.contracts.staging import save_aside
+from trainboost_kit.patching.attributes import replacing
 
 _REPLACED = (
     "save",
@@ -52,7 +53,7 @@ class Checkpoints:
         """What `trainer.save_model` writes."""
         if self._skips_model:
             return
-        if not self._layout.cut_by:
+        if not self._layout.sharded_by:
             self._stock["save"](output_dir, state_dict)
         else:
             with whole_state_dict(self._specs, Path(output_dir or self._args.output_dir)) as whole:
@@ -63,7 +64,7 @@ class Checkpoints:
         trainer, has_state = self._trainer, not self._args.save_only_model
         # Gathering a whole model at each checkpoint would be slow, and its weights are in the shards.
         is_adapter = causal_lm(trainer.model) is not trainer.model
-        with setting(self, _skips_model=bool(self._layout.cut_by) and not is_adapter and has_state):
+        with replacing(self, "_skips_model", bool(self._layout.sharded_by) and not is_adapter and has_state):
             save = partial(self._stock["save_checkpoint"], model, trial)
             save_aside(
                 trainer, trial, save, (lambda folder: self._describe(folder).write(folder)) if has_state else None
@@ -97,7 +98,7 @@ class Checkpoints:
             state.load_optimizer(Path(checkpoint), self._specs, self._trainer.optimizer, self._trainer.lr_scheduler)
 
     def load_rng_state(self, checkpoint: str | None) -> None:
-        """Under another layout, every rank goes on from rank 0's: those that share a block must draw alike."""
+        """Under another layout, every rank takes rank 0's state, since ranks that split a block must draw alike."""
         saved, now = checkpoint and self._manifest(checkpoint), self._describe()
         if not saved or (saved.ranks, saved.splits) == (now.ranks, now.splits):
             self._stock["load_rng_state"](checkpoint)
@@ -117,9 +118,9 @@ class Checkpoints:
 
     def _manifest(self, checkpoint: str) -> Manifest | None:
         manifest = Manifest.read(Path(checkpoint))
-        if manifest is None and (self._layout.cut_by or Path(checkpoint, state.SHARDS).exists()):
+        if manifest is None and (self._layout.sharded_by or Path(checkpoint, state.SHARDS).exists()):
             raise ConfigurationError(
-                f"{checkpoint} is no checkpoint that '{self._layout.cut_by or 'ddp'}' can resume: it lacks "
+                f"{checkpoint} is no checkpoint that '{self._layout.sharded_by or 'ddp'}' can resume: it lacks "
                 "distributed.json. Check the path, or resume it as it was trained."
             )
         return manifest

@@ -1,4 +1,4 @@
-"""A checkpoint's description of itself. It is checked before any tensor is read."""
+"""A checkpoint's manifest. It is checked before any tensor is read."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -8,7 +8,6 @@ from typing import Self
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
 
-FILE_NAME = RANKS_MANIFEST
 FORMAT_VERSION = 1
 
 _EARLIER = "Resume from an earlier checkpoint."
@@ -22,15 +21,15 @@ class Manifest:
     trained: dict[str, list[int]]
     """The shape of each trained parameter."""
     files: dict[str, int]
-    """Sizes in bytes. The shards' reader would take a missing file for a hole, and leave those weights untrained."""
+    """Sizes in bytes. Without them a missing shard would go unnoticed, and its weights would not be restored."""
 
     def write(self, folder: Path) -> None:
-        (folder / FILE_NAME).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+        (folder / RANKS_MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         """The checkpoint's manifest, or None for a stock checkpoint."""
-        path = folder / FILE_NAME
+        path = folder / RANKS_MANIFEST
         if not path.exists():
             return None
         try:

@@ -15,7 +15,7 @@ from trainboost_distributed.shard_specs import ShardSpec, ShardSpecs
 from trainboost_kit.compat.torch import tree_map_only
 
 SHARDS = "shards"
-# The stock names, so that a trainer without this plugin fails on the first, and doesn't go on with a fresh optimizer.
+# The stock names, so that a trainer without this plugin fails to load them, and doesn't resume with a fresh optimizer.
 SMALL_STATE, SCHEDULER = "optimizer.pt", "scheduler.pt"
 
 
@@ -45,10 +45,10 @@ def save_state(
             "small": tree_map_only(Tensor, Tensor.cpu, {key: state[key] for key in state.keys() - large.keys()}),
         }
     boxes.write(tensors, folder / SHARDS)
-    everyones = gather_objects(small)
+    of_all_ranks = gather_objects(small)
     if dist.get_rank() == 0:
         state = {
-            "parameters": {name: entry for each in everyones for name, entry in each.items()},
+            "parameters": {name: entry for each in of_all_ranks for name, entry in each.items()},
             "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups],
             "buffers": {name: read_buffer(*place) for name, place in saved_buffers(specs.model).items()},
         }
@@ -77,7 +77,7 @@ def load_optimizer(
         tensors |= {f"{spec.name}:{key}": Boxed.like(spec, value) for key, value in large.items() if spec.box}
     boxes.read(tensors, folder / SHARDS)
 
-    # Layouts split the optimizer's groups differently. Each goes on as the saved one that held its first parameter.
+    # Layouts split the optimizer's groups differently. Each resumes from the saved one with its first parameter.
     sources = [
         next((entries[each]["group"] for each in group["params"] if each in entries), min(at, len(saved["groups"]) - 1))
         for at, group in enumerate(optimizer.param_groups)
@@ -101,7 +101,7 @@ def _small_state(folder: Path) -> dict[str, Any]:
 
 
 def _trained(specs: ShardSpecs) -> list[ShardSpec]:
-    return [spec for spec in specs if spec.is_trained and spec.cut]
+    return [spec for spec in specs if spec.is_trained and spec.compute_box]
 
 
 def _group_numbers(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:

@@ -33,5 +33,5 @@ def whole_state_dict(specs: ShardSpecs, folder: Path) -> Iterator[dict[str, Tens
                 if is_writer and model is specs.model:
                     save_file({"": whole}, scratch / str(number))
                     whole = load_file(scratch / str(number))[""]
-                state |= dict.fromkeys(spec.places if is_writer else (), whole)
+                state |= dict.fromkeys(spec.locations if is_writer else (), whole)
         yield state
