@@ -57,7 +57,8 @@ def check_first_use(
     """
     shortened, dimensions = (rows(args), {}) if callable(rows) else (args, rows)
     small: list[Any] = [(each, dimensions) for each in (shortened if isinstance(shortened, list) else [shortened])]
-    for checks in (small, [(args, {})]):
+    full_size: list[Any] = [(args, {})]
+    for checks in (small, full_size):
         launched: dict[Hashable, Any] = {}
         STATE.unchecked = launched
         try:
