@@ -18,8 +18,9 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from trainboost import AccelerationFramework, boost
+from trainboost_kit.patching.parity import TOLERANCE, relative_errors
 from trainboost_kit.testing.models import VOCAB, enable_checkpointing, padded_batch, tiny_model, tiny_tokenizer
-from trainboost_kit.testing.parity import TOLERANCE, relative_errors, two_steps
+from trainboost_kit.testing.parity import two_steps
 from trainboost_kit.testing.vision import picture_batch, tiny_vision_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
