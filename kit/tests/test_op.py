@@ -175,5 +175,5 @@ def test_only_a_composite_backward_has_a_derivative():
 def test_a_misspelt_gradient_is_an_error():
     op = Op(lambda x: x + 1, "misspelt")
     op.register_composite_backward(lambda grad: {"y": grad})
-    with pytest.raises(TypeError, match=r"\['y'\] are not among"):
+    with pytest.raises(TypeError, match="'y' is not among"):
         op(torch.ones((), requires_grad=True)).backward()

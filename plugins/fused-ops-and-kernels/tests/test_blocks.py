@@ -70,19 +70,23 @@ def test_a_hook_on_a_projection_still_runs(fuse, name, nodes):
     assert compare(fuse, hook) == nodes
 
 
-@pytest.mark.parametrize("twist", ["another input", "changed in place", "never read", "no gradient"])
+@pytest.mark.parametrize("twist", ["another input", "changed in place", "never read", "no gradient", "graph break"])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_result_is_taken_only_for_the_same_input(fuse, twist, compiled):
+    changes = twist in ("changed in place", "graph break")
+
     def change(model):
         attention = layer_of(model).self_attn
 
         class Twisted(type(attention)):
             def forward(self, hidden_states, **kwargs):
                 x = hidden_states.clone()
-                total = self.q_proj(x.clone() if twist == "changed in place" and is_stock else x)
-                if twist == "changed in place":
+                total = self.q_proj(x.clone() if changes and is_stock else x)
+                if changes:
                     total = total.detach()
                     x *= 2
+                if twist == "graph break":
+                    torch._dynamo.graph_break()
                 with torch.set_grad_enabled(twist != "no gradient"):
                     value = self.v_proj(3 * x if twist == "another input" else x)
                 key = value if twist == "never read" else self.k_proj(x)
@@ -95,7 +99,7 @@ def test_a_result_is_taken_only_for_the_same_input(fuse, twist, compiled):
             attention.forward.__self__._rotation.traceable_forward = Twisted.forward
         if compiled and not is_stock:
             torch.compiler.reset()
-            attention.compile(backend="aot_eager", fullgraph=True)
+            attention.compile(backend="aot_eager", fullgraph=twist != "graph break")
 
     compare(fuse, change)
 

@@ -16,7 +16,7 @@ class Spy:
         self.compile, self.graphs = lookup_backend(backend), []
 
     def __call__(self, graph, inputs):
-        self.graphs.append("".join(each.code for each in graph.modules() if hasattr(each, "code")))
+        self.graphs.append(graph.print_readable(print_output=False))
         return self.compile(graph, inputs)
 
     def ops(self, *names):

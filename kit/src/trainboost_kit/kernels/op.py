@@ -95,7 +95,7 @@ class Op:
         - first `grad` or `grad_*` for each leading output that has a gradient, or `grads` for all of them. That of an
           unused output is None, and backward is skipped if all are;
         - any of forward's arguments, and `output`. Only what it names is saved;
-        - `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor;
+        - `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor, or False if it is None;
         - `saved`: forward then returns `(output, saved)`, where `saved` is anything that an argument may be;
         - any other name, which the op's caller passes by keyword, for backward alone.
         """
@@ -152,24 +152,28 @@ class Op:
         self._backward, self._is_composite, self._has_saved = backward, is_composite, "saved" in names
         # Compiled graphs are cached on disk by their calls, so a changed backward must change the call.
         self._revision = f"{crc32(repr((names, backward.__code__.co_code)).encode()):x}"
-        self._saved_names = names[len(grad_names) :]
-        self._needs = [(name, name.removeprefix("needs_")) for name in names if name.startswith("needs_")]
         self._differentiable = None if grad_names == ["grads"] else len(grad_names)
+        # Backward's other arguments are picked by position, from the list that `_node_forward` builds.
+        needs = [name for name in names if name.startswith("needs_")]
+        known = [*self._parameters, "output", "saved", *needs]
+        self._needs = [self._parameters.index(name.removeprefix("needs_")) for name in needs]
+        self._keywords = [name for name in names[len(grad_names) :] if name not in known]
+        self._picks = [(known + self._keywords).index(name) for name in names[len(grad_names) :]]
         methods = {"forward": staticmethod(self._node_forward), "backward": staticmethod(self._node_backward)}
         self._node: Any = type(f"trainboost_{self.name}_", (torch.autograd.Function,), methods)
         self._apply = super(torch.autograd.Function, self._node).apply  # without the slow checks for torch.func
 
     def _node_forward(self, ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        args, values, ctx.inputs, dispatches = call
-        output = self._run(args, dispatches)
-        if self._has_saved:
-            output, values["saved"] = output
-        values.update(zip(self._parameters, args, strict=True), output=output)
-        for name, argument in self._needs:
-            values[name] = _requires_grad(values[argument])
-        saved: list[Tensor] = []
-        ctx.template = flatten(tuple, [values[name] for name in self._saved_names], saved)
-        ctx.save_for_backward(*saved)  # weights too, so that sharding and offloading see them
+        args, named, ctx.inputs, dispatches = call
+        result = self._run(args, dispatches)
+        output, saved = result if self._has_saved else (result, None)
+        values = [*args, output, saved]
+        for index in self._needs:
+            values.append(_requires_grad(args[index]))
+        values += map(named.__getitem__, self._keywords)
+        to_save: list[Tensor] = []
+        ctx.template = flatten(tuple, map(values.__getitem__, self._picks), to_save)
+        ctx.save_for_backward(*to_save)  # weights too, so that sharding and offloading see them
         ctx.set_materialize_grads(False)
         if self._differentiable and type(output) is tuple:
             ctx.mark_non_differentiable(*output[self._differentiable :])
@@ -232,8 +236,8 @@ def _without_aliases(results: list[Tensor], arguments: list[Tensor]) -> list[Ten
 
 
 def _requires_grad(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.requires_grad
+    if value is None or isinstance(value, Tensor):
+        return value is not None and value.requires_grad
     tensors: list[Tensor] = []
     return unflatten(flatten(tuple, [value], tensors), (tensor.requires_grad for tensor in tensors))[0]
 

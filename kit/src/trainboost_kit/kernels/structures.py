@@ -37,9 +37,13 @@ def flatten(kind: type, values: Iterable[Any], tensors: list[Tensor]) -> Templat
 
 
 def unflatten(template: Template, tensors: Iterator[Any]) -> Any:
-    kind, *parts = template
-    values = [next(tensors) if p is Tensor else unflatten(p, tensors) if type(p) is list else p for p in parts]
-    return kind(*values) if hasattr(kind, "__match_args__") else kind(values)
+    kind, *values = template
+    for index, part in enumerate(values):
+        if part is Tensor:
+            values[index] = next(tensors)
+        elif type(part) is list:
+            values[index] = unflatten(part, tensors)
+    return kind(values) if kind is tuple or not hasattr(kind, "__match_args__") else kind(*values)
 
 
 def match(template: Template, given: Any, found: list[Any], names: tuple[str, ...] = ()) -> None:
@@ -47,17 +51,17 @@ def match(template: Template, given: Any, found: list[Any], names: tuple[str, ..
 
     A dictionary in `given` picks a structure's fields by name. `names` are those of a plain tuple's parts.
     """
-    kind, *parts = template
     if type(given) is dict:
-        names = names or kind.__match_args__
-        if unknown := given.keys() - names:
-            raise TypeError(f"{sorted(unknown)} are not among the names {names}.")
-        given = map(given.get, names)
-    for part, value in zip(parts, [None] * len(parts) if given is None else given, strict=True):
+        names, by_name, given = names or template[0].__match_args__, given, [None] * (len(template) - 1)
+        for name in by_name:
+            if name not in names:
+                raise TypeError(f"'{name}' is not among the names {names}.")
+            given[names.index(name)] = by_name[name]
+    for index, part in enumerate(template, -1):
         if part is Tensor:
-            found.append(value)
+            found.append(given[index] if given else None)
         elif type(part) is list:
-            match(part, value, found)
+            match(part, given[index] if given else None, found)
 
 
 def encode(values: Iterable[Any]) -> tuple[list[Tensor], list[int], list[float], str | None]:

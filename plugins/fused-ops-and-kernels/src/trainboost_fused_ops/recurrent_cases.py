@@ -46,7 +46,7 @@ def plain_scan(query: Tensor, key: Tensor, value: Tensor, *others: Tensor, is_de
 
 
 def scan_case(name: str, is_delta: bool, model_shape: tuple[int, ...], most_decay: float = 1.0) -> Case:
-    """A shape is tokens, heads, key heads, and the widths of a key and a value."""
+    """A shape is tokens, heads, key heads, and the widths of a key and a value. `g` lies in `[-most_decay, 0]`."""
 
     def inputs(make: Maker, tokens: int, heads: int, key_heads: int, width: int, values: int) -> tuple[Any, ...]:
         query, key = (make(tokens, key_heads, width, scale=width**-0.5) for _ in range(2))

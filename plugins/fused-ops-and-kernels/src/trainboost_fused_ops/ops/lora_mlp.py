@@ -18,7 +18,7 @@ from trainboost_fused_ops.ops.lora_products import LORA_B_FORWARD, Tensors
 from trainboost_fused_ops.ops.projections import Addends, Group, Projection, contiguous_rows, make_group, new_rows
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, product_dtype, widen, without_autocast
+from trainboost_kit.kernels.ops import as_rows, from_rows, is_traced, product_dtype, widen, without_autocast
 
 _GATE_UP, _DOWN = slice(0, 2), slice(2, 3)
 
@@ -29,7 +29,8 @@ def lora_mlp(x: Tensor, gate: Projection, up: Projection, down: Projection, curv
     masks.append(draw_mask(x, down.dropout, down.lora_a.dtype, down.lora_a.shape[1]))
     (group, biases), dtypes = make_group((gate, up, down), masks), (product_dtype(x), product_dtype(gate.lora_a))
     # Checkpointing stops recomputing once the last op has saved its tensors, so it skips a product that comes later.
-    defers_down = not torch.compiler.is_compiling()
+    # A tracer must see that product inside the op.
+    defers_down = not is_traced()
     out, hidden, low_rank = _lora_mlp(x, group, biases, *curve, *dtypes, defers_down, packed_x=recompute.pack(x))
     if defers_down:
         with torch.no_grad():

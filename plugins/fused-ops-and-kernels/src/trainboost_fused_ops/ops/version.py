@@ -1,15 +1,18 @@
-"""A tensor's version counter, which rises with each change in place, as a number that torch.compile can compare."""
+"""A tensor's version, which changes with each write in place, in a form that torch.compile can compare."""
 
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.side_effects import current_compile_id
 from trainboost_kit.compat.torch import version_of
 from trainboost_kit.kernels.op import Op
 
 
-def version(x: Tensor) -> int:
-    """Dynamo makes the counter a symbol with no value, but knows shapes. The compiler then drops the unused op."""
-    return _as_shape(x.detach()).shape[0] if torch.compiler.is_dynamo_compiling() else _read(x)
+def version(x: Tensor) -> object:
+    if not torch.compiler.is_dynamo_compiling():
+        return _read(x)
+    # Dynamo can't branch on the counter, but can on a shape. Each graph counts from zero, and drops the unused op.
+    return current_compile_id(), _as_shape(x.detach()).shape[0]
 
 
 def _read(x: Tensor) -> int:

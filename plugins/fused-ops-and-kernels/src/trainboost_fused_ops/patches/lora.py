@@ -97,7 +97,7 @@ class SharedInput:
         patches = _running_patches(layers)
         self._patches = patches if len(patches) > 1 else []
         self._input: Tensor | None = None
-        self._state: tuple[int, bool] | None = None
+        self._state: tuple[object, bool] | None = None
         self._outputs: list[Tensor | None] = []
 
     def attach(self) -> None:
