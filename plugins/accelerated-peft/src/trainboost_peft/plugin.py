@@ -9,14 +9,7 @@ from typing import Any, Literal
 
 import torch
 from pydantic import Field, field_validator
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stage
 from trainboost.options import Options
@@ -89,19 +82,16 @@ class _QuantizedPlugin(AccelerationPlugin):
         vllm.send_merged_weights(trainer)
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
-        return [_RecordBase(), vllm.RequireMergedWeights()]
+        return [_QuantizedCallback()]
 
     def report(self) -> list[PatchRecord]:
         return records_in_use(self._records, self._loaded_at)
 
 
-class _RecordBase(TrainerCallback):
-    """Records the base of adapters that the trainer installed."""
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
-    ) -> None:
-        adapters.record_base_on_save(model)
+class _QuantizedCallback(TrainerCallback):
+    def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, *, model: Model, **kwargs: Any) -> None:
+        adapters.record_base_on_save(model)  # for adapters that the trainer installed
+        vllm.require_merged_weights(model, args)
 
 
 class GptqOptions(Options):

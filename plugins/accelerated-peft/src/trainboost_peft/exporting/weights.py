@@ -75,24 +75,16 @@ def lora_tensors(model: Model, links: dict[str, Link], alpha: float) -> Iterator
     """llama.cpp scales each product by `alpha` over its rank. Any other scale goes into B."""
     for layer, link in adapted_layers(model, links):
         down, up = (each["default"].weight.detach().float() for each in (layer.lora_A, layer.lora_B))
-        down, up = (
-            down[:, _or_all(link.columns)],
-            up[_or_all(link.rows)] * (layer.scaling["default"] * len(down) / alpha),
-        )
+        down = down if link.columns is None else down[:, link.columns]
+        up = (up if link.rows is None else up[link.rows]) * (layer.scaling["default"] * len(down) / alpha)
         yield PendingTensor(f"{link.name}.lora_a", (*down.shape,), down.detach)
         yield PendingTensor(f"{link.name}.lora_b", (*up.shape,), up.detach)
 
 
-def _or_all(order: Tensor | None) -> Tensor | slice:
-    return slice(None) if order is None else order
-
-
 def _module(model: Model, key: str) -> Any:
     """`key` is a name in the bare language model, which here may be nested beside a vision tower."""
-    inner, name = causal_lm(model), key.rpartition(".")[0]
-    return (
-        inner.get_output_embeddings() if name == "lm_head" else inner.get_decoder().get_submodule(name[len("model.") :])
-    )
+    inner, name = causal_lm(model), key.rpartition(".")[0].removeprefix("model.")
+    return inner.get_output_embeddings() if name == "lm_head" else inner.get_decoder().get_submodule(name)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import unmark_quantized
 from trainboost_kit.contracts.deferred import DeferredTensor
-from trainboost_kit.contracts.experts import PackedExperts
+from trainboost_kit.contracts.experts import is_packed
 from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_peft.ops.linear import packed_linear
@@ -149,7 +149,7 @@ def linear_shape(layer: Any) -> tuple[int, int]:
 
 def quantized_layers(model: nn.Module) -> dict[str, Any]:
     """Linear layers, and whole sets of experts."""
-    return {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLinear | PackedExperts)}
+    return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLinear) or is_packed(m)}
 
 
 def dequantize_layer(model: PreTrainedModel, name: str, dtype: torch.dtype) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from trainboost import ConfigurationError
 from trainboost_kit.compat.transformers import unmark_quantized
@@ -57,12 +57,9 @@ def send_merged_weights(trainer: Any) -> None:
     setattr(inner, _IS_PREPARED, True)
 
 
-class RequireMergedWeights(TrainerCallback):
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, *, model: Model, **kwargs: Any
-    ) -> None:
-        if getattr(args, "use_vllm", False) and not hasattr(causal_lm(model), _IS_PREPARED):
-            raise ConfigurationError("vLLM would not get the adapter. Call `framework.prepare(trainer)` first.")
+def require_merged_weights(model: Model, train_args: TrainingArguments) -> None:
+    if getattr(train_args, "use_vllm", False) and not hasattr(causal_lm(model), _IS_PREPARED):
+        raise ConfigurationError("vLLM would not get the adapter. Call `framework.prepare(trainer)` first.")
 
 
 def _write_blank_model(model: PreTrainedModel, folder: Path) -> None:

@@ -43,11 +43,12 @@ class GptqLoader(Loader):
         layers = {name: parts for name, parts in layers.items() if parts.keys() & {"qweight", "qzeros", "B"}}
         if not layers:
             raise UnsupportedModelError(f"{name_of(model)} has GPTQ settings, but no GPTQ weights. {REDOWNLOAD}")
+        modules = dict(model.named_modules(remove_duplicate=False))
         experts = tuple(f"{name}." for name in gated_experts(model))
         for name, parts in layers.items():
             if not name.startswith(experts):
                 with naming_layer(model, name):
-                    self._install(model, name, parts)
+                    self._install(model, name, modules.get(name), parts)
 
     def after_weights(self, model: PreTrainedModel) -> None:
         for name, layer in quantized_layers(model).items():
@@ -75,12 +76,8 @@ class GptqLoader(Loader):
             state |= {f"{name}.{key}": tensor for key, tensor in experts.gptq_tensors(names)}
         return state
 
-    def _install(self, model: PreTrainedModel, name: str, parts: Mapping[str, Any]) -> None:
+    def _install(self, model: PreTrainedModel, name: str, source: Any, parts: Mapping[str, Any]) -> None:
         """Put an empty layer in place, if the checkpoint's tensors fit it."""
-        try:
-            source = model.get_submodule(name)
-        except AttributeError:
-            source = None
         if not is_linear(source):
             if ".experts." in name:
                 raise UnsupportedModelError("this form of quantised experts is unsupported. Use the dense checkpoint.")
