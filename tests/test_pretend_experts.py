@@ -67,5 +67,5 @@ def test_a_t4_gets_cublas_and_waits_once_for_each_layer(monkeypatch):
         found = step()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert len(counts.waits) == 1
-    assert dispatch.Routing.last_backend == "cublas"
+    assert dispatch.REPORTED.backend == "cublas"
     assert not any("grouped" in name or "product" in name for name in counts.triton)

@@ -3,29 +3,21 @@
 Experts are a module of transformers' experts interface, whose weights may be packed. expert_lora.py has their LoRA.
 """
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 UNGATED_WEIGHTS = ("up_proj", "down_proj")
 
 
-@runtime_checkable
-class PackedExperts(Protocol):
-    """Experts whose frozen weights are never all dense at once.
-
-    They may also have `weight_stack(name)`, which gives one of `WEIGHTS` as a `frozen.WeightStack`, or None while its
-    tensors aren't whole on their device. Many experts can then be dequantised in one launch, and compiled.
-    """
-
-    def dense_weight(self, name: str, expert: int, dtype: torch.dtype) -> Tensor:
-        """One expert's part of one of `WEIGHTS`, as `[outputs, inputs]`."""
-
-
 def is_packed(experts: nn.Module) -> bool:
-    """As `isinstance(experts, PackedExperts)`, but quick, and torch.compile can trace it."""
+    """Whether the experts' frozen weights are never all dense at once.
+
+    Such a module's `dense_weight(name, expert, dtype)` gives one expert's part of one of `WEIGHTS`, as
+    `[outputs, inputs]`. It may also have `weight_stack(name)`, which gives all the experts' as a `frozen.WeightStack`,
+    or None while its tensors aren't whole on their device. A stack can be dequantised in one launch, and compiled.
+    """
     return hasattr(experts, "dense_weight")
 
 

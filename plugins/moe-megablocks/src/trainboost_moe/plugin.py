@@ -19,7 +19,7 @@ from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.models.structure import has_experts
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
 from trainboost_moe.native import CUDA_LIBRARY, LIBRARY
-from trainboost_moe.ops.dispatch import Routing
+from trainboost_moe.ops.dispatch import REPORTED
 from trainboost_moe.patches.experts import patch_experts
 from trainboost_moe.patches.load_log import LoadLog
 
@@ -89,7 +89,7 @@ class MoePlugin(PatchingPlugin):
         found = []
         for experts, adapters in self._records:
             if experts.active and not experts.backend:  # compiled code can't record it
-                experts.backend = Routing.last_backend
+                experts.backend = REPORTED.backend
             adapters.backend = experts.backend
             found += [experts, adapters] if adapters.patched or adapters.left else [experts]
         return found

@@ -17,7 +17,7 @@ from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.compat.peft import stock_name
 from trainboost_kit.compat.transformers import mark_sharded
 from trainboost_kit.compat.trl import REDIRECTION
-from trainboost_kit.contracts.experts import WEIGHTS, PackedExperts
+from trainboost_kit.contracts.experts import WEIGHTS, is_packed
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.models.structure import repeated_layers
 
@@ -93,9 +93,7 @@ class Sharder:
         offload = CPUOffloadPolicy(self._data.device_type == "cuda") if options.cpu_offload else OffloadPolicy()
         mesh = self._meshes.get(module, self._data)
         # Packed experts have placeholder parameters under the dense weights' names, which must not be sharded.
-        names = (
-            pair for each in module.modules() if isinstance(each, PackedExperts) for pair in each._parameters.items()
-        )
+        names = (pair for each in module.modules() if is_packed(each) for pair in each._parameters.items())
         ignored: Any = {each for name, each in names if name in WEIGHTS}
         settings: Any = {"reshard_after_forward": reshard_after_forward, "mp_policy": policy, "offload_policy": offload}
         fully_shard(module, mesh=mesh, ignored_params=ignored, **settings)

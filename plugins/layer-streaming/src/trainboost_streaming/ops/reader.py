@@ -32,17 +32,10 @@ class Request(NamedTuple):
     stop: int
     step: int
 
-    def blocks(self) -> list["_ByteRange"]:
-        return [
-            _ByteRange(self.stored, at, min(self.step, self.stop - at))
-            for at in range(self.start, self.stop, self.step)
-        ]
-
-
-class _ByteRange(NamedTuple):
-    stored: StoredBytes
-    start: int
-    size: int
+    def blocks(self) -> list["Request"]:
+        """A request for each block."""
+        stored, start, stop, step = self
+        return [Request(stored, at, min(at + step, stop), step) for at in range(start, stop, step)]
 
 
 class _Access(NamedTuple):
@@ -64,12 +57,13 @@ class Buffer:
             self._stream, self._released = torch.Stream(device), torch.Event(device)
             self.release()
 
-    def fill(self, block: _ByteRange) -> None:
-        block.stored.read_into(block.start, self._host[: block.size])
+    def fill(self, block: Request) -> None:
+        host = self._host[: block.stop - block.start]
+        block.stored.read_into(block.start, host)
         if self._stream is not None:
             self._stream.wait_event(self._released)
             with self._stream:
-                self.data[: block.size].copy_(self._host[: block.size], non_blocking=True)
+                self.data[: len(host)].copy_(host, non_blocking=True)
             self._stream.synchronize()
 
     def release(self) -> None:
@@ -79,7 +73,7 @@ class Buffer:
 
 
 class _Read(NamedTuple):
-    block: _ByteRange
+    block: Request
     buffer: Buffer
     done: Future[None]
 
@@ -109,7 +103,7 @@ class BlockReader:
             if resident is not None:
                 self.resident.calls += 1
                 for block in own:
-                    use(block.start - request.start, resident[block.start : block.start + block.size])
+                    use(block.start - request.start, resident[block.start : block.stop])
                 return
             self.streamed.calls += 1
             wanted = [*own, *islice(self._predicted_blocks(self._record_access(request)), BUFFERS)]
@@ -119,7 +113,7 @@ class BlockReader:
                 read = self._reads[0]
                 try:
                     read.done.result()
-                    use(block.start - request.start, read.buffer.data[: block.size])
+                    use(block.start - request.start, read.buffer.data[: block.stop - block.start])
                 except BaseException:
                     self._cancel_mispredicted([])  # they may have failed too, and a retry must read afresh
                     raise
@@ -146,18 +140,18 @@ class BlockReader:
         self._last = access
         return access
 
-    def _predicted_blocks(self, access: _Access | None) -> Iterator[_ByteRange]:
+    def _predicted_blocks(self, access: _Access | None) -> Iterator[Request]:
         for _ in range(BUFFERS):
             if access is None or (access := self._successors.get(access)) is None:
                 return
             if access.request.stored.resident is None:
                 yield from access.request.blocks()
 
-    def _cancel_mispredicted(self, wanted: list[_ByteRange]) -> None:
+    def _cancel_mispredicted(self, wanted: list[Request]) -> None:
         while [read.block for read in self._reads] != wanted[: len(self._reads)]:
             self._reads.pop().done.cancel()
 
-    def _prefetch(self, wanted: list[_ByteRange]) -> None:
+    def _prefetch(self, wanted: list[Request]) -> None:
         for block in wanted[len(self._reads) :]:
             buffer = next(each for each in self._buffers if all(each is not read.buffer for read in self._reads))
             self._reads.append(_Read(block, buffer, self._thread.submit(buffer.fill, block)))

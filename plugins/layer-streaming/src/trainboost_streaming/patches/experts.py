@@ -12,7 +12,7 @@ from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import set_experts_name
 from trainboost_kit.contracts.each_expert import run_gated
 from trainboost_kit.contracts.expert_lora import accept_factors
-from trainboost_kit.contracts.experts import PackedExperts, find_experts, is_gated
+from trainboost_kit.contracts.experts import find_experts, is_gated, is_packed
 from trainboost_kit.contracts.head import Model
 from trainboost_streaming.patches.weights import streamed_bytes
 
@@ -25,12 +25,12 @@ def patch_experts(model: Model, record: PatchRecord, adapters: PatchRecord) -> N
             stored.is_routed = True
         record.patched.append(name)
         experts.register_forward_pre_hook(partial(_count_call, record))
-        if isinstance(experts, PackedExperts):  # they already run one at a time
+        if is_packed(experts):  # they already run one at a time
             continue
         experts.config = copy.copy(experts.config)
         set_experts_name(experts.config, NAME if is_gated(experts) else "eager")
         if is_gated(experts):
-            experts.dense_weight = partial(_dense_weight, experts)  # which makes them `PackedExperts`
+            experts.dense_weight = partial(_dense_weight, experts)  # so that `is_packed` is true of them
             accept_factors(model, name, adapters)
 
 

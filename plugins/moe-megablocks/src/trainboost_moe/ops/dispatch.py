@@ -1,6 +1,7 @@
 """One layer's routing, and which implementation takes each of its products."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,9 @@ from trainboost_moe.ops.routing import MOST_COMPARISONS, SORT
 DECODED_BYTES = 512 << 20
 """The most memory that dequantised experts take at a time, unless one expert is larger."""
 
+REPORTED = SimpleNamespace(backend="")
+"""The back end of the latest product by experts' weights, in any layer."""
+
 _NO_EPILOGUE = Epilogue()
 
 
@@ -28,11 +32,8 @@ class Routing:
     top_k: int
     sparse: bool
 
-    last_backend = ""
-    """For the report: the back end of the latest product by experts' weights, in any layer."""
-
     def __post_init__(self) -> None:
-        self._uses_cublas = describe(self.order.device).is_before_ampere and runs_triton(self.order.device)
+        self._uses_cublas = _uses_cublas(self.order.device)
 
     @classmethod
     def sort(cls, indices: Tensor, weights: Tensor, weight: Any, sparse: bool) -> tuple[Self, Tensor]:
@@ -60,9 +61,9 @@ class Routing:
 
     def product(self, x: Tensor, flow: Flow, weight: Tensor | LazyWeight, epilogue: Epilogue) -> Any:
         if isinstance(weight, LazyWeight) and _is_read_by_expert(weight.stack, x.device):
-            kernel = products.LAZY_PRODUCT
+            kernel: Any = products.LAZY_PRODUCT
             out = kernel(x, self._groups(flow, on_host=True), weight, epilogue)
-        elif self._uses_cublas or _chunk_size(weight) < weight.shape[0]:
+        elif self._uses_cublas or (isinstance(weight, LazyWeight) and _chunk_size(weight) < weight.shape[0]):
             kernel, out = products.PRODUCT_INTO, self._in_chunks(x, flow, weight, epilogue)
         elif isinstance(weight, LazyWeight):
             kernel = products.PRODUCT
@@ -71,7 +72,7 @@ class Routing:
             kernel = products.SPARSE_PRODUCT if self.sparse else products.PRODUCT
             out = kernel(x, self._groups(flow), weight, epilogue)
         backend = kernel.last_backend
-        Routing.last_backend = "stk" if kernel is products.SPARSE_PRODUCT and backend == "triton" else backend
+        REPORTED.backend = "stk" if kernel is products.SPARSE_PRODUCT and backend == "triton" else backend
         return out
 
     def weight_grad(
@@ -108,7 +109,11 @@ def _is_read_by_expert(weight: Any, device: torch.device) -> bool:
 
 
 def _loops_over_experts(weight: Any, device: torch.device) -> bool:
-    return _is_read_by_expert(weight, device) or (describe(device).is_before_ampere and runs_triton(device))
+    return _is_read_by_expert(weight, device) or _uses_cublas(device)
+
+
+def _uses_cublas(device: torch.device) -> bool:
+    return describe(device).is_before_ampere and runs_triton(device)
 
 
 def _chunk_size(weight: Tensor | LazyWeight) -> int:

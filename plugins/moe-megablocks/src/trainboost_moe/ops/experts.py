@@ -92,9 +92,10 @@ def _(
 
 
 def _cast(projection: ExpertProjection, dtype: torch.dtype) -> ExpertProjection:
-    weight, bias, *lora = projection
-    weight = cast(weight, dtype) if isinstance(weight, Tensor) else weight
-    return ExpertProjection(weight, None if bias is None else cast(bias, dtype).contiguous(), *lora)
+    weight, bias = projection.weight, projection.bias
+    if isinstance(weight, Tensor) and weight.dtype != dtype:
+        projection = projection._replace(weight=weight.to(dtype))
+    return projection if bias is None else projection._replace(bias=cast(bias, dtype).contiguous())
 
 
 def _cast_factors(projection: ExpertProjection, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from trainboost import PatchRecord
 from trainboost_kit.contracts.experts import WEIGHTS
 from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_moe.ops.dispatch import Routing
+from trainboost_moe.ops.dispatch import REPORTED
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU
 from trainboost_moe.ops.passes import ExpertProjection
@@ -47,7 +47,7 @@ class BatchedExperts(Patch):
 
     def forward(self, x: Tensor) -> Tensor:
         out = _run(self.module, x)
-        self.record.backend = Routing.last_backend
+        self.record.backend = REPORTED.backend
         return out
 
 

@@ -20,7 +20,7 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.ops import is_in_backward
 from trainboost_kit.patching.patches import LeaveStock, apply_patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_moe.ops.dispatch import Routing
+from trainboost_moe.ops.dispatch import REPORTED
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate, squared_relu
 from trainboost_moe.ops.passes import ExpertProjection
@@ -118,7 +118,7 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any
     out, offsets = run_experts(hidden_states, indices, weights, up, down, state.gate, state.sparse)
     if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
         return out
-    state.record.backend = Routing.last_backend
+    state.record.backend = REPORTED.backend
     if experts.training and not is_in_backward():
         state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
     return out
