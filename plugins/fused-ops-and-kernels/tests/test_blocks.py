@@ -73,21 +73,23 @@ def test_a_hook_on_a_projection_still_runs(fuse, name, nodes):
 @pytest.mark.parametrize("twist", ["another input", "changed in place", "never read", "no gradient", "graph break"])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_result_is_taken_only_for_the_same_input(fuse, twist, compiled):
-    changes = twist in ("changed in place", "graph break")
+    models = []
 
     def change(model):
+        models.append(model)
         attention = layer_of(model).self_attn
 
         class Twisted(type(attention)):
             def forward(self, hidden_states, **kwargs):
                 x = hidden_states.clone()
+                changes = twist == "changed in place" or (twist == "graph break" and not torch.is_grad_enabled())
                 total = self.q_proj(x.clone() if changes and is_stock else x)
                 if changes:
                     total = total.detach()
                     x *= 2
                 if twist == "graph break":
                     torch._dynamo.graph_break()
-                with torch.set_grad_enabled(twist != "no gradient"):
+                with torch.set_grad_enabled(twist != "no gradient" and torch.is_grad_enabled()):
                     value = self.v_proj(3 * x if twist == "another input" else x)
                 key = value if twist == "never read" else self.k_proj(x)
                 return total + torch.cat((key, value), -1), None
@@ -102,6 +104,9 @@ def test_a_result_is_taken_only_for_the_same_input(fuse, twist, compiled):
             attention.compile(backend="aot_eager", fullgraph=twist != "graph break")
 
     compare(fuse, change)
+    if twist == "graph break":
+        with torch.no_grad():
+            torch.testing.assert_close(*(model(**BATCH).loss for model in models))
 
 
 def test_a_frozen_adapter_and_a_frozen_input(fuse):

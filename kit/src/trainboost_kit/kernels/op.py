@@ -161,7 +161,8 @@ class Op:
         self._picks = [(known + self._keywords).index(name) for name in names[len(grad_names) :]]
         methods = {"forward": staticmethod(self._node_forward), "backward": staticmethod(self._node_backward)}
         self._node: Any = type(f"trainboost_{self.name}_", (torch.autograd.Function,), methods)
-        self._apply = super(torch.autograd.Function, self._node).apply  # without the slow checks for torch.func
+        # This skips the slow checks that `Function.apply` makes for torch.func.
+        self._apply = super(torch.autograd.Function, self._node).apply  # type: ignore[misc]
 
     def _node_forward(self, ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
         args, named, ctx.inputs, dispatches = call

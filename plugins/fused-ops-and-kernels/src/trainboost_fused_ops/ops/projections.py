@@ -146,7 +146,7 @@ def _(grads: tuple[Any, ...], packed_x: recompute.Packed, group: Group, saved: T
         grad_x, grad_as, grad_bs = _lora_projections_backward(x, group, saved, grads, needs_x)
     else:
         *fields, low_ranks, used_grads = (each and tuple(each[i] for i in used) for each in (*group, saved, grads))
-        grad_x, *found = _lora_projections_backward(x, Group(*fields), low_ranks, used_grads, needs_x)
+        grad_x, *found = _lora_projections_backward(x, Group._make(fields), low_ranks, used_grads, needs_x)
         grad_as, grad_bs = ([each[used.index(i)] if i in used else None for i in range(len(grads))] for each in found)
     return {"x": grad_x, "group": {"lora_as": grad_as, "lora_bs": grad_bs}, "addends": None if group.weights else grads}
 
