@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from collections import Counter, defaultdict
@@ -27,6 +28,7 @@ tqdm.std.tqdm.monitor_interval = 0
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Collection imports the libraries, whose objects are never garbage."""
+    atexit.register(gc.unfreeze)  # or Triton 3.9 reports its frozen objects as leaks
     gc.disable()
     try:
         return (yield)
