@@ -137,7 +137,7 @@ def change(part, function):
         (lambda made: made.settings.update(group_size=32), "qzeros is .* 'group_size'"),
         (lambda made: made.tensors.update({f"{LAYER}.B": made.tensors.pop(f"{LAYER}.qweight")}), "Marlin"),
         (change("qweight", lambda old: torch.zeros(52, 5, dtype=torch.int32)), "AWQ"),
-        (change("qweight", lambda old: old.float()), f"{LAYER} .* qweight is F32"),
+        (change("qweight", lambda old: old.float()), f"{LAYER} .* qweight is torch.float32"),
         (change("scales", lambda old: old.t()), f"{LAYER} .* scales is"),
         (change("g_idx", lambda old: old + 1), f"{LAYER} .* g_idx names a group outside"),
         (lambda made: made.tensors.pop(f"{LAYER}.g_idx"), f"{LAYER} .* no g_idx"),

@@ -44,7 +44,6 @@ def test_layers_that_auto_gptq_packed(monkeypatch, backend, bits, group_size, ac
     theirs.pack(linear, *solver.fasterquant(group_size=group_size, actorder=act_order))
     tensors = {name: getattr(theirs, name) for name in ("qweight", "qzeros", "scales", "g_idx")}
     ours = GptqLinear(linear, torch.float32, tensors, bits, group_size, "less_one")
-    ours.after_loading()
     theirs.bias = None
     assert torch.equal(ours.weight.clone(), theirs(torch.eye(96)).t())
     torch.testing.assert_close(ours.weight.clone(), linear.weight.data)

@@ -1,13 +1,14 @@
 """The files of a model folder or hub repository."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
@@ -26,8 +27,11 @@ from trainboost_kit.models.files import (
 from trainboost_kit.models.loading import load_model, take_config
 
 FLOAT_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
-INTEGER_DTYPES = {"I32": torch.int32, "I64": torch.int64}
-_DTYPE_NAMES = {dtype: name for name, dtype in (FLOAT_DTYPES | INTEGER_DTYPES).items()}  # safetensors'
+
+Places = dict[str, tuple[str, str]]
+"""For each of some tensors, its file and its key there."""
+Parts = Mapping[str, Tensor]
+"""A layer's tensors, by the last part of their names."""
 
 
 class Source:
@@ -61,47 +65,48 @@ class Source:
         return model
 
 
-class _DeferredSlice:
-    """A streamed tensor, with the methods of safetensors' slices."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-
-    def get_shape(self) -> list[int]:
-        return list(self._tensor.shape)
-
-    def get_dtype(self) -> str:
-        return _DTYPE_NAMES.get(self._tensor.dtype, str(self._tensor.dtype))
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._tensor[index]
-
-
-def open_tensors(files: list[str]) -> dict[str, Any]:
-    """Each tensor of some safetensors files, unread. A streamed load has no files, but tensors of its own."""
-    if (deferred := deferred_tensors()) is not None:
-        return {key: _DeferredSlice(tensor) for key, tensor in deferred.items()}
-    tensors: dict[str, Any] = {}
-    for path in files:
-        try:
-            file = safe_open(path, "pt")
-        except FileNotFoundError:
-            raise UnsupportedModelError(f"{path} is missing. {REDOWNLOAD}") from None
-        except SafetensorError as error:
-            raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {REDOWNLOAD}") from None
-        tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-    return tensors
-
-
-def by_model_names(model: PreTrainedModel, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors under the model's names for them. Some families use other names on disk."""
+def locate_tensors(model: PreTrainedModel, files: list[str]) -> Places:
+    """Under the model's names, since some families use others on disk. A streamed load has no files."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    renamed = {}
-    for key, tensor in tensors.items():
+    stored = {key: file for file in files for key in _open(file).keys()}  # noqa: SIM118
+    places = {}
+    for key, file in (stored or dict.fromkeys(deferred_tensors() or (), "")).items():
+        name = key
         for renaming in renamings:
-            key = renaming.rename_source_key(key)[0]
-        renamed[key if key.split(".")[0] in model._modules else f"{model.base_model_prefix}.{key}"] = tensor
-    return renamed
+            name = renaming.rename_source_key(name)[0]
+        places[name if name.split(".")[0] in model._modules else f"{model.base_model_prefix}.{name}"] = file, key
+    return places
+
+
+def open_tensors(places: Places) -> dict[str, Tensor]:
+    """Memory-mapped, and so unread. Each call maps the files anew, so that pages that were read go with its tensors."""
+    if (deferred := deferred_tensors()) is not None:
+        return {name: deferred[key] for name, (_, key) in places.items()}
+    files = {file: _open(file) for file in {file for file, _ in places.values()}}
+    return {name: files[file].get_tensor(key) for name, (file, key) in places.items()}
+
+
+def _open(path: str) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except FileNotFoundError:
+        raise UnsupportedModelError(f"{path} is missing. {REDOWNLOAD}") from None
+    except SafetensorError as error:
+        raise UnsupportedModelError(f"{path} is truncated or damaged ({error}). {REDOWNLOAD}") from None
+
+
+def require_tensor(
+    parts: Parts, name: str, shape: Sequence[float], *dtypes: torch.dtype, suspect: str = "config.json"
+) -> Tensor:
+    """`suspect` is what the user should check if the tensor doesn't fit."""
+    if name not in parts:
+        raise UnsupportedModelError(f"it has no {name}. {REDOWNLOAD}")
+    if tuple(parts[name].shape) != tuple(shape) or parts[name].dtype not in dtypes:
+        raise UnsupportedModelError(
+            f"its {name} is {parts[name].dtype}{[*parts[name].shape]}, but the model and its settings call for "
+            f"{dtypes[0]}{[*map(int, shape)]}. Check {suspect}, and that the files belong together."
+        )
+    return parts[name]
 
 
 def by_layer(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -66,7 +66,5 @@ def _state_dict_of(weight: Any) -> dict[str, Tensor]:
     if state is None:
         raise UnsupportedModelError("its weight has no quantisation state")
     # Cloned, because layers may share their codebooks, and a saved state dict can't hold shared tensors.
-    return {
-        "weight": weight.data,
-        **{f"weight.{key}": each.clone() for key, each in state.as_dict(packed=True).items()},
-    }
+    others = {f"weight.{key}": each.clone() for key, each in state.as_dict(packed=True).items()}
+    return {"weight": weight.data, **others}

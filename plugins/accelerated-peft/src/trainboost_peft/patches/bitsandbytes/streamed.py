@@ -6,12 +6,11 @@ from transformers import PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from trainboost import UnsupportedModelError
-from trainboost_kit.contracts.deferred import deferred_tensors
 from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.bitsandbytes.layer import CodebookLinear
 from trainboost_peft.patches.experts.split import gated_experts
 from trainboost_peft.patches.quantizer import Loader, set_aside
-from trainboost_peft.patches.source import by_model_names, naming_layer
+from trainboost_peft.patches.source import locate_tensors, naming_layer, open_tensors
 
 
 class StreamedLoader(Loader):
@@ -23,7 +22,7 @@ class StreamedLoader(Loader):
                 "Stream the dense checkpoint, or a GPTQ one from `trainboost quantize`."
             )
         layers: dict[str, dict[str, Any]] = {}
-        for key, tensor in by_model_names(model, deferred_tensors() or {}).items():
+        for key, tensor in open_tensors(locate_tensors(model, files)).items():
             name, _, rest = key.rpartition(".weight")
             layers.setdefault(name, {})[f"weight{rest}"] = tensor
         self._layers = {name: parts for name, parts in layers.items() if name and len(parts) > 1}

@@ -26,13 +26,13 @@ from trainboost_peft.patches.experts.split import (
     move_to_meta,
 )
 from trainboost_peft.patches.layer import QuantizedLinear
-from trainboost_peft.patches.source import by_layer, by_model_names, naming_layer, open_tensors
+from trainboost_peft.patches.source import Parts, Places, by_layer, locate_tensors, naming_layer, open_tensors
 
 PLACEHOLDER = "_packed_placeholder"
 """An empty buffer of the packed weights' size, so that a device_map counts them and gives them a device."""
 
-Read = Callable[[Any], Tensor]
-"""Reads one layer's part of a safetensors slice, onto the layer's device."""
+Build = Callable[[nn.Linear, Parts], QuantizedLinear]
+"""Makes one layer of one expert from its tensors in the checkpoint."""
 
 _STACKED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
 
@@ -41,7 +41,7 @@ class ExpertsLoader:
     """It sets experts aside while the model is on the meta device, and reads them after the rest has loaded."""
 
     def __init__(self) -> None:
-        self._places: dict[str, dict[str, tuple[str, str]]] = {}
+        self._places: dict[str, Places] = {}
         self._packed: set[str] = set()
 
     def set_aside(
@@ -56,7 +56,7 @@ class ExpertsLoader:
 
         It also takes the `dense` ones that are stored stacked, as the model holds them, or expert by expert.
         """
-        places = by_model_names(model, {key: (file, key) for file in files or [""] for key in open_tensors([file])})
+        places = locate_tensors(model, files)
         converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
         dense = set(dense)
         for name, experts in gated_experts(model).items():
@@ -74,8 +74,7 @@ class ExpertsLoader:
             move_to_meta(experts)
             ignore_key(model, re.escape(f"{name}."))
 
-    def load_packed(self, model: PreTrainedModel, build: Callable[[nn.Linear, Any, Read], QuantizedLinear]) -> None:
-        """`build(source, parts, read)` makes one layer of one expert from the checkpoint's unread tensors."""
+    def load_packed(self, model: PreTrainedModel, build: Build) -> None:
         for name in sorted(self._packed):
             stock, tensors, device = self._open(model, name)
             with naming_layer(model, name):
@@ -95,12 +94,15 @@ class ExpertsLoader:
                     experts.append({part: quantize(layer, layer.weight) for part, layer in layers.items()})
                 model.set_submodule(name, QuantizedExperts.of(stock, experts, model.dtype))
 
-    def _open(self, model: PreTrainedModel, name: str) -> tuple[Any, dict[str, Any], torch.device]:
+    def _open(self, model: PreTrainedModel, name: str) -> tuple[Any, dict[str, Tensor], torch.device]:
         """The stock module, its unread tensors, and its device."""
-        stock, places = model.get_submodule(name), self._places.get(name, {})
-        opened = open_tensors(sorted({file for file, _ in places.values()}))  # afresh, so that read pages are freed
-        tensors = {key: opened[stored] for key, (_, stored) in places.items()}
-        return stock, tensors, stock._buffers.pop(PLACEHOLDER, stock.down_proj).device
+        stock = model.get_submodule(name)
+        return stock, open_tensors(self._places.get(name, {})), stock._buffers.pop(PLACEHOLDER, stock.down_proj).device
+
+
+def outside_experts(model: PreTrainedModel, places: Places) -> Places:
+    prefixes = tuple(f"{name}." for name in gated_experts(model))
+    return {key: place for key, place in places.items() if not key.startswith(prefixes)}
 
 
 def _weight_key(tensors: Mapping[str, Any], expert: int, part: str) -> str:
@@ -108,46 +110,42 @@ def _weight_key(tensors: Mapping[str, Any], expert: int, part: str) -> str:
     return other if other in tensors else f"{expert}.{part}.weight"
 
 
-def _dense_part(stock: Any, tensors: Mapping[str, Any], expert: int, name: str) -> Tensor:
+def _dense_part(stock: Any, tensors: Mapping[str, Tensor], expert: int, name: str) -> Tensor:
     whole = getattr(stock, name)
     if not tensors:
         return whole[expert]
-    if name in tensors:
-        found = tensors[name][expert] if tensors[name].get_shape() == [*whole.shape] else None
-    else:
-        parts = ("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj")
-        keys = [_weight_key(tensors, expert, part) for part in parts]
-        shape = [whole.shape[1] // len(keys), whole.shape[2]]
-        fits = all(key in tensors and tensors[key].get_shape() == shape for key in keys)
-        found = torch.cat([tensors[key][:] for key in keys]) if fits else None
-    if found is None:
-        raise UnsupportedModelError(f"expert {expert} has no {name} of the shape {[*whole.shape[1:]]}. {REDOWNLOAD}")
-    return found
+    if name in tensors and tensors[name].shape == whole.shape:
+        return tensors[name][expert]
+    parts = ("down_proj",) if name == "down_proj" else ("gate_proj", "up_proj")
+    keys = [_weight_key(tensors, expert, part) for part in parts]
+    if all(key in tensors and tensors[key].shape == (whole.shape[1] // len(keys), whole.shape[2]) for key in keys):
+        return torch.cat([tensors[key] for key in keys])
+    raise UnsupportedModelError(f"expert {expert} has no {name} of the shape {[*whole.shape[1:]]}. {REDOWNLOAD}")
 
 
 def _packed_experts(
-    stock: Any, tensors: Mapping[str, Any], device: torch.device, build: Callable[..., QuantizedLinear]
+    stock: Any, tensors: Mapping[str, Tensor], device: torch.device, build: Build
 ) -> list[dict[str, QuantizedLinear]]:
     """Each expert has tensors of its own, or a row of tensors that hold all the experts."""
     is_stacked, own, experts = any(key.startswith("down_proj") for key in tensors), by_layer(tensors), []
-    stacked = {key: each for key, each in tensors.items() if each.get_shape()[:1] == [expert_count(stock)]}
+    stacked = {key: each for key, each in tensors.items() if each.shape[:1] == (expert_count(stock),)}
     for expert in range(expert_count(stock)):
         layers: dict[str, Any] = linear_layers(stock, expert_parameters(stock, 0), split=not is_stacked)
-        index = expert if is_stacked else ...
         for name, source in layers.items():
             if is_stacked:
                 endings = {key.removeprefix(name): each for key, each in stacked.items() if key.startswith(name)}
-                parts = {_STACKED_PARTS.get(ending, ending[1:]): each for ending, each in endings.items()}
+                parts = {_STACKED_PARTS.get(ending, ending[1:]): each[expert] for ending, each in endings.items()}
             else:
                 parts = own.get(f"{expert}.{MIXTRAL_NAMES[name]}") or own.get(f"{expert}.{name}", {})
+            parts = {part: each.to(device) for part, each in parts.items()}
             try:
                 if source.bias is not None:
-                    if "bias" not in parts or parts["bias"].get_shape()[is_stacked:] != [*source.bias.shape]:
+                    if "bias" not in parts or parts["bias"].shape != source.bias.shape:
                         raise UnsupportedModelError(f"it has no bias that fits. {REDOWNLOAD}")
-                    source.bias = nn.Parameter(parts["bias"][index].to(device))
+                    source.bias = nn.Parameter(parts["bias"])
                 if is_stacked and stock.is_transposed and "blocks" not in parts:
                     raise UnsupportedModelError("the layout is not supported. Use the dense checkpoint.")
-                layers[name] = build(source, parts, lambda tensor, index=index: tensor[index].to(device))
+                layers[name] = build(source, parts)
             except UnsupportedModelError as error:
                 raise UnsupportedModelError(f"in {name} of expert {expert}, {error}") from None
         experts.append(layers)

@@ -28,6 +28,7 @@ class GptqLinear(QuantizedLinear):
         self.bits, self.group_size = bits, self.in_features if group_size == -1 else group_size
         self._settings = bits, self.group_size, *zero_shifts(zeros, bits)
         self._is_reordered = "g_idx" in tensors
+        self.after_loading()
 
     def packed(self, whole: bool = False) -> GptqWeight:
         has_groups = "g_idx" in self._parameters if whole else self._is_reordered

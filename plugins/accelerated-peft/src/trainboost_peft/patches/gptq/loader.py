@@ -1,7 +1,7 @@
 """Loads a GPTQ checkpoint, or rounds a dense one as it is read. The dense model never exists whole."""
 
 import re
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,14 +13,14 @@ from trainboost_kit.contracts.deferred import name_of
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.patches.experts.layer import QuantizedExperts
-from trainboost_peft.patches.experts.loader import Read
+from trainboost_peft.patches.experts.loader import outside_experts
 from trainboost_peft.patches.experts.split import disk_names, gated_experts
 from trainboost_peft.patches.gptq.settings import weights_file
 from trainboost_peft.patches.gptq.targets import layers_to_quantize, rounded_layer
-from trainboost_peft.patches.gptq.tensors import empty_layer
+from trainboost_peft.patches.gptq.tensors import stored_layer
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, keep_head_dense, quantized_layers
 from trainboost_peft.patches.quantizer import Loader
-from trainboost_peft.patches.source import Source, by_layer, by_model_names, naming_layer, open_tensors
+from trainboost_peft.patches.source import Parts, Source, by_layer, locate_tensors, naming_layer, open_tensors
 
 
 class GptqLoader(Loader):
@@ -39,14 +39,12 @@ class GptqLoader(Loader):
         if self._is_dense:
             self.to_round = {f"{name}.weight" for name in layers_to_quantize(model)}
             return
-        layers = by_layer(by_model_names(model, open_tensors(files)))
-        layers = {name: parts for name, parts in layers.items() if parts.keys() & {"qweight", "qzeros", "B"}}
-        if not layers:
+        places = locate_tensors(model, files)
+        if not any(key.endswith((".qweight", ".qzeros", ".B")) for key in places):
             raise UnsupportedModelError(f"{name_of(model)} has GPTQ settings, but no GPTQ weights. {REDOWNLOAD}")
         modules = dict(model.named_modules(remove_duplicate=False))
-        experts = tuple(f"{name}." for name in gated_experts(model))
-        for name, parts in layers.items():
-            if not name.startswith(experts):
+        for name, parts in by_layer(open_tensors(outside_experts(model, places))).items():
+            if parts.keys() & {"qweight", "qzeros", "B"}:
                 with naming_layer(model, name):
                     self._install(model, name, modules.get(name), parts)
 
@@ -55,7 +53,7 @@ class GptqLoader(Loader):
             with naming_layer(model, name, REDOWNLOAD):
                 layer.after_loading()
         keep_head_dense(model)
-        self.experts.load_packed(model, self._expert_layer)
+        self.experts.load_packed(model, partial(stored_layer, settings=self.settings))
         self.experts.load_and_round(model, self._dense_experts, self.round, split=True)
         # What is saved must read as a standard checkpoint, in files with the standard names.
         self.settings = {**self.settings, "quant_method": "gptq", "lm_head": False}
@@ -76,17 +74,12 @@ class GptqLoader(Loader):
             state |= {f"{name}.{key}": tensor for key, tensor in experts.gptq_tensors(names)}
         return state
 
-    def _install(self, model: PreTrainedModel, name: str, source: Any, parts: Mapping[str, Any]) -> None:
+    def _install(self, model: PreTrainedModel, name: str, source: Any, parts: Parts) -> None:
         """Put an empty layer in place, if the checkpoint's tensors fit it."""
         if not is_linear(source):
             if ".experts." in name:
                 raise UnsupportedModelError("this form of quantised experts is unsupported. Use the dense checkpoint.")
             raise UnsupportedModelError(f"{type(model).__name__} has no such linear layer. Check config.json.")
-        model.set_submodule(name, empty_layer(source, parts, self.settings))
+        model.set_submodule(name, stored_layer(source, parts, self.settings, is_empty=True))
         if "bias" in parts and source.bias is None:
             ignore_key(model, f"{re.escape(name)}.bias")
-
-    def _expert_layer(self, source: nn.Linear, parts: Mapping[str, Any], read: Read) -> QuantizedLinear:
-        layer = empty_layer(source, parts, self.settings)
-        layer.load_state_dict({key: read(parts[key]) for key in layer.state_dict()}, assign=True)
-        return layer

@@ -50,6 +50,4 @@ def packed_layer(source: Any, levels: Levels, settings: dict[str, Any]) -> GptqL
         "scales": levels.scales.half().contiguous(),
         "g_idx": levels.groups.int(),
     }
-    layer = GptqLinear(source, source.weight.dtype, tensors, bits, settings["group_size"], style)
-    layer.after_loading()
-    return layer
+    return GptqLinear(source, source.weight.dtype, tensors, bits, settings["group_size"], style)

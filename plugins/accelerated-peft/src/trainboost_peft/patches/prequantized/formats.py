@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from trainboost import UnsupportedModelError
-from trainboost_kit.models.files import REDOWNLOAD
 from trainboost_peft.ops.bit_fields import pack, unpack, word_count
 from trainboost_peft.ops.blocks import RUN
 from trainboost_peft.ops.fp8 import Fp8Weight
@@ -15,15 +14,13 @@ from trainboost_peft.ops.gptq import WIDTHS
 from trainboost_peft.patches.blocks import BlockLinear
 from trainboost_peft.patches.gptq.layer import GptqLinear, packed_shapes
 from trainboost_peft.patches.layer import QuantizedLinear, linear_shape
-
-Parts = Mapping[str, Tensor]
-"""A layer's tensors, by the last part of their names."""
+from trainboost_peft.patches.source import FLOAT_DTYPES, Parts, require_tensor
 
 SUFFIXES = ("qweight", "weight_packed", "weight_scale", "scale_inv", "_blocks")
 """A packed layer has a tensor whose name ends in one of these."""
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_FLOATS = tuple(FLOAT_DTYPES.values())
 
 
 class Fp8Linear(QuantizedLinear):
@@ -50,10 +47,8 @@ def unsupported_reason(settings: Mapping[str, Any]) -> str | None:
         return "it has transforms or sparse weights"
     known = {("int", bits) for bits in WIDTHS} if settings.get("format") == "pack-quantized" else {("float", 8)}
     grids = {(each.get("type"), each.get("num_bits")) for each in _grids(settings)}
-    is_known = (
-        grids and grids <= known and settings.get("format") in ("pack-quantized", "float-quantized", "naive-quantized")
-    )
-    return None if is_known else f"it is in the format {settings.get('format')}"
+    is_known = settings.get("format") in ("pack-quantized", "float-quantized", "naive-quantized")
+    return None if is_known and grids and grids <= known else f"it is in the format {settings.get('format')}"
 
 
 def repacked(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> QuantizedLinear:
@@ -68,13 +63,13 @@ def _awq(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, A
     shapes = packed_shapes(outputs, inputs, 4, group_size)
 
     def fields(name: str, rows: int) -> Tensor:
-        words = _take(parts, name, (rows, outputs / 8), torch.int32)
+        words = require_tensor(parts, name, (rows, outputs / 8), torch.int32)
         return unpack(words.t(), 4, outputs).unflatten(0, (-1, 8))[:, _AWQ_PLACES].flatten(0, 1)
 
     tensors = {
         "qweight": pack(fields("qweight", inputs).t(), 4),
         "qzeros": pack(fields("qzeros", shapes["scales"][0]), 4).t().contiguous(),
-        "scales": _take(parts, "scales", shapes["scales"], *_FLOATS).clone(),
+        "scales": require_tensor(parts, "scales", shapes["scales"], *_FLOATS).clone(),
     }
     return GptqLinear(source, dtype, tensors, 4, group_size, "exact")
 
@@ -94,24 +89,22 @@ def _integers(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[s
     grid = min(_grids(settings), key=misfits)  # a checkpoint may have several
     bits, shapes = grid["num_bits"], shapes_of(grid)
     tensors = {
-        "qweight": _take(parts, "weight_packed", (outputs, word_count(inputs, bits)), torch.int32).t(),
+        "qweight": require_tensor(parts, "weight_packed", (outputs, word_count(inputs, bits)), torch.int32).t(),
         "qzeros": pack(parts["weight_packed"].new_full((outputs, shapes["scales"][0]), 1 << bits - 1), bits).t(),
-        "scales": _take(parts, "weight_scale", shapes["scales"][::-1], *_FLOATS).t(),
+        "scales": require_tensor(parts, "weight_scale", shapes["scales"][::-1], *_FLOATS).t(),
     }
     if not grid.get("symmetric", True):
-        tensors["qzeros"] = _take(parts, "weight_zero_point", shapes["qzeros"][::-1], torch.int32).t()
+        tensors["qzeros"] = require_tensor(parts, "weight_zero_point", shapes["qzeros"][::-1], torch.int32).t()
     if "weight_g_idx" in parts and (parts["weight_g_idx"] >= 0).any():
-        tensors["g_idx"] = _take(parts, "weight_g_idx", (inputs,), torch.int32, torch.int64)
+        tensors["g_idx"] = require_tensor(parts, "weight_g_idx", (inputs,), torch.int32, torch.int64)
     tensors = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
-    layer = GptqLinear(source, dtype, tensors, bits, grid.get("group_size") or -1, "exact")
-    layer.after_loading()
-    return layer
+    return GptqLinear(source, dtype, tensors, bits, grid.get("group_size") or -1, "exact")
 
 
 def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> Fp8Linear:
     """There is a scale for each tile, for each output or for the whole layer."""
     shape, name = linear_shape(source), "weight_scale" if "weight_scale" in parts else "weight_scale_inv"
-    values = _take(parts, "weight", shape, torch.float8_e4m3fn).view(torch.uint8)
+    values = require_tensor(parts, "weight", shape, torch.float8_e4m3fn).view(torch.uint8)
     stated = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _grids(settings))]
     counts = tuple(parts[name].shape) if name in parts and parts[name].ndim == 2 else (1, 1)
     even = [max(1, side // max(1, count)) for side, count in zip(shape, counts, strict=True)]
@@ -119,7 +112,7 @@ def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, A
     height, width = tiles[0] if tiles else even
     counts = -(-shape[0] // height), -(-shape[1] // width)
     scales = {name: parts[name].reshape(1, 1)} if name in parts and parts[name].numel() == 1 else parts
-    found = _take(scales, name, counts, *_FLOATS, torch.uint8, torch.float8_e8m0fnu)
+    found = require_tensor(scales, name, counts, *_FLOATS, torch.uint8, torch.float8_e8m0fnu)
     found = (found.view(torch.float8_e8m0fnu) if found.dtype == torch.uint8 else found).float()
     if shape[1] % RUN or width % RUN:
         raise UnsupportedModelError(f"its {shape[1]} inputs, in tiles of {width}, are not whole runs of {RUN}.")
@@ -129,22 +122,11 @@ def _fp8(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, A
 def _mxfp4(source: Any, dtype: torch.dtype, parts: Parts, settings: Mapping[str, Any]) -> BlockLinear:
     """A checkpoint's byte holds two neighbouring weights, and ggml's holds two that are 16 apart."""
     outputs, inputs = linear_shape(source)
-    pairs = _take(parts, "blocks", (outputs, inputs / 32, 16), torch.uint8)
-    powers = _take(parts, "scales", (outputs, inputs / 32), torch.uint8)
+    pairs = require_tensor(parts, "blocks", (outputs, inputs / 32, 16), torch.uint8)
+    powers = require_tensor(parts, "scales", (outputs, inputs / 32), torch.uint8)
     low, high = torch.stack((pairs & 15, pairs >> 4), -1).flatten(2).chunk(2, 2)
     return BlockLinear(source, dtype, "MXFP4", torch.cat((powers[..., None], low | high << 4), 2).flatten(1))
 
 
 def _grids(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     return (each["weights"] for each in (settings.get("config_groups") or {}).values() if each.get("weights"))
-
-
-def _take(parts: Parts, name: str, shape: tuple[float, ...], *dtypes: torch.dtype) -> Tensor:
-    if name not in parts:
-        raise UnsupportedModelError(f"it has no {name}. {REDOWNLOAD}")
-    if tuple(parts[name].shape) != tuple(shape) or parts[name].dtype not in dtypes:
-        raise UnsupportedModelError(
-            f"its {name} is {parts[name].dtype}{[*parts[name].shape]}, but the model and its settings call for "
-            f"{dtypes[0]}{[*map(int, shape)]}. Check config.json, and that the files belong together."
-        )
-    return parts[name]
