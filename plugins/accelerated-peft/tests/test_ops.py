@@ -6,6 +6,7 @@ import torch
 from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.kernels.first_use import CheckFailed
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_kit.testing.ops import check_op
 from trainboost_peft.cases import CASES, random_codebook, random_fp8, random_gptq, stack_of
@@ -126,13 +127,21 @@ def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
         torch.testing.assert_close(added_to, total + grad @ dense)
 
 
+def test_a_right_fp8_product_passes_its_first_use_check_in_float16():
+    """The check's random scales must not make the sums overflow, which would send every call to the reference."""
+    weight = random_fp8(MAKE, 64, 14336, (1, 14336))
+    MULTIPLY.check(MULTIPLY.reference, (torch.ones(4, 14336, dtype=torch.float16), weight))
+    with pytest.raises(CheckFailed, match="off by"):
+        MULTIPLY.check(lambda *args: MULTIPLY.reference(*args) * 1.01, (torch.ones(4, 14336).half(), weight))
+
+
 def test_the_product_has_a_second_derivative():
     weight, x = random_codebook(MAKE, 5, 32, 32, 0), torch.randn(3, 32, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: packed_linear(x, weight).square(), x, fast_mode=True)
 
 
 @pytest.mark.pretend_gpu
-@pytest.mark.filterwarnings("error:The Triton kernel")
+@pytest.mark.filterwarnings("error:.* failed its first-use check")
 def test_each_decoder_gets_a_binary_of_its_own_that_is_checked_once():
     cases = [case for case in CASES if case.name in ("gptq4", "nf4", "q5_0", "fp8")]
     weights = [case.inputs(Maker(torch.float32, "cuda"), 1, 64, 48)[1] for case in cases]

@@ -20,6 +20,5 @@ def _decode(n, k, width, depth, TILE_HEIGHT: tl.constexpr, TILE_WIDTH: tl.conste
 
 
 def decoder(weight: Any) -> TileDecoder:
-    return TileDecoder(
-        _decode, (weight.tile_height, weight.tile_width), runs=128, width=128, warps=2
-    )  # 128 bits a thread
+    settings = weight.tile_height, weight.tile_width
+    return TileDecoder(_decode, settings, runs=128, width=128, warps=2)  # 128 bits a thread

@@ -1,7 +1,5 @@
 """The kernels of every packed format. Each format's module gives them a `decoder(weight)`."""
 
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from trainboost_kit.kernels.launching import cdiv, jit
+from trainboost_peft.kernels import blocks, codebook, fp8, gptq
 
+_DECODERS = {"blocks": blocks.decoder, "codebook": codebook.decoder, "fp8": fp8.decoder, "gptq": gptq.decoder}
 _RUN = tl.constexpr(32)  # the inputs that a decoder gives at a time, for each output
 _ROWS = tl.constexpr(16)  # the least that tensor cores take
 _PROGRAMS = 1024  # that a product aims for, to keep memory busy
@@ -96,7 +96,7 @@ def dequantize_stack(out: Tensor, weight: Any, first: int, offsets: Tensor) -> T
 
 def multiply(x: Tensor, weight: Any) -> Tensor:
     """Split-K: the outputs alone would give too few programs. There are no atomics, so that runs repeat exactly."""
-    (rows, depth), width, decoder = x.shape, weight.out_features, _format(weight.name).decoder(weight)
+    (rows, depth), width, decoder = x.shape, weight.out_features, _DECODERS[weight.name](weight)
     columns = cdiv(width, decoder.width)
     span = max(4, cdiv(cdiv(depth, _RUN.value) * columns, _PROGRAMS)) * _RUN.value
     grid = columns, cdiv(depth, span), cdiv(rows, _ROWS.value)
@@ -107,7 +107,7 @@ def multiply(x: Tensor, weight: Any) -> Tensor:
 
 
 def _launch_dequantize(out: Tensor, weight: Any, experts: int, *stack: Any) -> None:
-    (lines, length), decoder = out.shape[-2:], _format(weight.name).decoder(weight)
+    (lines, length), decoder = out.shape[-2:], _DECODERS[weight.name](weight)
     if weight.is_input_major:
         programs = cdiv(length, decoder.runs) * cdiv(lines, _RUN.value)
     else:
@@ -116,8 +116,3 @@ def _launch_dequantize(out: Tensor, weight: Any, experts: int, *stack: Any) -> N
         programs = cdiv(lines * cdiv(length, _RUN.value), decoder.runs)
     constants = decoder.decode, decoder.settings, weight.is_input_major, decoder.runs
     _dequantize_kernel[programs, experts](out, out.stride(), lines, length, tuple(weight.tensors), *stack, *constants)
-
-
-@cache
-def _format(name: str) -> Any:
-    return import_module(f"{__package__}.{name}")

@@ -19,7 +19,7 @@ class PackedWeight(WeightFormat):
     """Its fields are its two sizes, its tensors, and then its settings. The kernels trust the tensors' shapes."""
 
     name: ClassVar[str]
-    """Of its Triton decoder's module in kernels/. Its C functions begin with it too, and take its fields in order."""
+    """Picks its Triton decoder in kernels/packed.py. Its C functions begin with it, and take its fields in order."""
     is_input_major: ClassVar[bool] = False
     """Whether it decodes to `[inputs, outputs]` in memory."""
 
@@ -36,6 +36,10 @@ class PackedWeight(WeightFormat):
         return self.out_features, self.in_features
 
     @property
+    def tensors(self: Any) -> list[Tensor]:
+        return [field for field in self if field is not None and type(field) is not int]  # quicker than `isinstance`
+
+    @property
     def has_multiply_kernel(self) -> bool:
         return True
 
@@ -43,11 +47,10 @@ class PackedWeight(WeightFormat):
         return cast(self._dequantize_for(dtype), dtype)
 
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        hardware = describe(x.device)
         # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
-        if x.shape[0] > FEW_ROWS or not self.has_multiply_kernel or hardware.is_before_ampere:
-            return matmul(x, self._dequantize_for(x.dtype).t(), bias, out)
-        product = MULTIPLY(_widened(x) if hardware.is_cpu else x, self._for_kernels())
+        if x.shape[0] > FEW_ROWS or not self.has_multiply_kernel or describe(x.device).is_before_ampere:
+            return matmul(x, self._dequantize_for(x.dtype, transposed=True), bias, out)
+        product = MULTIPLY(_widened(x) if describe(x.device).is_cpu else x, self._for_kernels())
         product = product if bias is None else product.add_(bias)
         return cast(product, x.dtype) if out is None else out.copy_(product)
 
@@ -58,13 +61,13 @@ class PackedWeight(WeightFormat):
         """Indexes each tensor. In a stack, that picks experts."""
         return self._make([field[index] if isinstance(field, Tensor) else field for field in self])
 
-    def _dequantize_for(self, dtype: torch.dtype) -> Tensor:
-        """In `dtype`, or in float32 where the CPU kernels can't write that."""
+    def _dequantize_for(self, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+        """W or its transpose. It is in `dtype`, or in float32 where the CPU kernels can't write that."""
         if dtype == torch.float16 and describe(self.qweight.device).is_cpu:
             dtype = torch.float32
         out = new_matrix(self.qweight, self.shape[::-1] if self.is_input_major else self.shape, dtype)
         DEQUANTIZE(out, self._for_kernels())
-        return out.t() if self.is_input_major else out
+        return out if transposed == self.is_input_major else out.t()
 
     def _for_kernels(self: Any) -> "PackedWeight":
         """`contiguous` also reads a streamed tensor from disk."""
@@ -92,6 +95,12 @@ def _multiply(x: Tensor, weight: PackedWeight) -> Tensor:
     return matmul(x, reference_weight(weight, x).t())
 
 
+def _shrink_scales(x: Tensor, weight: PackedWeight) -> None:
+    """For the first-use check. FP8's values reach 448, so with scales near 1 their sums would overflow float16."""
+    if hasattr(weight, "scales"):
+        weight.scales.mul_(2**-8)
+
+
 DEQUANTIZE = Kernel(
     _dequantize,
     Triton("trainboost_peft.kernels.packed:dequantize"),
@@ -103,4 +112,5 @@ MULTIPLY = Kernel(
     Triton("trainboost_peft.kernels.packed:multiply"),
     Native(native.LIBRARY, native.multiply),
     rows={0: 0},
+    prepare_check_inputs=_shrink_scales,
 )

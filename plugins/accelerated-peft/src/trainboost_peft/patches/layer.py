@@ -22,7 +22,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 def _is_readable(tensor: Tensor | None) -> bool:
-    return is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
+    return tensor is None or is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
 
 
 class QuantizedModule(nn.Module):
@@ -74,13 +74,10 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     def weight_format(self, rows: int) -> PackedWeight | None:
         """For plugins that fuse this layer with its neighbours. Few rows, as in generating, have a faster kernel."""
-        if rows <= FEW_ROWS or not _is_readable(self._parameters["qweight"]):
-            return None
-        weight = self.packed()
-        if not all(map(_is_readable, weight.tensors)):
+        if rows <= FEW_ROWS or not all(map(_is_readable, self._parameters.values())):
             return None
         self.record.count()
-        return weight
+        return self.packed()
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -104,10 +101,10 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     def checked(self, name: str) -> Tensor:
         """`stored`, with its size checked, since a kernel would read past the end of a smaller tensor."""
-        tensor = self.stored(name)
+        tensor: Any = self._parameters[name]
         if tensor.numel() != self._sizes[name]:
             raise ValueError(f"The layer's {name} has {tensor.numel():,} values, and must have {self._sizes[name]:,}.")
-        return tensor
+        return tensor.view(self._float_dtypes[name]) if name in self._float_dtypes else tensor
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "bias" and param is not None and param.is_floating_point():
