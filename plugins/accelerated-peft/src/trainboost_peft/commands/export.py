@@ -26,13 +26,7 @@ def run(argv: list[str]) -> int:
     add("--quant", type=str.upper, choices=kinds, default="F16", metavar="TYPE",
         help=f"{', '.join(_OWN_TYPES)}, or by llama.cpp {', '.join(llama_cpp.QUANT_TYPES)} (default: F16)")  # fmt: skip
     add("--adapter_only", action="store_true", help="write a GGUF LoRA, for a base that you have already")
-    add(
-        "--prompt",
-        nargs="+",
-        default=[],
-        metavar="TEXT",
-        help="for the check; prompts like your data test the adapter best",
-    )
+    add("--prompt", nargs="+", default=[], metavar="TEXT", help="for the check; prompts like your data test it best")
     add("--base", metavar="NAME", help="where the base model is now (default: where the adapter says)")
     add("--as_is", action="store_true", help="take the base as it is: don't quantise it as in training, or compare it")
     flags = parser.parse_args(argv)
@@ -91,11 +85,11 @@ def _export(flags: Namespace, path: Path, template: Path) -> "Export":
             export = Export(saved, path.stem, flags.quant, flags.adapter_only)
         if export.template:
             _refuse_existing(template)
-        if export.has_tower:
+        if export.tower:
             _refuse_existing(tower_path(flags.output))
-        model = load_checked(saved, flags.as_is, with_tower=export.has_tower)[0]
+        model = load_checked(saved, flags.as_is, with_tower=bool(export.tower))[0]
         report = export.write(model, path, [*filter(str.strip, flags.prompt), *PROMPTS])
-        if export.has_tower:
+        if export.tower:
             tower_path(path).replace(tower_path(flags.output))
     except TemplateError as error:
         raise ConfigurationError(

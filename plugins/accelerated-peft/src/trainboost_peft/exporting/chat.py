@@ -32,21 +32,15 @@ class Chat:
     def as_trained(self, template: str) -> str:
         """With its variables fixed as in training, since llama.cpp and Ollama turn thinking on wherever they can."""
         template = with_fixed_kwargs(template)
-        usual, on, off = (
-            _prompts(self.tokenizer, template, **each)
-            for each in ({}, {"enable_thinking": True}, {"enable_thinking": False})
-        )
-        return (
-            with_fixed_kwargs(with_default_kwargs(template, {"enable_thinking": False}))
-            if on != usual == off
-            else template
-        )
+        on, off = (_prompts(self.tokenizer, template, enable_thinking=each) for each in (True, False))
+        if on != _prompts(self.tokenizer, template) == off:  # thinking is off unless it is asked for
+            return with_fixed_kwargs(with_default_kwargs(template, {"enable_thinking": False}))
+        return template
 
     def prompts_like(self, base: Any) -> bool:
         """Whether llama.cpp and Ollama prompt as training did if they use the template of this tokenizer."""
-        return bool(base.chat_template) and _prompts(self.tokenizer, self.template) == _prompts(
-            base, base.get_chat_template(), enable_thinking=True
-        )
+        ours = _prompts(self.tokenizer, self.template)
+        return bool(base.chat_template) and ours == _prompts(base, base.get_chat_template(), enable_thinking=True)
 
     def render(self, messages: Messages, **variables: Any) -> str:
         options = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": True}

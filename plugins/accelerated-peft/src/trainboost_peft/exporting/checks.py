@@ -113,9 +113,8 @@ class Checker:
         return "".join(token.content for index, token in added.items() if index < rows and token.content.strip(_BLANKS))
 
     def _check_added(self, found: list[int]) -> None:
-        self._check_ids(
-            "the added tokens", self._chat.tokenizer(self._added_tokens(), add_special_tokens=False)["input_ids"], found
-        )
+        wanted = self._chat.tokenizer(self._added_tokens(), add_special_tokens=False)["input_ids"]
+        self._check_ids("the added tokens", wanted, found)
 
     def _check_chat(self, messages: Messages, found: list[int]) -> None:
         # llama.cpp gives templates today's date.

@@ -45,14 +45,16 @@ class Export:
             )
         if self._config.model_type not in FAMILIES:
             raise self._refusal(f"it is a {self._config.model_type} model, and only {NAMES} models are written")
+        self._architecture = FAMILIES[self._config.model_type].architecture
         self._chat = Chat(saved.load_tokenizer(), saved.training.prompt_form)
-        self._keys([])
+        self._keys([])  # which refuses settings and tokenizers that GGUF can't store
         self.template = self._template_for_base() if is_adapter else None
         """The chat template to write beside a GGUF LoRA, if the base's would give other prompts than training's."""
         has_tower = not is_adapter and saved.config.get_text_config() is not saved.config
-        self._tower = tower_keys(saved) if has_tower else None
+        self.tower = tower_keys(saved) if has_tower else None
+        """The keys of the vision tower's file, if `write` also writes one, at `tower_path`."""
         self.notes = []
-        if has_tower and not self._tower:
+        if has_tower and not self.tower:
             self.notes.append(f"The file takes no pictures. For the tower, {self._converting('mmproj.gguf --mmproj')}")
         if self._chat.form != "chat" and self._chat.tokenizer.chat_template:
             self.notes.append(
@@ -60,11 +62,6 @@ class Export:
             )
         if go_template(self._chat) is None:
             self.notes.append("The chat template can't be translated for Ollama, so the Modelfile has none.")
-
-    @property
-    def has_tower(self) -> bool:
-        """Whether `write` also writes a vision tower, at `tower_path`."""
-        return self._tower is not None
 
     def write(self, model: Model, path: Path, prompts: list[str]) -> str:
         """Writes the file, and temporary ones beside it. Returns what the check found."""
@@ -75,9 +72,9 @@ class Export:
         has_base = bool(self._saved.adapter) and not rewrites_base(self._saved.adapter)
         checker = Checker(model, self._chat, self._stops, prompts, has_base)
         report = (self._write_adapter if self._is_adapter else self._write_model)(model, path, checker)
-        if self._tower:
-            tensors = tower_tensors(self._saved.whole or causal_lm(model), self._tower["clip.vision.block_count"])
-            write_gguf(tower_path(path), self._tower, {}, [*tensors], "F32" if self._kind in ("F32", "BF16") else "F16")
+        if self.tower:
+            tensors = tower_tensors(self._saved.whole or causal_lm(model), self.tower["clip.vision.block_count"])
+            write_gguf(tower_path(path), self.tower, {}, [*tensors], "F32" if self._kind in ("F32", "BF16") else "F16")
             if llama_cpp.is_installed("server"):
                 with llama_cpp.serving(path, checker.context, ["--mmproj", tower_path(path)]):
                     self.notes.append("llama.cpp loads the vision tower. Its answers about pictures weren't compared.")
@@ -87,7 +84,7 @@ class Export:
         """What follows `-m` in the command that the user is shown."""
         if self._is_adapter:
             return ["BASE.gguf", "--lora", str(output), *self._lora_flags(template)]
-        return [str(output), *(["--mmproj", str(tower_path(output))] if self._tower else [])]
+        return [str(output), *(["--mmproj", str(tower_path(output))] if self.tower else [])]
 
     def _lora_flags(self, template: Path) -> list[str]:
         """What llama.cpp needs beside a LoRA and its base, to prompt as training did."""
@@ -101,7 +98,7 @@ class Export:
         base = absolute_name(self._base.name) if self._base else "./base.gguf"
         model, adapter = (base, f"./{filename}") if self._is_adapter else (f"./{filename}", None)
         stops = [self._chat.tokenizer.decode([each]) for each in self._stops]
-        tower = f"./{tower_path(Path(filename))}" if self._tower else None
+        tower = f"./{tower_path(Path(filename))}" if self.tower else None
         return modelfile(model, adapter, self._chat, stops, self._config.max_position_embeddings, tower)
 
     def _template_for_base(self) -> str | None:
@@ -116,16 +113,13 @@ class Export:
         return self._chat.template
 
     def _write_model(self, model: Model, path: Path, checker: Checker) -> str:
-        first, kind = (
-            (path, self._kind)
-            if self._kind not in llama_cpp.QUANT_TYPES
-            else (path.with_name(f"F16-{path.name}"), "F16")
-        )
-        self._write_whole(model, first, kind)
-        precisions = {first: "8 bits" if kind == "Q8_0" else "16 bits"}
-        if first != path:  # the F16 file checks the conversion, and this one shows what rounding costs
-            llama_cpp.quantize(first, path, self._kind)
-            precisions[path] = "fewer bits"
+        if self._kind in llama_cpp.QUANT_TYPES:  # an F16 file checks the conversion, and the other what rounding costs
+            self._write_whole(model, dense := path.with_name(f"F16-{path.name}"), "F16")
+            llama_cpp.quantize(dense, path, self._kind)
+            precisions = {dense: "16 bits", path: "fewer bits"}
+        else:
+            self._write_whole(model, path, self._kind)
+            precisions = {path: "8 bits" if self._kind == "Q8_0" else "16 bits"}
         if not llama_cpp.is_installed("server"):
             results = [checker.read_back(*each) for each in precisions.items()]
             return f"{_READ_BACK}: its token ids and stop tokens are the trained model's.\n{results[-1]}"
@@ -135,13 +129,8 @@ class Export:
         return f"{_CHECKED}\n{result}\nIts answer to the first prompt begins: {checker.answer!r}"
 
     def _write_adapter(self, model: Model, path: Path, checker: Checker) -> str:
-        alpha, architecture = float(self._saved.adapter.lora_alpha or 1), FAMILIES[self._config.model_type].architecture
-        keys: dict[str, Any] = {
-            "general.architecture": architecture,
-            "general.type": "adapter",
-            "general.name": self._name,
-        }
-        keys |= {"adapter.type": "lora", "adapter.lora.alpha": alpha}
+        alpha = float(self._saved.adapter.lora_alpha or 1)
+        keys = self._general_keys("adapter") | {"adapter.type": "lora", "adapter.lora.alpha": alpha}
         weights.check_all_held(model, self._links, self._saved.name)
         if not (tensors := [*weights.lora_tensors(model, self._links, alpha)]):
             raise ConfigurationError(f"{self._saved.name} adapts nothing in the language model, so there is no LoRA.")
@@ -151,12 +140,10 @@ class Export:
         if not llama_cpp.is_installed("server"):
             read_lora_back(path, weights.adapted_layers(model, self._links))
             return f"{_READ_BACK}: each layer's update is the adapter's."
-        base, template = (
-            Path(self._base.name) if self._base else path.with_name(f"base-{path.name}"),
-            path.with_suffix(".jinja"),
-        )
+        base = Path(self._base.name) if self._base else path.with_name(f"base-{path.name}")
         if self._base is None:
             self._write_whole(model, base, "F16", is_merged=False)
+        template = path.with_suffix(".jinja")
         template.write_text(self._chat.template, encoding="utf-8")
         with llama_cpp.serving(base, checker.context, ["--lora", f'"{path}"', *self._lora_flags(template)]) as server:
             result = checker.in_llama_cpp(server, "8 bits" if self._base or self._kind == "Q8_0" else "16 bits")
@@ -164,33 +151,31 @@ class Export:
 
     def _write_whole(self, model: Model, path: Path, kind: str, is_merged: bool = True) -> None:
         tensors, factors = weights.whole_tensors(model, self._links, is_merged), settings_of(self._config)[1]
-        tensors += (
-            [] if factors is None else [weights.PendingTensor("rope_freqs.weight", (len(factors),), factors.detach)]
-        )
+        if factors is not None:
+            tensors.append(weights.PendingTensor("rope_freqs.weight", (len(factors),), factors.detach))
         write_gguf(path, self._keys(self._stops), self._base.types if self._base else {}, tensors, kind)
 
+    def _general_keys(self, file_type: str) -> dict[str, Any]:
+        return {"general.architecture": self._architecture, "general.type": file_type, "general.name": self._name}
+
     def _keys(self, stops: list[int]) -> dict[str, Any]:
-        config, chat = self._config, self._chat
-        architecture, stated = FAMILIES[config.model_type].architecture, self._base.metadata if self._base else {}
+        config, chat, stated = self._config, self._chat, self._base.metadata if self._base else {}
         inherited = {
             key: each
             for key, each in stated.items()
             if not key.startswith(_NOT_INHERITED) and not key.endswith(_BY_LAYER)
         }
         try:
-            settings = {f"{architecture}.{key}": each for key, each in settings_of(config)[0].items()}
+            settings = {f"{self._architecture}.{key}": each for key, each in settings_of(config)[0].items()}
             vocabulary = keys_of(chat.tokenizer, config.vocab_size, stops, chat.form == "chat", inherited)
         except ValueError as error:
             raise self._refusal(str(error)) from None
         named = chat.tokenizer.chat_template if chat.form == "chat" else None
         others = {key: each for key, each in named.items() if key != "default"} if isinstance(named, dict) else {}
-        general = {"general.architecture": architecture, "general.type": "model", "general.name": self._name}
-        templates: dict[str, Any] = {
-            f"tokenizer.chat_template.{key}": chat.as_trained(each) for key, each in others.items()
-        }
-        templates |= {"tokenizer.chat_template": chat.template, "tokenizer.chat_templates": [*others]}
+        templates = {f"tokenizer.chat_template.{key}": chat.as_trained(each) for key, each in others.items()}
+        default = {"tokenizer.chat_template": chat.template, "tokenizer.chat_templates": [*others]}
         ends = {"tokenizer.ggml.add_bos_token": chat.adds_bos, "tokenizer.ggml.add_eos_token": False}
-        return inherited | general | settings | vocabulary | templates | ends
+        return inherited | self._general_keys("model") | settings | vocabulary | templates | default | ends
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
         return UnsupportedModelError(

@@ -45,15 +45,10 @@ def merged_tensor(module: Any, name: str) -> Tensor:
 
 def check_lora(config: Any, shapes: Shapes, name: str) -> None:
     """Raise unless the adapter is only pairs of matrices on the layers, which is all that a GGUF LoRA holds."""
-    is_plain = config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+    is_lora = config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+    is_plain = is_lora and not (changes_embeddings_or_head(config) or rewrites_base(config) or config.target_parameters)
     others = [key for key in shapes if not key.endswith((".lora_A.weight", ".lora_B.weight"))]
-    if (
-        not is_plain
-        or others
-        or changes_embeddings_or_head(config)
-        or rewrites_base(config)
-        or config.target_parameters
-    ):
+    if others or not is_plain:
         held = f", such as {others[0]}" if others else ""
         raise ConfigurationError(f"{name} changes more than a GGUF LoRA can hold{held}. Drop --adapter_only.")
 

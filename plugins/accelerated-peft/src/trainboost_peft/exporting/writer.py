@@ -13,8 +13,8 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from trainboost import ConfigurationError
 from trainboost_peft.exporting.weights import PendingTensor
+from trainboost_peft.patches.source import FLOAT_DTYPES
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK = 1 << 22  # weights that are encoded at a time
 
 
@@ -59,10 +59,10 @@ def _encoded(tensor: PendingTensor, kind: GGMLQuantizationType) -> np.ndarray:
     values = tensor.read().reshape(-1, tensor.shape[-1])
     data = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     for start in range(0, len(values), step := max(1, _CHUNK // values.shape[1])):
-        part = values[start : start + step].to(_FLOATS.get(kind.name, torch.float32)).contiguous()
+        part = values[start : start + step].to(FLOAT_DTYPES.get(kind.name, torch.float32)).contiguous()
         if not part.isfinite().all():
             cure = "Use --quant BF16." if values.isfinite().all() else "Export an earlier checkpoint."
             raise ConfigurationError(f"{tensor.name} has values that {kind.name} can't hold. {cure}")
-        is_float = kind.name in _FLOATS
+        is_float = kind.name in FLOAT_DTYPES
         data[start : start + step] = part.view(torch.uint8).numpy() if is_float else gguf.quantize(part.numpy(), kind)
     return data

@@ -96,11 +96,8 @@ def config_of(file: GgufFile) -> PreTrainedConfig:
     settings = {key.removeprefix(prefix): _short(each) for key, each in file.metadata.items() if key.startswith(prefix)}
     if file.metadata.get("general.type", "model") != "model":
         raise UnsupportedModelError(f"{file.name} holds an {file.metadata['general.type']}. Name the model's own file.")
-    if (
-        model_type is None
-        or settings.get("expert_count")
-        or (settings.get("rope.scaling.finetuned", True) is False and model_type == "granite")
-    ):
+    lacks_rope = model_type == "granite" and settings.get("rope.scaling.finetuned") is False
+    if model_type is None or settings.get("expert_count") or lacks_rope:
         raise UnsupportedModelError(
             f"{file.name} holds a {architecture} model that isn't supported. Only dense {NAMES} models are. "
             "Name this model's safetensors checkpoint instead."

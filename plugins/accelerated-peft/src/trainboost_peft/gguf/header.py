@@ -81,9 +81,8 @@ def read_file(paths: list[str]) -> GgufFile:
         cure = "If it is part of a split file, keep its name, and the other parts beside it."
         raise UnsupportedModelError(f"Can't read {paths[0]}: {str(error).rstrip('.')}. {cure}") from None
     tensors = {name: each for header in headers for name, each in header.tensors.items()}
-    if {sum(len(header.tensors) for header in headers), metadata.get("split.tensors.count", len(tensors))} != {
-        len(tensors)
-    }:
+    has_repeats = len(tensors) != sum(len(header.tensors) for header in headers)
+    if has_repeats or len(tensors) != metadata.get("split.tensors.count", len(tensors)):
         raise UnsupportedModelError(
             f"{paths[0]} is one of {metadata.get('split.count')} parts, and the others are missing or don't match. "
             "Keep all of them in one folder, with names that end as -00001-of-00002.gguf does."
@@ -181,6 +180,5 @@ class _Header:
         weights, size = gguf.GGML_QUANT_SIZES[number]
         if sides[0] % weights or not all(sides):
             raise ValueError(f"the rows of {name} are not whole blocks")
-        return name, GgufTensor(
-            path, GGMLQuantizationType(number).name, (*sides[::-1],), start, math.prod(sides) // weights * size
-        )
+        kind, blocks = GGMLQuantizationType(number).name, math.prod(sides) // weights
+        return name, GgufTensor(path, kind, tuple(sides[::-1]), start, blocks * size)

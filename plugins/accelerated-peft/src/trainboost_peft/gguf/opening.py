@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from trainboost import ConfigurationError, TrainboostError, UnsupportedModelError
 from trainboost_kit.models.files import find_file, hub_arguments
+from trainboost_kit.models.load_errors import check_model_path
 from trainboost_kit.models.loading import skeleton
 from trainboost_peft.gguf import vocabulary
 from trainboost_peft.gguf.families import config_of
@@ -26,8 +27,7 @@ _CHANCE_ZEROS = 32  # the zero bytes that a good row may end in by chance
 def open_file(name: str, **hub: Any) -> GgufFile:
     paths = part_names(name)
     if not Path(name).is_file():
-        if name.startswith((".", "/", "~")) or name.count("/") < 2:
-            raise ConfigurationError(f"{name} doesn't exist. Check the path, or write OWNER/REPO/FILE for the hub's.")
+        check_model_path(name)
         paths = [_download(each, hub) for each in paths]
     return _read(*((each, Path(each).exists() and Path(each).stat().st_ctime_ns) for each in paths))
 
@@ -41,11 +41,9 @@ def read_config(name: str, **source: Any) -> PreTrainedConfig:
         _check_tensors(file, config)
         _check_complete(file)
     matrices = [each for key, each in file.tensors.items() if key.startswith("blk.") and len(each.shape) == 2]
-    counts = [each.shape[0] * each.shape[1] for each in matrices]
-    bits = sum(
-        8 * each.size if each.kind in BLOCK_TYPES else 32 * count for each, count in zip(matrices, counts, strict=True)
-    )
-    config.quantization_config = {"quant_method": "gguf", "bits": round(bits / sum(counts), 3)}
+    bits = sum(8 * each.size if each.kind in BLOCK_TYPES else 32 * math.prod(each.shape) for each in matrices)
+    count = sum(math.prod(each.shape) for each in matrices)
+    config.quantization_config = {"quant_method": "gguf", "bits": round(bits / count, 3)}
     config.name_or_path, config.dtype = name, torch.float32  # float32 holds every decoded value exactly
     return config
 

@@ -43,9 +43,8 @@ def from_file(settings: Mapping[str, Any], width: int, factors: Tensor | None) -
     kind = settings.get("rope.scaling.type", "linear") if factor != 1 else "none"
     if unknown := [key for key in settings if key.startswith(("rope.scaling.yarn_", "rope.scaling.attn_"))]:
         raise ValueError(f"{unknown[0]} is not supported")
-    if kind not in ("none", "linear", "yarn") or (
-        factors is not None and (kind != "none" or 2 * len(factors) != width)
-    ):
+    factors_fit = factors is None or (kind == "none" and 2 * len(factors) == width)
+    if kind not in ("none", "linear", "yarn") or not factors_fit:
         raise ValueError(f"its RoPE scaling, {kind}, is not supported")
     if factors is not None:
         usual = found | _LLAMA_3 | {"factor": float(factors.max())}

@@ -23,6 +23,7 @@ SAMPLE = (
 _KEY = "tokenizer.ggml."
 _SPACE = "▁"
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_MATCH_EXACTLY = {"single_word": False, "lstrip": False, "rstrip": False}
 _STOPS = ("eos", "eot", "eom")
 # llama.cpp also stops at these, whatever the file says.
 _ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>", "<|end_of_text|>")
@@ -61,13 +62,9 @@ def tokenizer_of(file: GgufFile) -> PreTrainedTokenizerFast:
         backend.decoder = decoders.Sequence([*back, *[decoders.Strip(" ", 1)] * has_space])
     backend = _with_added_tokens(backend, given)
     named = {name: tokens[stated[key]] for name, role in _SPECIAL.items() if (key := _id_key(role)) in stated}
-    ends = [
-        stated.get(f"{_KEY}add_bos_token", kind == "llama" or split in _WHOLE_WORDS),
-        stated.get(f"{_KEY}add_eos_token"),
-    ]
-    first, last = (
-        [role] * bool(adds and _id_key(role) in stated) for role, adds in zip(("bos", "eos"), ends, strict=True)
-    )
+    adds_bos = stated.get(f"{_KEY}add_bos_token", kind == "llama" or split in _WHOLE_WORDS)
+    first = ["bos"] if adds_bos and "bos_token" in named else []
+    last = ["eos"] if stated.get(f"{_KEY}add_eos_token") and "eos_token" in named else []
     added = [{"id": role, "ids": [stated[_id_key(role)]], "tokens": [named[f"{role}_token"]]} for role in first + last]
     backend.post_processor = processors.TemplateProcessing([*first, "$A", *last], [*first, "$A", "$B:1", *last], added)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_template(stated), **named)
@@ -107,9 +104,8 @@ def keys_of(
         if index < rows and (is_new or index in stops) and types[index] not in (TokenType.UNKNOWN, TokenType.BYTE):
             is_control = token.special or index in stops
             # llama.cpp prints the others as they are spelled, and Gemma's runs of spaces are among them.
-            tokens[index] = (
-                token.content if is_control or found["model"] != "llama" else token.content.replace(_SPACE, " ")
-            )
+            needs_spaces = not is_control and found["model"] == "llama"
+            tokens[index] = token.content.replace(_SPACE, " ") if needs_spaces else token.content
             types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     found |= {"tokens": tokens, "token_type": [*map(int, types)]}
     if "scores" in found:
@@ -171,28 +167,17 @@ def _with_added_tokens(backend: Any, given: Mapping[str, Any]) -> Any:
     added = {index: kind for index, kind in enumerate(given.get("token_type", ())) if kind in kinds}
     vocabulary = {index: token for token, index in state["model"]["vocab"].items()}
     merged = {part for pair in state["model"]["merges"] for part in (*pair, "".join(pair))}
-    vocabulary |= {
-        index: given["tokens"][index]
-        for index in added
-        if vocabulary.get(index) not in merged and given["tokens"][index].strip(" ")
-    }
+    state["added_tokens"] = []
+    for index, kind in added.items():
+        is_spaces = not given["tokens"][index].strip(" ")
+        if vocabulary.get(index) not in merged and not is_spaces:
+            vocabulary[index] = given["tokens"][index]
+        if index in vocabulary:
+            # llama.cpp finds a run of spaces before it merges anything. Here the normalizer has made them ▁ by then.
+            normalized = is_spaces and given.get("add_prefix_space") is False
+            token = {"id": index, "content": vocabulary[index], "special": kind != TokenType.USER_DEFINED}
+            state["added_tokens"].append(token | _MATCH_EXACTLY | {"normalized": normalized})
     state["model"]["vocab"] = {token: index for index, token in vocabulary.items()}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    # llama.cpp finds a run of spaces before it merges anything. Here the normalizer has made them ▁ by then.
-    runs = {
-        index for index in added if given.get("add_prefix_space") is False and not given["tokens"][index].strip(" ")
-    }
-    state["added_tokens"] = [
-        {
-            "id": index,
-            "content": vocabulary[index],
-            "special": kind != TokenType.USER_DEFINED,
-            "normalized": index in runs,
-            **plain,
-        }
-        for index, kind in added.items()
-        if index in vocabulary
-    ]
     return type(backend).from_str(json.dumps(state))
 
 

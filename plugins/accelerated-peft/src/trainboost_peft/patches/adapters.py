@@ -49,15 +49,12 @@ def install_adapters(model: Model, train_args: TrainingArguments | None, peft_co
 
 
 def record_base(model: PreTrainedModel, name: str, revision: str | None, sections: Mapping[str, Any]) -> None:
-    packed = {
-        name: layer for name, layer in quantized_layers(model).items() if layer is not model.get_output_embeddings()
-    }
+    head = model.get_output_embeddings()
+    packed = {name: layer for name, layer in quantized_layers(model).items() if layer is not head}
     linears: dict[str, Any] = {name: layer for name, layer in packed.items() if isinstance(layer, QuantizedLinear)}
     if not linears and (packed or is_gguf(name)):  # only experts are packed, or nothing could be
-        inside = (
-            each for prefix, block in decoder_layers(model).items() for each in block.named_modules(prefix=prefix)
-        )
-        linears = {name: layer for name, layer in inside if is_linear(layer)}
+        for prefix, block in decoder_layers(model).items():
+            linears |= {name: layer for name, layer in block.named_modules(prefix=prefix) if is_linear(layer)}
     if not linears:
         raise UnsupportedModelError(
             f"{type(model).__name__} has no linear layer that this loader quantises. Try `trainboost quantize`."

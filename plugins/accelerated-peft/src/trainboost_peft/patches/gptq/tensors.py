@@ -1,4 +1,4 @@
-"""Checks a checkpoint's GPTQ tensors against the layer that they stand for, before any is read."""
+"""Checks a checkpoint's GPTQ tensors against the layer that they stand for."""
 
 from typing import Any
 
