@@ -11,7 +11,6 @@ import re
 import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from unittest import mock
@@ -79,7 +78,7 @@ def run_case(package, name, dtype, shape, **settings):
     case = next(each for each in import_module(f"{package}.cases").CASES if each.name == name)
     inputs = list(case.inputs(Maker(dtype), *shape))
     if settings:
-        inputs[4] = replace(inputs[4], **settings)
+        inputs[4] = inputs[4]._replace(**settings)
     run_both_ways(case.op, inputs)
 
 
@@ -137,6 +136,6 @@ def test_decoding():
     def run(keys):
         prompt, own = (tuple(torch.randn(2, *shape, 16)) for shape in ((keys,), (1, keys)))
         slots, runs = torch.zeros(1, dtype=torch.int32), torch.from_numpy(np.int32([[[0, keys]]]))
-        ATTEND_NEW_TOKENS(torch.randn(1, 1, 16), prompt, own, slots, runs, keys, None, Settings(0.3, 4000))
+        ATTEND_NEW_TOKENS(torch.randn(1, 1, 16), prompt, own, slots, runs, keys, Settings(0.3, 4000))
 
     assert_loops_wrap("trainboost_padding_free", partial(run, 4), partial(run, 2000))

@@ -73,7 +73,7 @@ def test_triton_with_windows_at_the_edges_of_blocks(window, launches):
 
     def inputs(*args):
         *others, settings = case.inputs(*args)
-        return *others, replace(settings, window=window)
+        return *others, settings._replace(window=window)
 
     check_case(replace(case, inputs=inputs), (1030, 1, 1, 16), torch.float16)
 
@@ -93,11 +93,22 @@ def test_strided_inputs_and_an_expanded_gradient(name, request):
     torch.testing.assert_close(*gradients)
 
 
+def test_saved_tensors_may_come_back_contiguous():
+    """As they do from `save_on_cpu(pin_memory=True)`."""
+    case = NAMED["attention"]
+    inputs = case.inputs(Maker(torch.float32), 20, 4, 2, 8)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        found = run_both_ways(case.op, inputs)
+    assert backends_that_ran(inputs[3]) == {"native"}
+    torch.testing.assert_close(found, run_both_ways(case.eager, inputs))
+
+
 def test_opcheck():
     query, key, value, spans, _ = NAMED["attention_by_triton"].inputs(Maker(torch.float32), 20, 4, 2, 8)
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    request, sinks = attention._Request(spans.host_table, Settings(0.3, 5, 2.0), None), torch.randn(4).requires_grad_()
-    seen = check_op(attention._document_attention, query, key, value, sinks, request)
+    inputs = query.detach(), key.detach(), value.detach()
+    request = attention._Request(spans.host_table, Settings(0.3, 5, 2.0), None, inputs)
+    seen = check_op(attention._document_attention, query, key, value, torch.randn(4, requires_grad=True), request)
     assert len(seen) == 2
 
 

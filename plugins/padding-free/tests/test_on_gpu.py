@@ -17,7 +17,7 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
 from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_padding_free.cases import CASES, PATCHING, attend_by_token
+from trainboost_padding_free.cases import CASES, attend_by_token
 from trainboost_padding_free.ops import choice, cudnn, flash
 from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.settings import Settings
@@ -104,7 +104,7 @@ def test_a_t4_takes_one_launch_and_gives_no_warning():
 
 
 @pytest.mark.pretend_gpu(triton="off")
-def test_a_faulty_library_warns_or_with_a_forced_back_end_raises(monkeypatch):
+def test_a_faulty_library_warns_or_with_a_forced_back_end_raises(monkeypatch, unpad):
     def zeros(query, *args, **options):
         return torch.zeros_like(query), query.new_zeros(query.shape[1], len(query), dtype=torch.float32)
 
@@ -112,7 +112,7 @@ def test_a_faulty_library_warns_or_with_a_forced_back_end_raises(monkeypatch):
     with pytest.warns(UserWarning, match="'torch varlen' failed its first-use check"):
         check_case(NAMED["attention"], SHAPE, torch.bfloat16, "cuda")
     model = tiny_model(head_dim=8, dtype=torch.bfloat16).cuda()
-    PATCHING(model)
+    unpad(model)
     with use_backend("triton"), pytest.raises(TrainboostError, match="'torch varlen' failed its first-use check"):
         model(**on_gpu(padded_batch(random_examples(3))))
 

@@ -1,7 +1,6 @@
 """Attention within documents beside attention under a dense mask, for the tests and for scripts/gpu-check."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,13 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import PreTrainedModel
 
 from trainboost_kit.testing.cases import Case, Maker
-from trainboost_kit.testing.models import Patching
 from trainboost_padding_free.ops import choice
 from trainboost_padding_free.ops.attention import attend
-from trainboost_padding_free.patches.patcher import Unpadder
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 
@@ -85,7 +81,7 @@ def _case(
         return query, key, make(spans.key_rows, key_heads, widths[-1]), spans, settings, *sinks
 
     def with_sinks(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Spans, Settings]:
-        return args[0], args[1], args[2], args[3], replace(args[4], sinks=args[5]) if has_sinks else args[4]
+        return args[0], args[1], args[2], args[3], args[4]._replace(sinks=args[5]) if has_sinks else args[4]
 
     return Case(
         name,
@@ -116,12 +112,4 @@ CASES = [
 if find_spec("flash_attn") is not None:
     CASES.append(_case("attention_by_flash_attn", _nested, backend="flash-attn", window=100, softcap=1.5))
 
-
-def _patch(model: PreTrainedModel) -> Callable[[], list[Any]]:
-    patcher = Unpadder()
-    patcher.apply(model)
-    return patcher.records
-
-
-PATCHING: Patching = _patch
 forget_timings = choice.FASTEST.clear

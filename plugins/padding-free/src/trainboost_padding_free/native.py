@@ -54,13 +54,13 @@ def attend_new_tokens(
     slots: Tensor,
     runs: Tensor,
     steps: int,
-    sinks: Tensor | None,
     settings: Settings,
 ) -> Tensor:
     rows, heads, width = query.shape
     key_heads = prompt[0].shape[1] // width
     out = query.new_empty(rows, heads, prompt[1].shape[1] // key_heads)
-    tables = slots, runs, None if sinks is None else sinks.float(), runs.shape[1], own[0].shape[1], steps
+    sinks = None if settings.sinks is None else settings.sinks.float()
+    tables = slots, runs, sinks, runs.shape[1], own[0].shape[1], steps
     matrices = contiguous_matrices((out, query, *prompt, *own))
     LIBRARY.call("attend_new_tokens", matrices, *tables, heads, key_heads, *_options(settings))
     return out

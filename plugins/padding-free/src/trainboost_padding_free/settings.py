@@ -1,12 +1,11 @@
 """A layer's options for attention."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     scale: float
     window: int | None = None
     """A query sees this many keys, its own included."""

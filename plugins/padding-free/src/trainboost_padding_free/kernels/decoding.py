@@ -99,7 +99,6 @@ def attend_new_tokens(
     slots: Tensor,
     runs: Tensor,
     steps: int,
-    sinks: Tensor | None,
     settings: Settings,
 ) -> Tensor:
     rows, heads, width = query.shape
@@ -125,5 +124,5 @@ def attend_new_tokens(
         num_stages=2,
         **({} if describe(query.device).is_amd else {"maxnreg": 255}),  # without a limit, ptxas spills on a B200
     )
-    _join_kernel[(rows * heads,)](out, sums, lses, sinks, parts, HEADS=heads, PARTS=_MAX_PARTS, **sizes)
+    _join_kernel[(rows * heads,)](out, sums, lses, settings.sinks, parts, HEADS=heads, PARTS=_MAX_PARTS, **sizes)
     return out

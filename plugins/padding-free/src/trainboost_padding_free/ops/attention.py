@@ -7,9 +7,8 @@ the backward pass recomputes P from each row's log-sum-exp, and then:
     dV = P^T dO       dS = P (dO V^T - rowsum(dO O)) (1 - (S / softcap)^2) scale       dQ = dS K       dK = dS^T Q
 """
 
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +40,8 @@ class _Request(NamedTuple):
     table: Tensor
     settings: Settings
     name: str | None
+    inputs: tuple[Tensor, Tensor, Tensor]
+    """The op's own query, key and value, detached. A library op can save those only as its arguments."""
 
 
 def attend(
@@ -54,12 +55,12 @@ def attend(
     if not query.dtype == key.dtype == value.dtype == dtype:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if torch.compiler.is_compiling():
-        request = _Request(spans.host_table, replace(_seeded(settings), sinks=None), name)
+        inputs = query.detach(), key.detach(), value.detach()
+        request = _Request(spans.host_table, _seeded(settings)._replace(sinks=None), name, inputs)
         return _document_attention(query, key, value, settings.sinks, request)
     backend = _choose(query, key, value, spans, settings, name)
     if _needs_own_gradient(spans, settings) if backend is own.REFERENCE else not settings.dropout:
-        call = _Call(backend, spans, _seeded(settings))
-        return _document_attention(_packed(query), _packed(key), _packed(value), settings.sinks, call)
+        return _document_attention(query, key, value, settings.sinks, _Call(backend, spans, _seeded(settings)))
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if backend.with_dropout is None:
         return per_document(query, key, value, spans, settings)[None]
@@ -77,7 +78,7 @@ def _needs_own_gradient(spans: Spans, settings: Settings) -> bool:
 
 
 def _seeded(settings: Settings) -> Settings:
-    return replace(settings, seed=torch.randint(1 << 62, (1,), device="cpu")) if settings.dropout else settings
+    return settings._replace(seed=torch.randint(1 << 62, (1,), device="cpu")) if settings.dropout else settings
 
 
 def _choose(
@@ -99,75 +100,61 @@ def _choose(
     return backend
 
 
-def _packed(x: Tensor) -> Tensor:
-    """`x` with each token's heads side by side, and aligned for wide loads. Tokens may lie further apart."""
-    _, head_stride, token_stride, stride = x.stride()
-    if stride == 1 and head_stride == x.shape[3] and (token_stride | int(x.storage_offset())) % 8 == 0:
-        return x
-    by_token = x.transpose(1, 2)
-    copy = by_token.clone(memory_format=torch.contiguous_format) if x.storage_offset() else by_token.contiguous()
-    return copy.transpose(1, 2)
-
-
 def _by_token(x: Tensor) -> Tensor:
-    """A packed `[1, heads, tokens, width]` as `[tokens, heads, width]`, in one op."""
-    _, heads, tokens, width = x.shape
-    return x.as_strided((tokens, heads, width), (x.stride(2), width, 1))
+    """`[1, heads, tokens, width]` as `[tokens, heads, width]`, which is aligned and contiguous within each token."""
+    (_, heads, tokens, width), (_, head_stride, token_stride, stride) = x.shape, x.stride()
+    if stride == 1 and head_stride == width and (token_stride | int(x.storage_offset())) % 8 == 0:
+        return x.as_strided((tokens, heads, width), (token_stride, width, 1))
+    view = x.squeeze(0).transpose(0, 1)
+    return view.clone(memory_format=torch.contiguous_format) if x.storage_offset() else view.contiguous()
 
 
-def _resolve(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request
-) -> tuple[_Call, tuple[Tensor, Tensor, Tensor]]:
-    """An eager call has chosen its back end and packed its tensors. Compiled code does both only when it runs."""
-    if isinstance(call, _Request):
-        spans, settings = Spans.of(call.table), replace(call.settings, sinks=sinks)
-        name = own.REFERENCE.name if settings.dropout else call.name  # only it takes a seed
-        call = _Call(_choose(query, key, value, spans, settings, name), spans, settings)
-        query, key, value = _packed(query), _packed(key), _packed(value)
-    return call, (_by_token(query), _by_token(key), _by_token(value))
+def _by_head(x: Tensor) -> Tensor:
+    """The reverse view, in one op."""
+    (tokens, heads, width), (token_stride, head_stride, stride) = x.shape, x.stride()
+    return x.as_strided((1, heads, tokens, width), (tokens * token_stride, head_stride, token_stride, stride))
+
+
+def _resolve(request: _Request, sinks: Tensor | None) -> _Call:
+    """Compiled code chooses its back end only when it runs."""
+    spans, settings = Spans.of(request.table), request.settings._replace(sinks=sinks)
+    name = own.REFERENCE.name if settings.dropout else request.name  # only it takes a seed
+    return _Call(_choose(*request.inputs, spans, settings, name), spans, settings)
 
 
 # The size of a launch comes from the host's table, so a CUDA graph must not replay it for another batch.
 @partial(Op, tags=[torch.Tag.cudagraph_unsafe])
-def _document_attention(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request
-) -> tuple[Tensor, Tensor]:
+def _document_attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request) -> Any:
     """It takes transformers' shapes, since each view outside it would be one more node of the graph."""
-    chosen, inputs = _resolve(query, key, value, sinks, call)
-    compute = partial(chosen.backend.forward, *inputs, chosen.spans, chosen.settings)
-    out, lse = remembered(compute) if chosen is call else compute()  # compiled code may overwrite its results
-    return out.unsqueeze(0), lse
+    inputs = _by_token(query), _by_token(key), _by_token(value)
+    if isinstance(call, _Request):  # not remembered, since compiled code may overwrite its results
+        call = _resolve(call, sinks)
+        out, lse = call.backend.forward(*inputs, call.spans, call.settings)
+        return out.unsqueeze(0), (lse,)
+    out, lse = remembered(partial(call.backend.forward, *inputs, call.spans, call.settings))
+    return out.unsqueeze(0), (lse, *inputs)
 
 
 @_document_attention.register_fake
-def _(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _(query: Tensor, value: Tensor) -> tuple[Tensor, tuple[Tensor]]:
     _, heads, tokens, _ = query.shape
     wide = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(1, tokens, heads, value.shape[3]), query.new_empty(heads * tokens, dtype=wide)
+    return query.new_empty(1, tokens, heads, value.shape[3]), (query.new_empty(heads * tokens, dtype=wide),)
 
 
 @_document_attention.register_backward
-def _(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    call: _Call | _Request,
-    output: Tensor,
-    saved: Tensor,
-    needs_sinks: bool | None,
-) -> Gradients:
-    call, inputs = _resolve(query, key, value, sinks, call)
+def _(grad: Tensor, sinks: Tensor | None, call: Any, output: Tensor, saved: Any, needs_sinks: bool) -> Gradients:
+    lse, *inputs = saved
+    if isinstance(call, _Request):
+        call, inputs = _resolve(call, sinks), [_by_token(each) for each in call.inputs]
     backend, spans = call.backend, call.spans
-    grad, out, lse = grad.squeeze(0).contiguous(), output.squeeze(0).contiguous(), saved
+    grad, out = grad.squeeze(0).contiguous(), output.squeeze(0)
     if grad.storage_offset() % 8:
         grad = grad.clone()
     grad_query, grad_key, grad_value = backend.backward(grad, out, lse, *inputs, spans, call.settings)
     if spans.shares_keys and not backend.sums_shared_keys:
         grad_key, grad_value = own.SUM_COPIES(grad_key, grad_value, spans)
-    by_token = {"query": grad_query, "key": grad_key, "value": grad_value}
-    gradients: Gradients = {name: each.unsqueeze(0).transpose(1, 2) for name, each in by_token.items()}
+    gradients: Gradients = {"query": _by_head(grad_query), "key": _by_head(grad_key), "value": _by_head(grad_value)}
     if sinks is not None and needs_sinks:  # dS for a key whose value is zero
         weights = (widen(sinks).view(-1, 1) - lse.view(out.shape[1], -1)).exp()
         gradients["sinks"] = -(weights * (widen(grad) * out).sum(2).T).sum(1).to(sinks.dtype).view_as(sinks)

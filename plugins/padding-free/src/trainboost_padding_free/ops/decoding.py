@@ -9,7 +9,6 @@ A row's keys are some runs of the prompts' keys, and then the `steps` keys that 
     runs        [slots, depth, 2], int32: the start and length of each run, padded with empty ones
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ Pair = tuple[Tensor, Tensor]
 
 @without_autocast
 def _attend(
-    query: Tensor, prompt: Pair, own: Pair, slots: Tensor, runs: Tensor, steps: int, sinks: Any, settings: Settings
+    query: Tensor, prompt: Pair, own: Pair, slots: Tensor, runs: Tensor, steps: int, settings: Settings
 ) -> Tensor:
     """Every row is scored against all the prompts' keys, and masked."""
     (rows, _, width), tokens, slots = query.shape, len(prompt[0]), slots.long()
@@ -43,8 +42,8 @@ def _attend(
         seen &= seen.sum(1, keepdim=True) - seen.cumsum(1) < settings.window
     scores.masked_fill_(~seen[:, None, None], -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = torch.logaddexp(total, sinks.to(total).view(key_heads, -1, 1))
+    if settings.sinks is not None:
+        total = torch.logaddexp(total, settings.sinks.to(total).view(key_heads, -1, 1))
     shared, fresh = (scores - total).exp().split([tokens, steps], -1)
     out = torch.einsum("rhgt,thw->rhgw", shared, values) + torch.einsum("rhgt,rthw->rhgw", fresh, own_values)
     return out.flatten(1, 2).to(query.dtype).contiguous()
@@ -55,14 +54,14 @@ def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 
     Then one row so long that, split among the most programs, it still wraps each one's pipeline.
     """
-    query, prompt, own, slots, _, _, sinks, settings = args
-    settings = replace(settings, softcap=settings.softcap and 1.5)
+    query, prompt, own, slots, _, _, settings = args
+    settings = settings._replace(softcap=settings.softcap and 1.5)
 
     def arguments(runs: list[Any], running: list[int], steps: int, window: int | None) -> tuple[Any, ...]:
         prompts = tuple(each.new_empty(max(sum(run) for row in runs for run in row), each.shape[1]) for each in prompt)
         generated = tuple(each.new_empty(len(runs), steps + 13, each.shape[2]) for each in own)
         queries, tables = query.new_empty(len(running), *query.shape[1:]), map(slots.new_tensor, (running, runs))
-        return queries, prompts, generated, *tables, steps, sinks, replace(settings, window=window)
+        return queries, prompts, generated, *tables, steps, settings._replace(window=window)
 
     nested = [[[0, 70], [70, 9]], [[0, 70], [79, 1]], [[0, 70], [0, 0]], [[80, 5], [0, 0]]]
     return [arguments(nested, [0, 2, 3], 67, settings.window and 90), arguments([[[0, 1030]]], [0], 1030, None)]
@@ -72,10 +71,10 @@ class _DecodingKernel(Kernel[..., Tensor]):
     """`steps` changes on every call, and selects no other code."""
 
     def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return super().variant((*args[:3], args[6]))
+        return super().variant((*args[:3], args[-1].sinks))
 
 
-# All tensors are contiguous. `sinks` stands beside `settings` so that the first-use check sees it.
+# All tensors are contiguous.
 ATTEND_NEW_TOKENS = _DecodingKernel(
     _attend,
     Triton("trainboost_padding_free.kernels.decoding:attend_new_tokens"),

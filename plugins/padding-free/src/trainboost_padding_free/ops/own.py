@@ -1,6 +1,5 @@
 """Our own back ends: Triton on a GPU, C++ on a CPU, and their reference."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -38,12 +37,12 @@ def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     (_, heads, width), block = tensors[-3].shape, 64 if tensors[-3].itemsize == 2 else 32
     sizes = [(7 * block + 10, 6 * block + 5), (170, NARROW_WINDOW)] if settings.window else [(5 * block + 10, None)]
     # A cap that the scores reach, and scores so small that random log-sum-exps don't make the weights overflow.
-    settings = replace(settings, scale=width**-0.5 / 2, softcap=settings.softcap and 1.5)
+    settings = settings._replace(scale=width**-0.5 / 2, softcap=settings.softcap and 1.5)
     checks = []
     for length, window in sizes:
         spans = check_spans(length)
         resized = [_resized(each, spans.queries * (heads if each.ndim == 1 else 1)) for each in tensors]
-        checks.append((*resized, spans, replace(settings, window=window)))
+        checks.append((*resized, spans, settings._replace(window=window)))
     return checks
 
 

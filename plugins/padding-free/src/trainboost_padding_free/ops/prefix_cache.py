@@ -55,7 +55,7 @@ class PrefixCache:
         for stored, new in zip(own, (key, value), strict=True):
             stored.select(1, self.steps - 1).index_copy_(0, indices, cast(new, dtype).reshape(rows, -1))
         query = cast(query.squeeze(2), dtype).contiguous()
-        return ATTEND_NEW_TOKENS(query, prompt, own, slots, runs, self.steps, settings.sinks, settings).unsqueeze(1)
+        return ATTEND_NEW_TOKENS(query, prompt, own, slots, runs, self.steps, settings).unsqueeze(1)
 
     def _grown(self, stored: Tensor) -> Tensor:
         rows, capacity, _ = stored.shape

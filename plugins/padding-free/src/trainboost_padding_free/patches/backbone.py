@@ -169,7 +169,7 @@ class BackbonePatch(Patch):
         flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.recurrent_layers else {}
         if self._last_mlp is not None and is_compiled:
             self._last_mlp.layout = layout
-        return attend_by_document(self.config, layout, self.record)
+        return attend_by_document(self.config, layout)
 
     @torch.compiler.disable
     def leave(self, mask: DocumentMask) -> None:
@@ -186,22 +186,18 @@ class BackbonePatch(Patch):
 
     def check(self) -> None:
         """Before a flat call. Sets `problem` if the model can never run flat, and raises if only this call can't."""
-        if self.readers.adapters != self._scanned_adapters:
+        is_first = self.problem is None and not self._checked
+        if is_first or self.readers.adapters != self._scanned_adapters:
             self._scan_modules()
         if checks.adapts_row_by_row(self._adapter_layers):
             raise LeaveStock("the adapters differ from row to row")
-        self._check_once()
+        if is_first:
+            self._compare_with_stock()
+            self._checked = True
 
-    def run_flat(
-        self,
-        layout: Layout,
-        inputs: dict[str, Tensor],
-        cache: PrefixCache | None = None,
-        segments: Segments | None = None,
-    ) -> Any:
+    def run_flat(self, layout: Layout, inputs: dict[str, Tensor], segments: Segments, cache: PrefixCache | None) -> Any:
         """The backbone's flat output, for flat `input_ids` and `position_ids`."""
-        segments = segments or Segments(layout.spans.previous)
-        mask = attend_by_document(self.config, layout, self.record, cache)
+        mask = attend_by_document(self.config, layout, cache)
         try:
             extra = {recurrent.KEYWORD: segments} if self.recurrent_layers else {}
             output = self.stock(**inputs, **flat_options(inputs["position_ids"]), **extra)
@@ -217,25 +213,23 @@ class BackbonePatch(Patch):
         self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
         self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
 
-    def _check_once(self) -> None:
-        """Compare with stock on the first batch, when the weights are on their device and the adapters are in place."""
-        if self.problem is None and not self._checked:
-            self._scan_modules()
-            try:
-                with torch.compiler.set_stance("force_eager"):
-                    arguments = self.module, self.stock, self._run_check
-                    self.planner.shift_limit = checks.compare_with_stock(*arguments)
-                    if self.recurrent_layers:
-                        self.planner.ignores_left_padding = checks.ignores_left_padding(*arguments)
-            except LeaveStock as reason:
-                self.problem = str(reason)
-                self.update_records()
-            self._checked = True
+    def _compare_with_stock(self) -> None:
+        """On the first batch, when the weights are on their device and the adapters are in place."""
+        arguments = self.module, self.stock, self._run_check
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                self.planner.shift_limit = checks.compare_with_stock(*arguments)
+                if self.recurrent_layers:
+                    self.planner.ignores_left_padding = checks.ignores_left_padding(*arguments)
+        except LeaveStock as reason:
+            self.problem = str(reason)
+            self.update_records()
 
     def _run_check(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
         inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
         try:
-            return tree_map_only(Tensor, layout.restore, self.run_flat(layout, inputs))
+            output = self.run_flat(layout, inputs, Segments(layout.spans.previous), cache=None)
+            return tree_map_only(Tensor, layout.restore, output)
         finally:
             self.planner.specs = list(layout.spans.ran)
 

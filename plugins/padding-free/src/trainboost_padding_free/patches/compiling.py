@@ -41,7 +41,7 @@ class _Checkpoint:
         def run(*args: Any, **kwargs: Any) -> Any:
             if CURRENT.mask is first:
                 return function(*args, **kwargs)
-            mask = attend_by_document(first.config, first.layout, first.record)
+            mask = attend_by_document(first.config, first.layout)
             try:
                 return function(*args, **kwargs)
             finally:

@@ -23,8 +23,8 @@ from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import read_batch
 
 _CACHES = ("cache", "past_key_values")
-_KNOWN = {"input_ids", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict", *_CACHES}
-_KNOWN |= {"logits_to_keep"}
+_PROMPTS = ("input_ids", "attention_mask", "position_ids")
+_KNOWN = {*_PROMPTS, *_CACHES, "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 _MAX_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
 
 
@@ -41,9 +41,7 @@ class PrefixDecoder:
 
     def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
         _check_call(backbone, kwargs, max_length)
-        batch = read_batch(
-            {name: kwargs.get(name) for name in _KNOWN - {"cache_position", "logits_to_keep"}}, {}, backbone.config
-        )
+        batch = read_batch({name: kwargs.get(name) for name in _PROMPTS}, {}, backbone.config)
         assert batch.tokens is not None
         real = np.ones(batch.tokens.shape, bool) if batch.real is None else batch.real
         documents = layouts.find_documents(batch.positions, real)
@@ -72,7 +70,7 @@ class PrefixDecoder:
         layout = self._layout
         assert layout.scored is not None
         segments = Segments(layout.spans.previous, self._ends, carried=self._carried)
-        output = self._backbone.run_flat(layout, layout.inputs, self._cache, segments)
+        output = self._backbone.run_flat(layout, layout.inputs, segments, self._cache)
         hidden = output.last_hidden_state[0]
         output.last_hidden_state = hidden.index_select(0, layout.scored.to(hidden.device))[:, None]
         self._layout = replace(layout, scored=None)
@@ -89,7 +87,7 @@ class PrefixDecoder:
         segments = Segments(-2 - self._rows[cache.running], places, int(self._rows.max()) + 1, self._carried)
         self._rows = np.zeros(len(tokens), np.int64)
         self._rows[cache.running] = places
-        return self._backbone.run_flat(self._layout, inputs, cache, segments), self._upload(self._rows)
+        return self._backbone.run_flat(self._layout, inputs, segments, cache), self._upload(self._rows)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values), self._device)

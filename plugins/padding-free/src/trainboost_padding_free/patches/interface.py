@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from trainboost import PatchRecord
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.contracts.attention import applies_softcap
 from trainboost_kit.patching.patches import LeaveStock
@@ -32,7 +31,6 @@ IGNORED_BY_ATTENTION = {"position_ids", "cache_position", "labels", "shift_label
 @dataclass(frozen=True)
 class DocumentMask:
     layout: Layout
-    record: PatchRecord
     stock_implementation: str
     window: int | None = None
     config: Any = None
@@ -67,13 +65,11 @@ class _Current(threading.local):
 CURRENT = _Current()
 
 
-def attend_by_document(
-    config: PreTrainedConfig, layout: Layout, record: PatchRecord, cache: PrefixCache | None = None
-) -> DocumentMask:
+def attend_by_document(config: PreTrainedConfig, layout: Layout, cache: PrefixCache | None = None) -> DocumentMask:
     """Use our attention until `attend_as_stock`. A context manager's frames would be compiled, so this isn't one."""
     stock = attention_name(config)
     set_attention_name(config, NAME)
-    CURRENT.mask = DocumentMask(layout, record, stock, None, config, copy.copy(config), cache)
+    CURRENT.mask = DocumentMask(layout, stock, None, config, copy.copy(config), cache)
     return CURRENT.mask
 
 
@@ -114,8 +110,7 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
         raise LeaveStock("its mask is neither causal nor a sliding window")
     mask = CURRENT.mask
     assert mask is not None
-    shared = mask.config, mask.flat_config, mask.cache
-    return DocumentMask(mask.layout, mask.record, mask.stock_implementation, local_size, *shared)
+    return DocumentMask(mask.layout, mask.stock_implementation, local_size, mask.config, mask.flat_config, mask.cache)
 
 
 def _is_causal(function: Callable[..., Tensor], window: int | None, call: dict[str, Any]) -> bool:

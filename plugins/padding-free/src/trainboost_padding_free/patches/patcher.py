@@ -23,13 +23,7 @@ _ALWAYS_UNPAD = " If your code ignores padded positions, 'always_unpad: true' un
 
 
 class Unpadder:
-    def __init__(
-        self,
-        share_prefixes: bool = True,
-        share_under_dropout: bool = True,
-        rollouts: bool = True,
-        always_unpad: bool = False,
-    ) -> None:
+    def __init__(self, share_prefixes: bool, share_under_dropout: bool, rollouts: bool, always_unpad: bool) -> None:
         self._always_unpad = always_unpad
         self.shared_masks = SharedMasks(share_under_dropout)
         self._unpadding = PatchRecord("unpadding")
@@ -37,7 +31,7 @@ class Unpadder:
         self._rollouts = PatchRecord("rollouts") if rollouts else None
         self._grouping, self._pictures = PatchRecord("grouping"), PatchRecord("distinct_pictures")
 
-    def apply(self, model: Model, splits_sequences: bool = False) -> None:
+    def apply(self, model: Model, splits_sequences: bool) -> None:
         model = causal_lm(model)
         name = getattr(model, "base_model_prefix", "")
         try:

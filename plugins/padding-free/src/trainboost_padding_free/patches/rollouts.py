@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
@@ -45,9 +44,8 @@ class GeneratePatch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
-        call = _GenerateCall(
-            self, self._fallback_reason(args, kwargs), keeps_finished=any(map(is_user_code, processors))
-        )
+        keeps_finished = any(map(is_user_code, processors))
+        call = _GenerateCall(self, self._fallback_reason(args, kwargs), keeps_finished)
         # From the class: a processor may call `generate` again while this call's is in place.
         criteria = partial(call.watch_stopping, getattr(type(self.model), STOPPING_CRITERIA))
         with (
@@ -127,7 +125,7 @@ class _GenerateCall:
                 return None
             output, self._rows = self.decoder.prefill()
         elif self.decoder is not None and cache_of(kwargs) is self._cache:
-            finished = None if self.finished is None else self.finished.cpu().numpy().astype(np.bool_)
+            finished = None if self.finished is None else self.finished.bool().cpu().numpy()
             output, self._rows = self.decoder.step(kwargs["input_ids"][:, -1:], finished)
         else:
             return None
