@@ -1,6 +1,7 @@
 """One definition gives the same results eagerly, under a dispatch mode and compiled."""
 
 import json
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainboost_kit.kernels import library_op
 from trainboost_kit.kernels.op import Op
 from trainboost_kit.kernels.structures import decode, encode
 
@@ -49,7 +51,7 @@ def _(x):
 
 
 @_example.register_backward
-def _(grad, layers, output, saved, needs_layers, witness):
+def _(grad, layers, output, saved, witness, needs_layers):
     assert saved[0] is None
     assert saved[1].shape == witness.shape
     grad = grad * output[0]
@@ -177,3 +179,84 @@ def test_a_misspelt_gradient_is_an_error():
     op.register_composite_backward(lambda grad: {"y": grad})
     with pytest.raises(TypeError, match="'y' is not among"):
         op(torch.ones((), requires_grad=True)).backward()
+
+
+def test_needs_come_last():
+    with pytest.raises(TypeError, match="in the order"):
+        Op(lambda x: x, "disordered").register_composite_backward(lambda grad, needs_x, x: {})
+
+
+def test_vmap_loops_over_forward_and_backward():
+    (x, layers), xs = problem(), torch.randn(3, 2, 5, 4, requires_grad=True)
+    leaves = xs, layers[1].gain, layers[1].bias
+
+    def results(function):
+        out = torch.vmap(torch.vmap(lambda x: function(x, layers), 1))(xs)
+        y, cotangents = function(x, layers), torch.arange(24.0).view(2, 3, 4)
+        rows = torch.vmap(lambda each: torch.autograd.grad(y, x, each, retain_graph=True))(cotangents)
+        return out, torch.autograd.grad(out.sum(), leaves), rows
+
+    torch.testing.assert_close(results(example), results(plain))
+    with pytest.raises(RuntimeError, match="only vmap"):
+        torch.func.grad(lambda x: example(x, layers).sum())(x)
+
+
+@Op
+def _times_length(x):
+    return x * len(x), len(x)
+
+
+_times_length.register_fake(lambda x: (torch.empty_like(x), len(x)))
+_times_length.register_backward(lambda grad, saved: {"x": grad * saved})
+
+
+def assert_gradient_is_length(length):
+    x = torch.ones(length, requires_grad=True)
+    assert torch.autograd.grad(_times_length(x).sum(), x)[0].tolist() == [length] * length
+
+
+def test_another_thread_leaves_a_results_numbers_alone():
+    def other_call():
+        with Watcher():
+            assert_gradient_is_length(5)
+
+    class Interrupted(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func.name() == "trainboost::times_length":
+                (thread := threading.Thread(target=other_call)).start()
+                thread.join()
+            return result
+
+    with Interrupted():
+        assert_gradient_is_length(2)
+
+
+def test_a_mode_may_answer_from_its_cache():
+    class Caching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.name() == "trainboost::times_length" and len(args[0][0]) == 2:
+                return [torch.full((2,), 2.0)]
+            return func(*args, **kwargs or {})
+
+    with Caching():
+        assert_gradient_is_length(5)
+        assert_gradient_is_length(2)
+
+
+def test_changed_source_changes_the_calls_that_the_compiler_caches(tmp_path):
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.extend(args[3:] if func.namespace == "trainboost" else ())
+            return func(*args, **kwargs or {})
+
+    for factor in (2, 3):
+        (tmp_path / "helper.py").write_text(f"FACTOR = {factor}")
+        library_op._checksum.cache_clear()
+        op = Op(eval(compile("lambda x: x + 1", tmp_path / "op.py", "eval")), f"revised_{factor}")
+        op.register_fake(lambda x: torch.empty_like(x))
+        with Recorder():
+            op(torch.ones(1))
+    assert len(set(calls)) == 2

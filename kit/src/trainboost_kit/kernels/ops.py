@@ -19,9 +19,8 @@ from trainboost_kit.kernels.devices import describe
 
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 """Each library op's Python body, by name. A dispatch mode or a tensor subclass calls it to see inside the op."""
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
-
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 # oneDNN compiles each shape, which takes longer than a smaller product would save.
 _ONEDNN_LEAST_SIDE, _ONEDNN_LEAST_WORK = 32, 1 << 24
 
@@ -129,8 +128,8 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     if not left.is_cpu or left.dtype != torch.float32 or is_traced():
         return False
     return (
-        type(left) in _PLAIN
-        and type(right) in _PLAIN
+        type(left) in PLAIN_TENSORS
+        and type(right) in PLAIN_TENSORS
         and min(*left.shape, right.shape[1]) >= _ONEDNN_LEAST_SIDE
         and left.numel() * right.shape[1] >= _ONEDNN_LEAST_WORK
         and left.is_contiguous()
@@ -141,7 +140,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
     shapes = (right.shape[1],), (left.shape[0], right.shape[1])
-    return type(bias) in _PLAIN and bias.shape in shapes and bias.is_contiguous()
+    return type(bias) in PLAIN_TENSORS and bias.shape in shapes and bias.is_contiguous()
 
 
 def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ This runs on every call of an op, and torch's pytree takes several times as long
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pkgutil import resolve_name
 from typing import Any
@@ -14,36 +14,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.vmap import is_in_vmap, loop_over_batch
+from trainboost_kit.kernels.ops import PLAIN_TENSORS
+
 Template = list[Any]
 
 _CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_SEQUENCES = (tuple, list)
 
 
 def flatten(kind: type, values: Iterable[Any], tensors: list[Tensor]) -> Template:
     """The template of a `kind` that holds `values`. Their tensors are appended to `tensors`."""
     template: Template = [kind]
     for value in values:
-        if type(value) in _CONSTANTS:
-            pass
-        elif isinstance(value, (tuple, list)):
-            value = flatten(type(value), value, tensors)
-        elif isinstance(value, Tensor):
+        kind = type(value)
+        if kind in _CONSTANTS:
+            template.append(value)
+        elif kind not in PLAIN_TENSORS and isinstance(value, _SEQUENCES):  # the first test is the quicker
+            template.append(flatten(kind, value, tensors))
+        elif issubclass(kind, Tensor):
             tensors.append(value)
-            value = Tensor
-        elif hasattr(type(value), "__dataclass_fields__"):
-            value = flatten(type(value), [getattr(value, name) for name in value.__match_args__], tensors)
-        template.append(value)
+            template.append(Tensor)
+        elif hasattr(kind, "__dataclass_fields__"):
+            template.append(flatten(kind, [getattr(value, name) for name in value.__match_args__], tensors))
+        else:
+            template.append(value)
     return template
 
 
 def unflatten(template: Template, tensors: Iterator[Any]) -> Any:
-    kind, *values = template
-    for index, part in enumerate(values):
-        if part is Tensor:
-            values[index] = next(tensors)
-        elif type(part) is list:
-            values[index] = unflatten(part, tensors)
-    return kind(values) if kind is tuple or not hasattr(kind, "__match_args__") else kind(*values)
+    kind, values = template[0], []
+    for part in template[1:]:
+        values.append(next(tensors) if part is Tensor else unflatten(part, tensors) if type(part) is list else part)
+    if kind is tuple or not hasattr(kind, "__match_args__"):
+        return kind(values)
+    return tuple.__new__(kind, values) if issubclass(kind, tuple) else kind(*values)
 
 
 def match(template: Template, given: Any, found: list[Any], names: tuple[str, ...] = ()) -> None:
@@ -62,6 +67,22 @@ def match(template: Template, given: Any, found: list[Any], names: tuple[str, ..
             found.append(given[index] if given else None)
         elif type(part) is list:
             match(part, given[index] if given else None, found)
+
+
+def call_for_each_sample(name: str, function: Callable[..., Any], args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """`function(*args, **named)` under `torch.vmap`, as a loop. A kernel can't read the tensors of a transform."""
+    if not is_in_vmap():
+        raise RuntimeError(f"Of torch.func's transforms, trainboost's {name} takes only vmap. Use torch.autograd.")
+    tensors: list[Tensor] = []
+    inputs, outputs = flatten(tuple, (args, tuple(named.values())), tensors), Template()
+
+    def call(sample: list[Tensor]) -> list[Tensor]:
+        (args, values), results = unflatten(inputs, iter(sample)), list[Tensor]()
+        outputs[:] = flatten(tuple, [function(*args, **dict(zip(named, values, strict=True)))], results)
+        return results
+
+    batched = loop_over_batch(call, tensors)
+    return unflatten(outputs, iter(batched))[0]
 
 
 def encode(values: Iterable[Any]) -> tuple[list[Tensor], list[int], list[float], str | None]:

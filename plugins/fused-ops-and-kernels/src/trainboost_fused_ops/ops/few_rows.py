@@ -12,11 +12,10 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_kit.kernels.backends import runs_native
-from trainboost_kit.kernels.ops import is_traced, product_dtype
+from trainboost_kit.kernels.ops import PLAIN_TENSORS, is_traced, product_dtype
 
 MOST_ROWS = 32
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = native.LIBRARY.dtypes
 
 
@@ -57,7 +56,7 @@ def _output_width(layer: Layer, inputs: int) -> int:
     weight, addend, lora_a, lora_b, _, _ = layer
     for each in (weight, addend, lora_a, lora_b):
         if each is not None and not (
-            type(each) in _PLAIN and each.dtype in _DTYPES and each.is_cpu and each.is_contiguous()
+            type(each) in PLAIN_TENSORS and each.dtype in _DTYPES and each.is_cpu and each.is_contiguous()
         ):
             return 0
     shapes: list[tuple[int, ...]] = [] if weight is None else [weight.shape]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainboost_kit.compat.torch import version_of
+from trainboost_kit.compat.torch import is_in_functorch, version_of
 
 
 class _Rebuilder:
@@ -42,8 +42,8 @@ _RECIPES = WeakIdKeyDictionary()
 
 
 def is_enabled() -> bool:
-    """Whether a recipe could be used. The compiler makes its own choice of what to recompute."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    """Whether a recipe could be used. The compiler makes its own choice of what to recompute, and vmap loops."""
+    return torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_in_functorch())
 
 
 def offer(result: Tensor, function: Callable[..., Tensor], *ingredients: Tensor) -> None:

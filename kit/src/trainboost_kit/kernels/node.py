@@ -1,0 +1,101 @@
+"""The autograd node of an `Op`. It saves what backward names, and hands autograd the gradients in its own order."""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.compat.torch import is_in_functorch
+from trainboost_kit.kernels.library_op import Layouts, laid_out, layout_of
+from trainboost_kit.kernels.ops import device_type, without_autocast_on
+from trainboost_kit.kernels.structures import call_for_each_sample, encode, flatten, match, read, unflatten
+
+_Optionals = tuple[Tensor | None, ...]
+
+
+class Node:
+    backward_op: Callable[..., _Optionals] | None = None
+    """`laid_out_gradients` as an op, for tracers. A composite backward has none."""
+
+    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        self._name, self._forward, self._backward = name, forward, backward
+        self._parameters, names = tuple(signature(forward).parameters), list(signature(backward).parameters)
+        grads = [each for each in names if each.partition("_")[0] in ("grad", "grads")]
+        needs = [each for each in names if each.startswith("needs_")]
+        kept = [each for each in names if each not in grads + needs]
+        if names != grads + kept + needs:
+            raise TypeError(f"The backward of {name} must take its parameters in the order {grads + kept + needs}.")
+        self.has_saved = "saved" in kept
+        self._differentiable = None if grads == ["grads"] else len(grads)
+        self._needs = [self._parameters.index(each.removeprefix("needs_")) for each in needs]
+        known = [*self._parameters, "output", "saved"]
+        self._keywords = [each for each in kept if each not in known]
+        self._picks = [(known + self._keywords).index(each) for each in kept]
+
+        methods = {"forward": staticmethod(self._run_forward), "backward": staticmethod(self._run_backward)}
+        function: Any = type(f"trainboost_{name}_", (torch.autograd.Function,), methods)
+        # This skips the slow checks that `Function.apply` makes for torch.func.
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def _run_forward(self, ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        library_op, args, named, ctx.inputs = call
+        ctx.device_type, ctx.for_backward_op = device_type(args[0]), None
+        if library_op is None:
+            result = without_autocast_on(ctx.device_type, self._forward, args)
+        else:
+            result = library_op(args)
+            if self.backward_op is not None and (inputs := encode(args)[-1]):
+                ctx.for_backward_op = inputs, [layout_of(each) if each.requires_grad else None for each in tensors]
+        output, saved = result if self.has_saved else (result, None)
+
+        values = [*args, output, saved, *map(named.__getitem__, self._keywords)]
+        to_save: list[Tensor] = []
+        ctx.template = flatten(tuple, map(values.__getitem__, self._picks), to_save)
+        ctx.needs = tuple(map(_requires_grad, map(args.__getitem__, self._needs)))
+        ctx.save_for_backward(*to_save)  # weights too, so that sharding and offloading see them
+        ctx.set_materialize_grads(False)
+        if self._differentiable and type(output) is tuple:
+            ctx.mark_non_differentiable(*output[self._differentiable :])
+        return output
+
+    def _run_backward(self, ctx: Any, *grads: Tensor | None) -> _Optionals:
+        if self.backward_op is not None and torch.is_grad_enabled():
+            raise no_second_derivative(self._name)
+        if is_in_functorch():
+            return call_for_each_sample(self._name, self._run_backward, (ctx, *grads), {})
+        grads = grads[: self._differentiable]
+        for first in grads:
+            if first is not None:
+                break
+        else:
+            return (None,) * len(ctx.needs_input_grad)
+        args = (grads if self._differentiable else (grads,)) + unflatten(ctx.template, iter(ctx.saved_tensors))
+        args += ctx.needs
+        if self.backward_op is not None and ctx.for_backward_op is not None:
+            return None, *self.backward_op(first, args, *ctx.for_backward_op)
+        found: list[Tensor | None] = [None]
+        match(ctx.inputs, without_autocast_on(ctx.device_type, self._backward, args), found, self._parameters)
+        return tuple(found)
+
+    def laid_out_gradients(self, grad: Tensor, args: tuple[Any, ...], inputs: str, layouts: Layouts) -> _Optionals:
+        """Each gradient in the dtype and strides of its input, since the compiler was promised those."""
+        found: list[Tensor | None] = []
+        match(read(inputs), self._backward(*args), found, self._parameters)
+        return tuple([layout and laid_out(each, layout, grad) for each, layout in zip(found, layouts, strict=True)])
+
+
+def _requires_grad(value: Any) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return value is not None and value.requires_grad
+    tensors: list[Tensor] = []
+    template = flatten(tuple, [value], tensors)
+    return unflatten(template, iter([tensor.requires_grad for tensor in tensors]))[0]
+
+
+def no_second_derivative(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"trainboost's {name} has no second derivative. "
+        "To use create_graph=True, turn off the plugin or the option that runs it."
+    )
