@@ -1,8 +1,9 @@
-"""Keeps escape codes, secrets and, unless asked for, other libraries' logs off the terminal."""
+"""What reaches the terminal: a run's messages, but no escape codes, secrets or, unless asked for, libraries' logs."""
 
 import logging
 import os
 import re
+import sys
 import warnings
 
 from trainboost_cli.credentials import hide_secrets
@@ -26,6 +27,16 @@ def show_library_bars(is_shown: bool) -> None:
     if not is_shown:
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")  # PEFT's, at every save
     logging.set_tqdm_hook(None if is_shown else lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+
+
+def say(text: str | None) -> None:
+    """Print a run's message, if there is one, above the progress bar. Only a machine's first rank prints."""
+    from accelerate import PartialState
+    from tqdm import tqdm
+
+    if text and PartialState().is_local_main_process:
+        tqdm.write(printable(text))
+        sys.stdout.flush()
 
 
 def printable(text: object) -> str:

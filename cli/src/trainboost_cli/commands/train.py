@@ -1,13 +1,14 @@
 """`trainboost train`, and the command of each method."""
 
 from trainboost import ConfigurationError
-from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, method_of, read_flags
-from trainboost_cli.methods import SUMMARIES
+from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, read_flags
+from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_cli.run import launch
 
 
 def run(argv: list[str], command: str = "train") -> int:
-    summary = SUMMARIES[method := method_of(command)]
+    method = DEFAULT if command == "train" else command
+    summary = SUMMARIES[method]
     parser = job_parser(command, f"{summary[0].upper()}{summary[1:]}, under a stock trainer.", method)
     add_run_flags(parser)
     add_launch_flags(parser)

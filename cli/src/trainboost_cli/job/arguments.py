@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
+from functools import cache
 from typing import Any, NoReturn, get_args, get_type_hints
 
 from peft import PeftConfig
@@ -159,6 +160,9 @@ def trl_parser(method: str = DEFAULT) -> TrlParser:
     return parser
 
 
+_default_parser = cache(trl_parser)  # for callers that don't change it
+
+
 def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, Any]:
     """Every setting of the job, by TRL's name for it. Flags win over `settings`."""
     method = load_method(settings.get("method", DEFAULT))
@@ -183,7 +187,7 @@ def read_values(settings: Mapping[str, Any], trl_flags: list[str]) -> dict[str, 
 
 def changed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user changed, as YAML values."""
-    defaults = vars(trl_parser(values["method"]).parse_args([])) | {"method": DEFAULT}
+    defaults = vars(_default_parser(values["method"]).parse_args([])) | {"method": DEFAULT}
     changed = [name for name, value in values.items() if value != defaults.get(name) and name != _IDLE]
     changed += [switch for switch in SWITCHES if tuned_by(switch, changed) and values[switch] in OFF]
     return {name: getattr(values[name], "value", values[name]) for name in changed}
@@ -214,17 +218,7 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     values = {name: value for name, value in values.items() if value is not None or name not in _UNSET_KEYS}
     values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
-    filled = (
-        kind(
-            **{
-                field.name: values[field.name]
-                for field in dataclasses.fields(kind)
-                if field.init and field.name in values
-            }
-        )
-        for kind in _trl_classes(method)
-    )
-    script, args, model, mixture = filled
+    script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
     job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules
     job.left_to_data = unset if data_rules > 1 else ()

@@ -21,10 +21,6 @@ TORCHRUN_KEYS = (
 PLACEMENT_KEYS = ("nnodes", "node_rank", "master_addr", "master_port", *TORCHRUN_KEYS)
 
 
-def method_of(command: str) -> str:
-    return DEFAULT if command == "train" else command
-
-
 def job_parser(command: str, description: str, method: str | None = None) -> Parser:
     """With no `method`, a flag chooses it."""
     parser = Parser(

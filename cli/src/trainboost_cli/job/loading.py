@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from peft import PeftConfig
@@ -47,11 +46,11 @@ class Inputs(NamedTuple):
     config: PreTrainedConfig
     processor: Any
     splits: Splits
-    functions: Sequence[Callable[..., Any]] = ()
+    functions: Sequence[Callable[..., Any]]
     """The reward functions."""
-    source: Mapping[str, Any] = MappingProxyType({})
+    source: Mapping[str, Any]
     """Where the model's files are. It may hold a token, so it is never saved."""
-    config_changes: Mapping[str, Any] = MappingProxyType({})
+    config_changes: Mapping[str, Any]
 
 
 def configured_framework(accel: str | dict[str, Any] | None) -> AccelerationFramework | None:

@@ -6,6 +6,7 @@ import json
 import platform
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from html import escape
 from importlib.metadata import distributions
 from importlib.resources import files
@@ -114,6 +115,7 @@ def _as_yaml(values: Mapping[str, Any]) -> str:
     return f'<pre class="yaml">{_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000))}</pre>'
 
 
+@cache  # it parses the metadata of every installed package
 def _versions() -> str:
     installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     versions = [*sorted(installed.items()), ("Python", platform.python_version())]

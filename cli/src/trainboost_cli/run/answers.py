@@ -27,21 +27,16 @@ def answers(
     *,
     system: str | None = None,
     form: PromptForm | None = None,
-    template_kwargs: Mapping[str, Any] | None = None,
     temperature: float = 0.0,
     pictures: Sequence[Any] = (),
     **options: Any,
 ) -> list[str]:
     """Generate an answer for each example, in one batch. `pictures` need a processor in place of the tokenizer.
 
-    A prompt is text or messages. An example's `chat_template_kwargs` win over `template_kwargs`. With `pictures`,
-    the first example's serve for all.
+    A prompt is text or messages. With `pictures`, the first example's tools and `chat_template_kwargs` serve for all.
     """
     chats = [_messages(each["prompt"], system) for each in examples]
-    variables = [
-        {"tools": each.get("tools"), **(template_kwargs or {}), **(each.get("chat_template_kwargs") or {})}
-        for each in examples
-    ]
+    variables = [{"tools": each.get("tools"), **each["chat_template_kwargs"]} for each in examples]
     if pictures:
         chats = [prepare_multimodal_messages(chat, list(pictures)) for chat in chats]
         settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}

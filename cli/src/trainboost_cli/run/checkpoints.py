@@ -3,6 +3,7 @@
 import random
 import shutil
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from trainboost import TrainboostError
 from trainboost_cli.run import output
 from trainboost_cli.run.learning import trained_tensors
+from trainboost_cli.terminal import say
 from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.staging import save_aside
@@ -38,10 +40,12 @@ class WriteError(TrainboostError):
 
 
 class Checkpoints(TrainerCallback):
-    def __init__(self, trainer: Trainer, rolls: bool, say: Callable[[str], object]) -> None:
+    """If it `rolls`, the run keeps a rolling checkpoint."""
+
+    def __init__(self, trainer: Trainer, rolls: bool) -> None:
         self.is_rolling = False
         """Whether the checkpoint of this step is the rolling one."""
-        self._trainer, self._folder, self._rolls, self._say = trainer, Path(trainer.args.output_dir), rolls, say
+        self._trainer, self._folder, self._rolls = trainer, Path(trainer.args.output_dir), rolls
         self._size = 3 * sum(each.nbytes for each in trainer.model.parameters() if each.requires_grad)  # with Adam's
         self._schedule(self._size / _BYTES_PER_SECOND)
         self._kept_step = 0
@@ -60,17 +64,15 @@ class Checkpoints(TrainerCallback):
             self._skip_rolling(f"The disk lacks the {format_size(self._size)} that it takes.")
         return has_room
 
-    def save_after_error(self) -> None:
-        """Save the last completed step, unless a checkpoint has it. Call it on each rank that failed."""
-        trainer, rewind = self._trainer, self._rewind
-        if rewind is None or trainer.state.global_step == self._kept_step:
-            return
-        trainer.model.zero_grad()  # memory may be short
-        if all(each.isfinite().all() for each in trained_tensors(trainer.model)) and _all_ranks_fail(trainer):
-            rewind()
-            self.is_rolling = False
-            with replacing(trainer.args, "save_only_model", False):
-                internals.method(trainer, "save_checkpoint")(trainer.model_wrapped, None)
+    def save_after_error(self, error: Exception) -> None:
+        """Save the last completed step, and add a note on how to resume to the error. Call it on each failed rank."""
+        traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+        try:
+            if not isinstance(error, WriteError):
+                self._save_last_step()
+        except Exception as second:
+            error.add_note(str(second))
+        error.add_note(self.resume_hint())
 
     def resume_hint(self) -> str:
         last = output.last_checkpoint(self._folder)
@@ -124,12 +126,23 @@ class Checkpoints(TrainerCallback):
         self._kept_step = self._kept_step if args.save_only_model else step
         self._schedule(time.monotonic() - start)
 
+    def _save_last_step(self) -> None:
+        trainer, rewind = self._trainer, self._rewind
+        if rewind is None or trainer.state.global_step == self._kept_step:
+            return
+        trainer.model.zero_grad()  # memory may be short
+        if all(each.isfinite().all() for each in trained_tensors(trainer.model)) and _all_ranks_fail(trainer):
+            rewind()
+            self.is_rolling = False
+            with replacing(trainer.args, "save_only_model", False):
+                internals.method(trainer, "save_checkpoint")(trainer.model_wrapped, None)
+
     def _schedule(self, seconds_to_save: float) -> None:
         self._interval = max(_ROLLING_SECONDS, _SECONDS_PER_SAVED_SECOND * seconds_to_save)
         self._due = time.monotonic() + self._interval
 
     def _skip_rolling(self, reason: str) -> None:
-        self._say(f"Training goes on without a new rolling checkpoint. {reason}")
+        say(f"Training goes on without a new rolling checkpoint. {reason}")
         self._due = time.monotonic() + self._interval
 
     def _has_room(self) -> bool:

@@ -1,12 +1,10 @@
-"""Stops a run on all ranks together, and saves its work, after a signal, a non-finite loss or an error."""
+"""Stops a run on all ranks together: before a non-finite update, or with a checkpoint after a signal."""
 
 import math
 import os
 import select
 import signal
 import time
-import traceback
-from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import compress
@@ -18,7 +16,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from trainboost import TrainboostError
 from trainboost_cli.failures import STOP_SIGNALS, Interrupted, handling
-from trainboost_cli.run.checkpoints import Checkpoints, WriteError
+from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.learning import local_part
 from trainboost_cli.run.restoring import run_due_evaluation
 from trainboost_kit.compat import trainer as internals
@@ -32,18 +30,18 @@ class _AlreadyFinished(Exception):
 
 
 class Guard(TrainerCallback):
-    """Add it before callbacks that read `loss`. If it `rolls`, the run keeps a rolling checkpoint."""
+    """Add it before callbacks that read `loss`. `rolls` is for `Checkpoints`."""
 
-    def __init__(self, trainer: Trainer, rolls: bool, say: Callable[[str], object]) -> None:
+    def __init__(self, trainer: Trainer, rolls: bool) -> None:
         self.loss = 0.0
         """The last step's loss, averaged over the ranks."""
         self._trainer, self._signal, self._stopping, self._is_rolling_due = trainer, 0, 0, False
         self._logged = torch.zeros(())
         trainer.args.logging_nan_inf_filter = False  # the filter would log the mean loss in place of a NaN
         trainer.add_callback(self)
-        self.checkpoints = Checkpoints(trainer, rolls, say)  # its callbacks must run after the guard's checks
+        self.checkpoints = Checkpoints(trainer, rolls)  # its callbacks must run after the guard's checks
 
-    def train(self, resume: Path | None, is_changed: bool = False) -> None:
+    def train(self, resume: Path | None, is_changed: bool) -> None:
         """Train. A resumed run that is already finished is only saved again, which is an error if its job changed."""
         trainer = self._trainer
         try:
@@ -57,16 +55,6 @@ class Guard(TrainerCallback):
             run_due_evaluation(trainer)
             if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                 internals.method(trainer, "load_best_model")()
-
-    def save_after_error(self, error: Exception) -> None:
-        """Save the last completed step, and add a note on how to resume to the error."""
-        traceback.clear_frames(error.__traceback__)  # they hold the step's activations
-        try:
-            if not isinstance(error, WriteError):
-                self.checkpoints.save_after_error()
-        except Exception as second:
-            error.add_note(str(second))
-        error.add_note(self.checkpoints.resume_hint())
 
     def catching_signals(self) -> AbstractContextManager[None]:
         return handling(STOP_SIGNALS, partial(self._note, os.getpid()))

@@ -1,6 +1,5 @@
 """Stops a run that teaches the model nothing, with the reason, as soon as that is certain."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from trainboost import ConfigurationError, TrainboostError
 from trainboost_cli.run.rewards import RewardWatch
+from trainboost_cli.terminal import say
 from trainboost_kit.contracts.head import Model
 
 _STEPS_TO_WARN, _STEPS_TO_STOP = 10, 50
@@ -35,11 +35,9 @@ def check_flags(args: TrainingArguments) -> None:
 class Learning(TrainerCallback):
     """Checks each step until one has a gradient and changes the weights. Weight decay alone doesn't count."""
 
-    def __init__(
-        self, trainer: Trainer, rewards: RewardWatch | None, has_learned: bool, say: Callable[[str], object]
-    ) -> None:
+    def __init__(self, trainer: Trainer, has_learned: bool) -> None:
         self.has_learned = has_learned
-        self._trainer, self._rewards, self._say = trainer, rewards, say
+        self._trainer, self._rewards = trainer, RewardWatch(trainer) if hasattr(trainer, "reward_funcs") else None
         self._steps, self._has_gradient, self._has_rate, self._before = 0, False, False, torch.zeros(0)
         trainer.add_callback(self)
 
@@ -64,7 +62,7 @@ class Learning(TrainerCallback):
             steps = f"{state.global_step} step{'s' * (state.global_step > 1)}"
             raise TrainboostError(f"The model has learned nothing in {steps}, so it isn't saved. {reason}")
         if reason and self._steps == _STEPS_TO_WARN:
-            self._say(f"The model has learned nothing yet, and the run will stop if that goes on. {reason}")
+            say(f"The model has learned nothing yet, and the run will stop if that goes on. {reason}")
 
     def _reason(self, has_gradient: bool, has_changed: bool) -> str | None:
         args = self._trainer.args

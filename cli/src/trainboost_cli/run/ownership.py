@@ -10,7 +10,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.vocabulary import template_path
 from trainboost_cli.report.page import SIGNATURE, Point
-from trainboost_cli.run.output import MODEL_FILES, last_checkpoint
+from trainboost_cli.run.output import MODEL_FILES, checkpoints_after, is_complete, last_checkpoint, step_of
 from trainboost_kit.host.files import locking_output
 
 # A run that fails early leaves only these, so their first bytes must tell them from a user's files.
@@ -60,7 +60,21 @@ def check_inputs(job: Job, output: Path) -> None:
                 )
 
 
-def check_files(output: Path, use_peft: bool, may_be_used: bool) -> None:
+def check_output(job: Job, output: Path, resume: Path | None) -> list[Path]:
+    """Check the output folder. Returns its stale checkpoints, which a later resume would mistake for this run's."""
+    step = step_of(resume) if resume and resume.resolve().parent == output.resolve() else 0
+    _check_files(output, job.model.use_peft, may_be_used=job.overwrite or step > 0)
+    later = checkpoints_after(output, step)
+    for folder in later:  # even an unfinished checkpoint is empty, or has a trainer's file
+        if any(folder.iterdir()) and not any(any(folder.glob(each)) for each in (*MODEL_FILES, *_CHECKPOINT_FILES)):
+            raise ConfigurationError(f"{folder} is no checkpoint, but has the name of one. Rename or move it.")
+    # An incomplete checkpoint after the resumed one is left over from a killed run.
+    if not job.overwrite and any(is_complete(each) or not step for each in later):
+        raise ConfigurationError(f"{output} has later checkpoints, up to {later[-1].name}. --overwrite removes them.")
+    return later
+
+
+def _check_files(output: Path, use_peft: bool, may_be_used: bool) -> None:
     """`may_be_used` allows the files of an earlier run, and never other files of the same names."""
     has_run = last_checkpoint(output) or any(output.glob("trainer_state.json")) or any(output.glob("training_args.bin"))
     foreign = [path for name, start in _REPORTS.items() for path in output.glob(name) if not _begins_with(path, start)]
@@ -84,13 +98,6 @@ def check_files(output: Path, use_peft: bool, may_be_used: bool) -> None:
             f"{output} holds a run that got as far as {last.name}. Add --resume_from_checkpoint to carry it on, "
             "or --overwrite to start again."
         )
-
-
-def check_checkpoints(folders: list[Path]) -> None:
-    """Check folders that the run would remove. Even an unfinished checkpoint is empty, or has a trainer's file."""
-    for folder in folders:
-        if any(folder.iterdir()) and not any(any(folder.glob(each)) for each in (*MODEL_FILES, *_CHECKPOINT_FILES)):
-            raise ConfigurationError(f"{folder} is no checkpoint, but has the name of one. Rename or move it.")
 
 
 def _begins_with(path: Path, start: str) -> bool:

@@ -1,7 +1,7 @@
 """One progress bar for a run, and a notice of each fast path that is off, as early as that is known."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -10,6 +10,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from trainboost import AccelerationFramework
 from trainboost_cli.methods.method import Method
 from trainboost_cli.run.history import History
+from trainboost_cli.terminal import say
 
 _BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 _SECONDS_IN_A_LOG = 10
@@ -18,8 +19,8 @@ _SECONDS_IN_A_LOG = 10
 class Progress(TrainerCallback):
     """Add it after `history`. Under --disable_tqdm, it prints a line at each logging step."""
 
-    def __init__(self, trainer: Trainer, method: Method, history: History, say: Callable[[str], object]) -> None:
-        self._history, self._say, self._bar = history, say, tqdm(disable=True)
+    def __init__(self, trainer: Trainer, method: Method, history: History) -> None:
+        self._history, self._bar = history, tqdm(disable=True)
         self._method, self._is_training = method, False
         for stock in (ProgressCallback, PrinterCallback):
             trainer.remove_callback(stock)
@@ -43,9 +44,9 @@ class Progress(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, *unused: Any, logs: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs and self._is_training:
             figures = (f"{name} {value:.3f}" for name, value in held_out_figures(self._method, logs).items())
-            self._say(f"step {state.global_step}: held-out {', '.join(figures)}")
+            say(f"step {state.global_step}: held-out {', '.join(figures)}")
         elif "loss" in logs and args.disable_tqdm:
-            self._say(f"step {state.global_step} of {state.max_steps}: {self._figures()}")
+            say(f"step {state.global_step} of {state.max_steps}: {self._figures()}")
 
     def on_train_begin(self, *unused: Any, **kwargs: Any) -> None:
         self._is_training = True
@@ -73,8 +74,8 @@ def held_out_figures(method: Method, logs: Mapping[str, Any]) -> dict[str, float
 class SlowPaths(TrainerCallback):
     """Reports patches that fall back, at the start and after the first batch. Add it after the plugins' callbacks."""
 
-    def __init__(self, framework: AccelerationFramework, say: Callable[[str], object]) -> None:
-        self._framework, self._say = framework, say
+    def __init__(self, framework: AccelerationFramework) -> None:
+        self._framework = framework
         self._told: set[tuple[str, str]] = set()
         self._has_stepped = False
 
@@ -91,4 +92,4 @@ class SlowPaths(TrainerCallback):
             for reason in dict.fromkeys((*record.left.values(), *record.fallbacks)):
                 if (record.name, reason) not in self._told:
                     self._told.add((record.name, reason))
-                    self._say(f"Not accelerated: {record.name}, where {reason}.")
+                    say(f"Not accelerated: {record.name}, where {reason}.")

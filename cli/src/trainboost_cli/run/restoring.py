@@ -1,7 +1,7 @@
 """Corrects the trainer on a resume, where it ignores some flags, skips an evaluation and reads a stream only once."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,12 +10,21 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import ConfigurationError
+from trainboost_cli.job.arguments import OPTIMIZER_KEYS, changed_values
+from trainboost_cli.terminal import say
 from trainboost_kit.compat import trainer as internals
 
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
 
-def apply_optimizer_flags(trainer: Trainer, given: Collection[str], say: Callable[[str], object]) -> None:
+def prepare_to_resume(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    _apply_optimizer_flags(trainer, [name for name in OPTIMIZER_KEYS if values[name] is not None])
+    trainer.add_callback(_Intervals(changed_values(values)))
+    _find_place_in_stream(trainer)
+    _evaluate_if_due(trainer)
+
+
+def _apply_optimizer_flags(trainer: Trainer, given: Collection[str]) -> None:
     """The flags that were `given` win over the checkpoint's values. The others keep those."""
     stock = internals.method(trainer, "load_optimizer")
 
@@ -38,13 +47,12 @@ def apply_optimizer_flags(trainer: Trainer, given: Collection[str], say: Callabl
             scheduler.last_epoch -= 1
             with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
                 scheduler.step()
-        for change in changes:
-            say(change)
+        say("\n".join(changes))
 
     internals.rebind(trainer, "load_optimizer", load)
 
 
-class Intervals(TrainerCallback):
+class _Intervals(TrainerCallback):
     """Makes `save_steps`, `logging_steps` and `eval_steps`, if they were `given`, win over the checkpoint's."""
 
     def __init__(self, given: Collection[str]) -> None:
@@ -67,7 +75,7 @@ def run_due_evaluation(trainer: Trainer) -> None:
         internals.act_on_control(trainer)
 
 
-def evaluate_if_due(trainer: Trainer) -> None:
+def _evaluate_if_due(trainer: Trainer) -> None:
     """Run any due evaluation right after the random state is restored, since an evaluation draws from it."""
     stock = internals.method(trainer, "load_rng_state")
 
@@ -78,7 +86,7 @@ def evaluate_if_due(trainer: Trainer) -> None:
     internals.rebind(trainer, "load_rng_state", load)
 
 
-def find_place_in_stream(trainer: Trainer) -> None:
+def _find_place_in_stream(trainer: Trainer) -> None:
     """Make a resume skip to the right batch of a stream, even in a later pass over it."""
     if hasattr(trainer.train_dataset, "__len__"):
         return

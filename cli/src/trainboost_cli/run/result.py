@@ -15,6 +15,7 @@ from trainboost_cli.job.loading import Inputs
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.run.origin import check_origin, record_origin
 from trainboost_cli.run.output import CARD
+from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.host.memory import format_size
@@ -59,7 +60,7 @@ class ResultWriter(TrainerCallback):
         self.template_kwargs, self._hub = inputs.splits.template_kwargs, hub_arguments(inputs.source)
         self._takes_pictures = bool(getattr(inputs.config, "vision_config", None))
         self._runs_alone = not (provides(Capability.PIPELINE_STAGES) or job.args.fsdp or job.args.deepspeed)
-        self.note = make_savable(self._model)
+        say(make_savable(self._model))
         card = Path(job.args.output_dir, CARD)
         is_replaced = job.overwrite and card.is_file() and _GENERATED_CARD in card.read_bytes()
         if card.exists() and not is_replaced:  # it may be the user's, or have their edits

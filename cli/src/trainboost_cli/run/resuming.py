@@ -1,7 +1,7 @@
 """Checks that a checkpoint belongs to this job. The trainer would resume any, whatever its model and data."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.methods import DEFAULT, reward_functions
 from trainboost_cli.report.summary import Summary
+from trainboost_cli.run.learning import Learning
 from trainboost_cli.run.origin import recorded_source
 from trainboost_cli.run.output import JOB_RECORD, REFERENCE, find_resume
+from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_atomic
@@ -76,7 +78,7 @@ def _read(checkpoint: Path) -> dict[str, Any]:
         return {}
 
 
-def check_complete(checkpoint: Path, job: Job, framework: AccelerationFramework | None) -> None:
+def _check_complete(checkpoint: Path, job: Job, framework: AccelerationFramework | None) -> None:
     """Raise if a file is missing or damaged. The trainer would go on without it, and so train something else."""
     check_files(checkpoint, _EARLIER)
     if (checkpoint / RANKS_MANIFEST).exists():  # which lists its own files
@@ -121,10 +123,12 @@ def check_adapter(checkpoint: Path, model: Model) -> None:
 class JobRecord(TrainerCallback):
     """The job's settings, saved in each checkpoint. Only keys that both sides have are compared."""
 
+    learning: Learning
+    """Set before training, since the record also says whether a step has changed the weights."""
+
     def __init__(self, job: Job, summary: Summary | None, inputs: Inputs) -> None:
-        self.has_learned: Callable[[], bool] = lambda: True
-        self._args = job.args
-        args, name, framework = job.args, job.model_name, inputs.framework
+        self._job, self._framework = job, inputs.framework
+        args, name = job.args, job.model_name
         self._facts: dict[str, object] = {"the model": f"{name} in 4 bits" if job.model.load_in_4bit else name}
         self._facts[_METHOD] = job.method.name
         if job.method.scores:
@@ -143,7 +147,7 @@ class JobRecord(TrainerCallback):
                 self._facts["the data"] = f"{summary.lengths.total():,} rows of {tokens:,} tokens"
                 self._facts["the fingerprint of the data's tokens"] = summary.digest
             self._facts["the fingerprint of the pictures"] = inputs.splits.pictures_digest
-            is_budgeted = framework and framework.provides(Capability.TOKEN_BUDGET_BATCHES)
+            is_budgeted = self._framework and self._framework.provides(Capability.TOKEN_BUDGET_BATCHES)
             self._facts["the size of a batch"] = "in tokens" if is_budgeted else "in rows"
         if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # these go on from the rate that they reached
             flags += ("learning_rate",)
@@ -152,8 +156,9 @@ class JobRecord(TrainerCallback):
             json.dumps(without_secrets({f"--{flag}": settings.get(flag) for flag in flags}), default=str)
         )
 
-    def check(self, checkpoint: Path, may_differ: bool) -> list[str]:
-        """Returns the differences, if they are allowed."""
+    def check(self, checkpoint: Path) -> bool:
+        """Raise unless this job can resume it. Returns whether the job has changed, as --overwrite allows."""
+        _check_complete(checkpoint, self._job, self._framework)
         if saved := _read(checkpoint):
             saved.setdefault(_METHOD, DEFAULT)  # which was once the only one
         if _REWARD_FILES in saved:  # which covers the functions' own source, without its comments
@@ -164,15 +169,16 @@ class JobRecord(TrainerCallback):
         different = [_METHOD] if _METHOD in different else different  # all else follows from that
         lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]
         is_fixed = any(name in _FIXED for name in different)
-        if different and (is_fixed or not may_differ):
+        if different and (is_fixed or not self._job.overwrite):
             cure = "" if is_fixed else ", or add --overwrite to go on with these"
             raise ConfigurationError(
                 f"For {checkpoint}, {'; '.join(lines)}. Resume with that run's flags{cure}. "
                 f"To train further in another way, start a new run with --model {checkpoint}."
             )
-        return lines
+        say("\n".join(f"For {checkpoint}, {line}." for line in lines))
+        return bool(lines)
 
     def on_checkpoint(self, folder: Path) -> None:
-        if self._args.should_save:
-            facts = self._facts | self._settings | {_HAS_LEARNED: self.has_learned()}
+        if self._job.args.should_save:
+            facts = self._facts | self._settings | {_HAS_LEARNED: self.learning.has_learned}
             write_atomic(folder / JOB_RECORD, json.dumps(facts, indent=2))

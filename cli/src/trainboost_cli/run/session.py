@@ -1,6 +1,5 @@
 """One rank's run of a training command, from the checks to the report."""
 
-import sys
 import textwrap
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -10,19 +9,18 @@ from shlex import quote
 from typing import Any
 
 from accelerate.utils import gather_object
-from tqdm import tqdm
 from transformers import Trainer, TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli import machine
 from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
-from trainboost_cli.job.arguments import OPTIMIZER_KEYS, Job, changed_values, make_job
-from trainboost_cli.job.loading import gather_inputs
+from trainboost_cli.job.arguments import Job, changed_values, make_job
+from trainboost_cli.job.loading import Inputs, gather_inputs
 from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, check_budget, choose_checkpointing, choose_devices
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
-from trainboost_cli.report.summary import summarize
+from trainboost_cli.report.summary import Summary, summarize
 from trainboost_cli.run import output, ownership, restoring, resuming
 from trainboost_cli.run.answers import answers
 from trainboost_cli.run.building import build_trainer
@@ -35,9 +33,9 @@ from trainboost_cli.run.learning import Learning, check_flags
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
 from trainboost_cli.run.result import ResultWriter
-from trainboost_cli.run.rewards import RewardError, RewardWatch
+from trainboost_cli.run.rewards import RewardError
 from trainboost_cli.run.uploading import Uploads
-from trainboost_cli.terminal import printable
+from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_atomic
 from trainboost_kit.models.generation import NotFiniteError
@@ -59,10 +57,27 @@ def train(values: Mapping[str, Any]) -> None:
 
 class _Run:
     def __init__(self, job: Job, values: Mapping[str, Any]) -> None:
+        """Get ready for step 1. Whatever can be checked without the weights is checked before they load."""
         self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
         self._sections: dict[str, str] = {}
-        self._resume = resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
-        stale = self._check_folder()
+        self._evaluations: dict[int, dict[str, Any]] = {}
+        self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
+
+        stale_checkpoints = ownership.check_output(job, self._folder, self._resume)
+        inputs, self._summary = self._read_inputs()
+        record = resuming.JobRecord(job, self._summary, inputs)
+        self._is_changed = self._resume is not None and record.check(self._resume)
+        self._fit_into_memory(inputs)
+        self._uploads = Uploads(job) if job.args.push_to_hub else None
+
+        self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        self._correct_trainer()
+        self._add_callbacks(inputs, record)
+        for folder in stale_checkpoints if job.args.should_save else ():  # only now that every check has passed
+            output.remove_checkpoint(folder)
+
+    def _read_inputs(self) -> tuple[Inputs, Summary | None]:
+        job = self._job
         if job.sample_prompt and job.method.scores:
             raise ConfigurationError("This model scores texts, and can't answer a prompt. Drop --sample_prompt.")
         inputs = gather_inputs(job)
@@ -72,94 +87,61 @@ class _Run:
         if summary := summarize(job, inputs.processor, inputs.splits):
             self._show("Data", str(summary))
             job.longest_row = max(summary.lengths)
-        self._picture = summary.picture if summary else None
-        record = resuming.JobRecord(job, summary, inputs)
-        self._differences: list[str] = []
+        return inputs, summary
+
+    def _fit_into_memory(self, inputs: Inputs) -> None:
+        job, framework, config, summary = self._job, inputs.framework, inputs.config, self._summary
+        if framework:
+            if all(self._values[name] is None for name in CHECKPOINTING_KEYS):
+                say(f"Checkpointing is {choose_checkpointing(job, framework, config, summary)}.")
+            say(check_budget(job, framework, config, summary))
+        say(choose_devices(job, framework, config, summary))
+
+    def _correct_trainer(self) -> None:
+        """Mend what a stock trainer gets wrong about secrets, held-out rows and resuming."""
+        job, trainer, resume = self._job, self._trainer, self._resume
+        _remove_secrets(job.args)
+        _check_batches(trainer)
+        count_each_row_once(trainer, job.method)
         if resume:
-            resuming.check_complete(resume, job, inputs.framework)
-            self._differences = record.check(resume, may_differ=job.overwrite)
-        for difference in self._differences:
-            self._say(f"For {resume}, {difference}.")
-        if inputs.framework and all(values[name] is None for name in CHECKPOINTING_KEYS):
-            self._say(f"Checkpointing is {choose_checkpointing(job, inputs.framework, inputs.config, summary)}.")
-        if inputs.framework and (budget := check_budget(job, inputs.framework, inputs.config, summary)):
-            self._say(budget)
-        if devices := choose_devices(job, inputs.framework, inputs.config, summary):
-            self._say(devices)
-        self._uploads = Uploads(job, self._say) if job.args.push_to_hub else None
-        self._trainer, self._framework = build_trainer(job, inputs=inputs)
-        vars(job.args).update(_without_secrets(job.args))  # the trainer saves them, and gives them to loggers
-        _check_batches(self._trainer)
-        self._add_extra_state()
-        count_each_row_once(self._trainer, job.method)
-        self._result = ResultWriter(job, inputs, self._trainer)
-        if self._result.note:
-            self._say(self._result.note)
+            resuming.check_adapter(resume, trainer.model)
+            restoring.prepare_to_resume(trainer, self._values)
+        if job.method.generates:
+            RolloutState(trainer, resume)
+        if getattr(job.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
+            SyncedReference(trainer, resume)
+
+    def _add_callbacks(self, inputs: Inputs, record: resuming.JobRecord) -> None:
+        """Most of these add themselves to the trainer. They run in this order, so each can read those above it."""
+        job, trainer, resume = self._job, self._trainer, self._resume
+        self._result = ResultWriter(job, inputs, trainer)
         self._result.check_savable()
         self._result.check_start(resume)
-        self._trainer.add_callback(record)
-        self._guard = Guard(self._trainer, not changed_values(values).keys() & SAVING_KEYS, self._say)
+        self._guard = Guard(trainer, rolls=changed_values(self._values).keys().isdisjoint(SAVING_KEYS))
         if self._uploads:
-            self._uploads.follow(self._trainer, self._guard.checkpoints)
-        self._meter = Meter(self._trainer, job.method)
-        self._history = History(self._trainer, job.method, self._guard, self._meter)
+            self._uploads.follow(trainer, self._guard.checkpoints)
+        self._meter = Meter(trainer, job.method)
+        self._history = History(trainer, job.method, self._guard, self._meter)
         self._history.load(output.step_of(resume) if resume else 0)
-        self._progress = None if job.verbose else Progress(self._trainer, job.method, self._history, self._say)
+        self._progress = None if job.verbose else Progress(trainer, job.method, self._history)
         if self._framework:
-            self._trainer.add_callback(SlowPaths(self._framework, self._say))
-        rewards = RewardWatch(self._trainer) if hasattr(self._trainer, "reward_funcs") else None
-        self._learning = Learning(self._trainer, rewards, resuming.has_learned(resume), self._say)
-        record.has_learned = lambda: self._learning.has_learned
-        for folder in stale if job.args.should_save else ():
-            output.remove_checkpoint(folder)
-        # The report shows a row of the data, and other tools' uploads skip names that begin with an underscore.
-        self._page = self._folder / ("_report.html" if self._uploads else "report.html")
-        self._evaluations: dict[int, dict[str, Any]] = {}
-
-    def _add_extra_state(self) -> None:
-        """Add to checkpoints the state that the trainer leaves out, and restore it on a resume."""
-        job, trainer, resume = self._job, self._trainer, self._resume
-        parts: list[RolloutState | SyncedReference] = [RolloutState(trainer)] if job.method.generates else []
-        if getattr(job.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
-            parts.append(SyncedReference(trainer))
-        if not resume:
-            return
-        resuming.check_adapter(resume, trainer.model)
-        given = [name for name in OPTIMIZER_KEYS if self._values[name] is not None]
-        restoring.apply_optimizer_flags(trainer, given, self._say)
-        trainer.add_callback(restoring.Intervals(changed_values(self._values)))
-        restoring.find_place_in_stream(trainer)
-        restoring.evaluate_if_due(trainer)
-        for note in filter(None, [part.resume(resume) for part in parts]):
-            self._say(note)
-
-    def _check_folder(self) -> list[Path]:
-        """Check the output folder. Returns its stale checkpoints, which a later resume would mistake for this run's."""
-        job, resume, folder = self._job, self._resume, self._folder
-        step = output.step_of(resume) if resume and resume.resolve().parent == folder.resolve() else 0
-        ownership.check_files(folder, job.model.use_peft, may_be_used=job.overwrite or step > 0)
-        later = output.checkpoints_after(folder, step)
-        ownership.check_checkpoints(later)
-        # An incomplete checkpoint after the resumed one is left over from a killed run.
-        if not job.overwrite and any(output.is_complete(each) or not step for each in later):
-            raise ConfigurationError(
-                f"{folder} has later checkpoints, up to {later[-1].name}. --overwrite removes them."
-            )
-        return later
+            trainer.add_callback(SlowPaths(self._framework))
+        self._learning = record.learning = Learning(trainer, resuming.has_learned(resume))
+        trainer.add_callback(record)
 
     def run(self) -> None:
         job, args, trainer = self._job, self._job.args, self._trainer
         autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
         setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
-        self._say(f"Training {job.model_name} {setting}{start}.")
+        say(f"Training {job.model_name} {setting}{start}.")
         if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
-            self._say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
+            say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
         if not self._resume and (before := self._evaluate_and_sample()):
             self._show("Before training", before)
         try:
             with self._guard.catching_signals():
-                self._guard.train(self._resume, is_changed=bool(self._differences))
+                self._guard.train(self._resume, self._is_changed)
                 accelerated = _accelerated(self._framework)  # now, since the calls below aren't training
                 self._result.sample_logits()
                 with self._guard.checkpoints.explaining_write("the result"):
@@ -172,8 +154,7 @@ class _Run:
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
-        self._say("")
-        self._show("Accelerated", accelerated)
+        self._show("Accelerated", accelerated, start="\n")
         if after := self._evaluate_and_sample():
             self._show("After training", after)
         self._write_report(f"Finished, {setting}.")
@@ -183,7 +164,7 @@ class _Run:
         trainer.end()
 
     def _save_after_error(self, error: Exception) -> None:
-        self._guard.save_after_error(error)
+        self._guard.checkpoints.save_after_error(error)
         last = output.last_checkpoint(self._folder)
         if isinstance(error, RewardError) and last and self._job.args.should_save:
             with suppress(OSError):
@@ -194,14 +175,14 @@ class _Run:
         peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
         together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
         speed = f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{together}"
-        self._say(speed if work.tokens else "The run was finished already, so no step was taken.")
-        self._say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
-        self._say(f"Report: {self._page}")
+        say(speed if work.tokens else "The run was finished already, so no step was taken.")
+        say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
+        say(f"Report: {self._page}")
         budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
         use = f'Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."'
         if job.method.scores == 1:
             use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
-        self._say(f"Saved to {folder}. {use}")
+        say(f"Saved to {folder}. {use}")
 
     def _evaluate_and_sample(self) -> str:
         job, trainer, lines = self._job, self._trainer, []
@@ -209,12 +190,9 @@ class _Run:
             self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
             lines += [f"held-out {name}: {value:.3f}" for name, value in held_out_figures(job.method, logs).items()]
         if job.sample_prompt:
-            how: dict[str, Any] = {
-                "form": self._result.record.prompt_form,
-                "template_kwargs": self._result.template_kwargs,
-            }
-            prompts = [{"prompt": job.sample_prompt}]
-            (text,) = answers(trainer.model, trainer.processing_class, prompts, max_new_tokens=60, **how)
+            prompts = [{"prompt": job.sample_prompt, "chat_template_kwargs": self._result.template_kwargs}]
+            form = self._result.record.prompt_form
+            (text,) = answers(trainer.model, trainer.processing_class, prompts, form=form, max_new_tokens=60)
             lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
         return "\n".join(lines)
 
@@ -236,24 +214,26 @@ class _Run:
             | {"activation_checkpointing": args.activation_checkpointing}
             | (framework.configuration() if framework else {}),
             args.to_dict(),
-            self._picture,
+            self._summary.picture if self._summary else None,
         )
         self._history.write()
         write_atomic(self._page, html)
 
-    def _show(self, title: str, text: str) -> None:
+    @property
+    def _page(self) -> Path:
+        """The report shows a row of the data, and other tools' uploads skip names that begin with an underscore."""
+        return self._folder / ("_report.html" if self._uploads else "report.html")
+
+    def _show(self, title: str, text: str, start: str = "") -> None:
+        """Print a section, and keep it for the report."""
         self._sections[title] = text
-        self._say(f"{title}\n{textwrap.indent(text, '  ')}\n")
-
-    def _say(self, text: str) -> None:
-        if self._job.args.local_process_index == 0:
-            tqdm.write(printable(text))  # above the bar
-            sys.stdout.flush()
+        say(f"{start}{title}\n{textwrap.indent(text, '  ')}\n")
 
 
-def _without_secrets(args: TrainingArguments) -> dict[str, Any]:
+def _remove_secrets(args: TrainingArguments) -> None:
+    """The trainer saves its arguments, and gives them to loggers."""
     plain = {name: value for name, value in vars(args).items() if type(value) in (str, dict)}
-    return dict.fromkeys(plain) | without_secrets(plain)
+    vars(args).update(dict.fromkeys(plain) | without_secrets(plain))
 
 
 def _check_batches(trainer: Trainer) -> None:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,6 +15,7 @@ from trainboost import TrainboostError
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
+from trainboost_cli.terminal import say
 from trainboost_kit.compat.trainer import hub_api
 from trainboost_kit.patching.attributes import replacing
 
@@ -25,8 +26,8 @@ _PRIVATE = ("training_args.bin", "trainer_state.json")
 class Uploads(TrainerCallback):
     """Build it before the trainer: it turns the trainer's own uploads off, and reads the token before that is wiped."""
 
-    def __init__(self, job: Job, say: Callable[[str], object]) -> None:
-        args, self._job, self._say = job.args, job, say
+    def __init__(self, job: Job) -> None:
+        args, self._job = job.args, job
         self._folder, self._token, args.push_to_hub = Path(args.output_dir), args.hub_token, False
         self._name = args.hub_model_id or self._folder.absolute().name
         self._worker, self._last = ThreadPoolExecutor(1), Future[None]()
@@ -83,7 +84,7 @@ class Uploads(TrainerCallback):
                 f"The result is saved in {self._folder}, but its upload to {self._name} failed: {_cause(error)}\n"
                 "To try again, add --resume_from_checkpoint. No step is taken twice."
             ) from error
-        self._say(f"Uploaded to {self._name}.")
+        say(f"Uploaded to {self._name}.")
 
     def _start(self, files: dict[str, Path], message: str, optional: str | None = None) -> Future[None]:
         """The files are linked into a folder of their own, since their checkpoint may go before they are sent."""
@@ -104,7 +105,7 @@ class Uploads(TrainerCallback):
             except Exception as error:
                 if not optional:
                     raise
-                self._say(f"The upload of {optional} failed, and training goes on: {_cause(error)}")
+                say(f"The upload of {optional} failed, and training goes on: {_cause(error)}")
 
         return self._worker.submit(send)
 
