@@ -1,8 +1,8 @@
 """Prompts alone, for the methods in which the model writes the answers."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from trainboost_kit.data.fields import Example, canonical
 from trainboost_kit.data.shapes import CONVERSATIONS, Columns
@@ -18,8 +18,6 @@ _RESERVED = ("prompt", "completion", "completion_ids", "")  # TRL passes none of
 class Prompts(PromptShape):
     passes_all: bool = False
     """Whether every other column is kept, or only those of `optional`."""
-    spellings: tuple[str, ...] = ()
-    """The columns as the file names them. A value is kept under that name, and under its canonical one."""
 
     def passes_on(self, name: str) -> bool:
         return canonical(name) in self.optional or (self.passes_all and canonical(name) not in _RESERVED)
@@ -27,13 +25,11 @@ class Prompts(PromptShape):
     def uses(self, name: str) -> bool:
         return canonical(name) in (*self.prompt, *self.optional, "system", "history", "chat_template_kwargs")
 
-    def spelled(self, names: Sequence[str]) -> Self:
-        return replace(self, spellings=tuple(names))
-
     def read(self, row: Mapping[str, Any]) -> Example:
         prompt = self.read_prompt(row)
         if self.prompt[0] in CONVERSATIONS and isinstance(prompt, list):
             prompt, _ = split_last_answer(prompt)
+        # A value is kept under its column's canonical name, and under the file's spelling of it.
         others = {name: row.get(canonical(name)) for name in (*row, *self.spellings) if self.passes_on(name)}
         context = {name: value for name, value in row.items() if name in ("system", "history")}
         return self.example(context, prompt) | {OTHER_COLUMNS: others}

@@ -1,8 +1,8 @@
 """Recognises a data set's "shape" (which columns play which part), and converts each row to one of TRL's formats."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from trainboost_kit.data.fields import BlankCell, Example, RowError, as_text, canonical, is_blank, parse_json
 from trainboost_kit.data.messages import read_history, read_messages, read_tools
@@ -65,6 +65,8 @@ class Shape:
     """Whether a question and its answer become a conversation, or stay plain text."""
     vocabulary: int | None = None
     """The number of tokens that the model has."""
+    spellings: tuple[str, ...] = ()
+    """The columns as the file names them."""
 
     def uses(self, name: str) -> bool:
         chat = ("tools", "functions", "chat_template_kwargs")
@@ -79,10 +81,6 @@ class Shape:
     def passes_on(self, name: str) -> bool:
         """Whether the column is passed on unchanged, as to reward functions."""
         return False
-
-    def spelled(self, names: Sequence[str]) -> Self:
-        """This shape for a file that spells its columns as `names`."""
-        return self
 
     def convert(self, row: Mapping[str, Any]) -> Example | None:
         """`row` has canonical names. An empty one gives None."""

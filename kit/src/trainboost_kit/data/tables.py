@@ -37,16 +37,30 @@ def read_delimited(path: Path, encoding: str, is_header: IsHeader, is_named: boo
         # With no header, the widest row goes into the error about the columns.
         skipped, delimiter, names = _find_header(splits, is_header, is_named) or max(splits, key=_width)
         spaced = top[skipped].count(f"{delimiter} ") == len(names) - 1 > 0  # as typed by hand
-        rows = _LineFeeder(path, chain(top[skipped:], lines), skipped)
-        reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        try:
-            for cells in reader:
-                yield rows.take_start(), cells
-        except csv.Error as error:
-            cause = "has a quote that never closes" if "end of data" in str(error) else "has a stray quote"
-            raise ConfigurationError(
-                f"{path}, line {rows.take_start()} {cause}. Put quotes around the whole cell, and double those in it."
-            ) from None
+        yield from _csv_rows(path, chain(top[skipped:], lines), skipped, delimiter=delimiter, skipinitialspace=spaced)
+
+
+def _csv_rows(path: Path, lines: Iterator[str], skipped: int, **dialect: Any) -> Cells:
+    """Each row, with the line on which it starts. `skipped` lines came before `lines`."""
+    start, size = skipped + 1, 0
+
+    def within_limit(line: str) -> str:
+        nonlocal size
+        size += len(line)
+        if size > ROW_LIMIT:
+            raise ConfigurationError(f"{path}, line {start} has a quote left open, or {TOO_LONG}")
+        return line
+
+    reader = csv.reader(map(within_limit, lines), strict=True, **dialect)
+    try:
+        for cells in reader:
+            yield start, cells
+            start, size = skipped + reader.line_num + 1, 0
+    except csv.Error as error:
+        cause = "has a quote that never closes" if "end of data" in str(error) else "has a stray quote"
+        raise ConfigurationError(
+            f"{path}, line {start} {cause}. Put quotes around the whole cell, and double those in it."
+        ) from None
 
 
 def _find_header(rows: list[_Split], is_header: IsHeader, is_named: bool) -> _Split | None:
@@ -76,25 +90,6 @@ def _widest_split(line: str) -> tuple[str, list[str]]:
     splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in _DELIMITERS}
     delimiter = max(splits, key=lambda each: len(splits[each]))
     return delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER, splits[delimiter]
-
-
-class _LineFeeder:
-    """Feeds lines to the CSV reader, and knows where its current row began, and how long that is."""
-
-    def __init__(self, path: Path, lines: Iterator[str], skipped: int) -> None:
-        self._path, self._lines = path, lines
-        self._read, self._start, self._size = skipped, skipped + 1, 0
-
-    def __iter__(self) -> Iterator[str]:
-        for line in self._lines:
-            self._read, self._size = self._read + 1, self._size + len(line)
-            if self._size > ROW_LIMIT:
-                raise ConfigurationError(f"{self._path}, line {self._start} has a quote left open, or {TOO_LONG}")
-            yield line
-
-    def take_start(self) -> int:
-        start, self._start, self._size = self._start, self._read + 1, 0
-        return start
 
 
 def read_workbook(path: Path, sheet: str | None, is_header: IsHeader, is_named: bool) -> Cells:

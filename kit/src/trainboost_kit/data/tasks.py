@@ -84,7 +84,7 @@ def find_shape(task: Task, names: Sequence[str], columns: Columns, as_chat: bool
     for name, count in known.items():
         if count > 1 and (shape.uses(name) or shape.passes_on(name)):
             raise RowError(f"has two columns named '{name}'. Rename one.")
-    return replace(shape, as_chat=as_chat).spelled(names)
+    return replace(shape, as_chat=as_chat, spellings=tuple(names))
 
 
 def is_header(task: Task, names: Sequence[str], columns: Columns) -> bool:
