@@ -1,5 +1,8 @@
 import json
+import shutil
+from functools import cache
 
+import jinja2
 import pytest
 from trl import SFTTrainer
 
@@ -12,6 +15,14 @@ def replacing_repeats(*argv):
     """A test's flags replace a fixture's, where the command would refuse the second."""
     last = {words[0]: words for words in split_flags([*map(str, argv)])}
     return [word for words in last.values() for word in words]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_templates():
+    """Each save compiles the templates of two model cards, which would take a seventh of these tests' time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jinja2.Environment, "compile", cache(jinja2.Environment.compile))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -78,6 +89,25 @@ def train(cli, job):
 
     run.flags = [str(flag) for flag in flags]
     return run
+
+
+@pytest.fixture(scope="session")
+def finished_runs():
+    return {}
+
+
+@pytest.fixture
+def trained(train, finished_runs, tmp_path_factory):
+    """Puts a finished run of `train` into a folder. A run with the same flags is made only once."""
+
+    def copy(output, *flags):
+        if flags not in finished_runs:
+            status, _, error = train(folder := tmp_path_factory.mktemp("finished"), *flags)
+            assert status == 0, error
+            finished_runs[flags] = folder
+        shutil.copytree(finished_runs[flags], output)
+
+    return copy
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ def names(folder):
 
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 4), (signal.SIGHUP, 3)])
 @pytest.mark.one_each
-def test_a_signal_saves_and_the_resume_ends_as_an_unbroken_run(train, during_step, number, step):
-    train("unbroken")
+def test_a_signal_saves_and_the_resume_ends_as_an_unbroken_run(train, trained, during_step, number, step):
+    trained("unbroken")
     handler = signal.getsignal(number)
     during_step(step, lambda trainer: signal.raise_signal(number))
     status, _, error = train("run", "--save_strategy", "no")
@@ -57,8 +57,8 @@ def test_a_signal_to_one_rank_stops_them_all(train, during_step, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["full disk", "kill"])
-def test_a_failed_save_leaves_the_last_checkpoint_whole(train, monkeypatch, fault):
-    train("unbroken")
+def test_a_failed_save_leaves_the_last_checkpoint_whole(train, trained, monkeypatch, fault):
+    trained("unbroken")
     stock, flags = Trainer._save_rng_state, ["--save_steps", "2", "--save_total_limit", "1"]
 
     def save(trainer, folder):
@@ -112,9 +112,9 @@ def test_a_pipe_that_the_signal_has_closed_spoils_no_save(train, during_step):
     assert names("run") == ["checkpoint-2"]
 
 
-def test_a_finished_run_is_replaced_only_when_asked(train):
+def test_a_finished_run_is_replaced_only_when_asked(train, trained):
     assert "no whole checkpoint" in train("run", "--resume_from_checkpoint")[2]
-    train("run")
+    trained("run")
     before = Path("run/adapter_model.safetensors").read_bytes()
     status, _, error = train("run", "--seed", 1)
     assert status == 2

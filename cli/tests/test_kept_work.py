@@ -58,9 +58,9 @@ def always_due(monkeypatch):
 
 @pytest.mark.parametrize("step", [3, 5], ids=["within an epoch", "at the start of one"])
 @pytest.mark.one_each
-def test_an_error_saves_the_last_whole_step_with_its_random_state(train, during_step, step):
+def test_an_error_saves_the_last_whole_step_with_its_random_state(train, trained, during_step, step):
     flags = ["--eval_fraction", 0.1, "--eval_strategy", "steps", "--eval_steps", 2]
-    train("unbroken", *flags)
+    trained("unbroken", *flags)
     during_step(step, lambda trainer: trainer.model.register_forward_hook(fail))  # after dropout has drawn
     status, _, error = train("run", *flags)
     assert (status, saved(), f"checkpoint-{step - 1} is whole" in error) == (2, [f"checkpoint-{step - 1}"], True)
@@ -124,11 +124,11 @@ def test_a_checkpoint_has_its_records_before_it_has_its_name(cli, grpo, monkeypa
     assert named["checkpoint-1"] == {each.name for each in Path("run/checkpoint-1").iterdir()}
 
 
-@pytest.mark.parametrize("schedule", [["steps", "--eval_steps", 4], ["epoch"]], ids=["steps", "epoch"])
+@pytest.mark.parametrize("schedule", [["steps", "--eval_steps", 2], ["epoch"]], ids=["steps", "epoch"])
 @pytest.mark.one_each
-def test_a_resume_makes_up_an_evaluation_that_a_signal_cancelled(train, during_step, schedule):
+def test_a_resume_makes_up_an_evaluation_that_a_signal_cancelled(train, trained, during_step, schedule):
     flags = ["--eval_fraction", 0.1, "--eval_strategy", *schedule]
-    train("unbroken", *flags)
+    trained("unbroken", *flags)
     during_step(4, lambda trainer: signal.raise_signal(signal.SIGTERM))
     assert (train("run", *flags)[0], 4 in evaluations("run/checkpoint-4")) == (143, False)
     train("run", *flags, RESUME)

@@ -16,8 +16,8 @@ def adapter(folder):
     return load_file(f"{folder}/adapter_model.safetensors")
 
 
-def test_another_job_is_refused_with_what_differs(train, data):
-    train("run", "--max_steps", 2)
+def test_another_job_is_refused_with_what_differs(train, trained, data):
+    trained("run", "--max_steps", 2)
     Path("reversed.jsonl").write_text("".join(reversed(data.read_text().splitlines(keepends=True))))
     differences = {
         "the fingerprint of the data's tokens": ["--data", "reversed.jsonl"],
@@ -46,10 +46,10 @@ def test_optimizer_flags_take_effect_and_absent_ones_keep_their_values(cli, job,
     assert [each["learning_rate"] for each in logged if "loss" in each] == [0.01, 0.01, 2e-5]
 
 
-def test_a_missing_or_damaged_part_is_named(train):
-    train("run", "--max_steps", 1)
+def test_a_missing_or_damaged_part_is_named(train, trained):
+    trained("run", "--max_steps", 2)
     for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "adapter_model.safetensors"):
-        path = Path("run/checkpoint-1", name)
+        path = Path("run/checkpoint-2", name)
         whole = path.read_bytes()
         path.write_bytes(whole[:-100])
         assert f"{path} is truncated or damaged" in train(*RESUME)[2]
@@ -59,9 +59,9 @@ def test_a_missing_or_damaged_part_is_named(train):
 
 
 @pytest.mark.parametrize("step", [1, 3, 4], ids=["within the first pass", "within the second", "at its end"])
-def test_a_stream_resumes_where_it_was(train, step):
+def test_a_stream_resumes_where_it_was(train, trained, step):
     flags = ["--dataset_streaming", "--gradient_accumulation_steps", 3, "--save_steps", 1]
-    train("unbroken", *flags)
+    trained("unbroken", *flags)
     shutil.copytree(f"unbroken/checkpoint-{step}", f"run/checkpoint-{step}")
     status, _, error = train(*RESUME, *flags)
     if step > 1 and not hasattr(Trainer, "get_resumed_dataloader"):
@@ -71,8 +71,8 @@ def test_a_stream_resumes_where_it_was(train, step):
     torch.testing.assert_close(adapter("run"), adapter("unbroken"), rtol=0, atol=0)
 
 
-def test_a_changed_job_with_no_step_left_is_refused(train):
-    train("run", "--max_steps", 2)
+def test_a_changed_job_with_no_step_left_is_refused(train, trained):
+    trained("run", "--max_steps", 2)
     assert "so none is left" in train(*RESUME, "--max_steps", 2, "--seed", 1, "--overwrite")[2]
     assert "so none is left" in train(*RESUME, "--max_steps", 1)[2]
     assert "no step was taken" in train(*RESUME, "--max_steps", 2)[1]

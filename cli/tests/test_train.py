@@ -119,7 +119,7 @@ def test_precision_suits_the_device_unless_the_user_chose(monkeypatch, best, fla
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--lora_rank", 4], "--lora_r?"),
+        (["--lora_rank", 4], "Use --lora_r."),
         (["--max_steps", "many"], "invalid int value"),
         (["--data", "gone.jsonl"], "gone.jsonl doesn't exist"),
         (["--model", "./gone"], "./gone doesn't exist"),
