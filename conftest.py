@@ -2,8 +2,9 @@ import atexit
 import gc
 import os
 from collections import Counter, defaultdict
-from functools import partial
+from functools import cache, partial
 
+import jinja2
 import pytest
 import tqdm
 
@@ -99,6 +100,14 @@ def own_data_cache(tmp_path_factory):
     import datasets
 
     datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled_templates():
+    """Each save compiles the templates of two model cards, which would take a seventh of a short run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jinja2.Environment, "compile", cache(jinja2.Environment.compile))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

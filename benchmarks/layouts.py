@@ -68,9 +68,10 @@ def _train(argv: list[str]) -> Figures:
 
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
     with tempfile.TemporaryDirectory() as output:
-        trainer, _ = build_trainer(make_job(values, **LEAVE_NO_TRACE, output_dir=output))
+        job = make_job(values, **LEAVE_NO_TRACE, output_dir=output)
+        trainer, _ = build_trainer(job)
         trainer.remove_callback(PrinterCallback)
-        meter = Meter(trainer)
+        meter = Meter(trainer, job.method)
         trainer.train()
     state = [tensor for each in trainer.optimizer.state.values() for tensor in each.values()]
     held = sum(local(tensor).nbytes for tensor in (*trainer.model.parameters(), *state))

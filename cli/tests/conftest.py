@@ -1,8 +1,6 @@
 import json
 import shutil
-from functools import cache
 
-import jinja2
 import pytest
 from trl import SFTTrainer
 
@@ -15,14 +13,6 @@ def replacing_repeats(*argv):
     """A test's flags replace a fixture's, where the command would refuse the second."""
     last = {words[0]: words for words in split_flags([*map(str, argv)])}
     return [word for words in last.values() for word in words]
-
-
-@pytest.fixture(autouse=True, scope="session")
-def compiled_templates():
-    """Each save compiles the templates of two model cards, which would take a seventh of these tests' time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jinja2.Environment, "compile", cache(jinja2.Environment.compile))
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from trainboost_cli.methods import DEFAULT, load_method
 from trainboost_cli.methods.method import Method
 from trainboost_kit.contracts.head import Model
 
@@ -21,14 +20,13 @@ class Work(NamedTuple):
 class Meter(TrainerCallback):
     """Padding doesn't count, nor does the time spent evaluating and saving."""
 
-    def __init__(self, trainer: Trainer, method: Method | None = None) -> None:
+    def __init__(self, trainer: Trainer, method: Method) -> None:
         self._steps: list[Work] = []
         self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
         """The step's tokens and labels."""
         self._clock = 0.0
         # Ranks may run each other's batches, and other methods run a batch more than once, so there the trainer's
         # own count is used. It has no labels.
-        method = method or load_method(DEFAULT)
         self._seen, self._seen_tokens = 0, partial(method.seen_tokens, trainer)
         self._counts_itself = method.is_supervised and trainer.args.world_size == 1
         if self._counts_itself:
