@@ -46,23 +46,36 @@ def peaks(monkeypatch):
         pytest.param("llama", "--optim adagrad", False, marks=pytest.mark.slow),
         pytest.param("llama", "--optim adafactor", False, marks=pytest.mark.slow),
         pytest.param("llama", f"{LORA} --load_in_4bit", True, marks=pytest.mark.slow),
+        pytest.param("llama", LORA, True, marks=pytest.mark.slow),
         pytest.param("llama", "", False, marks=pytest.mark.slow),
         pytest.param("qwen3", f"{LORA} --lora_dropout 0", False, marks=pytest.mark.slow),
         pytest.param("granitemoe", EXPERTS, False, marks=pytest.mark.slow),
     ],
 )
 def test_the_computed_peak_is_near_the_measured(cli, peaks, family, flags, checkpointing):
+    assert_near_measured(cli, peaks, family, flags, checkpointing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["untied", "tied"])
+def test_it_is_near_when_the_embeddings_gradients_decide_the_peak(cli, peaks, family, steps):
+    flags = f"--optim sgd --gradient_accumulation_steps {steps}"
+    assert_near_measured(cli, peaks, family, flags, checkpointing=False, vocabulary=20_000, length=16)
+
+
+def assert_near_measured(cli, peaks, family, flags, checkpointing, vocabulary=1000, length=128):
     sizes = {"hidden_size": 128, "intermediate_size": 128 if "moe" in family else 384, "head_dim": 32}
-    for part in (tiny_model(family, num_hidden_layers=6, vocab_size=1000, **sizes), tiny_tokenizer()):
+    for part in (tiny_model(family, num_hidden_layers=6, vocab_size=vocabulary, **sizes), tiny_tokenizer()):
         part.save_pretrained("model")
-    rows = [{"input_ids": random.Random(seed).choices(range(2, 1000), k=128)} for seed in range(6)]
+    rows = [{"input_ids": random.Random(seed).choices(range(2, 1000), k=length)} for seed in range(6)]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = [*flags.split(), "--per_device_train_batch_size", "3"]
     assert cli("plan", "--model", "model", "--data", "rows.jsonl", *flags)[0] == 0
     computed = next(peak for step, peak in peaks.items() if step.checkpointing == checkpointing)
     values = read_values({"model_name_or_path": "model", "dataset_name": "rows.jsonl"}, flags)
     job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, activation_checkpointing=checkpointing)
-    assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.1 if "moe" in family else 0.05)
+    assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.05)
 
 
 def test_a_plan_counts_the_optimizer_that_is_asked_for(cli):

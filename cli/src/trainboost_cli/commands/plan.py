@@ -119,16 +119,15 @@ def _plan(
     step, adapted = asked.step, asked if job.model.use_peft else describe(with_adapter)
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
-    has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
     budget = None if job.activation_budget in (None, "auto") else parse_size(str(job.activation_budget))
-    can_budget = fitting.can_take_a_budget(job, AccelerationFramework.from_defaults(config), config)
-    if job.activation_budget and not can_budget:  # raise the reason
-        (framework := AccelerationFramework.from_defaults(config)).enable(Capability.ACTIVATION_BUDGET)
-        framework.check_job(config, job.args, job.peft_config())
+    refusal = fitting.budget_refusal(job, AccelerationFramework.from_defaults(config), config)
+    if job.activation_budget and refusal:
+        raise refusal
     usable: list[Way] = []
+    has_chosen = any(values[name] is not None for name in fitting.CHECKPOINTING_KEYS)
     chosen, rows = None, [("", "", "peak tensors", "needs", "")]
     for way in list_ways(asked, adapted, devices, job.model, own["allow_4bit"]):
-        if way.is_budgeted and not can_budget:
+        if way.is_budgeted and refusal:
             continue
         way = replace(way, stated_budget=budget if way.is_budgeted else None)
         if way.step.is_streamed and _refuses_to_stream(job.workloads, config):

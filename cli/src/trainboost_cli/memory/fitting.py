@@ -66,7 +66,7 @@ def describe_job(
         rows, bits = passes.rollouts if saved.is_classifier else step.rows, _packed_bits(saved.config)
         own = replace(step, rows=rows, packed_bits=NF4_BITS if saved.record and not bits else bits)
         other = StepMemory(Footprint.of_job(saved.config, None, args.trust_remote_code), own)
-        held, busy = step.other_models + other.weights(), max(step.other_pass, other.frozen_pass())
+        held, busy = step.other_models + other.weights(), max(step.other_pass, other.activations.frozen_pass())
         step = replace(step, other_models=held, other_pass=busy)
     return Way(footprint, step, summary.decoded_pixels * _PIXEL_BYTES * _picture_copies(job) if summary else 0)
 
@@ -114,7 +114,7 @@ def choose_checkpointing(
     args.activation_checkpointing = args.gradient_checkpointing = without > free
     reason = f"without it the run needs {without / 1e9:.1f} GB (computed), and {free / 1e9:.1f} GB are free"
     is_short = without > free and (job.accel is None or least > free) and not _has_spare_gpus(args)
-    if is_short and (budget := way.budget(free)) >= way.estimate.least and can_take_a_budget(job, framework, config):
+    if is_short and (budget := way.budget(free)) >= way.estimate.least and not budget_refusal(job, framework, config):
         framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=format_size(budget), strict=False)
         args.activation_checkpointing = args.gradient_checkpointing = False
         return f"replaced by an activation budget: {reason}"
@@ -123,17 +123,17 @@ def choose_checkpointing(
     return f"{'on' if without > free else 'off'}: {reason}"
 
 
-def can_take_a_budget(job: Job, framework: AccelerationFramework, config: PreTrainedConfig) -> bool:
-    """Whether a plugin for activation budgets is installed, and works with the job and its other plugins."""
+def budget_refusal(job: Job, framework: AccelerationFramework, config: PreTrainedConfig) -> TrainboostError | None:
+    """Why the job can't take an activation budget: its plugin is missing, or clashes with the job or other plugins."""
     try:
         trial = AccelerationFramework(framework.configuration())
         trial.enable(Capability.ACTIVATION_BUDGET)
         for plugin in trial.active_plugins.values():
             if Capability.ACTIVATION_BUDGET in plugin.provides:
                 plugin.check_job(config, job.args, None)
-    except TrainboostError:
-        return False
-    return True
+    except TrainboostError as error:
+        return error
+    return None
 
 
 def _budget_section(framework: AccelerationFramework | None) -> Mapping[str, Any]:

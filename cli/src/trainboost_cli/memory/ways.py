@@ -34,8 +34,12 @@ class Way:
     stated_budget: int | None = None
 
     @cached_property
+    def tensors(self) -> StepMemory:
+        return StepMemory(self.footprint, self.step)
+
+    @property
     def estimate(self) -> Estimate:
-        return Estimate(self.footprint, self.step)
+        return self.tensors.activations
 
     @property
     def picture_bytes(self) -> int:
@@ -46,12 +50,11 @@ class Way:
 
     def budget(self, memory: int) -> int:
         """For activations: the user's, or else the largest that fits, in whole MiB."""
-        others = StepMemory(self.footprint, self.step).peak(activations=memory) - memory
+        others = self.tensors.peak(activations=memory) - memory
         return self.stated_budget or (int((memory - self._beside_tensors) / self._slack) - others) // MIB * MIB
 
     def peak(self, memory: int) -> int:
-        activations = self.estimate.peak(self.budget(memory)) if self.is_budgeted else None
-        return StepMemory(self.footprint, self.step).peak(activations)
+        return self.tensors.peak(self.estimate.peak(self.budget(memory)) if self.is_budgeted else None)
 
     def need(self, memory: int) -> int:
         return int(self.peak(memory) * self._slack) + self._beside_tensors
@@ -68,7 +71,7 @@ class Way:
         if self.is_budgeted:
             size = self.estimate.offloaded(self.budget(memory))
         elif step.offloads and not step.is_on_cpu:
-            size = StepMemory(self.footprint, step).saved_in_all()
+            size = self.tensors.kept()
         return f", with {size / 1e9:.1f} GB of {'scratch disk' if step.is_on_cpu else 'host memory'}" if size else ""
 
     @property

@@ -1,13 +1,12 @@
-"""What a step's activations need under a budget. The long-context plugin and `trainboost plan` both use it."""
+"""The one set of formulas for a step's activations. Plans and the long-context plugin's budget both use it."""
 
 from typing import NamedTuple
 
 from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import MemoryEffect
-from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, format_size
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, format_size, trainer_head_bytes
 from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.models.footprint import FLOAT, Footprint, Step
-from trainboost_kit.models.step_memory import StepMemory
 from trainboost_kit.models.widths import LayerWidths
 
 _LEAST_TILE, _MOST_TILE, _TILES = 64, 2048, 16
@@ -22,26 +21,30 @@ class Needs(NamedTuple):
     scratch: int = 0
     """The temporaries of that backward."""
     head: int = 0
+    gradients: int = 0
+    """Weights' new gradients, until they are added to the old."""
     tile: int | None = None
     """The tokens that an MLP takes at a time, if not all."""
     logit_bytes: int = FUSED_HEAD_BYTES
 
     @property
     def reserve(self) -> int:
-        return max(self.head, self.saved + self.scratch)
+        return max(self.head, self.saved + self.scratch) + self.gradients
 
 
 class Estimate:
     """For a `step` whose layers see only `tokens` of its positions, by default all."""
 
     def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None) -> None:
-        self._footprint, self._step, self._memory = footprint, step, StepMemory(footprint, step)
-        self.tokens = tokens = tokens or step.rows * step.length
+        self.footprint, self.step, self.positions = footprint, step, step.rows * step.length
+        self.tokens = tokens = tokens or self.positions
         self.layer_input = tokens * footprint.hidden * step.weight_size
         self.layer_inputs = len(footprint.layers) * self.layer_input
         self.whole, self.tiled = self._needs(None), self._needs(min(_MOST_TILE, max(_LEAST_TILE, -(-tokens // _TILES))))
-        saved = sum(self._memory.saved(layer, tokens) for layer in footprint.layers)
-        self.everything = saved + max(self.whole.head, self.whole.scratch)
+        self.recomputed = max(1, self.whole.saved - 2 * self.layer_input)
+        """What checkpointing the largest layer frees, until its backward."""
+        self.saved = sum(self._saved(layer, tokens) for layer in footprint.layers)
+        self.everything = self.saved + max(self.whole.head, self.whole.scratch) + self.whole.gradients
         """The peak if nothing is recomputed."""
         # On a GPU, a layer's input is still being copied while the next layer runs, and so may attention's output be.
         self.input_in_flight = 0 if step.is_on_cpu else self.layer_input
@@ -63,56 +66,107 @@ class Estimate:
         if budget >= self.everything:
             return self.everything
         if budget >= 2 * self.layer_inputs + whole.saved + whole.reserve:  # backward frees a layer before it recomputes
-            return budget - whole.reserve + max(whole.head, whole.scratch, whole.saved + whole.scratch // 2)
+            working = max(whole.head, whole.scratch, whole.saved + whole.scratch // 2) + whole.gradients
+            return budget - whole.reserve + working
         return max(budget, self.least)
 
     def describe(self, budget: int) -> str:
         if self.everything <= budget:
             return "everything is kept"
         if self.needs(budget).tile is None:
-            count, freed = len(self._footprint.layers), max(1, self.whole.saved - 2 * self.layer_input)
-            return f"about {min(count, -(-(self.everything - budget) // freed))} of {count} layers are recomputed"
-        place = "a scratch file" if self._step.is_on_cpu else "host memory"
+            count, needed = len(self.footprint.layers), -(-(self.everything - budget) // self.recomputed)
+            return f"about {min(count, needed)} of {count} layers are recomputed"
+        place = "a scratch file" if self.step.is_on_cpu else "host memory"
         moved = f", and {format_size(size)} of their inputs go to {place}" if (size := self.offloaded(budget)) else ""
         return f"layers are recomputed in tiles{moved}"
 
+    def frozen_pass(self) -> int:
+        """What a pass with no gradient takes: one layer at a time, and then the head."""
+        return max(self._loss(0), self.layer_scratch(self.tokens))
+
+    def layer_scratch(self, tokens: int) -> int:
+        return max(self._scratch(layer, tokens) for layer in self.footprint.distinct_layers)
+
     def _needs(self, tile: int | None) -> Needs:
-        footprint, step, memory, tokens = self._footprint, self._step, self._memory, self.tokens
+        footprint, step, tokens = self.footprint, self.step, self.tokens
         saved = scratch = 0
-        for layer in footprint.layers:
-            own, busy = memory.saved(layer, tokens), self._mixer_scratch(layer)
+        for layer in footprint.distinct_layers:
+            own, busy = self._saved(layer, tokens), self._mixer_scratch(layer)
             if tile and layer.tiled:  # each MLP's input is saved, and the residual before it
                 own = self._mixer_saved(layer.mixer()) + (1 + layer.tiled_modules) * self.layer_input
-                one_tile = memory.saved(layer, tile) + memory.scratch(layer, tile)
+                one_tile = self._saved(layer, tile) + self._scratch(layer, tile)
                 busy = max(busy - 2 * self.layer_input, 2 * layer.tiled_modules * self.layer_input + one_tile)
             else:
-                busy = max(busy, memory.scratch(layer, tokens))
+                busy = max(busy, self._scratch(layer, tokens))
             saved, scratch = max(saved, own), max(scratch, busy)
         # The embeddings, the rotary tables and the tokens' indices last through the pass.
-        lasting = self.layer_input + tokens * (2 * FLOAT * footprint.queries // footprint.heads) + 64 * memory.tokens
-        lasting += (3 if tile else 2) * footprint.layer_gradients + footprint.head_gradient
+        lasting = self.layer_input + tokens * (2 * FLOAT * footprint.queries // footprint.heads) + 64 * self.positions
         if MemoryEffect.LEAN_ATTENTION not in step.effects:
             lasting += (3 + 2 * step.product_size) * step.rows * step.length**2  # stock's masks
         tiled_logits = max(2 * self.layer_input, _LEAST_TILE * footprint.vocab * FLOAT)
         logits = min(FUSED_HEAD_BYTES, tiled_logits) if tile else FUSED_HEAD_BYTES
         # The last layer's output and the padded states, beside the loss or beside its gradient.
-        padded = memory.tokens * footprint.hidden
-        loss = max(memory.loss(footprint.head_gradient, logits), padded * (2 * FLOAT + step.weight_size))
+        padded = self.positions * footprint.hidden
+        loss = max(self._loss(footprint.head_gradient, logits), padded * (2 * FLOAT + step.weight_size))
         head = self.layer_input + padded * step.weight_size + loss
-        return Needs(saved, scratch + lasting, head + lasting, tile, logits)
+        gradients = (3 if tile else 2) * footprint.layer_gradients + footprint.head_gradient
+        return Needs(saved, scratch + lasting, head + lasting, gradients, tile, logits)
+
+    def _saved(self, layer: LayerWidths, tokens: int) -> int:
+        """What one layer's forward saves for its backward."""
+        footprint, step, product = self.footprint, self.step, self.step.product_size
+        outputs, inputs = zip((0, 0), *layer.saved_sides(), strict=True)
+        drops, is_dora = (bool(getattr(footprint.peft_config, name, False)) for name in ("lora_dropout", "use_dora"))
+        # Each product's output, which the next op saves; attention's; and the input of any further norm.
+        each = (sum(outputs) + layer.ranks + footprint.queries * (4 + 3 * footprint.qk_norms) // 4) * product
+        each += (2 * (step.weight_size - product) + max(0, footprint.norms - 2) * product) * footprint.hidden
+        each += drops * layer.adapted_inputs
+        is_lean = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
+        if not is_lean or is_dora or (footprint.has_experts and MemoryEffect.LEAN_EXPERTS not in step.effects):
+            each += (footprint.norms * footprint.hidden + 2 * max(inputs) + layer.adapted_inputs * (1 + drops)) * FLOAT
+            each += sum(inputs) * product * (footprint.peft_config is None) + is_dora * 2 * sum(outputs) * FLOAT
+        if layer.is_recurrent:  # a scan's output and its gated norm's
+            each += 2 * product * max((side for _, side in layer.mixer().saved_sides()), default=0)
+        is_our_attention = MemoryEffect.LEAN_ATTENTION in step.effects and footprint.model.is_backend_compatible()
+        if not (footprint.has_sdpa or is_our_attention):  # eager attention saves its scores
+            each += 3 * footprint.heads * step.length * FLOAT
+        casts = layer.weights * product if step.weight_size > product and step.packed_bits is None else 0
+        return tokens * each + casts
+
+    def _scratch(self, layer: LayerWidths, tokens: int) -> int:
+        """The temporaries of one layer's backward."""
+        widest = max((inputs for _, inputs in layer.saved_sides()), default=0)
+        dense = 0 if self.step.packed_bits is None else layer.largest
+        return (tokens * (4 * widest + 2 * self.footprint.hidden) + dense) * self.step.product_size
+
+    def _loss(self, gradient: int, logit_bytes: int = FUSED_HEAD_BYTES) -> int:
+        """What the LM head and the loss hold. `gradient` is the bytes of the head's own, if it trains."""
+        if not self.footprint.has_lm_head:
+            return 0
+        vocab, hidden = self.footprint.vocab, self.footprint.hidden
+        tokens, product = self.positions, self.step.product_size
+        cast = vocab * hidden * product if self.step.weight_size > product else 0
+        if self.step.head == "loss":  # the logits, their softmax, and the gradients of both
+            return 5 * tokens * vocab * FLOAT + 2 * gradient + cast
+        if self.step.head == "trainer":
+            logits = trainer_head_bytes(tokens, vocab, self.footprint.has_softcap)
+            return logits + 2 * tokens * hidden * FLOAT + 2 * gradient + cast
+        most = max(1, max(logit_bytes, gradient // FLOAT * product) // (vocab * product))
+        chunk = -(-tokens // -(-tokens // most))
+        return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(chunk * vocab * product + cast, gradient)
 
     def _mixer_saved(self, mixer: LayerWidths) -> int:
         """Other than in four plain projections, the widest output is split or gated, and so saved about twice."""
         outputs = [each for each, _ in mixer.saved_sides()]
-        is_plain = mixer.is_recurrent or (len(outputs) == 4 and self._footprint.queries in outputs[:1])
-        extra = 0 if is_plain else max(outputs, default=0) * self._step.product_size
-        if MemoryEffect.LEAN_LAYERS not in self._step.effects:  # stock's norms and RoPE save their intermediates
-            extra += 2 * FLOAT * (self._footprint.queries + self._footprint.hidden)
-        return self._memory.saved(mixer, self.tokens) + self.tokens * (extra + FLOAT * (self._footprint.heads + 4))
+        is_plain = mixer.is_recurrent or (len(outputs) == 4 and self.footprint.queries in outputs[:1])
+        extra = 0 if is_plain else max(outputs, default=0) * self.step.product_size
+        if MemoryEffect.LEAN_LAYERS not in self.step.effects:  # stock's norms and RoPE save their intermediates
+            extra += 2 * FLOAT * (self.footprint.queries + self.footprint.hidden)
+        return self._saved(mixer, self.tokens) + self.tokens * (extra + FLOAT * (self.footprint.heads + 4))
 
     def _mixer_scratch(self, layer: LayerWidths) -> int:
         """The gradients inside attention or a scan, and that of the residual around it."""
-        footprint, step, tokens = self._footprint, self._step, self.tokens
+        footprint, step, tokens = self.footprint, self.step, self.tokens
         widths = sum(outputs for outputs, _ in layer.mixer().saved_sides())
         each = (widths + footprint.queries - footprint.hidden) * step.product_size + footprint.hidden * step.weight_size
         # Each head first gets gradients of its own, for the keys and values that it shares.

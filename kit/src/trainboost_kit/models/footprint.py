@@ -103,11 +103,14 @@ class Footprint:
             get_peft_model(model, copy.deepcopy(peft_config))
             for module, layer in zip(layers, self.layers, strict=True):
                 layer.add_adapters(module, top_k)
+        self.distinct_layers = [each for at, each in enumerate(self.layers) if each not in self.layers[:at]]
         self.trained = _count_trained(model)
         self.tower = [(widths, bool(_count_trained(layer))) for layer, widths in tower.items()]
         """The layers of any vision tower, and whether each trains."""
         self.layer_gradients = FLOAT * max(map(_count_trained, layers))
-        head = model.get_output_embeddings() or model.get_input_embeddings()
+        embeddings = model.get_input_embeddings()
+        head = model.get_output_embeddings() or embeddings
+        self.is_tied = self.has_lm_head and not {*head.parameters()}.isdisjoint(embeddings.parameters())
         self.head_gradient = self.vocab * self.hidden * FLOAT if _count_trained(head) else 0
 
     @classmethod

@@ -43,7 +43,8 @@ class BatchPlan:
 
     @property
     def reserve(self) -> int:
-        return max(self.needs.head, self.needs.saved + self.needs.scratch + self.excess) + self.in_flight
+        needs = self.needs
+        return max(needs.head, needs.saved + needs.scratch + self.excess) + needs.gradients + self.in_flight
 
 
 class RecomputePlanner:
