@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tag, Tensor, UntypedStorage
 
-from trainboost_kit.compat.dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from trainboost_kit.compat.torch import FakeTensor, tree_leaves
+from trainboost_kit.compat.torch import FakeTensor, TorchDispatchMode, is_traceable_wrapper_subclass, tree_leaves
 
 
 class StorageCounter(TorchDispatchMode):

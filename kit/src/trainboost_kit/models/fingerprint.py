@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from trainboost_kit.models.files import gguf_reader, hub_arguments, is_gguf, locate, quantization_of, read_config
-from trainboost_kit.models.weights_files import DTYPES, Span, WeightsFile, read_entries
+from trainboost_kit.models.weights_files import DTYPES, Entry, Span, WeightsFile, read_entries
 
 _TENSORS, _PIECES, _VALUES = 1024, 4, 16384
 # Single rows of these get retrained, so every row is sampled. The stride is below any model's width.
@@ -25,9 +25,6 @@ _SETTINGS = re.compile(
     r"rope_(theta|parameters)|.*_eps(ilon)?|hidden_act.*|sliding_window|.*_(multiplier|scaling|scale|softcapping)"
     r"|num_attention_heads|num_experts_per_tok|tie_word_embeddings"
 )
-
-Tensors = Mapping[str, tuple[str, Span]]
-"""Each one's dtype, and where its bytes are."""
 
 
 class Fingerprint(BaseModel):
@@ -45,12 +42,12 @@ class Fingerprint(BaseModel):
         settings["quant_method"] = quantization_of(config).get("quant_method")
         if is_gguf(name):
             return cls(tensors=_checksums(_gguf_tensors(name, source)), settings=settings)
-        tensors = _safetensors(str(locate(name, **source).parent), getattr(config, "transformers_weights", None))
+        tensors = read_entries(str(locate(name, **source).parent), getattr(config, "transformers_weights", None))
         return cls(tensors=_checksums(tensors), settings=settings)
 
     @classmethod
     def of_adapter(cls, name: str) -> Self:
-        return cls(tensors=_checksums(_safetensors(name, "adapter_model.safetensors")))
+        return cls(tensors=_checksums(read_entries(name, "adapter_model.safetensors")))
 
     def difference(self, now: Self) -> str | None:
         """What has changed, or None. Saving a model again, in other shards or another float dtype, is no change."""
@@ -92,26 +89,24 @@ def _stem(name: str) -> str:
     return found[1] if found else ".".join(name.split(".")[-2:])
 
 
-def _safetensors(name: str, filename: str | None) -> Tensors:
-    return {key: (entry.dtype, entry.span) for key, entry in read_entries(name, filename).items()}
-
-
-def _gguf_tensors(name: str, source: Mapping[str, Any]) -> Tensors:
+def _gguf_tensors(name: str, source: Mapping[str, Any]) -> dict[str, Entry]:
+    """With no shapes, which a checksum doesn't need."""
     stored = gguf_reader(name).open_file(name, **hub_arguments(source)).tensors
     files = {path: WeightsFile.of(Path(path), Path(path).stat()) for path in {each.path for each in stored.values()}}
-    return {key: (each.kind, Span(files[each.path], each.start, each.size)) for key, each in stored.items()}
+    return {key: Entry(each.kind, (), Span(files[each.path], each.start, each.size)) for key, each in stored.items()}
 
 
-def _checksums(tensors: Tensors) -> dict[str, str]:
+def _checksums(tensors: Mapping[str, Entry]) -> dict[str, str]:
     """A large mixture has too many tensors. Its experts are then sampled, in an order that favours no layer."""
-    groups = _by_stem(name for name, (_, span) in tensors.items() if span.size)
+    groups = _by_stem(name for name, entry in tensors.items() if entry.span.size)
     stems = sorted(groups, key=lambda stem: ("expert" in stem, zlib.crc32(stem.encode())))[:_TENSORS]
-    return {name: _checksum(name, *tensors[name]) for stem in sorted(stems) for name in groups[stem]}
+    return {name: _checksum(name, tensors[name]) for stem in sorted(stems) for name in groups[stem]}
 
 
-def _checksum(name: str, dtype: str, span: Span) -> str:
+def _checksum(name: str, entry: Entry) -> str:
     import torch
 
+    dtype, _, span = entry
     kind, width = DTYPES[dtype] if dtype in _FLOATS else ("uint8", 1)
     count, sums = span.size // width, dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), 0)
     if count <= _PIECES * _VALUES:

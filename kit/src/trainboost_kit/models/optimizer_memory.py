@@ -9,8 +9,7 @@ import torch
 import transformers
 from transformers import TrainingArguments
 
-from trainboost_kit.compat.dispatch import FakeTensorMode
-from trainboost_kit.compat.torch import without_dispatch_modes
+from trainboost_kit.compat.torch import FakeTensorMode, without_dispatch_modes
 from trainboost_kit.host.tensor_memory import StorageCounter
 
 Weight = tuple[torch.Size, torch.dtype]

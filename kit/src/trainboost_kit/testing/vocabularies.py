@@ -1,13 +1,12 @@
 """Small tokenizers of the kinds that real models have, for tests with llama.cpp."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 SIZE = 512
-STYLES = ("digits apart", "qwen2", "llama3", "sentencepiece", "gemma")
 
 _TEXT = [
     "What is the capital of France? The capital of France is Paris, and it's 12 + 30 = 42.",
@@ -21,7 +20,7 @@ _TEMPLATE = (
 )
 
 
-def trained_tokenizer(style: str) -> Any:
+def trained_tokenizer(style: Literal["digits apart", "qwen2", "llama3", "sentencepiece", "gemma"]) -> Any:
     """With a chat template whose turns end at `<|stop|>`, and fewer than `SIZE` tokens."""
     is_pieces, has_bos = style in ("sentencepiece", "gemma"), style not in ("digits apart", "qwen2")
     backend = _pieces(has_space=style == "sentencepiece") if is_pieces else _bytes(style)
