@@ -16,6 +16,7 @@ ENTRY_POINT_GROUP = "trainboost.plugins"
 _PACKAGE_HINTS = {
     "peft.quantization.auto_gptq": "trainboost-peft",
     "peft.quantization.bitsandbytes": "trainboost-peft",
+    "peft.quantization.prequantized": "trainboost-peft",
     "peft.quantization.fused_ops_and_kernels": "trainboost-fused-ops",
     "training.fused_ops_and_kernels": "trainboost-fused-ops",
     "training.attention.padding_free": "trainboost-padding-free",
@@ -27,8 +28,13 @@ _PACKAGE_HINTS = {
     "training.distributed.tensor_parallel": "trainboost-distributed",
     "training.distributed.pipeline_parallel": "trainboost-distributed",
     "training.layer_streaming": "trainboost-streaming",
+    "training.long_context": "trainboost-long-context",
 }
-_CAPABILITY_HINTS = {"sharded_weights": "trainboost-distributed", "streamed_weights": "trainboost-streaming"}
+_CAPABILITY_HINTS = {
+    "sharded_weights": "trainboost-distributed",
+    "streamed_weights": "trainboost-streaming",
+    "activation_budget": "trainboost-long-context",
+}
 _PIP_NAMES = {"flash_attn": "flash-attn", "stk": "stanford-stk", "yaml": "PyYAML"}
 
 
