@@ -15,7 +15,6 @@ ROOT = Path(__file__).parents[2]
 
 # A name counts as present if the owner has it, or assigns or reads it in its source.
 IN_COMPAT = {
-    "os:environ": "_data",
     "torch": "_C _dynamo _functorch _guards _subclasses _foreach_add_ _foreach_mul_ _foreach_mul",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",

@@ -9,12 +9,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from trainboost.errors import ConfigurationError, TrainboostError
-from trainboost_kit.compat.environ import ENCODED_ENVIRON
 
 BACKEND_VARIABLE = "TRAINBOOST_BACKEND"
 FORCIBLE = ("triton", "native", "reference")
 
-_ENCODED_VARIABLE = os.environ.encodekey(BACKEND_VARIABLE)
 _MARGIN = 1.05  # by which a later candidate must win, so that noise seldom changes the choice from run to run
 
 
@@ -32,9 +30,7 @@ B = TypeVar("B", bound=Candidate)
 
 
 def forced_backend() -> str | None:
-    if _ENCODED_VARIABLE not in ENCODED_ENVIRON:  # every kernel's call asks
-        return None
-    name = os.environ[BACKEND_VARIABLE] or None
+    name = os.environ.get(BACKEND_VARIABLE) or None
     if name is not None and name not in FORCIBLE:
         raise ConfigurationError(
             f"{BACKEND_VARIABLE} is '{name}'. Set it to one of {', '.join(FORCIBLE)}, or unset it."
