@@ -64,6 +64,13 @@ def test_it_is_near_when_the_embeddings_gradients_decide_the_peak(cli, peaks, fa
     assert_near_measured(cli, peaks, family, flags, checkpointing=False, vocabulary=20_000, length=16)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--optim sgd --dtype bfloat16", f"{LORA} --dtype bfloat16 --bf16 true"])
+def test_it_counts_the_float32_copies_of_a_cpu_without_bfloat16(cli, peaks, flags, monkeypatch):
+    monkeypatch.setattr("trainboost_kit.kernels.cpu.has_bfloat16", lambda: False)
+    assert_near_measured(cli, peaks, "qwen2", flags, checkpointing=False, vocabulary=20_000, length=32)
+
+
 def assert_near_measured(cli, peaks, family, flags, checkpointing, vocabulary=1000, length=128):
     sizes = {"hidden_size": 128, "intermediate_size": 128 if "moe" in family else 384, "head_dim": 32}
     for part in (tiny_model(family, num_hidden_layers=6, vocab_size=vocabulary, **sizes), tiny_tokenizer()):

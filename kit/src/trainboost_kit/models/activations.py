@@ -5,6 +5,7 @@ from typing import NamedTuple
 from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, format_size, trainer_head_bytes
+from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.models.footprint import FLOAT, Footprint, Step
 from trainboost_kit.models.widths import LayerWidths
@@ -153,7 +154,10 @@ class Estimate:
             return logits + 2 * tokens * hidden * FLOAT + 2 * gradient + cast
         most = max(1, max(logit_bytes, gradient // FLOAT * product) // (vocab * product))
         chunk = -(-tokens // -(-tokens // most))
-        return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(chunk * vocab * product + cast, gradient)
+        logits = chunk * vocab * product + cast
+        if self.step.is_on_cpu and product < FLOAT and not cpu.has_bfloat16():  # each product runs on float32 copies
+            logits += (chunk + hidden) * vocab * FLOAT
+        return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(logits, gradient)
 
     def _mixer_saved(self, mixer: LayerWidths) -> int:
         """Other than in four plain projections, the widest output is split or gated, and so saved about twice."""
