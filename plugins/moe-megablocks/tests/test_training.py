@@ -194,3 +194,9 @@ def test_options(monkeypatch):
     monkeypatch.setattr("trainboost_moe.plugin.find_spec", lambda name: None)
     with pytest.raises(TrainboostError, match="pip install 'stanford-stk"):
         build("megablocks", mlp_impl="sparse")
+
+
+def test_the_report_names_llama_4s_experts_without_their_adapters():
+    sizes = {"num_local_experts": 4, "intermediate_size_mlp": 52, "head_dim": 12}
+    report = accelerate(get_peft_model(tiny_model("llama4_text", **sizes), expert_lora()))
+    assert report()["experts"].patched == [f"model.layers.{index}.feed_forward.experts" for index in range(2)]

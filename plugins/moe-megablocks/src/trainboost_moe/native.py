@@ -74,11 +74,8 @@ def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: fl
 def gate_backward(
     grad: Tensor, gate_up: Tensor, scales: Tensor, order: Tensor, gate: Any, needs_hidden: bool
 ) -> tuple[Any, ...]:
-    out, grad_gate_up, grad_scales = (
-        torch.empty_like(grad),
-        torch.empty_like(gate_up),
-        grad.new_empty(len(grad)).float(),
-    )
+    out, grad_gate_up = torch.empty_like(grad), torch.empty_like(gate_up)
+    grad_scales = grad.new_empty(len(grad), dtype=torch.float32)
     LIBRARY.call("gate_backward", out, grad_gate_up, grad_scales, grad, gate_up, scales.float(), *gate)
     grad_weights = torch.empty_like(scales).index_put_((order,), grad_scales.to(scales.dtype))
     return out if needs_hidden else None, grad_gate_up, grad_weights

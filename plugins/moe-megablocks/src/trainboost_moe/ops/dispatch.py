@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ DECODED_BYTES = 512 << 20
 REPORTED = SimpleNamespace(backend="")
 """The back end of the latest product by experts' weights, in any layer."""
 
-_NO_EPILOGUE = Epilogue()
+_FLOWS, _NO_EPILOGUE = get_args(Flow), Epilogue()
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Routing:
 
     def __post_init__(self) -> None:
         self._uses_cublas = _uses_cublas(self.order.device)
+        self._groups = {flow: Groups(self.order, self.offsets, self.top_k, flow) for flow in _FLOWS}
 
     @classmethod
     def sort(cls, indices: Tensor, weights: Tensor, weight: Any, sparse: bool) -> tuple[Self, Tensor]:
@@ -57,20 +58,20 @@ class Routing:
             return None
         if self._uses_cublas:
             return self._in_chunks(x, flow, factor, _NO_EPILOGUE)
-        return products.PRODUCT(x, self._groups(flow), factor, _NO_EPILOGUE)
+        return products.PRODUCT(x, self._groups[flow], factor, _NO_EPILOGUE)
 
     def product(self, x: Tensor, flow: Flow, weight: Tensor | LazyWeight, epilogue: Epilogue) -> Any:
         if isinstance(weight, LazyWeight) and _is_read_by_expert(weight.stack, x.device):
             kernel: Any = products.LAZY_PRODUCT
-            out = kernel(x, self._groups(flow, on_host=True), weight, epilogue)
+            out = kernel(x, self._on_host(flow), weight, epilogue)
         elif self._uses_cublas or (isinstance(weight, LazyWeight) and _chunk_size(weight) < weight.shape[0]):
             kernel, out = products.PRODUCT_INTO, self._in_chunks(x, flow, weight, epilogue)
         elif isinstance(weight, LazyWeight):
             kernel = products.PRODUCT
-            out = kernel(x, self._groups(flow), weight.dense(slice(None), self.offsets), epilogue)
+            out = kernel(x, self._groups[flow], weight.dense(slice(None), self.offsets), epilogue)
         else:
             kernel = products.SPARSE_PRODUCT if self.sparse else products.PRODUCT
-            out = kernel(x, self._groups(flow), weight, epilogue)
+            out = kernel(x, self._groups[flow], weight, epilogue)
         backend = kernel.last_backend
         REPORTED.backend = "stk" if kernel is products.SPARSE_PRODUCT and backend == "triton" else backend
         return out
@@ -79,18 +80,18 @@ class Routing:
         self, x: Tensor, flow: Flow, out: Tensor, other: Tensor, scale: float = 1.0, is_low_rank: bool = True
     ) -> Tensor:
         if self._uses_cublas:
-            return looped.weight_grad(x, self._groups(flow, on_host=True), out, other, scale)
+            return looped.weight_grad(x, self._on_host(flow), out, other, scale)
         kernel = products.SPARSE_WEIGHT_GRAD if self.sparse and not is_low_rank else products.WEIGHT_GRAD
-        return kernel(x, self._groups(flow), out, other, scale)
+        return kernel(x, self._groups[flow], out, other, scale)
 
-    def _groups(self, flow: Flow, on_host: bool = False) -> Groups:
-        offsets = self.host_offsets if on_host and self.host_offsets is not None else self.offsets
-        return Groups(self.order, offsets, self.top_k, flow)
+    def _on_host(self, flow: Flow) -> Groups:
+        return Groups(self.order, self.offsets if self.host_offsets is None else self.host_offsets, self.top_k, flow)
 
     def _in_chunks(self, x: Tensor, flow: Flow, weight: Tensor | LazyWeight, epilogue: Epilogue) -> Any:
         """The product, for as many experts at a time as may be dense."""
         (experts, width, _), size = weight.shape, _chunk_size(weight)
-        offsets, out = self._groups(flow, on_host=self._uses_cublas).offsets, x.new_empty(len(self.order), width)
+        offsets = self._on_host(flow).offsets if self._uses_cublas else self.offsets
+        out = x.new_empty(len(self.order), width)
         for first in range(0, experts, size):
             chunk, bounds = slice(first, first + size), slice(first, first + size + 1)
             dense = weight if isinstance(weight, Tensor) else weight.dense(chunk, self.offsets[bounds])

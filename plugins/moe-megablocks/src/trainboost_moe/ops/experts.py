@@ -1,6 +1,6 @@
 """The experts as one differentiable op. passes.py has the mathematics."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.passes import Activations, ExpertProjection, backward_pass, forward_pass
 from trainboost_moe.ops.products import LazyWeight
+
+_Factors = tuple[Any, Any]
+_Saved = tuple[Routing, Activations, _Factors, _Factors]
 
 
 def run_experts(
@@ -40,13 +43,6 @@ def run_experts(
     return cast(out, x.dtype), offsets
 
 
-class _Saved(NamedTuple):
-    routing: Routing
-    activations: Activations
-    up_factors: tuple[Any, Any]
-    down_factors: tuple[Any, Any]
-
-
 @Op
 def _experts(
     x: Tensor,
@@ -61,7 +57,7 @@ def _experts(
     routing, scales = Routing.sort(indices, weights, up.weight, sparse)
     up, down = _for_passes(up, up_factors, x.dtype), _for_passes(down, down_factors, x.dtype)
     out, activations = forward_pass(x, routing, scales, up, down, gate)
-    return (out, routing.offsets), _Saved(routing, activations, up_factors, down_factors)
+    return (out, routing.offsets), (routing, activations, up_factors, down_factors)
 
 
 @_experts.register_fake
@@ -69,7 +65,7 @@ def _(x: Tensor, indices: Tensor, weights: Tensor, up: ExpertProjection, down: E
     slots, routing = indices.numel(), Routing.empty(indices, up.weight, sparse)
     low_ranks = (None if each.lora_a is None else x.new_empty(slots, each.lora_a.shape[1]) for each in (up, down))
     activations = Activations(widen(weights).new_empty(slots), x.new_empty(slots, up.weight.shape[1]), *low_ranks)
-    saved = _Saved(routing, activations, _cast_factors(up, x.dtype), _cast_factors(down, x.dtype))
+    saved = routing, activations, _cast_factors(up, x.dtype), _cast_factors(down, x.dtype)
     return (x.new_empty(x.shape), routing.offsets), saved
 
 
@@ -85,9 +81,10 @@ def _(
     needs_up: ExpertProjection,
     needs_down: ExpertProjection,
 ) -> Gradients:
+    routing, activations, up_factors, down_factors = saved
     grads = _empty_gradients(up, needs_up), _empty_gradients(down, needs_down)
-    projections = _for_passes(up, saved.up_factors, x.dtype), _for_passes(down, saved.down_factors, x.dtype)
-    grad_x, grad_weights = backward_pass(grad, x, saved.routing, saved.activations, projections, gate, grads, needs_x)
+    projections = _for_passes(up, up_factors, x.dtype), _for_passes(down, down_factors, x.dtype)
+    grad_x, grad_weights = backward_pass(grad, x, routing, activations, projections, gate, grads, needs_x)
     return {"x": grad_x, "weights": grad_weights, "up": grads[0], "down": grads[1]}
 
 
@@ -98,7 +95,7 @@ def _cast(projection: ExpertProjection, dtype: torch.dtype) -> ExpertProjection:
     return projection if bias is None else projection._replace(bias=cast(bias, dtype).contiguous())
 
 
-def _cast_factors(projection: ExpertProjection, dtype: torch.dtype) -> tuple[Any, Any]:
+def _cast_factors(projection: ExpertProjection, dtype: torch.dtype) -> _Factors:
     """LoRA's scaled A, and its B, each with its long side contiguous. Each takes one launch at most.
 
     This happens inside the op, so that their gradients are written once, in their own dtype and layout.
@@ -114,7 +111,7 @@ def _cast_factors(projection: ExpertProjection, dtype: torch.dtype) -> tuple[Any
     return lora_a, lora_b
 
 
-def _for_passes(projection: ExpertProjection, factors: tuple[Any, Any], dtype: torch.dtype) -> ExpertProjection:
+def _for_passes(projection: ExpertProjection, factors: _Factors, dtype: torch.dtype) -> ExpertProjection:
     weight, bias, _, _, scale = projection
     weight = weight if isinstance(weight, Tensor) else LazyWeight(weight, dtype, weight.shape)
     return ExpertProjection(weight, bias, *factors, scale)

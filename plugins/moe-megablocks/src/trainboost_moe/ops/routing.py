@@ -32,15 +32,15 @@ def _sort(weights: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tenso
     return order, offsets, widen(weights).reshape(-1).index_select(0, order)
 
 
-def _sample(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For the first-use check: the real choices, repeated until the kernel's loops take several steps."""
+def _samples(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """For the first-use check: so few choices that one wrong offset shows, and so many that the loops repeat."""
     weights, indices, experts = args
     tokens = torch.arange(13_000 // indices.shape[1] + 1, device=indices.device) % len(indices)
-    return weights[tokens], indices[tokens], experts
+    return [(weights[rows], indices[rows], experts) for rows in (tokens[:37], tokens)]
 
 
 # `order`, `offsets`, and the router's weights in that order. Inputs are contiguous.
-SORT = Kernel(_sort, Triton("trainboost_moe.kernels.routing:sort"), rows=_sample)
+SORT = Kernel(_sort, Triton("trainboost_moe.kernels.routing:sort"), rows=_samples)
 
 
 def _reference(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:

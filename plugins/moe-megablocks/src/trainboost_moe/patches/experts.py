@@ -45,6 +45,8 @@ class ExpertsState:
 
 def patch_experts(model: Model, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
     apply_patch(model, BatchedExperts, record)
+    record.patched = [*map(stock_name, record.patched)]
+    record.left = {stock_name(name): reason for name, reason in record.left.items()}
     for name, experts in find_experts(model).items():
         path = stock_name(name)
         try:
@@ -70,7 +72,7 @@ def _weight_names(experts: Any) -> tuple[str, str]:
 
 
 def _match(experts: Any) -> Gate | None:
-    """The experts' gate, or None if they have a squared ReLU in its path. Raises `LeaveStock`."""
+    """The experts' gate, or None if they have a squared ReLU instead. Raises `LeaveStock`."""
     if getattr(experts, "has_post_expert_norm", False):
         raise LeaveStock("its experts have a norm of their own")
     if any(getattr(experts, name).dtype not in _DTYPES for name in _weight_names(experts)):
