@@ -150,6 +150,15 @@ def test_the_estimate_covers_trls_own_head(family, checkpoint, held, planned):
     assert tracker.peak_bytes <= planned[-1] <= 1.2 * tracker.peak_bytes
 
 
+def test_the_first_step_leaves_room_for_the_named_optimizers_state(checkpoint, held, planned):
+    config, first = {"plugins": {"training": {"layer_streaming": {}}}}, {}
+    for optim in ("sgd", "rmsprop"):  # no state, and one moment
+        planned.clear()
+        run = train_two_steps(checkpoint(), random_examples(), config, lora_config(), max_steps=1, optim=optim)
+        first[optim] = planned[0]
+    assert first["rmsprop"] - first["sgd"] == pytest.approx(sum(each.nbytes for each in run.updates.values()), rel=0.05)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("job", ["generate", "train"])

@@ -105,23 +105,16 @@ class StreamingPlugin(PatchingPlugin):
 
 class _ExpectTraining(TrainerCallback):
     def on_train_begin(
-        self,
-        args: TrainingArguments,
-        *unused: Any,
-        model: Model,
-        optimizer: Any = None,
-        train_dataloader: Any = None,
-        **kwargs: Any,
+        self, args: TrainingArguments, *unused: Any, model: Model, optimizer: Any, train_dataloader: Any, **kwargs: Any
     ) -> None:
-        data = getattr(train_dataloader, "dataset", None)
+        data: Any = getattr(train_dataloader, "dataset", None)
         rows = length = 0
         if hasattr(data, "__len__") and "input_ids" in (getattr(data, "column_names", None) or ()):
-            assert data is not None
             rows = min(args.per_device_train_batch_size, len(data))
             batches = data.with_format("arrow").select_columns("input_ids").iter(batch_size=4096)
             length = max(int(batch[0].combine_chunks().value_lengths().to_numpy().max()) for batch in batches)
         if stream := stream_of(model):
-            stream.expect_training(optimizer, rows, length)
+            stream.expect_training(args, optimizer, rows, length)
 
 
 AccelerationPlugin.register_plugin(StreamingPlugin, configuration_paths=["training.layer_streaming"])

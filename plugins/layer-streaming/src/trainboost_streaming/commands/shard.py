@@ -135,9 +135,8 @@ def _contents(group: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    staged = path.with_name(
-        f".{path.name}.partial"
-    )  # a fixed name, so that a second try overwrites an interrupted one's
+    """Staged under a fixed name, so that a second try overwrites what an interrupted one left."""
+    staged = path.with_name(f".{path.name}.partial")
     with staged.open("wb") as file:
         file.writelines(chunks)
     publish(staged, path)

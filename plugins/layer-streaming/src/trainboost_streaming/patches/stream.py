@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
@@ -16,6 +16,7 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.recomputation import stated_budget
 from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
+from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_streaming.ops.mask import CompactMask
 from trainboost_streaming.ops.product import UPCAST_PRODUCT
@@ -31,7 +32,6 @@ FULL_FINE_TUNING = (
     "Streamed weights stay in their files, so full fine-tuning is impossible. "
     "Train an adapter: give a PEFT config, or --use_peft."
 )
-
 
 _STREAM = "_trainboost_stream"
 
@@ -57,12 +57,12 @@ class StreamedModel:
         patch_attention(model, self._attention)
         patch_experts(model, experts, lora)
         self._estimate = CallBound(Footprint(model), holds_scores=bool(self._attention.left))
-        self._resident_layers = resident_layers
-        self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, *self._weights_by_priority())
+        required, optional = self._weights_by_priority(resident_layers)
+        self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, required, optional)
         self._request: dict[str, Any] = {}
         self._is_generating = False
         self._optimizer: torch.optim.Optimizer | None = None
-        self._largest_batch = (0, 0)
+        self._optimizer_memory, self._largest_batch = OptimizerMemory(), (0, 0)
         model.register_forward_pre_hook(self._note_request, with_kwargs=True)
         backbone.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
         if hasattr(model, "generate"):
@@ -70,9 +70,11 @@ class StreamedModel:
         model.save_pretrained = self._save_pretrained
         vars(model)[_STREAM] = self
 
-    def expect_training(self, optimizer: torch.optim.Optimizer | None, rows: int, length: int) -> None:
+    def expect_training(self, args: TrainingArguments, optimizer: Any, rows: int, length: int) -> None:
         """Plan for the largest batch, so that a job that won't fit is refused at its first step."""
         self._optimizer, self._largest_batch = optimizer, (rows, length)
+        trained = [(each.shape, each.dtype) for each in self._model.parameters() if each.requires_grad]
+        self._optimizer_memory = measure_optimizer(args, trained, self._reader.device.type == "cpu")
         self._budget.start_job()
 
     def records(self) -> list[PatchRecord]:
@@ -82,14 +84,12 @@ class StreamedModel:
         streamed.backend = resident.backend = UPCAST_PRODUCT.last_backend
         return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
 
-    def _weights_by_priority(self) -> tuple[list[StoredBytes], list[StoredBytes]]:
+    def _weights_by_priority(self, resident_layers: int | None) -> tuple[list[StoredBytes], list[StoredBytes]]:
         """Weights that must be resident, and those that may be. Experts come last, since a token reads only some."""
-        layers = [streamed_bytes(layer) for layer in self._layers]
-        if self._resident_layers is not None:
-            return list(dict.fromkeys(each for layer in layers[: self._resident_layers] for each in layer)), []
-        head = self._model.get_output_embeddings()
-        weights = [*(each for layer in layers for each in layer), *(streamed_bytes(head) if head else ())]
-        return [], sorted(dict.fromkeys(weights), key=lambda stored: stored.is_routed)
+        if resident_layers is not None:
+            return streamed_bytes(*self._layers[:resident_layers]), []
+        weights = streamed_bytes(*self._layers, self._model.get_output_embeddings())
+        return [], sorted(weights, key=lambda stored: stored.is_routed)
 
     @torch.compiler.disable
     def _note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -136,11 +136,11 @@ class StreamedModel:
         if budget := stated_budget(self._model):
             size = min(size, budget + self._bound(replace(call, rows=1, length=1, scored=1)))
         gradients = sum(each.nbytes for each in trainable if each.grad is None)
-        # Adam's two moments. They are allocated at the first update, when the activations are gone.
-        if self._optimizer is None:
+        if self._optimizer is None:  # a loop of the user's own: room for Adam's first update, after backward
             size = max(size, 3 * weights)
-        elif not self._optimizer.state and not _is_stateless(self._optimizer):
-            size += 2 * weights
+        else:
+            state, scratch = self._optimizer_memory
+            size = max(size, scratch) + (0 if self._optimizer.state or _is_stateless(self._optimizer) else state)
         transient = self._estimate.allocated_between_products(call, self._model.dtype.itemsize)
         self._budget.plan(size + gradients, str(call), transient)
 
@@ -172,5 +172,6 @@ def stream_of(model: Model) -> StreamedModel | None:
 
 
 def _is_stateless(optimizer: torch.optim.Optimizer) -> bool:
+    """A script may pass its own SGD, whatever the trainer's arguments name."""
     inner = getattr(optimizer, "optimizer", optimizer)
     return isinstance(inner, torch.optim.SGD) and not inner.defaults["momentum"]

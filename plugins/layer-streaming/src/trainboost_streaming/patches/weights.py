@@ -98,9 +98,9 @@ def _embeddings_and_head(model: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
-def streamed_bytes(module: nn.Module) -> list[StoredBytes]:
-    found = (each.disk_view.stored for each in module.parameters() if isinstance(each, StreamedTensor))
-    return list(dict.fromkeys(found))
+def streamed_bytes(*modules: nn.Module | None) -> list[StoredBytes]:
+    weights = (each for module in modules if module is not None for each in module.parameters())
+    return list(dict.fromkeys(each.disk_view.stored for each in weights if isinstance(each, StreamedTensor)))
 
 
 def _is_small(module: nn.Module, name: str, weight: Tensor) -> bool:
