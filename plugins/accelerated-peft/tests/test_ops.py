@@ -114,6 +114,15 @@ def test_backward_keeps_only_the_packed_tensors(case):
     assert [tensor.data_ptr() for tensor in kept] == [tensor.data_ptr() for tensor in weight.tensors]
 
 
+@pytest.mark.parametrize("case", CASES[::2], ids=lambda case: case.name)
+def test_backward_takes_saved_tensors_with_other_strides(case):
+    x, weight, bias = case.inputs(MAKE, *case.awkward_shapes[2])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: torch.stack((t, t), -1), lambda t: t[..., 0]):
+        out = packed_linear(x, weight, bias)
+    grad = torch.randn(out.shape[::-1]).t()
+    torch.testing.assert_close(torch.autograd.grad(out, x, grad)[0], grad @ weight.dequantize(torch.float32))
+
+
 def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
     weight = random_gptq(MAKE, 24, 64, 4, 32, "exact", False)
     assert weight.nbytes == 24 * 64 // 2 + 2 * 24 // 2 + 2 * 24 * 2

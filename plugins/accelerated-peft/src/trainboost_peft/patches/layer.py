@@ -22,7 +22,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 def _is_readable(tensor: Tensor | None) -> bool:
-    return tensor is None or is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
+    return is_plain_tensor(tensor) or isinstance(tensor, DeferredTensor)
 
 
 class QuantizedModule(nn.Module):
@@ -55,6 +55,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         self.was_conv1d = issubclass(getattr(source, "source_cls", type(source)), Conv1D)
         self.record = PatchRecord("")
         self._float_dtypes: dict[str, torch.dtype] = {}
+        # Not `quant_state`: its length differs by layer, so torch.compile would compile each layer that reads it.
         self._sizes = {name: tensor.numel() for name, tensor in tensors.items() if name != "quant_state"}
         for name, tensor in tensors.items():
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
@@ -74,7 +75,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     def weight_format(self, rows: int) -> PackedWeight | None:
         """For plugins that fuse this layer with its neighbours. Few rows, as in generating, have a faster kernel."""
-        if rows <= FEW_ROWS or not all(map(_is_readable, self._parameters.values())):
+        if rows <= FEW_ROWS or not all(_is_readable(self._parameters[name]) for name in self._sizes):
             return None
         self.record.count()
         return self.packed()
