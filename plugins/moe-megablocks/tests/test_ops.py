@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -244,3 +245,21 @@ def test_compiles_with_no_graph_break(case, backend_name, monkeypatch):
         torch.compile(case.op, fullgraph=True, backend="aot_eager"),
     )
     torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(case.op, inputs))
+
+
+def test_experts_that_are_read_one_at_a_time_are_a_graph_break():
+    class Experts(torch.nn.Module):
+        def dense_weight(self, name, expert, dtype):
+            return inputs[name][expert].to(dtype)
+
+        def forward(self, x, indices, weights, *parts):
+            up, down = (
+                ExpertProjection(
+                    products.StreamedStack(partial(self.dense_weight, at + 3), parts[at].shape), *parts[at + 1 : at + 4]
+                )
+                for at in (0, 4)
+            )
+            return run_experts(x, indices, weights, up, down, gate.SWIGLU)[0]
+
+    inputs, compiled = LORA.inputs(MAKE, 9, 3, 2, 12, 10), torch.compile(Experts(), backend="aot_eager")
+    torch.testing.assert_close(run_both_ways(compiled, inputs), run_both_ways(LORA.op, inputs))

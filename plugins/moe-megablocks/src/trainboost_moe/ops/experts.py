@@ -10,7 +10,7 @@ from trainboost_kit.kernels.ops import cast, product_dtype, require_floats, wide
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.passes import Activations, ExpertProjection, backward_pass, forward_pass
-from trainboost_moe.ops.products import LazyWeight
+from trainboost_moe.ops.products import LazyWeight, StreamedStack
 
 _Factors = tuple[Any, Any]
 _Saved = tuple[Routing, Activations, _Factors, _Factors]
@@ -38,8 +38,9 @@ def run_experts(
         or down.weight.shape != (experts, width, outputs if gate is None else outputs // 2)
     ):
         raise ValueError(f"The tokens {[*x.shape]} and their choices {[*indices.shape]} don't fit these experts.")
-    dtype = product_dtype(x)
-    out, offsets = _experts(cast(x, dtype), indices, weights, _cast(up, dtype), _cast(down, dtype), gate, sparse)
+    is_streamed = isinstance(up.weight, StreamedStack) or isinstance(down.weight, StreamedStack)
+    dtype, op = product_dtype(x), _untraced_experts if is_streamed else _experts
+    out, offsets = op(cast(x, dtype), indices, weights, _cast(up, dtype), _cast(down, dtype), gate, sparse)
     return cast(out, x.dtype), offsets
 
 
@@ -58,6 +59,9 @@ def _experts(
     up, down = _for_passes(up, up_factors, x.dtype), _for_passes(down, down_factors, x.dtype)
     out, activations = forward_pass(x, routing, scales, up, down, gate)
     return (out, routing.offsets), (routing, activations, up_factors, down_factors)
+
+
+_untraced_experts = torch.compiler.disable(_experts.__call__)  # torch 2.11 fails to trace a `StreamedStack` argument
 
 
 @_experts.register_fake
