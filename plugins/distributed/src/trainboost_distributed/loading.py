@@ -74,10 +74,9 @@ class GatherOnUse:
                 vars(module.config).pop("distributed_config", None)
         model.init_parallel_plans()
         self._shards: list[tuple[nn.Module, str, nn.Parameter]] = []
-        self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in repeated_layers(model)]
-        self._hooks += [
-            layer.register_forward_hook(self._reshard, always_call=True) for layer in repeated_layers(model)
-        ]
+        layers = repeated_layers(model)
+        self._hooks = [layer.register_forward_pre_hook(self._gather) for layer in layers]
+        self._hooks += [layer.register_forward_hook(self._reshard, always_call=True) for layer in layers]
 
     def end(self) -> None:
         for hook in self._hooks:

@@ -7,7 +7,7 @@ shard those once more. Clipping, saving and resuming know a layout only through 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,10 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from trainboost_distributed.ranks import Group, gather_objects
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
+from trainboost_kit.contracts.head import Model
 
 _SPECS = "_trainboost_shard_specs"
 
@@ -184,7 +181,7 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
             spec.replace(parameter)
 
 
-def _expert_views(model: "PreTrainedModel") -> dict[int, tuple[int, ...]]:
+def _expert_views(model: Model) -> dict[int, tuple[int, ...]]:
     """PEFT keeps the experts' B factors as `[outputs, rank x experts]`."""
     return {
         id(factor.weight): (len(factor.weight), factor.in_features // layer.num_experts, layer.num_experts)

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 from copy import deepcopy
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer
 
 from trainboost import PatchRecord
 from trainboost_distributed.layout import DdpOptions, as_dtype
@@ -17,17 +17,9 @@ from trainboost_kit.compat.transformers import set_attention_name
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.structure import has_experts
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, Trainer
-
 
 def replicate(
-    model: "PreTrainedModel",
-    trainer: "Trainer",
-    group: Group,
-    options: DdpOptions,
-    ignored: Collection[str],
-    record: PatchRecord,
+    model: Model, trainer: Trainer, group: Group, options: DdpOptions, ignored: Collection[str], record: PatchRecord
 ) -> DistributedDataParallel:
     """The trainer's own `ddp_` arguments hold, unless the section sets the same thing."""
     arguments = trainer.accelerator.ddp_handler.to_kwargs()
@@ -64,10 +56,9 @@ def may_skip_parameters(model: Model) -> bool:
         set_attention_name(config, "eager")
         with torch.device("meta"), torch.enable_grad():
             skeleton = type(inner)(config)
+            tokens = torch.zeros(1, 4, dtype=torch.long)
             mask = torch.zeros(1, 1, 4, 4)  # ready-made, since making one reads values
-            logits = skeleton(
-                input_ids=torch.zeros(1, 4, dtype=torch.long), attention_mask=mask, use_cache=False
-            ).logits
+            logits = skeleton(input_ids=tokens, attention_mask=mask, use_cache=False).logits
             torch.autograd.grad(logits.sum(), list(skeleton.parameters()))  # it raises for one that is unused
     except Exception:
         return True

@@ -1,6 +1,6 @@
 """Data parallelism with sharded weights: torch's FSDP, layer by layer, with three independent dtypes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -123,16 +123,26 @@ def redirect_to_root(trainer: Trainer) -> None:
         setattr(trainer, REDIRECTION, redirect)
 
 
-def read_buffer(module: nn.Module, name: str) -> Tensor:
-    """On the CPU, in its original precision. Values that training has not changed have lost nothing."""
-    current = getattr(module, name).cpu()
-    original = vars(module).get(_ORIGINAL_BUFFERS, {}).get(name)
-    if original is None:
-        return current
-    return torch.where(original.to(current.dtype) == current, original, current.to(original.dtype))
+def read_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """On the CPU, in their original precision. Values that training has not changed have lost nothing."""
+    found = {}
+    for key, module, name in _persistent_buffers(model):
+        value = getattr(module, name).cpu()
+        if (original := vars(module).get(_ORIGINAL_BUFFERS, {}).get(name)) is not None:
+            value = torch.where(original.to(value.dtype) == value, original, value.to(original.dtype))
+        found[key] = value
+    return found
 
 
-def write_buffer(module: nn.Module, name: str, value: Tensor) -> None:
-    getattr(module, name).copy_(value)
-    if name in (originals := vars(module).get(_ORIGINAL_BUFFERS, {})):
-        originals[name] = value
+def write_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for key, module, name in _persistent_buffers(model):
+        getattr(module, name).copy_(values[key])
+        if name in (originals := vars(module).get(_ORIGINAL_BUFFERS, {})):
+            originals[name] = values[key]
+
+
+def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    for path, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}".lstrip("."), module, name

@@ -5,19 +5,16 @@ So masks, positions and unpadding come out the same on all of them, and only hid
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost_distributed.patches.calls import intercept
 from trainboost_distributed.ranks import Groups, own_share
 from trainboost_distributed.shard_specs import ShardSpecs
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
 
 STAGE_IO = "trainboost_stage_io"
 """The keyword argument under which a `StageIO` reaches the layers."""
@@ -35,7 +32,7 @@ class StageDone(Exception):
     """Leaves the model's forward before the head, on all stages but the last."""
 
 
-def pipeline_modules(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
+def pipeline_modules(model: PreTrainedModel, stages: int) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:
     """What comes before the layers, the layers, and what follows them, from the model's own `pp_plan`."""
     backbone, plan = model.base_model, list(model.base_model.pp_plan or ())
     children = {name: backbone._modules.get(name) for name in plan}
@@ -53,7 +50,7 @@ def pipeline_modules(model: "PreTrainedModel", stages: int) -> tuple[list[nn.Mod
     return before, layers, after
 
 
-def keep_own_stage(model: "PreTrainedModel", specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
+def keep_own_stage(model: PreTrainedModel, specs: ShardSpecs, groups: Groups) -> list[nn.Module]:
     """Returns this stage's layers. Other stages' modules stay, emptied, so that the model keeps its stock names."""
     stage, stages = groups.pipeline.rank(), groups.pipeline.size()
     before, layers, after = pipeline_modules(model, stages)

@@ -84,9 +84,8 @@ class Vocabulary:
     def _whole_logits(self, head: nn.Module, args: Any, logits: Tensor) -> Tensor:
         if self._labelled is not None:
             return logits
-        return ReduceFromGroup.apply(
-            nn.functional.pad(logits, (self._span.start, self._size - self._span.stop)), self._group
-        )
+        padded = nn.functional.pad(logits, (self._span.start, self._size - self._span.stop))
+        return ReduceFromGroup.apply(padded, self._group)
 
 
 class TensorParallel:

@@ -72,7 +72,6 @@ class Checkpoints:
         self._record.calls += 1
 
     def save_optimizer(self, output_dir: str) -> None:
-        self._specs.reshard()
         state.save_state(Path(output_dir), self._specs, self._trainer.optimizer, self._trainer.lr_scheduler)
 
     def load_checkpoint(self, checkpoint: str, model: Model = None) -> None:
@@ -88,7 +87,6 @@ class Checkpoints:
             )
         if not self._args.ignore_data_skip:
             self._check_data_position(checkpoint, saved, now)
-        self._specs.reshard()
         state.load_model(Path(checkpoint), self._specs)
 
     def load_optimizer(self, checkpoint: str | None) -> None:
@@ -113,7 +111,6 @@ class Checkpoints:
         if self._manifest(best := self._trainer.state.best_model_checkpoint) is None:
             self._stock["load_best_model"]()
         else:
-            self._specs.reshard()
             state.load_model(Path(best), self._specs)
 
     def _manifest(self, checkpoint: str) -> Manifest | None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainboost_distributed.patches.shards import read_buffer, write_buffer
+from trainboost_distributed.patches.shards import read_buffers, write_buffers
 from trainboost_distributed.ranks import gather_objects
 from trainboost_distributed.saving import boxes
 from trainboost_distributed.saving.boxes import Boxed
@@ -19,19 +19,11 @@ SHARDS = "shards"
 SMALL_STATE, SCHEDULER = "optimizer.pt", "scheduler.pt"
 
 
-def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    return {
-        f"{path}.{name}".lstrip("."): (module, name)
-        for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    }
-
-
 def save_state(
     folder: Path, specs: ShardSpecs, optimizer: torch.optim.Optimizer, scheduler: torch.optim.lr_scheduler.LRScheduler
 ) -> None:
     """Tensors of a parameter's shape go into the shards. Rank 0 writes the rest."""
+    specs.reshard()
     tensors, small, groups = {}, {}, _group_numbers(optimizer)
     for spec in _trained(specs):
         state = optimizer.state.get(spec.parameter, {})
@@ -50,18 +42,17 @@ def save_state(
         state = {
             "parameters": {name: entry for each in of_all_ranks for name, entry in each.items()},
             "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in optimizer.param_groups],
-            "buffers": {name: read_buffer(*place) for name, place in saved_buffers(specs.model).items()},
+            "buffers": read_buffers(specs.model),
         }
         torch.save(state, folder / SMALL_STATE)
         torch.save(scheduler.state_dict(), folder / SCHEDULER)
 
 
 def load_model(folder: Path, specs: ShardSpecs) -> None:
+    specs.reshard()
     tensors = {spec.name: Boxed.like(spec, spec.parameter) for spec in _trained(specs) if spec.box}
     boxes.read(tensors, folder / SHARDS)
-    buffers = _small_state(folder)["buffers"]
-    for name, place in saved_buffers(specs.model).items():
-        write_buffer(*place, buffers[name])
+    write_buffers(specs.model, _small_state(folder)["buffers"])
 
 
 def load_optimizer(

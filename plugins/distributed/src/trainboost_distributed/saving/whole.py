@@ -9,8 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trainboost_distributed.patches.shards import read_buffer
-from trainboost_distributed.saving.state import saved_buffers
+from trainboost_distributed.patches.shards import read_buffers
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.head import causal_lm
 
@@ -26,7 +25,7 @@ def whole_state_dict(specs: ShardSpecs, folder: Path) -> Iterator[dict[str, Tens
         if is_writer:
             folder.mkdir(parents=True, exist_ok=True)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".gathering-", dir=folder)))
-            state = {name: read_buffer(*place) for name, place in saved_buffers(specs.model).items()}
+            state = read_buffers(specs.model)
         for number, spec in enumerate(specs):
             if model is specs.model or spec.is_trained or spec in ends:
                 whole = specs.gather(spec)
