@@ -1,7 +1,9 @@
 """One definition gives the same results eagerly, under a dispatch mode and compiled."""
 
+import gc
 import json
 import threading
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -260,3 +262,24 @@ def test_changed_source_changes_the_calls_that_the_compiler_caches(tmp_path):
         with Recorder():
             op(torch.ones(1))
     assert len(set(calls)) == 2
+
+
+@pytest.mark.parametrize("mode", [nullcontext, Watcher])
+@pytest.mark.parametrize("has_backward", [False, True])
+def test_no_tensor_waits_for_the_garbage_collector(mode, has_backward):
+    gc.disable()
+    try:
+        with mode():
+            x, layers = problem()
+            x = x * 1
+            out = example(x, layers)
+            total, storages = out.sum(), [weakref.ref(each.untyped_storage()) for each in (x, out)]
+            del x, out
+            assert all(each() is not None for each in storages)
+            if has_backward:
+                total.backward()
+            else:
+                del total
+        assert all(each() is None for each in storages)
+    finally:
+        gc.enable()

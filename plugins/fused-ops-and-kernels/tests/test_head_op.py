@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainboost_fused_ops import cross_entropy, linear_log_probs
-from trainboost_fused_ops.ops import sweep
+from trainboost_kit.contracts import recomputation
 from trainboost_kit.testing.cases import Maker, relative_error, run_both_ways
 
 ROWS, WIDTH, VOCAB = 23, 12, 67
@@ -14,7 +14,7 @@ ROWS, WIDTH, VOCAB = 23, 12, 67
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sweep, "FUSED_HEAD_BYTES", 5 * VOCAB * 4)
+    monkeypatch.setattr(recomputation, "FUSED_HEAD_BYTES", 5 * VOCAB * 4)
 
 
 def problem(trainable=True, dtype=torch.float32):
@@ -78,7 +78,7 @@ def test_a_confident_prediction_keeps_its_gradient_in_bfloat16(backend):
 
 def test_sums_over_chunks_stay_in_float32(monkeypatch):
     """In bfloat16, a sum of 600 equal chunks would stall."""
-    monkeypatch.setattr(sweep, "FUSED_HEAD_BYTES", 1)
+    monkeypatch.setattr(recomputation, "FUSED_HEAD_BYTES", 1)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     linear_log_probs(torch.ones(600, 1).bfloat16(), weight, torch.zeros(600).long()).log_probs.sum().backward()
     assert weight.grad[:, 0].tolist() == [300, -300]

@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
+from peft import get_peft_model
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, TrainboostError
-from trainboost_fused_ops import cross_entropy, rms_norm
-from trainboost_kit.testing.models import padded_batch, random_examples, tiny_model, tiny_tokenizer
+from trainboost_fused_ops import cross_entropy, linear_log_probs, lora_linear, rms_norm
+from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
+from trainboost_kit.testing.parity import assert_parity
 
 ONE_STEP = {"max_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no"}
 
@@ -28,6 +30,29 @@ def test_narrow_labels_equal_stock_and_float_ones_are_refused():
 def test_forward_mode_is_refused_and_never_gives_zeros():
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: rms_norm(x, torch.ones(8)), (torch.randn(2, 8),), (torch.randn(2, 8),))
+
+
+def test_vmap_over_a_model_equals_stock():
+    stock, ours = (get_peft_model(tiny_model(num_hidden_layers=1), lora_config()) for _ in range(2))
+    (framework := fused()).augmentation(ours)
+    ids, found = torch.arange(2, 12).view(2, 1, 5), []
+    for model in (ours, stock):
+        torch.vmap(lambda each, model=model: model(each, use_cache=False).logits)(ids).square().mean().backward()
+        found.append({name: each.grad for name, each in model.named_parameters() if each.requires_grad})
+    assert_parity(*found)
+    patches = framework.report()["FusedOpsPlugin"].patches
+    assert all(patches[name].calls for name in ("rms_norm", "rope", "gated_mlp"))
+    assert patches["lora"].fallbacks == {"a torch.func transform is running": 7}
+
+
+def test_vmap_gives_batched_weights_their_gradients():
+    leaves = [torch.randn(2, *shape, requires_grad=True) for shape in ((3, 4), (4, 4), (2, 4), (4, 2), (5, 4))]
+
+    def loss(x, weight, lora_a, lora_b, head):
+        return linear_log_probs(lora_linear(x, weight, None, lora_a, lora_b), head, torch.arange(3)).log_probs.sum()
+
+    expected = torch.autograd.grad(sum(map(loss, *leaves)), leaves)
+    torch.testing.assert_close(torch.autograd.grad(torch.vmap(loss)(*leaves).sum(), leaves), expected)
 
 
 def test_fms_accelerations_misspelt_key_is_read():

@@ -51,8 +51,8 @@ def limit_logits(owner: int, size: int | None) -> None:
     _LOGIT_BYTES.update({} if size is None else {owner: size})
 
 
-def logit_bytes(usual: int = FUSED_HEAD_BYTES) -> int:
-    return min([usual, *_LOGIT_BYTES.values()])
+def logit_bytes() -> int:
+    return min([FUSED_HEAD_BYTES, *_LOGIT_BYTES.values()])
 
 
 def state_budget(model: Any, size: int | None) -> None:

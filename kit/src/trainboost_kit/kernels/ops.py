@@ -145,7 +145,7 @@ def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
 
 def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """`like.new_empty`, for a result that may be large."""
-    out = like.new_empty(shape, dtype=dtype)
+    out = like.new_empty(*shape, dtype=dtype)  # torch parses separate sizes faster than a tuple
     # glibc maps a block this large afresh every time, and faulting it in takes about as long as filling it.
     if out.is_cpu and type(out) is Tensor and out.nbytes >= 32 << 20:
         advise_huge_pages(out.data_ptr(), out.nbytes)

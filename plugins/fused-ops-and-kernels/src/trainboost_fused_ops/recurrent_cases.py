@@ -32,17 +32,19 @@ def _recur(step: Callable[[int, Tensor], tuple[Tensor, Tensor]], initial: Tensor
     return torch.stack(outs), torch.stack([states[token] for token in segments.kept.tolist()])
 
 
-def plain_scan(query: Tensor, key: Tensor, value: Tensor, *others: Tensor, is_delta: bool) -> tuple[Tensor, Tensor]:
+def plain_scan(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial: Tensor, is_delta: bool
+) -> tuple[Tensor, Tensor]:
     q, k = (widen(each).repeat_interleave(value.shape[1] // key.shape[1], 1).unbind() for each in (query, key))
-    v, decay, beta = widen(value).unbind(), others[0].exp().unbind(), others[1].unbind()
+    v, decay, betas = widen(value).unbind(), g.exp().unbind(), beta.unbind()
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
         state = decay[t][:, None, None] * state
         update = v[t] - (k[t][..., None] * state).sum(1) if is_delta else v[t]
-        state = state + k[t][..., None] * (beta[t][:, None] * update)[:, None]
+        state = state + k[t][..., None] * (betas[t][:, None] * update)[:, None]
         return (q[t][..., None] * state).sum(1).to(value.dtype), state
 
-    return _recur(step, others[2], len(value))
+    return _recur(step, initial, len(value))
 
 
 def scan_case(name: str, is_delta: bool, model_shape: tuple[int, ...], most_decay: float = 1.0) -> Case:

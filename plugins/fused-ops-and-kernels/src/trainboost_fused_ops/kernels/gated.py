@@ -57,7 +57,7 @@ def _backward_kernel(
 
 def forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     rows, width = gate.shape
-    out = gate.new_empty(gate.shape)
+    out = gate.new_empty(*gate.shape)
     inputs = gate, gate.stride(0), up, up.stride(0)
     _forward_kernel[rows, cdiv(width, _BLOCK)](out, *inputs, width, linear, cubic, BLOCK=_BLOCK)
     return out
@@ -65,7 +65,7 @@ def forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
 
 def backward(grad: Tensor, gate: Tensor, up: Tensor, linear: float, cubic: float) -> tuple[Tensor, Tensor]:
     rows, width = gate.shape
-    outputs = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    outputs = gate.new_empty(*gate.shape), gate.new_empty(*gate.shape)
     inputs = grad, grad.stride(0), gate, gate.stride(0), up, up.stride(0)
     _backward_kernel[rows, cdiv(width, _BLOCK)](*outputs, *inputs, width, linear, cubic, BLOCK=_BLOCK)
     return outputs

@@ -94,7 +94,7 @@ def _backward_kernel(
 
 def forward(bases: Pair, low_ranks: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
     (rows, width), tile = bases[0].shape, _FORWARD_TILES[low_ranks[0].itemsize]
-    hidden, grid = bases[0].new_empty((rows, width)), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
+    hidden, grid = bases[0].new_empty(rows, width), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
     options = rows, width, linear, cubic, *rank_options(low_ranks[0])
     _forward_kernel[grid](hidden, bases, low_ranks, lora_bs, *options, **tile)
     return hidden
@@ -112,7 +112,7 @@ def backward(
     cubic: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_low_rank.itemsize]
-    results = grad, grad.new_empty((rows, width)), grad.new_empty((rows, width))
+    results = grad, grad.new_empty(rows, width), grad.new_empty(rows, width)
     grid = (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
     options = rows, width, linear, cubic, *rank_options(grad_low_rank)
     _backward_kernel[grid](*results, grad_low_rank, mask, lora_a, bases, low_ranks, lora_bs, *options, **tile)

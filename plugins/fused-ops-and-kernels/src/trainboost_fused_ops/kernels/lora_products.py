@@ -204,7 +204,7 @@ def lora_a_forward(
     inputs: Tensors, masks: Any, factors: Tensors, scales: Any, is_b: bool, dtype: torch.dtype
 ) -> Tensors:
     rows, rank, tile = inputs[0].shape[0], factors[0].shape[is_b], _A_FORWARD_TILES[dtype.itemsize]
-    low_ranks = tuple([x.new_empty((rows, rank), dtype=dtype) for x in inputs])
+    low_ranks = tuple([x.new_empty(rows, rank, dtype=dtype) for x in inputs])
     options = rank_options(low_ranks[0])
     grid = cdiv(rows, tile["ROWS"]) * len(inputs), cdiv(rank, options[1])
     _a_forward_kernel[grid](low_ranks, inputs, masks, factors, scales, _widths(inputs), rows, is_b, *options, **tile)
@@ -230,7 +230,7 @@ def lora_weight_grad(inputs: Tensors, masks: Any, low_ranks: Tensors) -> Tensors
     spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(low_ranks[0])
     stack = (spans,) if spans > 1 else ()  # no atomics, so that runs repeat exactly
     shapes = [(*stack, width, rank) if i % 2 else (*stack, rank, width) for i, width in enumerate(widths)]
-    sums = tuple([low_ranks[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
+    sums = tuple([low_ranks[0].new_empty(*shape, dtype=torch.float32) for shape in shapes])
     grid = cdiv(max(widths), tile["WIDTH"]) * len(inputs), cdiv(rank, options[1]), spans
     _weight_grad_kernel[grid](sums, inputs, masks, low_ranks, widths, rows, _ROWS_PER_PARTIAL_SUM, *options, **tile)
     return tuple([each.sum(0) for each in sums]) if stack else sums

@@ -72,7 +72,7 @@ def _tiling(width: int) -> dict[str, int]:
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    out, tiling = x.new_empty(x.shape, dtype=dtype), _tiling(x.shape[1])
+    out, tiling = x.new_empty(*x.shape, dtype=dtype), _tiling(x.shape[1])
     grid = (cdiv(x.shape[0], tiling["ROWS"]),)
     _forward_kernel[grid](out, x, x.stride(0), weight, *x.shape, eps, offset, **tiling)
     return out
@@ -81,7 +81,7 @@ def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.d
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    grad_x, tiling = x.new_empty(x.shape), _tiling(x.shape[1])
+    grad_x, tiling = x.new_empty(*x.shape), _tiling(x.shape[1])
     programs, sums = cdiv(x.shape[0], tiling["ROWS"]), None
     if need_weight:
         programs = min(programs, _MOST_PARTIAL_SUMS)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.projections import Group, apply_group
+from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels.ops import product_dtype, require_floats
 
@@ -30,7 +31,7 @@ def lora_linear(
     dropout: float = 0.0,
 ) -> Tensor:
     """`add_lora(linear(x, weight, bias), ...)`. With a frozen base, both directions write one buffer, not two."""
-    if weight.requires_grad or (bias is not None and bias.requires_grad):
+    if weight.requires_grad or (bias is not None and bias.requires_grad) or is_in_functorch():  # vmap hides those
         return add_lora(torch.nn.functional.linear(x, weight, bias), x, lora_a, lora_b, scale, dropout=dropout)
     if weight.shape[0] != lora_b.shape[0]:
         raise ValueError(f"lora_b must have {weight.shape[0]} rows, like weight.")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainboost_fused_ops.ops.scores import checked_transform
+from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.recomputation import logit_bytes
-from trainboost_kit.host.memory import FUSED_HEAD_BYTES
 from trainboost_kit.kernels.ops import as_rows, matmul, widen
 
 
@@ -56,7 +56,8 @@ def wanted_in_forward(hidden: Tensor, head: Head, dtype: torch.dtype) -> Wanted:
     """Not the weight's in float16: without the loss scale, its sum over many rows could overflow."""
     is_tracked = torch.is_grad_enabled()
     trains = head.weight.requires_grad or (head.bias is not None and head.bias.requires_grad)
-    return Wanted(is_tracked and hidden.requires_grad, is_tracked and trains and dtype != torch.float16)
+    needs_hidden = hidden.requires_grad or is_in_functorch()  # vmap hides `requires_grad`
+    return Wanted(is_tracked and needs_hidden, is_tracked and trains and dtype != torch.float16)
 
 
 def new_gradients(hidden: Tensor, head: Head, dtype: torch.dtype, wanted: Wanted) -> HeadGradients:
@@ -83,7 +84,7 @@ def sweep(
     """
     weight, found, hidden = head.weight, new_gradients(hidden, head, head.weight.dtype, wanted), as_rows(hidden)
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(logit_bytes(FUSED_HEAD_BYTES), weight.nbytes if wanted.weight else 0)
+    budget = max(logit_bytes(), weight.nbytes if wanted.weight else 0)
     chunks = -(-len(rows) // max(1, budget // (len(weight) * bytes_per_logit)))
     for chunk in rows.chunk(chunks) if chunks else ():
         x = hidden.index_select(0, chunk).to(weight.dtype)

@@ -44,9 +44,6 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "lora": [LORA_A_FORWARD, LORA_B_FORWARD, LORA_INPUT_GRAD, LORA_WEIGHT_GRAD],
     "recurrent": [scan.FORWARD, scan.BACKWARD, convolution.FORWARD, convolution.BACKWARD],
     "gated_norm": [gated_norm.FORWARD, gated_norm.BACKWARD],
-    "lean_linear": [],
-    "frozen_linear": [],
-    "generation_head": [],
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
     "divergence": [DIVERGENCE],
@@ -104,7 +101,8 @@ class Patcher:
     def records(self) -> list[PatchRecord]:
         for name, record in self._records.items():
             libraries = sorted(filter(None, {*WINNERS.values()})) if name == "recurrent" else []
-            record.backend = ", ".join(filter(None, [last_backends(_KERNELS[name], since=self._start), *libraries]))
+            ours = last_backends(_KERNELS.get(name, []), since=self._start)
+            record.backend = ", ".join(filter(None, [ours, *libraries]))
         return [record for record in self._records.values() if record.active or record.name not in _REPORTED_IF_USED]
 
     def _record(self, name: str) -> PatchRecord:

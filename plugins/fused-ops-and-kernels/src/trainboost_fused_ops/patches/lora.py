@@ -17,6 +17,7 @@ from trainboost_fused_ops.ops.projections import Projection, can_group, project
 from trainboost_fused_ops.ops.version import version
 from trainboost_kit.compat.peft import force_adapter
 from trainboost_kit.compat.side_effects import with_side_effects
+from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.frozen import DenseWeight, WeightFormat
 from trainboost_kit.patching.patches import (
@@ -219,6 +220,8 @@ def _find_adapters(layer: Any) -> tuple[list[Adapter], str | None]:
     """The active adapters, or none and the reason why PEFT must run them."""
     if layer.merged:
         return [], "adapters are merged"
+    if is_in_functorch():  # it hides whether the base weight trains
+        return [], "a torch.func transform is running"
     if layer.disable_adapters:  # as in a reference pass
         return [], None
     children, found = layer._modules, []
