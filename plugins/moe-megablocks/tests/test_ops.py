@@ -124,6 +124,13 @@ def test_backward_keeps_nothing_of_the_weights_size_but_the_weights():
     ]
 
 
+@pytest.mark.slow_where(backend="triton")
+def test_saved_tensors_may_come_back_with_other_strides(backend):
+    """Offloading makes them contiguous. This case has transposed weights, and a rank whose B is laid out anew."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.contiguous(), lambda tensor: tensor):
+        assert_like_eager(GROUPED[3], GROUPED[3].inputs(MAKE, 9, 3, 2, 12, 10))
+
+
 def test_shapes_that_a_kernel_would_misread_are_refused():
     x, indices, *others = FULL.inputs(MAKE, 4, 3, 2, 8, 4)
     for spoiled in ((x[:, :7], indices), (x, indices[:3]), (x, indices[:, :1])):
