@@ -12,7 +12,7 @@ from trainboost_moe.ops.gate import SWIGLU
 from trainboost_moe.ops.passes import ExpertProjection
 from trainboost_peft.cases import random_codebook, stack_of
 
-pytestmark = pytest.mark.filterwarnings("error:The Triton kernel")
+pytestmark = pytest.mark.filterwarnings("error:.*first-use check")
 
 CLAMPED_LORA = CASES[3]  # with biases
 
