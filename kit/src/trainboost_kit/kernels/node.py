@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.kernels.library_op import Layouts, laid_out, layout_of
-from trainboost_kit.kernels.ops import device_type, without_autocast_on
+from trainboost_kit.kernels.ops import PLAIN_TENSORS, device_type, without_autocast_on
 from trainboost_kit.kernels.structures import call_for_each_sample, encode, flatten, match, read, unflatten
 
 _Optionals = tuple[Tensor | None, ...]
@@ -21,38 +21,50 @@ class Node:
 
     def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         self._name, self._forward, self._backward = name, forward, backward
-        self._parameters, names = tuple(signature(forward).parameters), list(signature(backward).parameters)
+        parameters, names = list(signature(forward).parameters), list(signature(backward).parameters)
         grads = [each for each in names if each.partition("_")[0] in ("grad", "grads")]
         needs = [each for each in names if each.startswith("needs_")]
-        kept = [each for each in names if each not in grads + needs]
-        if names != grads + kept + needs:
-            raise TypeError(f"The backward of {name} must take its parameters in the order {grads + kept + needs}.")
-        self.has_saved = "saved" in kept
+        kept = [each for each in names if each in parameters and each not in grads]
+        self._extras = [each for each in names if each not in grads + kept + needs]
+        if names != (order := grads + kept + self._extras + needs):
+            raise TypeError(f"The backward of {name} must take its parameters in the order {order}.")
+        self.has_saved = "saved" in self._extras
         self._differentiable = None if grads == ["grads"] else len(grads)
-        self._needs = [self._parameters.index(each.removeprefix("needs_")) for each in needs]
-        known = [*self._parameters, "output", "saved"]
-        self._keywords = [each for each in kept if each not in known]
-        self._picks = [(known + self._keywords).index(each) for each in kept]
+        self._needs = [parameters.index(each.removeprefix("needs_")) for each in needs]
+        # The arguments that backward names are the node's first inputs, so that they are flattened only once.
+        others = [each for each in parameters if each not in kept]
+        self._input_names = (*kept, *others)
+        self._kept, self._others = list(map(parameters.index, kept)), list(map(parameters.index, others))
 
         methods = {"forward": staticmethod(self._run_forward), "backward": staticmethod(self._run_backward)}
         function: Any = type(f"trainboost_{name}_", (torch.autograd.Function,), methods)
         # This skips the slow checks that `Function.apply` makes for torch.func.
-        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def __call__(self, args: tuple[Any, ...], named: dict[str, Any], library_op: Any, is_watched: bool) -> Any:
+        """Forward runs as `library_op`, if there is one, when a mode watches or any tensor is of a subclass."""
+        tensors: list[Tensor] = []
+        kept = flatten(tuple, map(args.__getitem__, self._kept), tensors)
+        to_save = tensors.copy()
+        inputs = kept + flatten(tuple, map(args.__getitem__, self._others), tensors)[1:]
+        if not is_watched and PLAIN_TENSORS.issuperset(map(type, tensors)):
+            library_op = None
+        return self._apply((library_op, args, named, inputs, kept, to_save), *tensors)
 
     def _run_forward(self, ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        library_op, args, named, ctx.inputs = call
+        library_op, args, named, ctx.inputs, ctx.template, to_save = call
         ctx.device_type, ctx.for_backward_op = device_type(args[0]), None
         if library_op is None:
             result = without_autocast_on(ctx.device_type, self._forward, args)
         else:
             result = library_op(args)
-            if self.backward_op is not None and (inputs := encode(args)[-1]):
+            if self.backward_op is not None and (inputs := encode(unflatten(ctx.inputs, iter(tensors)))[-1]):
                 ctx.for_backward_op = inputs, [layout_of(each) if each.requires_grad else None for each in tensors]
         output, saved = result if self.has_saved else (result, None)
 
-        values = [*args, output, saved, *map(named.__getitem__, self._keywords)]
-        to_save: list[Tensor] = []
-        ctx.template = flatten(tuple, map(values.__getitem__, self._picks), to_save)
+        if self._extras:
+            named["output"], named["saved"] = output, saved
+            ctx.template += flatten(tuple, map(named.__getitem__, self._extras), to_save)[1:]
         ctx.needs = tuple(map(_requires_grad, map(args.__getitem__, self._needs)))
         ctx.save_for_backward(*to_save)  # weights too, so that sharding and offloading see them
         ctx.set_materialize_grads(False)
@@ -76,13 +88,13 @@ class Node:
         if self.backward_op is not None and ctx.for_backward_op is not None:
             return None, *self.backward_op(first, args, *ctx.for_backward_op)
         found: list[Tensor | None] = [None]
-        match(ctx.inputs, without_autocast_on(ctx.device_type, self._backward, args), found, self._parameters)
+        match(ctx.inputs, without_autocast_on(ctx.device_type, self._backward, args), found, self._input_names)
         return tuple(found)
 
     def laid_out_gradients(self, grad: Tensor, args: tuple[Any, ...], inputs: str, layouts: Layouts) -> _Optionals:
         """Each gradient in the dtype and strides of its input, since the compiler was promised those."""
         found: list[Tensor | None] = []
-        match(read(inputs), self._backward(*args), found, self._parameters)
+        match(read(inputs), self._backward(*args), found, self._input_names)
         return tuple([layout and laid_out(each, layout, grad) for each, layout in zip(found, layouts, strict=True)])
 
 

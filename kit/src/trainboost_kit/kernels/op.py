@@ -57,14 +57,14 @@ class Op:
         )
 
     def register_backward(self, backward: Callable[..., Gradients]) -> None:
-        """`backward` gives the gradients. Under torch.compile it is one opaque op. Its parameters are, by name:
+        """`backward` gives the gradients. Under torch.compile it is one opaque op. Its parameters, in order:
 
-        - first `grad` or `grad_*` for each leading output that has a gradient, or `grads` for all of them. That of an
+        - `grad` or `grad_*` for each leading output that has a gradient, or `grads` for all of them. That of an
           unused output is None, and backward is skipped if all are;
-        - any of forward's arguments, and `output`. Only what it names is saved;
-        - `saved`: forward then returns `(output, saved)`, where `saved` is anything that an argument may be;
-        - any other name, which the op's caller passes by keyword, for backward alone;
-        - last `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor, or False if it is None.
+        - any of forward's arguments. Only what it names is saved;
+        - `output`; `saved`, for which forward returns `(output, saved)`, with anything that an argument may be; and any
+          other name, which the op's caller passes by keyword, for backward alone;
+        - `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor, or False if it is None.
         """
         node = self._node = Node(self.name, self._forward, backward)
         node.backward_op = backward_op = Op(node.laid_out_gradients, f"{self.name}_backward", self._tags)
@@ -86,13 +86,12 @@ class Op:
             return call_for_each_sample(self.name, self, args, named)
 
         node, first = self._node, args[0]
-        is_watched = count_dispatch_modes() or type(first) not in PLAIN_TENSORS or first.is_meta
+        is_watched = count_dispatch_modes() > 0 or type(first) not in PLAIN_TENSORS or first.is_meta
         if torch.is_grad_enabled():
-            tensors: list[Tensor] = []
-            inputs = flatten(tuple, args, tensors)
             if node is not None:
-                is_watched = is_watched or not PLAIN_TENSORS.issuperset(map(type, tensors))
-                return node.apply((self._library_op if is_watched else None, args, named, inputs), *tensors)
+                return node(args, named, self._library_op, is_watched)
+            tensors: list[Tensor] = []
+            flatten(tuple, args, tensors)
             if any(tensor.requires_grad for tensor in tensors):
                 raise _no_derivative(self.name)
         if is_watched and self._library_op is not None:

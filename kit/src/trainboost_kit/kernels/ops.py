@@ -114,11 +114,12 @@ def matmul(
     if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
         product = cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
         return product if out is None else out.copy_(product)
-    if out is None:
+    # Letting torch allocate takes less host time, but only an `out` keeps autocast away.
+    if out is None and (scale != 1 or not left.is_cuda or torch.is_autocast_enabled("cuda")):
         out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
     if bias is not None:
         return torch.addmm(cast(bias, dtype), left, cast(right, dtype), alpha=scale, out=out)
-    if scale != 1:  # scaling afterwards would round twice
+    if out is not None and scale != 1:  # scaling afterwards would round twice
         return out.addmm_(left, cast(right, dtype), beta=0, alpha=scale)
     return torch.mm(left, cast(right, dtype), out=out)
 

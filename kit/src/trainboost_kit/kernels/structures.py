@@ -28,11 +28,14 @@ def flatten(kind: type, values: Iterable[Any], tensors: list[Tensor]) -> Templat
     template: Template = [kind]
     for value in values:
         kind = type(value)
-        if kind in _CONSTANTS:
+        if kind in PLAIN_TENSORS:  # the common cases come first, with the quickest tests
+            tensors.append(value)
+            template.append(Tensor)
+        elif kind in _CONSTANTS:
             template.append(value)
-        elif kind not in PLAIN_TENSORS and isinstance(value, _SEQUENCES):  # the first test is the quicker
+        elif isinstance(value, _SEQUENCES):
             template.append(flatten(kind, value, tensors))
-        elif issubclass(kind, Tensor):
+        elif isinstance(value, Tensor):
             tensors.append(value)
             template.append(Tensor)
         elif hasattr(kind, "__dataclass_fields__"):

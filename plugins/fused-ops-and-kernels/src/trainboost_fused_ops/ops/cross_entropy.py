@@ -54,7 +54,7 @@ def _(logits: Tensor, labels: Tensor) -> tuple[Tensor, _Saved]:
 
 
 @_cross_entropy.register_backward
-def _(grad: Tensor, logits: Tensor, saved: _Saved, scale: float, softcap: float | None) -> Gradients:
+def _(grad: Tensor, logits: Tensor, scale: float, softcap: float | None, saved: _Saved) -> Gradients:
     rows = as_rows(logits)
     out = rows.new_empty(rows.shape)  # not in place, since the caller may still need its logits
     return {"logits": from_rows(SCORE_GRADIENT(out, rows, *saved, -grad.contiguous(), scale, softcap), logits)}

@@ -19,7 +19,7 @@ def _lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
 
 
 @_lean_linear.register_backward
-def _(grad: Tensor, packed_x: recompute.Packed | None, weight: Tensor, needs_x: bool, needs_bias: bool) -> Gradients:
+def _(grad: Tensor, weight: Tensor, packed_x: recompute.Packed | None, needs_x: bool, needs_bias: bool) -> Gradients:
     rows = as_rows(grad)
     return {
         "x": from_rows(matmul(rows, weight.to(grad.dtype)), grad) if needs_x else None,

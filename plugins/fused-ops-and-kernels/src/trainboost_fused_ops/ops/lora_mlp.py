@@ -126,7 +126,7 @@ def _(x: Tensor, group: Group, dtype: torch.dtype, adapter_dtype: torch.dtype) -
 
 @_lora_mlp.register_backward
 def _(
-    grad: Tensor, packed_x: recompute.Packed, group: Group, linear: float, cubic: float, saved: _Saved, needs_x: bool
+    grad: Tensor, group: Group, linear: float, cubic: float, packed_x: recompute.Packed, saved: _Saved, needs_x: bool
 ) -> Gradients:
     x, gate_up, dtype = recompute.unpack(packed_x), group.part(_GATE_UP), saved.low_ranks[0].dtype
     rows, grad = contiguous_rows(x), contiguous_rows(grad)

@@ -139,7 +139,7 @@ def new_rows(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 @_lora_projections.register_composite_backward
-def _(grads: tuple[Any, ...], packed_x: recompute.Packed, group: Group, saved: Tensors, needs_x: bool) -> Gradients:
+def _(grads: tuple[Any, ...], group: Group, packed_x: recompute.Packed, saved: Tensors, needs_x: bool) -> Gradients:
     """The adapter of an output that nothing read gets no gradient, as in stock. An opaque backward would give zeros."""
     x, used = recompute.unpack(packed_x), [index for index, grad in enumerate(grads) if grad is not None]
     if len(used) == len(grads):
