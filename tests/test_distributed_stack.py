@@ -195,7 +195,8 @@ def test_a_mistake_is_reported_once(train):
 )
 def test_a_ranks_own_error_is_told_though_the_others_had_to_be_killed(tmp_path, message, told):
     (tmp_path / "1").write_text(message)
-    assert told in launch._first_failure({0: SimpleNamespace(exitcode=-9), 1: SimpleNamespace(exitcode=2)}, tmp_path)
+    failures = {0: SimpleNamespace(exitcode=-9), 1: SimpleNamespace(exitcode=2)}
+    assert told in launch._first_failure(failures, tmp_path, "train")
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ LAYOUTS = ("DDP", "FSDP", *SPLITS)
 REFUSED = {
     **dict.fromkeys(combinations(WEIGHTS, 2), "Only one plugin can load"),
     **{(weights, split): "can't split quantised" for weights in WEIGHTS for split in SPLITS},
-    **{("budget", split): "in step" for split in SPLITS},
+    **{("budget", split): "in lockstep" for split in SPLITS},
     ("GGUF, AWQ", "streaming"): "rearranged as they load",
     **{("streaming", layout): "layer_streaming" for layout in LAYOUTS},
     ("DDP", "FSDP"): "'ddp' and 'fsdp'",
