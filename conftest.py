@@ -1,8 +1,10 @@
 import atexit
 import gc
 import os
+import sys
 from collections import Counter, defaultdict
 from functools import cache, partial
+from pathlib import Path
 
 import jinja2
 import pytest
@@ -10,6 +12,8 @@ import tqdm
 
 from trainboost_devtools import pretend_gpu
 from trainboost_devtools.pretend_gpu.inner_pytest import run_test
+
+sys.path += [str(cases.parent) for cases in sorted(Path(__file__).parent.glob("plugins/*/tests/op_cases"))]
 
 # Before any Hugging Face library is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

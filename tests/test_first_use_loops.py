@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 
+from trainboost_devtools.gpu_check.plan import cases_of
 from trainboost_kit.kernels import first_use
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, run_both_ways
@@ -75,7 +76,7 @@ def assert_loops_wrap(package, short_call, long_call):
 
 
 def run_case(package, name, dtype, shape, **settings):
-    case = next(each for each in import_module(f"{package}.cases").CASES if each.name == name)
+    case = next(each for each in cases_of(package).CASES if each.name == name)
     inputs = list(case.inputs(Maker(dtype), *shape))
     if settings:
         inputs[4] = inputs[4]._replace(**settings)

@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from op_cases.peft import random_blocks
 from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 from trainboost import AccelerationFramework, TrainboostError
@@ -19,7 +20,6 @@ from trainboost_devtools.methods import METHODS
 from trainboost_kit.models.files import read_config, read_tokenizer
 from trainboost_kit.testing.cases import Maker
 from trainboost_kit.testing.models import lora_config
-from trainboost_peft.cases import random_blocks
 from trainboost_peft.gguf.opening import open_file
 from trainboost_peft.gguf.vocabulary import SAMPLE, keys_of, tokenizer_of
 

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+from op_cases.moe import CASES
+from op_cases.peft import random_codebook, stack_of
 
 from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
-from trainboost_moe.cases import CASES
 from trainboost_moe.ops import dispatch
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import SWIGLU
 from trainboost_moe.ops.passes import ExpertProjection
-from trainboost_peft.cases import random_codebook, stack_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*first-use check")
 

@@ -3,9 +3,9 @@
 import gguf
 import pytest
 import torch
+from op_cases.peft import random_blocks, random_fp8, stack_of
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_peft.cases import random_blocks, random_fp8, stack_of
 from trainboost_peft.ops.blocks import BLOCK_TYPES
 from trainboost_peft.ops.linear import packed_embedding, packed_linear
 from trainboost_peft.patches.blocks import BlockLinear

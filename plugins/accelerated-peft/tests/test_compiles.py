@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from op_cases.peft import CASES, random_blocks, random_codebook, random_fp8, random_gptq, stack_of
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_peft.cases import CASES, random_blocks, random_codebook, random_fp8, random_gptq, stack_of
 
 pytest.importorskip("triton")
 from trainboost_devtools.compiling import compile_launches

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from op_cases.peft import CASES, random_codebook, random_fp8, random_gptq, stack_of
 
 from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.contracts.frozen import DenseWeight
@@ -9,7 +10,6 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.kernels.first_use import CheckFailed
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_kit.testing.ops import check_op
-from trainboost_peft.cases import CASES, random_codebook, random_fp8, random_gptq, stack_of
 from trainboost_peft.ops import bit_fields
 from trainboost_peft.ops.linear import packed_linear
 from trainboost_peft.ops.packed import DEQUANTIZE, MULTIPLY

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from op_cases.fused_ops import CASES, PATCHING
 
 from trainboost_fused_ops import kernels
-from trainboost_fused_ops.cases import CASES, PATCHING
 from trainboost_kit.testing.cases import Maker
 
 pytest.importorskip("triton")

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from op_cases.fused_ops import CASES
+from op_cases.recurrent import scan_case
 
 import trainboost_fused_ops as fused
-from trainboost_fused_ops.cases import CASES
 from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, lora_products, rms_norm, scan, scores
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.rope import ROTATE
-from trainboost_fused_ops.recurrent_cases import scan_case
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_kit.testing.ops import check_op
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from op_cases.moe import CASES
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_moe.cases import CASES
 
 triton = pytest.importorskip("triton")
 from trainboost_devtools.compiling import compile_launches  # noqa: E402

@@ -3,11 +3,11 @@ from functools import partial
 
 import pytest
 import torch
+from op_cases.moe import CASES
 
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_moe import native
-from trainboost_moe.cases import CASES
 from trainboost_moe.operands import Epilogue, Groups
 from trainboost_moe.ops import gate, products, routing
 from trainboost_moe.ops.experts import run_experts

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from op_cases.moe import CASES
 
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_kit.testing.models import lora_config, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, train_two_steps
-from trainboost_moe.cases import CASES
 from trainboost_moe.operands import Epilogue, Groups
 from trainboost_moe.ops import products, routing
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from op_cases.padding_free import CASES, attend_by_token
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_kit.testing.ops import check_op
-from trainboost_padding_free.cases import CASES, attend_by_token
 from trainboost_padding_free.ops import attention
 from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.settings import Settings

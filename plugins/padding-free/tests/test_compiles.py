@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from op_cases.padding_free import CASES
 
 from trainboost_kit.testing.cases import Maker
-from trainboost_padding_free.cases import CASES
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.settings import Settings
 

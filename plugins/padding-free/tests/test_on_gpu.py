@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from op_cases.padding_free import CASES, attend_by_token
 from torch.utils.checkpoint import checkpoint
 
 from trainboost.errors import TrainboostError
@@ -17,7 +18,6 @@ from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, check_case, run_both_ways
 from trainboost_kit.testing.models import enable_checkpointing, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
-from trainboost_padding_free.cases import CASES, attend_by_token
 from trainboost_padding_free.ops import choice, cudnn, flash
 from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.settings import Settings

@@ -5,13 +5,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from op_cases.padding_free import dense_attention
 from transformers import DynamicCache, LogitsProcessorList
 
 from trainboost_devtools.hooks import unnoticed
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, relative_error
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model
-from trainboost_padding_free.cases import dense_attention
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.settings import Settings

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from shutil import copytree, ignore_patterns
 
+from trainboost_devtools.gpu_check.plan import cases_of
 from trainboost_kit.host.files import atomic
 
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
@@ -31,7 +32,8 @@ sys.exit(main({packages!r}))
 
 def package_folders(packages: Sequence[str]) -> list[Path]:
     names = ("trainboost", "trainboost_kit", "trainboost_devtools", *packages)
-    return [Path(str(import_module(name).__file__)).parent for name in names]
+    modules = [*map(import_module, names), *map(cases_of, packages)]
+    return [Path(str(module.__file__)).parent for module in modules]
 
 
 def write_bundle(path: Path, packages: Sequence[str], python: str) -> int:
@@ -55,7 +57,7 @@ def write_bundle(path: Path, packages: Sequence[str], python: str) -> int:
             if library.stem.removeprefix("libbitsandbytes_") not in _BITSANDBYTES_BUILDS:
                 library.unlink()
         for folder in package_folders(packages):
-            copytree(folder, site / folder.name, ignore=ignore_patterns("__pycache__", "*.so"))
+            copytree(folder, site / folder.name, ignore=ignore_patterns("__pycache__", "*.so"), dirs_exist_ok=True)
         (root / "__main__.py").write_text(_RUNNER.format(packages=list(packages)))
         with atomic(path) as staged, tarfile.open(staged, "w:gz", compresslevel=6) as archive:
             archive.add(root, root.name)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from trainboost import AccelerationFramework
-from trainboost_devtools.gpu_check.plan import CheckSettings
+from trainboost_devtools.gpu_check.plan import CheckSettings, cases_of
 from trainboost_kit.kernels.backends import use_backend
 
 
@@ -58,7 +58,7 @@ def slow_paths(framework: AccelerationFramework, unused: Collection[str]) -> lis
 def forget_timings(settings: CheckSettings) -> None:
     """What a plugin chose by timing it while the GPU was shared, it chooses again."""
     for package in settings.packages:
-        getattr(import_module(f"{package}.cases"), "forget_timings", lambda: None)()
+        getattr(cases_of(package), "forget_timings", lambda: None)()
 
 
 def backends_used(framework: AccelerationFramework) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 ARMS = ("ours", "ours compiled", "stock", "stock compiled", "Liger", "Unsloth")
@@ -103,8 +104,13 @@ def _step_tasks() -> Iterator[Task]:
             yield Task([check], gib, takes_turn=True)
 
 
+def cases_of(package: str) -> ModuleType:
+    """A plugin's module of `op_cases`, a namespace package that is spread over the plugins' tests."""
+    return import_module(f"op_cases.{package.removeprefix('trainboost_')}")
+
+
 def _op_tasks(packages: Sequence[str]) -> Iterator[Task]:
-    cases = [(package, case.name) for package in packages for case in import_module(f"{package}.cases").CASES]
+    cases = [(package, case.name) for package in packages for case in cases_of(package).CASES]
     for group, verb in (("ops", "check"), ("timings", "time")):
         checks = [Check(group, f"{verb} {case[1]}", f"ops:{verb}_op", {"case": case}) for case in cases]
         for start in range(0, len(checks), _CASES_IN_A_PROCESS):

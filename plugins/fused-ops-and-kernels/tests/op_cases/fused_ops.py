@@ -6,12 +6,12 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from op_cases import recurrent
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
 import trainboost_fused_ops as fused
-from trainboost_fused_ops import recurrent_cases
 from trainboost_fused_ops.ops.divergence import linear_divergence
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
@@ -241,7 +241,7 @@ CASES = [
     _attention_block_case("qkv_block_dropout", dropout=0.5),
     _mlp_block_case("mlp_block", SILU, functional.silu, dropout=0),
     _mlp_block_case("mlp_block_dropout", GELU, partial(functional.gelu, approximate="tanh"), dropout=0.5),
-    *recurrent_cases.CASES,
+    *recurrent.CASES,
 ]
 
 
