@@ -6,6 +6,7 @@ import threading
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -283,3 +284,17 @@ def test_no_tensor_waits_for_the_garbage_collector(mode, has_backward):
         assert all(each() is None for each in storages)
     finally:
         gc.enable()
+
+
+@Op
+def _applied(x, function):
+    return function(x)
+
+
+_applied.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_an_object_with_no_name_is_a_graph_break():
+    module, x = torch.nn.Tanh(), torch.randn(3)
+    compiled = torch.compile(lambda x: _applied(x, partial(module.forward)), backend="eager")
+    torch.testing.assert_close(compiled(x), x.tanh())

@@ -92,6 +92,16 @@ def test_backward_overwrites_nothing(case, backend):
 
 
 @each_case
+@pytest.mark.slow_where(backend="triton")
+def test_saved_tensors_may_come_back_contiguous(case, backend):
+    """As they do from `save_on_cpu`. The inputs' columns come first, so that their strides change."""
+    inputs = [x.detach().mT.contiguous().mT.requires_grad_(x.requires_grad) if x.ndim > 1 else x for x in sample(case)]
+    expected = run_both_ways(case.op, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        torch.testing.assert_close(run_both_ways(case.op, inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+@each_case
 @pytest.mark.parametrize("layout", ["every other column", "padded rows", "columns first"])
 @pytest.mark.slow_where(backend="triton")
 def test_strided_inputs_and_zero_stride_gradients(case, layout, backend):

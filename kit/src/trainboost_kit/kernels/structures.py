@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pkgutil import resolve_name
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -114,7 +115,8 @@ def _take_numbers(part: Any, ints: list[Any], floats: list[Any]) -> Any:
     if type(part) in (float, torch.SymFloat):
         floats.append(part)
         return float
-    return part
+    # torch 2.11's compiler fails if `_write` gets an object that is no constant, so `...` stands for those.
+    return part if type(part) in _CONSTANTS or isinstance(part, (type, FunctionType, BuiltinFunctionType)) else ...
 
 
 def _put_numbers(part: Any, ints: Iterator[int], floats: Iterator[float]) -> Any:
