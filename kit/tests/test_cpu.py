@@ -8,7 +8,7 @@ import torch
 
 from trainboost import ConfigurationError
 from trainboost_kit.kernels import cpu
-from trainboost_kit.kernels.ops import matmul
+from trainboost_kit.kernels.tensors import matmul
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainboost_kit.host.tensor_memory import StorageCounter
-from trainboost_kit.kernels.ops import IMPLEMENTATIONS
+from trainboost_kit.kernels.tensors import IMPLEMENTATIONS
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -42,8 +42,8 @@ def test_a_generator_that_draws_otherwise_is_noticed(monkeypatch):
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
 def test_frozen_layers_follow_the_chosen_library(monkeypatch, library, targets):
     monkeypatch.setenv(cpu.LIBRARY_VARIABLE, library)
-    monkeypatch.setattr("trainboost_kit.kernels.ops._ONEDNN_LEAST_SIDE", 1)
-    monkeypatch.setattr("trainboost_kit.kernels.ops._ONEDNN_LEAST_WORK", 1)
+    monkeypatch.setattr("trainboost_kit.kernels.tensors._ONEDNN_LEAST_SIDE", 1)
+    monkeypatch.setattr("trainboost_kit.kernels.tensors._ONEDNN_LEAST_WORK", 1)
     stock, ours = (get_peft_model(tiny_model(), lora_config(target_modules=targets)) for _ in range(2))
     batch, patcher = {**padded_batch(random_examples(3)), "use_cache": False}, Patcher()
     patcher.apply(ours)

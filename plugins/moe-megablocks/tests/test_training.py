@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from trainboost import PLUGIN_REGISTRATIONS, AccelerationFramework, TrainboostError
-from trainboost_kit.kernels.ops import IMPLEMENTATIONS
+from trainboost_kit.kernels.tensors import IMPLEMENTATIONS
 from trainboost_kit.patching.parity import relative_errors
 from trainboost_kit.testing.models import ADAPTATIONS, MIXTURES, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.transformers import tie_by
-from trainboost_kit.kernels import ops
+from trainboost_kit.kernels.tensors import cast, matmul
 
 
 class WeightFormat:
@@ -39,11 +39,11 @@ class WeightFormat:
 
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x W^T + bias` for a matrix `x`, which is the layer's forward. It is written to `out`, if given."""
-        return ops.matmul(x, self.dequantize(x.dtype).t(), bias, out)
+        return matmul(x, self.dequantize(x.dtype).t(), bias, out)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """`x W` for a matrix `x`, which is the layer's backward. It is added to `add_to` in place, if given."""
-        return ops.matmul(x, self.dequantize(x.dtype), add_to, add_to)
+        return matmul(x, self.dequantize(x.dtype), add_to, add_to)
 
 
 class _DenseFields(NamedTuple):
@@ -56,7 +56,7 @@ class DenseWeight(_DenseFields, WeightFormat):
         return self.weight.shape[0], self.weight.shape[1]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return ops.cast(self.weight, dtype)
+        return cast(self.weight, dtype)
 
 
 class WeightStack(Protocol):

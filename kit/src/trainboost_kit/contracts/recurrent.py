@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainboost_kit.kernels.ops import upload
+from trainboost_kit.kernels.tensors import upload
 
 Indices = NDArray[np.int64]
 

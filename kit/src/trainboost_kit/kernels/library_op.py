@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.torch import without_dispatch_modes
-from trainboost_kit.kernels.ops import IMPLEMENTATIONS, device_type, without_autocast_on
 from trainboost_kit.kernels.structures import decode, encode, flatten, unflatten
+from trainboost_kit.kernels.tensors import IMPLEMENTATIONS, device_type, without_autocast_on
 
 Function = Callable[..., Any]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.kernels.library_op import Layouts, laid_out, layout_of
-from trainboost_kit.kernels.ops import PLAIN_TENSORS, device_type, without_autocast_on
 from trainboost_kit.kernels.structures import call_for_each_sample, encode, flatten, match, read, unflatten
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, device_type, without_autocast_on
 
 _Optionals = tuple[Tensor | None, ...]
 

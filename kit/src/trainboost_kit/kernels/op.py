@@ -26,8 +26,8 @@ from torch import Tensor
 from trainboost_kit.compat.torch import count_dispatch_modes, is_in_forward_mode, is_in_functorch
 from trainboost_kit.kernels.library_op import LibraryOp, fake_gradients
 from trainboost_kit.kernels.node import Node, no_second_derivative
-from trainboost_kit.kernels.ops import PLAIN_TENSORS, device_type, without_autocast_on
 from trainboost_kit.kernels.structures import call_for_each_sample, flatten
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, device_type, without_autocast_on
 
 Gradients = dict[str, Any]
 """By argument name. A structure's gradient is a sequence of its parts' gradients, or a dictionary by field name."""

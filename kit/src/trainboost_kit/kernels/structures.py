@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.vmap import is_in_vmap, loop_over_batch
-from trainboost_kit.kernels.ops import PLAIN_TENSORS
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS
 
 Template = list[Any]
 

@@ -19,7 +19,7 @@ from trainboost_fused_ops.ops.projections import Projection, project
 from trainboost_fused_ops.ops.sweep import Head
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.contracts.frozen import DenseWeight
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_kit.testing.cases import Case, Maker
 from trainboost_kit.testing.models import Patching
 

@@ -13,7 +13,7 @@ from trainboost_fused_ops.ops.convolution import causal_convolution
 from trainboost_fused_ops.ops.gated_norm import gated_norm
 from trainboost_fused_ops.ops.scan import scan
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_kit.testing.cases import Case, Maker
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.native import NativeLibrary
-from trainboost_kit.kernels.ops import matmul, unit_stride
+from trainboost_kit.kernels.tensors import matmul, unit_stride
 from trainboost_moe.operands import Epilogue, Groups
 
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost_kit.kernels.ops import upload
+from trainboost_kit.kernels.tensors import upload
 from trainboost_padding_free.spans import Indices, Spans
 
 _MIN_SHARED = 4  # a lone start-of-text token isn't worth summing gradients for

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
-from trainboost_kit.kernels.ops import cast
+from trainboost_kit.kernels.tensors import cast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_peft.ops.bit_fields import unpack
 from trainboost_peft.ops.packed import PackedWeight
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, cast, from_rows, product_dtype, require_floats
+from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, product_dtype, require_floats
 from trainboost_peft.ops.blocks import BlockWeight
 from trainboost_peft.ops.packed import PackedWeight
 

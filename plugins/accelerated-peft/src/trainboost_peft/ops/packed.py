@@ -8,7 +8,7 @@ from torch import Tensor
 from trainboost_kit.contracts.frozen import WeightFormat
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.kernels.ops import cast, matmul, new_matrix
+from trainboost_kit.kernels.tensors import cast, matmul, new_matrix
 from trainboost_peft import native
 
 FEW_ROWS = 16

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainboost_distributed.ranks import Group
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 
 
 def score_labels(logits: Tensor, columns: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:

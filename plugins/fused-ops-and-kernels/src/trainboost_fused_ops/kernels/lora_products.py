@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainboost_kit.kernels.launching import cdiv, jit
-from trainboost_kit.kernels.ops import dot_precision
+from trainboost_kit.kernels.tensors import dot_precision
 
 # By the item size of the products. Float32 products run outside the tensor cores, and need more registers.
 _A_FORWARD_TILES = {2: {"ROWS": 32, "WIDTH": 128, "num_stages": 4}, 4: {"ROWS": 32, "WIDTH": 64}}

@@ -15,7 +15,7 @@ from trainboost_fused_ops.operands import Recurrence
 from trainboost_kit.contracts.recurrent import CHUNK, PREVIOUS
 from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
-from trainboost_kit.kernels.ops import dot_precision
+from trainboost_kit.kernels.tensors import dot_precision
 
 _C, _PREVIOUS = tl.constexpr(CHUNK), tl.constexpr(PREVIOUS)
 _MOST_STATE_BYTES = 1 << 30  # backward holds two states for each chunk, and takes as many heads at once as fit

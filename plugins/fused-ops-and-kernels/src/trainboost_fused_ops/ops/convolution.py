@@ -15,7 +15,7 @@ from trainboost_fused_ops import native
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import unit_stride, widen
+from trainboost_kit.kernels.tensors import unit_stride, widen
 
 
 def causal_convolution(

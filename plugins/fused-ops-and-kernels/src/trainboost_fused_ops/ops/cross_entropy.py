@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainboost_fused_ops.ops.scores import SCORE, SCORE_GRADIENT, checked_labels, checked_transform
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats
+from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats
 
 
 def cross_entropy(

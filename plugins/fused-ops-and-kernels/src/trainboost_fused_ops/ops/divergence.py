@@ -23,7 +23,7 @@ from trainboost_fused_ops.ops import scores
 from trainboost_fused_ops.ops.sweep import Head, HeadGradients, Wanted, gradient_scale, sweep, wanted_in_forward
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import matmul, product_dtype, require_floats, widen
+from trainboost_kit.kernels.tensors import matmul, product_dtype, require_floats, widen
 
 
 @torch.compiler.disable

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_kit.kernels.backends import runs_native
-from trainboost_kit.kernels.ops import as_rows, is_traced
+from trainboost_kit.kernels.tensors import as_rows, is_traced
 
 
 def draw_mask(x: Tensor, dropout: float, dtype: torch.dtype, width: int | None = None) -> Tensor | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_kit.kernels.backends import runs_native
-from trainboost_kit.kernels.ops import PLAIN_TENSORS, is_traced, product_dtype
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, is_traced, product_dtype
 
 MOST_ROWS = 32
 

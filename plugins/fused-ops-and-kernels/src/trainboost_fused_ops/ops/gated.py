@@ -14,7 +14,7 @@ from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats, widen
+from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats, widen
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
 

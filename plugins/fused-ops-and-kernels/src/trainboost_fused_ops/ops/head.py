@@ -25,7 +25,7 @@ from trainboost_fused_ops.ops.sweep import (
     wanted_in_forward,
 )
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, matmul, product_dtype, require_floats
+from trainboost_kit.kernels.tensors import as_rows, from_rows, matmul, product_dtype, require_floats
 
 
 class LabelScores(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, matmul, product_dtype
+from trainboost_kit.kernels.tensors import as_rows, from_rows, matmul, product_dtype
 
 
 def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.projections import Group, apply_group
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.frozen import DenseWeight
-from trainboost_kit.kernels.ops import product_dtype, require_floats
+from trainboost_kit.kernels.tensors import product_dtype, require_floats
 
 
 def add_lora(

@@ -18,7 +18,7 @@ from trainboost_fused_ops.ops.lora_products import LORA_B_FORWARD, Tensors
 from trainboost_fused_ops.ops.projections import Addends, Group, Projection, contiguous_rows, make_group, new_rows
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, is_traced, product_dtype, widen, without_autocast
+from trainboost_kit.kernels.tensors import as_rows, from_rows, is_traced, product_dtype, widen, without_autocast
 
 _GATE_UP, _DOWN = slice(0, 2), slice(2, 3)
 

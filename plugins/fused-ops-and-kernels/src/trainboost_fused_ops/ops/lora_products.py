@@ -14,7 +14,7 @@ from trainboost_fused_ops import native
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
 from trainboost_kit.kernels.first_use import Rows
-from trainboost_kit.kernels.ops import matmul, widen
+from trainboost_kit.kernels.tensors import matmul, widen
 
 Tensors = tuple[Tensor, ...]
 Masks = tuple[Tensor | None, ...]

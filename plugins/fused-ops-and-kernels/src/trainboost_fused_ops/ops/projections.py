@@ -28,7 +28,7 @@ from trainboost_fused_ops.ops.lora_products import (
 )
 from trainboost_kit.contracts.frozen import WeightFormat
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, cast, from_rows, product_dtype
+from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, product_dtype
 
 Addends = tuple[Tensor | None, ...]
 

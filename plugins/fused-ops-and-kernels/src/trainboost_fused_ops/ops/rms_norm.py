@@ -17,7 +17,7 @@ from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import as_rows, from_rows, require_floats, widen
+from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats, widen
 
 
 def rms_norm(

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import require_floats, unit_stride, widen
+from trainboost_kit.kernels.tensors import require_floats, unit_stride, widen
 
 _Inputs = tuple[Tensor | None, ...]
 """None is the gradient of an output that nothing read."""

@@ -26,7 +26,7 @@ from trainboost_fused_ops.ops import recompute
 from trainboost_kit.contracts.recurrent import CHUNK, NOTHING, PREVIOUS, Segments
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import cast, widen
+from trainboost_kit.kernels.tensors import cast, widen
 
 _WIDEST_TRITON_KEY = 256
 

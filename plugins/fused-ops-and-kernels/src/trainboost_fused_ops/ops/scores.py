@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 
 
 def checked_labels(labels: Tensor, vocab: int, ignore_index: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainboost_fused_ops.ops.scores import checked_transform
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.recomputation import logit_bytes
-from trainboost_kit.kernels.ops import as_rows, matmul, widen
+from trainboost_kit.kernels.tensors import as_rows, matmul, widen
 
 
 class Head(NamedTuple):

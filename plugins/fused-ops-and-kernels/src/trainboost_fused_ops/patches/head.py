@@ -25,7 +25,7 @@ from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.patches import LeaveStock, has_hooks, has_own_forward, is_plain_tensor, running_patch

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainboost_fused_ops.ops import few_rows, recompute
 from trainboost_fused_ops.ops.linear import lean_linear
-from trainboost_kit.kernels.ops import product_dtype, suits_onednn
+from trainboost_kit.kernels.tensors import product_dtype, suits_onednn
 from trainboost_kit.patching.patches import Patch, is_plain_tensor
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops.gated_norm import gated_norm
 from trainboost_fused_ops.ops.rms_norm import rms_norm
-from trainboost_kit.kernels.ops import cast
+from trainboost_kit.kernels.tensors import cast
 from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 

@@ -24,7 +24,7 @@ from trainboost_fused_ops.ops.scan import scan
 from trainboost_fused_ops.patches.libraries import faster_of
 from trainboost_kit.compat.rebinding import globals_used_by, rebind_all
 from trainboost_kit.contracts.recurrent import KEYWORD, NOTHING, PREVIOUS, Segments, mark_as_taking_segments
-from trainboost_kit.kernels.ops import cast, widen
+from trainboost_kit.kernels.tensors import cast, widen
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 

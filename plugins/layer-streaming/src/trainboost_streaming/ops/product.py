@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.backends import Kernel, Native, runs_native
-from trainboost_kit.kernels.ops import new_matrix
+from trainboost_kit.kernels.tensors import new_matrix
 from trainboost_streaming import native
 from trainboost_streaming.ops.view import DiskView
 

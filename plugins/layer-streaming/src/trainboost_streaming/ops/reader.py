@@ -17,7 +17,7 @@ from torch import Tensor
 
 from trainboost import PatchRecord
 from trainboost.allocator import advise_huge_pages
-from trainboost_kit.kernels.ops import is_in_backward
+from trainboost_kit.kernels.tensors import is_in_backward
 from trainboost_streaming.ops.stored import StoredBytes
 
 BLOCK_BYTES = 16 << 20

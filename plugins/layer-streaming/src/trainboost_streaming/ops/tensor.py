@@ -22,7 +22,7 @@ from trainboost_kit.compat.torch import (
     unsafe_view,
 )
 from trainboost_kit.contracts.deferred import DeferredTensor, deferred_tensors
-from trainboost_kit.kernels.ops import IMPLEMENTATIONS
+from trainboost_kit.kernels.tensors import IMPLEMENTATIONS
 from trainboost_streaming.ops.product import can_tile, product
 from trainboost_streaming.ops.view import DiskView, joined
 

@@ -18,7 +18,7 @@ from trainboost_kit.compat.rebinding import global_used_by
 from trainboost_kit.compat.transformers import attention_name, set_attention_name
 from trainboost_kit.contracts.attention import register_wrapper
 from trainboost_kit.host.memory import SCORE_BYTES
-from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.probing import evaluating
 from trainboost_streaming.ops.mask import CompactMask, as_floats

@@ -16,7 +16,7 @@ from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import fused_head
 from trainboost_kit.contracts.recomputation import limit_logits, state_budget
 from trainboost_kit.host.memory import SLACK, free_memory
-from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.activations import Estimate, Needs, budget_error
 from trainboost_kit.models.footprint import Footprint, Step
 from trainboost_kit.models.optimizer_memory import measure_optimizer

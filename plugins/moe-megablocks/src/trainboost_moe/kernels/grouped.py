@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.launching import cdiv, jit, next_power_of_2
-from trainboost_kit.kernels.ops import dot_precision
+from trainboost_kit.kernels.tensors import dot_precision
 from trainboost_moe.kernels.gate import gate_terms
 from trainboost_moe.kernels.tiles import product_tile, weight_grad_tile
 from trainboost_moe.operands import Epilogue, Groups

@@ -16,7 +16,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainboost_kit.kernels.ops import dot_precision
+from trainboost_kit.kernels.tensors import dot_precision
 from trainboost_moe.kernels import grouped
 from trainboost_moe.operands import Epilogue, Groups
 

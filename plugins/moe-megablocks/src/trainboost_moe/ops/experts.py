@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import cast, product_dtype, require_floats, widen
+from trainboost_kit.kernels.tensors import cast, product_dtype, require_floats, widen
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import Gate
 from trainboost_moe.ops.passes import Activations, ExpertProjection, backward_pass, forward_pass

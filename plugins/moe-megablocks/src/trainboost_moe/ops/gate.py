@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_moe import native
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.ops import unit_stride
+from trainboost_kit.kernels.tensors import unit_stride
 from trainboost_moe.operands import Epilogue, Flow
 from trainboost_moe.ops.dispatch import Routing
 from trainboost_moe.ops.gate import BACKWARD, Gate, squared_relu, squared_relu_backward

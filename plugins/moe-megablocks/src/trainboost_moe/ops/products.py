@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainboost_kit.contracts.frozen import WeightStack
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
-from trainboost_kit.kernels.ops import matmul, widen
+from trainboost_kit.kernels.tensors import matmul, widen
 from trainboost_moe import native
 from trainboost_moe.operands import Epilogue, Groups
 from trainboost_moe.ops import looped

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainboost_kit.kernels.backends import Kernel, Triton
 from trainboost_kit.kernels.chooser import forced_backend
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_moe import native
 
 MOST_COMPARISONS = 1 << 25

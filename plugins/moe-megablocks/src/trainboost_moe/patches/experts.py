@@ -17,7 +17,7 @@ from trainboost_kit.compat.transformers import apply_gate, experts_name, is_expe
 from trainboost_kit.contracts.expert_lora import Factors, accept_factors, take_factors
 from trainboost_kit.contracts.experts import UNGATED_WEIGHTS, WEIGHTS, find_experts, is_packed, routing_of
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.kernels.ops import is_in_backward
+from trainboost_kit.kernels.tensors import is_in_backward
 from trainboost_kit.patching.patches import LeaveStock, apply_patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
 from trainboost_moe.ops.dispatch import REPORTED

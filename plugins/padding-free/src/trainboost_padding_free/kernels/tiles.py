@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainboost_kit.kernels.devices import Hardware, describe
 from trainboost_kit.kernels.launching import next_power_of_2
-from trainboost_kit.kernels.ops import dot_precision
+from trainboost_kit.kernels.tensors import dot_precision
 from trainboost_padding_free import spans
 from trainboost_padding_free.settings import Settings
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trainboost_kit.contracts.recomputation import is_remembering, remembered
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.ops import product_dtype, widen
+from trainboost_kit.kernels.tensors import product_dtype, widen
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_padding_free.ops import choice, own
 from trainboost_padding_free.ops.backend import AttentionBackend, LayerSpec

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.host.memory import SCORE_BYTES
-from trainboost_kit.kernels.ops import widen, without_autocast
+from trainboost_kit.kernels.tensors import widen, without_autocast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainboost_kit.kernels import chooser
 from trainboost_kit.kernels.first_use import assert_close
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_padding_free.ops import cudnn, own
 from trainboost_padding_free.ops.backend import AttentionBackend, LayerSpec
 from trainboost_padding_free.ops.cudnn import CUDNN

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.ops import widen, without_autocast
+from trainboost_kit.kernels.tensors import widen, without_autocast
 from trainboost_padding_free import native
 from trainboost_padding_free.settings import Settings
 

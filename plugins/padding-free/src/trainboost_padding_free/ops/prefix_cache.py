@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost_kit.kernels.ops import cast, product_dtype, upload
+from trainboost_kit.kernels.tensors import cast, product_dtype, upload
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS, Pair
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Indices

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainboost_kit.kernels.ops import widen
+from trainboost_kit.kernels.tensors import widen
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
 

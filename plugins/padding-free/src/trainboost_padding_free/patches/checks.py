@@ -14,7 +14,7 @@ from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
 from trainboost_kit.compat.transformers import is_stateful
 from trainboost_kit.contracts.recurrent import takes_segments
-from trainboost_kit.kernels.ops import product_dtype
+from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from trainboost_kit.contracts.head import wants_router_logits
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.backends import runs_native, runs_triton
-from trainboost_kit.kernels.ops import product_dtype, upload
+from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.native import LIBRARY

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.hooks import forward_slot
-from trainboost_kit.kernels.ops import upload
+from trainboost_kit.kernels.tensors import upload
 from trainboost_kit.outputs.readers import Call
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
