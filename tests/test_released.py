@@ -140,7 +140,6 @@ def test_a_stored_model_gives_the_logits_that_it_gave(name):
     [("run", ""), ("ranks", "--nproc 1 --accel fsdp.yaml --gradient_accumulation_steps 2")],
     ids=["one process", "two ranks"],
 )
-@pytest.mark.slow_where(name="two ranks")
 def test_a_stored_checkpoint_resumes_to_the_weights_of_its_run(command, name, flags):
     resume = f"{JOB} {flags} --resume_from_checkpoint {name}/checkpoint-2 --output resumed"
     assert "the model" in command(f"{resume} --load_in_4bit", status=2)  # so its job record is read

@@ -226,8 +226,6 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         os.environ[BACKEND_VARIABLE] = before
-        if not before:
-            del os.environ[BACKEND_VARIABLE]  # an unset variable is quicker to look up than an empty one
 
 
 @contextmanager
