@@ -9,6 +9,10 @@ GLOBAL_HOOKS = (
     modules._global_backward_pre_hooks,
     modules._global_backward_hooks,
 )
+UNCALLED_TABLES = frozenset(
+    name for name in vars(nn.Module()) if name.endswith(("_set", "_kwargs", "_always_called")) or "state_dict" in name
+)
+"""A module's tables that no call reads, or that change only with its tables of hooks."""
 ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter", "scaling"
 """The attributes of a PEFT layer that say which adapters it applies, and how strongly."""
 DEVICE_HOOK, HOOKED_FORWARD = "_hf_hook", "_old_forward"

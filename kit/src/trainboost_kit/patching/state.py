@@ -1,0 +1,130 @@
+"""One cheap check that modules are as they were, so that what was decided about them still holds.
+
+A state is a copy of each module's attributes, down through their dictionaries and lists, which `==` compares with the
+originals in C. So it covers children, hooks, forwards, modes, adapters' switches and any other setting. It holds no
+tensor: a parameter counts by its class, dtype, device, shape and `requires_grad`, and not by its identity or values.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from trainboost_kit.compat.hooks import GLOBAL_HOOKS, UNCALLED_TABLES
+from trainboost_kit.patching.watchers import all_modules
+
+T = TypeVar("T")
+
+_STATES = "_trainboost_states"
+_MOST_STATES = 4  # training and evaluation, each with adapters and without
+_CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # never called, so only their contents matter
+_WEIGHT_TABLES = ("_parameters", "_buffers")
+_CLASS, _FORWARD = attrgetter("__class__"), attrgetter("forward")
+_WEIGHT = attrgetter("__class__", "requires_grad", "dtype", "device", "shape")
+_SUBCLASS_WEIGHT = attrgetter("__class__", "requires_grad")  # its other attributes may be slow, or raise
+
+
+class _Like:
+    """Equals any tensor that `describe` can't tell from this one."""
+
+    __slots__ = ("_describe", "_description")
+
+    def __init__(self, tensor: Tensor, is_weight: bool) -> None:
+        is_plain = type(tensor) in (Tensor, nn.Parameter)
+        self._describe = (_WEIGHT if is_plain else _SUBCLASS_WEIGHT) if is_weight else _CLASS
+        self._description = self._describe(tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return self._describe(other) == self._description
+
+
+class ModuleState:
+    """Some modules and all that they contain, as they were when it was made."""
+
+    def __init__(self, roots: tuple[nn.Module, ...]) -> None:
+        self.roots, self.modules = roots, [each for root in roots for each in all_modules(root)]
+        self._called = [each for each in self.modules if type(each) not in _CONTAINERS]
+        self._types = list(map(type, self._called))
+        self._classes = list(set(self._types))
+        self._forwards = list(map(_FORWARD, self._classes))
+        self._empty: list[Any] = []
+        self._live: list[Any] = [GLOBAL_HOOKS, *map(vars, self._called)]
+        self._copies = list(map(self._copy, self._live))
+        for container in self.modules:
+            if type(container) in _CONTAINERS:
+                name = "_parameters" if type(container) is nn.ParameterDict else "_modules"
+                if (copy := self._copy(table := vars(container)[name], is_weight=True)) is not table:
+                    self._live.append(table)
+                    self._copies.append(copy)
+        self._weight_tables = [table for each in self.modules for name in _WEIGHT_TABLES if (table := vars(each)[name])]
+        self._derived: dict[Callable[..., Any], Any] = {}
+
+    def is_current(self) -> bool:
+        try:
+            return (
+                self._copies == self._live
+                and not any(self._empty)
+                and list(map(type, self._called)) == self._types
+                and list(map(_FORWARD, self._classes)) == self._forwards
+            )
+        except (AttributeError, RuntimeError, ValueError):  # a tensor or an array has swapped with something else
+            return False
+
+    def derive(self, function: Callable[..., T]) -> T:
+        """`function(*roots)`, computed once for this state. The result must hold no weight, which may be swapped."""
+        if function in self._derived:
+            return self._derived[function]
+        result = function(*self.roots)
+        if self.is_current():  # another thread may have changed the modules meanwhile
+            self._derived[function] = result
+        return result
+
+    def weights(self) -> list[Tensor]:
+        """The parameters and buffers that the modules hold right now."""
+        return [each for each in chain.from_iterable(map(dict.values, self._weight_tables)) if each is not None]
+
+    def _copy(self, value: Any, is_weight: bool = False) -> Any:
+        kind = type(value)
+        if kind not in (dict, OrderedDict, list, tuple, set):
+            return _Like(value, is_weight) if isinstance(value, Tensor) else value
+        if not value:  # most are, and `any` checks those faster than `==`
+            self._empty.append(value)
+            return value
+        if isinstance(value, dict):
+            copy = value.copy()
+            for key, each in value.copy().items():
+                if key not in UNCALLED_TABLES:
+                    copy[key] = self._copy(each, is_weight or key in _WEIGHT_TABLES)
+            return copy
+        return kind(map(self._copy, value))
+
+
+class RecentStates:
+    """Gives the same `ModuleState` whenever modules return to a recent one. A copy or a pickle starts with none."""
+
+    def __init__(self) -> None:
+        self._states: tuple[ModuleState, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecentStates, ()
+
+    def current(self, *roots: nn.Module) -> ModuleState:
+        states = self._states  # never changed in place, so threads need no lock
+        for state in states:
+            if state.roots == roots and state.is_current():
+                if state is not states[0]:
+                    self._states = (state, *[each for each in states if each is not state])
+                return state
+        state = ModuleState(roots)
+        # A state with other modules would keep their weights alive.
+        self._states = (state, *[each for each in states if each.modules == state.modules][: _MOST_STATES - 1])
+        return state
+
+
+def current_state(model: nn.Module) -> ModuleState:
+    """The state of a whole model. Everyone who asks gets the same object, and so shares what is derived from it."""
+    states = vars(model).get(_STATES) or vars(model).setdefault(_STATES, RecentStates())
+    return states.current(model)
