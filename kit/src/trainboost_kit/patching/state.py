@@ -7,8 +7,8 @@ tensor: a parameter counts by its class, dtype, device, shape and `requires_grad
 
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, starmap
+from operator import attrgetter, getitem
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -59,7 +59,8 @@ class ModuleState:
                 if (copy := self._copy(table := vars(container)[name], is_weight=True)) is not table:
                     self._live.append(table)
                     self._copies.append(copy)
-        self._weight_tables = [table for each in self.modules for name in _WEIGHT_TABLES if (table := vars(each)[name])]
+        tables = [(vars(each), name) for each in self.modules for name in _WEIGHT_TABLES]
+        self._weight_tables = [(members, name) for members, name in tables if members[name]]
         self._derived: dict[Callable[..., Any], Any] = {}
 
     def is_current(self) -> bool:
@@ -84,7 +85,8 @@ class ModuleState:
 
     def weights(self) -> list[Tensor]:
         """The parameters and buffers that the modules hold right now."""
-        return [each for each in chain.from_iterable(map(dict.values, self._weight_tables)) if each is not None]
+        tables = map(dict.values, starmap(getitem, self._weight_tables))
+        return [each for each in chain.from_iterable(tables) if each is not None]
 
     def _copy(self, value: Any, is_weight: bool = False) -> Any:
         kind = type(value)
