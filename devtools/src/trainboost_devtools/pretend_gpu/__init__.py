@@ -10,5 +10,17 @@ from trainboost_devtools.pretend_gpu.building import find_problem
 from trainboost_devtools.pretend_gpu.counts import Counts, Wait, counting
 from trainboost_devtools.pretend_gpu.forking import call
 from trainboost_devtools.pretend_gpu.installing import Machine, install, is_installed
+from trainboost_devtools.pretend_gpu.timing import host_time, kernel_time
 
-__all__ = ["Counts", "Machine", "Wait", "call", "counting", "find_problem", "install", "is_installed"]
+__all__ = [
+    "Counts",
+    "Machine",
+    "Wait",
+    "call",
+    "counting",
+    "find_problem",
+    "host_time",
+    "install",
+    "is_installed",
+    "kernel_time",
+]

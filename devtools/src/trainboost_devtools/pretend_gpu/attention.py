@@ -1,12 +1,11 @@
 """Stands in for torch's memory-efficient attention on packed documents, and for its cuDNN attention on rows."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainboost_devtools.pretend_gpu.flash import _scores
+from trainboost_devtools.pretend_gpu.flash import _documents, _scores
 from trainboost_devtools.pretend_gpu.installing import State
 from trainboost_devtools.pretend_gpu.ops import stand_in
 
@@ -39,19 +38,25 @@ def _efficient(
         raise RuntimeError("Memory-efficient attention needs as many key heads as query heads, and int32 starts.")
     window, length = options.get("window_size"), -(-most_queries // 32) * 32
     options = {"scale": options["scale"], "window_size_left": window and window - 1}
-    results = []
-    for index, ranges in enumerate(zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)):
-        queries, keys = (slice(*each) for each in ranges)
-        q, k, v = (x[0, part].transpose(0, 1) for x, part in zip(inputs, (queries, keys, keys), strict=True))
+    query, _, value = inputs
+    # A token outside every document stays unwritten.
+    if saved:
+        results = [torch.full_like(each[0], torch.nan) for each in inputs]
+    else:
+        out = query.new_full((*query.shape[1:3], value.shape[3]), torch.nan)
+        results = [out, torch.full((len(query_starts) - 1, query.shape[2], length), torch.inf)]
+    for index, (queries, keys) in enumerate(_documents(query_starts, key_starts)):
+        parts = queries, keys, keys
+        q, k, v = (x[0, part].transpose(0, 1) for x, part in zip(inputs, parts, strict=True))
         if saved:
             out, upstream = (x[0, queries].transpose(0, 1) for x in saved[::2])
             found = _both_ways(q, k, v, options, (out, saved[1][index, :, : q.shape[1]], upstream))
-            results.append([each.transpose(0, 1) for each in found])
+            for result, part, gradient in zip(results, parts, found, strict=True):
+                result[part] = gradient.transpose(0, 1)
         else:
             out, log_sums = _both_ways(q, k, v, options)
-            padded = torch.nn.functional.pad(log_sums, (0, length - q.shape[1]), value=torch.inf)
-            results.append([out.transpose(0, 1), padded[None]])
-    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+            results[0][queries], results[1][index, :, : q.shape[1]] = out.transpose(0, 1), log_sums
+    return results
 
 
 def _efficient_forward(*args: Any, **options: Any) -> tuple[Any, ...]:

@@ -52,5 +52,6 @@ def _compiler() -> str | None:
 
 def _library_path() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
+    sources = [_SOURCE, *sorted(_SOURCE.parent.glob("*.h"))]
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return cache / "trainboost" / f"pretend-gpu-{version('torch')}-{digest}.so"

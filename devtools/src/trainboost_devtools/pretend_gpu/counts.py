@@ -27,11 +27,13 @@ class Counts:
     """Launches by op, such as "aten::mm". Views and `empty` launch nothing."""
     triton: Counter[str] = field(default_factory=Counter)
     """Launches by kernel, as `module.function`."""
+    replays: int = 0
+    """Launches of whole CUDA graphs."""
     waits: list[Wait] = field(default_factory=list)
 
     @property
     def launches(self) -> int:
-        return self.aten.total() + self.triton.total()
+        return self.aten.total() + self.triton.total() + self.replays
 
 
 OPEN: list[Counts] = []

@@ -1,4 +1,4 @@
-// A pretend CUDA device: "cuda:N" tensors whose memory is the host's.
+// A simulated CUDA device: "cuda:N" tensors whose memory is the host's.
 // Each op runs its CPU kernel on a view of that memory, after the checks that a GPU would make.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -13,111 +13,17 @@
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <ATen/ops/where.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
-#include <atomic>
 #include <set>
 
-using at::Tensor;
-using namespace c10;
+#include "graphs.h"
+
 using std::optional;
-using torch::jit::Stack;
-
-constexpr int kMostDevices = 16;
-
-// Python reads and writes these through ctypes.
-extern "C" {
-int pretend_device_count = 1;
-int pretend_fresh_byte = 0;
-void (*pretend_watcher)(const char* op, int launches, int waits) = nullptr;
-std::atomic<int64_t> pretend_live_bytes[kMostDevices], pretend_peak_bytes[kMostDevices];
-}
 
 namespace {
 
-thread_local DeviceIndex current = 0;
-
-void note_wait(const char* what) {
-  if (pretend_watcher) pretend_watcher(what, 0, 1);
-}
-
-// Host memory that counts as a device's for as long as it is held.
-struct Block {
-  Storage memory;
-  DeviceIndex device;
-  int64_t size;
-};
-
-DataPtr on_device(const Storage& memory, Device device) {
-  auto* block = new Block{memory, device.index(), static_cast<int64_t>(memory.nbytes())};
-  int64_t live = pretend_live_bytes[block->device] += block->size;
-  if (live > pretend_peak_bytes[block->device]) pretend_peak_bytes[block->device] = live;
-  auto release = [](void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    pretend_live_bytes[block->device] -= block->size;
-  };
-  return {const_cast<void*>(memory.data()), block, release, device};
-}
-
-struct PretendAllocator : Allocator {
-  DataPtr allocate(size_t size) override {
-    Storage memory(Storage::use_byte_size_t(), size, GetCPUAllocator());
-    // A GPU's fresh memory is dirty. Large blocks stay untouched, so that they cost nothing.
-    if (size) memset(memory.mutable_data(), pretend_fresh_byte, std::min<size_t>(size, 1 << 20));
-    return on_device(memory, Device(kCUDA, current));
-  }
-  void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
-} allocator;
-
-// Host memory that only its deleter marks as pinned.
-struct PinnedAllocator : Allocator {
-  static void release(void* context) { delete static_cast<Storage*>(context); }
-  DataPtr allocate(size_t size) override {
-    auto* memory = new Storage(Storage::use_byte_size_t(), size, GetCPUAllocator());
-    return {memory->mutable_data(), memory, release, kCPU};
-  }
-  void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
-} pinned_allocator;
-
-bool is_pinned(const Tensor& tensor, optional<Device>) {
-  return tensor.storage().data_ptr().get_deleter() == &PinnedAllocator::release;
-}
-
-// There is one stream for each device, and all its work is always done.
-struct PretendGuard : impl::DeviceGuardImplInterface {
-  DeviceType type() const override { return kCUDA; }
-  DeviceIndex deviceCount() const noexcept override { return pretend_device_count; }
-  Device getDevice() const override { return Device(kCUDA, current); }
-  Device exchangeDevice(Device device) const override {
-    Device before = getDevice();
-    setDevice(device);
-    return before;
-  }
-  void setDevice(Device device) const override {
-    TORCH_CHECK(device.index() < pretend_device_count, "CUDA error: invalid device ordinal");
-    uncheckedSetDevice(device);
-  }
-  void uncheckedSetDevice(Device device) const noexcept override {
-    if (device.has_index()) current = device.index();
-  }
-  Stream getStream(Device device) const override {
-    return Stream(Stream::DEFAULT, device.has_index() ? device : getDevice());
-  }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
-  void record(void** event, const Stream&, const DeviceIndex, const EventFlag) const override { *event = &allocator; }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override { note_wait("Stream.synchronize"); }
-  void synchronizeEvent(void*) const override { note_wait("Event.synchronize"); }
-  void synchronizeDevice(const DeviceIndex) const override { note_wait("synchronize"); }
-};
 C10_REGISTER_GUARD_IMPL(CUDA, PretendGuard);
 
 struct PretendHooks : at::CUDAHooksInterface {
@@ -148,44 +54,6 @@ struct PretendTimer : c10d::Timer {
 using TimerRegisterer = c10d::RegistererTimerRegistry;
 TimerRegisterer timer(kCUDA, REGISTRY_PREFERRED, c10d::TimerRegistry(), TimerRegisterer::DefaultCreator<PretendTimer>);
 
-Tensor laid_out_like(const Tensor& model, Storage storage, DispatchKey key) {
-  auto result = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), model.dtype());
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
-  return result;
-}
-
-Tensor host_view(const Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
-  const Storage& held = tensor.storage();
-  auto release = [](void* context) { delete static_cast<Storage*>(context); };
-  DataPtr data(const_cast<void*>(held.data()), new Storage(held), release, kCPU);
-  Storage storage(Storage::use_byte_size_t(), held.nbytes(), std::move(data), GetCPUAllocator(), true);
-  return laid_out_like(tensor, std::move(storage), DispatchKey::CPU);
-}
-
-Storage device_storage(const Storage& memory, Device device) {
-  return Storage(Storage::use_byte_size_t(), memory.nbytes(), on_device(memory, device), &allocator, true);
-}
-
-Tensor device_view(const Tensor& tensor, Device device) {
-  if (!tensor.defined() || !tensor.is_cpu()) return tensor;
-  return laid_out_like(tensor, device_storage(tensor.storage(), device), DispatchKey::CUDA);
-}
-
-template <class Function>
-IValue map_tensors(const IValue& value, Function function) {
-  if (value.isTensor()) return value.toTensor().defined() ? IValue(function(value.toTensor())) : value;
-  if (value.isTuple()) {
-    std::vector<IValue> items;
-    for (const auto& item : value.toTupleRef().elements()) items.push_back(map_tensors(item, function));
-    return ivalue::Tuple::create(items);
-  }
-  if (!value.isList()) return value;
-  impl::GenericList items(value.toList().elementType());
-  for (IValue item : value.toList()) items.push_back(map_tensors(item, function));
-  return items;
-}
-
 Device device_of(const std::vector<IValue>& arguments) {
   optional<Device> found;
   for (const auto& argument : arguments) {
@@ -208,6 +76,19 @@ bool reads_back(const std::string& name, const std::vector<IValue>& arguments) {
   return always.count(name);
 }
 
+// Whether it copies between the device and pageable memory. `x[index] = 1.0` uploads the number.
+bool copies_pageable(const std::string& name, const Stack& given) {
+  if (name == "aten::_index_put_impl_") {
+    const auto indices = tensors_of(given[1]);
+    return given[2].toTensor().is_cpu() && (given[3].toBool() || indices.at(0).scalar_type() != kBool);
+  }
+  if (name != "aten::copy_" && name != "aten::_foreach_copy_") return false;
+  for (const IValue& side : {given[0], given[1]})
+    for (const Tensor& tensor : tensors_of(side))
+      if (tensor.is_cpu() && tensor.numel() && !is_pinned(tensor)) return true;
+  return false;
+}
+
 void run_on_host(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
@@ -218,11 +99,12 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
   const bool indexes = name == "aten::index" || name == "aten::_index_put_impl_";
   // Putting one number under a mask is a masked fill.
   const bool fills = name == "aten::_index_put_impl_" && given[2].toTensor().is_cpu() && !given[3].toBool();
+  const bool views = count && schema.arguments()[0].alias_info() && !is_written(schema.arguments()[0]) &&
+      given[0].isTensor() && schema.returns().size() == 1 && schema.returns()[0].alias_info();
   bool waits = reads_back(name, given);
   std::vector<std::pair<Tensor, Tensor>> written;
   for (size_t place = 0; place < count; ++place) {
-    const auto* alias = schema.arguments()[place].alias_info();
-    const bool writes = alias && alias->isWrite(), is_index = indexes && place == 1;
+    const bool writes = is_written(schema.arguments()[place]), is_index = indexes && place == 1;
     auto to_host = [&](const Tensor& tensor) {
       if (tensor.device() != device) {
         TORCH_CHECK(
@@ -238,9 +120,17 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
     };
     stack->push_back(given[place].isDevice() ? IValue(Device(kCPU)) : map_tensors(given[place], to_host));
   }
-  if (pretend_watcher) pretend_watcher(name.c_str(), name != "aten::resize_", waits);
-  {
-    impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset);
+  const bool launches = name != "aten::resize_", records = !views && is_captured(current_streams[device.index()]);
+  if (pretend_watcher) pretend_watcher(name.c_str(), launches, 0);
+  if (!records) timeline.run(device.index(), launches);
+  if (waits) wait_until(timeline.done_at(device.index()), name.c_str(), records);
+  if (records) {
+    if (copies_pageable(name, given)) refuse(name + " between the device and host memory that isn't pinned");
+    torch::jit::drop(*stack, count);
+    written.clear();
+    for (IValue& result : record_op(op, given, device)) stack->push_back(std::move(result));
+  } else {
+    impl::ExcludeDispatchKeyGuard below(kAboveKernels);
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
   }
   for (auto& [tensor, view] : written) {  // an op may resize its output
@@ -249,15 +139,16 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
     if (moved || tensor.sizes() != view.sizes() || tensor.strides() != view.strides())
       tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides(), view.storage_offset());
   }
+  auto to_device = [&](const Tensor& tensor) {
+    const bool is_view = views && tensor.storage().data() == given[0].toTensor().storage().data();
+    return is_view ? laid_out_like(tensor, given[0].toTensor().storage(), DispatchKey::CUDA) : device_view(tensor, device);
+  };
   auto result = stack->end() - schema.returns().size();
   for (const auto& returned : schema.returns()) {
-    const auto* alias = returned.alias_info();
     auto source = std::find_if(schema.arguments().begin(), schema.arguments().end(), [&](const Argument& argument) {
-      return alias && alias->isWrite() && argument.alias_info() && *argument.alias_info() == *alias;
+      return is_written(returned) && argument.alias_info() && *argument.alias_info() == *returned.alias_info();
     });
-    *result = source != schema.arguments().end()
-        ? given[source - schema.arguments().begin()]
-        : map_tensors(*result, [&](const Tensor& tensor) { return device_view(tensor, device); });
+    *result = source != schema.arguments().end() ? given[source - schema.arguments().begin()] : map_tensors(*result, to_device);
     ++result;
   }
 }
@@ -287,15 +178,6 @@ Tensor& set_storage(Tensor& tensor, Storage storage, int64_t offset, IntArrayRef
   return tensor;
 }
 
-void resize_storage(const Tensor& tensor, int64_t size) {
-  DeviceGuard guard(tensor.device());
-  auto* storage = tensor.storage().unsafeGetStorageImpl();
-  DataPtr data = allocator.allocate(size);
-  if (size && storage->nbytes()) memcpy(data.get(), storage->data(), std::min<size_t>(size, storage->nbytes()));
-  storage->set_data_ptr_noswap(std::move(data));
-  storage->set_nbytes(size);
-}
-
 // One launch, as on a GPU. Left to itself, torch would take the many ops of its "math" back end.
 Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const optional<Tensor>& given_mask,
               double dropout, bool is_causal, optional<double> scale, bool groups_heads) {
@@ -320,6 +202,27 @@ struct Quiet : WarningHandler {
 TORCH_LIBRARY(pretend, library) {
   library.def("host_view", host_view);
   library.def("resize_storage", resize_storage);
+  library.def("frozen", frozen);
+  library.def("zeroed", zeroed);
+  library.def("begin_capture", begin_capture);
+  library.def("end_capture", end_capture);
+  library.def("add_kernel", [] { return add_kernel(current); });
+  library.def("refuse", [](std::string what) { refuse(what); });
+  library.def("launch_graph", launch_graph);
+  library.def("run_nodes", run_nodes);
+}
+
+extern "C" void pretend_drop_graph(int64_t id) { drop_graph(id); }
+
+extern "C" int64_t pretend_current_stream(int device) { return current_streams[device]; }
+
+extern "C" int pretend_is_capturing() { return is_captured(current_streams[current]); }
+
+// For a kernel that Python stands in for. False if it is to be captured.
+extern "C" int pretend_runs_now() {
+  if (pretend_is_capturing()) return false;
+  timeline.run(current, 1);
+  return true;
 }
 
 extern "C" int pretend_exchange_device(int index) {
@@ -362,7 +265,7 @@ extern "C" void pretend_take_over() {
   aten->impl("set_.source_Storage_storage_offset", set_storage);
   aten->impl("record_stream", [](Tensor&, Stream) {});
 
-  open("aten", DispatchKey::CPU)->impl("is_pinned", is_pinned);
+  open("aten", DispatchKey::CPU)->impl("is_pinned", TORCH_FN(is_pinned));
   aten->impl("scaled_dot_product_attention", attend);
   open("aten", DispatchKey::AutogradCUDA)->impl("scaled_dot_product_attention", attend);
 }

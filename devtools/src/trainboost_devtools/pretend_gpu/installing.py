@@ -18,7 +18,7 @@ from trainboost_devtools.pretend_gpu.building import build_library, torch_folder
 
 _VARIABLE = "TRAINBOOST_PRETEND_GPU"
 _STAND_INS = {
-    "torch": ["runtime", "ops", "flash", "attention", "nccl"],
+    "torch": ["runtime", "streams", "graphs", "ops", "flash", "attention", "nccl"],
     "triton": ["triton_driver"],
     "kernels": ["hub"],
     "trainboost_kit.kernels.backends": ["triton_modes"],

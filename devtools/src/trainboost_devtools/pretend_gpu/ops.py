@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainboost_devtools.pretend_gpu.counts import note_launch
+from trainboost_devtools.pretend_gpu.graphs import record
+from trainboost_devtools.pretend_gpu.installing import State
 from trainboost_devtools.pretend_gpu.runtime import host_view
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
@@ -18,6 +20,15 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 def stand_in(op: str, function: Callable[..., Any]) -> None:
     """Make `function`, which takes and gives CPU tensors, the CUDA kernel of an ATen op. It counts as one launch."""
 
+    def compute(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    def replay(args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+        for output, result in zip(tree_leaves(outputs), tree_leaves(compute(args, kwargs)), strict=True):
+            if isinstance(output, Tensor):
+                output.copy_(result)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         device, *others = {each.device for each in tree_leaves((args, kwargs)) if _has_elements(each)} or {
             args[0].device
@@ -25,9 +36,17 @@ def stand_in(op: str, function: Callable[..., Any]) -> None:
         if others:
             raise RuntimeError(f"Expected all tensors to be on the same device, but found {device} and {others[0]}")
         note_launch(f"aten::{op.partition('.')[0]}")
-        with torch.autocast("cpu", enabled=False), torch.no_grad():
-            result = function(*tree_map(host_view, args), **tree_map(host_view, kwargs))
-        return kwargs["out"] if "out" in kwargs else tree_map_only(Tensor, lambda each: _upload(each, device), result)
+        if State.library.pretend_runs_now():
+            result = compute(*tree_map(host_view, (args, kwargs)))
+            return kwargs["out"] if "out" in kwargs else tree_map_only(Tensor, partial(_upload, device=device), result)
+        shapes = compute(*tree_map_only(Tensor, torch.ops.pretend.zeroed, (args, kwargs)))
+        outputs = (
+            kwargs["out"]
+            if "out" in kwargs
+            else tree_map_only(Tensor, partial(torch.empty_like, device=device), shapes)
+        )
+        record(f"aten::{op}", replay, args, kwargs, outputs)
+        return outputs
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is replaced

@@ -1,16 +1,15 @@
-"""Stands in for `torch.cuda`: devices, streams, events, random state and memory figures."""
+"""Stands in for `torch.cuda`: devices, random state and memory figures."""
 
 import ctypes
-import time
-from contextlib import nullcontext
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from trainboost_devtools.pretend_gpu.counts import note_wait
+from trainboost_devtools.pretend_gpu.graphs import refuse_in_capture
 from trainboost_devtools.pretend_gpu.installing import State
+from trainboost_devtools.pretend_gpu.streams import device_index
 
 _MEMORY = 80 << 30
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
@@ -28,10 +27,6 @@ def current_device() -> int:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _index(device: Any) -> int:
-    return torch.cuda._utils._get_device_index(device, optional=True)
 
 
 def _exchange_device(index: int) -> int:
@@ -57,81 +52,52 @@ def _properties(device: Any = None) -> SimpleNamespace:
 
 def _bytes(kind: str, device: Any) -> ctypes.c_int64:
     first = ctypes.c_int64.in_dll(State.library, f"pretend_{kind}_bytes")
-    return ctypes.c_int64.from_address(ctypes.addressof(first) + 8 * _index(device))
+    return ctypes.c_int64.from_address(ctypes.addressof(first) + 8 * device_index(device))
 
 
 def _reset_peak(device: Any = None) -> None:
     _bytes("peak", device).value = _bytes("live", device).value
+    _bytes("peak_reserved", device).value = _bytes("reserved", device).value
 
 
-class Event(torch.Event):
-    _time = 0.0
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, torch.device("cuda", current_device()))
-
-    def record(self, stream: Any = None) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end: Any) -> float:
-        return 1000 * (end._time - self._time)
-
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        note_wait("Event.synchronize")
-
-    wait = _nothing
+def _get_rng_state(device: Any = None) -> torch.Tensor:
+    """The devices draw from the CPU's random stream."""
+    refuse_in_capture("get_rng_state")
+    return torch.get_rng_state()
 
 
-class Stream(torch.Stream):
-    cuda_stream = 0
-
-    def __new__(cls, device: Any = None, *args: Any, **kwargs: Any) -> "Stream":
-        return super().__new__(cls, torch.device("cuda", _index(device)))
-
-    def record_event(self, event: Any = None) -> Any:
-        return event or Event()
-
-    wait_event = wait_stream = _nothing
+def _set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    refuse_in_capture("set_rng_state")
+    torch.set_rng_state(state)
 
 
 _MEMORY_FUNCTIONS = {
     "memory_allocated": lambda device=None: _bytes("live", device).value,
-    "memory_reserved": lambda device=None: _bytes("live", device).value,
+    "memory_reserved": lambda device=None: _bytes("reserved", device).value,
     "max_memory_allocated": lambda device=None: _bytes("peak", device).value,
-    "max_memory_reserved": lambda device=None: _bytes("peak", device).value,
+    "max_memory_reserved": lambda device=None: _bytes("peak_reserved", device).value,
     "reset_peak_memory_stats": _reset_peak,
     "empty_cache": _nothing,
 }
 _FUNCTIONS = {
     **_MEMORY_FUNCTIONS,
-    **dict.fromkeys(["_lazy_init", "init", "set_stream", "manual_seed", "manual_seed_all"], _nothing),
+    **dict.fromkeys(["_lazy_init", "init", "manual_seed", "manual_seed_all"], _nothing),
     "is_available": lambda: True,
     "is_initialized": lambda: True,
-    "is_current_stream_capturing": lambda: False,
     "is_bf16_supported": lambda including_emulation=True: including_emulation or State.machine.capability >= 80,
     "device_count": lambda: State.machine.gpus,
     "current_device": current_device,
-    "set_device": lambda device: _exchange_device(_index(device)),
+    "set_device": lambda device: _exchange_device(device_index(device)),
     "_exchange_device": _exchange_device,
     "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo refuses one function under two names
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties().name,
     "get_device_capability": lambda device=None: divmod(State.machine.capability, 10),
-    "mem_get_info": lambda device=None: (_MEMORY - _bytes("live", device).value, _MEMORY),
-    "synchronize": lambda device=None: note_wait("synchronize"),
-    # The devices draw from the CPU's random stream.
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    "mem_get_info": lambda device=None: (_MEMORY - _bytes("reserved", device).value, _MEMORY),
+    "get_rng_state": _get_rng_state,
+    "set_rng_state": _set_rng_state,
     "get_rng_state_all": lambda: [torch.get_rng_state()] * State.machine.gpus,
     "set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
-    "Stream": Stream,
-    "Event": Event,
-    "current_stream": lambda device=None: Stream(device),
-    "default_stream": lambda device=None: Stream(device),
-    "stream": lambda stream: nullcontext(),
 }
 
 

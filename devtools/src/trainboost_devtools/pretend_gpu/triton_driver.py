@@ -39,10 +39,19 @@ class Binary:
             each.triton[self.name] += 1
         if x >= 2**31 or max(y, z) > 65535:
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
-        if State.machine.triton != "stub":
-            self._interpret((x, y, z), rest[6:])  # after the stream, the function, two metadata and two hooks
+        if rest[0] != State.library.pretend_current_stream(self.device):
+            raise RuntimeError("The simulated GPU launches Triton's kernels only on the current stream.")
+        args = rest[6:]  # after the stream, the function, two metadata and two hooks
+        is_stub = State.machine.triton == "stub"
+        if not State.library.pretend_runs_now():
+            from trainboost_devtools.pretend_gpu.graphs import record
 
-    def _interpret(self, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+            self._reach(args)
+            record(self.name, None if is_stub else partial(self._interpret, (x, y, z)), *args)
+        elif not is_stub:
+            self._interpret((x, y, z), *self._reach(args))
+
+    def _reach(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         from torch import Tensor
         from torch.utils._pytree import tree_map_only
 
@@ -53,8 +62,11 @@ class Binary:
                 raise ValueError(f"Pointer argument on {tensor.device} cannot be accessed from cuda:{current_device()}")
             return host_view(tensor)
 
+        return tree_map_only(Tensor, reach, args)
+
+    def _interpret(self, grid: tuple[int, ...], *args: Any) -> None:
         with _INTERPRETING:
-            _interpreter()(self.kernel, *tree_map_only(Tensor, reach, args), grid=grid, warmup=False)
+            _interpreter()(self.kernel, *args, grid=grid, warmup=False)
 
 
 @cache
@@ -79,7 +91,7 @@ def _compile(kernel: Any, key: Any, signature: Any, device: int, *rest: Any) -> 
 def install() -> None:
     driver = SimpleNamespace(
         get_current_device=lambda: State.library.pretend_exchange_device(-1),
-        get_current_stream=lambda device: 0,
+        get_current_stream=lambda device: State.library.pretend_current_stream(device),
         get_current_target=lambda: GPUTarget("cuda", State.machine.capability, 32),
     )
     triton.runtime.driver.set_active(driver)
