@@ -31,9 +31,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory", "bad_alloc")
-    is_from_torch = isinstance(error, RuntimeError | OSError) and any(each in str(error).lower() for each in words)
-    return is_from_torch or isinstance(error, MemoryError)
+    """A budget's refusal is left out, since it has a message of its own."""
+    from trainboost_kit.host import memory  # only after a failure, so that commands start quickly
+
+    return memory.is_out_of_memory(error) and not isinstance(error, memory.OverBudgetError)
 
 
 @contextmanager

@@ -54,6 +54,10 @@ class MemoryEffect(StrEnum):
     """Each rank holds an equal share of the weights, gradients and optimizer state."""
     WEIGHTS_ON_DISK = "weights_on_disk"
     """The weights are read from disk as they are needed, and every layer is recomputed in backward."""
+    MERGED_PASSES = "merged_passes"
+    """A step's microbatches run together, in passes as large as `models.pass_size` allows."""
+    GRAPH_POOL = "graph_pool"
+    """On a GPU, captured graphs hold the activations of the largest pass in a pool of their own."""
 
 
 def is_provided(capability: str, plugins: Iterable[AccelerationPlugin]) -> bool:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from trainboost.errors import ConfigurationError
 from trainboost_kit.contracts.capabilities import MemoryEffect
-from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, format_size, trainer_head_bytes
+from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, OverBudgetError, format_size, trainer_head_bytes
 from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.models.footprint import FLOAT, Footprint, Step
@@ -47,6 +46,9 @@ class Estimate:
         self.saved = sum(self._saved(layer, tokens) for layer in footprint.layers)
         self.everything = self.saved + max(self.whole.head, self.whole.scratch) + self.whole.gradients
         """The peak if nothing is recomputed."""
+        has_graphs = MemoryEffect.GRAPH_POOL in step.effects and not (step.is_on_cpu or step.checkpointing)
+        self.graph_pool = has_graphs * (self.saved + self.whole.scratch) * 9 // 8
+        """What captured graphs hold beside that, with a bucket's padding. Eager passes can't use their memory."""
         # On a GPU, a layer's input is still being copied while the next layer runs, and so may attention's output be.
         self.input_in_flight = 0 if step.is_on_cpu else self.layer_input
         self.attention_in_flight = 0 if step.is_on_cpu else tokens * footprint.queries * step.product_size
@@ -184,8 +186,8 @@ class Estimate:
         return tokens * (each + 4 * FLOAT * footprint.queries) + 6 * scores
 
 
-def budget_error(budget: int, tokens: int, least: int) -> ConfigurationError:
-    return ConfigurationError(
+def budget_error(budget: int, tokens: int, least: int) -> OverBudgetError:
+    return OverBudgetError(
         f"An activation budget of {format_size(budget)} is too small for a batch of {tokens:,} tokens. The least that "
         f"works is {format_size(least)}: raise the budget to that, or use fewer or shorter rows."
     )

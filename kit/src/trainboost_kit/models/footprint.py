@@ -26,6 +26,9 @@ FLOAT = 4  # bytes: norms, adapters and losses compute in float32, whatever the 
 Head = Literal["logits", "loss", "fused", "trainer"]
 """Plain logits; logits and the model's loss; a `FusedHead`'s scores; or those of TRL's chunked head."""
 
+_LEAN_EFFECTS = MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION, MemoryEffect.LEAN_EXPERTS
+_DEFAULT_EFFECTS = frozenset({*_LEAN_EFFECTS, MemoryEffect.CHUNKED_HEAD, MemoryEffect.MERGED_PASSES})
+
 
 @dataclass(frozen=True)
 class Step:
@@ -39,7 +42,7 @@ class Step:
     """Bytes of one value in a matrix product."""
     optimizer: OptimizerMemory = field(default_factory=OptimizerMemory)
     accumulates: bool = False
-    effects: frozenset[str] = frozenset(MemoryEffect) - {MemoryEffect.SHARDED_STATE, MemoryEffect.WEIGHTS_ON_DISK}
+    effects: frozenset[str] = _DEFAULT_EFFECTS
     """The plugins' `memory_effects`. By default, those of the plugins that are on by default."""
     needs_logits: bool = False
     checkpointing: bool = False

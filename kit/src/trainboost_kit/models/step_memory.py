@@ -1,5 +1,7 @@
 """The bytes that tensors hold in a training step: its activations, with the weights, gradients and optimizer."""
 
+from dataclasses import replace
+
 from trainboost_kit.host.memory import MIB
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.call_bound import CallBound, CallShape
@@ -9,8 +11,8 @@ _STREAMING_BUFFERS = 320 * MIB  # with the tokenizer and the data, which a budge
 
 
 class StepMemory:
-    def __init__(self, footprint: Footprint, step: Step) -> None:
-        self.footprint, self.step, self.activations = footprint, step, Estimate(footprint, step)
+    def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None) -> None:
+        self.footprint, self.step, self.activations = footprint, step, Estimate(footprint, step, tokens)
 
     def peak(self, activations: int | None = None) -> int:
         """The step's likely peak, or an upper bound if it is streamed. A budget's peak goes in `activations`."""
@@ -32,6 +34,7 @@ class StepMemory:
             if step.offloads and not step.is_on_cpu:  # the layer at work, and one that is being copied
                 kept = min(kept, 2 * (estimate.layer_input if step.checkpointing else needs.saved))
             frozen = step.has_frozen_pass * (3 * estimate.layer_input + max(estimate.frozen_pass(), step.other_pass))
+            held += estimate.graph_pool
             last_layer = step.checkpointing * estimate.recomputed + needs.scratch + footprint.head_gradient
             passes = [
                 earlier + tower_saved + kept + max(frozen, needs.head, last_layer),
@@ -40,6 +43,13 @@ class StepMemory:
                 gradients + tower_saved + tower_scratch,
             ]
         return self.weights() + held + max(generating, updating, *passes)
+
+    def at_rest(self) -> int:
+        """The part of the peak that is held before the first step."""
+        footprint, step = self.footprint, self.step
+        adapters = 0 if footprint.peft_config is None else footprint.trained * FLOAT
+        weights = _STREAMING_BUFFERS if step.is_streamed else StepMemory(footprint, replace(step, shards=1)).weights()
+        return (weights + adapters) // step.shards + step.other_models
 
     def weights(self) -> int:
         footprint, step = self.footprint, self.step

@@ -21,6 +21,7 @@ from trainboost_distributed.patches.tensor import TensorParallel, Vocabulary
 from trainboost_distributed.ranks import Groups
 from trainboost_distributed.shard_specs import ShardSpecs
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.placement import Placement, state_placement
 from trainboost_kit.models.structure import repeated_layers
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
 
@@ -42,6 +43,9 @@ def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> S
         clip_globally(trainer, specs, ddp)
         redirect_to_root(trainer)
         trust_stock_loss(trainer)
+        # Ranks that share a model run each other's batches, and at worst one rank's experts get the group's tokens.
+        shards, sharers = groups.data.size() if layout.fsdp else 1, groups.model.size()
+        state_placement(model, Placement(shards, sharers * layout.ep_degree, makes_logits=sharers > 1))
     specs.find_owners()
 
     # This adds autocast, and marks the model so that the trainer doesn't wrap it in a DDP of its own.

@@ -9,9 +9,8 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from trainboost import ConfigurationError
 from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
-from trainboost_kit.host.memory import MIB, format_size, free_memory
+from trainboost_kit.host.memory import MIB, OverBudgetError, format_size, free_memory
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 
@@ -72,6 +71,14 @@ class Budget:
         """Forget earlier calls. Until then, room is kept for the largest, since its backward may not have run yet."""
         self._largest_call = self._largest_need = 0
 
+    def room(self) -> int:
+        """The most that a call may allocate, once the optional weights have made way."""
+        trim_heap()
+        resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
+        required = sum(each.size for each in self._required)
+        allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
+        return self.limit - max(0, self._meter.used() - resident) - required - allowance
+
     def plan(self, size: int, description: str, transient: int = 0) -> None:
         """Make room for a call that holds up to `size` bytes, or refuse it.
 
@@ -79,14 +86,10 @@ class Budget:
         """
         if size <= self._largest_call:
             return
-        trim_heap()
-        resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
-        required = sum(each.size for each in self._required)
-        allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
-        need = max(0, self._meter.used() - resident) + required + size + allowance
+        need = self.limit - self.room() + size
         if need > self.limit and size > self._largest_accepted:
-            cure = "lower resident_layers, " if required else ""
-            raise ConfigurationError(
+            cure = "lower resident_layers, " if self._required else ""
+            raise OverBudgetError(
                 f"A memory_budget of {format_size(self.limit)} is too small for {description}. The least that would "
                 f"do is {format_size(need + _JITTER)}. Raise it, {cure}or use fewer or shorter rows."
             )
@@ -114,7 +117,7 @@ class Budget:
                 stored.resident = None
                 self._largest_need += stored.size
         if (need := self._meter.used() + size) > self.limit:
-            raise ConfigurationError(
+            raise OverBudgetError(
                 f"The process needs {format_size(need)} or more, which is over its memory_budget of "
                 f"{format_size(self.limit)}. Raise the budget, or use fewer or shorter rows."
             )

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.placement import Placement, state_placement
 from trainboost_kit.contracts.recomputation import stated_budget
 from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
@@ -69,6 +70,7 @@ class StreamedModel:
             model.generate = partial(self._generate, model.generate)
         model.save_pretrained = self._save_pretrained
         vars(model)[_STREAM] = self
+        state_placement(model, Placement(room=self._budget.room))
 
     def expect_training(self, args: TrainingArguments, optimizer: Any, rows: int, length: int) -> None:
         """Plan for the largest batch, so that a job that won't fit is refused at its first step."""
