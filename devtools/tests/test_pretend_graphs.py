@@ -55,7 +55,8 @@ def test_a_capture_computes_nothing_and_freezes_addresses_and_scalars():
         y = x * scale + pinned.to("cuda", non_blocking=True)
         add[lambda meta: grid](y, 10.0)
         sums = torch.cumsum(y, 0, out=y.new_empty(0)).softmax(0)
-    assert steps == 0 and y.isnan().all()
+    assert steps == 0
+    assert y.isnan().all()
     x.copy_(torch.arange(3))
     scale += 5
     pinned += 100
@@ -85,12 +86,16 @@ def test_what_cuda_refuses_invalidates_the_capture():
         "the random state": torch.cuda.get_rng_state,
         "the default stream": lambda: torch.cuda.default_stream().wait_stream(torch.cuda.current_stream()),
     }
+
+    def fail(call):
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            call()
+        with pytest.raises(RuntimeError, match="previous error during capture"):
+            x + 1
+
     for call in refused.values():
         with pytest.raises(RuntimeError, match="previous error during capture"), capturing() as graph:
-            with pytest.raises(RuntimeError, match="CUDA error"):
-                call()
-            with pytest.raises(RuntimeError, match="previous error during capture"):
-                x + 1
+            fail(call)
         with pytest.raises(RuntimeError, match="without a preceding successful capture"):
             graph.replay()
     with pytest.raises(RuntimeError, match="non-default stream"):
@@ -100,6 +105,9 @@ def test_what_cuda_refuses_invalidates_the_capture():
     with pytest.raises(RuntimeError, match="previous error"), capturing():
         assert in_thread(x.tolist)
     assert x.tolist() == [0, 1, 2, 3]
+    torch.cuda.set_sync_debug_mode("error")
+    with capturing(), pytest.raises(RuntimeError, match="synchronizing"):  # torch stops it before CUDA sees it
+        x.tolist()
 
 
 @pytest.mark.pretend_gpu
@@ -171,7 +179,8 @@ def test_torchs_graphed_callables_train_as_eager_modules_do():
                 model(x).square().mean().backward()
             optimizer.step()
         outputs[model] = [x.grad, *model.parameters(), torch.rand(1, device="cuda")]
-    assert counts.replays == 4 and "aten::addmm" not in counts.aten
+    assert counts.replays == 4
+    assert "aten::addmm" not in counts.aten
     torch.testing.assert_close(outputs[graphed], outputs[eager], rtol=0, atol=1e-6)
 
 
@@ -215,7 +224,8 @@ def test_events_see_a_slow_device_and_host_time_leaves_replays_out():
         with pytest.raises(RuntimeError, match="must be completed"):
             start.elapsed_time(end)
         end.synchronize()
-        assert end.query() and round(start.elapsed_time(end) / 1e6) == 21
+        assert end.query()
+        assert round(start.elapsed_time(end) / 1e6) == 21
     graph.replay()
     assert torch.cuda.current_stream().record_event().query()
     assert host_time(time.process_time) < time.process_time() - 1e-4

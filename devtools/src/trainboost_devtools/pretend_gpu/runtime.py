@@ -94,6 +94,7 @@ _FUNCTIONS = {
     "get_device_name": lambda device=None: _properties().name,
     "get_device_capability": lambda device=None: divmod(State.machine.capability, 10),
     "mem_get_info": lambda device=None: (_MEMORY - _bytes("reserved", device).value, _MEMORY),
+    "get_per_process_memory_fraction": lambda device=None: 1.0,
     "get_rng_state": _get_rng_state,
     "set_rng_state": _set_rng_state,
     "get_rng_state_all": lambda: [torch.get_rng_state()] * State.machine.gpus,

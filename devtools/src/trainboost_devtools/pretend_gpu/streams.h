@@ -15,6 +15,7 @@ constexpr int kMostDevices = 16;
 extern "C" {
 int pretend_device_count = 1;
 double pretend_kernel_seconds = 0;
+int pretend_sync_debug_mode = 0;
 void (*pretend_watcher)(const char* op, int launches, int waits) = nullptr;
 }
 
@@ -84,6 +85,11 @@ void check_may_ask(const char* what, bool is_about_capture) {
 }
 
 void wait_until(double time, const char* what, bool is_about_capture) {
+  const std::string_view name = what;
+  if (pretend_sync_debug_mode && name != "synchronize" && name != "Event.synchronize") {  // torch overlooks those
+    TORCH_CHECK(pretend_sync_debug_mode == 1, "called a synchronizing CUDA operation");
+    TORCH_WARN("called a synchronizing CUDA operation");
+  }
   check_may_ask(what, is_about_capture);
   timeline.skip_to(time);
   if (pretend_watcher) pretend_watcher(what, 0, 1);

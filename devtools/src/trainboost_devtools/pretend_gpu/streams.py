@@ -1,5 +1,6 @@
 """Stands in for `torch.cuda`'s streams and events. torch's generic ones do the work, on the simulated device."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ def _set_stream(stream: Any) -> None:
 
 
 def install() -> None:
+    mode = ctypes.c_int.in_dll(State.library, "pretend_sync_debug_mode")
+    vars(torch._C).update(
+        _cuda_get_sync_debug_mode=lambda: mode.value,
+        _cuda_set_sync_debug_mode=lambda value: setattr(mode, "value", value),
+    )
     vars(torch.cuda).update(
         Stream=Stream,
         Event=Event,
