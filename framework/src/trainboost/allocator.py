@@ -9,6 +9,9 @@ from functools import cache
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MAX_MAPS = 1 << 16  # glibc's default
 
+returns_freed_memory = False
+"""Whether the host has called `return_freed_memory`. Plugins then keep no pool of buffers."""
+
 
 def keep_freed_memory() -> bool:
     """Have glibc reuse freed memory, in huge pages, instead of releasing it. Returns whether it could.
@@ -24,7 +27,8 @@ def return_freed_memory(least_size: int = 1 << 20) -> bool:
 
     Otherwise small objects settle in the gaps that tensors leave, and the heap grows far past what is in use.
     """
-    libc = _glibc()
+    global returns_freed_memory
+    libc, returns_freed_memory = _glibc(), True
     return libc is not None and bool(
         libc.mallopt(_M_MMAP_THRESHOLD, least_size) and libc.mallopt(_M_MMAP_MAX, _MAX_MAPS)
     )

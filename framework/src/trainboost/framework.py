@@ -233,7 +233,8 @@ class AccelerationFramework:
         """
         model = self._model if model is None else model
         plugins = self.active_plugins.values() if model is None else self.plugins_for(model)
-        return [callback for plugin in plugins for callback in plugin.callbacks(model, **kwargs)]
+        found = {id(callback): callback for plugin in plugins for callback in plugin.callbacks(model, **kwargs)}
+        return [*found.values()]  # plugins may share one
 
     def get_callbacks_and_ready_for_train(self, model: Any = None, accelerator: Any = None) -> list[Any]:
         """`callbacks` for `model` and the trainer's `accelerator`, under fms-acceleration's name."""

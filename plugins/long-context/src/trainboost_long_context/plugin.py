@@ -14,6 +14,7 @@ from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
@@ -98,7 +99,11 @@ class LongContextPlugin(PatchingPlugin):
         _check_adapter(getattr(model, "active_peft_config", None))
         self._planners[model].train_args = train_args
         patch_layers(causal_lm(model), self._planners[model])
+        pool_buffers(causal_lm(model))
         return model, modifiable_args
+
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
+        return [POOL_CALLBACK]
 
     def prepare(self, trainer: "Trainer") -> None:
         for model in (trainer.model, *frozen_models(trainer)):

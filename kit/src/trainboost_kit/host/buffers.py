@@ -1,0 +1,127 @@
+"""Has a model on a CPU reuse the memory of its large tensors, as torch does on a GPU. The pool is in csrc/.
+
+With malloc alone, a step faults its largest tensors in afresh, and small objects settle in the gaps that the others
+leave, until the heap is several times what is in use. The pool serves only the threads that run such a model, and keeps
+no more than a pass had in use. It empties when training ends, when the model is dropped, or after a pass of inference.
+"""
+
+import ctypes
+import os
+import sys
+import warnings
+import weakref
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainingArguments
+
+from trainboost import allocator
+from trainboost_kit.compat.cpu_allocator import allocator_functions
+
+POOL_VARIABLE = "TRAINBOOST_BUFFER_POOL"
+
+_TRAINING: dict[int, weakref.finalize] = {}  # by the id of each model that has run with gradients
+_installed: ctypes.CDLL | None = None
+
+
+def pool_buffers(model: nn.Module) -> None:
+    """From now on, the large CPU tensors of this model's forward and backward passes come from the pool."""
+    if _before_forward not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
+        model.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
+
+
+def has_pool() -> bool:
+    """Whether `pool_buffers` has any effect in this process."""
+    return _pool() is not None
+
+
+def release_buffers() -> None:
+    """Returns the pool's idle memory to the system."""
+    if _installed:
+        _installed.pool_release()
+
+
+def idle_bytes() -> int:
+    """Memory that is resident, but free for the next tensors."""
+    return _installed.pool_idle_bytes() if _installed else 0
+
+
+class _PoolSteps(TrainerCallback):
+    """Makes a pass of each whole step, with its loss, its other models and any compiled code."""
+
+    def on_step_begin(self, args: TrainingArguments, *unused: Any, model: nn.Module, **kwargs: Any) -> None:
+        if args.device.type == "cpu":
+            _begin_pass(model, trains=True)
+
+    def on_step_end(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
+        if args.device.type == "cpu" and _installed:
+            _installed.pool_end_pass()
+
+    def on_train_end(self, *unused: Any, model: nn.Module, **kwargs: Any) -> None:
+        for module in model.modules():
+            if finalizer := _TRAINING.get(id(module)):
+                finalizer()
+
+
+POOL_CALLBACK = _PoolSteps()
+"""For a plugin that calls `pool_buffers` to return from `callbacks`."""
+
+
+def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _runs_on_cpu(args, kwargs):
+        _begin_pass(model, torch.is_grad_enabled())
+
+
+def _after_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    if _runs_on_cpu(args, kwargs) and _installed:
+        _installed.pool_end_pass()
+
+
+def _runs_on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    first = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+    return type(first) is Tensor and first.is_cpu
+
+
+def _begin_pass(model: nn.Module, trains: bool) -> None:
+    if pool := _pool():
+        if trains and id(model) not in _TRAINING:
+            _TRAINING[id(model)] = weakref.finalize(model, _end_training, pool, id(model))
+        pool.pool_begin_pass(trains)
+
+
+def _end_training(pool: ctypes.CDLL, key: int) -> None:
+    _TRAINING.pop(key, None)
+    if _TRAINING:
+        pool.pool_release()
+    else:
+        pool.pool_end_training()
+
+
+def _pool() -> ctypes.CDLL | None:
+    return None if allocator.returns_freed_memory or os.environ.get(POOL_VARIABLE) == "0" else _install()
+
+
+@cache
+def _install() -> ctypes.CDLL | None:
+    global _installed
+    path = files("trainboost_kit") / "cpu_kernels.so"
+    if sys.platform != "linux" or not path.is_file():  # the plugins warn of a missing compiler
+        return None
+    with suppress(OSError, AttributeError):
+        library = ctypes.CDLL(str(path))
+        library.pool_install.restype, library.pool_idle_bytes.restype = ctypes.c_bool, ctypes.c_size_t
+        _installed = library if library.pool_install(allocator_functions()) else None
+    if not _installed:
+        warnings.warn(
+            "trainboost can't wrap this torch's CPU allocator, so steps may be slower and take more memory. "
+            f"Upgrade trainboost-kit, or set {POOL_VARIABLE}=0 to silence this.",
+            stacklevel=1,
+        )
+    return _installed

@@ -1,0 +1,275 @@
+"""The pool of CPU buffers, judged by bytes, page faults and the contents of tensors."""
+
+import copy
+import io
+import pickle
+import platform
+import random
+import resource
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from trainboost import allocator
+from trainboost_kit.compat.torch import FakeTensorMode
+from trainboost_kit.host import buffers
+from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool, idle_bytes, pool_buffers, release_buffers
+from trainboost_kit.host.memory import MIB
+from trainboost_kit.host.tensor_memory import StorageCounter
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the pool needs Linux")
+
+PAGE = 2 * MIB
+X = torch.ones(1)
+
+
+class Runs(nn.Module):
+    """A model whose forward is whatever function it is given."""
+
+    def __init__(self):
+        super().__init__()
+        pool_buffers(self)
+
+    def forward(self, x, function):
+        return function()
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(monkeypatch):
+    monkeypatch.setattr(allocator, "returns_freed_memory", False)
+    assert has_pool()
+    for finalizer in [*buffers._TRAINING.values()]:  # as if the models of earlier tests had been dropped
+        finalizer()
+
+
+def filled(size, value=1.0):
+    return torch.full((size // 4,), value)
+
+
+def faults():
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def poison(model):
+    """Overwrites whatever is free, in blocks small enough for any gap."""
+    model(X, lambda: [filled(MIB // 8, torch.nan) for _ in range(8 * (idle_bytes() // MIB + 8))] and None)
+
+
+def test_batches_of_any_length_reuse_the_pages_of_the_longest():
+    model, lengths = Runs(), random.Random(0)
+    weights = [torch.ones(1, requires_grad=True) for _ in range(4)]
+
+    def step(size):
+        def forward():
+            x = filled(size)
+            for weight in weights:
+                x = x + (x * weight).relu()
+            return x.sum()
+
+        model(X, forward).backward()
+
+    with StorageCounter() as counter:
+        step(8 * MIB)
+    kept, before = idle_bytes(), faults()
+    assert counter.peak_bytes - 2 * PAGE <= kept <= counter.peak_bytes + 2 * PAGE
+    for _ in range(10):
+        step(lengths.randrange(MIB, 8 * MIB))
+    assert faults() - before < 200  # of some 100,000 small pages, or 700 huge ones
+    assert idle_bytes() == kept
+
+
+def test_the_pool_does_not_grow_when_its_gaps_are_too_small():
+    def leave_gaps():
+        blocks = [filled(8 * MIB) for _ in range(8)]
+        del blocks[::2]
+        before = resident()
+        blocks.append(filled(24 * MIB))
+        assert resident() - before <= 3 * PAGE
+        assert all(each.min() == 1 for each in blocks)
+
+    Runs()(X, leave_gaps)
+
+
+def test_blocks_never_overlap_in_any_thread():
+    model = Runs()
+
+    def churn(seed):
+        choices, live = random.Random(seed), {}
+        for turn in range(300):
+            value = seed * 1000.0 + turn
+            live[value] = filled(choices.choice([MIB // 8, choices.randrange(MIB // 8, 3 * MIB)]), value)
+            if turn % 50 == 0:
+                release_buffers()
+            if len(live) > 12:
+                low, high = live.pop(value := choices.choice([*live])).aminmax()
+                assert low == value == high
+        return live
+
+    with ThreadPoolExecutor(3) as threads:
+        found = [*threads.map(lambda seed: model(X, lambda: churn(seed)), range(3))]
+    poison(model)
+    assert all(each.eq(value).all() and each.data_ptr() % 64 == 0 for live in found for value, each in live.items())
+
+
+def test_a_buffer_is_not_reused_while_anything_refers_to_it():
+    model, weight = Runs(), torch.ones(1, requires_grad=True)
+
+    def forward():
+        return filled(MIB, 2.0)[5:9], filled(MIB, 3.0).numpy(), (filled(MIB, 4.0) * weight).mean()
+
+    view, array, loss = model(X, forward)
+    poison(model)
+    release_buffers()
+    loss.backward()
+    assert view.eq(2).all()
+    assert (array == 3).all()
+    assert weight.grad == 4
+
+
+def test_a_pooled_tensor_behaves_as_any_other():
+    model = Runs()
+    model(X, lambda: filled(16 * MIB).sum())
+    before = idle_bytes()
+    tensor = model(X, lambda: filled(4 * MIB))
+    assert idle_bytes() < before
+    torch.save(tensor, file := io.BytesIO())
+    assert tensor.untyped_storage().nbytes() == 4 * MIB
+    assert file.tell() < 4 * MIB + 4096
+    copies = [pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor), tensor.to_mkldnn().to_dense()]
+    copies += [tensor.clone().share_memory_(), tensor.clone().resize_(2 * MIB)[:MIB]]
+    small = X.expand(8).to_mkldnn()  # oneDNN frees torch's blocks and the pool's through one function
+    poison(model)
+    assert all(each.equal(tensor) for each in copies)
+    assert small.to_dense().sum() == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker process)")
+def test_forked_workers_see_their_data_and_inherit_no_idle_pages():
+    model = Runs()
+    rows = model(X, lambda: [filled(MIB, float(index)) for index in range(4)])
+    poison(model)
+
+    def collate(batch):
+        return idle_bytes(), model(X, lambda: batch[0] + 1)
+
+    found = [*DataLoader(rows, num_workers=1, collate_fn=collate, multiprocessing_context="fork", timeout=60)]
+    poison(model)
+    assert found[0][0] == 0
+    assert all(each.eq(index + 1).all() and rows[index].eq(index).all() for index, (_, each) in enumerate(found))
+
+
+def test_the_users_own_tensors_are_not_kept():
+    model = Runs()
+    model(X, lambda: filled(8 * MIB).sum())
+    kept, before = idle_bytes(), resident()
+    filled(96 * MIB)
+    assert idle_bytes() == kept
+    assert resident() - before < 4 * PAGE
+    with ThreadPoolExecutor(1) as thread:
+        elsewhere = thread.submit(filled, 8 * MIB).result()
+    assert idle_bytes() == kept
+    assert elsewhere.min() == 1
+
+
+def test_memory_goes_back_when_the_last_model_is_dropped():
+    models = [Runs(), copy.deepcopy(Runs())]
+    models[0](X, lambda: None)
+    while models:
+        models[-1](X, lambda: filled(64 * MIB).sum())
+        before = resident()
+        assert idle_bytes() >= 64 * MIB
+        models.pop()
+        assert idle_bytes() == 0
+        assert before - resident() >= 60 * MIB
+
+
+def test_inference_reuses_buffers_only_within_a_pass():
+    def fail():
+        filled(8 * MIB)
+        raise ValueError(idle_bytes() >= 8 * MIB)
+
+    model = Runs()
+    with torch.no_grad(), pytest.raises(ValueError, match="True"):
+        model(X, fail)
+    assert idle_bytes() == 0
+
+
+def test_memory_is_kept_between_steps_and_goes_back_when_training_ends(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return {"loss": (filled(8 * MIB) * self.bias).mean()}
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            seen.append(idle_bytes())
+
+    model, seen = Model(1, 1), []
+    pool_buffers(model)
+    args = TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no", disable_tqdm=True, report_to=[])
+    Trainer(model, args, train_dataset=[{"x": X}], callbacks=[POOL_CALLBACK, Watch()]).train()
+    assert len(seen) == 2
+    assert min(seen) >= 16 * MIB
+    filled(8 * MIB)
+    assert idle_bytes() == 0
+
+
+def test_a_failed_allocation_raises_torchs_error_and_empties_the_pool():
+    model = Runs()
+    model(X, lambda: filled(8 * MIB).sum())
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        model(X, lambda: torch.empty(1 << 47, dtype=torch.uint8))
+    assert idle_bytes() == 0
+
+
+def test_the_profiler_sees_every_allocation():
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        Runs()(X, lambda: filled(8 * MIB))
+    assert max(event.cpu_memory_usage for event in profile.function_events) == 8 * MIB
+
+
+def test_fake_and_compiled_calls_open_no_pass():
+    pool_buffers(model := nn.Identity())
+    pool_buffers(model)
+    assert len(model._forward_hooks) == 1
+    with FakeTensorMode():
+        model(torch.ones(1))
+    torch.compile(lambda x: model(x) + 1, backend="eager", fullgraph=True)(X)
+    assert not buffers._TRAINING
+
+
+@pytest.mark.parametrize("how", ["variable", "return_freed_memory"])
+def test_the_pool_can_be_turned_off(how, monkeypatch):
+    if how == "variable":
+        monkeypatch.setenv("TRAINBOOST_BUFFER_POOL", "0")
+    else:
+        monkeypatch.setattr(allocator, "_glibc", lambda: None)
+        allocator.return_freed_memory()
+    model = Runs()
+    model(X, lambda: filled(8 * MIB).sum())
+    assert not has_pool()
+    assert idle_bytes() == 0
+
+
+@pytest.mark.slow
+def test_another_allocator_is_left_in_place():
+    program = """
+import ctypes, torch
+from trainboost_kit.host.buffers import has_pool
+c10 = ctypes.CDLL(torch._C.__file__)
+other = ctypes.CFUNCTYPE(ctypes.c_void_p)(("_ZN3c1028GetDefaultMobileCPUAllocatorEv", c10))()
+c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh(ctypes.c_void_p(other), 0)
+assert not has_pool() and torch.ones(1 << 20).sum() == 1 << 20
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "can't wrap this torch's CPU allocator" in done.stderr
