@@ -92,6 +92,7 @@ def _runs_on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def _begin_pass(model: nn.Module, trains: bool) -> None:
     if pool := _pool():
         if trains and id(model) not in _TRAINING:
+            allocator.trim_heap()  # what loading has freed would otherwise stay resident, with nothing to reuse it
             _TRAINING[id(model)] = weakref.finalize(model, _end_training, pool, id(model))
         pool.pool_begin_pass(trains)
 
