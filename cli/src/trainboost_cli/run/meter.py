@@ -1,14 +1,14 @@
 """Counts real tokens and time, step by step."""
 
 import time
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost_cli.methods.method import Method
-from trainboost_kit.contracts.head import Model
 
 
 class Work(NamedTuple):
@@ -30,7 +30,7 @@ class Meter(TrainerCallback):
         self._seen, self._seen_tokens = 0, partial(method.seen_tokens, trainer)
         self._counts_itself = method.is_supervised and trainer.args.world_size == 1
         if self._counts_itself:
-            trainer.model.register_forward_pre_hook(self._count, with_kwargs=True)
+            trainer.get_batch_samples = self._counting(trainer.get_batch_samples)
         trainer.add_callback(self)
 
     def total(self, untimed: int = 1) -> Work:
@@ -41,15 +41,24 @@ class Meter(TrainerCallback):
     def last(self) -> Work:
         return self._steps[-1]
 
-    @torch.compiler.disable
-    def _count(self, model: Model, args: Any, kwargs: dict[str, Any]) -> None:
-        if not (model.training and torch.is_grad_enabled()):
-            return
-        mask, labels = kwargs.get("attention_mask"), kwargs.get("labels")
+    def _counting(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """Counts the step's microbatches as they are drawn, since the model may get them merged."""
+
+        @wraps(stock)
+        def get_batch_samples(*args: Any, **kwargs: Any) -> Any:
+            batches, items = stock(*args, **kwargs)
+            for batch in batches:
+                self._count(batch)
+            return batches, items
+
+        return get_batch_samples
+
+    def _count(self, batch: Mapping[str, Any]) -> None:
+        mask, labels = batch.get("attention_mask"), batch.get("labels")
         if labels is not None:
             self._counts[1] += (labels[:, 1:] != -100).sum()
         if mask is None:  # packed rows, whose padding is a document with no label
-            documents = (kwargs["position_ids"] == 0).flatten().cumsum(0)
+            documents = (batch["position_ids"] == 0).flatten().cumsum(0)
             is_labelled = torch.ones_like(documents) if labels is None else (labels != -100).flatten().long()
             mask = documents.new_zeros(len(documents) + 1).index_add_(0, documents, is_labelled)[documents] > 0
         self._counts[0] += mask.sum()

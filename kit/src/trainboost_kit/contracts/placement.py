@@ -13,8 +13,6 @@ class Placement(NamedTuple):
     """The ranks among which the weights, gradients and optimizer state are sharded."""
     batches: int = 1
     """The most ranks whose tokens this rank runs in one call."""
-    makes_logits: bool = False
-    """Whether the loss is taken from whole logits, even if the head is fused."""
     room: Callable[[], int] | None = None
     """Under a memory budget, gives the bytes that a call may allocate."""
 

@@ -11,8 +11,8 @@ _STREAMING_BUFFERS = 320 * MIB  # with the tokenizer and the data, which a budge
 
 
 class StepMemory:
-    def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None) -> None:
-        self.footprint, self.step, self.activations = footprint, step, Estimate(footprint, step, tokens)
+    def __init__(self, footprint: Footprint, step: Step) -> None:
+        self.footprint, self.step, self.activations = footprint, step, Estimate(footprint, step)
 
     def peak(self, activations: int | None = None) -> int:
         """The step's likely peak, or an upper bound if it is streamed. A budget's peak goes in `activations`."""

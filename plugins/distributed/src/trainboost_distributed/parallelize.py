@@ -44,8 +44,8 @@ def parallelize(trainer: Trainer, layout: ParallelLayout, records: Records) -> S
         redirect_to_root(trainer)
         trust_stock_loss(trainer)
         # Ranks that share a model run each other's batches, and at worst one rank's experts get the group's tokens.
-        shards, sharers = groups.data.size() if layout.fsdp else 1, groups.model.size()
-        state_placement(model, Placement(shards, sharers * layout.ep_degree, makes_logits=sharers > 1))
+        batches = groups.model.size() * layout.ep_degree
+        state_placement(model, Placement(groups.data.size() if layout.fsdp else 1, batches))
     specs.find_owners()
 
     # This adds autocast, and marks the model so that the trainer doesn't wrap it in a DDP of its own.

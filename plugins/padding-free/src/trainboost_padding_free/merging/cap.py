@@ -19,7 +19,7 @@ from trainboost_kit.contracts.trainers import frozen_models, trl_method
 from trainboost_kit.host.memory import usable_memory
 from trainboost_kit.models.footprint import Footprint, Step
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
-from trainboost_kit.models.pass_size import PassLimits, PassSize
+from trainboost_kit.models.pass_size import PassLimits, sizes_up_to
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -38,39 +38,41 @@ class PassCap(TrainerCallback):
 
     def __init__(self, trainer: "Trainer", effects: Collection[str]) -> None:
         self._trainer, self._effects = trainer, frozenset(effects)
-        self.training = PassSize()
+        self.training = 0
+        """The most tokens in a pass."""
         self.reason = self.evaluation_reason = ""
-        """Why the cap allows no merging, if it doesn't."""
+        """Why a cap is 0, if it is."""
         for callback in (self, MergedPasses()):
             trainer.remove_callback(type(callback))
             trainer.add_callback(callback)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if state.global_step and "training" not in self._record:
-            self._record.update(training=PassSize(), evaluation=PassSize())
-        recorded = self._recorded("training")
+            self._record.update(training=0, evaluation=0)
+        recorded = self._record.get("training")
         if args.gradient_accumulation_steps == 1:
-            self.training, self.reason = PassSize(), "a step has one microbatch"
+            self.training, self.reason = 0, "a step has one microbatch"
         else:
-            self.training, self.reason = self._agree(recorded, is_training=True)
-            if recorded and recorded != self.training:
+            self.training, self.reason = min(gather_object([self._choose(recorded, is_training=True)]))
+            if recorded and self.training < recorded:
                 warnings.warn(
-                    f"This run merged microbatches into passes of up to {recorded.tokens:,} tokens, and now only "
-                    f"{self.training.tokens:,} fit. It learns the same, but for rounding and dropout's masks.",
+                    f"This run merged microbatches into passes of up to {recorded:,} tokens, and now only "
+                    f"{self.training:,} fit. It learns the same, but for rounding and dropout's masks.",
                     stacklevel=1,
                 )
         self._record["training"] = self.training
 
-    def evaluation(self) -> PassSize:
+    def evaluation(self) -> int:
         """The cap of the evaluation that is about to start. Call it on every rank."""
-        size, self.evaluation_reason = self._agree(self._recorded("evaluation"), is_training=False)
-        if size.tokens:
-            self._record["evaluation"] = size
-        return size
+        own = self._choose(self._record.get("evaluation"), is_training=False)
+        tokens, self.evaluation_reason = min(gather_object([own]))
+        if tokens:
+            self._record["evaluation"] = tokens
+        return tokens
 
     def lower(self, failed_tokens: int) -> None:
         """Make the cap at most half of a pass that failed."""
-        self._record["training"] = self.training = self.training.within(failed_tokens // 2)
+        self._record["training"] = self.training = sizes_up_to(min(self.training, failed_tokens // 2))[0]
         self.reason = _NO_ROOM
 
     @property
@@ -81,26 +83,17 @@ class PassCap(TrainerCallback):
             states[name] = {"version": _VERSION}
         return states[name]
 
-    def _recorded(self, phase: str) -> PassSize | None:
-        return PassSize(*self._record[phase]) if phase in self._record else None
-
-    def _agree(self, recorded: PassSize | None, is_training: bool) -> tuple[PassSize, str]:
-        """The least of the ranks' caps, with that rank's reason."""
-        choices = gather_object([self._choose(recorded, is_training)])
-        size, reason = min(choices)
-        return PassSize(size.tokens, min(each.positions for each, _ in choices)), reason
-
-    def _choose(self, recorded: PassSize | None, is_training: bool) -> tuple[PassSize, str]:
+    def _choose(self, recorded: int | None, is_training: bool) -> tuple[int, str]:
         """A recorded cap stays while it fits, since another would draw other dropout masks and round differently."""
-        if recorded and not recorded.tokens:
-            return recorded, _BEGAN_UNMERGED
+        if recorded == 0:
+            return 0, _BEGAN_UNMERGED
         try:
             with warnings.catch_warnings(action="ignore"):
                 limits = self._limits(is_training)
             # With less margin, so that the cap doesn't follow every change in what is free.
             return recorded if recorded and limits.fits(recorded, margin=0.5) else limits.largest(), _NO_ROOM
         except Exception as error:
-            return PassSize(), f"the model's memory can't be estimated ({type(error).__name__}: {error})"
+            return 0, f"the model's memory can't be estimated ({type(error).__name__}: {error})"
 
     @cached_property
     def _footprints(self) -> list[Footprint]:
@@ -127,7 +120,7 @@ class PassCap(TrainerCallback):
             optimizer=optimizer,
             accumulates=True,
             effects=self._effects if is_fused else self._effects - {MemoryEffect.CHUNKED_HEAD},
-            needs_logits=placement.makes_logits or args.label_smoothing_factor > 0 or not (is_fused or has_scores),
+            needs_logits=args.label_smoothing_factor > 0 or not (is_fused or has_scores),
             packed_bits=4 if getattr(model, "is_quantized", False) else None,
             shards=placement.shards,
             replicas=args.world_size // placement.shards,
@@ -141,11 +134,11 @@ class PassCap(TrainerCallback):
         return PassLimits(footprint, step, room, stated_budget(model), teachers, placement.batches)
 
 
-def most_on_any_rank(trainer: "Trainer", count: int) -> int:
-    """Call it on every rank."""
+def most_on_any_rank(trainer: "Trainer", counts: list[int]) -> list[int]:
+    """The largest of the ranks' values for each count. Call it on every rank."""
     if trainer.args.world_size == 1:
-        return count
-    return int(trainer.accelerator.gather(torch.tensor([count], device=trainer.args.device)).max())
+        return counts
+    return trainer.accelerator.gather(torch.tensor([counts], device=trainer.args.device)).amax(0).tolist()
 
 
 def _has_fused_head(model: nn.Module) -> bool:
