@@ -32,7 +32,8 @@ class PlannedPatch(Patch, Generic[Plan]):
     def plan(self) -> Plan:
         if torch.compiler.is_compiling():
             return self.make_plan(self.module)
-        return _FORWARD.plans.get(self) or self._states.current(self.module).derive(self.make_plan)
+        plans = _FORWARD.plans
+        return plans[self] if self in plans else self._states.current(self.module).derive(self.make_plan)
 
 
 class _Forward(threading.local):
@@ -43,9 +44,12 @@ _FORWARD = _Forward()
 
 
 @contextmanager
-def planned(state: ModuleState) -> Iterator[None]:
-    """For a forward of the model whose current `state` this is. Its patches skip their checks, where that is safe."""
-    outer, _FORWARD.plans = _FORWARD.plans, state.derive(_fixed_plans)
+def planned(state: ModuleState | None) -> Iterator[None]:
+    """For a forward of the model whose current `state` this is. Its patches skip their checks, where that is safe.
+
+    None makes them check again, for code that changes the model during its forward.
+    """
+    outer, _FORWARD.plans = _FORWARD.plans, {} if state is None else state.derive(_fixed_plans)
     try:
         yield
     finally:

@@ -11,8 +11,9 @@ from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.contracts.capabilities import MemoryEffect
-from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
@@ -71,12 +72,13 @@ class FusedOpsPlugin(PatchingPlugin):
     def augmentation(
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
+        pool_buffers(causal_lm(model))
         # The trainer installs the adapters, so that they start exactly as in a stock run. The callback patches them.
         self._patchers[model].apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
         return model, modifiable_args
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
-        return [_PatchAdapters(self._patchers)]
+        return [_PatchAdapters(self._patchers), POOL_CALLBACK]
 
     def prepare(self, trainer: Trainer) -> None:
         for model in (trainer.model, *frozen_models(trainer)):

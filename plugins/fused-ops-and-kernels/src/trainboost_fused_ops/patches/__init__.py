@@ -13,9 +13,10 @@ from trainboost_fused_ops.ops.lora_products import LORA_A_FORWARD, LORA_B_FORWAR
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.distillation import patch_divergence
 from trainboost_fused_ops.patches.head import HeadPatch, job_fallback_reason, patch_head
+from trainboost_fused_ops.patches.layer_plan import VARIANT
 from trainboost_fused_ops.patches.libraries import WINNERS
 from trainboost_fused_ops.patches.linear import FrozenLinearPatch, GenerationHeadPatch, LinearPatch
-from trainboost_fused_ops.patches.lora import VARIANT, LoraPatch
+from trainboost_fused_ops.patches.lora import LoraPatch
 from trainboost_fused_ops.patches.mlp import MlpPatch
 from trainboost_fused_ops.patches.norm import GatedNormPatch, NormPatch
 from trainboost_fused_ops.patches.recurrent import RecurrentPatch

@@ -3,23 +3,24 @@
 Otherwise the projections are called as they are, so they may be adapted, quantised or sharded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import permutations, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops import native
-from trainboost_fused_ops.ops.few_rows import has_few_rows
 from trainboost_fused_ops.ops.gated import GELU, RELU, SILU, Curve, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
-from trainboost_fused_ops.patches.lora import call_together, take_projections
+from trainboost_fused_ops.patches.lora import Together, plan_together
+from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.kernels import backends
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
+from trainboost_kit.patching.patches import LeaveStock, has_hooks, installed_patch
+from trainboost_kit.patching.plans import PlannedPatch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
 # The projections' names: gate, up and down; a combined gate_up, and down; or, with no gate, up and down.
@@ -33,7 +34,13 @@ _LAYOUTS = (
 _UNGATED = _LAYOUTS[-1]
 
 
-class MlpPatch(Patch):
+class _MlpPlan(NamedTuple):
+    fallback_reason: str | None = None
+    gate_up: Together | None = None
+    block: Together | None = None
+
+
+class MlpPatch(PlannedPatch[_MlpPlan]):
     compiles = replaces = True
 
     @classmethod
@@ -64,25 +71,39 @@ class MlpPatch(Patch):
             else:
                 raise LeaveStock("it computes something other than SwiGLU, tanh GeGLU or a squared ReLU")
 
-    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
-        if any(
-            _is_wrapped(child) or self.module._modules.get(name) is not child for name, child in self._others.items()
-        ):
-            return "the activation has hooks, or was wrapped or replaced"
-        return super().fallback_reason(*args, **kwargs)
+    def make_plan(self, module: Any) -> _MlpPlan:
+        children = module._modules
+        if any(_is_wrapped(child) or children.get(name) is not child for name, child in self._others.items()):
+            return _MlpPlan("the activation has hooks, or was wrapped or replaced")
+        if len(self._layout) < 3:
+            return _MlpPlan()
+        gate, up, down = [children[name] for name in self._layout]
+        is_linear = self._scales[0] == 1 or down.bias is None
+        return _MlpPlan(None, plan_together([gate, up]), plan_together([gate, up, down]) if is_linear else None)
 
-    def forward(self, x: Tensor) -> Tensor:
-        inner, outer = self._scales
-        is_linear = inner == 1 or self.module._modules[self._layout[-1]].bias is None
-        if len(self._layout) == 3 and is_linear and not has_few_rows(x) and _has_block_kernels(x.device, x.dtype):
-            found = take_projections([self.module._modules[name] for name in self._layout], x)
-            if found is not None:
-                return _times(lora_mlp(x, found[0], found[1], found[2], self._curve), inner * outer)
-        return self._run(self.module, x)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        reason, gate_up, block = self.plan()
+        reason = reason or self.fallback_reason(*args, **kwargs)
+        self.record.count(reason)
+        if reason:
+            return self.stock(*args, **kwargs)
+        x = args[0]
+        if gate_up is None or is_in_functorch():
+            return self._run(self.module, x)
+        if outs := gate_up.plan.on_few_rows(x):
+            gate_up.count()
+            return self._run(self.module, x, outs)
+        group = block.plan.group if block is not None and _has_block_kernels(x.device, x.dtype) else None
+        arguments = None if group is None else group.arguments(x)
+        if block is None or arguments is None:
+            return self._run(self.module, x)
+        block.count()
+        return _times(lora_mlp(x, *arguments, self._curve), self._scales[0] * self._scales[1])
 
-    def _run(self, mlp: Any, x: Tensor) -> Tensor:
+    def _run(self, mlp: Any, x: Tensor, outs: Sequence[Tensor] = ()) -> Tensor:
+        """`outs` are those of the gate and up projections, if they have run."""
         *inputs, down = [mlp._modules[name] for name in self._layout]
-        outs = call_together(inputs, x) if len(inputs) == 2 else [inputs[0](x)]
+        outs = list(outs) or [layer(x) for layer in inputs]
         gate, up = outs * 2 if self._layout == _UNGATED else outs if len(outs) == 2 else outs[0].chunk(2, dim=-1)
         return _times(down(_times(activate(gate, up, *self._curve), self._scales[0])), self._scales[1])
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops.gated_norm import gated_norm
-from trainboost_fused_ops.ops.rms_norm import rms_norm
+from trainboost_fused_ops.ops.rms_norm import rms_norm, unchecked_rms_norm
 from trainboost_kit.kernels.tensors import cast
 from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
@@ -40,15 +40,18 @@ class NormPatch(Patch):
                 raise LeaveStock("it computes something other than an RMS norm")
             self._keeps_dtype = twin(x.bfloat16()).dtype == torch.bfloat16
 
-    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
-        if reason := super().fallback_reason(*args, **kwargs):
-            return reason
-        return _weight_problem(self.module.weight, args[0]) if self._has_weight else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        eps, dtype = getattr(self.module, self._eps_name), x.dtype if self._keeps_dtype else None
-        weight = self.module.weight if self._has_weight else x.new_ones(x.shape[-1])
-        return rms_norm(x, weight, eps, offset=self._offset, dtype=dtype)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        reason, norm = self.fallback_reason(*args, **kwargs), self.module
+        if not reason:
+            x = args[0]
+            weight = norm._parameters.get("weight") if self._has_weight else x.new_ones(x.shape[-1])
+            weight = norm.weight if weight is None else weight  # which is slower
+            reason = _weight_problem(weight, x)
+        self.record.count(reason)
+        if reason:
+            return self.stock(*args, **kwargs)
+        dtype = x.dtype if self._keeps_dtype else torch.promote_types(x.dtype, weight.dtype)
+        return unchecked_rms_norm(x, weight, float(getattr(norm, self._eps_name)), self._offset, dtype)
 
 
 class GatedNormPatch(Patch):
@@ -98,5 +101,7 @@ def _inspect_norm(norm: Any) -> tuple[str, bool]:
 
 
 def _weight_problem(weight: Tensor, x: Tensor) -> str | None:
-    fits = is_plain_tensor(weight) and weight.shape == x.shape[-1:]
-    return None if fits else "the weight is sharded, or doesn't span the last dimension"
+    if not (is_plain_tensor(weight) and weight.shape == x.shape[-1:]):
+        return "the weight is sharded, or doesn't span the last dimension"
+    fits = weight.device == x.device and x.is_floating_point() and weight.is_floating_point()
+    return None if fits else "the input and the weight aren't floats on one device"

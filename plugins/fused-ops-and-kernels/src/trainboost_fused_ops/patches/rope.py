@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from trainboost import PatchRecord
-from trainboost_fused_ops.patches.lora import SharedInput
+from trainboost_fused_ops.patches.lora import LoraPatch, Together, plan_together, share_input
 from trainboost_fused_ops.patches.rope_forms import Form, find_form
 from trainboost_kit.compat.rebinding import global_used_by, rebind_all
-from trainboost_kit.patching.patches import LeaveStock, Patch
+from trainboost_kit.patching.patches import LeaveStock, has_hooks, running_patch
+from trainboost_kit.patching.plans import PlannedPatch
 from trainboost_kit.patching.probing import probing
 
 _NAMES = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
-class RopePatch(Patch):
+class RopePatch(PlannedPatch[Together | None]):
     replaces = True
 
     @classmethod
@@ -37,18 +38,27 @@ class RopePatch(Patch):
     def record(self, record: PatchRecord) -> None:
         self._rotation = _rotation_for(type(self.module), record)
 
+    def make_plan(self, module: nn.Module) -> Together | None:
+        children: Any = module._modules
+        # A hook that runs between the projections could change the later ones, or draw random numbers.
+        if any(has_hooks(child) for name, child in children.items() if name != "o_proj" and child is not None):
+            return None
+        layers = [children[name] for name in _PROJECTIONS if children.get(name) is not None]
+        layers = [layer for layer in layers if isinstance(running_patch(layer), LoraPatch)]
+        reads_one_input = all(layer.in_features == layers[0].in_features for layer in layers)
+        return plan_together(layers) if len(layers) > 1 and reads_one_input else None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # `_Rotation` decides between ours and stock, and counts the call, when the layer reaches its RoPE.
-        shared = SharedInput([self.module._modules.get(name) for name in _PROJECTIONS])
-        shared.attach()
+        share_input(self.plan())
         if torch.compiler.is_compiling():  # it couldn't resume after a graph break inside `try`
             output = self._rotation.traceable_forward(self.module, *args, **kwargs)
-            shared.detach()
+            share_input(None)
             return output
         try:
             return self._rotation.forward(self.module, *args, **kwargs)
         finally:
-            shared.detach()
+            share_input(None)
 
 
 class _Rotation:
