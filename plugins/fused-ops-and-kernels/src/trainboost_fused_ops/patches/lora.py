@@ -113,8 +113,10 @@ class SharedInput:
 
 
 class _Attention(threading.local):
-    shared_input: SharedInput | None = None
-    """That of the attention layer that this thread is running."""
+    """The attention layer that this thread is running."""
+
+    def __init__(self) -> None:
+        self.shared_input: SharedInput | None = None  # not a class's default, on which torch.compile can't guard
 
 
 _ATTENTION = _Attention()
