@@ -29,6 +29,7 @@ _PACKAGE_HINTS = {
     "training.distributed.pipeline_parallel": "trainboost-distributed",
     "training.layer_streaming": "trainboost-streaming",
     "training.long_context": "trainboost-long-context",
+    "training.cuda_graphs": "trainboost-cuda-graphs",
 }
 _CAPABILITY_HINTS = {
     "sharded_weights": "trainboost-distributed",

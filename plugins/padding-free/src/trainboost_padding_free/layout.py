@@ -34,6 +34,8 @@ class Layout:
     """Whether the flat batch is all of the caller's, in order."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
     """Arguments of the model that were flattened on the host."""
+    host_inputs: dict[str, Indices] = field(default_factory=dict)
+    """The host's copies of those."""
     keeps_shape: bool = False
     """Whether it `is_whole`, and the layers get it in the caller's rows."""
 
@@ -139,6 +141,7 @@ def arrange(
         repeats=(tensors["repeats"], tensors["originals"]) if is_repeat.any() else None,
         is_whole=np.array_equal(order, np.arange(len(places))),
         inputs={name: tensors[name][None].detach() for name in inputs},
+        host_inputs={name: arrays[name] for name in inputs},
     )
 
 

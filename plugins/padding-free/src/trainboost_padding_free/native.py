@@ -53,14 +53,14 @@ def attend_new_tokens(
     own: tuple[Tensor, Tensor],
     slots: Tensor,
     runs: Tensor,
-    steps: int,
+    steps: Tensor,
     settings: Settings,
 ) -> Tensor:
     rows, heads, width = query.shape
     key_heads = prompt[0].shape[1] // width
     out = query.new_empty(rows, heads, prompt[1].shape[1] // key_heads)
     sinks = None if settings.sinks is None else settings.sinks.float()
-    tables = slots, runs, sinks, runs.shape[1], own[0].shape[1], steps
+    tables = slots, runs, sinks, runs.shape[1], own[0].shape[1], int(steps)
     matrices = contiguous_matrices((out, query, *prompt, *own))
     LIBRARY.call("attend_new_tokens", matrices, *tables, heads, key_heads, *_options(settings))
     return out

@@ -14,7 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainboost_kit.contracts.graphs import Sizes
 from trainboost_kit.kernels.tensors import upload
+from trainboost_kit.patching.patches import LeaveStock
 
 Indices = NDArray[np.int64]
 
@@ -34,10 +36,17 @@ class Spans:
     """The queries and keys of each document. Its queries are its last tokens: a shared prefix brings keys only.
 
     `key_sources` gives the row of every document's every key. Without it, each document's keys follow the last one's.
+    With a `bucket`, the totals, the maxima and the sections' places are the bucket's, as a CUDA graph needs.
     """
 
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], key_sources: Indices | None = None) -> None:
-        self.query_lengths, self.key_lengths = query_lengths, key_lengths
+    def __init__(
+        self,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        key_sources: Indices | None = None,
+        bucket: Sizes | None = None,
+    ) -> None:
+        self.query_lengths, self.key_lengths, self.bucket = query_lengths, key_lengths, bucket
         self.queries, self.keys = sum(query_lengths), sum(key_lengths)
         self.max_queries, self.max_keys = max(query_lengths), max(key_lengths)
         self.shares_keys = key_sources is not None
@@ -45,6 +54,9 @@ class Spans:
         """Whether a copy of its prefix for each document would more than double the keys."""
         self.key_rows = self.queries if self.shares_keys else self.keys
         sections = _sections(np.array(query_lengths), np.array(key_lengths), key_sources)
+        if bucket is not None:
+            sections, self.keys = _filled(sections, bucket), bucket.tokens + bucket.prefix_keys
+            self.max_queries = self.max_keys = bucket.tokens
         self.places = list(accumulate(map(len, sections), initial=_HEADER))
         """Where each section of the table begins."""
         self.host_table = torch.from_numpy(np.concatenate((self.places, *sections)).astype(np.int32))
@@ -71,9 +83,21 @@ class Spans:
         _RECENT.append(spans)
         return spans
 
+    def padded(self, bucket: Sizes) -> "Spans":
+        """With the bucket's spare tokens as further documents, each of one tile so that they cost little."""
+        padding = [min(TILE, bucket.tokens - start) for start in range(self.queries, bucket.tokens, TILE)]
+        sources = np.append(self._key_sources, np.arange(self.queries, bucket.tokens)) if bucket.prefix_keys else None
+        return Spans(self.query_lengths + padding, self.key_lengths + padding, sources, bucket)
+
+    @property
+    def _key_sources(self) -> Indices:
+        return self.host_table.numpy()[self.places[KEY_SOURCES] : self.places[KEY_SOURCES + 1]]
+
     @cached_property
     def bounds(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
         """Each document's range of queries, and of keys."""
+        if self.bucket is not None:
+            raise LeaveStock("its attention reads each batch's lengths on the host")
         queries, keys = (pairwise(accumulate(each, initial=0)) for each in (self.query_lengths, self.key_lengths))
         return list(zip(queries, keys, strict=True))
 
@@ -86,8 +110,7 @@ class Spans:
     @cached_property
     def previous(self) -> Indices:
         """For each query, the one before it in its document, or -1."""
-        sources = self.host_table[self.places[KEY_SOURCES] : self.places[KEY_SOURCES + 1]].numpy()
-        previous = np.arange(self.queries) - 1
+        sources, previous = self._key_sources, np.arange(self.queries) - 1
         for (first, end), (first_key, end_key) in self.bounds:
             own = end_key - (end - first)
             previous[first] = sources[own - 1] if own > first_key else -1
@@ -122,6 +145,19 @@ def _sections(queries: Indices, keys: Indices, sources: Indices | None) -> list[
         return [*sections, np.arange(key_starts[-1]), keys[:0], keys[:0]]
     # And the other way: for each row, which of the documents' keys are copies of it.
     return [*sections, sources, np.append(0, np.bincount(sources).cumsum()), sources.argsort(kind="stable")]
+
+
+def _filled(sections: list[Indices], bucket: Sizes) -> list[Indices]:
+    """Each section at its greatest length in this bucket. Spare documents and tiles are empty, so kernels skip them."""
+    tiles = bucket.tokens // TILE + bucket.documents + 2  # each document may end in a part of one, and so may padding
+    prefix_tiles = bucket.prefix_keys and bucket.prefix_keys // TILE + bucket.documents
+    lengths = tiles, tiles, tiles * TILE_FIELDS, (tiles + prefix_tiles) * TILE_FIELDS
+    keys = bucket.tokens + bucket.prefix_keys
+    filled = []
+    for part, length in enumerate((*lengths, keys, len(sections[COPY_STARTS]), bucket.prefix_keys and keys)):
+        values = sections[part]
+        filled += [np.append(values, np.full(length - len(values), values[-1] if part < QUERY_TILES else 0))]
+    return filled
 
 
 def _query_tiles(documents: Indices) -> Indices:

@@ -15,6 +15,7 @@ from torch import Tensor
 from trainboost_kit.kernels import chooser
 from trainboost_kit.kernels.first_use import assert_close
 from trainboost_kit.kernels.tensors import widen
+from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.ops import cudnn, own
 from trainboost_padding_free.ops.backend import AttentionBackend, LayerSpec
 from trainboost_padding_free.ops.cudnn import CUDNN
@@ -51,7 +52,18 @@ def has_kernel(spec: LayerSpec) -> bool:
     return any(each is not REFERENCE for each in _candidates(spec, with_cudnn=False))
 
 
+def _for_graphs(spec: LayerSpec, spans: Spans) -> AttentionBackend:
+    """These read the lengths on the device. A library would leave the gradients of a bucket's spare keys unwritten."""
+    backends = [TRITON] if spans.shares_keys else [TRITON, FLASH_ATTN, TORCH_VARLEN]
+    for backend in _supporting(backends, spec):
+        if _is_sound(backend, spec):
+            return backend
+    raise LeaveStock("its attention reads each batch's lengths on the host")
+
+
 def _choose(spec: LayerSpec, spans: Spans) -> AttentionBackend:
+    if spans.bucket is not None:
+        return _for_graphs(spec, spans)
     # cuDNN's gradients differ from run to run, and so would a choice that is timed.
     is_timed = spec.device.type == "cuda" and spans.queries >= _MIN_TIMED_TOKENS and not spec.has_dropout
     is_timed = is_timed and not torch.are_deterministic_algorithms_enabled()

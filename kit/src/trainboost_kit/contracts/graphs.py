@@ -1,0 +1,74 @@
+"""The contract between a plugin that flattens batches, and one that replays the flat call as a CUDA graph.
+
+A graph freezes every size. So a call is padded to a bucket, and all that tells it from the bucket's other calls is in
+one table of integers, which the graph reads on the device.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from trainboost import PatchRecord
+from trainboost_kit.patching.state import ModuleState
+
+_GRAPHS = "_trainboost_graphs"
+POOL_SHARE = 0.25
+"""The most of a device's memory that a model's graphs hold."""
+
+
+class Sizes(NamedTuple):
+    """Those of a flat batch, or the most that a bucket holds."""
+
+    tokens: int
+    documents: int
+    prefix_keys: int
+    """The keys that documents read from shared prefixes."""
+
+    def holds(self, other: "Sizes") -> bool:
+        return (
+            self.tokens >= other.tokens and self.documents >= other.documents and self.prefix_keys >= other.prefix_keys
+        )
+
+
+class FlatCall(Protocol):
+    """A call of the backbone on one flat row. Its methods raise `LeaveStock` if it can't be padded."""
+
+    sizes: Sizes
+    embeddings: Tensor | None
+    """`[1, tokens, width]`, if it takes these in place of tokens."""
+
+    def options(self) -> Hashable:
+        """Its other arguments."""
+
+    def run(self) -> Any:
+        """The backbone's output, with no padding."""
+
+    def table(self, bucket: Sizes) -> Tensor:
+        """On the host, with a length that depends only on the bucket. Padding follows the tokens, which can't see it."""
+
+    def run_padded(self, bucket: Sizes, table: Tensor, embeddings: Tensor | None) -> Any:
+        """The output for the batch in this table on the device. Its launches depend only on the bucket."""
+
+    def variation(self) -> "FlatCall":
+        """A call with other tokens and lengths, which fits wherever this one does."""
+
+
+class Graphs(Protocol):
+    record: PatchRecord
+
+    def __call__(self, call: FlatCall, state: ModuleState) -> Any:
+        """What `call.run()` gives. `state` is the whole model's."""
+
+
+def pool_bytes(activations: int, gradients: int, device_total: int) -> int:
+    """What graphs add to a step's peak. `activations` are those of all the layers, with no checkpointing."""
+    return min(activations + 3 * gradients, int(POOL_SHARE * device_total))  # as computed, stacked, and copied out
+
+
+def install_graphs(backbone: nn.Module, graphs: Graphs) -> None:
+    vars(backbone)[_GRAPHS] = graphs
+
+
+def graphs_of(backbone: nn.Module) -> Graphs | None:
+    return vars(backbone).get(_GRAPHS)

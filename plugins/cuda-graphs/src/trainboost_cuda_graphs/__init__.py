@@ -1,0 +1,1 @@
+"""Replays a model's layers as CUDA graphs."""

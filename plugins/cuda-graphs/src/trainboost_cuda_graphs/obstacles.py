@@ -1,0 +1,47 @@
+"""What a replay would skip, since it runs no Python."""
+
+from typing import Any
+
+import torch
+
+from trainboost_kit.compat.graphs import has_saved_tensor_hooks
+from trainboost_kit.compat.torch import CALL_OVERRIDE
+from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.kernels.tensors import is_in_backward, is_traced
+from trainboost_kit.patching import watchers
+from trainboost_kit.patching.patches import is_plain_tensor
+
+UNDER_A_BUDGET = "a memory budget leaves no room for the graphs' pool"
+SHARDED = "its layers are shared among ranks"
+
+
+def model_obstacle(model: Any) -> str | None:
+    backbone = model.base_model
+    devices = {each.device for each in (*backbone.parameters(), *backbone.buffers())}
+    if len(devices) > 1 or next(model.parameters()).device not in devices or not next(model.parameters()).is_cuda:
+        return "the model is not on one GPU"
+    if has_budget(backbone):
+        return UNDER_A_BUDGET
+    modules = watchers.all_modules(backbone)[1:]
+    if watchers.has_global_hook() or watchers.find_watched(modules):
+        return "a module has a hook or forward of yours"
+    for module in modules:
+        hooks = (hook for table in watchers.hook_tables(module) for hook in table.values())
+        origins = {name for function in (module.forward, *hooks) for name in watchers.origins(function)}
+        if any(word in name for name in origins for word in ("distributed", "tensor_parallel", "deepspeed")):
+            return SHARDED
+        if vars(module).get(CALL_OVERRIDE) or any("_dynamo" in name for name in (*origins, type(module).__module__)):
+            return "its layers are compiled"
+    if not all(is_plain_tensor(each) for each in backbone.parameters() if each.requires_grad):
+        return "it trains a subclass of tensor"
+    return None
+
+
+def call_obstacle(device: torch.device) -> str | None:
+    if is_traced() or torch.is_anomaly_enabled():
+        return "a tracer or anomaly detection watches each op"
+    if has_saved_tensor_hooks() or is_in_backward():
+        return "the caller offloads or recomputes the activations"
+    if torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return "the call is not on the default stream"  # two streams would race for the pool
+    return None

@@ -1,0 +1,131 @@
+"""Captures CUDA graphs that share their memory, and turns any failure into a reason to run eagerly."""
+
+import gc
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainboost_kit.patching.patches import LeaveStock
+
+T = TypeVar("T")
+
+_CAPTURING = threading.RLock()  # torch allows one capture at a time
+_SPARE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+class CaptureFailed(LeaveStock):
+    """A graph can't be captured or trusted, for the reason given."""
+
+
+class NoRoom(CaptureFailed):
+    """A smaller graph may still fit."""
+
+    def __init__(self) -> None:
+        super().__init__("there is no room for its graph's memory")
+
+
+class GraphPool:
+    """Any replay may overwrite what another graph of the pool has left, so hold `lock`, and copy results at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.lock = device, threading.RLock()
+        self.size = 0
+        """The bytes that it holds."""
+        self.owner: object = None
+        """Stands for the forward pass whose activations are in it."""
+        self._handle = torch.cuda.graph_pool_handle()
+        self._buffers: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
+        # When a graph dies, torch frees its stream's cuBLAS workspace, which the stream's other graphs still use.
+        # So a pool has a stream to itself, and its graphs die together.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._spare_streams = _SPARE_STREAMS[device]
+        with _CAPTURING:
+            self._stream = self._spare_streams.pop() if self._spare_streams else torch.cuda.Stream(device)
+
+    def __del__(self) -> None:
+        for graph in self._graphs:
+            graph.reset()
+        self._spare_streams.append(self._stream)
+
+    def buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """One tensor of this shape for all the graphs. Ask for it before a capture."""
+        if (shape, dtype) not in self._buffers:
+            self._buffers[shape, dtype] = torch.empty(shape, dtype=dtype, device=self.device)
+            self.size += self._buffers[shape, dtype].nbytes
+        return self._buffers[shape, dtype]
+
+    def warm_up(self, function: Callable[[], T]) -> T:
+        """Run it eagerly, so that nothing compiles or makes a workspace during its capture. The random state stays."""
+        with self._on_stream(), torch.random.fork_rng([self.device]):
+            return function()
+
+    def capture(self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """Unlike `torch.cuda.graph`, it doesn't wait for the device, and it leaves the stream after a failure."""
+        with self._on_stream(), _undisturbed():
+            before = torch.cuda.memory_reserved(self.device)
+            try:
+                captured = self._capture(function, self._handle)
+            except BaseException:
+                # After a capture that CUDA has rejected, torch's generator refuses eager calls until another one ends.
+                with suppress(RuntimeError):
+                    self._capture(lambda: torch.zeros(1, device=self.device), None)
+                raise
+            self.size += max(0, torch.cuda.memory_reserved(self.device) - before)
+        return captured
+
+    def _capture(self, function: Callable[[], T], handle: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        # In the default mode, a data loader's or NCCL's thread would spoil the capture.
+        graph.capture_begin(handle, capture_error_mode="thread_local")
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """With no autocast cache, since a graph must cast the weights anew on each replay."""
+        caller, is_cached = torch.cuda.current_stream(self.device), torch.is_autocast_cache_enabled()
+        self._stream.wait_stream(caller)
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with _CAPTURING, as_capture_failure(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(is_cached)
+            caller.wait_stream(self._stream)
+
+
+@contextmanager
+def as_capture_failure() -> Iterator[None]:
+    try:
+        yield
+    except LeaveStock as reason:
+        raise reason if isinstance(reason, CaptureFailed) else CaptureFailed(str(reason)) from None
+    except torch.OutOfMemoryError:
+        raise NoRoom from None
+    except Exception as error:
+        cause = error.__context__ or error  # ending a spoilt capture raises too
+        raise CaptureFailed(f"it can't be captured: {str(cause).partition(chr(10))[0]}") from None
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A wait raises before it reaches CUDA, so the capture ends cleanly. Collecting an old graph would spoil it."""
+    mode, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    gc.disable()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode(mode)
+        if collects:
+            gc.enable()
