@@ -19,7 +19,7 @@ from trainboost_kit.patching.watchers import all_modules
 T = TypeVar("T")
 
 _STATES = "_trainboost_states"
-_MOST_STATES = 4  # training and evaluation, each with adapters and without
+_MOST_STATES = 8  # training and evaluation, with adapters and without, and room for other switches
 _CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # never called, so only their contents matter
 _WEIGHT_TABLES = ("_parameters", "_buffers")
 _CLASS, _FORWARD = attrgetter("__class__"), attrgetter("forward")
