@@ -83,7 +83,6 @@ def saving_all(monkeypatch):
     trim = CheckpointStack.trim
     monkeypatch.setattr(CheckpointStack, "trim", lambda self, device, _, attention: trim(self, device, 0, attention))
     monkeypatch.setattr("trainboost_streaming.patches.budget.return_freed_memory", lambda size: None)
-    monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
 
 
 STACKS = {

@@ -108,7 +108,6 @@ def round_to_fp8(folder):
 def job_with(tmp_path, monkeypatch):
     # These two would last for the rest of the test process.
     monkeypatch.setattr("trainboost_streaming.patches.budget.return_freed_memory", lambda size: None)
-    monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
 
     def make(sections):
         paths, folder = " ".join(sections), tmp_path / "model"

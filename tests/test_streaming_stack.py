@@ -42,7 +42,6 @@ def harsh_streaming(monkeypatch):
     monkeypatch.setattr(Buffer, "release", lambda buffer: buffer.data.fill_(0xFF))
     for name in ("trainboost_streaming.patches.budget", "trainboost_cli.run.building"):
         monkeypatch.setattr(f"{name}.return_freed_memory", lambda *size: None)
-    monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
     monkeypatch.setattr("trainboost_cli.run.building.keep_freed_memory", lambda: None)
 
 

@@ -168,14 +168,13 @@ def test_an_adapter_finds_its_base_from_any_folder(cli, job, model, monkeypatch)
 @pytest.mark.parametrize(
     ("flags", "calls"),
     [
-        ([], ["keep"]),
+        ([], []),
         (["--accel", "none"], []),
         (["--allocator", "system"], []),
         (["--accel", "none", "--allocator", "keep"], ["keep"]),
-        (["--use_peft", "--load_in_4bit", "--activation_checkpointing"], ["return"]),
-        (["--use_peft", "--load_in_4bit", "--activation_checkpointing", "false"], ["keep"]),
+        (["--allocator", "return"], ["return"]),
     ],
 )
-def test_the_allocator_is_tuned_unless_the_run_is_stock(cli, job, allocator_calls, flags, calls):
+def test_the_allocator_is_tuned_only_on_request(cli, job, allocator_calls, flags, calls):
     cli("train", *job, "--max_steps", 1, *flags)
     assert allocator_calls == calls

@@ -15,7 +15,6 @@ def harsh_streaming(monkeypatch):
     monkeypatch.setattr(Buffer, "release", lambda buffer: buffer.data.fill_(0xFF))
     # The real calls would last for the rest of the test process, or take long in it.
     monkeypatch.setattr("trainboost_streaming.patches.budget.return_freed_memory", lambda size: None)
-    monkeypatch.setattr("trainboost_streaming.patches.budget.grow_heap", lambda size: False)
     monkeypatch.setattr("trainboost_streaming.patches.budget.trim_heap", lambda: None)
 
 

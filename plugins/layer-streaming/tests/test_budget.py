@@ -171,7 +171,7 @@ def test_a_real_process_stays_within_the_least_budget(job, tmp_path):
         return subprocess.run(command, capture_output=True, text=True)
 
     least = parse_size(least_in(run("1MiB").stderr))
-    for size in (least, least + 80 * MIB):  # what is spare goes to resident weights, and in training to the heap
+    for size in (least, least + 80 * MIB):  # what is spare goes to resident weights
         assert (done := run(f"{size}B")).returncode == 0, done.stderr
         assert json.loads(done.stdout.splitlines()[-1]) <= size < (tmp_path / "model.safetensors").stat().st_size
 

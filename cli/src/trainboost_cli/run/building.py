@@ -14,8 +14,8 @@ from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_o
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
-from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.host.buffers import POOL_CALLBACK
 from trainboost_kit.models.adapters import load_tensors
 
 
@@ -28,7 +28,7 @@ def build_trainer(
     if job.device_map is None:
         choose_devices(job, framework, inputs.config, None)
     reference.check_adapter(job)
-    _tune_allocator(job, framework)
+    _tune_allocator(job)
     options, model = reference_options(job), open_model(job, inputs, dense_twin)
     peft_config = job.peft_config()  # now that the load has shown which modules are new
     if framework and framework.requires_augmentation:
@@ -52,6 +52,8 @@ def build_trainer(
         _follow_split_head(trainer.model, job.args.device)
     if framework:
         framework.prepare(trainer)
+        if POOL_CALLBACK not in trainer.callback_handler.callbacks:  # not every plugin brings it
+            trainer.add_callback(POOL_CALLBACK)
     return trainer, framework
 
 
@@ -79,14 +81,8 @@ def _follow_split_head(model: Model, first: torch.device) -> None:
     model.register_forward_hook(return_to_first, always_call=True)
 
 
-def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
-    if job.args.device.type != "cpu" or (framework is None and job.allocator is None):
-        return
-    # Quantised or streamed weights together with recomputation suggest that memory is short.
-    recomputes = job.args.activation_checkpointing or (framework and framework.provides(Capability.ACTIVATION_BUDGET))
-    is_short_of_memory = framework is not None and framework.requires_adapters and recomputes
-    choice = job.allocator or ("return" if is_short_of_memory else "keep")
-    if choice == "keep":
+def _tune_allocator(job: Job) -> None:
+    if job.args.device.type == "cpu" and job.allocator == "keep":
         keep_freed_memory()
-    elif choice == "return":
+    elif job.args.device.type == "cpu" and job.allocator == "return":
         return_freed_memory()

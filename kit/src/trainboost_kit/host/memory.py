@@ -73,11 +73,13 @@ def free_memory(device: "torch.device") -> int:
 
 
 def usable_memory(device: "torch.device") -> int:
-    """Bytes that this rank's tensors could still take: its share of a host, or of a GPU with what torch has cached."""
+    """Bytes that this rank's tensors could still take: its share of the device, and what its allocator has cached."""
     import torch
 
+    from trainboost_kit.host.buffers import idle_bytes
+
     if device.type == "cpu":
-        return free_memory(device) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return free_memory(device) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) + idle_bytes()
     free, total = torch.accelerator.get_memory_info(device)
     fraction = torch.cuda.get_per_process_memory_fraction(device.index) if device.type == "cuda" else 1
     most = min(free + torch.accelerator.memory_reserved(device), int(fraction * total))

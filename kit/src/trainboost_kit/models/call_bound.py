@@ -55,10 +55,6 @@ class CallBound:
         whole, head = self._whole_weight(call, is_quantized), self._head(call, itemsize)
         return held + (count * layer + whole + head if call.graph == "kept" else max(layer + whole, head))
 
-    def allocated_between_products(self, call: CallShape, itemsize: int) -> int:
-        """From one matrix product to the next, whether or not it is freed again."""
-        return max(FLOAT * call.rows * call.length * self._layer_width(call), self._head(call, itemsize)) // 2
-
     def _layer_width(self, call: CallShape) -> int:
         if call.graph == "none":
             return 4 * self._widest + 4 * self._footprint.hidden

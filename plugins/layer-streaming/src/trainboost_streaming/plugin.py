@@ -13,6 +13,7 @@ from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord, Stag
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, Workload
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.host.buffers import POOL_CALLBACK
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
@@ -97,7 +98,7 @@ class StreamingPlugin(PatchingPlugin):
         super().check(model, train_args, modifiable_args)
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
-        return [_ExpectTraining()]
+        return [_ExpectTraining(), POOL_CALLBACK]
 
     def report(self) -> list[PatchRecord]:
         return [record for stream in self._streams for record in stream.records()]

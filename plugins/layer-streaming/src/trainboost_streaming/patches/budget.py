@@ -9,7 +9,8 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from trainboost.allocator import grow_heap, return_freed_memory, trim_heap
+from trainboost.allocator import return_freed_memory, trim_heap
+from trainboost_kit.host.buffers import has_pool, idle_bytes, release_buffers
 from trainboost_kit.host.memory import MIB, OverBudgetError, format_size, free_memory
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
@@ -33,9 +34,9 @@ class MemoryMeter:
         """One for each model. They share the limit."""
 
     def watch(self, device: torch.device) -> None:
-        if device.type == "cpu":
+        if device.type == "cpu" and not has_pool():
             return_freed_memory(_MMAP_THRESHOLD)
-        elif device != self.device:  # a second model shares the first one's budget
+        if device.type != "cpu" and device != self.device:  # a second model shares the first one's budget
             self._idle_device = torch.accelerator.memory_allocated(device)
         self.device = device
 
@@ -60,8 +61,7 @@ class Budget:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
         self.limit, self._meter, self._reader = limit, meter, reader
         self._required, self._optional = required, optional
-        self._largest_accepted = self._heap_slack = 0
-        self._headroom = _JITTER
+        self._largest_accepted = 0
         self.start_job()
         for other in meter.budgets:
             other._choose_resident(0)
@@ -73,17 +73,14 @@ class Budget:
 
     def room(self) -> int:
         """The most that a call may allocate, once the optional weights have made way."""
-        trim_heap()
+        _return_free_pages()
         resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
         required = sum(each.size for each in self._required)
         allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
         return self.limit - max(0, self._meter.used() - resident) - required - allowance
 
-    def plan(self, size: int, description: str, transient: int = 0) -> None:
-        """Make room for a call that holds up to `size` bytes, or refuse it.
-
-        `transient` is how much a training call allocates and frees between two products.
-        """
+    def plan(self, size: int, description: str) -> None:
+        """Make room for a call that holds up to `size` bytes, or refuse it."""
         if size <= self._largest_call:
             return
         need = self.limit - self.room() + size
@@ -96,25 +93,20 @@ class Budget:
         self._largest_call, self._largest_need = size, max(self._largest_need, need)
         self._largest_accepted = max(self._largest_accepted, size)
         self._reader.make_room = self._make_room  # only now, so that a first refusal gives the whole job's need
-        spare = self.limit - self._largest_need
-        # A CPU's training step gains more from reusing its activations' pages than from resident weights.
-        if 0 < transient <= spare and self._meter.device.type == "cpu" and not self._heap_slack:
-            slack = min(spare, size)
-            self._heap_slack = slack if grow_heap(2 * slack) else 0  # about half of it will be in use
-        self._headroom = max(self._headroom, transient if self._heap_slack else 0)
         # What is spare in this call, another model's call may need.
-        self._choose_resident(spare - self._heap_slack if len(self._meter.budgets) == 1 else 0)
+        self._choose_resident(self.limit - self._largest_need if len(self._meter.budgets) == 1 else 0)
 
     def _make_room(self, size: int) -> None:
         """Evict resident weights until `size` more bytes fit, in case the process has outgrown the estimate."""
-        if self._meter.used() + size + self._headroom <= self.limit:
+        if self._meter.used() + max(0, size - idle_bytes()) + _JITTER <= self.limit:
             return
-        trim_heap()
+        _return_free_pages()
         if self._meter.used() + size + _JITTER <= self.limit:
             return
         for stored in reversed(self._optional):
             if stored.resident is not None and self._meter.used() + size + FIRST_CALL_BYTES > self.limit:
                 stored.resident = None
+                _return_free_pages()
                 self._largest_need += stored.size
         if (need := self._meter.used() + size) > self.limit:
             raise OverBudgetError(
@@ -134,3 +126,8 @@ class Budget:
         for stored in chosen:
             if stored.resident is None:
                 self._reader.make_resident(stored)
+
+
+def _return_free_pages() -> None:
+    release_buffers()
+    trim_heap()

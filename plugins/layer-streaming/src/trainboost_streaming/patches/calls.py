@@ -1,14 +1,17 @@
 """Reads from a call's arguments how much work it asks for."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainboost_kit.contracts.head import fused_head
 from trainboost_kit.models.call_bound import CallShape
 from trainboost_kit.models.footprint import Head
+from trainboost_kit.outputs.readers import readers_of
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
@@ -25,7 +28,7 @@ def describe_forward(
     config = model.config.get_text_config()
     caches = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
     kept = request.get("logits_to_keep", 0)
-    return CallShape(
+    call = CallShape(
         rows,
         length,
         cached=int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0,
@@ -34,6 +37,16 @@ def describe_forward(
         scored=len(kept) if isinstance(kept, Tensor) else min(kept or length, length),
         keeps_states=bool(kwargs.get("output_hidden_states", config.output_hidden_states)),
     )
+    if (
+        call.head == "logits"
+        and call.scored == 1
+        and (readers := readers_of(model))
+        and readers.trusted_batch is not None
+    ):
+        # A trainer's merged pass. Its microbatches get their states from it, and then each runs the head.
+        is_fused = fused_head(model) is not None and torch.is_grad_enabled()
+        return replace(call, head="fused" if is_fused else "loss", scored=length)
+    return call
 
 
 def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallShape | None:

@@ -15,6 +15,7 @@ from trainboost_kit.compat.transformers import enable_checkpointing, has_own_ada
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.placement import Placement, state_placement
 from trainboost_kit.contracts.recomputation import stated_budget
+from trainboost_kit.host.buffers import pool_buffers
 from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
@@ -64,6 +65,8 @@ class StreamedModel:
         self._is_generating = False
         self._optimizer: torch.optim.Optimizer | None = None
         self._optimizer_memory, self._largest_batch = OptimizerMemory(), (0, 0)
+        pool_buffers(model)
+        pool_buffers(backbone)
         model.register_forward_pre_hook(self._note_request, with_kwargs=True)
         backbone.register_forward_pre_hook(self._before_backbone, with_kwargs=True)
         if hasattr(model, "generate"):
@@ -143,8 +146,7 @@ class StreamedModel:
         else:
             state, scratch = self._optimizer_memory
             size = max(size, scratch) + (0 if self._optimizer.state or _is_stateless(self._optimizer) else state)
-        transient = self._estimate.allocated_between_products(call, self._model.dtype.itemsize)
-        self._budget.plan(size + gradients, str(call), transient)
+        self._budget.plan(size + gradients, str(call))
 
     def _bound(self, call: CallShape) -> int:
         return self._estimate.bound(call, self._model.dtype.itemsize, getattr(self._model, "is_quantized", False))
