@@ -30,7 +30,14 @@ if TYPE_CHECKING:
 
 _HEADER = "# Written by `trainboost plan`."
 _PLAN_FLAGS = {"memory": None, "devices": 1, "device": None, "allow_4bit": False, "save": "plan.yaml"}
-_CHOSEN_BY_A_PLAN = ("activation_checkpointing", "memory_budget", "activation_budget", "nproc", "accel")
+_CHOSEN_BY_A_PLAN = ("activation_checkpointing", "memory_budget", "activation_budget", "nproc")
+_FLAGS_OF_WAYS = {"4-bit": "load_in_4bit", "sharded": "accel"}
+_PLACING = (
+    Capability.QUANTIZED_WEIGHTS,
+    Capability.STREAMED_WEIGHTS,
+    Capability.ACTIVATION_BUDGET,
+    Capability.SEVERAL_RANKS,
+)
 
 
 def run(argv: list[str]) -> int:
@@ -48,10 +55,13 @@ def run(argv: list[str]) -> int:
     typed = vars(parser.parse_known_args(argv)[0])
     source = Path(typed["config"]) if "config" in typed else None
     if source and (header := _header_of(source)):  # an earlier plan's choices are made again
-        decided = {*_CHOSEN_BY_A_PLAN, *(["load_in_4bit"] if "4-bit" in header else [])} - typed.keys()
+        decided = {*_CHOSEN_BY_A_PLAN, *(flag for word, flag in _FLAGS_OF_WAYS.items() if word in header)} - {*typed}
         settings = {name: value for name, value in settings.items() if name not in decided}
-    for name in {"accel", "memory_budget"} & settings.keys():
-        parser.error(f"A plan chooses the plugins itself, for --memory and --devices. Drop {name}")
+    if "memory_budget" in settings:
+        parser.error("A plan chooses a memory budget itself, from --memory. Drop memory_budget")
+    accel = settings.get("accel")
+    if accel == "none" or (accel and any(map(AccelerationFramework(accel).provides, _PLACING))):
+        parser.error("A plan needs plugins, and chooses those for 4 bits, budgets and ranks itself. Drop accel")
     settings.setdefault("devices", settings.pop("nproc", 1))
     # These say where the ranks run, so the plan passes them on.
     placement = {name: settings.pop(name) for name in PLACEMENT_KEYS if name in settings}
@@ -103,9 +113,13 @@ def _plan(
         summary = summarize(job, *read_data(job, config))
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 
+    def plugins() -> AccelerationFramework:
+        return AccelerationFramework(job.accel) if job.accel else AccelerationFramework.from_defaults(config)
+
     def describe(job: Job) -> Way:
         chosen = choose_precision({**values, "use_peft": job.model.use_peft}, default_dtype)
         way = fitting.describe_job(job, chosen, config, summary, device)
+        way = way.with_step(effects=plugins().memory_effects) if job.accel else way
         return way.with_step(rollouts=way.step.rollouts // devices) if "num_generations" in values else way
 
     with_adapter = job if job.model.use_peft else replace(job, model=replace(job.model, use_peft=True), footprint=None)
@@ -120,7 +134,7 @@ def _plan(
     if step.packed_bits and not job.model.use_peft:
         raise ConfigurationError("Quantised weights are frozen, so only adapters can train. Add --use_peft.")
     budget = None if job.activation_budget in (None, "auto") else parse_size(str(job.activation_budget))
-    refusal = fitting.budget_refusal(job, AccelerationFramework.from_defaults(config), config)
+    refusal = fitting.budget_refusal(job, plugins(), config)
     if job.activation_budget and refusal:
         raise refusal
     usable: list[Way] = []
@@ -140,7 +154,9 @@ def _plan(
         verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
         chosen = chosen or (way if verdict == "fits" else None)
         usable += [] if obstacle else [way]
-        peak, need = (f"{size / 1e9:.2f} GB" for size in (way.peak(memory), way.need(memory)))
+        merged = way.merged(memory)  # merging and graphs take only what is spare, so they have no say in the verdict
+        sizes = (size + merged.graph_pool(memory) for size in (merged.peak(memory), merged.need(memory)))
+        peak, need = (f"{size / 1e9:.2f} GB" for size in sizes)
         rows.append((">" if way is chosen else "", way.name, peak, need, verdict))
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
@@ -155,11 +171,13 @@ def _plan(
         least = min((way.estimate.least for way in usable if way.stated_budget), default=0)
         if budget and least > budget:
             hint += f". The least --activation_budget that works is {format_size(least)}"
-        print(f"Nothing fits as asked. Lower --per_device_train_batch_size or --max_length{hint}.")
+        cure = f"Use {smaller}, or lower" if (smaller := fitting.smallest_microbatches(job)) else "Lower"
+        print(f"Nothing fits as asked. {cure} --max_length{hint}.")
         return 1
     short = {name: alias for alias, name in ALIASES.items() if alias in ("model", "data", "output")}
     given = {short.get(name, name): value for name, value in changed_values(values).items()} | own["kept"]
-    flags = without_secrets(given) | _flags(chosen.step, step, config, memory - PROCESS_BYTES)
+    flags = without_secrets(given) | _flags(chosen.step, step, plugins(), memory - PROCESS_BYTES)
+    _say_spare_use(chosen, memory)
     if chosen.is_budgeted:
         flags["activation_budget"] = format_size(chosen.budget(memory))
         del flags["activation_checkpointing"]
@@ -223,7 +241,19 @@ def _say_longest(ways: list[Way], memory: int, config: PreTrainedConfig) -> None
         print(f"The longest context that fits is {length:,} tokens, at a batch of {way.step.rows} ({how}).{beyond}")
 
 
-def _flags(chosen: Step, asked: Step, config: PreTrainedConfig, room: int) -> dict[str, Any]:
+def _say_spare_use(way: Way, memory: int) -> None:
+    merged, cap = way.merged(memory), way.cap(memory)
+    if cap:
+        print(f"A step's microbatches are merged into passes of up to {cap:,} tokens.")
+    if pool := merged.graph_pool(memory):
+        print(f"CUDA graphs hold up to {pool / 1e9:.2f} GB.")
+    if pool or merged is not way:
+        print(
+            f"The figures count that, but it uses only spare memory: the job fits in {way.need(memory) / 1e9:.2f} GB."
+        )
+
+
+def _flags(chosen: Step, asked: Step, framework: AccelerationFramework, room: int) -> dict[str, Any]:
     flags: dict[str, Any] = {"activation_checkpointing": chosen.checkpointing}
     if chosen.packed_bits and not asked.packed_bits:
         flags["load_in_4bit"] = True
@@ -232,7 +262,6 @@ def _flags(chosen: Step, asked: Step, config: PreTrainedConfig, room: int) -> di
     if (ranks := max(chosen.shards, chosen.replicas)) > 1:
         flags["nproc"] = ranks
     if chosen.shards > 1:
-        framework = AccelerationFramework.from_defaults(config)
         framework.enable(Capability.SHARDED_WEIGHTS)
         flags["accel"] = framework.configuration()
     return flags

@@ -61,6 +61,7 @@ def describe_job(
         offloads=getattr(args, "activation_offloading", False),
         patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
+    teachers = []
     for saved, _ in job.other_models.values():
         # A reward model scores all the completions at once.
         rows, bits = passes.rollouts if saved.is_classifier else step.rows, _packed_bits(saved.config)
@@ -68,7 +69,27 @@ def describe_job(
         other = StepMemory(Footprint.of_job(saved.config, None, args.trust_remote_code), own)
         held, busy = step.other_models + other.weights(), max(step.other_pass, other.activations.frozen_pass())
         step = replace(step, other_models=held, other_pass=busy)
-    return Way(footprint, step, summary.decoded_pixels * _PIXEL_BYTES * _picture_copies(job) if summary else 0)
+        teachers += [] if saved.is_classifier else [other.footprint]
+    is_whole = summary and not (summary.is_sample or job.method.generates)
+    return Way(
+        footprint,
+        step,
+        summary.decoded_pixels * _PIXEL_BYTES * _picture_copies(job) if summary else 0,
+        microbatches=1 if job.has_pictures else args.gradient_accumulation_steps,
+        shortest_row=max(1, min(*summary.lengths, step.length)) if summary and is_whole else 1,
+        teachers=tuple(teachers),
+    )
+
+
+def smallest_microbatches(job: Job) -> str:
+    """The flags that keep a step's rows in the smallest microbatches, if they aren't in those already."""
+    args = job.args
+    rows, in_step = (
+        args.per_device_train_batch_size,
+        args.per_device_train_batch_size * args.gradient_accumulation_steps,
+    )
+    least = next((each for each in range(job.method.least_rows, rows) if in_step % each == 0), None)
+    return f"--per_device_train_batch_size {least} --gradient_accumulation_steps {in_step // least}" if least else ""
 
 
 def _picture_copies(job: Job) -> int:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import Any, Self
 
 from trl import ModelConfig
@@ -11,6 +12,7 @@ from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.host.memory import MIB, SLACK
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.footprint import Footprint, Step
+from trainboost_kit.models.pass_size import PassLimits, packed_step
 from trainboost_kit.models.step_memory import StepMemory
 
 NF4_BITS = 4.5
@@ -32,6 +34,10 @@ class Way:
     """Why it can't be chosen, even if it fits."""
     is_budgeted: bool = False
     stated_budget: int | None = None
+    microbatches: int = 1
+    """Those of a step, if they can be merged."""
+    shortest_row: int = 1
+    teachers: tuple[Footprint, ...] = ()
 
     @cached_property
     def tensors(self) -> StepMemory:
@@ -61,6 +67,29 @@ class Way:
 
     def fits(self, memory: int) -> bool:
         return (not self.stated_budget or self.estimate.least <= self.stated_budget) and self.need(memory) <= memory
+
+    def cap(self, memory: int) -> int:
+        """The most tokens that training will merge into one pass."""
+        if self.microbatches == 1 or MemoryEffect.MERGED_PASSES not in self.step.effects:
+            return 0
+        room = memory - self._beside_tensors - self.tensors.at_rest()
+        budget = self.budget(memory) if self.is_budgeted else None
+        return PassLimits(self.footprint, self.step, room, budget, self.teachers).largest()
+
+    def merged(self, memory: int) -> Self:
+        """With the largest pass that merging can make, if that is larger than a microbatch."""
+        step, cap = self.step, self.cap(memory)
+        microbatch, together = step.rows * step.length, max(1, cap // (step.rows * self.shortest_row))
+        passes = ceil(self.microbatches / together)
+        if (tokens := min(cap, microbatch * ceil(self.microbatches / passes))) <= microbatch:
+            return self
+        accumulates = tokens < microbatch * self.microbatches
+        return replace(self, step=packed_step(replace(step, accumulates=accumulates), tokens, self.teachers))
+
+    def graph_pool(self, memory: int) -> int:
+        """Graphs take at most half of what the job leaves free, and nothing under a budget."""
+        spare = 0 if self.is_budgeted else max(0, memory - self.need(memory))
+        return min(self.tensors.graph_pool(memory), spare // 2)
 
     def longest(self, memory: int) -> int:
         return bisect_right(range(1, _LONGEST), False, key=lambda each: not self.with_step(length=each).fits(memory))

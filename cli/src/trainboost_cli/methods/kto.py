@@ -13,6 +13,7 @@ from trainboost_cli.methods.offline import OfflineMethod
 
 class Kto(OfflineMethod):
     name, config_class, trainer_class, task = "kto", KTOConfig, KTOTrainer, "verdicts"
+    least_rows = 2
     figures: ClassVar[Mapping[str, str]] = {"loss": "loss", "margin": "rewards/margins"}
     curves: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "Margin": ("rewards/margins",),

@@ -82,6 +82,8 @@ class Method:
     """For a model that scores whole texts, its outputs, unless the data's labels decide."""
     drops_long_rows: ClassVar[bool] = False
     """Whether rows over --max_length are left out, and not cut."""
+    least_rows: ClassVar[int] = 1
+    """In a microbatch."""
     least_loss: ClassVar[float] = 1e-12
     """For a loss whose terms cancel, their size. Two such losses are compared on that scale."""
     figures: ClassVar[Mapping[str, str]] = {"loss": "loss"}

@@ -17,7 +17,13 @@ from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import Job, changed_values, make_job
 from trainboost_cli.job.loading import Inputs, gather_inputs
-from trainboost_cli.memory.fitting import CHECKPOINTING_KEYS, check_budget, choose_checkpointing, choose_devices
+from trainboost_cli.memory.fitting import (
+    CHECKPOINTING_KEYS,
+    check_budget,
+    choose_checkpointing,
+    choose_devices,
+    smallest_microbatches,
+)
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import Summary, summarize
@@ -251,15 +257,14 @@ def _accelerated(framework: AccelerationFramework | None) -> str:
 
 
 def _ways_to_save_memory(job: Job) -> str:
-    args, model, rows = job.args, job.model, job.args.per_device_train_batch_size
-    smaller = f"--per_device_train_batch_size {rows // 2} --gradient_accumulation_steps "
+    args, model, smaller = job.args, job.model, smallest_microbatches(job)
     lengths = {flag: getattr(args, flag, None) for flag in ("max_length", "max_completion_length")}
     if job.longest_row and lengths["max_length"]:
         lengths["max_length"] = min(job.longest_row, args.max_length)
     ways = {
+        f"{smaller}, for the same rows in each step": smaller,
         "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
         "--activation_budget SIZE, or a smaller one, which learns the same": job.accel != "none",
-        f"{smaller}{2 * args.gradient_accumulation_steps}, for smaller batches": rows > 1,
         **{f"a --{flag} below {length}": length for flag, length in lengths.items()},
         "--use_peft, to train an adapter alone": not model.use_peft,
         "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),

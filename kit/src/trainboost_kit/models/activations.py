@@ -46,9 +46,6 @@ class Estimate:
         self.saved = sum(self._saved(layer, tokens) for layer in footprint.layers)
         self.everything = self.saved + max(self.whole.head, self.whole.scratch) + self.whole.gradients
         """The peak if nothing is recomputed."""
-        has_graphs = MemoryEffect.GRAPH_POOL in step.effects and not (step.is_on_cpu or step.checkpointing)
-        self.graph_pool = has_graphs * (self.saved + self.whole.scratch) * 9 // 8
-        """What captured graphs hold beside that, with a bucket's padding. Eager passes can't use their memory."""
         # On a GPU, a layer's input is still being copied while the next layer runs, and so may attention's output be.
         self.input_in_flight = 0 if step.is_on_cpu else self.layer_input
         self.attention_in_flight = 0 if step.is_on_cpu else tokens * footprint.queries * step.product_size

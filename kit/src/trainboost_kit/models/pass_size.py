@@ -24,9 +24,15 @@ def sizes_up_to(tokens: int) -> list[int]:
     return [*(size for size in _SIZES if size <= tokens), 0]
 
 
+def packed_step(step: Step, tokens: int, teachers: Sequence[Footprint]) -> Step:
+    """With a merged pass in place of its batch: one packed row, which the teachers score too."""
+    step = replace(step, rows=1, length=tokens)
+    return replace(step, other_pass=max([step.other_pass, *(Estimate(each, step).frozen_pass() for each in teachers)]))
+
+
 @dataclass(frozen=True)
 class PassLimits:
-    """What limits the passes of a `step`, whose own rows and length don't matter: a pass is one packed row."""
+    """What limits the passes of a `step`, whose own rows and length don't matter."""
 
     footprint: Footprint
     step: Step
@@ -43,9 +49,8 @@ class PassLimits:
 
     def fits(self, tokens: int, margin: float = 1.0) -> bool:
         """With this share of the usual `margin`."""
-        step = replace(self.step, rows=self.batches, length=tokens, rollouts=0)
-        other_pass = max((Estimate(each, step).frozen_pass() for each in self.teachers), default=0)
-        memory = StepMemory(self.footprint, replace(step, other_pass=other_pass))
+        step = packed_step(replace(self.step, rollouts=0), tokens * self.batches, self.teachers)
+        memory = StepMemory(self.footprint, step)
         # Within this, an activation budget recomputes nothing for the sake of merging.
         activations = memory.kept() + memory.activations.whole.reserve
         if self.activation_budget is not None and activations > self.activation_budget:
@@ -53,7 +58,8 @@ class PassLimits:
         growth, device = memory.peak() - memory.at_rest(), "cpu" if step.is_on_cpu else "gpu"
         if step.is_streamed:
             return growth + margin * _STREAMED_MARGIN <= self.room
-        return SLACK[device] * (growth + margin * _MARGIN[device] * activations) + _FIRST_STEP_BYTES <= self.room
+        need = SLACK[device] * (growth + margin * _MARGIN[device] * activations) + _FIRST_STEP_BYTES
+        return need + memory.graph_pool(self.room + memory.at_rest()) <= self.room
 
     def _gaining_tokens(self) -> int:
         tokens = _CPU_TOKENS if self.step.is_on_cpu else max(4096, _GPU_VALUES // self.footprint.hidden)

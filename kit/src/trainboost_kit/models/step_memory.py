@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from trainboost_kit.contracts.capabilities import MemoryEffect
+from trainboost_kit.contracts.graphs import pool_bytes
 from trainboost_kit.host.memory import MIB
 from trainboost_kit.models.activations import Estimate
 from trainboost_kit.models.call_bound import CallBound, CallShape
@@ -34,7 +36,6 @@ class StepMemory:
             if step.offloads and not step.is_on_cpu:  # the layer at work, and one that is being copied
                 kept = min(kept, 2 * (estimate.layer_input if step.checkpointing else needs.saved))
             frozen = step.has_frozen_pass * (3 * estimate.layer_input + max(estimate.frozen_pass(), step.other_pass))
-            held += estimate.graph_pool
             last_layer = step.checkpointing * estimate.recomputed + needs.scratch + footprint.head_gradient
             passes = [
                 earlier + tower_saved + kept + max(frozen, needs.head, last_layer),
@@ -43,6 +44,14 @@ class StepMemory:
                 gradients + tower_saved + tower_scratch,
             ]
         return self.weights() + held + max(generating, updating, *passes)
+
+    def graph_pool(self, device_bytes: int) -> int:
+        """What captured graphs would hold beside the peak. They recompute nothing, and pad a pass to its bucket."""
+        step, estimate = self.step, self.activations
+        if MemoryEffect.GRAPH_POOL not in step.effects or step.is_on_cpu or step.is_streamed or step.shards > 1:
+            return 0
+        gradients = self.footprint.trained * (step.weight_size if self.footprint.peft_config is None else FLOAT)
+        return pool_bytes((estimate.saved + estimate.whole.scratch) * 9 // 8, gradients, device_bytes)
 
     def at_rest(self) -> int:
         """The part of the peak that is held before the first step."""

@@ -49,17 +49,17 @@ class PassCap(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if state.global_step and "training" not in self._record:
             self._record.update(training=0, evaluation=0)
-        recorded = self._record.get("training")
-        if args.gradient_accumulation_steps == 1:
+        recorded = self._record.setdefault("training", None)
+        if args.gradient_accumulation_steps == 1:  # a resume in smaller microbatches may then choose its own
             self.training, self.reason = 0, "a step has one microbatch"
-        else:
-            self.training, self.reason = min(gather_object([self._choose(recorded, is_training=True)]))
-            if recorded and self.training < recorded:
-                warnings.warn(
-                    f"This run merged microbatches into passes of up to {recorded:,} tokens, and now only "
-                    f"{self.training:,} fit. It learns the same, but for rounding and dropout's masks.",
-                    stacklevel=1,
-                )
+            return
+        self.training, self.reason = min(gather_object([self._choose(recorded, is_training=True)]))
+        if recorded and self.training < recorded:
+            warnings.warn(
+                f"This run merged microbatches into passes of up to {recorded:,} tokens, and now only "
+                f"{self.training:,} fit. It learns the same, but for rounding and dropout's masks.",
+                stacklevel=1,
+            )
         self._record["training"] = self.training
 
     def evaluation(self) -> int:
