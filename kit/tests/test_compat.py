@@ -15,16 +15,17 @@ ROOT = Path(__file__).parents[2]
 
 # A name counts as present if the owner has it, or assigns or reads it in its source.
 IN_COMPAT = {
-    "torch": "_C _dynamo _functorch _guards _subclasses _foreach_add_ _foreach_mul_ _foreach_mul",
+    "torch": "_C _dynamo _functorch _guards _subclasses _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_mul",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
-    "torch._C": "_len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
+    "torch._C": "_autograd _len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
     "_disabled_torch_function_impl",
+    "torch._C._autograd": "_top_saved_tensors_default_hooks",
     "torch._C._functorch": "_add_batch_dim _unwrap_batched",
     "torch.autograd.forward_ad": "_current_level",
     "torch._dynamo.utils": "_disable_side_effect_safety_checks_for_current_subtracer",
     "torch._ops:OpOverload": "_schema",
-    "torch:Tensor": "_make_wrapper_subclass _version",
+    "torch:Tensor": "_make_wrapper_subclass _post_accumulate_grad_hooks _backward_hooks _version",
     "torch:ops.aten": "_unsafe_view _to_copy _flash_attention_forward _flash_attention_backward "
     "_efficient_attention_forward _efficient_attention_backward _scaled_dot_product_cudnn_attention "
     "_scaled_dot_product_cudnn_attention_backward",
