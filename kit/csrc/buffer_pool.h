@@ -64,7 +64,7 @@ class BufferPool {
   size_t idle_pages() const { return idle_.size(); }
 
  private:
-  static constexpr size_t kAlignment = 64, kLeastMapping = 256 << 20;  // pages that are never touched cost nothing
+  static constexpr size_t kAlignment = 64, kLeastMapping = 64 << 20;  // pages that are never touched cost nothing
 
   static uintptr_t round_up(uintptr_t value, size_t step) { return (value + step - 1) / step * step; }
   static uintptr_t round_down(uintptr_t address) { return address / kPage * kPage; }
