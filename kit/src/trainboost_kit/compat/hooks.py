@@ -24,3 +24,7 @@ HUB_FUNCTIONS = "_kernel_funcs"
 def forward_slot(module: nn.Module) -> str:
     """Where a new forward goes. accelerate's device hooks keep the real one aside, and load its weights first."""
     return HOOKED_FORWARD if hasattr(module, DEVICE_HOOK) and HOOKED_FORWARD in vars(module) else "forward"
+
+
+def has_gradient_hook(parameter: nn.Parameter) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)

@@ -1,6 +1,7 @@
 """The private names of transformers' `Trainer`."""
 
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import transformers.trainer
@@ -30,6 +31,12 @@ def method(trainer: Trainer, name: str) -> Callable[..., Any]:
 def rebind(trainer: Trainer, name: str, function: Callable[..., Any]) -> None:
     """On this instance alone."""
     setattr(trainer, METHODS[name], function)
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """On this instance alone, have a public method run `wrapper(stock, ...)`."""
+    stock = getattr(owner, name)
+    setattr(owner, name, update_wrapper(partial(wrapper, stock), stock))
 
 
 def is_rebound(trainer: Trainer, name: str) -> bool:

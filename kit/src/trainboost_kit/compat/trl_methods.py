@@ -6,10 +6,11 @@ from types import MethodType
 from typing import Any
 
 from trainboost_kit.compat.rebinding import global_used_by, rebind_all
-from trainboost_kit.compat.trl import HEAD_SWITCH
+from trainboost_kit.compat.trl import HEAD_SWITCH, pending_metrics
 
 LOSS, SCORES, PREPARE_INPUTS = "_compute_loss", "_get_per_token_logps_and_entropies", "_prepare_inputs"
 METRICS, MICROBATCHES_SEEN = "_metrics", "_step"
+_TOKENS = "_total_train_tokens"
 
 _DIVERGENCE_LOSS, _DIVERGENCE, _PERMUTE = (
     "_chunked_divergence_loss",
@@ -54,3 +55,26 @@ def has_trl_loss(trainer: Any) -> bool:
     """Whether neither a subclass nor this instance has changed how the loss is taken."""
     methods = [getattr(trainer, name) for name in ("compute_loss", LOSS, SCORES) if hasattr(trainer, name)]
     return all(getattr(each, "__module__", "").startswith(("trl.trainer.", "transformers.")) for each in methods)
+
+
+def generated_batches(trainer: Any) -> list[dict[str, Any]]:
+    """An online trainer's microbatches, from the one that it is on until it generates again."""
+    batches = trainer._buffered_inputs * getattr(trainer, "num_iterations", 1)
+    return batches[trainer._step % len(batches) :]
+
+
+class Tallies:
+    """A copy of what a TRL trainer counts as it takes each loss. Plain `Trainer` counts nothing there."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._metrics = {name: [*values] for name, values in pending_metrics(trainer, "train").items()}
+        self._counts = {name: value for name, value in vars(trainer).items() if name in (_TOKENS, MICROBATCHES_SEEN)}
+
+    def restore(self, microbatches_back: int) -> None:
+        """An online trainer is also put back to a microbatch this much earlier."""
+        metrics = pending_metrics(self._trainer, "train")
+        metrics.clear()
+        metrics.update({name: [*values] for name, values in self._metrics.items()})
+        for name, value in self._counts.items():
+            setattr(self._trainer, name, value - microbatches_back if name == MICROBATCHES_SEEN else value)

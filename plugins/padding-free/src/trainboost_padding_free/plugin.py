@@ -12,13 +12,16 @@ from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
-from trainboost_kit.contracts.head import Model
+from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
+from trainboost_padding_free.merging.merger import merge_microbatches
 from trainboost_padding_free.multipack import install_multipack
 from trainboost_padding_free.native import LIBRARY
+from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
 from trainboost_padding_free.patches.patcher import Unpadder, unpads
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
@@ -42,6 +45,8 @@ class PaddingFreeOptions(Options):
     """Let those rows share the prefix's dropout masks, if the loss sums over rows."""
     rollouts: bool = True
     """In `generate`, prefill each distinct prefix once, keep one copy of it, and drop finished rows."""
+    merge_microbatches: bool = True
+    """Run a step's microbatches together, and small evaluation batches too, as far as memory allows."""
     always_unpad: bool = False
     """Unpad even where your own code can see it: padded positions are then zero, and hooks get one flat row."""
 
@@ -53,12 +58,16 @@ class PaddingFreePlugin(PatchingPlugin):
     library = LIBRARY
     reason_to_skip = staticmethod(not_a_language_model)
     provides = (Capability.UNPADDING,)
-    memory_effects = (MemoryEffect.LEAN_ATTENTION,)
+    memory_effects: tuple[str, ...] = (MemoryEffect.LEAN_ATTENTION,)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
-        options = PaddingFreeOptions.parse(configurations).model_dump(exclude={"method"})
-        self._unpadders = PerModel(partial(Unpadder, **options))
+        self._options = options = PaddingFreeOptions.parse(configurations)
+        self._unpadders = PerModel(partial(Unpadder, **options.model_dump(exclude={"method", "merge_microbatches"})))
+        self._merging, self._grouping = PatchRecord("merging"), PatchRecord("grouping")
+        if options.merge_microbatches:
+            self.memory_effects += (MemoryEffect.MERGED_PASSES,)
+        self._stack_effects = set(self.memory_effects)
 
     @classmethod
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
@@ -69,9 +78,13 @@ class PaddingFreePlugin(PatchingPlugin):
         flash = "ready, if it passes its first-use check" if torch.cuda.is_available() else "there is no GPU"
         return {"flash": flash, **super().backends()}
 
+    def check_compatibility(self, plugins: Sequence[AccelerationPlugin]) -> None:
+        self._stack_effects = {effect for plugin in plugins for effect in plugin.memory_effects}
+
     def augmentation(
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
+        pool_buffers(causal_lm(model))
         self._unpadders[model].apply(model, _splits_sequences(train_args))
         self._unpadders[model].shared_masks.note_arguments(train_args)
         return model, modifiable_args
@@ -84,9 +97,21 @@ class PaddingFreePlugin(PatchingPlugin):
                 score_only_labels(model)
         trust_stock_loss(trainer)
         self._unpadders[trainer.model].prepare(trainer)
+        if unpads(trainer.model):
+            merges = self._options.merge_microbatches
+            if self._options.share_prefixes and has_groups_to_keep(trainer.args, merges):
+                keep_groups_together(trainer, self._grouping)
+            if merges:
+                merge_microbatches(trainer, self._stack_effects, self._merging)
+
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
+        return [*super().callbacks(model, **kwargs), POOL_CALLBACK]
 
     def report(self) -> list[PatchRecord]:
-        return [record for unpadder in self._unpadders for record in unpadder.records()]
+        """Merging and grouping appear only if the job had any use for them."""
+        records = [record for unpadder in self._unpadders for record in unpadder.records()]
+        records += [self._merging] if self._merging.calls or self._merging.fallbacks else []
+        return [*records, self._grouping] if self._grouping.patched or self._grouping.left else records
 
 
 class MultipackOptions(Options):

@@ -3,6 +3,9 @@
 GRPO and RLOO shuffle their rows, and then sort them by length. Within one optimizer step, most losses don't depend on
 which microbatch a row is in. The logged means do, so they are recomputed over the trainer's own microbatches, from
 the scores that the model has just given.
+
+Merging alone shares a prompt only within a pass, and a pass holds whole microbatches, since a loss needs all its rows.
+In this order, a step of several passes has each group in one of them.
 """
 
 from collections import defaultdict
@@ -23,10 +26,11 @@ if TYPE_CHECKING:
 _LOSSES_THAT_SUM_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo")
 
 
-def has_groups_to_keep(args: Any) -> bool:
-    if trl_method(args) not in ("grpo", "rloo"):
+def has_groups_to_keep(args: Any, merges: bool = False) -> bool:
+    """Microbatches of one row share a prompt only if they are merged."""
+    if trl_method(args) not in ("grpo", "rloo") or not (merges or args.per_device_train_batch_size > 1):
         return False
-    return min(args.steps_per_generation, args.gradient_accumulation_steps, args.per_device_train_batch_size) > 1
+    return min(args.steps_per_generation, args.gradient_accumulation_steps) > 1
 
 
 def keep_groups_together(trainer: "Trainer", record: PatchRecord) -> None:
@@ -82,7 +86,8 @@ class _Grouping:
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         trainer = self._trainer
-        if not trainer.model.training or not self._batch:
+        # A step that starts over for lack of memory may return to the rows of an earlier generation.
+        if not (trainer.model.training and self._batch and inputs is trl.generated_batches(trainer)[0]):
             return self._loss(model, inputs)
         index = getattr(trainer, trl.MICROBATCHES_SEEN) % self._microbatches
 

@@ -1,0 +1,27 @@
+"""Installs merging on one trainer."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from trainboost import PatchRecord
+from trainboost_padding_free.merging.cap import PassCap
+from trainboost_padding_free.merging.evaluation import MergedEvaluations
+from trainboost_padding_free.merging.schedule import Scheduler
+from trainboost_padding_free.merging.training import MergedSteps
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_SCHEDULER = "_trainboost_merging"
+
+
+def merge_microbatches(trainer: "Trainer", memory_effects: Collection[str], record: PatchRecord) -> None:
+    """`record` counts the merged calls, and the microbatches that had a reason to run alone."""
+    record.patched = ["microbatches"]
+    if earlier := vars(trainer).get(_SCHEDULER):
+        earlier.record = record
+        return
+    scheduler = vars(trainer)[_SCHEDULER] = Scheduler(trainer, record)
+    cap = PassCap(trainer, memory_effects)
+    MergedSteps(trainer, scheduler, cap)
+    MergedEvaluations(trainer, scheduler, cap)

@@ -1,0 +1,86 @@
+"""When a trainer's microbatches must each run alone, whatever their rows."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from trainboost_kit.compat.hooks import has_gradient_hook
+from trainboost_kit.compat.torch import CALL_OVERRIDE
+from trainboost_kit.compat.trl_methods import LOSS, PREPARE_INPUTS, SCORES
+from trainboost_kit.contracts.head import causal_lm
+from trainboost_kit.contracts.trainers import KNOWN_CALLS, trl_method
+from trainboost_kit.patching.watchers import find_watched, is_user_code, origins
+from trainboost_padding_free.merging.calls import Interceptor
+
+_SHARED_METHODS = "compute_loss", LOSS, SCORES, PREPARE_INPUTS, "label_smoother"
+
+
+def training_refusal(trainer: Any, interceptors: Sequence[Interceptor]) -> str | None:
+    wrapper = trainer.model_wrapped
+    if trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or vars(wrapper).get("static_graph"):
+        return "the ranks expect gradients from every microbatch"
+    if getattr(trainer.args, "activation_offloading", False):
+        return "activation_offloading needs each backward to follow its own forward"
+    if any(map(has_gradient_hook, trainer.model.parameters())):
+        return "a parameter has a hook that gets each microbatch's gradient"
+    if trainer.args.world_size > 1 and has_substep_callback(trainer):
+        return "a callback of yours runs between microbatches, on several ranks"
+    if trainer.neftune_noise_alpha is not None:
+        return "NEFTune scales its noise by each microbatch's length"
+    return _refusal(trainer, interceptors, ("training_step",))
+
+
+def evaluation_refusal(trainer: Any, interceptors: Sequence[Interceptor]) -> str | None:
+    return _refusal(trainer, interceptors, ("prediction_step", "evaluation_loop"))
+
+
+def has_substep_callback(trainer: Any) -> bool:
+    return any(is_user_code(each.on_substep_end) for each in trainer.callback_handler.callbacks)
+
+
+def _refusal(trainer: Any, interceptors: Sequence[Interceptor], methods: tuple[str, ...]) -> str | None:
+    args, wrapper = trainer.args, trainer.model_wrapped
+    if own := [name for name in (*methods, *_SHARED_METHODS) if is_user_code(getattr(trainer, name, None))]:
+        return f"the trainer has a {own[0]} of your own"
+    if callable(trainer.compute_loss_func):
+        return "the trainer has a compute_loss_func"
+    if trl_method(args) not in KNOWN_CALLS:
+        return "the trainer's calls aren't known in advance"
+    if trainer.is_deepspeed_enabled or args.n_gpu > 1:
+        return "DeepSpeed or DataParallel is on"
+    if args.torch_compile or not (wrapper is trainer.model or isinstance(wrapper, DistributedDataParallel)):
+        return "the model is compiled or wrapped as a whole"
+    if not interceptors:
+        return "the model can't run without padding"
+    return next(filter(None, map(model_refusal, interceptors)), None)
+
+
+def model_refusal(interceptor: Interceptor) -> str | None:
+    module, patch = interceptor.module, interceptor.patch
+    model, wrappers = causal_lm(module), [module]
+    for each in wrappers:  # PEFT's, down to the model itself
+        wrappers += [] if each is model else each.children()
+    if interceptor.problem or patch.problem:
+        return interceptor.problem or patch.problem
+    if any(getattr(each, CALL_OVERRIDE) for each in (*wrappers, patch.module)) or _is_compiled(module, model):
+        return "the model is compiled as a whole, or its ranks run each other's batches"
+    if any(each.is_prompt_learning for each in getattr(module, "peft_config", {}).values()):
+        return "the adapter puts a prompt before each row"
+    if not (module is patch.module or patch.planner.is_classifier or _can_skip_logits(model)):
+        return "the model's forward has no logits_to_keep"
+    if patch.config.output_hidden_states:
+        return "the model returns its hidden states"
+    if watcher := patch.watcher():
+        return watcher.cause
+    return "the model has a hook or forward of yours" if find_watched(wrappers) else None
+
+
+def _is_compiled(*modules: Any) -> bool:
+    return any("dynamo" in name for each in modules for name in (type(each).__module__, *origins(each.forward)))
+
+
+def _can_skip_logits(model: PreTrainedModel) -> bool:
+    return "logits_to_keep" in inspect.signature(type(model).forward).parameters

@@ -1,0 +1,158 @@
+"""Merges the microbatches of each step. The trainer's own loop, `training_step` and `compute_loss` run for each."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import TrainerControl
+
+from trainboost_kit.compat import trl_methods as trl
+from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.compat.trainer import wrap_method
+from trainboost_kit.contracts.trainers import generates
+from trainboost_kit.host.memory import is_out_of_memory
+from trainboost_kit.patching.attributes import replacing
+from trainboost_padding_free.merging.cap import PassCap
+from trainboost_padding_free.merging.passes import Pass
+from trainboost_padding_free.merging.refusals import has_substep_callback, training_refusal
+from trainboost_padding_free.merging.schedule import Scheduler
+from trainboost_padding_free.merging.step_start import StepStart
+
+
+@dataclass
+class _Step:
+    length: int
+    batches: list[Any]
+    """The microbatches, as far as they are known. An online trainer generates its own as it goes."""
+    index: int = 0
+    """Of the microbatch that is running, or runs next."""
+    passes: deque[Pass | None] = field(default_factory=deque)
+    """For the microbatches to come."""
+    current: Pass | None = None
+    start: StepStart | None = None
+    tallies: tuple[int, trl.Tallies] | None = None
+    """The latest microbatch to have begun, and what the trainer had counted by then."""
+
+
+class MergedSteps:
+    def __init__(self, trainer: Any, scheduler: Scheduler, cap: PassCap) -> None:
+        self._trainer, self._scheduler, self._cap = trainer, scheduler, cap
+        self._step: _Step | None = None
+        self._running: _Step | None = None
+        """The step, while one of its microbatches runs. `_step` holds it between them."""
+        self._refusal: str | None = None
+        wrap_method(trainer, "get_batch_samples", self._get_batch_samples)
+        wrap_method(trainer, "training_step", self._training_step)
+        wrap_method(trainer, "compute_loss", self._compute_loss)
+        wrap_method(trainer.callback_handler, "on_substep_end", self._on_substep_end)
+
+    def _get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._step = None
+        batches, count = stock(*args, **kwargs)
+        if len(batches) > 1:
+            self._step = _Step(len(batches), [] if generates(self._trainer.args) else [*batches])
+        return batches, count
+
+    def _training_step(self, stock: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (step := self._step) is None:
+            return stock(model, inputs, *args, **kwargs)
+        self._step = None  # after an error, nothing of the step is left
+        own, is_redoing = step.index, False
+        while step.index <= own:
+            try:
+                with ExitStack() as stack:
+                    stack.enter_context(replacing(self, "_running", step))
+                    batch = self._again(step, stack) if is_redoing else inputs
+                    loss = stock(model, batch, *args, **kwargs)
+                if step.current and step.current.is_at_end:
+                    self._finish_pass(step)
+                step.index += 1
+            except Exception as error:
+                if not (step.start and step.current and is_out_of_memory(error)):
+                    raise
+                self._start_over(step, step.start, step.current.tokens)
+                is_redoing = True
+        self._step = step if step.index < step.length else None
+        return loss
+
+    def _compute_loss(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (step := self._running) is None:
+            return stock(*args, **kwargs)
+        if not step.passes:
+            self._schedule(step)
+        step.current = step.passes.popleft()
+        if step.current and step.start and (step.tallies is None or step.tallies[0] < step.index):
+            step.tallies = step.index, trl.Tallies(self._trainer)
+        with step.current.next_microbatch() if step.current else nullcontext():
+            return stock(*args, **kwargs)
+
+    def _schedule(self, step: _Step) -> None:
+        trainer, cap = self._trainer, self._cap.training
+        if step.index == len(step.batches):
+            step.batches += trl.generated_batches(trainer)[: step.length - step.index]
+        batches = step.batches[step.index :]
+        if not cap:
+            self._scheduler.record.fallbacks[self._cap.reason] += len(batches)
+        elif step.start is None and trainer.args.world_size == 1:  # one rank can't start over while the others go on
+            step.start = StepStart(trainer.model, trainer.args.device)
+        if not cap or len(batches) == 1:
+            step.passes += [None] * len(batches)
+        else:
+            refusal = self._refusal or training_refusal(trainer, self._scheduler.find_models())
+            step.passes += self._scheduler.passes(self._scheduler.read(batches, refusal), cap)
+
+    def _finish_pass(self, step: _Step) -> None:
+        if step.current:
+            step.current.finish()
+        step.current = None
+
+    def _start_over(self, step: _Step, start: StepStart, failed_tokens: int) -> None:
+        self._scheduler.record.count("a merged pass ran out of memory, so its step ran again in smaller ones")
+        self._cap.lower(failed_tokens)
+        step.index, step.current = 0, None
+        step.passes.clear()
+        start.restore()
+
+    def _again(self, step: _Step, stack: ExitStack) -> Any:
+        """The inputs of a microbatch that has run before. Only the one that failed adds to the trainer's counts."""
+        assert step.tallies is not None
+        failed, tallies = step.tallies
+        tallies.restore(microbatches_back=failed - step.index)
+        if generates(self._trainer.args):
+            stack.enter_context(replacing(self._trainer, trl.PREPARE_INPUTS, lambda inputs: inputs))
+        return step.batches[step.index]
+
+    def _on_substep_end(self, stock: Callable[..., TrainerControl], *args: Any, **kwargs: Any) -> TrainerControl:
+        """Between the microbatches of a pass, the gradients are incomplete. Whoever could see that ends the pass."""
+        if (step := self._step) is None:
+            return stock(*args, **kwargs)
+
+        def stop_merging() -> None:
+            self._refusal = "a callback of yours uses the model or its gradients between microbatches"
+            step.passes = deque([None] * len(step.passes))
+            self._finish_pass(step)
+
+        is_watched = step.current and has_substep_callback(self._trainer)
+        with _BeforeParameterUse(stop_merging) if is_watched else nullcontext():
+            control = stock(*args, **kwargs)
+        if control.should_epoch_stop or control.should_training_stop:
+            self._finish_pass(step)
+            self._step = None
+        return control
+
+
+class _BeforeParameterUse(TorchFunctionMode):
+    """Calls `notify` before anything is done with a parameter, a read of its `grad` included."""
+
+    def __init__(self, notify: Callable[[], None]) -> None:
+        super().__init__()
+        self._notify = notify
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(each, nn.Parameter) for each in tree_leaves((args, kwargs))):
+            self._notify()
+        return func(*args, **(kwargs or {}))
