@@ -1,13 +1,14 @@
 """The contract between a plugin that keeps activations within a budget, and the plugins whose ops make them."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.threads import THREAD
 
 Tensors = tuple[Tensor, ...]
 
@@ -19,30 +20,20 @@ class Memo(Protocol):
         """The result of `compute`. A recomputation may get the one from the forward pass instead."""
 
 
-class _Current(threading.local):
-    memo: Memo | None = None
-
-
-_CURRENT = _Current()
 _LOGIT_BYTES: dict[int, int] = {}  # for the whole process, since backward runs in other threads
 
 
-@contextmanager
-def remembering(memo: Memo) -> Iterator[None]:
-    outer, _CURRENT.memo = _CURRENT.memo, memo
-    try:
-        yield
-    finally:
-        _CURRENT.memo = outer
+def remembering(memo: Memo) -> AbstractContextManager[None]:
+    return replacing(THREAD, "memo", memo)
 
 
 def is_remembering() -> bool:
-    return _CURRENT.memo is not None
+    return THREAD.memo is not None
 
 
 def remembered(compute: Callable[[], Tensors]) -> Tensors:
     """For a result that is costly to recompute, such as attention's. `compute` must draw no random numbers."""
-    return compute() if _CURRENT.memo is None else _CURRENT.memo(compute)
+    return compute() if THREAD.memo is None else THREAD.memo(compute)
 
 
 def limit_logits(owner: int, size: int | None) -> None:

@@ -6,6 +6,7 @@
 """
 
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,11 @@ from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION, LOSS_FUNCTIO
 from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.outputs.replay import Replay, Skipped
+from trainboost_kit.outputs.snapshot import ModelParts, Snapshot
 from trainboost_kit.patching import watchers
 from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.state import ModuleState, current_state
+from trainboost_kit.patching.threads import THREAD, PerThread, in_this_thread, lock_of
 
 _READERS = "_trainboost_readers"
 
@@ -45,6 +49,9 @@ _NEW_HOOK = Reason("the model has a new pre-hook")
 
 @dataclass
 class Call:
+    """One call of a model. It belongs to the thread that makes it."""
+
+    readers: "weakref.ref[Readers]"
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_known: bool = False
@@ -54,6 +61,12 @@ class Call:
     wants_states: bool = False
     is_direct: bool = False
     """Whether it is a call of the backbone alone."""
+    is_replay: bool = False
+    """Whether it computes a lazy output, for which the backbone must run stock."""
+    model_state: ModuleState | None = None
+    """As the backbone found it."""
+    scoring: Any = None
+    """What a fused head keeps for this call, if it serves it."""
     skipped: Skipped = field(default_factory=Skipped)
     wants_tuple: bool = False
     has_reached_backbone: bool = False
@@ -64,16 +77,12 @@ class Call:
 class Readers:
     """Tracks who reads one model's outputs. All plugins share it."""
 
-    call: Call | None = None
-    """The model's call that is under way."""
-    trusted_batch: Mapping[str, Any] | None = None
+    trusted_batch = PerThread[Mapping[str, Any] | None](None)
     """While a stock loss runs: its batch, with the labels that it may not pass to the model."""
-    other_ranks_watcher: Reason | None = None
+    other_ranks_watcher = PerThread[Reason | None](None)
     """Set if another rank has user code inside its model: ranks that share a batch must give it one shape."""
     other_cure = ""
     """A sentence that a plugin adds to each warning."""
-    is_replaying = False
-    """Whether a lazy output is being computed, for which the backbone must run stock."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "Readers":
@@ -92,18 +101,19 @@ class Readers:
         self._backbone.register_forward_hook(self._keep_states)
         watchers.move_hooks_outside(model)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, call=None, trusted_batch=None)
-
     @property
-    def adapters(self) -> list[str]:
-        return list(getattr(self._model, "peft_config", ()))
+    def call(self) -> Call | None:
+        """The model's call that is under way in this thread."""
+        return next((each for each in THREAD.calls if each.readers() is self), None)
+
+    def model_state(self) -> ModuleState:
+        return current_state(self._model)
 
     @contextmanager
     def trusting(self, batch: Mapping[str, Any] | None) -> Iterator[None]:
         """Declare that the caller reads only the loss, or the positions that predict the labels of `batch`."""
         watchers.move_hooks_outside(self._model)
-        with replacing(self, "trusted_batch", batch):
+        with in_this_thread(self, "trusted_batch", batch):
             yield
 
     def backbone_call(self, kwargs: dict[str, Any]) -> Call:
@@ -112,19 +122,13 @@ class Readers:
         if call is None or call.has_reached_backbone:  # Ctrl-C skips even an `always_call` hook
             is_known = self.trusted_batch is not None
             reason = None if is_known else _NO_LABELS
-            return Call((), {}, is_known, reason, wants_states=self._wants_states(kwargs), is_direct=True)
-        call.has_reached_backbone = True
+            return Call(weakref.ref(self), (), {}, is_known, reason, self._wants_states(kwargs), is_direct=True)
+        call.has_reached_backbone = not call.is_replay
         return call
 
-    def watcher(self) -> Reason | None:
+    def watcher(self, state: ModuleState | None = None) -> Reason | None:
         """Why tensors inside the model must keep stock's shapes, if the user's code can see them."""
-        if watchers.has_global_hook():
-            return _GLOBAL_HOOK
-        module = watchers.find_watched(watchers.all_modules(self._model)[1:])
-        if module is None:
-            return self.other_ranks_watcher
-        name = next(name for name, each in self._model.named_modules() if each is module)
-        return Reason(f"{name} has a hook or forward of yours", "remove it when you don't need it")
+        return (state or self.model_state()).derive(_find_watcher) or self.other_ranks_watcher
 
     def explain(self, reason: Reason) -> str:
         """Warn, once, of what `reason` costs. Returns its text for the report."""
@@ -143,12 +147,18 @@ class Readers:
     @torch.compiler.disable
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_known = self.trusted_batch is not None or bool(kwargs.get("fused_lm_head"))
-        call = self.call = Call(args, kwargs, is_known, wants_states=self._wants_states(kwargs))
+        call = Call(weakref.ref(self), args, kwargs, is_known, wants_states=self._wants_states(kwargs))
+        lock_of(self._backbone).enter()
+        THREAD.calls = (*self._other_calls(), call)
         call.reason = self._reason(call)
         call.is_known |= self._is_classifier
         if call.reason is None and kwargs.get("return_dict") is False:
             call.kwargs, call.wants_tuple = kwargs | {"return_dict": True}, True
         return args, call.kwargs
+
+    def _other_calls(self) -> tuple[Call, ...]:
+        """Of other models, from whose hooks this one is called. A call that Ctrl-C has cut short is dropped here."""
+        return tuple(each for each in THREAD.calls if each.readers() not in (self, None))
 
     def _wants_states(self, kwargs: dict[str, Any]) -> bool:
         asked = kwargs.get("output_hidden_states")  # it may be a layer's index
@@ -178,25 +188,32 @@ class Readers:
             return _WAS_READ
         if watchers.has_user_hook(self._backbone):
             return self.watcher()
-        return _SHARDED if _needs_all_ranks(model) else None
+        is_distributed = dist.is_available() and dist.is_initialized()
+        return _SHARDED if is_distributed and self.model_state().derive(_needs_all_ranks) else None
 
     def _keep_states(self, backbone: nn.Module, args: Any, output: Any) -> None:
-        if self.call is not None:
+        if THREAD.calls:
             self._note_states(output)
 
     @torch.compiler.disable
     def _note_states(self, output: Any) -> None:
-        if self.call is not None and not (self.call.is_known or self.call.reason):
-            self.call.states = output
+        if (call := self.call) is not None and not (call.is_known or call.reason):
+            call.states = output
 
     def _after(self, model: Any, args: Any, output: Any) -> Any:
-        return None if self.call is None else self._end(output)
+        return self._end(output) if THREAD.calls else None
 
     @torch.compiler.disable
     def _end(self, output: Any) -> Any:
-        call, self.call = self.call, None
-        if call is None or output is None or call.kwargs.get("fused_lm_head"):
-            return None
+        call, THREAD.calls = self.call, self._other_calls()
+        try:
+            if call is None or output is None or call.kwargs.get("fused_lm_head"):
+                return None
+            return self._complete(call, output)
+        finally:
+            lock_of(self._backbone).leave()
+
+    def _complete(self, call: Call, output: Any) -> Any:
         if call.is_known and call.skipped.logits is not None:
             output = replace(output, logits=None)
         elif call.skipped and call.states is not None:
@@ -204,8 +221,13 @@ class Readers:
             # A loop that reads outputs after its step does so from step 1, so only that one copies large weights.
             is_first = has_grad and not self._has_deferred and not has_budget(self._model)
             self._has_deferred |= has_grad
+            if call.skipped.needs_backbone:
+                parts = (call.model_state or self.model_state()).derive(ModelParts)
+            else:
+                parts = ModelParts(self._model.get_output_embeddings())
+            snapshot = Snapshot(parts, call.states[0].device, may_use_host=is_first)
             replaying = partial(self._replaying, has_grad)
-            replay = Replay(self._model, self._backbone, inputs, call.states, call.skipped, is_first, replaying)
+            replay = Replay(self._model, self._backbone, inputs, call.states, call.skipped, snapshot, replaying)
             output = replay.complete(output)
         return output.to_tuple() if call.wants_tuple and not isinstance(output, tuple) else output
 
@@ -213,7 +235,7 @@ class Readers:
     def _replaying(self, has_grad: bool) -> Iterator[None]:
         self._read.add(has_grad)
         self.explain(_WAS_READ)
-        with replacing(self, "is_replaying", True):
+        with replacing(THREAD, "calls", (Call(weakref.ref(self), (), {}, reason=_WAS_READ, is_replay=True),)):
             yield
 
 
@@ -229,10 +251,18 @@ def needs_one_graph() -> bool:
     return torch.compiler.is_exporting() or is_tracing_fullgraph()
 
 
+def _find_watcher(model: nn.Module) -> Reason | None:
+    if watchers.has_global_hook():
+        return _GLOBAL_HOOK
+    module = watchers.find_watched(watchers.all_modules(model)[1:])
+    if module is None:
+        return None
+    name = next(name for name, each in model.named_modules() if each is module)
+    return Reason(f"{name} has a hook or forward of yours", "remove it when you don't need it")
+
+
 def _needs_all_ranks(model: nn.Module) -> bool:
     """Whether a replay would need every rank. DDP also can't take two passes through a reentrant checkpoint."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
     for module in watchers.all_modules(model):
         members = vars(module)
         if getattr(members.get(CHECKPOINT_FUNCTION), "keywords", {}).get("use_reentrant"):

@@ -1,9 +1,10 @@
 """Gives a call's output lazy stand-ins for what the plugins skipped, and computes those if they are read."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from trainboost_kit.compat.torch import (
 from trainboost_kit.outputs.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
 from trainboost_kit.outputs.snapshot import Snapshot
 from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.threads import lock_of
+
+_REPLAYING = threading.RLock()  # so that a replay runs once, and its changes are undone in order
 
 
 @dataclass
@@ -56,17 +60,16 @@ class Replay:
         inputs: tuple[tuple[Any, ...], dict[str, Any]],
         states: Any,
         skipped: Skipped,
-        is_first: bool,
+        snapshot: Snapshot,
         replaying: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._model, self._backbone, self._states, self._skipped = model, backbone, states, skipped
-        self._replaying = replaying
+        self._snapshot, self._replaying = snapshot, replaying
+        self._fields: dict[str, Any] = {}
         self._loss: Tensor | None = None
         self._loss_version = 0
         # A loop may fill the same tensors with its next batch.
         self._inputs = tree_map_only(Tensor, lambda each: each if each.requires_grad else each.clone(), inputs)
-        needed = model if skipped.needs_backbone else model.get_output_embeddings()
-        self._snapshot = Snapshot(needed, states[0].device, may_use_host=is_first)
 
     def complete(self, output: Any) -> Any:
         skipped, (leaves, structure) = self._skipped, tree_flatten(dict(output))
@@ -95,20 +98,27 @@ class Replay:
             fields[name] = LazyCache(lambda: self._output[name])
         return replace(output, **fields)
 
-    @cached_property
+    @property
     @torch.compiler.disable
     def _output(self) -> dict[str, Any]:
-        args, kwargs = self._inputs
+        with _REPLAYING:
+            if not self._fields:
+                self._fields = dict(self._run_model())
+                del self._snapshot
+        return self._fields
+
+    def _run_model(self) -> Any:
+        (args, kwargs), lock = self._inputs, lock_of(self._backbone)
+        usual = getattr(self._backbone, CALL_OVERRIDE) or hooked_call(self._backbone)
         with (
             torch.inference_mode(False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each),  # escape a caller's checkpoint
             self._replaying(),
-            self._snapshot.restored(),
-            replacing(self._backbone, CALL_OVERRIDE, self._run_backbone),
+            lock.shared(),
+            self._snapshot.restored(lock),
+            replacing(self._backbone, CALL_OVERRIDE, partial(self._call_backbone, threading.get_ident(), usual)),
         ):
-            output = self._model.forward(*args, **kwargs)
-        del self._snapshot
-        return dict(output)
+            return self._model.forward(*args, **kwargs)
 
     def _link_loss(self) -> None:
         loss, self._loss = self._loss, None
@@ -116,7 +126,9 @@ class Replay:
             with torch.enable_grad():
                 loss.copy_(self._output["loss"])
 
-    def _run_backbone(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_backbone(self, thread: int, usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return usual(*args, **kwargs)
         if not self._skipped.needs_backbone:
             return self._states
         whole = hooked_call(self._backbone)(*args, **kwargs)

@@ -11,7 +11,7 @@ from trainboost_kit.compat.trl_methods import has_trl_loss
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.contracts.trainers import frozen_models, trl_method
 from trainboost_kit.outputs.readers import readers_of
-from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_kit.patching.watchers import find_watched, is_user_code
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def trust_stock_loss(trainer: "Trainer") -> None:
 
 
 class _StockLoss:
-    drops_outputs = False
+    drops_outputs = PerThread(False)
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -53,7 +53,7 @@ class _StockLoss:
         def prediction_step(
             model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
         ) -> Any:
-            with replacing(self, "drops_outputs", prediction_loss_only):
+            with in_this_thread(self, "drops_outputs", prediction_loss_only):
                 return stock(model, inputs, prediction_loss_only, *args, **kwargs)
 
         return prediction_step

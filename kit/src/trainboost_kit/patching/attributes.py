@@ -14,5 +14,7 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        members.pop(name, None)
-        members.update(before)
+        if before:
+            members.update(before)
+        else:
+            members.pop(name, None)

@@ -17,6 +17,7 @@ from trainboost_kit.kernels.backends import unrecorded_references
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.plans import planned
+from trainboost_kit.patching.threads import lock_of
 from trainboost_kit.patching.watchers import without_user_hooks
 
 _CALL_OVERRIDES = ("forward", HOOKED_FORWARD, DEVICE_HOOK, CALL_OVERRIDE)
@@ -95,7 +96,10 @@ def close(actual: Tensor, expected: Tensor) -> bool:
 @contextmanager
 def evaluating(backbone: nn.Module) -> Iterator[None]:
     """Run with no dropout, gradients or user hooks. Not `eval()`, which has side effects in transformers and PEFT."""
-    with ExitStack() as stack, torch.no_grad(), without_user_hooks(backbone.modules()), planned(None):
-        for module in backbone.modules():
-            stack.enter_context(replacing(module, "training", False))
+    with lock_of(backbone).shared(), ExitStack() as stack, torch.no_grad(), planned(None):
+        if any(module.training for module in backbone.modules()):
+            stack.enter_context(lock_of(backbone).exclusive())
+            for module in backbone.modules():
+                stack.enter_context(replacing(module, "training", False))
+        stack.enter_context(without_user_hooks(backbone.modules()))
         yield

@@ -3,9 +3,10 @@
 Such code may read any tensor that passes through, so a module that has some is called "watched".
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial, wraps
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -17,6 +18,7 @@ from trainboost_kit.compat.hooks import GLOBAL_HOOKS, HUB_KERNEL
 _LIBRARIES = {"torch", "transformers", "transformers_modules", "peft", "trl", "accelerate", "deepspeed", "timm"}
 _LIBRARIES |= {"bitsandbytes", "torchao", "compressed_tensors", "gptqmodel", "kernels", "liger_kernel", "flash_attn"}
 _LIBRARIES |= {"fla", "mamba_ssm"}
+_MUTING = threading.RLock()  # so that hooks are put back in order
 
 
 def origins(function: Any) -> Iterator[str]:
@@ -89,27 +91,36 @@ def find_watched(modules: Iterable[nn.Module]) -> nn.Module | None:
 
 def move_hooks_outside(module: Any) -> bool:
     """Make the user's pre-hooks run before the libraries', and their hooks after. Returns whether a pre-hook moved."""
-    before = [*module._forward_pre_hooks]
-    for key in reversed([key for key, hook in module._forward_pre_hooks.items() if is_user_code(hook)]):
-        module._forward_pre_hooks.move_to_end(key, last=False)
-    for key in [key for key, hook in module._forward_hooks.items() if is_user_code(hook)]:
-        module._forward_hooks.move_to_end(key)
-    return before != [*module._forward_pre_hooks]
+    _move_users(module._forward_hooks, to_end=True)
+    return _move_users(module._forward_pre_hooks, to_end=False)
+
+
+def _move_users(table: Any, to_end: bool) -> bool:
+    hooks = [*table.items()][:: 1 if to_end else -1]
+    users = [key for key, hook in hooks if is_user_code(hook)]
+    if not users or users == [key for key, _ in hooks[-len(users) :]]:  # other threads may be reading the table
+        return False
+    for key in users:
+        table.move_to_end(key, last=to_end)
+    return True
 
 
 @contextmanager
 def without_user_hooks(modules: Iterable[nn.Module] = ()) -> Iterator[None]:
-    """Mute the user's hooks on these modules, and their global ones, for a call that trainboost makes itself."""
+    """Mute the user's hooks on these modules, and their global ones, for a call that this thread makes itself."""
     tables = [*GLOBAL_HOOKS, *(table for module in modules for table in hook_tables(module) if table)]
-    muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_user_code(hook)]
-    for table, key, _ in muted:
-        table[key] = _do_nothing
-    try:
-        yield
-    finally:
+    with _MUTING if _holds_users(tables) else nullcontext():
+        muted = [(table, key, hook) for table in tables for key, hook in table.items() if is_user_code(hook)]
         for table, key, hook in muted:
-            table[key] = hook
+            table[key] = _for_other_threads(hook)
+        try:
+            yield
+        finally:
+            for table, key, hook in muted:
+                if key in table:  # another thread may have removed it
+                    table[key] = hook
 
 
-def _do_nothing(*unused: Any) -> None:
-    pass
+def _for_other_threads(hook: Callable[..., Any]) -> Callable[..., Any]:
+    muted = threading.get_ident()
+    return wraps(hook)(lambda *args: None if threading.get_ident() == muted else hook(*args))

@@ -1,6 +1,6 @@
 """The LM-head loss, inside the model's own forward.
 
-For the length of one call, the head module scores the labels and returns empty logits. So the model's forward
+In a call that it serves, the head module scores the labels and returns empty logits. So the model's forward
 still does everything else (autocast, scaling the hidden states, the balancing loss), and whatever gathers the head's
 weight still runs. This is done from hooks, so it survives a trainer that replaces `forward`. The model's
 `Readers` say when the logits may be skipped, and compute them later if something reads them.
@@ -8,6 +8,7 @@ weight still runs. This is done from hooks, so it survives a trainer that replac
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import backbone_name
-from trainboost_kit.outputs.readers import Readers
-from trainboost_kit.patching.patches import LeaveStock, has_hooks, has_own_forward, is_plain_tensor, running_patch
+from trainboost_kit.outputs.readers import Call, Readers
+from trainboost_kit.patching.patches import LeaveStock, has_hooks, is_plain_tensor
+from trainboost_kit.patching.threads import THREAD
 from trainboost_kit.patching.watchers import has_user_hook
 
 
@@ -46,17 +48,33 @@ def patch_head(model: PreTrainedModel, record: PatchRecord, loss_record: PatchRe
 
 
 @dataclass
-class _Call:
+class _Scoring:
     """One forward call whose head is fused."""
 
+    score: Callable[[Tensor], Tensor]
     head: nn.Linear
-    slot: str
-    previous_forward: Callable[..., Tensor] | None
     kwargs: dict[str, Any]
     targets: Tensor
     labelled: Tensor
     options: protocol.HeadOptions
     scores: RowScores | None = None
+
+
+class _HeadForward:
+    """A head's forward from its first fused call on. Any call that isn't one gets the forward that it had."""
+
+    def __init__(self, head: nn.Module, previous: Callable[..., Tensor] | None) -> None:
+        self.head, self.previous = head, previous
+
+    @property
+    def __wrapped__(self) -> Callable[..., Tensor]:
+        return self.previous or partial(type(self.head).forward, self.head)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        scoring = THREAD.calls[-1].scoring if THREAD.calls else None
+        if scoring is None or scoring.head is not self.head:
+            return self.__wrapped__(*args, **kwargs)
+        return scoring.score(*args, **kwargs)
 
 
 class HeadPatch:
@@ -67,12 +85,11 @@ class HeadPatch:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._traits, self._settings = measure_head(model), _settings(model)
-        self._call: _Call | None = None
         self._trainer_problems: dict[Callable[..., Any], str | None] = {}
         self._readers = Readers.of(model)
         protocol.set_fused_head(model, self)
         model.register_forward_pre_hook(self._before, with_kwargs=True)
-        model.register_forward_hook(self._after, always_call=True)
+        model.register_forward_hook(self._after, prepend=True)  # before `Readers` ends the call
         if hasattr(model.config.get_text_config(), "output_router_logits") and not find_experts(model):
             model.get_submodule(str(backbone_name(model))).register_forward_hook(_drop_empty_router_logits)
         if model.loss_function is ForCausalLMLoss:
@@ -80,14 +97,16 @@ class HeadPatch:
 
     @property
     def is_scoring(self) -> bool:
-        return self._call is not None
+        return self._scoring() is not None
+
+    def _scoring(self) -> _Scoring | None:
+        return None if (call := self._readers.call) is None else call.scoring
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer_problems": {}}
 
     @torch.compiler.disable
     def _before(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._finish()  # Ctrl-C skips even an `always_call` hook
         wants_scores = kwargs.get("fused_lm_head")
         labelled = kwargs.get("labels") is not None or (wants_scores and kwargs.get("shift_labels") is not None)
         # Outside training, a caller who passes labels usually wants the logits too.
@@ -98,37 +117,37 @@ class HeadPatch:
         # For a float32 head, TRL gives the module a forward that its own scores don't use.
         reason = _head_problem(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
-            reason = self._trainer_problem(model, kwargs) if wants_scores else self._loss_problem(model)
-        if reason := reason or self._reader_problem(head):
-            self.record.fallbacks[reason] += 1
+            reason = self._trainer_problem(model, forward, kwargs) if wants_scores else self._loss_problem(model)
+        call = self._readers.call
+        if call is None or (reason := reason or self._reader_problem(call, head)):
+            self.record.count(reason or "the model is compiled as one graph")
             return None
-        slot = forward_slot(head)
+        if not isinstance(previous := vars(head).get(slot := forward_slot(head)), _HeadForward):
+            setattr(head, slot, _HeadForward(head, previous))
         ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
         targets = protocol.next_token_targets(kwargs.get("labels"), kwargs.get("shift_labels"), ignored)
         # Read the labels now, while the GPU's queue is short. After the layers, the host would wait for them all.
         labelled = labelled_rows(targets, max(head.out_features, len(head.weight)), ignored)  # it may be sharded now
-        self._call = _Call(head, slot, vars(head).get(slot), kwargs, targets, labelled, options)
-        setattr(head, slot, self._score)
+        call.scoring = _Scoring(self._score, head, kwargs, targets, labelled, options)
         return args, protocol.without_score_arguments(kwargs) if wants_scores else kwargs
 
     @torch.compiler.disable
     def _score(self, hidden: Tensor) -> Tensor:
-        call = self._call
-        assert call is not None
-        head, targets = call.head, call.targets.to(hidden.device).reshape(hidden.shape[:-1])
-        ignored = call.kwargs.get("ignore_index", protocol.IGNORE_INDEX)
-        labelled = call.labelled if len(head.weight) >= head.out_features else None
-        support = protocol.support_of_targets(call.kwargs) if call.kwargs.get("fused_lm_head") else None
-        call.scores = score_rows(
+        call = THREAD.calls[-1]
+        scoring: _Scoring = call.scoring
+        head, kwargs, targets = scoring.head, scoring.kwargs, scoring.targets.to(hidden.device)
+        ignored, targets = kwargs.get("ignore_index", protocol.IGNORE_INDEX), targets.reshape(hidden.shape[:-1])
+        labelled = scoring.labelled if len(head.weight) >= head.out_features else None
+        support = protocol.support_of_targets(kwargs) if kwargs.get("fused_lm_head") else None
+        scoring.scores = score_rows(
             hidden,
-            self._traits.head(head, call.options.temperature),
+            self._traits.head(head, scoring.options.temperature),
             Targets(targets, ignored, labelled, None if support is None else support.to(hidden.device, torch.long)),
-            in_float32=call.options.in_float32,
+            in_float32=scoring.options.in_float32,
             is_mean_loss=self.is_mean_loss,
         )
         self.record.calls += 1
-        if self._readers.call is not None:
-            self._readers.call.skipped.logits = hidden.shape[:-1]
+        call.skipped.logits = hidden.shape[:-1]
         return hidden.new_empty(len(hidden), 0, len(head.weight), dtype=product_dtype(hidden))
 
     @torch.compiler.disable
@@ -146,8 +165,8 @@ class HeadPatch:
         if not is_plain_tensor(logits):
             return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
         targets = protocol.next_token_targets(labels, shift_labels, ignore_index).to(logits.device)
-        if self._call is not None and self._call.scores is not None:
-            total = -self._call.scores.log_probs.sum()
+        if (scoring := self._scoring()) is not None and scoring.scores is not None:
+            total = -scoring.scores.log_probs.sum()
         else:
             self.loss_record.calls += 1
             flat = logits.reshape(-1, vocab_size), targets.reshape(-1)
@@ -156,23 +175,14 @@ class HeadPatch:
 
     @torch.compiler.disable
     def _after(self, model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> Any:
-        call = self._finish()
-        if call is None or output is None:
+        if (call := self._readers.call) is None or call.scoring is None:
             return None
-        if call.scores is None:  # a deep copy of a TRL trainer's model, whose plain forward is still the original's
-            self.record.fallbacks["the model's forward never called its head"] += 1
-            return model.forward(*args, **call.kwargs) if call.kwargs.get("fused_lm_head") else None
-        if call.kwargs.get("fused_lm_head"):
-            return protocol.token_scores(model, call.kwargs, output, *call.scores)
-        return None
-
-    def _finish(self) -> _Call | None:
-        call, self._call = self._call, None
-        if call is not None and call.previous_forward is None:
-            delattr(call.head, call.slot)
-        elif call is not None:
-            setattr(call.head, call.slot, call.previous_forward)
-        return call
+        scoring, call.scoring = call.scoring, None
+        wants_scores = scoring.kwargs.get("fused_lm_head")
+        if scoring.scores is None:  # a deep copy of a TRL trainer's model, whose plain forward is still the original's
+            self.record.count("the model's forward never called its head")
+            return model.forward(*args, **scoring.kwargs) if wants_scores else None
+        return protocol.token_scores(model, scoring.kwargs, output, *scoring.scores) if wants_scores else None
 
     def _measure_if_changed(self, model: PreTrainedModel) -> str | None:
         if (settings := _settings(model)) != self._settings:
@@ -186,23 +196,20 @@ class HeadPatch:
         is_ours = model.loss_function == self._loss and self._traits.uses_loss_function
         return None if is_ours else "the model has its own loss function"
 
-    def _reader_problem(self, head: nn.Module) -> str | None:
-        if (call := self._readers.call) is None:
-            return "the model is compiled as one graph"
+    def _reader_problem(self, call: Call, head: nn.Module) -> str | None:
         reason = call.reason or (self._readers.watcher() if has_user_hook(head) else None)
         if reason is not None:
             return self._readers.explain(reason)
         return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
-    def _trainer_problem(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> str | None:
-        forward = protocol.trainer_forward(model)
+    def _trainer_problem(self, model: PreTrainedModel, forward: Any, kwargs: dict[str, Any]) -> str | None:
         if forward is None or protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
         if protocol.wants_router_logits(model, kwargs) and not self._traits.has_router_logits:
             return "the model's forward drops its router logits"
-        if forward not in self._trainer_problems:
-            self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
-        return self._trainer_problems[forward]
+        if forward not in (problems := self._trainer_problems):
+            problems = self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
+        return problems[forward]
 
 
 def _drop_empty_router_logits(backbone: nn.Module, args: Any, output: Any) -> None:
@@ -236,7 +243,9 @@ def _active_head(model: Model) -> Any:
 
 
 def _head_problem(head: Any, kwargs: dict[str, Any], ignores_forward: bool = False) -> str | None:
-    is_stock = ignores_forward or not has_own_forward(head) or getattr(running_patch(head), "replaces", False)
+    own = vars(head).get("forward")
+    own = own.previous if isinstance(own, _HeadForward) else own
+    is_stock = ignores_forward or own is None or getattr(getattr(own, "__self__", None), "replaces", False)
     replaced = not is_stock and forward_slot(head) == "forward"
     # The head's weight enters only PyTorch's products, so it may be on disk, or decoded as it is read.
     is_dense = type(head) is nn.Linear and (is_plain_tensor(head.weight) or isinstance(head.weight, DeferredTensor))

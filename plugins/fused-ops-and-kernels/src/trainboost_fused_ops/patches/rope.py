@@ -5,6 +5,7 @@ The same patch lets the layer's query, key and value projections run as one op.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import combinations
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,10 +13,11 @@ import torch
 from torch import nn
 
 from trainboost import PatchRecord
-from trainboost_fused_ops.patches.lora import LoraPatch, Together, plan_together, share_input
 from trainboost_fused_ops.patches.rope_forms import Form, find_form
+from trainboost_fused_ops.patches.together import Together, plan_together, share_input
 from trainboost_kit.compat.rebinding import global_used_by, rebind_all
-from trainboost_kit.patching.patches import LeaveStock, has_hooks, running_patch
+from trainboost_kit.contracts.attention import routed_globals
+from trainboost_kit.patching.patches import LeaveStock, has_hooks
 from trainboost_kit.patching.plans import PlannedPatch
 from trainboost_kit.patching.probing import probing
 
@@ -44,9 +46,11 @@ class RopePatch(PlannedPatch[Together | None]):
         if any(has_hooks(child) for name, child in children.items() if name != "o_proj" and child is not None):
             return None
         layers = [children[name] for name in _PROJECTIONS if children.get(name) is not None]
-        layers = [layer for layer in layers if isinstance(running_patch(layer), LoraPatch)]
-        reads_one_input = all(layer.in_features == layers[0].in_features for layer in layers)
-        return plan_together(layers) if len(layers) > 1 and reads_one_input else None
+        for size in (3, 2):  # only some may have adapters
+            for some in combinations(layers, size):
+                if (together := plan_together(some)) is not None:
+                    return together
+        return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # `_Rotation` decides between ours and stock, and counts the call, when the layer reaches its RoPE.
@@ -72,6 +76,7 @@ class _Rotation:
             if not forms:
                 raise LeaveStock("its RoPE is neither the half-split nor the interleaved one")
             ours = {name: partial(self._rotate, stocks[name], form) for name, form in forms.items()}
+            ours |= routed_globals(kind.forward)
             self.forward = rebind_all(kind.forward, ours)
             self.traceable_forward = rebind_all(kind.forward, ours, traceable=True)
 

@@ -14,14 +14,20 @@ from transformers import PreTrainedConfig
 from trainboost import PatchRecord
 from trainboost_kit.compat.dynamo import skip
 from trainboost_kit.compat.torch import tree_map_only
-from trainboost_kit.contracts import recurrent
+from trainboost_kit.contracts.context import ForwardContext
+from trainboost_kit.contracts.graphs import graphs_of
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.outputs.readers import Call, Readers, Reason, needs_one_graph
+from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, Patch
+from trainboost_kit.patching.plans import planned
+from trainboost_kit.patching.state import ModuleState
+from trainboost_kit.patching.threads import THREAD, lock_of
+from trainboost_padding_free.buckets import PlannedCall
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
-from trainboost_padding_free.patches import checks, compiling
+from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.batch import (
     BATCH_ARGUMENTS,
     Batch,
@@ -30,119 +36,176 @@ from trainboost_padding_free.patches.batch import (
     labels_in,
     read_batch,
 )
-from trainboost_padding_free.patches.interface import DocumentMask, RecomputeHooks, attend_as_stock, attend_by_document
-from trainboost_padding_free.patches.last_layer import LastMlp, find_last_mlp
+from trainboost_padding_free.patches.flat import complete_inputs, make_context, mark_dynamic, run_in_context
 from trainboost_padding_free.patches.planner import Planner
+from trainboost_padding_free.patches.support import Support
+
+Arguments = dict[str, Any]
 
 
 class BackbonePatch(Patch):
+    """Sends each call its way. It keeps nothing of a call, so threads can share it."""
+
     name = ""
     """The backbone's attribute name in the model."""
     readers: Readers
     always_unpad = False
-    generating: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
-    """Set while `generate` runs. It returns a call's output, or None to leave that call stock."""
+    generating: Callable[[tuple[Any, ...], Arguments], Any] | None = None
+    """Gives the output of a call that `generate` makes, or None to leave it to this patch."""
+    pictures: Callable[[Arguments, Call], Any] | None = None
+    """Runs a call that has more than text, given its arguments and the model's call."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        self._checked = self._checked_packing = False
-        self._last_mlp: LastMlp | None = None
-        self._scanned_adapters: list[str] | None = None
-        self._adapter_layers: list[nn.Module] = []
-        self._layers: list[nn.Module] = []
-        self.attentions: list[nn.Module] = []
-        self.recurrent_layers = checks.recurrent_layers(module)
-        self.planner = Planner(module, is_hybrid=bool(self.recurrent_layers))
-        self.pictures: Callable[[dict[str, Any], Call], Any] | None = None
-        """Runs a call that has more than text, given its arguments and the model's call."""
-        self.problem: str | None = None
-        try:
-            attentions = checks.checked_attention_layers(module)
-        except LeaveStock as reason:
-            self.problem = str(reason)
-            return
-        self.attentions = list(attentions.values())
-        for attention in self.attentions:
-            RecomputeHooks(attention)
-        self._last_mlp = find_last_mlp(module, attentions, self.recurrent_layers)
+        self.planner = Planner(module, is_hybrid=bool(checks.recurrent_layers(module)))
+        self.support = Support(self, self.planner)
 
     @property
     def config(self) -> PreTrainedConfig:
         return self.module.config.get_text_config()
+
+    @property
+    def problem(self) -> str | None:
+        return self.support.problem
 
     def update_records(self) -> None:
         self.record.left = {self.name: self.problem} if self.problem else {}
         for record in filter(None, (self.record, self.planner.sharing)):
             record.patched = [] if self.problem else [self.name]
 
-    def watcher(self) -> Reason | None:
-        return None if self.always_unpad else self.readers.watcher()
+    def watcher(self, state: ModuleState | None = None) -> Reason | None:
+        return None if self.always_unpad else self.readers.watcher(state)
+
+    def check(self, state: ModuleState | None = None) -> None:
+        problem = self.problem
+        self.support.check(state or self.readers.model_state())
+        if self.problem != problem:
+            self.update_records()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._last_mlp is not None:
-            self._last_mlp.layout = None
-        if self.generating is not None and (output := self.generating(args, kwargs)) is not None:
+        if THREAD.context is not None:
+            return self._run_nested(args, kwargs)
+        is_compiled = torch.compiler.is_compiling()
+        if not is_compiled and self.generating is not None and (output := self.generating(args, kwargs)) is not None:
             return output
         if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None or len(args) > 1:
             return self.stock(*args, **kwargs)
-        if torch.compiler.is_compiling() and needs_one_graph():
+        if not is_compiled:
+            return self._run_eager(args, kwargs)
+        if needs_one_graph():
             self.record.count("a full graph allows no graph break, which planning a batch needs")
             return self.stock(*args, **kwargs)
-        return self._unpadded(args, kwargs, torch.compiler.is_compiling())
-
-    @skip  # `torch.compiler.disable(recursive=False)` would ask the compiler again on every call
-    def _unpadded(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
-        """This runs in Python. Of what it calls, torch.compile sees only the model's forward."""
-        run, flat, mask = self._enter(args, kwargs, is_compiled)
-        if mask is None:
-            return run(*args, **kwargs)
-        try:
-            output = _run_flat(run, flat)
-        finally:
-            self.leave(mask)
-        return self.restore(mask.layout, output)
+        return self._run_compiled(args, kwargs)
 
     @torch.compiler.disable
-    def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
-    ) -> tuple[Any, dict[str, Any], DocumentMask | None]:
+    def _run_nested(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """For a call that a hook makes inside a flat one."""
+        with replacing(THREAD, "context", None), replacing(THREAD, "layer_context", None):
+            return self(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _run_eager(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        with lock_of(self.module).shared():
+            named, call, layout = self._plan(args, kwargs)
+            if call is None:
+                return self.stock(*args, **kwargs)
+            if layout is None and self.pictures is not None and has_more_than_text(named):
+                return self.pictures(named, call)
+            with planned(call.model_state):
+                if layout is None:
+                    return self.stock(*args, **kwargs)
+                inputs = self._flat_arguments(layout, named)
+                if (graphs := graphs_of(self.module)) is None or call.model_state is None:
+                    return self.restore(layout, self._run_planned(layout, inputs))
+                flat = PlannedCall(self._run_planned, layout, inputs, is_hybrid=bool(self.support.recurrent_layers))
+                return self.restore(layout, graphs(flat, call.model_state))
+
+    def _run_planned(self, layout: Layout, inputs: Arguments) -> Any:
+        return self.run_flat(layout, inputs, self.support.segments(layout))
+
+    def run_flat(
+        self, layout: Layout, inputs: Arguments, segments: Segments | None, cache: PrefixCache | None = None
+    ) -> Any:
+        """The backbone's flat output, for flat inputs. It neither waits for the device nor counts the call."""
+        context = make_context(layout, segments if self.support.recurrent_layers else None, cache)
+        return run_in_context(self.stock, context, complete_inputs(inputs, context))
+
+    @skip  # `torch.compiler.disable(recursive=False)` would ask the compiler again on every call
+    def _run_compiled(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """This runs in Python. Of what it calls, torch.compile sees only the model's forward."""
+        forward, flat = self._plan_compiled(args, kwargs)
+        if flat is None:
+            return forward(*args, **kwargs)
+        layout, context, inputs = flat
+        return self.restore(layout, run_in_context(forward, context, inputs))
+
+    @torch.compiler.disable
+    def _plan_compiled(
+        self, args: tuple[Any, ...], kwargs: Arguments
+    ) -> tuple[Callable[..., Any], tuple[Layout, ForwardContext, Arguments] | None]:
+        named, call, layout = self._plan(args, kwargs)
+        if layout is None:
+            if call is not None and (pictures := self.pictures) is not None and has_more_than_text(named):
+                return lambda *args, **kwargs: pictures(named, call), None
+            return self.stock, None
+        if graphs := graphs_of(self.module):
+            graphs.record.count("the model is compiled")
+        context = make_context(layout, self.support.segments(layout), is_compiled=True)
+        inputs = complete_inputs(self._flat_arguments(layout, named), context)
+        mark_dynamic(context, inputs)
+        return self.stock, (layout, context, inputs)
+
+    def _plan(self, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Arguments, Call | None, Layout | None]:
+        """The arguments by name; the model's call, unless it is plain inference; the layout, if it is flat text."""
         call, kwargs = self.readers.backbone_call(kwargs), dict(zip(("input_ids",), args, strict=False)) | kwargs
         is_training = self.module.training and torch.is_grad_enabled() and not kwargs.get("use_cache")
         is_pooled = self.planner.is_classifier and not call.is_direct
-        is_wanted = is_training or is_pooled or call.is_known or labels_in(call.kwargs) is not None
-        if not is_wanted or self.readers.is_replaying:
-            return self.stock, kwargs, None  # generation and plain inference
-        if (pictures := self.pictures) is not None and has_more_than_text(kwargs):
-            return lambda *args, **named: pictures(kwargs, call), kwargs, None
+        if call.is_replay or not (is_training or is_pooled or call.is_known or labels_in(call.kwargs) is not None):
+            return kwargs, None, None
+        call.model_state, layout = self.readers.model_state(), None
+        if self.pictures is not None and has_more_than_text(kwargs):
+            self._count_without_graphs("the batch has more than text")
+        elif (batch := self.batch_to_plan(kwargs, call)) is not None:
+            try:
+                layout = self.planner.plan(batch, call)
+            except LeaveStock as reason:
+                self._fall_back(reason)
+            else:
+                self.note_skipped(kwargs, call, batch)
+                self.count(layout)
+        return kwargs, call, layout
+
+    def batch_to_plan(self, kwargs: Arguments, call: Call) -> Batch | None:
+        """None if this call must run stock."""
         try:
-            if (batch := self.batch_to_plan(kwargs, call)) is None:
-                return self.stock, kwargs, None
-            layout = self.planner.plan(batch, call)
+            if dist.is_available() and dist.is_initialized():
+                self.check(call.model_state)  # every rank must run it, and reading the batch may raise on only some
+            if self.problem is None:
+                batch = self._read(kwargs, call)
+                self.check(call.model_state)
         except LeaveStock as reason:
-            self.record.fallbacks[str(reason)] += 1
-            return self.stock, kwargs, None
-        self.note_skipped(kwargs, call, batch)
-        flat = self._flat_arguments(layout, kwargs)
-        return self.stock, flat, self.begin(layout, flat, is_compiled)
-
-    def batch_to_plan(self, kwargs: dict[str, Any], call: Call) -> Batch | None:
-        """The batch to plan, or None if the model never takes a flat one. Raises `LeaveStock` for this call alone."""
-        if dist.is_available() and dist.is_initialized():
-            self.check()  # every rank must run it, and reading the batch may raise on only some
-        if self.problem is None:
-            batch = self._read(kwargs, call)
-            self.check()
-        if self.problem is not None:
-            self._check_packing({**call.kwargs, **kwargs})
+            self._fall_back(reason)
             return None
-        return batch
+        if self.problem is None:
+            return batch
+        self._count_without_graphs(self.problem)
+        self.support.check_packing({**call.kwargs, **kwargs})
+        return None
 
-    def _read(self, kwargs: dict[str, Any], call: Call) -> Batch:
+    def _fall_back(self, reason: LeaveStock) -> None:
+        self.record.count(str(reason))
+        self._count_without_graphs(str(reason))
+
+    def _count_without_graphs(self, reason: str) -> None:
+        if graphs := graphs_of(self.module):
+            graphs.record.count(reason)
+
+    def _read(self, kwargs: Arguments, call: Call) -> Batch:
         # Under label smoothing, the trainer keeps the labels from the model.
         is_smoothed = labels_in(call.kwargs) is None and not call.is_direct
         batch = read_batch(kwargs, (is_smoothed and self.readers.trusted_batch) or call.kwargs, self.config)
         would_skip = batch.padding is not None or self._would_cache(kwargs) or call.wants_states
-        reason = self.watcher() or (call.reason if would_skip and not self.always_unpad else None)
+        reason = self.watcher(call.model_state) or (call.reason if would_skip and not self.always_unpad else None)
         if reason is None:
             return batch
         cause = self.readers.explain(reason)
@@ -150,103 +213,29 @@ class BackbonePatch(Patch):
             raise LeaveStock(cause)
         return batch._replace(keeps_shape=True)  # stock might let its documents attend to each other
 
-    def _would_cache(self, kwargs: dict[str, Any]) -> bool:
+    def _would_cache(self, kwargs: Arguments) -> bool:
         is_checkpointed = getattr(checks.text_model(self.module), "gradient_checkpointing", False)
         if is_checkpointed and self.module.training and torch.is_grad_enabled():
             return False
         return getattr(self.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
 
-    def note_skipped(self, kwargs: dict[str, Any], call: Call, batch: Batch) -> None:
+    def note_skipped(self, kwargs: Arguments, call: Call, batch: Batch) -> None:
         if not self.always_unpad:
             call.skipped.cache, call.skipped.padding = self._would_cache(kwargs), batch.padding
 
-    def begin(self, layout: Layout, flat: dict[str, Any], is_compiled: bool = False) -> DocumentMask:
-        """Count a flat call, complete its arguments, and switch the attention until `leave`."""
+    def count(self, layout: Layout) -> None:
         self.record.calls += 1
         if self.planner.sharing is not None and layout.spans.shares_keys:
             self.planner.sharing.calls += 1
-        compiling.prepare(layout, flat, self._layers, is_compiled)
-        flat |= {recurrent.KEYWORD: Segments(layout.spans.previous)} if self.recurrent_layers else {}
-        if self._last_mlp is not None and is_compiled:
-            self._last_mlp.layout = layout
-        return attend_by_document(self.config, layout)
-
-    @torch.compiler.disable
-    def leave(self, mask: DocumentMask) -> None:
-        attend_as_stock(mask)
-        if self._last_mlp is not None:
-            self._last_mlp.layout = None
 
     @torch.compiler.disable
     def restore(self, layout: Layout, output: Any) -> Any:
-        self.planner.specs = list(layout.spans.ran) or self.planner.specs
+        self.planner.note_layers(layout)
         names = {*self.record.backend.split(", "), *backends_that_ran(layout.spans)}
         self.record.backend = ", ".join(sorted(names - {""}))
         return tree_map_only(Tensor, layout.restore, output)
 
-    def check(self) -> None:
-        """Before a flat call. Sets `problem` if the model can never run flat, and raises if only this call can't."""
-        is_first = self.problem is None and not self._checked
-        if is_first or self.readers.adapters != self._scanned_adapters:
-            self._scan_modules()
-        if checks.adapts_row_by_row(self._adapter_layers):
-            raise LeaveStock("the adapters differ from row to row")
-        if is_first:
-            self._compare_with_stock()
-            self._checked = True
-
-    def run_flat(self, layout: Layout, inputs: dict[str, Tensor], segments: Segments, cache: PrefixCache | None) -> Any:
-        """The backbone's flat output, for flat `input_ids` and `position_ids`."""
-        mask = attend_by_document(self.config, layout, cache)
-        try:
-            extra = {recurrent.KEYWORD: segments} if self.recurrent_layers else {}
-            output = self.stock(**inputs, **flat_options(inputs["position_ids"]), **extra)
-        finally:
-            self.leave(mask)
-        if not segments.readers.issuperset(map(id, self.recurrent_layers)):
-            raise LeaveStock("it doesn't tell its recurrent layers where documents begin")
-        return output
-
-    def _scan_modules(self) -> None:
-        self._scanned_adapters = self.readers.adapters
-        self.planner.dropout_rates = checks.dropout_rates(self.module)
-        self._adapter_layers = [module for module in self.module.modules() if "base_layer" in module._modules]
-        self._layers = [module for module in self.module.modules() if hasattr(type(module), "gradient_checkpointing")]
-
-    def _compare_with_stock(self) -> None:
-        """On the first batch, when the weights are on their device and the adapters are in place."""
-        arguments = self.module, self.stock, self._run_check
-        try:
-            with torch.compiler.set_stance("force_eager"):
-                self.planner.shift_limit = checks.compare_with_stock(*arguments)
-                if self.recurrent_layers:
-                    self.planner.ignores_left_padding = checks.ignores_left_padding(*arguments)
-        except LeaveStock as reason:
-            self.problem = str(reason)
-            self.update_records()
-
-    def _run_check(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
-        inputs = {"input_ids": layout.flatten(ids), "position_ids": layout.flatten(positions)}
-        try:
-            output = self.run_flat(layout, inputs, Segments(layout.spans.previous), cache=None)
-            return tree_map_only(Tensor, layout.restore, output)
-        finally:
-            self.planner.specs = list(layout.spans.ran)
-
-    def _check_packing(self, kwargs: dict[str, Any]) -> None:
-        positions = kwargs.get("position_ids")
-        if not self._checked_packing and positions is not None and positions.ndim == 2:
-            mask = kwargs.get("attention_mask")
-            restarts = positions[..., 1:] == 0
-            if isinstance(mask, Tensor) and mask.shape == positions.shape:
-                restarts &= mask[:, 1:] * mask[:, :-1] > 0
-            elif mask is not None:  # the caller's own, which may keep documents apart
-                return
-            if restarts.any():
-                checks.refuse_if_documents_mix(self.module, self.stock, kwargs)
-                self._checked_packing = True
-
-    def _flat_arguments(self, layout: Layout, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _flat_arguments(self, layout: Layout, kwargs: Arguments) -> Arguments:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs
         if layout.keeps_shape:
             flat |= {name: kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None}
@@ -256,14 +245,4 @@ class BackbonePatch(Patch):
         elif self.planner.adds_noise():  # NEFTune scales its noise by the padded length
             del flat["input_ids"]
             flat["inputs_embeds"] = layout.flatten(self.module.get_input_embeddings()(kwargs["input_ids"]))
-        return flat | flat_options(flat["position_ids"])
-
-
-def flat_options(positions: Tensor) -> dict[str, Any]:
-    # With a mask, transformers doesn't look for packed rows, which would make it wait for the device.
-    return {"attention_mask": torch.ones_like(positions, dtype=torch.bool), "use_cache": False}
-
-
-def _run_flat(stock: Any, flat: dict[str, Any]) -> Any:
-    """torch.compile limits each frame's graphs, and transformers' decorators share a frame, so this adds one."""
-    return stock(**flat)
+        return flat

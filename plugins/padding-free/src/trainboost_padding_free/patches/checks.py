@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
+from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import is_stateful
 from trainboost_kit.contracts.recurrent import takes_segments
 from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
+from trainboost_kit.patching.threads import lock_of
 from trainboost_padding_free.layout import Layout, arrange, find_documents, share_prefixes
 
 _STATEFUL = (
@@ -68,19 +70,15 @@ def recurrent_layers(backbone: PreTrainedModel) -> list[nn.Module]:
     return [module for module in text_model(backbone).modules() if takes_segments(module)]
 
 
-def dropout_rates(backbone: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each module attribute that, above zero, makes training draw random numbers for each token."""
-    return [
-        (module, name)
-        for module in backbone.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float)
-        and (name.endswith(_RANDOM_SETTINGS) or (name == "p" and "Dropout" in type(module).__name__))
-    ]
-
-
-def has_dropout(rates: Iterable[tuple[nn.Module, str]]) -> bool:
-    return any(module.training and getattr(module, name) > 0 for module, name in rates)
+def has_dropout(root: nn.Module) -> bool:
+    """Whether any of its modules, in its present mode, draws random numbers for each token."""
+    return any(
+        name.endswith(_RANDOM_SETTINGS) or (name == "p" and "Dropout" in type(module).__name__)
+        for module in root.modules()
+        if module.training
+        for name, value in [*vars(module).items()]
+        if isinstance(value, float) and value > 0
+    )
 
 
 def drops_attention(attentions: Iterable[nn.Module]) -> bool:
@@ -123,13 +121,27 @@ def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
 @contextmanager
 def checking(backbone: PreTrainedModel, reason: str) -> Iterator[None]:
     """Runs a check in evaluation mode. An error in the model's code becomes a `LeaveStock` with this reason."""
-    with evaluating(backbone):
+    with evaluating(backbone), _eagerly(backbone):
         try:
             yield
         except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise LeaveStock(f"{reason} ({type(error).__name__})") from error
+
+
+@contextmanager
+def _eagerly(backbone: PreTrainedModel) -> Iterator[None]:
+    """The compiler's stance holds for every thread, so it is changed only for a model with compiled parts."""
+    with ExitStack() as stack:
+        if any(map(_is_compiled, backbone.modules())):
+            stack.enter_context(lock_of(backbone).exclusive())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return any(hasattr(each, "get_compiler_config") for each in (getattr(module, CALL_OVERRIDE), module.forward))
 
 
 def compare_with_stock(backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward) -> int:
@@ -150,7 +162,7 @@ def compare_with_stock(backbone: PreTrainedModel, stock: Callable[..., Any], fla
 def ignores_left_padding(backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward) -> bool:
     """Stock's recurrent layers run over the padding, where a bias would give them a nonzero state."""
     mask = np.arange(8) >= np.array([[6], [5]])
-    with evaluating(backbone):
+    with evaluating(backbone), _eagerly(backbone):
         return _comparison(backbone, stock, flat, random_tokens(backbone, 2, 8), mask, scored=mask)(0)
 
 

@@ -1,5 +1,6 @@
 """Installs the patch on one model, and keeps its records."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from transformers import PreTrainedModel
@@ -9,8 +10,8 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_padding_free.patches.backbone import BackbonePatch
-from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
-from trainboost_padding_free.patches.pictures import PictureCalls
+from trainboost_padding_free.patches.checks import text_model
+from trainboost_padding_free.patches.pictures import PicturePatch
 from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
 from trainboost_padding_free.patches.tower import METHOD, TowerPatch, has_tower
@@ -29,7 +30,7 @@ class Unpadder:
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
         self._rollouts = PatchRecord("rollouts") if rollouts else None
-        self._grouping, self._pictures = PatchRecord("grouping"), PatchRecord("distinct_pictures")
+        self._pictures = PatchRecord("distinct_pictures")
 
     def apply(self, model: Model, splits_sequences: bool) -> None:
         model = causal_lm(model)
@@ -43,6 +44,7 @@ class Unpadder:
         except LeaveStock as reason:
             self._unpadding.left[name] = str(reason)
             return
+        patch.support.install()
         patch.planner.sharing, patch.planner.shared_masks = self._sharing, self.shared_masks
         patch.name, patch.readers, patch.always_unpad = name, Readers.of(model), self._always_unpad
         patch.readers.other_cure = "" if self._always_unpad else _ALWAYS_UNPAD
@@ -51,7 +53,10 @@ class Unpadder:
         if has_tower(backbone := model.base_model):
             tower = vars(backbone).get(METHOD)
             tower = tower if isinstance(tower, TowerPatch) else TowerPatch(backbone, self._pictures, patch.watcher)
-            tower.record, self._pictures.patched, patch.pictures = self._pictures, [METHOD], PictureCalls(patch, tower)
+            tower.record, self._pictures.patched = self._pictures, [METHOD]
+            with suppress(LeaveStock):  # a call with pictures then runs stock, and is counted
+                pictures = patch_module(text_model(backbone), PicturePatch, self._unpadding)
+                pictures.backbone, pictures.tower, patch.pictures = patch, tower, pictures.run_backbone
         if self._rollouts is not None and model.can_generate():
             if not isinstance(rollouts := vars(model).get("generate"), GeneratePatch):
                 rollouts = GeneratePatch(model, patch, self._rollouts)
@@ -63,15 +68,12 @@ class Unpadder:
             patch.planner.shared_masks.note_trainer(trainer)
         if unpads(trainer.model):
             score_only_labels(trainer.model)
-            if self._sharing is not None and has_groups_to_keep(trainer.args):
-                keep_groups_together(trainer, self._grouping)
 
     def records(self) -> list[PatchRecord]:
         """The records for rollouts and pictures appear only if the job had any."""
         found = [record for record in (self._unpadding, self._sharing) if record is not None]
         optional = (each for each in (self._rollouts, self._pictures) if each is not None)
-        found += [each for each in optional if each.calls or each.fallbacks]
-        return [*found, self._grouping] if self._grouping.patched or self._grouping.left else found
+        return found + [each for each in optional if each.calls or each.fallbacks]
 
 
 def _is_classifier(model: PreTrainedModel) -> bool:

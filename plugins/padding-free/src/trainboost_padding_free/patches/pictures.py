@@ -2,25 +2,24 @@
 masks, all in the caller's shape. What it then gives its text model is flattened.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainboost_kit.compat.hooks import forward_slot
+from trainboost_kit.contracts.context import MaskedBlock
 from trainboost_kit.kernels.tensors import upload
 from trainboost_kit.outputs.readers import Call
-from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.patches import LeaveStock, Patch
+from trainboost_kit.patching.plans import planned
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_padding_free.layout import Layout
-from trainboost_padding_free.patches import checks
-from trainboost_padding_free.patches.backbone import BackbonePatch, flat_options
+from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import BATCH_ARGUMENTS, Batch
-from trainboost_padding_free.patches.interface import IGNORED_BY_ATTENTION, MaskedBlock
+from trainboost_padding_free.patches.flat import complete_inputs, make_context, run_in_context
+from trainboost_padding_free.patches.interface import IGNORED_BY_ATTENTION
 from trainboost_padding_free.patches.tower import TowerPatch
 from trainboost_padding_free.spans import Indices
 
@@ -34,63 +33,63 @@ Run = tuple[int, int, int]
 """A row, and the start and end of a run of tokens in it that attend both ways."""
 
 
-class PictureCalls:
-    def __init__(self, backbone: BackbonePatch, tower: TowerPatch) -> None:
-        self._backbone, self._tower = backbone, tower
+class _PictureCall(NamedTuple):
+    batch: Batch
+    outer: dict[str, Any]
+    """The backbone's arguments."""
+    call: Call
+    pictures: list[Indices | None]
+    """What each call of the tower has found."""
+
+
+class PicturePatch(Patch):
+    """On the text model."""
+
+    backbone: BackbonePatch
+    tower: TowerPatch
+    current = PerThread[_PictureCall | None](None)
 
     @torch.compiler.disable
-    def __call__(self, kwargs: dict[str, Any], call: Call) -> Any:
-        backbone, self._tower.pictures = self._backbone, None
-        try:
-            batch = backbone.batch_to_plan({name: kwargs.get(name) for name in _TEXT}, call)
-        except LeaveStock as reason:
-            backbone.record.count(str(reason))
-            batch = None
-        if batch is None:
+    def run_backbone(self, kwargs: dict[str, Any], call: Call) -> Any:
+        backbone = self.backbone
+        if (batch := backbone.batch_to_plan({name: kwargs.get(name) for name in _TEXT}, call)) is None:
             return backbone.stock(**kwargs)
         backbone.note_skipped(kwargs, call, batch)
-        decoder = checks.text_model(backbone.module)
-        forward = partial(self._run_text_model, getattr(decoder, slot := forward_slot(decoder)), batch, kwargs, call)
-        with replacing(decoder, slot, forward):
+        current = _PictureCall(batch, kwargs, call, [])
+        with (
+            in_this_thread(self, "current", current),
+            in_this_thread(self.tower, "found", current.pictures),
+            planned(call.model_state),
+        ):
             return backbone.stock(**kwargs | {"use_cache": False})
 
-    def _run_text_model(
-        self,
-        stock: Callable[..., Any],
-        batch: Batch,
-        outer: dict[str, Any],
-        call: Call,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        backbone = self._backbone
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (current := self.current) is None:
+            return self.stock(*args, **kwargs)
+        backbone, batch = self.backbone, current.batch
         try:
             _check_arguments(args, kwargs, batch)
             masks = _dense_masks(kwargs.get("attention_mask"))
             runs = self._bidirectional_runs(masks, batch)
-            content = self._content(batch, outer, kwargs.get("position_ids"), runs)
-            layout = backbone.planner.plan(
-                batch._replace(tokens=content, looks_ahead=bool(runs), may_shift=False), call
-            )
+            content = self._content(current, kwargs.get("position_ids"), runs)
+            batch = batch._replace(tokens=content, looks_ahead=bool(runs), may_shift=False)
+            layout = backbone.planner.plan(batch, current.call)
         except LeaveStock as reason:
-            backbone.record.count(str(reason))
-            return stock(*args, **kwargs)
+            self.record.count(str(reason))
+            return self.stock(*args, **kwargs)
         layout.keeps_shape = False  # packed rows with pictures run as one row
-        flat = _flat_arguments(kwargs, layout)
-        mask = backbone.begin(layout, flat)
-        try:
-            if runs:
-                flat["attention_mask"] = {
-                    kind: replace(mask, window=self._window(kind), blocks=_blocks(each, runs, layout))
-                    for kind, each in masks.items()
-                }
-            output = stock(**flat)
-        finally:
-            backbone.leave(mask)
-        return backbone.restore(layout, output)
+        backbone.count(layout)
+        context = make_context(layout, backbone.support.segments(layout))
+        flat = complete_inputs(_flat_arguments(kwargs, layout), context)
+        if runs:
+            flat["attention_mask"] = {
+                kind: replace(context, window=self._window(kind), blocks=_blocks(each, runs, layout))
+                for kind, each in masks.items()
+            }
+        return backbone.restore(layout, run_in_context(self.stock, context, flat))
 
     def _window(self, kind: str) -> int | None:
-        return self._backbone.config.sliding_window if kind == "sliding_attention" else None
+        return self.backbone.config.sliding_window if kind == "sliding_attention" else None
 
     def _bidirectional_runs(self, masks: dict[str, Tensor | None], batch: Batch) -> list[Run]:
         """The runs of tokens whose masks are not plainly causal, each up to the last token that it sees."""
@@ -98,7 +97,7 @@ class PictureCalls:
         if not dense:
             return []
         real = np.ones(shape, bool) if batch.real is None else batch.real
-        if len(self._backbone.planner.documents(batch)) != real.any(1).sum():
+        if len(self.backbone.planner.documents(batch)) != real.any(1).sum():
             raise LeaveStock("rows with pictures are packed")
         keys = upload(torch.from_numpy(real), batch.device)
         columns = torch.arange(shape[1], device=batch.device)
@@ -114,14 +113,13 @@ class PictureCalls:
         edges = np.argwhere(np.diff(reach > np.arange(shape[1]), prepend=False, append=False))
         return [(row, first, end) for row, first, _, end in edges.reshape(-1, 4).tolist()]
 
-    def _content(
-        self, batch: Batch, outer: dict[str, Any], positions: Tensor | None, runs: list[Run]
-    ) -> Indices | None:
+    def _content(self, current: _PictureCall, positions: Tensor | None, runs: list[Run]) -> Indices | None:
         """An ID for each token, which is equal only for equal inputs. None if the inputs can't be compared."""
-        assert batch.tokens is not None
-        tokens, pictures = batch.tokens.copy(), self._tower.pictures
+        assert current.batch.tokens is not None
+        tokens, outer = current.batch.tokens.copy(), current.outer
+        pictures = current.pictures[-1] if current.pictures else None
         media = {name for name, each in outer.items() if isinstance(each, Tensor) and each.is_floating_point()}
-        is_picture = tokens == getattr(self._backbone.module.config, "image_token_id", -1)
+        is_picture = tokens == getattr(self.backbone.module.config, "image_token_id", -1)
         if media - {"pixel_values", *IGNORED_BY_ATTENTION, "attention_mask"} or outer.get("mm_encoder_outputs"):
             return None
         if "pixel_values" in media:
@@ -183,4 +181,4 @@ def _flat_arguments(kwargs: dict[str, Any], layout: Layout) -> dict[str, Any]:
         ranks = (kwargs["visual_pos_masks"].flatten().cumsum(0) - 1).view(layout.shape)
         wanted = layout.flatten(ranks)[flat["visual_pos_masks"]]
         flat[_BY_PICTURE_TOKEN] = [each[wanted.to(each.device)] for each in kwargs[_BY_PICTURE_TOKEN]]
-    return flat | flat_options(layout.inputs["position_ids"])
+    return flat

@@ -13,6 +13,7 @@ from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.outputs.readers import Call
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.state import current_state
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops import choice
@@ -33,19 +34,22 @@ class Planner:
     """Whether the model reads one token of each row, with or without labels."""
     shift_limit = 0
     """Up to this position, the model depends only on relative positions."""
-    ignores_left_padding = True
+    ignores_left_padding = False
+    """Whether its recurrent layers are known to carry nothing from left padding."""
 
     def __init__(self, backbone: Any, is_hybrid: bool) -> None:
         self._backbone, self._is_hybrid = backbone, is_hybrid
         self.shared_masks = SharedMasks()
-        self.dropout_rates: list[tuple[nn.Module, str]] = []
-        """The backbone's attributes that hold a rate of dropout or jitter."""
-        self.specs: list[LayerSpec] = []
-        """Of the last batch's attention layers."""
+        self._specs: list[LayerSpec] = []
+        """The kinds of attention layer that a recent batch met. They only guide the choice of the fastest way."""
 
     @property
     def _config(self) -> PreTrainedConfig:
         return self._backbone.config.get_text_config()
+
+    def note_layers(self, layout: Layout) -> None:
+        """After its batch has run."""
+        self._specs = [*layout.spans.ran] or self._specs
 
     def plan(self, batch: Batch, call: Call) -> Layout:
         if batch.keeps_shape:
@@ -66,11 +70,11 @@ class Planner:
         if follows_length and positions.max() > max(positions[each[-1]] for each in documents):
             documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
 
-        documents, shared, flat_positions = self._share(documents, batch, request)
+        documents, shared, flat_positions = self._share(documents, batch, request, call)
         rows = len(batch.positions) if batch.real is None else batch.real.any(1).sum()
         if sum(map(len, documents)) - sum(shared) > (1 - _MIN_SAVING) * positions.size and len(whole) <= rows:
             may_hold_scores = max(map(len, whole)) <= MAX_MASKED_KEYS and not has_budget(self._backbone)
-            if may_hold_scores and not any(map(choice.has_kernel, self.specs)):
+            if may_hold_scores and not any(map(choice.has_kernel, self._specs)):
                 raise LeaveStock(f"the batch has under {_MIN_SAVING:.0%} padding and shared prefixes")
             if batch.device.type == "cuda" and sum(map(len, whole)) == positions.size:
                 # Equal rows can run as a batch, as stock's do.
@@ -87,7 +91,7 @@ class Planner:
         return self._choose_backends(replace(layout, keeps_shape=True))
 
     def _choose_backends(self, layout: Layout) -> Layout:
-        for spec in self.specs:  # here, so that no layer waits for a timing or a copy
+        for spec in self._specs:  # here, so that no layer waits for a timing or a copy
             choice.choose(spec, layout.spans)
             layout.spans.table(spec.device)
         return layout
@@ -109,10 +113,10 @@ class Planner:
         return documents
 
     def _share(
-        self, documents: list[Indices], batch: Batch, request: dict[str, Any]
+        self, documents: list[Indices], batch: Batch, request: dict[str, Any], call: Call
     ) -> tuple[list[Indices], list[int], Indices]:
         """The result of `layouts.share_prefixes`, and the positions to run with."""
-        tokens, positions = batch.tokens if self._may_share(batch, request) else None, batch.positions
+        tokens, positions = batch.tokens if self._may_share(batch, request, call) else None, batch.positions
         found = *layouts.share_prefixes(documents, positions, tokens), positions
         # Left padding puts one prefix at other positions in each row, which a rotary embedding doesn't notice.
         is_staggered = len({positions.flat[each[0]] for each in documents}) > 1
@@ -122,24 +126,27 @@ class Planner:
             return moved if sum(moved[1]) > sum(found[1]) else found
         return found
 
-    def _may_share(self, batch: Batch, request: dict[str, Any]) -> bool:
+    def _may_share(self, batch: Batch, request: dict[str, Any], call: Call) -> bool:
         if self.sharing is None:
             return False
         reason = None
         if batch.tokens is None or self.adds_noise():
             reason = "equal tokens may have unequal embeddings"
-        elif checks.has_dropout(self.dropout_rates):
+        elif (call.model_state or current_state(self._backbone)).derive(self._has_dropout):
             reason = self.shared_masks.fallback_reason(self._backbone, request)
         if reason:
             self.sharing.fallbacks[reason] += 1
         return reason is None
+
+    def _has_dropout(self, model: nn.Module) -> bool:
+        return checks.has_dropout(self._backbone)
 
     def adds_noise(self) -> bool:
         return self._backbone.training and hasattr(self._backbone.get_input_embeddings(), "neftune_noise_alpha")
 
     def may_share_prompts(self) -> bool:
         """In a rollout. With shared dropout masks, each completion keeps its own distribution."""
-        return self.sharing is not None and (self.shared_masks.is_wanted or not checks.has_dropout(self.dropout_rates))
+        return self.sharing is not None and (self.shared_masks.is_wanted or not checks.has_dropout(self._backbone))
 
 
 def _wants_only_scores(backbone: PreTrainedModel, request: dict[str, Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
-from trainboost_kit.compat.hooks import forward_slot
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.outputs.readers import Reason
-from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.spans import Indices
 
@@ -24,10 +24,11 @@ METHOD = "get_image_features"
 class TowerPatch:
     """Takes the place of one backbone's `get_image_features`."""
 
+    found = PerThread[list[Indices | None] | None](None)
+    """Each call adds, for each of its features, an ID that is equal for equal pictures; or None, if it can't tell."""
+
     def __init__(self, backbone: Any, record: PatchRecord, watcher: Callable[[], Reason | None]) -> None:
         self.backbone, self.record, self._watcher = backbone, record, watcher
-        self.pictures: Indices | None = None
-        """For each feature of the last call, an ID that is equal for equal pictures."""
         vars(backbone)[METHOD] = self
 
     @property
@@ -36,45 +37,51 @@ class TowerPatch:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.pictures, decoder = None, checks.text_model(self.backbone)
+        found, decoder = [] if self.found is None else self.found, checks.text_model(self.backbone)
+        found.append(None)
         if watcher := self._watcher():
             self.record.count(watcher.cause)
             return self.__wrapped__(*args, **kwargs)
         parts = [child for child in self.backbone.children() if child is not decoder]
         kwargs = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)) | kwargs
-        is_random = any(checks.has_dropout(checks.dropout_rates(part)) for part in parts)
+        is_random = any(map(checks.has_dropout, parts))
         pictures = None if is_random else _split(kwargs)
         with ExitStack() as stack:
             for part in parts:
                 if not any(each.requires_grad for each in part.parameters()):
-                    slot = forward_slot(part)
-                    stack.enter_context(replacing(part, slot, partial(_without_graph, getattr(part, slot))))
-            output = self._distinct(pictures, kwargs) if pictures else None
+                    with suppress(LeaveStock):
+                        patch = installed_patch(part, _FrozenPart) or patch_module(part, _FrozenPart, self.record)
+                        stack.enter_context(in_this_thread(patch, "is_frozen", True))
+            output, found[-1] = self._distinct(pictures, kwargs) if pictures else (None, None)
             reason = "the tower has dropout" if is_random else "the tower's inputs or outputs can't be split by picture"
             self.record.count(reason if output is None else None)
             return self.__wrapped__(**kwargs) if output is None else output
 
-    def _distinct(self, pictures: list[dict[str, Tensor]], kwargs: dict[str, Any]) -> Any:
+    def _distinct(self, pictures: list[dict[str, Tensor]], kwargs: dict[str, Any]) -> tuple[Any, Indices | None]:
         kept, which = np.unique(_first_duplicates(pictures), return_inverse=True)
         if len(kept) < len(pictures):
             kwargs = kwargs | {name: torch.cat([pictures[at][name] for at in kept]) for name in pictures[0]}
         output = self.__wrapped__(**kwargs)
         features = getattr(output, "pooler_output", None)
         if features is None or len(features) != len(kept):
-            return None if len(kept) < len(pictures) else output
-        self.pictures = np.repeat(which, [features[at].shape[:-1].numel() for at in which])
+            return None if len(kept) < len(pictures) else output, None
         if len(kept) < len(pictures):
             patches = [len(pictures[at]["pixel_values"]) for at in kept]
             for name in [*output]:
                 output[name] = _repeated(output[name], which.tolist(), patches, is_pooled=name == "pooler_output")
-        return output
+        return output, np.repeat(which, [features[at].shape[:-1].numel() for at in which])
 
 
-def _without_graph(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+class _FrozenPart(Patch):
     """For checkpointing, transformers makes a tower's embeddings require a gradient, which nothing uses."""
-    is_needed = any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
-    with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)
+
+    is_frozen = PerThread(False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_frozen or any(getattr(each, "requires_grad", False) for each in tree_leaves((args, kwargs))):
+            return self.stock(*args, **kwargs)
+        with torch.no_grad():
+            return self.stock(*args, **kwargs)
 
 
 def _split(kwargs: dict[str, Any]) -> list[dict[str, Tensor]] | None:
