@@ -37,10 +37,10 @@ class CUDAGraph:
             raise RuntimeError(f"Unknown capture error mode: {capture_error_mode}")
         self._pool = pool or graph_pool_handle()
         self._id = torch.ops.pretend.begin_capture(self._pool[1], capture_error_mode)
-        CUDAGraph._capturing = self._kernels
+        CUDAGraph._capturing, State.has_capture = self._kernels, True
 
     def capture_end(self) -> None:
-        CUDAGraph._capturing = []
+        CUDAGraph._capturing, State.has_capture = [], False
         torch.ops.pretend.end_capture()
         self._is_complete = True
 

@@ -42,6 +42,8 @@ class Machine:
 class State:
     machine = Machine()
     library: Any = None
+    has_capture = is_slow = False
+    """Without either, a Triton launch needn't call the library, which would add to the host time that is measured."""
 
 
 def is_installed() -> bool:

@@ -111,6 +111,19 @@ def install() -> None:
                 setattr(module, name, value)
     vars(torch.accelerator).update(_MEMORY_FUNCTIONS, get_memory_info=torch.cuda.mem_get_info)
     _let_storages_resize()
+    _let_storages_clone()
+
+
+def _let_storages_clone() -> None:
+    """`copy.deepcopy` copies buffers that way."""
+    stock = torch.UntypedStorage.clone
+
+    def clone(storage: Any) -> Any:
+        if storage.device.type != "cuda":
+            return stock(storage)
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+    torch.UntypedStorage.clone = clone  # type: ignore[method-assign, assignment]
 
 
 def _let_storages_resize() -> None:

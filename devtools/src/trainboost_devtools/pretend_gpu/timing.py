@@ -29,8 +29,8 @@ def off_host_time() -> Iterator[None]:
 def kernel_time(seconds: float) -> Iterator[None]:
     """Makes each kernel take this long, as events see it. Nothing sleeps: a wait moves the events' clock on."""
     setting = ctypes.c_double.in_dll(State.library, "pretend_kernel_seconds")
-    before, setting.value = setting.value, seconds
+    before, setting.value, State.is_slow = setting.value, seconds, bool(seconds)
     try:
         yield
     finally:
-        setting.value = before
+        setting.value, State.is_slow = before, bool(before)

@@ -39,11 +39,11 @@ class Binary:
             each.triton[self.name] += 1
         if x >= 2**31 or max(y, z) > 65535:
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
-        if rest[0] != State.library.pretend_current_stream(self.device):
+        if State.has_capture and rest[0] != State.library.pretend_current_stream(self.device):
             raise RuntimeError("The simulated GPU launches Triton's kernels only on the current stream.")
         args = rest[6:]  # after the stream, the function, two metadata and two hooks
         is_stub = State.machine.triton == "stub"
-        if not State.library.pretend_runs_now():
+        if (State.has_capture or State.is_slow) and not State.library.pretend_runs_now():
             from trainboost_devtools.pretend_gpu.graphs import record
 
             self._reach(args)
@@ -91,7 +91,7 @@ def _compile(kernel: Any, key: Any, signature: Any, device: int, *rest: Any) -> 
 def install() -> None:
     driver = SimpleNamespace(
         get_current_device=lambda: State.library.pretend_exchange_device(-1),
-        get_current_stream=lambda device: State.library.pretend_current_stream(device),
+        get_current_stream=lambda device: State.library.pretend_current_stream(device) if State.has_capture else 0,
         get_current_target=lambda: GPUTarget("cuda", State.machine.capability, 32),
     )
     triton.runtime.driver.set_active(driver)
