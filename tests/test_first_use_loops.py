@@ -137,6 +137,6 @@ def test_decoding():
     def run(keys):
         prompt, own = (tuple(torch.randn(2, *shape, 16)) for shape in ((keys,), (1, keys)))
         slots, runs = torch.zeros(1, dtype=torch.int32), torch.from_numpy(np.int32([[[0, keys]]]))
-        ATTEND_NEW_TOKENS(torch.randn(1, 1, 16), prompt, own, slots, runs, keys, Settings(0.3, 4000))
+        ATTEND_NEW_TOKENS(torch.randn(1, 1, 16), prompt, own, slots, runs, torch.tensor([keys]), Settings(0.3, 4000))
 
     assert_loops_wrap("trainboost_padding_free", partial(run, 4), partial(run, 2000))

@@ -1,5 +1,7 @@
 """`generate` on our cache gives stock's tokens."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,6 +11,7 @@ from op_cases.padding_free import dense_attention
 from transformers import DynamicCache, LogitsProcessorList
 
 from trainboost_devtools.hooks import unnoticed
+from trainboost_devtools.pretend_gpu import counting, kernel_time
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, relative_error
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model
@@ -79,6 +82,50 @@ def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad):
     assert running[-1] < 6
 
 
+@pytest.mark.pretend_gpu(triton="off")
+def test_a_decoded_token_adds_no_wait_and_finished_rows_still_leave(unpad):
+    stock, ours, rows = tiny_model().cuda(), tiny_model().cuda(), []
+    inputs = {name: each.cuda() for name, each in prompts().items()}
+    unpad(ours)
+    generate(ours, inputs)
+    ours.model.norm.register_forward_pre_hook(unnoticed(lambda norm, args: rows.append(len(args[0]))))
+
+    def our_waits(tokens):
+        with counting() as counts, kernel_time(1):
+            found = generate(ours, inputs, do_sample=True, max_new_tokens=tokens)
+        assert torch.equal(found, generate(stock, inputs, do_sample=True, max_new_tokens=tokens))
+        return [wait for wait in counts.waits if "/transformers/" not in wait.where]
+
+    assert our_waits(1) == our_waits(9)
+    assert rows[-1] < rows[-8]
+
+
+def test_two_threads_generate_at_once_while_a_third_scores(unpad):
+    stock, ours, meeting = tiny_model().eval(), tiny_model().eval(), threading.Barrier(3, timeout=30)
+    records, batch = unpad(ours), padded_batch(random_examples(2))
+    inputs = [prompts(), {name: each[1:4] for name, each in prompts().items()}]
+
+    def meet(ids, scores, **unused):
+        meeting.wait()
+        meeting.wait()
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    def score():
+        for _ in range(4):
+            meeting.wait()
+            loss = ours(**batch, use_cache=False).loss
+            meeting.wait()
+        return loss
+
+    options = {"max_new_tokens": 4, "min_new_tokens": 4}
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(generate, ours, each, stopping_criteria=[meet], **options) for each in inputs]
+        torch.testing.assert_close(pool.submit(score).result(), stock(**batch).loss)
+    for job, each in zip(jobs, inputs, strict=True):
+        assert torch.equal(job.result(), generate(stock, each, **options))
+    assert records()["rollouts"].calls == 2
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -110,7 +157,7 @@ def test_attention_on_the_cache_against_float64(name, options, dtype):
     cache.store_prompts(*(each.transpose(0, 1)[None] for each in prompt))
     with use_backend(name), context():
         for step in range(2):
-            rows = cache.start_step(torch.device("cpu"))
+            rows = cache.start_step(torch.device("cpu")).rows
             found = cache.attend(query[rows, :, None], *(each[rows, step, :, None] for each in new), settings)
             cache.drop(np.array([False, True, False, False]))
     assert ATTEND_NEW_TOKENS.last_backend == name

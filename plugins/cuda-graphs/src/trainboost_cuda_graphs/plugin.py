@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from pydantic import PositiveInt, field_validator
+from transformers import TrainerCallback
 
 from trainboost import AccelerationPlugin, PatchRecord, Stage
 from trainboost.options import Options
+from trainboost_cuda_graphs.decoding import DecodeGraphs
 from trainboost_cuda_graphs.layers import LayerGraphs, Limits
 from trainboost_cuda_graphs.obstacles import SHARDED, UNDER_A_BUDGET
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
-from trainboost_kit.contracts.graphs import install_graphs
+from trainboost_kit.contracts.decoding import set_step_runner
+from trainboost_kit.contracts.graphs import graphs_of, install_graphs
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.memory import parse_size
@@ -61,6 +64,7 @@ class CudaGraphsPlugin(PatchingPlugin):
         memory = None if options.max_memory == "auto" else parse_size(options.max_memory)
         self._limits = Limits(options.when == "always", options.max_graphs, memory)
         self._records = PerModel(lambda: PatchRecord("cuda_graphs"))
+        self._decoding = PerModel(lambda: PatchRecord("decode_graphs", patched=["generate"]))
         self._obstacle: str | None = None
 
     @classmethod
@@ -78,13 +82,16 @@ class CudaGraphsPlugin(PatchingPlugin):
         self._install(model)
         return model, modifiable_args
 
+    def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
+        return [_ReleaseGraphs()]
+
     def prepare(self, trainer: "Trainer") -> None:
         for model in frozen_models(trainer):
             if not self.reason_to_skip(model):
                 self._install(model)
 
     def report(self) -> list[PatchRecord]:
-        return list(self._records)
+        return [*self._records, *(each for each in self._decoding if each.calls or each.fallbacks)]
 
     def _install(self, model: Model) -> None:
         record, inner = self._records[model], causal_lm(model)
@@ -93,6 +100,15 @@ class CudaGraphsPlugin(PatchingPlugin):
         elif not record.patched:
             record.patched = [inner.base_model_prefix]
             install_graphs(inner.base_model, LayerGraphs(inner.base_model, record, self._limits))
+            set_step_runner(inner.base_model, DecodeGraphs(inner, self._decoding[model], self._limits))
+
+
+class _ReleaseGraphs(TrainerCallback):
+    """So that whatever follows training has the memory."""
+
+    def on_train_end(self, *args: Any, model: Any = None, **kwargs: Any) -> None:
+        if graphs := graphs_of(causal_lm(model).base_model):
+            graphs.release()
 
 
 AccelerationPlugin.register_plugin(CudaGraphsPlugin, ["training.cuda_graphs"])

@@ -38,10 +38,10 @@ def _add_run(
     return row_max, total, weighted
 
 
-@jit("depth", "capacity", "steps", "window", "parts")
+@jit("depth", "capacity", "window", "parts")
 def _parts_kernel(
-    sums, lses, query, prompt_keys, prompt_values, own_keys, own_values, slots, runs,
-    depth, capacity, steps, parts, window, inner, factor,
+    sums, lses, query, prompt_keys, prompt_values, own_keys, own_values, slots, runs, length,
+    depth, capacity, parts, window, inner, factor,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, WIDTH_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, CAPPED: tl.constexpr,
     PRECISION: tl.constexpr, KEYS: tl.constexpr,
@@ -52,6 +52,7 @@ def _parts_kernel(
     q = load_rows(query + heads * WIDTH, inside, WIDTH, WIDTH_BLOCK)
     slot = tl.load(slots + row).to(tl.int64)
     runs += slot * depth * 2
+    steps = tl.load(length).to(tl.int32)
     hidden = steps - window
     for level in range(depth):
         hidden += tl.load(runs + 2 * level + 1)
@@ -98,7 +99,7 @@ def attend_new_tokens(
     own: tuple[Tensor, Tensor],
     slots: Tensor,
     runs: Tensor,
-    steps: int,
+    steps: Tensor,
     settings: Settings,
 ) -> Tensor:
     rows, heads, width = query.shape
@@ -110,7 +111,7 @@ def attend_new_tokens(
     lses, out = sums.new_empty(rows * heads, parts), query.new_empty(rows, heads, value_width)
     sizes = {"VALUE_WIDTH": value_width, "VALUE_BLOCK": value_block}
     _parts_kernel[rows * key_heads, parts](
-        *(sums, lses, query, *prompt, *own, slots, runs, runs.shape[1], own[0].shape[1], steps, parts),
+        *(sums, lses, query, *prompt, *own, slots, runs, steps, runs.shape[1], own[0].shape[1], parts),
         *scalars(settings),
         **sizes,
         GROUP=group,

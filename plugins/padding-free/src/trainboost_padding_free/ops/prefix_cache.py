@@ -1,5 +1,7 @@
 """The keys and values of a rollout: one copy of each distinct prefix, and what each row has generated since."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,6 +15,19 @@ from trainboost_padding_free.spans import Indices
 _MIN_GROWTH = 64  # steps
 
 
+class Tables(NamedTuple):
+    """What a step reads on one device. They keep their addresses until rows are dropped or the cache grows."""
+
+    rows: Tensor
+    slots: Tensor
+    runs: Tensor
+    counters: Tensor
+    """Each step adds one to all of these. The next two are its parts."""
+    steps: Tensor
+    places: Tensor
+    """Where each running row's new key and value go."""
+
+
 class PrefixCache:
     """`paths` has the flat indices of each row's prompt. The layers must call it in order."""
 
@@ -24,8 +39,8 @@ class PrefixCache:
         self._runs, self._max_steps = _find_runs(paths), max_steps
         self._prompts: list[Pair] = []
         self._own: list[Pair] = []
-        self._tables: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
-        self._layer = 0
+        self._tables: dict[torch.device, Tables] = {}
+        self._layer = self._capacity = 0
 
     def store_prompts(self, key: Tensor, value: Tensor) -> None:
         """Takes a layer's keys and values for the flat prompts, as `[1, heads, tokens, width]`."""
@@ -40,35 +55,53 @@ class PrefixCache:
         if len(running) < len(self.running):
             self.running, self._tables = running if len(running) else self.running[:1], {}
 
-    def start_step(self, device: torch.device) -> Tensor:
-        """Gives the running rows, whose new tokens each layer must then `attend` with."""
+    def reserve(self, size: int) -> None:
+        """Makes room now for as many steps as fit in that many bytes."""
+        step_bytes = len(self._runs) * sum(each[0].nbytes for pair in self._prompts for each in pair)
+        self._grow(min(size // max(step_bytes, 1), self._max_steps))
+
+    def start_step(self, device: torch.device) -> Tables:
+        """Each layer must then `attend` with the new tokens of the running rows."""
         self.steps, self._layer = self.steps + 1, 0
-        return self._tables_on(device)[2]
+        if self._capacity < self.steps:
+            wanted = min(self._capacity + max(_MIN_GROWTH, self._capacity // 4), self._max_steps)
+            self._grow(max(wanted, self.steps))
+        for tables in self._tables.values():
+            tables.counters.add_(1)
+        return self._tables_on(device)
+
+    def rewind(self) -> None:
+        """To the first layer, so that this step can run again."""
+        self._layer = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
         """From `[rows, heads, 1, width]` to `[rows, 1, heads, width]`."""
         prompt, own, rows = self._prompts[self._layer], self._own[self._layer], len(query)
-        if own[0].shape[1] < self.steps:
-            own = self._own[self._layer] = self._grown(own[0]), self._grown(own[1])
         self._layer += 1
-        (slots, runs, indices), dtype = self._tables_on(query.device), prompt[0].dtype
+        tables, dtype = self._tables_on(query.device), prompt[0].dtype
         for stored, new in zip(own, (key, value), strict=True):
-            stored.select(1, self.steps - 1).index_copy_(0, indices, cast(new, dtype).reshape(rows, -1))
+            stored.flatten(0, 1).index_copy_(0, tables.places, cast(new, dtype).reshape(rows, -1))
         query = cast(query.squeeze(2), dtype).contiguous()
-        return ATTEND_NEW_TOKENS(query, prompt, own, slots, runs, self.steps, settings).unsqueeze(1)
+        return ATTEND_NEW_TOKENS(query, prompt, own, tables.slots, tables.runs, tables.steps, settings).unsqueeze(1)
 
-    def _grown(self, stored: Tensor) -> Tensor:
-        rows, capacity, _ = stored.shape
-        wanted = min(capacity + max(_MIN_GROWTH, capacity // 4), self._max_steps)
-        larger = _new_buffer(stored, rows, max(wanted, self.steps))
-        larger[:, :capacity] = stored
-        return larger
+    def _grow(self, capacity: int) -> None:
+        if capacity > self._capacity:
+            for layer, (keys, values) in enumerate(self._own):
+                self._own[layer] = _grown(keys, capacity), _grown(values, capacity)
+            self._capacity, self._tables = capacity, {}
 
-    def _tables_on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _tables_on(self, device: torch.device) -> Tables:
         if device not in self._tables:
-            running, runs = (upload(torch.from_numpy(each), device) for each in (self.running, self._runs))
-            self._tables[device] = running.int(), runs, running
+            numbers = np.append(self.steps, self.running * self._capacity + self.steps - 1)
+            rows, runs, counters = (upload(torch.from_numpy(x), device) for x in (self.running, self._runs, numbers))
+            self._tables[device] = Tables(rows, rows.int(), runs, counters, counters[:1], counters[1:])
         return self._tables[device]
+
+
+def _grown(stored: Tensor, capacity: int) -> Tensor:
+    larger = _new_buffer(stored, len(stored), capacity)
+    larger[:, : stored.shape[1]] = stored
+    return larger
 
 
 def _new_buffer(like: Tensor, rows: int, steps: int) -> Tensor:

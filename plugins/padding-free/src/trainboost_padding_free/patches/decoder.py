@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache
 
+from trainboost_kit.contracts.decoding import StepRunner
 from trainboost_kit.contracts.head import wants_router_logits
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.backends import runs_native, runs_triton
@@ -17,7 +19,7 @@ from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.native import LIBRARY
-from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.ops.prefix_cache import PrefixCache, Tables
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import read_batch
@@ -39,7 +41,7 @@ class PrefixDecoder:
     its index in that output.
     """
 
-    def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
+    def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int, runner: StepRunner) -> None:
         _check_call(backbone, kwargs, max_length)
         batch = read_batch({name: kwargs.get(name) for name in _PROMPTS}, {}, backbone.config)
         assert batch.tokens is not None
@@ -65,6 +67,8 @@ class PrefixDecoder:
         """`_rows` has each row's place in the last call's output."""
         self._carried: deque[Tensor] = deque()
         self._positions = self._upload(batch.positions[:, -1:].copy())
+        self._tokens, self._runner = torch.empty_like(self._positions), runner
+        self._tables: Tables | None = None
 
     def prefill(self) -> tuple[Any, Tensor]:
         layout = self._layout
@@ -74,20 +78,29 @@ class PrefixDecoder:
         hidden = output.last_hidden_state[0]
         output.last_hidden_state = hidden.index_select(0, layout.scored.to(hidden.device))[:, None]
         self._layout = replace(layout, scored=None)
+        self._cache.reserve(self._runner.begin())
         return output, self._upload(self._rows)
 
     def step(self, tokens: Tensor, finished: NDArray[np.bool_] | None) -> tuple[Any, Tensor]:
         """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that have stopped."""
         cache = self._cache
         if finished is not None and len(finished) == len(tokens):
-            cache.drop(finished)
-        running = cache.start_step(self._device)
-        inputs = {"input_ids": tokens[running], "position_ids": self._positions[running] + cache.steps}
-        places = np.arange(len(running))
+            unfinished = np.count_nonzero(~finished[cache.running])
+            if self._runner.should_drop(len(cache.running), int(unfinished)):
+                cache.drop(finished)
+        tables, places = cache.start_step(self._device), np.arange(len(cache.running))
         segments = Segments(-2 - self._rows[cache.running], places, int(self._rows.max()) + 1, self._carried)
-        self._rows = np.zeros(len(tokens), np.int64)
-        self._rows[cache.running] = places
-        return self._backbone.run_flat(self._layout, inputs, segments, cache), self._upload(self._rows)
+        if tables is not self._tables:
+            self._rows = np.zeros(len(tokens), np.int64)
+            self._rows[cache.running] = places
+            self._tables, self._device_rows = tables, self._upload(self._rows)
+        self._tokens.copy_(tokens)
+        return self._runner.run(partial(self._run_step, tables, segments), tables.rows), self._device_rows
+
+    def _run_step(self, tables: Tables, segments: Segments) -> Any:
+        self._cache.rewind()
+        inputs = {"input_ids": self._tokens[tables.rows], "position_ids": self._positions[tables.rows] + tables.steps}
+        return self._backbone.run_flat(self._layout, inputs, segments, self._cache)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values), self._device)
@@ -98,13 +111,13 @@ def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int
         if name not in _KNOWN and (isinstance(value, Tensor) or value):
             raise LeaveStock(f"the call has {name}")
     cache = cache_of(kwargs)
-    if cache is None or (backbone.attentions and cache.get_seq_length()) or kwargs.get("input_ids") is None:
+    if cache is None or (backbone.support.attentions and cache.get_seq_length()) or kwargs.get("input_ids") is None:
         raise LeaveStock("the call doesn't begin with tokens and an empty cache")
     if wants_router_logits(backbone.module, kwargs) or getattr(backbone.config, "output_hidden_states", False):
         raise LeaveStock("the config asks for router logits or hidden states")
     if max_length > checks.fixed_frequencies_limit(backbone.config):
         raise LeaveStock("its rotary frequencies change within this length")
-    if backbone.planner.adds_noise() or checks.drops_attention(backbone.attentions):
+    if backbone.planner.adds_noise() or checks.drops_attention(backbone.support.attentions):
         raise LeaveStock("it is in training mode, with attention dropout or NEFTune")
 
 
@@ -118,7 +131,7 @@ def check_decoding(backbone: BackbonePatch) -> None:
     with checks.checking(module, "it doesn't decode on our cache"):
         expected = backbone.stock(**inputs, use_cache=False)[0][:, 6:]
         prompts = {name: each[:, :7] for name, each in inputs.items()}
-        decoder = PrefixDecoder(backbone, prompts | {"cache": DynamicCache()}, 9)
+        decoder = PrefixDecoder(backbone, prompts | {"cache": DynamicCache()}, 9, StepRunner())
         steps = [decoder.prefill(), decoder.step(ids[:, 7:8], None)]
         steps.append(decoder.step(ids[:, 8:], np.array([False, True, False])))
     actual = torch.cat([output[0][rows.to(output[0].device)] for output, rows in steps], 1)

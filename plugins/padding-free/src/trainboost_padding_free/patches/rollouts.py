@@ -4,13 +4,13 @@ The loop stays transformers' own, and its processors, sampling and stopping see 
 it, the first call prefills each distinct prefix once, and later ones run only the unfinished rows.
 """
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerationMode
@@ -18,25 +18,27 @@ from transformers.generation import GenerationMode
 from trainboost import PatchRecord
 from trainboost_kit.compat.generation import STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
-from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.contracts.decoding import step_runner
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_kit.patching.threads import PerThread, in_this_thread, lock_of
 from trainboost_kit.patching.watchers import find_watched, is_user_code
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.decoder import PrefixDecoder, cache_of, check_decoding
 
-# Our attention is named in the model's config while a call runs, so two threads must take turns.
-_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-
 
 class GeneratePatch:
     """Takes the place of one model's `generate`."""
+
+    call: "PerThread[_GenerateCall | None]" = PerThread(None)
 
     def __init__(self, model: PreTrainedModel, backbone: BackbonePatch, record: PatchRecord) -> None:
         self.model, self.backbone, self.record = model, backbone, record
         self._previous = vars(model).get("generate")
         self._is_checked, self._problem = False, ""
-        vars(model)["generate"] = self
+        vars(model).update({"generate": self, STOPPING_CRITERIA: self._stopping_criteria})
+        model.register_forward_hook(self._expand_logits, prepend=True)
+        backbone.generating = self._run_backbone
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -46,32 +48,36 @@ class GeneratePatch:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
         keeps_finished = any(map(is_user_code, processors))
         call = _GenerateCall(self, self._fallback_reason(args, kwargs), keeps_finished)
-        # From the class: a processor may call `generate` again while this call's is in place.
-        criteria = partial(call.watch_stopping, getattr(type(self.model), STOPPING_CRITERIA))
-        with (
-            _LOCKS.setdefault(self.model, threading.RLock()),
-            replacing(self.model, STOPPING_CRITERIA, criteria),
-            replacing(self.backbone, "generating", call.run_backbone),
-            self.model.register_forward_hook(call.expand_logits, prepend=True),
-        ):
+        with in_this_thread(self, "call", call):
             output = self.__wrapped__(*args, **kwargs)
         self.record.count(None if call.decoder else call.reason or "generate didn't call the backbone as expected")
         if call.decoder:
             self.record.backend = ATTEND_NEW_TOKENS.last_backend
-        call.decoder = None  # frees its cache now, since the criteria and the call form a reference cycle
         return output
 
     def check(self) -> None:
         """Raises `LeaveStock` unless this model decodes as stock does. Every rank gets here at the same call."""
         self.backbone.check()
         if self.backbone.problem is None and not self._is_checked:
-            try:
-                check_decoding(self.backbone)
-            except LeaveStock as reason:
-                self._problem = str(reason)
-            self._is_checked = True
+            with lock_of(self.backbone.module).exclusive():
+                try:
+                    check_decoding(self.backbone)
+                except LeaveStock as reason:
+                    self._problem = str(reason)
+                self._is_checked = True
         if problem := self.backbone.problem or self._problem:
             raise LeaveStock(problem)
+
+    def _stopping_criteria(self, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
+        criteria = getattr(type(self.model), STOPPING_CRITERIA)(self.model, generation_config, *args, **kwargs)
+        return self.call.watch_stopping(criteria, generation_config) if self.call else criteria
+
+    def _run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.call.run_backbone(args, kwargs) if self.call else None
+
+    def _expand_logits(self, model: nn.Module, args: Any, output: Any) -> None:
+        if self.call:
+            self.call.expand_logits(output)
 
     def _fallback_reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if len(args) > 4 or kwargs.get("custom_generate") is not None or kwargs.get("assistant_model") is not None:
@@ -96,21 +102,24 @@ class _GenerateCall:
         self._keeps_finished = keeps_finished
         """Whether the user's code sees the logits of finished rows."""
         self.decoder: PrefixDecoder | None = None
-        self.finished: Tensor | None = None
+        self.finished = _FinishedRows()
         self._max_length: int | None = None
         """Set only between the building of the stopping criteria and the prefill."""
         self._cache: Any = None
         self._rows: Tensor | None = None
+        obstacle = (
+            "recurrent layers carry their state in new tensors" if patch.backbone.support.recurrent_layers else None
+        )
+        self._runner = step_runner(patch.backbone.module, obstacle)
 
-    def watch_stopping(self, stock: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
-        criteria = stock(self.patch.model, generation_config, *args, **kwargs)
+    def watch_stopping(self, criteria: StoppingCriteriaList, generation_config: GenerationConfig) -> Any:
         self.reason = self.reason or _unserved_setting(generation_config)
         if self.reason:
             return criteria
         self._max_length = generation_config.max_length
         # With no end token, stock goes on writing real tokens into the rows that have stopped.
         pads_finished = any(hasattr(each, "eos_token_id") for each in criteria)
-        return _WatchedCriteria(criteria, self) if pads_finished and not self._keeps_finished else criteria
+        return _WatchedCriteria(criteria, self.finished) if pads_finished and not self._keeps_finished else criteria
 
     def run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None for a call that must run stock, such as one that a logits processor makes."""
@@ -119,33 +128,52 @@ class _GenerateCall:
         if max_length is not None and len(args) < 2:
             try:
                 self.patch.check()
-                self.decoder, self._cache = PrefixDecoder(self.patch.backbone, kwargs, max_length), cache_of(kwargs)
+                self.decoder = PrefixDecoder(self.patch.backbone, kwargs, max_length, self._runner)
             except LeaveStock as reason:
                 self.reason = str(reason)
                 return None
+            self._cache = cache_of(kwargs)
             output, self._rows = self.decoder.prefill()
         elif self.decoder is not None and cache_of(kwargs) is self._cache:
-            finished = None if self.finished is None else self.finished.bool().cpu().numpy()
-            output, self._rows = self.decoder.step(kwargs["input_ids"][:, -1:], finished)
+            output, self._rows = self.decoder.step(kwargs["input_ids"][:, -1:], self.finished.read())
         else:
             return None
         return output
 
-    def expand_logits(self, model: nn.Module, args: Any, output: Any) -> None:
+    def expand_logits(self, output: Any) -> None:
         """To all rows. A finished row gets another's logits, and the loop then replaces its token by padding."""
         rows, self._rows = self._rows, None
         if rows is not None:
             output.logits = output.logits.index_select(0, rows.to(output.logits.device))
 
 
+class _FinishedRows:
+    """Brings the mask of the rows that have stopped to the host, and never waits for it."""
+
+    def __init__(self) -> None:
+        self._on_device: Tensor | None = None
+        self._on_host: Tensor | None = None
+        self._copied: torch.Event | None = None
+
+    def add(self, stopped: Tensor) -> None:
+        self._on_device = stopped.bool() if self._on_device is None else self._on_device | stopped.bool()
+        self._on_host = self._on_device.to("cpu", non_blocking=True)
+        self._copied = None if stopped.is_cpu else torch.accelerator.current_stream(stopped.device).record_event()
+
+    def read(self) -> NDArray[np.bool_] | None:
+        """None until it has arrived. As a rule it has, since transformers' loop waits for its own stopping check."""
+        has_arrived = self._copied is None or self._copied.query()
+        return self._on_host.numpy() if self._on_host is not None and has_arrived else None
+
+
 class _WatchedCriteria(StoppingCriteriaList):
-    def __init__(self, criteria: StoppingCriteriaList, call: _GenerateCall) -> None:
+    def __init__(self, criteria: StoppingCriteriaList, finished: _FinishedRows) -> None:
         super().__init__(criteria)
-        self._call = call
+        self._finished = finished
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.BoolTensor:
-        stopped, call = super().__call__(*args, **kwargs), self._call
-        call.finished = stopped if call.finished is None else call.finished | stopped
+        stopped = super().__call__(*args, **kwargs)
+        self._finished.add(stopped)
         return stopped
 
 
