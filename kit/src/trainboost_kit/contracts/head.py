@@ -56,6 +56,9 @@ class FusedHead(Protocol):
     def is_scoring(self) -> bool:
         """Whether it serves the model's call that is under way. It must know by the time the backbone starts."""
 
+    def can_score(self, model: PreTrainedModel) -> bool:
+        """Whether the model's own loss is the mean of its scores, so that any caller may pass `fused_lm_head=True`."""
+
 
 def set_fused_head(model: nn.Module, head: FusedHead) -> None:
     vars(model)[_FUSED_HEAD] = head

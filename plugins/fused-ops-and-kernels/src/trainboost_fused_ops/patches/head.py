@@ -99,6 +99,11 @@ class HeadPatch:
     def is_scoring(self) -> bool:
         return self._scoring() is not None
 
+    def can_score(self, model: PreTrainedModel) -> bool:
+        head = _active_head(model)
+        problem = _head_problem(head, {}) or self._measure_if_changed(model) or self._loss_problem(model)
+        return not (problem or has_hooks(head))
+
     def _scoring(self) -> _Scoring | None:
         return None if (call := self._readers.call) is None else call.scoring
 
@@ -117,7 +122,7 @@ class HeadPatch:
         # For a float32 head, TRL gives the module a forward that its own scores don't use.
         reason = _head_problem(head, kwargs, options.in_float32) or self._measure_if_changed(model)
         if reason is None:
-            reason = self._trainer_problem(model, forward, kwargs) if wants_scores else self._loss_problem(model)
+            reason = self._loss_problem(model) if forward is None else self._trainer_problem(model, forward, kwargs)
         call = self._readers.call
         if call is None or (reason := reason or self._reader_problem(call, head)):
             self.record.count(reason or "the model is compiled as one graph")
@@ -202,8 +207,8 @@ class HeadPatch:
             return self._readers.explain(reason)
         return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
-    def _trainer_problem(self, model: PreTrainedModel, forward: Any, kwargs: dict[str, Any]) -> str | None:
-        if forward is None or protocol.unknown_score_arguments(forward, kwargs):
+    def _trainer_problem(self, model: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> str | None:
+        if protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
         if protocol.wants_router_logits(model, kwargs) and not self._traits.has_router_logits:
             return "the model's forward drops its router logits"
