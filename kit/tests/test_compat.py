@@ -21,6 +21,7 @@ IN_COMPAT = {
     "torch._C": "_autograd _len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
     "_disabled_torch_function_impl",
     "torch._C._autograd": "_top_saved_tensors_default_hooks",
+    "torch.cuda.memory": "_cuda_endAllocateToPool",
     "torch._C._functorch": "_add_batch_dim _unwrap_batched",
     "torch.autograd.forward_ad": "_current_level",
     "torch._dynamo.utils": "_disable_side_effect_safety_checks_for_current_subtracer",

@@ -1,8 +1,10 @@
 """torch's private names that CUDA graphs need."""
 
 import torch
+from torch.cuda.memory import _cuda_endAllocateToPool
 
 copy_each = torch._foreach_copy_
+stop_allocating_to_pool = _cuda_endAllocateToPool
 
 
 def has_saved_tensor_hooks() -> bool:

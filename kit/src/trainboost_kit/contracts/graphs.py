@@ -45,7 +45,7 @@ class FlatCall(Protocol):
         """The backbone's output, with no padding."""
 
     def table(self, bucket: Sizes) -> Tensor:
-        """On the host, with a length that depends only on the bucket. Padding follows the tokens, which can't see it."""
+        """On the host, and as long as any other of this bucket. Padding follows the tokens, which can't see it."""
 
     def run_padded(self, bucket: Sizes, table: Tensor, embeddings: Tensor | None) -> Any:
         """The output for the batch in this table on the device. Its launches depend only on the bucket."""
@@ -59,6 +59,9 @@ class Graphs(Protocol):
 
     def __call__(self, call: FlatCall, state: ModuleState) -> Any:
         """What `call.run()` gives. `state` is the whole model's."""
+
+    def release(self) -> None:
+        """Free the graphs and their memory."""
 
 
 def pool_bytes(activations: int, gradients: int, device_total: int) -> int:

@@ -1,7 +1,7 @@
 """One bucket's forward and backward graphs, as one autograd node.
 
-Nothing that leaves here lies in the pool: outputs and gradients are copies. The activations do stay there, so if another
-replay or an earlier backward has overwritten them, backward first replays its forward, from the same random state.
+Outputs and gradients are copied out of the pool. The activations stay there, so if another replay or an earlier
+backward has overwritten them, backward first replays its forward, from the same random state.
 """
 
 from collections import defaultdict
@@ -30,7 +30,7 @@ _GRADIENT_COPIES = 3  # as computed, stacked, and copied out
 
 
 class Graph:
-    """The constructor captures `call`, if that takes at most `room` bytes. It raises `CaptureFailed`."""
+    """The constructor captures `call`, if the pool must grow by at most `room` bytes. It raises `CaptureFailed`."""
 
     is_trusted = False
 
@@ -45,9 +45,11 @@ class Graph:
         self._slots = trained_slots(backbone) if torch.is_grad_enabled() else []
         with self._own_leaves() as leaves:
             used, needed = pool.warm_up(partial(self._warm_up, call, leaves))
+            pool.refuse_waits(partial(self._warm_up, call, leaves))
         torch.cuda.empty_cache()  # a capture can't take back what the allocator has cached
-        if needed > room:
+        if max(0, needed - pool.largest_graph) > room:
             raise NoRoom
+        pool.largest_graph = max(pool.largest_graph, needed)
         self._slots = [(table, name) for table, name in self._slots if table[name].data_ptr() in used]
         with self._own_leaves() as leaves:
             self._forward, output = pool.capture(partial(self._run, call))
@@ -57,10 +59,7 @@ class Graph:
 
     def __call__(self, call: FlatCall) -> Any:
         inputs = call.table(self.bucket), call.sizes.tokens, call.embeddings
-        if self._backward is None:
-            output = self.forward(*inputs)
-        else:
-            output = _Replay.apply(self, *inputs, *self._parameters())
+        output = _Replay.apply(self, *inputs, *self._parameters()) if self._backward else self.forward(*inputs)
         return tree_unflatten([output if each else None for each in self._is_output], self._structure)
 
     def forward(self, table: Tensor, tokens: int, embeddings: Tensor | None, owner: object = None) -> Tensor:

@@ -67,11 +67,16 @@ class LayerGraphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return LayerGraphs, (self._backbone, self.record, self._limits)
 
+    def release(self) -> None:
+        """Free the graphs and their memory."""
+        with self._lock:
+            self._modes.clear()
+
     def __call__(self, call: FlatCall, state: ModuleState) -> Any:
         pace = None
         try:
             if reason := state.derive(model_obstacle):
-                self._modes.clear()
+                self.release()
                 raise LeaveStock(reason)
             weights = state.weights()
             if reason := call_obstacle(weights[0].device):
@@ -89,7 +94,7 @@ class LayerGraphs:
         except torch.OutOfMemoryError:
             if not self._pools:
                 raise
-        self._modes.clear()  # the job may fit without the graphs
+        self.release()  # the job may fit without the graphs
         self._captures_left = 0
         return call.run()
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.graphs import stop_allocating_to_pool
 from trainboost_kit.patching.patches import LeaveStock
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class GraphPool:
         self.device, self.lock = device, threading.RLock()
         self.size = 0
         """The bytes that it holds."""
+        self.largest_graph = 0
+        """About how many bytes that one needs. Smaller ones reuse them."""
         self.owner: object = None
         """Stands for the forward pass whose activations are in it."""
         self._handle = torch.cuda.graph_pool_handle()
@@ -65,14 +68,36 @@ class GraphPool:
         with self._on_stream(), torch.random.fork_rng([self.device]):
             return function()
 
+    def refuse_waits(self, function: Callable[[], object]) -> None:
+        """Run it eagerly after a warm-up. torch recovers badly from a rejected capture, and a wait is the usual cause.
+
+        The debug mode is the whole process's, so it only warns, and other threads' waits don't count.
+        """
+        waits, mode, thread = [], torch.cuda.get_sync_debug_mode(), threading.get_ident()
+
+        def note(message: object, *unused: object) -> None:
+            waits.append("called a synchronizing" in str(message) and threading.get_ident() == thread)
+
+        with _CAPTURING, warnings.catch_warnings(action="always"):
+            warnings.showwarning = note
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self.warm_up(function)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any(waits):
+            raise CaptureFailed("a layer waits for the GPU")
+
     def capture(self, function: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         """Unlike `torch.cuda.graph`, it doesn't wait for the device, and it leaves the stream after a failure."""
-        with self._on_stream(), _undisturbed():
+        with self._on_stream(), _without_collection():
             before = torch.cuda.memory_reserved(self.device)
             try:
                 captured = self._capture(function, self._handle)
             except BaseException:
-                # After a capture that CUDA has rejected, torch's generator refuses eager calls until another one ends.
+                # If CUDA has rejected it, torch's allocator and generator may think that it is still under way.
+                with suppress(RuntimeError):
+                    stop_allocating_to_pool(self.device.index, self._handle)
                 with suppress(RuntimeError):
                     self._capture(lambda: torch.zeros(1, device=self.device), None)
                 raise
@@ -116,16 +141,12 @@ def as_capture_failure() -> Iterator[None]:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """A wait raises before it reaches CUDA, so the capture ends cleanly. Collecting an old graph would spoil it."""
-    mode, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+def _without_collection() -> Iterator[None]:
+    """Collecting an old graph would spoil a capture."""
+    was_enabled = gc.isenabled()
     gc.disable()
-    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode(mode)
-        if collects:
+        if was_enabled:
             gc.enable()

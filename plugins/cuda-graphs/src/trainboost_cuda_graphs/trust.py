@@ -12,7 +12,9 @@ from trainboost_kit.patching.parity import TOLERANCE, relative_errors
 
 def compare(replayed: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
     """Both ran the same kernels, so they may differ only as atomic sums do: by a rounding or two."""
+    if all(map(torch.equal, replayed, eager)):
+        return
     tolerance = max([TOLERANCE, *(2 * torch.finfo(product_dtype(each)).eps for each in eager)])
     named = ({str(index): each for index, each in enumerate(tensors)} for tensors in (replayed, eager))
-    if max(relative_errors(*named).values(), default=0) > tolerance:
+    if max(relative_errors(*named).values()) > tolerance:
         raise CaptureFailed("its graph differs from an eager run on another batch")

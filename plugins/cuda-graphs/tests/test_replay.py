@@ -1,0 +1,317 @@
+"""On the simulated GPU, which freezes what a capture freezes, and whose pools really share memory."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import get_peft_model
+
+from trainboost import AccelerationFramework
+from trainboost_devtools.hooks import unnoticed
+from trainboost_devtools.pretend_gpu import counting, kernel_time
+from trainboost_kit.patching.parity import relative_errors
+from trainboost_kit.testing.models import (
+    VOCAB,
+    enable_checkpointing,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_model,
+)
+from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, load_with, train_two_steps
+
+pytestmark = pytest.mark.pretend_gpu
+slow = pytest.mark.slow
+
+
+def config(fused=False, **options):
+    training = {"attention": {"padding_free": {}}, "cuda_graphs": {"when": "always", **options}}
+    return {"plugins": {"training": training | ({"fused_ops_and_kernels": {}} if fused else {})}}
+
+
+def build(family="llama", lora=None, **sizes):
+    model = tiny_model(family, **{"num_attention_heads": 2, "num_key_value_heads": 1, **sizes})
+    return (model if lora is None else get_peft_model(model, lora_config(**lora))).cuda()
+
+
+def boosted(model, **options):
+    framework = AccelerationFramework(config(**options))
+    framework.augmentation(model)
+    return model, framework.report()["CudaGraphsPlugin"].patches["cuda_graphs"]
+
+
+def batch(seed, prefix=0):
+    """Each has other lengths, and from 17 to 24 tokens that are computed."""
+    torch.manual_seed(seed)
+    lengths = [3 + seed % 3, 11 - seed % 4, 6 + seed % 2]
+    lengths[1] -= prefix
+    shared = torch.randint(2, VOCAB, (prefix,)).tolist()
+    rows = [shared + torch.randint(2, VOCAB, (length,)).tolist() for length in lengths]
+    padded = padded_batch([{"input_ids": row, "labels": row} for row in rows])
+    return {name: each.cuda() for name, each in padded.items()} | {"use_cache": False}
+
+
+def until_replayed(model, record, step=gradients, **options):
+    calls = record.calls
+    for seed in range(4):
+        step(model, batch(seed, **options))
+    assert record.calls == calls + 1, record
+
+
+def grads(model):
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def test_replays_equal_stock_however_they_overlap():
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+    until_replayed(model, record, prefix=4)
+
+    def overlapping(model):
+        model.zero_grad()
+        first, second = model(**batch(4, prefix=4)).loss, model(**batch(5)).loss
+        first.backward(retain_graph=True)
+        held = torch.autograd.grad(second, [*model.parameters()])
+        (2 * first).backward()
+        return grads(model) | {str(index): each for index, each in enumerate(held)}
+
+    with counting() as counts:
+        found = overlapping(model)
+    assert_parity(found, overlapping(stock))
+    assert (record.calls, counts.replays) == (3, 8)
+    assert not counts.triton
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "lora", "fused"),
+    [("llama", {}, True), ("qwen2", None, True), ("gemma2", {}, True), ("mistral", None, False), ("gpt2", {}, False)],
+)
+def test_training_equals_stock(family, lora, fused):
+    stock, (model, record) = build(family, lora), boosted(build(family, lora), fused=fused)
+    for each in (stock, model):
+        enable_checkpointing(each)
+    for seed in range(6):  # a graph must read the weights as they are now
+        assert_parity(gradients(model, batch(seed, prefix=4)), gradients(stock, batch(seed, prefix=4)))
+        for each in (stock, model):
+            torch.optim.SGD(each.parameters(), lr=0.01).step()
+    assert record.calls == 3
+
+
+@slow
+@pytest.mark.parametrize("arguments", [{}, {"neftune_noise_alpha": 1e-6, "activation_checkpointing": True}])
+def test_under_the_trainer(arguments):
+    examples = [{name: row[:1] * 9 + row[-1:] for name, row in each.items()} for each in random_examples(24)]
+    examples = [{name: row[index % 2 :] for name, row in each.items()} for index, each in enumerate(examples)]
+    arguments = {"max_steps": 6, "per_device_train_batch_size": 2, "learning_rate": 0.01, "use_cpu": False} | arguments
+    ours, stock = (
+        train_two_steps(build(num_hidden_layers=1).cpu(), examples, each, lora_config(), **arguments)
+        for each in (config(fused=True, when="host_bound"), None)
+    )
+    assert_parity(ours.updates, stock.updates)
+    assert ours.report["CudaGraphsPlugin"].patches["cuda_graphs"].calls >= 2, ours.report
+
+
+@slow
+def test_four_bit_weights(tmp_path):
+    tiny_model(hidden_size=64, intermediate_size=64, num_hidden_layers=1).save_pretrained(tmp_path)
+    plugins = config(fused=True)
+    plugins["plugins"]["peft"] = quantized = {"quantization": {"bitsandbytes": {"quant_type": "nf4"}}}
+    framework = AccelerationFramework(plugins)
+    model = framework.augmentation(load_with(tmp_path, framework), None, (lora_config(),))[0].cuda().train()
+    stock = get_peft_model(dense_twin(tmp_path, {"plugins": {"peft": quantized}}), lora_config()).cuda().train()
+    stock.load_state_dict({name: each for name, each in model.named_parameters() if each.requires_grad}, strict=False)
+    until_replayed(model, framework.report()["CudaGraphsPlugin"].patches["cuda_graphs"])
+    assert_parity(gradients(model, batch(5)), gradients(stock, batch(5)))
+
+
+@slow
+@pytest.mark.parametrize("fused", [False, True])
+def test_dropout_is_fresh_on_each_replay_and_the_same_in_its_backward(fused):
+    model, record = boosted(build(lora={"lora_dropout": 0.3}, num_hidden_layers=1), fused=fused)
+    enable_checkpointing(model)
+    until_replayed(model, record)
+    first, other = batch(5), batch(6)
+    alone = gradients(model, first)
+    model.zero_grad()
+    torch.manual_seed(0)
+    losses = [model(**each).loss for each in (first, first, other)]
+    state = torch.cuda.get_rng_state()
+    losses[0].backward()
+    assert losses[0] != losses[1]
+    assert_parity(grads(model), alone)
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    assert record.calls == 5
+
+
+@slow
+@pytest.mark.pretend_gpu(triton="off")
+def test_flash_attention_under_autocast():
+    sizes = {"lora": {}, "hidden_size": 32}
+    stock, (model, record) = build(**sizes), boosted(build(**sizes))
+    until_replayed(model, record, lambda *args: gradients(*args, autocast=torch.float16))
+    for each in (stock, model):  # autocast's cached copies would now be stale
+        for parameter in each.parameters():
+            parameter.data.mul_(1.1)
+    errors = relative_errors(gradients(model, batch(5), autocast=torch.float16), gradients(stock, batch(5)))
+    assert record.calls == 2
+    assert max(errors.values()) < 0.02
+
+
+@slow
+def test_padding_adds_nothing_after_a_batch_of_nan():
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+
+    def step(model, inputs, factor=1.0):
+        embeddings = model.get_input_embeddings()(inputs.pop("input_ids")) * factor
+        model.zero_grad()
+        model(inputs_embeds=embeddings, **inputs).loss.backward()
+        return grads(model)
+
+    until_replayed(model, record, step)
+    assert all(each.isnan().any() for each in step(model, batch(5), torch.nan).values())
+    assert_parity(step(model, batch(6)), step(stock, batch(6)))
+    assert record.calls == 3
+
+
+@slow
+def test_a_reference_pass_between_forward_and_backward():
+    stock, (model, record) = build(lora={}, num_hidden_layers=1), boosted(build(lora={}, num_hidden_layers=1))
+
+    def step(model, inputs):
+        model.zero_grad()
+        loss = model(**inputs).loss
+        with model.disable_adapter(), torch.inference_mode():
+            reference = model(**inputs).loss
+        (loss * reference.item()).backward()
+        return grads(model)
+
+    for seed in range(4):
+        step(model, batch(seed))
+    with counting() as counts:
+        found = step(model, batch(4))
+    assert_parity(found, step(stock, batch(4)))
+    assert (record.calls, counts.replays) == (4, 3)
+
+
+@slow
+@pytest.mark.parametrize("fault", ["forward", "backward", "wait", "event"])
+def test_a_frozen_scalar_or_a_wait_falls_back(fault):
+    stock, (model, record), scale = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1)), [1.0]
+    faults = {
+        "forward": lambda x: x * scale[0],
+        "backward": lambda x: x.detach() + (x - x.detach()) * scale[0],
+        "wait": lambda x: x * x.new_ones(()).item(),
+        "event": lambda x: torch.cuda.synchronize() or x,
+    }
+    for each in (stock, model):
+        each.model.layers[0].input_layernorm.register_forward_hook(unnoticed(lambda _, args, x: faults[fault](x)))
+    with pytest.warns(UserWarning, match="without CUDA graphs"):  # noqa: PT031
+        for seed in range(5):
+            scale[0] = 1 + seed / 100
+            assert_parity(gradients(model, batch(seed)), gradients(stock, batch(seed)))
+    assert not record.calls
+    assert ({"wait": "waits for the GPU", "event": "can't be captured"}.get(fault, "differs from an eager run")) in str(
+        record
+    )
+
+
+@slow
+def test_changes_to_the_model_are_seen():
+    models = stock, model = build(lora={}, num_hidden_layers=1), build(lora={}, num_hidden_layers=1)
+    record, seen, calls = boosted(model)[1], [], 0
+
+    def first_layer(model):
+        return model.base_model.model.model.layers[0]
+
+    def move(model):
+        weight = first_layer(model).mlp.up_proj.base_layer.weight
+        weight.data = weight.data * 2
+
+    def watch(model):
+        first_layer(model).mlp.register_forward_hook(lambda *args: seen.append(model))
+
+    changes = [move, lambda model: first_layer(model).mlp.up_proj.scale_layer(3), watch]
+    for change in changes:
+        for seed in range(4):
+            gradients(model, batch(seed))
+        assert record.calls > calls
+        calls = record.calls
+        for each in models:
+            change(each)
+        with pytest.warns(UserWarning, match="hook") if change is watch else nullcontext():
+            assert_parity(gradients(model, batch(5)), gradients(stock, batch(5)))
+        assert record.calls == calls
+    assert seen == [model, stock]
+
+
+@slow
+def test_a_parameters_hook_sees_only_real_steps():
+    (model, record), seen = boosted(build(num_hidden_layers=1)), []
+    model.model.norm.weight.register_hook(lambda grad: seen.append((grad, grad.clone())))
+    until_replayed(model, record)
+    gradients(model, batch(5))
+    assert len(seen) == 5
+    assert all(torch.equal(*pair) for pair in seen)
+
+
+@slow
+def test_one_batch_again_and_again_and_copies():
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+    until_replayed(model, record, lambda model, _: gradients(model, batch(0)))
+    unpickled = pickle.loads(pickle.dumps(copy.deepcopy(model).cpu()))
+    for twin in (model, copy.deepcopy(model), unpickled.cuda()):
+        assert_parity(gradients(twin, batch(1)), gradients(stock, batch(1)))
+
+
+@slow
+def test_two_threads_share_the_graphs():
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+    until_replayed(model, record)
+    batches, barrier = [batch(4), batch(5)], threading.Barrier(2, timeout=60)
+
+    def step(inputs):
+        loss = model(**inputs).loss
+        barrier.wait()
+        return dict(zip(dict(model.named_parameters()), torch.autograd.grad(loss, [*model.parameters()]), strict=True))
+
+    with ThreadPoolExecutor(2) as threads:
+        for found, inputs in zip([*threads.map(step, batches)], batches, strict=True):
+            assert_parity(found, gradients(stock, inputs))
+    assert record.calls == 3
+
+
+@slow
+def test_ddp_reduces_the_replayed_gradients(tmp_path):
+    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, device_ids=[0])
+
+    def doubled(state, bucket):
+        (future := torch.futures.Future()).set_result(2 * bucket.buffer())
+        return future
+
+    wrapped.register_comm_hook(None, doubled)
+    for seed in range(5):
+        model.zero_grad()
+        wrapped(**batch(seed)).loss.backward()
+    assert_parity({name: each / 2 for name, each in grads(model).items()}, gradients(stock, batch(4)))
+    assert record.calls == 2
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "seconds", "reason"),
+    [({"when": "host_bound"}, 1.0, "the GPU is the limit"), ({"max_memory": "1KB"}, 0.0, "no room")],
+)
+def test_it_stands_aside(options, seconds, reason):
+    model, record = boosted(build(num_hidden_layers=1), **options)
+    with kernel_time(seconds), counting() as counts:
+        for seed in range(5):
+            gradients(model, batch(seed))
+    assert not counts.replays
+    assert sum(count for cause, count in record.fallbacks.items() if reason in cause) == 3
