@@ -59,6 +59,8 @@ IN_COMPAT = {
     "transformers:GenerationMixin": "_get_stopping_criteria",
     "transformers:LlavaProcessor": "_get_num_multimodal_tokens",
     "datasets:Dataset": "_fingerprint",
+    "os:environ": "_data",
+    "triton._C.libtriton": "native_specialize_impl",
     "flash_attn.flash_attn_interface": "_flash_attn_varlen_backward",
 }
 # These are spread over a library, and the oldest supported versions lack some.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainboost.errors import ConfigurationError
-from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.compat.environment import variable_reader
 from trainboost_kit.kernels import chooser
 from trainboost_kit.kernels.chooser import BACKEND_VARIABLE, forced_backend
 from trainboost_kit.kernels.devices import describe
@@ -28,7 +28,9 @@ Supports = Callable[[torch.device, set[torch.dtype]], bool]
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
+_NUMBERS = {int, bool, *_BY_VALUE}
 _NEVER = "", -math.inf
+_read_forced = variable_reader(BACKEND_VARIABLE)
 _LAST_BACKENDS: dict[object, tuple[str, float]] = {}
 """For each kernel, the back end of its last call, and when that was."""
 
@@ -79,6 +81,10 @@ class Backend:
     def __str__(self) -> str:
         return f"The back end '{self.name}' ({self.function})"
 
+    @property
+    def is_checked(self) -> bool:
+        return self.needs_check and self.function is not None
+
     def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
         """The function that serves the kernel's calls on this device."""
         return resolve_name(self.function) if isinstance(self.function, str) else self.function or kernel.reference
@@ -105,16 +111,12 @@ class Triton(Backend):
         launcher, index = super().bind(kernel, device), device.index
 
         def launch(*args: Any) -> Any:
-            outer, STATE.check = STATE.check, partial(kernel.check, launch, args)
-            try:
-                if index == torch.cuda.current_device():
-                    return launcher(*args)
-                with torch.cuda.device(index):  # Triton launches on the current device, wherever its tensors are
-                    return launcher(*args)
-            finally:
-                STATE.check = outer
+            if index == torch.cuda.current_device():
+                return launcher(*args)
+            with torch.cuda.device(index):  # Triton launches on the current device, wherever its tensors are
+                return launcher(*args)
 
-        return launch
+        return launcher if torch.cuda.device_count() == 1 else launch
 
 
 CUBLAS = Backend("cublas", lambda device, dtypes: runs_triton(device) and describe(device).is_before_ampere)
@@ -157,24 +159,34 @@ class Kernel(Generic[P, R]):
         first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
         if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
             return self.reference(*args, **kwargs)
-        coarse = forced_backend(), describe(first.device), first.dtype
-        choice = self._choices.get(coarse)
-        if choice is None:
-            key = coarse, self.variant(args)
-            if (choice := self._choices.get(key)) is None:
-                choice = self._choices[key] = self._choose(self.backends, first.device, args)
-            if choice[0].checks_each_binary and not self._has_failed:
-                self._choices[coarse] = choice
-        backend, function = choice
+        coarse = _read_forced(), describe(first.device), first.dtype
+        backend, function = self._choices.get(coarse) or self._look_up(coarse, first.device, args)
         _LAST_BACKENDS[self] = backend.name, perf_counter()
+        outer, STATE.call = STATE.call, (self, function, args)
         try:
             return function(*args, **kwargs)
         except CheckFailed as failure:  # of a binary that these arguments were the first to need
             self._choices.pop(coarse, None)
             chooser.report_failure(backend, failure)
+        finally:
+            STATE.call = outer
         others = self.backends[self.backends.index(backend) + 1 :]
         self._choices[coarse, self.variant(args)] = self._choose(others, first.device, args)
         return self(*args, **kwargs)
+
+    def _look_up(self, coarse: Hashable, device: torch.device, args: tuple[Any, ...]) -> tuple[Backend, Function]:
+        """A choice is stored under the least that decides it, since each call has to build that key."""
+        by_dtypes = coarse, *_dtypes(args)
+        if not self._has_failed and (choice := self._choices.get(by_dtypes)):
+            return choice
+        by_variant = coarse, self.variant(args)
+        if (choice := self._choices.get(by_variant)) is None:
+            choice = self._choices[by_variant] = self._choose(self.backends, device, args)
+        if choice[0].checks_each_binary and not self._has_failed:
+            self._choices[coarse] = choice
+        elif not choice[0].is_checked:
+            self._choices[by_dtypes] = choice
+        return choice
 
     def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The properties of the arguments that may select another back end or other compiled code."""
@@ -199,11 +211,10 @@ class Kernel(Generic[P, R]):
     def _choose(self, backends: list[Backend], device: torch.device, args: tuple[Any, ...]) -> tuple[Backend, Function]:
         if forced_backend() == "triton" and not runs_triton(device):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
-        dtypes = {arg.dtype for arg in tree_leaves(args) if isinstance(arg, Tensor) and arg.is_floating_point()}
-        dtypes.update(arg for arg in args if isinstance(arg, torch.dtype))
+        dtypes = set(_dtypes(args))
 
         def is_sound(backend: Backend) -> bool:
-            if backend.function is None or not backend.needs_check:
+            if not backend.is_checked:
                 return True
             return chooser.passes(backend, lambda: self.check(backend.bind(self, device), args))
 
@@ -238,6 +249,21 @@ def unrecorded_references() -> Iterator[None]:
     finally:
         _LAST_BACKENDS.clear()
         _LAST_BACKENDS.update(before)
+
+
+def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:
+    """Those of the floating-point tensors, and those that are arguments themselves."""
+    found = []
+    for value in values:
+        if type(value) in _NUMBERS:
+            continue
+        if isinstance(value, _SEQUENCES):
+            found += _dtypes(value)
+        elif type(value) is torch.dtype:
+            found.append(value)
+        elif isinstance(value, Tensor) and value.is_floating_point():
+            found.append(value.dtype)
+    return found
 
 
 def _variant(arg: Any) -> object:

@@ -24,8 +24,8 @@ class CheckFailed(Exception):
 
 
 class _State(threading.local):
-    check: Callable[[Hashable], None] | None = None
-    """While a kernel is called, this runs its first-use check for the given binary."""
+    call: tuple[Any, Callable[..., Any], tuple[Any, ...]] | None = None
+    """While a `Kernel` is called: it, its back end's function, and the arguments."""
     unchecked: dict[Hashable, Any] | None = None
     """While a check runs, the new binaries that it has launched."""
 
@@ -37,10 +37,11 @@ def launch_new(key: Hashable, launch: Callable[[], Any]) -> None:
     """For a binary that is not in `CHECKED`. `launch` runs it, and returns it."""
     if STATE.unchecked is not None:
         STATE.unchecked[key] = launch()
-    elif STATE.check is None:  # launched outside any `Kernel`, so there is no reference
+    elif STATE.call is None:  # launched outside any `Kernel`, so there is no reference
         launch()
     else:
-        STATE.check(key)
+        kernel, function, args = STATE.call
+        kernel.check(function, args, key)
         CHECKED[key] = launch()
 
 

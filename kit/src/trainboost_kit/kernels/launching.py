@@ -3,13 +3,15 @@
 Triton builds one binary for each specialisation: dtypes, constants, and which integers and addresses divide by 16.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from typing import Any
 
 import triton
+from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction
 
+from trainboost_kit.compat.triton import specialize
 from trainboost_kit.kernels import first_use
 
 
@@ -27,6 +29,7 @@ def jit(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
     `varying` names the integers that change from batch to batch, so that new values compile nothing.
     Don't annotate integer parameters: `: int` means 32 bits, and hides a stride of 1 from the compiler.
+    A launch is quickest if the constants are the last parameters, and all others are passed by position.
     """
 
     def decorate(function: Callable[..., None]) -> Any:
@@ -41,18 +44,36 @@ class CachedKernel:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
+        constants = [parameter.is_constexpr for parameter in kernel.params]
+        self._first_constant = [*constants, True].index(True)
+        self._ends_in_constants = all(constants[self._first_constant :])
+        self._seen: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
+        """For each kind of launch so far, its checked binary, and its constants in the order of the parameters."""
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self._launch, grid)
+        return partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-        kernel, device = self.kernel, (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
-        bound, specialization, options = kernel.device_caches[device][-1](*args, **kwargs)
-        key = (self, device, *specialization, *options.items())
-        binary = first_use.CHECKED.get(key)
-        if binary is None:
-            first_use.launch_new(key, partial(kernel.run, *args, grid=grid, warmup=False, **kwargs))
-            return
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        size = (*grid, 1, 1)[:3]
-        binary.run(*size, stream, binary.function, binary.packed_metadata, None, None, None, *bound.values())
+    def _launch(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> None:
+        device = (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
+        (backend, current_stream), values = _driver_of(device), args[: self._first_constant]
+        # Triton's own rules, in one call. They apply to the varying integers too, so a kind never spans two binaries.
+        kind = device, specialize(backend, values, False, True, True), args[len(values) :], *kwargs.items()
+        if (seen := self._seen.get(kind)) is None:
+            bound, specialization, options = self.kernel.device_caches[device][-1](*args, **kwargs)
+            key = (self, device, *specialization, *options.items())
+            if key not in first_use.CHECKED:
+                first_use.launch_new(key, partial(self.kernel.run, *args, grid=grid, warmup=False, **kwargs))
+                return
+            seen = first_use.CHECKED[key], tuple(bound.values())[len(values) :]
+            if self._ends_in_constants and len(values) == self._first_constant:
+                self._seen[kind] = seen
+        binary, rest = seen
+        metadata = binary.function, binary.packed_metadata, None, None, None
+        binary.run(*grid, current_stream(device), *metadata, *values, *rest)
+
+
+@cache
+def _driver_of(device: int) -> tuple[Any, Callable[[int], int]]:
+    """Triton's compiler for the current device, and the function that finds a device's stream."""
+    driver = triton.runtime.driver.active
+    return make_backend(driver.get_current_target()), driver.get_current_stream

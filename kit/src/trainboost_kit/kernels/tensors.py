@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from trainboost.allocator import advise_huge_pages
-from trainboost_kit.compat.torch import (
-    count_dispatch_modes,
-    current_backward_id,
-    is_in_functorch,
-    unsafe_view,
-)
+from trainboost_kit.compat.torch import count_dispatch_modes, current_backward_id, is_in_functorch
 from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.devices import describe
 
@@ -37,7 +32,7 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def without_autocast_on(kind: str, function: Callable[..., Any], args: Iterable[Any]) -> Any:
     """`function(*args)` with autocast off on this kind of device. `torch.autocast` is much slower."""
-    if not _autocast_enabled(kind):
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
         return function(*args)
     torch.set_autocast_enabled(kind, False)
     try:
@@ -58,7 +53,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which stock PyTorch would multiply by `tensor` right now."""
-    if _autocast_enabled(kind := device_type(tensor)) and tensor.dtype != torch.float64:
+    if (kind := device_type(tensor)) != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
@@ -87,17 +82,19 @@ def widen(tensor: Tensor) -> Tensor:
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """`tensor`, copied only if neighbours along its last dimension aren't neighbours in memory."""
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if tensor.stride()[-1] == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix with one row for each vector along the last dimension. Rows may lie any distance apart."""
-    return unit_stride(tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None])
+    rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+    return rows if rows.stride()[1] == 1 else rows.clone(memory_format=torch.contiguous_format)
 
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     """Fresh `rows` with the leading dimensions of `like`. Not a tracked view, so callers may change it in place."""
-    return unsafe_view.default(rows.contiguous(), (*like.shape[:-1], rows.shape[-1]))
+    *leading, _ = like.shape
+    return rows.contiguous().view(*leading, rows.shape[-1]).detach()
 
 
 def matmul(
@@ -108,20 +105,28 @@ def matmul(
     `out`, if given, receives the result. It may be `bias` itself.
     """
     dtype = left.dtype
-    if not left.is_cuda and _is_emulated(dtype, left.device):
-        product = matmul(left.float(), right, bias, scale=scale)
-        return product.to(dtype) if out is None else out.copy_(product)
-    if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
-        product = cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
-        return product if out is None else out.copy_(product)
+    if not left.is_cuda and (product := _cpu_product(left, right, bias, scale)) is not None:
+        return cast(product, dtype) if out is None else out.copy_(product)
+    if right.dtype != dtype:
+        right = right.to(dtype)
     # Letting torch allocate takes less host time, but only an `out` keeps autocast away.
     if out is None and (scale != 1 or not left.is_cuda or torch.is_autocast_enabled("cuda")):
         out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
     if bias is not None:
-        return torch.addmm(cast(bias, dtype), left, cast(right, dtype), alpha=scale, out=out)
+        return torch.addmm(cast(bias, dtype), left, right, alpha=scale, out=out)
     if out is not None and scale != 1:  # scaling afterwards would round twice
-        return out.addmm_(left, cast(right, dtype), beta=0, alpha=scale)
-    return torch.mm(left, cast(right, dtype), out=out)
+        return out.addmm_(left, right, beta=0, alpha=scale)
+    return torch.mm(left, right, out=out)
+
+
+def _cpu_product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
+    """In float32 or by oneDNN, if either is faster than `torch.mm`."""
+    dtype = left.dtype
+    if _is_emulated(dtype, left.device):
+        return matmul(left.float(), right, bias, scale=scale)
+    if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
+        return cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
+    return None
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -161,7 +166,3 @@ def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
 
 def device_type(tensor: Tensor) -> str:
     return "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # the last is much slower
-
-
-def _autocast_enabled(kind: str) -> bool:
-    return kind != "meta" and torch.is_autocast_enabled(kind)

@@ -36,12 +36,14 @@ def rms_norm_backward(
     return grad_x, None if sums is None else sums.sum(0)
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
-    batch, heads, tokens, width = x.shape
-    out = x.new_empty(batch, tokens, heads, width, dtype=dtype)
-    angles = cos.flatten(0, 1), sin.flatten(0, 1)
-    LIBRARY.call("rope", out.view(-1, width), x[0, :, 0], x.stride(0), x.stride(2), *angles, tokens, transposed)
-    return out
+def rope(xs: Tensors, cos: Tensor, sin: Tensor, transposed: bool, dtypes: tuple[torch.dtype, ...]) -> Tensors:
+    angles, outs = (cos.flatten(0, 1), sin.flatten(0, 1)), []
+    for x, dtype in zip(xs, dtypes, strict=True):
+        batch, heads, tokens, width = x.shape
+        out = x.new_empty(batch, tokens, heads, width, dtype=dtype)
+        LIBRARY.call("rope", out.view(-1, width), x[0, :, 0], x.stride(0), x.stride(2), *angles, tokens, transposed)
+        outs.append(out.transpose_(1, 2))
+    return tuple(outs)
 
 
 def gated_forward(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from op_cases import recurrent
@@ -15,7 +15,7 @@ import trainboost_fused_ops as fused
 from trainboost_fused_ops.ops.divergence import linear_divergence
 from trainboost_fused_ops.ops.gated import GELU, SILU, Curve
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
-from trainboost_fused_ops.ops.projections import Projection, project
+from trainboost_fused_ops.ops.projections import Group, project
 from trainboost_fused_ops.ops.sweep import Head
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.contracts.frozen import DenseWeight
@@ -24,6 +24,15 @@ from trainboost_kit.testing.cases import Case, Maker
 from trainboost_kit.testing.models import Patching
 
 _TOKENS, _HIDDEN, _INNER, _VOCAB = 4096, 4096, 14336, 128256  # Llama-3-8B
+
+
+class _Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor
+    lora_b: Tensor
+    scale: float
+    dropout: float
 
 
 def _liger(name: str) -> Any:
@@ -136,7 +145,7 @@ def _dropped(x: Tensor, lora_a: Tensor, dropout: float) -> Tensor:
 
 
 def _eager_lora(x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, dropout: float) -> Tensor:
-    return _eager_projection(x, Projection(DenseWeight(weight), None, lora_a, lora_b, 2, dropout))
+    return _eager_projection(x, _Projection(weight, None, lora_a, lora_b, 2, dropout))
 
 
 def _lora_case(name: str, dense: bool, dropout: float, adapter_dtype: torch.dtype | None = None) -> Case:
@@ -169,16 +178,22 @@ def _layers(make: Maker, sides: Sequence[tuple[int, int]], rank: int, dropout: f
     return tensors
 
 
-def _projections(tensors: Sequence[Tensor], dropout: float) -> list[Projection]:
+def _projections(tensors: Sequence[Tensor], dropout: float) -> list[_Projection]:
     """Each has its own scale, so that a mix-up shows."""
     lora_as, lora_bs = ([each.contiguous() for each in tensors[start::4]] for start in (2, 3))
     fields = zip(tensors[::4], tensors[1::4], lora_as, lora_bs, strict=True)
-    return [Projection(DenseWeight(w), bias, a, b, 0.5 * (1 + i), dropout) for i, (w, bias, a, b) in enumerate(fields)]
+    return [_Projection(*each, 0.5 * (1 + i), dropout) for i, each in enumerate(fields)]
 
 
-def _eager_projection(x: Tensor, layer: Projection) -> Tensor:
+def _grouped(tensors: Sequence[Tensor], dropout: float) -> tuple[Group, tuple[Tensor, ...], tuple[float, ...]]:
+    weights, biases, lora_as, lora_bs, scales, dropouts = zip(*_projections(tensors, dropout), strict=True)
+    scales = tuple(scale / (1 - dropout) for scale in scales)
+    return Group(lora_as, lora_bs, scales, tuple(map(DenseWeight, weights))), biases, dropouts
+
+
+def _eager_projection(x: Tensor, layer: _Projection) -> Tensor:
     update = functional.linear(functional.linear(_dropped(x, layer.lora_a, layer.dropout), layer.lora_a), layer.lora_b)
-    return (functional.linear(x, layer.weight.tensors[0], layer.bias) + update * layer.scale).to(x.dtype)
+    return (functional.linear(x, layer.weight, layer.bias) + update * layer.scale).to(x.dtype)
 
 
 def _attention_block_case(name: str, dropout: float) -> Case:
@@ -187,7 +202,7 @@ def _attention_block_case(name: str, dropout: float) -> Case:
 
     return Case(
         name,
-        lambda x, *tensors: project(x, _projections(tensors, dropout)),
+        lambda x, *tensors: project(x, *_grouped(tensors, dropout)),
         lambda x, *tensors: [_eager_projection(x, layer) for layer in _projections(tensors, dropout)],
         inputs,
         awkward_shapes=[(3, 7, 5, 2), (70, 131, 67, 9), (33, 20, 150, 40)],
@@ -197,8 +212,7 @@ def _attention_block_case(name: str, dropout: float) -> Case:
 
 def _mlp_block_case(name: str, curve: Curve, activation: Callable[[Tensor], Tensor], dropout: float) -> Case:
     def op(x: Tensor, *tensors: Tensor) -> Tensor:
-        gate, up, down = _projections(tensors, dropout)
-        return lora_mlp(x, gate, up, down, curve)
+        return lora_mlp(x, *_grouped(tensors, dropout), curve)
 
     def eager(x: Tensor, *tensors: Tensor) -> Tensor:
         gate, up, down = _projections(tensors, dropout)

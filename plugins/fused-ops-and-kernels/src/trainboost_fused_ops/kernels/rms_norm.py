@@ -1,5 +1,7 @@
 """RMSNorm. A program holds whole rows: one wide row, or several narrow ones such as Qwen3's per-head norms."""
 
+from functools import cache
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -66,26 +68,30 @@ def _backward_kernel(
         tl.store(partial_sums + tl.program_id(0) * width + column, sums, column < width)
 
 
-def _tiling(width: int) -> dict[str, int]:
+@cache
+def _tiling(width: int) -> tuple[int, int, int]:
+    """ROWS, WIDTH and the warps."""
     padded = next_power_of_2(width)
-    return {"ROWS": max(1, 4096 // padded), "WIDTH": padded, "num_warps": min(16, max(8, padded // 512))}
+    return max(1, 4096 // padded), padded, min(16, max(8, padded // 512))
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    out, tiling = x.new_empty(*x.shape, dtype=dtype), _tiling(x.shape[1])
-    grid = (cdiv(x.shape[0], tiling["ROWS"]),)
-    _forward_kernel[grid](out, x, x.stride(0), weight, *x.shape, eps, offset, **tiling)
+    rows, width = x.shape
+    out, (*tile, warps) = x.new_empty(rows, width, dtype=dtype), _tiling(width)
+    grid = (cdiv(rows, tile[0]),)
+    _forward_kernel[grid](out, x, x.stride()[0], weight, rows, width, eps, offset, *tile, num_warps=warps)
     return out
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    grad_x, tiling = x.new_empty(*x.shape), _tiling(x.shape[1])
-    programs, sums = cdiv(x.shape[0], tiling["ROWS"]), None
+    rows, width = x.shape
+    grad_x, (*tile, warps) = x.new_empty(rows, width), _tiling(width)
+    programs, sums = cdiv(rows, tile[0]), None
     if need_weight:
         programs = min(programs, _MOST_PARTIAL_SUMS)
-        sums = x.new_empty(programs, x.shape[1], dtype=torch.float32)
-    inputs = grad, grad.stride(0), x, x.stride(0), weight
-    _backward_kernel[(programs,)](grad_x, sums, *inputs, *x.shape, eps, offset, **tiling)
+        sums = x.new_empty(programs, width, dtype=torch.float32)
+    inputs = grad, grad.stride()[0], x, x.stride()[0], weight
+    _backward_kernel[(programs,)](grad_x, sums, *inputs, rows, width, eps, offset, *tile, num_warps=warps)
     return grad_x, None if sums is None else sums.sum(0)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.projections import Group, apply_group
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.frozen import DenseWeight
@@ -17,7 +16,7 @@ def add_lora(
     if base_output.shape != (*x.shape[:-1], lora_b.shape[0]) or base_output.device != x.device:
         raise ValueError(f"base_output must have shape {(*x.shape[:-1], lora_b.shape[0])} and lie on {x.device}.")
     group = _checked_group(x, base_output, lora_a, lora_b, scale, dropout)
-    return apply_group(x, group, (base_output,), base_output.dtype)[0]
+    return apply_group(x, group, (base_output,), (dropout,), base_output.dtype)[0]
 
 
 def lora_linear(
@@ -36,7 +35,7 @@ def lora_linear(
     if weight.shape[0] != lora_b.shape[0]:
         raise ValueError(f"lora_b must have {weight.shape[0]} rows, like weight.")
     group = _checked_group(x, weight, lora_a, lora_b, scale, dropout, (DenseWeight(weight),))
-    return apply_group(x, group, (bias,), product_dtype(weight))[0]
+    return apply_group(x, group, (bias,), (dropout,), product_dtype(weight))[0]
 
 
 def _checked_group(
@@ -53,5 +52,4 @@ def _checked_group(
         raise ValueError(f"lora_a must have shape {(lora_b.shape[1], x.shape[-1])}, and both must lie on {x.device}.")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
-    masks, scales = (draw_mask(x, dropout, lora_a.dtype),), (float(scale / (1 - dropout)),)
-    return Group((lora_a.contiguous(),), (lora_b.contiguous(),), masks, scales, weights)
+    return Group((lora_a.contiguous(),), (lora_b.contiguous(),), (float(scale / (1 - dropout)),), weights)

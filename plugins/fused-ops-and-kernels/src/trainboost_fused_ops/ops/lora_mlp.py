@@ -5,6 +5,7 @@ adapter's part of the hidden gradient. Backward saves x or its recipe, the base 
 low-rank activations, and the dropout masks.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,24 +15,34 @@ from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import gated, recompute
 from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.gated import Curve
-from trainboost_fused_ops.ops.lora_products import LORA_B_FORWARD, Tensors
-from trainboost_fused_ops.ops.projections import Addends, Group, Projection, contiguous_rows, make_group, new_rows
+from trainboost_fused_ops.ops.lora_products import LORA_A_FORWARD, LORA_B_FORWARD, Masks, Tensors
+from trainboost_fused_ops.ops.projections import (
+    Addends,
+    Group,
+    adapter_gradients,
+    contiguous_rows,
+    input_gradient,
+    new_rows,
+)
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import as_rows, from_rows, is_traced, product_dtype, widen, without_autocast
+from trainboost_kit.kernels.tensors import cast, is_traced, product_dtype, widen, without_autocast
 
 _GATE_UP, _DOWN = slice(0, 2), slice(2, 3)
+_NO_MASKS: Masks = None, None, None
 
 
-def lora_mlp(x: Tensor, gate: Projection, up: Projection, down: Projection, curve: Curve) -> Tensor:
-    """`down(activation(gate(x)) * up(x))`. The three must pass `can_group`, and have contiguous adapters."""
-    masks = [draw_mask(x, each.dropout, each.lora_a.dtype) for each in (gate, up)]
-    masks.append(draw_mask(x, down.dropout, down.lora_a.dtype, down.lora_a.shape[1]))
-    (group, biases), dtypes = make_group((gate, up, down), masks), (product_dtype(x), product_dtype(gate.lora_a))
+def lora_mlp(x: Tensor, group: Group, biases: Addends, dropouts: Sequence[float], curve: Curve) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`, for a group of gate, up and down. The caller has checked that x fits."""
+    lora_a, masks = group.lora_as[-1], _NO_MASKS
+    if any(dropouts):
+        widths = None, None, lora_a.shape[1]
+        masks = tuple([draw_mask(x, each, lora_a.dtype, width) for each, width in zip(dropouts, widths, strict=True)])
     # Checkpointing stops recomputing once the last op has saved its tensors, so it skips a product that comes later.
     # A tracer must see that product inside the op.
     defers_down = not is_traced()
-    out, hidden, low_rank = _lora_mlp(x, group, biases, *curve, *dtypes, defers_down, packed_x=recompute.pack(x))
+    options = *curve, product_dtype(x), product_dtype(lora_a), defers_down
+    out, hidden, low_rank = _lora_mlp(x, group, masks, biases, *options, packed_x=recompute.pack(x))
     if defers_down:
         with torch.no_grad():
             _project_down(out.detach(), hidden, low_rank, group, biases)
@@ -92,6 +103,7 @@ class _Saved(NamedTuple):
 def _lora_mlp(
     x: Tensor,
     group: Group,
+    masks: Masks,
     biases: Addends,
     linear: float,
     cubic: float,
@@ -100,11 +112,14 @@ def _lora_mlp(
     defers_down: bool,
 ) -> tuple[Tensors, _Saved]:
     """Returns the output and the inputs of the down projection. With `defers_down`, the output is only allocated."""
-    rows, gate_up = contiguous_rows(x), group.part(_GATE_UP)
-    low_ranks, bases = gate_up.low_ranks(rows, adapter_dtype), gate_up.base_outputs(rows, biases[_GATE_UP], dtype)
-    hidden = FORWARD(bases, low_ranks, gate_up.lora_bs, linear, cubic)
-    (low_rank,) = group.part(_DOWN).low_ranks(hidden, adapter_dtype)
-    out = x.new_empty((*x.shape[:-1], group.lora_bs[-1].shape[0]), dtype=dtype)
+    (lora_as, lora_bs, scales, (gate, up, _)), rows = group, contiguous_rows(x)
+    low_ranks = LORA_A_FORWARD((rows, rows), masks[_GATE_UP], lora_as[_GATE_UP], scales[_GATE_UP], False, adapter_dtype)
+    rows = cast(rows, dtype)
+    bases = gate.matmul_t(rows, biases[0]), up.matmul_t(rows, biases[1])
+    del rows  # it may be a copy
+    hidden = FORWARD(bases, low_ranks, lora_bs[_GATE_UP], linear, cubic)
+    (low_rank,) = LORA_A_FORWARD((hidden,), masks[_DOWN], lora_as[_DOWN], scales[_DOWN], False, adapter_dtype)
+    out = x.new_empty(*x.shape[:-1], lora_bs[-1].shape[0], dtype=dtype)
     if not defers_down:
         _project_down(out, hidden, low_rank, group, biases)
     return (out, hidden, low_rank), _Saved(bases, (*low_ranks, low_rank))
@@ -112,7 +127,7 @@ def _lora_mlp(
 
 @without_autocast
 def _project_down(out: Tensor, hidden: Tensor, low_rank: Tensor, group: Group, biases: Addends) -> None:
-    outs = (group.weights[-1].matmul_t(hidden, biases[-1], as_rows(out)),)
+    outs = (group.weights[-1].matmul_t(hidden, biases[-1], contiguous_rows(out)),)
     LORA_B_FORWARD(outs, outs, (low_rank,), group.lora_bs[_DOWN])
 
 
@@ -126,19 +141,26 @@ def _(x: Tensor, group: Group, dtype: torch.dtype, adapter_dtype: torch.dtype) -
 
 @_lora_mlp.register_backward
 def _(
-    grad: Tensor, group: Group, linear: float, cubic: float, packed_x: recompute.Packed, saved: _Saved, needs_x: bool
+    grad: Tensor,
+    group: Group,
+    masks: Masks,
+    linear: float,
+    cubic: float,
+    packed_x: recompute.Packed,
+    saved: _Saved,
+    needs_x: bool,
 ) -> Gradients:
-    x, gate_up, dtype = recompute.unpack(packed_x), group.part(_GATE_UP), saved.low_ranks[0].dtype
-    rows, grad = contiguous_rows(x), contiguous_rows(grad)
-    (grad_low_rank,) = group.part(_DOWN).low_rank_gradients((grad,), dtype)
-    grad_hidden = group.weights[-1].matmul(grad), grad_low_rank, group.dropout_masks[-1], group.lora_as[-1]
-    inputs = saved.gate_up, saved.low_ranks[_GATE_UP], gate_up.lora_bs
-    grad_gate, grad_up, hidden = BACKWARD(*grad_hidden, *inputs, linear, cubic)
+    (lora_as, lora_bs, scales, weights), (bases, low_ranks), x = group, saved, recompute.unpack(packed_x)
+    rows, grad, dtype = contiguous_rows(x), contiguous_rows(grad), low_ranks[0].dtype
+    (grad_low_rank,) = LORA_A_FORWARD((grad,), _NO_MASKS[_DOWN], lora_bs[_DOWN], scales[_DOWN], True, dtype)
+    grad_hidden = weights[-1].matmul(grad), grad_low_rank, masks[-1], lora_as[-1]
+    grad_gate, grad_up, hidden = BACKWARD(*grad_hidden, bases, low_ranks[_GATE_UP], lora_bs[_GATE_UP], linear, cubic)
     grads = grad_gate, grad_up
-    grad_low_ranks = gate_up.low_rank_gradients(grads, dtype)
-    grad_as, grad_bs = group.adapter_gradients(
-        (rows, rows, hidden), saved.low_ranks, (*grads, grad), (*grad_low_ranks, grad_low_rank)
+    grad_low_ranks = LORA_A_FORWARD(grads, _NO_MASKS[_GATE_UP], lora_bs[_GATE_UP], scales[_GATE_UP], True, dtype)
+    grad_as, grad_bs = adapter_gradients(
+        (rows, rows, hidden), masks, low_ranks, (*grads, grad), (*grad_low_ranks, grad_low_rank)
     )
     del hidden  # before the input's gradient is allocated
-    grad_x = from_rows(gate_up.input_gradient(rows, grads, grad_low_ranks), x) if needs_x else None
+    gate_up = weights[_GATE_UP], lora_as[_GATE_UP], masks[_GATE_UP]
+    grad_x = input_gradient(x, *gate_up, grads, grad_low_ranks) if needs_x else None
     return {"x": grad_x, "group": {"lora_as": grad_as, "lora_bs": grad_bs}}

@@ -28,104 +28,77 @@ from trainboost_fused_ops.ops.lora_products import (
 )
 from trainboost_kit.contracts.frozen import WeightFormat
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, product_dtype
+from trainboost_kit.kernels.tensors import cast, from_rows, product_dtype
 
 Addends = tuple[Tensor | None, ...]
 
 
-class Projection(NamedTuple):
-    """A frozen linear layer and its adapter."""
-
-    weight: WeightFormat
-    bias: Tensor | None
-    lora_a: Tensor
-    lora_b: Tensor
-    scale: float
-    dropout: float
-
-
 class Group(NamedTuple):
-    """Projections of one rank, by field. `scales` allow for dropout. Without `weights`, they are adapters alone."""
+    """Projections by field. Their adapters are contiguous, and have one rank and dtype."""
 
     lora_as: Tensors
     lora_bs: Tensors
-    dropout_masks: Masks
     scales: tuple[float, ...]
+    """Each over (1 - dropout)."""
     weights: tuple[WeightFormat, ...] = ()
-
-    def part(self, which: slice) -> "Group":
-        return Group._make([field[which] for field in self])
-
-    def base_outputs(self, rows: Tensor, biases: Addends, dtype: torch.dtype) -> Tensors:
-        rows = cast(rows, dtype)
-        return tuple([weight.matmul_t(rows, bias) for weight, bias in zip(self.weights, biases, strict=True)])
-
-    def low_ranks(self, rows: Tensor, dtype: torch.dtype) -> Tensors:
-        return LORA_A_FORWARD((rows,) * len(self.scales), self.dropout_masks, self.lora_as, self.scales, False, dtype)
-
-    def low_rank_gradients(self, grads: Tensors, dtype: torch.dtype) -> Tensors:
-        return LORA_A_FORWARD(grads, (None,) * len(grads), self.lora_bs, self.scales, True, dtype)
-
-    def adapter_gradients(
-        self, inputs: Tensors, low_ranks: Tensors, grads: Tensors, grad_low_ranks: Tensors
-    ) -> tuple[Tensors, Tensors]:
-        """The gradients of the As, and of the Bs."""
-        masks = _interleave(self.dropout_masks, (None,) * len(grads))
-        found = LORA_WEIGHT_GRAD(_interleave(inputs, grads), masks, _interleave(grad_low_ranks, low_ranks))
-        return found[::2], found[1::2]
-
-    def input_gradient(self, rows: Tensor, grads: Tensors, grad_low_ranks: Tensors) -> Tensor:
-        total = None
-        for weight, grad in zip(self.weights, grads, strict=False):
-            total = weight.matmul(grad, total)
-        out = total if total is not None and total.dtype == rows.dtype else rows.new_empty(rows.shape)
-        return LORA_INPUT_GRAD(out, total, grad_low_ranks, self.dropout_masks, self.lora_as)
+    """Without them, the group is adapters alone."""
 
 
-def _interleave(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([each for pair in zip(first, second, strict=True) for each in pair])
+def project(x: Tensor, group: Group, biases: Addends, dropouts: Sequence[float]) -> Tensors:
+    """Each projection's output. The caller has checked that x fits them."""
+    return apply_group(x, group, biases, dropouts, product_dtype(x))
+
+
+def apply_group(x: Tensor, group: Group, addends: Addends, dropouts: Sequence[float], dtype: torch.dtype) -> Tensors:
+    """`addends` are the biases. For a group with no weights, they are the base layers' outputs."""
+    first = group.lora_as[0]
+    masks = tuple([draw_mask(x, dropout, first.dtype) if dropout else None for dropout in dropouts])
+    return _lora_projections(x, group, masks, addends, dtype, product_dtype(first), packed_x=recompute.pack(x))
 
 
 def contiguous_rows(tensor: Tensor) -> Tensor:
-    return as_rows(tensor.contiguous())
+    tensor = tensor.contiguous()
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-def can_group(projections: Sequence[Projection]) -> bool:
-    first = projections[0].lora_a
-    rank, dtype = first.shape[0], first.dtype
-    return all(each.lora_a.shape[0] == rank and each.lora_a.dtype == each.lora_b.dtype == dtype for each in projections)
+def adapter_gradients(
+    inputs: Tensors, masks: Masks, low_ranks: Tensors, grads: Tensors, grad_low_ranks: Tensors
+) -> tuple[Tensors, Tensors]:
+    """The gradients of the As, and of the Bs."""
+    no_masks = (None,) * len(masks)
+    found = LORA_WEIGHT_GRAD(
+        _interleave(inputs, grads), _interleave(masks, no_masks), _interleave(grad_low_ranks, low_ranks)
+    )
+    return found[::2], found[1::2]
 
 
-def make_group(projections: Sequence[Projection], dropout_masks: Sequence[Tensor | None]) -> tuple[Group, Addends]:
-    """The biases come apart, since backward doesn't need them."""
-    weights, biases, lora_as, lora_bs, _, _ = zip(*projections, strict=True)
-    scales = tuple([float(each.scale) / (1 - each.dropout) for each in projections])
-    return Group(lora_as, lora_bs, tuple(dropout_masks), scales, weights), biases
+def _interleave(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, ...]:
+    return sum(zip(first, second, strict=True), ())
 
 
-def project(x: Tensor, projections: Sequence[Projection]) -> Tensors:
-    """Each projection's output. They must pass `can_group`, and have contiguous adapters."""
-    group, biases = make_group(projections, [draw_mask(x, each.dropout, each.lora_a.dtype) for each in projections])
-    return apply_group(x, group, biases, product_dtype(x))
-
-
-def apply_group(x: Tensor, group: Group, addends: Addends, dtype: torch.dtype) -> Tensors:
-    """`addends` are the biases. For a group with no weights, they are the base layers' outputs."""
-    return _lora_projections(x, group, addends, dtype, product_dtype(group.lora_as[0]), packed_x=recompute.pack(x))
+def input_gradient(
+    x: Tensor, weights: Sequence[WeightFormat], lora_as: Tensors, masks: Masks, grads: Tensors, grad_low_ranks: Tensors
+) -> Tensor:
+    total = None
+    for weight, grad in zip(weights, grads, strict=False):
+        total = weight.matmul(grad, total)
+    out = total if total is not None and total.dtype == x.dtype else x.new_empty(grads[0].shape[0], x.shape[-1])
+    return from_rows(LORA_INPUT_GRAD(out, total, grad_low_ranks, masks, lora_as), x)
 
 
 @Op
 def _lora_projections(
-    x: Tensor, group: Group, addends: Any, dtype: torch.dtype, adapter_dtype: torch.dtype
+    x: Tensor, group: Group, masks: Masks, addends: Any, dtype: torch.dtype, adapter_dtype: torch.dtype
 ) -> tuple[Tensors, Tensors]:
-    rows = contiguous_rows(x)
-    low_ranks = group.low_ranks(rows, adapter_dtype)
-    if group.weights:
-        outs = bases = group.base_outputs(rows, addends, dtype)
+    (lora_as, lora_bs, scales, weights), rows = group, contiguous_rows(x)
+    low_ranks = LORA_A_FORWARD((rows,) * len(scales), masks, lora_as, scales, False, adapter_dtype)
+    if weights:
+        rows = cast(rows, dtype)
+        outs = bases = tuple([weight.matmul_t(rows, bias) for weight, bias in zip(weights, addends, strict=True)])
     else:
         bases = tuple(map(contiguous_rows, addends))
         outs = tuple(map(torch.empty_like, bases))
-    return tuple([from_rows(out, x) for out in LORA_B_FORWARD(outs, bases, low_ranks, group.lora_bs)]), low_ranks
+    return tuple([from_rows(out, x) for out in LORA_B_FORWARD(outs, bases, low_ranks, lora_bs)]), low_ranks
 
 
 @_lora_projections.register_fake
@@ -139,26 +112,28 @@ def new_rows(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 @_lora_projections.register_composite_backward
-def _(grads: tuple[Any, ...], group: Group, packed_x: recompute.Packed, saved: Tensors, needs_x: bool) -> Gradients:
+def _(
+    grads: tuple[Any, ...], group: Group, masks: Masks, packed_x: recompute.Packed, saved: Tensors, needs_x: bool
+) -> Gradients:
     """The adapter of an output that nothing read gets no gradient, as in stock. An opaque backward would give zeros."""
     x, used = recompute.unpack(packed_x), [index for index, grad in enumerate(grads) if grad is not None]
     if len(used) == len(grads):
-        grad_x, grad_as, grad_bs = _lora_projections_backward(x, group, saved, grads, needs_x)
+        grad_x, grad_as, grad_bs = _lora_projections_backward(x, group, masks, saved, grads, needs_x)
     else:
-        *fields, low_ranks, used_grads = (each and tuple(each[i] for i in used) for each in (*group, saved, grads))
-        grad_x, *found = _lora_projections_backward(x, Group._make(fields), low_ranks, used_grads, needs_x)
+        parts = [each and tuple(each[i] for i in used) for each in (*group, masks, saved, grads)]
+        grad_x, *found = _lora_projections_backward(x, Group._make(parts[:-3]), *parts[-3:], needs_x)
         grad_as, grad_bs = ([each[used.index(i)] if i in used else None for i in range(len(grads))] for each in found)
     return {"x": grad_x, "group": {"lora_as": grad_as, "lora_bs": grad_bs}, "addends": None if group.weights else grads}
 
 
 @Op
 def _lora_projections_backward(
-    x: Tensor, group: Group, low_ranks: Tensors, grads: Tensors, needs_x: bool
+    x: Tensor, group: Group, masks: Masks, low_ranks: Tensors, grads: Tensors, needs_x: bool
 ) -> tuple[Tensor | None, Tensors, Tensors]:
-    rows, grads = contiguous_rows(x), tuple(map(contiguous_rows, grads))
-    grad_low_ranks = group.low_rank_gradients(grads, low_ranks[0].dtype)
-    grad_as, grad_bs = group.adapter_gradients((rows,) * len(grads), low_ranks, grads, grad_low_ranks)
-    return from_rows(group.input_gradient(rows, grads, grad_low_ranks), x) if needs_x else None, grad_as, grad_bs
+    (lora_as, lora_bs, scales, weights), grads = group, tuple(map(contiguous_rows, grads))
+    grad_low_ranks = LORA_A_FORWARD(grads, (None,) * len(grads), lora_bs, scales, True, low_ranks[0].dtype)
+    grad_as, grad_bs = adapter_gradients((contiguous_rows(x),) * len(grads), masks, low_ranks, grads, grad_low_ranks)
+    return input_gradient(x, weights, lora_as, masks, grads, grad_low_ranks) if needs_x else None, grad_as, grad_bs
 
 
 @_lora_projections_backward.register_fake

@@ -5,12 +5,13 @@ makes such a tensor calls `offer`. An op that would save it saves `pack(x)`, and
 Checkpointing and offloading treat a recipe's ingredients like any other saved tensors.
 """
 
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from trainboost_kit.compat.torch import is_in_functorch, version_of
 
@@ -37,8 +38,8 @@ class Recipe(NamedTuple):
 
 Packed = Tensor | Recipe
 
-_RECIPES = WeakIdKeyDictionary()
-"""For a tensor, its recipe and the versions at which that holds. A change in place makes it stale."""
+_RECIPES: dict[int, tuple[Recipe, list[int], object]] = {}
+"""By a tensor's id: its recipe, the versions at which that holds, and a weak reference that drops the entry."""
 
 
 def is_enabled() -> bool:
@@ -48,13 +49,15 @@ def is_enabled() -> bool:
 
 def offer(result: Tensor, function: Callable[..., Tensor], *ingredients: Tensor) -> None:
     """Note that `function(*ingredients)` gives `result` again."""
-    if not any(tensor.is_inference() for tensor in (result, *ingredients)):
-        recipe = Recipe(_Rebuilder(function), tuple(tensor.detach() for tensor in ingredients))
-        _RECIPES[result] = recipe, list(map(version_of, (result, *ingredients)))
+    tensors, key = (result, *ingredients), id(result)
+    if not any(map(Tensor.is_inference, tensors)):
+        recipe = Recipe(_Rebuilder(function), tuple(map(Tensor.detach, ingredients)))
+        _RECIPES[key] = recipe, list(map(version_of, tensors)), weakref.ref(result, partial(_RECIPES.pop, key))
 
 
 def find_recipe(x: Tensor) -> Recipe | None:
-    recipe, versions = _RECIPES.get(x, (None, None))
+    """None if `x` has none, or if a change in place has made it stale."""
+    recipe, versions, _ = _RECIPES.get(id(x), (None, None, None))
     return recipe if recipe and versions == list(map(version_of, (x, *recipe.ingredients))) else None
 
 

@@ -30,12 +30,16 @@ def rms_norm(
     require_floats(x=x, weight=weight)
     if weight.shape != x.shape[-1:] or weight.device != x.device:
         raise ValueError(f"weight must have shape ({x.shape[-1]},) and lie on {x.device}, like the rows of x.")
-    options = float(eps), float(offset), dtype or torch.promote_types(x.dtype, weight.dtype)
-    out = _rms_norm(x, weight, *options)
+    return unchecked_rms_norm(x, weight, float(eps), float(offset), dtype or torch.promote_types(x.dtype, weight.dtype))
+
+
+def unchecked_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
+    """For a caller that has made the checks of `rms_norm`."""
+    out = _rms_norm(x, weight, eps, offset, dtype)
     if recompute.is_enabled():
         # Sharding may have released the weight before the next layer's backward uses the recipe.
         kept = weight.detach().clone() if dist.is_available() and dist.is_initialized() else weight
-        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, *options), x, kept)
+        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, eps, offset, dtype), x, kept)
     return out
 
 

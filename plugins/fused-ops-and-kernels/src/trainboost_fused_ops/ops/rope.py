@@ -33,6 +33,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rope_pair(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """`rope` on both, as one op. The caller checks them with `argument_problem`."""
+    if query.shape[0] != key.shape[0] or query.shape[3] != key.shape[3] or not key.numel():
+        return rope(query, cos, sin), rope(key, cos, sin)
     dtypes = torch.promote_types(query.dtype, cos.dtype), torch.promote_types(key.dtype, cos.dtype)
     return _rope(cos, sin, (query, key), dtypes, (query.dtype, key.dtype), False)
 
@@ -50,7 +52,7 @@ def argument_problem(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     return None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
+def _rotate_one(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
     half = cos.shape[2] // 2
     x1, x2, rest = widen(x.transpose(1, 2)).tensor_split((half, 2 * half), dim=-1)
     cos1, cos2 = cos[:, :, None].chunk(2, dim=-1)
@@ -60,7 +62,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, dtype: torch.
     return torch.cat((x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, rest), dim=-1).to(dtype).contiguous()
 
 
-# Takes [batch, heads, tokens, width] with any strides, and gives [batch, tokens, heads, width].
+def _rotate(xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, transposed: bool, dtypes: _Dtypes) -> tuple[Tensor, ...]:
+    outs = [_rotate_one(x, cos, sin, transposed, dtype) for x, dtype in zip(xs, dtypes, strict=True)]
+    return tuple([out.transpose_(1, 2) for out in outs])  # in place, since a caller couldn't change a view in place
+
+
+# Each x is [batch, heads, tokens, width] with its own heads and strides. In a result, a token's heads lie together.
 ROTATE = Kernel(
     _rotate,
     Triton("trainboost_fused_ops.kernels.rope:rotate"),
@@ -71,14 +78,10 @@ ROTATE = Kernel(
 
 @Op
 def _rope(cos: Tensor, sin: Tensor, xs: _Inputs, dtypes: _Dtypes, x_dtypes: _Dtypes, transposed: bool) -> _Inputs:
-    """The results are transposed in place, since a caller couldn't change a view in place."""
-    cos, sin = cos.contiguous(), sin.contiguous()
-    return tuple(
-        [
-            None if x is None else ROTATE(unit_stride(x), cos, sin, transposed, dtype).transpose_(1, 2)
-            for x, dtype in zip(xs, dtypes, strict=True)
-        ]
-    )
+    pairs = [(unit_stride(x), dtype) for x, dtype in zip(xs, dtypes, strict=True) if x is not None]
+    used, dtypes = zip(*pairs, strict=True)
+    outs = iter(ROTATE(used, cos.contiguous(), sin.contiguous(), transposed, dtypes))
+    return tuple([None if x is None else next(outs) for x in xs])
 
 
 @_rope.register_fake
