@@ -53,7 +53,7 @@ def test_a_layer_has_three_lora_nodes(fuse, dropout, backend):
     ("options", "nodes"),
     [
         ({"target_modules": ["q_proj", "v_proj", "up_proj"]}, (2, 0)),
-        ({"rank_pattern": {"k_proj": 2, "down_proj": 7}}, (7, 0)),
+        ({"rank_pattern": {"k_proj": 2, "down_proj": 7}}, (6, 0)),
         ({"bias": "all"}, (7, 0)),
     ],
     ids=["some layers", "unequal ranks", "trained biases"],
@@ -62,7 +62,7 @@ def test_layers_that_differ_run_apart(fuse, options, nodes):
     assert compare(fuse, **options) == nodes
 
 
-@pytest.mark.parametrize(("name", "nodes"), [("self_attn.k_proj", (4, 1)), ("mlp.down_proj", (5, 0))])
+@pytest.mark.parametrize(("name", "nodes"), [("self_attn.k_proj", (4, 1)), ("mlp.down_proj", (4, 0))])
 def test_a_hook_on_a_projection_still_runs(fuse, name, nodes):
     def hook(model):
         layer_of(model).get_submodule(name).register_forward_pre_hook(lambda module, args: 2 * args[0])

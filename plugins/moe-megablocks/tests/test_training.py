@@ -1,5 +1,7 @@
 import copy
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -93,6 +95,7 @@ def test_w_plus_ba_is_never_built():
 def test_several_adapters_switched_disabled_and_merged(lora):
     stock, ours = adapted("granitemoe", **lora), adapted("granitemoe", **lora)
     accelerate(ours)
+    gradients(ours, BATCH)  # so that there are plans to outdate
     for model in (stock, ours):
         torch.manual_seed(1)
         model.add_adapter("other", expert_lora(r=2, **lora))
@@ -148,6 +151,17 @@ def test_another_gate_is_matched_or_left_alone(activation, is_patched):
     report = accelerate(ours)
     assert_parity(gradients(ours, BATCH), gradients(stock, BATCH))
     assert (report()["experts"].active, len(report()["experts"].left)) == (is_patched, 0 if is_patched else 2)
+
+
+def test_two_threads_inside_one_layer_each_keep_their_factors():
+    stock, ours, barrier = adapted(), adapted(), threading.Barrier(2, timeout=20)
+    accelerate(ours)
+    stock_block, block = (model.model.model.layers[0].mlp for model in (stock, ours))
+    block.experts.get_base_layer().register_forward_pre_hook(lambda *_: (barrier.wait(), None)[1])
+    inputs = torch.randn(2, 1, 5, ours.config.hidden_size)
+    with ThreadPoolExecutor(2) as pool:
+        outs = list(pool.map(block, inputs))
+    torch.testing.assert_close(outs, list(map(stock_block, inputs)), rtol=1e-4, atol=1e-4)
 
 
 def test_lora_is_never_silently_dropped():

@@ -6,7 +6,7 @@ outside itself.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,13 @@ from trainboost.errors import UnsupportedModelError
 from trainboost.report import PatchRecord
 from trainboost_kit.compat.peft import stock_name, swaps_features
 from trainboost_kit.contracts.experts import UNGATED_WEIGHTS, WEIGHTS
-from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
+from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
+from trainboost_kit.patching.plans import PlannedPatch
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 
 _INBOX = "_trainboost_factors"
 _KEYWORD = "trainboost_factors"
+_INACTIVE = "adapters are disabled, merged or mixed"
 
 
 class Factors(NamedTuple):
@@ -35,7 +38,7 @@ class _Inbox:
     name: str
     record: PatchRecord
     fallback_reason: Callable[[Any], str | None] | None
-    factors: dict[str, Factors] = field(default_factory=dict)
+    factors = PerThread[dict[str, Factors] | None](None)
 
 
 def accept_factors(
@@ -57,10 +60,10 @@ def accept_factors(
 
 def take_factors(experts: nn.Module, kwargs: dict[str, Any]) -> dict[str, Factors]:
     """The current call's factors, by weight name. It removes them from `kwargs`, that call's keyword arguments."""
-    inbox = experts.__dict__[_INBOX]
-    factors = {**kwargs.pop(_KEYWORD, {}), **inbox.factors}
-    if inbox.factors:
-        inbox.factors = {}
+    factors = {**kwargs.pop(_KEYWORD, {})}
+    if waiting := experts.__dict__[_INBOX].factors:
+        factors |= waiting
+        waiting.clear()
     return factors
 
 
@@ -98,7 +101,14 @@ def _patch_wrappers(parent: Any) -> None:
             wrapper = wrapper.base_layer
 
 
-class _FactoredLora(Patch):
+class _ExpertsPlan(NamedTuple):
+    fallback_reason: str | None
+    experts: Any = None
+    adapters: tuple[tuple[Any, Any, float], ...] = ()
+    """The A and B modules of each active one, and its scale."""
+
+
+class _FactoredLora(PlannedPatch[_ExpertsPlan]):
     compiles = replaces = True
 
     @classmethod
@@ -106,17 +116,24 @@ class _FactoredLora(Patch):
         name = getattr(module, "parameter_name", None)
         return name in WEIGHTS + UNGATED_WEIGHTS and hasattr(module, "get_delta_factors")
 
-    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
-        layer, experts = self.module, self.module.get_base_layer()
-        if layer.disable_adapters or layer.merged or "adapter_names" in kwargs or not self._active():
-            return "adapters are disabled, merged or mixed"
+    def make_plan(self, layer: Any) -> _ExpertsPlan:
+        experts, names = layer.get_base_layer(), [name for name in layer.active_adapters if name in layer.lora_A]
+        if layer.disable_adapters or layer.merged or not names:
+            return _ExpertsPlan(_INACTIVE)
         if (inbox := experts.__dict__.get(_INBOX)) is None:
-            return "the experts were replaced"
-        return None if inbox.fallback_reason is None else inbox.fallback_reason(experts)
+            return _ExpertsPlan("the experts were replaced")
+        adapters = tuple([(layer.lora_A[name], layer.lora_B[name], layer.scaling[name]) for name in names])
+        return _ExpertsPlan(
+            None if inbox.fallback_reason is None else inbox.fallback_reason(experts), experts, adapters
+        )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        layer, experts = self.module, self.module.get_base_layer()
-        inbox, active = experts.__dict__[_INBOX], [self._factors(name, experts) for name in self._active()]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer, (reason, experts, adapters) = self.module, self.plan()
+        reason = _INACTIVE if "adapter_names" in kwargs else reason
+        self.record.count(reason)
+        if reason:
+            return self.stock(*args, **kwargs)
+        inbox, active = experts.__dict__[_INBOX], [self._factors(experts, *each) for each in adapters]
         factors = active[0]
         if len(active) > 1:  # their sum is one adapter of a higher rank
             a, b = torch.cat([each.scale * each.a for each in active], 1), torch.cat([each.b for each in active], 2)
@@ -124,26 +141,21 @@ class _FactoredLora(Patch):
         if torch.compiler.is_compiling():
             passed = {**kwargs.pop(_KEYWORD, {}), layer.parameter_name: factors}
             return layer.base_layer(*args, **kwargs, **{_KEYWORD: passed})
-        inbox.factors[layer.parameter_name] = factors
-        try:
+        waiting = inbox.factors or {}  # the wrappers around this one have left theirs
+        waiting[layer.parameter_name] = factors
+        with in_this_thread(inbox, "factors", waiting):
             out = layer.base_layer(*args, **kwargs)
-        finally:
-            is_ignored = inbox.factors.pop(layer.parameter_name, None) is not None
-        if is_ignored:
+        if layer.parameter_name in waiting:
             raise UnsupportedModelError(
                 f"Something replaced the forward of {inbox.name}, so its LoRA was lost. Restore that forward."
             )
         return out
 
-    def _factors(self, adapter: str, experts: Any) -> Factors:
+    def _factors(self, experts: Any, lora_a: Any, lora_b: Any, scale: float) -> Factors:
         """Views of PEFT's parameters. Its own `get_delta_factors` also casts them, which costs launches."""
-        layer = self.module
-        a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        layer, a, b = self.module, lora_a.weight, lora_b.weight
         a = a.reshape(layer.num_experts, -1, a.shape[1])
         b = b.reshape(b.shape[0], -1, layer.num_experts).permute(2, 0, 1)
         if swaps_features(layer) == experts.is_transposed:
             a, b = b.mT, a.mT
-        return Factors(a, b, layer.scaling[adapter])
-
-    def _active(self) -> list[str]:
-        return [name for name in self.module.active_adapters if name in self.module.lora_A]
+        return Factors(a, b, scale)

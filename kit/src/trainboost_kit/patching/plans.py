@@ -4,9 +4,8 @@ Such a patch checks its own modules on each call, so it sees a direct call, a re
 just changed. Inside `planned`, one check of the whole model stands for all of those.
 """
 
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from trainboost.report import PatchRecord
 from trainboost_kit.patching.patches import Patch, has_hooks, has_own_forward, installed_patch, running_patch
 from trainboost_kit.patching.state import ModuleState, RecentStates
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_kit.patching.watchers import all_modules, find_watched, has_global_hook, hook_tables, origins
 
 Plan = TypeVar("Plan")
@@ -36,24 +36,19 @@ class PlannedPatch(Patch, Generic[Plan]):
         return plans[self] if self in plans else self._states.current(self.module).derive(self.make_plan)
 
 
-class _Forward(threading.local):
-    plans: Mapping[Patch, Any] = {}
+class _Forward:
+    plans: PerThread[Mapping[Patch, Any]] = PerThread({})
 
 
 _FORWARD = _Forward()
 
 
-@contextmanager
-def planned(state: ModuleState | None) -> Iterator[None]:
+def planned(state: ModuleState | None) -> AbstractContextManager[None]:
     """For a forward of the model whose current `state` this is. Its patches skip their checks, where that is safe.
 
     None makes them check again, for code that changes the model during its forward.
     """
-    outer, _FORWARD.plans = _FORWARD.plans, {} if state is None else state.derive(_fixed_plans)
-    try:
-        yield
-    finally:
-        _FORWARD.plans = outer
+    return in_this_thread(_FORWARD, "plans", {} if state is None else state.derive(_fixed_plans))
 
 
 def _fixed_plans(model: nn.Module) -> dict[Patch, Any]:
@@ -64,8 +59,12 @@ def _fixed_plans(model: nn.Module) -> dict[Patch, Any]:
     # A hook of ours may swap the weights of the module that it is on. Those around a whole model don't.
     hooked = [each for each in modules if has_hooks(each) and not hasattr(type(each), "base_model")]
     unsettled = {each for module in hooked for each in all_modules(module)}
-    patches = [installed_patch(each, PlannedPatch) for each in modules if each not in unsettled]
-    return {patch: patch.make_plan(patch.module) for patch in patches if patch is not None}
+    plans = {}
+    for module in modules:
+        if module not in unsettled and (patch := installed_patch(module, PlannedPatch)) is not None:
+            with suppress(Exception):  # one that never runs, as on another pipeline stage, may be in any state
+                plans[patch] = patch.make_plan(module)
+    return plans
 
 
 def _has_foreign_code(module: nn.Module) -> bool:

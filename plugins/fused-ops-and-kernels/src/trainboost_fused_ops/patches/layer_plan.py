@@ -76,22 +76,21 @@ class LayerPlan(NamedTuple):
 
     def run(self, x: Tensor) -> Tensor:
         """The output of a single layer."""
-        outs, adapters = self.project(x), self.adapters[0]
+        outs, adapters = self.run_together(x), self.adapters[0]
         out, adapters = (outs[0], adapters[1:]) if outs else (self.bases[0](x), adapters)
         for adapter in adapters:
             lora_a, lora_b, scale, dropout = adapter.arguments()
             out = add_lora(out, x, lora_a, lora_b, scale, dropout=dropout)
         return out
 
-    def project(self, x: Tensor) -> Sequence[Tensor] | None:
-        """Each base's output with its first adapter's, if one op can compute them now."""
+    def run_together(self, x: Tensor) -> Sequence[Tensor] | None:
+        """Each base's output with its first adapter's, if one call can compute them now."""
+        if self.takes_few_rows and few_rows.has_few_rows(x) and (outs := self._on_few_rows(x)):
+            return outs
         arguments = None if self.group is None else self.group.arguments(x)
         return None if arguments is None else project(x, *arguments)
 
-    def on_few_rows(self, x: Tensor) -> Sequence[Tensor] | None:
-        """Each layer's output, if one call of the CPU's kernel for few rows can compute them now."""
-        if not (self.takes_few_rows and few_rows.has_few_rows(x)):
-            return None
+    def _on_few_rows(self, x: Tensor) -> Sequence[Tensor] | None:
         layers = []
         for base, adapters in zip(self.bases, self.adapters, strict=True):
             # A packed layer has a kernel of its own for few rows.

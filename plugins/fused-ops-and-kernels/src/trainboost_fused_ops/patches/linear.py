@@ -1,5 +1,7 @@
 """Linear layers without an adapter."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,11 +9,12 @@ from torch import Tensor, nn
 
 from trainboost_fused_ops.ops import few_rows, recompute
 from trainboost_fused_ops.ops.linear import lean_linear
+from trainboost_fused_ops.patches.together import ProjectionPatch, Run
 from trainboost_kit.kernels.tensors import product_dtype, suits_onednn
-from trainboost_kit.patching.patches import Patch, is_plain_tensor
+from trainboost_kit.patching.patches import is_plain_tensor
 
 
-class LinearPatch(Patch):
+class LinearPatch(ProjectionPatch):
     """Trained layers, which would otherwise store the normed inputs and the gated product.
 
     On a CPU it also serves the calls for which oneDNN is faster than torch's BLAS.
@@ -23,31 +26,44 @@ class LinearPatch(Patch):
     def matches(cls, module: nn.Module) -> bool:
         return type(module) is nn.Linear and module.weight.requires_grad
 
+    def plan_run(self, layers: Sequence[Any]) -> Run | None:
+        weights = [layer._parameters.get("weight") for layer in layers]
+        if torch.compiler.is_compiling() or not all(map(is_plain_tensor, weights)):
+            return None
+        is_alike = len({(each.dtype, each.device, each.requires_grad) for each in weights}) == 1
+        return partial(self._run, layers) if is_alike else None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Where ours wouldn't help, running stock isn't counted as a fallback. The compiler makes its own choices.
-        if torch.compiler.is_compiling() or kwargs or len(args) != 1:
+        if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(x := args[0]):
             return self.stock(*args, **kwargs)
-        x, weight = args[0], self.module._parameters.get("weight")
-        if few_rows.has_few_rows(x) and is_plain_tensor(weight) and product_dtype(x) == product_dtype(weight):
-            if outs := few_rows.multiply(x, [few_rows.Layer(weight, self.module.bias)]):
-                self.record.count()
-                return outs[0]
-        elif self._would_help(x, weight):
-            return super().__call__(x)
-        return self.stock(x)
+        if not is_plain_tensor(self.module._parameters.get("weight")):
+            if recompute.is_enabled() and self.module.weight.requires_grad and recompute.find_recipe(x):
+                self.record.count("the weight is sharded")
+            return self.stock(x)
+        if (out := self.shared_output(x)) is None:
+            if not (outs := self._run([self.module], x)):
+                return self.stock(x)
+            out = outs[0]
+        self.record.count()
+        return out
 
-    def fallback_reason(self, *args: Any, **kwargs: Any) -> str | None:
+    def _run(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor] | None:
+        """Each layer's output, or None if stock is as good. Their weights are plain and alike."""
+        weights = tuple([layer._parameters["weight"] for layer in layers])
+        biases = tuple([layer.bias for layer in layers])
+        if few_rows.has_few_rows(x) and product_dtype(x) == product_dtype(weights[0]):
+            return few_rows.multiply(x, list(map(few_rows.Layer, weights, biases)))
         return (
-            super().fallback_reason(*args, **kwargs) if is_plain_tensor(self.module.weight) else "the weight is sharded"
+            tuple([lean_linear(x, *each) for each in zip(weights, biases, strict=True)])
+            if self._would_help(x, weights[0])
+            else None
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return lean_linear(x, self.module.weight, self.module.bias)
-
-    def _would_help(self, x: Tensor, weight: Any) -> bool:
-        if recompute.is_enabled() and self.module.weight.requires_grad:
+    def _would_help(self, x: Tensor, weight: Tensor) -> bool:
+        if recompute.is_enabled() and weight.requires_grad:
             return recompute.find_recipe(x) is not None
-        if not (is_plain_tensor(x) and is_plain_tensor(weight) and x.is_cpu and x.ndim > 1 and weight.ndim == 2):
+        if not (x.is_cpu and x.ndim > 1 and weight.ndim == 2):
             return False
         fits = x.shape[-1] == weight.shape[1] and product_dtype(x) == weight.dtype
         return fits and x.is_contiguous() and suits_onednn(x.flatten(0, -2), weight.t())
@@ -68,7 +84,7 @@ class GenerationHeadPatch(LinearPatch):
     def matches(cls, module: nn.Module) -> bool:
         return _is_dense_on_cpu(module)
 
-    def _would_help(self, x: Tensor, weight: Any) -> bool:
+    def _would_help(self, x: Tensor, weight: Tensor) -> bool:
         return not torch.is_grad_enabled() and super()._would_help(x, weight)
 
 

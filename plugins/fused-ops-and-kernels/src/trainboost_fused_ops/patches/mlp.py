@@ -13,13 +13,16 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops import native
+from trainboost_fused_ops.ops.few_rows import has_few_rows
 from trainboost_fused_ops.ops.gated import GELU, RELU, SILU, Curve, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
-from trainboost_fused_ops.patches.lora import Together, plan_together
+from trainboost_fused_ops.patches.layer_plan import GroupPlan, plan_layers
+from trainboost_fused_ops.patches.lora import LoraPatch
+from trainboost_fused_ops.patches.together import Together, plan_together, projection_patches
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.kernels import backends
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.patching.patches import LeaveStock, has_hooks, installed_patch
+from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
 from trainboost_kit.patching.plans import PlannedPatch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in
 
@@ -37,7 +40,9 @@ _UNGATED = _LAYOUTS[-1]
 class _MlpPlan(NamedTuple):
     fallback_reason: str | None = None
     gate_up: Together | None = None
-    block: Together | None = None
+    block: GroupPlan | None = None
+    patches: tuple[Patch, ...] = ()
+    """Those of the block's layers."""
 
 
 class MlpPatch(PlannedPatch[_MlpPlan]):
@@ -77,12 +82,14 @@ class MlpPatch(PlannedPatch[_MlpPlan]):
             return _MlpPlan("the activation has hooks, or was wrapped or replaced")
         if len(self._layout) < 3:
             return _MlpPlan()
-        gate, up, down = [children[name] for name in self._layout]
-        is_linear = self._scales[0] == 1 or down.bias is None
-        return _MlpPlan(None, plan_together([gate, up]), plan_together([gate, up, down]) if is_linear else None)
+        layers = [children[name] for name in self._layout]
+        patches, is_linear = projection_patches(layers), self._scales[0] == 1 or layers[-1].bias is None
+        is_adapted = bool(patches) and isinstance(patches[0], LoraPatch)
+        block = plan_layers(layers).group if is_adapted and is_linear else None
+        return _MlpPlan(None, plan_together(layers[:2]), block, patches)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        reason, gate_up, block = self.plan()
+        reason, gate_up, block, patches = self.plan()
         reason = reason or self.fallback_reason(*args, **kwargs)
         self.record.count(reason)
         if reason:
@@ -90,22 +97,26 @@ class MlpPatch(PlannedPatch[_MlpPlan]):
         x = args[0]
         if gate_up is None or is_in_functorch():
             return self._run(self.module, x)
-        if outs := gate_up.plan.on_few_rows(x):
-            gate_up.count()
-            return self._run(self.module, x, outs)
-        group = block.plan.group if block is not None and _has_block_kernels(x.device, x.dtype) else None
-        arguments = None if group is None else group.arguments(x)
-        if block is None or arguments is None:
-            return self._run(self.module, x)
-        block.count()
-        return _times(lora_mlp(x, *arguments, self._curve), self._scales[0] * self._scales[1])
+        has_kernels = _has_block_kernels(x.device, x.dtype)
+        if block is not None and has_kernels and not has_few_rows(x) and (arguments := block.arguments(x)) is not None:
+            _count(patches)
+            return _times(lora_mlp(x, *arguments, self._curve), self._scales[0] * self._scales[1])
+        if outs := gate_up.run(x):
+            _count(gate_up.patches)
+        return self._run(self.module, x, outs)
 
-    def _run(self, mlp: Any, x: Tensor, outs: Sequence[Tensor] = ()) -> Tensor:
+    def _run(self, mlp: Any, x: Tensor, outs: Sequence[Tensor] | None = None) -> Tensor:
         """`outs` are those of the gate and up projections, if they have run."""
         *inputs, down = [mlp._modules[name] for name in self._layout]
-        outs = list(outs) or [layer(x) for layer in inputs]
+        outs = list(outs or [layer(x) for layer in inputs])
         gate, up = outs * 2 if self._layout == _UNGATED else outs if len(outs) == 2 else outs[0].chunk(2, dim=-1)
         return _times(down(_times(activate(gate, up, *self._curve), self._scales[0])), self._scales[1])
+
+
+def _count(patches: Sequence[Patch]) -> None:
+    """A block's work counts as the calls of its layers."""
+    for patch in patches:
+        patch.record.count()
 
 
 def _times(x: Tensor, scale: float) -> Tensor:
