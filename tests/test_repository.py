@@ -57,7 +57,9 @@ def test_every_sample_config_trains_like_stock(path, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", [True, False])
-@pytest.mark.parametrize("plugin", sorted(ROOT.glob("plugins/*/csrc")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "plugin", [ROOT / "kit/csrc", *sorted(ROOT.glob("plugins/*/csrc"))], ids=lambda path: path.parent.name
+)
 def test_the_wheel_builds_with_or_without_a_compiler(tmp_path, plugin, compiler):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment |= {} if compiler else {"CXX": str(tmp_path / "absent")}

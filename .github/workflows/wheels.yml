@@ -2,7 +2,7 @@ name: wheels
 
 on:
   pull_request:
-    paths: ["wheels/**", "kit/native/**", "plugins/*/csrc/**", "**/pyproject.toml"]
+    paths: ["wheels/**", "kit/native/**", "kit/csrc/**", "plugins/*/csrc/**", "**/pyproject.toml"]
   workflow_dispatch:
   workflow_call:
     inputs:

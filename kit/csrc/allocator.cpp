@@ -1,6 +1,7 @@
 // A caching allocator for torch's CPU tensors. It wraps torch's own, which serves whatever the pool should not.
 //
-// It needs no header of torch's, so that one build fits every version. `pool_install` checks the layouts below first.
+// It needs no header of torch's, so that one build fits several versions. tests/allocator_layout.cpp compares the structs
+// below with those headers, and `pool_install` with the torch that is running.
 #ifdef __linux__
 
 #include <pthread.h>

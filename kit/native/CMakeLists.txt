@@ -1,5 +1,5 @@
-# Builds every .cpp file of a plugin into cpu_kernels.so, and if asked every .cu file into cuda_kernels.so.
-# A plugin links to this file from its own csrc/.
+# Builds every .cpp file of a package into cpu_kernels.so, and if asked every .cu file into cuda_kernels.so.
+# The kit and each plugin link to this file from their own csrc/.
 cmake_minimum_required(VERSION 3.20)
 project(cpu_kernels LANGUAGES NONE)
 

@@ -9,6 +9,7 @@ import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,9 +19,10 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost import allocator
+from trainboost_kit.compat.cpu_allocator import CHECKED_VERSIONS
 from trainboost_kit.compat.torch import FakeTensorMode
 from trainboost_kit.host import buffers
-from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool, idle_bytes, pool_buffers, release_buffers
+from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool, idle_bytes, pool_buffers, pool_problem, release_buffers
 from trainboost_kit.host.memory import MIB
 from trainboost_kit.host.tensor_memory import StorageCounter
 
@@ -28,6 +30,7 @@ pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the pool n
 
 PAGE = 2 * MIB
 X = torch.ones(1)
+VERSION = ".".join(torch.__version__.split(".")[:2])
 
 
 class Runs(nn.Module):
@@ -44,7 +47,11 @@ class Runs(nn.Module):
 @pytest.fixture(autouse=True)
 def empty_pool(monkeypatch):
     monkeypatch.setattr(allocator, "returns_freed_memory", False)
-    assert has_pool()
+    # With this, the tests try the pool on a torch that is newer than any checked so far.
+    monkeypatch.setattr(buffers, "CHECKED_VERSIONS", (*CHECKED_VERSIONS, VERSION))
+    if not has_pool():
+        buffers._install.cache_clear()
+    assert pool_problem() is None
     for finalizer in [*buffers._TRAINING.values()]:  # as if the models of earlier tests had been dropped
         finalizer()
 
@@ -64,6 +71,20 @@ def resident():
 def poison(model):
     """Overwrites whatever is free, in blocks small enough for any gap."""
     model(X, lambda: [filled(MIB // 8, torch.nan) for _ in range(8 * (idle_bytes() // MIB + 8))] and None)
+
+
+def test_torchs_headers_have_the_layouts_that_the_pool_assumes(tmp_path):
+    root, source = Path(torch.__file__).parent, Path(__file__).with_name("allocator_layout.cpp")
+    flags = f"-I{root}/include", f"-L{root}/lib", "-lc10", f"-Wl,-rpath,{root}/lib"
+    subprocess.run(["c++", "-std=c++20", source, *flags, "-o", tmp_path / "probe"], check=True)
+    assert subprocess.run([tmp_path / "probe"]).returncode == 0
+
+
+def test_the_pinned_torch_has_a_pool_and_an_unchecked_one_has_none(monkeypatch):
+    pins = (Path(__file__).parents[2] / "requirements.txt").read_text()
+    assert any(f"torch=={version}." in pins for version in CHECKED_VERSIONS)
+    monkeypatch.setattr(torch, "__version__", "2.110.0")
+    assert "only for torch 2.11 to" in buffers._install.__wrapped__()
 
 
 def test_batches_of_any_length_reuse_the_pages_of_the_longest():
@@ -152,6 +173,29 @@ def test_a_pooled_tensor_behaves_as_any_other():
     poison(model)
     assert all(each.equal(tensor) for each in copies)
     assert small.to_dense().sum() == 8
+
+
+def test_a_lazy_clone_is_copied_on_its_first_write():
+    model = Runs()
+    first = model(X, lambda: filled(MIB))
+    second, third = torch._lazy_clone(first), torch._lazy_clone(first)
+    second.add_(1)
+    del first
+    poison(model)
+    assert second.eq(2).all()
+    assert third.add_(2).eq(3).all()
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu(triton="stub")
+def test_a_model_on_a_gpu_opens_no_pass_and_pooled_tensors_can_be_pinned():
+    model = Runs()
+    model(X.cuda(), lambda: filled(8 * MIB).sum())
+    assert idle_bytes() == 0
+    pinned = model(X, lambda: filled(8 * MIB).pin_memory())
+    poison(model)
+    assert pinned.is_pinned()
+    assert pinned.cuda().eq(1).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker process)")
@@ -265,11 +309,12 @@ def test_the_pool_can_be_turned_off(how, monkeypatch):
 def test_another_allocator_is_left_in_place():
     program = """
 import ctypes, torch
-from trainboost_kit.host.buffers import has_pool
+from trainboost_kit.host.buffers import has_pool, pool_problem
 c10 = ctypes.CDLL(torch._C.__file__)
 other = ctypes.CFUNCTYPE(ctypes.c_void_p)(("_ZN3c1028GetDefaultMobileCPUAllocatorEv", c10))()
 c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh(ctypes.c_void_p(other), 0)
 assert not has_pool() and torch.ones(1 << 20).sum() == 1 << 20
+print(pool_problem())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert "can't wrap this torch's CPU allocator" in done.stderr
+    assert "has been replaced" in done.stdout

@@ -18,8 +18,14 @@ def keep_freed_memory() -> bool:
 
     This changes the whole process for good: its resident size no longer shrinks. Call it before loading the model.
     """
-    # Pages that are never touched cost nothing.
-    return _glibc() is not None and _grow_heap(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
+    libc = _glibc()
+    if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
+        return False
+    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2  # pages that are never touched cost nothing
+    if block := libc.malloc(size):
+        advise_huge_pages(block, size)
+        libc.free(block)
+    return True
 
 
 def return_freed_memory(least_size: int = 1 << 20) -> bool:
@@ -34,15 +40,6 @@ def return_freed_memory(least_size: int = 1 << 20) -> bool:
     )
 
 
-def grow_heap(size: int) -> bool:
-    """After `return_freed_memory`: reserve `size` bytes in which large blocks are reused. Returns whether it could.
-
-    Blocks that find no room there are still handed back, so no more than `size` is ever free but resident.
-    """
-    libc = _glibc()
-    return libc is not None and _grow_heap(size) and bool(libc.mallopt(_M_MMAP_MAX, _MAX_MAPS))
-
-
 def trim_heap() -> None:
     """Have glibc hand back the pages of its heap that are free right now."""
     if (libc := _glibc()) is not None:
@@ -54,17 +51,6 @@ def advise_huge_pages(address: int, size: int) -> None:
     if (libc := _glibc()) is not None:
         slack = -address % mmap.PAGESIZE
         libc.madvise(address + slack, (size - slack) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-
-
-def _grow_heap(size: int) -> bool:
-    """Grow the heap now, and mark it for huge pages. From here on it never shrinks, and serves every allocation."""
-    libc = _glibc()
-    if libc is None or not (libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1)):
-        return False
-    if block := libc.malloc(size):
-        advise_huge_pages(block, size)
-        libc.free(block)
-    return True
 
 
 @cache

@@ -4,6 +4,9 @@ import ctypes
 
 import torch
 
+CHECKED_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
+"""A wrong guess at torch's layouts would crash. Add a version once kit/tests/test_buffers.py passes on it."""
+
 SYMBOLS = (
     "_ZN3c1015GetCPUAllocatorEv",
     "_ZN3c1022GetDefaultCPUAllocatorEv",

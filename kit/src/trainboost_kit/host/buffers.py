@@ -7,10 +7,9 @@ no more than a pass had in use. It empties when training ends, when the model is
 
 import ctypes
 import os
+import platform
 import sys
-import warnings
 import weakref
-from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainingArguments
 
 from trainboost import allocator
-from trainboost_kit.compat.cpu_allocator import allocator_functions
+from trainboost_kit.compat.cpu_allocator import CHECKED_VERSIONS, allocator_functions
 
 POOL_VARIABLE = "TRAINBOOST_BUFFER_POOL"
 
@@ -38,6 +37,11 @@ def pool_buffers(model: nn.Module) -> None:
 def has_pool() -> bool:
     """Whether `pool_buffers` has any effect in this process."""
     return _pool() is not None
+
+
+def pool_problem() -> str | None:
+    """Why there is no pool, unless the user has turned it off."""
+    return None if _is_turned_off() else _install()
 
 
 def release_buffers() -> None:
@@ -106,23 +110,26 @@ def _end_training(pool: ctypes.CDLL, key: int) -> None:
 
 
 def _pool() -> ctypes.CDLL | None:
-    return None if allocator.returns_freed_memory or os.environ.get(POOL_VARIABLE) == "0" else _install()
+    return None if _is_turned_off() or _install() else _installed
+
+
+def _is_turned_off() -> bool:
+    return allocator.returns_freed_memory or os.environ.get(POOL_VARIABLE) == "0"
 
 
 @cache
-def _install() -> ctypes.CDLL | None:
+def _install() -> str | None:
+    """Wraps torch's allocator, or says why not."""
     global _installed
     path = files("trainboost_kit") / "cpu_kernels.so"
-    if sys.platform != "linux" or not path.is_file():  # the plugins warn of a missing compiler
-        return None
-    with suppress(OSError, AttributeError):
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return "it needs Linux on x86-64 or aarch64"
+    if ".".join(torch.__version__.split(".")[:2]) not in CHECKED_VERSIONS:
+        return f"this trainboost-kit has it only for torch {CHECKED_VERSIONS[0]} to {CHECKED_VERSIONS[-1]}"
+    try:
         library = ctypes.CDLL(str(path))
         library.pool_install.restype, library.pool_idle_bytes.restype = ctypes.c_bool, ctypes.c_size_t
         _installed = library if library.pool_install(allocator_functions()) else None
-    if not _installed:
-        warnings.warn(
-            "trainboost can't wrap this torch's CPU allocator, so steps may be slower and take more memory. "
-            f"Upgrade trainboost-kit, or set {POOL_VARIABLE}=0 to silence this.",
-            stacklevel=1,
-        )
-    return _installed
+    except (OSError, AttributeError) as error:
+        return f"it doesn't load ({error}); install a C++ compiler and reinstall trainboost-kit"
+    return None if _installed else "torch's default CPU allocator has been replaced"
