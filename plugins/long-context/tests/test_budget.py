@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ from transformers import TrainingArguments
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_devtools.budgets import LEVELS, budget_for, estimate_for
 from trainboost_devtools.tensor_memory import activation_peak
+from trainboost_kit.contracts.recomputation import logit_bytes
 from trainboost_kit.host.memory import parse_size
+from trainboost_kit.patching.patches import installed_patch
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_long_context.ops import offload
@@ -265,7 +268,7 @@ def test_layers_that_share_keys_equal_stock_and_leave_nothing_behind():
 def test_an_automatic_budget_leaves_room_for_the_optimizer(monkeypatch, tmp_path, optim, recomputes):
     model = make(lora=False)
     room = estimate_for(model, 1, LENGTH, {}).everything * 11 // 10 + sum(each.nbytes for each in model.parameters())
-    monkeypatch.setattr(recompute_planner, "free_memory", lambda device: room * 5 // 4)
+    monkeypatch.setattr(recompute_planner, "usable_memory", lambda device: room * 5 // 4)
     framework = AccelerationFramework({"plugins": {"training": {"long_context": {}}}})
     framework.augmentation(model, TrainingArguments(tmp_path, optim=optim))
     assert_parity(gradients(model, batch()), gradients(make(lora=False), batch()))
@@ -275,3 +278,40 @@ def test_an_automatic_budget_leaves_room_for_the_optimizer(monkeypatch, tmp_path
 def test_prefix_tuning_is_refused():
     with pytest.raises(ConfigurationError, match="learned prefix"):
         held_to(get_peft_model(tiny_model(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), "1GB")
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_two_threads_each_keep_their_own_plan(is_checkpointed):
+    """A short batch runs, from start to end, while a long one waits inside a layer."""
+    calls, stock = held_to(model := make(), "least"), make()
+    if is_checkpointed:
+        enable_checkpointing(model)
+    layer, paused, seen = model.get_base_model().model.layers[1], [], {}
+
+    def gradients_of(model, length):
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        return dict(zip(trained, torch.autograd.grad(model(**batch(length)).loss, [*trained.values()]), strict=True))
+
+    def short():
+        seen.update(tile=installed_patch(layer).tile, is_checkpointed=layer.gradient_checkpointing)
+        assert_parity(gradients_of(model, 8), gradients_of(stock, 8))
+
+    def pause(*unused):
+        if not paused:
+            paused.append(logit_bytes())
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(short).result(timeout=60)
+            paused.append(logit_bytes())
+
+    layer.input_layernorm.register_forward_hook(pause)
+    assert_parity(gradients_of(model.train(), LENGTH), gradients_of(stock, LENGTH))
+    assert seen == {"tile": None, "is_checkpointed": is_checkpointed}
+    assert paused[0] == paused[1]
+    assert (calls()["activation_budget"], savings(calls)) == (2, LEVELS["least"])
+
+
+def test_a_budget_warns_where_there_is_no_buffer_pool(monkeypatch):
+    monkeypatch.setattr(recompute_planner, "pool_problem", lambda: "it needs Linux")
+    held_to(model := make(), "least")
+    with pytest.warns(UserWarning, match="no buffer pool: it needs Linux. Call trainboost.return_freed_memory"):
+        gradients(model, batch())

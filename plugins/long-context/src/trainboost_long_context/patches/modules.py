@@ -1,5 +1,6 @@
 """The new forwards of layers, and of their MLPs and experts. The model's `RecomputePlanner` decides what they do."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ from transformers import Cache, PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION
 from trainboost_kit.models.structure import repeated_layers
 from trainboost_kit.models.widths import token_by_token
-from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, Patch, is_plain_tensor, patch_module
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_kit.patching.watchers import all_modules, find_watched
 from trainboost_long_context.ops.tiles import in_tiles
 from trainboost_long_context.patches.recompute_planner import RecomputePlanner
@@ -43,8 +45,9 @@ def patch_layers(model: PreTrainedModel, planner: RecomputePlanner) -> None:
 class LayerPatch(Patch):
     planner: RecomputePlanner
     tiled: list[nn.Module]
-    tile: int | None = None
+    tile: PerThread[int | None] = PerThread(None)
     """The tile size of the current call, which may be the recomputation of an earlier batch."""
+    is_running = PerThread(False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -71,8 +74,21 @@ class LayerPatch(Patch):
         return any(find_watched(all_modules(each)[1:]) is not None for each in self.tiled)
 
     def _run(self, tile: int | None, rest: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor) -> Any:
-        with replacing(self, "tile", tile), replacing(self.module, "gradient_checkpointing", False):
+        members = vars(self.module)
+        if not isinstance(members.get(CHECKPOINT_FUNCTION), _StockCheckpoint | None):
+            members[CHECKPOINT_FUNCTION] = _StockCheckpoint(self, members[CHECKPOINT_FUNCTION])
+        with in_this_thread(self, "tile", tile), in_this_thread(self, "is_running", True):
             return self.stock(x, *rest, **kwargs)
+
+
+class _StockCheckpoint:
+    """A layer's own checkpointing, which steps aside for the budget's. Clearing its flag would reach other threads."""
+
+    def __init__(self, layer: LayerPatch, function: Callable[..., Any]) -> None:
+        self._layer, self._function = layer, function
+
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs) if self._layer.is_running else self._function(forward, *args, **kwargs)
 
 
 class TilePatch(Patch):

@@ -1,6 +1,6 @@
 """Holds one model's activations to a budget. Each batch gets a plan, from the tokens that its first layer sees."""
 
-import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -15,7 +15,8 @@ from trainboost import PatchRecord
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import fused_head
 from trainboost_kit.contracts.recomputation import limit_logits, state_budget
-from trainboost_kit.host.memory import SLACK, free_memory
+from trainboost_kit.host.buffers import pool_problem
+from trainboost_kit.host.memory import SLACK, usable_memory
 from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.activations import Estimate, Needs, budget_error
 from trainboost_kit.models.footprint import Footprint, Step
@@ -47,6 +48,19 @@ class BatchPlan:
         return max(needs.head, needs.saved + needs.scratch + self.excess) + needs.gradients + self.in_flight
 
 
+class _ThreadState(threading.local):
+    """Each thread's own call and checkpoints: to drop another thread's would race with its backward."""
+
+    def __init__(self, recomputed: PatchRecord, offloaded: PatchRecord, folder: str | None) -> None:
+        self.request: dict[str, Any] = {}
+        self.plans: dict[tuple[Any, ...], BatchPlan | None] = {}
+        self.checkpoints = CheckpointStack(recomputed, offloaded, folder)
+        weakref.finalize(self.checkpoints, limit_logits, id(self.checkpoints), None)
+
+    def limit_logits(self, size: int | None) -> None:
+        limit_logits(id(self.checkpoints), size)
+
+
 class RecomputePlanner:
     """It outlives its model, for the report, so it holds the model weakly."""
 
@@ -56,13 +70,10 @@ class RecomputePlanner:
         self.train_args: TrainingArguments | None = None
         names = "activation_budget", "recomputation", "tiles", "offloading"
         self._batches, self.recomputed, self.tiles, self._offloaded = self._records = [*map(PatchRecord, names)]
-        self._checkpoints = CheckpointStack(self.recomputed, self._offloaded, folder)
+        self._thread = _ThreadState(self.recomputed, self._offloaded, folder)
         self._model: Callable[[], Any] | None = None
         self._footprint: Footprint | None = None
         self._decoder: set[int] = set()
-        self._request: dict[str, Any] | None = None
-        self._plans: dict[tuple[Any, ...], BatchPlan | None] = {}
-        weakref.finalize(self, limit_logits, id(self), None)
 
     def attach(self, model: PreTrainedModel, layer_names: list[str]) -> None:
         self._decoder, self._footprint = set(map(id, decoder_layers(model).values())), None
@@ -82,19 +93,22 @@ class RecomputePlanner:
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         shape = next((each.shape[:2] for each in given if isinstance(each, Tensor)), None)
-        self._request, self._plans = {"shape": shape, "is_trainers": bool(kwargs.get("fused_lm_head"))}, {}
+        request = {"shape": shape, "is_trainers": bool(kwargs.get("fused_lm_head"))}
+        # Merged microbatches pass the layers together, and then reach the head one at a time.
+        request["skips_head"] = isinstance(kept := kwargs.get("logits_to_keep"), int) and kept == 1
+        self._thread.request, self._thread.plans = request, {}
 
     def _end(self, *unused: Any) -> None:
         self._has_trained |= torch.is_grad_enabled()
-        self._request, self._plans = None, {}
-        self._checkpoints.finish_copies()
+        self._thread.request, self._thread.plans = {}, {}
+        self._thread.checkpoints.finish_copies()
 
     def plan_for(self, layer: nn.Module, x: Tensor, has_mask: bool) -> BatchPlan | None:
         """None for a batch so short that nothing need be done."""
         key = x.shape, x.device, torch.is_grad_enabled(), id(layer) in self._decoder
-        if key not in self._plans:
-            self._plans = {key: self._plan(x, key[-1], has_mask)}
-        return self._plans[key]
+        if key not in self._thread.plans:
+            self._thread.plans = {key: self._plan(x, key[-1], has_mask)}
+        return self._thread.plans[key]
 
     def _plan(self, x: Tensor, is_decoder: bool, has_mask: bool) -> BatchPlan | None:
         model, tokens = self._model and self._model(), x.shape[:-1].numel()
@@ -108,7 +122,7 @@ class RecomputePlanner:
         tokens = min(tokens, step.rows * step.length) if is_decoder else tokens
         estimate = Estimate(self._footprint, step, tokens)
         self._batches.count()
-        limit_logits(id(self), None)
+        self._thread.limit_logits(None)
         if not is_decoder:  # the estimate doesn't cover a vision tower, whose layers are only counted as they run
             return BatchPlan(self._budget, Needs(), estimate, is_decoder=False)
         if _AMPLE * estimate.everything <= self._budget:
@@ -116,23 +130,29 @@ class RecomputePlanner:
         plan = BatchPlan(self._budget, estimate.needs(self._budget), estimate, is_decoder=True)
         if torch.is_grad_enabled():
             self._check(plan, estimate.least)
+            if x.is_cpu and (problem := pool_problem()):
+                warnings.warn(
+                    f"The process may grow far past its activation budget. There is no buffer pool: {problem}. "
+                    "Call trainboost.return_freed_memory() first, or use --allocator return.",
+                    stacklevel=1,
+                )
         self._apply_plan(plan, x.device, bool(estimate.offloaded(self._budget)))
         return plan
 
     def _apply_plan(self, plan: BatchPlan, device: torch.device, offloads: bool) -> None:
         """Limits the head's logits, and decides whether attention's outputs are offloaded with the inputs."""
-        limit_logits(id(self), plan.needs.logit_bytes)
+        self._thread.limit_logits(plan.needs.logit_bytes)
         if offloads and torch.is_grad_enabled():
             estimate = plan.estimate
-            has_room = self._checkpoints.store(device).room() > 3 * estimate.layer_inputs
+            has_room = self._thread.checkpoints.store(device).room() > 3 * estimate.layer_inputs
             plan.offloads_attention = has_room and plan.budget >= estimate.least + estimate.attention_in_flight
             plan.in_flight = estimate.input_in_flight + plan.offloads_attention * estimate.attention_in_flight
 
     def _step(self, model: PreTrainedModel, x: Tensor, has_mask: bool) -> Step:
-        request, head = self._request or {}, fused_head(model)
+        request, head = self._thread.request, fused_head(model)
         rows, length = request.get("shape") or (x.shape[:-2].numel(), x.shape[-2])
         # A trainer that calls the backbone itself takes its loss in chunks.
-        is_fused = head is not None and (head.is_scoring or not request)
+        is_fused = head is not None and (head.is_scoring or not request or request["skips_head"])
         effects = self._effects - {MemoryEffect.WEIGHTS_ON_DISK} - (set() if is_fused else {MemoryEffect.CHUNKED_HEAD})
         if has_mask or (x.shape[:-1] == (rows, length) and rows > 1):
             effects -= {MemoryEffect.LEAN_ATTENTION}  # the batch wasn't flattened
@@ -150,7 +170,7 @@ class RecomputePlanner:
     def run_layer(
         self, plan: BatchPlan, function: Callable[[Tensor], Any], x: Tensor, persistent: set[int], is_checkpointed: bool
     ) -> Any:
-        checkpoint = LayerCheckpoint(function, persistent, self._checkpoints.note_recomputation)
+        checkpoint = LayerCheckpoint(function, persistent, self._thread.checkpoints.note_recomputation)
         output = checkpoint.run(x)
         # The embeddings are freed before backward, which leaves some room. Any more counts twice, for its gradients.
         spare = max(plan.estimate.layer_input if plan.is_decoder else x.nbytes, plan.needs.saved // 20)
@@ -163,8 +183,8 @@ class RecomputePlanner:
             checkpoint.drop_activations()
             if MemoryEffect.WEIGHTS_ON_DISK in self._effects and not plan.offloads_attention:
                 checkpoint.drop_attention()  # streaming's bound leaves no room for it
-        self._checkpoints.add(checkpoint, x.device)
-        self._checkpoints.trim(x.device, plan.budget - plan.reserve, plan.offloads_attention)
+        self._thread.checkpoints.add(checkpoint, x.device)
+        self._thread.checkpoints.trim(x.device, plan.budget - plan.reserve, plan.offloads_attention)
         return output
 
     def _check(self, plan: BatchPlan, least: int) -> None:
@@ -176,12 +196,7 @@ class RecomputePlanner:
 
 def _automatic_budget(model: nn.Module, device: torch.device, args: TrainingArguments | None) -> int:
     """What is free, less the gradients and the optimizer's state, which may not exist yet."""
-    free = free_memory(device)
-    if device.type == "cpu":
-        free //= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    else:
-        free += torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     shards = [getattr(each, "to_local", each.detach)() for each in model.parameters() if each.requires_grad]
     optimizer = measure_optimizer(args, ((each.shape, each.dtype) for each in shards), device.type == "cpu")
-    room = int(free / SLACK["cpu" if device.type == "cpu" else "gpu"])
+    room = int(usable_memory(device) / SLACK["cpu" if device.type == "cpu" else "gpu"])
     return max(1, room - sum(each.nbytes for each in shards) - optimizer.state)
