@@ -182,8 +182,7 @@ def test_label_smoothing_merges_both_calls_of_sft(race):
 @pytest.mark.parametrize("name", [each if each in ("dpo", "grpo") else slow(each) for each in METHODS])
 def test_every_method_merges_each_of_its_calls(race, name, has_lora):
     records = race(partial(method, name, has_lora=has_lora, max_steps=1))
-    calls = {"dpo": 2, "kto": 4, "distillation": 2}.get(name, 1)
-    assert_merged(records, calls, others={"grpo": 4, "rloo": 8}.get(name, 0))
+    assert_merged(records, {"dpo": 2, "kto": 4, "reward": 1, "grpo": 2, "rloo": 3, "distillation": 2}[name])
 
 
 @pytest.mark.slow
@@ -192,6 +191,39 @@ def test_a_pass_ends_where_the_trainer_generates_again(race, arguments):
     records = race(partial(method, "grpo", beta=0.0, max_steps=1, **arguments))
     assert records["merging"].calls == 2 // arguments.get("num_iterations", 1)
     assert not records["merging"].fallbacks
+
+
+@pytest.mark.parametrize("make", [plain, sft])
+def test_the_head_is_merged_too(race, make):
+    assert race(partial(make, max_steps=1), evaluates=True)["lm_head"].calls == 2
+
+
+@pytest.mark.slow
+def test_completions_of_one_row_share_their_prompt_in_every_pass(race, cap, merged_lengths):
+    cap(96)
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "beta": 0.0, "max_steps": 1}
+    records = race(partial(method, "grpo", **sizes))
+    assert records["grouping"].calls == 1
+    assert records["shared_prefixes"].calls == len(merged_lengths) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [sft, plain, classifier])
+def test_a_compiled_model(race, make):
+    torch.compiler.reset()
+    records = race(partial(make, torch_compile=True, torch_compile_backend="eager"))
+    if make is classifier:
+        assert_alone(records, "compiled as a whole")
+    else:
+        assert_merged(records, 2)
+
+
+@pytest.mark.slow
+def test_microbatches_share_a_prefix_under_dropout(tmp_path):
+    trainer = plain(tmp_path, partial(tiny_model, attention_dropout=0.1), max_steps=1)
+    framework = boost(trainer, STACK)
+    trainer.train()
+    assert framework.report()["PaddingFreePlugin"].patches["shared_prefixes"].calls == 1
 
 
 def test_a_step_over_the_cap_takes_several_passes(race, cap, merged_lengths):
@@ -328,21 +360,23 @@ def test_a_model_that_fails_its_first_check_runs_as_stock(race, monkeypatch):
     assert_alone(race(plain), "it differs")
 
 
-def fail_above(monkeypatch, tokens, phase, error, after=0):
-    """Merged calls of more tokens fail, in their forward or in the middle of their backward."""
+def fail_merged(monkeypatch, phase, error, after=0):
+    """Merged calls fail, but for the first few, in their forward or in the middle of their backward."""
     stock, calls = Interceptor.run, []
 
     def fail(*unused):
         raise error
 
+    def after_layer(layer, args, output):
+        if torch.is_grad_enabled():
+            fail() if phase == "forward" else output.register_hook(fail)
+
     def run(self, row, kwargs):
-        calls.append(row.inputs["input_ids"].shape[1])
-        if calls[-1] <= tokens or len(calls) <= after:
+        calls.append(row)
+        if len(calls) <= after:
             return stock(self, row, kwargs)
         first = self.patch.module.layers[0]
-        hook = fail if phase == "forward" else lambda *args: args[-1].register_hook(fail) and None
-        hook = partial(lambda hook, *args: hook(*args) if torch.is_grad_enabled() else None, hook)
-        with first.register_forward_hook(hook), monkeypatch.context() as local:
+        with first.register_forward_hook(after_layer), monkeypatch.context() as local:
             local.setattr(self.patch, "always_unpad", True)
             return stock(self, row, kwargs)
 
@@ -365,14 +399,23 @@ NO_MEMORY = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried 
     ],
 )
 def test_a_step_that_runs_out_of_memory_runs_again(race, monkeypatch, make, phase):
-    fail_above(monkeypatch, 0, phase, NO_MEMORY)
+    fail_merged(monkeypatch, phase, NO_MEMORY)
     assert race(make)["merging"].fallbacks[OUT_OF_MEMORY]
+
+
+def test_an_evaluation_that_runs_out_of_memory_goes_on_unmerged(race, monkeypatch):
+    def fail(*args):
+        raise NO_MEMORY
+
+    monkeypatch.setattr(Interceptor, "run", fail)
+    records = race(partial(sft, max_steps=1, gradient_accumulation_steps=1), evaluates=True)
+    assert_alone(records, "ran out of memory")
 
 
 @pytest.mark.slow
 def test_a_later_pass_that_fails_counts_nothing_twice(race, monkeypatch, cap):
     cap(96)
-    fail_above(monkeypatch, 0, "backward", NO_MEMORY, after=1)
+    fail_merged(monkeypatch, "backward", NO_MEMORY, after=1)
     assert race(partial(sft, gradient_accumulation_steps=8, max_steps=1))["merging"].fallbacks[OUT_OF_MEMORY]
 
 
@@ -383,7 +426,7 @@ def test_the_second_try_draws_the_dropout_of_a_run_that_never_failed(tmp_path, m
         boost(trainer, STACK)
         return train_for_updates(trainer)
 
-    fail_above(monkeypatch, 0, "backward", NO_MEMORY)
+    fail_merged(monkeypatch, "backward", NO_MEMORY)
     failed = train()
     cap(0)
     assert_parity(failed, train())
@@ -394,9 +437,10 @@ def test_an_interrupted_pass_leaves_nothing_behind(race, monkeypatch, error):
     def interrupt(trainer):
         if "training_step" in vars(trainer):
             start = copy.deepcopy(trainer.model.state_dict())
-            with monkeypatch.context() as local, pytest.raises(type(error)):
-                fail_above(local, 0, "forward", error)
-                trainer.train()
+            with monkeypatch.context() as local:
+                fail_merged(local, "forward", error)
+                with pytest.raises(type(error)):
+                    trainer.train()
             assert not [each for each in trainer.model.modules() if CALL_OVERRIDE in vars(each)]
             assert all(map(torch.equal, start.values(), trainer.model.state_dict().values()))
 

@@ -59,22 +59,21 @@ def has_trl_loss(trainer: Any) -> bool:
 
 def generated_batches(trainer: Any) -> list[dict[str, Any]]:
     """An online trainer's microbatches, from the one that it is on until it generates again."""
-    batches = trainer._buffered_inputs * getattr(trainer, "num_iterations", 1)
-    return batches[trainer._step % len(batches) :]
+    batches = (trainer._buffered_inputs or []) * getattr(trainer, "num_iterations", 1)
+    return batches and batches[trainer._step % len(batches) :]
 
 
 class Tallies:
     """A copy of what a TRL trainer counts as it takes each loss. Plain `Trainer` counts nothing there."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._metrics = {name: [*values] for name, values in pending_metrics(trainer, "train").items()}
+    def __init__(self, trainer: Any, mode: str) -> None:
+        self._trainer, self._live = trainer, pending_metrics(trainer, mode)
+        self._copies = {name: [*values] for name, values in self._live.items()}
         self._counts = {name: value for name, value in vars(trainer).items() if name in (_TOKENS, MICROBATCHES_SEEN)}
 
-    def restore(self, microbatches_back: int) -> None:
+    def restore(self, microbatches_back: int = 0) -> None:
         """An online trainer is also put back to a microbatch this much earlier."""
-        metrics = pending_metrics(self._trainer, "train")
-        metrics.clear()
-        metrics.update({name: [*values] for name, values in self._metrics.items()})
+        self._live.clear()
+        self._live.update({name: [*values] for name, values in self._copies.items()})
         for name, value in self._counts.items():
             setattr(self._trainer, name, value - microbatches_back if name == MICROBATCHES_SEEN else value)

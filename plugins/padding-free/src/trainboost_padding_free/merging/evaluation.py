@@ -1,11 +1,12 @@
 """Reads ahead in an evaluation's loader, so that small batches run together."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from trainboost_kit.compat.trainer import wrap_method
+from trainboost_kit.compat.trl_methods import Tallies
 from trainboost_kit.contracts.trainers import generates
+from trainboost_kit.host.memory import is_out_of_memory
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.merging.cap import PassCap
@@ -26,6 +27,8 @@ class MergedEvaluations:
     def __init__(self, trainer: Any, scheduler: Scheduler, cap: PassCap) -> None:
         self._trainer, self._scheduler, self._cap = trainer, scheduler, cap
         self._current: Pass | None = None
+        """The pass of the batch that the loader has just given."""
+        self._has_failed = False
         # An online trainer generates each batch as it comes to it, and the user's own loop must get the real loader.
         if not generates(trainer.args) and not is_user_code(trainer.evaluation_loop):
             wrap_method(trainer, "evaluation_loop", self._evaluation_loop)
@@ -45,18 +48,31 @@ class MergedEvaluations:
             dataloader = _Loader(dataloader, self._batches(dataloader, cap, not is_loss_only))
         else:
             self._scheduler.record.count(self._cap.evaluation_reason)
-        with replacing(self, "_current", None):
+        with replacing(self, "_current", None), replacing(self, "_has_failed", False):
             return stock(dataloader, description, prediction_loss_only, *args, **kwargs)
 
     def _prediction_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         current, self._current = self._current, None
-        with current.next_microbatch() if current else nullcontext():
-            return stock(*args, **kwargs)
+        if current is not None and not self._has_failed:
+            tallies = Tallies(self._trainer, "eval")
+            try:
+                with current.next_microbatch():
+                    return stock(*args, **kwargs)
+            except Exception as error:
+                if self._trainer.args.world_size > 1 or not is_out_of_memory(error):
+                    raise
+            self._scheduler.record.count("a merged pass ran out of memory, so the rest of its evaluation ran unmerged")
+            self._has_failed = True
+            current.finish()
+            tallies.restore()
+        return stock(*args, **kwargs)
 
     def _batches(self, loader: Any, cap: int, reads_padding: bool) -> Iterator[Any]:
         trainer = self._trainer
         trainer.callback_handler.eval_dataloader = loader
-        refusal = evaluation_refusal(trainer, self._scheduler.find_models())
+        # The loop calls the trainer's wrapper only the first time that it makes one, so a compiled model is left alone.
+        is_compiled = trainer.args.torch_compile
+        refusal = "the model is compiled" if is_compiled else evaluation_refusal(trainer, self._scheduler.find_models())
         held: list[_Held] = []
         for batch in loader:
             is_last = getattr(loader, _IS_LAST, False)

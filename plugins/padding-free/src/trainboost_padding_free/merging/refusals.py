@@ -4,16 +4,16 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from trainboost_kit.compat.hooks import has_gradient_hook
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.trl_methods import LOSS, PREPARE_INPUTS, SCORES
-from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.contracts.trainers import KNOWN_CALLS, trl_method
 from trainboost_kit.patching.watchers import find_watched, is_user_code, origins
-from trainboost_padding_free.merging.calls import Interceptor
+from trainboost_padding_free.merging.calls import Interceptor, is_compiled
 
 _SHARED_METHODS = "compute_loss", LOSS, SCORES, PREPARE_INPUTS, "label_smoother"
 
@@ -51,22 +51,24 @@ def _refusal(trainer: Any, interceptors: Sequence[Interceptor], methods: tuple[s
         return "the trainer's calls aren't known in advance"
     if trainer.is_deepspeed_enabled or args.n_gpu > 1:
         return "DeepSpeed or DataParallel is on"
-    if args.torch_compile or not (wrapper is trainer.model or isinstance(wrapper, DistributedDataParallel)):
-        return "the model is compiled or wrapped as a whole"
     if not interceptors:
         return "the model can't run without padding"
-    return next(filter(None, map(model_refusal, interceptors)), None)
+    if not (wrapper is trainer.model or isinstance(wrapper, DistributedDataParallel) or is_compiled(wrapper)):
+        return f"the model is inside a {type(wrapper).__name__}"
+    return next(filter(None, map(_model_refusal, interceptors)), None)
 
 
-def model_refusal(interceptor: Interceptor) -> str | None:
-    module, patch = interceptor.module, interceptor.patch
-    model, wrappers = causal_lm(module), [module]
-    for each in wrappers:  # PEFT's, down to the model itself
+def _model_refusal(interceptor: Interceptor) -> str | None:
+    module, model, patch = interceptor.module, interceptor.model, interceptor.patch
+    wrappers = [model if module is patch.module else module]
+    for each in wrappers:  # such as PEFT's, down to the model itself
         wrappers += [] if each is model else each.children()
-    if interceptor.problem or patch.problem:
-        return interceptor.problem or patch.problem
-    if any(getattr(each, CALL_OVERRIDE) for each in (*wrappers, patch.module)) or _is_compiled(module, model):
-        return "the model is compiled as a whole, or its ranks run each other's batches"
+    if interceptor.problem:
+        return interceptor.problem
+    if any(isinstance(each, DistributedDataParallel) for each in wrappers):
+        return "the model is compiled around DDP"
+    if any(map(_has_own_call, (*wrappers, patch.module))):
+        return "the model is compiled in place, or its ranks run each other's batches"
     if any(each.is_prompt_learning for each in getattr(module, "peft_config", {}).values()):
         return "the adapter puts a prompt before each row"
     if not (module is patch.module or patch.planner.is_classifier or _can_skip_logits(model)):
@@ -78,8 +80,9 @@ def model_refusal(interceptor: Interceptor) -> str | None:
     return "the model has a hook or forward of yours" if find_watched(wrappers) else None
 
 
-def _is_compiled(*modules: Any) -> bool:
-    return any("dynamo" in name for each in modules for name in (type(each).__module__, *origins(each.forward)))
+def _has_own_call(module: nn.Module) -> bool:
+    has_compiled_forward = not is_compiled(module) and any("dynamo" in name for name in origins(module.forward))
+    return has_compiled_forward or getattr(module, CALL_OVERRIDE) is not None
 
 
 def _can_skip_logits(model: PreTrainedModel) -> bool:

@@ -17,7 +17,7 @@ from trainboost_padding_free.patches.batch import has_more_than_text, labels_in,
 from trainboost_padding_free.spans import Indices
 
 _INPUTS, _LABELS = ("input_ids", "attention_mask", "position_ids"), ("labels", "shift_labels")
-_ASK_FOR_MORE = ("use_cache", "output_hidden_states", "output_attentions")
+_UNSERVED_OPTIONS = ("use_cache", "output_hidden_states", "output_attentions", "logits_to_keep", "ignore_index")
 
 
 class Rows:
@@ -49,7 +49,7 @@ class Rows:
 
     def match(self, kwargs: dict[str, Any]) -> bool:
         """Whether a call has these rows. It may leave the labels out."""
-        if has_more_than_text(kwargs) or any(map(kwargs.get, _ASK_FOR_MORE)):
+        if has_more_than_text(kwargs) or any(_is_set(kwargs.get(name)) for name in _UNSERVED_OPTIONS):
             return False
         names = _INPUTS if labels_in(kwargs) is None else self._expected
         return all(_equal(kwargs.get(name), self._expected[name]) for name in names)
@@ -107,6 +107,10 @@ def _upload(arrays: list[Indices], device: torch.device) -> list[Tensor]:
     """In one copy."""
     whole = upload(torch.from_numpy(np.concatenate(arrays)), device)
     return [each.detach() for each in whole.split([len(each) for each in arrays])]
+
+
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
 
 
 def _equal(found: Any, expected: Tensor | None) -> bool:

@@ -1,5 +1,6 @@
 """Merges the microbatches of each step. The trainer's own loop, `training_step` and `compute_loss` run for each."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -84,9 +85,9 @@ class MergedSteps:
             return stock(*args, **kwargs)
         if not step.passes:
             self._schedule(step)
-        step.current = step.passes.popleft()
+        step.current = step.passes.popleft() if step.passes else None
         if step.current and step.start and (step.tallies is None or step.tallies[0] < step.index):
-            step.tallies = step.index, trl.Tallies(self._trainer)
+            step.tallies = step.index, trl.Tallies(self._trainer, "train")
         with step.current.next_microbatch() if step.current else nullcontext():
             return stock(*args, **kwargs)
 
@@ -99,10 +100,10 @@ class MergedSteps:
             self._scheduler.record.fallbacks[self._cap.reason] += len(batches)
         elif step.start is None and trainer.args.world_size == 1:  # one rank can't start over while the others go on
             step.start = StepStart(trainer.model, trainer.args.device)
-        if not cap or len(batches) == 1:
+        if not cap or len(batches) < 2:
             step.passes += [None] * len(batches)
         else:
-            refusal = self._refusal or training_refusal(trainer, self._scheduler.find_models())
+            refusal = self._refusal or training_refusal(trainer, self._scheduler.find_models(trainer.model_wrapped))
             step.passes += self._scheduler.passes(self._scheduler.read(batches, refusal), cap)
 
     def _finish_pass(self, step: _Step) -> None:
@@ -121,6 +122,8 @@ class MergedSteps:
         """The inputs of a microbatch that has run before. Only the one that failed adds to the trainer's counts."""
         assert step.tallies is not None
         failed, tallies = step.tallies
+        if step.index == 0:
+            gc.collect()  # the error's frames may hold the failed pass's graph in a cycle
         tallies.restore(microbatches_back=failed - step.index)
         if generates(self._trainer.args):
             stack.enter_context(replacing(self._trainer, trl.PREPARE_INPUTS, lambda inputs: inputs))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LOSSES_THAT_SUM_OVER_ROWS = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo")
 
 
-def has_groups_to_keep(args: Any, merges: bool = False) -> bool:
+def has_groups_to_keep(args: Any, merges: bool) -> bool:
     """Microbatches of one row share a prompt only if they are merged."""
     if trl_method(args) not in ("grpo", "rloo") or not (merges or args.per_device_train_batch_size > 1):
         return False
@@ -86,8 +86,10 @@ class _Grouping:
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         trainer = self._trainer
+        if not trainer.model.training or not self._batch:
+            return self._loss(model, inputs)
         # A step that starts over for lack of memory may return to the rows of an earlier generation.
-        if not (trainer.model.training and self._batch and inputs is trl.generated_batches(trainer)[0]):
+        if inputs["advantages"] is not trl.generated_batches(trainer)[0]["advantages"]:
             return self._loss(model, inputs)
         index = getattr(trainer, trl.MICROBATCHES_SEEN) % self._microbatches
 
