@@ -21,7 +21,8 @@ from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.native import NativeLibrary
 
 # The adapters' products run in our own kernels, so these are the base weights'.
-_BASE_PRODUCTS = ((torch, "mm"), (torch, "addmm"), (cpu, "onednn_product"))
+_BASE_PRODUCTS = [(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm")]
+_BASE_PRODUCTS += [(torch.Tensor, "addmm_"), (cpu, "onednn_product")]
 
 
 class _Timers(TrainerCallback):
