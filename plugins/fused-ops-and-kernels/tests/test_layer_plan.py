@@ -13,7 +13,7 @@ import torch
 from peft import get_peft_model
 from torch import nn
 
-from trainboost_fused_ops.patches import layer_plan, mlp
+from trainboost_fused_ops.patches import layer_plan, linear, mlp
 from trainboost_kit.patching.plans import planned
 from trainboost_kit.patching.state import ModuleState, current_state
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
@@ -196,3 +196,35 @@ def test_two_threads_inside_one_attention_each_share_their_own_input(models, mon
         outs = list(pool.map(lambda x: ours(x, **call)[0], inputs))
     assert sizes == [3, 3, 1, 1]
     torch.testing.assert_close(outs, [stock(x, **call)[0] for x in inputs], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "sizes"),
+    [
+        (lambda layer: None, [3, 2, 1]),
+        (lambda layer: layer.self_attn.k_proj.requires_grad_(False), [2, 2, 1]),
+        (lambda layer: layer.self_attn.v_proj.bias.requires_grad_(False), [3, 2, 1]),
+        (lambda layer: layer.mlp.up_proj.register_forward_hook(lambda _, x, out: 2 * out), [3, 1, 1, 1]),
+    ],
+    ids=["nothing", "a frozen layer", "a frozen bias", "a hook"],
+)
+def test_trained_layers_that_read_one_input_run_as_one_op(fuse, monkeypatch, change, sizes):
+    ours, stock = (tiny_model(num_hidden_layers=1) for _ in range(2))
+    fuse(ours)
+    gradients(ours, BATCH)
+    for model in (ours, stock):
+        change(model.model.layers[0])
+    found, run = [], linear.lean_linears
+    monkeypatch.setattr(
+        linear, "lean_linears", lambda x, weights, biases: found.append(len(weights)) or run(x, weights, biases)
+    )
+    assert_parity(gradients(ours, BATCH), gradients(stock, BATCH))
+    assert found == sizes
+
+
+def test_a_trained_layer_whose_output_is_unread_gets_no_gradient():
+    x, *weights = (torch.randn(4, 4, requires_grad=True) for _ in range(3))
+    linear.lean_linears(x, tuple(weights), (None, None))[1].sum().backward()
+    assert weights[0].grad is None
+    expected = torch.autograd.grad((x @ weights[1].T).sum(), (x, weights[1]))
+    torch.testing.assert_close((x.grad, weights[1].grad), expected)

@@ -1,28 +1,44 @@
-"""A linear layer on the fastest BLAS. It saves its input, or the recipe for it, only if its weight trains."""
+"""Linear layers that read one input, on the fastest BLAS. They save it, or its recipe, only if a weight trains."""
 
 import torch
 from torch import Tensor
 
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import as_rows, from_rows, matmul, product_dtype
+from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, matmul, product_dtype
+
+_Tensors = tuple[Tensor, ...]
+_Optionals = tuple[Tensor | None, ...]
 
 
-def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    packed_x = recompute.pack(x) if weight.requires_grad else None
-    return _lean_linear(x, weight, bias, product_dtype(weight), packed_x=packed_x)
+def lean_linears(x: Tensor, weights: _Tensors, biases: _Optionals) -> _Tensors:
+    """Each layer's output. The weights have one dtype, and all train or none does."""
+    packed_x = recompute.pack(x) if weights[0].requires_grad else None
+    return _lean_linears(x, weights, biases, product_dtype(weights[0]), packed_x=packed_x)
 
 
 @Op
-def _lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return from_rows(matmul(as_rows(x).to(dtype), weight.to(dtype).t(), bias), x)
+def _lean_linears(x: Tensor, weights: _Tensors, biases: _Optionals, dtype: torch.dtype) -> _Tensors:
+    rows, layers = cast(as_rows(x), dtype), zip(weights, biases, strict=True)
+    return tuple([from_rows(matmul(rows, cast(weight, dtype).t(), bias), x) for weight, bias in layers])
 
 
-@_lean_linear.register_backward
-def _(grad: Tensor, weight: Tensor, packed_x: recompute.Packed | None, needs_x: bool, needs_bias: bool) -> Gradients:
-    rows = as_rows(grad)
-    return {
-        "x": from_rows(matmul(rows, weight.to(grad.dtype)), grad) if needs_x else None,
-        "weight": None if packed_x is None else matmul(rows.t(), as_rows(recompute.unpack(packed_x)).to(grad.dtype)),
-        "bias": rows.sum(0) if needs_bias else None,
-    }
+@_lean_linears.register_backward
+def _(
+    grads: _Optionals,
+    weights: _Tensors,
+    dtype: torch.dtype,
+    packed_x: recompute.Packed | None,
+    needs_x: bool,
+    needs_biases: tuple[bool | None, ...],
+) -> Gradients:
+    inputs = None if packed_x is None else cast(as_rows(recompute.unpack(packed_x)), dtype)
+    total, grad_weights, grad_biases = None, [], []
+    for grad, weight, needs_bias in zip(grads, weights, needs_biases, strict=True):
+        rows = None if grad is None else as_rows(grad)  # None if nothing read that output
+        grad_weights.append(None if rows is None or inputs is None else matmul(rows.t(), inputs))
+        grad_biases.append(rows.sum(0) if rows is not None and needs_bias else None)
+        if rows is not None and needs_x:
+            total = matmul(rows, cast(weight, dtype), total, total)
+    grad_x = None if total is None else from_rows(total, next(each for each in grads if each is not None))
+    return {"x": grad_x, "weights": grad_weights, "biases": grad_biases}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainboost_fused_ops.ops import few_rows, recompute
-from trainboost_fused_ops.ops.linear import lean_linear
+from trainboost_fused_ops.ops.linear import lean_linears
 from trainboost_fused_ops.patches.together import ProjectionPatch, Run
 from trainboost_kit.kernels.tensors import product_dtype, suits_onednn
 from trainboost_kit.patching.patches import is_plain_tensor
@@ -54,11 +54,7 @@ class LinearPatch(ProjectionPatch):
         biases = tuple([layer.bias for layer in layers])
         if few_rows.has_few_rows(x) and product_dtype(x) == product_dtype(weights[0]):
             return few_rows.multiply(x, list(map(few_rows.Layer, weights, biases)))
-        return (
-            tuple([lean_linear(x, *each) for each in zip(weights, biases, strict=True)])
-            if self._would_help(x, weights[0])
-            else None
-        )
+        return lean_linears(x, weights, biases) if self._would_help(x, weights[0]) else None
 
     def _would_help(self, x: Tensor, weight: Tensor) -> bool:
         if recompute.is_enabled() and weight.requires_grad:
