@@ -35,10 +35,7 @@ class AttentionWrapper(Protocol):
 
 
 def route_attention(model: nn.Module, attentions: Mapping[str, nn.Module], choice: MaskChoice) -> list[Patch]:
-    """Patch these modules of `model`, by name, and those around them that make masks. Raises `LeaveStock`.
-
-    Where several plugins choose a mask, the one that came first wins.
-    """
+    """Patch these modules of `model`, by name, and those around them that make masks. Raises `LeaveStock`."""
     owners = {name[:at] for name in attentions for at in (0, *(at for at, each in enumerate(name) if each == "."))}
     makers = [*filter(MaskRouting.matches, map(model.get_submodule, sorted(owners)))]
     record = PatchRecord("attention")

@@ -81,9 +81,14 @@ def next_token_targets(labels: Tensor | None, shift_labels: Tensor | None, ignor
     return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
-def mean_loss(total: Tensor, counted: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
-    """A summed loss over the labels of the whole accumulated batch. With no label at all, zero."""
-    count = counted.sum() if num_items_in_batch is None else num_items_in_batch
+def mean_loss(total: Tensor, counted: Tensor | int, num_items_in_batch: Tensor | float | None) -> Tensor:
+    """A summed loss over the labels of the whole accumulated batch. With no label at all, zero.
+
+    `counted` is this microbatch's number of labels, or a mask of them.
+    """
+    count = num_items_in_batch
+    if count is None:
+        count = counted.sum() if isinstance(counted, Tensor) else counted
     if not isinstance(count, Tensor):  # making a tensor of it would wait for the device
         return total / (count if count > 0 else 1)
     count = count.to(total.device)

@@ -16,10 +16,11 @@ from trainboost_kit.compat.torch import (
     CALL_OVERRIDE,
     hooked_call,
     tree_flatten,
-    tree_map_only,
+    tree_leaves,
     tree_unflatten,
     version_of,
 )
+from trainboost_kit.outputs.fields import map_fields, map_tensors
 from trainboost_kit.outputs.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
 from trainboost_kit.outputs.snapshot import Snapshot
 from trainboost_kit.patching.attributes import replacing
@@ -68,31 +69,29 @@ class Replay:
         self._fields: dict[str, Any] = {}
         self._loss: Tensor | None = None
         self._loss_version = 0
-        # A loop may fill the same tensors with its next batch.
-        self._inputs = tree_map_only(Tensor, lambda each: each if each.requires_grad else each.clone(), inputs)
+        self._args, self._kwargs = [map_tensors(_kept, each) for each in inputs[0]], map_fields(_kept, inputs[1])
 
     def complete(self, output: Any) -> Any:
-        skipped, (leaves, structure) = self._skipped, tree_flatten(dict(output))
-        specs = {
-            at: Spec(each.shape, each.dtype, each.device) for at, each in enumerate(leaves) if self._has_gaps(each)
-        }
-        if skipped.logits is not None:
-            at, logits = next(at for at, each in enumerate(leaves) if each is output.logits), output.logits
-            specs[at] = Spec((*skipped.logits, logits.shape[-1]), logits.dtype, logits.device)
-        names = [*output]
+        skipped, places, specs = self._skipped, {}, {}
+        for name, value in output.items():
+            for at, each in enumerate([value] if isinstance(value, Tensor) else tree_leaves(value)):
+                is_skipped = name == "logits" and skipped.logits is not None
+                if is_skipped or self._has_gaps(each):
+                    shape = (*(skipped.logits or ()), each.shape[-1]) if is_skipped else each.shape
+                    places[id(each)], specs[id(each)] = (name, at), Spec(shape, each.dtype, each.device)
 
         def compute() -> list[Tensor]:
-            found = tree_flatten({name: self._output.get(name) for name in names})[0]
-            return [found[at].to(spec.dtype) for at, spec in specs.items()]
+            return [tree_leaves(self._output[name])[at].to(specs[key].dtype) for key, (name, at) in places.items()]
 
+        stand_ins = {}
         if specs:
-            stand_ins = lazy_tensors(compute, [*specs.values()], graph_leaves(output.loss))
+            tensors = lazy_tensors(compute, [*specs.values()], graph_leaves(output.loss))
+            stand_ins = dict(zip(specs, tensors, strict=True))
             if output.loss.requires_grad:
                 self._loss, self._loss_version = output.loss, version_of(output.loss)
-            for each in stand_ins:
+            for each in tensors:
                 each.link_loss = self._link_loss
-            leaves = [*(dict(enumerate(leaves)) | dict(zip(specs, stand_ins, strict=True))).values()]
-        fields = tree_unflatten(leaves, structure)
+        fields = map_fields(lambda each: stand_ins.get(id(each), each), output)
         if skipped.cache:
             name = "past_key_values" if "past_key_values" in output.__dataclass_fields__ else "cache"
             fields[name] = LazyCache(lambda: self._output[name])
@@ -108,7 +107,7 @@ class Replay:
         return self._fields
 
     def _run_model(self) -> Any:
-        (args, kwargs), lock = self._inputs, lock_of(self._backbone)
+        lock = lock_of(self._backbone)
         usual = getattr(self._backbone, CALL_OVERRIDE) or hooked_call(self._backbone)
         with (
             torch.inference_mode(False),
@@ -118,7 +117,7 @@ class Replay:
             self._snapshot.restored(lock),
             replacing(self._backbone, CALL_OVERRIDE, partial(self._call_backbone, threading.get_ident(), usual)),
         ):
-            return self._model.forward(*args, **kwargs)
+            return self._model.forward(*self._args, **self._kwargs)
 
     def _link_loss(self) -> None:
         loss, self._loss = self._loss, None
@@ -150,3 +149,8 @@ class Replay:
         if padding is None or not isinstance(value, Tensor) or value.ndim < 2:
             return False
         return value.shape[:2] == padding.shape if value.ndim > 2 else len(value) == padding.size
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A loop may fill the same tensors with its next batch."""
+    return tensor if tensor.requires_grad else tensor.clone()

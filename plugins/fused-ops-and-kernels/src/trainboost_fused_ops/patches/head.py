@@ -169,13 +169,11 @@ class HeadPatch:
         """The model's `loss_function`: from the head's scores if it was fused, and from the logits otherwise."""
         if not is_plain_tensor(logits):
             return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-        targets = protocol.next_token_targets(labels, shift_labels, ignore_index).to(logits.device)
         if (scoring := self._scoring()) is not None and scoring.scores is not None:
-            total = -scoring.scores.log_probs.sum()
-        else:
-            self.loss_record.calls += 1
-            flat = logits.reshape(-1, vocab_size), targets.reshape(-1)
-            total = cross_entropy(*flat, reduction="sum", ignore_index=ignore_index)
+            return protocol.mean_loss(-scoring.scores.log_probs.sum(), len(scoring.labelled), num_items_in_batch)
+        self.loss_record.calls += 1
+        targets = protocol.next_token_targets(labels, shift_labels, ignore_index).to(logits.device).reshape(-1)
+        total = cross_entropy(logits.reshape(-1, vocab_size), targets, reduction="sum", ignore_index=ignore_index)
         return protocol.mean_loss(total, targets != ignore_index, num_items_in_batch)
 
     @torch.compiler.disable
@@ -207,7 +205,9 @@ class HeadPatch:
             return self._readers.explain(reason)
         return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
-    def _trainer_problem(self, model: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> str | None:
+    def _trainer_problem(
+        self, model: PreTrainedModel, forward: Any, kwargs: dict[str, Any]
+    ) -> str | None:
         if protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
         if protocol.wants_router_logits(model, kwargs) and not self._traits.has_router_logits:

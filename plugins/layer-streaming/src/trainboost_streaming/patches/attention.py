@@ -22,7 +22,7 @@ from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
-from trainboost_kit.patching.threads import PerThread, in_this_thread
+from trainboost_kit.patching.threads import THREAD, PerThread, in_this_thread
 from trainboost_streaming.ops.mask import CompactMask, as_floats
 
 _WRAPPED = ("sdpa", "eager")  # flash and flex attention hold no scores
@@ -49,7 +49,8 @@ class _Blocks:
         return bool(self.record.patched) and not self.is_stock
 
     def choose_mask(self, config: Any) -> str | None:
-        return _COMPACT_MASK if self.is_on and config is self._config and attention_name(config) == "eager" else None
+        is_ours = THREAD.context is None and self.is_on and config is self._config
+        return _COMPACT_MASK if is_ours and attention_name(config) == "eager" else None
 
     def __call__(self, name: str, stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.is_on or name not in _WRAPPED:

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
+from transformers.utils import ModelOutput
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.dynamo import skip
-from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts.context import ForwardContext
 from trainboost_kit.contracts.graphs import graphs_of
 from trainboost_kit.contracts.recurrent import Segments
+from trainboost_kit.outputs.fields import map_fields, map_tensors
 from trainboost_kit.outputs.readers import Call, Readers, Reason, needs_one_graph
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, Patch
@@ -204,7 +205,7 @@ class BackbonePatch(Patch):
         # Under label smoothing, the trainer keeps the labels from the model.
         is_smoothed = labels_in(call.kwargs) is None and not call.is_direct
         batch = read_batch(kwargs, (is_smoothed and self.readers.trusted_batch) or call.kwargs, self.config)
-        would_skip = batch.padding is not None or self._would_cache(kwargs) or call.wants_states
+        would_skip = call.reason and (batch.padding is not None or self._would_cache(kwargs) or call.wants_states)
         reason = self.watcher(call.model_state) or (call.reason if would_skip and not self.always_unpad else None)
         if reason is None:
             return batch
@@ -214,6 +215,8 @@ class BackbonePatch(Patch):
         return batch._replace(keeps_shape=True)  # stock might let its documents attend to each other
 
     def _would_cache(self, kwargs: Arguments) -> bool:
+        if kwargs.get("use_cache") is False:
+            return False
         is_checkpointed = getattr(checks.text_model(self.module), "gradient_checkpointing", False)
         if is_checkpointed and self.module.training and torch.is_grad_enabled():
             return False
@@ -233,7 +236,11 @@ class BackbonePatch(Patch):
         self.planner.note_layers(layout)
         names = {*self.record.backend.split(", "), *backends_that_ran(layout.spans)}
         self.record.backend = ", ".join(sorted(names - {""}))
-        return tree_map_only(Tensor, layout.restore, output)
+        if not isinstance(output, ModelOutput):
+            return map_tensors(layout.restore, output)
+        for name, value in map_fields(layout.restore, output).items():
+            output[name] = value
+        return output
 
     def _flat_arguments(self, layout: Layout, kwargs: Arguments) -> Arguments:
         flat = {key: value for key, value in kwargs.items() if key not in BATCH_ARGUMENTS} | layout.inputs

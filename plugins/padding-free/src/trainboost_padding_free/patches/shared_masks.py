@@ -27,6 +27,8 @@ class SharedMasks:
     method: str | None = None
     """The TRL method, if the trainer is TRL's."""
     has_other_loss: bool = False
+    has_trainer: bool = False
+    """Whether a stock trainer makes the calls. Merged ones ask for scores, even if it doesn't."""
 
     def note_arguments(self, train_args: TrainingArguments | None) -> None:
         self.method = trl_method(train_args)
@@ -34,13 +36,15 @@ class SharedMasks:
         self.has_other_loss = self.method not in (None, *_SUMS_OVER_ROWS) or ranks_tokens
 
     def note_trainer(self, trainer: "Trainer") -> None:
+        self.has_trainer = True
         self.has_other_loss |= not has_trl_loss(trainer) or getattr(trainer, "compute_loss_func", None) is not None
 
     def fallback_reason(self, backbone: PreTrainedModel, request: dict[str, Any]) -> str | None:
         """`request` holds the arguments of a call with labels, and is empty for any other."""
         if not self.is_wanted:
             return "there is dropout, and share_under_dropout is off"
-        is_known = self.method == "distillation" or (request and (self.method or not request.get("fused_lm_head")))
+        is_sum = self.method or self.has_trainer or not request.get("fused_lm_head")
+        is_known = self.method == "distillation" or (request and is_sum)
         if self.has_other_loss or not is_known:
             return _UNKNOWN_LOSS
         if protocol.wants_router_logits(backbone, request):
