@@ -3,7 +3,8 @@
     python -m trainboost_devtools.pretend_gpu --triton stub benchmarks/host_time.py
 
 The tensors are tiny and Triton's launches compute nothing, so the time is Python's and the dispatcher's. An ATen op
-costs here what its CPU kernel costs, and a Triton launch leaves out the driver. Run it on an idle machine.
+costs here what its CPU kernel costs, and a Triton launch or a graph's replay leaves out the driver. Every
+contender runs the same model on the same padded batch, forward and backward. Run it on an idle machine.
 """
 
 import multiprocessing
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -24,8 +26,12 @@ from trainboost_devtools import pretend_gpu
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 _DEPTHS = (1, 5)
+_WHOLE_DEPTH = 16
 _ROUNDS = 40
 _SIZES: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+_GRAPHS = "trainboost, replayed"
+_EAGER_PLUGINS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
+_PLUGINS = {"trainboost": _EAGER_PLUGINS, _GRAPHS: {**_EAGER_PLUGINS, "cuda_graphs": {"when": "always"}}}
 
 
 @cache
@@ -36,7 +42,7 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
 
         _apply_liger_kernel_to_instance(model)
     model = get_peft_model(model, lora_config(r=2)).cuda()
-    framework = AccelerationFramework.from_defaults(model.config) if contender == "trainboost" else None
+    framework = AccelerationFramework({"plugins": {"training": _PLUGINS[contender]}}) if contender in _PLUGINS else None
     if framework:
         framework.augmentation(model)
     trained = [each for each in model.parameters() if each.requires_grad]
@@ -52,7 +58,9 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
 
     # Stubbed kernels leave zeros, which the unpadding's comparison of whole models would refuse.
     with mock.patch("trainboost_padding_free.patches.checks.near", return_value=True):
-        for _ in range(3):
+        for _ in range(6):
+            tokens.copy_(torch.randint(2, 100, tokens.shape))  # a graph is trusted only after a second batch
+            labels.copy_(tokens.masked_fill(mask == 0, -100))
             step()
     if framework:
         ran = {name for plugin in framework.report().values() for name, each in plugin.patches.items() if each.active}
@@ -60,23 +68,18 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
     return step
 
 
-def _time(contender: str) -> list[float]:
-    seconds = []
-    for layers in _DEPTHS:
-        step, start = build_step(contender, layers), time.process_time()
+def _time(contender: str, layers: int) -> float:
+    step, start = build_step(contender, layers), pretend_gpu.host_time(time.process_time)
+    step()
+    return 1000 * (pretend_gpu.host_time(time.process_time) - start)
+
+
+def _count(contender: str, layers: int) -> tuple[int, int]:
+    step = build_step(contender, layers)
+    with pretend_gpu.counting() as counts:
         step()
-        seconds.append(time.process_time() - start)
-    return seconds
-
-
-def _count(contender: str) -> tuple[list[int], int]:
-    launches = []
-    for layers in _DEPTHS:
-        step = build_step(contender, layers)
-        with pretend_gpu.counting() as counts:
-            step()
-        launches.append(counts.launches)
-    return launches, len(counts.waits)
+    assert counts.replays == (2 if contender == _GRAPHS else 0), "forward and backward must each be one replay"
+    return counts.launches, len(counts.waits)
 
 
 def _layer_and_rest(shallow: float, deep: float) -> tuple[float, float]:
@@ -88,18 +91,30 @@ def main() -> None:
     if not pretend_gpu.is_installed():
         sys.exit(__doc__)
     torch.set_num_threads(1)  # a second thread's spinning would count, and most against stock's many ops
-    contenders = ["stock", *(["Liger"] if find_spec("liger_kernel") else []), "trainboost"]
+    eager = ["stock", *(["Liger"] if find_spec("liger_kernel") else []), "trainboost"]
+    whole = [*eager, *([_GRAPHS] if find_spec("trainboost_cuda_graphs") else [])]
+    jobs = [*product(eager, _DEPTHS), *product(whole, [_WHOLE_DEPTH])]
     # A process each, since Liger changes transformers itself.
-    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in contenders}
+    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in whole}
     # Interleaved, and the best of many, so that other work on the machine counts least.
-    rounds = [{name: workers[name].submit(_time, name).result() for name in contenders} for _ in range(_ROUNDS)]
-    print("| | Launches a layer | Host ms a layer | Host ms for the rest | Waits a step |\n|---|---|---|---|---|")
-    for name in contenders:
-        launches, waits = workers[name].submit(_count, name).result()
-        layer, rest = _layer_and_rest(
-            *(1000 * min(times) for times in zip(*(each[name] for each in rounds), strict=True))
-        )
-        print(f"| {name} | {_layer_and_rest(*launches)[0]:.0f} | {layer:.2f} | {rest:.2f} | {waits} |")
+    rounds = [{job: workers[job[0]].submit(_time, *job).result() for job in jobs} for _ in range(_ROUNDS)]
+    times = {job: min(each[job] for each in rounds) for job in jobs}
+    counts = {job: workers[job[0]].submit(_count, *job).result() for job in jobs}
+
+    print("| | Launches a layer | Host ms a layer | Against stock | Host ms for the rest | Waits a step |")
+    print("|---|---|---|---|---|---|")
+    split = {name: _layer_and_rest(*(times[name, depth] for depth in _DEPTHS)) for name in eager}
+    for name, (layer, rest) in split.items():
+        launches, waits = zip(*(counts[name, depth] for depth in _DEPTHS), strict=True)
+        cells = f"{layer:.2f} | {layer / split['stock'][0]:.2f}x | {rest:.2f} | {waits[-1]}"
+        print(f"| {name} | {_layer_and_rest(*launches)[0]:.0f} | {cells} |")
+
+    print(
+        f"\n| {_WHOLE_DEPTH} layers and the head | Launches | Host ms | Against stock | Waits |\n|---|---|---|---|---|"
+    )
+    for name in whole:
+        step, (launches, waits) = times[name, _WHOLE_DEPTH], counts[name, _WHOLE_DEPTH]
+        print(f"| {name} | {launches} | {step:.1f} | {step / times['stock', _WHOLE_DEPTH]:.3f}x | {waits} |")
 
 
 if __name__ == "__main__":
