@@ -1,10 +1,18 @@
 """torch's private names that CUDA graphs need."""
 
+from collections.abc import Iterable
+from operator import attrgetter
+
 import torch
 from torch.cuda.memory import _cuda_endAllocateToPool
 
 copy_each = torch._foreach_copy_
 stop_allocating_to_pool = _cuda_endAllocateToPool
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Each rises with every change in place."""
+    return [*map(attrgetter("_version"), tensors)]
 
 
 def has_saved_tensor_hooks() -> bool:

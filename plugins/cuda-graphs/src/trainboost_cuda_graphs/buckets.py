@@ -12,12 +12,6 @@ _SPACING = 0.09
 _ALIGNMENT = 8  # tokens, for tensor cores
 
 
-def round_up(count: int) -> int:
-    """To one of sixteen sizes between two powers of two."""
-    step = max(1, 1 << count.bit_length() >> 5)
-    return -(-count // step) * step
-
-
 class BucketChooser:
     def __init__(self, most: int) -> None:
         self.calls = 0

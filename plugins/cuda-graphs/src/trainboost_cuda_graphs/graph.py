@@ -8,19 +8,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import starmap
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import get_gradient_edge
 
 from trainboost_cuda_graphs.pool import CaptureFailed, GraphPool, NoRoom
 from trainboost_cuda_graphs.trust import compare
-from trainboost_kit.compat.graphs import copy_each
+from trainboost_kit.compat.graphs import copy_each, versions_of
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts.graphs import FlatCall, Sizes
 from trainboost_kit.outputs.lazy import graph_leaves
 from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.plans import planned
 
 Slot = tuple[dict[str, Any], str]
 """A module's table of parameters, and a name in it."""
@@ -42,7 +46,7 @@ class Graph:
         if (given := call.embeddings) is not None:
             self._embeddings = given.new_empty(1, bucket.tokens, given.shape[2]).requires_grad_(given.requires_grad)
         self._load(self._captured_table, given)
-        self._slots = trained_slots(backbone) if torch.is_grad_enabled() else []
+        self._slots = _trained_slots(backbone) if torch.is_grad_enabled() else []
         with self._own_leaves() as leaves:
             used, needed = pool.warm_up(partial(self._warm_up, call, leaves))
             pool.refuse_waits(partial(self._warm_up, call, leaves))
@@ -51,15 +55,19 @@ class Graph:
             raise NoRoom
         pool.largest_graph = max(pool.largest_graph, needed)
         self._slots = [(table, name) for table, name in self._slots if table[name].data_ptr() in used]
+        self._distinct_slots = [*{id(table[name]): (table, name) for table, name in self._slots}.values()]  # if tied
         with self._own_leaves() as leaves:
             self._forward, output = pool.capture(partial(self._run, call))
             self._output, self._backward = output.detach(), None
             if used:
                 self._capture_backward(output, leaves)
+        # Autograd would otherwise make and destroy a node for each parameter in every step.
+        self._accumulators = [get_gradient_edge(table[name]) for table, name in self._distinct_slots]
 
     def __call__(self, call: FlatCall) -> Any:
         inputs = call.table(self.bucket), call.sizes.tokens, call.embeddings
-        output = _Replay.apply(self, *inputs, *self._parameters()) if self._backward else self.forward(*inputs)
+        parameters = starmap(getitem, self._distinct_slots)
+        output = _replay(self, *inputs, *parameters) if self._backward else self.forward(*inputs)
         return tree_unflatten([output if each else None for each in self._is_output], self._structure)
 
     def forward(self, table: Tensor, tokens: int, embeddings: Tensor | None, owner: object = None) -> Tensor:
@@ -104,9 +112,6 @@ class Graph:
             self.pool.warm_up(run_eagerly)
         self.is_trusted = True
 
-    def _parameters(self) -> list[Tensor]:
-        return list({id(table[name]): table[name] for table, name in self._slots}.values())  # a tied one, once
-
     @contextmanager
     def _own_leaves(self) -> Iterator[list[Tensor]]:
         """Swap the trained parameters for aliases, and stop checkpointing. Gives all that needs a gradient.
@@ -117,7 +122,7 @@ class Graph:
         real = [table[name] for table, name in self._slots]
         aliases = {id(each): nn.Parameter(each.detach()) for each in real}
         inputs = [self._embeddings] if self._embeddings is not None and self._embeddings.requires_grad else []
-        with ExitStack() as restoring:
+        with planned(None), ExitStack() as restoring:
             for (table, name), parameter in zip(self._slots, real, strict=True):
                 restoring.callback(table.__setitem__, name, parameter)
                 table[name] = aliases[id(parameter)]
@@ -175,7 +180,8 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Graph, table: Tensor, tokens: int, *tensors: Any) -> Tensor:
         ctx.graph, ctx.inputs, ctx.owner = graph, (table, tokens), object()
-        ctx.save_for_backward(*tensors)  # so that changing a weight before backward raises, as in stock
+        ctx.save_for_backward(tensors[0])
+        ctx.weights, ctx.versions = tensors[1:], versions_of(tensors[1:])  # cheaper than saving them
         with graph.pool.lock:
             ctx.random_state = torch.cuda.get_rng_state(graph.pool.device) if graph.is_random else None
             return graph.forward(table, tokens, tensors[0], ctx.owner)
@@ -184,6 +190,8 @@ class _Replay(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         graph, pool, embeddings = ctx.graph, ctx.graph.pool, ctx.saved_tensors[0]
+        if versions_of(ctx.weights) != ctx.versions:
+            raise RuntimeError("A weight was modified by an inplace operation before backward. Step after backward.")
         with pool.lock:
             if pool.owner is not ctx.owner:
                 with torch.random.fork_rng([pool.device], enabled=graph.is_random):
@@ -193,7 +201,11 @@ class _Replay(torch.autograd.Function):
             return None, None, None, *graph.backward(grad)
 
 
-def trained_slots(backbone: nn.Module) -> list[Slot]:
+# This skips the slow checks that `Function.apply` makes of each argument for torch.func.
+_replay = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+
+
+def _trained_slots(backbone: nn.Module) -> list[Slot]:
     tables = [module._parameters for module in backbone.modules()]
     return [
         (table, name) for table in tables for name, each in table.items() if each is not None and each.requires_grad

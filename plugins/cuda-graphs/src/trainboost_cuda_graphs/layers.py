@@ -71,6 +71,7 @@ class LayerGraphs:
         """Free the graphs and their memory."""
         with self._lock:
             self._modes.clear()
+            self._captures_left = _MOST_MODES * self._limits.graphs
 
     def __call__(self, call: FlatCall, state: ModuleState) -> Any:
         pace = None
@@ -143,7 +144,7 @@ class LayerGraphs:
         except CaptureFailed as failure:
             mode.problem = str(failure)
             mode.graphs.clear()  # the others may have passed by luck
-            warnings.warn(f"trainboost runs the layers without CUDA graphs, because {failure}.", stacklevel=1)
+            warnings.warn(f"trainboost runs calls like this one without CUDA graphs, because {failure}.", stacklevel=1)
             raise
         raise LeaveStock("its graph was captured, to be checked on the next batch")
 

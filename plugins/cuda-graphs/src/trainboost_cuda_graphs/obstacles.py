@@ -32,6 +32,8 @@ def model_obstacle(model: Any) -> str | None:
             return SHARDED
         if vars(module).get(CALL_OVERRIDE) or any("_dynamo" in name for name in (*origins, type(module).__module__)):
             return "its layers are compiled"
+    if any(each.training and vars(each).get("layerdrop") for each in (backbone, *modules)):
+        return "it skips layers at random"
     if not all(is_plain_tensor(each) for each in backbone.parameters() if each.requires_grad):
         return "it trains a subclass of tensor"
     return None

@@ -53,10 +53,11 @@ class PlannedCall:
         return self._run(self._layout, self._flat)
 
     def table(self, bucket: Sizes) -> Tensor:
-        inputs = [self._layout.host_inputs[name] for name in self._inputs]
-        parts = [part for each in inputs for part in (each, np.full(bucket.tokens - len(each), each[0]))]
-        parts.append(self._layout.spans.padded(bucket).host_table.numpy())
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int32))
+        inputs = np.empty((len(self._inputs), bucket.tokens), np.int32)
+        for row, name in zip(inputs, self._inputs, strict=True):
+            values = self._layout.host_inputs[name]
+            row[: len(values)], row[len(values) :] = values, values[0]
+        return torch.from_numpy(np.append(inputs, self._layout.spans.padded(bucket).host_table.numpy()))
 
     def run_padded(self, bucket: Sizes, table: Tensor, embeddings: Tensor | None) -> Any:
         spans, end = self._layout.spans.padded(bucket), len(self._inputs) * bucket.tokens

@@ -5,7 +5,7 @@ Everything that varies from batch to batch is in that table, so compiled code ne
 
 from collections import deque
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +19,7 @@ from trainboost_kit.kernels.tensors import upload
 from trainboost_kit.patching.patches import LeaveStock
 
 Indices = NDArray[np.int64]
+Section = list[int] | Indices
 
 TILE = 128
 """Tokens in one entry of a kernel's work list."""
@@ -53,13 +54,13 @@ class Spans:
         self.is_mostly_shared = self.shares_keys and self.keys > 2 * self.queries
         """Whether a copy of its prefix for each document would more than double the keys."""
         self.key_rows = self.queries if self.shares_keys else self.keys
-        sections = _sections(np.array(query_lengths), np.array(key_lengths), key_sources)
+        sections = _sections(query_lengths, key_lengths, key_sources)
         if bucket is not None:
-            sections, self.keys = _filled(sections, bucket), bucket.tokens + bucket.prefix_keys
+            self.keys = bucket.tokens + bucket.prefix_keys
             self.max_queries = self.max_keys = bucket.tokens
-        self.places = list(accumulate(map(len, sections), initial=_HEADER))
+        self.places = list(accumulate(map(len, sections) if bucket is None else _capacities(bucket), initial=_HEADER))
         """Where each section of the table begins."""
-        self.host_table = torch.from_numpy(np.concatenate((self.places, *sections)).astype(np.int32))
+        self.host_table = _table(sections, self.places)
         self.tables: dict[torch.device, Tensor] = {}
         self.choices: dict[Any, Any] = {}
         """The attention back end for each `LayerSpec`."""
@@ -137,43 +138,47 @@ class Spans:
         return keys.index_select(0, self.section(KEY_SOURCES, keys.device)) if self.shares_keys else keys
 
 
-def _sections(queries: Indices, keys: Indices, sources: Indices | None) -> list[Indices]:
-    query_starts, key_starts = (np.append(0, lengths.cumsum()) for lengths in (queries, keys))
-    documents = np.stack((query_starts[:-1], queries, key_starts[1:] - queries, keys - queries), 1)
-    sections = [query_starts, key_starts, _query_tiles(documents), _key_tiles(documents)]
+def _sections(queries: list[int], keys: list[int], sources: Indices | None) -> list[Section]:
+    """Documents and tiles are few, so lists take less host time than arrays."""
+    query_starts, key_starts = [0, *accumulate(queries)], [0, *accumulate(keys)]
+    documents = [
+        (start, count, key_end - count, length - count)
+        for start, count, key_end, length in zip(query_starts, queries, key_starts[1:], keys, strict=False)
+    ]
+    sections: list[Section] = [query_starts, key_starts, *_tiles(documents)]
     if sources is None:
-        return [*sections, np.arange(key_starts[-1]), keys[:0], keys[:0]]
+        return [*sections, np.arange(key_starts[-1]), [], []]
     # And the other way: for each row, which of the documents' keys are copies of it.
     return [*sections, sources, np.append(0, np.bincount(sources).cumsum()), sources.argsort(kind="stable")]
 
 
-def _filled(sections: list[Indices], bucket: Sizes) -> list[Indices]:
-    """Each section at its greatest length in this bucket. Spare documents and tiles are empty, so kernels skip them."""
+def _tiles(documents: list[tuple[int, int, int, int]]) -> tuple[list[int], list[int]]:
+    """For each: its first token; its document's first query, number of queries, first own key, and prefix's length.
+
+    Tokens count from a document's first query, so a prefix's are negative, and have only key tiles. Tiles with the most
+    work come first, so that a GPU ends evenly.
+    """
+    tiles = [(first, *each) for each in documents for first in range(-each[3] // TILE * TILE, each[1], TILE)]
+    of_queries = sorted((tile for tile in tiles if tile[0] >= 0), key=lambda tile: -tile[0] - tile[4])
+    of_keys = sorted(tiles, key=lambda tile: max(tile[0], 0) - tile[2])
+    return [*chain.from_iterable(of_queries)], [*chain.from_iterable(of_keys)]
+
+
+def _capacities(bucket: Sizes) -> list[int]:
+    """Each section's greatest length in this bucket."""
     tiles = bucket.tokens // TILE + bucket.documents + 2  # each document may end in a part of one, and so may padding
     prefix_tiles = bucket.prefix_keys and bucket.prefix_keys // TILE + bucket.documents
-    lengths = tiles, tiles, tiles * TILE_FIELDS, (tiles + prefix_tiles) * TILE_FIELDS
     keys = bucket.tokens + bucket.prefix_keys
-    filled = []
-    for part, length in enumerate((*lengths, keys, len(sections[COPY_STARTS]), bucket.prefix_keys and keys)):
-        values = sections[part]
-        filled += [np.append(values, np.full(length - len(values), values[-1] if part < QUERY_TILES else 0))]
-    return filled
+    copies = [bucket.tokens + 1, keys] if bucket.prefix_keys else [0, 0]
+    return [tiles, tiles, tiles * TILE_FIELDS, (tiles + prefix_tiles) * TILE_FIELDS, keys, *copies]
 
 
-def _query_tiles(documents: Indices) -> Indices:
-    """Tiles count from a document's first query. Those with the most work come first, so that a GPU ends evenly."""
-    tiles = _tiles(documents, np.zeros_like(documents[:, 1]))
-    return tiles[np.argsort(-tiles[:, 0] - tiles[:, 4])].reshape(-1)
-
-
-def _key_tiles(documents: Indices) -> Indices:
-    """Tiles count from a document's first query, so those of a prefix have negative numbers."""
-    tiles = _tiles(documents, -documents[:, 3] // TILE)
-    return tiles[np.argsort(tiles[:, 0].clip(0) - tiles[:, 2])].reshape(-1)
-
-
-def _tiles(documents: Indices, first: Indices) -> Indices:
-    """For each: its first token; its document's first query, number of queries, first own key, and prefix's length."""
-    counts = -(-documents[:, 1] // TILE) - first
-    numbers = np.arange(counts.sum()) + np.repeat(first - counts.cumsum() + counts, counts)
-    return np.column_stack((numbers * TILE, np.repeat(documents, counts, 0)))
+def _table(sections: list[Section], places: list[int]) -> Tensor:
+    """Spare documents and tiles are empty, so kernels skip them."""
+    table = np.zeros(places[-1], np.int32)
+    table[:_HEADER] = places
+    for part in (QUERY_STARTS, KEY_STARTS):
+        table[places[part] : places[part + 1]] = sections[part][-1]
+    for start, values in zip(places, sections, strict=False):
+        table[start : start + len(values)] = values
+    return torch.from_numpy(table)
