@@ -474,7 +474,7 @@ def trained(tmp_path, is_ours, kind=Trainer, side="right", arguments=(), **optio
     [
         ({"kind": Distilling}, 1),
         ({"compute_loss_func": lambda out, labels, num_items_in_batch: out.logits.square().mean()}, 0),
-        ({"arguments": {"label_smoothing_factor": 0.1}}, 4),
+        ({"arguments": {"label_smoothing_factor": 0.1}}, 2),
         ({"arguments": {"label_smoothing_factor": 0.1}, "side": "left"}, 0),
     ],
     ids=["compute_loss", "compute_loss_func", "smoothing", "smoothing, left"],
@@ -496,7 +496,7 @@ def test_metrics_and_callbacks_read_stocks_logits_and_the_trainers_own_loss_stay
     (_, ours, calls), (_, stock, _) = (trained(tmp_path, each, callbacks=[Reading()]) for each in (True, False))
     assert_close(seen[:2], seen[2:])
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-4)
-    assert (calls("lm_head"), calls("unpadding"), len(made)) == (4 + 1, 4 + 1 + 1, 1)
+    assert (calls("lm_head"), calls("unpadding"), len(made)) == (2 + 1, 2 + 1 + 1, 1)
     assert_close(*(trainer.predict(trainer.eval_dataset).predictions for trainer in (ours, stock)))
 
 

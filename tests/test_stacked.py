@@ -23,8 +23,8 @@ def test_updates_equal_stocks(family, lora, checkpointing):
         for each in (None, DEFAULT)
     )
     assert_parity(ours.updates, stock.updates)
-    assert ours.report["FusedOpsPlugin"].patches["lm_head"].calls == 4
-    assert ours.report["PaddingFreePlugin"].patches["shared_prefixes"].calls == 4
+    assert ours.report["FusedOpsPlugin"].patches["lm_head"].calls == (4 if family == "mixtral" else 2)
+    assert ours.report["PaddingFreePlugin"].patches["shared_prefixes"].calls == 2
 
 
 def test_the_sample_file_is_the_default():

@@ -48,14 +48,14 @@ def test_the_masks_are_shared_and_drawn_afresh(unpad):
     assert not torch.allclose(first[0], second[0])
 
 
-@pytest.mark.parametrize(("wanted", "calls"), [(True, 4), (False, 0)])
+@pytest.mark.parametrize(("wanted", "calls"), [(True, 2), (False, 0)])
 @pytest.mark.parametrize(("adapter", "model"), [({"lora_dropout": 0.1}, {}), ({}, {"attention_dropout": 0.1})])
 def test_supervised_tuning_shares_unless_told_not_to(config, adapter, model, wanted, calls):
     if not wanted:
         config["plugins"]["training"]["attention"]["padding_free"]["share_under_dropout"] = False
     run = train_two_steps(tiny_model(**model), random_examples(prefix=9), config, lora_config(**adapter))
     records = run.report["PaddingFreePlugin"].patches
-    assert (records["unpadding"].calls, records["shared_prefixes"].calls) == (4, calls)
+    assert (records["unpadding"].calls, records["shared_prefixes"].calls) == (2, calls)
     assert ("share_under_dropout is off" in str(records["shared_prefixes"])) != wanted
 
 

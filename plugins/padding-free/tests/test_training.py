@@ -23,24 +23,26 @@ def race(config, family="llama", adapter=None, prefix=9, model=None, **arguments
     return ours.report["PaddingFreePlugin"].patches
 
 
+@pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.one_each("family")
-def test_updates_equal_stocks(config, family, checkpointing, share):
+def test_updates_equal_stocks(config, family, checkpointing, share, merge):
     """These documents are longer than the windows of Mistral and Gemma."""
-    config["plugins"]["training"]["attention"]["padding_free"]["share_prefixes"] = share
+    config["plugins"]["training"]["attention"]["padding_free"] = {"share_prefixes": share, "merge_microbatches": merge}
     records = race(config, family, activation_checkpointing=checkpointing)
-    assert {name: record.calls for name, record in records.items()} == {"unpadding": 4} | (
-        {"shared_prefixes": 4} if share else {}
-    )
+    names = ["unpadding", *["shared_prefixes"] * share, *["merging"] * merge]
+    assert {name: record.calls for name, record in records.items()} == dict.fromkeys(names, 2 if merge else 4)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "cohere", "gpt2", "gpt_neox", "gpt_oss", "mixtral", "olmo2"])
+@pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.slow
-def test_windows_caps_sinks_learned_positions_and_experts(config, family, backend):
+def test_windows_caps_sinks_learned_positions_and_experts(config, family, backend, merge):
+    config["plugins"]["training"]["attention"]["padding_free"]["merge_microbatches"] = merge
     records = race(config, family, lora_config)
-    assert records["shared_prefixes"].calls == 4
+    assert records["shared_prefixes"].calls == (2 if merge else 4)
     assert records["unpadding"].backend == ("reference" if family == "gpt_oss" else backend)
 
 
@@ -57,8 +59,10 @@ def test_windows_caps_sinks_learned_positions_and_experts(config, family, backen
     ],
     ids=lambda arguments: list(arguments)[-1],
 )
+@pytest.mark.parametrize("merge", [False, True])
 @pytest.mark.slow
-def test_the_trainers_other_options(config, arguments):
+def test_the_trainers_other_options(config, arguments, merge):
+    config["plugins"]["training"]["attention"]["padding_free"]["merge_microbatches"] = merge
     records = race(config, "mistral", lora_config, **arguments)
     assert records["shared_prefixes"].active
     assert not records["unpadding"].fallbacks

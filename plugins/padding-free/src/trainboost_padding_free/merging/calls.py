@@ -96,16 +96,18 @@ class Interceptor:
         if self.module is self.patch.module:
             return hooked_call(self.module)(**merged)
         outputs = []
+        routers = {"output_router_logits": True} if protocol.wants_router_logits(self.model, merged) else {}
 
         def keep(*args: Any, **kwargs: Any) -> Any:
-            outputs.append(hooked_call(self.patch.module)(*args, **kwargs))
+            outputs.append(hooked_call(self.patch.module)(*args, **kwargs | routers))
             return outputs[-1]
 
-        if merged.get("fused_lm_head"):
-            merged = protocol.without_score_arguments(merged)
+        # Only the backbone's output is wanted, so the model takes no balancing loss, and the logits of one token.
+        merged = protocol.without_score_arguments(merged) if merged.get("fused_lm_head") else merged
+        merged |= dict.fromkeys(routers, False) | ({} if self.patch.planner.is_classifier else {"logits_to_keep": 1})
         with in_this_thread(self, "_backbone", keep):
-            hooked_call(self.module)(**merged, **({} if self.patch.planner.is_classifier else {"logits_to_keep": 1}))
-        return outputs[0] if len(outputs) == 1 else None
+            hooked_call(self.module)(**merged | {"return_dict": True})
+        return replace(outputs[0]) if len(outputs) == 1 else None  # a copy lacks the fields that a hook set to None
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self._answer is None or args or (part := self._answer(self, kwargs)) is None:
