@@ -32,6 +32,8 @@ CHANGES = {
     "an array": lambda block: setattr(block, "table", np.ones(3)),
     "a tensor for a number": lambda block: block.scales.update(a=torch.ones(2)),
     "none for a tensor": lambda block: setattr(block, "shift", None),
+    "a first buffer": lambda block: block.parts.linear.register_buffer("extra", torch.ones(1)),
+    "one more weight": lambda block: block.register_buffer("extra", torch.ones(1)),
     "child": lambda block: block.parts.update({"linear": nn.Linear(3, 3)}),
     "first child": lambda block: block.spare.append(nn.ReLU()),
     "hook": lambda block: block.parts.linear.register_full_backward_hook(print),

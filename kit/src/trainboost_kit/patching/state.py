@@ -8,7 +8,7 @@ tensor: a parameter counts by its class, dtype, device, shape and `requires_grad
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import chain, starmap
-from operator import attrgetter, getitem
+from operator import attrgetter, call, getitem
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -22,23 +22,17 @@ _STATES = "_trainboost_states"
 _MOST_STATES = 8  # training and evaluation, with adapters and without, and room for other switches
 _CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # never called, so only their contents matter
 _WEIGHT_TABLES = ("_parameters", "_buffers")
-_CLASS, _FORWARD = attrgetter("__class__"), attrgetter("forward")
+_NOT_COPIED = UNCALLED_TABLES.union(_WEIGHT_TABLES)
+_FORWARD = attrgetter("forward")
 _WEIGHT = attrgetter("__class__", "requires_grad", "dtype", "device", "shape")
 _SUBCLASS_WEIGHT = attrgetter("__class__", "requires_grad")  # its other attributes may be slow, or raise
 
 
-class _Like:
-    """Equals any tensor that `describe` can't tell from this one."""
-
-    __slots__ = ("_describe", "_description")
-
-    def __init__(self, tensor: Tensor, is_weight: bool) -> None:
-        is_plain = type(tensor) in (Tensor, nn.Parameter)
-        self._describe = (_WEIGHT if is_plain else _SUBCLASS_WEIGHT) if is_weight else _CLASS
-        self._description = self._describe(tensor)
+class _AnyTensor:
+    """Stands for a tensor that is no weight, such as a result that a module keeps."""
 
     def __eq__(self, other: object) -> bool:
-        return self._describe(other) == self._description
+        return isinstance(other, Tensor)
 
 
 class ModuleState:
@@ -51,16 +45,16 @@ class ModuleState:
         self._classes = list(set(self._types))
         self._forwards = list(map(_FORWARD, self._classes))
         self._empty: list[Any] = []
-        self._live: list[Any] = [GLOBAL_HOOKS, *map(vars, self._called)]
+        children = [each._modules for each in self.modules if type(each) in _CONTAINERS]
+        self._live = [GLOBAL_HOOKS, *map(vars, self._called), *filter(None, children)]
         self._copies = list(map(self._copy, self._live))
-        for container in self.modules:
-            if type(container) in _CONTAINERS:
-                name = "_parameters" if type(container) is nn.ParameterDict else "_modules"
-                if (copy := self._copy(table := vars(container)[name], is_weight=True)) is not table:
-                    self._live.append(table)
-                    self._copies.append(copy)
-        tables = [(vars(each), name) for each in self.modules for name in _WEIGHT_TABLES]
+        tables = [(vars(each), name) for each in self._called for name in _WEIGHT_TABLES]
+        tables += [(vars(each), "_parameters") for each in self.modules if type(each) is nn.ParameterDict]
         self._weight_tables = [(members, name) for members, name in tables if members[name]]
+        self._empty += [each for each in (*children, *starmap(getitem, tables)) if not each]
+        weights, alike = self.weights(), dict[Any, Any]()
+        self._describers = [_WEIGHT if type(each) in (Tensor, nn.Parameter) else _SUBCLASS_WEIGHT for each in weights]
+        self._descriptions = [alike.setdefault(each, each) for each in map(call, self._describers, weights)]
         self._derived: dict[Callable[..., Any], Any] = {}
 
     def is_current(self) -> bool:
@@ -70,8 +64,9 @@ class ModuleState:
                 and not any(self._empty)
                 and list(map(type, self._called)) == self._types
                 and list(map(_FORWARD, self._classes)) == self._forwards
+                and list(starmap(call, zip(self._describers, self.weights(), strict=True))) == self._descriptions
             )
-        except (AttributeError, RuntimeError, ValueError):  # a tensor or an array has swapped with something else
+        except (RuntimeError, ValueError):  # a tensor or an array was compared, or the weights' number has changed
             return False
 
     def derive(self, function: Callable[..., T]) -> T:
@@ -88,18 +83,18 @@ class ModuleState:
         tables = map(dict.values, starmap(getitem, self._weight_tables))
         return [each for each in chain.from_iterable(tables) if each is not None]
 
-    def _copy(self, value: Any, is_weight: bool = False) -> Any:
+    def _copy(self, value: Any) -> Any:
         kind = type(value)
         if kind not in (dict, OrderedDict, list, tuple, set):
-            return _Like(value, is_weight) if isinstance(value, Tensor) else value
+            return _AnyTensor() if isinstance(value, Tensor) else value
         if not value:  # most are, and `any` checks those faster than `==`
             self._empty.append(value)
             return value
         if isinstance(value, dict):
             copy = value.copy()
             for key, each in value.copy().items():
-                if key not in UNCALLED_TABLES:
-                    copy[key] = self._copy(each, is_weight or key in _WEIGHT_TABLES)
+                if key not in _NOT_COPIED:
+                    copy[key] = self._copy(each)
             return copy
         return kind(map(self._copy, value))
 
