@@ -17,13 +17,14 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 Convolution = nn.modules.conv._ConvNd
 without_dispatch_modes = _disable_current_modes
+without_torch_function = torch._C.DisableTorchFunction
+fp32_precision_of = torch._C._get_fp32_precision_getter
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_in_functorch = torch._C._are_functorch_transforms_active
 current_backward_id = torch._C._current_graph_task_id
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 add_to_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
-scaled_copies = torch._foreach_mul
 
 unsafe_view = torch.ops.aten._unsafe_view
 to_copy = torch.ops.aten._to_copy

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -64,8 +65,9 @@ class _Checks:
         sampled = dict.fromkeys(others[::-1][:_SAMPLES] + others[:: len(others) // _SAMPLES + 1])
         self.sampled = _alike(weights, sampled, by_shape=False)
 
-    def versions(self) -> list[tuple[int, int]]:
-        return [(id(each), 0 if each.is_inference() else version_of(each)) for each in _weights(self.versioned)]
+    def versions(self) -> tuple[list[int], list[int]]:
+        weights = _weights(self.versioned)
+        return [*map(id, weights)], [*map(version_of, filterfalse(Tensor.is_inference, weights))]
 
     def samples(self) -> list[Tensor]:
         return [torch.cat([*map(_start, _weights(places))]) for places in self.sampled]

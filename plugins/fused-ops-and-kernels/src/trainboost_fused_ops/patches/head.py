@@ -7,7 +7,7 @@ weight still runs. This is done from hooks, so it survives a trainer that replac
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -91,7 +91,7 @@ class HeadPatch:
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, prepend=True)  # before `Readers` ends the call
         if hasattr(model.config.get_text_config(), "output_router_logits") and not find_experts(model):
-            model.get_submodule(str(backbone_name(model))).register_forward_hook(_drop_empty_router_logits)
+            model.get_submodule(str(backbone_name(model))).register_forward_hook(_drop_empty_routers, prepend=True)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = self._loss
 
@@ -217,10 +217,9 @@ class HeadPatch:
         return problems[forward]
 
 
-def _drop_empty_router_logits(backbone: nn.Module, args: Any, output: Any) -> None:
+def _drop_empty_routers(backbone: nn.Module, args: Any, output: Any) -> Any:
     """TRL asks a mixture's dense variant for them too, and the model's own balancing loss fails on an empty tuple."""
-    if getattr(output, "router_logits", None) == ():
-        output.router_logits = None
+    return replace(output, router_logits=None) if getattr(output, "router_logits", None) == () else None
 
 
 def job_fallback_reason(model: PreTrainedModel, args: TrainingArguments) -> str | None:

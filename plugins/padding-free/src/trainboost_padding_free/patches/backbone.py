@@ -122,6 +122,7 @@ class BackbonePatch(Patch):
                 return self.restore(layout, graphs(flat, call.model_state))
 
     def _run_planned(self, layout: Layout, inputs: Arguments) -> Any:
+        self.planner.choose_backends(layout)
         return self.run_flat(layout, inputs, self.support.segments(layout))
 
     def run_flat(
@@ -151,6 +152,7 @@ class BackbonePatch(Patch):
             return self.stock, None
         if graphs := graphs_of(self.module):
             graphs.record.count("the model is compiled")
+        self.planner.choose_backends(layout)
         context = make_context(layout, self.support.segments(layout), is_compiled=True)
         inputs = complete_inputs(self._flat_arguments(layout, named), context)
         mark_dynamic(context, inputs)

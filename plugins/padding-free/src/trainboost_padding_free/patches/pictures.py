@@ -79,6 +79,7 @@ class PicturePatch(Patch):
             return self.stock(*args, **kwargs)
         layout.keeps_shape = False  # packed rows with pictures run as one row
         backbone.count(layout)
+        backbone.planner.choose_backends(layout)
         context = make_context(layout, backbone.support.segments(layout))
         flat = complete_inputs(_flat_arguments(kwargs, layout), context)
         if runs:

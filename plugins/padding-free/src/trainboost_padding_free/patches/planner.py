@@ -81,20 +81,19 @@ class Planner:
                 documents, shared, flat_positions = whole, [0] * len(whole), batch.positions
 
         inputs = {"position_ids": flat_positions} | ({} if batch.tokens is None else {"input_ids": batch.tokens})
-        layout = layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
-        return self._choose_backends(layout)
+        return layouts.arrange(documents, shared, batch.positions.shape, batch.device, scored, inputs)
 
     def _plan_in_shape(self, batch: Batch) -> Layout:
         documents = layouts.with_padding(layouts.find_documents(batch.positions, batch.real), batch.positions.size)
         inputs = {"position_ids": batch.positions}
         layout = layouts.arrange(documents, [0] * len(documents), batch.positions.shape, batch.device, None, inputs)
-        return self._choose_backends(replace(layout, keeps_shape=True))
+        return replace(layout, keeps_shape=True)
 
-    def _choose_backends(self, layout: Layout) -> Layout:
-        for spec in self._specs:  # here, so that no layer waits for a timing or a copy
+    def choose_backends(self, layout: Layout) -> None:
+        """Before the layers run, so that none of them waits for a timing or a copy."""
+        for spec in self._specs if layout.spans.bucket is None else ():
             choice.choose(spec, layout.spans)
             layout.spans.table(spec.device)
-        return layout
 
     def documents(self, batch: Batch) -> list[Indices]:
         if batch.real is None and (np.diff(batch.positions) > 1).any():
