@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -165,9 +166,11 @@ def test_waits_are_told_from_launches():
 
 
 def test_patterns_pick_checks(capsys):
-    assert main(PACKAGES, ["--list", "--only", "steps 8B ours", "check rope", "--skip", "compiled", "NF4"]) == 0
+    assert (
+        main(PACKAGES, ["--list", "--only", "steps 8B ours", "check rope", "--skip", "compiled", "graphs", "NF4"]) == 0
+    )
     names = [line[8:] for line in capsys.readouterr().out.splitlines()]
-    assert names == ["time a LoRA step, 8B: ours", "time a MoE step, 8B: ours", "check rope"]
+    assert names == [*(f"time a {job} step, 8B: ours" for job in ("LoRA", "short-row", "MoE")), "check rope"]
 
 
 @pytest.mark.parametrize(
@@ -250,6 +253,43 @@ def test_the_checks_of_recurrent_layers_and_long_rows_pass(tmp_path, name):
     assert (result := model_check(tmp_path, **planned(name).checks[0].arguments)).status == "passed", result
 
 
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+@pytest.mark.parametrize(
+    "name", ["llama full", "llama NF4", "llama LoRA float32", "MoE LoRA", "llama dropout", "llama decoding"]
+)
+def test_the_checks_of_graphs_pass(tmp_path, name):
+    assert (result := run_planned(tmp_path, f"{name} graphs")).status == "passed", result
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu
+@pytest.mark.parametrize("name", ["llama LoRA", "llama decoding"])
+def test_the_checks_of_graphs_fail_if_nothing_is_replayed(tmp_path, name):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert "not on the default stream" in str(result := run_planned(tmp_path, f"{name} graphs"))
+    assert result.status == "FAILED"
+
+
+def run_planned(folder, name):
+    check = planned(name).checks[0]
+    return resolve_name(f"trainboost_devtools.gpu_check.{check.function}")(settings(folder), **check.arguments)
+
+
+def test_a_trainers_step_is_the_bare_loops_on_all_of_its_rows(tmp_path):
+    from trainboost_devtools.gpu_check.loops import TrainerLoop
+    from trainboost_devtools.gpu_check.workloads import Workload
+
+    workload, calls = Workload(settings(tmp_path, "cpu"), "short-row 0.6B"), []
+    loop = TrainerLoop("stock", workload)
+    expected = loop.backward(loop.arm.collate(workload.examples()[0], "padded")).item()
+    loop.arm.model.register_forward_pre_hook(
+        lambda model, args, batch: calls.append(len(batch["input_ids"])), with_kwargs=True
+    )
+    assert loop.follow(iter([None] * 3), "padded")["loss"] == pytest.approx(expected, rel=1e-3)
+    assert calls == [2] * 4 * 3 * len(workload.examples())
+
+
 def planned(name):
     return next(task for task in plan.tasks(PACKAGES, ["models"], []) if task.checks[0].name == f"check {name}")
 
@@ -315,12 +355,13 @@ def test_the_bundle_runs_beside_nothing_but_the_oldest_versions(tmp_path):
         archive.extractall(tmp_path, filter="data")
     assert {"pydantic", "pydantic_core", "bitsandbytes"} < {path.name for path in tmp_path.glob("gpu-check/packages/*")}
     only = ["models llama NF4", "steps LoRA 1B ours", "steps LoRA 1B stock", "time swiglu", "check recurrent"]
+    only += ["llama decoding", "llama LoRA long rows", "0.6B ours graphs", "0.6B stock"]
     flags = ["--small", "--timeout", "1500", "--seconds", "3000", "--json", "found.json", "--skip", "compiled"]
     command = [python, "-m", "trainboost_devtools.pretend_gpu", "gpu-check", *flags, "--only", *only]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "gpu-check/packages")}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "10 checks held" in done.stdout
+    assert "16 checks held" in done.stdout
     assert "Liger ran" in done.stdout
     machine = json.loads((tmp_path / "found.json").read_text())["machine"]
     assert re.search(r"torch 2\.11\.\S+ triton 3\.6\.\S+ transformers 5\.17\.", machine), machine

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.gpu_check.hosting import new_framework
-from trainboost_devtools.gpu_check.workloads import Workload
+from trainboost_devtools.gpu_check.workloads import Workload, collate
 from trainboost_kit.contracts.head import Model
 
 _LORA: dict[str, Any] = {"r": 16, "lora_alpha": 16, "lora_dropout": 0}
@@ -34,14 +35,18 @@ class Arm:
 
     def select(self, form: str) -> list[dict[str, Any]]:
         """Set the model up for this form, and give the batches."""
-        batches = self.workload.batches(form)
-        if self.name == "Unsloth" and form == "flattened":  # it has its own attention, and its own name for this
-            for batch in batches:
-                batch["packed_seq_lengths"] = batch["cu_seq_lens_q"].diff()
-        elif self.name != "Unsloth" and self.framework is None:
-            attention = _flat_attention(self.workload.settings.device) if form == "flattened" else "sdpa"
+        device = self.workload.settings.device
+        if self.name != "Unsloth" and self.framework is None:
+            attention = _flat_attention(device) if form == "flattened" else "sdpa"
             self.model.get_base_model().set_attn_implementation(attention)
-        return batches
+        batches = [self.collate(examples, form) for examples in self.workload.microbatches()]
+        return tree_map_only(Tensor, lambda each: each.to(device), batches)
+
+    def collate(self, examples: list[dict[str, list[int]]], form: str) -> dict[str, Any]:
+        batch = collate(examples, form)
+        if self.name == "Unsloth" and form == "flattened":  # it has its own attention, and its own name for this
+            batch["packed_seq_lengths"] = batch["cu_seq_lens_q"].diff()
+        return batch
 
 
 def build(name: str, workload: Workload) -> Arm:
@@ -50,7 +55,9 @@ def build(name: str, workload: Workload) -> Arm:
         model = _unsloth(workload)
     else:
         if name.startswith("ours"):
-            framework = new_framework(settings, is_mixture=workload.is_mixture, nf4=workload.nf4)
+            framework = new_framework(
+                settings, is_mixture=workload.is_mixture, nf4=workload.nf4, graphs=name == "ours graphs"
+            )
         if workload.nf4:
             load = framework.model_loader if framework else AutoModelForCausalLM.from_pretrained
             model = load(workload.checkpoint(), dtype=torch.bfloat16, device_map={"": settings.device})

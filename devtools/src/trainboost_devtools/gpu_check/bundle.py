@@ -32,7 +32,7 @@ sys.exit(main({packages!r}))
 
 def package_folders(packages: Sequence[str]) -> list[Path]:
     names = ("trainboost", "trainboost_kit", "trainboost_devtools", *packages)
-    modules = [*map(import_module, names), *map(cases_of, packages)]
+    modules = [*map(import_module, names), *filter(None, map(cases_of, packages))]
     return [Path(str(module.__file__)).parent for module in modules]
 
 

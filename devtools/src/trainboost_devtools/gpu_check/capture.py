@@ -68,7 +68,9 @@ def check_capture(settings: CheckSettings, family: str) -> Result:
     if not errors[0] <= _REPLAY_TOLERANCE:
         problems.append("the replay differs from an eager run")
     text = f"a layer's forward and backward replay on new values within {errors[0]:.1e}"
-    return verdict("rehearsed with no graph" if settings.small else text, problems + variant.slow_paths(framework))
+    return verdict(
+        "rehearsed with no graph" if settings.device == "cpu" else text, problems + variant.slow_paths(framework)
+    )
 
 
 def _replay_error(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Variant) -> float:
@@ -81,7 +83,7 @@ def _replay_error(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], var
         with torch.autocast(variant.settings.device, enabled=False):
             return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 
-    if variant.settings.small:  # a rehearsal's device has no graphs
+    if variant.settings.device == "cpu":
         replayed = run()
     else:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

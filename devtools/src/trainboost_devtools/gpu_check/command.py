@@ -146,6 +146,7 @@ def _environment(flags: Any, scratch: str, task: Task) -> dict[str, str]:
     if not Path(cache_from_source(torch.__file__)).exists():  # or each worker would compile all of its imports
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         variables.setdefault("PYTHONPYCACHEPREFIX", scratch)
+    variables["CUDA_VISIBLE_DEVICES"] = variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # a Trainer takes all
     if flags.dry_run:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "UNSLOTH_ALLOW_CPU": "1"}
     return variables | {"PYTHONPATH": os.pathsep.join(paths)}

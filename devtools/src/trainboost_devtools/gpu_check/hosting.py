@@ -7,17 +7,20 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from trainboost import AccelerationFramework
+from trainboost import AccelerationFramework, PatchRecord
 from trainboost_devtools.gpu_check.plan import CheckSettings, cases_of
 from trainboost_kit.kernels.backends import use_backend
 
 
-def new_framework(settings: CheckSettings, *, is_mixture: bool, nf4: bool) -> AccelerationFramework:
-    """What `trainboost train` uses by default, with `--load_in_4bit` if `nf4`."""
+def new_framework(
+    settings: CheckSettings, *, is_mixture: bool, nf4: bool, graphs: bool = False
+) -> AccelerationFramework:
+    """What `trainboost train` uses by default, with `--load_in_4bit` if `nf4`, and CUDA graphs if `graphs`."""
     for package in settings.packages:  # in a source tree or a bundle, no entry point leads to them
         if find_spec(f"{package}.plugin"):
             import_module(f"{package}.plugin")
     training: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
+    training |= {"cuda_graphs": {"when": "always"}} if graphs and settings.device == "cuda" else {}
     plugins: dict[str, Any] = {"training": training | ({"moe": {"megablocks": {}}} if is_mixture else {})}
     if nf4:
         plugins["peft"] = {"quantization": {"bitsandbytes": {"quant_type": "nf4", "double_quant": True}}}
@@ -42,6 +45,19 @@ def _is_ours(warning: warnings.WarningMessage) -> bool:
         and package.startswith("_")
         and not package.startswith(("_kit/testing", "_devtools"))
     )
+
+
+def patch_records(framework: AccelerationFramework) -> dict[str, PatchRecord]:
+    return {name: record for plugin in framework.report().values() for name, record in plugin.patches.items()}
+
+
+def is_settled(framework: AccelerationFramework) -> bool:
+    """Whether every call since this was last asked has been replayed, if graphs are on. It forgets the others."""
+    record = patch_records(framework).get("cuda_graphs")
+    if record is None or not record.fallbacks:
+        return True
+    record.fallbacks.clear()
+    return False
 
 
 def slow_paths(framework: AccelerationFramework, unused: Collection[str]) -> list[str]:

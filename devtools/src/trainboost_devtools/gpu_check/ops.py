@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainboost_devtools.gpu_check.hosting import forget_timings, strictly
-from trainboost_devtools.gpu_check.plan import CheckSettings, cases_of
+from trainboost_devtools.gpu_check.plan import CheckSettings, op_cases
 from trainboost_devtools.gpu_check.results import Result, verdict
 from trainboost_kit.testing.cases import DTYPES, Case, Maker, check_case, run_both_ways
 
@@ -64,7 +64,7 @@ def _race(case: Case, rivals: dict[str, Any], settings: CheckSettings, problems:
 
 
 def _find(package: str, name: str) -> Case:
-    return next(case for case in cases_of(package).CASES if case.name == name)
+    return next(case for case in op_cases(package) if case.name == name)
 
 
 def _shape(case: Case, settings: CheckSettings) -> tuple[int, ...]:

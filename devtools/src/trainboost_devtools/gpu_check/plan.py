@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-ARMS = ("ours", "ours compiled", "stock", "stock compiled", "Liger", "Unsloth")
-JOBS = ("LoRA 1B", "LoRA 8B", "MoE 1B", "NF4 8B", "NF4 1B", "MoE 8B")
+ARMS = ("ours", "ours graphs", "ours compiled", "stock", "stock compiled", "Liger", "Unsloth")
+JOBS = ("LoRA 1B", "short-row 0.6B", "LoRA 8B", "short-row 8B", "MoE 1B", "NF4 8B", "NF4 1B", "MoE 8B")
+MICROBATCHES, SHORT_ROWS = 4, 2
 
 _MODELS: dict[str, dict[str, Any]] = {
     "llama LoRA compiled": {"compiled": True},  # the slowest starts first
@@ -23,6 +25,11 @@ _MODELS: dict[str, dict[str, Any]] = {
     "MoE LoRA": {"family": "qwen3_moe"},
     "MoE NF4": {"family": "qwen3_moe", "nf4": True},
     "MoE LoRA long rows": {"family": "qwen3_moe", "long_rows": True},
+    "llama LoRA graphs": {"graphs": True},
+    "llama full graphs": {"graphs": True, "lora": False},
+    "llama NF4 graphs": {"graphs": True, "nf4": True},
+    "llama LoRA float32 graphs": {"graphs": True, "dtype": "float32"},
+    "MoE LoRA graphs": {"graphs": True, "family": "qwen3_moe"},
     "llama LoRA float16": {"dtype": "float16"},
     "llama LoRA float32": {"dtype": "float32"},
 }
@@ -91,6 +98,8 @@ def _model_tasks() -> Iterator[Task]:
     for name, options in _MODELS.items():
         check = Check("models", f"check {name}", "whole_models:check_gradients", options)
         yield Task([check], _LONG_ROWS_GIB if options.get("long_rows") else 1)
+    for name in ("dropout", "decoding"):
+        yield Task([Check("models", f"check llama {name} graphs", f"replays:check_{name}", {})])
     for name, family in (("llama", "llama"), ("MoE", "qwen3_moe")):
         waits = Check("models", f"check {name} host waits", "capture:check_waits", {"family": family})
         yield Task([waits, Check("models", f"check {name} CUDA graph", "capture:check_capture", {"family": family})])
@@ -104,13 +113,18 @@ def _step_tasks() -> Iterator[Task]:
             yield Task([check], gib, takes_turn=True)
 
 
-def cases_of(package: str) -> ModuleType:
+def cases_of(package: str) -> ModuleType | None:
     """A plugin's module of `op_cases`, a namespace package that is spread over the plugins' tests."""
-    return import_module(f"op_cases.{package.removeprefix('trainboost_')}")
+    name = f"op_cases.{package.removeprefix('trainboost_')}"
+    return import_module(name) if find_spec(name) else None
+
+
+def op_cases(package: str) -> list[Any]:
+    return getattr(cases_of(package), "CASES", [])
 
 
 def _op_tasks(packages: Sequence[str]) -> Iterator[Task]:
-    cases = [(package, case.name) for package in packages for case in cases_of(package).CASES]
+    cases = [(package, case.name) for package in packages for case in op_cases(package)]
     for group, verb in (("ops", "check"), ("timings", "time")):
         checks = [Check(group, f"{verb} {case[1]}", f"ops:{verb}_op", {"case": case}) for case in cases]
         for start in range(0, len(checks), _CASES_IN_A_PROCESS):

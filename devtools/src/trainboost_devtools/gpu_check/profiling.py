@@ -1,9 +1,12 @@
-"""Splits a step into the host's time and the GPU's, and lists where each goes."""
+"""Splits a step into the host's time and the GPU's, and lists where each goes.
+
+Each profiler is a part of a loop's script: it yields once, for a pass of `steps` steps.
+"""
 
 import cProfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,14 +47,14 @@ class Trace:
         return _listing("Kernels", rows)
 
 
-def trace(run: Callable[[], object], steps: int) -> Trace:
+def trace(steps: int) -> Generator[None, None, Trace]:
     """Only CUDA's own events are recorded, which slows the host by a few microseconds for each launch."""
     if ProfilerActivity.CUDA not in torch.profiler.supported_activities():
         return Trace(steps, 0, [], [])
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         torch.cuda.synchronize()
         start = time.perf_counter_ns()
-        run()
+        yield
         torch.cuda.synchronize()
         elapsed = time.perf_counter_ns() - start
     events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes seconds to build its tree
@@ -69,21 +72,21 @@ def time_waited(calls: Iterable[tuple[int, int]]) -> int:
     return total
 
 
-def top_host_ops(run: Callable[[], object]) -> str:
+def top_host_ops(steps: int) -> Generator[None, None, str]:
     """torch's ops and autograd's nodes in one step, by their own time. A node's includes its Python code."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        run()
-    rows = [(each.self_cpu_time_total / 1e3, each.count, each.key) for each in profiler.key_averages()]
+        yield
+    rows = [(each.self_cpu_time_total / 1e3 / steps, each.count / steps, each.key) for each in profiler.key_averages()]
     return _listing("Ops on the host", sorted(rows, reverse=True))
 
 
-def top_python_functions(run: Callable[[], object]) -> str:
+def top_python_functions(steps: int) -> Generator[None, None, str]:
     """By their own time, which the profiler about doubles."""
     with torch.autograd.set_multithreading_enabled(False), cProfile.Profile() as profiler:  # to see backward too
-        run()
+        yield
     profiler.create_stats()
     rows = [
-        (1e3 * seconds, float(calls), f"{name} ({Path(file).name}:{line})")
+        (1e3 * seconds / steps, calls / steps, f"{name} ({Path(file).name}:{line})")
         for (file, line, name), (calls, _, seconds, *_) in profiler.stats.items()
     ]
     return _listing("Python functions", sorted(rows, reverse=True))

@@ -5,60 +5,35 @@ import math
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
 
-from trainboost_devtools.gpu_check import arms, profiling
+from trainboost_devtools.gpu_check import profiling
 from trainboost_devtools.gpu_check.autotuning import hasten_autotuning
-from trainboost_devtools.gpu_check.hosting import backends_used, forget_timings, slow_paths, strictly
+from trainboost_devtools.gpu_check.hosting import (
+    backends_used,
+    forget_timings,
+    is_settled,
+    patch_records,
+    slow_paths,
+    strictly,
+)
+from trainboost_devtools.gpu_check.loops import Loop, TrainerLoop
 from trainboost_devtools.gpu_check.plan import CheckSettings, step_name
 from trainboost_devtools.gpu_check.results import Result, describe, verdict
 from trainboost_devtools.gpu_check.scheduler import file_name
 from trainboost_devtools.gpu_check.workloads import Workload
 
-_PASSES, _ENOUGH_SECONDS = 5, 1.5
+_PASSES, _ENOUGH_SECONDS, _MOST_FIRST_PASSES = 5, 1.5, 6
 _SHOWN = ("step_ms", "host_ms", "gpu_ms", "launches", "peak_gib", "loss", "gradient_norm")
-
-
-class Loop:
-    """Forward under autocast, backward, and a step of fused AdamW."""
-
-    def __init__(self, name: str, workload: Workload) -> None:
-        self.device = workload.settings.device
-        self.held_before = torch.cuda.memory_allocated() if self.device == "cuda" else 0  # by an earlier model
-        self.arm = arms.build(name, workload)
-        self.parameters = [parameter for parameter in self.arm.model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
-
-    def backward(self, batch: dict[str, Any]) -> torch.Tensor:
-        self.optimizer.zero_grad()
-        with torch.autocast(self.device, dtype=torch.bfloat16):
-            loss = self.arm.model(**batch, use_cache=False).loss
-        loss.backward()
-        return loss.detach()
-
-    def train(self, batches: list[dict[str, Any]]) -> None:
-        for batch in batches:
-            self.backward(batch)
-            self.optimizer.step()
-
-    def seconds(self, run: Callable[[], object]) -> float:
-        self._wait()
-        start = time.perf_counter()
-        run()
-        self._wait()
-        return time.perf_counter() - start
-
-    def _wait(self) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
 
 
 def time_step(settings: CheckSettings, job: str, arm: str) -> Callable[[], Result]:
@@ -75,7 +50,7 @@ def time_step(settings: CheckSettings, job: str, arm: str) -> Callable[[], Resul
         forget_tuning()
         start, graphs = time.monotonic(), _graphs()
         with watch() as more:
-            loop = Loop(arm, workload)
+            loop = (TrainerLoop if workload.has_trainer else Loop)(arm, workload)
             built = time.monotonic()
             text, figures = _race(loop)
         figures |= {"build_s": built - start, "turn_s": time.monotonic() - start, "late_graphs": _graphs() - graphs}
@@ -86,6 +61,8 @@ def time_step(settings: CheckSettings, job: str, arm: str) -> Callable[[], Resul
         if framework := loop.arm.framework:
             unused = ["shared_prefixes", *(["gated_mlp"] if workload.is_mixture else [])]
             more += slow_paths(framework, unused)
+            if workload.has_trainer and "merging" not in patch_records(framework):
+                more.append("the microbatches weren't merged")
             text += f" ({backends_used(framework)})"
         result = verdict(text, problems + more, **figures)
         return replace(result, status="note") if result.status == "FAILED" and not is_ours else result
@@ -117,17 +94,19 @@ def _race(loop: Loop) -> tuple[str, dict[str, Any]]:
                 f"{form} {'is out of memory' if isinstance(error, torch.OutOfMemoryError) else describe(error)}"
             )
     form = min(trials, key=lambda form: trials[form]["trial_ms"])
-    batches = loop.arm.select(form)
-    run = partial(loop.train, batches)
-    run()
-    figures = {**trials[form], "batch": form, **_timed(loop, run, len(batches))}
-    tokens = sum(len(row["input_ids"]) for batch in workload.examples() for row in batch) / len(batches)
-    figures["tokens_per_second"] = 1e3 * tokens / figures["step_ms"]
-    figures["trainable"] = sum(parameter.numel() for parameter in loop.parameters)
-    try:
-        figures |= _profiled(loop, batches)
-    except RuntimeError as error:  # the timing stands without it
-        notes.append(f"no profile: {describe(error)}")
+    figures = {**trials[form], "batch": form, "trainable": sum(parameter.numel() for parameter in loop.parameters)}
+
+    def script() -> Iterator[None]:
+        yield from _first_passes(loop)
+        figures.update((yield from _timed(loop, steps)))
+        try:
+            figures.update((yield from _profiled(loop, steps)))
+        except RuntimeError as error:  # the timing stands without it
+            notes.append(f"no profile: {describe(error)}")
+
+    steps = len(workload.examples())
+    figures |= loop.follow(script(), form)
+    figures["tokens_per_second"] = 1e3 * workload.tokens_in_a_step / figures["step_ms"]
     shown = ", ".join(f"{name} {figures[name]:.5g}" for name in _SHOWN if name in figures)
     return f"{figures['tokens_per_second']:,.0f} tokens/s; {shown}; trials: {', '.join(notes)}", figures
 
@@ -138,22 +117,38 @@ def _trial(loop: Loop, form: str) -> dict[str, Any]:
     loss = loop.backward(first).item()
     norm = torch.nn.utils.get_total_norm([each.grad for each in loop.parameters if each.grad is not None]).item()
     repeats = 1 if len(loop.arm.forms) == 1 or loop.arm.workload.settings.small else 2
-    seconds = min(loop.seconds(partial(loop.backward, first)) for _ in range(repeats))
-    return {"loss": loss, "gradient_norm": norm, "trial_ms": 1e3 * seconds}
+    times = [loop.now()]
+    for _ in range(repeats):
+        loop.backward(first)
+        times.append(loop.now())
+    return {"loss": loss, "gradient_norm": norm, "trial_ms": 1e3 * min(end - start for start, end in pairwise(times))}
 
 
-def _timed(loop: Loop, run: Callable[[], object], steps: int) -> dict[str, Any]:
+def _first_passes(loop: Loop) -> Iterator[None]:
+    """One, or as many as it takes to capture and check every CUDA graph."""
+    if loop.device == "cuda":
+        torch.cuda.empty_cache()  # of the trials
+    for _ in range(_MOST_FIRST_PASSES):
+        yield
+        if loop.arm.framework is None or is_settled(loop.arm.framework):
+            return
+
+
+def _timed(loop: Loop, steps: int) -> Generator[None, None, dict[str, Any]]:
     gc.collect()
     gc.freeze()  # a full collection of all that was imported would land in one pass at random
     if loop.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    graphs, times = _graphs(), [loop.seconds(run)]
-    while not loop.arm.workload.settings.small and len(times) < (_PASSES if sum(times) < _ENOUGH_SECONDS else 2):
-        times.append(loop.seconds(run))
+    graphs, times = _graphs(), list[float]()
+    while len(times) < (1 if loop.arm.workload.settings.small else _PASSES if sum(times) < _ENOUGH_SECONDS else 2):
+        start = loop.now()
+        yield
+        times.append(loop.now() - start)
     figures = {"step_ms": 1e3 * statistics.median(times) / steps, "passes_ms": [1e3 * each / steps for each in times]}
     figures["recompiled"] = _graphs() > graphs
     if loop.device == "cuda":
         figures["peak_gib"] = (torch.cuda.max_memory_allocated() - loop.held_before) / 2**30
+        figures["reserved_gib"] = (torch.cuda.max_memory_reserved() - loop.held_before) / 2**30
     return figures
 
 
@@ -161,12 +156,13 @@ def _graphs() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def _profiled(loop: Loop, batches: list[dict[str, Any]]) -> dict[str, float]:
+def _profiled(loop: Loop, steps: int) -> Generator[None, None, dict[str, float]]:
     workload = loop.arm.workload
-    trace = profiling.trace(partial(loop.train, batches), len(batches))
+    trace = yield from profiling.trace(steps)
     if folder := workload.settings.profiles:
-        name, step = step_name(workload.job, loop.arm.name), partial(loop.train, batches[:1])
-        parts = [f"{name}\n", trace.top_kernels(), profiling.top_host_ops(step), profiling.top_python_functions(step)]
+        name = step_name(workload.job, loop.arm.name)
+        ops, functions = (yield from profiling.top_host_ops(steps)), (yield from profiling.top_python_functions(steps))
+        parts = [f"{name}\n", trace.top_kernels(), ops, functions]
         Path(folder).mkdir(exist_ok=True)
         Path(folder, f"{file_name(name)}.txt").write_text("\n".join(parts))
     return trace.figures()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from trainboost_devtools.gpu_check.plan import ARMS, JOBS, Check, step_name
+from trainboost_devtools.gpu_check.plan import ARMS, JOBS, MICROBATCHES, SHORT_ROWS, Check, step_name
 from trainboost_devtools.gpu_check.results import Result
 
 # On the same weights and batch, rounding to bfloat16 moves these by much less.
@@ -15,6 +15,7 @@ _STEP_COLUMNS = {
     "Host ms": "{host_ms:.1f}",
     "GPU ms": "{gpu_ms:.1f}",
     "Peak GiB": "{peak_gib:.1f}",
+    "Reserved GiB": "{reserved_gib:.1f}",
     "First loss": "{loss:.4f}",
     "Gradient norm": "{gradient_norm:.4g}",
     "Batch": "{batch}",
@@ -26,7 +27,7 @@ def compared(results: Mapping[str, Result]) -> dict[str, Result]:
     judged = dict(results)
     for job in JOBS:
         timed = _timed(job, results)
-        baseline = next((arm for arm in ARMS[2:] if arm in timed), None)
+        baseline = next((arm for arm in timed if not arm.startswith("ours")), None)
         for arm, result in timed.items() if baseline else ():
             theirs = timed[str(baseline)].figures
             for figure, bound in _AGREEMENT.items():
@@ -43,7 +44,8 @@ def markdown(machine: str, rows: int, length: int, checks: Sequence[Check], resu
     if steps := [row for job in JOBS for row in _step_rows(job, results)]:
         parts.append(
             f"Training steps in bfloat16 on {rows} rows of uneven length, {length} tokens on average, with LoRA of "
-            "rank 16 and no checkpointing. Compiled arms compile each decoder layer, and stock's loss."
+            "rank 16 and no checkpointing. Compiled arms compile each decoder layer, and stock's loss. A short-row "
+            f"step is {MICROBATCHES} microbatches of {SHORT_ROWS} rows, a quarter as long, under transformers' Trainer."
         )
         parts.append(_table(["Job", "Arm", "Ours is", *_STEP_COLUMNS], steps))
     # Timed steps are in the table above, and the ops that pass are only counted.

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.gpu_check.blockwise import blockwise_attention
-from trainboost_devtools.gpu_check.hosting import backends_used, new_framework, slow_paths, strictly
+from trainboost_devtools.gpu_check.hosting import backends_used, is_settled, new_framework, slow_paths, strictly
 from trainboost_devtools.gpu_check.plan import CheckSettings
 from trainboost_devtools.gpu_check.results import Result, verdict
 from trainboost_kit.contracts.capabilities import Capability
@@ -33,6 +33,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {"head_dim": 256},
     "qwen3_moe": {"head_dim": 64, "num_experts": _EXPERTS},
 }
+_MOST_FIRST_BATCHES = 6
 _LOSS_SCALE = 256  # so that float16 gradients don't underflow
 
 
@@ -45,6 +46,8 @@ class Variant:
     nf4: bool = False
     checkpointing: bool = False
     compiled: bool = False
+    graphs: bool = False
+    dropout: float = 0
     long_rows: bool = False
     """Near the least activation budget, where layers are recomputed in tiles and their inputs go to the host."""
     slow_decay: bool = False
@@ -75,7 +78,7 @@ class Variant:
         return self.gradients(model, torch.float32)
 
     def ours(self) -> tuple[Any, AccelerationFramework]:
-        framework = new_framework(self.settings, is_mixture=self.family in MIXTURES, nf4=self.nf4)
+        framework = new_framework(self.settings, is_mixture=self.family in MIXTURES, nf4=self.nf4, graphs=self.graphs)
         if self.nf4:
             with tempfile.TemporaryDirectory() as folder:
                 self._base().save_pretrained(folder)
@@ -92,15 +95,30 @@ class Variant:
             framework.enable(Capability.ACTIVATION_BUDGET, activation_budget=f"{least * 9 // 8}B")
         return framework.augmentation(model)[0], framework
 
-    def batch(self) -> dict[str, Any]:
-        """Padded rows of uneven length, each an unlabelled prompt and an answer, after a common prefix."""
-        draw, rows = random.Random(0), []
-        prefix, lengths = (9, (11, 2, 6)) if self.settings.small else (40, (261, 3, 130, 77, 190))
+    def rows(self, seed: int = 0) -> list[dict[str, list[int]]]:
+        """Of uneven length, each an unlabelled prompt and an answer, after a common prefix. Seeds keep the total."""
+        draw, rows = random.Random(seed), []
+        prefix, lengths = (9, [11, 2, 6]) if self.settings.small else (40, [261, 3, 130, 77, 190])
+        lengths[:2] = lengths[0] - seed, lengths[1] + seed
         shared = draw.choices(range(2, 131), k=prefix)
         for length in [self._long - prefix] if self.long_rows else lengths:
             ids, prompt = shared + draw.choices(range(2, self._vocab), k=length), prefix + length // 2
             rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-        return {name: value.to(self.settings.device) for name, value in padded_batch(rows).items()}
+        return rows
+
+    def batch(self, seed: int = 0) -> dict[str, Any]:
+        return {name: value.to(self.settings.device) for name, value in padded_batch(self.rows(seed)).items()}
+
+    def capture(self, model: Model, framework: AccelerationFramework) -> None:
+        """Run other batches, with other weights, until one is replayed."""
+        trained = [parameter.data for parameter in model.parameters() if parameter.requires_grad]
+        torch._foreach_neg_(trained)
+        for seed in range(1, _MOST_FIRST_BATCHES + 1):
+            self.gradients(model, self.precision, self.batch(seed))
+            if is_settled(framework):
+                break
+        torch._foreach_neg_(trained)
+        model.zero_grad()
 
     def gradients(self, model: Model, dtype: torch.dtype, batch: dict[str, Any] | None = None) -> dict[str, Tensor]:
         with torch.autocast(self.settings.device, dtype=dtype, enabled=dtype != torch.float32):
@@ -143,7 +161,7 @@ class Variant:
         targets: dict[str, Any] = {}
         if self.family in MIXTURES:
             targets = {"target_modules": r".*\.[qkvo]_proj", "target_parameters": ["gate_up_proj", "down_proj"]}
-        model = get_peft_model(model, lora_config(r=16, lora_alpha=24, **targets))
+        model = get_peft_model(model, lora_config(r=16, lora_alpha=24, lora_dropout=self.dropout, **targets))
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
@@ -159,6 +177,8 @@ def check_gradients(settings: CheckSettings, **options: Any) -> Result:
         model, framework = variant.ours()
         if variant.compiled:
             model = torch.compile(model, backend="aot_eager" if settings.small else "inductor")
+        if variant.graphs:
+            variant.capture(model, framework)
         ours = variant.gradients(model, dtype)
     problems += variant.slow_paths(framework)
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import tempfile
 import zlib
 from dataclasses import dataclass
@@ -15,13 +16,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from trainboost_devtools.gpu_check.plan import CheckSettings
+from trainboost_devtools.gpu_check.plan import MICROBATCHES, SHORT_ROWS, CheckSettings
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.testing.models import padded_batch, tiny_tokenizer
 
 _KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
-    # Llama-3.2-1B and Llama-3-8B
+    # Qwen3-0.6B, Llama-3.2-1B and Llama-3-8B
+    "dense 0.6B": ((151936, 1024, 28, 16, 8, 128), {"intermediate_size": 3072, "tie_word_embeddings": True}),
     "dense 1B": ((128256, 2048, 16, 32, 8, 64), {"intermediate_size": 8192, "tie_word_embeddings": True}),
     "dense 8B": ((128256, 4096, 32, 32, 8, 128), {"intermediate_size": 14336}),
     "dense small": ((136, 64, 2, 4, 2, 16), {"intermediate_size": 128}),
@@ -54,14 +56,22 @@ class Workload:
     def nf4(self) -> bool:
         return self.job.startswith("NF4")
 
+    @property
+    def has_trainer(self) -> bool:
+        """Whether a step is several microbatches of short rows, which only a trainer lets us merge."""
+        return self.job.startswith("short-row")
+
+    @property
+    def tokens_in_a_step(self) -> float:
+        return statistics.mean(sum(len(row["input_ids"]) for row in batch) for batch in self.examples())
+
     def config(self) -> Any:
         size = "small" if self.settings.small else self.job.split()[1]
         numbers, others = _SHAPES[f"{'MoE' if self.is_mixture else 'dense'} {size}"]
         shape = dict(zip(_KEYS, numbers, strict=True)) | others | {"max_position_embeddings": 8192}
         shape["num_hidden_layers"] = self.layers or shape["num_hidden_layers"]
-        family, architecture = (
-            ("qwen3_moe", "Qwen3MoeForCausalLM") if self.is_mixture else ("llama", "LlamaForCausalLM")
-        )
+        name = "Qwen3Moe" if self.is_mixture else "Qwen3" if self.job.endswith("0.6B") else "Llama"
+        family, architecture = name.lower().replace("moe", "_moe"), f"{name}ForCausalLM"
         tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
         return AutoConfig.for_model(family, **shape, **tokens, architectures=[architecture], dtype=torch.bfloat16)
 
@@ -93,9 +103,10 @@ class Workload:
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(self.config())
         files: dict[str, dict[str, torch.Size]] = {}
+        stem = self.job.replace("short-row", "LoRA").replace(" ", "-")  # those two have the same weights
         for name, parameter in skeleton.named_parameters():
             part = name.split(".")[2] if ".layers." in name else "rest"
-            files.setdefault(f"{self.job.replace(' ', '-')}-{part}.safetensors", {})[name] = parameter.shape
+            files.setdefault(f"{stem}-{part}.safetensors", {})[name] = parameter.shape
         folder = Path(tempfile.mkdtemp(dir=self.settings.checkpoints))
         for file, shapes in files.items():
             shared = folder.parent / file
@@ -140,9 +151,11 @@ class Workload:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.settings.device)
 
     def examples(self) -> list[list[dict[str, list[int]]]]:
-        """Batches of rows with log-normal lengths. About half of the tokens are unlabelled prompts."""
+        """Each step's rows, of log-normal lengths. About half of the tokens are unlabelled prompts."""
         draw, vocab, batches = random.Random(0), range(2, self.config().vocab_size), []
         rows, length = (3, 6) if self.settings.small else (self.settings.rows, self.settings.length)
+        if self.has_trainer:
+            rows, length = MICROBATCHES * SHORT_ROWS, max(4, length // 4)
         for _ in range(2 if self.settings.small else _BATCHES):
             shares, batch = [draw.lognormvariate(0, 0.5) for _ in range(rows)], []
             total = rows * length * draw.uniform(0.95, 1.05)
@@ -153,15 +166,15 @@ class Workload:
             batches.append(batch)
         return batches
 
-    def batches(self, form: str) -> list[dict[str, Any]]:
-        collate: Any = padded_batch if form == "padded" else _flattened
-        return [
-            {
-                name: value.to(self.settings.device) if isinstance(value, Tensor) else value
-                for name, value in batch.items()
-            }
-            for batch in map(collate, self.examples())
-        ]
+    def microbatches(self) -> list[list[dict[str, list[int]]]]:
+        """The rows of each of the model's calls."""
+        steps = self.examples()
+        size = SHORT_ROWS if self.has_trainer else len(steps[0])
+        return [step[start : start + size] for step in steps for start in range(0, len(step), size)]
+
+
+def collate(examples: list[dict[str, list[int]]], form: str) -> dict[str, Any]:
+    return padded_batch(examples) if form == "padded" else _flattened(examples)
 
 
 def _flattened(examples: list[dict[str, list[int]]]) -> dict[str, Any]:
