@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from trainboost_cli.job import arguments as jobs
+from trainboost_kit.host.buffers import has_pool
 from trainboost_kit.testing.parity import assert_parity
 
 SGD = ["--max_steps", 2, "--optim", "sgd", "--learning_rate", 0.5]
@@ -168,13 +169,22 @@ def test_an_adapter_finds_its_base_from_any_folder(cli, job, model, monkeypatch)
 @pytest.mark.parametrize(
     ("flags", "calls"),
     [
-        ([], []),
+        ([], ["keep"]),
         (["--accel", "none"], []),
         (["--allocator", "system"], []),
         (["--accel", "none", "--allocator", "keep"], ["keep"]),
-        (["--allocator", "return"], ["return"]),
+        (["--use_peft", "--load_in_4bit", "--activation_checkpointing"], ["return"]),
+        (["--use_peft", "--load_in_4bit", "--activation_checkpointing", "false"], ["keep"]),
     ],
 )
-def test_the_allocator_is_tuned_only_on_request(cli, job, allocator_calls, flags, calls):
+def test_with_no_pool_the_allocator_is_tuned_unless_the_run_is_stock(
+    cli, job, allocator_calls, monkeypatch, flags, calls
+):
+    monkeypatch.setenv("TRAINBOOST_BUFFER_POOL", "0")
     cli("train", *job, "--max_steps", 1, *flags)
     assert allocator_calls == calls
+
+
+def test_with_the_pool_the_allocator_is_left_alone(cli, job, allocator_calls):
+    cli("train", *job, "--max_steps", 1)
+    assert allocator_calls == ([] if has_pool() else ["keep"])

@@ -14,8 +14,9 @@ from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_o
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
+from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.host.buffers import POOL_CALLBACK
+from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool
 from trainboost_kit.models.adapters import load_tensors
 
 
@@ -28,7 +29,7 @@ def build_trainer(
     if job.device_map is None:
         choose_devices(job, framework, inputs.config, None)
     reference.check_adapter(job)
-    _tune_allocator(job)
+    _tune_allocator(job, framework)
     options, model = reference_options(job), open_model(job, inputs, dense_twin)
     peft_config = job.peft_config()  # now that the load has shown which modules are new
     if framework and framework.requires_augmentation:
@@ -81,8 +82,14 @@ def _follow_split_head(model: Model, first: torch.device) -> None:
     model.register_forward_hook(return_to_first, always_call=True)
 
 
-def _tune_allocator(job: Job) -> None:
-    if job.args.device.type == "cpu" and job.allocator == "keep":
+def _tune_allocator(job: Job, framework: AccelerationFramework | None) -> None:
+    if job.args.device.type != "cpu" or (job.allocator is None and (framework is None or has_pool())):
+        return
+    # Quantised or streamed weights together with recomputation suggest that memory is short.
+    recomputes = job.args.activation_checkpointing or (framework and framework.provides(Capability.ACTIVATION_BUDGET))
+    is_short_of_memory = framework is not None and framework.requires_adapters and recomputes
+    choice = job.allocator or ("return" if is_short_of_memory else "keep")
+    if choice == "keep":
         keep_freed_memory()
-    elif job.args.device.type == "cpu" and job.allocator == "return":
+    elif choice == "return":
         return_freed_memory()
