@@ -18,6 +18,7 @@ from trainboost_kit.testing.models import lora_config, random_examples, tiny_mod
 from trainboost_kit.testing.parity import train_two_steps
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import budget
+from trainboost_streaming.patches.stream import stream_of
 
 TOKENS = torch.arange(2, 42).view(2, 20)
 
@@ -105,6 +106,17 @@ def test_spare_budget_keeps_weights_resident_until_it_is_needed(checkpoint, stre
     assert not records()["resident_weights"].patched
     held["bytes"] = 0
     assert torch.equal(model(TOKENS).logits, expected)
+
+
+def test_weights_that_made_room_for_an_evaluation_come_back(checkpoint, held):
+    config = {"plugins": {"training": {"layer_streaming": {"memory_budget": "100MiB"}}}}
+    trainer = train_two_steps(checkpoint(), random_examples(), config, lora_config()).trainer
+    stream, batch = stream_of(trainer.model), trainer.data_collator(random_examples(2))
+    stream._budget.plan(stream._budget.room(), "an evaluation that takes all the room")
+    assert not stream.records()[1].patched
+    trainer.evaluate(trainer.train_dataset)
+    trainer.training_step(trainer.model, batch)
+    assert stream.records()[1].patched
 
 
 def test_a_budget_with_a_little_to_spare_keeps_a_part(checkpoint, streamed, held, monkeypatch):

@@ -117,5 +117,9 @@ class _ExpectTraining(TrainerCallback):
         if stream := stream_of(model):
             stream.expect_training(args, optimizer, rows, length)
 
+    def on_evaluate(self, *unused: Any, model: Model, **kwargs: Any) -> None:
+        if stream := stream_of(model):
+            stream.end_evaluation()
+
 
 AccelerationPlugin.register_plugin(StreamingPlugin, configuration_paths=["training.layer_streaming"])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainboost_distributed.ranks import Group, gather_objects
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call, tree_map_only
 from trainboost_kit.outputs.readers import Readers
-from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.threads import in_this_thread
 
 Batch = dict[str, Any]
 
@@ -45,5 +45,6 @@ def gathered(model: nn.Module, batch: Batch, group: Group, device: torch.device)
     labels = None if trusted is None else {"labels": None if "labels" in batch else trusted.get("labels")}
     found = gather_batches({"batch": batch, "labels": labels, "watcher": readers.watcher()}, group, device)
     is_trusted = all(each["labels"] is not None for each in found)
-    with replacing(readers, "other_ranks_watcher", next(filter(None, (each["watcher"] for each in found)), None)):
+    watcher = next(filter(None, (each["watcher"] for each in found)), None)
+    with in_this_thread(readers, "other_ranks_watcher", watcher):
         yield [each["batch"] for each in found], [each["labels"] if is_trusted else None for each in found]

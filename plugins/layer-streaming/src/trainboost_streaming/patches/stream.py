@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_streaming.ops.mask import CompactMask
 from trainboost_streaming.ops.product import UPCAST_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
@@ -39,6 +41,8 @@ _STREAM = "_trainboost_stream"
 
 
 class StreamedModel:
+    _is_generating = PerThread(False)
+
     def __init__(
         self, model: PreTrainedModel, meter: MemoryMeter, limit: int | None, resident_layers: int | None
     ) -> None:
@@ -61,8 +65,8 @@ class StreamedModel:
         self._estimate = CallBound(Footprint(model), holds_scores=bool(self._attention.left))
         required, optional = self._weights_by_priority(resident_layers)
         self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, required, optional)
-        self._request: dict[str, Any] = {}
-        self._is_generating = False
+        self._requests: dict[int, dict[str, Any]] = {}
+        """By thread, the keywords of the model's call, until its backbone starts."""
         self._optimizer: torch.optim.Optimizer | None = None
         self._optimizer_memory, self._largest_batch = OptimizerMemory(), (0, 0)
         pool_buffers(model)
@@ -82,6 +86,10 @@ class StreamedModel:
         self._optimizer_memory = measure_optimizer(args, trained, self._reader.device.type == "cpu")
         self._budget.start_job()
 
+    def end_evaluation(self) -> None:
+        """Its passes may be larger than training's, whose weights can now have that room back."""
+        self._budget.start_job()
+
     def records(self) -> list[PatchRecord]:
         streamed, resident = self._reader.streamed, self._reader.resident
         streamed.patched = [name for stored, name in self._names.items() if stored.resident is None]
@@ -98,11 +106,11 @@ class StreamedModel:
 
     @torch.compiler.disable
     def _note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._request = dict(kwargs)
+        self._requests[get_ident()] = dict(kwargs)
 
     @torch.compiler.disable
     def _before_backbone(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        request, self._request = self._request, {}
+        request = self._requests.pop(get_ident(), {})
         call = None if self._is_generating else calls.describe_forward(self._model, request, args, kwargs)
         if call is None:
             return
@@ -156,11 +164,10 @@ class StreamedModel:
             return stock(*args, **kwargs)
         self._budget.start_job()
         self._plan(lambda: self._budget.plan(self._bound(call), f"{call}, prompt and answer together"))
-        self._is_generating = True
         try:
-            return stock(*args, **kwargs)
+            with in_this_thread(self, "_is_generating", True):
+                return stock(*args, **kwargs)
         finally:
-            self._is_generating = False
             self._budget.start_job()
 
     def _save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
