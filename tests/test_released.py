@@ -137,13 +137,18 @@ def test_a_stored_model_gives_the_logits_that_it_gave(name):
 @pytest.mark.usefixtures("stored")
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("run", ""), ("ranks", "--nproc 1 --accel fsdp.yaml --gradient_accumulation_steps 2")],
-    ids=["one process", "two ranks"],
+    [
+        ("run", ""),
+        ("run", "--per_device_train_batch_size 1 --gradient_accumulation_steps 2"),
+        ("ranks", "--nproc 1 --accel fsdp.yaml --gradient_accumulation_steps 2"),
+    ],
+    ids=["one process", "unmerged", "two ranks"],
 )
 def test_a_stored_checkpoint_resumes_to_the_weights_of_its_run(command, name, flags):
     resume = f"{JOB} {flags} --resume_from_checkpoint {name}/checkpoint-2 --output resumed"
     assert "the model" in command(f"{resume} --load_in_4bit", status=2)  # so its job record is read
-    command(resume)
+    printed = command(resume)
+    assert ("the run began without merging" in printed) == flags.startswith("--per_device")
     ours, theirs = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("resumed", name))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 

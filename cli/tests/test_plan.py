@@ -13,9 +13,9 @@ from transformers import LlamaConfig
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.memory import fitting
+from trainboost_cli.memory.ways import Way
 from trainboost_cli.run.building import build_trainer
 from trainboost_devtools.tensor_memory import training_peak
-from trainboost_kit.models.step_memory import StepMemory
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 LORA = "--use_peft --lora_target_modules all-linear"
@@ -29,13 +29,15 @@ def table(out):
 
 @pytest.fixture
 def peaks(monkeypatch):
-    """What was computed, by step."""
-    found, stock = {}, StepMemory.peak
+    """The first way's figure without checkpointing, and the first with it, before the table rounds them."""
+    found, stock = {}, Way.merged
 
-    def peak(self, activations=None):
-        return stock(self, activations) if activations else found.setdefault(self.step, stock(self))
+    def merged(self, memory):
+        way = stock(self, memory)
+        found.setdefault(way.step.checkpointing, way.peak(memory))
+        return way
 
-    monkeypatch.setattr(StepMemory, "peak", peak)
+    monkeypatch.setattr(Way, "merged", merged)
     return found
 
 
@@ -43,6 +45,9 @@ def peaks(monkeypatch):
     ("family", "flags", "checkpointing"),
     [
         ("llama", LORA, False),
+        ("llama", f"{LORA} --gradient_accumulation_steps 2", False),
+        pytest.param("llama", f"{LORA} --gradient_accumulation_steps 7", False, marks=pytest.mark.slow),
+        pytest.param("llama", "--gradient_accumulation_steps 8", False, marks=pytest.mark.slow),
         pytest.param("llama", "--optim adagrad", False, marks=pytest.mark.slow),
         pytest.param("llama", "--optim adafactor", False, marks=pytest.mark.slow),
         pytest.param("llama", f"{LORA} --load_in_4bit", True, marks=pytest.mark.slow),
@@ -75,11 +80,11 @@ def assert_near_measured(cli, peaks, family, flags, checkpointing, vocabulary=10
     sizes = {"hidden_size": 128, "intermediate_size": 128 if "moe" in family else 384, "head_dim": 32}
     for part in (tiny_model(family, num_hidden_layers=6, vocab_size=vocabulary, **sizes), tiny_tokenizer()):
         part.save_pretrained("model")
-    rows = [{"input_ids": random.Random(seed).choices(range(2, 1000), k=length)} for seed in range(6)]
+    rows = [{"input_ids": random.Random(seed).choices(range(2, 1000), k=length)} for seed in range(48)]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = [*flags.split(), "--per_device_train_batch_size", "3"]
     assert cli("plan", "--model", "model", "--data", "rows.jsonl", *flags)[0] == 0
-    computed = next(peak for step, peak in peaks.items() if step.checkpointing == checkpointing)
+    computed = peaks[checkpointing]
     values = read_values({"model_name_or_path": "model", "dataset_name": "rows.jsonl"}, flags)
     job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, activation_checkpointing=checkpointing)
     assert computed == pytest.approx(training_peak(build_trainer(job)[0]), rel=0.05)
@@ -144,6 +149,30 @@ def test_the_fastest_way_that_fits_is_written_from_a_config_alone(cli, flags, ex
             written["accel"] = list(written["accel"]["plugins"]["training"]["distributed"])
         given = {"model", "use_peft", "lora_target_modules", "per_device_train_batch_size", "lora_dropout"}
         assert {name: written[name] for name in written.keys() - given} == expected, out
+
+
+def test_merged_passes_and_graphs_are_counted_but_never_decide_what_fits(cli):
+    LlamaConfig(num_hidden_layers=7).save_pretrained("model")
+    job = f"plan --model model --device gpu {LORA} --per_device_train_batch_size 1 --gradient_accumulation_steps 8"
+
+    def plan(memory, merges=True, **sections):
+        training = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {"merge_microbatches": merges}}}
+        Path("accel.yaml").write_text(yaml.safe_dump({"plugins": {"training": training | sections}}))
+        out = cli(*job.split(), "--memory", memory, "--accel", "accel.yaml")[1]
+        assert "Chose dense." in out
+        return out
+
+    alone, merged, graphed = plan("80GB", merges=False), plan("80GB"), plan("80GB", cuda_graphs={})
+    assert table(alone)["dense"] + 1 < table(merged)["dense"] < table(graphed)["dense"] - 1
+    assert "are merged" not in alone
+    assert "passes of up to 8,192 tokens" in merged
+    assert yaml.safe_load(Path("plan.yaml").read_text())["accel"] == "accel.yaml"
+    least = float(re.search(r"the job fits in (\S+) GB", graphed)[1]) + 0.01
+    assert table(plan(f"{least}GB", cuda_graphs={}))["dense"] == pytest.approx(table(alone)["dense"], abs=0.02)
+    assert (
+        "Use --per_device_train_batch_size 1 --gradient_accumulation_steps 24,"
+        in (cli(*job.split(), "--memory", "1GB", "--per_device_train_batch_size", 3)[1])
+    )
 
 
 def test_the_plan_runs_and_replaces_no_other_file(cli, job):

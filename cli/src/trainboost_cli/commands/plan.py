@@ -154,9 +154,7 @@ def _plan(
         verdict = "too large" if not way.fits(memory) else f"fits, but {obstacle}" if obstacle else "fits"
         chosen = chosen or (way if verdict == "fits" else None)
         usable += [] if obstacle else [way]
-        merged = way.merged(memory)  # merging and graphs take only what is spare, so they have no say in the verdict
-        sizes = (size + merged.graph_pool(memory) for size in (merged.peak(memory), merged.need(memory)))
-        peak, need = (f"{size / 1e9:.2f} GB" for size in sizes)
+        peak, need = (f"{size / 1e9:.2f} GB" for size in way.with_spare_memory(memory))
         rows.append((">" if way is chosen else "", way.name, peak, need, verdict))
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(

@@ -70,13 +70,14 @@ def describe_job(
         held, busy = step.other_models + other.weights(), max(step.other_pass, other.activations.frozen_pass())
         step = replace(step, other_models=held, other_pass=busy)
         teachers += [] if saved.is_classifier else [other.footprint]
-    is_whole = summary and not (summary.is_sample or job.method.generates)
+    runs_alone = job.has_pictures or step.offloads or args.neftune_noise_alpha is not None
+    knows_lengths = summary and not (summary.is_sample or job.method.generates)
     return Way(
         footprint,
         step,
         summary.decoded_pixels * _PIXEL_BYTES * _picture_copies(job) if summary else 0,
-        microbatches=1 if job.has_pictures else args.gradient_accumulation_steps,
-        shortest_row=max(1, min(*summary.lengths, step.length)) if summary and is_whole else 1,
+        microbatches=1 if runs_alone else args.gradient_accumulation_steps,
+        shortest_row=max(1, min(*summary.lengths, step.length)) if summary and knows_lengths else 1,
         teachers=tuple(teachers),
     )
 

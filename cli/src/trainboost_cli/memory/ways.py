@@ -91,6 +91,12 @@ class Way:
         spare = 0 if self.is_budgeted else max(0, memory - self.need(memory))
         return min(self.tensors.graph_pool(memory), spare // 2)
 
+    def with_spare_memory(self, memory: int) -> tuple[int, int]:
+        """The peak and the need with merged passes and graphs, which never make a job too large."""
+        merged = self.merged(memory)
+        pool = merged.graph_pool(memory)
+        return merged.peak(memory) + pool, min(merged.need(memory) + pool, max(memory, self.need(memory)))
+
     def longest(self, memory: int) -> int:
         return bisect_right(range(1, _LONGEST), False, key=lambda each: not self.with_step(length=each).fits(memory))
 

@@ -88,7 +88,7 @@ class PassCap(TrainerCallback):
         if recorded == 0:
             return 0, _BEGAN_UNMERGED
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):  # it builds a model's skeleton
                 limits = self._limits(is_training)
             # With less margin, so that the cap doesn't follow every change in what is free.
             return recorded if recorded and limits.fits(recorded, margin=0.5) else limits.largest(), _NO_ROOM
