@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from running import MODEL
 from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
+from running import MODEL
 from trainboost import boost
 from trainboost_kit.host.memory import format_size, parse_size
 

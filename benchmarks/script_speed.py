@@ -10,7 +10,6 @@ from typing import Any
 from unittest.mock import patch
 
 from running import python
-
 from trainboost_kit.host.buffers import POOL_VARIABLE
 
 _JOBS = {

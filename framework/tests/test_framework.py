@@ -145,6 +145,13 @@ def test_callbacks_reach_the_trainer_in_all_three_forms(register):
     assert (added, trainer.sampler) == ([("wrapped", "accelerator")], "ours")
 
 
+def test_a_callback_that_plugins_share_is_given_once(register):
+    shared = object()
+    register("First", ["a"], callbacks=lambda self, model, **kwargs: [shared, "first's"])
+    register("Second", ["b"], callbacks=lambda self, model, **kwargs: [shared, "second's"])
+    assert framework("a", "b").callbacks("model") == [shared, "first's", "second's"]
+
+
 def test_a_patch_that_matches_nothing_or_never_runs_is_not_active(register):
     records = [
         PatchRecord("absent", left={"layer": "odd shape"}),

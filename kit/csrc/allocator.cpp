@@ -52,8 +52,7 @@ void* allocator = ours.destructors;
 BufferPool& pool = *new BufferPool;  // never destroyed, since tensors may be freed during exit
 std::mutex mutex;
 size_t peak_pages;  // the most in use during a pass: the pool keeps no more than these
-std::atomic<int> passes;
-std::atomic<bool> is_training;
+std::atomic<bool> is_in_pass, is_training;
 thread_local bool runs_model;
 
 void release() {
@@ -73,13 +72,13 @@ void* take_block(size_t size) {
   void* block = pool.take(size);
   if (!block) release();  // torch's allocator then tries, and raises its usual error
   // Between passes, the user's tensors may borrow idle pages, but don't make the pool keep more.
-  if (passes > 0 || torch.backward_id() != -1) peak_pages = std::max(peak_pages, pool.used_pages());
+  if (is_in_pass || torch.backward_id() != -1) peak_pages = std::max(peak_pages, pool.used_pages());
   pool.trim(peak_pages);
   return block;
 }
 
 DataPtr allocate(void* self, size_t size) {
-  const bool is_pooled = size >= kLeastSize && size < kMostSize && runs_model && (passes > 0 || is_training);
+  const bool is_pooled = size >= kLeastSize && size < kMostSize && runs_model && (is_in_pass || is_training);
   void* block = is_pooled && !torch.is_profiling_memory() ? take_block(size) : nullptr;
   if (!block) return stock.allocate(self, size);
   return {block, free_block, block, stock.allocate(self, 0).device};
@@ -117,25 +116,14 @@ EXPORTED bool pool_install(const Torch* functions) {
   return true;
 }
 
-EXPORTED void pool_begin_pass(bool trains) {
-  std::lock_guard lock(mutex);
-  runs_model = true;
-  is_training = is_training || trains;
-  ++passes;
-}
+EXPORTED void pool_begin_pass() { runs_model = is_in_pass = true; }
 
-EXPORTED void pool_end_pass() {
+// Outside a pass, the pool serves and keeps memory only while a model is training.
+EXPORTED void pool_set_state(bool in_pass, bool training) {
   std::lock_guard lock(mutex);
-  passes = std::max(0, passes - 1);
-  if (passes == 0 && !is_training) release();
-}
-
-// Also ends any pass that an error or an interrupt left open.
-EXPORTED void pool_end_training() {
-  std::lock_guard lock(mutex);
-  is_training = false;
-  passes = 0;
-  release();
+  is_in_pass = in_pass;
+  is_training = training;
+  if (!in_pass && !training) release();
 }
 
 EXPORTED void pool_release() {

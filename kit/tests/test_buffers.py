@@ -54,6 +54,7 @@ def empty_pool(monkeypatch):
     assert pool_problem() is None
     for finalizer in [*buffers._TRAINING.values()]:  # as if the models of earlier tests had been dropped
         finalizer()
+    buffers._PASSES.clear()
 
 
 def filled(size, value=1.0):
@@ -246,6 +247,18 @@ def test_inference_reuses_buffers_only_within_a_pass():
     model = Runs()
     with torch.no_grad(), pytest.raises(ValueError, match="True"):
         model(X, fail)
+    assert idle_bytes() == 0
+
+
+def test_the_next_pass_closes_one_that_was_interrupted():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = Runs()
+    with torch.no_grad():
+        with pytest.raises(KeyboardInterrupt):
+            model(X, interrupt)
+        model(X, lambda: filled(8 * MIB).sum())
     assert idle_bytes() == 0
 
 

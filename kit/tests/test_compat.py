@@ -11,6 +11,8 @@ from pkgutil import resolve_name
 
 import pytest
 
+from trainboost_kit.compat.cpu_allocator import SYMBOLS
+
 ROOT = Path(__file__).parents[2]
 
 # A name counts as present if the owner has it, or assigns or reads it in its source.
@@ -137,6 +139,7 @@ def defined_in(path):
 
 def test_every_private_name_is_listed_here():
     listed, unlisted = names_in(IN_COMPAT, IN_PINNED_VERSIONS) | ONLY_IN_OLDER_VERSIONS, {}
+    listed |= set(SYMBOLS)  # test_buffers.py looks these up
     for path in (*ROOT.glob("*/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")):
         if {"testing", "devtools"} & {*path.relative_to(ROOT).parts}:  # the simulated GPU and the interpreter need more
             continue

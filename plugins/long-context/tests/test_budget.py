@@ -19,6 +19,7 @@ from trainboost import AccelerationFramework, ConfigurationError, TrainboostErro
 from trainboost_devtools.budgets import LEVELS, budget_for, estimate_for
 from trainboost_devtools.tensor_memory import activation_peak
 from trainboost_kit.contracts.recomputation import logit_bytes
+from trainboost_kit.host.buffers import has_pool, idle_bytes, release_buffers
 from trainboost_kit.host.memory import parse_size
 from trainboost_kit.patching.patches import installed_patch
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, tiny_model
@@ -315,3 +316,14 @@ def test_a_budget_warns_where_there_is_no_buffer_pool(monkeypatch):
     held_to(model := make(), "least")
     with pytest.warns(UserWarning, match="no buffer pool: it needs Linux. Call trainboost.return_freed_memory"):
         gradients(model, batch())
+
+
+def test_the_pages_that_steps_keep_resident_stay_within_the_budget():
+    if not has_pool():
+        pytest.skip("there is no buffer pool here")
+    calls = held_to(model := make(hidden_size=256, intermediate_size=1024, num_hidden_layers=8), "48MiB")
+    release_buffers()
+    for length in (640, 500, 580):
+        gradients(model, batch(length))
+    assert "recomputation" in savings(calls)
+    assert parse_size("24MiB") < idle_bytes() <= 1.15 * parse_size("48MiB")

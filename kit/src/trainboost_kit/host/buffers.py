@@ -12,6 +12,7 @@ import sys
 import weakref
 from functools import cache
 from importlib.resources import files
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from trainboost_kit.compat.cpu_allocator import CHECKED_VERSIONS, allocator_func
 POOL_VARIABLE = "TRAINBOOST_BUFFER_POOL"
 
 _TRAINING: dict[int, weakref.finalize] = {}  # by the id of each model that has run with gradients
+_PASSES: set[tuple[int, int]] = set()  # each open one's thread and owner; after Ctrl-C, the owner's next pass closes it
 _installed: ctypes.CDLL | None = None
 
 
@@ -31,7 +33,7 @@ def pool_buffers(model: nn.Module) -> None:
     """From now on, the large CPU tensors of this model's forward and backward passes come from the pool."""
     if _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
-        model.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
+        model.register_forward_hook(_after_forward, always_call=True)
 
 
 def has_pool() -> bool:
@@ -60,11 +62,10 @@ class _PoolSteps(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, *unused: Any, model: nn.Module, **kwargs: Any) -> None:
         if args.device.type == "cpu":
-            _begin_pass(model, trains=True)
+            _begin_pass(self, model, trains=True)
 
-    def on_step_end(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
-        if args.device.type == "cpu" and _installed:
-            _installed.pool_end_pass()
+    def on_step_end(self, *unused: Any, **kwargs: Any) -> None:
+        _end_pass(self)
 
     def on_train_end(self, *unused: Any, model: nn.Module, **kwargs: Any) -> None:
         for module in model.modules():
@@ -77,36 +78,38 @@ POOL_CALLBACK = _PoolSteps()
 
 
 def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _runs_on_cpu(args, kwargs):
-        _begin_pass(model, torch.is_grad_enabled())
+    if not torch.compiler.is_compiling():
+        first = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        if type(first) is Tensor and first.is_cpu:
+            _begin_pass(model, model, torch.is_grad_enabled())
 
 
-def _after_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    if _runs_on_cpu(args, kwargs) and _installed:
-        _installed.pool_end_pass()
+def _after_forward(model: nn.Module, *unused: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _end_pass(model)
 
 
-def _runs_on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    first = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-    return type(first) is Tensor and first.is_cpu
-
-
-def _begin_pass(model: nn.Module, trains: bool) -> None:
+def _begin_pass(owner: object, model: nn.Module, trains: bool) -> None:
     if pool := _pool():
         if trains and id(model) not in _TRAINING:
             allocator.trim_heap()  # what loading has freed would otherwise stay resident, with nothing to reuse it
             _TRAINING[id(model)] = weakref.finalize(model, _end_training, pool, id(model))
-        pool.pool_begin_pass(trains)
+        _PASSES.add((get_ident(), id(owner)))
+        pool.pool_begin_pass()
+
+
+def _end_pass(owner: object) -> None:
+    if _installed and (key := (get_ident(), id(owner))) in _PASSES:
+        _PASSES.discard(key)
+        _installed.pool_set_state(bool(_PASSES), bool(_TRAINING))
 
 
 def _end_training(pool: ctypes.CDLL, key: int) -> None:
-    _TRAINING.pop(key, None)
-    if _TRAINING:
-        pool.pool_release()
-    else:
-        pool.pool_end_training()
+    del _TRAINING[key]
+    if not _TRAINING:
+        _PASSES.clear()  # an error may have left a step open
+    pool.pool_set_state(bool(_PASSES), bool(_TRAINING))
+    pool.pool_release()
 
 
 def _pool() -> ctypes.CDLL | None:
