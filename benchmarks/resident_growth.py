@@ -28,7 +28,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     rows = [{"input_ids": torch.randint(model.config.vocab_size, (length,)).tolist()} for length in flags.tokens]
     adapters = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    kernels = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
+    kernels: dict[str, object] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
     with tempfile.TemporaryDirectory() as folder:
         job = {"per_device_train_batch_size": 1, "num_train_epochs": 1, "max_length": None, "save_strategy": "no"}
         args = SFTConfig(folder, use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[], **job)

@@ -19,9 +19,11 @@ _WHEELS = (["pydantic>=2.7"], ["--no-deps", "liger-kernel>=0.8,<0.9", "bitsandby
 _BITSANDBYTES_BUILDS = ("cpu", "cuda126", "cuda128", "cuda130")  # those of torch 2.11
 _RUNNER = '''"""Runs gpu-check from this folder."""
 
+import os
 import sys
 from pathlib import Path
 
+os.environ["TRAINBOOST_BUFFER_POOL"] = "0"  # the bundle has none of our compiled code
 sys.path.insert(0, str(Path(__file__).resolve().parent / "packages"))
 
 from trainboost_devtools.gpu_check import main

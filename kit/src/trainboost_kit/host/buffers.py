@@ -10,6 +10,7 @@ import os
 import platform
 import sys
 import weakref
+from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
 from threading import get_ident
@@ -24,7 +25,7 @@ from trainboost_kit.compat.cpu_allocator import CHECKED_VERSIONS, allocator_func
 
 POOL_VARIABLE = "TRAINBOOST_BUFFER_POOL"
 
-_TRAINING: dict[int, weakref.finalize] = {}  # by the id of each model that has run with gradients
+_TRAINING: dict[int, Callable[[], object]] = {}  # a finalizer, by the id of each model that has run with gradients
 _PASSES: set[tuple[int, int]] = set()  # each open one's thread and owner; after Ctrl-C, the owner's next pass closes it
 _installed: ctypes.CDLL | None = None
 
