@@ -8,6 +8,7 @@ from peft import get_peft_model
 
 from trainboost_fused_ops.patches import mlp
 from trainboost_kit.contracts.frozen import DenseWeight
+from trainboost_kit.kernels.tape import forget_tapes
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 
@@ -134,6 +135,7 @@ def test_checkpointing_does_not_recompute_the_last_product(fuse, monkeypatch):
     fuse(model)
     loss = model(**BATCH).loss
     monkeypatch.setattr(DenseWeight, "matmul_t", lambda self, *args: recomputed.append(self) or matmul_t(self, *args))
+    forget_tapes()  # they would pass the spy by
     loss.backward()
     names = {weight: name.split(".")[1] for name, weight in layer_of(model).named_parameters() if "base" in name}
     assert [names[each.weight][:-5] for each in recomputed] == ["q", "k", "v", "o", "gate", "up"]

@@ -29,10 +29,11 @@ Supports = Callable[[torch.device, set[torch.dtype]], bool]
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
 _NUMBERS = {int, bool, *_BY_VALUE}
-_NEVER = "", -math.inf
+_NEVER = -math.inf, ""
 _read_forced = variable_reader(BACKEND_VARIABLE)
-_LAST_BACKENDS: dict[object, tuple[str, float]] = {}
-"""For each kernel, the back end of its last call, and when that was."""
+_LAST_CALLS: dict[frozenset[Any], tuple[float, str]] = {}
+"""For a kernel, or for those on a tape: when they last ran, and on which back end."""
+_REGISTERED: list["Backend"] = []
 
 
 def runs_triton(device: torch.device) -> bool:
@@ -52,6 +53,15 @@ def runs_native(library: NativeLibrary, device: torch.device, dtypes: set[torch.
 @cache
 def _has_triton() -> bool:
     return find_spec("triton") is not None
+
+
+def is_current_gpu(index: int) -> bool:
+    return _has_one_gpu() or index == torch.cuda.current_device()
+
+
+@cache
+def _has_one_gpu() -> bool:
+    return torch.cuda.device_count() == 1
 
 
 def describe_backends(library: NativeLibrary | None = None, has_triton: bool = True) -> dict[str, str]:
@@ -80,6 +90,11 @@ class Backend:
 
     def __str__(self) -> str:
         return f"The back end '{self.name}' ({self.function})"
+
+    @property
+    def can_be_taped(self) -> bool:
+        """Whether it does nothing but call torch and launch through this package."""
+        return self.checks_each_binary or isinstance(self, Native)
 
     @property
     def is_checked(self) -> bool:
@@ -111,12 +126,12 @@ class Triton(Backend):
         launcher, index = super().bind(kernel, device), device.index
 
         def launch(*args: Any) -> Any:
-            if index == torch.cuda.current_device():
+            if is_current_gpu(index):
                 return launcher(*args)
             with torch.cuda.device(index):  # Triton launches on the current device, wherever its tensors are
                 return launcher(*args)
 
-        return launcher if torch.cuda.device_count() == 1 else launch
+        return launcher if _has_one_gpu() else launch
 
 
 CUBLAS = Backend("cublas", lambda device, dtypes: runs_triton(device) and describe(device).is_before_ampere)
@@ -144,24 +159,27 @@ class Kernel(Generic[P, R]):
         self.reference, self.backends = reference, list(backends)
         self._rows, self._prepare_check_inputs = rows, prepare_check_inputs
         self._choices: dict[tuple[Any, ...], tuple[Backend, Callable[..., R]]] = {}
-        self._has_failed = False
+        self._alone, self._has_failed = frozenset([self]), False
 
     def register(self, backend: Backend) -> None:
         """Add a back end, which is preferred to those before it."""
         self.backends.insert(0, backend)
         self._choices.clear()
+        _REGISTERED.append(backend)
 
     @property
     def last_backend(self) -> str:
-        return _LAST_BACKENDS.get(self, _NEVER)[0]
+        return _last_call(self)[1]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
         if first.numel() == 0:  # nothing to launch, and a first-use check would prove nothing
             return self.reference(*args, **kwargs)
-        coarse = _read_forced(), describe(first.device), first.dtype
+        coarse = _read_forced() or None, describe(first.device), first.dtype
         backend, function = self._choices.get(coarse) or self._look_up(coarse, first.device, args)
-        _LAST_BACKENDS[self] = backend.name, perf_counter()
+        _LAST_CALLS[self._alone] = perf_counter(), backend.name
+        if STATE.recorder is not None:
+            STATE.recorder.backends[self] = backend
         outer, STATE.call = STATE.call, (self, function, args)
         try:
             return function(*args, **kwargs)
@@ -222,10 +240,23 @@ class Kernel(Generic[P, R]):
         return backend, backend.bind(self, device)
 
 
+def selection() -> Hashable:
+    """It changes whenever a kernel might choose another back end for the same arguments."""
+    return _read_forced() or None, len(_REGISTERED)
+
+
+def note_calls(kernels: frozenset[Kernel[..., Any]], backend: str) -> None:
+    """For kernels whose launches were made without calling them."""
+    _LAST_CALLS[kernels] = perf_counter(), backend
+
+
+def _last_call(kernel: Kernel[..., Any]) -> tuple[float, str]:
+    return max([call for kernels, call in _LAST_CALLS.copy().items() if kernel in kernels], default=_NEVER)
+
+
 def last_backends(kernels: Iterable[Kernel[..., Any]], since: float = -math.inf) -> str:
     """For `PatchRecord.backend`. It leaves out kernels that last ran before `since`, a `time.perf_counter()`."""
-    calls = (_LAST_BACKENDS.get(kernel, _NEVER) for kernel in kernels)
-    return ", ".join(sorted({backend for backend, when in calls if when > since}))
+    return ", ".join(sorted({backend for when, backend in map(_last_call, kernels) if when > since}))
 
 
 @contextmanager
@@ -242,13 +273,13 @@ def use_backend(name: str) -> Iterator[None]:
 @contextmanager
 def unrecorded_references() -> Iterator[None]:
     """Run the reference back end, without changing which back ends the report shows."""
-    before = dict(_LAST_BACKENDS)
+    before = dict(_LAST_CALLS)
     try:
         with use_backend("reference"):
             yield
     finally:
-        _LAST_BACKENDS.clear()
-        _LAST_BACKENDS.update(before)
+        _LAST_CALLS.clear()
+        _LAST_CALLS.update(before)
 
 
 def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:

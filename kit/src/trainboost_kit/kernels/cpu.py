@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from trainboost.errors import ConfigurationError
+from trainboost_kit.compat.environment import variable_reader
 from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.host.files import write_atomic
 
@@ -22,6 +23,7 @@ _BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 _SHAPES = ((384, 768, 2048), (256, 2048, 2048))  # rows, inputs and outputs
 # In a step, oneDNN also compiles each new shape and can't write in place. A smaller lead doesn't pay for that.
 _MIN_GAIN = 1.2
+read_library_variable = variable_reader(LIBRARY_VARIABLE)
 
 
 @cache
@@ -44,10 +46,16 @@ LIBRARIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"blas": torch.mm, "o
 
 def product_library() -> str:
     """The faster of `LIBRARIES` for float32. The two round differently, so a CPU keeps its first choice."""
+    return _forced_library(read_library_variable()) or _cached_library()
+
+
+@cache
+def _forced_library(raw_value: Hashable) -> str | None:
+    """Read once for each value of the variable, since every product asks."""
     forced = os.environ.get(LIBRARY_VARIABLE)
     if forced and forced not in LIBRARIES:
         raise ConfigurationError(f"{LIBRARY_VARIABLE} is '{forced}'. Set it to blas or onednn, or unset it.")
-    return (forced or _cached_library()) if torch.backends.mkldnn.is_available() else "blas"
+    return forced if torch.backends.mkldnn.is_available() else "blas"
 
 
 @cache

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
+from trainboost_kit.kernels.tensors import as_rows
 
 Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...] | list[tuple[Any, ...]]]
+
+LEADING = -2
+"""In `Rows`: all dimensions but the last count tokens."""
 
 CHECKED: dict[Hashable, Any] = {}
 """The binaries that may be launched, by specialisation."""
@@ -28,6 +32,8 @@ class _State(threading.local):
     """While a `Kernel` is called: it, its back end's function, and the arguments."""
     unchecked: dict[Hashable, Any] | None = None
     """While a check runs, the new binaries that it has launched."""
+    recorder: Any = None
+    """While a tape is made, its `tape.Recorder`."""
 
 
 STATE = _State()
@@ -98,6 +104,7 @@ def sample(args: tuple[Any, ...], rows: dict[int, int]) -> list[Any]:
 
     def replace(tensor: Tensor, dimension: int | None) -> Tensor:
         if dimension is not None:
+            tensor = as_rows(tensor) if dimension == LEADING else tensor
             tensor = tensor.narrow(dimension, 0, min(_CHECKED_ROWS, tensor.shape[dimension]))
         return _random_like(tensor, generator) if tensor.is_floating_point() and tensor.numel() else tensor
 

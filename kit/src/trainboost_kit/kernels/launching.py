@@ -11,6 +11,7 @@ import triton
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction
 
+from trainboost_kit.compat.torch import without_torch_function
 from trainboost_kit.compat.triton import specialize
 from trainboost_kit.kernels import first_use
 
@@ -50,10 +51,21 @@ class CachedKernel:
         self._seen: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
         """For each kind of launch so far, its checked binary, and its constants in the order of the parameters."""
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self._launch, (*grid, 1, 1)[:3])
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        return partial(self._launch if first_use.STATE.recorder is None else self._record, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> None:
+    def _record(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> None:
+        recorder = first_use.STATE.recorder
+        with without_torch_function():
+            launched = self._launch(grid, *args, **kwargs)
+        if launched is None:
+            recorder.is_complete = False
+            return
+        binary, device, arguments = launched
+        recorder.add(binary.run, (*grid, recorder.add(_driver_of(device)[1], (device,)), *arguments))
+
+    def _launch(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> tuple[Any, int, tuple[Any, ...]] | None:
+        """Returns the binary, the device and what followed the stream, unless the binary was new."""
         device = (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
         (backend, current_stream), values = _driver_of(device), args[: self._first_constant]
         # Triton's own rules, in one call. They apply to the varying integers too, so a kind never spans two binaries.
@@ -63,13 +75,14 @@ class CachedKernel:
             key = (self, device, *specialization, *options.items())
             if key not in first_use.CHECKED:
                 first_use.launch_new(key, partial(self.kernel.run, *args, grid=grid, warmup=False, **kwargs))
-                return
+                return None
             seen = first_use.CHECKED[key], tuple(bound.values())[len(values) :]
             if self._ends_in_constants and len(values) == self._first_constant:
                 self._seen[kind] = seen
         binary, rest = seen
-        metadata = binary.function, binary.packed_metadata, None, None, None
-        binary.run(*grid, current_stream(device), *metadata, *values, *rest)
+        arguments = binary.function, binary.packed_metadata, None, None, None, *values, *rest
+        binary.run(*grid, current_stream(device), *arguments)
+        return binary, device, arguments
 
 
 @cache

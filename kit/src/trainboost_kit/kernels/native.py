@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.compat.torch import without_torch_function
+from trainboost_kit.kernels.first_use import STATE
+
 _MATRIX = struct.Struct("P4q")  # as in matrix.h
 _NO_MATRIX = bytes(_MATRIX.size)
 _SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "cudaStream_t": ctypes.c_void_p}
@@ -69,7 +72,7 @@ class NativeLibrary:
         """Converts each argument to its C parameter's type, or raises. The thread count is added here.
 
         `int64_t`, `float`   a number
-        `const Matrix&`      a 2-D tensor, or None
+        `const Matrix&`      a 2-D tensor; a contiguous one with more dimensions; or None
         `const Matrix*`      a sequence of those
         any other pointer    a tensor of that dtype, or None; for `const float*`, also a sequence of numbers
 
@@ -78,7 +81,11 @@ class NativeLibrary:
         function = self._functions.get(name) or self._declare(name)
         if len(args) + 1 != len(function.argtypes):  # ctypes would let extra ones through
             raise TypeError(f"The C function {name} takes {len(function.argtypes) - 1} arguments, not {len(args)}.")
-        return function(*args, torch.get_num_threads())
+        if STATE.recorder is None:
+            return function(*args, torch.get_num_threads())
+        STATE.recorder.add(self.call, (name, *args))
+        with without_torch_function():
+            return function(*args, torch.get_num_threads())
 
     def _declare(self, name: str) -> Any:
         parameters = ctypes.string_at(getattr(self._loaded, f"{name}_parameters")).decode().split(",")
@@ -93,7 +100,7 @@ def _argument_type(parameter: str) -> Any:
     c_type = "".join(re.findall(r"^(?:const )?(\w+) ?([*&]?)", parameter)[0])
     if c_type in _SCALARS:
         return _SCALARS[c_type]
-    converters: dict[str, Callable[[Any], object]] = {"Matrix&": _one_matrix, "Matrix*": _matrices}
+    converters: dict[str, Callable[[Any], object]] = {"Matrix&": _matrix, "Matrix*": _matrices}
     if c_type not in converters and not c_type.endswith("*"):
         raise TypeError(f"Python can't pass the C parameter '{parameter}'. Use int64_t, float, a Matrix or a pointer.")
     pointer = partial(_pointer, parameter, _POINTER_DTYPES.get(c_type))
@@ -110,19 +117,18 @@ def _pointer(parameter: str, dtypes: set[torch.dtype] | None, value: Any) -> obj
     raise TypeError(f"'{parameter}' can't point to {getattr(value, 'dtype', type(value))}")
 
 
-def _one_matrix(value: Tensor | bytes | None) -> bytes:
-    return value if isinstance(value, bytes) else _matrix(value)
-
-
 def _matrices(values: Iterable[Tensor | None] | bytes) -> bytes:
     return values if isinstance(values, bytes) else b"".join(map(_matrix, values))
 
 
-def _matrix(tensor: Tensor | None) -> bytes:
+def _matrix(tensor: Tensor | bytes | None) -> bytes:
     """Its rows may lie any distance apart, but each must be contiguous."""
-    if tensor is None:
-        return _NO_MATRIX
-    return _MATRIX.pack(tensor.data_ptr(), *tensor.shape, tensor.stride(0), tensor.itemsize)
+    if tensor is None or isinstance(tensor, bytes):
+        return tensor or _NO_MATRIX
+    if len(shape := tensor.shape) > 2 and tensor.is_contiguous():
+        return contiguous_matrices((tensor,))
+    rows, columns = shape
+    return _MATRIX.pack(tensor.data_ptr(), rows, columns, tensor.stride()[0], tensor.itemsize)
 
 
 def contiguous_matrices(tensors: Iterable[Tensor | None]) -> bytes:

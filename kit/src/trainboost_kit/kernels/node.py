@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost_kit.compat.torch import is_in_functorch
+from trainboost_kit.compat.torch import count_dispatch_modes, is_in_functorch
 from trainboost_kit.kernels.library_op import Layouts, laid_out, layout_of
 from trainboost_kit.kernels.structures import call_for_each_sample, encode, flatten, match, read, unflatten
+from trainboost_kit.kernels.tape import run_taped
 from trainboost_kit.kernels.tensors import PLAIN_TENSORS, device_type, without_autocast_on
 
 _Optionals = tuple[Tensor | None, ...]
@@ -19,8 +20,8 @@ class Node:
     backward_op: Callable[..., _Optionals] | None = None
     """`laid_out_gradients` as an op, for tracers. A composite backward has none."""
 
-    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-        self._name, self._forward, self._backward = name, forward, backward
+    def __init__(self, name: str, forward: Callable[..., Any], backward: Callable[..., Any], is_static: bool) -> None:
+        self._name, self._forward, self._backward, self._is_static = name, forward, backward, is_static
         parameters, names = list(signature(forward).parameters), list(signature(backward).parameters)
         grads = [each for each in names if each.partition("_")[0] in ("grad", "grads")]
         needs = [each for each in names if each.startswith("needs_")]
@@ -47,14 +48,16 @@ class Node:
         kept = flatten(tuple, map(args.__getitem__, self._kept), tensors)
         to_save = tensors.copy()
         inputs = kept + flatten(tuple, map(args.__getitem__, self._others), tensors)[1:]
-        if not is_watched and PLAIN_TENSORS.issuperset(map(type, tensors)):
-            library_op = None
-        return self._apply((library_op, args, named, inputs, kept, to_save), *tensors)
+        is_plain = not is_watched and PLAIN_TENSORS.issuperset(map(type, tensors))
+        is_taped = is_plain and self._is_static
+        return self._apply((None if is_plain else library_op, is_taped, args, named, inputs, kept, to_save), *tensors)
 
     def _run_forward(self, ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        library_op, args, named, ctx.inputs, ctx.template, to_save = call
+        library_op, ctx.is_taped, args, named, ctx.inputs, ctx.template, to_save = call
         ctx.device_type, ctx.for_backward_op = device_type(args[0]), None
-        if library_op is None:
+        if ctx.is_taped:
+            result = run_taped(ctx.device_type, self._forward, args, tensors, ctx.inputs)
+        elif library_op is None:
             result = without_autocast_on(ctx.device_type, self._forward, args)
         else:
             result = library_op(args)
@@ -83,12 +86,21 @@ class Node:
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
-        args = (grads if self._differentiable else (grads,)) + unflatten(ctx.template, iter(ctx.saved_tensors))
-        args += ctx.needs
+        saved = ctx.saved_tensors
         if self.backward_op is not None and ctx.for_backward_op is not None:
-            return None, *self.backward_op(first, args, *ctx.for_backward_op)
+            return None, *self.backward_op(first, self._backward_arguments(ctx, grads, saved), *ctx.for_backward_op)
+        args, tensors = (ctx, grads, saved), grads + saved
+        is_unwatched = ctx.is_taped and not (torch.is_grad_enabled() or count_dispatch_modes())
+        if is_unwatched and PLAIN_TENSORS.issuperset(map(type, tensors)):  # so no gradient is None
+            return run_taped(ctx.device_type, self._gradients, args, tensors, (ctx.inputs, ctx.template, ctx.needs))
+        return without_autocast_on(ctx.device_type, self._gradients, args)
+
+    def _backward_arguments(self, ctx: Any, grads: _Optionals, saved: _Optionals) -> tuple[Any, ...]:
+        return (grads if self._differentiable else (grads,)) + unflatten(ctx.template, iter(saved)) + ctx.needs
+
+    def _gradients(self, ctx: Any, grads: _Optionals, saved: _Optionals) -> _Optionals:
         found: list[Tensor | None] = [None]
-        match(ctx.inputs, without_autocast_on(ctx.device_type, self._backward, args), found, self._input_names)
+        match(ctx.inputs, self._backward(*self._backward_arguments(ctx, grads, saved)), found, self._input_names)
         return tuple(found)
 
     def laid_out_gradients(self, grad: Tensor, args: tuple[Any, ...], inputs: str, layouts: Layouts) -> _Optionals:

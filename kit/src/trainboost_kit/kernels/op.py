@@ -27,6 +27,7 @@ from trainboost_kit.compat.torch import count_dispatch_modes, is_in_forward_mode
 from trainboost_kit.kernels.library_op import LibraryOp, fake_gradients
 from trainboost_kit.kernels.node import Node, no_second_derivative
 from trainboost_kit.kernels.structures import call_for_each_sample, flatten
+from trainboost_kit.kernels.tape import run_taped
 from trainboost_kit.kernels.tensors import PLAIN_TENSORS, device_type, without_autocast_on
 
 Gradients = dict[str, Any]
@@ -39,6 +40,8 @@ class Op:
     The first argument is a tensor. The others may also be constants or structures (see structures.py), and have no
     defaults. Classes and functions among them must be importable. A call with any other object always runs directly.
     """
+
+    _is_static = False
 
     def __init__(self, forward: Callable[..., Any], name: str = "", tags: Sequence[torch.Tag] = ()) -> None:
         self.name = name or forward.__name__.strip("_")
@@ -66,13 +69,13 @@ class Op:
           other name, which the op's caller passes by keyword, for backward alone;
         - `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor, or False if it is None.
         """
-        node = self._node = Node(self.name, self._forward, backward)
+        node = self._node = Node(self.name, self._forward, backward, self._is_static)
         node.backward_op = backward_op = Op(node.laid_out_gradients, f"{self.name}_backward", self._tags)
         backward_op.register_fake(fake_gradients)
 
     def register_composite_backward(self, backward: Callable[..., Gradients]) -> None:
         """For a backward that is made of ops and PyTorch's functions, so that it can be traced and differentiated."""
-        self._node = Node(self.name, self._forward, backward)
+        self._node = Node(self.name, self._forward, backward, self._is_static)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if len(args) < len(self._parameters):
@@ -94,11 +97,27 @@ class Op:
             flatten(tuple, args, tensors)
             if any(tensor.requires_grad for tensor in tensors):
                 raise _no_derivative(self.name)
-        if is_watched and self._library_op is not None:
-            result = self._library_op(args)
-        else:
-            result = without_autocast_on(device_type(first), self._forward, args)
+        result = self._run(args, is_watched)
         return result[0] if node is not None and node.has_saved else result
+
+    def _run(self, args: tuple[Any, ...], is_watched: bool) -> Any:
+        if is_watched and self._library_op is not None:
+            return self._library_op(args)
+        if self._is_static and not is_watched:
+            tensors: list[Tensor] = []
+            template = flatten(tuple, args, tensors)
+            if PLAIN_TENSORS.issuperset(map(type, tensors)):
+                return run_taped(device_type(args[0]), self._forward, args, tensors, template)
+        return without_autocast_on(device_type(args[0]), self._forward, args)
+
+
+class StaticOp(Op):
+    """An op whose work, in both directions, depends only on its constants and on its tensors' layouts.
+
+    Its Python runs only for the first two calls of each kind. Later ones replay a tape (tape.py).
+    """
+
+    _is_static = True
 
 
 def _no_derivative(name: str) -> RuntimeError:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost.allocator import advise_huge_pages
-from trainboost_kit.compat.torch import count_dispatch_modes, current_backward_id, is_in_functorch
+from trainboost_kit.compat.torch import count_dispatch_modes, current_backward_id, fp32_precision_of, is_in_functorch
 from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.devices import describe
 
@@ -32,7 +31,7 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def without_autocast_on(kind: str, function: Callable[..., Any], args: Iterable[Any]) -> Any:
     """`function(*args)` with autocast off on this kind of device. `torch.autocast` is much slower."""
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if not _is_autocast_on(kind):
         return function(*args)
     torch.set_autocast_enabled(kind, False)
     try:
@@ -53,7 +52,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which stock PyTorch would multiply by `tensor` right now."""
-    if (kind := device_type(tensor)) != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
+    if _is_autocast_on(kind := device_type(tensor)) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
@@ -65,7 +64,7 @@ def is_in_backward() -> bool:
 
 def dot_precision() -> str:
     """For `tl.dot` on float32. Triton's default is TF32; this follows torch's switch instead."""
-    return "tf32" if torch.version.hip is None and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if fp32_precision_of("cuda", "matmul") == "tf32" and torch.version.hip is None else "ieee"
 
 
 def require_floats(**tensors: Tensor) -> None:
@@ -109,14 +108,17 @@ def matmul(
         return cast(product, dtype) if out is None else out.copy_(product)
     if right.dtype != dtype:
         right = right.to(dtype)
-    # Letting torch allocate takes less host time, but only an `out` keeps autocast away.
-    if out is None and (scale != 1 or not left.is_cuda or torch.is_autocast_enabled("cuda")):
-        out = new_matrix(left, (left.shape[0], right.shape[1]), dtype)
+    if out is None:
+        # Letting torch allocate takes less host time, but only an `out` keeps autocast away.
+        if scale == 1 and not _is_autocast_on(device_type(left)):
+            return left.mm(right) if bias is None else cast(bias, dtype).addmm(left, right)
+        out = left.new_empty(left.shape[0], right.shape[1])
+    if out is bias and scale == 1:
+        return out.addmm_(left, right)
     if bias is not None:
         return torch.addmm(cast(bias, dtype), left, right, alpha=scale, out=out)
-    if out is not None and scale != 1:  # scaling afterwards would round twice
-        return out.addmm_(left, right, beta=0, alpha=scale)
-    return torch.mm(left, right, out=out)
+    # Scaling afterwards would round twice.
+    return torch.mm(left, right, out=out) if scale == 1 else out.addmm_(left, right, beta=0, alpha=scale)
 
 
 def _cpu_product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
@@ -138,24 +140,15 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
         and type(right) in PLAIN_TENSORS
         and min(*left.shape, right.shape[1]) >= _ONEDNN_LEAST_SIDE
         and left.numel() * right.shape[1] >= _ONEDNN_LEAST_WORK
+        and cpu.product_library() == "onednn"  # after the sizes, since its first call times the libraries
         and left.is_contiguous()
-        and (right.is_contiguous() or right.t().is_contiguous())
-        and cpu.product_library() == "onednn"
+        and (right.is_contiguous() or right.stride() == (1, right.shape[0]))
     )
 
 
 def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
     shapes = (right.shape[1],), (left.shape[0], right.shape[1])
     return type(bias) in PLAIN_TENSORS and bias.shape in shapes and bias.is_contiguous()
-
-
-def new_matrix(like: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """`like.new_empty`, for a result that may be large."""
-    out = like.new_empty(*shape, dtype=dtype)  # torch parses separate sizes faster than a tuple
-    # glibc maps a block this large afresh every time, and faulting it in takes about as long as filling it.
-    if out.is_cpu and type(out) is Tensor and out.nbytes >= 32 << 20:
-        advise_huge_pages(out.data_ptr(), out.nbytes)
-    return out
 
 
 def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
@@ -166,3 +159,7 @@ def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
 
 def device_type(tensor: Tensor) -> str:
     return "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # the last is much slower
+
+
+def _is_autocast_on(kind: str) -> bool:
+    return kind != "meta" and torch.is_autocast_enabled(kind)

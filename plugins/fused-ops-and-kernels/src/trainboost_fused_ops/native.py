@@ -21,7 +21,7 @@ _ROWS_PER_PARTIAL_SUM = 32
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = x.new_empty(*x.shape, dtype=dtype)
     LIBRARY.call("rms_norm_forward", out, x, weight[None], eps, offset)
     return out
 
@@ -29,9 +29,9 @@ def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype
 def rms_norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    groups = -(-len(x) // _ROWS_PER_PARTIAL_SUM)
-    grad_x = x.new_empty(x.shape)
-    sums = x.new_zeros(groups, x.shape[1], dtype=torch.float32) if need_weight else None
+    grad_x, width = x.new_empty(*x.shape), weight.numel()
+    groups = -(-x.numel() // (width * _ROWS_PER_PARTIAL_SUM))
+    sums = x.new_zeros(groups, width, dtype=torch.float32) if need_weight else None
     LIBRARY.call("rms_norm_backward", grad_x, sums, grad, x, weight[None], groups, eps, offset)
     return grad_x, None if sums is None else sums.sum(0)
 
@@ -114,7 +114,8 @@ def divergence(
 def lora_a_forward(
     inputs: Tensors, dropout_masks: Masks, factors: Tensors, scales: tuple[float, ...], is_b: bool, dtype: torch.dtype
 ) -> Tensors:
-    low_ranks = tuple([x.new_empty(len(x), factors[0].shape[is_b], dtype=dtype) for x in inputs])
+    rows, rank = inputs[0].shape[0], factors[0].shape[is_b]
+    low_ranks = tuple([x.new_empty(rows, rank, dtype=dtype) for x in inputs])
     LIBRARY.call("lora_a_forward", low_ranks, inputs, dropout_masks, factors, scales, len(inputs), is_b)
     return low_ranks
 
@@ -134,7 +135,7 @@ def lora_input_grad(
 def lora_weight_grad(inputs: Tensors, dropout_masks: Masks, low_ranks: Tensors) -> Tensors:
     rank = low_ranks[0].shape[1]
     shapes = [(x.shape[1], rank) if i % 2 else (rank, x.shape[1]) for i, x in enumerate(inputs)]
-    outs = tuple([low_ranks[0].new_empty(shape, dtype=torch.float32) for shape in shapes])
+    outs = tuple([low_ranks[0].new_empty(*shape, dtype=torch.float32) for shape in shapes])
     LIBRARY.call("lora_weight_grad", outs, inputs, dropout_masks, low_ranks, len(inputs))
     return outs
 

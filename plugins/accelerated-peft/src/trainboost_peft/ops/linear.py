@@ -8,7 +8,7 @@ Backward keeps only the packed tensors.
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, Op, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, product_dtype, require_floats
 from trainboost_peft.ops.blocks import BlockWeight
 from trainboost_peft.ops.packed import PackedWeight
@@ -26,7 +26,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
     return _packed_product(cast(x, dtype), None if bias is None else cast(bias, dtype), weight, True)
 
 
-@Op
+@StaticOp
 def _packed_product(x: Tensor, bias: Tensor | None, weight: PackedWeight, transposes: bool) -> Tensor:
     return from_rows(weight.matmul_t(as_rows(x), bias) if transposes else weight.matmul(as_rows(x)), x)
 

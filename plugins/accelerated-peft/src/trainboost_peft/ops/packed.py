@@ -8,7 +8,7 @@ from torch import Tensor
 from trainboost_kit.contracts.frozen import WeightFormat
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.kernels.tensors import cast, matmul, new_matrix
+from trainboost_kit.kernels.tensors import cast, matmul
 from trainboost_peft import native
 
 FEW_ROWS = 16
@@ -65,7 +65,7 @@ class PackedWeight(WeightFormat):
         """W or its transpose. It is in `dtype`, or in float32 where the CPU kernels can't write that."""
         if dtype == torch.float16 and describe(self.qweight.device).is_cpu:
             dtype = torch.float32
-        out = new_matrix(self.qweight, self.shape[::-1] if self.is_input_major else self.shape, dtype)
+        out = self.qweight.new_empty(*self.shape[:: -1 if self.is_input_major else 1], dtype=dtype)
         DEQUANTIZE(out, self._for_kernels())
         return out if transposed == self.is_input_major else out.t()
 

@@ -1,15 +1,16 @@
 """The gated activation, with the LoRA updates of its inputs added as it loads them. See ops/lora_mlp.py."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainboost_fused_ops.kernels.lora_products import rank_options, update_tile
+from trainboost_fused_ops.kernels.lora_products import Tile, tiling, update_tile
 from trainboost_kit.kernels.launching import cdiv, jit
 
 # By the item size of the products.
-_FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 64, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
-_BACKWARD_TILES = {2: {"ROWS": 16, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
+_FORWARD_TILES = {2: Tile(64, 64, {"num_stages": 1}), 4: Tile(16, 64, {"num_stages": 1})}
+_BACKWARD_TILES = {2: Tile(16, 128, {"num_stages": 1}), 4: Tile(16, 64, {"num_stages": 1})}
 
 Pair = tuple[Tensor, Tensor]
 
@@ -93,10 +94,10 @@ def _backward_kernel(
 
 
 def forward(bases: Pair, low_ranks: Pair, lora_bs: Pair, linear: float, cubic: float) -> Tensor:
-    (rows, width), tile = bases[0].shape, _FORWARD_TILES[low_ranks[0].itemsize]
-    hidden, grid = bases[0].new_empty(rows, width), (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(low_ranks[0])
-    _forward_kernel[grid](hidden, bases, low_ranks, lora_bs, *options, **tile)
+    (rows, tile, _, constants), hidden = tiling(_FORWARD_TILES, low_ranks[0]), torch.empty_like(bases[0])
+    width = hidden.shape[1]
+    grid = (cdiv(rows, tile.rows) * cdiv(width, tile.width),)
+    _forward_kernel[grid](hidden, bases, low_ranks, lora_bs, rows, width, linear, cubic, *constants, **tile.options)
     return hidden
 
 
@@ -111,9 +112,9 @@ def backward(
     linear: float,
     cubic: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, width), tile = grad.shape, _BACKWARD_TILES[grad_low_rank.itemsize]
-    results = grad, grad.new_empty(rows, width), grad.new_empty(rows, width)
-    grid = (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["WIDTH"]),)
-    options = rows, width, linear, cubic, *rank_options(grad_low_rank)
-    _backward_kernel[grid](*results, grad_low_rank, mask, lora_a, bases, low_ranks, lora_bs, *options, **tile)
+    (rows, tile, _, constants), width = tiling(_BACKWARD_TILES, grad_low_rank), grad.shape[1]
+    results = grad, torch.empty_like(grad), torch.empty_like(grad)
+    grid = (cdiv(rows, tile.rows) * cdiv(width, tile.width),)
+    inputs = grad_low_rank, mask, lora_a, bases, low_ranks, lora_bs, rows, width, linear, cubic
+    _backward_kernel[grid](*results, *inputs, *constants, **tile.options)
     return results

@@ -4,7 +4,7 @@ One launch serves several adapters: their tensors arrive as tuples, and each pro
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,11 +14,18 @@ from torch import Tensor
 from trainboost_kit.kernels.launching import cdiv, jit
 from trainboost_kit.kernels.tensors import dot_precision
 
+
+class Tile(NamedTuple):
+    rows: int
+    width: int
+    options: dict[str, int]
+
+
 # By the item size of the products. Float32 products run outside the tensor cores, and need more registers.
-_A_FORWARD_TILES = {2: {"ROWS": 32, "WIDTH": 128, "num_stages": 4}, 4: {"ROWS": 32, "WIDTH": 64}}
-_B_FORWARD_TILES = {2: {"ROWS": 64, "WIDTH": 128, "num_stages": 1}, 4: {"ROWS": 16, "WIDTH": 64, "num_stages": 1}}
-_INPUT_GRAD_TILES = {**_B_FORWARD_TILES, 2: {"ROWS": 16, "WIDTH": 256, "num_stages": 1}}
-_WEIGHT_GRAD_TILES = {2: {"ROWS": 128, "WIDTH": 64, "num_stages": 3}, 4: {"ROWS": 32, "WIDTH": 128, "num_warps": 8}}
+_A_FORWARD_TILES = {2: Tile(32, 128, {"num_stages": 4}), 4: Tile(32, 64, {})}
+_B_FORWARD_TILES = {2: Tile(64, 128, {"num_stages": 1}), 4: Tile(16, 64, {"num_stages": 1})}
+_INPUT_GRAD_TILES = {**_B_FORWARD_TILES, 2: Tile(16, 256, {"num_stages": 1})}
+_WEIGHT_GRAD_TILES = {2: Tile(128, 64, {"num_stages": 3}), 4: Tile(32, 128, {"num_warps": 8})}
 _ROWS_PER_PARTIAL_SUM = 8192
 
 Tensors = tuple[Tensor, ...]
@@ -190,10 +197,11 @@ def _weight_grad_kernel(
             tl.store(sums[i] + span.to(tl.int64) * RANK * widths[i] + places, total, inside)
 
 
-def rank_options(low_rank: Tensor) -> tuple[int, int, str]:
-    """RANK, LANES and PRECISION."""
-    rank = low_rank.shape[1]
-    return rank, 16 if rank <= 16 else 32, dot_precision() if low_rank.itemsize == 4 else "ieee"
+def tiling(tiles: dict[int, Tile], low_rank: Tensor) -> tuple[int, Tile, int, tuple[Any, ...]]:
+    """The rows, the tile, the blocks of LANES in the rank, and the constants from RANK on."""
+    (rows, rank), size = low_rank.shape, low_rank.itemsize
+    tile, lanes, precision = tiles[size], 16 if rank <= 16 else 32, dot_precision() if size == 4 else "ieee"
+    return rows, tile, cdiv(rank, lanes), (rank, lanes, precision, tile.rows, tile.width)
 
 
 def _widths(inputs: Sequence[Tensor]) -> tuple[int, ...]:
@@ -203,34 +211,34 @@ def _widths(inputs: Sequence[Tensor]) -> tuple[int, ...]:
 def lora_a_forward(
     inputs: Tensors, masks: Any, factors: Tensors, scales: Any, is_b: bool, dtype: torch.dtype
 ) -> Tensors:
-    rows, rank, tile = inputs[0].shape[0], factors[0].shape[is_b], _A_FORWARD_TILES[dtype.itemsize]
-    low_ranks = tuple([x.new_empty(rows, rank, dtype=dtype) for x in inputs])
-    options = rank_options(low_ranks[0])
-    grid = cdiv(rows, tile["ROWS"]) * len(inputs), cdiv(rank, options[1])
-    _a_forward_kernel[grid](low_ranks, inputs, masks, factors, scales, _widths(inputs), rows, is_b, *options, **tile)
+    shape = inputs[0].shape[0], factors[0].shape[is_b]
+    low_ranks = tuple([x.new_empty(*shape, dtype=dtype) for x in inputs])
+    rows, tile, blocks, constants = tiling(_A_FORWARD_TILES, low_ranks[0])
+    launch = _a_forward_kernel[cdiv(rows, tile.rows) * len(inputs), blocks]
+    launch(low_ranks, inputs, masks, factors, scales, _widths(inputs), rows, is_b, *constants, **tile.options)
     return low_ranks
 
 
 def lora_b_forward(outs: Tensors, addends: Any, low_ranks: Tensors, factors: Any) -> Tensors:
-    rows, widths, tile = low_ranks[0].shape[0], _widths(outs), _B_FORWARD_TILES[low_ranks[0].itemsize]
-    grid = cdiv(rows, tile["ROWS"]), cdiv(max(widths), tile["WIDTH"]), len(outs)
-    _b_forward_kernel[grid](outs, addends, low_ranks, factors, widths, rows, *rank_options(low_ranks[0]), **tile)
+    (rows, tile, _, constants), widths = tiling(_B_FORWARD_TILES, low_ranks[0]), _widths(outs)
+    grid = cdiv(rows, tile.rows), cdiv(max(widths), tile.width), len(outs)
+    _b_forward_kernel[grid](outs, addends, low_ranks, factors, widths, rows, *constants, **tile.options)
     return outs
 
 
 def lora_input_grad(out: Tensor, addend: Tensor | None, low_ranks: Tensors, masks: Any, factors: Any) -> Tensor:
-    (rows, width), tile = out.shape, _INPUT_GRAD_TILES[low_ranks[0].itemsize]
-    grid = cdiv(rows, tile["ROWS"]), cdiv(width, tile["WIDTH"])
-    _input_grad_kernel[grid](out, addend, low_ranks, masks, factors, width, rows, *rank_options(low_ranks[0]), **tile)
+    (rows, tile, _, constants), width = tiling(_INPUT_GRAD_TILES, low_ranks[0]), out.shape[1]
+    grid = cdiv(rows, tile.rows), cdiv(width, tile.width)
+    _input_grad_kernel[grid](out, addend, low_ranks, masks, factors, width, rows, *constants, **tile.options)
     return out
 
 
 def lora_weight_grad(inputs: Tensors, masks: Any, low_ranks: Tensors) -> Tensors:
-    (rows, rank), widths, tile = low_ranks[0].shape, _widths(inputs), _WEIGHT_GRAD_TILES[low_ranks[0].itemsize]
-    spans, options = cdiv(rows, _ROWS_PER_PARTIAL_SUM), rank_options(low_ranks[0])
+    (rows, tile, blocks, constants), widths = tiling(_WEIGHT_GRAD_TILES, low_ranks[0]), _widths(inputs)
+    rank, spans = constants[0], cdiv(rows, _ROWS_PER_PARTIAL_SUM)
     stack = (spans,) if spans > 1 else ()  # no atomics, so that runs repeat exactly
     shapes = [(*stack, width, rank) if i % 2 else (*stack, rank, width) for i, width in enumerate(widths)]
     sums = tuple([low_ranks[0].new_empty(*shape, dtype=torch.float32) for shape in shapes])
-    grid = cdiv(max(widths), tile["WIDTH"]) * len(inputs), cdiv(rank, options[1]), spans
-    _weight_grad_kernel[grid](sums, inputs, masks, low_ranks, widths, rows, _ROWS_PER_PARTIAL_SUM, *options, **tile)
+    launch = _weight_grad_kernel[cdiv(max(widths), tile.width) * len(inputs), blocks, spans]
+    launch(sums, inputs, masks, low_ranks, widths, rows, _ROWS_PER_PARTIAL_SUM, *constants, **tile.options)
     return tuple([each.sum(0) for each in sums]) if stack else sums

@@ -75,23 +75,28 @@ def _tiling(width: int) -> tuple[int, int, int]:
     return max(1, 4096 // padded), padded, min(16, max(8, padded // 512))
 
 
+def _row_stride(x: Tensor, width: int) -> int:
+    return width if x.is_contiguous() else x.stride(0)
+
+
 def forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    rows, width = x.shape
-    out, (*tile, warps) = x.new_empty(rows, width, dtype=dtype), _tiling(width)
-    grid = (cdiv(rows, tile[0]),)
-    _forward_kernel[grid](out, x, x.stride()[0], weight, rows, width, eps, offset, *tile, num_warps=warps)
+    width = weight.numel()
+    rows, (tile_rows, padded, warps) = x.numel() // width, _tiling(width)
+    out, grid = x.new_empty(*x.shape, dtype=dtype), (cdiv(rows, tile_rows),)
+    inputs = x, _row_stride(x, width), weight, rows, width, eps, offset
+    _forward_kernel[grid](out, *inputs, tile_rows, padded, num_warps=warps)
     return out
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    rows, width = x.shape
-    grad_x, (*tile, warps) = x.new_empty(rows, width), _tiling(width)
-    programs, sums = cdiv(rows, tile[0]), None
+    width = weight.numel()
+    rows, (tile_rows, padded, warps) = x.numel() // width, _tiling(width)
+    grad_x, programs, sums = x.new_empty(*x.shape), cdiv(rows, tile_rows), None
     if need_weight:
         programs = min(programs, _MOST_PARTIAL_SUMS)
         sums = x.new_empty(programs, width, dtype=torch.float32)
-    inputs = grad, grad.stride()[0], x, x.stride()[0], weight
-    _backward_kernel[(programs,)](grad_x, sums, *inputs, rows, width, eps, offset, *tile, num_warps=warps)
+    inputs = grad, _row_stride(grad, width), x, _row_stride(x, width), weight, rows, width, eps, offset
+    _backward_kernel[(programs,)](grad_x, sums, *inputs, tile_rows, padded, num_warps=warps)
     return grad_x, None if sums is None else sums.sum(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats, widen
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # tanh(t) = 2 sigmoid(2t) - 1
@@ -43,7 +43,7 @@ def activate(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     gate, up = gate.to(dtype), up.to(dtype)
     out = _gated(gate, up, linear, cubic)
     if recompute.is_enabled():
-        recompute.offer(out, lambda gate, up: _gated(gate, up, linear, cubic), gate, up)
+        recompute.offer(out, _gated, (gate, up), linear, cubic)
     return out
 
 
@@ -73,7 +73,7 @@ BACKWARD = Kernel(
 )
 
 
-@Op
+@StaticOp
 def _gated(gate: Tensor, up: Tensor, linear: float, cubic: float) -> Tensor:
     return from_rows(FORWARD(as_rows(gate), as_rows(up), linear, cubic), gate)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats, widen
 
 
@@ -25,7 +25,7 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, 
     options = group, float(eps), gates_first
     out = _gated_norm(x, gate, weight, *options)
     if recompute.is_enabled():  # the weight is copied, since sharding may release it
-        recompute.offer(out, lambda *tensors: _gated_norm(*tensors, *options), x, gate, weight.detach().clone())
+        recompute.offer(out, _gated_norm, (x, gate, weight.detach().clone()), *options)
     return out
 
 
@@ -70,7 +70,7 @@ BACKWARD = Kernel(
 )
 
 
-@Op
+@StaticOp
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool) -> Tensor:
     return from_rows(FORWARD(as_rows(x), as_rows(gate), weight.contiguous(), group, eps, gates_first), x)
 

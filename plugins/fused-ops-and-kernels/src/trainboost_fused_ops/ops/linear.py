@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trainboost_fused_ops.ops import recompute
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, matmul, product_dtype
 
 _Tensors = tuple[Tensor, ...]
@@ -17,7 +17,7 @@ def lean_linears(x: Tensor, weights: _Tensors, biases: _Optionals) -> _Tensors:
     return _lean_linears(x, weights, biases, product_dtype(weights[0]), packed_x=packed_x)
 
 
-@Op
+@StaticOp
 def _lean_linears(x: Tensor, weights: _Tensors, biases: _Optionals, dtype: torch.dtype) -> _Tensors:
     rows, layers = cast(as_rows(x), dtype), zip(weights, biases, strict=True)
     return tuple([from_rows(matmul(rows, cast(weight, dtype).t(), bias), x) for weight, bias in layers])

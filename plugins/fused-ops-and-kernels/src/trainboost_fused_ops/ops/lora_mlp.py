@@ -25,8 +25,8 @@ from trainboost_fused_ops.ops.projections import (
     new_rows,
 )
 from trainboost_kit.kernels.backends import CUBLAS, Kernel, Native, Triton
-from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import cast, is_traced, product_dtype, widen, without_autocast
+from trainboost_kit.kernels.op import Gradients, StaticOp
+from trainboost_kit.kernels.tensors import cast, is_in_backward, is_traced, product_dtype, widen, without_autocast
 
 _GATE_UP, _DOWN = slice(0, 2), slice(2, 3)
 _NO_MASKS: Masks = None, None, None
@@ -40,7 +40,7 @@ def lora_mlp(x: Tensor, group: Group, biases: Addends, dropouts: Sequence[float]
         masks = tuple([draw_mask(x, each, lora_a.dtype, width) for each, width in zip(dropouts, widths, strict=True)])
     # Checkpointing stops recomputing once the last op has saved its tensors, so it skips a product that comes later.
     # A tracer must see that product inside the op.
-    defers_down = not is_traced()
+    defers_down = not is_traced() and is_in_backward()
     options = *curve, product_dtype(x), product_dtype(lora_a), defers_down
     out, hidden, low_rank = _lora_mlp(x, group, masks, biases, *options, packed_x=recompute.pack(x))
     if defers_down:
@@ -99,7 +99,7 @@ class _Saved(NamedTuple):
     low_ranks: Tensors
 
 
-@Op
+@StaticOp
 def _lora_mlp(
     x: Tensor,
     group: Group,

@@ -27,7 +27,7 @@ from trainboost_fused_ops.ops.lora_products import (
     Tensors,
 )
 from trainboost_kit.contracts.frozen import WeightFormat
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, Op, StaticOp
 from trainboost_kit.kernels.tensors import cast, from_rows, product_dtype
 
 Addends = tuple[Tensor | None, ...]
@@ -86,7 +86,7 @@ def input_gradient(
     return from_rows(LORA_INPUT_GRAD(out, total, grad_low_ranks, masks, lora_as), x)
 
 
-@Op
+@StaticOp
 def _lora_projections(
     x: Tensor, group: Group, masks: Masks, addends: Any, dtype: torch.dtype, adapter_dtype: torch.dtype
 ) -> tuple[Tensors, Tensors]:

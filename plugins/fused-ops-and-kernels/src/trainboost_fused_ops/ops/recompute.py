@@ -16,24 +16,10 @@ from torch import Tensor
 from trainboost_kit.compat.torch import is_in_functorch, version_of
 
 
-class _Rebuilder:
-    """Rebuilds a tensor once for all the layers that read it (query, key and value), and drops it after the last."""
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.readers = 0
-        self._function = function
-        self._value: Tensor | None = None
-
-    def __call__(self, *ingredients: Tensor) -> Tensor:
-        value = self._function(*ingredients) if self._value is None else self._value
-        self.readers -= 1
-        self._value = value if self.readers > 0 else None
-        return value
-
-
 class Recipe(NamedTuple):
-    rebuild: _Rebuilder
+    op: Callable[..., Tensor]
     ingredients: tuple[Tensor, ...]
+    options: tuple[object, ...]
 
 
 Packed = Tensor | Recipe
@@ -47,11 +33,11 @@ def is_enabled() -> bool:
     return torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_in_functorch())
 
 
-def offer(result: Tensor, function: Callable[..., Tensor], *ingredients: Tensor) -> None:
-    """Note that `function(*ingredients)` gives `result` again."""
+def offer(result: Tensor, op: Callable[..., Tensor], ingredients: tuple[Tensor, ...], *options: object) -> None:
+    """Note that `op(*ingredients, *options)` gives `result` again."""
     tensors, key = (result, *ingredients), id(result)
     if not any(map(Tensor.is_inference, tensors)):
-        recipe = Recipe(_Rebuilder(function), tuple(map(Tensor.detach, ingredients)))
+        recipe = Recipe(op, tuple(map(Tensor.detach, ingredients)), options)
         _RECIPES[key] = recipe, list(map(version_of, tensors)), weakref.ref(result, partial(_RECIPES.pop, key))
 
 
@@ -63,11 +49,8 @@ def find_recipe(x: Tensor) -> Recipe | None:
 
 def pack(x: Tensor) -> Packed:
     """The recipe of `x` if it has one, or else `x` itself."""
-    if not (is_enabled() and (recipe := find_recipe(x))):
-        return x
-    recipe.rebuild.readers += 1
-    return recipe
+    return (is_enabled() and find_recipe(x)) or x
 
 
 def unpack(packed: Packed) -> Tensor:
-    return packed.rebuild(*packed.ingredients) if isinstance(packed, Recipe) else packed
+    return packed.op(*packed.ingredients, *packed.options) if isinstance(packed, Recipe) else packed

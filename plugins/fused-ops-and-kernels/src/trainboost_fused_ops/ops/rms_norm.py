@@ -16,7 +16,8 @@ from torch import Tensor
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import recompute
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.first_use import LEADING
+from trainboost_kit.kernels.op import Gradients, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, from_rows, require_floats, widen
 
 
@@ -39,7 +40,7 @@ def unchecked_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dty
     if recompute.is_enabled():
         # Sharding may have released the weight before the next layer's backward uses the recipe.
         kept = weight.detach().clone() if dist.is_available() and dist.is_initialized() else weight
-        recompute.offer(out, lambda x, weight: _rms_norm(x, weight, eps, offset, dtype), x, kept)
+        recompute.offer(out, _rms_norm, (x, kept), eps, offset, dtype)
     return out
 
 
@@ -56,29 +57,36 @@ def _forward(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, need_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    normed, inverse_rms = _normalise(x, eps)
+    (normed, inverse_rms), grad = _normalise(x, eps), grad.reshape(x.shape)
     scaled = grad * (offset + widen(weight))
     grad_x = inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
-    return grad_x.to(x.dtype), (grad * normed).sum(0) if need_weight else None
+    return grad_x.to(x.dtype), as_rows(grad * normed).sum(0) if need_weight else None
 
 
+# `x` and `grad` are each contiguous, or else a matrix whose rows are. The results have the shape of `x`.
 FORWARD = Kernel(
     _forward,
     Triton("trainboost_fused_ops.kernels.rms_norm:forward"),
     Native(native.LIBRARY, native.rms_norm_forward),
-    rows={0: 0},
+    rows={0: LEADING},
 )
 BACKWARD = Kernel(
     _backward,
     Triton("trainboost_fused_ops.kernels.rms_norm:backward"),
     Native(native.LIBRARY, native.rms_norm_backward),
-    rows={0: 0, 1: 0},
+    rows={0: LEADING, 1: LEADING},
 )
 
 
-@Op
+def _readable(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() and x.ndim > 1 else as_rows(x)
+
+
+@StaticOp
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    return from_rows(FORWARD(as_rows(x), weight.contiguous(), eps, offset, dtype), x)
+    rows = _readable(x)
+    out = FORWARD(rows, weight.contiguous(), eps, offset, dtype)
+    return out if rows is x else from_rows(out, x)
 
 
 @_rms_norm.register_fake
@@ -88,5 +96,6 @@ def _(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_rms_norm.register_backward
 def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, needs_weight: bool) -> Gradients:
-    grad_x, grad_weight = BACKWARD(as_rows(grad), as_rows(x), weight.contiguous(), eps, offset, needs_weight)
-    return {"x": from_rows(grad_x, x), "weight": grad_weight}
+    grad, rows = _readable(grad), _readable(x)
+    grad_x, grad_weight = BACKWARD(grad, rows, weight.contiguous(), eps, offset, needs_weight)
+    return {"x": grad_x if rows is x else from_rows(grad_x, x), "weight": grad_weight}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.op import Gradients, Op
+from trainboost_kit.kernels.op import Gradients, StaticOp
 from trainboost_kit.kernels.tensors import require_floats, unit_stride, widen
 
 _Inputs = tuple[Tensor | None, ...]
@@ -76,7 +76,7 @@ ROTATE = Kernel(
 )
 
 
-@Op
+@StaticOp
 def _rope(cos: Tensor, sin: Tensor, xs: _Inputs, dtypes: _Dtypes, x_dtypes: _Dtypes, transposed: bool) -> _Inputs:
     pairs = [(unit_stride(x), dtype) for x, dtype in zip(xs, dtypes, strict=True) if x is not None]
     used, dtypes = zip(*pairs, strict=True)

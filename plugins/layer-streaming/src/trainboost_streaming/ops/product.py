@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.backends import Kernel, Native, runs_native
-from trainboost_kit.kernels.tensors import new_matrix
 from trainboost_streaming import native
 from trainboost_streaming.ops.view import DiskView
 
@@ -36,7 +35,7 @@ def can_tile(weight: DiskView) -> bool:
 def product(x: Tensor, weight: DiskView, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     shape = (len(x), weight.layout.shape[1])
     weight.reader.make_room(0 if out is not None else shape[0] * shape[1] * x.itemsize)
-    result = new_matrix(x, shape, x.dtype) if out is None else out if out.shape == shape else out.resize_(shape)
+    result = x.new_empty(*shape) if out is None else out if out.shape == shape else out.resize_(shape)
     most_bytes = _CACHED_BYTES if x.is_cpu and len(x) <= _FEW_ROWS else None
     x = x if x.stride(1) == 1 and x.stride(0) > 0 else x.contiguous()  # or every tile's product would copy it
     if weight.layout.is_contiguous():
