@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.hooks import unnoticed
@@ -202,6 +202,17 @@ def test_the_config_stays_stocks_during_a_call_and_serves_a_second_model():
     assert calls("unpadding") == 2
 
 
+@pytest.mark.parametrize("kind", ["bert", "dots1"])  # masks made in a method, and in lambdas
+def test_masks_are_found_wherever_a_forward_makes_them(kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"vocab_size": 131, "num_key_value_heads": 2, "first_k_dense_replace": 2, "is_decoder": True}
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
+    ours, calls = boosted(copy.deepcopy(stock))
+    assert_close(score(copy.deepcopy(ours), FIRST), score(stock, FIRST))
+    assert_close(score(ours, FIRST), score(stock, FIRST))
+    assert calls("unpadding") == 2  # a copy counts in the same record
+
+
 def test_later_changes_of_the_config_are_seen():
     stock, (ours, calls) = tiny_model("mistral").train(), boosted(tiny_model("mistral").train())
     train(ours, FIRST)
@@ -229,10 +240,13 @@ def test_a_copy_made_during_a_call_runs_flat_on_its_own_config(duplicate):
     assert ours.config.sliding_window != 3
 
 
-def test_an_attention_whose_forward_no_longer_reaches_ours_runs_stock():
+def test_a_later_forward_of_an_attention_runs_flat_only_if_it_reaches_ours():
     stock, (ours, calls) = tiny_model().train(), boosted(tiny_model().train())
     train(ours, FIRST)
-    attention = ours.model.layers[0].self_attn
-    attention.forward = partial(type(attention).forward, attention)  # as a library might, so it watches nothing
-    assert_same(train, train(ours, FIRST), train(stock, FIRST))
-    assert calls("unpadding") == 1
+    attention, counts = ours.model.layers[0].self_attn, []
+    routed = attention.forward
+    for forward in (partial(type(attention).forward, attention), partial(routed), routed):  # as a library's would be
+        attention.forward = forward
+        assert_same(train, train(ours, FIRST), train(stock, FIRST))
+        counts.append(calls("unpadding"))
+    assert counts == [1, 2, 3]

@@ -6,8 +6,9 @@ that no plugin wants goes on to the stock functions.
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from trainboost_kit.contracts.context import ForwardContext
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
 
 _INTERFACE, _WRAPPER = "ALL_ATTENTION_FUNCTIONS", "_trainboost_attention"
-_MAKES_MASK = re.compile(r"create_\w*mask\w*")
+_MAKES_MASK = re.compile(r"_?create_\w*mask\w*")
 
 Names = Callable[[Callable[..., Any]], dict[str, Any]]
 """Gives the globals to bind in a function."""
@@ -36,7 +37,7 @@ class AttentionWrapper(Protocol):
 
 def route_attention(model: nn.Module, attentions: Mapping[str, nn.Module], choice: MaskChoice) -> list[Patch]:
     """Patch these modules of `model`, by name, and those around them that make masks. Raises `LeaveStock`."""
-    owners = {name[:at] for name in attentions for at in (0, *(at for at, each in enumerate(name) if each == "."))}
+    owners = {"", *(name[:at] for name in attentions for at, letter in enumerate(name) if letter == ".")}
     makers = [*filter(MaskRouting.matches, map(model.get_submodule, sorted(owners)))]
     record = PatchRecord("attention")
     layers: list[Patch] = [patch_module(each, AttentionRouting, record) for each in attentions.values()]
@@ -61,11 +62,16 @@ def routed_forward(module: nn.Module) -> Callable[..., Any]:
     return installed_patch(module, MaskRouting) or partial(type(module).forward, module)
 
 
-def is_running(patch: Any) -> bool:
-    """Whether the calls of its module are sure to reach this patch from `route_attention`."""
-    module = patch.module
-    forward = inspect.unwrap(getattr(module, forward_slot(module)), stop=_is_patch)
-    return _is_patch(forward) and type(module).forward is patch.rebound.source
+def other_forwards(patches: list[Any]) -> tuple[int, ...]:
+    """The `id` of each forward that has come since `route_attention` gave these patches, and may pass them by."""
+    found = []
+    for patch in patches:
+        forward, source = getattr(patch.module, forward_slot(patch.module)), type(patch.module).forward
+        if not _is_patch(inspect.unwrap(forward, stop=_is_patch)):
+            found.append(id(getattr(forward, "__func__", forward)))
+        if source is not patch.rebound.source:
+            found.append(id(source))
+    return tuple(found)
 
 
 def _is_patch(forward: Any) -> bool:
@@ -73,10 +79,10 @@ def _is_patch(forward: Any) -> bool:
 
 
 class _Rebound:
-    """A class's forward, with some of its globals bound."""
+    """A class's method, with some of its globals bound."""
 
-    def __init__(self, kind: Any, names: Names) -> None:
-        self._arguments, self.source = (kind, names), kind.forward
+    def __init__(self, kind: Any, names: Names, method: str = "forward") -> None:
+        self._arguments, self.source = (kind, names, method), getattr(kind, method)
         try:
             self.eager = rebind_all(self.source, names(self.source))
             self.traceable = rebind_all(self.source, names(self.source), traceable=True)
@@ -140,12 +146,14 @@ class MaskRouting(Patch):
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
-        return bool(_mask_functions(type(module).forward))
+        return bool(_mask_functions(type(module).forward) or _mask_methods(type(module)))
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
         self.choices: list[MaskChoice] = []
         self.rebound = _Rebound(type(module), self._routed_masks)
+        for name in _mask_methods(type(module)):
+            vars(module)[name] = partial(_Rebound(type(module), self._routed_masks, name), module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(self.module).forward is not self.rebound.source:
@@ -164,8 +172,23 @@ class MaskRouting(Patch):
 
 def _mask_functions(function: Callable[..., Any]) -> dict[str, Any]:
     """Those that it calls, such as `create_causal_mask`, whose first argument is the config."""
-    used = {name: each for name, each in globals_used_by(function).items() if _MAKES_MASK.fullmatch(name)}
+    inner = inspect.unwrap(function)
+    used = {name: inner.__globals__[name] for name in _mask_names(inner.__code__) if name in inner.__globals__}
     return {name: each for name, each in used.items() if [*inspect.signature(each).parameters][:1] == ["config"]}
+
+
+def _mask_methods(kind: Any) -> list[str]:
+    """BERT's forward leaves its masks to a method."""
+    names = _mask_names(inspect.unwrap(kind.forward).__code__)
+    methods = {name: inspect.getattr_static(kind, name, None) for name in names}
+    return [name for name, each in methods.items() if inspect.isfunction(each) and _mask_functions(each)]
+
+
+def _mask_names(code: CodeType) -> Iterator[str]:
+    yield from filter(_MAKES_MASK.fullmatch, code.co_names)
+    for constant in code.co_consts:  # some models make each kind of mask in a lambda
+        if isinstance(constant, CodeType):
+            yield from _mask_names(constant)
 
 
 def applies_softcap(name: str) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 
 T = TypeVar("T")
 
-_PATIENCE = 30.0  # seconds; a forward that Ctrl-C has cut short never says that it has ended
+_PATIENCE = 120.0  # seconds; a forward that Ctrl-C has cut short never says that it has ended
 
 
 class _ThreadState(threading.local):

@@ -205,9 +205,7 @@ class HeadPatch:
             return self._readers.explain(reason)
         return "the head has hooks" if has_hooks(head) and not call.kwargs.get("fused_lm_head") else None
 
-    def _trainer_problem(
-        self, model: PreTrainedModel, forward: Any, kwargs: dict[str, Any]
-    ) -> str | None:
+    def _trainer_problem(self, model: PreTrainedModel, forward: Any, kwargs: dict[str, Any]) -> str | None:
         if protocol.unknown_score_arguments(forward, kwargs):
             return "the trainer asks for scores that the patch doesn't know"
         if protocol.wants_router_logits(model, kwargs) and not self._traits.has_router_logits:

@@ -1,6 +1,7 @@
 """Checks that a model gives the same results on a flat batch as on a padded one."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
 from trainboost_kit.compat.torch import CALL_OVERRIDE
-from trainboost_kit.compat.transformers import is_stateful
+from trainboost_kit.compat.transformers import attention_name, is_stateful
 from trainboost_kit.contracts.recurrent import takes_segments
 from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
@@ -35,6 +36,7 @@ MAX_SHIFTED = 4096
 """Beyond this position, rounding in the rotary angles makes a shifted row differ from stock's by more than 1e-4."""
 
 _RANDOM_SETTINGS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
+_STANCE = threading.RLock()
 
 
 def checked_attention_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
@@ -112,16 +114,17 @@ def input_device(backbone: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device  # offloaded
 
 
-def adapts_row_by_row(adapter_layers: list[nn.Module]) -> bool:
+def adapts_row_by_row(model: nn.Module) -> bool:
     """For mixed-adapter batches and aLoRA, PEFT hands each layer a value for each row, through hooks."""
-    hooks = (hook for layer in adapter_layers for hook in layer._forward_pre_hooks.values())
+    layers = (module for module in model.modules() if "base_layer" in module._modules)
+    hooks = (hook for layer in layers for hook in layer._forward_pre_hooks.values())
     return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
 
 
 @contextmanager
 def checking(backbone: PreTrainedModel, reason: str) -> Iterator[None]:
     """Runs a check in evaluation mode. An error in the model's code becomes a `LeaveStock` with this reason."""
-    with evaluating(backbone), _eagerly(backbone):
+    with _eagerly(backbone), evaluating(backbone):
         try:
             yield
         except (LeaveStock, TrainboostError, torch.OutOfMemoryError):
@@ -134,8 +137,9 @@ def checking(backbone: PreTrainedModel, reason: str) -> Iterator[None]:
 def _eagerly(backbone: PreTrainedModel) -> Iterator[None]:
     """The compiler's stance holds for every thread, so it is changed only for a model with compiled parts."""
     with ExitStack() as stack:
-        if any(map(_is_compiled, backbone.modules())):
+        if any(map(_is_compiled, backbone.modules())) or "flex" in str(attention_name(backbone.config)):
             stack.enter_context(lock_of(backbone).exclusive())
+            stack.enter_context(_STANCE)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
@@ -162,7 +166,7 @@ def compare_with_stock(backbone: PreTrainedModel, stock: Callable[..., Any], fla
 def ignores_left_padding(backbone: PreTrainedModel, stock: Callable[..., Any], flat: FlatForward) -> bool:
     """Stock's recurrent layers run over the padding, where a bias would give them a nonzero state."""
     mask = np.arange(8) >= np.array([[6], [5]])
-    with evaluating(backbone), _eagerly(backbone):
+    with _eagerly(backbone), evaluating(backbone):
         return _comparison(backbone, stock, flat, random_tokens(backbone, 2, 8), mask, scored=mask)(0)
 
 

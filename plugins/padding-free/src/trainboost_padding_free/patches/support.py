@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.compat.transformers import attention_name
-from trainboost_kit.contracts.attention import is_running, route_attention
+from trainboost_kit.contracts.attention import other_forwards, route_attention
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.state import ModuleState
@@ -29,8 +30,8 @@ class Support:
         self.problem: str | None = None
         """Why the model can never run flat."""
         self._routes: list[Patch] = []
-        self._compared: set[str] = set()
-        """The stock implementations that ours has been compared with."""
+        self._verdicts: dict[tuple[str, tuple[int, ...]], str | None] = {}
+        """What the comparison found, for each stock implementation and each set of `other_forwards`."""
         self._has_checked_packing = False
 
     def install(self) -> None:
@@ -49,12 +50,21 @@ class Support:
 
     def check(self, state: ModuleState) -> None:
         """Before a flat call. Sets `problem` if the model can never run flat, and raises if only this call can't."""
-        if reason := state.derive(self._obstacle):
-            raise LeaveStock(reason)
+        if state.derive(checks.adapts_row_by_row):
+            raise LeaveStock("the adapters differ from row to row")
+        if self.problem is not None:
+            return
         implementation = attention_name(self._backbone.module.config.get_text_config())
-        if self.problem is None and implementation not in self._compared:
-            self._compare_with_stock()
-            self._compared.add(implementation)
+        key = implementation, (forwards := state.derive(self._other_forwards))
+        if key not in self._verdicts:
+            if dist.is_available() and dist.is_initialized() and implementation in dict([*self._verdicts]):
+                # The forwards may have changed on this rank alone, and a comparison may need all ranks.
+                self._verdicts[key] = "something else has replaced a forward that we need" if forwards else None
+            else:
+                self._verdicts[key] = self._compare_with_stock()
+        if forwards and self._verdicts[key]:
+            raise LeaveStock(self._verdicts[key])
+        self.problem = self._verdicts[key]
 
     def check_packing(self, kwargs: dict[str, Any]) -> None:
         """For a model with a `problem`. Raises if it gets packed rows, and would mix their documents."""
@@ -73,12 +83,10 @@ class Support:
     def segments(self, layout: Layout) -> Segments | None:
         return Segments(layout.spans.previous) if self.recurrent_layers else None
 
-    def _obstacle(self, model: nn.Module) -> str | None:
-        if checks.adapts_row_by_row([module for module in model.modules() if "base_layer" in module._modules]):
-            return "the adapters differ from row to row"
-        return None if all(map(is_running, self._routes)) else "something else has replaced a forward that we need"
+    def _other_forwards(self, model: nn.Module) -> tuple[int, ...]:
+        return other_forwards(self._routes)
 
-    def _compare_with_stock(self) -> None:
+    def _compare_with_stock(self) -> str | None:
         """On the first batch, when the weights are on their device and the adapters are in place."""
         arguments = self._backbone.module, self._backbone.stock, self._run_flat
         try:
@@ -86,7 +94,8 @@ class Support:
             if self.recurrent_layers:
                 self._planner.ignores_left_padding = checks.ignores_left_padding(*arguments)
         except LeaveStock as reason:
-            self.problem = str(reason)
+            return str(reason)
+        return None
 
     def _run_flat(self, layout: Layout, ids: Tensor, positions: Tensor) -> Any:
         """It also makes sure that every layer gets the documents, which a comparison in 16 bits might miss."""
