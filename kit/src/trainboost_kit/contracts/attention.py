@@ -106,7 +106,8 @@ class AttentionRouting(Patch):
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        self.rebound = _attention_forward(type(module), type(module).forward)
+        kind: Any = type(module)
+        self.rebound = _attention_forward(kind, kind.forward)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.inner is not None or type(self.module).forward is not self.rebound.source:
