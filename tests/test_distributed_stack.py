@@ -62,7 +62,8 @@ def test_fused_ops_and_unpadding_run_under_every_layout(tmp_path, layout, adapta
     expected |= {"experts"} if "experts" in layout else {"gated_mlp"}
     expected |= {"lora": {"lora"}, "expert LoRA": {"lora", "expert_lora"}, "full": set()}[adaptation]
     assert expected <= {name for name, calls in last.calls().items() if calls}
-    assert not any(record.fallbacks for plugin in last.report.values() for record in plugin.patches.values())
+    fell_back = {name for plugin in last.report.values() for name, each in plugin.patches.items() if each.fallbacks}
+    assert fell_back == ({"merging"} if "tensor" in layout or "pipeline" in layout else set())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
 from random import Random
+from unittest import mock
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from trainboost import boost
+from trainboost import AccelerationFramework, boost
 from trainboost_devtools.methods import METHODS, assert_same_logs, method_trainer, tiny_classifier
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.models.pass_size import PassLimits
@@ -99,12 +101,12 @@ def race(tmp_path):
             updates = train_for_updates(trainer)
             if evaluates:
                 trainer.evaluate()
-            found.append((updates, trainer.state.log_history, events.seen))
+            found.append((updates, trainer.state.log_history, events.seen, trainer.state.total_flos))
         stock, ours = found
         assert any(each.any() for each in stock[0].values())
         assert_parity(ours[0], stock[0])
         assert_same_logs(ours[1], stock[1])
-        assert ours[2] == stock[2]
+        assert ours[2:] == stock[2:]
         return {name: record for plugin in framework.report().values() for name, record in plugin.patches.items()}
 
     return run
@@ -224,6 +226,19 @@ def test_microbatches_share_a_prefix_under_dropout(tmp_path):
     framework = boost(trainer, STACK)
     trainer.train()
     assert framework.report()["PaddingFreePlugin"].patches["shared_prefixes"].calls == 1
+
+
+def test_the_trainer_walks_the_modules_once_a_pass(tmp_path):
+    trainer = plain(tmp_path, max_steps=1)
+    boost(trainer, STACK)
+    kind, calls = type(trainer.model), []
+    with (
+        mock.patch.object(kind, "train", autospec=True, side_effect=kind.train) as train,
+        mock.patch.object(kind, "num_parameters", autospec=True, side_effect=kind.num_parameters) as count,
+    ):
+        trainer.callback_handler.on_step_begin = lambda *args: calls.append(train.call_count) or args[-1]
+        trainer.train()
+    assert (train.call_count - calls[0], count.call_args_list.count(mock.call(ANY, exclude_embeddings=True))) == (1, 1)
 
 
 def test_a_step_over_the_cap_takes_several_passes(race, cap, merged_lengths):
@@ -483,10 +498,12 @@ def test_a_gradient_scaler(race):
     assert_merged(race(sft, change=scale), 2)
 
 
-def test_boosting_twice_and_copying_the_model(tmp_path):
+def test_preparing_twice_and_copying_the_model(tmp_path):
     trainer = plain(tmp_path, max_steps=1)
     boost(trainer, STACK)
-    framework = boost(trainer, STACK)
+    framework = AccelerationFramework(STACK)
+    framework.augmentation(trainer.model, trainer.args)
+    framework.prepare(trainer)
     trainer.train()
     assert framework.report()["PaddingFreePlugin"].patches["merging"].calls == 1
     batch = padded_batch(random_examples(2))

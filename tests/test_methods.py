@@ -201,9 +201,11 @@ def test_completions_from_vllm_are_scored_on_their_support(monkeypatch):
 def test_two_ranks_equal_stock_on_two_ranks(method, section):
     def run(config):
         with tempfile.TemporaryDirectory() as folder:
-            trainer = method_trainer(method, folder, framework=config and AccelerationFramework(config))
+            framework = config and AccelerationFramework(config)
+            trainer = method_trainer(method, folder, framework=framework)
             start = whole_tensors(trainer.model)
             trainer.train()
+        assert not framework or records(framework.report())["merging"].calls >= 2
         return {
             name: each - start[name] for name, each in whole_tensors(trainer.model).items()
         }, trainer.state.log_history

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedModel
 
 from trainboost_kit.compat.hooks import has_gradient_hook
 from trainboost_kit.compat.torch import CALL_OVERRIDE
@@ -71,8 +70,9 @@ def _model_refusal(interceptor: Interceptor) -> str | None:
         return "the model is compiled in place, or its ranks run each other's batches"
     if any(each.is_prompt_learning for each in getattr(module, "peft_config", {}).values()):
         return "the adapter puts a prompt before each row"
-    if not (module is patch.module or patch.planner.is_classifier or _can_skip_logits(model)):
-        return "the model's forward has no logits_to_keep"
+    needed = {"position_ids"} if patch.planner.is_classifier else {"position_ids", "logits_to_keep"}
+    if missing := needed - inspect.signature(type(model).forward).parameters.keys():
+        return f"the model's forward has no {min(missing)}"
     if patch.config.output_hidden_states:
         return "the model returns its hidden states"
     if watcher := patch.watcher():
@@ -83,7 +83,3 @@ def _model_refusal(interceptor: Interceptor) -> str | None:
 def _has_own_call(module: nn.Module) -> bool:
     has_compiled_forward = not is_compiled(module) and any("dynamo" in name for name in origins(module.forward))
     return has_compiled_forward or getattr(module, CALL_OVERRIDE) is not None
-
-
-def _can_skip_logits(model: PreTrainedModel) -> bool:
-    return "logits_to_keep" in inspect.signature(type(model).forward).parameters

@@ -17,6 +17,7 @@ from trainboost_kit.compat.trainer import wrap_method
 from trainboost_kit.contracts.trainers import generates
 from trainboost_kit.host.memory import is_out_of_memory
 from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.merging.cap import PassCap
 from trainboost_padding_free.merging.passes import Pass
 from trainboost_padding_free.merging.refusals import has_substep_callback, training_refusal
@@ -50,9 +51,12 @@ class MergedSteps:
         wrap_method(trainer, "training_step", self._training_step)
         wrap_method(trainer, "compute_loss", self._compute_loss)
         wrap_method(trainer.callback_handler, "on_substep_end", self._on_substep_end)
+        self._flops_per_token: int | None = None
+        if not is_user_code(trainer.floating_point_ops):
+            wrap_method(trainer, "floating_point_ops", self._floating_point_ops)
 
     def _get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._step = None
+        self._step = self._flops_per_token = None
         batches, count = stock(*args, **kwargs)
         if len(batches) > 1:
             self._step = _Step(len(batches), [] if generates(self._trainer.args) else [*batches])
@@ -67,6 +71,8 @@ class MergedSteps:
             try:
                 with ExitStack() as stack:
                     stack.enter_context(replacing(self, "_running", step))
+                    if step.current and not has_substep_callback(self._trainer):
+                        stack.enter_context(replacing(model, "train", _keep_training))
                     batch = self._again(step, stack) if is_redoing else inputs
                     loss = stock(model, batch, *args, **kwargs)
                 if step.current and step.current.is_at_end:
@@ -90,6 +96,14 @@ class MergedSteps:
             step.tallies = step.index, trl.Tallies(self._trainer, "train")
         with step.current.next_microbatch() if step.current else nullcontext():
             return stock(*args, **kwargs)
+
+    def _floating_point_ops(self, stock: Callable[..., int], inputs: Any) -> int:
+        """Stock walks every module to count the parameters, for each microbatch. Once a pass is enough."""
+        rate, self._flops_per_token = self._flops_per_token, None
+        flops = stock(inputs) if rate is None else rate * inputs["input_ids"].numel()
+        if self._step and self._step.current and not generates(self._trainer.args):
+            self._flops_per_token = flops // inputs["input_ids"].numel()
+        return flops
 
     def _schedule(self, step: _Step) -> None:
         trainer, cap = self._trainer, self._cap.training
@@ -146,6 +160,10 @@ class MergedSteps:
             self._finish_pass(step)
             self._step = None
         return control
+
+
+def _keep_training() -> None:
+    """In place of `model.train()` within a pass, where it would walk every module and change nothing."""
 
 
 class _BeforeParameterUse(TorchFunctionMode):
