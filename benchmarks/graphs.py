@@ -26,7 +26,8 @@ _CONFIG = Path(__file__).parents[1] / "configs/cuda-graphs.yaml"
 
 def read_batches(path: Path, flags: argparse.Namespace) -> list[dict[str, Any]]:
     tokenizer, draw = AutoTokenizer.from_pretrained(flags.tokenizer), random.Random(flags.seed)
-    lines, order = path.read_text().splitlines(), []
+    lines = path.read_text().splitlines()
+    order: list[str] = []
     while len(order) < flags.batches * flags.rows:
         order += draw.sample(lines, len(lines))
     examples = []

@@ -9,10 +9,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+from datasets import Dataset
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.hooks import unnoticed
+from trainboost_devtools.methods import assert_method_parity
 from trainboost_devtools.pretend_gpu import counting, kernel_time
 from trainboost_kit.patching.parity import relative_errors
 from trainboost_kit.testing.models import (
@@ -114,6 +116,28 @@ def test_under_the_trainer(arguments):
     )
     assert_parity(ours.updates, stock.updates)
     assert ours.report["CudaGraphsPlugin"].patches["cuda_graphs"].calls >= 2, ours.report
+
+
+@slow
+def test_dpo_replays_the_policy_and_the_reference():
+    def make(seed):
+        return build(num_hidden_layers=1).cpu()
+
+    job = {"max_steps": 6, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "learning_rate": 0.05}
+    rows = Dataset.from_list([{"prompt": f"Say {n}", "chosen": f" {n}", "rejected": f" {n + 1}"} for n in range(6)])
+    run = assert_method_parity("dpo", config(), make=make, parts=lambda: {"train_dataset": rows}, use_cpu=False, **job)
+    assert run.report["CudaGraphsPlugin"].patches["cuda_graphs"].calls >= 6, run.report
+
+
+@slow
+def test_experts():
+    sizes = {"num_hidden_layers": 1, "experts_implementation": "eager"}
+    plugins = config()
+    plugins["plugins"]["training"]["moe"] = {"megablocks": {}}
+    framework = AccelerationFramework(plugins)
+    stock, model = build("mixtral", **sizes), framework.augmentation(build("mixtral", **sizes))[0]
+    until_replayed(model, framework.report()["CudaGraphsPlugin"].patches["cuda_graphs"])
+    assert_parity(gradients(model, batch(5)), gradients(stock, batch(5)))
 
 
 @slow

@@ -37,15 +37,16 @@ class Graph:
     """The constructor captures `call`, if the pool must grow by at most `room` bytes. It raises `CaptureFailed`."""
 
     is_trusted = False
+    _backward: torch.cuda.CUDAGraph | None = None
 
     def __init__(self, pool: GraphPool, bucket: Sizes, call: FlatCall, backbone: nn.Module, room: int) -> None:
         self.pool, self.bucket, self._backbone = pool, bucket, backbone
-        self._captured_table = call.table(bucket)
-        self._table = torch.empty_like(self._captured_table, device=pool.device)
+        self._captured_sizes, inputs = call.sizes, call.table(bucket)
+        self._table = torch.empty_like(inputs, device=pool.device)
         self._embeddings = None
         if (given := call.embeddings) is not None:
             self._embeddings = given.new_empty(1, bucket.tokens, given.shape[2]).requires_grad_(given.requires_grad)
-        self._load(self._captured_table, given)
+        self._load(inputs, given)
         self._slots = _trained_slots(backbone) if torch.is_grad_enabled() else []
         with self._own_leaves() as leaves:
             used, needed = pool.warm_up(partial(self._warm_up, call, leaves))
@@ -58,7 +59,7 @@ class Graph:
         self._distinct_slots = [*{id(table[name]): (table, name) for table, name in self._slots}.values()]  # if tied
         with self._own_leaves() as leaves:
             self._forward, output = pool.capture(partial(self._run, call))
-            self._output, self._backward = output.detach(), None
+            self._output = output.detach()
             if used:
                 self._capture_backward(output, leaves)
         # Autograd would otherwise make and destroy a node for each parameter in every step.
@@ -91,13 +92,13 @@ class Graph:
 
     def check(self, call: FlatCall) -> None:
         """Trust the graphs if they agree with an eager run of the padded batch, which draws the same dropout masks."""
-        if torch.equal(call.table(self.bucket), self._captured_table):
+        if call.sizes == self._captured_sizes:  # a frozen length wouldn't show
             call = call.variation()
         tokens = call.sizes.tokens
         with torch.random.fork_rng([self.pool.device]), torch.no_grad():
             replayed = self.forward(call.table(self.bucket), tokens, call.embeddings)
             grad = torch.arange(replayed.numel(), device=replayed.device).sin().view_as(replayed) / tokens
-            gradients = [each for each in self.backward(grad) if each is not None] if self._backward else []
+            gradients = [each for each in (self.backward(grad) if self._backward else ()) if each is not None]
 
         def run_eagerly() -> None:
             output = self._run(call)
@@ -202,7 +203,7 @@ class _Replay(torch.autograd.Function):
 
 
 # This skips the slow checks that `Function.apply` makes of each argument for torch.func.
-_replay = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+_replay = super(torch.autograd.Function, _Replay).apply
 
 
 def _trained_slots(backbone: nn.Module) -> list[Slot]:

@@ -75,7 +75,7 @@ class GraphPool:
         """
         waits, mode, thread = [], torch.cuda.get_sync_debug_mode(), threading.get_ident()
 
-        def note(message: object, *unused: object) -> None:
+        def note(message: object, *args: object, **kwargs: object) -> None:
             waits.append("called a synchronizing" in str(message) and threading.get_ident() == thread)
 
         with _CAPTURING, warnings.catch_warnings(action="always"):
