@@ -113,8 +113,8 @@ def main() -> None:
         f"\n| {_WHOLE_DEPTH} layers and the head | Launches | Host ms | Against stock | Waits |\n|---|---|---|---|---|"
     )
     for name in whole:
-        step, (launches, waits) = times[name, _WHOLE_DEPTH], counts[name, _WHOLE_DEPTH]
-        print(f"| {name} | {launches} | {step:.1f} | {step / times['stock', _WHOLE_DEPTH]:.3f}x | {waits} |")
+        step, (launched, waited) = times[name, _WHOLE_DEPTH], counts[name, _WHOLE_DEPTH]
+        print(f"| {name} | {launched} | {step:.1f} | {step / times['stock', _WHOLE_DEPTH]:.3f}x | {waited} |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What torch, PEFT, accelerate's device hooks and the `kernels` package leave on a module."""
 
+import re
+
 from torch import nn
 from torch.nn.modules import module as modules
 
@@ -10,7 +12,7 @@ GLOBAL_HOOKS = (
     modules._global_backward_hooks,
 )
 UNCALLED_TABLES = frozenset(
-    name for name in vars(nn.Module()) if name.endswith(("_set", "_kwargs", "_always_called")) or "state_dict" in name
+    name for name in vars(nn.Module()) if re.search("state_dict|persistent|with_kwargs|always_called", name)
 )
 """A module's tables that no call reads, or that change only with its tables of hooks."""
 ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter", "scaling"

@@ -7,8 +7,8 @@ tensor: a parameter counts by its class, dtype, device, shape and `requires_grad
 
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import chain, starmap
-from operator import attrgetter, call, getitem
+from itertools import starmap
+from operator import attrgetter, call
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ class ModuleState:
         tables = [(vars(each), name) for each in self._called for name in _WEIGHT_TABLES]
         tables += [(vars(each), "_parameters") for each in self.modules if type(each) is nn.ParameterDict]
         self._weight_tables = [(members, name) for members, name in tables if members[name]]
-        self._empty += [each for each in (*children, *starmap(getitem, tables)) if not each]
+        self._empty += [each for each in (*children, *[members[name] for members, name in tables]) if not each]
         weights, alike = self.weights(), dict[Any, Any]()
         self._describers = [_WEIGHT if type(each) in (Tensor, nn.Parameter) else _SUBCLASS_WEIGHT for each in weights]
         self._descriptions = [alike.setdefault(each, each) for each in map(call, self._describers, weights)]
@@ -80,8 +80,7 @@ class ModuleState:
 
     def weights(self) -> list[Tensor]:
         """The parameters and buffers that the modules hold right now."""
-        tables = map(dict.values, starmap(getitem, self._weight_tables))
-        return [each for each in chain.from_iterable(tables) if each is not None]
+        return [each for members, name in self._weight_tables for each in members[name].values() if each is not None]
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)

@@ -50,13 +50,14 @@ class GroupPlan(NamedTuple):
             return None
         weights, biases = [], []
         for base in self.bases:
+            tensors = base._parameters
             if type(base) is nn.Linear:
-                weights.append(DenseWeight(base._parameters["weight"]))
+                weights.append(DenseWeight(tensors["weight"]))
             elif (packed := base.weight_format(x.shape[:-1].numel())) is not None:
                 weights.append(packed)
             else:
                 return None
-            biases.append(base._parameters.get("bias"))
+            biases.append(tensors.get("bias"))
         lora_as = tuple([each._parameters["weight"].contiguous() for each in self.lora_as])
         lora_bs = tuple([each._parameters["weight"].contiguous() for each in self.lora_bs])
         return Group(lora_as, lora_bs, self.scales, tuple(weights)), tuple(biases), self.dropouts
@@ -93,10 +94,11 @@ class LayerPlan(NamedTuple):
     def _on_few_rows(self, x: Tensor) -> Sequence[Tensor] | None:
         layers = []
         for base, adapters in zip(self.bases, self.adapters, strict=True):
-            # A packed layer has a kernel of its own for few rows.
-            start = (
-                (base._parameters["weight"], base._parameters["bias"]) if type(base) is nn.Linear else (None, base(x))
-            )
+            tensors = base._parameters
+            if type(base) is nn.Linear:
+                start = tensors["weight"], tensors["bias"]
+            else:  # packed, with a kernel of its own for few rows
+                start = None, base(x)
             layers.append(few_rows.Layer(*start, *(adapters[0].arguments() if adapters else ())))
         return few_rows.multiply(x, layers)
 

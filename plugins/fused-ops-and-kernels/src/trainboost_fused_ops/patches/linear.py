@@ -37,8 +37,8 @@ class LinearPatch(ProjectionPatch):
         # Where ours wouldn't help, running stock isn't counted as a fallback. The compiler makes its own choices.
         if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(x := args[0]):
             return self.stock(*args, **kwargs)
-        if not is_plain_tensor(self.module._parameters.get("weight")):
-            if recompute.is_enabled() and self.module.weight.requires_grad and recompute.find_recipe(x):
+        if not is_plain_tensor(weight := self.module.weight):
+            if recompute.is_enabled() and weight.requires_grad and recompute.find_recipe(x):
                 self.record.count("the weight is sharded")
             return self.stock(x)
         if (out := self.shared_output(x)) is None:
@@ -50,8 +50,7 @@ class LinearPatch(ProjectionPatch):
 
     def _run(self, layers: Sequence[Any], x: Tensor) -> Sequence[Tensor] | None:
         """Each layer's output, or None if stock is as good. Their weights are plain and alike."""
-        weights = tuple([layer._parameters["weight"] for layer in layers])
-        biases = tuple([layer.bias for layer in layers])
+        weights, biases = tuple([layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
         if few_rows.has_few_rows(x) and product_dtype(x) == product_dtype(weights[0]):
             return few_rows.multiply(x, list(map(few_rows.Layer, weights, biases)))
         return lean_linears(x, weights, biases) if self._would_help(x, weights[0]) else None

@@ -44,8 +44,7 @@ class NormPatch(Patch):
         reason, norm = self.fallback_reason(*args, **kwargs), self.module
         if not reason:
             x = args[0]
-            weight = norm._parameters.get("weight") if self._has_weight else x.new_ones(x.shape[-1])
-            weight = norm.weight if weight is None else weight  # which is slower
+            weight = norm.weight if self._has_weight else x.new_ones(x.shape[-1])
             reason = _weight_problem(weight, x)
         self.record.count(reason)
         if reason:

@@ -20,6 +20,7 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.tensors import is_in_backward
 from trainboost_kit.patching.patches import LeaveStock, apply_patch, has_hooks, is_plain_tensor
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
+from trainboost_kit.patching.threads import THREAD
 from trainboost_moe.ops.dispatch import REPORTED
 from trainboost_moe.ops.experts import run_experts
 from trainboost_moe.ops.gate import GEGLU, SWIGLU, Gate, squared_relu
@@ -121,7 +122,8 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any
     if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
         return out
     state.record.backend = REPORTED.backend
-    if experts.training and not is_in_backward():
+    is_for_a_graph = THREAD.context is not None and THREAD.context.bucket is not None  # a replay couldn't count
+    if experts.training and not (is_in_backward() or is_for_a_graph):
         state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
     return out
 
