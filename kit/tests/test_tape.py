@@ -93,6 +93,14 @@ def test_without_gradients_forward_replays_too():
     torch.testing.assert_close(outs[3], 3 * x @ weights[0].t() + weights[1])
 
 
+def test_a_node_that_orders_its_inputs_otherwise_has_its_own_tape():
+    op = StaticOp(lambda first, second: first - second, "taped_difference")
+    op.register_composite_backward(lambda grad, second: {"first": grad, "second": -grad})
+    for is_tracked in (True, True, False, False, True, False):
+        with torch.set_grad_enabled(is_tracked):
+            assert op(torch.ones(1), torch.zeros(1)).item() == 1
+
+
 def test_a_dispatch_mode_still_sees_the_library_ops():
     names = set()
 

@@ -6,7 +6,8 @@ from op_cases.recurrent import scan_case
 import trainboost_fused_ops as fused
 from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, lora_products, rms_norm, scan, scores
 from trainboost_fused_ops.ops.divergence import DIVERGENCE
-from trainboost_fused_ops.ops.rope import ROTATE
+from trainboost_fused_ops.ops.rope import ROTATE, rope_pair
+from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_kit.testing.ops import check_op
 
@@ -181,6 +182,18 @@ def test_positions_may_differ_by_row_and_restart(backend):
         angles = tiny_model().model.rotary_emb(query, torch.tensor(positions))
         expected = run_both_ways(lambda x, *angles: apply_rotary_pos_emb(x, x, *angles)[0], [query, *angles])
         torch.testing.assert_close(run_both_ways(fused.rope, [query, *angles]), expected)
+
+
+@pytest.mark.parametrize("key_shape", [(2, 1, 40, 8), (2, 2, 40, 12)], ids=["one launch", "another width"])
+def test_queries_and_keys_rotate_together_as_they_do_apart(backend, key_shape):
+    """There are more tokens than the first-use check takes, so that its samples' angles lie apart."""
+    query, key, angles = torch.randn(2, 40, 3, 8).transpose(1, 2), torch.randn(key_shape), torch.randn(2, 2, 40, 8)
+    inputs = [query.requires_grad_(), key.bfloat16().requires_grad_(), *angles]
+    found = run_both_ways(rope_pair, inputs)
+    assert ROTATE.last_backend == backend
+    with use_backend("reference"):
+        apart = run_both_ways(lambda q, k, *angles: (fused.rope(q, *angles), fused.rope(k, *angles)), inputs)
+    torch.testing.assert_close(found, apart)
 
 
 @pytest.mark.parametrize("op", [fused.swiglu, fused.geglu])

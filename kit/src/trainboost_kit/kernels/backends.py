@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trainboost.errors import ConfigurationError
 from trainboost_kit.compat.environment import variable_reader
+from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.kernels import chooser
 from trainboost_kit.kernels.chooser import BACKEND_VARIABLE, forced_backend
 from trainboost_kit.kernels.devices import describe
@@ -28,7 +29,6 @@ Supports = Callable[[torch.device, set[torch.dtype]], bool]
 
 _TRITON_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _SEQUENCES, _SETTINGS, _BY_VALUE = (tuple, list), (int, str, torch.dtype), {float, type(None)}
-_NUMBERS = {int, bool, *_BY_VALUE}
 _NEVER = -math.inf, ""
 _read_forced = variable_reader(BACKEND_VARIABLE)
 _LAST_CALLS: dict[frozenset[Any], tuple[float, str]] = {}
@@ -96,10 +96,6 @@ class Backend:
         """Whether it does nothing but call torch and launch through this package."""
         return self.checks_each_binary or isinstance(self, Native)
 
-    @property
-    def is_checked(self) -> bool:
-        return self.needs_check and self.function is not None
-
     def bind(self, kernel: "Kernel[..., Any]", device: torch.device) -> Function:
         """The function that serves the kernel's calls on this device."""
         return resolve_name(self.function) if isinstance(self.function, str) else self.function or kernel.reference
@@ -158,7 +154,7 @@ class Kernel(Generic[P, R]):
     ) -> None:
         self.reference, self.backends = reference, list(backends)
         self._rows, self._prepare_check_inputs = rows, prepare_check_inputs
-        self._choices: dict[tuple[Any, ...], tuple[Backend, Callable[..., R]]] = {}
+        self._choices: dict[Hashable, tuple[Backend, Callable[..., R]]] = {}
         self._alone, self._has_failed = frozenset([self]), False
 
     def register(self, backend: Backend) -> None:
@@ -193,17 +189,11 @@ class Kernel(Generic[P, R]):
         return self(*args, **kwargs)
 
     def _look_up(self, coarse: Hashable, device: torch.device, args: tuple[Any, ...]) -> tuple[Backend, Function]:
-        """A choice is stored under the least that decides it, since each call has to build that key."""
-        by_dtypes = coarse, *_dtypes(args)
-        if not self._has_failed and (choice := self._choices.get(by_dtypes)):
-            return choice
-        by_variant = coarse, self.variant(args)
-        if (choice := self._choices.get(by_variant)) is None:
-            choice = self._choices[by_variant] = self._choose(self.backends, device, args)
+        key = coarse, self.variant(args)
+        if (choice := self._choices.get(key)) is None:
+            choice = self._choices[key] = self._choose(self.backends, device, args)
         if choice[0].checks_each_binary and not self._has_failed:
             self._choices[coarse] = choice
-        elif not choice[0].is_checked:
-            self._choices[by_dtypes] = choice
         return choice
 
     def variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -229,10 +219,12 @@ class Kernel(Generic[P, R]):
     def _choose(self, backends: list[Backend], device: torch.device, args: tuple[Any, ...]) -> tuple[Backend, Function]:
         if forced_backend() == "triton" and not runs_triton(device):
             raise ConfigurationError(f"{BACKEND_VARIABLE}=triton needs Triton and tensors on a GPU. Unset it.")
-        dtypes = set(_dtypes(args))
+        leaves = tree_leaves(args)
+        dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+        dtypes.update(leaf for leaf in leaves if isinstance(leaf, torch.dtype))
 
         def is_sound(backend: Backend) -> bool:
-            if not backend.is_checked:
+            if backend.function is None or not backend.needs_check:
                 return True
             return chooser.passes(backend, lambda: self.check(backend.bind(self, device), args))
 
@@ -280,21 +272,6 @@ def unrecorded_references() -> Iterator[None]:
     finally:
         _LAST_CALLS.clear()
         _LAST_CALLS.update(before)
-
-
-def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:
-    """Those of the floating-point tensors, and those that are arguments themselves."""
-    found = []
-    for value in values:
-        if type(value) in _NUMBERS:
-            continue
-        if isinstance(value, _SEQUENCES):
-            found += _dtypes(value)
-        elif type(value) is torch.dtype:
-            found.append(value)
-        elif isinstance(value, Tensor) and value.is_floating_point():
-            found.append(value.dtype)
-    return found
 
 
 def _variant(arg: Any) -> object:

@@ -54,7 +54,7 @@ class CachedKernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         return partial(self._launch if first_use.STATE.recorder is None else self._record, (*grid, 1, 1)[:3])
 
-    def _record(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> None:
+    def _record(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
         recorder = first_use.STATE.recorder
         with without_torch_function():
             launched = self._launch(grid, *args, **kwargs)
@@ -64,7 +64,7 @@ class CachedKernel:
         binary, device, arguments = launched
         recorder.add(binary.run, (*grid, recorder.add(_driver_of(device)[1], (device,)), *arguments))
 
-    def _launch(self, grid: tuple[int, int, int], *args: Any, **kwargs: Any) -> tuple[Any, int, tuple[Any, ...]] | None:
+    def _launch(self, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> tuple[Any, int, tuple[Any, ...]] | None:
         """Returns the binary, the device and what followed the stream, unless the binary was new."""
         device = (args[0][0] if type(args[0]) is tuple else args[0]).get_device()
         (backend, current_stream), values = _driver_of(device), args[: self._first_constant]

@@ -56,7 +56,7 @@ class Node:
         library_op, ctx.is_taped, args, named, ctx.inputs, ctx.template, to_save = call
         ctx.device_type, ctx.for_backward_op = device_type(args[0]), None
         if ctx.is_taped:
-            result = run_taped(ctx.device_type, self._forward, args, tensors, ctx.inputs)
+            result = run_taped(ctx.device_type, self._forward, args, tensors, (self._input_names, ctx.inputs))
         elif library_op is None:
             result = without_autocast_on(ctx.device_type, self._forward, args)
         else:

@@ -107,7 +107,7 @@ class Op:
             tensors: list[Tensor] = []
             template = flatten(tuple, args, tensors)
             if PLAIN_TENSORS.issuperset(map(type, tensors)):
-                return run_taped(device_type(args[0]), self._forward, args, tensors, template)
+                return run_taped(device_type(args[0]), self._forward, args, tensors, (self._parameters, template))
         return without_autocast_on(device_type(args[0]), self._forward, args)
 
 

@@ -77,7 +77,7 @@ def rotate(
         columns.append((out, x, shape[1], batch_stride if batch > 1 else 0, head_stride, token_stride))
     outs, xs, heads, *strides = zip(*columns, strict=True)
     blocks, constants, warps = _tiling(heads, width, rotated // 2)
-    angles = cos, sin, tokens * rotated if samples > 1 else 0
+    angles = cos, sin, cos.stride(0) if samples > 1 else 0
     _rotate_kernel[batch * tokens, blocks](
         outs, xs, heads, *strides, *angles, tokens, transposed, *constants, num_warps=warps
     )

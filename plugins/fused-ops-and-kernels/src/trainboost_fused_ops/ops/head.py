@@ -25,7 +25,7 @@ from trainboost_fused_ops.ops.sweep import (
     wanted_in_forward,
 )
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import as_rows, from_rows, matmul, product_dtype, require_floats
+from trainboost_kit.kernels.tensors import as_rows, from_rows, matmul, product_dtype, require_floats, upload
 
 
 class LabelScores(NamedTuple):
@@ -55,7 +55,7 @@ class Targets(NamedTuple):
     def rows(self, vocab: int) -> Tensor:
         """The flat indices that have a label, on the labels' device."""
         rows = scores.labelled_rows(self.labels, vocab, self.ignore_index) if self.labelled is None else self.labelled
-        return rows.to(self.labels.device, non_blocking=True)
+        return upload(rows, self.labels.device) if rows.is_cpu else rows.to(self.labels.device)
 
 
 _SUPPORT_BYTES = 16  # bytes for each logit under a support, with its transformed copies and the mask
