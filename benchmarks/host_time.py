@@ -23,15 +23,17 @@ from peft import get_peft_model
 
 from trainboost import AccelerationFramework
 from trainboost_devtools import pretend_gpu
+from trainboost_kit.kernels.tape import forget_tapes
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 _DEPTHS = (1, 5)
 _WHOLE_DEPTH = 16
 _ROUNDS = 40
 _SIZES: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-_GRAPHS = "trainboost, replayed"
+_NEW_LENGTH, _GRAPHS = "trainboost, at a new length", "trainboost, replayed"
 _EAGER_PLUGINS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
-_PLUGINS = {"trainboost": _EAGER_PLUGINS, _GRAPHS: {**_EAGER_PLUGINS, "cuda_graphs": {"when": "always"}}}
+_PLUGINS = dict.fromkeys(("trainboost", _NEW_LENGTH), _EAGER_PLUGINS)
+_PLUGINS[_GRAPHS] = {**_EAGER_PLUGINS, "cuda_graphs": {"when": "always"}}
 
 
 @cache
@@ -69,7 +71,10 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
 
 
 def _time(contender: str, layers: int) -> float:
-    step, start = build_step(contender, layers), pretend_gpu.host_time(time.process_time)
+    step = build_step(contender, layers)
+    if contender == _NEW_LENGTH:  # the first layers then record their launches, as for each new number of tokens
+        forget_tapes()
+    start = pretend_gpu.host_time(time.process_time)
     step()
     return 1000 * (pretend_gpu.host_time(time.process_time) - start)
 
@@ -92,7 +97,7 @@ def main() -> None:
         sys.exit(__doc__)
     torch.set_num_threads(1)  # a second thread's spinning would count, and most against stock's many ops
     eager = ["stock", *(["Liger"] if find_spec("liger_kernel") else []), "trainboost"]
-    whole = [*eager, *([_GRAPHS] if find_spec("trainboost_cuda_graphs") else [])]
+    whole = [*eager, _NEW_LENGTH, *([_GRAPHS] if find_spec("trainboost_cuda_graphs") else [])]
     jobs = [*product(eager, _DEPTHS), *product(whole, [_WHOLE_DEPTH])]
     # A process each, since Liger changes transformers itself.
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in whole}

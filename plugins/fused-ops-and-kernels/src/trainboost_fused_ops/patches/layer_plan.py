@@ -94,11 +94,8 @@ class LayerPlan(NamedTuple):
     def _on_few_rows(self, x: Tensor) -> Sequence[Tensor] | None:
         layers = []
         for base, adapters in zip(self.bases, self.adapters, strict=True):
-            tensors = base._parameters
-            if type(base) is nn.Linear:
-                start = tensors["weight"], tensors["bias"]
-            else:  # packed, with a kernel of its own for few rows
-                start = None, base(x)
+            tensors = base._parameters  # a packed layer has a kernel of its own for few rows
+            start = (tensors["weight"], tensors["bias"]) if type(base) is nn.Linear else (None, base(x))
             layers.append(few_rows.Layer(*start, *(adapters[0].arguments() if adapters else ())))
         return few_rows.multiply(x, layers)
 
