@@ -64,17 +64,20 @@ def test_a_replayed_token_costs_few_launches_and_no_wait(family):
 
 @pytest.mark.pretend_gpu(triton="off")
 def test_finished_rows_leave_the_cache_grows_and_all_memory_comes_back(monkeypatch):
-    (stock, ours, record), rows = pair(), []
+    (stock, ours, record), states = pair(), []
     monkeypatch.setattr("trainboost_padding_free.patches.decoder._MAX_REFERENCE_WASTE", 100)
-    ours.lm_head.register_forward_pre_hook(unnoticed(lambda head, args: rows.append(len(args[0]))))
+    ours.lm_head.register_forward_pre_hook(unnoticed(lambda head, args: states.append(args[0])))
     assert_same_tokens(stock, ours, num_return_sequences=20, eos_token_id=list(range(1, 131, 9)), max_new_tokens=25)
-    sizes = sorted(set(rows[4:]))
+    assert len({each.data_ptr() for each in states}) == len(states)  # no replay overwrites what the hook has kept
+    sizes = sorted({len(each) for each in states[4:]})
     assert 2 <= len(sizes) <= 3
     assert sizes[0] <= 20
+    states.clear()
     calls, reserved = record().calls, torch.cuda.memory_reserved()
     monkeypatch.setattr("trainboost_cuda_graphs.decoding.POOL_SHARE", 0)
     assert_same_tokens(stock, ours, max_new_tokens=70)
     assert record().calls - calls == 69 - 2 - 2 * 2  # after the first steps, two graphs are captured and checked
+    states.clear()
     assert torch.cuda.memory_reserved() == reserved
 
 

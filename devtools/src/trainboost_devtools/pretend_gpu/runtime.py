@@ -123,7 +123,7 @@ def _let_storages_clone() -> None:
             return stock(storage)
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
-    torch.UntypedStorage.clone = clone  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.clone = clone  # type: ignore[method-assign]
 
 
 def _let_storages_resize() -> None:

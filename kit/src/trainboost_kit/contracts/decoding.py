@@ -19,7 +19,7 @@ class StepRunner:
         return 0
 
     def run(self, step: Callable[[], Any], rows: Tensor) -> Any:
-        """The backbone's output, good until the next step. `rows` is a new tensor whenever any other has moved."""
+        """The backbone's output. `rows` is a new tensor whenever any other has moved."""
         return step()
 
     def should_drop(self, rows: int, unfinished: int) -> bool:

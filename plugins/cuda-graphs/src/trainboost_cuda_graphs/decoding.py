@@ -20,6 +20,7 @@ from trainboost_cuda_graphs.obstacles import call_obstacle, model_obstacle
 from trainboost_cuda_graphs.pace import Pace
 from trainboost_cuda_graphs.pool import CaptureFailed, GraphPool, NoRoom
 from trainboost_cuda_graphs.trust import compare
+from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts.decoding import StepRunner
 from trainboost_kit.contracts.graphs import POOL_SHARE
 from trainboost_kit.patching.patches import LeaveStock
@@ -98,7 +99,7 @@ class _Rollout(StepRunner):
             if self._graph is not None and self._graph.rows is rows:
                 return self._graph.check(step)
             self._graph = None
-            with graphs.lock, lock_of(graphs.model.base_model).exclusive():
+            with lock_of(graphs.model.base_model).exclusive(), graphs.lock:
                 if reason := state.derive(model_obstacle):
                     raise LeaveStock(reason)
                 if len(graphs.threads) > 1:
@@ -129,7 +130,7 @@ class _StepGraph:
         # Checked while the GPU is busy. The eager step that follows a failure overwrites what this one has cached.
         if not self._state.is_current() or _addresses(self._state) != self._addresses:
             raise LeaveStock("the model changed during the rollout")
-        return self._output
+        return tree_map_only(Tensor, Tensor.clone, self._output)  # a hook on the head may keep it
 
     def check(self, step: Callable[[], Any]) -> Any:
         """On the step after the captured one, whose tokens and lengths differ. Gives the eager output."""
