@@ -25,7 +25,7 @@ from trainboost_kit.testing.models import (
     random_examples,
     tiny_model,
 )
-from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, load_with, train_two_steps
+from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, train_two_steps
 
 pytestmark = pytest.mark.pretend_gpu
 slow = pytest.mark.slow
@@ -146,7 +146,8 @@ def test_four_bit_weights(tmp_path):
     plugins = config(fused=True)
     plugins["plugins"]["peft"] = quantized = {"quantization": {"bitsandbytes": {"quant_type": "nf4"}}}
     framework = AccelerationFramework(plugins)
-    model = framework.augmentation(load_with(tmp_path, framework), None, (lora_config(),))[0].cuda().train()
+    model = framework.model_loader(str(tmp_path), dtype=torch.float32, device_map={"": "cuda"})
+    model = framework.augmentation(model, None, (lora_config(),))[0].train()
     stock = get_peft_model(dense_twin(tmp_path, {"plugins": {"peft": quantized}}), lora_config()).cuda().train()
     stock.load_state_dict({name: each for name, each in model.named_parameters() if each.requires_grad}, strict=False)
     until_replayed(model, framework.report()["CudaGraphsPlugin"].patches["cuda_graphs"])

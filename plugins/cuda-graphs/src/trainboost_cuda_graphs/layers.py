@@ -80,10 +80,11 @@ class LayerGraphs:
                 self.release()
                 raise LeaveStock(reason)
             weights = state.weights()
-            if reason := call_obstacle(weights[0].device):
+            device = next(each.device for each in weights if each.is_cuda)
+            if reason := call_obstacle(device):
                 raise LeaveStock(reason)
             with self._lock:
-                graph = self._graph_for(call, self._mode(call, state, weights), weights[0].device)
+                graph = self._graph_for(call, self._mode(call, state, weights), device)
         except LeaveStock as reason:
             self.record.count(str(reason))
             pace = reason.pace if isinstance(reason, _Untimed) else None
@@ -91,7 +92,7 @@ class LayerGraphs:
             self.record.count()
             return graph(call)
         try:
-            return call.run() if pace is None else pace.time(call.run, call.sizes.tokens, weights[0].device)
+            return call.run() if pace is None else pace.time(call.run, call.sizes.tokens, device)
         except torch.OutOfMemoryError:
             if not self._pools:
                 raise

@@ -17,8 +17,10 @@ SHARDED = "its layers are shared among ranks"
 
 def model_obstacle(model: Any) -> str | None:
     backbone = model.base_model
-    devices = {each.device for each in (*backbone.parameters(), *backbone.buffers())}
-    if len(devices) > 1 or next(model.parameters()).device not in devices or not next(model.parameters()).is_cuda:
+    # A packed format may keep the text that describes it on the host, as bytes that no kernel reads.
+    tensors = (*model.parameters(), *model.buffers())
+    devices = {each.device for each in tensors if not (each.is_cpu and each.dtype == torch.uint8 and each.ndim == 1)}
+    if len(devices) > 1 or not next(model.parameters()).is_cuda:
         return "the model is not on one GPU"
     if has_budget(backbone):
         return UNDER_A_BUDGET
