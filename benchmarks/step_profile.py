@@ -17,12 +17,12 @@ from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.job.flags import read_flags
 from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.run.building import build_trainer
-from trainboost_kit.kernels import cpu
+from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.kernels.native import NativeLibrary
 
 # The adapters' products run in our own kernels, so these are the base weights'.
 _BASE_PRODUCTS = [(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm")]
-_BASE_PRODUCTS += [(torch.Tensor, "addmm_"), (cpu, "onednn_product")]
+_BASE_PRODUCTS += [(torch.Tensor, "addmm_"), (onednn_linear().default, "_op"), (onednn_linear().binary, "_op")]
 
 
 class _Timers(TrainerCallback):
@@ -30,12 +30,14 @@ class _Timers(TrainerCallback):
 
     def __init__(self, untimed: int) -> None:
         self.parts: defaultdict[str, float] = defaultdict(float)
-        self.seconds, self._start, self._untimed = 0.0, 0.0, untimed
+        self.seconds, self._start, self._latest, self._untimed = 0.0, 0.0, 0.0, untimed
 
     def timed(self, function: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start, result = time.perf_counter(), function(*args, **kwargs)
-            self.parts[name or f"native {args[1]}"] += time.perf_counter() - start
+            self._latest = start = time.perf_counter()
+            result = function(*args, **kwargs)
+            if self._latest == start:  # a tape's recorder calls it again from inside, and its own time is Python's
+                self.parts[name or f"native {args[1]}"] += time.perf_counter() - start
             return result
 
         return call

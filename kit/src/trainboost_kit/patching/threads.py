@@ -30,6 +30,8 @@ class _ThreadState(threading.local):
         """The `Memo` of a running layer that will be recomputed."""
         self.shared_input: Any = None
         """The projections that share their work, while their attention layer runs."""
+        self.budgets: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        """For each activation budget, this thread's batch and the checkpoints that await backward."""
         self.overrides: dict[tuple[int, str], Any] = {}
         """The values of `PerThread` attributes."""
 

@@ -1,6 +1,5 @@
 """Holds one model's activations to a budget. Each batch gets a plan, from the tokens that its first layer sees."""
 
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -22,6 +21,7 @@ from trainboost_kit.models.activations import Estimate, Needs, budget_error
 from trainboost_kit.models.footprint import Footprint, Step
 from trainboost_kit.models.optimizer_memory import measure_optimizer
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_kit.patching.threads import THREAD
 from trainboost_long_context.ops.checkpoint import LayerCheckpoint
 from trainboost_long_context.patches.checkpoint_stack import CheckpointStack
 
@@ -48,7 +48,7 @@ class BatchPlan:
         return max(needs.head, needs.saved + needs.scratch + self.excess) + needs.gradients + self.in_flight
 
 
-class _ThreadState(threading.local):
+class _ThreadState:
     """Each thread's own call and checkpoints: to drop another thread's would race with its backward."""
 
     def __init__(self, recomputed: PatchRecord, offloaded: PatchRecord, folder: str | None) -> None:
@@ -66,14 +66,19 @@ class RecomputePlanner:
 
     def __init__(self, budget: int | None, strict: Strictness, folder: str | None, effects: Collection[str]) -> None:
         self._budget, self._strict, self._effects = budget, strict, frozenset(effects)
-        self._has_trained = False
+        self._folder, self._has_trained = folder, False
         self.train_args: TrainingArguments | None = None
         names = "activation_budget", "recomputation", "tiles", "offloading"
         self._batches, self.recomputed, self.tiles, self._offloaded = self._records = [*map(PatchRecord, names)]
-        self._thread = _ThreadState(self.recomputed, self._offloaded, folder)
         self._model: Callable[[], Any] | None = None
         self._footprint: Footprint | None = None
         self._decoder: set[int] = set()
+
+    @property
+    def _thread(self) -> _ThreadState:
+        if self not in THREAD.budgets:
+            THREAD.budgets[self] = _ThreadState(self.recomputed, self._offloaded, self._folder)
+        return THREAD.budgets[self]
 
     def attach(self, model: PreTrainedModel, layer_names: list[str]) -> None:
         self._decoder, self._footprint = set(map(id, decoder_layers(model).values())), None
@@ -91,6 +96,8 @@ class RecomputePlanner:
         return [each for each in self._records if each is self._batches or each.active or each.left]
 
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():  # compiled layers run as they are
+            return
         given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         shape = next((each.shape[:2] for each in given if isinstance(each, Tensor)), None)
         request = {"shape": shape, "is_trainers": bool(kwargs.get("fused_lm_head"))}
@@ -99,6 +106,8 @@ class RecomputePlanner:
         self._thread.request, self._thread.plans = request, {}
 
     def _end(self, *unused: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         self._has_trained |= torch.is_grad_enabled()
         self._thread.request, self._thread.plans = {}, {}
         self._thread.checkpoints.finish_copies()
