@@ -1,4 +1,4 @@
-"""Every causal LM that transformers knows, shrunk: one step of SFTTrainer, stock against accelerated and streamed.
+"""Every causal LM that transformers knows, shrunk: one step of SFTTrainer, stock against ours, merged and streamed.
 
 A type that can't be shrunk, or that stock training fails on, is skipped. The others are the rows of docs/models.md.
 """
@@ -136,11 +136,12 @@ class KeepGradients(transformers.TrainerCallback):
         self.found = {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
-def step(family, folder, framework=None):
+def step(family, folder, framework=None, microbatches=1):
     """The loss and the gradients of one step."""
     load = framework.model_loader if framework and framework.requires_custom_loading else family.from_pretrained
     model = load(folder, dtype=torch.float32)
-    settings = {"max_steps": 1, "per_device_train_batch_size": 4, "max_grad_norm": 0, "optim": "sgd", "use_cpu": True}
+    settings = {"per_device_train_batch_size": 4 // microbatches, "gradient_accumulation_steps": microbatches}
+    settings |= {"max_steps": 1, "max_grad_norm": 0, "optim": "sgd", "use_cpu": True}
     settings |= {"bf16": False, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     args = SFTConfig(folder, activation_checkpointing=model.supports_gradient_checkpointing, **settings)
     left = [name for name, kinds in UNADAPTED.items() if model.config.model_type in kinds.split()] or None
@@ -164,19 +165,20 @@ def compare(kind, folder):
     """Why the type is skipped, or for each set of plugins the worst error and the patches that ran."""
     try:
         family = save_checkpoint(kind, folder)
-        loss, stock = step(family, folder)
+        expected = {microbatches: step(family, folder, None, microbatches) for microbatches in (1, 2)}
+        stock = expected[1][1]
         assert all(each.isfinite().all() for each in stock.values()), "its gradients are not finite"
         assert any(each.any() for each in stock.values()), "its gradients are all zero"
     except Exception as error:
         return f"without any plugin, {type(error).__name__}: {str(error)[:100]}"
     found = []
-    for sections in (DEFAULTS, STREAMED):
+    for sections, microbatches in ((DEFAULTS, 1), (DEFAULTS, 2), (STREAMED, 1)):
         framework = AccelerationFramework({"plugins": {"training": sections}})
         if kind in UNSTREAMED and sections is STREAMED:
             with pytest.raises(UnsupportedModelError, match="changes a weight as it loads"):
                 framework.model_loader(folder)
             continue
-        our_loss, ours = step(family, folder, framework)
+        (loss, stock), (our_loss, ours) = expected[microbatches], step(family, folder, framework, microbatches)
         names = ours.keys() | stock.keys()
         sides = ({name: side.get(name, 0 * (stock | ours)[name]) for name in names} for side in (ours, stock))
         errors = {"loss": abs(our_loss / loss - 1), **relative_errors(*sides)}

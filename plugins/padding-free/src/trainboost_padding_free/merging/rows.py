@@ -29,7 +29,7 @@ class Rows:
         labels = {} if planner.is_classifier else {name: kwargs.get(name) for name in _LABELS}
         self._expected = {name: kwargs.get(name) for name in _INPUTS} | labels
         batch = read_batch(dict(kwargs), labels, config)
-        if batch.tokens is None or (labels_in(labels) is not None and batch.scored is None):
+        if (tokens := batch.tokens) is None or (labels_in(labels) is not None and batch.scored is None):
             raise LeaveStock("the batch has embeddings, or labels that are not one for each token")
         if planner.is_classifier:
             batch = batch._replace(scored=pooled_tokens(batch, config))
@@ -39,7 +39,7 @@ class Rows:
             self.documents = patch.planner.documents(batch)
             if batch.positions.max() + 1 >= checks.fixed_frequencies_limit(patch.config):
                 raise LeaveStock("its rotary frequencies depend on the batch's length")
-        self.shape, self.tokens, self.positions = batch.tokens.shape, batch.tokens.ravel(), batch.positions.ravel()
+        self.shape, self.tokens, self.positions = tokens.shape, tokens.ravel(), batch.positions.ravel()
         if any((np.diff(self.positions[each]) != 1).any() for each in self.documents):
             raise LeaveStock("a row has padding or a gap in its middle")
 
@@ -55,7 +55,7 @@ class Rows:
         return all(_equal(kwargs.get(name), self._expected[name]) for name in names)
 
     def targets(self) -> Tensor:
-        return next_token_targets(*(self._expected[name] for name in _LABELS)).flatten()
+        return next_token_targets(self._expected["labels"], self._expected["shift_labels"]).flatten()
 
 
 class _Part(NamedTuple):
