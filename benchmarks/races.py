@@ -21,6 +21,7 @@ from unsloth_race import race_unsloth
 
 _OFF = "--activation_checkpointing false"
 _PADDED, _STOCK, _OURS = "stock-no-checkpointing", "stock-no-checkpointing-padding-free", "trainboost-no-checkpointing"
+_ACCUMULATED = "--per_device_train_batch_size 1 --gradient_accumulation_steps"
 _EXTRAS = {
     "stock-torch-compile": f"--accel none {_OFF} --padding_free true --torch_compile",
     "trainboost-torch-compile": f"{_OFF} --torch_compile",
@@ -28,6 +29,9 @@ _EXTRAS = {
     "padding-free-alone": f"--accel configs/padding-free.yaml {_OFF}",
     "trainboost-gguf": f"{_OFF} --model {OUTPUT / 'Q4_K_M.gguf'}",
     "trainboost-gptq": f"{_OFF} --model {OUTPUT / 'gptq'}",
+    "unmerged": f"{_OFF} --accel benchmarks/unmerged.yaml",
+    "one-batch-of-8": f"{_OFF} --per_device_train_batch_size 8 --gradient_accumulation_steps 1",
+    "one-batch-of-4": f"{_OFF} --per_device_train_batch_size 4 --gradient_accumulation_steps 1",
 }
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct --per_device_train_batch_size 2 --max_length 256"
 _EXPERT_LORA = "--lora_target_modules q_proj k_proj v_proj o_proj"
@@ -48,6 +52,14 @@ RACES = {
     "settings": Race(
         "--steps 4 --rounds 1",
         ["stock-defaults", _PADDED, _STOCK, "padding-free-alone", "fused-ops-alone", "trainboost", _OURS],
+    ),
+    "merging": Race(f"--steps 3 --rounds 2 {_ACCUMULATED} 8", [_PADDED, "unmerged", _OURS, "one-batch-of-8"]),
+    "merging-dpo": Race(
+        f"--method dpo --steps 2 --rounds 2 {_ACCUMULATED} 4", ["unmerged", _OURS, "one-batch-of-4"], "gsm8k-pairs"
+    ),
+    "merging-streamed": Race(
+        f"--steps 2 --rounds 2 {_ACCUMULATED} 8 --memory_budget 2GiB --allocator return",
+        ["unmerged", _OURS, "one-batch-of-8"],
     ),
     "dropout": Race("--steps 4 --rounds 1 --lora_dropout 0.05"),
     "full": Race("--steps 4 --rounds 1 --use_peft false"),
@@ -128,7 +140,7 @@ def race(name: str, folder: Path, rounds: int | None) -> None:
         trainboost("export", "--model", MODEL, "--output", OUTPUT / "Q4_K_M.gguf", "--quant", "Q4_K_M")
     if name == "formats" and not (OUTPUT / "gptq").exists():
         race_quantizers(folder)
-    config = f"benchmarks/{'methods' if name in JOBS else 'reference'}.yaml"
+    config = f"benchmarks/{'methods' if '--method' in flags else 'reference'}.yaml"
     command = ["bench", "--config", config, "--data", str(path), *flags.split(), "--json"]
     command += ["--rounds", str(rounds)] if rounds else []
     command += [f"--also={contender}={_EXTRAS[contender]}" for contender in contenders if contender in _EXTRAS]
