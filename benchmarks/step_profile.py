@@ -19,6 +19,7 @@ from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.kernels.native import NativeLibrary
+from trainboost_kit.kernels.tape import Recorder
 
 # The adapters' products run in our own kernels, so these are the base weights'.
 _BASE_PRODUCTS = [(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm")]
@@ -49,6 +50,20 @@ class _Timers(TrainerCallback):
         self.seconds = time.perf_counter() - self._start
 
 
+def _install(timers: _Timers, patches: ExitStack) -> None:
+    timed, add = {}, Recorder.add
+    for owner, name in _BASE_PRODUCTS:
+        product = getattr(owner, name)
+        timed[product] = patches.enter_context(patch.object(owner, name, timers.timed(product, "base products")))
+    patches.enter_context(patch.object(NativeLibrary, "call", timers.timed(NativeLibrary.call)))
+
+    def add_timed(recorder: Recorder, function: Any, *others: Any) -> Any:
+        """torch hands a recorder its own `torch.mm`, whatever that name is bound to."""
+        return add(recorder, timed.get(function, function), *others)
+
+    patches.enter_context(patch.object(Recorder, "add", add_timed))
+
+
 def main(argv: list[str]) -> None:
     settings, trl_flags = read_flags(bench_parser(), argv)
     race = split_settings(settings)
@@ -57,9 +72,7 @@ def main(argv: list[str]) -> None:
         values = for_one_process(read_values(settings, trl_flags))
         steps = race["untimed"] + race["steps"]
         trainer, _ = build_trainer(make_job(values, **LEAVE_NO_TRACE, max_steps=steps, output_dir=folder))
-        for owner, name in _BASE_PRODUCTS:
-            patches.enter_context(patch.object(owner, name, timers.timed(getattr(owner, name), "base products")))
-        patches.enter_context(patch.object(NativeLibrary, "call", timers.timed(NativeLibrary.call)))
+        _install(timers, patches)
         trainer.add_callback(timers)
         trainer.train()
     timers.parts["Python and torch's other ops"] = timers.seconds - sum(timers.parts.values())
