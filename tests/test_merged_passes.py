@@ -23,6 +23,7 @@ from trainboost_kit.models.pass_size import PassLimits
 from trainboost_kit.testing.models import lora_config, tiny_model
 from trainboost_padding_free.merging import cap
 from trainboost_padding_free.merging.calls import Interceptor
+from trainboost_streaming.patches.budget import Budget
 
 LAYOUTS = {
     "ddp": {"distributed": {"ddp": {}}},
@@ -175,6 +176,25 @@ def test_a_run_that_began_unmerged_resumes_unmerged(resumable):
     torch.testing.assert_close(again.saved(), resumable.saved(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_record_of_a_later_version_is_replaced_with_a_warning(resumable):
+    resumable.run()
+    state = resumable.output / "checkpoint-1" / "trainer_state.json"
+    state.write_text(state.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.warns(UserWarning, match="later trainboost"):
+        again, outcome = resumed(resumable)
+    assert merging(outcome).calls == 2
+    assert recorded(again.output / "checkpoint-3") == {"version": 1, "training": 2048}
+
+
+@pytest.mark.slow
+def test_a_stock_trainer_resumes_a_checkpoint_with_a_cap(job):
+    ours = job(adapter=lora_config).but(save_strategy="steps", save_steps=1)
+    assert merging(ours.run()).calls == STEPS
+    again, _ = resumed(replace(ours, plugins=None).but(restore_callback_states_from_checkpoint=True))
+    torch.testing.assert_close(again.saved(), ours.saved())
+
+
 def long_rows(trainer, length=60):
     rows = torch.randint(2, 131, (len(trainer.train_dataset), length), generator=torch.Generator().manual_seed(0))
     trainer.train_dataset = trainer.train_dataset.from_dict({"input_ids": rows.tolist(), "labels": rows.tolist()})
@@ -192,6 +212,18 @@ def test_a_pass_takes_at_most_half_of_what_is_free(job, monkeypatch, head):
         trainer.train()
     assert framework.report()["PaddingFreePlugin"].patches["merging"].calls > 1
     assert tracker.peak_bytes <= spare / 2
+
+
+def test_layers_that_checkpointing_skips_count_against_the_cap(job, monkeypatch):
+    monkeypatch.setattr(cap, "usable_memory", lambda device: (256 + 24) * MIB)
+    made = job(config={"num_hidden_layers": 12}, adapter=lora_config)
+    some = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"every_n_layers": 6}}
+    trainer, framework = made.but(gradient_accumulation_steps=16, max_steps=1, **some).build()
+    long_rows(trainer)
+    with MemoryTracker() as tracker:
+        trainer.train()
+    assert framework.report()["PaddingFreePlugin"].patches["merging"].calls
+    assert tracker.peak_bytes <= 12 * MIB
 
 
 @pytest.mark.parametrize("plain_trainer", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -235,6 +267,25 @@ def test_a_streamed_model_merges_as_far_as_its_budget_allows(streamed, plain_tra
     record = framework.report()["PaddingFreePlugin"].patches["merging"]
     assert record.calls > 1
     assert not record.fallbacks  # so the budget refused none
+
+
+@pytest.mark.parametrize("case", ["no fused head", "label smoothing", "a padded evaluation"])
+@pytest.mark.slow_where(case="label smoothing")
+@pytest.mark.slow_where(case="no fused head")
+def test_a_memory_budget_keeps_room_for_the_logits_that_follow_a_merged_pass(streamed, monkeypatch, case):
+    """Resident weights take whatever isn't planned for."""
+    sizes, plan = [], Budget.plan
+    monkeypatch.setattr(Budget, "plan", lambda self, size, text: sizes.append(size) or plan(self, size, text))
+    made = streamed(plain_trainer=True, config={"vocab_size": 20_000})
+    made.plugins["training"]["fused_ops_and_kernels"]["fast_loss"] = case == "label smoothing"
+    smoothing = 0.1 * (case == "label smoothing")
+    trainer, framework = made.but(max_steps=1, label_smoothing_factor=smoothing, per_device_eval_batch_size=8).build()
+    long_rows(trainer)
+    rows = [{"input_ids": ids, "labels": ids} for at in range(16) for ids in [[5] * (3 if at % 8 else 60)]]
+    with MemoryTracker() as tracker:
+        trainer.evaluate(rows) if "evaluation" in case else trainer.train()
+    assert framework.report()["PaddingFreePlugin"].patches["merging"].calls == 1
+    assert tracker.peak_bytes <= max(sizes)
 
 
 @pytest.mark.slow

@@ -84,11 +84,8 @@ def describe_job(
 
 def smallest_microbatches(job: Job) -> str:
     """The flags that keep a step's rows in the smallest microbatches, if they aren't in those already."""
-    args = job.args
-    rows, in_step = (
-        args.per_device_train_batch_size,
-        args.per_device_train_batch_size * args.gradient_accumulation_steps,
-    )
+    rows = job.args.per_device_train_batch_size
+    in_step = rows * job.args.gradient_accumulation_steps
     least = next((each for each in range(job.method.least_rows, rows) if in_step % each == 0), None)
     return f"--per_device_train_batch_size {least} --gradient_accumulation_steps {in_step // least}" if least else ""
 

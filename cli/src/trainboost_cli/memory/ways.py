@@ -77,14 +77,21 @@ class Way:
         return PassLimits(self.footprint, self.step, room, budget, self.teachers).largest()
 
     def merged(self, memory: int) -> Self:
-        """With the largest pass that merging can make, if that is larger than a microbatch."""
+        """With the merged pass that takes the most memory, if a pass can be larger than a microbatch."""
         step, cap = self.step, self.cap(memory)
         microbatch, together = step.rows * step.length, max(1, cap // (step.rows * self.shortest_row))
         passes = ceil(self.microbatches / together)
         if (tokens := min(cap, microbatch * ceil(self.microbatches / passes))) <= microbatch:
             return self
-        accumulates = tokens < microbatch * self.microbatches
-        return replace(self, step=packed_step(replace(step, accumulates=accumulates), tokens, self.teachers))
+        first = self._packed(tokens, accumulates=False)
+        if not (left := microbatch * self.microbatches - tokens):
+            return first
+        # A later pass runs beside the first one's gradients. It can be as large, unless all rows have one length.
+        later = self._packed(min(tokens, left) if self.shortest_row == step.length else tokens, accumulates=True)
+        return max(first, later, key=lambda way: way.peak(memory))
+
+    def _packed(self, tokens: int, accumulates: bool) -> Self:
+        return replace(self, step=packed_step(replace(self.step, accumulates=accumulates), tokens, self.teachers))
 
     def graph_pool(self, memory: int) -> int:
         """Graphs take at most half of what the job leaves free, and nothing under a budget."""

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Mapping
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost_cli.methods.method import Method
+from trainboost_kit.compat.trainer import wrap_method
 
 
 class Work(NamedTuple):
@@ -30,7 +31,7 @@ class Meter(TrainerCallback):
         self._seen, self._seen_tokens = 0, partial(method.seen_tokens, trainer)
         self._counts_itself = method.is_supervised and trainer.args.world_size == 1
         if self._counts_itself:
-            trainer.get_batch_samples = self._counting(trainer.get_batch_samples)
+            wrap_method(trainer, "get_batch_samples", self._get_batch_samples)
         trainer.add_callback(self)
 
     def total(self, untimed: int = 1) -> Work:
@@ -41,17 +42,12 @@ class Meter(TrainerCallback):
     def last(self) -> Work:
         return self._steps[-1]
 
-    def _counting(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Counts the step's microbatches as they are drawn, since the model may get them merged."""
-
-        @wraps(stock)
-        def get_batch_samples(*args: Any, **kwargs: Any) -> Any:
-            batches, items = stock(*args, **kwargs)
-            for batch in batches:
-                self._count(batch)
-            return batches, items
-
-        return get_batch_samples
+        batches, items = stock(*args, **kwargs)
+        for batch in batches:
+            self._count(batch)
+        return batches, items
 
     def _count(self, batch: Mapping[str, Any]) -> None:
         mask, labels = batch.get("attention_mask"), batch.get("labels")

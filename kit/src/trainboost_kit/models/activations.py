@@ -38,6 +38,8 @@ class Estimate:
     def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None) -> None:
         self.footprint, self.step, self.positions = footprint, step, step.rows * step.length
         self.tokens = tokens = tokens or self.positions
+        is_patched = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
+        self._is_lean = is_patched and not getattr(footprint.peft_config, "use_dora", False)
         self.layer_input = tokens * footprint.hidden * step.weight_size
         self.layer_inputs = len(footprint.layers) * self.layer_input
         self.whole, self.tiled = self._needs(None), self._needs(min(_MOST_TILE, max(_LEAST_TILE, -(-tokens // _TILES))))
@@ -87,7 +89,11 @@ class Estimate:
     def layer_scratch(self, tokens: int) -> int:
         return max(self._scratch(layer, tokens) for layer in self.footprint.distinct_layers)
 
-    def _needs(self, tile: int | None) -> Needs:
+    def likely_scratch(self) -> int:
+        """`whole.scratch` is a bound, which allows for an MLP that isn't fused."""
+        return self._needs(None, is_fused=self._is_lean and not self.footprint.has_experts).scratch
+
+    def _needs(self, tile: int | None, is_fused: bool = False) -> Needs:
         footprint, step, tokens = self.footprint, self.step, self.tokens
         saved = scratch = 0
         for layer in footprint.distinct_layers:
@@ -97,7 +103,7 @@ class Estimate:
                 one_tile = self._saved(layer, tile) + self._scratch(layer, tile)
                 busy = max(busy - 2 * self.layer_input, 2 * layer.tiled_modules * self.layer_input + one_tile)
             else:
-                busy = max(busy, self._scratch(layer, tokens))
+                busy = max(busy, self._scratch(layer, tokens, is_fused))
             saved, scratch = max(saved, own), max(scratch, busy)
         # The embeddings, the rotary tables and the tokens' indices last through the pass.
         lasting = self.layer_input + tokens * (2 * FLOAT * footprint.queries // footprint.heads) + 64 * self.positions
@@ -121,8 +127,7 @@ class Estimate:
         each = (sum(outputs) + layer.ranks + footprint.queries * (4 + 3 * footprint.qk_norms) // 4) * product
         each += (2 * (step.weight_size - product) + max(0, footprint.norms - 2) * product) * footprint.hidden
         each += drops * layer.adapted_inputs
-        is_lean = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
-        if not is_lean or is_dora or (footprint.has_experts and MemoryEffect.LEAN_EXPERTS not in step.effects):
+        if not self._is_lean or (footprint.has_experts and MemoryEffect.LEAN_EXPERTS not in step.effects):
             each += (footprint.norms * footprint.hidden + 2 * max(inputs) + layer.adapted_inputs * (1 + drops)) * FLOAT
             each += sum(inputs) * product * (footprint.peft_config is None) + is_dora * 2 * sum(outputs) * FLOAT
         if layer.is_recurrent:  # a scan's output and its gated norm's
@@ -133,11 +138,12 @@ class Estimate:
         casts = layer.weights * product if step.weight_size > product and step.packed_bits is None else 0
         return tokens * each + casts
 
-    def _scratch(self, layer: LayerWidths, tokens: int) -> int:
-        """The temporaries of one layer's backward."""
+    def _scratch(self, layer: LayerWidths, tokens: int, is_fused: bool = False) -> int:
+        """The temporaries of one layer's backward. A fused MLP holds three wide ones, and stock's holds four."""
         widest = max((inputs for _, inputs in layer.saved_sides()), default=0)
         dense = 0 if self.step.packed_bits is None else layer.largest
-        return (tokens * (4 * widest + 2 * self.footprint.hidden) + dense) * self.step.product_size
+        each = 3 * (widest + self.footprint.hidden) if is_fused else 4 * widest + 2 * self.footprint.hidden
+        return (tokens * each + dense) * self.step.product_size
 
     def _loss(self, gradient: int, logit_bytes: int = FUSED_HEAD_BYTES) -> int:
         """What the LM head and the loss hold. `gradient` is the bytes of the head's own, if it trains."""

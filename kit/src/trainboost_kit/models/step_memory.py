@@ -36,10 +36,11 @@ class StepMemory:
             if step.offloads and not step.is_on_cpu:  # the layer at work, and one that is being copied
                 kept = min(kept, 2 * (estimate.layer_input if step.checkpointing else needs.saved))
             frozen = step.has_frozen_pass * (3 * estimate.layer_input + max(estimate.frozen_pass(), step.other_pass))
-            last_layer = step.checkpointing * estimate.recomputed + needs.scratch + footprint.head_gradient
+            scratch = estimate.likely_scratch()
+            last_layer = step.checkpointing * estimate.recomputed + scratch + footprint.head_gradient
             passes = [
                 earlier + tower_saved + kept + max(frozen, needs.head, last_layer),
-                gradients + estimate.recomputed + needs.scratch,  # the first layer's backward
+                gradients + estimate.recomputed + scratch,  # the first layer's backward
                 gradients + self._embeddings_backward(),
                 gradients + tower_saved + tower_scratch,
             ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trainboost_kit.contracts.head import fused_head
+from trainboost_kit.contracts.head import fused_head, trainer_forward
 from trainboost_kit.models.call_bound import CallShape
 from trainboost_kit.models.footprint import Head
 from trainboost_kit.outputs.readers import readers_of
@@ -37,15 +37,11 @@ def describe_forward(
         scored=len(kept) if isinstance(kept, Tensor) else min(kept or length, length),
         keeps_states=bool(kwargs.get("output_hidden_states", config.output_hidden_states)),
     )
-    if (
-        call.head == "logits"
-        and call.scored == 1
-        and (readers := readers_of(model))
-        and readers.trusted_batch is not None
-    ):
-        # A trainer's merged pass. Its microbatches get their states from it, and then each runs the head.
-        is_fused = fused_head(model) is not None and torch.is_grad_enabled()
-        return replace(call, head="fused" if is_fused else "loss", scored=length)
+    if call.scored == 1 and (readers := readers_of(model)) and readers.trusted_batch is not None:
+        # A merged pass of the layers alone: its microbatches then run the head, one at a time. A head that could be
+        # fused would have been merged too, unless there is a balancing loss.
+        can_fuse = fused_head(model) and (torch.is_grad_enabled() or trainer_forward(model))
+        return replace(call, head="fused" if can_fuse and kwargs.get("output_router_logits") else "loss", scored=length)
     return call
 
 

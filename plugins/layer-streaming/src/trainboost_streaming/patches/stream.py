@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, TrainingArguments
 
 from trainboost import ConfigurationError, PatchRecord, UnsupportedModelError
+from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import enable_checkpointing, has_own_adapter
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.placement import Placement, state_placement
@@ -107,6 +108,10 @@ class StreamedModel:
     @torch.compiler.disable
     def _note_request(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._requests[get_ident()] = dict(kwargs)
+        # A merged evaluation answers for the backbone, whose hook then doesn't run. The logits still cover the padding.
+        is_answered = getattr(self._backbone, CALL_OVERRIDE) is not None and "logits_to_keep" not in kwargs
+        if is_answered and not (torch.is_grad_enabled() or kwargs.get("fused_lm_head")):
+            self._before_backbone(self._backbone, args, kwargs)
 
     @torch.compiler.disable
     def _before_backbone(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

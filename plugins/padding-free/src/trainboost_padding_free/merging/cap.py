@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import nn
-from transformers import TrainerCallback, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from trainboost_kit.contracts.capabilities import MemoryEffect
 from trainboost_kit.contracts.head import causal_lm, fused_head, trainer_forward
@@ -20,17 +19,19 @@ from trainboost_kit.host.memory import usable_memory
 from trainboost_kit.models.footprint import Footprint, Step
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
 from trainboost_kit.models.pass_size import PassLimits, sizes_up_to
+from trainboost_kit.models.structure import decoder_layers
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
 _VERSION = 1
 _NO_ROOM = "memory has no room for a larger pass"
+_EFFECT = "It learns the same, but for rounding and dropout's masks."
 _BEGAN_UNMERGED = "the run began without merging, and a resume keeps to that"
 
 
 class MergedPasses(TrainerCallback):
-    """Checkpoints hold the caps as this callback's state. A trainer that restores callbacks would otherwise miss it."""
+    """Checkpoints keep the caps under this callback's name. A trainer that restores callbacks warns if it has none."""
 
 
 class PassCap(TrainerCallback):
@@ -47,7 +48,9 @@ class PassCap(TrainerCallback):
             trainer.add_callback(callback)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
-        if state.global_step and "training" not in self._record:
+        if state.stateful_callbacks.get(MergedPasses.__name__, {}).get("version", _VERSION) != _VERSION:
+            warnings.warn(f"A later trainboost recorded this run's cap, so it gets a new one. {_EFFECT}", stacklevel=1)
+        elif state.global_step and "training" not in self._record:
             self._record.update(training=0, evaluation=0)
         recorded = self._record.setdefault("training", None)
         if args.gradient_accumulation_steps == 1:  # a resume in smaller microbatches may then choose its own
@@ -57,7 +60,7 @@ class PassCap(TrainerCallback):
         if recorded and self.training < recorded:
             warnings.warn(
                 f"This run merged microbatches into passes of up to {recorded:,} tokens, and now only "
-                f"{self.training:,} fit. It learns the same, but for rounding and dropout's masks.",
+                f"{self.training:,} fit. {_EFFECT}",
                 stacklevel=1,
             )
         self._record["training"] = self.training
@@ -112,6 +115,8 @@ class PassCap(TrainerCallback):
         if getattr(trainer.optimizer, "state", None):  # as after a resume, so it is no longer among what is free
             optimizer = OptimizerMemory(0, optimizer.scratch)
         is_fused = _has_fused_head(model) and (is_training or has_scores)
+        # Not the model's own flag, which is also set if `every_n_layers` leaves some layers out.
+        recomputes = all(getattr(each, "gradient_checkpointing", False) for each in decoder_layers(model).values())
         step = Step(
             rows=1,
             length=1,
@@ -121,14 +126,14 @@ class PassCap(TrainerCallback):
             accumulates=True,
             effects=self._effects if is_fused else self._effects - {MemoryEffect.CHUNKED_HEAD},
             needs_logits=args.label_smoothing_factor > 0 or not (is_fused or has_scores),
+            # An evaluation holds less than a step that recomputes every layer.
+            checkpointing=recomputes or not is_training or MemoryEffect.WEIGHTS_ON_DISK in self._effects,
             packed_bits=4 if getattr(model, "is_quantized", False) else None,
             shards=placement.shards,
             replicas=args.world_size // placement.shards,
             has_frozen_pass=trl_method(args) not in (None, "sft", "reward"),
             is_on_cpu=is_on_cpu,
         )
-        # An evaluation holds less than a step that recomputes every layer.
-        step = replace(step, checkpointing=not is_training or step.is_streamed or model.is_gradient_checkpointing)
         devices = {args.device, *(each.device for each in model.parameters() if each.device.type == args.device.type)}
         room = placement.room() if placement.room else min(map(usable_memory, devices))
         return PassLimits(footprint, step, room, stated_budget(model), teachers, placement.batches)
@@ -141,6 +146,6 @@ def most_on_any_rank(trainer: "Trainer", counts: list[int]) -> list[int]:
     return trainer.accelerator.gather(torch.tensor([counts], device=trainer.args.device)).amax(0).tolist()
 
 
-def _has_fused_head(model: nn.Module) -> bool:
-    head = causal_lm(model).get_output_embeddings()
+def _has_fused_head(model: PreTrainedModel) -> bool:
+    head = model.get_output_embeddings()
     return fused_head(model) is not None and (type(head) is nn.Linear or hasattr(head, "weight_format"))
