@@ -1,12 +1,14 @@
 """The check that modules are as they were."""
 
 import copy
+import weakref
 from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers.modeling_outputs import CausalLMOutput
 
 from trainboost_kit.patching.state import current_state
 
@@ -71,6 +73,26 @@ def test_values_and_swapped_weights_leave_the_state():
     block.parts.linear.weight, block.last = nn.Parameter(torch.ones(3, 3)), torch.ones(7)
     assert current_state(block) is state
     assert set(state.weights()) == {*block.parameters(), *block.buffers()}
+
+
+def test_notes_that_a_module_never_reads_leave_the_state():
+    block = Block()
+    block.step, block.history = 0, {}
+    block.history["itself"] = block.history
+    state = current_state(block)
+    block.step, block.history["loss"] = 1, 0.5
+    assert current_state(block) is state
+    block.parts.linear.in_features = 4
+    assert current_state(block) is not state
+
+
+def test_no_state_keeps_an_output_that_a_module_has_dropped():
+    block = Block()
+    block.last = CausalLMOutput(logits=torch.ones(2))
+    state, logits = current_state(block), weakref.ref(block.last.logits)
+    block.last = CausalLMOutput(logits=torch.zeros(2))
+    assert logits() is None
+    assert current_state(block) is state
 
 
 def test_what_was_derived_returns_with_its_state():

@@ -3,15 +3,21 @@
 A state is a copy of each module's attributes, down through their dictionaries and lists, which `==` compares with the
 originals in C. So it covers children, hooks, forwards, modes, adapters' switches and any other setting. It holds no
 tensor: a parameter counts by its class, dtype, device, shape and `requires_grad`, and not by its identity or values.
+Nor do a user's notes count, such as a step counter that the module's own code never names.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import starmap
 from operator import attrgetter, call
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from transformers import Cache
+from transformers.utils import ModelOutput
 
 from trainboost_kit.compat.hooks import GLOBAL_HOOKS, UNCALLED_TABLES
 from trainboost_kit.patching.watchers import all_modules
@@ -23,16 +29,21 @@ _MOST_STATES = 8  # training and evaluation, with adapters and without, and room
 _CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)  # never called, so only their contents matter
 _WEIGHT_TABLES = ("_parameters", "_buffers")
 _NOT_COPIED = UNCALLED_TABLES.union(_WEIGHT_TABLES)
+_RESULTS = (Tensor, ModelOutput, Cache)  # that a module keeps from a call
+_NOTES = (int, float, list, dict)
 _FORWARD = attrgetter("forward")
 _WEIGHT = attrgetter("__class__", "requires_grad", "dtype", "device", "shape")
 _SUBCLASS_WEIGHT = attrgetter("__class__", "requires_grad")  # its other attributes may be slow, or raise
 
 
-class _AnyTensor:
-    """Stands for a tensor that is no weight, such as a result that a module keeps."""
+class _Any:
+    """Equals any value of these types, and keeps none alive."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        self._kinds = kinds
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tensor)
+        return isinstance(other, self._kinds)
 
 
 class ModuleState:
@@ -46,8 +57,9 @@ class ModuleState:
         self._forwards = list(map(_FORWARD, self._classes))
         self._empty: list[Any] = []
         children = [each._modules for each in self.modules if type(each) in _CONTAINERS]
-        self._live = [GLOBAL_HOOKS, *map(vars, self._called), *filter(None, children)]
-        self._copies = list(map(self._copy, self._live))
+        others = [GLOBAL_HOOKS, *filter(None, children)]
+        self._live = [*map(vars, self._called), *others]
+        self._copies = [*map(self._copy_attributes, self._called), *map(self._copy, others)]
         tables = [(vars(each), name) for each in self._called for name in _WEIGHT_TABLES]
         tables += [(vars(each), "_parameters") for each in self.modules if type(each) is nn.ParameterDict]
         self._weight_tables = [(members, name) for members, name in tables if members[name]]
@@ -82,20 +94,31 @@ class ModuleState:
         """The parameters and buffers that the modules hold right now."""
         return [each for members, name in self._weight_tables for each in members[name].values() if each is not None]
 
+    def _copy_attributes(self, module: nn.Module) -> dict[str, Any]:
+        copy, named = vars(module).copy(), _names_in(type(module))
+        for name in copy.keys() - _NOT_COPIED:
+            is_note = name not in named and type(copy[name]) in _NOTES and not name.startswith("_")
+            copy[name] = _Any(_NOTES) if is_note else self._copy(copy[name])
+        return copy
+
     def _copy(self, value: Any) -> Any:
         kind = type(value)
         if kind not in (dict, OrderedDict, list, tuple, set):
-            return _AnyTensor() if isinstance(value, Tensor) else value
+            return _Any(_RESULTS) if isinstance(value, _RESULTS) else value
         if not value:  # most are, and `any` checks those faster than `==`
             self._empty.append(value)
             return value
         if isinstance(value, dict):
-            copy = value.copy()
-            for key, each in value.copy().items():
-                if key not in _NOT_COPIED:
-                    copy[key] = self._copy(each)
-            return copy
+            return kind((key, self._copy(each)) for key, each in value.copy().items())
         return kind(map(self._copy, value))
+
+
+@lru_cache(256)
+def _names_in(kind: Any) -> set[Any]:
+    """Those of a class's members, and all that its methods mention."""
+    members = [each for base in kind.__mro__ for each in vars(base).values() if isinstance(each, FunctionType)]
+    codes = [getattr(inspect.unwrap(each), "__code__", each.__code__) for each in members]
+    return {*dir(kind), *(name for code in codes for name in (*code.co_names, *code.co_consts))}
 
 
 class RecentStates:
