@@ -22,7 +22,7 @@ IN_COMPAT = {
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch._C": "_autograd _len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
     "_get_fp32_precision_getter _disabled_torch_function_impl",
-    "torch._C._autograd": "_top_saved_tensors_default_hooks",
+    "torch._C._autograd": "_top_saved_tensors_default_hooks _get_current_graph_task_keep_graph",
     "torch.cuda.memory": "_cuda_endAllocateToPool",
     "torch._C._functorch": "_add_batch_dim _unwrap_batched",
     "torch.autograd.forward_ad": "_current_level",

@@ -14,19 +14,32 @@ from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_padding_free.layout import arrange, share_prefixes
 
 
-def test_twelve_buckets_serve_most_batches_with_little_padding():
-    draw, chooser, buckets, served = random.Random(0), BucketChooser(12), set(), []
-    calls = [Sizes(sum(int(draw.lognormvariate(4.8, 0.5)) for _ in range(4)), 4, 72) for _ in range(200)]
-    for call in calls:
-        chooser.note(call)
+def serve(lengths):
+    """How many buckets there are, how many calls get one, and the share of padding in those."""
+    chooser, buckets, served = BucketChooser(12), set(), []
+    for call in (Sizes(tokens, 4, 72) for tokens in lengths):
         if bucket := chooser.choose(call, buckets):
             assert bucket.holds(call)
             buckets.add(bucket)
             served.append((bucket.tokens, call.tokens))
     padded, real = np.sum(served, 0)
-    assert len(buckets) == 12
-    assert len(served) >= 180
-    assert padded <= 1.06 * real
+    return len(buckets), len(served), padded / real - 1
+
+
+@pytest.mark.parametrize(("spread", "fewest"), [(0.5, 180), (0.9, 140)])
+def test_twelve_buckets_serve_most_batches_with_little_padding(spread, fewest):
+    draw = random.Random(0)
+    buckets, served, padding = serve(sum(int(draw.lognormvariate(4.8, spread)) for _ in range(4)) for _ in range(200))
+    assert buckets <= 12
+    assert served >= fewest
+    assert padding <= 0.06
+
+
+@pytest.mark.parametrize("lengths", [[2048], [2030, 2048, 2041, 2046]])
+def test_packed_rows_get_hardly_any_padding(lengths):
+    _, served, padding = serve(lengths * 50)
+    assert served == 50 * len(lengths)
+    assert padding < 0.005
 
 
 def test_a_bucket_fixes_every_size_that_a_launch_reads():

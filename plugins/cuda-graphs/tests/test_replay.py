@@ -1,8 +1,10 @@
 """On the simulated GPU, which freezes what a capture freezes, and whose pools really share memory."""
 
 import copy
+import gc
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -13,6 +15,7 @@ from datasets import Dataset
 from peft import get_peft_model
 
 from trainboost import AccelerationFramework
+from trainboost_cuda_graphs.pool import GraphPool
 from trainboost_devtools.hooks import unnoticed
 from trainboost_devtools.methods import assert_method_parity
 from trainboost_devtools.pretend_gpu import counting, kernel_time
@@ -26,6 +29,7 @@ from trainboost_kit.testing.models import (
     tiny_model,
 )
 from trainboost_kit.testing.parity import assert_parity, dense_twin, gradients, train_two_steps
+from trainboost_moe.patches.experts import states_of
 
 pytestmark = pytest.mark.pretend_gpu
 slow = pytest.mark.slow
@@ -139,12 +143,24 @@ def test_experts():
     until_replayed(model, framework.report()["CudaGraphsPlugin"].patches["cuda_graphs"])
     assert_parity(gradients(model, batch(5)), gradients(stock, batch(5)))
 
+    def choices(inputs):
+        logits = stock(**inputs, output_router_logits=True).router_logits[0][inputs["attention_mask"].flatten() == 1]
+        return logits.topk(stock.config.num_experts_per_tok).indices.flatten().cpu()
+
+    (state,) = states_of(model).values()  # it counts each real token once, replayed or not
+    assert (
+        state.load.diff().tolist() == torch.cat([choices(batch(seed)) for seed in (0, 1, 2, 3, 5)]).bincount().tolist()
+    )
+
 
 @slow
-def test_four_bit_weights(tmp_path):
+@pytest.mark.parametrize(
+    "section", [{"bitsandbytes": {"quant_type": "nf4"}}, {"auto_gptq": {"from_quantized": False, "group_size": 32}}]
+)
+def test_four_bit_weights(tmp_path, section):
     tiny_model(hidden_size=64, intermediate_size=64, num_hidden_layers=1).save_pretrained(tmp_path)
     plugins = config(fused=True)
-    plugins["plugins"]["peft"] = quantized = {"quantization": {"bitsandbytes": {"quant_type": "nf4"}}}
+    plugins["plugins"]["peft"] = quantized = {"quantization": section}
     framework = AccelerationFramework(plugins)
     model = framework.model_loader(str(tmp_path), dtype=torch.float32, device_map={"": "cuda"})
     model = framework.augmentation(model, None, (lora_config(),))[0].train()
@@ -155,9 +171,11 @@ def test_four_bit_weights(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("fused", [False, True])
-def test_dropout_is_fresh_on_each_replay_and_the_same_in_its_backward(fused):
-    model, record = boosted(build(lora={"lora_dropout": 0.3}, num_hidden_layers=1), fused=fused)
+@pytest.mark.parametrize(("where", "fused"), [("adapters", False), ("adapters", True), ("attention", False)])
+def test_dropout_is_fresh_on_each_replay_and_the_same_in_its_backward(where, fused):
+    in_flash = {"attention_dropout": 0.3, "hidden_size": 32, "dtype": torch.bfloat16}
+    options = in_flash if where == "attention" else {"lora": {"lora_dropout": 0.3}}
+    model, record = boosted(build(num_hidden_layers=1, **options), fused=fused)
     enable_checkpointing(model)
     until_replayed(model, record)
     first, other = batch(5), batch(6)
@@ -340,3 +358,66 @@ def test_it_stands_aside(options, seconds, reason):
             gradients(model, batch(seed))
     assert not counts.replays
     assert sum(count for cause, count in record.fallbacks.items() if reason in cause) == 3
+
+
+@pytest.fixture
+def pools(monkeypatch):
+    """Those that are alive. Memory that only the garbage collector frees would come too late for a retry."""
+    alive, stock = weakref.WeakSet(), GraphPool.__init__
+    monkeypatch.setattr(GraphPool, "__init__", lambda self, device: alive.add(self) or stock(self, device))
+    gc.disable()
+    yield alive
+    gc.enable()
+
+
+@slow
+@pytest.mark.parametrize("when", ["warm-up", "capture"])
+def test_a_job_that_fits_only_with_checkpointing_still_fits(pools, when):
+    stock, (model, record), held = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1)), weakref.WeakSet()
+    layer = model.model.layers[0]
+
+    def fill(module, args, output):
+        is_late = when == "warm-up" or torch.cuda.is_current_stream_capturing()
+        if output.shape[1] > 24 and not layer.gradient_checkpointing and is_late:
+            held.add(last := output.new_empty(1 << 22))
+            raise torch.OutOfMemoryError(f"CUDA out of memory, with {last.nbytes} bytes in use")
+
+    enable_checkpointing(model)
+    layer.mlp.register_forward_hook(unnoticed(fill))
+    until_replayed(model, record)
+    large = batch(1) | {"input_ids": torch.randint(2, VOCAB, (2, 16)).cuda(), "attention_mask": None}
+    large["labels"] = large["input_ids"]
+    for _ in range(2):
+        assert_parity(gradients(model, large), gradients(stock, large))
+        assert not held
+        assert len(pools) == (when == "warm-up")  # a pool that grew in vain is freed
+    assert record.fallbacks["there is no room for its graph's memory"] == 2
+    for seed in range(2):
+        assert_parity(gradients(model, batch(seed)), gradients(stock, batch(seed)))
+    assert record.calls > 1
+
+
+@slow
+def test_the_graphs_make_way_for_a_longer_batch(pools, monkeypatch):
+    model, record = boosted(build(num_hidden_layers=1))
+    until_replayed(model, record)
+    loss = model(**batch(4)).loss
+    loss.backward()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 1 << 30))
+    gradients(model, batch(0))
+    assert (record.calls, len(pools)) == (3, 1)
+    large = {"input_ids": (tokens := torch.randint(2, VOCAB, (2, 32)).cuda()), "labels": tokens, "use_cache": False}
+    gradients(model, large)
+    assert not pools  # though the loop still holds a replay's loss
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+@slow
+def test_the_pool_leaves_room_for_an_optimizers_first_step(monkeypatch):
+    model, record = boosted(build(num_hidden_layers=1, vocab_size=1 << 14))
+    trained = sum(each.nbytes for each in model.model.parameters())
+    monkeypatch.setattr("trainboost_cuda_graphs.layers._spare", lambda device: 8 * trained)  # twice the pool, and more
+    for seed in range(3):
+        gradients(model, batch(seed))
+    assert "no room" in str(record)

@@ -11,9 +11,9 @@ from trainboost_devtools.pretend_gpu.installing import State
 from trainboost_devtools.pretend_gpu.ops import stand_in
 
 
-def _check(tensors: tuple[Tensor, ...], starts: tuple[Tensor, ...], longest: tuple[int, ...], dropout: float) -> None:
-    if dropout or starts[0] is None:
-        raise NotImplementedError("The simulated GPU's flash attention takes packed documents, and no dropout.")
+def _check(tensors: tuple[Tensor, ...], starts: tuple[Tensor, ...], longest: tuple[int, ...]) -> None:
+    if starts[0] is None:
+        raise NotImplementedError("The simulated GPU's flash attention takes only packed documents.")
     if State.machine.capability < 80:
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if {each.dtype for each in tensors} not in ({torch.float16}, {torch.bfloat16}):
@@ -49,17 +49,24 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, options: dict[str, Any]
     return scores
 
 
+def _kept(weights: Tensor, dropout: float, generator: torch.Generator) -> Tensor | float:
+    """Dropout's factor for each weight. Backward draws the same, from the seed that forward returns."""
+    return (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1.0
+
+
 def _forward(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> tuple[Tensor, ...]:
     starts, longest, dropout, is_causal = args[:2], args[2:4], args[4], args[5]
-    _check((query, key, value), starts, longest, dropout)
-    heads = query.shape[1]
+    _check((query, key, value), starts, longest)
+    heads, seed = query.shape[1], int(torch.randint(1 << 62, ())) if dropout else 0
+    generator = torch.Generator().manual_seed(seed)
     out, log_sums = torch.full_like(query, torch.nan), torch.full((heads, len(query)), torch.nan)
     for queries, keys in _documents(*starts):
         scores = _scores(_by_head(query[queries], heads), _by_head(key[keys], heads), is_causal, options)
         log_sums[:, queries] = scores.logsumexp(-1)
-        out[queries] = (scores.softmax(-1) @ _by_head(value[keys], heads)).transpose(0, 1)
-    seed, unused = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
-    return out, log_sums, seed, unused, query.new_empty(0)
+        weights = scores.softmax(-1) * _kept(scores, dropout, generator)
+        out[queries] = (weights @ _by_head(value[keys], heads)).transpose(0, 1)
+    state, unused = torch.tensor([seed, 0], dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
+    return out, log_sums, state, unused, query.new_empty(0)
 
 
 def _backward(
@@ -73,16 +80,17 @@ def _backward(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     starts, longest, dropout, is_causal = args[:2], args[2:4], args[4], args[5]
-    _check((query, key, value, out, upstream.contiguous()), starts, longest, dropout)
-    heads = query.shape[1]
+    _check((query, key, value, out, upstream.contiguous()), starts, longest)
+    heads, generator = query.shape[1], torch.Generator().manual_seed(args[6].tolist()[0] if dropout else 0)
     query_grad, key_grad, value_grad = (torch.full_like(each, torch.nan) for each in (query, key, value))
     for queries, keys in _documents(*starts):
         q, o, up = (_by_head(each[queries], heads) for each in (query, out, upstream))
         k, v = (_by_head(each[keys], heads) for each in (key, value))
         weights = (_scores(q, k, is_causal, options) - log_sums[:, queries, None]).exp()
-        score_grad = weights * (up @ v.mT - (up * o).sum(-1, keepdim=True)) * _scale(query, options)
+        kept = _kept(weights, dropout, generator)
+        score_grad = weights * (kept * (up @ v.mT) - (up * o).sum(-1, keepdim=True)) * _scale(query, options)
         query_grad[queries] = (score_grad @ k).transpose(0, 1)
-        for target, grad in ((key_grad, score_grad.mT @ q), (value_grad, weights.mT @ up)):
+        for target, grad in ((key_grad, score_grad.mT @ q), (value_grad, (kept * weights).mT @ up)):
             target[keys] = grad.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
     return query_grad, key_grad, value_grad
 

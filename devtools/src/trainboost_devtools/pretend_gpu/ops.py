@@ -39,7 +39,8 @@ def stand_in(op: str, function: Callable[..., Any]) -> None:
         if State.library.pretend_runs_now():
             result = compute(*tree_map(host_view, (args, kwargs)))
             return kwargs["out"] if "out" in kwargs else tree_map_only(Tensor, partial(_upload, device=device), result)
-        shapes = compute(*tree_map_only(Tensor, torch.ops.pretend.zeroed, (args, kwargs)))
+        with torch.random.fork_rng([]):  # a capture draws nothing
+            shapes = compute(*tree_map_only(Tensor, torch.ops.pretend.zeroed, (args, kwargs)))
         outputs = (
             kwargs["out"]
             if "out" in kwargs

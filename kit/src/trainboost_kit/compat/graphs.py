@@ -8,6 +8,7 @@ from torch.cuda.memory import _cuda_endAllocateToPool
 
 copy_each = torch._foreach_copy_
 stop_allocating_to_pool = _cuda_endAllocateToPool
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:

@@ -4,13 +4,15 @@ A graph freezes every size. So a call is padded to a bucket, and all that tells 
 one table of integers, which the graph reads on the device.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_kit.patching.state import ModuleState
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 
 _GRAPHS = "_trainboost_graphs"
 POOL_SHARE = 0.25
@@ -62,6 +64,27 @@ class Graphs(Protocol):
 
     def release(self) -> None:
         """Free the graphs and their memory."""
+
+
+class _Capture:
+    hooks = PerThread[list[Callable[[int], None]] | None](None)
+
+
+_CAPTURE = _Capture()
+
+
+def after_each_replay(hook: Callable[[int], None]) -> None:
+    """For a layer that keeps counts in Python, while it runs on a bucket. Runs that aren't captured don't count.
+
+    `hook` gets the number of tokens that aren't padding. The layer's tensors then hold that replay's values.
+    """
+    if _CAPTURE.hooks is not None:
+        _CAPTURE.hooks.append(hook)
+
+
+def collecting(hooks: list[Callable[[int], None]]) -> AbstractContextManager[None]:
+    """Around a capture: `after_each_replay` adds to this list."""
+    return in_this_thread(_CAPTURE, "hooks", hooks)
 
 
 def pool_bytes(activations: int, gradients: int, device_total: int) -> int:

@@ -5,7 +5,7 @@ backward has overwritten them, backward first replays its forward, from the same
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import starmap
@@ -19,9 +19,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from trainboost_cuda_graphs.pool import CaptureFailed, GraphPool, NoRoom
 from trainboost_cuda_graphs.trust import compare
-from trainboost_kit.compat.graphs import copy_each, versions_of
+from trainboost_kit.compat.graphs import copy_each, is_graph_retained, versions_of
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
-from trainboost_kit.contracts.graphs import FlatCall, Sizes
+from trainboost_kit.contracts.graphs import FlatCall, Sizes, collecting
 from trainboost_kit.outputs.lazy import graph_leaves
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.plans import planned
@@ -57,7 +57,8 @@ class Graph:
         pool.largest_graph = max(pool.largest_graph, needed)
         self._slots = [(table, name) for table, name in self._slots if table[name].data_ptr() in used]
         self._distinct_slots = [*{id(table[name]): (table, name) for table, name in self._slots}.values()]  # if tied
-        with self._own_leaves() as leaves:
+        self._hooks: list[Callable[[int], None]] = []
+        with self._own_leaves() as leaves, collecting(self._hooks):
             self._forward, output = pool.capture(partial(self._run, call))
             self._output = output.detach()
             if used:
@@ -68,7 +69,10 @@ class Graph:
     def __call__(self, call: FlatCall) -> Any:
         inputs = call.table(self.bucket), call.sizes.tokens, call.embeddings
         parameters = starmap(getitem, self._distinct_slots)
-        output = _replay(self, *inputs, *parameters) if self._backward else self.forward(*inputs)
+        with self.pool.lock:
+            output = _replay(self, *inputs, *parameters) if self._backward else self.forward(*inputs)
+            for hook in self._hooks:
+                hook(call.sizes.tokens)
         return tree_unflatten([output if each else None for each in self._is_output], self._structure)
 
     def forward(self, table: Tensor, tokens: int, embeddings: Tensor | None, owner: object = None) -> Tensor:
@@ -183,14 +187,15 @@ class _Replay(torch.autograd.Function):
         ctx.graph, ctx.inputs, ctx.owner = graph, (table, tokens), object()
         ctx.save_for_backward(tensors[0])
         ctx.weights, ctx.versions = tensors[1:], versions_of(tensors[1:])  # cheaper than saving them
-        with graph.pool.lock:
-            ctx.random_state = torch.cuda.get_rng_state(graph.pool.device) if graph.is_random else None
-            return graph.forward(table, tokens, tensors[0], ctx.owner)
+        ctx.random_state = torch.cuda.get_rng_state(graph.pool.device) if graph.is_random else None
+        return graph.forward(table, tokens, tensors[0], ctx.owner)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        graph, pool, embeddings = ctx.graph, ctx.graph.pool, ctx.saved_tensors[0]
+        embeddings, graph, pool = ctx.saved_tensors[0], ctx.graph, ctx.graph.pool
+        if not is_graph_retained():  # or a loss that the caller keeps would keep the whole pool
+            del ctx.graph
         if versions_of(ctx.weights) != ctx.versions:
             raise RuntimeError("A weight was modified by an inplace operation before backward. Step after backward.")
         with pool.lock:

@@ -22,6 +22,7 @@ from trainboost_kit.patching.state import ModuleState
 
 _FIRST_CALLS = 2  # they compile the kernels, and show the sizes to expect
 _MOST_MODES = 8
+_OPTIMIZER_COPIES = 3  # Adam's two moments, and its step's temporary
 _SETTINGS = {bool, int, float, str}
 
 
@@ -63,6 +64,8 @@ class LayerGraphs:
         self._modes: dict[Hashable, _Mode] = {}
         self._pools: WeakValueDictionary[Hashable, GraphPool] = WeakValueDictionary()
         self._captures_left = _MOST_MODES * limits.graphs
+        self._longest = {False: 0, True: 0}
+        """The most tokens in a call so far, without a gradient and with one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LayerGraphs, (self._backbone, self.record, self._limits)
@@ -84,6 +87,7 @@ class LayerGraphs:
             if reason := call_obstacle(device):
                 raise LeaveStock(reason)
             with self._lock:
+                self._make_way(call.sizes.tokens, device)
                 graph = self._graph_for(call, self._mode(call, state, weights), device)
         except LeaveStock as reason:
             self.record.count(str(reason))
@@ -99,6 +103,19 @@ class LayerGraphs:
         self.release()  # the job may fit without the graphs
         self._captures_left = 0
         return call.run()
+
+    def _make_way(self, tokens: int, device: torch.device) -> None:
+        """Free the graphs if the longest batch so far may need their memory, since its backward can't be retried."""
+        longest = self._longest[torch.is_grad_enabled()]
+        self._longest[torch.is_grad_enabled()] = max(longest, tokens)
+        if tokens > longest > 0 and self._pools:
+            working = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+            if self._held() + working * (tokens / longest - 1) > _spare(device):
+                self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        for mode in self._modes.values():
+            mode.graphs.clear()
 
     def _mode(self, call: FlatCall, state: ModuleState, weights: list[Tensor]) -> _Mode:
         settings = [each for each in vars(self._backbone.config).values() if type(each) in _SETTINGS]
@@ -119,13 +136,13 @@ class LayerGraphs:
         self._threads.add(threading.current_thread())
         if mode.problem:
             raise LeaveStock(mode.problem)
-        mode.chooser.note(call.sizes)
         bucket = mode.chooser.choose(call.sizes, mode.graphs)
         if bucket is None:
             raise LeaveStock("its size is far from those that were captured")
         if bucket in mode.graphs and mode.graphs[bucket].is_trusted:
             return mode.graphs[bucket]
         self._check_worth(call, mode, bucket)
+        held = self._held()
         try:
             # Buffers that were made in inference mode couldn't be filled outside it.
             has_grad = torch.is_grad_enabled()
@@ -141,6 +158,8 @@ class LayerGraphs:
         except NoRoom:
             mode.too_large = bucket.tokens
             mode.graphs.pop(bucket, None)
+            if self._held() > held:  # a pool never shrinks, and the failed capture may have filled the GPU
+                self._drop_graphs()
             raise
         except CaptureFailed as failure:
             mode.problem = str(failure)
@@ -164,9 +183,16 @@ class LayerGraphs:
             raise LeaveStock("a capture would disturb another thread that uses the model")
 
     def _room(self, device: torch.device) -> int:
-        """The pools may hold half of what the job's peak leaves. The rest is for longer batches and the optimizer."""
-        free, total = torch.cuda.mem_get_info(device)
-        spare = free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-        return min(spare // 2, int(POOL_SHARE * total), self._limits.memory or total) - sum(
-            pool.size for pool in self._pools.values()
-        )
+        """The pools may hold half of what is spare, beside an optimizer's state, which may not exist yet."""
+        trained = sum(each.nbytes for each in self._backbone.parameters() if each.requires_grad)
+        spare, total = _spare(device) - _OPTIMIZER_COPIES * trained, torch.cuda.mem_get_info(device)[1]
+        return min(spare // 2, int(POOL_SHARE * total), self._limits.memory or total) - self._held()
+
+    def _held(self) -> int:
+        return sum(pool.size for pool in self._pools.values())
+
+
+def _spare(device: torch.device) -> int:
+    """The bytes that the job's peak leaves."""
+    free = torch.cuda.mem_get_info(device)[0]
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)

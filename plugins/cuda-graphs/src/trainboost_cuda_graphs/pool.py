@@ -93,7 +93,7 @@ class GraphPool:
         with self._on_stream(), _without_collection():
             before = torch.cuda.memory_reserved(self.device)
             try:
-                captured = self._capture(function, self._handle)
+                return self._capture(function, self._handle)
             except BaseException:
                 # If CUDA has rejected it, torch's allocator and generator may think that it is still under way.
                 with suppress(RuntimeError):
@@ -101,8 +101,8 @@ class GraphPool:
                 with suppress(RuntimeError):
                     self._capture(lambda: torch.zeros(1, device=self.device), None)
                 raise
-            self.size += max(0, torch.cuda.memory_reserved(self.device) - before)
-        return captured
+            finally:
+                self.size += max(0, torch.cuda.memory_reserved(self.device) - before)
 
     def _capture(self, function: Callable[[], T], handle: Any) -> tuple[torch.cuda.CUDAGraph, T]:
         self._graphs.append(graph := torch.cuda.CUDAGraph())

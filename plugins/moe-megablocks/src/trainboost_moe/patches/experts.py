@@ -16,6 +16,7 @@ from trainboost_kit.compat.peft import stock_name
 from trainboost_kit.compat.transformers import apply_gate, experts_name, is_expert_parallel, set_experts_name
 from trainboost_kit.contracts.expert_lora import Factors, accept_factors, take_factors
 from trainboost_kit.contracts.experts import UNGATED_WEIGHTS, WEIGHTS, find_experts, is_packed, routing_of
+from trainboost_kit.contracts.graphs import after_each_replay
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.tensors import is_in_backward
 from trainboost_kit.patching.patches import LeaveStock, apply_patch, has_hooks, is_plain_tensor
@@ -42,6 +43,9 @@ class ExpertsState:
     stock_config: Any
     load: Tensor | None = None
     """The sum of each training call's `offsets`, on its device."""
+
+    def count(self, offsets: Tensor) -> None:
+        self.load = offsets.long() if self.load is None else self.load.to(offsets.device) + offsets
 
 
 def patch_experts(model: Model, sparse: bool, record: PatchRecord, adapters: PatchRecord) -> None:
@@ -122,9 +126,13 @@ def _forward(experts: Any, hidden_states: Tensor, *routing: Tensor, **named: Any
     if torch.compiler.is_compiling():  # compiled code may change nothing outside a checkpointed layer
         return out
     state.record.backend = REPORTED.backend
-    is_for_a_graph = THREAD.context is not None and THREAD.context.bucket is not None  # a replay couldn't count
-    if experts.training and not (is_in_backward() or is_for_a_graph):
-        state.load = offsets.long() if state.load is None else state.load.to(offsets.device) + offsets
+    if not experts.training or is_in_backward():
+        return out
+    if THREAD.context is None or THREAD.context.bucket is None:
+        state.count(offsets)
+    else:  # a CUDA graph's own offsets include its padding
+        numbers = torch.arange(len(offsets), device=indices.device)
+        after_each_replay(lambda tokens: state.count((indices[:tokens, :, None] < numbers).sum((0, 1))))
     return out
 
 

@@ -43,7 +43,7 @@ class LoadLog(TrainerCallback):
     ) -> None:
         counts = self._take_counts() if "loss" in logs or "train_loss" in logs else None
         if "loss" in logs and not counts and any(layer.record.active for layer in self._layers.values()):
-            message = f"Compiled or replayed experts don't count their tokens, so {FILE_NAME} is not written."
+            message = f"Compiled experts don't count their tokens, so {FILE_NAME} is not written."
             warnings.warn(message, stacklevel=1)
         if counts and self._ep_degree > 1:
             counts = self._of_all_ranks(counts)
