@@ -1,7 +1,9 @@
 """A step's microbatches run together, and nothing that the trainer or the user sees differs from stock."""
 
 import copy
+import multiprocessing
 import pickle
+import sys
 from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -10,9 +12,10 @@ from unittest import mock
 from unittest.mock import ANY
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from peft import PromptTuningConfig, get_peft_model
+from peft import AdaLoraConfig, PromptTuningConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationFramework, boost
@@ -22,6 +25,7 @@ from trainboost_kit.models.pass_size import PassLimits
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.parity import assert_parity, train_for_updates, two_steps
 from trainboost_padding_free.merging.calls import Interceptor
+from trainboost_padding_free.merging.cap import PassCap
 from trainboost_padding_free.merging.passes import cut
 
 STACK = Path(__file__).parents[1] / "configs/default.yaml"
@@ -117,6 +121,16 @@ def cap(monkeypatch):
     return lambda tokens: monkeypatch.setattr(PassLimits, "largest", lambda self: tokens)
 
 
+def between_microbatches(action):
+    """A change for `race`: a callback that runs `action(model)`."""
+
+    class Acts(TrainerCallback):
+        def on_substep_end(self, args, state, control, model, **kwargs):
+            action(model)
+
+    return lambda trainer: trainer.add_callback(Acts())
+
+
 @pytest.fixture
 def merged_lengths(monkeypatch):
     stock, lengths = Interceptor.run, []
@@ -193,6 +207,13 @@ def test_a_pass_ends_where_the_trainer_generates_again(race, arguments):
     records = race(partial(method, "grpo", beta=0.0, max_steps=1, **arguments))
     assert records["merging"].calls == 2 // arguments.get("num_iterations", 1)
     assert not records["merging"].fallbacks
+
+
+@pytest.mark.parametrize(("name", "calls"), [("grpo", 1), slow("rloo", 1), slow("distillation", 2)])
+def test_an_evaluation_generates_ahead_to_merge(race, name, calls):
+    make = partial(method, name, max_steps=1, gradient_accumulation_steps=1, per_device_train_batch_size=4)
+    record = race(make, evaluates=True)["merging"]
+    assert (record.calls, record.fallbacks) == (calls, {})
 
 
 @pytest.mark.parametrize("make", [plain, sft])
@@ -274,15 +295,51 @@ def test_microbatches_without_labels(race, make):
 def test_a_callback_that_reads_gradients_sees_stocks(race):
     norms = []
 
-    class Reads(TrainerCallback):
-        def on_substep_end(self, args, state, control, model, **kwargs):
-            norms.append(model.model.layers[0].mlp.up_proj.weight.grad.norm().item())
+    def read(model):
+        norms.append(model.model.layers[0].mlp.up_proj.weight.grad.norm().item())
 
-    records = race(plain, change=lambda trainer: trainer.add_callback(Reads()))
+    records = race(plain, change=between_microbatches(read))
     assert norms[6:] == pytest.approx(norms[:6], rel=1e-4)
     assert list(records["merging"].fallbacks) == [
         "a callback of yours uses the model or its gradients between microbatches"
     ]
+
+
+def infer(model):
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        model(**padded_batch(random_examples(2)))
+
+
+def strengthen_adapters(model):
+    for each in model.modules():
+        if hasattr(each, "scale_layer"):
+            each.scale_layer(1.5)
+
+
+@pytest.mark.parametrize("action", [infer, strengthen_adapters])
+def test_a_callback_that_runs_or_changes_the_model_ends_the_pass(race, action):
+    records = race(partial(sft, max_steps=1), change=between_microbatches(action))
+    assert records["unpadding"].calls >= 4
+
+
+def test_a_callback_in_eval_mode_leaves_checkpoints_their_dropout(tmp_path):
+    def train(action):
+        torch.manual_seed(0)
+        model = partial(tiny_model, attention_dropout=0.3)
+        trainer = plain(tmp_path, model, max_steps=1, activation_checkpointing=True)
+        boost(trainer, STACK)
+        between_microbatches(action)(trainer)
+        return train_for_updates(trainer)
+
+    assert_parity(train(lambda model: model.eval().device), train(lambda model: model.device))
+
+
+def test_a_step_that_loses_a_microbatch_keeps_the_others_gradients(race):
+    def change(trainer):
+        stock = trainer.get_batch_samples
+        trainer.get_batch_samples = lambda *args: (stock(*args)[0][:-1], None)
+
+    assert_merged(race(plain, change=change), 2)
 
 
 def test_an_epoch_that_stops_between_microbatches_keeps_their_gradients(race):
@@ -341,6 +398,14 @@ def prompt_tuned():
     return get_peft_model(tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
 
+def replace_loss(trainer):
+    trainer.compute_loss = partial(OwnLoss.compute_loss, trainer)
+
+
+def with_names(rows):
+    return padded_batch(rows) | {"names": np.array([str(each) for each in rows] * 2)}
+
+
 def long_rope():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     return tiny_model(max_position_embeddings=10, rope_parameters=rope)
@@ -354,6 +419,8 @@ def long_rope():
         ("a parameter has a hook", {}, clamp_gradient),
         ("model.norm has a hook", {}, scale_by_length),
         ("compute_loss of your own", {"kind": OwnLoss}, None),
+        ("compute_loss of your own", {}, replace_loss),
+        ("the batch has names", {"collator": with_names}, None),
         ("NEFTune", {"neftune_noise_alpha": 5.0}, None),
         ("a prompt before each row", {"model": prompt_tuned}, None),
         ("rotary frequencies", {"model": long_rope}, None),
@@ -361,6 +428,23 @@ def long_rope():
 )
 def test_what_merging_would_change_runs_alone(race, reason, arguments, change):
     assert_alone(race(partial(plain, max_steps=1, **arguments), change=change or (lambda trainer: None)), reason)
+
+
+def test_an_adapter_that_adds_to_the_loss_runs_alone(race, monkeypatch):
+    monkeypatch.setattr(PassCap, "_choose", lambda *args, **kwargs: (1024, ""))
+    config = partial(AdaLoraConfig, task_type="CAUSAL_LM", total_step=9, target_modules=["q_proj"])
+    make = partial(plain, model=lambda: get_peft_model(tiny_model(), config()), max_steps=1)
+    assert_alone(race(make), "may add to the loss")
+
+
+def test_an_evaluation_loop_of_the_users_is_reported(race):
+    class OwnLoop(Trainer):
+        def evaluation_loop(self, dataloader, *args, **kwargs):
+            assert isinstance(dataloader, torch.utils.data.DataLoader)
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    make = partial(plain, kind=OwnLoop, max_steps=1, gradient_accumulation_steps=1)
+    assert_alone(race(make, evaluates=True), "evaluation_loop of your own")
 
 
 @pytest.mark.slow
@@ -432,6 +516,41 @@ def test_a_later_pass_that_fails_counts_nothing_twice(race, monkeypatch, cap):
     cap(96)
     fail_merged(monkeypatch, "backward", NO_MEMORY, after=1)
     assert race(partial(sft, gradient_accumulation_steps=8, max_steps=1))["merging"].fallbacks[OUT_OF_MEMORY]
+
+
+@pytest.mark.slow
+def test_a_second_try_across_two_generations_leaves_the_next_its_own_random_numbers(race, monkeypatch):
+    fail_merged(monkeypatch, "backward", NO_MEMORY, after=1)
+    assert race(partial(method, "grpo", beta=0.0, steps_per_generation=2))["merging"].fallbacks[OUT_OF_MEMORY]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems don't enforce the limit")
+def test_a_real_shortage_keeps_the_gradients_that_the_step_began_with(race, cap):
+    class Squeezes(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            for each in model.parameters():
+                each.grad = torch.full_like(each, 0.01)
+            process = psutil.Process()
+            process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + (300 << 20), psutil.RLIM_INFINITY))
+
+        def on_step_end(self, *args, **kwargs):
+            psutil.Process().rlimit(psutil.RLIMIT_AS, (psutil.RLIM_INFINITY,) * 2)
+
+    def in_a_fork():
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(5, 99, (16, 128)).tolist()]
+        model = partial(tiny_model, intermediate_size=1 << 14, hidden_size=32)
+        make = partial(plain, model=model, rows=rows, gradient_accumulation_steps=16, max_steps=1)
+        record = race(make, change=lambda trainer: trainer.add_callback(Squeezes()))["merging"]
+        assert record.fallbacks[OUT_OF_MEMORY]
+
+    cap(2048)
+    child = multiprocessing.get_context("fork").Process(target=in_a_fork)
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
 
 
 @pytest.mark.slow

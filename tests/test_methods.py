@@ -189,8 +189,8 @@ def test_completions_from_vllm_are_scored_on_their_support(monkeypatch):
     run = assert_method_parity("grpo", STACK, beta=0.0, **options)
     calls, reasons = counts(run)
     assert calls["lm_head"]
-    assert reasons == {"the batch has sampling_mask"} == {*records(run.report)["merging"].fallbacks}
-    assert not records(run.report)["lm_head"].fallbacks
+    assert reasons == {"the batch has sampling_mask"}
+    assert [name for name, record in records(run.report).items() if record.fallbacks] == ["merging"]
     assert run.trainer.vllm_generation.syncs == 3
 
 

@@ -217,6 +217,7 @@ def test_no_type_is_wrong_or_crashes(kind, tmp_path):
         pytest.skip(found)
     assert [wrong for wrong, _ in found] == [{}] * len(found)
     assert ("streamed_weights" in found[-1][1]) == (kind not in UNSTREAMED)
+    assert kind not in QUICK or ("merging" in found[1][1]) == ("unpadding" in found[0][1])
     marks = ["yes" * (name in found[0][1]) for name in COLUMNS] + ["yes" * (kind not in UNSTREAMED)]
     row = f"| `{kind}` | {' | '.join(marks)} |\n"
     if os.environ.get("TRAINBOOST_WRITE_MODELS"):

@@ -114,7 +114,9 @@ class _SharedOutput:
 
     def flush(self) -> None:
         if waiting := {at: each.grad for at, each in self._cut_off.items() if each.grad is not None}:
-            torch.autograd.backward([self._in_graph[at] for at in waiting], [*waiting.values()])
+            device = self._row.inputs["input_ids"].device
+            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):  # a callback may be in either
+                torch.autograd.backward([self._in_graph[at] for at in waiting], [*waiting.values()])
 
 
 class _AddWaiting(torch.autograd.Function):

@@ -70,6 +70,8 @@ def _model_refusal(interceptor: Interceptor) -> str | None:
         return "the model is compiled in place, or its ranks run each other's batches"
     if any(each.is_prompt_learning for each in getattr(module, "peft_config", {}).values()):
         return "the adapter puts a prompt before each row"
+    if any(_is_tuner(each) and "forward" in vars(type(each)) for each in wrappers):
+        return "the adapter has a forward of its own, which may add to the loss"
     needed = {"position_ids"} if patch.planner.is_classifier else {"position_ids", "logits_to_keep"}
     if missing := needed - inspect.signature(type(model).forward).parameters.keys():
         return f"the model's forward has no {min(missing)}"
@@ -78,6 +80,10 @@ def _model_refusal(interceptor: Interceptor) -> str | None:
     if watcher := patch.watcher():
         return watcher.cause
     return "the model has a hook or forward of yours" if find_watched(wrappers) else None
+
+
+def _is_tuner(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.tuners.")
 
 
 def _has_own_call(module: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from trainboost_padding_free.spans import Indices
 
 _INPUTS, _LABELS = ("input_ids", "attention_mask", "position_ids"), ("labels", "shift_labels")
 _UNSERVED_OPTIONS = ("use_cache", "output_hidden_states", "output_attentions", "logits_to_keep", "ignore_index")
+_MERGEABLE = Tensor | int | float | str | None  # a list may hold a value for each row, as PEFT's `adapter_names` does
 
 
 class Rows:
@@ -25,6 +26,8 @@ class Rows:
 
     def __init__(self, kwargs: Mapping[str, Any], patches: Sequence[BackbonePatch], reads_padding: bool) -> None:
         """`patches` are those of the models that may get the call, the trained one first."""
+        if others := [name for name, value in kwargs.items() if not isinstance(value, _MERGEABLE)]:
+            raise LeaveStock(f"the batch has {others[0]}")
         planner, config = patches[0].planner, patches[0].config
         labels = {} if planner.is_classifier else {name: kwargs.get(name) for name in _LABELS}
         self._expected = {name: kwargs.get(name) for name in _INPUTS} | labels

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _ALONE = 1 << 40  # a size above any cap
-_OTHER_RANK = "another rank can't merge its microbatch"
+OTHER_RANK = "another rank can't merge its microbatch"
 
 
 class Microbatch(NamedTuple):
@@ -51,7 +51,7 @@ class Scheduler:
         own = [Microbatch(reason=refusal) if refusal else self._read(each, reads_padding) for each in batches]
         sizes = most_on_any_rank(self._trainer, [each.tokens for each in own])
         return [
-            Microbatch(reason=each.reason or _OTHER_RANK) if size == _ALONE else each._replace(tokens=size)
+            Microbatch(reason=each.reason or OTHER_RANK) if size == _ALONE else each._replace(tokens=size)
             for each, size in zip(own, sizes, strict=True)
         ]
 

@@ -2,8 +2,8 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,11 @@ from transformers import TrainerControl
 from trainboost_kit.compat import trl_methods as trl
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.compat.trainer import wrap_method
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.contracts.trainers import generates
 from trainboost_kit.host.memory import is_out_of_memory
 from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.state import current_state
 from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.merging.cap import PassCap
 from trainboost_padding_free.merging.passes import Pass
@@ -35,6 +37,7 @@ class _Step:
     passes: deque[Pass | None] = field(default_factory=deque)
     """For the microbatches to come."""
     current: Pass | None = None
+    is_scheduled: bool = False
     start: StepStart | None = None
     tallies: tuple[int, trl.Tallies] | None = None
     """The latest microbatch to have begun, and what the trainer had counted by then."""
@@ -83,7 +86,11 @@ class MergedSteps:
                     raise
                 self._start_over(step, step.start, step.current.tokens)
                 is_redoing = True
-        self._step = step if step.index < step.length else None
+        # The loop may update earlier than expected, if someone took microbatches out of the list that it was given.
+        if step.index == step.length or (self._trainer.is_in_train and self._trainer.accelerator.sync_gradients):
+            self._finish_pass(step)
+        else:
+            self._step = step
         return loss
 
     def _compute_loss(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -109,11 +116,13 @@ class MergedSteps:
         trainer, cap = self._trainer, self._cap.training
         if step.index == len(step.batches):
             step.batches += trl.generated_batches(trainer)[: step.length - step.index]
-        batches = step.batches[step.index :]
+        batches, step.is_scheduled = step.batches[step.index :], True
         if not cap:
             self._scheduler.record.fallbacks[self._cap.reason] += len(batches)
         elif step.start is None and trainer.args.world_size == 1:  # one rank can't start over while the others go on
             step.start = StepStart(trainer.model, trainer.args.device)
+        if step.start:
+            step.start.keep_random_state(step.index)
         if not cap or len(batches) < 2:
             step.passes += [None] * len(batches)
         else:
@@ -130,14 +139,16 @@ class MergedSteps:
         self._cap.lower(failed_tokens)
         step.index, step.current = 0, None
         step.passes.clear()
-        start.restore()
+        start.restore_gradients()
 
     def _again(self, step: _Step, stack: ExitStack) -> Any:
         """The inputs of a microbatch that has run before. Only the one that failed adds to the trainer's counts."""
+        assert step.start is not None
         assert step.tallies is not None
         failed, tallies = step.tallies
         if step.index == 0:
             gc.collect()  # the error's frames may hold the failed pass's graph in a cycle
+        step.start.restore_random_state(step.index)
         tallies.restore(microbatches_back=failed - step.index)
         if generates(self._trainer.args):
             stack.enter_context(replacing(self._trainer, trl.PREPARE_INPUTS, lambda inputs: inputs))
@@ -147,19 +158,35 @@ class MergedSteps:
         """Between the microbatches of a pass, the gradients are incomplete. Whoever could see that ends the pass."""
         if (step := self._step) is None:
             return stock(*args, **kwargs)
-
-        def stop_merging() -> None:
-            self._refusal = "a callback of yours uses the model or its gradients between microbatches"
-            step.passes = deque([None] * len(step.passes))
-            self._finish_pass(step)
-
-        is_watched = step.current and has_substep_callback(self._trainer)
-        with _BeforeParameterUse(stop_merging) if is_watched else nullcontext():
+        if not step.is_scheduled:
+            self._scheduler.record.count("the trainer has a training_step or compute_loss of your own")
+        with self._watching_model(step) if step.current and has_substep_callback(self._trainer) else nullcontext():
             control = stock(*args, **kwargs)
         if control.should_epoch_stop or control.should_training_stop:
             self._finish_pass(step)
             self._step = None
         return control
+
+    @contextmanager
+    def _watching_model(self, step: _Step) -> Iterator[None]:
+        """Stops merging before a parameter is used within this, or after any other change to the model."""
+        state = current_state(causal_lm(self._trainer.model))
+        in_training = [each for each in state.modules if each.training]
+
+        def stop_merging() -> None:
+            if step.current is None:
+                return
+            self._refusal = "a callback of yours uses the model or its gradients between microbatches"
+            step.passes = deque([None] * len(step.passes))
+            with ExitStack() as stack:
+                for each in in_training:  # after `model.eval()`, checkpoints would be recomputed without their dropout
+                    stack.enter_context(replacing(each, "training", True))
+                self._finish_pass(step)
+
+        with _BeforeParameterUse(stop_merging):
+            yield
+        if not state.is_current():
+            stop_merging()
 
 
 def _keep_training() -> None:
