@@ -7,8 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES
-from trainboost_kit.patching.attributes import replacing
-from trainboost_kit.patching.threads import THREAD
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 
 Tensors = tuple[Tensor, ...]
 
@@ -20,20 +19,26 @@ class Memo(Protocol):
         """The result of `compute`. A recomputation may get the one from the forward pass instead."""
 
 
+class _RunningLayer:
+    memo = PerThread[Memo | None](None)
+    """Set if the layer will be recomputed."""
+
+
+_LAYER = _RunningLayer()
 _LOGIT_BYTES: dict[int, int] = {}  # for the whole process, since backward runs in other threads
 
 
 def remembering(memo: Memo) -> AbstractContextManager[None]:
-    return replacing(THREAD, "memo", memo)
+    return in_this_thread(_LAYER, "memo", memo)
 
 
 def is_remembering() -> bool:
-    return THREAD.memo is not None
+    return _LAYER.memo is not None
 
 
 def remembered(compute: Callable[[], Tensors]) -> Tensors:
     """For a result that is costly to recompute, such as attention's. `compute` must draw no random numbers."""
-    return compute() if THREAD.memo is None else THREAD.memo(compute)
+    return compute() if (memo := _LAYER.memo) is None else memo(compute)
 
 
 def limit_logits(owner: int, size: int | None) -> None:

@@ -116,10 +116,14 @@ class Readers:
         with in_this_thread(self, "trusted_batch", batch):
             yield
 
+    def abandon_call(self) -> None:
+        """On Ctrl-C, which skips even an `always_call` hook. It frees the call's tensors, and waiting threads."""
+        self._end(None)
+
     def backbone_call(self, kwargs: dict[str, Any]) -> Call:
         """The model's call that is reaching the backbone, or a new `Call` if the backbone is called directly."""
         call = self.call
-        if call is None or call.has_reached_backbone:  # Ctrl-C skips even an `always_call` hook
+        if call is None or call.has_reached_backbone:
             is_known = self.trusted_batch is not None
             reason = None if is_known else _NO_LABELS
             return Call(weakref.ref(self), (), {}, is_known, reason, self._wants_states(kwargs), is_direct=True)

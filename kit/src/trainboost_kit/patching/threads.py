@@ -11,11 +11,14 @@ from torch import nn
 
 T = TypeVar("T")
 
-_PATIENCE = 120.0  # seconds; a forward that Ctrl-C has cut short never says that it has ended
+_PATIENCE = 120.0  # seconds; after Ctrl-C, a forward may never say that it has ended
 
 
 class _ThreadState(threading.local):
-    """Not a `ContextVar`, which torch.compile can't read."""
+    """What compiled code reads too, or what outlasts a `with` block. Anything else is a `PerThread` of its owner.
+
+    Not a `ContextVar`, which torch.compile can't read.
+    """
 
     def __init__(self) -> None:
         self.calls: tuple[Any, ...] = ()
@@ -24,10 +27,6 @@ class _ThreadState(threading.local):
         """The `ForwardContext`, while a backbone runs on a flat batch."""
         self.layer_context: Any = None
         """The one that a layer's attention was given, for the MLP after it."""
-        self.segments: Any = None
-        """The `Segments` that a running recurrent layer was given."""
-        self.memo: Any = None
-        """The `Memo` of a running layer that will be recomputed."""
         self.shared_input: Any = None
         """The projections that share their work, while their attention layer runs."""
         self.budgets: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -106,6 +105,7 @@ class SharedLock:
         try:
             with self._changed:
                 self._changed.wait_for(lambda: not self._running, _PATIENCE)
+                self._running.clear()  # so that nobody waits for them again
             yield
         finally:
             with self._changed:

@@ -144,13 +144,17 @@ class HeadPatch:
         ignored, targets = kwargs.get("ignore_index", protocol.IGNORE_INDEX), targets.reshape(hidden.shape[:-1])
         labelled = scoring.labelled if len(head.weight) >= head.out_features else None
         support = protocol.support_of_targets(kwargs) if kwargs.get("fused_lm_head") else None
-        scoring.scores = score_rows(
-            hidden,
-            self._traits.head(head, scoring.options.temperature),
-            Targets(targets, ignored, labelled, None if support is None else support.to(hidden.device, torch.long)),
-            in_float32=scoring.options.in_float32,
-            is_mean_loss=self.is_mean_loss,
-        )
+        try:
+            scoring.scores = score_rows(
+                hidden,
+                self._traits.head(head, scoring.options.temperature),
+                Targets(targets, ignored, labelled, None if support is None else support.to(hidden.device, torch.long)),
+                in_float32=scoring.options.in_float32,
+                is_mean_loss=self.is_mean_loss,
+            )
+        except KeyboardInterrupt:
+            self._readers.abandon_call()
+            raise
         self.record.calls += 1
         call.skipped.logits = hidden.shape[:-1]
         return hidden.new_empty(len(hidden), 0, len(head.weight), dtype=product_dtype(hidden))

@@ -24,15 +24,22 @@ from trainboost_fused_ops.patches.libraries import faster_of
 from trainboost_kit.compat.rebinding import globals_used_by, rebind_all
 from trainboost_kit.contracts.recurrent import KEYWORD, NOTHING, PREVIOUS, Segments, mark_as_taking_segments
 from trainboost_kit.kernels.tensors import cast, widen
-from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.probing import agree, probing, random_tensor, stand_in
-from trainboost_kit.patching.threads import THREAD
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 
 _MIXES_TOKENS = re.compile(r".*(causal_conv1d|delta_rule|delta_attention|scan|state_update|mamba_inner).*")
 _CACHES = ("cache", "cache_params", "past_key_values")
 _L2_EPS = 1e-6
 _PACKED = WeakIdKeyDictionary()
+
+
+class _RunningLayer:
+    segments = PerThread[Segments | None](None)
+    """Those that it was given, for the functions that its forward calls."""
+
+
+_LAYER = _RunningLayer()
 
 
 class RecurrentPatch(Patch):
@@ -59,7 +66,7 @@ class RecurrentPatch(Patch):
         if segments is not None:
             segments.readers.add(id(self.module))
         self.record.count()
-        with replacing(THREAD, "segments", segments):
+        with in_this_thread(_LAYER, "segments", segments):
             return self._forward(self.module, *args, **kwargs)
 
 
@@ -77,7 +84,7 @@ def _given_segments(given: Segments | Tensor | None, bounds: Tensor | None) -> S
 
 
 def _segments(rows: int, length: int) -> Segments:
-    return THREAD.segments or Segments.of_rows(rows, length)
+    return _LAYER.segments or Segments.of_rows(rows, length)
 
 
 def _with_states(segments: Segments, op: Callable[..., tuple[Tensor, Tensor]], *inputs: Any, option: bool) -> Tensor:
@@ -93,7 +100,7 @@ def _convolve(
     stock: Any, conv: Any, x: Tensor, cache: None, layer: int, activation: str | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     if kwargs.get("dilation", 1) != 1:
-        if THREAD.segments is not None:
+        if _LAYER.segments is not None:
             raise LeaveStock("its convolution is dilated")
         return stock(conv, x, cache, layer, activation, *args, **kwargs)
     (rows, _, length), has_silu = x.shape, activation in ("silu", "swish")
@@ -121,7 +128,7 @@ def _delta_rule(
         return _with_states(segments, scan, q, k, *others, option=True).view(value.shape)
 
     def theirs(*inputs: Tensor) -> Tensor:
-        packing = {} if THREAD.segments is None else {"cu_seqlens": segments.bounds(key.device)}
+        packing = {} if _LAYER.segments is None else {"cu_seqlens": segments.bounds(key.device)}
         return stock(*inputs[:3], g=inputs[3], beta=inputs[4], **kwargs | packing)[0]
 
     return faster_of(ours, theirs, "fla", segments, query, key, value, g, beta), None
@@ -147,7 +154,7 @@ def _mamba_scan(
         return torch.addcmul(out, value, cast(mixer.D, out.dtype)[:, None]).view(x.shape)
 
     def theirs(*inputs: Tensor) -> Tensor:
-        packing = {} if THREAD.segments is None else {KEYWORD: segments.numbers(x.device)[None]}
+        packing = {} if _LAYER.segments is None else {KEYWORD: segments.numbers(x.device)[None]}
         return stock(mixer, *inputs, None, **kwargs | packing)
 
     return faster_of(ours, theirs, "mamba_ssm", segments, x, b, c, dt)
@@ -155,7 +162,7 @@ def _mamba_scan(
 
 def _run_by_run(stock: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> Any:
     """For a recurrence that we have no kernel for. Stock's takes each run of tokens, from the state before it."""
-    if (segments := THREAD.segments) is None:
+    if (segments := _LAYER.segments) is None:
         return stock(query, key, value, g=g, beta=beta, **kwargs)
 
     def run(initial: Tensor | None, segments: Segments, unused: bool) -> tuple[Tensor, Tensor]:

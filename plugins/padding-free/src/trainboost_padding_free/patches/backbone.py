@@ -86,13 +86,17 @@ class BackbonePatch(Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if THREAD.context is not None:
             return self._run_nested(args, kwargs)
-        is_compiled = torch.compiler.is_compiling()
-        if not is_compiled and self.generating is not None and (output := self.generating(args, kwargs)) is not None:
-            return output
-        if kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None or len(args) > 1:
+        is_stock = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None or len(args) > 1
+        if not torch.compiler.is_compiling():
+            try:
+                if self.generating is not None and (output := self.generating(args, kwargs)) is not None:
+                    return output
+                return self.stock(*args, **kwargs) if is_stock else self._run_eager(args, kwargs)
+            except KeyboardInterrupt:
+                self.readers.abandon_call()
+                raise
+        if is_stock:
             return self.stock(*args, **kwargs)
-        if not is_compiled:
-            return self._run_eager(args, kwargs)
         if needs_one_graph():
             self.record.count("a full graph allows no graph break, which planning a batch needs")
             return self.stock(*args, **kwargs)

@@ -49,7 +49,7 @@ def run_in_context(forward: Callable[..., Any], context: ForwardContext, inputs:
     try:
         return _run(forward, inputs)
     finally:
-        THREAD.context = outer
+        THREAD.context, THREAD.layer_context = outer, None  # an error may have come before the last MLP
 
 
 def _run(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
