@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import FunctionType
 
 import pytest
 import torch
@@ -89,13 +90,14 @@ def test_the_whole_stack_trains_like_stock(family, form, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_unpadding_caps_scores_only_if_the_attention_under_streaming_would(attention, tmp_path, monkeypatch):
-    """Older transformers let SDPA ignore Gemma 2's soft-cap. Streaming gives that SDPA another name."""
+    """Older transformers let SDPA ignore Gemma 2's soft-cap."""
 
     def ignoring_the_cap(*args, softcap=None, **kwargs):
         return sdpa_attention_forward(*args, **kwargs)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", ignoring_the_cap)
-    monkeypatch.setattr("trainboost_streaming.patches.attention.sdpa_attention_forward", ignoring_the_cap)
+    as_transformers_own = FunctionType(ignoring_the_cap.__code__, sdpa_attention_forward.__globals__)
+    as_transformers_own.__kwdefaults__ = ignoring_the_cap.__kwdefaults__
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", as_transformers_own)
     folder, batch = save(tmp_path, "gemma2"), padded_batch(random_examples(4))
     framework = AccelerationFramework(config({**STREAMING, "attention": {"padding_free": {}}}))
     results = []

@@ -1,19 +1,25 @@
 """Two threads may use one model at once, and two models may share a config."""
 
 import copy
+import gc
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.hooks import unnoticed
+from trainboost_kit.patching import threads
 from trainboost_kit.patching.probing import evaluating
 from trainboost_kit.patching.threads import SharedLock
 from trainboost_kit.testing.models import enable_checkpointing, lora_config, padded_batch, random_examples, tiny_model
@@ -189,6 +195,55 @@ def test_a_change_of_the_model_waits_for_running_calls_and_holds_back_new_ones()
     assert events == ["first call", "change begins", "change ends", "second call"]
 
 
+def test_a_call_that_never_ends_is_waited_for_once(monkeypatch):
+    lock = SharedLock()
+    lock.enter()
+
+    def change():
+        with lock.exclusive():
+            pass
+
+    with ThreadPoolExecutor(1) as pool:
+        for patience in (0, 2 * TIMEOUT):
+            monkeypatch.setattr(threads, "_PATIENCE", patience)
+            pool.submit(change).result(TIMEOUT)
+
+
+@pytest.mark.parametrize(
+    ("job", "place"),
+    [
+        (train, "trainboost_padding_free.patches.interface.Settings"),
+        (generate, "trainboost_padding_free.patches.interface.Settings"),
+        (train, "trainboost_fused_ops.patches.head.score_rows"),
+    ],
+    ids=["attention", "decoding", "head"],
+)
+def test_ctrl_c_leaves_nothing_of_the_call_behind(job, place, monkeypatch):
+    stock, ours = tiny_model().train(), boosted(tiny_model().train())[0]
+    hidden = torch.randn(1, 3, stock.config.hidden_size)
+    job(ours, FIRST)
+
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    def check(backbone):
+        with evaluating(backbone):
+            pass
+
+    monkeypatch.setattr(place, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        job(ours, FIRST)
+    assert_close(ours.lm_head(hidden), stock.lm_head(hidden))
+    waiting = threading.Thread(target=check, args=[ours.model], daemon=True)
+    waiting.start()
+    waiting.join(TIMEOUT)
+    assert not waiting.is_alive()
+    weight = weakref.ref(ours.lm_head.weight)
+    del ours
+    gc.collect()
+    assert weight() is None
+
+
 def test_the_config_stays_stocks_during_a_call_and_serves_a_second_model():
     ours, calls = boosted(tiny_model().eval())
     other = AutoModelForCausalLM.from_config(ours.config).eval()
@@ -240,13 +295,63 @@ def test_a_copy_made_during_a_call_runs_flat_on_its_own_config(duplicate):
     assert ours.config.sliding_window != 3
 
 
-def test_a_later_forward_of_an_attention_runs_flat_only_if_it_reaches_ours():
+def test_a_later_forward_of_an_attention_runs_flat_unless_it_needs_a_real_mask():
     stock, (ours, calls) = tiny_model().train(), boosted(tiny_model().train())
     train(ours, FIRST)
     attention, counts = ours.model.layers[0].self_attn, []
     routed = attention.forward
-    for forward in (partial(type(attention).forward, attention), partial(routed), routed):  # as a library's would be
-        attention.forward = forward
-        assert_same(train, train(ours, FIRST), train(stock, FIRST))
+
+    def reading_the_mask(attention_mask, **kwargs):
+        return routed(attention_mask=attention_mask.clone(), **kwargs)
+
+    reading_the_mask = FunctionType(reading_the_mask.__code__, vars(torch), closure=reading_the_mask.__closure__)
+    for forward in (reading_the_mask, partial(type(attention).forward, attention), partial(routed), routed):
+        attention.forward = forward  # as a library's would be
+        for _ in range(2):
+            assert_same(train, train(ours, FIRST), train(stock, FIRST))
         counts.append(calls("unpadding"))
-    assert counts == [1, 2, 3]
+    assert counts == [1, 3, 5, 7]
+
+
+def with_own_forward(model, name):
+    module = model.get_submodule(name)
+    module.forward = partial(type(module).forward, module)
+    return model.train()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_an_attention_whose_forward_was_replaced_first_runs_flat(attention):
+    stock, ours = (with_own_forward(tiny_model("mistral"), "model.layers.1.self_attn") for _ in range(2))
+    ours, calls = boosted(ours)
+    for model in (stock, ours):
+        model.set_attn_implementation(attention)
+    assert_same(train, train(pickle.loads(pickle.dumps(ours)), FIRST), train(stock, FIRST))
+    enable_checkpointing(ours)
+    train(ours, FIRST)
+    with paused(ours.model.layers[1].self_attn, partial(train, ours, FIRST)) as other:
+        assert_same(train, train(ours, SECOND), train(stock, SECOND))
+    assert_same(train, other.result(), train(stock, FIRST))
+    assert_close(*([job(model.eval(), FIRST) for job in (infer, generate)] for model in (ours, stock)))
+    assert (calls("unpadding"), calls("rollouts")) == (3, 1)
+    assert ours.model.layers[1].self_attn.config is ours.config
+
+
+def test_a_text_model_whose_forward_was_replaced_first_runs_flat():
+    stock, ours = (with_own_forward(tiny_vision_model("gemma3"), "model.language_model") for _ in range(2))
+    ours, calls = boosted(ours)
+    assert_close(score(ours, FIRST), score(stock, FIRST))
+    assert calls("unpadding") == 1
+
+
+def test_an_attention_function_of_the_users_is_never_bypassed(monkeypatch):
+    def on_long_rows(module, query, *args, **kwargs):
+        return sdpa_attention_forward(module, query * (2 if query.shape[2] > 10 else 1), *args, **kwargs)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "mine", on_long_rows)
+    monkeypatch.setitem(AttentionMaskInterface._global_mapping, "mine", sdpa_mask)
+    stock, (ours, calls) = tiny_model().train(), boosted(tiny_model().train())
+    for attention in ("mine", "sdpa"):
+        for model in (stock, ours):
+            model.set_attn_implementation(attention)
+        assert_same(train, train(ours, FIRST), train(stock, FIRST))
+    assert calls("unpadding") == 1

@@ -1,5 +1,7 @@
 """A streamed model gives what the resident one gives."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -115,6 +117,23 @@ def test_attention_never_holds_all_the_scores(family, padded, checkpoint, stream
     with torch.no_grad(), Squares(157) as squares:
         logits = model(**batch).logits
     torch.testing.assert_close(logits, resident(checkpoint(family))(**batch).logits, atol=1e-4, rtol=1e-4)
+    assert squares.largest < 157 * 157
+    assert records()["bounded_attention"].active
+
+
+@pytest.mark.parametrize("calls_previous", [False, True])
+def test_replaced_forwards_hold_no_more_scores(calls_previous, checkpoint, streamed, monkeypatch):
+    monkeypatch.setattr("trainboost_streaming.patches.attention.SCORE_BYTES", 4 * 12_000)
+    ids = torch.randint(2, 131, (2, 157), generator=torch.Generator().manual_seed(0))
+    (model, records), stock = streamed(checkpoint()), resident(checkpoint())
+    for each in (model, stock):
+        each.set_attn_implementation("eager")
+    for module in (model.model, model.model.layers[1].self_attn):
+        module.forward = partial(module.forward) if calls_previous else partial(type(module).forward, module)
+    model(ids[:, :9])  # the first call finds them, but by then the backbone's own has been chosen
+    with torch.no_grad(), Squares(157) as squares:
+        logits = model(ids).logits
+    torch.testing.assert_close(logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
     assert squares.largest < 157 * 157
     assert records()["bounded_attention"].active
 

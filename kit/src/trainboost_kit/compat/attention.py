@@ -1,16 +1,18 @@
-"""The private name by which transformers' mask functions choose an implementation."""
+"""The private name by which transformers chooses an attention implementation and its masks."""
 
+from dataclasses import dataclass
 from typing import Any
 
 
+@dataclass
 class RenamedConfig:
     """A view of a config that names another attention implementation."""
 
-    def __init__(self, config: Any, name: str) -> None:
-        self._config, self._attn_implementation = config, name
+    original: Any
+    _attn_implementation: str
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
+        return getattr(self.original, name)
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> "RenamedConfig":
-        return RenamedConfig(self._config.get_text_config(*args, **kwargs), self._attn_implementation)
+        return RenamedConfig(self.original.get_text_config(*args, **kwargs), self._attn_implementation)

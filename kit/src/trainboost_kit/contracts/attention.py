@@ -1,27 +1,33 @@
 """Gives plugins a model's attention and its masks, without changing its config, which other models may share.
 
 The modules run their own forwards, with transformers' attention interface and mask functions bound to ours. A call
-that no plugin wants goes on to the stock functions.
+that no plugin wants goes on to the stock functions. A replaced forward is reached by name instead.
 """
 
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from types import CodeType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.attention import RenamedConfig
 from trainboost_kit.compat.hooks import forward_slot
-from trainboost_kit.compat.rebinding import globals_used_by, rebind_all
-from trainboost_kit.contracts.context import ForwardContext
+from trainboost_kit.compat.rebinding import global_used_by, globals_used_by, rebind_all
+from trainboost_kit.compat.transformers import attention_name
+from trainboost_kit.contracts.context import ForwardContext, find_context
+from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
+from trainboost_kit.patching.threads import lock_of
 
-_INTERFACE, _WRAPPER = "ALL_ATTENTION_FUNCTIONS", "_trainboost_attention"
+_INTERFACE, _WRAPPER, _ROUTED = "ALL_ATTENTION_FUNCTIONS", "_trainboost_attention", "trainboost_routed"
 _MAKES_MASK = re.compile(r"_?create_\w*mask\w*")
 
 Names = Callable[[Callable[..., Any]], dict[str, Any]]
@@ -35,16 +41,27 @@ class AttentionWrapper(Protocol):
         """Gives what `stock(module, *args, **kwargs)` would, which is the implementation of that `name`."""
 
 
-def route_attention(model: nn.Module, attentions: Mapping[str, nn.Module], choice: MaskChoice) -> list[Patch]:
-    """Patch these modules of `model`, by name, and those around them that make masks. Raises `LeaveStock`."""
+def route_attention(model: nn.Module, attentions: Mapping[str, nn.Module], choice: MaskChoice) -> list[Any]:
+    """Route these modules of `model`, by name, and those around them that make masks. Gives the routes.
+
+    A second call reaches the forwards that were replaced since.
+    """
     owners = {"", *(name[:at] for name in attentions for at, letter in enumerate(name) if letter == ".")}
     makers = [*filter(MaskRouting.matches, map(model.get_submodule, sorted(owners)))]
-    record = PatchRecord("attention")
-    layers: list[Patch] = [patch_module(each, AttentionRouting, record) for each in attentions.values()]
-    masks = [patch_module(each, MaskRouting, record) for each in makers]
-    for patch in masks:
-        patch.choices += [] if choice in patch.choices else [choice]
+    layers = [_route(each, AttentionRouting) for each in attentions.values()]
+    masks = [_route(each, MaskRouting) for each in makers]
+    for route in masks:
+        route.choices += [] if choice in route.choices else [choice]
     return [*layers, *masks]
+
+
+def _route(module: nn.Module, kind: type[Patch]) -> Any:
+    if isinstance(forward := getattr(module, forward_slot(module)), _RoutingByName):
+        return forward
+    with suppress(LeaveStock):
+        if not other_forwards([patch := patch_module(module, kind, PatchRecord("attention"))]):
+            return patch
+    return _RoutingByName(module)
 
 
 def wrap_attention(module: nn.Module, wrapper: AttentionWrapper) -> None:
@@ -62,14 +79,21 @@ def routed_forward(module: nn.Module) -> Callable[..., Any]:
     return installed_patch(module, MaskRouting) or partial(type(module).forward, module)
 
 
-def other_forwards(patches: list[Any]) -> tuple[int, ...]:
-    """The `id` of each forward that has come since `route_attention` gave these patches, and may pass them by."""
+def stock_attention(name: str, module: nn.Module) -> Any:
+    """The function that an attention module runs when its config has this `name`."""
+    return ALL_ATTENTION_FUNCTIONS.get(name) or global_used_by(type(module).forward, "eager_attention_forward")
+
+
+def other_forwards(routes: list[Any]) -> tuple[int, ...]:
+    """The `id` of each forward that has come since `route_attention` gave these routes, and may bypass them."""
     found = []
-    for patch in patches:
-        forward, source = getattr(patch.module, forward_slot(patch.module)), type(patch.module).forward
+    for route in routes:
+        forward, source = getattr(route.module, forward_slot(route.module)), type(route.module).forward
+        if forward is route:
+            continue
         if not _is_patch(inspect.unwrap(forward, stop=_is_patch)):
             found.append(id(getattr(forward, "__func__", forward)))
-        if source is not patch.rebound.source:
+        if isinstance(route, AttentionRouting | MaskRouting) and source is not route.rebound.source:
             found.append(id(source))
     return tuple(found)
 
@@ -135,11 +159,52 @@ class _Router:
 
 
 def _attend(name: str, stock: Callable[..., Any], module: Any, /, *args: Tensor, **kwargs: Any) -> Any:
+    if name == _ROUTED:  # a replaced forward has called the one before it
+        return stock(module, *args, **kwargs)
     mask: Any = args[3] if len(args) > 3 else kwargs.get("attention_mask")
     if type(mask) is ForwardContext:
         return mask.attend(name, module, *args, **kwargs)
     wrapper = module.__dict__.get(_WRAPPER)
     return stock(module, *args, **kwargs) if wrapper is None else wrapper(name, stock, module, *args, **kwargs)
+
+
+class _RoutingByName:
+    """Goes around a forward whose globals can't be bound, such as one that the user has set.
+
+    For a call, that module alone gets a view of its config that names our function. So threads take turns in it.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.__wrapped__ = module, getattr(module, forward_slot(module))
+        self.choices: list[MaskChoice] = []
+        """An attention module has none."""
+        setattr(module, forward_slot(module), self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self._name(args, kwargs) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    @torch.compiler.disable
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with lock_of(self.module).exclusive():
+            config, name = self.module.config, self._name(args, kwargs)
+            is_renamed = name is not None and not isinstance(config, RenamedConfig)
+            with replacing(self.module, "config", RenamedConfig(config, name) if is_renamed else config):
+                return self.__wrapped__(*args, **kwargs)
+
+    def _name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.choices:
+            return _chosen_mask(self.choices, self.module.config.get_text_config())
+        return _ROUTED if _WRAPPER in self.module.__dict__ or find_context(args, kwargs) is not None else None
+
+
+def _attend_by_name(module: Any, *args: Tensor, **kwargs: Any) -> Any:
+    name = attention_name(module.config.original)
+    return _attend(name, stock_attention(name, module), module, *args, **kwargs)
+
+
+AttentionInterface.register(_ROUTED, _attend_by_name)
 
 
 class MaskRouting(Patch):
@@ -165,10 +230,15 @@ class MaskRouting(Patch):
         return {name: partial(self._make_mask, each) for name, each in _mask_functions(function).items()}
 
     def _make_mask(self, stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-        for choice in self.choices:
-            if (name := choice(config)) is not None:
-                return stock(RenamedConfig(config, name), *args, **kwargs)
-        return stock(config, *args, **kwargs)
+        name = _chosen_mask(self.choices, config)
+        return stock(config if name is None else RenamedConfig(config, name), *args, **kwargs)
+
+
+def _chosen_mask(choices: list[MaskChoice], config: Any) -> str | None:
+    for choice in choices:
+        if (name := choice(config)) is not None:
+            return name
+    return None
 
 
 def _mask_functions(function: Callable[..., Any]) -> dict[str, Any]:

@@ -10,17 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from trainboost import PatchRecord, TrainboostError
-from trainboost_kit.compat.rebinding import global_used_by
 from trainboost_kit.compat.transformers import attention_name
-from trainboost_kit.contracts.attention import route_attention, routed_forward, wrap_attention
+from trainboost_kit.contracts.attention import route_attention, routed_forward, stock_attention, wrap_attention
 from trainboost_kit.host.memory import SCORE_BYTES
 from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.structure import attention_layers, decoder_layers
-from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
 from trainboost_kit.patching.threads import THREAD, PerThread, in_this_thread
 from trainboost_streaming.ops.mask import CompactMask, as_floats
@@ -56,7 +53,7 @@ class _Blocks:
         if not self.is_on or name not in _WRAPPED:
             return stock(module, *args, **kwargs)
         self.record.calls += 1
-        return (_sdpa if name == "sdpa" else _eager)(self.queries, module, *args, **kwargs)
+        return (_sdpa if name == "sdpa" else _eager)(partial(stock, module), self.queries, module, *args, **kwargs)
 
 
 def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
@@ -65,7 +62,7 @@ def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
     layers = attention_layers(model)
     if stock not in _WRAPPED:
         return
-    if not layers or (stock == "eager" and not all(map(_eager_of, layers.values()))):
+    if not layers or not all(stock_attention(stock, each) for each in layers.values()):
         record.left[""] = (
             "its layers don't use transformers' attention interface, so the budget counts all their scores"
         )
@@ -74,11 +71,7 @@ def patch_attention(model: PreTrainedModel, record: PatchRecord) -> None:
         record.left[""] = "it has an attention of its own, so the budget counts all its scores"
         return
     blocks = _Blocks(config, record)
-    try:
-        route_attention(model, layers, blocks.choose_mask)
-    except LeaveStock as reason:
-        record.left[""] = f"{reason}, so the budget counts all its scores"
-        return
+    route_attention(model, layers, blocks.choose_mask)
     for module in layers.values():
         wrap_attention(module, blocks)
     vars(model)[_BLOCKS], record.patched = blocks, list(layers)
@@ -89,6 +82,7 @@ def compare_with_stock(model: PreTrainedModel, backbone: nn.Module, record: Patc
     if not record.patched:
         return
     config, blocks = model.config.get_text_config(), vars(model)[_BLOCKS]
+    route_attention(model, attention_layers(model), blocks.choose_mask)  # a forward may have been replaced since
     layers = list(decoder_layers(model).values())
     if "input_ids" not in signature(type(backbone).forward).parameters:  # a bare stack of layers
         backbone = model.base_model
@@ -131,13 +125,10 @@ def _output_of(layer: nn.Module, backbone: nn.Module, vocabulary: int, device: t
     return output.float()
 
 
-def _eager_of(module: Any) -> Any:
-    return global_used_by(type(module).forward, "eager_attention_forward")
-
-
-def _sdpa(step: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+def _sdpa(
+    attend: Any, step: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> Any:
     holds_scores = key.shape[-1] != value.shape[-1] or not _has_fused_kernel(query, kwargs.get("dropout"))
-    attend = partial(sdpa_attention_forward, module)
     if not (holds_scores or step) and attention_mask is None and kwargs.get("position_bias") is None:
         return attend(query, key, value, None, **kwargs)
     # A fused kernel holds no scores, but it converts the mask to floats.
@@ -154,14 +145,14 @@ def _has_fused_kernel(query: Tensor, dropout: float | None) -> bool:
 
 
 def _eager(
-    step: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    stock: Any, step: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
         if isinstance(attention_mask, CompactMask) and mask.dtype == torch.bool:
             mask = as_floats(mask, attention_mask.dtype)
         elif attention_mask is None:  # eager attention then hides nothing, causal or not
             mask = None
-        return _eager_of(module)(module, query, key, value, mask, **kwargs)
+        return stock(query, key, value, mask, **kwargs)
 
     held = attention_mask.held if isinstance(attention_mask, CompactMask) else attention_mask
     CompactMask.conversions += held is not None and held is attention_mask  # the model has made its own float mask

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.compat.transformers import attention_name
-from trainboost_kit.contracts.attention import other_forwards, route_attention
+from trainboost_kit.contracts.attention import other_forwards, route_attention, stock_attention
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.state import ModuleState
+from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.flat import complete_inputs, make_context, run_in_context
@@ -29,7 +30,8 @@ class Support:
         self.attentions: list[nn.Module] = []
         self.problem: str | None = None
         """Why the model can never run flat."""
-        self._routes: list[Patch] = []
+        self._named_attentions: dict[str, nn.Module] = {}
+        self._routes: list[Any] = []
         self._verdicts: dict[tuple[str, tuple[int, ...]], str | None] = {}
         """What the comparison found, for each stock implementation and each set of `other_forwards`."""
         self._has_checked_packing = False
@@ -41,11 +43,11 @@ class Support:
         module = self._backbone.module
         try:
             attentions = checks.checked_attention_layers(module)
-            self._routes = route_attention(module, attentions, choose_mask)
         except LeaveStock as reason:
             self.problem = str(reason)
             return
-        self.attentions = [*attentions.values()]
+        self.attentions, self._named_attentions = [*attentions.values()], attentions
+        self._routes = route_attention(module, attentions, choose_mask)
         skip_unscored_tokens(module, attentions, self.recurrent_layers)
 
     def check(self, state: ModuleState) -> None:
@@ -55,14 +57,20 @@ class Support:
         if self.problem is not None:
             return
         implementation = attention_name(self._backbone.module.config.get_text_config())
+        if self.attentions and is_user_code(stock_attention(implementation, self.attentions[0])):
+            raise LeaveStock("the attention function is one of yours")  # a few tokens can't show what it does on many
         key = implementation, (forwards := state.derive(self._other_forwards))
         if key not in self._verdicts:
             if dist.is_available() and dist.is_initialized() and implementation in dict([*self._verdicts]):
                 # The forwards may have changed on this rank alone, and a comparison may need all ranks.
                 self._verdicts[key] = "something else has replaced a forward that we need" if forwards else None
             else:
-                self._verdicts[key] = self._compare_with_stock()
-        if forwards and self._verdicts[key]:
+                verdict = self._compare_with_stock()
+                if verdict and forwards:
+                    route_attention(self._backbone.module, self._named_attentions, choose_mask)
+                    verdict = self._compare_with_stock()
+                self._verdicts[key] = verdict
+        if forwards and self._verdicts[key] and None in self._verdicts.values():  # it ran flat without them
             raise LeaveStock(self._verdicts[key])
         self.problem = self._verdicts[key]
 
