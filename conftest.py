@@ -129,6 +129,14 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_tapes():
+    """An earlier test's would skip the Python that this one patches or spies on."""
+    from trainboost_kit.kernels.tape import forget_tapes
+
+    forget_tapes()
+
+
 @pytest.fixture(params=["reference", "native", "triton"])
 def backend(request):
     """Runs a test on each back end, with Triton interpreted."""

@@ -44,7 +44,7 @@ JOBS = {
 LAUNCHES = {
     "dense LoRA": (77, 121),
     "dense LoRA with dropout": (84, 121),
-    "full": (127, 143),
+    "full": (127, 141),
     "NF4": (105, 117),
     "Gemma 2": (81, 125),
     "gpt-oss": (108, 142),

@@ -4,6 +4,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainboost_kit.kernels.backends import Backend, Kernel, Triton, use_backend
+from trainboost_kit.kernels.backends import Backend, Kernel, Native, Triton, use_backend
 from trainboost_kit.kernels.op import StaticOp
-from trainboost_kit.kernels.tape import forget_tapes, run_taped
+from trainboost_kit.kernels.tape import run_taped
 
 RUNS = []
 
@@ -40,11 +41,6 @@ def _(grad, x, weights, saved, needs_x):
     RUNS.append("backward")
     grad = grad * saved.scale
     return {"x": grad.mm(weights[0]) if needs_x else None, "weights": (grad.t().mm(x), grad.sum(0))}
-
-
-@pytest.fixture(autouse=True)
-def _no_tapes():
-    forget_tapes()
 
 
 def python_runs(rows=3, scale=0.5, dtype=torch.float32, is_transposed=False, needs_x=True):
@@ -156,6 +152,47 @@ def test_what_a_tape_cannot_hold_runs_as_written(body):
         x, y, OUTSIDE["tensor"] = torch.randn(4), torch.full((4,), float(step)), torch.randn(4)
         torch.testing.assert_close(run_taped("cpu", counted, (x, y), [x, y], None), body(x, y))
     assert len(RUNS) == 5
+
+
+def test_a_back_end_that_torch_cannot_see_is_never_skipped():
+    """Even if the kernel's next call goes to a back end that can be taped."""
+
+    def unseen(x):
+        RUNS.append("unseen")
+        return x
+
+    def body(x):
+        return kernel(kernel(x).double())
+
+    library = SimpleNamespace(dtypes={torch.float64}, problem=None)
+    kernel = Kernel(lambda x: x, Native(library, torch.neg), Backend("other", lambda *_: True, unseen), rows={})
+    kernel(x := torch.ones(2))
+    RUNS.clear()
+    for _ in range(4):
+        run_taped("cpu", body, (x,), [x], None)
+    assert (len(RUNS), kernel.last_backend) == (4, "native")
+
+
+def test_an_object_that_may_change_gets_no_tape_and_is_not_kept():
+    class Options:
+        scale = 0
+
+    op, options = StaticOp(lambda x, options: x * options.scale, "taped_options"), Options()
+    for options.scale in range(4):
+        assert op(torch.ones(1), options).item() == options.scale
+    kept = weakref.ref(options)
+    del options
+    assert kept() is None
+
+
+def test_a_move_that_had_nothing_to_do_is_still_replayed():
+    def body(x, y):
+        return y.to(x.device).neg()
+
+    x = torch.ones(1, device="meta")
+    for device in ("meta", "meta", "cpu"):
+        y = torch.ones(1, device=device)
+        assert run_taped("meta", body, (x, y), [x, y], None).is_meta
 
 
 def test_a_tensor_that_was_passed_twice_may_be_two_next_time():

@@ -141,6 +141,21 @@ def test_checkpointing_does_not_recompute_the_last_product(fuse, monkeypatch):
     assert [names[each.weight][:-5] for each in recomputed] == ["q", "k", "v", "o", "gate", "up"]
 
 
+def test_trained_layers_share_one_cast_of_an_input_that_has_no_recipe(fuse):
+    stock, ours = (tiny_model(num_hidden_layers=1) for _ in range(2))
+    fuse(ours)
+    x, found, copies = torch.randn(2, 9, 40, requires_grad=True), [], []
+    for model in (ours, stock):
+        saved, block = [], model.model.layers[0].mlp
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda each, to=saved: to.append(each) or each, lambda x: x)
+        with torch.autocast("cpu", torch.bfloat16), hooks:
+            out = block(x * 1)  # autocast casts a leaf only once
+        copies.append(len({each.data_ptr() for each in saved if each.numel() == x.numel()}))
+        found.append(torch.autograd.grad(out.sum(), [x, *block.parameters()]))
+    assert copies == [1, 2]
+    assert all((a - b).norm() < 2e-2 * b.norm() for a, b in zip(*found, strict=True))  # bfloat16's rounding
+
+
 def test_a_second_derivative_is_refused(fuse):
     model = adapted()
     fuse(model)

@@ -8,7 +8,6 @@ from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import dropout, few_rows
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.kernels import cpu
-from trainboost_kit.kernels.tape import forget_tapes
 from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
@@ -41,12 +40,10 @@ def test_a_generator_that_draws_otherwise_is_noticed(monkeypatch):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("library", cpu.LIBRARIES)
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
-def test_frozen_layers_follow_the_chosen_library(request, monkeypatch, library, targets):
+def test_frozen_layers_follow_the_chosen_library(monkeypatch, library, targets):
     monkeypatch.setenv(cpu.LIBRARY_VARIABLE, library)
     monkeypatch.setattr("trainboost_kit.kernels.tensors._ONEDNN_LEAST_SIDE", 1)
     monkeypatch.setattr("trainboost_kit.kernels.tensors._ONEDNN_LEAST_WORK", 1)
-    forget_tapes()
-    request.addfinalizer(forget_tapes)
     stock, ours = (get_peft_model(tiny_model(), lora_config(target_modules=targets)) for _ in range(2))
     batch, patcher = {**padded_batch(random_examples(3)), "use_cache": False}, Patcher()
     patcher.apply(ours)

@@ -16,7 +16,8 @@ from trainboost_kit.kernels.tensors import cast, matmul
 class WeightFormat:
     """A frozen weight W, however it is stored. Its methods record no gradient, and compute in the dtype of `x`.
 
-    They depend only on its fields: an op may replay the calls that they made instead of running them.
+    An op may replay the calls that they made instead of running them. So they depend only on its fields, and reach
+    any other library through a `Kernel`.
     A format also derives from a NamedTuple of its tensors and settings, so that it can be an argument of an op.
     """
 

@@ -175,7 +175,7 @@ class Kernel(Generic[P, R]):
         backend, function = self._choices.get(coarse) or self._look_up(coarse, first.device, args)
         _LAST_CALLS[self._alone] = perf_counter(), backend.name
         if STATE.recorder is not None:
-            STATE.recorder.backends[self] = backend
+            STATE.recorder.note_kernel(self, backend)
         outer, STATE.call = STATE.call, (self, function, args)
         try:
             return function(*args, **kwargs)

@@ -41,7 +41,7 @@ class Op:
     defaults. Classes and functions among them must be importable. A call with any other object always runs directly.
     """
 
-    _is_static = False
+    is_static = False
 
     def __init__(self, forward: Callable[..., Any], name: str = "", tags: Sequence[torch.Tag] = ()) -> None:
         self.name = name or forward.__name__.strip("_")
@@ -69,13 +69,13 @@ class Op:
           other name, which the op's caller passes by keyword, for backward alone;
         - `needs_NAME`: the argument NAME, with `requires_grad` in place of each tensor, or False if it is None.
         """
-        node = self._node = Node(self.name, self._forward, backward, self._is_static)
+        node = self._node = Node(self.name, self._forward, backward, self.is_static)
         node.backward_op = backward_op = Op(node.laid_out_gradients, f"{self.name}_backward", self._tags)
         backward_op.register_fake(fake_gradients)
 
     def register_composite_backward(self, backward: Callable[..., Gradients]) -> None:
         """For a backward that is made of ops and PyTorch's functions, so that it can be traced and differentiated."""
-        self._node = Node(self.name, self._forward, backward, self._is_static)
+        self._node = Node(self.name, self._forward, backward, self.is_static)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if len(args) < len(self._parameters):
@@ -103,7 +103,7 @@ class Op:
     def _run(self, args: tuple[Any, ...], is_watched: bool) -> Any:
         if is_watched and self._library_op is not None:
             return self._library_op(args)
-        if self._is_static and not is_watched:
+        if self.is_static and not is_watched:
             tensors: list[Tensor] = []
             template = flatten(tuple, args, tensors)
             if PLAIN_TENSORS.issuperset(map(type, tensors)):
@@ -114,10 +114,12 @@ class Op:
 class StaticOp(Op):
     """An op whose work, in both directions, depends only on its constants and on its tensors' layouts.
 
-    Its Python runs only for the first two calls of each kind. Later ones replay a tape (tape.py).
+    Its Python runs only for the first two calls of each kind. Later ones replay a tape (tape.py), which holds only
+    what went through torch's functions or a `Kernel`. Its tensors lie on one device, and its constants are compared
+    by `==`, so 1, 1.0 and True must mean the same.
     """
 
-    _is_static = True
+    is_static = True
 
 
 def _no_derivative(name: str) -> RuntimeError:

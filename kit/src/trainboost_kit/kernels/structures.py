@@ -20,7 +20,7 @@ from trainboost_kit.kernels.tensors import PLAIN_TENSORS
 
 Template = list[Any]
 
-_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
+CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _SEQUENCES = (tuple, list)
 
 
@@ -32,7 +32,7 @@ def flatten(kind: type, values: Iterable[Any], tensors: list[Tensor]) -> Templat
         if kind in PLAIN_TENSORS:  # the common cases come first, with the quickest tests
             tensors.append(value)
             template.append(Tensor)
-        elif kind in _CONSTANTS:
+        elif kind in CONSTANTS:
             template.append(value)
         elif isinstance(value, _SEQUENCES):
             template.append(flatten(kind, value, tensors))
@@ -116,7 +116,7 @@ def _take_numbers(part: Any, ints: list[Any], floats: list[Any]) -> Any:
         floats.append(part)
         return float
     # torch 2.11's compiler fails if `_write` gets an object that is no constant, so `...` stands for those.
-    return part if type(part) in _CONSTANTS or isinstance(part, (type, FunctionType, BuiltinFunctionType)) else ...
+    return part if type(part) in CONSTANTS or isinstance(part, (type, FunctionType, BuiltinFunctionType)) else ...
 
 
 def _put_numbers(part: Any, ints: Iterator[int], floats: Iterator[float]) -> Any:

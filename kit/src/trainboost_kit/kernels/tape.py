@@ -13,10 +13,12 @@ Unlike a CUDA graph, it freezes no address and holds no memory. Code gets no tap
 reads more of a tensor than its layout, uses a tensor that it wasn't given, or runs neither Triton nor C++ for a kernel.
 """
 
+import re
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache, reduce
+from itertools import count
 from operator import attrgetter, or_
 from typing import Any
 
@@ -27,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 from trainboost_kit.kernels import backends, cpu
 from trainboost_kit.kernels.devices import describe
 from trainboost_kit.kernels.first_use import STATE
+from trainboost_kit.kernels.structures import CONSTANTS
 from trainboost_kit.kernels.tensors import dot_precision, without_autocast_on
 
 _MOST_LAYOUTS, _MOST_SETTINGS = 1024, 8
@@ -37,8 +40,9 @@ _LAYOUT_READERS = {
     *[getattr(Tensor, name).__get__ for name in _LAYOUT_ATTRIBUTES],
     *[getattr(Tensor, name) for name in _LAYOUT_METHODS],
 }
-_NUMBERS = {int, float, bool, type(None)}
+_OFTEN_IDENTITIES = {Tensor.contiguous, Tensor.flatten}  # the layout decides whether they return their argument
 _ALLOCATORS = {Tensor.new_empty, Tensor.new_empty_strided, torch.empty_like}
+_IMMUTABLE = (*CONSTANTS, torch.device, type)
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
@@ -99,6 +103,8 @@ def _find_tape(function: Callable[..., Any], tensors: Sequence[Tensor], settings
         if tape.settings == settings:
             break
     else:
+        if not _is_immutable(settings):
+            return None
         tapes[:] = (tape := _Tape(settings)), *tapes[: _MOST_SETTINGS - 1]
     tape.calls += 1
     return tape
@@ -109,16 +115,26 @@ def _tapes_for(*layouts: Hashable) -> list[_Tape]:
     return []
 
 
+def _is_immutable(setting: Any) -> bool:
+    """Any other object could change while it compares equal, and a tape would keep it alive."""
+    if isinstance(setting, (tuple, list)):  # a template, which nothing changes
+        return all(map(_is_immutable, setting))
+    return isinstance(setting, _IMMUTABLE) or getattr(setting, "is_static", None) is True
+
+
 class _Variable(str):
     """The name of a value in a tape."""
 
 
 class Recorder(TorchFunctionMode):
-    """It sees torch's calls by itself. Kernels and their launches report to it, through `STATE.recorder`."""
+    """It sees torch's calls by itself. Kernels and their launches report to it, through `STATE.recorder`.
+
+    Its source has a `$` for each constant, in order.
+    """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.backends: dict[Any, backends.Backend] = {}
+        self._backends: dict[Any, str] = {}
         self._lines: list[str] = []
         self._constants: list[Any] = []
         self._variables: dict[int, tuple[_Variable, weakref.ref[Tensor]]] = {}  # weak, so that no memory is held longer
@@ -128,33 +144,39 @@ class Recorder(TorchFunctionMode):
         self.is_complete = len(self._variables) == len(inputs)  # a tensor that is passed twice may be two next time
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*args, **kwargs) if kwargs else func(*args)
         if func in _LAYOUT_READERS:
             return result
         if not isinstance(result, Tensor):
             self.is_complete = False
-        elif not args or result is not args[0] or func not in (Tensor.contiguous, Tensor.flatten, Tensor.to):
+        elif func not in _OFTEN_IDENTITIES or result is not args[0]:
             self.add(func, args, kwargs, result)
             self._only_allocates &= func in _ALLOCATORS
         return result
 
     def add(self, function: Any, args: Sequence[Any], kwargs: Any = None, result: Tensor | None = None) -> _Variable:
         """Appends a call, and returns the name of its result, which may be an argument of later ones."""
-        named = [f"{name}={self._source(value)}" for name, value in (kwargs or {}).items()]
-        call = f"{self._source(function)}({', '.join([*map(self._source, args), *named])})"
+        self._constants.append(function)
+        arguments = self._source(args)
+        for name, value in kwargs.items() if kwargs else ():
+            arguments += f"{name}={self._source((value,))}"
         variable = self._define(result)
-        self._lines.append(f"{variable} = {call}")
+        self._lines.append(f"{variable} = $({arguments})")
         return variable
 
+    def note_kernel(self, kernel: Any, backend: backends.Backend) -> None:
+        self._backends[kernel] = backend.name
+        self.is_complete &= backend.can_be_taped
+
     def finish(self, result: Any, tape: _Tape) -> None:
-        last = f"return {self._source(result)}"
-        if not self.is_complete or not all(each.can_be_taped for each in self.backends.values()):
+        last = f"return {self._source((result,)).removesuffix(',')}"
+        if not self.is_complete:
             return
         for variable, index in self._last_uses.items():
             if index < len(self._lines):
                 self._lines[index] += f"; del {variable}"
-        tape.constants, tape.kernels = self._constants, frozenset(self.backends)
-        tape.backend = next((each.name for each in self.backends.values()), "")
+        tape.constants, tape.kernels = self._constants, frozenset(self._backends)
+        tape.backend = next(iter(self._backends.values()), "")
         tape.ignores_autocast = self._only_allocates
         tape.replay = _compile("\n    ".join([f"def replay(c, {', '.join(self._parameters)}):", *self._lines, last]))
 
@@ -165,33 +187,40 @@ class Recorder(TorchFunctionMode):
             self._variables[id(tensor)] = variable, weakref.ref(tensor)
         return variable
 
-    def _source(self, value: Any) -> str:
-        if type(value) in _NUMBERS:  # the commonest
-            return self._constant(value)
-        if isinstance(value, Tensor):
-            variable, reference = self._variables.get(id(value), (None, None))
-            self.is_complete &= reference is not None and reference() is value
-            value = variable
-        if type(value) is _Variable:
-            self._last_uses[value] = len(self._lines)
-            return value
-        if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
-            parts = "".join([f"{self._source(each)}, " for each in value])
-            if type(value) is list:
-                return f"[{parts}]"
-            return f"({parts})" if type(value) is tuple else f"{self._source(type(value))}({parts})"
-        if isinstance(value, dict) or (is_dataclass(value) and not isinstance(value, type)):  # it may hold tensors
-            self.is_complete = False
-        return self._constant(value)
-
-    def _constant(self, value: Any) -> str:
-        self._constants.append(value)
-        return f"c[{len(self._constants) - 1}]"
+    def _source(self, values: Iterable[Any]) -> str:
+        """Each value, with a comma after it. Every new length pays for this loop, so the commonest cases come first."""
+        source = ""
+        for value in values:
+            kind = type(value)
+            if kind in CONSTANTS or (kind is tuple and CONSTANTS.issuperset(map(type, value))):
+                self._constants.append(value)
+                source += "$,"
+            elif isinstance(value, Tensor):
+                variable, reference = self._variables.get(id(value)) or (_Variable(), None)
+                self.is_complete &= reference is not None and reference() is value
+                self._last_uses[variable] = len(self._lines)
+                source += f"{variable},"
+            elif kind is _Variable:
+                self._last_uses[value] = len(self._lines)
+                source += f"{value},"
+            elif kind is tuple:
+                source += f"({self._source(value)}),"
+            elif kind is list:
+                source += f"[{self._source(value)}],"
+            elif isinstance(value, (tuple, list)) and kind is not torch.Size:
+                self.is_complete &= hasattr(kind, "_make")  # only a NamedTuple is sure to take its parts one by one
+                self._constants.append(kind)
+                source += f"$({self._source(value)}),"
+            else:
+                self.is_complete &= not (isinstance(value, dict) or is_dataclass(kind))  # it may hold tensors
+                self._constants.append(value)
+                source += "$,"
+        return source
 
 
 @lru_cache(maxsize=256)
 def _compile(source: str) -> Callable[..., Any]:
     """Sizes are constants, so batches of all lengths share one source."""
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<tape>", "exec"), namespace)
+    places, namespace = count(), dict[str, Any]()
+    exec(compile(re.sub(r"\$", lambda _: f"c[{next(places)}]", source), "<tape>", "exec"), namespace)
     return namespace["replay"]

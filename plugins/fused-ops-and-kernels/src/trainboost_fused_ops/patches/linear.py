@@ -53,7 +53,12 @@ class LinearPatch(ProjectionPatch):
         weights, biases = tuple([layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
         if few_rows.has_few_rows(x) and product_dtype(x) == product_dtype(weights[0]):
             return few_rows.multiply(x, list(map(few_rows.Layer, weights, biases)))
-        return lean_linears(x, weights, biases) if self._would_help(x, weights[0]) else None
+        if self._would_help(x, weights[0]):
+            return lean_linears(x, weights, biases)
+        if len(layers) == 1 or not x.is_floating_point() or (dtype := product_dtype(x)) == x.dtype:
+            return None
+        x = x.to(dtype)  # autocast would make, and save, a copy for each layer
+        return [nn.functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
     def _would_help(self, x: Tensor, weight: Tensor) -> bool:
         if recompute.is_enabled() and weight.requires_grad:
