@@ -406,6 +406,14 @@ def with_names(rows):
     return padded_batch(rows) | {"names": np.array([str(each) for each in rows] * 2)}
 
 
+def with_batch_norm():
+    model, nn = tiny_model(), torch.nn
+    width = model.config.hidden_size
+    norm = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(width), nn.Unflatten(0, (1, -1)))
+    model.model.layers[0].post_attention_layernorm = norm
+    return model
+
+
 def long_rope():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     return tiny_model(max_position_embeddings=10, rope_parameters=rope)
@@ -421,6 +429,7 @@ def long_rope():
         ("compute_loss of your own", {"kind": OwnLoss}, None),
         ("compute_loss of your own", {}, replace_loss),
         ("the batch has names", {"collator": with_names}, None),
+        ("statistics over its batch", {"model": with_batch_norm}, None),
         ("NEFTune", {"neftune_noise_alpha": 5.0}, None),
         ("a prompt before each row", {"model": prompt_tuned}, None),
         ("rotary frequencies", {"model": long_rope}, None),
@@ -457,6 +466,17 @@ def test_a_model_that_fails_its_first_check_runs_as_stock(race, monkeypatch):
 
     monkeypatch.setattr(checks, "compare_with_stock", differs)
     assert_alone(race(plain), "it differs")
+
+
+def test_a_model_that_mixes_packed_documents_still_trains_on_padded_ones(race):
+    def mixing():
+        model = tiny_model()
+        mlp = model.model.layers[0].mlp
+        mlp.act_fn = torch.nn.Softmax(dim=1)  # over the positions
+        mlp.down_proj.weight.data *= 100
+        return model
+
+    assert_alone(race(partial(plain, model=mixing, max_steps=1), ALONE), "a flat batch changes its outputs")
 
 
 def fail_merged(monkeypatch, phase, error, after=0):

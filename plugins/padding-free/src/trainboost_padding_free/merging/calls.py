@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trainboost import ConfigurationError
+from trainboost import UnsupportedModelError
 from trainboost_kit.compat.torch import CALL_OVERRIDE, hooked_call
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.patching.attributes import replacing
@@ -74,7 +74,7 @@ class Interceptor:
                     output = hooked_call(self.module)(**merged | {"fused_lm_head": True})
                 else:
                     output = self._run_backbone(merged)
-        except ConfigurationError:
+        except UnsupportedModelError:
             if self.patch.problem is None:  # else the model's first check has just failed, on this packed row
                 raise
         if output is None or self.patch.record.calls == flat_calls or _has_scores(output) != wants_scores:

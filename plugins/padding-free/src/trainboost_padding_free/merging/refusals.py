@@ -13,6 +13,7 @@ from trainboost_kit.compat.trl_methods import LOSS, PREPARE_INPUTS, SCORES
 from trainboost_kit.contracts.trainers import KNOWN_CALLS, trl_method
 from trainboost_kit.patching.watchers import find_watched, is_user_code, origins
 from trainboost_padding_free.merging.calls import Interceptor, is_compiled
+from trainboost_padding_free.patches.checks import text_model
 
 _SHARED_METHODS = "compute_loss", LOSS, SCORES, PREPARE_INPUTS, "label_smoother"
 
@@ -77,9 +78,18 @@ def _model_refusal(interceptor: Interceptor) -> str | None:
         return f"the model's forward has no {min(missing)}"
     if patch.config.output_hidden_states:
         return "the model returns its hidden states"
-    if watcher := patch.watcher():
+    state = patch.readers.model_state()
+    if state.derive(_keeps_batch_statistics):
+        return "a layer takes statistics over its batch"
+    if watcher := patch.watcher(state):
         return watcher.cause
     return "the model has a hook or forward of yours" if find_watched(wrappers) else None
+
+
+def _keeps_batch_statistics(model: Any) -> bool:
+    """As batch norms and the observers of quantisation-aware training do. A vision tower's never see text."""
+    modules = text_model(model.base_model).modules()
+    return any(hasattr(each, "running_mean") or type(each).__module__.startswith("torch.ao.") for each in modules)
 
 
 def _is_tuner(module: nn.Module) -> bool:
