@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from importlib.util import find_spec
 from itertools import product
@@ -23,7 +24,9 @@ from peft import get_peft_model
 
 from trainboost import AccelerationFramework
 from trainboost_devtools import pretend_gpu
+from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.kernels.tape import forget_tapes
+from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.testing.models import lora_config, tiny_model
 
 _DEPTHS = (1, 5)
@@ -31,9 +34,10 @@ _WHOLE_DEPTH = 16
 _ROUNDS = 40
 _SIZES: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 _NEW_LENGTH, _GRAPHS = "trainboost, at a new length", "trainboost, replayed"
+_IN_A_TRAINER = "trainboost, replayed, under a trainer's own loss"
 _EAGER_PLUGINS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
 _PLUGINS = dict.fromkeys(("trainboost", _NEW_LENGTH), _EAGER_PLUGINS)
-_PLUGINS[_GRAPHS] = {**_EAGER_PLUGINS, "cuda_graphs": {"when": "always"}}
+_PLUGINS[_GRAPHS] = _PLUGINS[_IN_A_TRAINER] = {**_EAGER_PLUGINS, "cuda_graphs": {"when": "always"}}
 
 
 @cache
@@ -52,7 +56,9 @@ def build_step(contender: str, layers: int) -> Callable[[], None]:
     labels = tokens.masked_fill(mask == 0, -100)
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
+        # As `prepare` tells the model in a stock `compute_loss`: only the loss is read, so no lazy outputs are made.
+        caller = Readers.of(causal_lm(model)).trusting({}) if contender == _IN_A_TRAINER else nullcontext()
+        with caller, torch.autocast("cuda", torch.bfloat16):
             loss = model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
         loss.backward()
         for each in trained:
@@ -83,7 +89,8 @@ def _count(contender: str, layers: int) -> tuple[int, int]:
     step = build_step(contender, layers)
     with pretend_gpu.counting() as counts:
         step()
-    assert counts.replays == (2 if contender == _GRAPHS else 0), "forward and backward must each be one replay"
+    is_replayed = contender in (_GRAPHS, _IN_A_TRAINER)
+    assert counts.replays == (2 if is_replayed else 0), "forward and backward must each be one replay"
     return counts.launches, len(counts.waits)
 
 
@@ -97,7 +104,7 @@ def main() -> None:
         sys.exit(__doc__)
     torch.set_num_threads(1)  # a second thread's spinning would count, and most against stock's many ops
     eager = ["stock", *(["Liger"] if find_spec("liger_kernel") else []), "trainboost"]
-    whole = [*eager, _NEW_LENGTH, *([_GRAPHS] if find_spec("trainboost_cuda_graphs") else [])]
+    whole = [*eager, _NEW_LENGTH, *([_GRAPHS, _IN_A_TRAINER] if find_spec("trainboost_cuda_graphs") else [])]
     jobs = [*product(eager, _DEPTHS), *product(whole, [_WHOLE_DEPTH])]
     # A process each, since Liger changes transformers itself.
     workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in whole}

@@ -303,6 +303,20 @@ def test_a_parameters_hook_sees_only_real_steps():
 
 
 @slow
+def test_a_new_parameter_on_the_same_memory_gets_the_gradient():
+    stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
+    until_replayed(model, record)
+    model.model.norm.weight = torch.nn.Parameter(model.model.norm.weight.data)
+    assert_parity(gradients(model, batch(5)), gradients(stock, batch(5)))
+    for each in model.parameters():  # as a trip to the CPU does, if the allocator gives back the same memory
+        memory, each.data = each.data, each.data.cpu()
+        each.data = memory
+    found = torch.autograd.grad(model(**batch(5)).loss, [*model.parameters()])
+    assert_parity(dict(zip(grads(stock), found, strict=True)), grads(stock))
+    assert record.calls == 3
+
+
+@slow
 def test_one_batch_again_and_again_and_copies():
     stock, (model, record) = build(num_hidden_layers=1), boosted(build(num_hidden_layers=1))
     until_replayed(model, record, lambda model, _: gradients(model, batch(0)))

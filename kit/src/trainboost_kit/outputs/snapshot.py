@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from trainboost import TrainboostError
+from trainboost_kit.compat.graphs import versions_of
 from trainboost_kit.compat.hooks import ADAPTER_SWITCHES
-from trainboost_kit.compat.torch import version_of
 from trainboost_kit.host.memory import free_memory
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import is_plain_tensor
@@ -28,8 +28,8 @@ _TOO_LATE = (
     "Read it before optimizer.step(), or before whatever else changes the weights."
 )
 
-Place = tuple[nn.Module, str]
-"""A module, and the name of one of its parameters."""
+Place = tuple[dict[str, Any], str]
+"""A module's attributes, and the name of one of its parameters."""
 
 
 class ModelParts:
@@ -43,7 +43,7 @@ class ModelParts:
         switches = ((module, name, vars(module).get(name)) for module in self.adapters for name in ADAPTER_SWITCHES)
         self.settings += [(module, name, copy(value)) for module, name, value in switches if value is not None]
         found = ((module, name, each) for module in self.modules for name, each in module._parameters.items())
-        weights = {each: (module, name) for module, name, each in found if each is not None and not each.is_meta}
+        weights = {each: (vars(module), name) for module, name, each in found if each is not None and not each.is_meta}
         plain = [each for each in weights if is_plain_tensor(each) and each.itemsize > 1]
         self.trained_bytes = sum(each.nbytes for each in plain if each.requires_grad)
         trained = [each for each in plain if each.requires_grad]
@@ -67,7 +67,7 @@ class _Checks:
 
     def versions(self) -> tuple[list[int], list[int]]:
         weights = _weights(self.versioned)
-        return [*map(id, weights)], [*map(version_of, filterfalse(Tensor.is_inference, weights))]
+        return [*map(id, weights)], versions_of(filterfalse(Tensor.is_inference, weights))
 
     def samples(self) -> list[Tensor]:
         return [torch.cat([*map(_start, _weights(places))]) for places in self.sampled]
@@ -88,7 +88,7 @@ class Snapshot:
         self._checks = parts.with_copies if has_room else parts.without_copies
         self._trained = [*map(_weights, self._checks.copied)]
         with torch.no_grad():
-            self._copies = [torch.stack(each) if is_small else _host_copies(each) for each in self._trained]
+            self._copies = [_stack(each) if is_small else _host_copies(each) for each in self._trained]
             self._samples, self._versions = self._checks.samples(), self._checks.versions()
 
     @contextmanager
@@ -122,7 +122,7 @@ class Snapshot:
         places = [*checks.versioned, *(place for group in checks.copied for place in group)]
         return (
             all_modules(parts.root) == parts.modules
-            and all(module._parameters.get(name) is not None for module, name in places)
+            and all(members["_parameters"].get(name) is not None for members, name in places)
             and (parts.merged_now(), checks.versions()) == (parts.merged, self._versions)
             and [[*map(id, _weights(each))] for each in checks.copied] == [[*map(id, each)] for each in self._trained]
             and all(map(_equal, checks.samples(), self._samples))
@@ -138,7 +138,12 @@ def _alike(places: dict[Any, Place], weights: Iterable[Tensor], by_shape: bool =
 
 
 def _weights(places: list[Place]) -> list[Any]:
-    return [module._parameters[name] for module, name in places]
+    return [members["_parameters"][name] for members, name in places]
+
+
+def _stack(weights: list[Tensor]) -> Tensor:
+    """`torch.stack` would first make a view of each."""
+    return torch.cat(weights).view(len(weights), *weights[0].shape) if weights[0].ndim else torch.stack(weights)
 
 
 def _host_copies(weights: list[Tensor]) -> list[Tensor]:

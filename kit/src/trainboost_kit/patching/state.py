@@ -10,10 +10,9 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import starmap
-from operator import attrgetter, call
+from operator import attrgetter, call, eq
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 from transformers import Cache
@@ -76,9 +75,10 @@ class ModuleState:
                 and not any(self._empty)
                 and list(map(type, self._called)) == self._types
                 and list(map(_FORWARD, self._classes)) == self._forwards
-                and list(starmap(call, zip(self._describers, self.weights(), strict=True))) == self._descriptions
+                and len(weights := self.weights()) == len(self._descriptions)
+                and all(map(eq, map(call, self._describers, weights), self._descriptions))
             )
-        except (RuntimeError, ValueError):  # a tensor or an array was compared, or the weights' number has changed
+        except (RuntimeError, ValueError):  # a tensor or an array was compared
             return False
 
     def derive(self, function: Callable[..., T]) -> T:
@@ -95,7 +95,7 @@ class ModuleState:
         return [each for members, name in self._weight_tables for each in members[name].values() if each is not None]
 
     def _copy_attributes(self, module: nn.Module) -> dict[str, Any]:
-        copy, named = vars(module).copy(), _names_in(type(module))
+        copy, named = vars(module).copy(), _names_in(cast(Any, type(module)))
         for name in copy.keys() - _NOT_COPIED:
             is_note = name not in named and type(copy[name]) in _NOTES and not name.startswith("_")
             copy[name] = _Any(_NOTES) if is_note else self._copy(copy[name])
