@@ -125,6 +125,30 @@ def test_ranks_follow_the_one_that_can_merge_least(job, fitting, monkeypatch, tr
     assert {"no estimate": "can't be estimated", "a hook": "hook"}.get(trouble, "") in str(second)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "trouble"), [("fsdp", None), ("fsdp", "a hook"), ("fsdp", "a stream"), ("ddp", "less memory")]
+)
+def test_ranks_evaluate_together_and_as_without_merging(job, fitting, layout, trouble):
+    def evaluate(merges):
+        trainer, framework = jobs[merges].build()
+        if trouble == "a stream":  # one rank reads it for all, and so needs rows of one length
+            long_rows(trainer)
+        rows = trainer.train_dataset.select(range(23))  # so the last batch is filled up
+        if dist.get_rank() == 1 and trouble == "less memory":
+            fitting(lambda: 96)
+        if dist.get_rank() == 1 and trouble == "a hook":
+            trainer.model.model.layers[0].register_forward_hook(lambda *args: None)
+        loss = trainer.evaluate(rows.to_iterable_dataset() if trouble == "a stream" else rows)["eval_loss"]
+        return loss, merges and framework.report()["PaddingFreePlugin"].patches["merging"].calls
+
+    jobs = {merges: job(LAYOUTS[layout], merges=merges) for merges in (False, True)}
+    first, second = on_ranks(2, lambda: (*evaluate(True), evaluate(False)[0]))
+    assert first == second
+    assert first[0] == pytest.approx(first[2], rel=1e-5)
+    assert bool(first[1]) == (trouble != "a hook")
+
+
 @pytest.fixture
 def resumable(job):
     made = job(adapter=partial(lora_config, lora_dropout=0.3))
