@@ -15,11 +15,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from peft import AdaLoraConfig, PromptTuningConfig, get_peft_model
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost import AccelerationFramework, boost
 from trainboost_devtools.methods import METHODS, assert_same_logs, method_trainer, tiny_classifier
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.models.pass_size import PassLimits
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
@@ -214,6 +216,23 @@ def test_an_evaluation_generates_ahead_to_merge(race, name, calls):
     make = partial(method, name, max_steps=1, gradient_accumulation_steps=1, per_device_train_batch_size=4)
     record = race(make, evaluates=True)["merging"]
     assert (record.calls, record.fallbacks) == (calls, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_ranks_generate_ahead_together_or_not_at_all(tmp_path, is_hooked):
+    def evaluate(config):
+        trainer = method("grpo", tmp_path)
+        framework = config and boost(trainer, config)
+        if is_hooked and trainer.args.process_index == 1:
+            trainer.model.register_forward_hook(lambda *args: None)
+        logs = [trainer.evaluate(trainer.train_dataset)]
+        return logs, framework and framework.report()["PaddingFreePlugin"].patches["merging"].calls
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    (stock, _), (ours, calls) = (on_ranks(2, partial(evaluate, each))[0] for each in (None, STACK))
+    assert_same_logs(ours, stock)
+    assert calls == (0 if is_hooked else 1)
 
 
 @pytest.mark.parametrize("make", [plain, sft])
