@@ -19,7 +19,8 @@ from trainboost_kit.testing.models import lora_config, tiny_model
 def test_verify_passes_and_leaves_nothing_behind(cli, job, flags):
     status, out, _ = cli("verify", *job, *flags)
     assert status == 0, out
-    assert "lm_head: 1 module, ran 2 times" in out
+    assert "lm_head: 1 module, ran 1 time " in out
+    assert "merging: 1 module, ran 1 time\n" in out  # the two batches, in one pass
     assert not list(Path().iterdir())
 
 
