@@ -1,13 +1,15 @@
 // A caching allocator for torch's CPU tensors. It wraps torch's own, which serves whatever the pool should not.
 //
-// It needs no header of torch's, so that one build fits several versions. tests/allocator_layout.cpp compares the structs
-// below with those headers, and `pool_install` with the torch that is running.
+// It needs no header of torch's, so that one build fits several versions. tests/allocator_layout.cpp compares the
+// structs below with those headers, and `pool_install` with the torch that is running.
 #ifdef __linux__
 
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
+#include <thread>
 
 #include "buffer_pool.h"
 
@@ -44,6 +46,7 @@ struct Torch {
 };
 
 constexpr size_t kLeastSize = 128 << 10, kMostSize = size_t(1) << 48;  // malloc reuses smaller blocks well
+constexpr std::chrono::seconds kQuietTime{10};
 
 Torch torch;
 Methods stock, ours;
@@ -52,6 +55,7 @@ void* allocator = ours.destructors;
 BufferPool& pool = *new BufferPool;  // never destroyed, since tensors may be freed during exit
 std::mutex mutex;
 size_t peak_pages;  // the most in use during a pass: the pool keeps no more than these
+bool was_used, has_timer;
 std::atomic<bool> is_in_pass, is_training;
 thread_local bool runs_model;
 
@@ -60,9 +64,30 @@ void release() {
   peak_pages = 0;
 }
 
+// Nothing tells us that a hand-written loop is over, or that a step has raised. So an unused pool empties by itself.
+void* release_when_quiet(void*) {
+  while (true) {
+    std::this_thread::sleep_for(kQuietTime);
+    std::lock_guard lock(mutex);
+    if (std::exchange(was_used, false)) continue;
+    release();
+    has_timer = false;
+    return nullptr;
+  }
+}
+
+void after_use() {
+  pool.trim(peak_pages);
+  was_used = true;
+  if (pthread_t timer; !has_timer && pthread_create(&timer, nullptr, release_when_quiet, nullptr) == 0) {
+    pthread_detach(timer);
+    has_timer = true;
+  }
+}
+
 void free_block(void* block) {
   std::unique_lock lock(mutex);
-  if (pool.give_back(block)) return pool.trim(peak_pages);
+  if (pool.give_back(block)) return after_use();
   lock.unlock();
   stock.raw_deleter(&allocator)(block);  // oneDNN frees all its blocks here, pooled or not
 }
@@ -73,7 +98,7 @@ void* take_block(size_t size) {
   if (!block) release();  // torch's allocator then tries, and raises its usual error
   // Between passes, the user's tensors may borrow idle pages, but don't make the pool keep more.
   if (is_in_pass || torch.backward_id() != -1) peak_pages = std::max(peak_pages, pool.used_pages());
-  pool.trim(peak_pages);
+  after_use();
   return block;
 }
 
@@ -91,7 +116,7 @@ void before_fork() {
 }
 
 void in_child() {
-  runs_model = false;
+  runs_model = has_timer = false;
   mutex.unlock();
 }
 
@@ -123,7 +148,8 @@ EXPORTED void pool_set_state(bool in_pass, bool training) {
   std::lock_guard lock(mutex);
   is_in_pass = in_pass;
   is_training = training;
-  if (!in_pass && !training) release();
+  // The addresses stay, so that the results that a user keeps from many passes share their pages.
+  if (!in_pass && !training) pool.trim(peak_pages = 0);
 }
 
 EXPORTED void pool_release() {

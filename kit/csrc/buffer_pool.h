@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <new>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -29,7 +30,7 @@ class BufferPool {
   }
 
   // False if the block is not the pool's.
-  bool give_back(void* block) {
+  bool give_back(void* block) try {
     const auto found = blocks_.extract(reinterpret_cast<uintptr_t>(block));
     if (!found) return false;
     const uintptr_t start = found.key();
@@ -40,6 +41,8 @@ class BufferPool {
     }
     add_gap(start, found.mapped());
     return true;
+  } catch (const std::bad_alloc&) {
+    return true;  // the block is lost, since an exception in a tensor's destructor would end the process
   }
 
   // Returns idle pages to the system, until no more than `pages` are resident or none is idle.
@@ -85,7 +88,7 @@ class BufferPool {
     return true;
   }
 
-  void add_gap(uintptr_t start, size_t size) {
+  void add_gap(uintptr_t start, size_t size) try {
     if (size == 0) return;
     if (const auto next = gaps_.extract(start + size)) size += next.mapped();
     const auto gap = gaps_.emplace(start, size).first;
@@ -94,6 +97,7 @@ class BufferPool {
       length += size;
       gaps_.erase(gap);
     }
+  } catch (const std::bad_alloc&) {  // the range is lost: Python and `fork` call `release`, and can't catch this
   }
 
   std::map<uintptr_t, size_t> gaps_;              // the size of each free range, by its start

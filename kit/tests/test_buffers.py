@@ -8,6 +8,7 @@ import random
 import resource
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -250,6 +251,31 @@ def test_inference_reuses_buffers_only_within_a_pass():
     assert idle_bytes() == 0
 
 
+def test_results_kept_from_many_passes_take_no_more_than_their_size():
+    def forward():
+        scratch = [filled(size * share) for share in (4, 3, 1)]
+        scratch[0] = filled(4 * size)
+        return filled(size)
+
+    model, size, before = Runs(), PAGE + MIB // 8, resident()
+    with torch.no_grad():
+        kept = [model(X, forward) for _ in range(40)]
+    assert resident() - before < 1.25 * len(kept) * size
+
+
+@pytest.mark.slow
+def test_a_pool_that_has_gone_quiet_empties_itself():
+    model = Runs()
+    for _ in range(2):  # its thread ends, and starts again
+        kept = model(X, lambda: (filled(64 * MIB) + 1)[:MIB].clone())
+        assert idle_bytes() >= 64 * MIB
+        deadline = time.monotonic() + 120
+        while idle_bytes() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        assert idle_bytes() == 0
+        assert kept.eq(2).all()
+
+
 def test_the_next_pass_closes_one_that_was_interrupted():
     def interrupt():
         raise KeyboardInterrupt
@@ -262,7 +288,8 @@ def test_the_next_pass_closes_one_that_was_interrupted():
     assert idle_bytes() == 0
 
 
-def test_memory_is_kept_between_steps_and_goes_back_when_training_ends(tmp_path):
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_memory_is_kept_between_steps_and_goes_back_for_a_checkpoint_and_at_the_end(tmp_path, strategy):
     class Model(nn.Linear):
         def forward(self, x):
             return {"loss": (filled(8 * MIB) * self.bias).mean()}
@@ -271,12 +298,17 @@ def test_memory_is_kept_between_steps_and_goes_back_when_training_ends(tmp_path)
         def on_step_end(self, *args, **kwargs):
             seen.append(idle_bytes())
 
-    model, seen = Model(1, 1), []
+        def on_save(self, *args, **kwargs):
+            saving.append(idle_bytes())
+
+    model, seen, saving = Model(1, 1), [], []
     pool_buffers(model)
-    args = TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no", disable_tqdm=True, report_to=[])
-    Trainer(model, args, train_dataset=[{"x": X}], callbacks=[POOL_CALLBACK, Watch()]).train()
-    assert len(seen) == 2
-    assert min(seen) >= 16 * MIB
+    options = {"save_strategy": strategy, "save_steps": 3, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    args = TrainingArguments(tmp_path, per_device_train_batch_size=1, max_steps=4, **options)
+    Trainer(model, args, train_dataset=3 * [{"x": X}], callbacks=[POOL_CALLBACK, Watch()]).train()
+    assert len(seen) == 4
+    assert min(seen[:2]) >= 16 * MIB
+    assert saving == [0, 0]
     filled(8 * MIB)
     assert idle_bytes() == 0
 
@@ -287,6 +319,35 @@ def test_a_failed_allocation_raises_torchs_error_and_empties_the_pool():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         model(X, lambda: torch.empty(1 << 47, dtype=torch.uint8))
     assert idle_bytes() == 0
+
+
+@pytest.mark.slow
+def test_a_full_address_space_raises_and_the_process_goes_on():
+    program = """
+import ctypes, psutil, resource, torch
+from trainboost_kit.host.buffers import pool_buffers, release_buffers
+pool_buffers(model := torch.nn.Identity())
+model(torch.ones(1))
+malloc, blocks = ctypes.CDLL(None).malloc, []
+limits = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (300 << 20), limits[1]))
+try:
+    while True:
+        blocks.append(torch.empty(4 << 20))
+except RuntimeError as error:
+    print(len(blocks), error)
+kept = blocks[::2]
+malloc.restype = ctypes.c_void_p
+while malloc(32):
+    pass
+blocks.clear()
+release_buffers()
+resource.setrlimit(resource.RLIMIT_AS, limits)
+assert all(each.fill_(1).sum() == 4 << 20 for each in kept)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert int(done.stdout.split()[0]) >= 16
+    assert "can't allocate memory" in done.stdout
 
 
 def test_the_profiler_sees_every_allocation():

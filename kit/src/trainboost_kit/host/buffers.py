@@ -2,7 +2,7 @@
 
 With malloc alone, a step faults its largest tensors in afresh, and small objects settle in the gaps that the others
 leave, until the heap is several times what is in use. The pool serves only the threads that run such a model, and keeps
-no more than a pass had in use. It empties when training ends, when the model is dropped, or after a pass of inference.
+no more than a pass had in use. It empties when training ends or pauses, and after each pass of inference.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainboost import allocator
 from trainboost_kit.compat.cpu_allocator import CHECKED_VERSIONS, allocator_functions
@@ -65,8 +65,12 @@ class _PoolSteps(TrainerCallback):
         if args.device.type == "cpu":
             _begin_pass(self, model, trains=True)
 
-    def on_step_end(self, *unused: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         _end_pass(self)
+        if control.should_save or control.should_evaluate:  # their bytes and arrays can't use the pool's idle pages
+            release_buffers()
+
+    on_epoch_end = on_step_end
 
     def on_train_end(self, *unused: Any, model: nn.Module, **kwargs: Any) -> None:
         for module in model.modules():
@@ -106,7 +110,7 @@ def _end_pass(owner: object) -> None:
 
 
 def _end_training(pool: ctypes.CDLL, key: int) -> None:
-    del _TRAINING[key]
+    _TRAINING.pop(key, None)  # two threads may each have registered this
     if not _TRAINING:
         _PASSES.clear()  # an error may have left a step open
     pool.pool_set_state(bool(_PASSES), bool(_TRAINING))
