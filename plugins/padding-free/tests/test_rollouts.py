@@ -3,6 +3,8 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from trainboost_devtools.hooks import unnoticed
 from trainboost_devtools.pretend_gpu import counting, kernel_time
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import Maker, relative_error
-from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.settings import Settings
@@ -98,6 +100,52 @@ def test_a_decoded_token_adds_no_wait_and_finished_rows_still_leave(unpad):
 
     assert our_waits(1) == our_waits(9)
     assert rows[-1] < rows[-8]
+
+
+@pytest.mark.pretend_gpu(triton="off")
+def test_finished_rows_leave_though_their_mask_always_arrives_a_step_late(unpad, monkeypatch):
+    def late_event():
+        return SimpleNamespace(query=partial(next, iter([False]), True))
+
+    stock, ours, rows = tiny_model().cuda(), tiny_model().cuda(), []
+    inputs = {name: each.cuda() for name, each in prompts().items()}
+    unpad(ours)
+    ours.model.norm.register_forward_pre_hook(unnoticed(lambda norm, args: rows.append(len(args[0]))))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: SimpleNamespace(record_event=late_event))
+    assert torch.equal(generate(ours, inputs, do_sample=True), generate(stock, inputs, do_sample=True))
+    assert rows[-1] < 6
+
+
+def test_stop_strings_a_streamer_and_an_error_midway_are_as_in_stock(unpad):
+    stock, ours, tokenizer = tiny_model(), tiny_model(), tiny_tokenizer()
+    records = unpad(ours)
+
+    def fail(ids, scores, **unused):
+        if ids.shape[1] > prompts()["input_ids"].shape[1] + 3:
+            raise KeyboardInterrupt
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    def streamed(model, **options):
+        tokens = []
+        generate(model, do_sample=True, streamer=SimpleNamespace(put=tokens.append, end=list), **options)
+        return torch.stack(tokens[1:], 1)
+
+    with pytest.raises(KeyboardInterrupt):
+        generate(ours, stopping_criteria=[fail])
+    plain = streamed(stock)
+    stops = {"stop_strings": [tokenizer.decode(plain[row, row]) for row in (1, 3)], "tokenizer": tokenizer}
+    for ends in (ENDS, None):
+        assert torch.equal(streamed(ours, eos_token_id=ends, **stops), streamed(stock, eos_token_id=ends, **stops))
+    assert not torch.equal(streamed(stock, **stops), plain)
+    assert records()["rollouts"].calls == 2
+
+
+def test_returned_scores_and_logits_are_stocks_in_finished_rows_too(unpad):
+    stock, ours = tiny_model(), tiny_model()
+    unpad(ours)
+    options = dict.fromkeys(("do_sample", "return_dict_in_generate", "output_scores", "output_logits"), True)
+    found, expected = generate(ours, **options), generate(stock, **options)
+    torch.testing.assert_close((found.scores, found.logits), (expected.scores, expected.logits))
 
 
 def test_two_threads_generate_at_once_while_a_third_scores(unpad):

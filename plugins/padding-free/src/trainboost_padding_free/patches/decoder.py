@@ -27,6 +27,7 @@ from trainboost_padding_free.patches.batch import read_batch
 _CACHES = ("cache", "past_key_values")
 _PROMPTS = ("input_ids", "attention_mask", "position_ids")
 _KNOWN = {*_PROMPTS, *_CACHES, "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+_KNOWN |= {"tokenizer"}  # for stop strings: `generate` passes it on, and no model reads it
 _MAX_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
 
 

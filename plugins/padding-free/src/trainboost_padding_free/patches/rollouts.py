@@ -152,18 +152,22 @@ class _FinishedRows:
 
     def __init__(self) -> None:
         self._on_device: Tensor | None = None
-        self._on_host: Tensor | None = None
-        self._copied: torch.Event | None = None
+        self._on_host: NDArray[np.bool_] | None = None
+        self._on_its_way: tuple[Tensor, torch.Event] | None = None
 
     def add(self, stopped: Tensor) -> None:
         self._on_device = stopped.bool() if self._on_device is None else self._on_device | stopped.bool()
-        self._on_host = self._on_device.to("cpu", non_blocking=True)
-        self._copied = None if stopped.is_cpu else torch.accelerator.current_stream(stopped.device).record_event()
+        if stopped.is_cpu:
+            self._on_host = self._on_device.numpy()
+        elif self._on_its_way is None:  # if each copy replaced the last, a host that runs ahead would never read one
+            pinned = self._on_device.to("cpu", non_blocking=True)
+            self._on_its_way = pinned, torch.accelerator.current_stream(stopped.device).record_event()
 
     def read(self) -> NDArray[np.bool_] | None:
-        """None until it has arrived. As a rule it has, since transformers' loop waits for its own stopping check."""
-        has_arrived = self._copied is None or self._copied.query()
-        return self._on_host.numpy() if self._on_host is not None and has_arrived else None
+        """The last mask to arrive. It is the newest, unless transformers' loop defers its own stopping check."""
+        if self._on_its_way is not None and self._on_its_way[1].query():
+            self._on_host, self._on_its_way = self._on_its_way[0].numpy(), None
+        return self._on_host
 
 
 class _WatchedCriteria(StoppingCriteriaList):
