@@ -11,6 +11,7 @@ import tarfile
 import warnings
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -170,7 +171,14 @@ def test_patterns_pick_checks(capsys):
         main(PACKAGES, ["--list", "--only", "steps 8B ours", "check rope", "--skip", "compiled", "graphs", "NF4"]) == 0
     )
     names = [line[8:] for line in capsys.readouterr().out.splitlines()]
-    assert names == [*(f"time a {job} step, 8B: ours" for job in ("LoRA", "short-row", "MoE")), "check rope"]
+    later = [f"time a {job} step, 8B: ours" for job in ("short-row", "MoE")]
+    assert names == ["time a LoRA step, 8B: ours", "check rope", *later]
+
+
+def test_every_check_of_results_comes_before_most_timed_steps():
+    groups = [task.checks[0].group for task in plan.tasks(PACKAGES, [], [])]
+    assert [group for group, _ in groupby(groups)] == ["models", "steps", "ops", "steps", "timings"]
+    assert 2 * groups[: groups.index("ops")].count("steps") < groups.count("steps")
 
 
 @pytest.mark.parametrize(

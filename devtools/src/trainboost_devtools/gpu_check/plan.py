@@ -35,6 +35,7 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 _LONG_ROWS_GIB = 14  # stock's activations in float32
 _CASES_IN_A_PROCESS = 4
+_FIRST_JOBS = 3  # the others wait until every op is checked, in case time runs out
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,14 @@ def step_name(job: str, arm: str) -> str:
 
 def tasks(packages: Sequence[str], only: Sequence[str], skip: Sequence[str]) -> Iterator[Task]:
     wants_ops = not only or any({"models", "steps"}.isdisjoint(pattern.split()) for pattern in only)
-    for task in (*_model_tasks(), *_step_tasks(), *(_op_tasks(packages) if wants_ops else ())):
+    cases = [(package, case.name) for package in packages for case in op_cases(package)] if wants_ops else []
+    for task in (
+        *_model_tasks(),
+        *_step_tasks(JOBS[:_FIRST_JOBS]),
+        *_op_tasks(cases, "ops", "check"),
+        *_step_tasks(JOBS[_FIRST_JOBS:]),
+        *_op_tasks(cases, "timings", "time"),
+    ):
         if checks := [each for each in task.checks if (not only or each.matches(only)) and not each.matches(skip)]:
             yield replace(task, checks=checks)
 
@@ -105,8 +113,8 @@ def _model_tasks() -> Iterator[Task]:
         yield Task([waits, Check("models", f"check {name} CUDA graph", "capture:check_capture", {"family": family})])
 
 
-def _step_tasks() -> Iterator[Task]:
-    for job in JOBS:
+def _step_tasks(jobs: Sequence[str]) -> Iterator[Task]:
+    for job in jobs:
         for arm in sorted(ARMS, key=lambda arm: "compiled" not in arm):
             check = Check("steps", step_name(job, arm), "steps:time_step", {"job": job, "arm": arm})
             gib = 1 if arm == "stock" else 2.5 + 2 * (job[-2:] == "8B") + 4 * (arm == "stock compiled")
@@ -123,9 +131,7 @@ def op_cases(package: str) -> list[Any]:
     return getattr(cases_of(package), "CASES", [])
 
 
-def _op_tasks(packages: Sequence[str]) -> Iterator[Task]:
-    cases = [(package, case.name) for package in packages for case in op_cases(package)]
-    for group, verb in (("ops", "check"), ("timings", "time")):
-        checks = [Check(group, f"{verb} {case[1]}", f"ops:{verb}_op", {"case": case}) for case in cases]
-        for start in range(0, len(checks), _CASES_IN_A_PROCESS):
-            yield Task(checks[start : start + _CASES_IN_A_PROCESS], gib=5, takes_turn=True)
+def _op_tasks(cases: Sequence[tuple[str, str]], group: str, verb: str) -> Iterator[Task]:
+    checks = [Check(group, f"{verb} {case[1]}", f"ops:{verb}_op", {"case": case}) for case in cases]
+    for start in range(0, len(checks), _CASES_IN_A_PROCESS):
+        yield Task(checks[start : start + _CASES_IN_A_PROCESS], gib=5, takes_turn=True)
