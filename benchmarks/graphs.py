@@ -53,7 +53,7 @@ def measure(batches: list[dict[str, Any]]) -> str:
                 model(**{name: each.cuda() for name, each in batch.items()}, use_cache=False).loss.backward()
     tokens, replayed = (sum(each.args[1].sizes.tokens for each in spied.call_args_list) for spied in (calls, replays))
     padding = sum(each.args[0].bucket.tokens for each in replays.call_args_list) - replayed
-    return f"{captures.call_count} | {replays.call_count} | {padding / tokens:.1%} | {padding / replayed:.1%}"
+    return f"{captures.call_count} | {replays.call_count} | {padding / tokens:.2%} | {padding / replayed:.2%}"
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 # A name counts as present if the owner has it, or assigns or reads it in its source.
 IN_COMPAT = {
-    "torch": "_C _dynamo _functorch _guards _subclasses _foreach_add_ _foreach_mul_",
+    "torch": "_C _dynamo _functorch _guards _subclasses _foreach_add_ _foreach_copy_ _foreach_mul_",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch._C": "_autograd _len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "

@@ -6,6 +6,7 @@ from operator import attrgetter
 import torch
 from torch.cuda.memory import _cuda_endAllocateToPool
 
+copy_each = torch._foreach_copy_
 stop_allocating_to_pool = _cuda_endAllocateToPool
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 

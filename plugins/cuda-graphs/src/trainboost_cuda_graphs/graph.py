@@ -4,6 +4,7 @@ Outputs and gradients are copied out of the pool. The activations stay there, so
 backward has overwritten them, backward first replays its forward, from the same random state.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import get_gradient_edge
 
 from trainboost_cuda_graphs.pool import CaptureFailed, GraphPool, NoRoom
-from trainboost_cuda_graphs.stacks import ParameterStacks
 from trainboost_cuda_graphs.trust import compare
-from trainboost_kit.compat.graphs import is_graph_retained, versions_of
+from trainboost_kit.compat.graphs import copy_each, is_graph_retained, versions_of
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_kit.contracts.graphs import FlatCall, Sizes, collecting
 from trainboost_kit.outputs.lazy import graph_leaves
@@ -62,15 +63,14 @@ class Graph:
             self._output = output.detach()
             if used:
                 self._capture_backward(output, leaves)
+        # Autograd would otherwise make and destroy a node for each parameter in every step.
+        self._accumulators = [get_gradient_edge(table[name]) for table, name in self._distinct_slots]
 
     def __call__(self, call: FlatCall) -> Any:
         inputs = call.table(self.bucket), call.sizes.tokens, call.embeddings
+        parameters = starmap(getitem, self._distinct_slots)
         with self.pool.lock:
-            if self._backward is None:
-                output = self.forward(*inputs)
-            else:
-                parameters = [*starmap(getitem, self._distinct_slots)]
-                output = _replay(self, parameters, *inputs, *self._stacks.handles(parameters))
+            output = _replay(self, *inputs, *parameters) if self._backward else self.forward(*inputs)
             for hook in self._hooks:
                 hook(call.sizes.tokens)
         return tree_unflatten([output if each else None for each in self._is_output], self._structure)
@@ -82,14 +82,17 @@ class Graph:
             self._forward.replay()
             return self._output[:, :tokens].clone()
 
-    def backward(self, grad: Tensor) -> list[Any]:
-        """Straight after `forward`. The gradients of the embeddings, and then of each stack of parameters."""
+    def backward(self, grad: Tensor) -> list[Tensor | None]:
+        """Straight after `forward`. The gradients of the embeddings, and then of the parameters."""
         assert self._backward is not None
         self.pool.owner = None
         _copy_padded(self._upstream, grad)
         self._backward.replay()
-        given = self._embeddings_grad
-        return [None if given is None else given[:, : grad.shape[1]].clone(), *map(Tensor.clone, self._stack_grads)]
+        copies = [each for stack in self._stacks for each in stack.clone().unbind()]
+        gradients: list[Tensor | None] = [copies[place] for place in self._places]
+        if self._embeddings is None or not self._embeddings.requires_grad:
+            return [None, *gradients]
+        return [copies[self._places[0]][:, : grad.shape[1]], *gradients[1:]]
 
     def check(self, call: FlatCall) -> None:
         """Trust the graphs if they agree with an eager run of the padded batch, which draws the same dropout masks."""
@@ -99,17 +102,16 @@ class Graph:
         with torch.random.fork_rng([self.pool.device]), torch.no_grad():
             replayed = self.forward(call.table(self.bucket), tokens, call.embeddings)
             grad = torch.arange(replayed.numel(), device=replayed.device).sin().view_as(replayed) / tokens
-            gradients = self.backward(grad) if self._backward else None
+            gradients = [each for each in (self.backward(grad) if self._backward else ()) if each is not None]
 
         def run_eagerly() -> None:
             output = self._run(call)
             compare([replayed], [output.detach()[:, :tokens]])
-            if gradients is not None:
-                given, stacks = self._parted(_gradients(output, leaves, self._upstream))
-                found = [row for stack in gradients[1:] for row in stack]
-                compare(found, [row for stack in stacks for row in stack])
-                if given is not None:
-                    compare(gradients[:1], [given[:, :tokens]])
+            if gradients:
+                eager = _gradients(output, leaves, self._upstream)
+                if leaves[0] is self._embeddings:
+                    eager[0] = eager[0][:, :tokens]
+                compare(gradients, eager)
 
         with self._own_leaves() as leaves:
             self.pool.warm_up(run_eagerly)
@@ -166,31 +168,25 @@ class Graph:
         return {each.data_ptr() for each in used}, needed + _GRADIENT_COPIES * sum(each.nbytes for each in used)
 
     def _capture_backward(self, output: Tensor, leaves: list[Tensor]) -> None:
-        self._stacks = ParameterStacks([*starmap(getitem, self._distinct_slots)])
-        self._stack_grads = [*starmap(self.pool.buffer, self._stacks.layouts)]
+        """Gradients of one shape are stacked, so that a few ops copy them all out."""
+        groups = defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            groups[leaf.shape, leaf.dtype].append(index)
+        self._stacks = [self.pool.buffer((len(group), *shape), dtype) for (shape, dtype), group in groups.items()]
+        order = [index for group in groups.values() for index in group]
+        self._places = sorted(range(len(order)), key=order.__getitem__)
         self._upstream = torch.empty_like(self._output)
-
-        def run() -> Tensor | None:
-            given, stacks = self._parted(_gradients(output, leaves, self._upstream))
-            for rows, target in zip(stacks, self._stack_grads, strict=True):
-                torch.stack(rows, out=target)
-            return given
-
-        self._backward, self._embeddings_grad = self.pool.capture(run)
-
-    def _parted(self, gradients: list[Tensor]) -> tuple[Tensor | None, list[list[Tensor]]]:
-        """From the leaves' gradients, that of the embeddings, and the rows of each stack."""
-        if self._embeddings is not None and self._embeddings.requires_grad:
-            return gradients[0], self._stacks.group(gradients[1:])
-        return None, self._stacks.group(gradients)
+        rows = [row for stack in self._stacks for row in stack]
+        targets = [rows[place] for place in self._places]
+        self._backward, _ = self.pool.capture(lambda: copy_each(targets, _gradients(output, leaves, self._upstream)))
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: Graph, weights: list[Tensor], table: Tensor, tokens: int, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, graph: Graph, table: Tensor, tokens: int, *tensors: Any) -> Tensor:
         ctx.graph, ctx.inputs, ctx.owner = graph, (table, tokens), object()
         ctx.save_for_backward(tensors[0])
-        ctx.weights, ctx.versions = weights, versions_of(weights)  # cheaper than saving them
+        ctx.weights, ctx.versions = tensors[1:], versions_of(tensors[1:])  # cheaper than saving them
         ctx.random_state = torch.cuda.get_rng_state(graph.pool.device) if graph.is_random else None
         return graph.forward(table, tokens, tensors[0], ctx.owner)
 
@@ -208,7 +204,7 @@ class _Replay(torch.autograd.Function):
                     if graph.is_random:
                         torch.cuda.set_rng_state(ctx.random_state, pool.device)
                     graph.forward(*ctx.inputs, embeddings)
-            return None, None, None, None, *graph.backward(grad)
+            return None, None, None, *graph.backward(grad)
 
 
 # This skips the slow checks that `Function.apply` makes of each argument for torch.func.
