@@ -128,7 +128,8 @@ def _linears(call):
 OPS = {
     "rms_norm": lambda call: rms_norm(call.x(), call.parameter(WIDTH), offset=call.scale),
     "rope": _rope,
-    "gated": lambda call: activate(*call.pair(), call.scale, 0.1 * call.is_other_form),
+    # Adding 0 makes True an integer, since Triton's interpreter takes no bool for a number.
+    "gated": lambda call: activate(*call.pair(), call.scale + 0, 0.1 * call.is_other_form),
     "gated_norm": lambda call: gated_norm(*call.pair(), call.parameter(WIDTH), 16, call.scale, call.is_other_form),
     "linears": _linears,
     "add_lora": lambda call: add_lora(
