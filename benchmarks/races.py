@@ -90,13 +90,18 @@ RACES = {
         for method, (data, flags) in JOBS.items()
     },
 }
-_PROFILE = f"benchmarks/step_profile.py --config benchmarks/reference.yaml --steps 10 {_OFF} --allocator keep"
+_PROFILE = f"benchmarks/step_profile.py --config benchmarks/reference.yaml --steps 10 {_OFF}"
+_SIMULATED = "-m", "trainboost_devtools.pretend_gpu", "--triton=stub"
+_SCRIPTS = f"benchmarks/script_speed.py --jobs reference full nf4 budget --steps 3 {_OFF}"
 _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
-    "host-time": lambda folder: python(
-        "-m", "trainboost_devtools.pretend_gpu", "--triton=stub", "benchmarks/host_time.py"
+    "host-time": lambda folder: python(*_SIMULATED, "benchmarks/host_time.py"),
+    "graphs": lambda folder: python(
+        *_SIMULATED, "benchmarks/graphs.py", folder / "instructions.jsonl", folder / "gsm8k-train.jsonl"
     ),
+    "script-speed": lambda folder: python(*_SCRIPTS.split(), "--data", folder / "instructions.jsonl"),
+    "resident-growth": lambda folder: python("benchmarks/resident_growth.py"),
     "scaling": lambda folder: measure_scaling(MODEL),
     "quantizers": race_quantizers,
     "adapter": train_and_merge,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 import torch
-from torch.cuda.memory import _cuda_endAllocateToPool
+from torch.cuda.memory import _cuda_endAllocateToPool  # type: ignore[attr-defined]
 
 copy_each = torch._foreach_copy_
 stop_allocating_to_pool = _cuda_endAllocateToPool
