@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-CHECKED_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
+CHECKED_VERSIONS = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 """A wrong guess at torch's layouts would crash. Add a version once kit/tests/test_buffers.py passes on it."""
 
 SYMBOLS = (
