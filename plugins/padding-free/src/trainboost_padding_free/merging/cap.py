@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.utils import gather_object
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
@@ -56,7 +56,7 @@ class PassCap(TrainerCallback):
         if args.gradient_accumulation_steps == 1:  # a resume in smaller microbatches may then choose its own
             self.training, self.reason = 0, "a step has one microbatch"
             return
-        self.training, self.reason = min(gather_object([self._choose(recorded, is_training=True)]))
+        self.training, self.reason = _least_on_any_rank(args, self._choose(recorded, is_training=True))
         if recorded and self.training < recorded:
             warnings.warn(
                 f"This run merged microbatches into passes of up to {recorded:,} tokens, and now only "
@@ -68,7 +68,7 @@ class PassCap(TrainerCallback):
     def evaluation(self) -> int:
         """The cap of the evaluation that is about to start. Call it on every rank."""
         own = self._choose(self._record.get("evaluation"), is_training=False)
-        tokens, self.evaluation_reason = min(gather_object([own]))
+        tokens, self.evaluation_reason = _least_on_any_rank(self._trainer.args, own)
         if tokens:
             self._record["evaluation"] = tokens
         return tokens
@@ -143,7 +143,17 @@ def most_on_any_rank(trainer: "Trainer", counts: list[int]) -> list[int]:
     """The largest of the ranks' values for each count. Call it on every rank."""
     if trainer.args.world_size == 1:
         return counts
-    return trainer.accelerator.gather(torch.tensor([counts], device=trainer.args.device)).amax(0).tolist()
+    most = torch.tensor(counts, device=trainer.args.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return most.tolist()
+
+
+def _least_on_any_rank(args: TrainingArguments, own: tuple[int, str]) -> tuple[int, str]:
+    """The smallest of the ranks' caps, with its reason."""
+    caps = [own] * args.world_size
+    if args.world_size > 1:
+        dist.all_gather_object(caps, own)
+    return min(caps)
 
 
 def _has_fused_head(model: PreTrainedModel) -> bool:
