@@ -4,6 +4,7 @@ The tables of docs/configuration.md are made from the lists here.
 """
 
 import re
+from dataclasses import replace
 from importlib.metadata import requires
 from itertools import combinations
 from math import prod
@@ -34,9 +35,12 @@ SECTIONS = {
     "pipeline": {"training.distributed.pipeline_parallel": {}},
     "expert": {"training.moe.megablocks": {"ep_degree": 2}},
 }
+GRAPHS = {"training.attention.padding_free": {}, "training.cuda_graphs": {"when": "always"}}
+"""These need a GPU, so they have a walk of their own."""
 WEIGHTS = ("GPTQ", "NF4", "GGUF, AWQ")
 SPLITS = ("tensor", "pipeline", "expert")
 LAYOUTS = ("DDP", "FSDP", *SPLITS)
+NEVER_REPLAYED = dict.fromkeys(("budget", "streaming"), "budget") | dict.fromkeys(("FSDP", *SPLITS), "among ranks")
 REFUSED = {
     **dict.fromkeys(combinations(WEIGHTS, 2), "Only one plugin can load"),
     **{(weights, split): "can't split quantised" for weights in WEIGHTS for split in SPLITS},
@@ -147,6 +151,25 @@ def test_a_stack_equals_stock(job_with, stack):
     assert_equals_stock(job_with(sections_of(stack)), ranks_of(stack))
 
 
+def on_simulated_gpus(name):
+    triton = "off" if name in NEVER_REPLAYED else "interpret"  # in float32, only our own attention can be captured
+    return pytest.param(name, marks=pytest.mark.pretend_gpu(gpus=ranks_of([name]), triton=triton))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", [*map(on_simulated_gpus, SECTIONS)])
+def test_graphs_replay_or_say_why_not_and_equal_stock(job_with, other):
+    # Every step takes all the rows, and so has the size that was captured.
+    job = replace(job_with(GRAPHS | SECTIONS[other]), examples=8)
+    job = job.but(use_cpu=False, max_steps=6, gradient_accumulation_steps=8 if other == "multipack" else 4)
+    record = assert_like_one_process(job, ranks_of([other]))[0].report["CudaGraphsPlugin"].patches["cuda_graphs"]
+    if other in NEVER_REPLAYED:
+        assert not record.calls
+        assert NEVER_REPLAYED[other] in str(record)
+    else:
+        assert record.calls, str(record)
+
+
 @pytest.mark.parametrize("pair", REFUSED, ids="+".join)
 def test_a_pair_is_refused_before_any_weights_load(pair, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
@@ -197,7 +220,7 @@ def test_a_file_for_fms_acceleration_equals_stock(job_with, form):
 
 def test_every_installed_plugin_is_in_the_walk():
     """Of those that the command offers. A new one needn't join before it does."""
-    walked, offered = sections_of(SECTIONS), " ".join(requires("trainboost-cli"))
+    walked, offered = sections_of(SECTIONS) | GRAPHS, " ".join(requires("trainboost-cli"))
     ours = [plugin for plugin in installed_plugins() if plugin.package in offered]
     assert ours
     assert all(walked.keys() & set(plugin.configuration_paths) for plugin in ours)
