@@ -58,7 +58,7 @@ RACES = {
         f"--method dpo --steps 2 --rounds 2 {_ACCUMULATED} 4", ["unmerged", _OURS, "one-batch-of-4"], "gsm8k-pairs"
     ),
     "merging-streamed": Race(
-        f"--steps 2 --rounds 2 {_ACCUMULATED} 8 --memory_budget 2GiB --allocator return",
+        f"--steps 2 --rounds 2 {_ACCUMULATED} 8 --memory_budget 2GiB --allocator system",
         ["unmerged", _OURS, "one-batch-of-8"],
     ),
     "dropout": Race("--steps 4 --rounds 1 --lora_dropout 0.05"),
@@ -92,7 +92,7 @@ RACES = {
 }
 _PROFILE = f"benchmarks/step_profile.py --config benchmarks/reference.yaml --steps 10 {_OFF}"
 _SIMULATED = "-m", "trainboost_devtools.pretend_gpu", "--triton=stub"
-_SCRIPTS = f"benchmarks/script_speed.py --jobs reference full nf4 budget --steps 3 {_OFF}"
+_SCRIPTS = "benchmarks/script_speed.py --jobs reference full budget --steps 3"
 _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
