@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_devtools.ranks import on_ranks
@@ -40,6 +41,14 @@ def test_a_layout_learns_what_one_process_learns(tmp_path, layout, adaptation):
     job = make_job(tmp_path, layout, ADAPTATIONS[adaptation])
     for outcome in assert_like_one_process(job, 4 if "+" in layout else 2):
         assert "nccl" in backends(outcome).values()
+
+
+@pytest.mark.pretend_gpu(gpus=2, triton="off")
+def test_the_first_sharded_step_under_autocast_trains_every_weight(tmp_path):
+    job = make_job(tmp_path, "fsdp", lambda: None).but(bf16=True, max_steps=1, gradient_accumulation_steps=1)
+    on_ranks(2, job.run)
+    start = load_file(job.model / "model.safetensors")
+    assert not [name for name, each in job.saved().items() if torch.equal(each, start[name])]
 
 
 @pytest.mark.slow

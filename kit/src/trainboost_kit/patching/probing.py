@@ -102,4 +102,6 @@ def evaluating(backbone: nn.Module) -> Iterator[None]:
             for module in backbone.modules():
                 stack.enter_context(replacing(module, "training", False))
         stack.enter_context(without_user_hooks(backbone.modules()))
+        # If the real forward reused a cast from here, its gradient would come after FSDP had reduced the layer's.
+        stack.callback(torch.clear_autocast_cache)
         yield
