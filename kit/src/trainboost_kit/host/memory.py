@@ -38,6 +38,13 @@ def parse_size(text: str) -> int:
     raise ValueError(f"'{text}' is not a size. Give a positive number and a unit, such as 600MiB or 4GB")
 
 
+def check_size_or_auto(value: object) -> object:
+    """Validates an option that takes a size or `auto`."""
+    if value != "auto":
+        parse_size(str(value))
+    return value
+
+
 def format_size(size: int) -> str:
     """Rounded up, in a form that `parse_size` reads."""
     return f"{-(-size // MIB)}MiB"

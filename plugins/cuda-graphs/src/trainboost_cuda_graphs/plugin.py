@@ -17,7 +17,7 @@ from trainboost_kit.contracts.decoding import set_step_runner
 from trainboost_kit.contracts.graphs import graphs_of, install_graphs
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
-from trainboost_kit.host.memory import parse_size
+from trainboost_kit.host.memory import check_size_or_auto, parse_size
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
 
@@ -43,12 +43,7 @@ class CudaGraphsOptions(Options):
     max_memory: str = "auto"
     """The most memory that a model's graphs may hold, such as 4GB. `auto` is a quarter of the GPU, if that is free."""
 
-    @field_validator("max_memory", mode="before")
-    @classmethod
-    def _is_a_size(cls, size: object) -> object:
-        if size != "auto":
-            parse_size(str(size))
-        return size
+    _is_a_size = field_validator("max_memory", mode="before")(check_size_or_auto)
 
 
 class CudaGraphsPlugin(PatchingPlugin):

@@ -14,7 +14,7 @@ from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, Workload
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.buffers import POOL_CALLBACK
-from trainboost_kit.host.memory import parse_size
+from trainboost_kit.host.memory import check_size_or_auto, parse_size
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_streaming.native import LIBRARY
@@ -32,12 +32,7 @@ class StreamingOptions(Options):
     resident_layers: NonNegativeInt | Literal["auto"] = "auto"
     """How many layers stay in memory. `auto` keeps as much as the budget has room for."""
 
-    @field_validator("memory_budget", mode="before")
-    @classmethod
-    def _is_a_size(cls, budget: object) -> object:
-        if budget != "auto":
-            parse_size(str(budget))
-        return budget
+    _is_a_size = field_validator("memory_budget", mode="before")(check_size_or_auto)
 
 
 class StreamingPlugin(PatchingPlugin):

@@ -15,7 +15,7 @@ from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
-from trainboost_kit.host.memory import parse_size
+from trainboost_kit.host.memory import check_size_or_auto, parse_size
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.patching.plugin import PatchingPlugin
 from trainboost_long_context.patches.modules import patch_layers
@@ -41,12 +41,7 @@ class LongContextOptions(Options):
     scratch_dir: str | None = None
     """Where a CPU puts the activations that don't fit. By default, the system's folder for temporary files."""
 
-    @field_validator("activation_budget", mode="before")
-    @classmethod
-    def _is_a_size(cls, budget: object) -> object:
-        if budget != "auto":
-            parse_size(str(budget))
-        return budget
+    _is_a_size = field_validator("activation_budget", mode="before")(check_size_or_auto)
 
 
 class LongContextPlugin(PatchingPlugin):
