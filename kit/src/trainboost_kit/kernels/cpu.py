@@ -18,12 +18,30 @@ from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.host.files import write_atomic
 
 LIBRARY_VARIABLE = "TRAINBOOST_CPU_LIBRARY"
+METHOD_VARIABLE = "TRAINBOOST_CPU_BFLOAT16"
 
 _BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")
 _SHAPES = ((384, 768, 2048), (256, 2048, 2048))  # rows, inputs and outputs
 # In a step, oneDNN also compiles each new shape and can't write in place. A smaller lead doesn't pay for that.
 _MIN_GAIN = 1.2
 read_library_variable = variable_reader(LIBRARY_VARIABLE)
+_read_method_variable = variable_reader(METHOD_VARIABLE)
+
+
+def read_variables() -> Hashable:
+    """Changes whenever the user's choice of products does."""
+    return read_library_variable(), _read_method_variable()
+
+
+def bfloat16_method() -> str:
+    """How bfloat16 is multiplied: by `native` instructions, as block-scaled `int16`, or widened to `float32`."""
+    return _method(_read_method_variable())
+
+
+@cache
+def _method(raw_value: Hashable) -> str:
+    default = "native" if has_bfloat16() else "int16" if torch.cpu.get_capabilities().get("avx2") else "float32"
+    return os.environ.get(METHOD_VARIABLE) or default
 
 
 @cache
