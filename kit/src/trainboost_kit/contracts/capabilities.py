@@ -15,6 +15,8 @@ class Capability(StrEnum):
     """Weights stay on disk. Its provider takes the option `memory_budget`."""
     ACTIVATION_BUDGET = "activation_budget"
     """Activations stay within a budget. Its provider takes the option `activation_budget`."""
+    CPU_BFLOAT16 = "cpu_bfloat16"
+    """On a CPU without bfloat16 instructions, the kit's `matmul` takes the products that torch would emulate."""
     UNPADDING = "unpadding"
     TOKEN_BUDGET_BATCHES = "token_budget_batches"
     """It chooses the batches, which then depend on the number of ranks."""
