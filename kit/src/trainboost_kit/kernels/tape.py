@@ -91,7 +91,7 @@ def forget_tapes() -> None:
 def _find_tape(function: Callable[..., Any], tensors: Sequence[Tensor], settings: object) -> _Tape | None:
     device = tensors[0].device
     if not tensors[0].is_cuda:
-        products = cpu.read_library_variable()
+        products = cpu.read_variables()
     # Triton launches on the current device, and has other binaries for addresses that don't divide by 16.
     elif backends.is_current_gpu(device.index) and reduce(or_, map(Tensor.data_ptr, tensors)) % 16 == 0:
         products = dot_precision()
