@@ -8,6 +8,7 @@ from importlib.metadata import entry_points, version
 
 from trainboost_cli.failures import guarded
 from trainboost_cli.methods import SUMMARIES
+from trainboost_kit.host.progress import show_progress
 
 COMMAND_GROUP = "trainboost.commands"
 
@@ -30,7 +31,10 @@ _PLUGIN_COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # the process is ours
+        argv = sys.argv[1:]
+        show_progress()
+    argv = list(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console's code page may lack what the data holds
         sys.stdout.reconfigure(errors="backslashreplace")
     targets = {entry.name: entry.value for entry in entry_points(group=COMMAND_GROUP)}

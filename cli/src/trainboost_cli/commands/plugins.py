@@ -8,14 +8,16 @@ from typing import Any
 
 from trainboost import InstalledPlugin, installed_plugins
 from trainboost_cli.installing import install_line
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, importing
 
 
 def run(argv: list[str]) -> int:
     parser = Parser("plugins", "List the installed plugins, their options, and the back ends that can run here.")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--schema", action="store_true", help="print a JSON Schema of the plugins' YAML file")
-    flags, plugins = parser.parse_args(argv), installed_plugins()
+    flags = parser.parse_args(argv)
+    with importing():
+        plugins = installed_plugins()
     found = [_facts(plugin) for plugin in plugins]
     if flags.schema or flags.json:
         print(json.dumps(schema_of(plugins) if flags.schema else found, indent=2))

@@ -4,6 +4,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.flags import add_launch_flags, add_run_flags, job_parser, read_flags
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_cli.run import launch
+from trainboost_kit.host.commands import importing
 
 
 def run(argv: list[str], command: str = "train") -> int:
@@ -18,8 +19,9 @@ def run(argv: list[str], command: str = "train") -> int:
     if ranks := launch.take_settings(parser, settings):
         return launch.run_ranks(ranks, command, argv)
 
-    from trainboost_cli.job.arguments import read_values
-    from trainboost_cli.run.session import train
+    with importing():
+        from trainboost_cli.job.arguments import read_values
+        from trainboost_cli.run.session import train
 
     train(read_values(settings, trl_flags))
     return 0

@@ -1,12 +1,15 @@
 """Helpers for writing a `trainboost` command. It imports nothing heavy, so mistakes in flags fail at once."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from trainboost.errors import ConfigurationError
+from trainboost_kit.host.progress import phase
 
 _INPUTS = ("--data", "--eval_data", "--config", "--prompts")
 
@@ -21,6 +24,25 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Put a command's import of torch and the training libraries in this block, once its flags are found good.
+
+    They make a million objects that last as long as the process. The collector would go through those again and
+    again: during the imports, in training, and at exit.
+    """
+    if "torch" in sys.modules:  # a script called the command, and its objects aren't ours to keep
+        yield
+        return
+    gc.disable()
+    try:
+        with phase("Importing torch and transformers"):
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def split_flags(argv: Sequence[str]) -> list[list[str]]:

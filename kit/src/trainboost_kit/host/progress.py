@@ -1,0 +1,116 @@
+"""Says what a command is busy with: on one line that a terminal redraws, or now and then in a log.
+
+Code only names its phases. Nothing is shown until the process's owner calls `show_progress`, so a script stays quiet.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+# Seconds: between redraws, and of silence before a log gets a phase's first line, and each later one.
+_TICK, _FIRST_LINE, _NEXT_LINE = 0.2, 1.0, 10.0
+
+
+@dataclass(eq=False)
+class Phase:
+    title: str
+    total: int | None = None
+    done: int = 0
+    began: float = field(default_factory=time.monotonic)
+    is_logged: bool = False
+
+    def __str__(self) -> str:
+        seconds, of_total = time.monotonic() - self.began, f" of {self.total:,}" if self.total else ""
+        figures = [f"{self.done:,}{of_total}"] if self.done or self.total else []
+        if seconds >= 1 and self.total and 0 < self.done < self.total:
+            figures.append(f"{timedelta(seconds=round(seconds * (self.total / self.done - 1)))} left")
+        elif seconds >= 1:
+            figures.append(f"{timedelta(seconds=round(seconds))} so far")
+        return f"{self.title}: {', '.join(figures)}" if figures else f"{self.title}..."
+
+
+class StatusLine:
+    """Shows the innermost phase on standard error, and makes way for whatever else is printed."""
+
+    def __init__(self) -> None:
+        self.phases: list[Phase] = []
+        self.is_on, self.lock = False, threading.RLock()
+        self._width, self._last_write, self._is_mid_line = 0, float("-inf"), False
+
+    def draw(self) -> None:
+        with self.lock, suppress(OSError, IndexError):  # the terminal may have closed, or the phase ended
+            current = self.phases[-1]
+            # An unfinished line is a progress bar's, which says enough while it moves.
+            wait = _NEXT_LINE if current.is_logged or self._is_mid_line else _FIRST_LINE
+            if os.isatty(2) and not self._is_mid_line:
+                text = str(current)[: (os.get_terminal_size(2).columns or 80) - 1]
+                os.write(2, f"{text:{self._width}}\r".encode())
+                self._width = len(text)
+            elif time.monotonic() - self._last_write >= wait:
+                os.write(2, ("\n" * self._is_mid_line + ("" if os.isatty(2) else f"{current}\n")).encode())
+                current.is_logged, self._last_write, self._is_mid_line = True, time.monotonic(), False
+
+    def erase(self) -> None:
+        with self.lock, suppress(OSError):
+            width, self._width = self._width, 0
+            if width:
+                os.write(2, b" " * width + b"\r")
+
+    def write(self, stock: Callable[[str], int], text: str) -> int:
+        with self.lock:
+            if text:
+                self.erase()
+                self._last_write, self._is_mid_line = time.monotonic(), not text.endswith("\n")
+            return stock(text)
+
+    def keep_drawing(self) -> None:
+        while True:
+            time.sleep(_TICK)
+            self.draw()
+
+
+_STATUS = StatusLine()
+
+
+def show_progress() -> None:
+    """Show phases for the rest of this process."""
+    _STATUS.is_on = True
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        # Output that is sent elsewhere doesn't disturb a terminal's line, and doesn't tell its reader anything.
+        if os.path.sameopenfile(stream.fileno(), 2):
+            stream.write = partial(_STATUS.write, stream.write)  # type: ignore[method-assign]
+    if hasattr(os, "register_at_fork"):  # or a data loader's worker could inherit the lock, held for good
+        os.register_at_fork(after_in_child=lambda: vars(_STATUS).update(is_on=False, lock=threading.RLock()))
+    atexit.register(_STATUS.erase)
+    threading.Thread(target=_STATUS.keep_drawing, daemon=True).start()
+
+
+@contextmanager
+def phase(title: str, total: int | None = None) -> Iterator[Phase]:
+    """Name what the block or the decorated function does. To show how far it is, raise the phase's `done`."""
+    _STATUS.phases.append(current := Phase(title, total))
+    try:
+        if _STATUS.is_on:
+            _STATUS.draw()
+        yield current
+    finally:
+        _STATUS.phases.remove(current)
+        _STATUS.erase()
+
+
+def track(items: Iterable[_Item], title: str, total: int | None = None) -> Iterator[_Item]:
+    """Yields the items, in a phase that counts them."""
+    with phase(title, len(items) if isinstance(items, Sized) else total) as current:
+        for item in items:
+            yield item
+            current.done += 1
