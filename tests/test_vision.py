@@ -8,6 +8,7 @@ from peft import get_peft_model
 
 from trainboost import AccelerationFramework
 from trainboost_devtools.hooks import unnoticed
+from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.testing.models import enable_checkpointing, lora_config
 from trainboost_kit.testing.parity import assert_parity, gradients
 from trainboost_kit.testing.vision import VISION, picture_batch, tiny_vision_model
@@ -70,3 +71,57 @@ def test_generating_from_pictures_gives_stock_tokens():
     accelerate(ours)
     del batch["labels"]
     assert torch.equal(*(model.generate(**batch, max_new_tokens=4) for model in (ours, stock)))
+
+
+def frozen_tower(family):
+    """A model that trains only its text layers, and the number of pictures in each run of its tower."""
+    model, runs = tiny_vision_model(family), []
+    for name, each in model.named_parameters():
+        each.requires_grad_("language_model" in name or "text_model" in name)
+    tower = next(each for name, each in model.model.named_children() if name.startswith("vis"))
+    tower.register_forward_hook(unnoticed(lambda *args: runs.append(1)))
+    return model, tower, runs
+
+
+def under_a_trainers_loss(model, batch, **options):
+    with Readers.of(model).trusting(batch):
+        return gradients(model, batch, **options)
+
+
+@pytest.mark.one_each("family")
+@pytest.mark.parametrize("family", VISION)
+def test_a_frozen_tower_sees_a_picture_once_in_a_whole_run(family):
+    (ours, _, runs), stock = frozen_tower(family), frozen_tower(family)[0]
+    accelerate(ours)
+    for pictures in ([0, 1, 0], [1, 2], [2, 0, 1]):
+        batch, _ = picture_batch(family, pictures), runs.clear()
+        assert_parity(under_a_trainers_loss(ours, batch), gradients(stock, batch))
+    assert len(runs) == (family == "qwen3_vl")  # its backbone reads more than the features
+
+
+def test_kept_features_serve_only_the_same_weights_and_precision_and_no_caller_who_could_tell():
+    (ours, tower, runs), (stock, stock_tower, _) = frozen_tower("idefics3"), frozen_tower("idefics3")
+    accelerate(ours)
+    batch = picture_batch("idefics3", [0])
+    under_a_trainers_loss(ours, batch, autocast=torch.bfloat16)
+    under_a_trainers_loss(ours, batch)
+    for each in (tower, stock_tower):
+        each.embeddings.patch_embedding.weight.data[3, 1, 2, 2] += 1
+    assert_parity(under_a_trainers_loss(ours, batch), gradients(stock, batch))
+    assert len(runs) == 3
+    padded = batch | {"pixel_values": torch.cat([batch["pixel_values"], 0 * batch["pixel_values"]], 1)}
+    assert_parity(under_a_trainers_loss(ours, padded), gradients(stock, padded))
+    assert len(runs) == 3
+    ours(**batch)
+    tower.requires_grad_(True)
+    assert "model.vision_model.post_layernorm.weight" in under_a_trainers_loss(ours, batch)
+    assert len(runs) == 5
+
+
+def test_kept_features_stay_within_their_room(monkeypatch):
+    monkeypatch.setattr("trainboost_padding_free.patches.feature_cache.MOST_BYTES", 2 * 4 * 40 * 4)
+    model, _, runs = frozen_tower("idefics3")
+    accelerate(model)
+    for _ in range(2):
+        under_a_trainers_loss(model, picture_batch("idefics3", [0, 1, 2]))
+    assert len(runs) == 4

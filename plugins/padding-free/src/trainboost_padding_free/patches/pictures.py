@@ -59,6 +59,7 @@ class PicturePatch(Patch):
         with (
             in_this_thread(self, "current", current),
             in_this_thread(self.tower, "found", current.pictures),
+            in_this_thread(self.tower, "is_unread", call.is_known and call.reason is None),
             planned(call.model_state),
         ):
             return backbone.stock(**kwargs | {"use_cache": False})

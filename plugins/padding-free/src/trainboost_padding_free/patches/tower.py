@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
@@ -16,6 +17,7 @@ from trainboost_kit.outputs.readers import Reason
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
 from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_padding_free.patches import checks
+from trainboost_padding_free.patches.feature_cache import FeatureCache, Picture
 from trainboost_padding_free.spans import Indices
 
 METHOD = "get_image_features"
@@ -26,9 +28,12 @@ class TowerPatch:
 
     found = PerThread[list[Indices | None] | None](None)
     """Each call adds, for each of its features, an ID that is equal for equal pictures; or None, if it can't tell."""
+    is_unread = PerThread(False)
+    """Whether only the backbone reads the output, as under a trainer's own loss."""
 
     def __init__(self, backbone: Any, record: PatchRecord, watcher: Callable[[], Reason | None]) -> None:
         self.backbone, self.record, self._watcher = backbone, record, watcher
+        self._cache = FeatureCache()
         vars(backbone)[METHOD] = self
 
     @property
@@ -52,12 +57,25 @@ class TowerPatch:
                     with suppress(LeaveStock):
                         patch = installed_patch(part, _FrozenPart) or patch_module(part, _FrozenPart, self.record)
                         stack.enter_context(in_this_thread(patch, "is_frozen", True))
-            output, found[-1] = self._distinct(pictures, kwargs) if pictures else (None, None)
+            output = None
+            if pictures:
+                output, found[-1] = self._cached(parts, pictures, kwargs) or self._distinct(pictures, kwargs)
             reason = "the tower has dropout" if is_random else "the tower's inputs or outputs can't be split by picture"
             self.record.count(reason if output is None else None)
             return self.__wrapped__(**kwargs) if output is None else output
 
-    def _distinct(self, pictures: list[dict[str, Tensor]], kwargs: dict[str, Any]) -> tuple[Any, Indices | None]:
+    def _cached(
+        self, parts: list[nn.Module], pictures: list[Picture], kwargs: dict[str, Any]
+    ) -> tuple[Any, Indices] | None:
+        if not self.is_unread or (dist.is_available() and dist.is_initialized()):  # all ranks must run a sharded tower
+            return None
+        modules = [self.backbone, *(each for part in parts for each in part.modules())]
+        if (result := self._cache.run(self.__wrapped__, modules, pictures, kwargs)) is None:
+            return None
+        output, keys = result
+        return output, np.repeat([*map(keys.index, keys)], [each.shape[:-1].numel() for each in output.pooler_output])
+
+    def _distinct(self, pictures: list[Picture], kwargs: dict[str, Any]) -> tuple[Any, Indices | None]:
         kept, which = np.unique(_first_duplicates(pictures), return_inverse=True)
         if len(kept) < len(pictures):
             kwargs = kwargs | {name: torch.cat([pictures[at][name] for at in kept]) for name in pictures[0]}
@@ -84,7 +102,7 @@ class _FrozenPart(Patch):
             return self.stock(*args, **kwargs)
 
 
-def _split(kwargs: dict[str, Any]) -> list[dict[str, Tensor]] | None:
+def _split(kwargs: dict[str, Any]) -> list[Picture] | None:
     """Each picture's part of the tensors. It has a row of each, or as many patches as its grid says."""
     tensors = {name: value for name, value in kwargs.items() if isinstance(value, Tensor) and value.ndim}
     grid, pixels = tensors.get("image_grid_thw"), tensors.get("pixel_values")
@@ -98,7 +116,7 @@ def _split(kwargs: dict[str, Any]) -> list[dict[str, Tensor]] | None:
     return [dict(zip(tensors, each, strict=True)) for each in parts]
 
 
-def _first_duplicates(pictures: list[dict[str, Tensor]]) -> list[int]:
+def _first_duplicates(pictures: list[Picture]) -> list[int]:
     """For each picture, the index of the first that equals it."""
     sums = torch.stack([each["pixel_values"].sum(dtype=torch.float32) for each in pictures]).tolist()
 
