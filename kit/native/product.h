@@ -38,6 +38,6 @@ Source source_of(const Read& read, int64_t rows, int64_t columns) {
 INLINE Source source_of(const Matrix& matrix) { return {read_dense, &matrix, matrix.rows, matrix.columns}; }
 
 // out = scale left right + addend. The addend may be null, one row, or as large as `out`, or `out` itself.
-// With one thread, it may be called inside a parallel region.
+// The operands have at least one term. With one thread, it may be called inside a parallel region.
 typedef void Multiply(const Matrix& out, const Source& left, const Source& right, const Matrix& addend, float scale,
                       int64_t threads);

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.torch import tree_leaves, tree_map_only
-from trainboost_kit.kernels.tensors import as_rows
 
 Rows = dict[int, int] | Callable[[tuple[Any, ...]], tuple[Any, ...] | list[tuple[Any, ...]]]
 
@@ -104,7 +103,7 @@ def sample(args: tuple[Any, ...], rows: dict[int, int]) -> list[Any]:
 
     def replace(tensor: Tensor, dimension: int | None) -> Tensor:
         if dimension is not None:
-            tensor = as_rows(tensor) if dimension == LEADING else tensor
+            tensor = torch.atleast_2d(tensor).flatten(0, -2) if dimension == LEADING else tensor
             tensor = tensor.narrow(dimension, 0, min(_CHECKED_ROWS, tensor.shape[dimension]))
         return _random_like(tensor, generator) if tensor.is_floating_point() and tensor.numel() else tensor
 

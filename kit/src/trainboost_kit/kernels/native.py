@@ -18,7 +18,12 @@ from trainboost_kit.kernels.first_use import STATE
 
 _MATRIX = struct.Struct("P4q")  # as in matrix.h
 _NO_MATRIX = bytes(_MATRIX.size)
-_SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "cudaStream_t": ctypes.c_void_p}
+_SCALARS = {
+    "int64_t": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "cudaStream_t": ctypes.c_void_p,
+    "Multiply*": ctypes.c_void_p,
+}
 _POINTER_DTYPES = {
     "float*": {torch.float32},
     "int64_t*": {torch.int64},
@@ -74,6 +79,7 @@ class NativeLibrary:
         `int64_t`, `float`   a number
         `const Matrix&`      a 2-D tensor; a contiguous one with more dimensions; or None
         `const Matrix*`      a sequence of those
+        `Multiply*`          `int16.address()`
         any other pointer    a tensor of that dtype, or None; for `const float*`, also a sequence of numbers
 
         A matrix parameter, or a pointer to a struct, also takes the bytes that `contiguous_matrices` gives.
@@ -86,6 +92,10 @@ class NativeLibrary:
         STATE.recorder.add(self.call, (name, *args))
         with without_torch_function():
             return function(*args, torch.get_num_threads())
+
+    def address_of(self, name: str) -> int:
+        """By which another library can call that function."""
+        return ctypes.c_void_p.from_buffer(getattr(self._loaded, name)).value or 0
 
     def _declare(self, name: str) -> Any:
         parameters = ctypes.string_at(getattr(self._loaded, f"{name}_parameters")).decode().split(",")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.torch import count_dispatch_modes, current_backward_id, fp32_precision_of, is_in_functorch
-from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.kernels.devices import describe
 
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
@@ -99,13 +99,16 @@ def from_rows(rows: Tensor, like: Tensor) -> Tensor:
 def matmul(
     left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
-    """`scale * left @ right + bias` in the dtype of `left`, computed in float32 on a CPU that would emulate that dtype.
+    """`scale * left @ right + bias` in the dtype of `left`. A CPU that would emulate that uses int16 or float32.
 
-    `out`, if given, receives the result. It may be `bias` itself.
+    `out`, if given, receives the result. It may be `bias` itself, and on such a CPU it may be float32.
     """
     dtype = left.dtype
-    if not left.is_cuda and (product := _cpu_product(left, right, bias, scale)) is not None:
-        return cast(product, dtype) if out is None else out.copy_(product)
+    if not left.is_cuda and not getattr(right, "is_streamed", False):  # that one multiplies its own tiles
+        if uses_int16(dtype, left.device) and _suits_int16(left, right, bias, out):
+            return int16.product(left, right, bias, out, scale)
+        if (product := _cpu_product(left, right, bias, scale)) is not None:
+            return cast(product, dtype) if out is None else out.copy_(product)
     if right.dtype != dtype:
         right = right.to(dtype)
     if out is None:
@@ -119,6 +122,24 @@ def matmul(
         return torch.addmm(cast(bias, dtype), left, right, alpha=scale, out=out)
     # Scaling afterwards would round twice.
     return torch.mm(left, right, out=out) if scale == 1 else out.addmm_(left, right, beta=0, alpha=scale)
+
+
+def uses_int16(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether products in this dtype take the kernel of int16.py. It beats widening at any size."""
+    return dtype == torch.bfloat16 and describe(device).is_cpu and cpu.bfloat16_method() == "int16"
+
+
+def _suits_int16(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> bool:
+    """It reads memory directly and records no gradient. Shapes that don't fit are left for torch to report."""
+    tensors = [each for each in (left, right, bias, out) if each is not None]
+    if is_traced() or not all(
+        type(each) in PLAIN_TENSORS and each.dtype in int16.DTYPES and each.is_cpu for each in tensors
+    ):
+        return False
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return False
+    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] > 0
+    return fits and (out is None or out.shape == (left.shape[0], right.shape[1]))
 
 
 def _cpu_product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
@@ -154,7 +175,7 @@ def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
 def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype.itemsize > 2 or not describe(device).is_cpu:
         return False
-    return not (dtype == torch.bfloat16 and cpu.has_bfloat16())
+    return not (dtype == torch.bfloat16 and cpu.bfloat16_method() == "native")
 
 
 def device_type(tensor: Tensor) -> str:

@@ -1,0 +1,1 @@
+../native/small_products.h

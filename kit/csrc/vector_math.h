@@ -1,0 +1,1 @@
+../native/vector_math.h
