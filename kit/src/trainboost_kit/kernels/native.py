@@ -93,6 +93,13 @@ class NativeLibrary:
         with without_torch_function():
             return function(*args, torch.get_num_threads())
 
+    def bind(self, name: str, *args: Any) -> Callable[[], int]:
+        """`call`, with the arguments converted once. It holds the tensors' addresses, so the caller must keep them."""
+        kinds = (self._functions.get(name) or self._declare(name)).argtypes
+        values = [kind.from_param(each) for kind, each in zip(kinds, (*args, torch.get_num_threads()), strict=True)]
+        library: Any = self._loaded
+        return partial(library[name], *values)  # indexing gives a new function, which converts nothing
+
     def address_of(self, name: str) -> int:
         """By which another library can call that function."""
         return ctypes.c_void_p.from_buffer(getattr(self._loaded, name)).value or 0

@@ -145,7 +145,7 @@ def _suits_int16(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor |
 def _cpu_product(left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor | None:
     """In float32 or by oneDNN, if either is faster than `torch.mm`."""
     dtype = left.dtype
-    if _is_emulated(dtype, left.device):
+    if is_emulated(dtype, left.device):
         return matmul(left.float(), right, bias, scale=scale)
     if scale == 1 and suits_onednn(left, right) and (bias is None or _is_onednn_addend(bias, left, right)):
         return cpu.onednn_product(left, cast(right, dtype), None if bias is None else cast(bias, dtype))
@@ -172,7 +172,8 @@ def _is_onednn_addend(bias: Tensor, left: Tensor, right: Tensor) -> bool:
     return type(bias) in PLAIN_TENSORS and bias.shape in shapes and bias.is_contiguous()
 
 
-def _is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
+def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch's own products in this dtype are many times slower than in float32."""
     if dtype.itemsize > 2 or not describe(device).is_cpu:
         return False
     return not (dtype == torch.bfloat16 and cpu.bfloat16_method() == "native")
