@@ -15,16 +15,25 @@ if TYPE_CHECKING:
     from trainboost_kit.contracts.head import Model
 
 
-def not_a_language_model(model: Any) -> str | None:
+def not_a_text_model(model: Any) -> str | None:
     """A `reason_to_skip`, for plugins that only speed up transformers' text models."""
     from transformers import PreTrainedModel
 
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = _without_adapters(model)
     if not isinstance(inner, PreTrainedModel):
         return f"{type(inner).__name__} is not a transformers model"
-    if getattr(inner.config, "is_encoder_decoder", False):
-        return f"{type(inner).__name__} is an encoder-decoder"
     return None if inner.main_input_name == "input_ids" else f"{type(inner).__name__} doesn't read text"
+
+
+def not_a_language_model(model: Any) -> str | None:
+    """The same, for plugins that serve no encoder-decoder either."""
+    inner = _without_adapters(model)
+    is_encoder_decoder = getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+    return f"{type(inner).__name__} is an encoder-decoder" if is_encoder_decoder else not_a_text_model(model)
+
+
+def _without_adapters(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 class PatchingPlugin(AccelerationPlugin):
