@@ -89,12 +89,14 @@ def test_rounds_interleave_and_the_best_stock_is_the_baseline(cli, job, monkeypa
             "loss": 1,
             "report": {},
         }
+        facts |= {"precision": "bfloat16", "ceiling_flops": 2e9} if argv[-1] == "c" else {"precision": "float32"}
         return {**facts, "seconds": next(seconds), "is_stock": argv[-1] != "c", "machine": "a machine"}
 
     monkeypatch.setattr(bench, "_run_once", run_once)
     _, out, _ = cli("bench", *job, "--also", "slow=a", "--also", "fast=b", "--also", "ours=c", "--only")
     assert "".join(order) == "abccbaabc"
-    assert out.splitlines()[3].split() == ["ours", "40.0", "25.0-50.0", "2.00x", "2.00", "GB", "40%", "1.0000"]
+    assert " ".join(out.splitlines()[3].split()) == "ours bfloat16 40.0 25.0-50.0 2.00x 2.00 GB 20% 1.0000"
+    assert "ceiling: 1 GFLOP/s in float32, 2 GFLOP/s in bfloat16." in out
     assert "Best stock: fast" in out
 
 

@@ -1,4 +1,4 @@
-"""bfloat16 on the CPUs that have it."""
+"""bfloat16 on the CPUs that are faster in it."""
 
 import json
 from pathlib import Path

@@ -20,10 +20,12 @@ def pick_device() -> str:
     return "cpu" if accelerator is None else accelerator.type
 
 
-def default_dtype(device: str) -> str:
-    """The dtype that trains fastest on this device."""
+def default_dtype(device: str, in_torch: bool = False) -> str:
+    """The dtype that trains fastest on this device: with the kit's products, or `in_torch` with torch's own."""
     if device == "cpu":
-        chosen = os.environ.get(_DTYPE_VARIABLE) or ("bfloat16" if cpu.has_bfloat16() else "float32")
+        if not (chosen := os.environ.get(_DTYPE_VARIABLE)):
+            is_fast = cpu.has_bfloat16() or (not in_torch and cpu.bfloat16_method() == "int16")
+            return "bfloat16" if is_fast else "float32"
         if chosen not in ("float32", "bfloat16"):
             raise ConfigurationError(f"{_DTYPE_VARIABLE} is '{chosen}'. Set it to float32 or bfloat16, or unset it.")
         return chosen

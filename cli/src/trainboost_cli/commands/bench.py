@@ -118,20 +118,22 @@ def summarise(runs: Mapping[str, list[dict[str, Any]]], contenders: Mapping[str,
     finished = {name: each for name, each in runs.items() if "error" not in each[-1]}
     if not finished:
         raise ConfigurationError(f"No contender finished: {next(iter(runs.values()))[-1]['error']}")
-    ceiling = max(run["ceiling_flops"] for each in finished.values() for run in each)
+    ceilings: dict[str, float] = {}
+    for run in (run for each in finished.values() for run in each):
+        ceilings[run["precision"]] = max(run["ceiling_flops"], ceilings.get(run["precision"], 0))
     rows: dict[str, dict[str, Any]] = {name: {"flags": contenders[name]} for name in runs}
     for name, each in runs.items():
         if name not in finished:
             rows[name]["error"] = each[-1]["error"]
             continue
-        speeds = [run["tokens"] / run["seconds"] for run in each]
+        speeds, ceiling = [run["tokens"] / run["seconds"] for run in each], ceilings[each[0]["precision"]]
         rows[name] |= {
             "tokens_per_second": statistics.median(speeds),
             "each_round": speeds,
             "peak_bytes": max(run["peak_bytes"] for run in each),
             "seconds_per_step": statistics.median(run["seconds"] / run["steps"] for run in each),
             "share_of_ceiling": statistics.median(run["flops"] / run["seconds"] for run in each) / ceiling or None,
-            **{key: each[0][key] for key in ("tokens", "loss", "is_stock", "report")},
+            **{key: each[0][key] for key in ("precision", "tokens", "loss", "is_stock", "report")},
         }
     stock = [name for name in finished if rows[name]["is_stock"]]
     best = max(stock, key=lambda name: rows[name]["tokens_per_second"], default=None)
@@ -139,11 +141,12 @@ def summarise(runs: Mapping[str, list[dict[str, Any]]], contenders: Mapping[str,
         rows[name]["speedup"] = best and rows[name]["tokens_per_second"] / rows[best]["tokens_per_second"]
     first = next(iter(finished.values()))[0]
     facts = {key: first.get(key) for key in ("machine", "completion_length")}
-    return {**facts, "ceiling_flops": ceiling, "best_stock": best, "contenders": rows}
+    facts |= {"ceiling_flops": max(ceilings.values()), "ceilings": ceilings}
+    return {**facts, "best_stock": best, "contenders": rows}
 
 
 def table(results: Mapping[str, Any]) -> str:
-    rows = [["contender", "tokens/s", "range", "vs best stock", "peak memory", "of ceiling", "loss"]]
+    rows = [["contender", "precision", "tokens/s", "range", "vs best stock", "peak memory", "of ceiling", "loss"]]
     failures = []
     for name, row in results["contenders"].items():
         if "error" in row:
@@ -153,6 +156,7 @@ def table(results: Mapping[str, Any]) -> str:
         rows.append(
             [
                 name,
+                row["precision"],
                 f"{row['tokens_per_second']:,.1f}",
                 f"{min(speeds):,.1f}-{max(speeds):,.1f}",
                 f"{row['speedup']:.2f}x" if row["speedup"] else "-",
@@ -163,7 +167,8 @@ def table(results: Mapping[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    notes = f"{results['machine']}. Matrix-product ceiling: {results['ceiling_flops'] / 1e9:,.0f} GFLOP/s."
+    ceilings = ", ".join(f"{flops / 1e9:,.0f} GFLOP/s in {name}" for name, flops in results["ceilings"].items())
+    notes = f"{results['machine']}. Matrix-product ceiling: {ceilings}."
     if length := results.get("completion_length"):
         notes += f" Every completion has {length} tokens."
     return "\n".join([*lines, *failures, "", f"{notes} Best stock: {results['best_stock'] or 'not raced'}."])

@@ -15,10 +15,12 @@ from trainboost_cli.failures import guarded
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.job.flags import read_flags
 from trainboost_cli.job.loading import for_one_process
+from trainboost_cli.job.precision import bfloat16_products
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.meter import Meter
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels.tensors import matmul
 from trainboost_kit.models.structure import experts_per_token
 
 
@@ -41,14 +43,16 @@ def run(argv: list[str]) -> int:
     work, device = meter.total(race["untimed"]), job.args.device
     per_token, per_label = needed_flops(trainer.model) if job.method.is_supervised else (0, 0)
     dtype = torch.bfloat16 if job.args.bf16 else torch.float16 if job.args.fp16 else trainer.model.dtype
+    products = bfloat16_products(job, framework)
     facts = {
         **work._asdict(),
         "steps": race["steps"],
         "completion_length": length,
+        "precision": str(dtype).removeprefix("torch.") + (f" ({products})" if products else ""),
         "loss": loss,
         "flops": per_token * work.tokens + per_label * work.labels,
         "peak_bytes": machine.peak_memory(device),
-        "ceiling_flops": _ceiling(device, dtype),
+        "ceiling_flops": _ceiling(device, dtype, products),
         "machine": machine.describe(device),
         "is_stock": framework is None,
         "report": framework.report().to_dict() if framework else {},
@@ -96,12 +100,12 @@ def needed_flops(model: Model) -> tuple[float, float]:
     return per_token, cost(head.weight.numel(), head.weight)
 
 
-def _ceiling(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of square matrix products in any of torch's libraries, in FLOP/s."""
+def _ceiling(device: torch.device, dtype: torch.dtype, method: str | None) -> float:
+    """The best rate of square matrix products in any library, in FLOP/s. `method` is a CPU's for bfloat16."""
     sizes, products = (4096, 8192), [cpu.LIBRARIES["blas"]]
     if device.type == "cpu":
-        sizes, products = (512, 1024), [*products, cpu.LIBRARIES[cpu.product_library()]]
-        dtype = dtype if dtype == torch.bfloat16 and cpu.has_bfloat16() else torch.float32  # as the plugins multiply
+        sizes, dtype = (512, 1024), dtype if method in ("native", "int16") else torch.float32
+        products = [matmul] if method == "int16" else [*products, cpu.LIBRARIES[cpu.product_library()]]
     best = 0.0
     for size in sizes:
         left, right = torch.randn(2, size, size, device=device, dtype=dtype)

@@ -94,6 +94,7 @@ def _plan(
     from trainboost_cli.credentials import without_secrets
     from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
     from trainboost_cli.job.loading import check_default_targets, read_config, read_data
+    from trainboost_cli.job.precision import choose_precision, describe_precision
     from trainboost_cli.memory import fitting
     from trainboost_cli.memory.ways import PROCESS_BYTES, list_ways
     from trainboost_cli.report.summary import summarize
@@ -104,9 +105,6 @@ def _plan(
     if not memory and device != kind:
         parser.error(f"A plan for a {device.upper()} that is elsewhere can't read its free memory. Add --memory")
     memory = memory or free_memory(torch.device("cpu" if kind == "cpu" else here)) // (devices if kind == "cpu" else 1)
-    choose_precision, default_dtype = (cpu_precision, "float32") if device == "cpu" else (precision, "bfloat16")
-    if device == kind:
-        default_dtype = machine.default_dtype("cpu" if kind == "cpu" else here)
     job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None, **_on_one_device(values, devices))
     config, summary = read_config(job), None
     if job.script.dataset_name or job.mixture.datasets:
@@ -116,9 +114,17 @@ def _plan(
     def plugins() -> AccelerationFramework:
         return AccelerationFramework(job.accel) if job.accel else AccelerationFramework.from_defaults(config)
 
+    def precision_for(job: Job) -> dict[str, Any]:
+        given = {**values, "use_peft": job.model.use_peft}
+        if device == "gpu":
+            return precision(given, machine.default_dtype(here) if kind == "gpu" else "bfloat16")
+        if kind == "gpu":
+            return cpu_precision(given, "float32")
+        (framework := plugins()).add_default_loader(config)
+        return choose_precision(job, given, framework, config)
+
     def describe(job: Job) -> Way:
-        chosen = choose_precision({**values, "use_peft": job.model.use_peft}, default_dtype)
-        way = fitting.describe_job(job, chosen, config, summary, device)
+        way = fitting.describe_job(job, precision_for(job), config, summary, device)
         way = way.with_step(effects=plugins().memory_effects) if job.accel else way
         return way.with_step(rollouts=way.step.rollouts // devices) if "num_generations" in values else way
 
@@ -159,7 +165,8 @@ def _plan(
     where = f"each of {devices} {device.upper()}s" if devices > 1 else f"1 {device.upper()}"
     print(
         f"{'LoRA on' if job.model.use_peft else 'Full fine-tuning of'} {job.model.model_name_or_path}, "
-        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB.\n{_also_counted(asked)}"
+        f"{step.rows} x {step.length:,} tokens on {where} with {memory / 1e9:.1f} GB, "
+        f"in {describe_precision(precision_for(job))}.\n{_also_counted(asked)}"
         "Memory is computed, for one device. The fastest way comes first.\n"
     )
     print("\n".join(f"{row[0]:2}{row[1]:33}{row[2]:>12}{row[3]:>12}  {row[4]}".rstrip() for row in rows), end="\n\n")

@@ -81,6 +81,8 @@ class Job:
     """1 for a run that trainboost 0.2 began, which resumes with that release's rows, tokens and defaults."""
     left_to_data: Collection[str] = ()
     """The settings that are chosen once the model's config and the rows are read."""
+    asked_precision: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The flags that bear on the precision, as given. On a CPU, `settle_precision` decides what they leave open."""
     config: PreTrainedConfig | None = None
     """The model's, once the rows are read."""
     positions: int | None = None
@@ -217,11 +219,12 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     show_library_bars(bool(values.get("verbose")))
     values = {name: value for name, value in values.items() if value is not None or name not in _UNSET_KEYS}
     values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
+    asked_precision = {name: values[name] for name in ("dtype", "bf16", "fp16", "use_peft")}
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
     job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules
-    job.left_to_data = unset if data_rules > 1 else ()
+    job.left_to_data, job.asked_precision = unset if data_rules > 1 else (), asked_precision
     use_one_gpu(job.args)
     return job
 
@@ -239,7 +242,8 @@ def _device_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Defaults for what the user didn't set. TRL's own defaults, float32 weights under bf16 autocast, fail on a CPU."""
     if not is_on_cpu(values):
         return precision(values, default_dtype(pick_device()))
-    return cpu_precision(values, default_dtype("cpu")) | {"use_cpu": True, "dataloader_pin_memory": False}
+    chosen = cpu_precision(values, default_dtype("cpu", in_torch=True))
+    return chosen | {"use_cpu": True, "dataloader_pin_memory": False}
 
 
 def is_on_cpu(values: Mapping[str, Any]) -> bool:

@@ -19,6 +19,7 @@ from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.job import vocabulary
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits
+from trainboost_cli.job.precision import settle_precision
 from trainboost_cli.job.rows import read_rows
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.contracts.head import causal_lm
@@ -123,6 +124,9 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
         framework = _with_defaults(framework, config, _load_options(job), is_frozen)
         if job.adapter:
             job.adapter.add_loader(framework)
+    if job.args.use_cpu:
+        settle_precision(job, framework, config)
+    if framework:
         if job.memory_budget is not None:
             framework.enable(Capability.STREAMED_WEIGHTS, memory_budget=job.memory_budget)
         if job.activation_budget is not None:

@@ -14,6 +14,7 @@ from trl import ModelConfig
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.precision import precision_of
 from trainboost_cli.job.sizes import footprint_of
 from trainboost_cli.memory.ways import NF4_BITS, Way
 from trainboost_cli.report.summary import Summary
@@ -224,7 +225,7 @@ def _as_configured(
     """The job with these plugins and ranks, or None if its memory can't be computed."""
     args, effects = job.args, framework.memory_effects if framework else frozenset()
     try:
-        way = describe_job(job, {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}, config, summary)
+        way = describe_job(job, precision_of(job), config, summary)
     except Exception:  # the load itself reports any real problem
         return None
     spread, budget = "shards" if MemoryEffect.SHARDED_STATE in effects else "replicas", _stated_budget(framework)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainboost_cli.credentials import without_secrets
 from trainboost_cli.job.adapter import SHAPE_FLAGS, comparable
 from trainboost_cli.job.arguments import Job, cpu_precision, is_on_cpu
 from trainboost_cli.job.loading import Inputs
+from trainboost_cli.job.precision import PRODUCTS, bfloat16_products, precision_of
 from trainboost_cli.methods import DEFAULT, reward_functions
 from trainboost_cli.report.summary import Summary
 from trainboost_cli.run.learning import Learning
@@ -22,10 +24,12 @@ from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST, Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.files import write_atomic
+from trainboost_kit.kernels import cpu
 from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.models.files import check_files
 
 _PRECISION, _DATA_RULES = "the precision on a CPU", "the version of the rules for data"
+_PRODUCTS = "how a CPU multiplies bfloat16"
 _HAS_LEARNED, _REWARD_FAILED = "a step has changed the weights", "a reward function's error ended the run"
 _REWARD_SOURCE, _REWARD_FILES = "the fingerprint of the rewards' code", "the fingerprint of the rewards' files"
 # What decides the batches, and what decides the update. Any other setting may change, and the change takes effect.
@@ -52,6 +56,24 @@ def original_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     saved = _read(checkpoint)
     precision = _original_precision(values, saved.get(_PRECISION)) if is_on_cpu(values) else {}
     return precision | recorded_source(checkpoint, values) | {"data_rules": saved.get(_DATA_RULES, 1)}
+
+
+def original_products(job: Job) -> AbstractContextManager[None]:
+    """Within it, a resumed run multiplies bfloat16 as it began to. Where it can't, this says so."""
+    checkpoint = find_resume(job.args.resume_from_checkpoint, Path(job.args.output_dir))
+    saved = _read(checkpoint) if checkpoint else {}
+    if saved.get(_PRECISION) != precision_of(job) or not bfloat16_products(job, None):
+        return nullcontext()
+    began = saved.get(_PRODUCTS, "native" if cpu.has_bfloat16() else "float32")  # before int16, none was recorded
+    if cpu.has_method(began) and not cpu.is_method_forced():
+        return cpu.use_method(began)
+    if began in cpu.METHODS and began != (now := cpu.bfloat16_method()):
+        reason = f"{cpu.METHOD_VARIABLE} is set" if cpu.is_method_forced() else "This machine can't"
+        say(
+            f"The run of {checkpoint} multiplied bfloat16 {PRODUCTS[began]}. {reason}, so from here on it is "
+            f"multiplied {PRODUCTS[now]}, which rounds differently."
+        )
+    return nullcontext()
 
 
 def has_learned(checkpoint: Path | None) -> bool:
@@ -136,8 +158,9 @@ class JobRecord(TrainerCallback):
         if inputs.functions:
             self._facts[_REWARD_SOURCE] = [*map(reward_functions.digest, inputs.functions)]
             self._facts[_REWARD_FILES] = reward_functions.digest_files(job.script.reward_funcs)
-        precision = {"dtype": job.model.dtype, "bf16": args.bf16, "fp16": args.fp16}
-        self._settings = {_DATA_RULES: job.data_rules} | ({_PRECISION: precision} if args.use_cpu else {})
+        self._settings = {_DATA_RULES: job.data_rules} | ({_PRECISION: precision_of(job)} if args.use_cpu else {})
+        if bfloat16_products(job, self._framework):
+            self._settings[_PRODUCTS] = cpu.bfloat16_method()
         flags = (*_UPDATE_FLAGS, *(flag for flag in job.method.update_flags if flag not in _BATCH_FLAGS))
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps
             batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size

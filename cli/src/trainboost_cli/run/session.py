@@ -17,6 +17,7 @@ from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import Job, changed_values, make_job
 from trainboost_cli.job.loading import Inputs, gather_inputs
+from trainboost_cli.job.precision import PRODUCTS, bfloat16_products, describe_precision, precision_of
 from trainboost_cli.memory.fitting import (
     CHECKPOINTING_KEYS,
     check_budget,
@@ -53,7 +54,7 @@ def train(values: Mapping[str, Any]) -> None:
     folder = Path(job.args.output_dir)
     ownership.check_inputs(job, folder)
     try:
-        with ownership.claim(folder) if job.args.should_save else nullcontext():
+        with ownership.claim(folder) if job.args.should_save else nullcontext(), resuming.original_products(job):
             _Run(job, values).run()
     except Exception as error:
         if not is_out_of_memory(error):
@@ -137,12 +138,13 @@ class _Run:
 
     def run(self) -> None:
         job, args, trainer = self._job, self._job.args, self._trainer
-        autocast = " under bf16 autocast" if args.bf16 else " under fp16 autocast" if args.fp16 else ""
-        setting = f"in {job.model.dtype}{autocast} on {machine.describe(args.device)}"
+        setting = f"in {describe_precision(precision_of(job))} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
         say(f"Training {job.model_name} {setting}{start}.")
-        if args.use_cpu and args.bf16 and not (self._resume or self._values["bf16"] or self._values["dtype"]):
-            say("This CPU has bfloat16 instructions. For exact float32, add --dtype float32.")
+        if products := bfloat16_products(job, self._framework):
+            is_default = not (self._resume or self._values["bf16"] or self._values["dtype"])
+            exact = " For exact float32, add --dtype float32." if is_default else ""
+            say(f"bfloat16 is multiplied {PRODUCTS[products]}.{exact}")
         if not self._resume and (before := self._evaluate_and_sample()):
             self._show("Before training", before)
         try:

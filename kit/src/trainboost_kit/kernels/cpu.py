@@ -4,7 +4,8 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -42,6 +43,29 @@ def bfloat16_method() -> str:
 def _method(raw_value: Hashable) -> str:
     default = "native" if has_bfloat16() else "int16" if torch.cpu.get_capabilities().get("avx2") else "float32"
     return os.environ.get(METHOD_VARIABLE) or default
+
+
+METHODS = ("native", "int16", "float32")
+
+
+def is_method_forced() -> bool:
+    return bool(_read_method_variable())
+
+
+def has_method(method: str) -> bool:
+    """Whether this machine can multiply bfloat16 in that way, without emulation."""
+    return True if method == "int16" else has_bfloat16() if method == "native" else method == "float32"
+
+
+@contextmanager
+def use_method(method: str) -> Iterator[None]:
+    """Force one of `METHODS` for a while, in every thread."""
+    before = os.environ.get(METHOD_VARIABLE, "")
+    os.environ[METHOD_VARIABLE] = method
+    try:
+        yield
+    finally:
+        os.environ[METHOD_VARIABLE] = before
 
 
 @cache
