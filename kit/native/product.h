@@ -29,6 +29,8 @@ Source source_of(const Read& read, int64_t rows, int64_t columns) {
   const Matrix& matrix = *static_cast<const Matrix*>(context);
   for (int64_t i = 0; i < height; ++i) {
     const char* row = matrix.at(top + i, left);
+    const char* later = matrix.at(std::min(top + i + 4, matrix.rows - 1), left);  // hardware doesn't foresee the jumps
+    for (int64_t j = 0; j < width * matrix.itemsize; j += 64) __builtin_prefetch(later + j);
     if (matrix.itemsize == 4) load_as(out[i], reinterpret_cast<const float*>(row), nullptr, width, false);
     else load_as(out[i], reinterpret_cast<const uint16_t*>(row), nullptr, width, false);
   }
