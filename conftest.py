@@ -123,6 +123,27 @@ def forkable_autograd():
         torch.ones((), requires_grad=True).backward()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def one_bfloat16_method():
+    """The same on every x86 CPU, and never measured. Its check runs now, where no test counts the products."""
+    from trainboost_kit.kernels import cpu, int16
+
+    os.environ.setdefault(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
+    if not pretend_gpu.is_installed():
+        cpu.bfloat16_method()
+
+
+@pytest.fixture(params=["native", "int16", "float32"])
+def bfloat16_method(request):
+    """Runs a test with each way in which a CPU multiplies bfloat16. torch emulates `native` where it must."""
+    from trainboost_kit.kernels import cpu, int16
+
+    if request.param == "int16" and not int16.is_available():
+        pytest.skip("this CPU has no int16 kernel")
+    with cpu.use_method(request.param):
+        yield request.param
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in ("TRAINBOOST_BACKEND", "TRAINBOOST_DEBUG", "ACCELERATION_FRAMEWORK_CONFIG_FILE"):

@@ -1,75 +1,177 @@
-"""The choice of a product library, and the products that follow it."""
+"""The choice of a product library and of a way to multiply bfloat16, and the products that follow it."""
 
-import time
+from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from trainboost import ConfigurationError
-from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels import cpu, int16
+from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.kernels.chooser import forced_backend
 from trainboost_kit.kernels.tensors import matmul
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+needs_int16 = pytest.mark.skipif(not int16.is_available(), reason="needs the int16 kernel")
+ANSWERS = cpu.has_bfloat16, cpu._forced_method, cpu._fastest_method, cpu._is_int16_right, cpu._fastest_library
+PRODUCTS = {**cpu.LIBRARIES, "int16": int16.product}
+
+
+def forget():
+    for answer in ANSWERS:
+        answer.cache_clear()
 
 
 @pytest.fixture
-def choose(monkeypatch, tmp_path):
-    """What a new process would choose, if that library were the slow one."""
+def new_process(monkeypatch, tmp_path):
+    """Starts afresh on a CPU without bfloat16. Each product takes a second, or the time that is given."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv(cpu.LIBRARY_VARIABLE)
+    for name in (cpu.LIBRARY_VARIABLE, cpu.METHOD_VARIABLE, *cpu._LIMIT_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(cpu, "_SHAPES", [(8, 8, 8)])
+    monkeypatch.setattr(cpu, "_BFLOAT16_FEATURES", ("made_up_bf16",))
+    ticks = []
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(thread_time=lambda: sum(ticks)))
 
-    def run(slow):
+    def start(wrong=None, **seconds):
+        def product(name, left, right):
+            taken = seconds.get(name, 1)
+            ticks.append(taken() if callable(taken) else taken)
+            result = PRODUCTS[name](left, right)
+            return result if name != wrong else result.bfloat16().float() if name == "onednn" else result * 1.03
+
         for name in cpu.LIBRARIES:
-            monkeypatch.setitem(cpu.LIBRARIES, name, lambda *_, name=name: time.sleep(0.02 * (name == slow)))
-        cpu._cached_library.cache_clear()
-        return cpu.product_library()
+            monkeypatch.setitem(cpu.LIBRARIES, name, partial(product, name))
+        monkeypatch.setattr(int16, "product", partial(product, "int16"))
+        forget()
+        return cpu
 
-    yield run
-    cpu._cached_library.cache_clear()
+    yield start
+    monkeypatch.undo()
+    forget()
+    cpu.bfloat16_method()
+
+
+def with_features(monkeypatch, **features):
+    own = dict(torch.cpu.get_capabilities())
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: own | features)
 
 
 @pytest.mark.parametrize(("first", "second"), [("blas", "onednn"), ("onednn", "blas")])
-def test_a_cpu_keeps_its_first_choice_and_another_cpu_makes_its_own(choose, monkeypatch, first, second):
+def test_a_cpu_keeps_its_first_choice_and_another_cpu_makes_its_own(new_process, monkeypatch, first, second):
     state = torch.get_rng_state()
-    assert choose(slow=second) == choose(slow=first) == first
+    assert new_process(**{second: 2}).product_library() == new_process(**{first: 2}).product_library() == first
     assert torch.equal(torch.get_rng_state(), state)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"})
-    assert choose(slow=first) == second
+    with_features(monkeypatch, cpu_name="another")
+    assert new_process(**{first: 2}).product_library() == second
 
 
 @pytest.mark.parametrize(("lead", "chosen"), [(1.1, "blas"), (1.3, "onednn")])
-def test_onednn_needs_a_clear_lead(monkeypatch, lead, chosen):
-    ticks = []
-    monkeypatch.setattr(cpu, "_SHAPES", [(8, 8, 8)])
-    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
-    monkeypatch.setitem(cpu.LIBRARIES, "blas", lambda *_: ticks.append(lead))
-    monkeypatch.setitem(cpu.LIBRARIES, "onednn", lambda *_: ticks.append(1))
-    assert cpu._measured_library() == chosen
+def test_onednn_needs_a_clear_lead(new_process, lead, chosen):
+    assert new_process(blas=lead).product_library() == chosen
 
 
-def test_a_damaged_choice_is_made_again(choose, tmp_path):
-    choose(slow="onednn")
+@needs_int16
+@pytest.mark.parametrize(("lead", "chosen"), [(1.1, "float32"), (1.3, "int16")])
+def test_int16_needs_a_clear_lead_over_the_faster_library(new_process, lead, chosen):
+    assert new_process(blas=9, onednn=lead).bfloat16_method() == chosen
+
+
+@needs_int16
+def test_a_few_disturbed_rounds_change_nothing(new_process):
+    assert new_process(int16=cycle([0.5, 0.5, 30]).__next__).bfloat16_method() == "int16"
+
+
+@needs_int16
+@pytest.mark.parametrize("change", ["kernel", "release", "limit"])
+def test_the_method_is_measured_again_only_for_other_code(new_process, monkeypatch, change):
+    assert new_process(int16=0.5).bfloat16_method() == new_process(int16=2).bfloat16_method() == "int16"
+    if change == "kernel":
+        monkeypatch.setattr(cpu, "int16", SimpleNamespace(**vars(int16) | {"instruction_set": lambda: "another"}))
+    elif change == "release":
+        monkeypatch.setattr(cpu, "version", lambda name: "99")
+    else:
+        monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", "AVX2")
+    assert new_process(int16=2).bfloat16_method() == "float32"
+
+
+@needs_int16
+def test_the_callers_state_and_the_measurement_leave_each_other_alone(new_process):
+    seen, threads = set(), torch.get_num_threads()
+
+    def note():
+        seen.add((torch.get_num_threads(), torch.is_autocast_enabled("cpu"), forced_backend()))
+        return 0.5
+
+    torch.set_num_threads(2)
+    try:
+        with use_backend("reference"), torch.autocast("cpu"), FakeTensorMode(), torch.device("meta"):
+            assert new_process(int16=note).bfloat16_method() == "int16"
+            assert (torch.get_num_threads(), forced_backend()) == (2, "reference")
+    finally:
+        torch.set_num_threads(threads)
+    assert seen == {(1, False, "native")}
+
+
+def test_a_damaged_choice_is_made_again(new_process, tmp_path):
+    new_process(onednn=2).product_library()
     for path in tmp_path.glob("trainboost/*"):
         path.write_bytes(b"\xff")
-    assert choose(slow="blas") == "onednn"
+    assert new_process(blas=2).product_library() == "onednn"
 
 
-def test_without_a_place_to_keep_the_choice_it_is_torchs(choose, tmp_path):
+def test_without_a_place_to_keep_the_choice_it_is_torchs(new_process, tmp_path):
     (tmp_path / "trainboost").touch()
-    assert choose(slow="blas") == "blas"
+    assert new_process(blas=2, int16=0.5).product_library() == "blas"
+    assert cpu.bfloat16_method() == ("int16" if int16.is_available() else "float32")  # a checkpoint keeps this one
 
 
-def test_an_inexact_library_is_never_chosen(choose, monkeypatch):
-    monkeypatch.setattr(cpu, "onednn_product", lambda left, right: left.bfloat16().float() @ right)
-    assert choose(slow="blas") == "blas"
+def test_an_inexact_library_is_never_chosen(new_process):
+    assert new_process(blas=2, wrong="onednn").product_library() == "blas"
 
 
-def test_an_unknown_library_is_refused(monkeypatch):
-    monkeypatch.setenv(cpu.LIBRARY_VARIABLE, "mkl")
-    with pytest.raises(ConfigurationError, match="blas or onednn"):
-        cpu.product_library()
+@needs_int16
+def test_a_wrong_kernel_is_never_used_even_if_it_was_chosen_or_is_forced(new_process):
+    assert new_process(int16=0.5).bfloat16_method() == "int16"
+    assert new_process(int16=0.5, wrong="int16").bfloat16_method() == "float32"
+    with cpu.use_method("int16"), pytest.raises(ConfigurationError, match="doesn't work here"):
+        cpu.bfloat16_method()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "has_it"),
+    [
+        ("ATEN_CPU_CAPABILITY", "avx512", True),
+        ("ATEN_CPU_CAPABILITY", "avx2", False),
+        ("ATEN_CPU_CAPABILITY", "default", False),
+        ("ONEDNN_MAX_CPU_ISA", "AVX2", False),
+        ("DNNL_MAX_CPU_ISA", "AVX512_CORE_VNNI", False),
+        ("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16", True),
+        ("ONEDNN_MAX_CPU_ISA", "DEFAULT", True),
+        ("MKL_ENABLE_INSTRUCTIONS", "AVX2", True),
+    ],
+)
+def test_a_newer_cpu_can_be_held_to_older_instructions(new_process, monkeypatch, variable, value, has_it):
+    int16.instruction_set()  # which is kept, and must not see the variable
+    with_features(monkeypatch, made_up_bf16=True)
+    monkeypatch.setenv(variable, value)
+    assert new_process().has_bfloat16() == (cpu.bfloat16_method() == "native") == has_it
+
+
+@pytest.mark.parametrize(
+    ("variable", "ask", "cure"),
+    [
+        (cpu.LIBRARY_VARIABLE, cpu.product_library, "blas or onednn"),
+        (cpu.METHOD_VARIABLE, cpu.bfloat16_method, "native, int16 or float32"),
+    ],
+)
+def test_an_unknown_choice_is_refused(monkeypatch, variable, ask, cure):
+    monkeypatch.setenv(variable, "mkl")
+    with pytest.raises(ConfigurationError, match=cure):
+        ask()
 
 
 @pytest.mark.parametrize("library", cpu.LIBRARIES)
