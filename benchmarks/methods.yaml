@@ -1,7 +1,5 @@
 # The reference model and adapter, for the other methods.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dtype: float32
-bf16: false
 use_peft: true
 lora_r: 16
 lora_dropout: 0.0

@@ -38,9 +38,10 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     """Over two steps, since only the second holds the optimizer's state."""
     from transformers import PrinterCallback
 
-    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, precision, read_values
+    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
     from trainboost_cli.job.flags import job_parser, read_flags
-    from trainboost_cli.job.loading import read_config
+    from trainboost_cli.job.loading import gather_inputs
+    from trainboost_cli.job.precision import precision_of
     from trainboost_cli.memory.fitting import describe_job
     from trainboost_cli.run.building import build_trainer
     from trainboost_devtools.tensor_memory import training_peak
@@ -48,8 +49,9 @@ def compute_and_measure(argv: list[str]) -> tuple[int, int]:
     values = read_values(*read_flags(job_parser("train", ""), ["--config", "benchmarks/reference.yaml", *argv]))
     with tempfile.TemporaryDirectory() as output:
         job = make_job(values, **LEAVE_NO_TRACE, max_steps=2, output_dir=output)
-        way = describe_job(job, precision(values, "float32"), read_config(job), None)
+        inputs = gather_inputs(job)
+        way = describe_job(job, precision_of(job), inputs.config, None)
         computed = way.with_step(checkpointing=job.args.activation_checkpointing).peak(memory=0)
-        trainer, _ = build_trainer(job)
+        trainer, _ = build_trainer(job, inputs=inputs)
         trainer.remove_callback(PrinterCallback)
         return computed, training_peak(trainer)

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attention_scaling import measure_scaling
 from layouts import race_layouts
@@ -16,17 +17,19 @@ from quantization import race_quantizers, train_and_merge, tune_and_export
 from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
 from trainboost_cli.commands.bench import table
-from trainboost_kit.kernels.cpu import has_bfloat16
 from unsloth_race import race_unsloth
 
 _OFF = "--activation_checkpointing false"
 _PADDED, _STOCK, _OURS = "stock-no-checkpointing", "stock-no-checkpointing-padding-free", "trainboost-no-checkpointing"
 _ACCUMULATED = "--per_device_train_batch_size 1 --gradient_accumulation_steps"
+_FLOAT32 = "trainboost-float32"
 _EXTRAS = {
+    _FLOAT32: f"{_OFF} --dtype float32",
     "stock-torch-compile": f"--accel none {_OFF} --padding_free true --torch_compile",
     "trainboost-torch-compile": f"{_OFF} --torch_compile",
     "fused-ops-alone": f"--accel configs/fused-ops.yaml {_OFF}",
     "padding-free-alone": f"--accel configs/padding-free.yaml {_OFF}",
+    "trainboost-nf4": f"{_OFF} --load_in_4bit",
     "trainboost-gguf": f"{_OFF} --model {OUTPUT / 'Q4_K_M.gguf'}",
     "trainboost-gptq": f"{_OFF} --model {OUTPUT / 'gptq'}",
     "unmerged": f"{_OFF} --accel benchmarks/unmerged.yaml",
@@ -36,18 +39,22 @@ _EXTRAS = {
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct --per_device_train_batch_size 2 --max_length 256"
 _EXPERT_LORA = "--lora_target_modules q_proj k_proj v_proj o_proj"
 _EXPERT_LORA += " --lora_target_parameters experts.gate_up_proj experts.down_proj"
+_LOSS_BOUNDS = {"float32": 1e-3, "mixed": 1e-2}  # relative, after a few steps of AdamW
 
 
 class Race(NamedTuple):
-    """One `trainboost bench` command. Every contender gets the flags, and so the same allocator setting."""
+    """One `trainboost bench` command. Every contender gets the flags, and its own fastest precision."""
 
     flags: str
     contenders: Sequence[str] = (_STOCK, _OURS)
     data: str = "instructions"
+    has_one_loss: bool = True
+    """Whether the contenders have the same weights, and draw no random numbers."""
 
 
 RACES = {
-    "reference": Race("--steps 5 --rounds 3"),
+    "reference": Race("--steps 5 --rounds 3", [_STOCK, _FLOAT32, _OURS]),
+    "1.7B": Race("--steps 2 --rounds 1 --model HuggingFaceTB/SmolLM2-1.7B-Instruct", [_FLOAT32, _OURS]),
     "system-allocator": Race("--steps 5 --rounds 3 --allocator system"),
     "settings": Race(
         "--steps 4 --rounds 1",
@@ -61,11 +68,11 @@ RACES = {
         f"--steps 2 --rounds 2 {_ACCUMULATED} 8 --memory_budget 2GiB --allocator system",
         ["unmerged", _OURS, "one-batch-of-8"],
     ),
-    "dropout": Race("--steps 4 --rounds 1 --lora_dropout 0.05"),
+    "dropout": Race("--steps 4 --rounds 1 --lora_dropout 0.05", has_one_loss=False),
     "full": Race("--steps 4 --rounds 1 --use_peft false"),
     "nf4": Race("--steps 4 --rounds 1 --load_in_4bit"),
-    "bfloat16": Race("--steps 5 --rounds 3 --dtype bfloat16 --bf16 true"),
-    "formats": Race("--steps 4 --rounds 2", [_OURS, "trainboost-gptq", "trainboost-gguf"]),
+    "formats": Race("--steps 4 --rounds 2", [_OURS, "trainboost-nf4", "trainboost-gguf"], has_one_loss=False),
+    "gptq": Race("--steps 4 --rounds 2", [_OURS, "trainboost-gptq"], has_one_loss=False),
     "compile": Race(
         "--steps 4 --untimed 3 --rounds 1", ["stock-torch-compile", "trainboost-torch-compile", _STOCK, _OURS]
     ),
@@ -86,6 +93,7 @@ RACES = {
             f"--method {method} --steps {1 if data == 'worked-examples' else 2} --rounds 1 {flags}",
             [_PADDED, _OURS],
             data,
+            has_one_loss=data != "worked-examples",
         )
         for method, (data, flags) in JOBS.items()
     },
@@ -95,6 +103,8 @@ _SIMULATED = "-m", "trainboost_devtools.pretend_gpu", "--triton=stub"
 _SCRIPTS = "benchmarks/script_speed.py --jobs reference full budget --steps 3"
 _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
+    "gradient-error": lambda folder: python("benchmarks/precision.py", "gradient", folder),
+    "held-out-loss": lambda folder: python("benchmarks/precision.py", "training", folder),
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
     "host-time": lambda folder: python(*_SIMULATED, "benchmarks/host_time.py"),
     "graphs": lambda folder: python(
@@ -131,19 +141,17 @@ def derive_data(instructions: Path) -> None:
         (OUTPUT / f"{name}.jsonl").write_text("".join(json.dumps(example) + "\n" for example in examples))
 
 
-def race(name: str, folder: Path, rounds: int | None) -> None:
-    flags, contenders, data = RACES[name]
+def race(name: str, folder: Path, rounds: int | None) -> bool:
+    """Print the race's table. Returns whether the losses that should agree do."""
+    flags, contenders, data, has_one_loss = RACES[name]
     path = (folder if data.startswith(("instructions", "gsm8k")) else OUTPUT) / f"{data}.jsonl"
-    if name == "bfloat16" and not has_bfloat16():
-        print("\nThis CPU has no bfloat16 instructions, so that race is left out.")
-        return
     if name in HYBRIDS:
         save_hybrid(name)
     if name == "vision":
         draw_pictures(folder)
     if name == "formats" and not (OUTPUT / "Q4_K_M.gguf").exists():
         trainboost("export", "--model", MODEL, "--output", OUTPUT / "Q4_K_M.gguf", "--quant", "Q4_K_M")
-    if name == "formats" and not (OUTPUT / "gptq").exists():
+    if name == "gptq" and not (OUTPUT / "gptq").exists():
         race_quantizers(folder)
     config = f"benchmarks/{'methods' if '--method' in flags else 'reference'}.yaml"
     command = ["bench", "--config", config, "--data", str(path), *flags.split(), "--json"]
@@ -152,7 +160,21 @@ def race(name: str, folder: Path, rounds: int | None) -> None:
     command += ["--only", *(contender for contender in contenders if contender not in _EXTRAS)]
     found = trainboost(*command)
     (OUTPUT / f"{name}.json").write_text(found)
-    print(table(json.loads(found)), flush=True)
+    print(table(results := json.loads(found)), flush=True)
+    return compare({key: row for key, row in results["contenders"].items() if "error" not in row}, has_one_loss)
+
+
+def compare(rows: dict[str, dict[str, Any]], has_one_loss: bool) -> bool:
+    """Print the default's speed and loss against each other contender's."""
+    ours, agree = rows.pop(_OURS, None), True
+    for name, row in rows.items() if ours else ():
+        gain, difference = ours["tokens_per_second"] / row["tokens_per_second"], ours["loss"] / row["loss"] - 1
+        bound = _LOSS_BOUNDS["float32" if ours["precision"] == row["precision"] == "float32" else "mixed"]
+        is_apart = has_one_loss and not abs(difference) <= bound
+        excess = f", which is MORE THAN {bound:.1%}" if is_apart else ""
+        print(f"Against {name}: {gain:.2f}x (inverse {1 / gain:.2f}), loss {difference:+.3%}{excess}", flush=True)
+        agree &= not is_apart
+    return agree
 
 
 def main() -> None:
@@ -167,13 +189,16 @@ def main() -> None:
     derive_data(flags.folder / "instructions.jsonl")
     if {*JOBS, "learning"} & {*flags.only}:
         derive_method_data(flags.folder)
+    apart = []
     for name in flags.only:
         if name == "unsloth" and flags.rounds:
             race_unsloth(flags.folder, flags.rounds)
         elif name in _OTHERS:
             _OTHERS[name](flags.folder)
-        else:
-            race(name, flags.folder, flags.rounds)
+        elif not race(name, flags.folder, flags.rounds):
+            apart.append(name)
+    if apart:
+        sys.exit(f"The contenders' losses differ in: {', '.join(apart)}")
 
 
 if __name__ == "__main__":

@@ -19,19 +19,22 @@ def race_unsloth(folder: Path, rounds: int = 3) -> None:
     flags = ["--config", "benchmarks/reference.yaml", "--data", str(folder / "instructions.jsonl")]
     _JOB.write_text(json.dumps(_describe(flags)))
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for _ in range(rounds):
+    for number in range(rounds):
         ours = "--also=ours=--activation_checkpointing false --allocator keep"  # Unsloth tunes it too
         race = json.loads(trainboost("bench", *flags, "--steps", _STEPS, "--rounds", 1, "--json", ours, "--only"))
         runs["trainboost"].append(race["contenders"]["ours"])
-        for batches in ("padded", "padding-free"):
+        for batches in ("padding-free",) if number else ("padding-free", "padded"):  # the second is far behind
             runs[f"unsloth-{batches}"].append(_run_unsloth(batches))
     print(race["machine"])
     for name, each in runs.items():
         speeds, first = [run["tokens_per_second"] for run in each], each[0]
         print(
-            f"{name}: {statistics.median(speeds):.0f} ({min(speeds):.0f}-{max(speeds):.0f}) tokens/s on "
+            f"{name}, in {first['precision']}: "
+            f"{statistics.median(speeds):.0f} ({min(speeds):.0f}-{max(speeds):.0f}) tokens/s on "
             f"{first['tokens']} tokens, {first['peak_bytes'] / 1e9:.2f} GB, loss {first['loss']:.4f}"
         )
+    medians = {name: statistics.median(run["tokens_per_second"] for run in each) for name, each in runs.items()}
+    print(f"trainboost against the faster Unsloth: {medians.pop('trainboost') / max(medians.values()):.2f}x")
 
 
 def _describe(flags: list[str]) -> dict[str, Any]:
@@ -48,6 +51,7 @@ def _describe(flags: list[str]) -> dict[str, Any]:
     targets = sorted({name.rpartition(".")[2] for name in lora.target_modules})
     training = ("seed", "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim")
     return {
+        "dtype": job.model.dtype,  # the fastest in torch's own products
         "model": job.model.model_name_or_path,
         "lora": {"r": lora.r, "lora_alpha": lora.lora_alpha, "target_modules": targets, "random_state": args.seed},
         "training": {name: getattr(args, name) for name in training} | {"data_seed": args.seed},

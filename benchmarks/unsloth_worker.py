@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 
-def main(job: dict[str, Any], padding_free: bool) -> dict[str, float]:
+def main(job: dict[str, Any], padding_free: bool) -> dict[str, Any]:
     loader = import_module("unsloth").FastLanguageModel  # it must be imported before transformers and TRL
     import torch
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     common = {"max_seq_length": job["max_length"] * job["batch"], "use_gradient_checkpointing": False}
-    model, tokenizer = loader.from_pretrained(job["model"], dtype=torch.float32, load_in_4bit=False, **common)
+    dtype = getattr(torch, job["dtype"])
+    model, tokenizer = loader.from_pretrained(job["model"], dtype=dtype, load_in_4bit=False, **common)
     model = loader.get_peft_model(model, **job["lora"], **common)
     with tempfile.TemporaryDirectory() as folder:
         args = SFTConfig(
@@ -28,7 +29,7 @@ def main(job: dict[str, Any], padding_free: bool) -> dict[str, float]:
             gradient_checkpointing=False,
             gradient_accumulation_steps=1,
             use_cpu=True,
-            bf16=False,
+            bf16=dtype == torch.bfloat16,
             save_strategy="no",
             report_to="none",
             **job["training"],
@@ -50,7 +51,8 @@ def main(job: dict[str, Any], padding_free: bool) -> dict[str, float]:
         loss = trainer.train().training_loss
     status = Path("/proc/self/status").read_text()
     peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
-    return {"tokens": sum(tokens[1:]), "seconds": ends[-1] - ends[0], "loss": loss, "peak_bytes": peak}
+    work = {"tokens": sum(tokens[1:]), "seconds": ends[-1] - ends[0]}
+    return work | {"precision": job["dtype"], "loss": loss, "peak_bytes": peak}
 
 
 if __name__ == "__main__":

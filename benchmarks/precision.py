@@ -1,0 +1,113 @@
+"""What bfloat16 costs in accuracy on real models: the whole gradient's error, and the held-out loss after training."""
+
+import argparse
+import gc
+import json
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+
+from trainboost import AccelerationFramework
+from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
+from trainboost_cli.job.precision import bfloat16_products, describe_precision, precision_of
+from trainboost_cli.run.building import build_trainer
+from trainboost_kit.kernels import cpu
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+_ROW_TOKENS, _HELD_OUT_ROWS, _SEEDS = 80, 40, (0, 1, 2)
+_JOB = "--use_peft --lora_r 16 --lora_dropout 0 --lora_target_modules all-linear --learning_rate 5e-4"
+_JOB += " --per_device_train_batch_size 1 --activation_checkpointing false"
+
+
+def cut_rows(name: str, text: str, rows: int, length: int) -> Tensor:
+    tokens = AutoTokenizer.from_pretrained(name)(text[: 8 * rows * length], verbose=False).input_ids
+    return torch.tensor(tokens[: rows * length]).view(rows, length)
+
+
+def gradient_errors(name: str, tokens: Tensor, is_full: bool = False) -> dict[str, float]:
+    """Against stock in float64. Weights are held as the commands hold them: in 16 bits only if they are frozen."""
+    exact, held = _gradient(name, tokens, is_full, torch.float64), torch.float32 if is_full else torch.bfloat16
+    return {
+        side: float(_gradient(name, tokens, is_full, held, side == "trainboost").sub_(exact).norm() / exact.norm())
+        for side in ("stock", "trainboost")
+    }
+
+
+def _gradient(name: str, tokens: Tensor, is_full: bool, dtype: torch.dtype, is_boosted: bool = False) -> Tensor:
+    gc.collect()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
+    if not is_full:
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        generator = torch.Generator().manual_seed(0)
+        for key, weight in model.named_parameters():
+            if weight.requires_grad:  # a zero B would leave A no gradient
+                size = 0.005 if "lora_B" in key else weight.shape[1] ** -0.5
+                weight.data.copy_(size * torch.randn(weight.shape, generator=generator))
+    if is_boosted:
+        model, _ = AccelerationFramework.from_defaults(model.config).augmentation(model)
+    with nullcontext() if dtype == torch.float64 else torch.autocast("cpu", torch.bfloat16):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    return torch.cat([weight.grad.flatten().float() for weight in model.parameters() if weight.requires_grad])
+
+
+def compare_training(name: str, folder: Path, steps: int) -> None:
+    """bfloat16 repeats the float32 run whose loss is the median, so that only its arithmetic differs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for part, rows in (("valid", steps), ("test", _HELD_OUT_ROWS)):
+            cut = cut_rows(name, (folder / f"wikitext2-{part}.txt").read_text(), rows, _ROW_TOKENS).tolist()
+            Path(scratch, f"{part}.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in cut))
+        losses = {seed: _held_out_loss(name, scratch, steps, "float32", seed) for seed in _SEEDS}
+        least, median, most = sorted(losses, key=losses.__getitem__)
+        narrow = _held_out_loss(name, scratch, steps, "bfloat16", median)
+    verdict = "within" if losses[least] <= narrow <= losses[most] else "OUTSIDE"
+    print(
+        f"bfloat16 differs from float32 on its seed by {narrow - losses[median]:+.4f}, and is {verdict} "
+        f"float32's spread of {losses[most] - losses[least]:.4f}."
+    )
+
+
+def _held_out_loss(name: str, scratch: str, steps: int, dtype: str, seed: int) -> float:
+    gc.collect()
+    flags = f"{_JOB} --dtype {dtype} --bf16 {dtype == 'bfloat16'} --seed {seed} --max_steps {steps}"
+    values = read_values({"model_name_or_path": name, "dataset_name": f"{scratch}/valid.jsonl"}, flags.split())
+    job = make_job(values, **LEAVE_NO_TRACE | {"eval_data": f"{scratch}/test.jsonl"}, output_dir=scratch)
+    trainer, framework = build_trainer(job)
+    trainer.remove_callback(PrinterCallback)
+    before = trainer.evaluate()["eval_loss"] if seed == _SEEDS[0] or dtype != "float32" else None
+    trainer.train()
+    loss, products = trainer.evaluate()["eval_loss"], bfloat16_products(job, framework)
+    precision = describe_precision(precision_of(job)) + (f" ({products})" if products else "")
+    start = f", from {before:.4f}" if before else ""
+    print(f"{precision}, seed {seed}: held-out loss {loss:.4f} after {steps} steps{start}", flush=True)
+    return loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["gradient", "training"])
+    parser.add_argument("folder", type=Path, help="holds WikiText-2, as docs/benchmarks.md describes")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="`training` takes the first")
+    parser.add_argument("--full", action="store_true", help="the gradient of full fine-tuning, and not of LoRA")
+    parser.add_argument("--steps", type=int, default=200)
+    flags = parser.parse_args()
+    if flags.part == "training":
+        compare_training(flags.models[0], flags.folder, flags.steps)
+        return
+    for name in flags.models:
+        tokens = cut_rows(name, (flags.folder / "wikitext2-test.txt").read_text(), 2, 48)
+        errors = gradient_errors(name, tokens, flags.full)
+        print(
+            f"{name}: the gradient's error against float64 is {errors['stock']:.4f} in stock bfloat16, "
+            f"and {errors['trainboost']:.4f} in trainboost's ({cpu.bfloat16_method()})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
