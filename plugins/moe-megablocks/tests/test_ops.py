@@ -1,10 +1,13 @@
+import ctypes
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from op_cases.moe import CASES
 
+from trainboost_kit.kernels import int16
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
 from trainboost_moe import native
@@ -95,7 +98,32 @@ def test_experts_with_few_rows_go_round_blas(monkeypatch, tokens, expected):
     monkeypatch.setattr(native.LIBRARY, "call", lambda name, *args: called.add(name) or call(name, *args))
     for case in GROUPED:
         assert_like_eager(case, case.inputs(MAKE, tokens, 3, 2, 280, 72))
-    assert called - {"gate_forward", "gate_backward"} == expected
+    assert called - {"gate_forward", "gate_backward", "grouped_weight_grad"} == expected
+    assert "grouped_weight_grad" in called
+
+
+@pytest.mark.parametrize("bfloat16_method", ["int16"], indirect=True)
+@pytest.mark.parametrize("case", GROUPED, ids=lambda case: case.name)
+def test_int16_serves_experts_of_any_size_as_near_float64_as_stock(bfloat16_method, case, monkeypatch):
+    """The experts have 0, 1, 30 and 569 rows. A C callback counts the products on their way to the kit's."""
+
+    def inputs(*args):
+        x, indices, *others = case.inputs(*args)
+        return [x, torch.tensor([1] + [2] * 30 + [3] * 569).view_as(indices), *others]
+
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_float, ctypes.c_int64)
+    multiply, calls, threads = signature(int16.address()), [], torch.get_num_threads()
+    counting = signature(lambda *args: calls.append(multiply(*args)))
+    monkeypatch.setattr(int16, "address", lambda: ctypes.cast(counting, ctypes.c_void_p).value)
+    try:
+        for count in (3, 1):
+            torch.set_num_threads(count)
+            calls.clear()
+            check_case(replace(case, inputs=inputs), (600, 4, 1, 70, 66), torch.bfloat16)
+    finally:
+        torch.set_num_threads(threads)
+    # Four products, on three pieces of rows; and two gradients of trained weights, for three experts.
+    assert len(calls) >= 4 * 3 + (0 if "lora" in case.name else 2 * 3)
 
 
 @pytest.mark.parametrize("tokens", [90, 260, 400])

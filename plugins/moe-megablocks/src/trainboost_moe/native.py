@@ -10,20 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainboost_kit.kernels import int16
 from trainboost_kit.kernels.native import NativeLibrary
-from trainboost_kit.kernels.tensors import matmul, unit_stride
+from trainboost_kit.kernels.tensors import matmul, unit_stride, uses_int16
 from trainboost_moe.operands import Epilogue, Groups
 
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
 FEW_ROWS = 128
-"""Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS."""
+"""Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS. With int16 it takes any number."""
+LOW_RANK = 64
+"""As is its weight gradient, up to this rank."""
 
 
 def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tensor | tuple[Tensor, Tensor]:
     (order, offsets, top_k, flow), (bias, low_rank, factor, scales, gate) = groups, epilogue
     width, tokens = weight.shape[1], order // top_k
-    x = unit_stride(x)
+    x, multiply = unit_stride(x), _int16_product(x)
     bias, low_rank = (each if each is None else unit_stride(each) for each in (bias, low_rank))
     scales = None if scales is None else scales.float()
     if flow == "scatter":
@@ -36,23 +39,22 @@ def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tenso
         bounds = offsets[experts.start : experts.stop + 1]
         sums = None if bias is None else bias[experts], scales, low_rank
         operands = *_operand(weights), *_operand(None if factor is None else factor[experts])
-        LIBRARY.call("grouped_product", out, x, *ends, bounds, len(weights), *sums, *operands)
+        LIBRARY.call("grouped_product", out, x, *ends, bounds, len(weights), *sums, *operands, multiply)
 
     def with_blas(expert: int, span: slice) -> None:
-        rows = x.index_select(0, tokens[span]) if flow == "gather" else x[span]
         addend = None if bias is None else bias[expert]
         if low_rank is not None and factor is not None:
             addend = matmul(low_rank[span].float(), factor[expert].t(), addend)
-        part = matmul(rows, weight[expert].t(), addend, None if flow == "scatter" else out[span])
+        part = matmul(groups.sorted_rows(x, span), weight[expert].t(), addend, None if flow == "scatter" else out[span])
         if flow == "scatter":
             weights = None if scales is None else scales[span]
             LIBRARY.call("add_rows", out, part.float(), tokens[span], weights, *part.shape)
 
-    if isinstance(weight, Tensor) and len(order) <= FEW_ROWS * len(weight):
+    if isinstance(weight, Tensor) and (multiply or len(order) <= FEW_ROWS * len(weight)):
         with_kernel(weight, slice(0, len(weight)))
     else:
         for expert, span in _spans(offsets):
-            if span.stop - span.start > FEW_ROWS:
+            if span.stop - span.start > FEW_ROWS and not multiply:
                 with_blas(expert, span)
             elif span.stop > span.start:
                 with_kernel(weight[expert][None], slice(expert, expert + 1))
@@ -65,9 +67,14 @@ def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tenso
 
 def weight_grad(x: Tensor, groups: Groups, out: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
     tokens, result = groups.order // groups.top_k, out if 1 in out.stride()[1:] else out.new_empty(out.shape)
-    for expert, span in _spans(groups.offsets):
-        rows = x.index_select(0, tokens[span]) if groups.flow == "gather" else x[span]
-        matmul(other[span].t().to(out.dtype), rows, out=result[expert], scale=scale)
+    if (multiply := _int16_product(x)) or other.shape[1] <= LOW_RANK:
+        first, is_as_indexed, step = _operand(result)
+        left, right = (unit_stride(other), None), (unit_stride(x), tokens if groups.flow == "gather" else None)
+        sides = (*left, *right) if is_as_indexed else (*right, *left)
+        LIBRARY.call("grouped_weight_grad", first, step, *sides, groups.offsets, len(out), scale, multiply)
+    else:
+        for expert, span in _spans(groups.offsets):
+            matmul(other[span].t().to(out.dtype), groups.sorted_rows(x, span), out=result[expert], scale=scale)
     return out if result is out else out.copy_(result)
 
 
@@ -92,6 +99,10 @@ def route(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     if status:
         raise RuntimeError(f"CUDA error {status}")
     return order, offsets
+
+
+def _int16_product(x: Tensor) -> int | None:
+    return int16.address() if uses_int16(x.dtype, x.device) else None
 
 
 def _operand(weights: Tensor | None) -> tuple[Tensor | None, bool, int]:
