@@ -21,8 +21,9 @@ IN_COMPAT = {
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch._C": "_autograd _len_torch_dispatch_stack _are_functorch_transforms_active _current_graph_task_id "
-    "_get_fp32_precision_getter _disabled_torch_function_impl",
-    "torch._C._autograd": "_top_saved_tensors_default_hooks _get_current_graph_task_keep_graph",
+    "_get_fp32_precision_getter _disabled_torch_function_impl _current_autograd_node",
+    "torch._C._autograd": "_top_saved_tensors_default_hooks _get_current_graph_task_keep_graph _get_sequence_nr",
+    "torch.autograd.graph:Node": "_sequence_nr",
     "torch.cuda.memory": "_cuda_endAllocateToPool",
     "torch._C._functorch": "_add_batch_dim _unwrap_batched",
     "torch.autograd.forward_ad": "_current_level",
@@ -55,6 +56,8 @@ IN_COMPAT = {
     "trl:SFTTrainer": "_prepare_dataset _tokenizer _total_train_tokens",
     "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
     "_buffered_inputs _calculate_rewards _tokenize_prompts _generate_and_score_completions",
+    "trl.trainer.dpo_trainer": "_tokenize",
+    "transformers:GPT2Tokenizer": "_vocab _merges",
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
     "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",

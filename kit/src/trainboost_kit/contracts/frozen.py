@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.compat.transformers import tie_by
-from trainboost_kit.kernels.tensors import cast, matmul
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, cast, is_emulated, matmul
 
 
 class WeightFormat:
@@ -39,13 +39,17 @@ class WeightFormat:
         """W as a dense matrix, with any strides."""
         raise NotImplementedError
 
+    def operand(self, dtype: torch.dtype) -> Tensor:
+        """W as `matmul` takes it, for a product in `dtype`."""
+        return self.dequantize(dtype)
+
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x W^T + bias` for a matrix `x`, which is the layer's forward. It is written to `out`, if given."""
-        return matmul(x, self.dequantize(x.dtype).t(), bias, out)
+        return matmul(x, self.operand(x.dtype).t(), bias, out)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """`x W` for a matrix `x`, which is the layer's backward. It is added to `add_to` in place, if given."""
-        return matmul(x, self.dequantize(x.dtype), add_to, add_to)
+        return matmul(x, self.operand(x.dtype), add_to, add_to)
 
 
 class _DenseFields(NamedTuple):
@@ -59,6 +63,12 @@ class DenseWeight(_DenseFields, WeightFormat):
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return cast(self.weight, dtype)
+
+    def operand(self, dtype: torch.dtype) -> Tensor:
+        """A CPU that emulates `dtype` reads float32 as it is."""
+        weight = self.weight
+        is_ready = weight.dtype == torch.float32 and type(weight) in PLAIN_TENSORS and is_emulated(dtype, weight.device)
+        return weight if is_ready else cast(weight, dtype)
 
 
 class WeightStack(Protocol):

@@ -4,19 +4,30 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
-from transformers import PreTrainedConfig, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import torch
+from accelerate.state import AcceleratorState, is_initialized
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from trainboost import AccelerationPlugin, PatchRecord
 from trainboost.options import Options
 from trainboost_fused_ops.native import LIBRARY
 from trainboost_fused_ops.patches import Patcher
-from trainboost_kit.contracts.capabilities import MemoryEffect
+from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
+from trainboost_kit.kernels.tensors import is_emulated
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
-from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
+from trainboost_kit.patching.plugin import PatchingPlugin, not_a_text_model
 
 _SPELLINGS = {"fast_rsm_layernorm": "fast_rms_layernorm"}  # as in some of fms-acceleration's sample files
 
@@ -43,7 +54,7 @@ class FusedOpsPlugin(PatchingPlugin):
 
     options_class = FusedOpsOptions
     library = LIBRARY
-    reason_to_skip = staticmethod(not_a_language_model)
+    provides = (Capability.CPU_BFLOAT16,)
 
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
@@ -69,12 +80,20 @@ class FusedOpsPlugin(PatchingPlugin):
     def on_by_default(cls, model_config: PreTrainedConfig) -> bool:
         return True
 
+    def reason_to_skip(self, model: Any) -> str | None:
+        """Any other transformers model, such as Whisper, gains only where torch would emulate its products."""
+        reason = not_a_text_model(model)
+        if reason is None or not isinstance(causal_lm(model), PreTrainedModel):
+            return reason
+        will_autocast = is_initialized() and AcceleratorState().mixed_precision == "bf16"
+        return None if is_emulated(torch.bfloat16 if will_autocast else model.dtype, model.device) else reason
+
     def augmentation(
         self, model: Model, train_args: TrainingArguments | None, modifiable_args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         pool_buffers(causal_lm(model))
         # The trainer installs the adapters, so that they start exactly as in a stock run. The callback patches them.
-        self._patchers[model].apply(model, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
+        self._patch(model, train_args, adapters_to_come=bool(modifiable_args) and modifiable_args[0] is not None)
         return model, modifiable_args
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
@@ -83,12 +102,18 @@ class FusedOpsPlugin(PatchingPlugin):
     def prepare(self, trainer: Trainer) -> None:
         for model in (trainer.model, *frozen_models(trainer)):
             if not self.reason_to_skip(model):
-                self._patchers[model].apply(model)
+                self._patch(model, trainer.args)
         trust_stock_loss(trainer)
         self._patchers[trainer.model].prepare(trainer)
 
     def report(self) -> list[PatchRecord]:
         return [record for patcher in self._patchers for record in patcher.records()]
+
+    def _patch(self, model: Model, train_args: TrainingArguments | None, adapters_to_come: bool = False) -> None:
+        patcher = self._patchers[model]
+        patcher.apply(model, adapters_to_come)
+        if getattr(train_args, "device", model.device).type in ("cpu", "meta"):
+            patcher.avoid_emulation(model)
 
 
 class _PatchAdapters(TrainerCallback):

@@ -20,10 +20,18 @@ from torch import Tensor
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import scores
-from trainboost_fused_ops.ops.sweep import Head, HeadGradients, Wanted, gradient_scale, sweep, wanted_in_forward
+from trainboost_fused_ops.ops.sweep import (
+    Head,
+    HeadGradients,
+    Wanted,
+    gradient_scale,
+    sweep,
+    wanted_in_forward,
+    wide_product,
+)
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.op import Gradients, Op
-from trainboost_kit.kernels.tensors import matmul, product_dtype, require_floats, widen
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, is_emulated, matmul, product_dtype, require_floats, widen
 
 
 @torch.compiler.disable
@@ -88,6 +96,8 @@ def _wide_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Never rounded to 16 bits, which would swamp a small divergence."""
     if x.is_cuda and x.dtype.itemsize == 2:
         logits = torch.mm(x, weight.t(), out_dtype=torch.float32)
+    elif is_emulated(x.dtype, x.device) and type(weight) in PLAIN_TENSORS:
+        logits = wide_product(x, weight.t())
     else:
         logits = matmul(widen(x), weight.t())
     return logits if bias is None else logits.add_(bias)
@@ -97,7 +107,7 @@ def _sweep(
     hidden: Tensor, head: Head, teacher: _Teacher, beta: float, dtype: torch.dtype, wanted: Wanted, grad: Tensor | None
 ) -> tuple[tuple[Tensor, Tensor], HeadGradients]:
     """The divergence and the entropy, and the student's gradients. With no `grad`, those are for a gradient of ones."""
-    head, teacher_weight = head._replace(weight=head.weight.to(dtype)), teacher.head.weight.to(teacher.dtype)
+    head, teacher_weight = head.for_products_in(dtype), teacher.head.for_products_in(teacher.dtype).weight
     transform, teacher_transform = (head.scale, head.softcap), (teacher.head.scale, teacher.head.softcap)
     results = hidden.new_empty(2, len(hidden), dtype=torch.promote_types(dtype, torch.float32))
     grad_scale = gradient_scale(dtype) if grad is None else 1.0
@@ -115,7 +125,7 @@ def _sweep(
         return grad_logits.to(x.dtype) if any(wanted) else grad_logits
 
     every_row = torch.arange(len(hidden), device=hidden.device)
-    gradients = sweep(visit, every_row, hidden, head, wanted, grad_scale, 2 * results.itemsize)
+    gradients = sweep(visit, every_row, hidden, head, dtype, wanted, grad_scale, 2 * results.itemsize)
     return (results[0].clone(), results[1].clone()), gradients
 
 

@@ -109,7 +109,7 @@ def _sweep(
     grad_entropy: Tensor | None = None,
 ) -> tuple[tuple[Tensor, ...], HeadGradients]:
     """The fields of `RowScores`, and the gradients. With no `grad_log_probs`, those are for a gradient of ones."""
-    head, totals = head._replace(weight=head.weight.to(dtype)), _new_scores(hidden, dtype)
+    head, totals = head.for_products_in(dtype), _new_scores(hidden, dtype)
     (weight, bias, scale, softcap), labels = head, targets.labels.reshape(-1).long()
     grad_scale = gradient_scale(dtype) if grad_log_probs is None else 1.0
 
@@ -134,7 +134,7 @@ def _sweep(
         return grad if from_entropy is None else grad.add_(from_entropy)
 
     bytes_per_logit = dtype.itemsize if targets.support is None else _SUPPORT_BYTES
-    return totals, sweep(visit, targets.rows(len(weight)), hidden, head, wanted, grad_scale, bytes_per_logit)
+    return totals, sweep(visit, targets.rows(len(weight)), hidden, head, dtype, wanted, grad_scale, bytes_per_logit)
 
 
 def _restricted(

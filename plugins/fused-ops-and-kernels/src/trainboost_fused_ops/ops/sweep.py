@@ -11,8 +11,9 @@ from torch import Tensor
 
 from trainboost_fused_ops.ops.scores import checked_transform
 from trainboost_kit.compat.torch import is_in_functorch
+from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.contracts.recomputation import logit_bytes
-from trainboost_kit.kernels.tensors import as_rows, matmul, widen
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, as_rows, is_emulated, matmul, widen
 
 
 class Head(NamedTuple):
@@ -27,6 +28,10 @@ class Head(NamedTuple):
         """The head that also divides its logits by `temperature`."""
         softcap = None if self.softcap is None else self.softcap / temperature
         return Head(self.weight, self.bias, self.scale / temperature, softcap)
+
+    def for_products_in(self, dtype: torch.dtype) -> "Head":
+        """With its weight cast once for all chunks, where a product needs that."""
+        return self._replace(weight=DenseWeight(self.weight).operand(dtype))
 
     def checked(self) -> "Head":
         return Head(self.weight, self.bias, *checked_transform(self.scale, self.softcap))
@@ -74,23 +79,24 @@ def sweep(
     rows: Tensor,
     hidden: Tensor,
     head: Head,
+    dtype: torch.dtype,
     wanted: Wanted,
     scale: float,
     bytes_per_logit: int,
 ) -> HeadGradients:
-    """Calls `visit(x, chunk)` with each chunk of `rows` and its hidden states, in the dtype of the head's weight.
+    """Calls `visit(x, chunk)` with each chunk of `rows` and its hidden states, in `dtype`.
 
     `visit` returns G times `scale`. That is read only if a gradient is wanted.
     """
-    weight, found, hidden = head.weight, new_gradients(hidden, head, head.weight.dtype, wanted), as_rows(hidden)
+    weight, found, hidden = head.weight, new_gradients(hidden, head, dtype, wanted), as_rows(hidden)
     # Every chunk passes over the weight's gradient, so a trainable head takes fewer, larger ones.
-    budget = max(logit_bytes(), weight.nbytes if wanted.weight else 0)
+    budget = max(logit_bytes(), weight.numel() * dtype.itemsize if wanted.weight else 0)
     chunks = -(-len(rows) // max(1, budget // (len(weight) * bytes_per_logit)))
     for chunk in rows.chunk(chunks) if chunks else ():
-        x = hidden.index_select(0, chunk).to(weight.dtype)
+        x = hidden.index_select(0, chunk).to(dtype)
         grad = visit(x, chunk)
         if wanted.hidden:
-            product = widen(matmul(grad, weight))
+            product = wide_product(grad, weight)
             found.hidden.index_copy_(0, chunk, product if scale == 1 else product.div_(scale))
         if wanted.weight:
             _add_product(found.weight, grad.t(), x)
@@ -100,8 +106,17 @@ def sweep(
     return found
 
 
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in at least float32. A CPU that emulates their dtype never rounds it to that."""
+    if is_emulated(left.dtype, left.device) and type(right) in PLAIN_TENSORS:
+        return matmul(left, right, out=left.new_empty(len(left), right.shape[1], dtype=torch.float32))
+    return widen(matmul(left, right))
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif is_emulated(left.dtype, left.device):
+        matmul(left, right, total, total)
     else:
         total += matmul(left, right)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from trainboost import PatchRecord
 from trainboost_fused_ops.ops import convolution, gated, gated_norm, lora_mlp, rms_norm, scan, scores
@@ -24,6 +24,7 @@ from trainboost_fused_ops.patches.rope import RopePatch
 from trainboost_kit.contracts.head import Model, causal_lm, fused_head
 from trainboost_kit.contracts.trainers import trl_method
 from trainboost_kit.kernels.backends import Kernel, last_backends
+from trainboost_kit.patching.emulation import ScopeHooks
 from trainboost_kit.patching.patches import Patch, apply_patch
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "divergence": [DIVERGENCE],
 }
 # These run only where another patch doesn't, so they are reported only if they ran.
-_REPORTED_IF_USED = ("cross_entropy", "frozen_linear", "generation_head")
+_REPORTED_IF_USED = ("cross_entropy", "frozen_linear", "generation_head", "cpu_products")
 _REPORTED_IF_MATCHED = ("recurrent", "gated_norm")  # only hybrids have these layers
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
@@ -65,7 +66,8 @@ class Patcher:
     def apply(self, model: Model, adapters_to_come: bool = False) -> None:
         has_adapters = adapters_to_come or any(map(LoraPatch.matches, model.modules()))
         model = causal_lm(model)
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        has_lm_head = hasattr(model, "get_output_embeddings") and not model.config.is_encoder_decoder
+        head = model.get_output_embeddings() if has_lm_head else None
         for name, patch in _LAYER_PATCHES.items():
             if name in self._names and name != ("lean_linear" if has_adapters else "lora"):
                 apply_patch(model, patch, self._record(name), skip=head if name == "lean_linear" else None)
@@ -80,6 +82,14 @@ class Patcher:
                 del self._records[name]
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
+
+    def avoid_emulation(self, model: Model) -> None:
+        """For all that the patches leave stock. A backbone, an encoder or a tower may be called on its own."""
+        record = self._record("cpu_products")
+        parts = {name: each for name, each in causal_lm(model).named_modules() if isinstance(each, PreTrainedModel)}
+        record.patched = list(parts)
+        for part in parts.values():
+            ScopeHooks.add(part, record)
 
     def note_job_fallbacks(self, model: Model, args: TrainingArguments) -> None:
         """Note now what the job's settings will keep stock, so that a host can say so before the first step."""

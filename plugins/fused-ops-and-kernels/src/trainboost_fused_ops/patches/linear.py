@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from trainboost_fused_ops.ops import few_rows, recompute
 from trainboost_fused_ops.ops.linear import lean_linears
 from trainboost_fused_ops.patches.together import ProjectionPatch, Run
-from trainboost_kit.kernels.tensors import product_dtype, suits_onednn
+from trainboost_kit.compat.torch import is_in_functorch
+from trainboost_kit.kernels.tensors import is_emulated, product_dtype, suits_onednn
 from trainboost_kit.patching.patches import is_plain_tensor
 
 
 class LinearPatch(ProjectionPatch):
     """Trained layers, which would otherwise store the normed inputs and the gated product.
 
-    On a CPU it also serves the calls for which oneDNN is faster than torch's BLAS.
+    On a CPU it also serves the calls that torch would emulate, and those for which oneDNN is faster than its BLAS.
     """
 
     replaces = True
@@ -61,12 +62,16 @@ class LinearPatch(ProjectionPatch):
         return [nn.functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
     def _would_help(self, x: Tensor, weight: Tensor) -> bool:
-        if recompute.is_enabled() and weight.requires_grad:
-            return recompute.find_recipe(x) is not None
-        if not (x.is_cpu and x.ndim > 1 and weight.ndim == 2):
+        is_saved = recompute.is_enabled() and weight.requires_grad
+        if is_saved and recompute.find_recipe(x) is not None:
+            return True
+        if not (x.is_cpu and x.is_floating_point() and x.ndim > 1 and weight.ndim == 2):
             return False
-        fits = x.shape[-1] == weight.shape[1] and product_dtype(x) == weight.dtype
-        return fits and x.is_contiguous() and suits_onednn(x.flatten(0, -2), weight.t())
+        if x.shape[-1] != weight.shape[1] or (dtype := product_dtype(x)) != product_dtype(weight):
+            return False
+        if is_emulated(dtype, weight.device):
+            return not is_in_functorch()
+        return not is_saved and dtype == x.dtype and x.is_contiguous() and suits_onednn(x.flatten(0, -2), weight.t())
 
 
 class FrozenLinearPatch(LinearPatch):
@@ -78,14 +83,15 @@ class FrozenLinearPatch(LinearPatch):
 
 
 class GenerationHeadPatch(LinearPatch):
-    """The LM head on a CPU, with no gradient. The head's own patch serves training."""
+    """The LM head on a CPU, for a caller that needs the logits. The head's own patch serves a loss."""
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
         return _is_dense_on_cpu(module)
 
     def _would_help(self, x: Tensor, weight: Tensor) -> bool:
-        return not torch.is_grad_enabled() and super()._would_help(x, weight)
+        is_wanted = not torch.is_grad_enabled() or is_emulated(product_dtype(weight), weight.device)
+        return is_wanted and super()._would_help(x, weight)
 
 
 def _is_dense_on_cpu(module: nn.Module) -> bool:

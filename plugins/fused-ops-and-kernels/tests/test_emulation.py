@@ -1,0 +1,194 @@
+"""On a CPU without bfloat16 instructions, no model, adapter or method reaches a product that torch emulates."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as tf
+from peft import IA3Config, LoHaConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainboost_fused_ops.ops.divergence import linear_divergence
+from trainboost_fused_ops.ops.sweep import Head
+from trainboost_kit.kernels import cpu, int16
+from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR
+from trainboost_kit.testing.cases import relative_error
+from trainboost_kit.testing.models import (
+    VOCAB,
+    enable_checkpointing,
+    lora_config,
+    padded_batch,
+    random_examples,
+    tiny_config,
+    tiny_model,
+)
+from trainboost_kit.testing.parity import gradients, train_two_steps
+from trainboost_kit.testing.products import emulated_products
+
+# No mask: in float64, eager attention gives NaN on a fully masked row.
+TEXT = {**padded_batch(random_examples(8)), "attention_mask": None}
+CLASSES = {"input_ids": TEXT["input_ids"], "labels": torch.arange(8) % 2}
+SOUND = {"input_features": torch.linspace(-1, 1, 8 * 8 * 32).view(8, 8, 32).bfloat16(), "labels": TEXT["labels"]}
+
+
+@pytest.fixture(autouse=True)
+def without_bfloat16(monkeypatch):
+    monkeypatch.setenv(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
+
+
+def bert():
+    config = tiny_config("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    return tf.BertForSequenceClassification(config)
+
+
+def t5():
+    sizes = {"vocab_size": VOCAB, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    return tf.T5ForConditionalGeneration(tf.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0))
+
+
+def whisper():
+    sizes = {f"{part}_{name}": 2 for part in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    sizes |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "num_mel_bins": 8, "max_source_positions": 16}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    return tf.WhisperForConditionalGeneration(tf.WhisperConfig(vocab_size=VOCAB, d_model=16, **sizes, **tokens))
+
+
+def adapted(config):
+    return lambda: get_peft_model(tiny_model(), config)
+
+
+def hooked():
+    model = get_peft_model(tiny_model(), lora_config())
+    for module in model.modules():
+        module.register_forward_hook(lambda *args: None)
+    return model
+
+
+def checkpointed(is_reentrant):
+    model = tiny_model("gpt2")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": is_reentrant})
+    return model
+
+
+CASES = {
+    "lora": (adapted(lora_config()), TEXT),
+    "dora": (adapted(lora_config(use_dora=True)), TEXT),
+    "loha": (adapted(LoHaConfig(r=2, target_modules=["q_proj", "up_proj"], init_weights=False)), TEXT),
+    "ia3": (adapted(IA3Config(init_ia3_weights=False)), TEXT),
+    "hooked": (hooked, TEXT),
+    "full": (tiny_model, TEXT),
+    "eager": (lambda: tiny_model(attn_implementation="eager"), TEXT),
+    "conv1d": (lambda: checkpointed(False), TEXT),
+    "reentrant": (lambda: checkpointed(True), TEXT),
+    "experts": (lambda: tiny_model("gpt_oss", experts_implementation="eager"), TEXT),
+    "recurrent": (lambda: tiny_model("lfm2"), TEXT),
+    "bert": (bert, CLASSES),
+    "t5": (t5, TEXT),
+    "whisper": (whisper, SOUND),
+}
+
+
+@pytest.mark.filterwarnings("ignore:trainboost skips less work")
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bf16 weights", "autocast"])
+@pytest.mark.slow_where(case="whisper", weights=torch.float32)
+@pytest.mark.one_each("case")
+def test_a_step_emulates_nothing_and_is_as_near_float64_as_stock(fuse, monkeypatch, case, weights):
+    make, batch = CASES[case]
+    torch.manual_seed(0)
+    start, launches = make().bfloat16(), []
+
+    def run(model, dtype):
+        inputs = {name: each.to(dtype) if name == "input_features" else each for name, each in batch.items()}
+        found = gradients(model, inputs, autocast=torch.bfloat16 if dtype == torch.float32 else None)
+        return torch.cat([each.double().flatten() for each in found.values()])
+
+    exact, stock, ours = (copy.deepcopy(start).to(dtype) for dtype in (torch.float64, weights, weights))
+    monkeypatch.setattr(int16, "product", lambda *args, run=int16.product: launches.append(1) or run(*args))
+    with monkeypatch.context() as trainer:  # a trainer's accelerator says that autocast will be on
+        trainer.setattr("trainboost_fused_ops.plugin.is_initialized", lambda: weights == torch.float32)
+        trainer.setattr("trainboost_fused_ops.plugin.AcceleratorState", type("State", (), {"mixed_precision": "bf16"}))
+        records = fuse(ours)
+    with emulated_products() as emulated:
+        found = run(ours, weights)
+    assert emulated == []
+    assert records()["cpu_products"].active
+    assert bool(launches) == int16.is_available()
+    exact = run(exact, torch.float64)
+    assert 1e-4 < relative_error(found, exact) <= STOCK_ERROR_FACTOR * relative_error(run(stock, weights), exact) < 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_second_model_stays_stock(fuse, dtype):
+    ours, other = (tiny_model("gpt2", dtype=dtype) for _ in range(2))
+    before = gradients(other, TEXT)
+    fuse(ours)
+    other.zero_grad()
+    our_loss = ours(**TEXT).loss
+    with emulated_products() as stocks:
+        other(**TEXT).loss.backward()
+    with emulated_products() as emulated:
+        our_loss.backward()
+    assert stocks
+    assert emulated == []
+    torch.testing.assert_close({name: each.grad for name, each in other.named_parameters()}, before, rtol=0, atol=0)
+
+
+def test_copies_generation_merged_adapters_and_lazy_logits(fuse):
+    model = get_peft_model(tiny_model("gpt2", dtype=torch.bfloat16), lora_config(fan_in_fan_out=True))
+    fuse(model)
+    merged = pickle.loads(pickle.dumps(copy.deepcopy(model).merge_and_unload()))
+    with emulated_products() as emulated:
+        model(**TEXT).logits.sum().backward()
+        merged.eval().generate(TEXT["input_ids"][:1, :4], max_new_tokens=2)
+        merged.transformer(TEXT["input_ids"])
+    assert emulated == []
+
+
+@pytest.mark.parametrize("options", [{}, {"fast_loss": False, "fused_lora": False}], ids=["all on", "TRL's head"])
+@pytest.mark.slow_where(options={})
+def test_a_trainers_steps_and_evaluation(options):
+    config = {"plugins": {"training": {"fused_ops_and_kernels": options}}}
+    settings = {"bf16": True, "activation_checkpointing": True, "eval_strategy": "steps", "max_steps": 1}
+    model = tiny_model(num_hidden_layers=1)
+    with emulated_products() as emulated:
+        train_two_steps(model, random_examples(3), config, lora_config(), **settings)
+    assert emulated == []
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_autocast_makes_no_copy_of_a_weight(fuse, lora):
+    model = get_peft_model(tiny_model(), lora_config(target_modules=["q_proj"])) if lora else tiny_model()
+    enable_checkpointing(model)
+    fuse(model)
+    weights = {
+        each.untyped_storage().data_ptr() for each in model.parameters() if each.ndim == 2 and min(each.shape) > 4
+    }
+    copied = []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default and args[0].untyped_storage().data_ptr() in weights:
+                copied.append(args[0].shape)
+            return func(*args, **kwargs or {})
+
+    with Casts():
+        gradients(model, TEXT, autocast=torch.bfloat16)
+    assert copied == []
+
+
+def test_the_divergence_is_not_rounded_to_16_bits():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(40, 64).bfloat16(), torch.randn(300, 64).bfloat16()
+    near = (hidden + 0.02 * torch.randn(40, 64)).bfloat16()
+
+    def run(dtype):
+        head = Head(weight.to(dtype))
+        return linear_divergence(hidden.to(dtype), head, near.to(dtype), head, 0.5)[0]
+
+    with emulated_products() as emulated:
+        found = run(torch.bfloat16)
+    assert emulated == []
+    assert relative_error(found, run(torch.float64)) < 0.02
