@@ -18,18 +18,19 @@ struct Operand {
 
   // The tile lies as it is stored. Zeros fill it up to 32 lines and 16 terms.
   Block read(float* room, int64_t line, int64_t lines, int64_t term, int64_t terms) const {
-    if (lines_are_rows) return read_tile(room, line, lines, round_up(lines, kSourceStep), term, terms, round_up(terms, 16));
-    return read_tile(room, term, terms, round_up(terms, 16), line, lines, round_up(lines, kSourceStep));
+    struct {
+      int64_t first, count, padded;
+    } rows{line, lines, round_up(lines, kSourceStep)}, columns{term, terms, round_up(terms, 16)};
+    if (!lines_are_rows) std::swap(rows, columns);
+    const Block tile{room, columns.padded | kLine};
+    source.read(source.context, tile, rows.first, rows.count, columns.first, columns.count);
+    for (int64_t i = columns.count < columns.padded ? 0 : rows.count; i < rows.padded; ++i)
+      std::fill(tile[i] + (i < rows.count ? columns.count : 0), tile[i] + columns.padded, 0.0f);
+    return tile;
   }
 
-  static int64_t room_for(int64_t lines, int64_t terms) { return (round_up(lines, kSourceStep) + kLine) * (terms + 2 * kLine); }
-
- private:
-  Block read_tile(float* room, int64_t top, int64_t height, int64_t rows, int64_t left, int64_t width, int64_t columns) const {
-    const Block tile{room, columns | kLine};
-    source.read(source.context, tile, top, height, left, width);
-    for (int64_t i = width < columns ? 0 : height; i < rows; ++i) std::fill(tile[i] + (i < height ? width : 0), tile[i] + columns, 0.0f);
-    return tile;
+  static int64_t room_for(int64_t lines, int64_t terms) {
+    return (round_up(lines, kSourceStep) + kLine) * (round_up(terms, 16) + kLine);
   }
 };
 
@@ -44,14 +45,17 @@ AVX2 void include(Sizes& sizes, __m256 values) {
   sizes.largest = _mm256_max_epi32(sizes.largest, _mm256_castps_si256(values) & _mm256_set1_epi32(INT32_MAX));
 }
 
-AVX2 Sizes merged(const Sizes& a, const Sizes& b) { return {a.squares + b.squares, _mm256_max_epi32(a.largest, b.largest)}; }
+AVX2 Sizes merged(const Sizes& a, const Sizes& b) {
+  return {a.squares + b.squares, _mm256_max_epi32(a.largest, b.largest)};
+}
 
 // What to multiply eight lines by before rounding. Their scales undo it, or are NaN for a line that isn't finite.
 AVX2 __m256 choose_factors(float* scales, const Sizes& sizes, int64_t terms) {
   const __m256 largest = _mm256_castsi256_ps(sizes.largest);
   const __m256 by_norm = _mm256_min_ps(kLargestNorm / _mm256_sqrt_ps(sizes.squares), kLargestValue / largest);
-  const __m256 by_bound = _mm256_min_ps(kLargestNorm / std::sqrt(float(round_up(terms, 16))) / largest, _mm256_set1_ps(0x1p126f));
-  const __m256 factors = (largest > 1e-15f) & (largest < 1e15f) ? by_norm : by_bound;  // or the squares left float's range
+  // Where the squares left float's range, the largest value bounds the norm.
+  const __m256 by_bound = _mm256_min_ps(kLargestNorm / std::sqrt(float(terms)) / largest, _mm256_set1_ps(0x1p126f));
+  const __m256 factors = ((largest > 1e-15f) & (largest < 1e15f)) ? by_norm : by_bound;
   _mm256_storeu_ps(scales, largest < INFINITY ? 1.0f / factors : _mm256_set1_ps(NAN));
   return factors;
 }
@@ -86,9 +90,11 @@ AVX2 void round_rows(Packed out, Block tile, const float* weights, int64_t terms
       _mm256_store_ps(largest[i + j], _mm256_castsi256_ps(sizes[j].largest));
     }
   }
-  for (auto* square : {squares, largest}) transpose_pairs(reinterpret_cast<Pair*>(square), 8, reinterpret_cast<Pair*>(square), 8);
+  for (auto* square : {squares, largest})
+    transpose_pairs(reinterpret_cast<Pair*>(square), 8, reinterpret_cast<Pair*>(square), 8);
   Sizes lines{};
-  for (int i = 0; i < 8; ++i) lines = merged(lines, {_mm256_load_ps(squares[i]), _mm256_castps_si256(_mm256_load_ps(largest[i]))});
+  for (int i = 0; i < 8; ++i)
+    lines = merged(lines, {_mm256_load_ps(squares[i]), _mm256_castps_si256(_mm256_load_ps(largest[i]))});
   _mm256_store_ps(factors, choose_factors(out.scales, lines, terms));
   for (int i = 0; i < 8; ++i) {
     const float *row = tile[i], factor = factors[i];
@@ -120,8 +126,8 @@ AVX2 void round_columns(Packed out, Block tile, const float* weights, int64_t te
 }
 
 // Packs a block of some lines, as panels or as rows. Zeros fill them up to a multiple of 32 lines.
-AVX2 void pack_lines(Packed out, bool as_panels, const Operand& operand, const float* weights, int64_t line, int64_t lines,
-                     int64_t term, int64_t terms) {
+AVX2 void pack_lines(Packed out, bool as_panels, const Operand& operand, const float* weights, int64_t line,
+                     int64_t lines, int64_t term, int64_t terms) {
   Scratch scratch;
   const int64_t padded = round_up(terms, 16), pairs = padded / 2;
   const int64_t step = operand.lines_are_rows ? kSourceStep : lines;  // stored rows are read in long runs
@@ -163,7 +169,8 @@ AVX2 void measure_terms(float* means, const Operand& operand, int64_t lines, int
     }
     for (int64_t k = 0; k < terms; ++k) {
       __m256 sums{};
-      for (int64_t i = 0; i < count; i += 8) sums += _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_load_ps(tile[k] + i));
+      for (int64_t i = 0; i < count; i += 8)
+        sums += _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_load_ps(tile[k] + i));
       means[k] += (sums[0] + sums[1]) + (sums[2] + sums[3]) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
     }
   }

@@ -18,12 +18,15 @@ constexpr int64_t kMostBytes = 16 << 20;  // of a pass's packed rows and partial
 constexpr int64_t kMeasuredTerms = 128;   // at a time
 
 // The size of the fewest equal parts that are at most `most`, as a multiple of `step`.
-int64_t even_part(int64_t total, int64_t most, int64_t step) { return round_up(parts_of(total, parts_of(total, most)), step); }
+int64_t even_part(int64_t total, int64_t most, int64_t step) {
+  return round_up(parts_of(total, parts_of(total, most)), step);
+}
 
 VECTORISED bool is_finite(Block values, int64_t rows, int64_t columns) {
   int32_t largest = 0;
   for (int64_t i = 0; i < rows; ++i)
-    for (int64_t j = 0; j < columns; ++j) largest = std::max(largest, reinterpret_cast<const Pair*>(values[i])[j] & INT32_MAX);
+    for (int64_t j = 0; j < columns; ++j)
+      largest = std::max(largest, reinterpret_cast<const Pair*>(values[i])[j] & INT32_MAX);
   return largest < 0x7f800000;
 }
 
@@ -44,9 +47,10 @@ struct Pass {
     Scratch scratch;
     const int64_t padded_depth = round_up(depth, kLine);
     rows = {reinterpret_cast<Pair*>(scratch.take(blocks * padded_rows * kRowPairs)), scratch.take(blocks * padded_rows)};
-    means = scratch.take(3 * padded_depth), left_weights = means + padded_depth, right_weights = left_weights + padded_depth;
+    means = scratch.take(3 * padded_depth);
+    left_weights = means + padded_depth, right_weights = left_weights + padded_depth;
     std::fill_n(left_weights, 2 * padded_depth, 0.0f);
-    // Tasks are narrowed until each thread has as many. Only then are rows split, since each part packs the columns again.
+    // The threads share the columns evenly. Rows are split only if there are too few, since each part packs them again.
     const int64_t column_parts = round_up(parts_of(out.columns, kMostColumns), threads);
     const int64_t width = round_up(parts_of(out.columns, column_parts), kSourceStep);
     const int64_t height = round_up(parts_of(out.rows, parts_of(threads, parts_of(out.columns, width))), kRowStep);
@@ -159,9 +163,9 @@ void multiply_with(Strip* strip, const Matrix& out, const Source& left, const So
   if (addend.rows == 1) addend.rows = out.rows, addend.stride = 0;
   const int64_t depth = left.is_transposed ? left.rows : left.columns;
   if (std::max<int64_t>(out.rows, 32) * out.columns * depth < 1 << 20) threads = 1;
-  const bool is_deep = depth > kMostDepth;
+  const bool is_deep = depth > kMostDepth;  // then passes take some terms each, and hand on a partial result
   const int64_t span = is_deep ? even_part(depth, 4 * kMostTerms, kMostTerms) : depth;
-  const int64_t row_bytes = parts_of(span, kMostTerms) * kRowPairs * sizeof(Pair) + is_deep * out.columns * sizeof(float);
+  const int64_t row_bytes = (parts_of(span, kMostTerms) * kRowPairs + is_deep * out.columns) * sizeof(float);
   const int64_t most_rows = std::clamp(kMostBytes / row_bytes / kRowStep * kRowStep, kRowStep, kMostRows);
   const int64_t height = even_part(out.rows, most_rows, kRowStep);
   for (int64_t top = 0; top < out.rows; top += height) {
@@ -192,7 +196,8 @@ EXPORT_MULTIPLY(int16_avx512_vnni, Avx512Vnni)
 
 EXPORTED(void, dense_product, Multiply* multiply, const Matrix& out, const Matrix& left, int64_t transposes_left,
          const Matrix& right, int64_t transposes_right, const Matrix& addend, float scale, int64_t threads) {
-  multiply(out, source_of(left).transposed(transposes_left), source_of(right).transposed(transposes_right), addend, scale, threads);
+  const Source a = source_of(left).transposed(transposes_left), b = source_of(right).transposed(transposes_right);
+  multiply(out, a, b, addend, scale, threads);
 }
 
 #endif

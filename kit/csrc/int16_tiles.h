@@ -18,22 +18,6 @@ struct Packed {
   float* scales;
 };
 
-// `step` adds one pair of a row, times two vectors of columns, to two sums. It is assembly since compilers reorder
-// integer sums, and then run out of registers.
-#define DEFINE_STEP(features, registers, instructions)                                                             \
-  static __attribute__((target(features))) void step(Ints (&sums)[2], const Pair& pair, const Ints (&right)[2]) { \
-    Ints left, product;                                                                                            \
-    asm("vpbroadcastd %[pair], %[left]\n" instructions                                                             \
-        : [sum0] "+" registers(sums[0]), [sum1] "+" registers(sums[1]), [left] "=&" registers(left),               \
-          [product] "=&" registers(product)                                                                        \
-        : [pair] "m"(pair), [right0] registers(right[0]), [right1] registers(right[1]));                           \
-  }
-#define MULTIPLY_THEN_ADD                                                            \
-  "vpmaddwd %[left], %[right0], %[product]\n vpmaddwd %[left], %[right1], %[left]\n" \
-  "vpaddd %[product], %[sum0], %[sum0]\n vpaddd %[left], %[sum1], %[sum1]"
-#define MULTIPLY_AND_ADD(encoding) \
-  encoding "vpdpwssd %[left], %[right0], %[sum0]\n" encoding "vpdpwssd %[left], %[right1], %[sum1]"
-
 // sums += kTileRows rows of `left` times `columns` of `right`, which two vectors divide.
 template <typename Set>
 INLINE void multiply_strip(Block sums, Packed left, Packed right, int64_t columns, int64_t pairs) {
@@ -65,16 +49,29 @@ INLINE void multiply_strip(Block sums, Packed left, Packed right, int64_t column
 
 typedef void Strip(Block sums, Packed left, Packed right, int64_t columns, int64_t pairs);
 
-#define DEFINE_SET(Name, IntVector, FloatVector, features, registers, instructions)                              \
-  struct Name {                                                                                                  \
-    using Ints = IntVector;                                                                                      \
-    using Floats = FloatVector;                                                                                  \
-    DEFINE_STEP(features, registers, instructions)                                                               \
-    static __attribute__((target(features), flatten)) void strip(Block sums, Packed left, Packed right,          \
-                                                                 int64_t columns, int64_t pairs) {               \
-      multiply_strip<Name>(sums, left, right, columns, pairs);                                                   \
-    }                                                                                                            \
+// `step` adds one pair of a row, times two vectors of columns, to two sums. It is assembly since compilers reorder
+// integer sums, and then run out of registers.
+#define DEFINE_SET(Name, IntVector, FloatVector, features, registers, instructions)                                 \
+  struct Name {                                                                                                     \
+    using Ints = IntVector;                                                                                         \
+    using Floats = FloatVector;                                                                                     \
+    __attribute__((target(features))) static void step(Ints (&sums)[2], const Pair& pair, const Ints (&right)[2]) { \
+      Ints left, product;                                                                                           \
+      asm("vpbroadcastd %[pair], %[left]\n" instructions                                                            \
+          : [sum0] "+" registers(sums[0]), [sum1] "+" registers(sums[1]), [left] "=&" registers(left),              \
+            [product] "=&" registers(product)                                                                       \
+          : [pair] "m"(pair), [right0] registers(right[0]), [right1] registers(right[1]));                          \
+    }                                                                                                               \
+    __attribute__((target(features), flatten))                                                                      \
+    static void strip(Block sums, Packed left, Packed right, int64_t columns, int64_t pairs) {                      \
+      multiply_strip<Name>(sums, left, right, columns, pairs);                                                      \
+    }                                                                                                               \
   }
+#define MULTIPLY_THEN_ADD                                                            \
+  "vpmaddwd %[left], %[right0], %[product]\n vpmaddwd %[left], %[right1], %[left]\n" \
+  "vpaddd %[product], %[sum0], %[sum0]\n vpaddd %[left], %[sum1], %[sum1]"
+#define MULTIPLY_AND_ADD(encoding) \
+  encoding "vpdpwssd %[left], %[right0], %[sum0]\n" encoding "vpdpwssd %[left], %[right1], %[sum1]"
 
 DEFINE_SET(Avx2, Ints8, Lanes, "avx2,fma", "x", MULTIPLY_THEN_ADD);
 DEFINE_SET(Avx2Vnni, Ints8, Lanes, "avx2,fma", "x", MULTIPLY_AND_ADD("%{vex%} "));

@@ -8,8 +8,8 @@ For `sum over k of a[i, k] b[k, j]`:
    rounded. By Cauchy-Schwarz, their product can't overflow 32 bits.
 3. The blocks' sums are scaled back and added in float32. A result that isn't finite is computed again in float32.
 
-The error is about 2e-4 of a row's typical result, a tenth of what rounding that to bfloat16 adds. A row's result
-doesn't depend on the other rows, the threads or the instruction set.
+Unless the terms cancel, the error is about 2e-4 of a row's typical result, a tenth of what rounding that to bfloat16
+adds. A row's result doesn't depend on the other rows, the threads or the instruction set.
 """
 
 import os
