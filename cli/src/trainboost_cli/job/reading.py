@@ -21,6 +21,7 @@ from trainboost_cli.job.long_rows import LengthCheck
 from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
 from trainboost_cli.job.sources import Source
 from trainboost_cli.job.template_kwargs import KwargsCounts
+from trainboost_cli.terminal import printable
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader, check_file
@@ -28,6 +29,7 @@ from trainboost_kit.data.fields import Example
 from trainboost_kit.data.pictures import IMAGES
 from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
+from trainboost_kit.host.progress import track
 
 STREAM_SAMPLE = 1000
 """The rows of a stream that are checked and summed up before training."""
@@ -178,8 +180,8 @@ def _cached(key: str, scan: _Scan, form: Form | None) -> SourceRows:
                 staged.mkdir()
                 features = _features(first := next(rows))
                 with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
-                    for example in chain([first], rows):
-                        writer.write(features.encode_example(example))
+                    for example in track(chain([first], rows), f"Reading the rows of {printable(scan.source.name)}"):
+                        writer.write({name: _encoded(features[name], value) for name, value in example.items()})
                     writer.finalize()
                 paths = partial(pictures.paths_in, datasets.Dataset.from_file(str(staged / "rows.arrow")))
                 found = scan.conclude()
@@ -206,6 +208,11 @@ def _features(example: Example) -> datasets.Features:
         return datasets.Value(kind) if kind else ExactJson()
 
     return datasets.Features({name: feature(name, value) for name, value in example.items()})
+
+
+def _encoded(feature: Any, value: Any) -> Any:
+    """`Features.encode_example` would go through every message and token, in search of arrays."""
+    return value if value is None or isinstance(feature, datasets.List) else feature.encode_example(value)
 
 
 def _digest(path: Path) -> str:

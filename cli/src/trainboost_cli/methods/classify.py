@@ -17,6 +17,7 @@ from trl import ScriptArguments
 
 from trainboost import ConfigurationError
 from trainboost_cli.methods.method import Method, Parts, TokenRow
+from trainboost_cli.methods.tokenizing import cache_key
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.models.classifiers import unnamed_labels
 
@@ -53,12 +54,12 @@ class Classify(Method):
 
     def tokenize(self, rows: Dataset, processor: Any, args: ClassifyConfig) -> Dataset:
         """Cut by the tokenizer, which keeps any special token at the end."""
-        options = {"tokenizer": getattr(processor, "tokenizer", processor), "limit": args.max_length}
+        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenize = partial(tokenize_texts, tokenizer=tokenizer, limit=args.max_length)
         texts = [name for name in rows.column_names if name != "label"]
-        features = dict.fromkeys(tokenize_texts(rows[:1], **options), List(Value("int32"))) | {"label": Value("string")}
-        return rows.map(
-            tokenize_texts, batched=True, fn_kwargs=options, remove_columns=texts, features=Features(features)
-        )
+        features = dict.fromkeys(tokenize(rows[:1]), List(Value("int32"))) | {"label": Value("string")}
+        key = cache_key(rows, tokenize_texts, tokenizer, limit=args.max_length)
+        return rows.map(tokenize, batched=True, remove_columns=texts, features=Features(features), new_fingerprint=key)
 
     def token_rows(self, rows: Dataset, processor: Any, args: ClassifyConfig) -> Iterator[TokenRow]:
         tokenizer = getattr(processor, "tokenizer", processor)

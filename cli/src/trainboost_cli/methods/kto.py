@@ -9,6 +9,7 @@ from trl import KTOConfig, KTOTrainer, ScriptArguments, unpair_preference_datase
 from trainboost import ConfigurationError
 from trainboost_cli.methods.method import Passes, TokenRow, check_reference
 from trainboost_cli.methods.offline import OfflineMethod
+from trainboost_cli.methods.tokenizing import each_row
 
 
 class Kto(OfflineMethod):
@@ -40,7 +41,7 @@ class Kto(OfflineMethod):
         """TRL makes two rows of each pair, in an order of its own."""
         if "chosen" not in rows.column_names:
             return None
-        numbers = list(range(sum(1 for _ in rows.select_columns("chosen"))))
+        numbers = list(range(sum(1 for _ in each_row(rows.select_columns("chosen")))))
         pairs = Dataset.from_dict({"chosen": numbers, "rejected": numbers})
         return unpair_preference_dataset(pairs, num_proc=args.dataset_num_proc)["completion"]
 

@@ -12,6 +12,7 @@ from trl import ScriptArguments
 
 from trainboost import ConfigurationError
 from trainboost.errors import suggest
+from trainboost_cli.methods.tokenizing import in_batches
 from trainboost_kit.compat.trl import trained_tokens
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.contracts.head import Model
@@ -154,8 +155,8 @@ class Method:
         return self.trainer_class(
             parts.model,
             args=parts.args,
-            train_dataset=parts.train,
-            eval_dataset=parts.held_out,
+            train_dataset=in_batches(parts.train),
+            eval_dataset=in_batches(parts.held_out),
             processing_class=parts.processor,
             peft_config=parts.peft_config,
             **more,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from datasets import Dataset
@@ -10,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from trl import prepare_multimodal_messages
 
 from trainboost_cli.methods.method import Method, Parts, TokenRow
+from trainboost_cli.methods.tokenizing import BATCH_ROWS, each_row, tokenize_all
 from trainboost_kit.compat.trl import allow_uneven_pictures
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.contracts.head import causal_lm
@@ -24,13 +24,11 @@ class OnlineMethod(Method):
     workloads = frozenset({Workload.SEQUENCE_LOSS, Workload.ROLLOUTS})
 
     def token_rows(self, rows: Dataset, processor: Any, args: TrainingArguments) -> Iterator[TokenRow]:
-        tokenizer, options = getattr(processor, "tokenizer", processor), args.chat_template_kwargs or {}
-        chat = partial(tokenizer.apply_chat_template, chat_template=processor.chat_template, **options)
-        as_parts = prepare_multimodal_messages if processor is not tokenizer else list
-        for row in rows:
-            is_text = isinstance(prompt := row["prompt"], str)
-            tokens = tokenizer(prompt) if is_text else chat(as_parts(prompt), add_generation_prompt=True)
-            yield TokenRow(tokens["input_ids"], {}, extra=row[OTHER_COLUMNS])
+        options = (args.chat_template_kwargs or {}) | {"add_generation_prompt": True}
+        for batch in rows.select_columns(["prompt", OTHER_COLUMNS]).iter(BATCH_ROWS):
+            found = tokenize_all(_tokenize_prompt, processor, [(prompt, options) for prompt in batch["prompt"]])
+            for tokens, others in zip(found, batch[OTHER_COLUMNS], strict=True):
+                yield TokenRow(tokens["input_ids"], {}, extra=others)
 
     def seen_tokens(self, trainer: Trainer) -> int:
         return trainer.state.num_input_tokens_seen
@@ -45,6 +43,14 @@ class OnlineMethod(Method):
                 backbone = causal_lm(trainer.accelerator.unwrap_model(model)).base_model
                 backbone.register_forward_pre_hook(_without_absent_pictures, with_kwargs=True)
         return trainer
+
+
+def _tokenize_prompt(processor: Any, prompt: Any, **options: Any) -> Any:
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if isinstance(prompt, str):
+        return tokenizer(prompt)
+    messages = prompt if processor is tokenizer else prepare_multimodal_messages(prompt)
+    return tokenizer.apply_chat_template(messages, chat_template=processor.chat_template, **options)
 
 
 def _without_absent_pictures(model: Any, args: Any, inputs: dict[str, Any]) -> Any:
@@ -63,7 +69,8 @@ def with_own_columns(*splits: Any) -> list[Any]:
     names: dict[str, None] = {}
     converted = [rows for rows in splits if rows is not None and OTHER_COLUMNS in (rows.column_names or ())]
     for rows in converted:
-        for row in islice(rows.select_columns(OTHER_COLUMNS), None if isinstance(rows, Dataset) else _STREAM_SAMPLE):
+        sample = rows if isinstance(rows, Dataset) else rows.take(_STREAM_SAMPLE)
+        for row in each_row(sample.select_columns(OTHER_COLUMNS)):
             names |= dict.fromkeys(row[OTHER_COLUMNS])
 
     def spread(rows: Any) -> Any:

@@ -8,6 +8,7 @@ from trl import SFTConfig, SFTTrainer
 from trl.chat_template_utils import get_training_chat_template
 
 from trainboost_cli.methods.method import Method
+from trainboost_cli.methods.tokenizing import in_batches
 from trainboost_kit.compat.trl import prepare_sft_rows
 
 
@@ -30,7 +31,8 @@ class Sft(Method):
         completion_only = args.completion_only_loss
         if completion_only is None:
             completion_only = not {"completion", "completion_mask"}.isdisjoint(next(iter(rows)))
-        return prepare_sft_rows(SFTTrainer, rows, processor, uncut, self.template(processor, args), completion_only)
+        template = self.template(processor, args)
+        return prepare_sft_rows(SFTTrainer, in_batches(rows), processor, uncut, template, completion_only)
 
 
 METHOD = Sft()

@@ -16,6 +16,7 @@ from trl import pack_dataset
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.method import TokenRow
+from trainboost_kit.host.progress import track
 
 _SHOWN_CHARACTERS = 300  # of each stretch of an example
 _SHOWN_LABELS = 12
@@ -99,7 +100,7 @@ class Tally:
         limit = self.max_length = getattr(job.args, "max_length", None)
         kept = slice(-limit, None) if limit and keeps_end else slice(limit)
         digest, classes = hashlib.sha256(), Counter[str]()
-        for number, row in enumerate(job.method.token_rows(rows, processor, job.args)):
+        for number, row in enumerate(track(job.method.token_rows(rows, processor, job.args), "Counting rows")):
             digest.update(json.dumps(row).encode())
             length = len(row.prompt) + max(map(len, row.answers.values()), default=0)
             self.lengths[length] += 1

@@ -7,6 +7,8 @@ REDIRECTION = "_forward_redirection"
 """The distillation trainer's attribute that runs a function inside a wrapper's forward, with that wrapper's hooks."""
 HEAD_SWITCH = "_use_triton"
 """The global that TRL's head reads only to choose between scoring the labelled tokens and scoring all."""
+TOKENIZE = "_tokenize"
+"""The global through which the trainers tokenise one text or conversation."""
 
 
 def prepare_sft_rows(
@@ -66,3 +68,9 @@ def trained_tokens(trainer: Any) -> int:
 
 def fingerprint(dataset: Any) -> str:
     return dataset._fingerprint
+
+
+def tokenizer_state(tokenizer: Any) -> dict[str, Any]:
+    """What decides its tokens. A fast tokenizer's back end holds the vocabulary, so the copy in Python is left out."""
+    copies = ("_vocab", "_merges") if tokenizer.is_fast else ()
+    return {name: value for name, value in vars(tokenizer).items() if name not in (*copies, "deprecation_warnings")}
