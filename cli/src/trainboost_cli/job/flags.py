@@ -1,15 +1,17 @@
 """trainboost's own flags for a training job. Reading them imports no torch, so mistakes in them fail at once."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
-from trainboost_cli.job.key_names import ALIASES
+from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
+from trainboost_cli.job.trainer_flags import trainer_flags
 from trainboost_cli.job.yaml_values import read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
-from trainboost_kit.host.commands import Parser, add_data_flags, check_repeats
+from trainboost_kit.host.commands import Parser, add_data_flags, check_repeats, importing
 from trainboost_kit.models.files import absolute_name
 from trainboost_kit.models.load_errors import check_model_path
 
@@ -94,7 +96,8 @@ def read_flags(
     given = vars(namespace)
     check_repeats(parser, argv)
     if given.get("help_all"):
-        from trainboost_cli.job.arguments import trl_parser
+        with importing():
+            from trainboost_cli.job.arguments import trl_parser
 
         print(parser.format_help(), trl_parser(method or given.get("method", DEFAULT)).format_help(), sep="\n")
         parser.exit()
@@ -102,9 +105,11 @@ def read_flags(
     settings["method"] = named = settings.get("method") or method or DEFAULT
     if method and named != method:
         raise ConfigurationError(f"The --config file has 'method: {named}'. Run it with `trainboost {named}`.")
+    _refuse_unknown(parser, rest, named)
     lacks_data = needs_data and not settings.get("dataset_name") and not settings.get("datasets")
     if (lacks_data or not settings.get("model_name_or_path")) and settings.keys() - given.keys() - {"method"}:
-        from trainboost_cli.job.arguments import read_values  # an unknown key may be meant for it
+        with importing():
+            from trainboost_cli.job.arguments import read_values  # an unknown key may be meant for it
 
         ours = [*(action.dest for action in parser._actions), "nproc", *PLACEMENT_KEYS]
         read_values({name: value for name, value in settings.items() if name not in ours} | {"method": named}, rest)
@@ -122,6 +127,18 @@ def read_flags(
         if settings.get(key):
             check_data_path(str(settings[key]))
     return settings, rest
+
+
+def _refuse_unknown(parser: Parser, rest: list[str], method: str) -> None:
+    """Before the libraries are imported. TRL's own parser has the last word on what passes here."""
+    flags = [found[1] for word in rest if (found := re.fullmatch(r"(--[\w-]+)(=\S*)?", word))]
+    theirs = trainer_flags(method) if flags else None
+    keys = {flag: flag[2:].replace("-", "_") for flag in flags}
+    if theirs and (
+        unknown := [flag for flag, key in keys.items() if {key, key.removeprefix("no_")}.isdisjoint(theirs)]
+    ):
+        ours = [flag[2:].replace("-", "_") for action in parser._actions for flag in action.option_strings]
+        raise unknown_keys_error("among the flags", unknown, list(dict.fromkeys([*theirs, *ours])))
 
 
 def _read_config(path: str, parser: Parser) -> dict[str, Any]:
