@@ -217,12 +217,13 @@ class AccelerationFramework:
         return model, tuple(modifiable_args)
 
     def plugins_for(self, model: Any) -> list[AccelerationPlugin]:
-        """The active plugins that apply to `model`. A warning and the report say why the others don't."""
+        """The active plugins that apply to `model`. The report says why others don't, and a warning if none does."""
         reasons = {name: why for name, plugin in self.active_plugins.items() if (why := plugin.reason_to_skip(model))}
-        for reason in {*reasons.values()} - {each.left[""] for each in self._skipped.values()}:
+        plugins = [plugin for name, plugin in self.active_plugins.items() if name not in reasons]
+        for reason in () if plugins else {*reasons.values()} - {each.left[""] for each in self._skipped.values()}:
             warnings.warn(f"trainboost can't speed up this model, which trains as before: {reason}.", stacklevel=3)
         self._skipped |= {name: PatchRecord("model", left={"": reason}) for name, reason in reasons.items()}
-        return [plugin for name, plugin in self.active_plugins.items() if name not in reasons]
+        return plugins
 
     def callbacks(self, model: Any = None, **kwargs: Any) -> list[Any]:
         """The callbacks to add to the trainer.

@@ -28,7 +28,9 @@ def boost(trainer: Any, configuration: Source | None = None) -> AccelerationFram
         raise ConfigurationError("This trainer is boosted already, with other plugins. Build a new model and trainer.")
     if configuration is None and not os.environ.get(CONFIG_VARIABLE):
         framework = AccelerationFramework.from_defaults(getattr(trainer.model, "config", None), with_loaders=False)
-        if len(framework.plugins_for(trainer.model)) < len(framework.active_plugins):
+        if any(plugin.reason_to_skip(trainer.model) for plugin in framework.active_plugins.values()):
+            framework.disable("several_ranks")  # an unusual model keeps the trainer's own data parallelism
+        if not framework.plugins_for(trainer.model):
             return vars(trainer).setdefault(_FRAMEWORK, framework)  # the defaults don't suit this model
     else:
         framework = AccelerationFramework(configuration)
