@@ -15,7 +15,8 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.flags import job_parser, read_flags
 from trainboost_cli.methods import load_method
 from trainboost_cli.run import launch
-from trainboost_kit.host.commands import Parser, split_flags
+from trainboost_kit.host.commands import Parser, importing, split_flags
+from trainboost_kit.host.progress import phase
 
 _STOCK = "--accel none"
 CONTENDERS = {
@@ -65,8 +66,9 @@ def run(argv: list[str]) -> int:
     if race["only"] == [] and not race["also"]:
         parser.error("Nothing is left to race. Name a contender in --only or --also")
 
-    from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
-    from trainboost_cli.job.loading import for_one_process, gather_inputs
+    with importing():
+        from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
+        from trainboost_cli.job.loading import for_one_process, gather_inputs
 
     offered = contenders_for(settings["method"])
     for name in set(race["only"] or ()) - offered.keys():
@@ -88,7 +90,8 @@ def _race(argv: list[str], contenders: Mapping[str, str], rounds: int) -> dict[s
         # Alternate the order, so that drift in the machine's speed favours no contender.
         for name in reversed(list(contenders)) if number % 2 else contenders:
             if not any("error" in earlier for earlier in runs[name]):
-                result = _run_once(_overridden(argv, shlex.split(contenders[name])))
+                with phase(f"Running {name}"):
+                    result = _run_once(_overridden(argv, shlex.split(contenders[name])))
                 runs[name].append(result)
                 outcome = result.get("error") or f"{result['tokens'] / result['seconds']:,.1f} tokens/s"
                 print(f"Round {number + 1} of {rounds}, {name}: {outcome}", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from trainboost_cli.job.flags import PLACEMENT_KEYS, add_run_flags, job_parser, 
 from trainboost_cli.job.key_names import ALIASES
 from trainboost_cli.terminal import printable
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, importing
 from trainboost_kit.host.files import write_atomic
 from trainboost_kit.host.memory import format_size, free_memory, parse_size
 from trainboost_kit.models.files import quantization_of
@@ -88,16 +88,17 @@ def _header_of(path: Path) -> str:
 def _plan(
     parser: Parser, settings: dict[str, Any], trl_flags: list[str], own: dict[str, Any], memory: int | None, path: Path
 ) -> int:
-    import torch
+    with importing():
+        import torch
 
-    from trainboost_cli import machine
-    from trainboost_cli.credentials import without_secrets
-    from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
-    from trainboost_cli.job.loading import check_default_targets, read_config, read_data
-    from trainboost_cli.job.precision import choose_precision, describe_precision
-    from trainboost_cli.memory import fitting
-    from trainboost_cli.memory.ways import PROCESS_BYTES, list_ways
-    from trainboost_cli.report.summary import summarize
+        from trainboost_cli import machine
+        from trainboost_cli.credentials import without_secrets
+        from trainboost_cli.job.arguments import changed_values, cpu_precision, make_job, precision, read_values
+        from trainboost_cli.job.loading import check_default_targets, read_config, read_data
+        from trainboost_cli.job.precision import choose_precision, describe_precision
+        from trainboost_cli.memory import fitting
+        from trainboost_cli.memory.ways import PROCESS_BYTES, list_ways
+        from trainboost_cli.report.summary import summarize
 
     values, here = read_values(settings, trl_flags), machine.pick_device()
     kind = "cpu" if values["use_cpu"] or here == "cpu" else "gpu"

@@ -2,6 +2,7 @@
 
 from trainboost_cli.job.flags import job_parser, read_flags
 from trainboost_cli.run import launch
+from trainboost_kit.host.commands import importing
 
 
 def run(argv: list[str]) -> int:
@@ -20,7 +21,8 @@ def run(argv: list[str]) -> int:
     if settings.get("accel") == "none":
         parser.error("With --accel none there is nothing to verify")
 
-    from trainboost_cli.job.arguments import read_values
-    from trainboost_cli.run.comparison import compare
+    with importing():
+        from trainboost_cli.job.arguments import read_values
+        from trainboost_cli.run.comparison import compare
 
     return 0 if compare(read_values(settings, trl_flags), batches) else 1

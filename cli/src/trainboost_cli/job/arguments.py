@@ -20,6 +20,7 @@ from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
 from trainboost_cli.methods.method import Method, OtherModel
 from trainboost_cli.terminal import show_library_bars
+from trainboost_kit.compat.bitsandbytes import import_ahead_of_peft
 from trainboost_kit.compat.trainer import use_one_gpu
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.data.examples import Reader
@@ -217,6 +218,8 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
         values |= {"model_name_or_path": adapter.base, "model_revision": adapter.revision}
     _check_mixture(values.get("datasets") or [])
     show_library_bars(bool(values.get("verbose")))
+    if values["use_peft"]:
+        import_ahead_of_peft()
     values = {name: value for name, value in values.items() if value is not None or name not in _UNSET_KEYS}
     values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
     asked_precision = {name: values[name] for name in ("dtype", "bf16", "fp16", "use_peft")}

@@ -24,6 +24,7 @@ from trainboost_cli.job.rows import read_rows
 from trainboost_kit.contracts.capabilities import Capability, find_obstacle
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.picture_files import INSTALL
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models import classifiers, files
 from trainboost_kit.models.adapters import needs_saved_class
 from trainboost_kit.models.files import PROCESSOR_FILES, find_file, hub_arguments, without_hub_kernels
@@ -114,6 +115,7 @@ def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
     return processor, read_rows(job, config, processor, problem)
 
 
+@phase("Reading the model's settings and the data")
 def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     job.method.check(job.script, job.args, job.is_evaluated)
     if job.model.use_peft and getattr(job.args, "sync_ref_model", False):
@@ -162,6 +164,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     return inputs
 
 
+@phase("Loading the model")
 def open_model(job: Job, inputs: Inputs, dense_twin: bool = False) -> PreTrainedModel:
     """Load the model, with the vocabulary that the job needs, but no adapter yet."""
     framework, name = inputs.framework, job.model.model_name_or_path
@@ -211,7 +214,7 @@ def open_other_models(job: Job) -> dict[str | None, tuple[PreTrainedModel, Any]]
     common |= {"attn_implementation": job.model.attn_implementation} if job.model.attn_implementation else {}
     opened = {}
     for key, (saved, options) in job.other_models.items():
-        with explaining_load(saved.name, base=saved.base):
+        with explaining_load(saved.name, base=saved.base), phase(f"Loading {Path(saved.name).name}"):
             model, tokenizer = saved.load(**{**common, **options})
         model = causal_lm(model).requires_grad_(False)
         if saved.is_classifier:  # the trainer would take NaN for "no reward", and go on

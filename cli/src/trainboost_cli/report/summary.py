@@ -22,6 +22,7 @@ from trainboost_cli.job.sizes import describe_trained, footprint_of
 from trainboost_cli.job.vocabulary import trainer_processor
 from trainboost_cli.report.tallies import LOSS_SUMMARIES, Tally
 from trainboost_kit.data.data_loss import DataLoss, LossReason
+from trainboost_kit.host.progress import phase
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Summary(Tally):
         return "\n".join(lines)
 
 
+@phase("Summing up the data")
 def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> Summary | None:
     """None for rows that the trainer doesn't tokenise."""
     if (getattr(job.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):

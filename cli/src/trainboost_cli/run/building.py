@@ -17,9 +17,11 @@ from trainboost_cli.run import reference
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.adapters import load_tensors
 
 
+@phase("Preparing the trainer")
 def build_trainer(
     job: Job, dense_twin: bool = False, inputs: Inputs | None = None
 ) -> tuple[Trainer, AccelerationFramework | None]:

@@ -23,6 +23,7 @@ from trainboost_kit.compat import trainer as internals
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.staging import save_aside
 from trainboost_kit.host.memory import format_size
+from trainboost_kit.host.progress import phase
 from trainboost_kit.patching.attributes import replacing
 
 SAVING_KEYS = ("save_strategy", "save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end")
@@ -107,6 +108,7 @@ class Checkpoints(TrainerCallback):
         if self.is_rolling:
             (folder / _ROLLING_MARK).touch()
 
+    @phase("Saving a checkpoint")
     def _save(self, model: Model, trial: Any) -> None:
         args, step, start = self._trainer.args, self._trainer.state.global_step, time.monotonic()
         if not (self.is_rolling or self._has_room()):  # the rolling one must never fill the disk

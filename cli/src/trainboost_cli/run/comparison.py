@@ -17,6 +17,7 @@ from trainboost_cli.job.loading import for_one_process
 from trainboost_cli.methods import load_method
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.host.progress import phase
 from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR, TOLERANCE, relative_errors
 
 _FLOAT32 = {"dtype": "float32", "bf16": False, "fp16": False, "tf32": None}
@@ -128,7 +129,8 @@ def _step(completions: _Completions | None, title: str, values: Mapping[str, Any
         keeper = _KeepGradients()
         trainer.add_callback(keeper)
         trainer.remove_callback(PrinterCallback)
-        loss = trainer.train().training_loss
+        with phase("Taking a step"):
+            loss = trainer.train().training_loss
     return _Step(loss, keeper.gradients, framework.report() if framework else Report())
 
 

@@ -16,7 +16,8 @@ from typing import Any
 from trainboost import ConfigurationError
 from trainboost_cli.failures import guarded
 from trainboost_cli.job.flags import TORCHRUN_KEYS
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, importing
+from trainboost_kit.host.progress import show_progress
 
 _FAILURES = "TRAINBOOST_FAILURE_FOLDER"
 _LAUNCHER = "TRAINBOOST_LAUNCHER"
@@ -45,10 +46,11 @@ def take_settings(parser: Parser, settings: dict[str, Any]) -> dict[str, Any] | 
 
 
 def run_ranks(ranks: dict[str, Any], command: str, argv: list[str]) -> int:
-    import torch
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with importing():
+        import torch
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     if 0 < torch.cuda.device_count() < ranks["nproc"]:
         raise ConfigurationError(
@@ -143,5 +145,7 @@ def _die_with(launcher: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_die_with, args=(int(os.environ[_LAUNCHER]),), daemon=True).start()
+    if os.environ["LOCAL_RANK"] == "0":
+        show_progress()
     name, *flags = sys.argv[1:]
     sys.exit(guarded(name, "trainboost_cli.commands.train:run", flags, partial(_leave_message, name), command=name))

@@ -11,6 +11,7 @@ from transformers import Trainer
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
 from trainboost_kit.host.files import flush, publish
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.adapter_base import FILE_NAME as BASE_RECORD
 from trainboost_kit.models.training_record import TrainingRecord
 
@@ -67,6 +68,7 @@ def remove_checkpoint(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
+@phase("Saving the result")
 def save_result(trainer: Trainer, output: Path, complete: Callable[[Path], object]) -> list[str]:
     """Save the final model, and return the files' names. Each is written atomically, and the trainer's state last.
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -11,6 +12,7 @@ from trainboost import AccelerationFramework
 from trainboost_cli.methods.method import Method
 from trainboost_cli.run.history import History
 from trainboost_cli.terminal import say
+from trainboost_kit.host.progress import Phase, phase
 
 _BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 _SECONDS_IN_A_LOG = 10
@@ -22,12 +24,26 @@ class Progress(TrainerCallback):
     def __init__(self, trainer: Trainer, method: Method, history: History) -> None:
         self._history, self._bar = history, tqdm(disable=True)
         self._method, self._is_training = method, False
+        self._evaluating = ExitStack()
+        self._batches: Phase | None = None
         for stock in (ProgressCallback, PrinterCallback):
             trainer.remove_callback(stock)
         trainer.add_callback(self)
 
     def close(self) -> None:
         self._bar.close()
+        self.on_evaluate()
+
+    def on_prediction_step(self, *unused: Any, eval_dataloader: Any, **kwargs: Any) -> None:
+        if self._batches is None:
+            self._batches = self._evaluating.enter_context(phase("Evaluating batches"))
+            with suppress(TypeError):  # a stream has no length
+                self._batches.total = len(eval_dataloader)
+        self._batches.done += 1
+
+    def on_evaluate(self, *unused: Any, **kwargs: Any) -> None:
+        self._evaluating.close()
+        self._batches = None
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if self._bar.total is None and state.is_local_process_zero and not args.disable_tqdm:

@@ -17,7 +17,13 @@ from trainboost_cli.credentials import without_secrets
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import Job, changed_values, make_job
 from trainboost_cli.job.loading import Inputs, gather_inputs
-from trainboost_cli.job.precision import PRODUCTS, bfloat16_products, describe_precision, precision_of
+from trainboost_cli.job.precision import (
+    PRODUCTS,
+    bfloat16_products,
+    describe_precision,
+    precision_of,
+    without_emulation,
+)
 from trainboost_cli.memory.fitting import (
     CHECKPOINTING_KEYS,
     check_budget,
@@ -45,6 +51,7 @@ from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import write_atomic
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.generation import NotFiniteError
 
 
@@ -137,6 +144,10 @@ class _Run:
         trainer.add_callback(record)
 
     def run(self) -> None:
+        with without_emulation(self._job, self._framework):
+            self._run()
+
+    def _run(self) -> None:
         job, args, trainer = self._job, self._job.args, self._trainer
         setting = f"in {describe_precision(precision_of(job))} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
@@ -195,12 +206,14 @@ class _Run:
     def _evaluate_and_sample(self) -> str:
         job, trainer, lines = self._job, self._trainer, []
         if job.eval_data or job.eval_fraction:
-            self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
+            with phase("Evaluating"):
+                self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
             lines += [f"held-out {name}: {value:.3f}" for name, value in held_out_figures(job.method, logs).items()]
         if job.sample_prompt:
             prompts = [{"prompt": job.sample_prompt, "chat_template_kwargs": self._result.template_kwargs}]
             form = self._result.record.prompt_form
-            (text,) = answers(trainer.model, trainer.processing_class, prompts, form=form, max_new_tokens=60)
+            with phase("Answering the sample prompt"):
+                (text,) = answers(trainer.model, trainer.processing_class, prompts, form=form, max_new_tokens=60)
             lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
         return "\n".join(lines)
 

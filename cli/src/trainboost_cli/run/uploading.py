@@ -17,6 +17,7 @@ from trainboost_cli.run.checkpoints import Checkpoints
 from trainboost_cli.run.output import CARD, MODEL_FILES, STATE_FILES
 from trainboost_cli.terminal import say
 from trainboost_kit.compat.trainer import hub_api
+from trainboost_kit.host.progress import phase
 from trainboost_kit.patching.attributes import replacing
 
 _STAGING = ".uploading-"
@@ -63,6 +64,7 @@ class Uploads(TrainerCallback):
         if files:
             self._last = self._start(files, f"Training in progress, step {state.global_step}", checkpoint.name)
 
+    @phase("Uploading the result")
     def send_result(self, names: Iterable[str]) -> None:
         """`names` are those of the files that this run has just saved."""
         trainer, data = self._trainer, self._job.script.dataset_name

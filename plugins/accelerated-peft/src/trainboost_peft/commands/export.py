@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, importing
 from trainboost_kit.host.files import write_atomic
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import staging
 from trainboost_peft.exporting import llama_cpp
@@ -64,13 +65,14 @@ def _refuse_existing(*paths: Path) -> None:
 
 
 def _export(flags: Namespace, path: Path, template: Path) -> "Export":
-    from jinja2 import TemplateError
+    with importing():
+        from jinja2 import TemplateError
 
-    from trainboost_kit.models.saved import SavedModel
-    from trainboost_peft.commands.trained import check_foldable, load_checked
-    from trainboost_peft.exporting.checks import PROMPTS
-    from trainboost_peft.exporting.export import Export, tower_path
-    from trainboost_peft.exporting.weights import check_lora
+        from trainboost_kit.models.saved import SavedModel
+        from trainboost_peft.commands.trained import check_foldable, load_checked
+        from trainboost_peft.exporting.checks import PROMPTS
+        from trainboost_peft.exporting.export import Export, tower_path
+        from trainboost_peft.exporting.weights import check_lora
 
     with explaining_load(flags.model, base=flags.base):
         saved = SavedModel(flags.model, base=flags.base, as_is=flags.as_is)
@@ -81,7 +83,7 @@ def _export(flags: Namespace, path: Path, template: Path) -> "Export":
     if flags.adapter_only:
         check_lora(saved.adapter, saved.shapes, flags.model)
     try:
-        with explaining_load(flags.model, base=saved.base):
+        with explaining_load(flags.model, base=saved.base), phase("Reading the tokenizer"):
             export = Export(saved, path.stem, flags.quant, flags.adapter_only)
         if export.template:
             _refuse_existing(template)

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from trainboost import ConfigurationError, TrainboostError
-from trainboost_kit.host.commands import Parser
+from trainboost_kit.host.commands import Parser, importing
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_side_files, new_folder
 
@@ -45,15 +46,16 @@ def merge_into(folder: Path, flags: Namespace) -> None:
 
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     """Whether the result is accurate enough. If it isn't, and no wider dtype may be tried, it raises."""
-    import torch
+    with importing():
+        import torch
 
-    from trainboost_kit.models.adapters import rewrites_base
-    from trainboost_kit.models.files import quantization_of
-    from trainboost_kit.models.generation import make_savable
-    from trainboost_kit.models.saved import SavedModel
-    from trainboost_kit.models.training_record import PROBE_TEXT
-    from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
-    from trainboost_peft.patches.merging import merge_adapter
+        from trainboost_kit.models.adapters import rewrites_base
+        from trainboost_kit.models.files import quantization_of
+        from trainboost_kit.models.generation import make_savable
+        from trainboost_kit.models.saved import SavedModel
+        from trainboost_kit.models.training_record import PROBE_TEXT
+        from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
+        from trainboost_peft.patches.merging import merge_adapter
 
     with explaining_load(flags.model, base=flags.base):
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
@@ -72,10 +74,12 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     with model.disable_adapter():
         untrained = centred_logits(model, tokens)
     trained = centred_logits(model, tokens)
-    model = merge_adapter(model, dtype, saved.whole)
+    with phase("Merging the adapter"):
+        model = merge_adapter(model, dtype, saved.whole)
     if note := make_savable(model):
         print(note)
-    model.save_pretrained(folder)
+    with phase("Writing the merged weights"):
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     model = saved.whole = None
     gc.collect()

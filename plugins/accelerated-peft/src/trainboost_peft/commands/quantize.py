@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from trainboost import ConfigurationError
 from trainboost_kit.data.examples import Reader
-from trainboost_kit.host.commands import Parser, add_data_flags
+from trainboost_kit.host.commands import Parser, add_data_flags, importing
+from trainboost_kit.host.progress import phase, track
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_peft.commands.folder import copy_side_files, new_folder
 from trainboost_peft.commands.merge import merge_into
@@ -45,8 +46,9 @@ def run(argv: list[str]) -> int:
     for path in filter(None, (flags.data, flags.eval_data)):
         check_text_path(path)
     with new_folder(flags.output) as folder:
-        from trainboost_kit.models.loading import require_language_model
-        from trainboost_kit.models.saved import SavedModel
+        with importing():
+            from trainboost_kit.models.loading import require_language_model
+            from trainboost_kit.models.saved import SavedModel
 
         with explaining_load(flags.model):
             saved = SavedModel(flags.model, flags.trust_remote_code)
@@ -68,7 +70,6 @@ def run(argv: list[str]) -> int:
 
 def _quantize(flags: Namespace, folder: Path) -> None:
     import torch
-    from tqdm import tqdm
     from transformers import AutoTokenizer
 
     from trainboost_kit.models.files import quantization_of
@@ -88,13 +89,14 @@ def _quantize(flags: Namespace, folder: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(flags.model, trust_remote_code=flags.trust_remote_code)
     limit = getattr(source.config.get_text_config(), "max_position_embeddings", None) or flags.max_length
     calibration, held_out = map(torch.tensor, _read_text(flags, tokenizer, min(flags.max_length, limit)))
-    with explaining_load(flags.model):
+    with explaining_load(flags.model), phase("Loading the model"):
         model = source.load(as_saved=source.config.get_text_config() is not source.config)  # with any vision tower
     if note := make_savable(model):
         print(note)
     device, dense_bytes = torch.device("cuda" if torch.cuda.is_available() else "cpu"), model.get_memory_footprint()
+    measure = phase("Measuring perplexity")(perplexity)
     if len(held_out):
-        before = perplexity(model, held_out, device)
+        before = measure(model, held_out, device)
         print(f"Perplexity before: {before:.2f}", flush=True)
     else:
         perplexity(model, calibration[:1, :2], device)  # which fails on a model that gives NaN
@@ -103,7 +105,7 @@ def _quantize(flags: Namespace, folder: Path) -> None:
     settings |= {"damp_percent": flags.damping, "meta": {"quantizer": [f"trainboost:{version('trainboost-peft')}"]}}
     split_experts(model)
     start, blocks = time.perf_counter(), quantize_blocks(model, calibration, settings, device)
-    for _ in tqdm(blocks, "Quantising", len(decoder_layers(model)), unit="layer"):
+    for _ in track(blocks, "Quantising layers", len(decoder_layers(model))):
         pass
     (record, experts, _), seconds = start_records(model), time.perf_counter() - start
     print(f"Quantised {len(record.patched)} linear layers on {calibration.numel():,} tokens in {seconds:,.0f} s.")
@@ -111,15 +113,17 @@ def _quantize(flags: Namespace, folder: Path) -> None:
         print(f"Left dense: {len(left)} modules, such as {left[0]}.")
     print(f"Size: {dense_bytes / 1e6:,.0f} MB before, {model.get_memory_footprint() / 1e6:,.0f} MB after")
     if len(held_out):
-        after = perplexity(model, held_out, device)
+        after = measure(model, held_out, device)
         print(f"Perplexity: {before:.2f} before, {after:.2f} after, on {held_out.numel():,} held-out tokens")
 
     model.config.quantization_config = settings
-    model.save_pretrained(folder)
+    with phase("Writing the quantised weights"):
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
 
 
+@phase("Reading the text")
 def _read_text(
     flags: Namespace, tokenizer: "PreTrainedTokenizerBase", length: int
 ) -> tuple[list[list[int]], list[list[int]]]:

@@ -7,6 +7,7 @@ import torch
 
 from trainboost import ConfigurationError
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.classifiers import is_classifier
 from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.load_errors import explaining_load
@@ -25,6 +26,7 @@ def check_foldable(saved: SavedModel) -> None:
         raise ConfigurationError("Replicated layers share weights, so they can't be merged. Use the adapter as it is.")
 
 
+@phase("Loading the model")
 def load_checked(saved: SavedModel, as_is: bool, with_tower: bool = False) -> tuple[Model, Any]:
     """The model and its tokenizer. An adapter is on its base, and checked against what training recorded."""
     with explaining_load(saved.base, "--base"):
@@ -45,6 +47,7 @@ def load_checked(saved: SavedModel, as_is: bool, with_tower: bool = False) -> tu
     return model, tokenizer
 
 
+@phase("Checking the logits")
 def centred_logits(model: Model, tokens: Any) -> Any:
     """The logits minus each row's mean, which no probability depends on."""
     with in_float32(causal_lm(model), tokens.device):

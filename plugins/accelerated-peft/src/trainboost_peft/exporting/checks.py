@@ -10,6 +10,7 @@ import torch
 
 from trainboost import TrainboostError
 from trainboost_kit.contracts.head import Model
+from trainboost_kit.host.progress import phase
 from trainboost_kit.models.generation import stop_tokens
 from trainboost_kit.models.saved import SavedModel
 from trainboost_peft.exporting.chat import Chat, Messages, as_dicts
@@ -59,6 +60,7 @@ class Checker:
         tokens, values = ([[each[key] for each in row[:width]] for row in rows] for key in ("id", "logprob"))
         return self._judge(TopK(torch.tensor(tokens), torch.tensor(values)), precision)
 
+    @phase("Reading the file back")
     def read_back(self, path: Path, precision: str) -> Comparison:
         model, tokenizer = SavedModel(str(path)).load(device_map="cpu")
         for messages in self._conversations():

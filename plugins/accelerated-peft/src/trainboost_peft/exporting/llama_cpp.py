@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainboost import TrainboostError
+from trainboost_kit.host.progress import phase
 
 INSTALL = "conda install -c conda-forge llama.cpp"
 QUANT_TYPES = ["Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS"]
@@ -31,7 +32,7 @@ def is_installed(program: str) -> bool:
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:
-    with _running("quantize", source, target, kind) as (process, log):
+    with phase(f"Quantising to {kind} in llama.cpp"), _running("quantize", source, target, kind) as (process, log):
         if process.wait():
             raise TrainboostError(
                 f"llama-quantize failed: {_error_line(log)}. Choose another --quant, or free some disk."
@@ -67,7 +68,8 @@ def serving(model: Path, context: int, more: Sequence[object] = ()) -> Iterator[
         port, key = free.getsockname()[1], secrets.token_hex()
     flags = "--model", model, "--host", _HOST, "--port", port, "--ctx-size", context, "--parallel", 1, "--jinja"
     server, deadline = Server(port, key), time.monotonic() + _TIMEOUT
-    with _running("server", *flags, "--no-warmup", *_EXACT, *more, LLAMA_API_KEY=key) as (process, log):
+    running = _running("server", *flags, "--no-warmup", *_EXACT, *more, LLAMA_API_KEY=key)
+    with phase(f"Checking {model.name} in llama.cpp"), running as (process, log):
         while not _is_ready(server):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise TrainboostError(

@@ -12,6 +12,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from trainboost import ConfigurationError
+from trainboost_kit.host.progress import track
 from trainboost_peft.exporting.weights import PendingTensor
 from trainboost_peft.patches.source import FLOAT_DTYPES
 
@@ -43,7 +44,7 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for each, own in zip(tensors, kinds, strict=True):
+        for each, own in zip(track(tensors, f"Writing {kind} tensors"), kinds, strict=True):
             writer.write_tensor_data(_encoded(each, own))
 
 

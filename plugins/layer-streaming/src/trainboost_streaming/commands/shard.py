@@ -10,6 +10,7 @@ from trainboost import ConfigurationError
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.host.files import publish
 from trainboost_kit.host.memory import format_size
+from trainboost_kit.host.progress import phase, track
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_kit.models.weights_files import DTYPES, INDEX_NAME, Entry, read_entries
 
@@ -26,7 +27,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new folder, or an unfinished one")
     flags = parser.parse_args(argv)
     check_model_path(flags.model)
-    with explaining_load(flags.model):
+    with explaining_load(flags.model), phase("Finding the weights"):
         source = _folder_of(flags.model)
         entries = read_entries(flags.model)
     written, kept = shard(source, entries, flags.output)
@@ -54,7 +55,7 @@ def shard(source: Path, entries: Mapping[str, Entry], output: Path) -> tuple[int
     _check_space(output, sum(sizes[name] for name in to_write) + sum(path.stat().st_size for path in companions))
     output.mkdir(parents=True, exist_ok=True)
     _write(output / PROGRESS_NAME, [json.dumps(progress, indent=2).encode()])
-    for name in to_write:
+    for name in track(to_write, "Writing weights files"):
         _write(output / name, _contents(groups[name]))
     for path in companions:
         _write(output / path.name, [path.read_bytes()])
