@@ -17,13 +17,14 @@ def status(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-folder, job, budget = sys.argv[1:]
+folder, job, dtype, budget = sys.argv[1:]
 config, idle = {"plugins": {"training": {"layer_streaming": {"memory_budget": budget}}}}, status("VmRSS")
 if job == "generate":
-    model = AccelerationFramework(config).model_loader(folder, dtype=torch.float32)
+    model = AccelerationFramework(config).model_loader(folder, dtype=getattr(torch, dtype))
     model.generate(torch.randint(2, 4000, (4, 60)), max_new_tokens=4)
 else:
     rows = [{"input_ids": list(range(2, 66)), "labels": list(range(2, 66))}] * 4
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "optim": "adamw_torch"}
+    options["bf16"] = dtype == "bfloat16"
     train_two_steps(Path(folder), rows, config, lora_config(), **options)
 print(status("VmHWM") - idle)

@@ -174,12 +174,13 @@ def test_the_first_step_leaves_room_for_the_named_optimizers_state(checkpoint, h
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("job", ["generate", "train"])
-def test_a_real_process_stays_within_the_least_budget(job, tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_real_process_stays_within_the_least_budget(job, dtype, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 16}
     tiny_model(dtype=torch.bfloat16, vocab_size=4000, **sizes).save_pretrained(tmp_path)
 
     def run(size):
-        command = [sys.executable, Path(__file__).with_name("peak_worker.py"), tmp_path, job, size]
+        command = [sys.executable, Path(__file__).with_name("peak_worker.py"), tmp_path, job, dtype, size]
         return subprocess.run(command, capture_output=True, text=True)
 
     least = parse_size(least_in(run("1MiB").stderr))

@@ -15,9 +15,9 @@ from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, Work
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.host.buffers import POOL_CALLBACK
 from trainboost_kit.host.memory import check_size_or_auto, parse_size
+from trainboost_kit.kernels.int16 import LIBRARY
 from trainboost_kit.models.files import hub_arguments
 from trainboost_kit.patching.plugin import PatchingPlugin
-from trainboost_streaming.native import LIBRARY
 from trainboost_streaming.patches.budget import MemoryMeter
 from trainboost_streaming.patches.stream import FULL_FINE_TUNING, StreamedModel, stream_of
 from trainboost_streaming.patches.weights import choose_device, open_weights

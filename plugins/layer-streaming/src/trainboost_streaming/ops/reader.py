@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from trainboost import PatchRecord
 from trainboost.allocator import advise_huge_pages
 from trainboost_kit.kernels.tensors import is_in_backward
+from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_streaming.ops.stored import StoredBytes
 
 BLOCK_BYTES = 16 << 20
@@ -79,6 +81,9 @@ class _Read(NamedTuple):
 
 
 class BlockReader:
+    _threads = PerThread(0)
+    """The number that torch had, inside `adjusting_threads`."""
+
     def __init__(self, device: torch.device, largest: int, widest_row: int) -> None:
         """A block holds whole rows of a matrix, and needn't hold more than the `largest` weight."""
         self.device = device
@@ -122,6 +127,23 @@ class BlockReader:
                 self._reads.popleft()
             self._prefetch(wanted[len(own) :])
 
+    @contextmanager
+    def adjusting_threads(self) -> Iterator[None]:
+        """Lets `spare_threads` lower torch's own count. After any op, an idle OpenMP thread spins on a core."""
+        threads = torch.get_num_threads()
+        try:
+            with in_this_thread(self, "_threads", threads):
+                yield
+        finally:
+            _set_threads(threads)
+
+    def spare_threads(self, is_read_bound: bool) -> int:
+        """How many of torch's threads a product must leave idle, so that the reader has a core if it is the limit."""
+        if not self._threads:
+            return int(is_read_bound)
+        _set_threads(max(1, self._threads - is_read_bound))
+        return 0
+
     def make_resident(self, stored: StoredBytes) -> None:
         copy = new_bytes(stored.size, self.device)
         if copy.is_cpu:
@@ -155,6 +177,11 @@ class BlockReader:
         for block in wanted[len(self._reads) :]:
             buffer = next(each for each in self._buffers if all(each is not read.buffer for read in self._reads))
             self._reads.append(_Read(block, buffer, self._thread.submit(buffer.fill, block)))
+
+
+def _set_threads(count: int) -> None:
+    if count != torch.get_num_threads():  # setting it restarts a pool of threads
+        torch.set_num_threads(count)
 
 
 def new_bytes(size: int, device: torch.device) -> Tensor:

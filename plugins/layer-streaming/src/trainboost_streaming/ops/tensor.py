@@ -42,6 +42,8 @@ def _frozen_error() -> UnsupportedModelError:
 
 class StreamedTensor(DeferredTensor):
     disk_view: DiskView
+    is_streamed = True
+    """Tells the kit's `matmul` to leave the product to this class, with no cast."""
 
     def __new__(cls, view: DiskView) -> Self:
         layout = view.layout

@@ -12,11 +12,13 @@ import torch
 from trainboost.allocator import return_freed_memory, trim_heap
 from trainboost_kit.host.buffers import has_pool, idle_bytes, release_buffers
 from trainboost_kit.host.memory import MIB, OverBudgetError, format_size, free_memory
+from trainboost_kit.kernels.tensors import uses_int16
 from trainboost_streaming.ops.reader import BlockReader
 from trainboost_streaming.ops.stored import StoredBytes
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
 FIRST_CALL_BYTES = 64 * MIB
+_INT16_BYTES, _INT16_THREAD_BYTES = 16 * MIB, 2 * MIB  # the most scratch that the int16 product keeps
 _MMAP_THRESHOLD = 128 << 10
 _SHARE_OF_FREE = 0.8
 _JITTER = 16 * MIB  # how far two runs of one job may differ; added to the figure in a refusal
@@ -61,7 +63,7 @@ class Budget:
         """`required` weights must be resident. `optional` ones are, in this order, while there is room."""
         self.limit, self._meter, self._reader = limit, meter, reader
         self._required, self._optional = required, optional
-        self._largest_accepted = 0
+        self._largest_accepted = self._scratch = 0
         self.start_job()
         for other in meter.budgets:
             other._choose_resident(0)
@@ -71,13 +73,18 @@ class Budget:
         """Forget earlier calls. Until then, room is kept for the largest, since its backward may not have run yet."""
         self._largest_call = self._largest_need = 0
 
+    def expect_products(self, dtype: torch.dtype) -> None:
+        """Keep room for their scratch, which may grow in any call."""
+        if uses_int16(dtype, self._reader.device):
+            self._scratch = _INT16_BYTES + _INT16_THREAD_BYTES * torch.get_num_threads()
+
     def room(self) -> int:
         """The most that a call may allocate, once the optional weights have made way."""
         _return_free_pages()
         resident = sum(each.size for each in (*self._required, *self._optional) if each.resident is not None)
         required = sum(each.size for each in self._required)
         allowance = FIRST_CALL_BYTES // (4 if self._largest_accepted else 1)
-        return self.limit - max(0, self._meter.used() - resident) - required - allowance
+        return self.limit - max(0, self._meter.used() - resident) - required - allowance - self._scratch
 
     def plan(self, size: int, description: str) -> None:
         """Make room for a call that holds up to `size` bytes, or refuse it."""

@@ -24,7 +24,6 @@ from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_opti
 from trainboost_kit.models.structure import decoder_layers
 from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_streaming.ops.mask import CompactMask
-from trainboost_streaming.ops.product import UPCAST_PRODUCT
 from trainboost_streaming.ops.stored import StoredBytes
 from trainboost_streaming.ops.tensor import StreamedTensor
 from trainboost_streaming.patches import calls
@@ -66,6 +65,7 @@ class StreamedModel:
         self._estimate = CallBound(Footprint(model), holds_scores=bool(self._attention.left))
         required, optional = self._weights_by_priority(resident_layers)
         self._budget = Budget(limit or meter.automatic_limit(), meter, self._reader, required, optional)
+        self._budget.expect_products(model.dtype)
         self._requests: dict[int, dict[str, Any]] = {}
         """By thread, the keywords of the model's call, until its backbone starts."""
         self._optimizer: torch.optim.Optimizer | None = None
@@ -85,6 +85,7 @@ class StreamedModel:
         self._optimizer, self._largest_batch = optimizer, (rows, length)
         trained = [(each.shape, each.dtype) for each in self._model.parameters() if each.requires_grad]
         self._optimizer_memory = measure_optimizer(args, trained, self._reader.device.type == "cpu")
+        self._budget.expect_products(torch.bfloat16 if args.bf16 else self._model.dtype)
         self._budget.start_job()
 
     def end_evaluation(self) -> None:
@@ -95,7 +96,6 @@ class StreamedModel:
         streamed, resident = self._reader.streamed, self._reader.resident
         streamed.patched = [name for stored, name in self._names.items() if stored.resident is None]
         resident.patched = [name for stored, name in self._names.items() if stored.resident is not None]
-        streamed.backend = resident.backend = UPCAST_PRODUCT.last_backend
         return [each for each in (streamed, resident, *self._records) if each.patched or each.left or each.active]
 
     def _weights_by_priority(self, resident_layers: int | None) -> tuple[list[StoredBytes], list[StoredBytes]]:
@@ -170,7 +170,7 @@ class StreamedModel:
         self._budget.start_job()
         self._plan(lambda: self._budget.plan(self._bound(call), f"{call}, prompt and answer together"))
         try:
-            with in_this_thread(self, "_is_generating", True):
+            with in_this_thread(self, "_is_generating", True), self._reader.adjusting_threads():
                 return stock(*args, **kwargs)
         finally:
             self._budget.start_job()

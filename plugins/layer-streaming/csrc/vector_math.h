@@ -1,1 +1,0 @@
-../../../kit/native/vector_math.h
