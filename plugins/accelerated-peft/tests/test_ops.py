@@ -8,11 +8,12 @@ from trainboost_devtools.pretend_gpu import counting
 from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.kernels.first_use import CheckFailed
+from trainboost_kit.kernels.tensors import uses_int16
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case
 from trainboost_kit.testing.ops import check_op
 from trainboost_peft.ops import bit_fields
 from trainboost_peft.ops.linear import packed_linear
-from trainboost_peft.ops.packed import DEQUANTIZE, MULTIPLY
+from trainboost_peft.ops.packed import DEQUANTIZE, INT16_PRODUCT, MULTIPLY
 
 MAKE = Maker(torch.float32)
 
@@ -23,7 +24,8 @@ MAKE = Maker(torch.float32)
 def test_each_product_is_as_near_float64_as_a_dense_layer(case, dtype, backend):
     for shape in case.awkward_shapes:
         check_case(case, shape, dtype)
-    assert DEQUANTIZE.last_backend == backend
+    is_int16 = backend == "native" and uses_int16(dtype, torch.device("cpu"))
+    assert (INT16_PRODUCT if is_int16 else DEQUANTIZE).last_backend == backend
     assert "few_rows" not in case.name or MULTIPLY.last_backend == backend
 
 
@@ -139,9 +141,9 @@ def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
 def test_a_right_fp8_product_passes_its_first_use_check_in_float16():
     """The check's random scales must not make the sums overflow, which would send every call to the reference."""
     weight = random_fp8(MAKE, 64, 14336, (1, 14336))
-    MULTIPLY.check(MULTIPLY.reference, (torch.ones(4, 14336, dtype=torch.float16), weight))
+    MULTIPLY.check(MULTIPLY.reference, (torch.ones(4, 14336, dtype=torch.float16), weight, None))
     with pytest.raises(CheckFailed, match="off by"):
-        MULTIPLY.check(lambda *args: MULTIPLY.reference(*args) * 1.01, (torch.ones(4, 14336).half(), weight))
+        MULTIPLY.check(lambda *args: MULTIPLY.reference(*args) * 1.01, (torch.ones(4, 14336).half(), weight, None))
 
 
 def test_the_product_has_a_second_derivative():

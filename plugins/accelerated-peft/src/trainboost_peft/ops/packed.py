@@ -1,4 +1,4 @@
-"""What the packed weight formats share: two kernels, and the choice between them."""
+"""What the packed weight formats share: three kernels, and the choice between them."""
 
 from typing import Any, ClassVar
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.contracts.frozen import WeightFormat
+from trainboost_kit.kernels import few_rows, int16
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.kernels.tensors import cast, matmul
+from trainboost_kit.kernels.tensors import cast, matmul, unit_stride, uses_int16
 from trainboost_peft import native
 
 FEW_ROWS = 16
-"""Up to this many rows, decoding is most of the work, so a kernel multiplies as it decodes."""
+"""Up to this many rows, decoding is most of the work, so a kernel multiplies as it decodes. A CPU takes more."""
 
 
 class PackedWeight(WeightFormat):
@@ -47,19 +48,31 @@ class PackedWeight(WeightFormat):
         return cast(self._dequantize_for(dtype), dtype)
 
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        device = describe(x.device)
+        most = few_rows.MOST_ROWS if device.is_cpu else FEW_ROWS
         # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
-        if x.shape[0] > FEW_ROWS or not self.has_multiply_kernel or describe(x.device).is_before_ampere:
-            return matmul(x, self._dequantize_for(x.dtype, transposed=True), bias, out)
-        product = MULTIPLY(_widened(x) if describe(x.device).is_cpu else x, self._for_kernels())
-        product = product if bias is None else product.add_(bias)
+        if x.shape[0] > most or not self.has_multiply_kernel or device.is_before_ampere:
+            return self._product(x, bias, out, transposes=True)
+        rows, bias = (_widened(x), _widened(bias)) if device.is_cpu else (x, bias)
+        product = MULTIPLY(unit_stride(rows), self._for_kernels(), bias if bias is None else bias.contiguous())
         return cast(product, x.dtype) if out is None else out.copy_(product)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return matmul(x, self._dequantize_for(x.dtype), add_to, add_to)
+        return self._product(x, add_to, add_to, transposes=False)
 
     def select(self: Any, index: int | slice) -> "PackedWeight":
         """Indexes each tensor. In a stack, that picks experts."""
         return self._make([field[index] if isinstance(field, Tensor) else field for field in self])
+
+    def _product(self, x: Tensor, addend: Tensor | None, out: Tensor | None, transposes: bool) -> Tensor:
+        shape = x.shape[0], self.out_features if transposes else self.in_features
+        given = [each for each in (x, addend, out) if each is not None]
+        if uses_int16(x.dtype, x.device) and all(
+            each.dtype in int16.DTYPES and each.stride()[-1] == 1 for each in given
+        ):
+            out, addend = x.new_empty(shape) if out is None else out, addend if addend is None else addend.expand(shape)
+            return INT16_PRODUCT(out, x, self._for_kernels(), addend, transposes)
+        return matmul(x, self._dequantize_for(x.dtype, transposes), addend, out)
 
     def _dequantize_for(self, dtype: torch.dtype, transposed: bool = False) -> Tensor:
         """W or its transpose. It is in `dtype`, or in float32 where the CPU kernels can't write that."""
@@ -71,13 +84,12 @@ class PackedWeight(WeightFormat):
 
     def _for_kernels(self: Any) -> "PackedWeight":
         """`contiguous` also reads a streamed tensor from disk."""
-        fields = map(_widened, self) if describe(self.qweight.device).is_cpu else self
-        return self._make([each if each is None or type(each) is int else each.contiguous() for each in fields])
+        return self._make([each if each is None or type(each) is int else each.contiguous() for each in self])
 
 
-def _widened(value: Any) -> Any:
-    """The CPU kernels read floats as float32."""
-    return value.float() if getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) else value
+def _widened(tensor: Any) -> Any:
+    """The CPU kernels compute in float32 or bfloat16."""
+    return tensor.float() if tensor is not None and tensor.dtype == torch.float16 else tensor
 
 
 def reference_weight(weight: PackedWeight, like: Tensor) -> Tensor:
@@ -90,12 +102,18 @@ def _dequantize(out: Tensor, weight: PackedWeight) -> Tensor:
     return weight.decode(out)
 
 
-def _multiply(x: Tensor, weight: PackedWeight) -> Tensor:
-    """`x W^T` for a few rows. The faster back ends never write the dense weight out."""
-    return matmul(x, reference_weight(weight, x).t())
+def _multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """`x W^T + bias` for a few rows. The faster back ends never write the dense weight out."""
+    return matmul(x, reference_weight(weight, x).t(), bias)
 
 
-def _shrink_scales(x: Tensor, weight: PackedWeight) -> None:
+def _int16_product(out: Tensor, x: Tensor, weight: PackedWeight, addend: Tensor | None, transposes: bool) -> Tensor:
+    """`x W + addend`, or with W's transpose. The C++ decodes each tile as the kit's kernel asks for it."""
+    dense = reference_weight(weight, x.new_empty(0, dtype=torch.float32))
+    return matmul(x, dense.t() if transposes else dense, addend, out)
+
+
+def _shrink_scales(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
     """For the first-use check. FP8's values reach 448, so with scales near 1 their sums would overflow float16."""
     if hasattr(weight, "scales"):
         weight.scales.mul_(2**-8)
@@ -114,3 +132,4 @@ MULTIPLY = Kernel(
     rows={0: 0},
     prepare_check_inputs=_shrink_scales,
 )
+INT16_PRODUCT = Kernel(_int16_product, Native(native.LIBRARY, native.int16_product), rows={0: 0, 1: 0, 3: 0})

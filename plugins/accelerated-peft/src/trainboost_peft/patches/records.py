@@ -7,7 +7,7 @@ from trainboost_kit.contracts.expert_lora import accept_factors
 from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.kernels.backends import last_backends
-from trainboost_peft.ops.packed import DEQUANTIZE, MULTIPLY
+from trainboost_peft.ops.packed import DEQUANTIZE, INT16_PRODUCT, MULTIPLY
 from trainboost_peft.ops.stack import DEQUANTIZE_STACK
 from trainboost_peft.patches.layer import QuantizedLinear, is_linear, quantized_layers
 
@@ -31,7 +31,7 @@ def start_records(model: Model) -> list[PatchRecord]:
 
 def records_in_use(records: Sequence[PatchRecord], since: float) -> list[PatchRecord]:
     """With the back ends that have run `since` that `time.perf_counter()`."""
-    backend = last_backends([DEQUANTIZE, DEQUANTIZE_STACK, MULTIPLY], since)
+    backend = last_backends([DEQUANTIZE, DEQUANTIZE_STACK, INT16_PRODUCT, MULTIPLY], since)
     for record in records:
         record.backend = backend
     return [record for record in records if record.patched or record.left]

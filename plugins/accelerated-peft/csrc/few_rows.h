@@ -1,0 +1,245 @@
+// out = x W^T for a few rows of x, straight from a decoder. Each function computes `count` outputs from `left` on.
+//
+// A run adds  scale * step * dot(values, x / step) + offset * sum(x).  For float32, `step` is 1. For bfloat16, x / step
+// is rounded to 15 bits, so that a run's largest input has six bits to spare, and the dot is exact, in integers.
+
+#ifdef WITH_AVX2
+
+constexpr int kMostDotRows = 4;   // with more, tiles are faster
+constexpr int64_t kAhead = 2048;  // bytes, for prefetching
+
+// A thread's copy of x. `steps` and `totals` have a column for each run, and zeros to the end of the last group.
+struct Inputs {
+  Block values, steps, totals;
+  int64_t rows, runs;
+
+  Inputs(Scratch& scratch, Block values, int64_t rows, int64_t runs) : values(values), rows(rows), runs(runs) {
+    steps = new_block(scratch, 2 * rows, runs), totals = steps.from(rows, 0);
+    std::fill_n(steps.data, 2 * rows * steps.stride, 0.0f);
+  }
+};
+
+INLINE float total_of(Lanes values) {
+  values += MIX(values, values, 4, 5, 6, 7, 0, 1, 2, 3);
+  values += MIX(values, values, 2, 3, 0, 1, 6, 7, 4, 5);
+  return values[0] + values[1];
+}
+
+struct ExactInputs : Inputs {
+  APART ExactInputs(Scratch& scratch, const Matrix& x) : Inputs(scratch, x.read(scratch), x.rows, x.columns / kRun) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t run = 0; run < runs; ++run) {
+        const Lanes* parts = &lanes_at(values[row] + run * kRun);
+        steps[row][run] = 1, totals[row][run] = total_of(parts[0] + parts[1] + parts[2] + parts[3]);
+      }
+    }
+  }
+
+  template <typename Format>
+  INLINE Values decode(const Format& format, const uint8_t* group, int run) { return values_of(format, group, run); }
+
+  METHOD Lanes dot(const Values& weights, int64_t row, int64_t run) const {
+    const Lanes *x = &lanes_at(values[row] + run * kRun), *w = weights.parts;
+    return w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
+  }
+};
+
+template <bool IsWhole, int Rows, typename Format, typename Input>
+INLINE void add_group(Lanes (&sums)[Rows][2], const Format& format, const Input& x, int64_t top, int64_t output,
+                      int64_t first, int count) {
+  const uint8_t* group = format.group(output, first);
+  UNROLLED for (int line = 0; line < Format::kGroupBytes; line += 64) __builtin_prefetch(group + kAhead + line);
+  const Scales scales = format.scales(output, first, count);
+  alignas(32) float factors[Rows][kGroup];
+  UNROLLED for (int i = 0; i < Rows; ++i) {
+    lanes_at(factors[i]) = scales.scales * lanes_at(x.steps[top + i] + first);
+    if (Format::kHasOffsets) sums[i][0] += scales.offsets * lanes_at(x.totals[top + i] + first);
+  }
+  asm("" : "+m"(factors));  // a factor is broadcast from memory for nothing, and from a register by shuffles
+  if constexpr (IsWhole) {
+    UNROLLED for (int run = 0; run < kGroup; ++run) {
+      const auto weights = Input::decode(format, group, run);
+      for (int i = 0; i < Rows; ++i) sums[i][run % 2] += factors[i][run] * x.dot(weights, top + i, first + run);
+    }
+  } else {
+    ROLLED for (int run = 0; run < count; ++run) {
+      const auto weights = Input::decode(format, group, run);
+      for (int i = 0; i < Rows; ++i) sums[i][1] += factors[i][run] * x.dot(weights, top + i, first + run);
+    }
+  }
+}
+
+// With the inputs of a run side by side in a vector.
+template <int Rows, typename Format, typename Input>
+APART void multiply_by_dots(Block out, const Format format, const Input x, int64_t top, int64_t left, int64_t count) {
+  for (; top + Rows <= x.rows; top += Rows) {
+    for (int64_t n = 0; n < count; ++n) {
+      Lanes sums[Rows][2] = {};
+      int64_t first = 0;
+      for (; first + kGroup <= x.runs; first += kGroup) add_group<true>(sums, format, x, top, left + n, first, kGroup);
+      if (!Format::kHasWholeGroups && first < x.runs) add_group<false>(sums, format, x, top, left + n, first, x.runs - first);
+      UNROLLED for (int i = 0; i < Rows; ++i) out[top + i][n] = total_of(sums[i][0] + sums[i][1]);
+    }
+  }
+  if constexpr (Rows > 1)
+    if (top < x.rows) multiply_by_dots<Rows / 2>(out, format, x, top, left, count);
+}
+
+INLINE Ints pair_sums(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+INLINE Shorts pair_at(const void* address) { return Shorts(_mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(address)))); }
+
+// Its `values` hold `Levels`, in half the room. A run with a NaN or an infinity gets one as its step.
+struct RoundedInputs : Inputs {
+  APART RoundedInputs(Scratch& scratch, const Matrix& x)
+      : Inputs(scratch, new_block(scratch, x.rows, x.columns / 2), x.rows, x.columns / kRun) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t run = 0; run < runs; ++run) {
+        const Halves* stored = reinterpret_cast<const Halves*>(x.at(row, run * kRun));
+        // The sizes of bfloat16s are in the order of their bits, so the least complement marks the largest.
+        const __m128i least = _mm_min_epu16(_mm_min_epu16(__m128i(~stored[0] | 0x8000), __m128i(~stored[1] | 0x8000)),
+                                            _mm_min_epu16(__m128i(~stored[2] | 0x8000), __m128i(~stored[3] | 0x8000)));
+        const uint16_t largest = ~_mm_cvtsi128_si32(_mm_minpos_epu16(least));
+        const float step = as_float(std::max(largest, kLeastSize)) / kMostInput, factor = 1 / step;
+        __m256i parts[4];
+        UNROLLED for (int i = 0; i < 4; ++i) parts[i] = _mm256_cvtps_epi32(factor * Lanes(widen(stored[i]) << 16));
+        UNROLLED for (int i = 0; i < 2; ++i)
+          levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(parts[i], parts[i + 2]), 0xd8));
+        const Ints total = Ints(parts[0]) + Ints(parts[1]) + Ints(parts[2]) + Ints(parts[3]);
+        steps[row][run] = step, totals[row][run] = step * total_of(floats_of(total));
+      }
+    }
+  }
+
+  METHOD Levels& levels(int64_t row, int64_t run) const { return reinterpret_cast<Levels*>(values[row])[run]; }
+
+  template <typename Format>
+  INLINE Levels decode(const Format& format, const uint8_t* group, int run) { return format.levels(group, run); }
+
+  METHOD Lanes dot(const Levels& weights, int64_t row, int64_t run) const {
+    const Levels& x = levels(row, run);
+    return floats_of(pair_sums(weights.parts[0], x.parts[0]) + pair_sums(weights.parts[1], x.parts[1]));
+  }
+};
+
+constexpr int kTileOutputs = 4;
+
+// A run of 16 rows, with the rows side by side.
+struct Panel {
+  int32_t pairs[kRun / 2][kPanel];
+  float steps[kPanel], totals[kPanel];
+};
+
+// A decoded group of a few outputs.
+struct Tile {
+  Levels levels[kGroup][kTileOutputs];
+  Scales scales[kTileOutputs];
+};
+
+// sums [kTileOutputs, 16 rows] += the first `count` runs of the tile, times the first 8 * Vectors rows
+template <int Vectors>
+APART void add_tile(float* sums, const Tile& tile, const Panel* panels, int count, bool has_offsets) {
+  for (int run = 0; run < count; ++run) {
+    const Panel& panel = panels[run];
+    Ints dots[kTileOutputs][Vectors] = {};
+    _Pragma("GCC unroll 16") for (int pair = 0; pair < kRun / 2; ++pair) {
+      Shorts x[Vectors];
+      UNROLLED for (int j = 0; j < Vectors; ++j) x[j] = Shorts(bytes_at(panel.pairs[pair] + 8 * j));
+      UNROLLED for (int n = 0; n < kTileOutputs; ++n) {
+        const Shorts weights = pair_at(reinterpret_cast<const int32_t*>(&tile.levels[run][n]) + pair);
+        UNROLLED for (int j = 0; j < Vectors; ++j) {
+          dots[n][j] += pair_sums(weights, x[j]);
+          asm("" : "+x"(dots[n][j]));  // or the compiler regroups the sums, and runs out of registers
+        }
+      }
+    }
+    UNROLLED for (int n = 0; n < kTileOutputs; ++n) {
+      UNROLLED for (int j = 0; j < Vectors; ++j) {
+        Lanes& sum = lanes_at(sums + n * kPanel + 8 * j);
+        sum += floats_of(dots[n][j]) * Lanes(bytes_at(panel.steps + 8 * j)) * tile.scales[n].scales[run];
+        if (has_offsets) sum += Lanes(bytes_at(panel.totals + 8 * j)) * tile.scales[n].offsets[run];
+      }
+    }
+  }
+}
+
+typedef void DecodeTile(const void* decoder, Tile& tile, int64_t output, int64_t last, int64_t first, int count);
+
+template <typename Format>
+void decode_tile(const void* decoder, Tile& tile, int64_t output, int64_t last, int64_t first, int count) {
+  const Format format = *static_cast<const Format*>(decoder);
+  ROLLED for (int n = 0; n < kTileOutputs; ++n, output += output < last) {
+    const uint8_t *group = format.group(output, first), *later = format.group(output + 2 * kTileOutputs, first);
+    UNROLLED for (int line = 0; line < Format::kGroupBytes; line += 64) __builtin_prefetch(later + line);
+    tile.scales[n] = format.scales(output, first, count);
+    UNROLLED for (int run = 0; run < kGroup; ++run) {
+      if (!Format::kHasWholeGroups && run == count) break;
+      const Levels levels = format.levels(group, run);
+      tile.levels[run][n].parts[0] = levels.parts[0], tile.levels[run][n].parts[1] = levels.parts[1];
+    }
+  }
+}
+
+// With the rows side by side in a vector, so that decoding and scaling are paid once for 16 of them.
+APART void multiply_by_tiles(Block out, DecodeTile* decode, const void* decoder, bool has_offsets,
+                             const RoundedInputs& x, int64_t left, int64_t count) {
+  Scratch scratch;
+  const int64_t strips = parts_of(x.rows, kPanel);
+  Panel* panels = reinterpret_cast<Panel*>(scratch.take(strips * x.runs * sizeof(Panel) / sizeof(float)));
+  for (int64_t run = 0; run < x.runs; ++run) {
+    for (int64_t i = 0; i < round_up(x.rows, 8); ++i) {
+      Panel& panel = panels[i / kPanel * x.runs + run];
+      const int64_t row = std::min(i, x.rows - 1), lane = i % kPanel;
+      for (int pair = 0; pair < kRun / 2; ++pair) panel.pairs[pair][lane] = read_as<int32_t>(x.values[row] + run * kRun / 2 + pair);
+      panel.steps[lane] = x.steps[row][run], panel.totals[lane] = x.totals[row][run];
+    }
+  }
+  alignas(64) Tile tile;
+  const Block sums = new_block(scratch, strips, kTileOutputs * kPanel);
+  for (int64_t start = 0; start < count; start += kTileOutputs) {
+    std::fill_n(sums.data, strips * sums.stride, 0.0f);
+    for (int64_t first = 0; first < x.runs; first += kGroup) {
+      const int runs = std::min<int64_t>(kGroup, x.runs - first);
+      decode(decoder, tile, left + start, left + count - 1, first, runs);
+      for (int64_t strip = 0; strip < strips; ++strip) {
+        const auto add = x.rows - strip * kPanel > 8 ? add_tile<2> : add_tile<1>;
+        add(sums[strip], tile, panels + strip * x.runs + first, runs, has_offsets);
+      }
+    }
+    for (int64_t n = 0; n < std::min<int64_t>(kTileOutputs, count - start); ++n)
+      for (uint64_t row = 0; row < uint64_t(x.rows); ++row) out[row][start + n] = sums[row / kPanel][n * kPanel + row % kPanel];
+  }
+}
+
+template <typename Format>
+void multiply_rounded(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
+  Scratch scratch;
+  const RoundedInputs rounded(scratch, x);
+  if (x.rows > kMostDotRows) multiply_by_tiles(out, decode_tile<Format>, &format, Format::kHasOffsets, rounded, left, count);
+  else multiply_by_dots<2>(out, format, rounded, 0, left, count);
+}
+
+#endif
+
+// For more rows of floats, a few outputs at a time are decoded into the cache.
+template <typename Format>
+void multiply_decoded(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
+  Scratch scratch;
+  const Block rows = x.read(scratch), decoded = new_block(scratch, kDotColumns, format.depth);
+  for (int64_t n = 0; n < count; n += kDotColumns) {
+    const int64_t height = std::min<int64_t>(kDotColumns, count - n);
+    read_tile(format, decoded, left + n, height, 0, format.depth);
+    const Dots term{rows, {reinterpret_cast<char*>(decoded.data), height, format.depth, decoded.stride, sizeof(float)}};
+    sum_dots(out.from(0, n), &term, 1, x.rows);
+  }
+}
+
+template <typename Format>
+void multiply_few(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
+#ifdef WITH_AVX2
+  if constexpr (Format::kHasLevels)
+    if (x.itemsize == 2) return multiply_rounded(out, format, x, left, count);
+  Scratch scratch;
+  if (x.rows <= 2) return multiply_by_dots<1>(out, format, ExactInputs(scratch, x), 0, left, count);
+#endif
+  multiply_decoded(out, format, x, left, count);
+}

@@ -1,0 +1,1 @@
+../../../kit/native/product.h
