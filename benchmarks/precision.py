@@ -4,7 +4,7 @@ import argparse
 import gc
 import json
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,9 +17,10 @@ from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.job.precision import bfloat16_products, describe_precision, precision_of
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.kernels import cpu
+from trainboost_kit.patching.emulation import avoid_emulation
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-_ROW_TOKENS, _HELD_OUT_ROWS, _SEEDS = 80, 40, (0, 1, 2)
+_ROW_TOKENS, _GRADIENT_ROWS, _HELD_OUT_ROWS, _SEEDS = 80, 16, 40, (0, 1, 2)
 _JOB = "--use_peft --lora_r 16 --lora_dropout 0 --lora_target_modules all-linear --learning_rate 5e-4"
 _JOB += " --per_device_train_batch_size 1 --activation_checkpointing false"
 
@@ -29,16 +30,23 @@ def cut_rows(name: str, text: str, rows: int, length: int) -> Tensor:
     return torch.tensor(tokens[: rows * length]).view(rows, length)
 
 
-def gradient_errors(name: str, tokens: Tensor, is_full: bool = False) -> dict[str, float]:
-    """Against stock in float64. Weights are held as the commands hold them: in 16 bits only if they are frozen."""
-    exact, held = _gradient(name, tokens, is_full, torch.float64), torch.float32 if is_full else torch.bfloat16
-    return {
-        side: float(_gradient(name, tokens, is_full, held, side == "trainboost").sub_(exact).norm() / exact.norm())
-        for side in ("stock", "trainboost")
-    }
+def gradient_errors(name: str, text: str, is_full: bool = False) -> dict[str, float]:
+    """Against stock in float64. Weights are held as the commands hold them: in 16 bits only if they are frozen.
+
+    One batch's error varies by a tenth, so this sums several. torch's emulation would take many minutes for those, so
+    without bfloat16 instructions stock's products are widened. That rounds as the instructions do.
+    """
+    batches = cut_rows(name, text, _GRADIENT_ROWS, _ROW_TOKENS).split(2)
+    exact, held = _gradient(name, batches, is_full, torch.float64), torch.float32 if is_full else torch.bfloat16
+    with cpu.use_method("native" if cpu.has_bfloat16() else "float32"), avoid_emulation():
+        stock = _gradient(name, batches, is_full, held).dist(exact)
+    ours = _gradient(name, batches, is_full, held, is_boosted=True).dist(exact)
+    return {"stock": float(stock / exact.norm()), "trainboost": float(ours / exact.norm())}
 
 
-def _gradient(name: str, tokens: Tensor, is_full: bool, dtype: torch.dtype, is_boosted: bool = False) -> Tensor:
+def _gradient(
+    name: str, batches: Sequence[Tensor], is_full: bool, dtype: torch.dtype, is_boosted: bool = False
+) -> Tensor:
     gc.collect()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
     if not is_full:
@@ -50,9 +58,10 @@ def _gradient(name: str, tokens: Tensor, is_full: bool, dtype: torch.dtype, is_b
                 weight.data.copy_(size * torch.randn(weight.shape, generator=generator))
     if is_boosted:
         model, _ = AccelerationFramework.from_defaults(model.config).augmentation(model)
-    with nullcontext() if dtype == torch.float64 else torch.autocast("cpu", torch.bfloat16):
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-    loss.backward()
+    for tokens in batches:
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float64):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
     return torch.cat([weight.grad.flatten().float() for weight in model.parameters() if weight.requires_grad])
 
 
@@ -100,8 +109,7 @@ def main() -> None:
         compare_training(flags.models[0], flags.folder, flags.steps)
         return
     for name in flags.models:
-        tokens = cut_rows(name, (flags.folder / "wikitext2-test.txt").read_text(), 2, 48)
-        errors = gradient_errors(name, tokens, flags.full)
+        errors = gradient_errors(name, (flags.folder / "wikitext2-test.txt").read_text(), flags.full)
         print(
             f"{name}: the gradient's error against float64 is {errors['stock']:.4f} in stock bfloat16, "
             f"and {errors['trainboost']:.4f} in trainboost's ({cpu.bfloat16_method()})",

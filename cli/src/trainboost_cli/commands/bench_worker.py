@@ -15,7 +15,7 @@ from trainboost_cli.failures import guarded
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
 from trainboost_cli.job.flags import read_flags
 from trainboost_cli.job.loading import for_one_process
-from trainboost_cli.job.precision import bfloat16_products
+from trainboost_cli.job.precision import bfloat16_products, without_emulation
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.meter import Meter
 from trainboost_kit.contracts.head import Model
@@ -39,7 +39,8 @@ def run(argv: list[str]) -> int:
     length = _fix_completion_length(job.args) if job.method.generates else None
     trainer, framework = build_trainer(job)
     meter = Meter(trainer, job.method)
-    loss = trainer.train().training_loss
+    with without_emulation(job, framework):
+        loss = trainer.train().training_loss
     work, device = meter.total(race["untimed"]), job.args.device
     per_token, per_label = needed_flops(trainer.model) if job.method.is_supervised else (0, 0)
     dtype = torch.bfloat16 if job.args.bf16 else torch.float16 if job.args.fp16 else trainer.model.dtype

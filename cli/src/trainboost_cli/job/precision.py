@@ -1,6 +1,7 @@
 """The default precision on a CPU. Without bfloat16 instructions, it depends on the job's plugins and model."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -14,6 +15,8 @@ from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.chooser import is_allowed
 from trainboost_kit.models.adapters import rewrites_base
 from trainboost_kit.models.files import is_dequantizable, quantization_of
+from trainboost_kit.patching.attributes import replacing
+from trainboost_kit.patching.emulation import avoid_emulation
 
 _LEAST_WIDTH = 512  # a narrower model's products are too small a part of its step
 
@@ -82,3 +85,13 @@ def bfloat16_products(job: Job, framework: AccelerationFramework | None) -> str 
         return "native" if cpu.has_bfloat16() else "emulated"
     method = cpu.bfloat16_method()
     return "float32" if method == "int16" and not is_allowed("native") else method
+
+
+def keeping_adapters_wide(job: Job, framework: AccelerationFramework | None) -> AbstractContextManager[None]:
+    """Wraps the trainer's constructor. Under `bf16`, TRL rounds a 4-bit base's adapter, which loses small updates."""
+    return replacing(job.args, "bf16", False) if bfloat16_products(job, framework) == "int16" else nullcontext()
+
+
+def without_emulation(job: Job, framework: AccelerationFramework | None) -> AbstractContextManager[None]:
+    """A plugin takes the products inside a model's call. This adds those of a trainer's own loss."""
+    return avoid_emulation() if bfloat16_products(job, framework) in ("int16", "float32") else nullcontext()

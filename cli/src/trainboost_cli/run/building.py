@@ -11,6 +11,7 @@ from trainboost import AccelerationFramework, ConfigurationError
 from trainboost.allocator import keep_freed_memory, return_freed_memory
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_other_models, reference_options
+from trainboost_cli.job.precision import keeping_adapters_wide
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
@@ -43,7 +44,11 @@ def build_trainer(
     rows, others = (inputs.splits.train, inputs.splits.held_out), open_other_models(job)
     parts = Parts(model, job.args, *rows, inputs.processor, peft_config, others, inputs.functions)
     try:
-        with reference.loading_reference(job, options), reference.copying_adapter(model):
+        with (
+            reference.loading_reference(job, options),
+            reference.copying_adapter(model),
+            keeping_adapters_wide(job, framework),
+        ):
             trainer = job.method.build(parts)
     except StopIteration:  # TRL looks at the first prepared row
         trainer = None
