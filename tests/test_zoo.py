@@ -1,4 +1,5 @@
 """Every causal LM that transformers knows, shrunk: one step of SFTTrainer, stock against ours, merged and streamed.
+Then in bfloat16, as on a CPU without instructions for it.
 
 A type that can't be shrunk, or that stock training fails on, is skipped. The others are the rows of docs/models.md.
 """
@@ -25,7 +26,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from trl import SFTConfig, SFTTrainer
 
 from trainboost import AccelerationFramework, UnsupportedModelError
+from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.patching.parity import TOLERANCE, relative_errors
+from trainboost_kit.testing.products import emulated_products
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 COLUMNS = ("lm_head", "rms_norm", "gated_mlp", "rope", "lora", "recurrent", "unpadding", "shared_prefixes", "experts")
@@ -136,13 +139,13 @@ class KeepGradients(transformers.TrainerCallback):
         self.found = {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
-def step(family, folder, framework=None, microbatches=1):
+def step(family, folder, framework=None, microbatches=1, dtype=torch.float32):
     """The loss and the gradients of one step."""
     load = framework.model_loader if framework and framework.requires_custom_loading else family.from_pretrained
-    model = load(folder, dtype=torch.float32)
+    model = load(folder, dtype=dtype)
     settings = {"per_device_train_batch_size": 4 // microbatches, "gradient_accumulation_steps": microbatches}
     settings |= {"max_steps": 1, "max_grad_norm": 0, "optim": "sgd", "use_cpu": True}
-    settings |= {"bf16": False, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    settings |= {"bf16": dtype == torch.bfloat16, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     args = SFTConfig(folder, activation_checkpointing=model.supports_gradient_checkpointing, **settings)
     left = [name for name, kinds in UNADAPTED.items() if model.config.model_type in kinds.split()] or None
     lora = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", exclude_modules=left, task_type="CAUSAL_LM")
@@ -194,20 +197,24 @@ def lazy_imports(tmp_path_factory):
     step(save_checkpoint("mixtral", folder), folder, AccelerationFramework({"plugins": {"training": DEFAULTS}}))
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES],
-)
-@pytest.mark.usefixtures("lazy_imports")
-def test_no_type_is_wrong_or_crashes(kind, tmp_path):
-    def in_a_fork():  # a config that doesn't shrink could fill the machine
+def each_type(quick):
+    kinds = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return pytest.mark.parametrize(
+        "kind", [pytest.param(k, marks=() if k in quick else pytest.mark.slow) for k in kinds]
+    )
+
+
+def in_a_fork(function, kind, folder):
+    """Skips the test if `function` gives a reason."""
+
+    def run():  # a config that doesn't shrink could fill the machine
         limit = psutil.Process().memory_info().data + (4 << 30)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
-        sender.send(compare(kind, str(tmp_path)))
+        sender.send(function(kind, str(folder)))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=in_a_fork)
+    child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     child.join(180)
     child.kill()
@@ -215,6 +222,13 @@ def test_no_type_is_wrong_or_crashes(kind, tmp_path):
     if isinstance(found := receiver.recv(), str):
         assert kind not in QUICK, found
         pytest.skip(found)
+    return found
+
+
+@each_type(QUICK)
+@pytest.mark.usefixtures("lazy_imports")
+def test_no_type_is_wrong_or_crashes(kind, tmp_path):
+    found = in_a_fork(compare, kind, tmp_path)
     assert [wrong for wrong, _ in found] == [{}] * len(found)
     assert ("streamed_weights" in found[-1][1]) == (kind not in UNSTREAMED)
     assert kind not in QUICK or ("merging" in found[1][1]) == ("unpadding" in found[0][1])
@@ -223,6 +237,31 @@ def test_no_type_is_wrong_or_crashes(kind, tmp_path):
     if os.environ.get("TRAINBOOST_WRITE_MODELS"):
         write_row(kind, row)
     assert row in PAGE.read_text(), f"Set TRAINBOOST_WRITE_MODELS=1 to put this into {PAGE.name}: {row}"
+
+
+def emulated_in_a_step(kind, folder):
+    """Why the type is skipped, or for each set of plugins what torch emulated, and whether the gradients are finite."""
+    try:
+        family = save_checkpoint(kind, folder)
+        _, stock = step(family, folder, dtype=torch.bfloat16)
+        assert all(each.isfinite().all() for each in stock.values()), "its gradients are not finite"
+    except Exception as error:
+        return f"without any plugin, {type(error).__name__}: {str(error)[:100]}"
+    found = []
+    for sections in (DEFAULTS, {"fused_ops_and_kernels": {}}):
+        with emulated_products() as emulated:
+            _, ours = step(
+                family, folder, AccelerationFramework({"plugins": {"training": sections}}), 1, torch.bfloat16
+            )
+        found.append((emulated, all(each.isfinite().all() for each in ours.values())))
+    return found
+
+
+@each_type(quick=["mixtral"])
+@pytest.mark.usefixtures("lazy_imports")
+def test_no_type_reaches_an_emulated_product(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
+    assert in_a_fork(emulated_in_a_step, kind, tmp_path) == [([], True)] * 2
 
 
 def write_row(kind, row):

@@ -5,9 +5,9 @@ import torch
 from peft import get_peft_model
 
 from trainboost_fused_ops import native
-from trainboost_fused_ops.ops import dropout, few_rows
+from trainboost_fused_ops.ops import dropout
 from trainboost_fused_ops.patches import Patcher
-from trainboost_kit.kernels import cpu
+from trainboost_kit.kernels import cpu, few_rows
 from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients

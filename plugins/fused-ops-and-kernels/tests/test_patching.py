@@ -10,8 +10,10 @@ from accelerate import cpu_offload
 from peft import get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from trainboost import AccelerationFramework, ConfigurationError, PatchRecord
+from trainboost_fused_ops.patches.norm import NormPatch
 from trainboost_kit.patching.patches import Patch, apply_patch
 from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_kit.testing.parity import assert_parity, gradients, train_two_steps
@@ -276,3 +278,14 @@ def test_another_plugins_patch_on_the_activation_is_not_skipped():
     batch = padded_batch(random_examples(3))
     assert_parity(gradients(ours, batch), gradients(stock, batch))
     assert record.calls == 4
+
+
+@pytest.mark.parametrize("weight", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_t5s_norm_keeps_its_choice_of_dtype(weight, dtype):
+    """In float16, T5 keeps one layer of each MLP in float32, and the next norm narrows its output again."""
+    norm, record, x = T5LayerNorm(8).to(weight), PatchRecord("rms_norm"), torch.randn(3, 8).to(dtype)
+    expected = norm(x)
+    apply_patch(norm, NormPatch, record)
+    torch.testing.assert_close(norm(x), expected, rtol=2e-3, atol=0)
+    assert record.calls == 1

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from itertools import zip_longest
 from unittest.mock import patch
 
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from trainboost_kit.patching import emulation
 
 _PRODUCT = re.compile(r"aten::\w*(mm|mv|dot|matmul|linear|conv(olution|\dd)|attention|rnn|lstm)(_\w*)?")
-_TAKER = re.compile(f"{_PRODUCT.pattern}|replaced|PythonSubclass")
+_OTHER_TAKERS = ("replaced", "PythonSubclass")
 _NARROW = {"c10::BFloat16", "c10::Half"}
 
 
@@ -27,12 +28,15 @@ def emulated_products() -> Iterator[list[str]]:
         profile(activities=[ProfilerActivity.CPU], record_shapes=True) as run,
     ):
         yield found
-    narrow = {each.correlation_id() for each in run.profiler.kineto_results.events() if _NARROW & {*each.dtypes()[:3]}}
-    for event in run.events():
-        if event.id in narrow and _PRODUCT.fullmatch(event.name) and not _hands_on(event):
-            found.append(f"{event.name} {event.input_shapes[:3]}")
+    events = [each for each in run.profiler.kineto_results.events() if _is_taker(each.name())]
+    events.sort(key=lambda each: (each.start_ns(), -each.end_ns()))
+    for event, following in zip_longest(events, events[1:]):
+        hands_on = following is not None and following.start_ns() < event.end_ns()
+        if not hands_on and event.name() not in _OTHER_TAKERS and _NARROW.intersection(event.dtypes()[:3]):
+            found.append(f"{event.name()} {event.shapes()[:3]}")
 
 
-def _hands_on(event: Any) -> bool:
-    """Whether it calls another product, a replacement or a tensor subclass, and so doesn't multiply by itself."""
-    return any(_TAKER.fullmatch(each.name) or _hands_on(each) for each in event.cpu_children)
+@cache
+def _is_taker(name: str) -> bool:
+    """An op doesn't multiply by itself if it calls one of these."""
+    return name in _OTHER_TAKERS or bool(_PRODUCT.fullmatch(name))

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainboost_fused_ops.ops import few_rows
+from trainboost_fused_ops.ops.dropout import draw_mask
 from trainboost_fused_ops.ops.lora import add_lora
 from trainboost_fused_ops.ops.projections import Addends, Group, project
 from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.frozen import DenseWeight
+from trainboost_kit.kernels import few_rows
+from trainboost_kit.kernels.upcast import Upcast
 from trainboost_kit.patching.patches import has_hooks, has_own_forward, is_plain_linear, is_plain_tensor
 
 VARIANT = "the adapter is a LoRA variant, such as DoRA"
@@ -94,9 +96,12 @@ class LayerPlan(NamedTuple):
     def _on_few_rows(self, x: Tensor) -> Sequence[Tensor] | None:
         layers = []
         for base, adapters in zip(self.bases, self.adapters, strict=True):
-            tensors = base._parameters  # a packed layer has a kernel of its own for few rows
-            start = (tensors["weight"], tensors["bias"]) if type(base) is nn.Linear else (None, base(x))
-            layers.append(few_rows.Layer(*start, *(adapters[0].arguments() if adapters else ())))
+            tensors = base._parameters
+            start = (None, base(x)) if _has_own_kernel(base) else (tensors["weight"], tensors["bias"])
+            lora_a, lora_b, scale, dropout = adapters[0].arguments() if adapters else (None, None, 0.0, 0.0)
+            layers.append(
+                few_rows.Layer(*start, lora_a, lora_b, scale / (1 - dropout), draw_mask(x, dropout, torch.bool))
+            )
         return few_rows.multiply(x, layers)
 
 
@@ -109,7 +114,7 @@ def plan_layers(layers: Sequence[Any]) -> LayerPlan:
             return LayerPlan(bases, adapters, reason)
     has_several = any(len(each) > 1 for each in adapters)
     takes_few_rows = not has_several and all(
-        is_plain_linear(base) or (each and _is_packed(base)) for base, each in zip(bases, adapters, strict=True)
+        is_plain_linear(base) or (each and _has_own_kernel(base)) for base, each in zip(bases, adapters, strict=True)
     )
     can_group = all(adapters) and all(map(_is_frozen, bases)) and not (has_several and len(layers) > 1)
     group = _plan_group(bases, tuple([each[0] for each in adapters])) if can_group else None
@@ -129,6 +134,11 @@ def _plan_group(bases: tuple[Any, ...], adapters: tuple[Adapter, ...]) -> GroupP
 
 def _is_packed(base: Any) -> bool:
     return hasattr(type(base), "weight_format")
+
+
+def _has_own_kernel(base: Any) -> bool:
+    """For few rows."""
+    return _is_packed(base) or type(base._parameters.get("weight")) is Upcast
 
 
 def _is_frozen(base: Any) -> bool:

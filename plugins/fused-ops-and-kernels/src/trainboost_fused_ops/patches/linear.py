@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainboost_fused_ops.ops import few_rows, recompute
+from trainboost_fused_ops.ops import recompute
 from trainboost_fused_ops.ops.linear import lean_linears
 from trainboost_fused_ops.patches.together import ProjectionPatch, Run
 from trainboost_kit.compat.torch import is_in_functorch
+from trainboost_kit.kernels import few_rows
 from trainboost_kit.kernels.tensors import is_emulated, product_dtype, suits_onednn
+from trainboost_kit.kernels.upcast import Upcast, stored
 from trainboost_kit.patching.patches import is_plain_tensor
 
 
@@ -28,7 +30,7 @@ class LinearPatch(ProjectionPatch):
         return type(module) is nn.Linear and module.weight.requires_grad
 
     def plan_run(self, layers: Sequence[Any]) -> Run | None:
-        weights = [layer._parameters.get("weight") for layer in layers]
+        weights = [stored(layer._parameters.get("weight")) for layer in layers]
         if torch.compiler.is_compiling() or not all(map(is_plain_tensor, weights)):
             return None
         is_alike = len({(each.dtype, each.device, each.requires_grad) for each in weights}) == 1
@@ -38,7 +40,7 @@ class LinearPatch(ProjectionPatch):
         # Where ours wouldn't help, running stock isn't counted as a fallback. The compiler makes its own choices.
         if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(x := args[0]):
             return self.stock(*args, **kwargs)
-        if not is_plain_tensor(weight := self.module.weight):
+        if not is_plain_tensor(weight := stored(self.module.weight)):
             if recompute.is_enabled() and weight.requires_grad and recompute.find_recipe(x):
                 self.record.count("the weight is sharded")
             return self.stock(x)
@@ -53,7 +55,9 @@ class LinearPatch(ProjectionPatch):
         """Each layer's output, or None if stock is as good. Their weights are plain and alike."""
         weights, biases = tuple([layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
         if few_rows.has_few_rows(x) and product_dtype(x) == product_dtype(weights[0]):
-            return few_rows.multiply(x, list(map(few_rows.Layer, weights, biases)))
+            return few_rows.multiply(x, list(map(few_rows.Layer, map(stored, weights), biases)))
+        if Upcast in map(type, weights):
+            return None
         if self._would_help(x, weights[0]):
             return lean_linears(x, weights, biases)
         if len(layers) == 1 or not x.is_floating_point() or (dtype := product_dtype(x)) == x.dtype:
@@ -97,5 +101,5 @@ class GenerationHeadPatch(LinearPatch):
 def _is_dense_on_cpu(module: nn.Module) -> bool:
     if type(module) is not nn.Linear:
         return False
-    weight = module._parameters.get("weight")  # a pipeline's stage empties the other stages' weights
+    weight = stored(module._parameters.get("weight"))  # a pipeline's stage empties the other stages' weights
     return weight is not None and is_plain_tensor(weight) and weight.is_cpu and weight.ndim == 2

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_fused_ops import native
-from trainboost_fused_ops.ops.few_rows import has_few_rows
 from trainboost_fused_ops.ops.gated import GELU, RELU, SILU, Curve, activate
 from trainboost_fused_ops.ops.lora_mlp import lora_mlp
 from trainboost_fused_ops.patches.layer_plan import GroupPlan, plan_layers
@@ -22,6 +21,7 @@ from trainboost_fused_ops.patches.together import Together, plan_together, proje
 from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.kernels import backends
 from trainboost_kit.kernels.devices import describe
+from trainboost_kit.kernels.few_rows import has_few_rows
 from trainboost_kit.patching.patches import LeaveStock, Patch, has_hooks, installed_patch
 from trainboost_kit.patching.plans import PlannedPatch
 from trainboost_kit.patching.probing import agree, probing, random_linear, random_tensor, stand_in

@@ -39,6 +39,7 @@ class NormPatch(Patch):
             else:
                 raise LeaveStock("it computes something other than an RMS norm")
             self._keeps_dtype = twin(x.bfloat16()).dtype == torch.bfloat16
+            self._takes_weights_dtype = twin.bfloat16()(x).dtype == torch.bfloat16  # as T5's does
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         reason, norm = self.fallback_reason(*args, **kwargs), self.module
@@ -50,6 +51,7 @@ class NormPatch(Patch):
         if reason:
             return self.stock(*args, **kwargs)
         dtype = x.dtype if self._keeps_dtype else torch.promote_types(x.dtype, weight.dtype)
+        dtype = weight.dtype if self._takes_weights_dtype and weight.itemsize == 2 else dtype
         return unchecked_rms_norm(x, weight, float(getattr(norm, self._eps_name)), self._offset, dtype)
 
 
