@@ -25,8 +25,18 @@ struct Panels {
   const float* data;
   int64_t row, panel;
 
+  Panels() = default;
+  Panels(const float* data, int64_t row, int64_t panel) : data(data), row(row), panel(panel) {}
+  Panels(Block block) : Panels(block.data, block.stride, kPanel) {}
+
   Panels from(int64_t i, int64_t j) const { return {data + i * row + j / kPanel * panel, row, panel}; }
 };
+
+// Starts to bring the matrix into the cache, for an access that the processor wouldn't foresee.
+INLINE void prefetch(const Matrix& matrix) {
+  for (int64_t i = 0; matrix.data && i < matrix.rows; ++i)
+    for (int64_t j = 0; j < matrix.columns * matrix.itemsize; j += 64) __builtin_prefetch(matrix.at(i) + j);
+}
 
 #ifdef __clang__
 #define MIX(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)

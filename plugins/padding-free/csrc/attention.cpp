@@ -1,94 +1,188 @@
-// Causal attention within documents. See ops/attention.py for the definition and the gradient.
-// One task is one head of a lane: documents that follow each other, and share a prefix with the one before. Their keys
-// are a stack, of which a document replaces only the top. It takes a few queries at a time, against the keys they see.
-#include "small_products.h"
+// Attention within documents. See ops/attention.py for the definition and the gradient.
+// One task is one key head of a lane: documents that follow each other, and share a prefix with the one before. Their
+// keys are a stack, of which a document replaces only the top. It takes a block of queries, of all the heads that share
+// the key head, against a tile of keys at a time. Scores have a row for each key and a column for each query, so only
+// the queries need packing, and the softmax never sums across a vector.
+#include <limits>
+
+#include "int16_heads.h"
 
 namespace {
 
-// Each matrix is [tokens, heads * width]. `sources` has the row of every document's every key.
-struct Problem {
-  Matrix query, key, value;
+constexpr int64_t kQueries = 48, kKeys = 96;  // the most in a block, and in a tile
+static_assert(kKeys % kQuantizedRows == 0);
+constexpr float kLargestInt16Score = 128;  // beyond, integers would move a weight by more than its rounding to bfloat16
+
+// As native.py packs them. A window or softcap of zero means none.
+struct Settings {
+  int64_t documents, heads, width, window, is_causal, is_int16;
+  int64_t parts;  // tasks that take turns at the blocks of one lane and key head
+  uint64_t seed;
+  float scale, softcap, dropout;
+};
+
+// The query, key and value are [tokens, heads * width], and the bias is float32 [heads * queries, keys].
+// `sources` has the row of every document's every key.
+struct Problem : Settings {
+  Matrix query, key, value, bias;
   const int64_t *query_starts, *key_starts;
   const int32_t* sources;
-  int64_t heads, width, window;  // a window or softcap of zero means none
-  float scale, softcap;
 
+  int64_t key_heads() const { return key.columns / width; }
+  int64_t group() const { return heads / key_heads(); }
+  int64_t value_width() const { return value.columns / key_heads(); }
   int64_t keys(int64_t document) const { return key_starts[document + 1] - key_starts[document]; }
   int64_t queries(int64_t document) const { return query_starts[document + 1] - query_starts[document]; }
+  const int32_t* key_rows(int64_t document) const { return sources + key_starts[document]; }
+  int64_t tasks_per_lane() const { return key_heads() * parts; }
+
+  int64_t most_keys(int64_t first, int64_t end) const {
+    int64_t most = 0;
+    for (int64_t d = first; d < end; ++d) most = std::max(most, keys(d));
+    return most;
+  }
+
+  // Longer blocks reuse the keys more, but compute more scores that the mask hides.
+  int64_t block(int64_t document) const {
+    return is_causal && !bias.data && group() == 1 && keys(document) <= 384 ? 2 * kPanel : kQueries;
+  }
 
   // How many of its first keys the document before it has too.
   int64_t common(int64_t document) const {
     if (document == 0) return 0;
-    const int32_t *before = sources + key_starts[document - 1], *own = sources + key_starts[document];
-    const int64_t most = std::min(keys(document - 1), keys(document) - queries(document));
-    return std::mismatch(own, own + most, before).first - own;
+    const int32_t* own = key_rows(document);
+    const int64_t most = std::clamp<int64_t>(keys(document) - queries(document), 0, keys(document - 1));
+    return std::mismatch(own, own + most, key_rows(document - 1)).first - own;
   }
 
   // The first document of each lane, and then their number. Lanes are short enough to keep the threads busy.
-  std::vector<int64_t> lanes(int64_t documents, int64_t threads) const {
+  std::vector<int64_t> lanes(int64_t threads) const {
     int64_t total = 0, work = 0;
     for (int64_t d = 0; d < documents; ++d) total += queries(d) * keys(d);
     std::vector<int64_t> starts;
     for (int64_t d = 0; d < documents; work += queries(d) * keys(d), ++d)
-      if (common(d) == 0 || work * parts_of(8 * threads, heads) >= total) starts.push_back(d), work = 0;
+      if (common(d) == 0 || work * parts_of(8 * threads, tasks_per_lane()) >= total) starts.push_back(d), work = 0;
     starts.push_back(documents);
     return starts;
   }
 };
 
-struct Task {
-  int64_t head, width, first_query, queries, keys, block, window, key_column;
-  const int32_t* rows;
-
-  Task(const Problem& p, int64_t document, int64_t head) : head(head), width(p.width) {
-    first_query = p.query_starts[document], queries = p.queries(document), keys = p.keys(document);
-    block = keys > 384 ? kMostQueries : kMostQueries / 2;  // longer blocks reuse the keys more, but waste more
-    window = p.window ? p.window : keys;
-    key_column = head / (p.query.columns / p.key.columns) * width;
-    rows = p.sources + p.key_starts[document];
+// Copies one head of each of `count` rows, with zeros up to a whole panel. Row i's head is `heads[i * head_step]`.
+VECTORISED void gather(Block out, const Matrix& all, const int32_t* rows, const int64_t* heads, int64_t head_step,
+                       int64_t count, int64_t width) {
+  constexpr int64_t kAhead = 8;
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch(all.part(rows[i + kAhead], 1, heads[(i + kAhead) * head_step] * width, width));
+    const char* source = all.at(rows[i], heads[i * head_step] * width);
+    if (all.itemsize == 4) load_as(out[i], reinterpret_cast<const float*>(source), nullptr, width, false);
+    else load_as(out[i], reinterpret_cast<const uint16_t*>(source), nullptr, width, false);
+    std::fill(out[i] + width, out[i] + round_up(width, kPanel), 0.0f);
   }
+}
 
-  static constexpr int64_t kMostQueries = 48;
-
-  // This task's part of a matrix that has all the heads.
-  Matrix at_queries(const Matrix& all) const { return all.part(first_query, queries, head * width, width); }
-
-  // The keys or values from `first` on.
-  Strided read(Scratch& scratch, const Matrix& all, int64_t first) const {
-    bool is_run = true;
-    for (int64_t j = first + 1; j < keys; ++j) is_run &= rows[j] == rows[j - 1] + 1;
-    if (is_run) return all.part(rows[first], keys - first, key_column, width).read(scratch);
-    const Block copy = new_block(scratch, keys - first, width);
-    for (int64_t j = first; j < keys; ++j) load_row(copy[j - first], all.at(rows[j], key_column), all.itemsize, nullptr, width, false);
-    return copy;
-  }
-
-  // The queries are the document's last tokens; a shared prefix has keys only.
-  int64_t end(int64_t row) const { return keys - queries + row + 1; }
-  int64_t begin(int64_t row) const { return std::max<int64_t>(0, end(row) - window); }
-};
-
-// Room for one head of a lane's keys or values, packed with a row or with a column for each.
+// A task's keys or values. `quantized` has the same rows, or is null.
 struct Stack {
-  float* data;
-  int64_t most, width;
+  Block rows;
+  Quantized quantized = {};
+  int64_t width;
 
-  Stack(Scratch& scratch, const Problem& p, const int64_t* lane) : most(0), width(p.width) {
-    for (int64_t d = lane[0]; d < lane[1]; ++d) most = std::max(most, p.keys(d));
-    data = scratch.take(round_up(most, kPanel) * round_up(width, kPanel));
+  Stack(Scratch& scratch, int64_t count, int64_t width, bool is_int16) : rows(new_block(scratch, count, width)), width(width) {
+    if (is_int16 && has_int16_heads()) quantized = new_quantized_rows(scratch, count, width);
   }
-  // `top` has the rows from `first`, a multiple of kPanel, to `end`.
-  Panels as_rows(Strided top, int64_t first, int64_t end) const {
-    pack(data + first * kPanel, top, end - first, width, most);
-    return {data, kPanel, most * kPanel};
-  }
-  Panels as_columns(Strided top, int64_t first, int64_t end, float scale = 1) const {
-    pack(data + first * width, top.transposed(), width, end - first, width, scale);
-    return {data, kPanel, width * kPanel};
+
+  // Replaces the rows from `top` to `end`.
+  void push(const Matrix& all, const int32_t* sources, int64_t head, int64_t top, int64_t end) const {
+    gather(rows.from(top, 0), all, sources + top, &head, 0, end - top, width);
+    if (quantized.scales) quantize_rows(quantized.from_row(top), rows.from(top, 0), end - top, width);
   }
 };
 
-// Gradients for rows that another lane writes.
+VECTORISED float largest(const float* values, int64_t count) {
+  float found = 0;
+#pragma omp simd reduction(max : found)
+  for (int64_t i = 0; i < count; ++i) found = values[i] > found ? values[i] : found;
+  return found;
+}
+
+// A block of heads, packed for their dot products with a stack's rows.
+struct Dots {
+  const Stack& stack;
+  int64_t columns;
+  Panels packed;
+  Quantized quantized = {};
+
+  Dots(Scratch& scratch, const Stack& stack, Block heads, int64_t columns, float scale = 1)
+      : stack(stack), columns(columns), packed(pack(scratch, Strided(heads).transposed(), stack.width, columns, scale)) {
+    if (stack.quantized.scales) quantized = quantize_columns(scratch, packed, stack.width, columns);
+  }
+
+  // With `count` rows from `first` on. Integers serve unless the product of two norms exceeds `bound`, or all vanish.
+  void write(Block out, int64_t first, int64_t count, float bound) const {
+    if (quantized.scales) {
+      const Quantized rows = stack.quantized.from_row(first);
+      const float norms = largest(rows.scales, count) * largest(quantized.scales, columns) * kQuantizedNorm * kQuantizedNorm;
+      if (norms > 1e-11f && norms < bound) return multiply(out, rows, quantized, count, columns, stack.width);
+    }
+    multiply(out, stack.rows.from(first, 0), packed, count, columns, stack.width, false);
+  }
+};
+
+struct Task {
+  const Problem& p;
+  int64_t part, key_head, first, end, most_keys;  // its documents are [first, end)
+  Scratch scratch;
+  Stack keys{scratch, most_keys, p.width, bool(p.is_int16)}, values{scratch, most_keys, p.value_width(), bool(p.is_int16)};
+
+  Task(const Problem& p, const std::vector<int64_t>& lanes, int64_t index)
+      : p(p), part(index % p.parts), key_head(index / p.parts % p.key_heads()), first(lanes[index / p.tasks_per_lane()]),
+        end(lanes[index / p.tasks_per_lane() + 1]), most_keys(p.most_keys(first, end)) {}
+
+  // How many keys stay on the stack for this document.
+  int64_t kept(int64_t document) const { return first < document && document < end ? p.common(document) : 0; }
+};
+
+// Each bit of the result depends on each of `x`.
+INLINE uint32_t hash(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return x ^ x >> 16;
+}
+
+// A block of a document's queries, from `top` on, in the order of their tokens and then of their heads.
+struct Queries {
+  int64_t count, padded;
+  int64_t head[kQueries], bias_row[kQueries];
+  int32_t token[kQueries], begin[kQueries] = {}, end[kQueries] = {};  // the keys that each sees
+  uint32_t stream[kQueries] = {};                    // of dropout's random numbers
+
+  Queries(const Problem& p, int64_t document, int64_t key_head, int64_t top) {
+    const int64_t group = p.group(), keys = p.keys(document), queries = p.queries(document);
+    count = std::min(p.block(document), queries * group - top), padded = round_up(count, kPanel);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t place = (top + i) / group;
+      token[i] = p.query_starts[document] + place, head[i] = key_head * group + (top + i) % group;
+      bias_row[i] = p.bias.rows / p.heads * head[i] + place;
+      // The queries are the document's last tokens; a shared prefix has keys only.
+      end[i] = p.is_causal ? keys - queries + place + 1 : keys;
+      begin[i] = p.window ? std::max<int64_t>(0, end[i] - p.window) : 0;
+      stream[i] = hash(hash(token[i] * p.heads + head[i]) + p.seed);
+    }
+  }
+
+  // Their rows of a matrix that has all the heads, and then zeros.
+  Block read(Scratch& scratch, const Matrix& all, int64_t width) const {
+    const Block rows = new_block(scratch, padded, width);
+    gather(rows, all, token, head, 1, count, width);
+    std::fill(rows[count], rows[padded], 0.0f);
+    return rows;
+  }
+
+  void write(const Matrix& all, Block rows, int64_t width) const {
+    for (int64_t i = 0; i < count; ++i) store_row(all.at(token[i], head[i] * width), all.itemsize, rows[i], width);
+  }
+};
+
+// Gradients for rows that another lane writes: each row's key, then its value.
 struct Spill {
   std::vector<int32_t> rows;
   std::vector<float> values;
@@ -96,158 +190,223 @@ struct Spill {
 
 }  // namespace
 
-// Soft-caps a row of `count` scores, and hides those outside [begin, end).
-INLINE void cap_and_hide(float* scores, int64_t count, int64_t begin, int64_t end, float softcap) {
-  if (softcap != 0) {
+INLINE void scale_row(float* row, float factor, int64_t width) {
 #pragma omp simd
-    for (int64_t j = 0; j < count; ++j) scores[j] = softcap * tanh_of(scores[j] / softcap);
-  }
-  std::fill(scores, scores + begin, -INFINITY);
-  std::fill(scores + end, scores + count, -INFINITY);
+  for (int64_t i = 0; i < width; ++i) row[i] *= factor;
 }
 
-VECTORISED void forward_document(const Matrix& all_out, float* lse, const Problem& p, const Task& t,
-                                 const Stack* stacks, int64_t kept) {
-  Scratch scratch;
-  const Panels keys_t = stacks[0].as_columns(t.read(scratch, p.key, kept), kept, t.keys, p.scale);
-  const Panels values = stacks[1].as_rows(t.read(scratch, p.value, kept), kept, t.keys);
-  const Block query = t.at_queries(p.query).read(scratch), out = t.at_queries(all_out).target(scratch);
-  const Block scores = new_block(scratch, t.block, t.keys);
-  for (int64_t top = 0; top < t.queries; top += t.block) {
-    const int64_t rows = std::min(t.block, t.queries - top), first = t.begin(top) / kPanel * kPanel;
-    const int64_t seen = t.end(top + rows - 1) - first, count = round_up(seen, kPanel);
-    multiply(scores, query.from(top, 0), keys_t.from(0, first), rows, count, p.width, false);
-    for (int64_t i = 0; i < rows; ++i) {
-      float* row = scores[i];
-      cap_and_hide(row, count, t.begin(top + i) - first, t.end(top + i) - first, p.softcap);
-      float peak = -INFINITY, total = 0;
-#pragma omp simd reduction(max : peak)
-      for (int64_t j = 0; j < count; ++j) peak = row[j] > peak ? row[j] : peak;
-#pragma omp simd reduction(+ : total)
-      for (int64_t j = 0; j < count; ++j) total += row[j] = exp_of(row[j] - peak);
-      const float inverse = 1 / total;
+// The scores of `count` keys from `first` on. Those that the mask hides are minus infinity.
+INLINE void score_tile(Block scores, const Problem& p, const Queries& q, const Dots& with_keys, int64_t first, int64_t count) {
+  with_keys.write(scores, first, count, kLargestInt16Score);
+  for (int64_t i = 0; p.bias.data && i < q.count; ++i) {
+    const float* bias = reinterpret_cast<const float*>(p.bias.at(q.bias_row[i], first));
+    for (int64_t j = 0; j < count; ++j) scores[j][i] += bias[j];
+  }
+  const float softcap = p.softcap;
+  for (int32_t key = first; key < first + count; ++key) {
+    float* row = scores[key - first];
+    if (softcap != 0) {
 #pragma omp simd
-      for (int64_t j = 0; j < count; ++j) row[j] *= inverse;
-      lse[(t.first_query + top + i) * p.heads + t.head] = peak + std::log(total);
+      for (int64_t i = 0; i < q.padded; ++i) row[i] = softcap * tanh_of(row[i] / softcap);
     }
-    multiply(out.from(top, 0), scores, values.from(first, 0), rows, p.width, seen, false);
+    if (key >= q.begin[q.count - 1] && key < q.end[0]) continue;
+#pragma omp simd
+    for (int64_t i = 0; i < q.padded; ++i) row[i] = (key >= q.begin[i]) & (key < q.end[i]) ? row[i] : -INFINITY;
   }
-  t.at_queries(all_out).write(out);
 }
 
-// It adds to `key_sums` and `value_sums`, which have a row for each of the document's keys.
-VECTORISED void backward_document(const Matrix& all_grad_query, Block key_sums, Block value_sums,
-                                  const Matrix& all_upstream, const Matrix& all_out, const float* lse,
-                                  const Problem& p, const Task& t, const Stack* stacks, int64_t kept) {
-  Scratch scratch;
-  const Strided key = t.read(scratch, p.key, kept);
-  const Panels keys = stacks[0].as_rows(key, kept, t.keys), keys_t = stacks[1].as_columns(key, kept, t.keys, p.scale);
-  const Panels values_t = stacks[2].as_columns(t.read(scratch, p.value, kept), kept, t.keys);
-  const Block query = t.at_queries(p.query).read(scratch), grad_query = t.at_queries(all_grad_query).target(scratch);
-  const Block upstream = t.at_queries(all_upstream).read(scratch), out = t.at_queries(all_out).read(scratch);
-  const Block scores = new_block(scratch, 2 * t.block, t.keys), slopes = scores.from(t.block, 0);
-  const int64_t width = round_up(p.width, kPanel);
-  float* packed = scratch.take(t.block * width);
-  const float inverse_cap = p.softcap == 0 ? 0 : 1 / p.softcap;
-
-  for (int64_t top = 0; top < t.queries; top += t.block) {
-    const int64_t rows = std::min(t.block, t.queries - top), first = t.begin(top) / kPanel * kPanel;
-    const int64_t seen = t.end(top + rows - 1) - first, count = round_up(seen, kPanel);
-    multiply(scores, query.from(top, 0), keys_t.from(0, first), rows, count, p.width, false);
-    multiply(slopes, upstream.from(top, 0), values_t.from(0, first), rows, count, p.width, false);
-    for (int64_t i = 0; i < rows; ++i) {
-      float *row = scores[i], *slope = slopes[i], along = 0;
-      const float *arrived = upstream[top + i], *result = out[top + i];
-      cap_and_hide(row, count, t.begin(top + i) - first, t.end(top + i) - first, p.softcap);
-#pragma omp simd reduction(+ : along)
-      for (int64_t j = 0; j < p.width; ++j) along += arrived[j] * result[j];
-      const float shift = lse[(t.first_query + top + i) * p.heads + t.head], scale = p.scale;
+// Dropout on such a tile. Its mask depends only on the seed, the query and the key, so backward draws it again.
+INLINE void drop(Block tile, const Problem& p, const Queries& q, int64_t first, int64_t count) {
+  if (p.dropout == 0) return;
+  const int32_t bound = std::lround(p.dropout * (1 << 24));
+  const float gain = p.dropout < 1 ? 1 / (1 - p.dropout) : 0;
+  for (int64_t j = 0; j < count; ++j) {
+    const uint32_t key = hash(first + j + (p.seed >> 32));
+    float* row = tile[j];
 #pragma omp simd
+    for (int64_t i = 0; i < q.padded; ++i) row[i] = int32_t(hash(q.stream[i] ^ key) >> 8) < bound ? 0.0f : row[i] * gain;
+  }
+}
+
+VECTORISED void forward_block(const Matrix& all_out, float* lse, const float* sinks, const Problem& p, const Task& t,
+                              const Queries& q) {
+  Scratch scratch;
+  const int64_t value_width = p.value_width(), begin = q.begin[0], end = q.end[q.count - 1];
+  const Dots with_keys(scratch, t.keys, q.read(scratch, p.query, p.width), q.padded, p.scale);
+  const Block scores = new_block(scratch, kKeys, q.padded), out = new_block(scratch, q.count, value_width);
+  // Each query's largest score so far, and its sum of e^(score - peak).
+  float peak[kQueries], total[kQueries], shrink[kQueries];
+  std::fill_n(peak, kQueries, std::numeric_limits<float>::lowest());
+  std::fill_n(total, kQueries, sinks ? 1.0f : 0.0f);
+  for (int64_t i = 0; sinks && i < q.count; ++i) peak[i] = std::max(sinks[q.head[i]], peak[i]);
+
+  for (int64_t first = begin; first < end; first += kKeys) {
+    const int64_t count = std::min(kKeys, end - first);
+    score_tile(scores, p, q, with_keys, first, count);
+    for (int64_t left = 0; left < q.padded; left += kPanel) {
+      float higher[kPanel], sums[kPanel] = {};
+      std::copy_n(peak + left, kPanel, higher);
       for (int64_t j = 0; j < count; ++j) {
-        const float squashed = row[j] < -1e30f ? 0.0f : row[j] * inverse_cap;
-        row[j] = exp_of(row[j] - shift);
-        slope[j] = row[j] * (slope[j] - along) * (1 - squashed * squashed) * scale;
+        const float* row = scores[j] + left;
+#pragma omp simd
+        for (int i = 0; i < kPanel; ++i) higher[i] = higher[i] > row[i] ? higher[i] : row[i];
+      }
+      for (int64_t j = 0; j < count; ++j) {
+        float* row = scores[j] + left;
+#pragma omp simd
+        for (int i = 0; i < kPanel; ++i) sums[i] += row[i] = exp_of(row[i] - higher[i]);
+      }
+#pragma omp simd
+      for (int i = 0; i < kPanel; ++i) {
+        shrink[left + i] = exp_of(peak[left + i] - higher[i]);
+        peak[left + i] = higher[i], total[left + i] = total[left + i] * shrink[left + i] + sums[i];
       }
     }
-    multiply(grad_query.from(top, 0), slopes, keys.from(first, 0), rows, p.width, seen, false);
-    const Panels queries = pack(packed, query.from(top, 0), rows, p.width, rows);
-    multiply(key_sums.from(first, 0), Strided(slopes).transposed(), queries, seen, width, rows, true);
-    const Panels upstreams = pack(packed, upstream.from(top, 0), rows, p.width, rows);
-    multiply(value_sums.from(first, 0), Strided(scores).transposed(), upstreams, seen, width, rows, true);
+    for (int64_t i = 0; first > begin && i < q.count; ++i)
+      if (shrink[i] != 1) scale_row(out[i], shrink[i], value_width);
+    drop(scores, p, q, first, count);
+    multiply(out, Strided(scores).transposed(), t.values.rows.from(first, 0), q.count, value_width, count, first > begin);
   }
-  t.at_queries(all_grad_query).write(grad_query);
+  for (int64_t i = 0; i < q.count; ++i) {
+    scale_row(out[i], 1 / total[i], value_width);
+    lse[q.head[i] * p.query.rows + q.token[i]] = peak[i] + std::log(total[i]);
+  }
+  q.write(all_out, out, value_width);
 }
 
-// Takes the sums of a document's keys from `first` on off the stack. The lane's own rows are [own, own_end).
-VECTORISED void pop_sums(const Matrix* grads, const Block* sums, const Task& t, int64_t first, int64_t own, int64_t own_end,
-                         Spill& spill) {
-  for (int64_t j = first; j < t.keys; ++j) {
-    const bool is_own = t.rows[j] >= own && t.rows[j] < own_end;
-    if (!is_own) spill.rows.push_back(t.rows[j]);
-    for (int part = 0; part < 2; ++part) {
-      const float* sum = sums[part][j];
-      if (is_own) load_as(reinterpret_cast<float*>(grads[part].at(t.rows[j], t.head * t.width)), sum, nullptr, t.width, true);
-      else spill.values.insert(spill.values.end(), sum, sum + t.width);
-    }
+// It adds to `sums`, the gradients of the keys and values on the stack, and to that of the bias.
+VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Matrix& all_upstream, const Matrix& all_out,
+                               const float* lse, const Problem& p, const Task& t, const Queries& q) {
+  Scratch scratch;
+  const int64_t value_width = p.value_width(), begin = q.begin[0], end = q.end[q.count - 1];
+  const Block query = q.read(scratch, p.query, p.width), grad_query = new_block(scratch, q.count, p.width);
+  const Block upstream = q.read(scratch, all_upstream, value_width), out = q.read(scratch, all_out, value_width);
+  const Dots with_keys(scratch, t.keys, query, q.padded, p.scale), with_values(scratch, t.values, upstream, q.padded);
+  const Block scores = new_block(scratch, kKeys, q.padded), slopes = new_block(scratch, kKeys, q.padded);
+  const float inverse_cap = p.softcap == 0 ? 0 : 1 / p.softcap;
+  float shift[kQueries] = {}, along[kQueries] = {};
+  for (int64_t i = 0; i < q.count; ++i) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t j = 0; j < value_width; ++j) sum += upstream[i][j] * out[i][j];
+    along[i] = sum, shift[i] = lse[q.head[i] * p.query.rows + q.token[i]];
+    scale_row(query[i], p.scale, p.width);
   }
+
+  for (int64_t first = begin; first < end; first += kKeys) {
+    const int64_t count = std::min(kKeys, end - first);
+    score_tile(scores, p, q, with_keys, first, count);
+    with_values.write(slopes, first, count, INFINITY);
+    drop(slopes, p, q, first, count);
+    for (int64_t left = 0; left < q.padded; left += kPanel) {
+      for (int64_t j = 0; j < count; ++j) {
+        float *row = scores[j] + left, *slope = slopes[j] + left;
+#pragma omp simd
+        for (int i = 0; i < kPanel; ++i) {
+          const float squashed = row[i] < -1e30f ? 0.0f : row[i] * inverse_cap;
+          row[i] = exp_of(row[i] - shift[left + i]);
+          slope[i] = row[i] * (slope[i] - along[left + i]) * (1 - squashed * squashed);
+        }
+      }
+    }
+    drop(scores, p, q, first, count);
+    for (int64_t i = 0; grads[3].data && i < q.count; ++i) {
+      float* grad_bias = reinterpret_cast<float*>(grads[3].at(q.bias_row[i], first));
+      for (int64_t j = 0; j < count; ++j) grad_bias[j] += slopes[j][i];
+    }
+    multiply(sums[1].from(first, 0), scores, upstream, count, round_up(value_width, kPanel), q.count, true);
+    multiply(sums[0].from(first, 0), slopes, query, count, round_up(p.width, kPanel), q.count, true);
+    multiply(grad_query, Strided(slopes).transposed(), t.keys.rows.from(first, 0), q.count, p.width, count, first > begin);
+  }
+  for (int64_t i = 0; i < q.count; ++i) scale_row(grad_query[i], p.scale, p.width);
+  q.write(grads[0], grad_query, p.width);
+}
+
+// Calls `body` on each of the task's blocks of this document.
+template <typename Body>
+static void for_each_block(const Problem& p, const Task& t, int64_t document, Body body) {
+  const int64_t block = p.block(document), rows = p.queries(document) * p.group();
+  t.keys.push(p.key, p.key_rows(document), t.key_head, t.kept(document), p.keys(document));
+  t.values.push(p.value, p.key_rows(document), t.key_head, t.kept(document), p.keys(document));
+  for (int64_t top = t.part * block; top < rows; top += p.parts * block) body(Queries(p, document, t.key_head, top));
+}
+
+// Where a task's gradient of a key, or with `is_value` of a value, goes.
+static float* slot(const Matrix* grads, const Problem& p, int64_t index, int64_t row, bool is_value) {
+  const Matrix& all = grads[1 + is_value];
+  const int64_t width = is_value ? p.value_width() : p.width;
+  return reinterpret_cast<float*>(all.at(index % p.parts * p.key.rows + row, index / p.parts % p.key_heads() * width));
 }
 
 static void backward_lane(const Matrix* grads, const Matrix& upstream, const Matrix& out, const float* lse,
-                          const Problem& p, const int64_t* lane, int64_t head, Spill& spill) {
-  Scratch scratch;
-  const Stack stacks[] = {{scratch, p, lane}, {scratch, p, lane}, {scratch, p, lane}};
-  const Block sums[] = {new_block(scratch, stacks->most, p.width), new_block(scratch, stacks->most, p.width)};
+                          const Problem& p, const std::vector<int64_t>& lanes, int64_t index, Spill& spill) {
+  Task t(p, lanes, index);
+  const int64_t widths[] = {p.width, p.value_width()};
+  const Block sums[] = {new_block(t.scratch, t.most_keys, widths[0]), new_block(t.scratch, t.most_keys, widths[1])};
   // Shared keys lie in the rows of their queries. Otherwise each document has rows of its own.
-  const int64_t* starts = p.key.rows == p.query.rows ? p.query_starts : p.key_starts;
-  const int64_t own = starts[lane[0]], own_end = starts[lane[1]];
-  for (int part = 1; part < 3; ++part)
-    for (int64_t row = own; row < own_end; ++row)
-      std::fill_n(reinterpret_cast<float*>(grads[part].at(row, head * p.width)), p.width, 0.0f);
-  for (int64_t d = lane[0], common = 0; d < lane[1]; ++d) {
-    const Task t(p, d, head);
-    for (const Block& each : sums) std::fill_n(each[common], (t.keys - common) * each.stride, 0.0f);
-    backward_document(grads[0], sums[0], sums[1], upstream, out, lse, p, t, stacks, common / kPanel * kPanel);
-    common = d + 1 < lane[1] ? p.common(d + 1) : 0;
-    pop_sums(grads + 1, sums, t, common, own, own_end, spill);
+  const int64_t* starts = p.key.rows < p.key_starts[p.documents] ? p.query_starts : p.key_starts;
+  const int64_t own = starts[t.first], own_end = starts[t.end];
+  const Block targets[] = {{slot(grads, p, index, 0, false), grads[1].stride}, {slot(grads, p, index, 0, true), grads[2].stride}};
+  for (int64_t row = own; row < own_end; ++row)
+    for (int i = 0; i < 2; ++i) std::fill_n(targets[i][row], widths[i], 0.0f);
+  for (int64_t d = t.first; d < t.end; ++d) {
+    for (const Block& each : sums) std::fill(each[t.kept(d)], each[p.keys(d)], 0.0f);
+    for_each_block(p, t, d, [&](const Queries& q) { backward_block(grads, sums, upstream, out, lse, p, t, q); });
+    for (int64_t j = t.kept(d + 1); j < p.keys(d); ++j) {  // these keys leave the stack
+      const int64_t row = p.key_rows(d)[j];
+      const bool is_own = row >= own && row < own_end;
+      if (!is_own) spill.rows.push_back(row);
+      for (int i = 0; i < 2; ++i) {
+        if (is_own) load_row(targets[i][row], reinterpret_cast<char*>(sums[i][j]), sizeof(float), nullptr, widths[i], true);
+        else spill.values.insert(spill.values.end(), sums[i][j], sums[i][j] + widths[i]);
+      }
+    }
   }
 }
 
-// `inputs` are the query, the key and the value. `lse` is [tokens, heads].
-EXPORTED(void, attention_forward, const Matrix& out, float* lse, const Matrix* inputs,
-         const int64_t* query_starts, const int64_t* key_starts, const int32_t* sources, int64_t documents,
-         int64_t heads, int64_t width, int64_t window, float scale, float softcap, int64_t threads) {
-  const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
-  const std::vector<int64_t> lanes = p.lanes(documents, threads);
+// `inputs` are the query, the key, the value and the bias. `lse` is [heads, tokens].
+EXPORTED(void, attention_forward, const Matrix& out, float* lse, const float* sinks, const Matrix* inputs,
+         const int64_t* query_starts, const int64_t* key_starts, const int32_t* sources, const Settings* settings,
+         int64_t threads) {
+  const Problem p{*settings, inputs[0], inputs[1], inputs[2], inputs[3], query_starts, key_starts, sources};
+  const std::vector<int64_t> lanes = p.lanes(threads);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (size_t index = 0; index < (lanes.size() - 1) * heads; ++index) {
-    const int64_t* lane = &lanes[index / heads];
-    Scratch scratch;
-    const Stack stacks[] = {{scratch, p, lane}, {scratch, p, lane}};
-    for (int64_t d = lane[0]; d < lane[1]; ++d)
-      forward_document(out, lse, p, Task(p, d, index % heads), stacks, d == lane[0] ? 0 : p.common(d) / kPanel * kPanel);
+  for (size_t index = 0; index < (lanes.size() - 1) * p.tasks_per_lane(); ++index) {
+    Task t(p, lanes, index);
+    for (int64_t d = t.first; d < t.end; ++d)
+      for_each_block(p, t, d, [&](const Queries& q) { forward_block(out, lse, sinks, p, t, q); });
   }
 }
 
-// `grads` are those of the query, the key and the value. The last two are float32, and have a slot for every query
-// head, so no two tasks write to one place.
+// `grads` are those of the inputs. The key's and the value's are float32, and have all their rows once for each part,
+// so no two tasks write to one place; the first part ends with their sum. The bias's is float32 or null, and is added to.
 EXPORTED(void, attention_backward, const Matrix* grads, const Matrix& upstream, const Matrix& out,
          const float* lse, const Matrix* inputs, const int64_t* query_starts, const int64_t* key_starts,
-         const int32_t* sources, int64_t documents, int64_t heads, int64_t width, int64_t window, float scale,
-         float softcap, int64_t threads) {
-  const Problem p{inputs[0], inputs[1], inputs[2], query_starts, key_starts, sources, heads, width, window, scale, softcap};
-  const std::vector<int64_t> lanes = p.lanes(documents, threads);
-  std::vector<Spill> spills((lanes.size() - 1) * heads);
+         const int32_t* sources, const Settings* settings, int64_t threads) {
+  const Problem p{*settings, inputs[0], inputs[1], inputs[2], inputs[3], query_starts, key_starts, sources};
+  // All documents add to the same rows of the bias, so they must take turns.
+  const std::vector<int64_t> lanes = grads[3].data ? std::vector<int64_t>{0, p.documents} : p.lanes(threads);
+  const size_t per_lane = p.tasks_per_lane();
+  std::vector<Spill> spills((lanes.size() - 1) * per_lane);
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(dynamic)
     for (size_t index = 0; index < spills.size(); ++index)
-      backward_lane(grads, upstream, out, lse, p, &lanes[index / heads], index % heads, spills[index]);
+      backward_lane(grads, upstream, out, lse, p, lanes, index, spills[index]);
 #pragma omp for schedule(static)
-    for (int64_t head = 0; head < heads; ++head)
-      for (size_t index = head; index < spills.size(); index += heads)
-        for (size_t i = 0; i < 2 * spills[index].rows.size(); ++i) {
-          float* target = reinterpret_cast<float*>(grads[1 + i % 2].at(spills[index].rows[i / 2], head * width));
-          load_as(target, &spills[index].values[i * width], nullptr, width, true);
-        }
+    for (size_t first = 0; first < per_lane; ++first)
+      for (size_t index = first; index < spills.size(); index += per_lane) {
+        const float* values = spills[index].values.data();
+        for (const int32_t row : spills[index].rows)
+          for (const bool is_value : {false, true}) {
+            const int64_t width = is_value ? p.value_width() : p.width;
+            load_as(slot(grads, p, index, row, is_value), values, nullptr, width, true);
+            values += width;
+          }
+      }
+#pragma omp for schedule(static) nowait
+    for (int64_t row = 0; row < p.key.rows; ++row)
+      for (const Matrix& all : {grads[1], grads[2]})
+        for (int64_t part = 1; part < p.parts; ++part) all.row(part * p.key.rows + row).add_to({reinterpret_cast<float*>(all.at(row)), 0});
   }
 }

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_cases.padding_free import CASES, attend_by_token
+from op_cases.padding_free import CASES, ENCODER_CASES, attend_by_token, dense_attention
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
@@ -39,6 +40,94 @@ def test_against_float64(case, dtype, backend):
     query, key, value, spans, settings = case.inputs(Maker(dtype), *case.awkward_shapes[0])[:5]
     attend_by_token(query, key, value, spans, settings)
     assert backends_that_ran(spans) == {"reference" if dtype == torch.float16 else backend}
+
+
+@pytest.mark.parametrize("case", ENCODER_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_encoders_settings_against_float64(case, dtype, backend):
+    for shape in case.awkward_shapes[:2]:
+        check_case(case, shape, dtype)
+    inputs = case.inputs(Maker(dtype), *case.awkward_shapes[0])
+    case.op(*inputs)
+    assert backends_that_ran(inputs[3]) == {backend}
+
+
+@pytest.mark.parametrize("case", ENCODER_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("most_keys", [0, 1024], ids=["blockwise", "per_document"])
+def test_both_references_on_several_blocks_of_queries(case, most_keys, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_MASKED_KEYS", most_keys)
+    monkeypatch.setattr("trainboost_padding_free.ops.blockwise._QUERIES", 7)
+    monkeypatch.setattr("trainboost_padding_free.ops.reference._MASKED_QUERIES", 7)
+    with use_backend("reference"):
+        check_case(case, (41, 4, 2, 8), torch.float32)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("case", [NAMED["attention_with_sinks"], *ENCODER_CASES[1:]], ids=lambda case: case.name)
+def test_tasks_that_share_a_key_head(case, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with use_backend("native"):
+        check_case(case, (131, 10, 2, 24, 7), torch.float32)
+
+
+@pytest.mark.parametrize("width", [7, 64])
+def test_int16_scores_stay_near_those_of_floats(width):
+    """Integers would blur scores that are much larger than their differences, so those stay floats."""
+    if not int16.instruction_set().startswith("avx2"):
+        pytest.skip("wider vectors multiply floats as fast")
+    query, key, value, spans, settings = NAMED["attention"].inputs(Maker(torch.bfloat16), 300, 4, 2, width)
+
+    def difference(key):
+        outs = []
+        for method in ("int16", "float32"):
+            with cpu.use_method(method):
+                outs.append(attend_by_token(query, key, value, spans, settings).float())
+        return (outs[0] - outs[1]).norm() / outs[1].norm()
+
+    assert 0 < difference(key) < 1e-3
+    assert difference(key.index_fill(2, torch.tensor(3), 3000)) == 0
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("index", range(3))
+def test_a_value_that_is_not_finite_reaches_its_document_only(index, poison, bfloat16_method):
+    inputs = [torch.rand(9, 1, 8, dtype=torch.bfloat16) for _ in range(3)]
+    inputs[index][4, 0, 2] = poison
+    out = attend_by_token(*inputs, Spans([5, 4], [5, 4]), Settings(1.0))
+    assert not out[4].isfinite().all()
+    assert out[5:].isfinite().all()
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_native_dropout_is_fair_and_reaches_the_gradient(is_causal):
+    spans, settings = Spans([100, 30], [100, 30]), Settings(0.3, dropout=0.25, is_causal=is_causal)
+    query, key = (torch.randn(130, heads, 8, requires_grad=True) for heads in (2, 1))
+    value = torch.eye(130)[:, None].requires_grad_()  # so the output is the weights
+    out = attend_by_token(query, key, value, spans, settings)
+    assert backends_that_ran(spans) == {"native"}
+    weights = dense_attention(query, key, value.detach(), spans, settings)
+    keep = (out != 0).detach()
+    for pairs in (keep[:, 0] & keep[:, 1], keep[:-1, 0] & keep[1:, 0], keep[:, 0, :-1] & keep[:, 0, 1:]):
+        assert pairs[50:99, :50].float().mean() == pytest.approx(0.75**2, abs=0.06)
+    assert keep[weights > 0].float().mean() == pytest.approx(0.75, abs=0.02)
+    expected, grad = (weights * keep / 0.75) @ value[:, 0], torch.randn_like(out)
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (query, key, value), grad) for each in (out, expected)))
+    assert not torch.equal(out, attend_by_token(query, key, value, spans, settings))
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "message"),
+    [
+        ({"bias": torch.zeros(1, 3, 2)}, [3, 2], "as large as"),
+        ({"is_causal": False, "window": 2}, [3, 2], "no window"),
+        ({"is_causal": False}, [5, 0], "needs a key"),
+    ],
+)
+def test_settings_that_do_not_fit_never_reach_a_kernel(options, keys, message):
+    x = torch.ones(5, 1, 4)
+    with pytest.raises(ValueError, match=message):
+        attend_by_token(x, x, x, Spans([3, 2], keys), Settings(1.0, **options))
 
 
 @each_case
@@ -108,7 +197,8 @@ def test_opcheck():
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     inputs = query.detach(), key.detach(), value.detach()
     request = attention._Request(spans.host_table, Settings(0.3, 5, 2.0), None, inputs)
-    seen = check_op(attention._document_attention, query, key, value, torch.randn(4, requires_grad=True), request)
+    extras = torch.randn(4, requires_grad=True), torch.randn(4, 20, 20, requires_grad=True)
+    seen = check_op(attention._document_attention, query, key, value, *extras, request)
     assert len(seen) == 2
 
 
@@ -144,7 +234,7 @@ def test_ten_times_the_documents_cost_ten_times_as_much(backend):
     assert few_flops or backend == "native"
 
 
-@each_case
+@pytest.mark.parametrize("case", [*each_case.args[1], ENCODER_CASES[1]], ids=lambda case: case.name)
 def test_compiles_with_no_graph_break(case):
     torch.compiler.reset()
     inputs = case.inputs(Maker(torch.float32), *case.awkward_shapes[0])

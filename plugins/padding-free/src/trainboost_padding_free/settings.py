@@ -15,3 +15,7 @@ class Settings(NamedTuple):
     dropout: float = 0.0
     seed: Tensor | None = None
     """With dropout, one integer on the CPU, from which the backward pass draws the same masks again."""
+    is_causal: bool = True
+    """If not, a query sees all of its document's keys, which may be any number, and there is no window."""
+    bias: Tensor | None = None
+    """`[heads, queries, keys]`. Each document adds its top left corner to the scaled scores."""

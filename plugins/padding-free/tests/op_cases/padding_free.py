@@ -30,13 +30,18 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, set
     rows, columns = (torch.arange(len(x), device=query.device) for x in (query, key))
     owner, key_owner = torch.bucketize(rows, query_ends, right=True), torch.bucketize(columns, key_ends, right=True)
     distance = (rows + (key_ends - query_ends)[owner])[:, None] - columns
-    mask = (owner[:, None] == key_owner) & (distance >= 0) & (distance < (settings.window or len(key)))
+    mask = owner[:, None] == key_owner
+    if settings.is_causal:
+        mask &= (distance >= 0) & (distance < (settings.window or len(key)))
     query, key, value = (
         x.repeat_interleave(query.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (query, key, value)
     )
-    if settings.softcap is None and settings.sinks is None:
+    if settings.softcap is None and settings.sinks is None and settings.bias is None:
         return functional.scaled_dot_product_attention(query, key, value, mask, scale=settings.scale)[0].transpose(0, 1)
     scores = query @ key.mT * settings.scale
+    if settings.bias is not None:
+        query_starts, key_starts = spans.starts(query.device, torch.long)
+        scores = scores + settings.bias[:, rows - query_starts[owner]][:, :, columns - key_starts[key_owner]]
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     scores = scores.masked_fill(~mask, -torch.inf)
@@ -63,6 +68,11 @@ def _equal(tokens: int) -> Spans:
     return Spans([tokens // 2] * 2, [tokens // 2] * 2)
 
 
+def _crossed(tokens: int) -> Spans:
+    lengths = _uneven(tokens).query_lengths
+    return Spans(lengths, [lengths[2], lengths[0] + 3, 1, lengths[3]])
+
+
 def _case(
     name: str,
     documents: Callable[[int], Spans] = _uneven,
@@ -70,6 +80,7 @@ def _case(
     model_shape: tuple[int, ...] = (4096, 32, 8, 128),
     backend: str | None = None,
     has_sinks: bool = False,
+    has_bias: bool = False,
     **options: Any,
 ) -> Case:
     """A shape is tokens, heads, key heads and width, and then the values' width if that differs."""
@@ -78,15 +89,18 @@ def _case(
         spans, settings = documents(tokens), Settings(widths[0] ** -0.5, **options)
         query, key = make(spans.queries, heads, widths[0]), make(spans.key_rows, key_heads, widths[0])
         sinks = [make(heads, scale=2)] if has_sinks else []
-        return query, key, make(spans.key_rows, key_heads, widths[-1]), spans, settings, *sinks
+        value = make(spans.key_rows, key_heads, widths[-1])
+        bias = [make(heads, spans.max_queries + 1, spans.max_keys + 2)] if has_bias else []
+        return query, key, value, spans, settings, *sinks, *bias
 
-    def with_sinks(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Spans, Settings]:
-        return args[0], args[1], args[2], args[3], args[4]._replace(sinks=args[5]) if has_sinks else args[4]
+    def with_tensors(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Spans, Settings]:
+        settings = args[4]._replace(sinks=args[5] if has_sinks else None, bias=args[-1] if has_bias else None)
+        return args[0], args[1], args[2], args[3], settings
 
     return Case(
         name,
-        lambda *args: attend_by_token(*with_sinks(args), backend),
-        lambda *args: dense_attention(*with_sinks(args)),
+        lambda *args: attend_by_token(*with_tensors(args), backend),
+        lambda *args: dense_attention(*with_tensors(args)),
         inputs,
         shapes,
         model_shape,
@@ -108,6 +122,11 @@ CASES = [
     _case("attention_by_torch_efficient", _nested, backend="torch efficient", window=100),
     _case("attention_by_cudnn", _nested, backend="cudnn"),
     _case("attention_by_cudnn_on_equal_rows", _equal, backend="cudnn"),
+]
+ENCODER_CASES = [  # on a GPU, these run the reference
+    _case("attention_to_all_keys", _crossed, is_causal=False),
+    _case("attention_to_all_keys_with_bias", _crossed, has_bias=True, is_causal=False),
+    _case("attention_with_bias", _nested, has_bias=True, window=70, softcap=3.0),
 ]
 if find_spec("flash_attn") is not None:
     CASES.append(_case("attention_by_flash_attn", _nested, backend="flash-attn", window=100, softcap=1.5))

@@ -1,10 +1,12 @@
 """Attention within documents, on the best back end for its tensors. None of them keeps its scores. With
 
-    S = softcap tanh(scale Q K^T / softcap)       P = softmax(S)       O = P V
+    S = softcap tanh((scale Q K^T + bias) / softcap)       P = softmax(S)       O = P V
 
 the backward pass recomputes P from each row's log-sum-exp, and then:
 
-    dV = P^T dO       dS = P (dO V^T - rowsum(dO O)) (1 - (S / softcap)^2) scale       dQ = dS K       dK = dS^T Q
+    dV = P^T dO       dS = P (dO V^T - rowsum(dO O)) (1 - (S / softcap)^2)
+
+    dQ = scale dS K       dK = scale dS^T Q       dbias = the sum of the documents' dS
 """
 
 from functools import partial
@@ -56,11 +58,13 @@ def attend(
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if torch.compiler.is_compiling():
         inputs = query.detach(), key.detach(), value.detach()
-        request = _Request(spans.host_table, _seeded(settings)._replace(sinks=None), name, inputs)
-        return _document_attention(query, key, value, settings.sinks, request)
+        request = _Request(spans.host_table, _seeded(settings)._replace(sinks=None, bias=None), name, inputs)
+        return _document_attention(query, key, value, settings.sinks, settings.bias, request)
     backend = _choose(query, key, value, spans, settings, name)
-    if _needs_own_gradient(spans, settings) if backend is own.REFERENCE else not settings.dropout:
-        return _document_attention(query, key, value, settings.sinks, _Call(backend, spans, _seeded(settings)))
+    is_library_dropout = backend.is_library and settings.dropout > 0
+    if _needs_own_gradient(spans, settings) if backend is own.REFERENCE else not is_library_dropout:
+        call = _Call(backend, spans, _seeded(settings))
+        return _document_attention(query, key, value, settings.sinks, settings.bias, call)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if backend.with_dropout is None:
         return per_document(query, key, value, spans, settings)[None]
@@ -91,11 +95,17 @@ def _choose(
         raise ValueError("Keys must be as wide as the queries, and as many as the values.")
     if (sinks := settings.sinks) is not None and (sinks.numel(), sinks.device) != (heads, query.device):
         raise ValueError("There must be one sink for each head, on the queries' device.")
+    if (bias := settings.bias) is not None:
+        if bias.ndim != 3 or len(bias) != heads or bias.shape[1] < spans.max_queries or bias.shape[2] < spans.max_keys:
+            raise ValueError("The bias must have a matrix for each head, as large as the longest document's scores.")
+    if not settings.is_causal and (settings.window or 0 in spans.key_lengths):
+        raise ValueError("Attention that isn't causal takes no window, and needs a key in each document.")
     # Kernels assume that a row's largest product gives its largest score, and read the sinks through a pointer.
     if settings.scale <= 0 or not (sinks is None or (is_plain_tensor(sinks) and sinks.stride() == (1,))):
         name = own.REFERENCE.name
     options = settings.window, settings.softcap is not None, sinks is not None, settings.dropout > 0
-    spec = LayerSpec._make((query.device, query.dtype, heads, key_heads, width, value_width, *options))
+    sizes = heads, key_heads, width, value_width
+    spec = LayerSpec._make((query.device, query.dtype, *sizes, *options, settings.is_causal, bias is not None))
     backend = spans.ran[spec] = choice.choose(spec, spans) if name is None else choice.named(name, spec, spans)
     return backend
 
@@ -115,20 +125,22 @@ def _by_head(x: Tensor) -> Tensor:
     return x.as_strided((1, heads, tokens, width), (tokens * token_stride, head_stride, token_stride, stride))
 
 
-def _resolve(request: _Request, sinks: Tensor | None) -> _Call:
+def _resolve(request: _Request, sinks: Tensor | None, bias: Tensor | None) -> _Call:
     """Compiled code chooses its back end only when it runs."""
-    spans, settings = Spans.of(request.table), request.settings._replace(sinks=sinks)
-    name = own.REFERENCE.name if settings.dropout else request.name  # only it takes a seed
+    spans, settings = Spans.of(request.table), request.settings._replace(sinks=sinks, bias=bias)
+    name = own.REFERENCE.name if settings.dropout and not request.inputs[0].is_cpu else request.name  # for the seed
     return _Call(_choose(*request.inputs, spans, settings, name), spans, settings)
 
 
 # The size of a launch comes from the host's table, so a CUDA graph must not replay it for another batch.
 @partial(Op, tags=[torch.Tag.cudagraph_unsafe])
-def _document_attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: _Call | _Request) -> Any:
+def _document_attention(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, bias: Tensor | None, call: _Call | _Request
+) -> Any:
     """It takes transformers' shapes, since each view outside it would be one more node of the graph."""
     inputs = _by_token(query), _by_token(key), _by_token(value)
     if isinstance(call, _Request):  # not remembered, since compiled code may overwrite its results
-        call = _resolve(call, sinks)
+        call = _resolve(call, sinks, bias)
         out, lse = call.backend.forward(*inputs, call.spans, call.settings)
         return out.unsqueeze(0), (lse,)
     out, lse = remembered(partial(call.backend.forward, *inputs, call.spans, call.settings))
@@ -143,19 +155,24 @@ def _(query: Tensor, value: Tensor) -> tuple[Tensor, tuple[Tensor]]:
 
 
 @_document_attention.register_backward
-def _(grad: Tensor, sinks: Tensor | None, call: Any, output: Tensor, saved: Any, needs_sinks: bool) -> Gradients:
+def _(
+    grad: Tensor, sinks: Any, bias: Any, call: Any, output: Tensor, saved: Any, needs_sinks: bool, needs_bias: bool
+) -> Gradients:
     lse, *inputs = saved
     if isinstance(call, _Request):
-        call, inputs = _resolve(call, sinks), [_by_token(each) for each in call.inputs]
+        call, inputs = _resolve(call, sinks, bias), [_by_token(each) for each in call.inputs]
     backend, spans = call.backend, call.spans
     grad, out = grad.squeeze(0).contiguous(), output.squeeze(0)
     if grad.storage_offset() % 8:
         grad = grad.clone()
-    grad_query, grad_key, grad_value = backend.backward(grad, out, lse, *inputs, spans, call.settings)
+    grad_bias = [lse.new_zeros(bias.shape)] if needs_bias else []
+    grad_query, grad_key, grad_value = backend.backward(grad, out, lse, *inputs, spans, call.settings, *grad_bias)
     if spans.shares_keys and not backend.sums_shared_keys:
         grad_key, grad_value = own.SUM_COPIES(grad_key, grad_value, spans)
     gradients: Gradients = {"query": _by_head(grad_query), "key": _by_head(grad_key), "value": _by_head(grad_value)}
-    if sinks is not None and needs_sinks:  # dS for a key whose value is zero
+    if needs_bias:
+        gradients["bias"] = grad_bias[0].to(bias.dtype)
+    if needs_sinks:  # dS for a key whose value is zero
         weights = (widen(sinks).view(-1, 1) - lse.view(out.shape[1], -1)).exp()
         gradients["sinks"] = -(weights * (widen(grad) * out).sum(2).T).sum(1).to(sinks.dtype).view_as(sinks)
     return gradients

@@ -14,7 +14,10 @@ from trainboost_padding_free.spans import Spans
 Forward = Callable[..., tuple[Tensor, Tensor]]
 """Takes the query, key, value, `Spans` and `Settings`, and gives the output and the log-sum-exps."""
 Backward = Callable[..., tuple[Tensor, Tensor, Tensor]]
-"""Takes the output's gradient, the forward function's two results, and then its arguments."""
+"""Takes the output's gradient, the forward function's two results, and then its arguments.
+
+If a bias needs a gradient, the last argument is a tensor to add that to.
+"""
 
 
 class LayerSpec(NamedTuple):
@@ -30,6 +33,8 @@ class LayerSpec(NamedTuple):
     has_softcap: bool
     has_sinks: bool
     has_dropout: bool
+    is_causal: bool = True
+    has_bias: bool = False
 
     @property
     def is_half_on_cuda(self) -> bool:

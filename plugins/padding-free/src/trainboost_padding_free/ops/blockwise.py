@@ -20,7 +20,7 @@ _QUERIES = 256
 def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings) -> tuple[Tensor, Tensor]:
     q, k, v = _by_head(query, key), _by_head(spans.gather(key), key), _by_head(spans.gather(value), key)
     out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(*q.shape[:3], 1)
-    for rows, columns, scores, keep_scale in _blocks(q, k, spans, settings):
+    for rows, columns, _, scores, keep_scale in _blocks(q, k, spans, settings):
         total = scores.logsumexp(-1, keepdim=True)
         if settings.sinks is not None:
             total = torch.logaddexp(total, settings.sinks.to(total).view(*q.shape[:2], 1, 1))
@@ -31,17 +31,28 @@ def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: S
 
 @without_autocast
 def backward(
-    grad: Tensor, out: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: Settings
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Spans,
+    settings: Settings,
+    grad_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each document gets its own gradient for a shared key."""
     do, o, q, k, v = (_by_head(x, key) for x in (grad, out, query, spans.gather(key), spans.gather(value)))
     lse, means = lse.view(*q.shape[:3], 1), (do * o).sum(-1, keepdim=True)
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows, columns, scores, keep_scale in _blocks(q, k, spans, settings):
+    for rows, columns, corner, scores, keep_scale in _blocks(q, k, spans, settings):
         weights = (scores - lse[:, :, rows]).exp()
-        ds = weights * (do[:, :, rows] @ v[:, :, columns].mT * keep_scale - means[:, :, rows]) * settings.scale
+        ds = weights * (do[:, :, rows] @ v[:, :, columns].mT * keep_scale - means[:, :, rows])
         if settings.softcap is not None:
             ds *= 1 - (scores / settings.softcap).clamp(min=-1) ** 2
+        if grad_bias is not None:
+            grad_bias[:, corner[0], corner[1]] += ds.flatten(0, 1)
+        ds *= settings.scale
         dq[:, :, rows] = ds @ k[:, :, columns]
         dk[:, :, columns] += (ds.mT @ q[:, :, rows]).sum(1, keepdim=True)
         dv[:, :, columns] += ((weights * keep_scale).mT @ do[:, :, rows]).sum(1, keepdim=True)
@@ -61,8 +72,8 @@ def sum_copies(keys: Tensor, values: Tensor, spans: Spans) -> tuple[Tensor, Tens
 
 def _blocks(
     q: Tensor, k: Tensor, spans: Spans, settings: Settings
-) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
-    """Some queries, the keys that they may see, their scores, and what dropout multiplies their weights by."""
+) -> Iterator[tuple[slice, slice, tuple[slice, slice], Tensor, Tensor | float]]:
+    """Some queries, the keys that they may see, their part of the bias, their scores, and dropout's factors."""
     generator = None if settings.seed is None else torch.Generator(q.device).manual_seed(int(settings.seed))
     window = settings.window or spans.keys
     for (query_start, query_end), (key_start, key_end) in spans.bounds:
@@ -70,18 +81,26 @@ def _blocks(
         step = max(1, min(_QUERIES, SCORE_BYTES // (q.itemsize * q.shape[:2].numel() * (key_end - key_start))))
         for top in range(query_start, query_end, step):
             rows = slice(top, min(top + step, query_end))
-            columns = slice(max(key_start, top + shift + 1 - window), rows.stop + shift)
+            first = max(key_start, top + shift + 1 - window) if settings.window else key_start
+            columns = slice(first, rows.stop + shift if settings.is_causal else key_end)
             scores = q[:, :, rows] @ k[:, :, columns].mT * settings.scale
+            corner = _moved(rows, -query_start), _moved(columns, -key_start)
+            if settings.bias is not None:
+                scores += settings.bias[:, corner[0], corner[1]].unflatten(0, q.shape[:2])
             if settings.softcap is not None:
                 scores = settings.softcap * torch.tanh(scores / settings.softcap)
-            diagonal = top + shift - columns.start
-            visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device)
-            scores.masked_fill_(~visible.tril(diagonal).triu(diagonal + 1 - window), -torch.inf)
+            if settings.is_causal:
+                diagonal, visible = top + shift - first, scores.new_ones(scores.shape[2:], dtype=torch.bool)
+                scores.masked_fill_(~visible.tril(diagonal).triu(diagonal + 1 - window), -torch.inf)
             keep_scale: Tensor | float = 1.0
             if generator is not None:
                 draws = torch.rand(scores.shape, generator=generator, device=q.device)
                 keep_scale = (draws >= settings.dropout) / (1 - settings.dropout or 1)
-            yield rows, columns, scores, keep_scale
+            yield rows, columns, corner, scores, keep_scale
+
+
+def _moved(span: slice, distance: int) -> slice:
+    return slice(span.start + distance, span.stop + distance)
 
 
 def _by_head(x: Tensor, key: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ BACKENDS = {each.name: each for each in (TRITON, FLASH_ATTN, TORCH_VARLEN, EFFIC
 FASTEST: dict[tuple[Any, ...], AttentionBackend] = {}
 """The winner of each timing."""
 
+_GENERAL = NATIVE, REFERENCE  # they serve every setting
 _MIN_TIMED_TOKENS = 256
 
 
@@ -80,8 +81,10 @@ def _choose(spec: LayerSpec, spans: Spans) -> AttentionBackend:
 
 
 def _supporting(backends: list[AttentionBackend], spec: LayerSpec) -> list[AttentionBackend]:
+    if spec.has_bias or not spec.is_causal:
+        backends = [each for each in backends if each in _GENERAL]
     if spec.has_dropout:
-        backends = [each for each in backends if each is REFERENCE or (each.with_dropout and not spec.has_sinks)]
+        backends = [each for each in backends if each in _GENERAL or (each.with_dropout and not spec.has_sinks)]
     return [] if spec.heads % spec.key_heads else chooser.supporting(backends, spec)
 
 

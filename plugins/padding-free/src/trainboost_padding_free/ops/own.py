@@ -60,8 +60,7 @@ def _triton_supports(spec: LayerSpec) -> bool:
 
 
 def _native_supports(spec: LayerSpec) -> bool:
-    is_plain = spec.width == spec.value_width and not spec.has_sinks
-    return is_plain and runs_native(native.LIBRARY, spec.device, {spec.dtype})
+    return runs_native(native.LIBRARY, spec.device, {spec.dtype})
 
 
 TRITON = AttentionBackend("triton", _triton_supports, FORWARD, BACKWARD)

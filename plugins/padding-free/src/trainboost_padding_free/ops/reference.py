@@ -23,17 +23,21 @@ def per_document(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settin
 def _one_document(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     keys, window = key.shape[2], settings.window or key.shape[2]
-    is_plain = settings.softcap is None and settings.sinks is None
+    is_plain = settings.softcap is None and settings.sinks is None and settings.bias is None
     if not is_plain or query.device.type != "cpu":  # on a GPU, only flash attention takes grouped heads well
         key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-    if is_plain and query.shape[2] == keys <= window:
+    if is_plain and (not settings.is_causal or query.shape[2] == keys <= window):
         return _sdpa(query, key, value, None, settings)[0].transpose(0, 1)
-    outputs, end = [], keys - query.shape[2]
-    for block in query.split(_MASKED_QUERIES, 2):
-        first, top, end = max(0, end + 1 - window), end, end + block.shape[2]
-        distance = torch.arange(top, end, device=key.device)[:, None] - torch.arange(first, end, device=key.device)
-        seen = key[:, :, first:end], value[:, :, first:end], (distance >= 0) & (distance < window)
-        outputs.append((_sdpa if is_plain else _explicit)(block, *seen, settings)[0].transpose(0, 1))
+    outputs, shift = [], keys - query.shape[2]
+    for index, block in enumerate(query.split(_MASKED_QUERIES, 2)):
+        top, end = index * _MASKED_QUERIES, index * _MASKED_QUERIES + block.shape[2]
+        seen = slice(max(0, top + shift + 1 - window), end + shift) if settings.is_causal else slice(0, keys)
+        places = torch.arange(keys, device=key.device)
+        distance = torch.arange(top + shift, end + shift, device=key.device)[:, None] - places[seen]
+        mask = ((distance >= 0) & (distance < window)) | (not settings.is_causal)
+        part = settings if settings.bias is None else settings._replace(bias=settings.bias[:, top:end, seen])
+        found = (_sdpa if is_plain else _explicit)(block, key[:, :, seen], value[:, :, seen], mask, part)
+        outputs.append(found[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -45,14 +49,16 @@ def under_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings) -> Tensor:
-    grouped = query.shape[1] != key.shape[1]
+    grouped, is_causal = query.shape[1] != key.shape[1], mask is None and settings.is_causal
     return functional.scaled_dot_product_attention(
-        query, key, value, mask, settings.dropout, is_causal=mask is None, scale=settings.scale, enable_gqa=grouped
+        query, key, value, mask, settings.dropout, is_causal=is_causal, scale=settings.scale, enable_gqa=grouped
     )
 
 
 def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings) -> Tensor:
     scores = widen(query @ key.mT) * settings.scale
+    if settings.bias is not None:
+        scores = scores + settings.bias
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     scores = scores.masked_fill(~mask, -torch.inf)
