@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 from tokenizers import processors
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
 
-from trainboost_kit.testing.models import tiny_tokenizer
+from trainboost_kit.kernels.cpu_graph import CpuGraph
+from trainboost_kit.kernels.upcast import stored
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 PROMPTS = ["hi", "a much longer prompt", "2 + 2?"]
 
@@ -88,3 +91,27 @@ def test_a_bad_file_of_prompts_is_refused(cli, model, tmp_path, name, data, mess
     status, _, err = cli("generate", "--model", model, "--prompts", name)
     assert status == 2
     assert message in err
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "family", ["llama", *[pytest.param(each, marks=pytest.mark.slow) for each in ("gemma2", "gpt2", "mixtral")]]
+)
+def test_16_bit_weights_keep_their_size_and_give_float32s_scores(cli, monkeypatch, family, dtype):
+    tokenizer, seen, scores, replays, replay = tiny_tokenizer(), [], [], [], CpuGraph.replay
+    for part in (tokenizer, tiny_model(family).to(dtype)):
+        part.save_pretrained("narrow")
+    stock = AutoModelForCausalLM.from_pretrained("narrow", dtype=torch.float32)
+    generate = type(stock).generate
+    monkeypatch.setattr(type(stock), "generate", lambda self, **kw: seen.append((self, kw)) or generate(self, **kw))
+    monkeypatch.setattr("trainboost_cli.run.answers.require_finite", lambda each: scores.append(each) or each)
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    status, out, err = cli("generate", "--model", "narrow", "--raw", "--prompt", "2 + 2?", "--max_new_tokens", 6)
+    assert status == 0, err
+    ours, ids = seen[0][0], seen[0][1]["input_ids"]
+    expected = generate(stock, ids, max_new_tokens=6, output_scores=True, return_dict_in_generate=True)
+    torch.testing.assert_close(tuple(scores), expected.scores, atol=1e-4, rtol=1e-4)
+    assert out == tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
+    layers = [each for each in ours.modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]
+    assert {stored(each.weight).dtype for each in layers} == {dtype}
+    assert len(replays) == 4 or family == "mixtral"

@@ -100,12 +100,19 @@ VECTORISED void attend(const Problem& p, int64_t first, int64_t rows, int64_t ke
   for (int64_t i = 0; i < rows * group; ++i) p.out.row(row_of(i)).write(sums.from(i, 0));
 }
 
+// `stored` and `fresh` are each the keys and the values.
+EXPORTED(void, store_new_tokens, const Matrix* stored, const Matrix* fresh, const int64_t* places, int64_t threads) {
+  for (int part = 0; part < 2; ++part)
+    for (int64_t i = 0; i < fresh[part].rows; ++i)
+      std::memcpy(stored[part].at(places[i]), fresh[part].at(i), stored[part].columns * stored[part].itemsize);
+}
+
 // `matrices` are the first six members of `Problem`. The output and the query have a row for each head.
 EXPORTED(void, attend_new_tokens, const Matrix* matrices, const int32_t* slots, const int32_t* runs, const float* sinks,
-         int64_t depth, int64_t capacity, int64_t steps, int64_t heads, int64_t key_heads, int64_t window, float scale,
+         int64_t depth, int64_t capacity, const int64_t* steps, int64_t heads, int64_t key_heads, int64_t window, float scale,
          float softcap, int64_t threads) {
   const Matrix* m = matrices;
-  const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, steps, heads, key_heads, window, scale, softcap};
+  const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, *steps, heads, key_heads, window, scale, softcap};
   const int64_t rows = p.query.rows / heads;
   const int64_t chunk = std::min<int64_t>(16, parts_of(rows, parts_of(2 * threads, key_heads))), chunks = parts_of(rows, chunk);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)

@@ -15,6 +15,7 @@ from transformers import DynamicCache, LogitsProcessorList
 from trainboost_devtools.hooks import unnoticed
 from trainboost_devtools.pretend_gpu import counting, kernel_time
 from trainboost_kit.kernels.backends import use_backend
+from trainboost_kit.kernels.cpu_graph import CpuGraph
 from trainboost_kit.testing.cases import Maker, relative_error
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, padded_batch, random_examples, tiny_model, tiny_tokenizer
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
@@ -70,13 +71,15 @@ def test_sampling_draws_what_stock_draws(unpad, options):
     assert records()["rollouts"].calls == 1
 
 
-def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad):
-    model, seen = tiny_model(), []
+def test_each_distinct_token_runs_once_and_finished_rows_not_at_all(unpad, monkeypatch):
+    model, seen, replay = tiny_model(), [], CpuGraph.replay
     unpad(model)
-    generate(model)  # the first call also compares with stock
     model.model.layers[0].register_forward_pre_hook(
         unnoticed(lambda layer, args: seen.append(args[0].shape[:2].numel()))
     )
+    generate(model)  # the first call also compares with stock
+    seen.clear()
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph: seen.append(len(graph.output[0])) or replay(graph))
     tokens = generate(model, do_sample=True)[:, prompts()["input_ids"].shape[1] :]
     assert seen[0] == 7 + sum(len(each["input_ids"]) - 7 for each in random_examples(3, prefix=7))
     running = (torch.isin(tokens, torch.tensor(ENDS)).cumsum(1) == 0).sum(0)[:-1].tolist()

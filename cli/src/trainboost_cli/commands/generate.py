@@ -7,12 +7,13 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainboost import ConfigurationError
+from trainboost import AccelerationFramework, ConfigurationError
 from trainboost_cli.run.prompts import read_prompts
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import Example, RowError
 from trainboost_kit.data.picture_files import open_picture
-from trainboost_kit.host.commands import Parser, add_data_flags
+from trainboost_kit.host.commands import Parser, add_data_flags, importing
+from trainboost_kit.host.progress import phase, track
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 
 if TYPE_CHECKING:
@@ -56,10 +57,11 @@ def run(argv: list[str]) -> int:
             parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
     pictures = [_read_picture(path) for path in flags.image]
 
-    from transformers import TextStreamer, set_seed
+    with importing():
+        from transformers import TextStreamer, set_seed
 
-    from trainboost_cli.job.vocabulary import tokenizer_of
-    from trainboost_cli.run.answers import answers, classify
+        from trainboost_cli.job.vocabulary import tokenizer_of
+        from trainboost_cli.run.answers import answers, classify
 
     saved = _open(flags)
     examples: list[Example] = (
@@ -75,7 +77,7 @@ def run(argv: list[str]) -> int:
         parser.error(f"{flags.model} was trained on pairs of texts. Add --text_pair, or a column 'text_pair'")
     model, tokenizer = _load(saved, flags)
     if saved.is_classifier:
-        for example in examples:
+        for example in track(examples, "Classifying"):
             label = classify(model, tokenizer, example)
             _show(_as_line(example, label) if flags.prompts else label, "\n")
         return 0
@@ -95,10 +97,13 @@ def run(argv: list[str]) -> int:
         answers(model, tokenizer, examples, streamer=streamer, **options)
         return 0
     # A processor renders a batch with one set of variables.
-    for _, group in groupby(examples, lambda each: pictures and (each["chat_template_kwargs"], each.get("tools"))):
-        while batch := list(islice(group, flags.batch_size)):
-            for example, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
-                _show(_as_line(example, text), "\n")
+    groups = groupby(examples, lambda each: pictures and (each["chat_template_kwargs"], each.get("tools")))
+    with phase("Answering", len(examples)) as answered:
+        for _, group in groups:
+            while batch := list(islice(group, flags.batch_size)):
+                for example, text in zip(batch, answers(model, tokenizer, batch, **options), strict=True):
+                    _show(_as_line(example, text), "\n")
+                answered.done += len(batch)
     return 0
 
 
@@ -157,5 +162,9 @@ def _load(saved: "SavedModel", flags: Namespace) -> tuple[Any, Any]:
     dtype = flags.dtype or ("float32" if device == "cpu" else default_dtype(device))
     with explaining_load(saved.name, base=saved.base):
         processor, placement = saved.load_processor() if has_pictures else None, "auto" if device == "cuda" else device
-        model, tokenizer = saved.load(flags.memory_budget, has_pictures, dtype=dtype, device_map=placement)
-    return rejoin(saved.whole, causal_lm(model)) if saved.whole else model, processor or tokenizer
+        keep_narrow = (device, dtype) == ("cpu", "float32") and not saved.is_classifier
+        model, tokenizer = saved.load(flags.memory_budget, has_pictures, keep_narrow, dtype=dtype, device_map=placement)
+    model = rejoin(saved.whole, causal_lm(model)) if saved.whole else model
+    if not saved.is_classifier:
+        AccelerationFramework.from_defaults(saved.config, with_loaders=False).augmentation(model.requires_grad_(False))
+    return model, processor or tokenizer

@@ -31,7 +31,7 @@ def set_step_runner(backbone: nn.Module, start: Callable[[str | None], StepRunne
     vars(backbone)[_STARTER] = start
 
 
-def step_runner(backbone: nn.Module, obstacle: str | None) -> StepRunner:
-    """As `generate` begins. `obstacle` says why its steps can't be run twice, if so."""
+def step_runner(backbone: nn.Module, obstacle: str | None) -> StepRunner | None:
+    """As `generate` begins: another plugin's runner, if any. `obstacle` says why steps can't be run twice, if so."""
     start = vars(backbone).get(_STARTER)
-    return start(obstacle) if start else StepRunner()
+    return start(obstacle) if start else None

@@ -11,12 +11,17 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.torch import CALL_OVERRIDE
+from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.patching import watchers
 from trainboost_kit.patching.state import ModuleState
 from trainboost_kit.patching.threads import PerThread, in_this_thread
 
 _GRAPHS = "_trainboost_graphs"
 POOL_SHARE = 0.25
 """The most of a device's memory that a model's graphs hold."""
+UNDER_A_BUDGET = "a memory budget leaves no room for the graphs' pool"
+SHARDED = "its layers are shared among ranks"
 
 
 class Sizes(NamedTuple):
@@ -85,6 +90,26 @@ def after_each_replay(hook: Callable[[int], None]) -> None:
 def collecting(hooks: list[Callable[[int], None]]) -> AbstractContextManager[None]:
     """Around a capture: `after_each_replay` adds to this list."""
     return in_this_thread(_CAPTURE, "hooks", hooks)
+
+
+def replay_obstacle(model: Any) -> str | None:
+    """What a replay of its backbone would skip on any device, since it runs no Python."""
+    backbone = model.base_model
+    if has_budget(backbone):
+        return UNDER_A_BUDGET
+    modules = watchers.all_modules(backbone)[1:]
+    if watchers.has_global_hook() or watchers.find_watched(modules):
+        return "a module has a hook or forward of yours"
+    for module in modules:
+        hooks = (hook for table in watchers.hook_tables(module) for hook in table.values())
+        origins = {name for function in (module.forward, *hooks) for name in watchers.origins(function)}
+        if any(word in name for name in origins for word in ("distributed", "tensor_parallel", "deepspeed")):
+            return SHARDED
+        if vars(module).get(CALL_OVERRIDE) or any("_dynamo" in name for name in (*origins, type(module).__module__)):
+            return "its layers are compiled"
+    if any(each.training and vars(each).get("layerdrop") for each in (backbone, *modules)):
+        return "it skips layers at random"
+    return None
 
 
 def pool_bytes(activations: int, gradients: int, device_total: int) -> int:

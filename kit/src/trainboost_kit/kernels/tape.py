@@ -35,10 +35,10 @@ from trainboost_kit.kernels.tensors import dot_precision, without_autocast_on
 _MOST_LAYOUTS, _MOST_SETTINGS = 1024, 8
 
 _LAYOUT_ATTRIBUTES = ("shape", "ndim", "dtype", "itemsize", "nbytes", "device", "is_cuda", "is_cpu", "is_meta")
-_LAYOUT_METHODS = ("size", "stride", "dim", "numel", "__len__", "is_contiguous", "is_floating_point", "get_device")
+LAYOUT_METHODS = ("size", "stride", "dim", "numel", "__len__", "is_contiguous", "is_floating_point", "get_device")
 _LAYOUT_READERS = {
     *[getattr(Tensor, name).__get__ for name in _LAYOUT_ATTRIBUTES],
-    *[getattr(Tensor, name) for name in _LAYOUT_METHODS],
+    *[getattr(Tensor, name) for name in LAYOUT_METHODS],
 }
 _OFTEN_IDENTITIES = {Tensor.contiguous, Tensor.flatten}  # the layout decides whether they return their argument
 _ALLOCATORS = {Tensor.new_empty, Tensor.new_empty_strided, torch.empty_like}

@@ -26,7 +26,8 @@ class Upcast(Tensor):
 
     def __new__(cls, shared: list[Tensor], is_transposed: bool = False) -> Self:
         layout = shared[0].t() if is_transposed else shared[0]
-        tensor: Any = make_wrapper_subclass(cls, layout.shape, layout.stride(), dtype=torch.float32, device="cpu")
+        with torch.inference_mode(False):  # a view of an ordinary tensor is ordinary in any mode
+            tensor: Any = make_wrapper_subclass(cls, layout.shape, layout.stride(), dtype=torch.float32, device="cpu")
         tensor._shared, tensor._is_transposed = shared, is_transposed
         return tensor
 
@@ -37,6 +38,8 @@ class Upcast(Tensor):
         first, last = args[0], args[-1]
         if func in (aten.detach.default, aten.alias.default, aten.t.default):
             return cls(first._shared, first._is_transposed != (func is aten.t.default))
+        if func in (aten.linear.default, aten.matmul.default):  # which arrive whole in inference mode
+            return func.decompose(*args, **(kwargs or {}))
         if func is aten.embedding.default:
             return func(stored(first), *args[1:]).float()
         is_product = func in (aten.mm.default, aten.addmm.default) and not kwargs and args[-2].dtype == torch.float32

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from safetensors.torch import load_file
 from transformers import (
     AutoProcessor,
     PreTrainedConfig,
@@ -15,8 +16,11 @@ from transformers import (
 
 from trainboost import AccelerationFramework
 from trainboost.errors import ConfigurationError
+from trainboost_kit.compat.bitsandbytes import import_ahead_of_peft
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.frozen import unpack_ends
+from trainboost_kit.host.progress import phase
+from trainboost_kit.kernels.upcast import upcast
 from trainboost_kit.models import adapters, towers
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.classifiers import (
@@ -44,6 +48,7 @@ from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.loading import load_model, skeleton
 from trainboost_kit.models.templates import accept_plain_text
 from trainboost_kit.models.training_record import TrainingRecord
+from trainboost_kit.models.weights_files import read_entries
 
 
 class SavedModel:
@@ -124,12 +129,18 @@ class SavedModel:
         """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
         return adapters.needs_saved_class(self.config, self.shapes, self._source["trust_remote_code"])
 
-    def load(self, memory_budget: str | None = None, with_tower: bool = False, **options: Any) -> tuple[Any, Any]:
+    @phase("Loading the model")
+    def load(
+        self, memory_budget: str | None = None, with_tower: bool = False, keep_narrow: bool = False, **options: Any
+    ) -> tuple[Any, Any]:
         """The model and its tokenizer. Takes what `from_pretrained` takes.
 
         With a `memory_budget`, the weights are streamed. `with_tower` also loads a vision tower that the adapter was
-        trained without, and sets `whole`.
+        trained without, and sets `whole`. With `keep_narrow`, for inference in float32 on a CPU, 16-bit
+        matrices keep their size.
         """
+        if self.adapter:
+            import_ahead_of_peft()
         framework = AccelerationFramework.from_defaults(self.config)
         self.add_loader(framework)
         if memory_budget is not None:
@@ -146,6 +157,9 @@ class SavedModel:
         if with_tower and self.record and "bitsandbytes" in self.record.sections and not quantization_of(self.config):
             dense = towers.layers_outside_decoder(self.config)  # training never rounded them
             options["quantization_config"] = {"load_in_4bit": True, "llm_int8_skip_modules": dense}
+        keep_narrow &= not (framework.requires_custom_loading or quantization_of(self.config))
+        if keep_narrow and dtype == "float32":
+            options["open_weights"] = self._open_narrow
         with expecting_new_head(self.is_classifier):
             model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
         trained = [name for name in missing_pooler(model, info) if any(key.startswith(name) for key in self.shapes)]
@@ -161,8 +175,14 @@ class SavedModel:
             self.whole, model = model, towers.language_model_of(model)
         self.prepare_base(model, tokenizer)
         if self.record and wanted not in ("auto", dtype):
-            cast_weights(self.whole or model, getattr(torch, wanted) if isinstance(wanted, str) else wanted)
+            wanted = getattr(torch, wanted) if isinstance(wanted, str) else wanted
+            cast_weights(self.whole or model, wanted, keep_narrow)
         return self._adapt(model), tokenizer
+
+    def _open_narrow(self, filename: str | None) -> dict[str, torch.Tensor]:
+        entries = read_entries(self.base, filename, {"revision": self.revision})
+        files = {path: load_file(path) for path in {entry.span.file.path for entry in entries.values()}}
+        return {key: upcast(files[entry.span.file.path][key]) for key, entry in entries.items()}
 
     def _adapt(self, base: PreTrainedModel) -> Any:
         from peft import get_peft_model
@@ -251,8 +271,12 @@ class SavedModel:
         return find_file(self.name, filename, revision=self._own_revision)
 
 
-def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def cast_weights(model: PreTrainedModel, dtype: torch.dtype, keep_narrow: bool = False) -> None:
     """Cast the parameters but not the buffers, since rotary frequencies must not be rounded."""
+    if keep_narrow:
+        wide = {each: torch.nn.Parameter(upcast(each.data), requires_grad=False) for each in model.parameters()}
+        for module in model.modules():
+            module._parameters.update({name: wide[each] for name, each in module._parameters.items() if each in wide})
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     torch.nn.Module.to(model, dtype)
     for module, kept in buffers:

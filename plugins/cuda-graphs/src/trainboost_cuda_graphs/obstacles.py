@@ -5,14 +5,9 @@ from typing import Any
 import torch
 
 from trainboost_kit.compat.graphs import has_saved_tensor_hooks
-from trainboost_kit.compat.torch import CALL_OVERRIDE
-from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.contracts.graphs import replay_obstacle
 from trainboost_kit.kernels.tensors import is_in_backward, is_traced
-from trainboost_kit.patching import watchers
 from trainboost_kit.patching.patches import is_plain_tensor
-
-UNDER_A_BUDGET = "a memory budget leaves no room for the graphs' pool"
-SHARDED = "its layers are shared among ranks"
 
 
 def model_obstacle(model: Any) -> str | None:
@@ -22,20 +17,8 @@ def model_obstacle(model: Any) -> str | None:
     devices = {each.device for each in tensors if not (each.is_cpu and each.dtype == torch.uint8 and each.ndim == 1)}
     if len(devices) > 1 or not next(model.parameters()).is_cuda:
         return "the model is not on one GPU"
-    if has_budget(backbone):
-        return UNDER_A_BUDGET
-    modules = watchers.all_modules(backbone)[1:]
-    if watchers.has_global_hook() or watchers.find_watched(modules):
-        return "a module has a hook or forward of yours"
-    for module in modules:
-        hooks = (hook for table in watchers.hook_tables(module) for hook in table.values())
-        origins = {name for function in (module.forward, *hooks) for name in watchers.origins(function)}
-        if any(word in name for name in origins for word in ("distributed", "tensor_parallel", "deepspeed")):
-            return SHARDED
-        if vars(module).get(CALL_OVERRIDE) or any("_dynamo" in name for name in (*origins, type(module).__module__)):
-            return "its layers are compiled"
-    if any(each.training and vars(each).get("layerdrop") for each in (backbone, *modules)):
-        return "it skips layers at random"
+    if reason := replay_obstacle(model):
+        return reason
     if not all(is_plain_tensor(each) for each in backbone.parameters() if each.requires_grad):
         return "it trains a subclass of tensor"
     return None

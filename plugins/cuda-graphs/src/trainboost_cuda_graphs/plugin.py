@@ -11,10 +11,9 @@ from trainboost import AccelerationPlugin, PatchRecord, Stage
 from trainboost.options import Options
 from trainboost_cuda_graphs.decoding import DecodeGraphs
 from trainboost_cuda_graphs.layers import LayerGraphs, Limits
-from trainboost_cuda_graphs.obstacles import SHARDED, UNDER_A_BUDGET
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.decoding import set_step_runner
-from trainboost_kit.contracts.graphs import graphs_of, install_graphs
+from trainboost_kit.contracts.graphs import SHARDED, UNDER_A_BUDGET, graphs_of, install_graphs
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.memory import check_size_or_auto, parse_size

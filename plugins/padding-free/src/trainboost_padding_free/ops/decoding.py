@@ -15,12 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainboost_kit.kernels.backends import Kernel, Native, Triton
-from trainboost_kit.kernels.tensors import widen, without_autocast
-from trainboost_padding_free import native
+from trainboost_kit.kernels.backends import Kernel, Native, Triton, runs_native
+from trainboost_kit.kernels.native import contiguous_matrices
+from trainboost_kit.kernels.tensors import unit_stride, widen, without_autocast
+from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.settings import Settings
 
 Pair = tuple[Tensor, Tensor]
+
+
+def store_new_tokens(own: Pair, new: list[Tensor], places: Tensor) -> None:
+    """Copies each running row's key and value to its place among all the slots' tokens."""
+    if runs_native(LIBRARY, places.device, {own[0].dtype}):
+        LIBRARY.call("store_new_tokens", own, [unit_stride(each) for each in new], places)
+    else:
+        for stored, rows in zip(own, new, strict=True):
+            stored.flatten(0, 1).index_copy_(0, places, rows)
 
 
 @without_autocast
@@ -53,6 +63,20 @@ def _attend(
     return out.flatten(1, 2).to(query.dtype).contiguous()
 
 
+def _launch(
+    query: Tensor, prompt: Pair, own: Pair, slots: Tensor, runs: Tensor, steps: Tensor, settings: Settings
+) -> Tensor:
+    rows, heads, width = query.shape
+    key_heads = prompt[0].shape[1] // width
+    out = query.new_empty(rows, heads, prompt[1].shape[1] // key_heads)
+    sinks = None if settings.sinks is None else settings.sinks.float()
+    tables = slots, runs, sinks, runs.shape[1], own[0].shape[1], steps
+    options = settings.window or 0, settings.scale, settings.softcap or 0.0
+    matrices = contiguous_matrices((out, query, *prompt, *own))
+    LIBRARY.call("attend_new_tokens", matrices, *tables, heads, key_heads, *options)
+    return out
+
+
 def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """First nested prefixes, a finished row, and a window and a cap that these rows reach.
 
@@ -82,6 +106,6 @@ class _DecodingKernel(Kernel[..., Tensor]):
 ATTEND_NEW_TOKENS = _DecodingKernel(
     _attend,
     Triton("trainboost_padding_free.kernels.decoding:attend_new_tokens"),
-    Native(native.LIBRARY, native.attend_new_tokens),
+    Native(LIBRARY, _launch),
     rows=_check_arguments,
 )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainboost_kit.kernels.tensors import cast, product_dtype, upload
-from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS, Pair
+from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS, Pair, store_new_tokens
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Indices
 
@@ -79,8 +79,7 @@ class PrefixCache:
         prompt, own, rows = self._prompts[self._layer], self._own[self._layer], len(query)
         self._layer += 1
         tables, dtype = self._tables_on(query.device), prompt[0].dtype
-        for stored, new in zip(own, (key, value), strict=True):
-            stored.flatten(0, 1).index_copy_(0, tables.places, cast(new, dtype).reshape(rows, -1))
+        store_new_tokens(own, [cast(each, dtype).reshape(rows, -1) for each in (key, value)], tables.places)
         query = cast(query.squeeze(2), dtype).contiguous()
         return ATTEND_NEW_TOKENS(query, prompt, own, tables.slots, tables.runs, tables.steps, settings).unsqueeze(1)
 

@@ -18,13 +18,16 @@ from transformers.generation import GenerationMode
 from trainboost import PatchRecord
 from trainboost_kit.compat.generation import STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
-from trainboost_kit.contracts.decoding import step_runner
+from trainboost_kit.contracts.decoding import StepRunner, step_runner
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.threads import PerThread, in_this_thread, lock_of
 from trainboost_kit.patching.watchers import find_watched, is_user_code
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.decoder import PrefixDecoder, cache_of, check_decoding
+from trainboost_padding_free.patches.replay import ReplayedSteps
+
+_CALLBACKS = ("streamer", "prefix_allowed_tokens_fn")
 
 
 class GeneratePatch:
@@ -48,6 +51,7 @@ class GeneratePatch:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
         keeps_finished = any(map(is_user_code, processors))
         call = _GenerateCall(self, self._fallback_reason(args, kwargs), keeps_finished)
+        call.runs_user_code = keeps_finished or any(is_user_code(kwargs.get(name)) for name in _CALLBACKS)
         with in_this_thread(self, "call", call):
             output = self.__wrapped__(*args, **kwargs)
         self.record.count(None if call.decoder else call.reason or "generate didn't call the backbone as expected")
@@ -107,16 +111,18 @@ class _GenerateCall:
         """Set only between the building of the stopping criteria and the prefill."""
         self._cache: Any = None
         self._rows: Tensor | None = None
-        obstacle = (
-            "recurrent layers carry their state in new tensors" if patch.backbone.support.recurrent_layers else None
-        )
-        self._runner = step_runner(patch.backbone.module, obstacle)
+        self.runs_user_code = False
+        """Between the steps."""
+        is_hybrid = bool(patch.backbone.support.recurrent_layers)
+        obstacle = "recurrent layers carry their state in new tensors" if is_hybrid else None
+        self._runner = step_runner(patch.backbone.module, obstacle) or (StepRunner() if is_hybrid else None)
 
     def watch_stopping(self, criteria: StoppingCriteriaList, generation_config: GenerationConfig) -> Any:
         self.reason = self.reason or _unserved_setting(generation_config)
         if self.reason:
             return criteria
         self._max_length = generation_config.max_length
+        self.runs_user_code |= any(map(is_user_code, criteria)) or self.patch.backbone.always_unpad
         # With no end token, stock goes on writing real tokens into the rows that have stopped.
         pads_finished = any(hasattr(each, "eos_token_id") for each in criteria)
         return _WatchedCriteria(criteria, self.finished) if pads_finished and not self._keeps_finished else criteria
@@ -128,7 +134,8 @@ class _GenerateCall:
         if max_length is not None and len(args) < 2:
             try:
                 self.patch.check()
-                self.decoder = PrefixDecoder(self.patch.backbone, kwargs, max_length, self._runner)
+                runner = self._runner or ReplayedSteps(self.patch.model, self.runs_user_code)
+                self.decoder = PrefixDecoder(self.patch.backbone, kwargs, max_length, runner)
             except LeaveStock as reason:
                 self.reason = str(reason)
                 return None

@@ -1,0 +1,130 @@
+"""Races `trainboost generate` against llama.cpp, on the same GGUF files, threads and token counts.
+
+Ours is the whole command, timed from inside, so it includes choosing each token and recording the step that it replays.
+llama.cpp's is `llama-batched-bench`, which chooses no tokens, with flash attention on or off, whichever is faster.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from transformers import AutoTokenizer, GenerationMixin
+
+from running import OUTPUT, trainboost
+from trainboost_cli.commands import generate
+from trainboost_kit.models.generation import require_finite
+
+_PROGRAMS = Path(sys.prefix, "oracles/llama.cpp/bin")
+
+
+class Result(NamedTuple):
+    prompt_seconds: float
+    tokens_a_second: float
+    """Of all rows together, after the prompt."""
+
+
+def gguf_file(model: str, kind: str) -> Path:
+    path = OUTPUT / "generation" / f"{Path(model).name}-{kind}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            new = Path(folder, path.name)
+            if kind == "F16":
+                trainboost("export", "--model", model, "--output", new)
+            else:
+                _run("llama-quantize", gguf_file(model, "F16"), new, kind)
+            new.rename(path)
+    return path
+
+
+def time_llama_cpp(path: Path, rows: int, length: int, steps: int) -> Result:
+    threads, results = torch.get_num_threads(), []
+    sizes = "-npl", rows, "-npp", length, "-ntg", steps, "-c", rows * (length + steps)
+    for flash in ("on", "off"):
+        flags = "-t", threads, "-tb", threads, "-fa", flash, "--output-format", "jsonl"
+        output = _run("llama-batched-bench", "-m", path, *sizes, *flags)
+        found = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+        results.append(Result(found["t_pp"], found["speed_tg"]))
+    return Result(min(each.prompt_seconds for each in results), max(each.tokens_a_second for each in results))
+
+
+def time_command(model: object, prompts: list[str], length: int, steps: int) -> Result:
+    """The prompt's time includes the checks that a model gets on its first call."""
+    stock, times = GenerationMixin.generate, []
+
+    def note_time(scores: torch.Tensor) -> torch.Tensor:
+        times.append(time.perf_counter())
+        return require_finite(scores)
+
+    def timed(self: Any, **options: Any) -> Any:
+        assert options["input_ids"].shape == (len(prompts), length)
+        times.append(time.perf_counter())
+        return stock(self, **options, eos_token_id=None)  # so that every row runs to the end, as llama.cpp's do
+
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+        print(*prompts, sep="\n", file=file, flush=True)
+        flags = "--model", model, "--prompts", file.name, "--raw", "--max_new_tokens", steps + 1
+        with (
+            mock.patch.object(GenerationMixin, "generate", timed),
+            mock.patch("trainboost_cli.run.answers.require_finite", note_time),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            generate.run(list(map(str, flags)))
+    assert len(times) == steps + 2
+    return Result(times[1] - times[0], len(prompts) * steps / (times[-1] - times[1]))
+
+
+def make_prompts(model: str, rows: int, length: int) -> list[str]:
+    """Random words of one token each, so that the rows are equally long and share no prefix."""
+    tokenizer, chance = AutoTokenizer.from_pretrained(model), random.Random(0)
+    words = [
+        each[1:] for each in sorted(tokenizer.vocab) if each[0] == "Ġ" and each[1:].isascii() and each[1:].isalpha()
+    ]
+    words = [word for word in chance.sample(words, 5000) if len(tokenizer.tokenize(f"{word} {word}")) == 2]
+    return [" ".join(chance.sample(words, length)) for _ in range(rows)]
+
+
+def _run(program: str, *arguments: object) -> str:
+    return subprocess.run(
+        [_PROGRAMS / program, *map(str, arguments)], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--sizes", nargs="+", default=["360M", "1.7B"], choices=["135M", "360M", "1.7B"], help="of SmolLM2")
+    add("--kinds", nargs="+", default=["F16", "Q4_K_M"], help="GGUF types; with `hub`, ours opens the checkpoint")
+    add("--rows", nargs="+", type=int, default=[1, 16])
+    add("--length", type=int, default=16, help="tokens in each prompt")
+    add("--steps", type=int, help="after the prompt (default: what takes a few seconds)")
+    flags = parser.parse_args()
+    print("| Model | Weights | Prompts x steps | llama.cpp's tokens/s | Ours | Ratio | Its prompt time | Ours |")
+    print("|---" * 8 + "|")
+    for size in flags.sizes:
+        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        for kind in flags.kinds:
+            path = gguf_file(model, "F16" if kind == "hub" else kind)
+            for rows in flags.rows:
+                steps = flags.steps or (128 if size != "1.7B" else 48) // (1 if rows == 1 else 3)
+                theirs = time_llama_cpp(path, rows, flags.length, steps)
+                prompts = make_prompts(model, rows, flags.length)
+                ours = time_command(model if kind == "hub" else path, prompts, flags.length, steps)
+                speeds = f"{theirs.tokens_a_second:.1f} | {ours.tokens_a_second:.1f}"
+                ratio = ours.tokens_a_second / theirs.tokens_a_second
+                waits = f"{theirs.prompt_seconds:.2f} s | {ours.prompt_seconds:.2f} s"
+                print(f"| {size} | {kind} | {rows} x {steps} | {speeds} | {ratio:.2f} | {waits} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

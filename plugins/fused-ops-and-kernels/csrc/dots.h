@@ -1,1 +1,0 @@
-../../../kit/native/dots.h

@@ -1,0 +1,73 @@
+"""Replays the decode step of a rollout on a CPU, where a small model's Python would take as long as its products.
+
+A graph lasts as long as the cache keeps its addresses, and never beyond its rollout.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from trainboost_kit.contracts.decoding import StepRunner
+from trainboost_kit.contracts.graphs import replay_obstacle
+from trainboost_kit.kernels.cpu_graph import CpuGraph, ReplayError, can_record
+from trainboost_kit.kernels.tensors import is_traced
+from trainboost_kit.patching.state import ModuleState, current_state
+
+_RESERVED_BYTES = 64 << 20  # of the cache, so that it seldom moves
+_TRUSTED = WeakSet[ModuleState]()
+"""The states of models whose replay has equalled their own code."""
+
+
+class ReplayedSteps(StepRunner):
+    """With `may_change`, the user's code runs between the steps, so each one makes sure that the model is as it was."""
+
+    def __init__(self, model: nn.Module, may_change: bool) -> None:
+        self._model, self._may_change = model, may_change
+        self._is_on = False
+        self._rows: Tensor | None = None
+        self._graph: CpuGraph | None = None
+
+    def begin(self) -> int:
+        self._state = state = current_state(self._model)
+        is_plain = can_record(state.weights()) and not (is_traced() or torch.is_grad_enabled())
+        self._is_on = is_plain and not state.derive(replay_obstacle)
+        self._addresses = _addresses(state) if self._is_on else []
+        return _RESERVED_BYTES if self._is_on else 0
+
+    def run(self, step: Callable[[], Any], rows: Tensor) -> Any:
+        if self._is_on and self._may_change:
+            self._is_on = self._state.is_current() and _addresses(self._state) == self._addresses
+        if not self._is_on or rows is not self._rows:
+            is_first, self._rows, self._graph = self._rows is None, rows, None
+            if not (self._is_on and is_first):  # rows often finish one after another, so a new set must last a step
+                return step()
+        if self._graph is None:
+            self._graph = CpuGraph(step)
+            self._is_on = self._graph.problem is None
+            return _copy(self._graph.output)
+        self._is_on = False  # unless all goes well
+        with suppress(ReplayError):
+            self._graph.replay()
+            output = _copy(self._graph.output)
+            if self._state not in _TRUSTED:  # on tokens and lengths other than the recorded ones
+                if not torch.equal(output[0], (eager := step())[0]):  # the same kernels give the same bits
+                    return eager
+                _TRUSTED.add(self._state)
+            self._is_on = True
+            return output
+        return step()
+
+
+def _copy(output: Any) -> Any:
+    output = copy(output)
+    output.last_hidden_state = output.last_hidden_state.clone()  # a hook on the head may keep it
+    return output
+
+
+def _addresses(state: ModuleState) -> list[int]:
+    return list(map(Tensor.data_ptr, state.weights()))
