@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers as tf
-from peft import LoraConfig, get_peft_model
 
 from trainboost import boost
 from trainboost_kit.patching.watchers import hook_tables
@@ -21,11 +20,6 @@ def whisper():
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     config = tf.WhisperConfig(vocab_size=131, d_model=8, num_mel_bins=8, max_source_positions=16, **sizes, **tokens)
     return tf.WhisperForConditionalGeneration(config)
-
-
-def t5():
-    config = tf.T5Config(vocab_size=131, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
-    return get_peft_model(tf.T5ForConditionalGeneration(config), LoraConfig(task_type="SEQ_2_SEQ_LM"))
 
 
 class Plain(torch.nn.Module):
@@ -52,12 +46,11 @@ class WithValueHead(torch.nn.Module):
 @pytest.mark.parametrize(
     ("make", "batch", "reason"),
     [
-        (whisper, SOUND, "an encoder-decoder"),
-        (t5, TEXT, "an encoder-decoder"),
+        (whisper, SOUND, "doesn't read text"),
         (Plain, SOUND, "not a transformers model"),
         (WithValueHead, TEXT, "not a transformers model"),
     ],
-    ids=["whisper", "t5", "plain", "wrapper"],
+    ids=["whisper", "plain", "wrapper"],
 )
 @pytest.mark.one_each("reason", "configuration")
 def test_it_is_left_untouched(tmp_path, pytestconfig, make, batch, reason, configuration):

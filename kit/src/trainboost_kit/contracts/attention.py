@@ -125,13 +125,18 @@ def _attention_forward(kind: type, forward: Callable[..., Any]) -> _Rebound:
     return _Rebound(kind, routed_globals)
 
 
+def routed_attention(module: nn.Module) -> _Rebound:
+    """The forward of an attention module's class, with routed attention. It takes the module first."""
+    kind: Any = type(module)
+    return _attention_forward(kind, kind.forward)
+
+
 class AttentionRouting(Patch):
     """A patch beneath this one binds `routed_globals` itself."""
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
-        kind: Any = type(module)
-        self.rebound = _attention_forward(kind, kind.forward)
+        self.rebound = routed_attention(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.inner is not None or type(self.module).forward is not self.rebound.source:

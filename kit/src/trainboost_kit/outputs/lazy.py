@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 
 from trainboost_kit.compat.torch import disabled_torch_function, make_wrapper_subclass, tree_map_only
 
@@ -142,14 +142,14 @@ def graph_leaves(output: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-class LazyCache(DynamicCache):
+class _LazyMembers:
     """Turns into the real key-value cache when one of a cache's members is first read."""
 
     def __init__(self, compute: Callable[[], Any]) -> None:
         self._compute = compute
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(DynamicCache()):
+        if name not in vars(DynamicCache()) | vars(EncoderDecoderCache(DynamicCache(), DynamicCache())):
             raise AttributeError(name)
         self._fill()
         return getattr(self, name)
@@ -161,3 +161,11 @@ class LazyCache(DynamicCache):
     def _fill(self) -> None:
         real = self._compute()
         self.__dict__, self.__class__ = vars(real), type(real)
+
+
+class LazyCache(_LazyMembers, DynamicCache):
+    """A decoder's."""
+
+
+class LazyCaches(_LazyMembers, EncoderDecoderCache):
+    """An encoder-decoder's."""

@@ -89,8 +89,9 @@ class Readers:
         return readers_of(model) or cls(model)
 
     def __init__(self, model: Any) -> None:
-        self._model, self._backbone = model, model.get_submodule(str(backbone_name(model)))
-        self._is_classifier = model.get_output_embeddings() is None
+        self._model, self._backbone = model, model.get_submodule(backbone_name(model) or "")
+        self.is_classifier = model.get_output_embeddings() is None
+        """Whether its head is known to read one token of each row."""
         self._warned: set[Reason] = set()
         self._has_deferred = False
         # The grad modes in which a lazy output was read. A read in evaluation must not slow training.
@@ -155,7 +156,7 @@ class Readers:
         lock_of(self._backbone).enter()
         THREAD.calls = (*self._other_calls(), call)
         call.reason = self._reason(call)
-        call.is_known |= self._is_classifier
+        call.is_known |= self.is_classifier
         if call.reason is None and kwargs.get("return_dict") is False:
             call.kwargs, call.wants_tuple = kwargs | {"return_dict": True}, True
         return args, call.kwargs
@@ -170,7 +171,7 @@ class Readers:
 
     def _reason(self, call: Call) -> Reason | None:
         model, kwargs = self._model, call.kwargs
-        if not (call.is_known or self._is_classifier) and kwargs.get("labels") is None:
+        if not (call.is_known or self.is_classifier) and kwargs.get("labels") is None:
             return _NO_LABELS
         if watchers.move_hooks_outside(model):  # too late for this call
             return _NEW_HOOK
@@ -186,7 +187,7 @@ class Readers:
             return None
         if call.wants_states or kwargs.get("use_cache"):
             return _ASKED
-        if self._is_classifier:
+        if self.is_classifier:
             return None
         if torch.is_grad_enabled() in self._read or not model.config.return_dict:
             return _WAS_READ
@@ -230,16 +231,17 @@ class Readers:
             else:
                 parts = ModelParts(self._model.get_output_embeddings())
             snapshot = Snapshot(parts, call.states[0].device, may_use_host=is_first)
-            replaying = partial(self._replaying, has_grad)
+            replaying = partial(self._replaying, has_grad, call.skipped)
             replay = Replay(self._model, self._backbone, inputs, call.states, call.skipped, snapshot, replaying)
             output = replay.complete(output)
         return output.to_tuple() if call.wants_tuple and not isinstance(output, tuple) else output
 
     @contextmanager
-    def _replaying(self, has_grad: bool) -> Iterator[None]:
+    def _replaying(self, has_grad: bool, skipped: Skipped) -> Iterator[None]:
         self._read.add(has_grad)
         self.explain(_WAS_READ)
-        with replacing(THREAD, "calls", (Call(weakref.ref(self), (), {}, reason=_WAS_READ, is_replay=True),)):
+        call = Call(weakref.ref(self), (), {}, reason=_WAS_READ, is_replay=True, skipped=skipped)
+        with replacing(THREAD, "calls", (call,)):
             yield
 
 

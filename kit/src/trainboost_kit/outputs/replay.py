@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import EncoderDecoderCache
 
 from trainboost_kit.compat.torch import (
     CALL_OVERRIDE,
@@ -21,7 +22,7 @@ from trainboost_kit.compat.torch import (
     version_of,
 )
 from trainboost_kit.outputs.fields import map_fields, map_tensors
-from trainboost_kit.outputs.lazy import LazyCache, Spec, graph_leaves, lazy_tensors
+from trainboost_kit.outputs.lazy import LazyCache, LazyCaches, Spec, graph_leaves, lazy_tensors
 from trainboost_kit.outputs.snapshot import Snapshot
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.threads import lock_of
@@ -39,10 +40,14 @@ class Skipped:
     """The positions that the backbone left at zero."""
     cache: bool = False
     """Whether stock would have returned a key-value cache."""
+    fields: frozenset[str] = frozenset()
+    """The outputs that lack some positions, if a patch of the whole model has skipped those."""
+    replayed: Any = None
+    """What that patch needs to compute them."""
 
     @property
     def needs_backbone(self) -> bool:
-        return self.padding is not None or self.cache
+        return self.padding is not None or self.cache or bool(self.fields)
 
     def __bool__(self) -> bool:
         return self.logits is not None or self.needs_backbone
@@ -76,7 +81,7 @@ class Replay:
         for name, value in output.items():
             for at, each in enumerate([value] if isinstance(value, Tensor) else tree_leaves(value)):
                 is_skipped = name == "logits" and skipped.logits is not None
-                if is_skipped or self._has_gaps(each):
+                if is_skipped or name in skipped.fields or self._has_gaps(each):
                     shape = (*(skipped.logits or ()), each.shape[-1]) if is_skipped else each.shape
                     places[id(each)], specs[id(each)] = (name, at), Spec(shape, each.dtype, each.device)
 
@@ -94,7 +99,8 @@ class Replay:
         fields = map_fields(lambda each: stand_ins.get(id(each), each), output)
         if skipped.cache:
             name = "past_key_values" if "past_key_values" in output.__dataclass_fields__ else "cache"
-            fields[name] = LazyCache(lambda: self._output[name])
+            kind = LazyCaches if isinstance(output.get(name), EncoderDecoderCache) else LazyCache
+            fields[name] = kind(lambda: self._output[name])
         return replace(output, **fields)
 
     @property

@@ -39,6 +39,11 @@ class Layout:
     keeps_shape: bool = False
     """Whether it `is_whole`, and the layers get it in the caller's rows."""
 
+    @property
+    def kept(self) -> Tensor:
+        """Which of the caller's tokens are computed."""
+        return (self.places >= 0).view(self.shape)
+
     def flatten(self, tensor: Tensor) -> Tensor:
         """`[batch, length, ...]` to `[1, tokens, ...]`."""
         rows = tensor.flatten(0, 1)
@@ -49,7 +54,10 @@ class Layout:
         if self.keeps_shape:
             return flat
         if flat.ndim > 2 and flat.shape[:2] == (1, self.spans.queries):
-            return self.restore(flat.squeeze(0)).unflatten(0, self.shape)
+            return self._scatter(flat.squeeze(0)).unflatten(0, self.shape)
+        return self._scatter(flat)
+
+    def _scatter(self, flat: Tensor) -> Tensor:
         if flat.shape[:1] != self.sources.shape or self.is_whole:
             return flat
         rows = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])
@@ -143,6 +151,12 @@ def arrange(
         inputs={name: tensors[name][None].detach() for name in inputs},
         host_inputs={name: arrays[name] for name in inputs},
     )
+
+
+def keep_first(lengths: Indices, width: int, device: torch.device) -> Layout:
+    """Lays out the first `lengths` tokens of each row."""
+    documents = [row * width + np.arange(length) for row, length in enumerate(lengths)]
+    return arrange(documents, [0] * len(documents), (len(documents), width), device, None, {})
 
 
 def _upload_together(arrays: dict[str, Indices], spans: Spans, device: torch.device) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from trainboost_kit.contracts.trainers import frozen_models
 from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
-from trainboost_kit.patching.plugin import PatchingPlugin, not_a_language_model
+from trainboost_kit.patching.plugin import PatchingPlugin, not_a_text_model
 from trainboost_padding_free.merging.merger import merge_microbatches
 from trainboost_padding_free.multipack import install_multipack
 from trainboost_padding_free.native import LIBRARY
@@ -56,7 +56,7 @@ class PaddingFreePlugin(PatchingPlugin):
 
     options_class = PaddingFreeOptions
     library = LIBRARY
-    reason_to_skip = staticmethod(not_a_language_model)
+    reason_to_skip = staticmethod(not_a_text_model)
     provides = (Capability.UNPADDING,)
     memory_effects: tuple[str, ...] = (MemoryEffect.LEAN_ATTENTION,)
 

@@ -83,7 +83,7 @@ def read_batch(kwargs: dict[str, Any], request: Mapping[str, Any], config: PreTr
         labels = None
     if mask is not None and mask.is_floating_point():
         mask = mask != 0
-    tokens, places, real, targets = _to_host([ids, positions, mask, labels], inputs.device)
+    tokens, places, real, targets = to_host([ids, positions, mask, labels], inputs.device)
     scored = None
     if targets is not None:
         scored = targets != request.get("ignore_index", protocol.IGNORE_INDEX)
@@ -108,7 +108,7 @@ def _check_options(kwargs: dict[str, Any], config: PreTrainedConfig) -> None:
         raise LeaveStock("the caller asks for attention weights, or for attention that isn't causal")
 
 
-def _to_host(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
+def to_host(tensors: list[Tensor | None], device: torch.device) -> list[Any]:
     """Bring the tensors to the host, in one copy."""
     on_device = [each.reshape(-1).to(device) for each in tensors if each is not None and not each.is_cpu]
     sizes = [len(each) for each in on_device]

@@ -16,9 +16,13 @@ from trainboost_kit.contracts.attention import applies_softcap
 from trainboost_kit.contracts.context import ForwardContext
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.threads import THREAD
+from trainboost_kit.patching.watchers import is_user_code
+from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import attend
 from trainboost_padding_free.ops.reference import under_mask
+from trainboost_padding_free.padded import Padded, flatten
 from trainboost_padding_free.settings import Settings
+from trainboost_padding_free.spans import Spans
 
 _NAME = "trainboost_documents"
 # Tensors among attention's keyword arguments that no implementation reads once it has a mask.
@@ -84,6 +88,61 @@ def attend_by_document(
         found = under_mask(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, settings)
         out = out.index_copy(1, queries, found.transpose(1, 2).to(out.dtype))
     return out if rows == 1 else out[0].unflatten(0, (rows, -1)), None
+
+
+def attend_padded(
+    queries: Layout,
+    keys: Layout,
+    spans: Spans,
+    implementation: str,
+    stock: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
+    """For tensors in stock's shape. Each row runs alone, unless its mask or options need the `stock` function."""
+    bias, scaling, is_causal = kwargs.get("position_bias"), kwargs.get("scaling"), kwargs.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_causal = bool(is_causal) and (attention_mask is not None or implementation == "sdpa")
+    extras = {name for name, extra in kwargs.items() if isinstance(extra, Tensor) or (name == "softcap" and extra)}
+    if (
+        implementation in ("sdpa", "eager")
+        and not is_user_code(stock)
+        and extras <= {"position_bias", *IGNORED_BY_ATTENTION}
+        and (query.shape[::2], key.shape[::2]) == (queries.shape, keys.shape)
+        and (bias is None or bias.shape == (1, query.shape[1], query.shape[2], key.shape[2]))
+        and _hides_only_padding(attention_mask, queries, keys, is_causal)
+    ):
+        pairs = (query, queries), (key, keys), (value, keys)
+        query, key, value = (flatten(each.transpose(1, 2), layout).transpose(1, 2) for each, layout in pairs)
+        settings = Settings(
+            float(query.shape[-1] ** -0.5 if scaling is None else scaling),
+            dropout=kwargs.get("dropout", 0.0),
+            is_causal=is_causal,
+            bias=None if bias is None else bias.squeeze(0),
+        )
+        return Padded(attend(query, key, value, spans, settings), queries), None
+    query, key, value = (each.value() if isinstance(each, Padded) else each for each in (query, key, value))
+    return stock(module, query, key, value, attention_mask, **kwargs)
+
+
+def _hides_only_padding(mask: Any, queries: Layout, keys: Layout, is_causal: bool) -> bool:
+    """Whether each computed query sees just its row's computed keys, or if causal, those up to itself."""
+    if is_causal and queries is not keys:
+        return False
+    if mask is None:
+        return is_causal or keys.is_whole
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return False
+    seen = torch.ones(keys.shape[1], keys.shape[1], dtype=torch.bool).tril() if is_causal else keys.kept[:, None, None]
+    if mask.is_floating_point():
+        wrong = torch.where(seen, mask != 0, mask > torch.finfo(mask.dtype).min)
+    else:
+        wrong = mask != seen
+    return not (wrong & queries.kept[:, None, :, None]).any()
 
 
 AttentionMaskInterface.register(_NAME, _mask)

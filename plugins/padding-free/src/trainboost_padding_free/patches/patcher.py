@@ -9,8 +9,11 @@ from trainboost import PatchRecord
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
+from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.checks import text_model
+from trainboost_padding_free.patches.encoder import EncoderPatch, has_encoder
+from trainboost_padding_free.patches.encoder_check import is_bare
 from trainboost_padding_free.patches.pictures import PicturePatch
 from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
@@ -38,6 +41,9 @@ class Unpadder:
         try:
             if splits_sequences:
                 raise LeaveStock("context or sequence parallelism is on")
+            if has_encoder(model):
+                self._apply_to_encoder(model)
+                return
             if name not in model._modules or (model.get_output_embeddings() is None and not _is_classifier(model)):
                 raise LeaveStock("the model is not a backbone and a language-model or classification head")
             patch = patch_module(model.base_model, BackbonePatch, self._unpadding)
@@ -61,6 +67,16 @@ class Unpadder:
             if not isinstance(rollouts := vars(model).get("generate"), GeneratePatch):
                 rollouts = GeneratePatch(model, patch, self._rollouts)
             rollouts.record, self._rollouts.patched = self._rollouts, ["generate"]
+
+    def _apply_to_encoder(self, model: PreTrainedModel) -> None:
+        self._sharing = None
+        model = model.base_model if is_user_code(type(model).forward) else model
+        if is_bare(model) and not self._always_unpad:
+            raise LeaveStock(f"the head is yours, and may read every position.{_ALWAYS_UNPAD}")
+        patch = patch_module(model, EncoderPatch, self._unpadding)
+        patch.readers, patch.always_unpad = Readers.of(model), self._always_unpad
+        patch.readers.is_classifier = False  # the patch finds out for itself what the head reads
+        self._unpadding.patched = [""]
 
     def prepare(self, trainer: "Trainer") -> None:
         """For the model that `trainer` trains."""
