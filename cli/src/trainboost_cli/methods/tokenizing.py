@@ -55,7 +55,7 @@ def in_batches(rows: Any) -> Any:
 def cache_key(rows: Dataset, function: Callable[..., Any], processing_class: Any, **settings: Any) -> str:
     """Names what `function` makes of the rows. `datasets` would take seconds, pickling the vocabulary in Python."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
-    processor = type(processing_class), processing_class.chat_template, tokenizer_state(tokenizer)
+    processor = type(processing_class), getattr(processing_class, "chat_template", None), tokenizer_state(tokenizer)
     return Hasher.hash((fingerprint(rows), function, processor, settings))
 
 
@@ -105,7 +105,7 @@ def _together(processor: Any, inputs: list[Any], options: Example) -> list[Examp
     """Empty where only the stock function is sure to be right."""
     tokenizer = getattr(processor, "tokenizer", processor)
     is_sanitized = options.get("sanitize_control_tokens") or getattr(tokenizer, "sanitize_control_tokens", False)
-    if not tokenizer.is_fast or is_sanitized or (options.get(_MASKS) and processor is not tokenizer):
+    if not getattr(tokenizer, "is_fast", False) or is_sanitized or (options.get(_MASKS) and processor is not tokenizer):
         return []
     if isinstance(inputs[0], str):
         ids = _encode(tokenizer, inputs, add_special_tokens=True)

@@ -72,5 +72,5 @@ def fingerprint(dataset: Any) -> str:
 
 def tokenizer_state(tokenizer: Any) -> dict[str, Any]:
     """What decides its tokens. A fast tokenizer's back end holds the vocabulary, so the copy in Python is left out."""
-    copies = ("_vocab", "_merges") if tokenizer.is_fast else ()
+    copies = ("_vocab", "_merges") if getattr(tokenizer, "is_fast", False) else ()
     return {name: value for name, value in vars(tokenizer).items() if name not in (*copies, "deprecation_warnings")}

@@ -39,6 +39,7 @@ def run(argv: list[str]) -> int:
 def merge_into(folder: Path, flags: Namespace) -> None:
     if not _merge(flags, flags.dtype, folder):
         print("Merging again in float32.")
+        gc.collect()  # the first result
         for path in list(folder.glob("model*")):
             path.unlink()
         _merge(flags, "float32", folder)

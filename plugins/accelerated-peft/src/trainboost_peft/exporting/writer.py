@@ -61,7 +61,7 @@ def _encoded(tensor: PendingTensor, kind: GGMLQuantizationType) -> np.ndarray:
     data = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     for start in range(0, len(values), step := max(1, _CHUNK // values.shape[1])):
         part = values[start : start + step].to(FLOAT_DTYPES.get(kind.name, torch.float32)).contiguous()
-        if not part.isfinite().all():
+        if not torch.stack(part.aminmax()).isfinite().all():
             cure = "Use --quant BF16." if values.isfinite().all() else "Export an earlier checkpoint."
             raise ConfigurationError(f"{tensor.name} has values that {kind.name} can't hold. {cure}")
         is_float = kind.name in FLOAT_DTYPES
