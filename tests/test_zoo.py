@@ -257,11 +257,11 @@ def emulated_in_a_step(kind, folder):
     return found
 
 
-@each_type(quick=["mixtral"])
+@each_type(quick=())
 @pytest.mark.usefixtures("lazy_imports")
-def test_no_type_reaches_an_emulated_product(kind, tmp_path, monkeypatch):
-    monkeypatch.setenv(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
-    assert in_a_fork(emulated_in_a_step, kind, tmp_path) == [([], True)] * 2
+def test_no_type_reaches_an_emulated_product(kind, tmp_path):
+    with cpu.use_method("int16" if int16.is_available() else "float32"):
+        assert in_a_fork(emulated_in_a_step, kind, tmp_path) == [([], True)] * 2
 
 
 def write_row(kind, row):

@@ -29,8 +29,9 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def without_bfloat16(monkeypatch):
-    monkeypatch.setenv(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
+def without_bfloat16():
+    with cpu.use_method("int16" if int16.is_available() else "float32"):
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,15 +1,18 @@
 """What only a CPU runs: dropout masks from torch's generator, and products in oneDNN."""
 
+import copy
+
 import pytest
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
+from transformers import T5Config, T5ForConditionalGeneration
 
 from trainboost_fused_ops import native
 from trainboost_fused_ops.ops import dropout
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.kernels import cpu, few_rows
 from trainboost_kit.testing.cases import relative_error
-from trainboost_kit.testing.models import lora_config, padded_batch, random_examples, tiny_model
+from trainboost_kit.testing.models import VOCAB, lora_config, padded_batch, random_examples, tiny_model
 from trainboost_kit.testing.parity import assert_parity, gradients
 
 
@@ -70,3 +73,18 @@ def test_few_rows_against_float64(rows, inputs, outputs, dtype):
         assert few_rows.multiply(x, [few_rows.Layer(torch.randn(outputs, inputs + 1))]) is None
     for ours, exact in zip(found, (base, base + wide[2] + 0.5 * wide[0] @ wide[3].T @ wide[4].T), strict=True):
         assert relative_error(ours, exact) < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_t5_with_dropout_has_stocks_gradients(fuse, lora):
+    sizes = {"vocab_size": VOCAB, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    stock = T5ForConditionalGeneration(T5Config(**sizes, feed_forward_proj="gated-gelu", decoder_start_token_id=0))
+    stock = get_peft_model(stock, LoraConfig(lora_dropout=0.2, init_lora_weights=False)) if lora else stock
+    ours, batch = copy.deepcopy(stock), padded_batch(random_examples(3))
+    records = fuse(ours)
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    ran = {name for name, record in records().items() if record.active and not record.fallbacks}
+    assert ran >= {"rms_norm", "dropout", "gelu", "lora" if lora else "lean_linear"}
+    calls = records()["dropout"].calls
+    torch.testing.assert_close(ours.eval()(**batch).logits, stock.eval()(**batch).logits, rtol=1e-4, atol=1e-4)
+    assert records()["dropout"].calls == calls

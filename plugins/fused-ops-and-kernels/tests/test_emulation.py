@@ -33,8 +33,9 @@ SOUND = {"input_features": torch.linspace(-1, 1, 8 * 8 * 32).view(8, 8, 32).bflo
 
 
 @pytest.fixture(autouse=True)
-def without_bfloat16(monkeypatch):
-    monkeypatch.setenv(cpu.METHOD_VARIABLE, "int16" if int16.is_available() else "float32")
+def without_bfloat16():
+    with cpu.use_method("int16" if int16.is_available() else "float32"):
+        yield
 
 
 def bert():

@@ -1,9 +1,12 @@
 """Whole training runs, against stock."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from peft import get_peft_model
 
+from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR
 from trainboost_kit.testing.cases import relative_error
@@ -99,9 +102,11 @@ def test_whole_models_on_every_back_end(fuse, family, lora, backend):
 @lora_and_full
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bf16 weights", "autocast only"])
+@pytest.mark.parametrize("kernels", ["reference", "native"])
 @pytest.mark.one_each("family")
-def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights):
-    """Also with autocast over float32 weights."""
+def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights, kernels):
+    """Also with autocast over float32 weights. The native kernels multiply as int16, where the CPU can."""
+    method = "int16" if kernels == "native" and int16.is_available() else "float32"
 
     def run(dtype, autocast, fused=False):
         model = tiny_model(family, dtype=torch.bfloat16).to(dtype)
@@ -120,9 +125,10 @@ def test_bfloat16_is_about_as_near_float64_as_stock(fuse, family, lora, weights)
 
     exact = run(torch.float64, None)
     for autocast in {torch.bfloat16, None if weights == torch.bfloat16 else torch.bfloat16}:
-        with use_backend("reference"):
+        with use_backend(kernels), cpu.use_method(method), patch.object(int16, "product", wraps=int16.product) as spy:
             stock, ours = (relative_error(run(weights, autocast, fused), exact) for fused in (False, True))
         assert 1e-4 < ours <= STOCK_ERROR_FACTOR * stock < 0.5
+        assert spy.called == (method == "int16")
 
 
 def test_unequal_microbatches_give_the_gradients_of_one_big_batch(config):

@@ -84,6 +84,11 @@ class WeightStack(Protocol):
         The one at place i has no tokens, and may be left unwritten, if `offsets[i] == offsets[i + 1]`.
         """
 
+    def matmul_t(self, x: Tensor, expert: int) -> Tensor:
+        """As a `WeightFormat`'s, by that expert's weight."""
+
+    def matmul(self, x: Tensor, expert: int) -> Tensor: ...
+
 
 def unpack_ends(model: Any, dtype: torch.dtype | None = None) -> None:
     """Make packed embeddings and a packed head dense, so that they can be resized, adapted or trained.

@@ -184,13 +184,14 @@ def is_plain_tensor(value: object) -> bool:
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether a fused op may use this module's weights in place of calling it: no hook or wrapper would be skipped."""
-    return (
-        type(module) is nn.Linear
-        and not has_hooks(module)
-        and ("forward" not in module.__dict__ or getattr(running_patch(module), "replaces", False))
-        and is_plain_tensor(module._parameters.get("weight"))
-    )
+    """Whether a fused op may use this module's weights in place of calling it."""
+    return type(module) is nn.Linear and can_skip(module) and is_plain_tensor(module._parameters.get("weight"))
+
+
+def can_skip(module: nn.Module) -> bool:
+    """Whether a fused op may do the module's work in place of calling it: no hook or wrapper would be skipped."""
+    is_unwrapped = "forward" not in module.__dict__ or getattr(running_patch(module), "replaces", False)
+    return is_unwrapped and not has_hooks(module)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -113,7 +113,7 @@ class FusedOpsPlugin(PatchingPlugin):
         patcher = self._patchers[model]
         patcher.apply(model, adapters_to_come)
         if getattr(train_args, "device", model.device).type in ("cpu", "meta"):
-            patcher.avoid_emulation(model)
+            patcher.apply_for_cpu(model)
 
 
 class _PatchAdapters(TrainerCallback):

@@ -114,7 +114,8 @@ def _sweep(
     grad_scale = gradient_scale(dtype) if grad_log_probs is None else 1.0
 
     def visit(x: Tensor, rows: Tensor) -> Tensor:
-        logits, tokens = matmul(x, weight.t(), bias), labels[rows]
+        packed, tokens = head.packed(dtype), labels[rows]
+        logits = packed.matmul_t(x, bias) if packed else matmul(x, weight.t(), bias)
         log_probs, entropy, *others, log_total, miss = scores.SCORE(logits, tokens, scale, softcap)
         from_entropy, slope, transform = None, None, (scale, softcap)
         if grad_entropy is not None:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trainboost_fused_ops.ops.scores import checked_transform
 from trainboost_kit.compat.torch import is_in_functorch
-from trainboost_kit.contracts.frozen import DenseWeight
+from trainboost_kit.contracts.frozen import DenseWeight, WeightFormat
 from trainboost_kit.contracts.recomputation import logit_bytes
-from trainboost_kit.kernels.tensors import PLAIN_TENSORS, as_rows, is_emulated, matmul, widen
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, as_rows, is_emulated, matmul, uses_int16, widen
 
 
 class Head(NamedTuple):
@@ -31,7 +31,11 @@ class Head(NamedTuple):
 
     def for_products_in(self, dtype: torch.dtype) -> "Head":
         """With its weight cast once for all chunks, where a product needs that."""
-        return self._replace(weight=DenseWeight(self.weight).operand(dtype))
+        return self if self.packed(dtype) else self._replace(weight=DenseWeight(self.weight).operand(dtype))
+
+    def packed(self, dtype: torch.dtype) -> WeightFormat | None:
+        """A packed head's weight, if products in `dtype` read it as it is stored."""
+        return getattr(self.weight, "packed", None) if uses_int16(dtype, self.weight.device) else None
 
     def checked(self) -> "Head":
         return Head(self.weight, self.bias, *checked_transform(self.scale, self.softcap))
@@ -96,7 +100,8 @@ def sweep(
         x = hidden.index_select(0, chunk).to(dtype)
         grad = visit(x, chunk)
         if wanted.hidden:
-            product = wide_product(grad, weight)
+            packed = head.packed(dtype)
+            product = packed.matmul(grad, widen(torch.zeros_like(x))) if packed else wide_product(grad, weight)
             found.hidden.index_copy_(0, chunk, product if scale == 1 else product.div_(scale))
         if wanted.weight:
             _add_product(found.weight, grad.t(), x)

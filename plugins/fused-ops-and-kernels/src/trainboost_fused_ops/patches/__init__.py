@@ -12,6 +12,7 @@ from trainboost_fused_ops.ops.divergence import DIVERGENCE
 from trainboost_fused_ops.ops.lora_products import LORA_A_FORWARD, LORA_B_FORWARD, LORA_INPUT_GRAD, LORA_WEIGHT_GRAD
 from trainboost_fused_ops.ops.rope import ROTATE
 from trainboost_fused_ops.patches.distillation import patch_divergence
+from trainboost_fused_ops.patches.elementwise import DropoutPatch, GeluPatch
 from trainboost_fused_ops.patches.head import HeadPatch, job_fallback_reason, patch_head
 from trainboost_fused_ops.patches.layer_plan import VARIANT
 from trainboost_fused_ops.patches.libraries import WINNERS
@@ -45,13 +46,14 @@ _KERNELS: dict[str, list[Kernel[..., Any]]] = {
     "gated_mlp": [gated.FORWARD, gated.BACKWARD, lora_mlp.FORWARD, lora_mlp.BACKWARD],
     "lora": [LORA_A_FORWARD, LORA_B_FORWARD, LORA_INPUT_GRAD, LORA_WEIGHT_GRAD],
     "recurrent": [scan.FORWARD, scan.BACKWARD, convolution.FORWARD, convolution.BACKWARD],
+    "gelu": [gated.FORWARD, gated.BACKWARD],
     "gated_norm": [gated_norm.FORWARD, gated_norm.BACKWARD],
     "lm_head": [scores.SCORE, scores.SCORE_GRADIENT],
     "cross_entropy": [scores.SCORE, scores.SCORE_GRADIENT],
     "divergence": [DIVERGENCE],
 }
 # These run only where another patch doesn't, so they are reported only if they ran.
-_REPORTED_IF_USED = ("cross_entropy", "frozen_linear", "generation_head", "cpu_products")
+_REPORTED_IF_USED = ("cross_entropy", "frozen_linear", "generation_head", "cpu_products", "dropout", "gelu")
 _REPORTED_IF_MATCHED = ("recurrent", "gated_norm")  # only hybrids have these layers
 PATCH_NAMES = frozenset({*_LAYER_PATCHES, "lm_head"})
 
@@ -83,8 +85,11 @@ class Patcher:
         if has_adapters and "lean_linear" in self._records and not self._records["lean_linear"].active:
             del self._records["lean_linear"]
 
-    def avoid_emulation(self, model: Model) -> None:
-        """For all that the patches leave stock. A backbone, an encoder or a tower may be called on its own."""
+    def apply_for_cpu(self, model: Model) -> None:
+        if "gated_mlp" in self._names:
+            apply_patch(causal_lm(model), DropoutPatch, self._record("dropout"))
+            apply_patch(causal_lm(model), GeluPatch, self._record("gelu"))
+        # These take the products that no patch does. A backbone, an encoder or a tower may be called on its own.
         record = self._record("cpu_products")
         parts = {name: each for name, each in causal_lm(model).named_modules() if isinstance(each, PreTrainedModel)}
         record.patched = list(parts)

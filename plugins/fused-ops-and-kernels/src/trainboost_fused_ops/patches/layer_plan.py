@@ -17,7 +17,7 @@ from trainboost_kit.contracts.deferred import DeferredTensor
 from trainboost_kit.contracts.frozen import DenseWeight
 from trainboost_kit.kernels import few_rows
 from trainboost_kit.kernels.upcast import Upcast
-from trainboost_kit.patching.patches import has_hooks, has_own_forward, is_plain_linear, is_plain_tensor
+from trainboost_kit.patching.patches import can_skip, has_hooks, has_own_forward, is_plain_linear, is_plain_tensor
 
 VARIANT = "the adapter is a LoRA variant, such as DoRA"
 
@@ -169,7 +169,7 @@ def _find_adapters(layer: Any) -> tuple[tuple[Adapter, ...], str | None]:
         dropout = children["lora_dropout"]._modules[name]
         if name in layer.lora_variant:
             return (), VARIANT
-        if not (is_plain_linear(lora_a) and is_plain_linear(lora_b)) or has_hooks(dropout) or has_own_forward(dropout):
+        if not (is_plain_linear(lora_a) and is_plain_linear(lora_b)) or not can_skip(dropout):
             return (), "the adapter is sharded or has hooks"
         if lora_a._parameters.get("bias") is not None or lora_b._parameters.get("bias") is not None:
             return (), "the adapter has a bias"
