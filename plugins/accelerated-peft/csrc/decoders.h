@@ -1,25 +1,12 @@
 // The formats that store each output's weights together. A run is 32 weights, and a group is up to eight runs:
 //
-//     weight = scale * value + offset, with a scale and an offset for each run
+//     weight = scale * value - offset, with a scale and an offset for each run
 //
 // A decoder has `group(output, first)`, the address of the group that begins with run `first`; `scales(output, first,
 // count)`; and `levels(group, run)` if its values are integers of at most kMostLevel, or else `values(group, run)`.
 
 struct Scales {
   Lanes scales, offsets = {};
-};
-
-// Turns codes of four bits into levels.
-struct Table {
-  Bytes low, high;
-
-  Table(const float* values, float factor) {
-    for (int i = 0; i < 32; ++i) {
-      const int level = std::lrint(values[i % 16] * factor);
-      low[i] = level, high[i] = level >> 8;
-    }
-  }
-  Levels operator[](Bytes codes) const { return join(pick(low, codes), pick(high, codes)); }
 };
 
 struct Decoder {
@@ -69,11 +56,12 @@ struct BlockDecoder : Blocks {
       return {halves(blocks + 208, count)};
     } else if constexpr (Type == Q4_K || Type == Q5_K) {
       const uint32_t rest = read_as<uint32_t>(blocks + 12);
-      return {halves(blocks, count) * factors(read_as<uint32_t>(blocks + 4), rest),
-              -halves(blocks + 2, count) * factors(read_as<uint32_t>(blocks + 8), rest >> 4)};
+      const Lanes scales = halves(blocks, count) * factors(read_as<uint32_t>(blocks + 4), rest);
+      return {Type == Q4_K ? scales * Lanes{1, 0.0625, 1, 0.0625, 1, 0.0625, 1, 0.0625} : scales,
+              halves(blocks + 2, count) * factors(read_as<uint32_t>(blocks + 8), rest >> 4)};
     } else {
       const Lanes scales = halves(blocks, count);
-      return {scales, kStoresOffset ? halves(blocks + 2, count) : scales * (Type == Q8_0 ? -128.0f : Type == Q5_0 ? -16.0f : -8.0f)};
+      return {scales, kStoresOffset ? -halves(blocks + 2, count) : scales * (Type == Q8_0 ? 128.0f : Type == Q5_0 ? 16.0f : 8.0f)};
     }
   }
 
@@ -83,29 +71,31 @@ struct BlockDecoder : Blocks {
   METHOD Levels levels(const uint8_t* group, int run) const {
     const uint8_t* block = group + run / BlockRuns * BlockBytes;
     if constexpr (Type == Q8_0) {
-      return join(bytes_at(block + 2) ^ 128);
+      return split(bytes_at(block + 2) ^ 128);
     } else if constexpr (Type == MXFP4) {
       constexpr uint32_t kLow = 0x03020100, kHigh = 0x0c080604, kMinusLow = 0xfdfeff00, kMinusHigh = 0xf4f8fafc;
       const Words doubled{kLow, kHigh, kMinusLow, kMinusHigh, kLow, kHigh, kMinusLow, kMinusHigh};
-      const Levels raised = join(Bytes{}, pick(Bytes(doubled), nibbles(block + 1)));
+      const Levels raised = split_raised(pick(Bytes(doubled), nibbles(block + 1)));
       return {raised.parts[0] >> 8, raised.parts[1] >> 8};
     } else if constexpr (Type == Q6_K) {  // each half of a run has a factor, and both it and the level go in high bytes
       const Bytes low = field(bytes_at(block + run / 4 * 64 + run % 2 * 32), run / 2 % 2 * 4, 4);
       const Bytes high = field(bytes_at(block + 128 + run / 4 * 32), run % 4 * 2, 2, 4);
       const Words places = Words{0, 0, 0, 0, 1, 1, 1, 1} + 2 * run;
       const Shorts factors = Shorts(pick(twice(block + 192), Bytes(places * 0x01000100 + 0x00800080)));
-      const Levels raised = join(Bytes{}, (low | high) - 32);
+      const Levels raised = split_raised((low | high) - 32);
       return {high_products(raised.parts[0], factors), high_products(raised.parts[1], factors)};
-    } else if constexpr (Type == Q4_K || Type == Q5_K) {
-      const Bytes low = field(bytes_at(block + BlockBytes - 128 + run / 2 * 32), run % 2 * 4, 4);
-      return join(Type == Q5_K ? low | field(bytes_at(block + 16), run, 1, 4) : low);
+    } else if constexpr (Type == Q4_K) {  // the levels of odd runs stay in the high halves, 16 times too large
+      const Unsigned pairs = Unsigned(bytes_at(block + 16 + run / 2 * 32)), mask = Unsigned{} + uint16_t(15 << run % 2 * 4);
+      return {Shorts(pairs & mask), Shorts(pairs >> 8 & mask)};
+    } else if constexpr (Type == Q5_K) {
+      return split(field(bytes_at(block + 48 + run / 2 * 32), run % 2 * 4, 4) | field(bytes_at(block + 16), run, 1, 4));
     } else if constexpr (Type == Q5_0 || Type == Q5_1) {
       const Bytes word = Bytes(Words{} + read_as<uint32_t>(block + BlockBytes - 20));
       const Bytes spread = pick(word, Bytes(Words{0, 0, 1, 1, 2, 2, 3, 3} * 0x01010101));
       const Bytes bits = Bytes((Words{} + 0x08040201) << Words{0, 4, 0, 4, 0, 4, 0, 4});
-      return join(nibbles(block + BlockBytes - 16) | (is_set(spread, bits) & 16));
+      return split(nibbles(block + BlockBytes - 16) | (is_set(spread, bits) & 16));
     } else {
-      return join(nibbles(block + BlockBytes - 16));
+      return split(nibbles(block + BlockBytes - 16));
     }
   }
 
@@ -137,33 +127,44 @@ struct CodebookDecoder : Codebook, Decoder {
     return {scales};
   }
 
-  INLINE Bytes codes(const uint8_t* group, int run) {
-    const Words pairs = Words(widen(group + run * kRun / 2));
-    return Bytes(pairs >> 4 | pairs << 8) & 15;
-  }
-
+  // Each byte has an even weight's code in its high half, and the next in its low half.
   METHOD Values values(const uint8_t* group, int run) const {
-    const Levels indices = join(codes(group, run));
     Values out;
-    UNROLLED for (int i = 0; i < 4; ++i) out.parts[i] = look_up(code, part_of(indices, i));
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const uint32_t word = read_as<uint32_t>(group + run * kRun / 2 + 4 * i);
+      out.parts[i] = look_up(code, Ints(word >> Words{4, 0, 12, 8, 20, 16, 28, 24}));
+    }
     return out;
   }
 };
 
+#ifdef WITH_AVX2
+
 // The same, with its 16 values rounded to levels. That is four bits finer than bfloat16 rounds the largest.
 struct RoundedCodebookDecoder : CodebookDecoder {
-  static constexpr bool kHasLevels = true, kHasValues = false;
   float step;
-  Table table;
+  Bytes low, high;  // of each level
 
-  RoundedCodebookDecoder(const CodebookDecoder& exact, float largest)
-      : CodebookDecoder(exact), step(largest / kMostLevel), table(code, kMostLevel / largest) {}
+  RoundedCodebookDecoder(const CodebookDecoder& exact, float largest) : CodebookDecoder(exact), step(largest / kMostLevel) {
+    for (int i = 0; i < 16; ++i) {
+      const int level = std::lrint(code[i] / step);
+      low[i] = low[16 + i] = level, high[i] = high[16 + i] = level >> 8;
+    }
+  }
 
   METHOD Scales scales(int64_t output, int64_t first, int count) const {
     return {CodebookDecoder::scales(output, first, count).scales * step};
   }
-  METHOD Levels levels(const uint8_t* group, int run) const { return table[codes(group, run)]; }
+
+  METHOD Levels levels(const uint8_t* group, int run) const {
+    const Bytes pairs = twice(group + run * kRun / 2);
+    const Words doubled = Words(_mm256_shuffle_pd(__m256d(pairs), __m256d(pairs), 12));  // each half of the run, twice
+    const Bytes codes = Bytes(doubled >> Words{4, 4, 0, 0, 4, 4, 0, 0}) & 15;
+    return interleave(pick(low, codes), pick(high, codes));
+  }
 };
+
+#endif
 
 // See ops/fp8.py.
 struct Fp8Decoder : Fp8, Decoder {
@@ -185,12 +186,14 @@ struct Fp8Decoder : Fp8, Decoder {
 
   // Its bits make a half that is 256 times too small. Only a NaN's carry into the top bit of the exponent.
   METHOD Values values(const uint8_t* group, int run) const {
-    const Levels raised = join(Bytes{}, bytes_at(group + run * kRun));
-    Values out;
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const Shorts bits = raised.parts[i % 2] >> 1 & ~0x4000;
-      out.parts[i] = 256 * from_halves(half_of(bits | ((bits + 0x80) & 0x4000), i / 2));
+    const Levels raised = split_raised(bytes_at(group + run * kRun));
+    Levels halves;
+    UNROLLED for (int i = 0; i < 2; ++i) {
+      const Shorts bits = raised.parts[i] >> 1 & ~0x4000;
+      halves.parts[i] = bits | ((bits + 0x80) & 0x4000);
     }
+    Values out;
+    UNROLLED for (int i = 0; i < 4; ++i) out.parts[i] = 256 * from_halves(part_of(halves, i));
     return out;
   }
 };
@@ -201,7 +204,9 @@ INLINE Values values_of(const Format& format, const uint8_t* group, int run) {
     return format.values(group, run);
   } else {
     const Levels levels = format.levels(group, run);
-    return {floats_of(part_of(levels, 0)), floats_of(part_of(levels, 1)), floats_of(part_of(levels, 2)), floats_of(part_of(levels, 3))};
+    Values out;
+    UNROLLED for (int i = 0; i < 4; ++i) out.parts[i] = floats_of(widen(part_of(levels, i)));
+    return out;
   }
 }
 
@@ -218,8 +223,8 @@ APART void read_tile(const Format format, Block out, int64_t top, int64_t height
       }
       __builtin_prefetch(format.group(top + i + kRowsAhead, first) + place * Format::kGroupBytes / kGroup);
       const Values values = values_of(format, format.group(top + i, first), place);
-      const float scale = scales.scales[place], offset = Format::kHasOffsets ? scales.offsets[place] : -0.0f;
-      UNROLLED for (int j = 0; j < 4; ++j) lanes_at(out[i] + k + 8 * j) = scale * values.parts[j] + offset;
+      const float scale = scales.scales[place], offset = Format::kHasOffsets ? scales.offsets[place] : 0;
+      UNROLLED for (int j = 0; j < 4; ++j) lanes_at(out[i] + k + 8 * j) = scale * values.parts[j] - offset;
     }
   }
 }

@@ -1,12 +1,11 @@
 // out = x W^T for a few rows of x, straight from a decoder. Each function computes `count` outputs from `left` on.
 //
-// A run adds  scale * step * dot(values, x / step) + offset * sum(x).  For float32, `step` is 1. For bfloat16, x / step
+// A run adds  scale * step * dot(values, x / step) - offset * sum(x).  For float32, `step` is 1. For bfloat16, x / step
 // is rounded to 15 bits, so that a run's largest input has six bits to spare, and the dot is exact, in integers.
 
 #ifdef WITH_AVX2
 
-constexpr int kMostDotRows = 4;   // with more, tiles are faster
-constexpr int64_t kAhead = 2048;  // bytes, for prefetching
+constexpr int kMostDotRows = 4;  // with more, tiles are faster
 
 // A thread's copy of x. `steps` and `totals` have a column for each run, and zeros to the end of the last group.
 struct Inputs {
@@ -17,6 +16,12 @@ struct Inputs {
     steps = new_block(scratch, 2 * rows, runs), totals = steps.from(rows, 0);
     std::fill_n(steps.data, 2 * rows * steps.stride, 0.0f);
   }
+
+  METHOD Inputs from(int64_t top) const {
+    Inputs part = *this;
+    part.values.data = values[top], part.steps.data = steps[top], part.totals.data = totals[top];
+    return part;
+  }
 };
 
 INLINE float total_of(Lanes values) {
@@ -26,6 +31,8 @@ INLINE float total_of(Lanes values) {
 }
 
 struct ExactInputs : Inputs {
+  static constexpr int kRunFloats = kRun;
+
   APART ExactInputs(Scratch& scratch, const Matrix& x) : Inputs(scratch, x.read(scratch), x.rows, x.columns / kRun) {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t run = 0; run < runs; ++run) {
@@ -38,47 +45,53 @@ struct ExactInputs : Inputs {
   template <typename Format>
   INLINE Values decode(const Format& format, const uint8_t* group, int run) { return values_of(format, group, run); }
 
-  METHOD Lanes dot(const Values& weights, int64_t row, int64_t run) const {
-    const Lanes *x = &lanes_at(values[row] + run * kRun), *w = weights.parts;
+  INLINE Lanes dot(const Values& weights, const float* row, int64_t run) {
+    const Lanes *x = reinterpret_cast<const Lanes*>(row) + 4 * run, *w = weights.parts;
     return w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
   }
 };
 
-template <bool IsWhole, int Rows, typename Format, typename Input>
-INLINE void add_group(Lanes (&sums)[Rows][2], const Format& format, const Input& x, int64_t top, int64_t output,
-                      int64_t first, int count) {
-  const uint8_t* group = format.group(output, first);
-  UNROLLED for (int line = 0; line < Format::kGroupBytes; line += 64) __builtin_prefetch(group + kAhead + line);
+// The factors of a group's runs, for each row. Its offsets go straight into the sums.
+template <int Rows, typename Format>
+INLINE void scale_group(Block factors, Lanes (&sums)[Rows][2], const Format& format, const Inputs& x, int64_t output,
+                        int64_t first, int count) {
   const Scales scales = format.scales(output, first, count);
-  alignas(32) float factors[Rows][kGroup];
   UNROLLED for (int i = 0; i < Rows; ++i) {
-    lanes_at(factors[i]) = scales.scales * lanes_at(x.steps[top + i] + first);
-    if (Format::kHasOffsets) sums[i][0] += scales.offsets * lanes_at(x.totals[top + i] + first);
-  }
-  asm("" : "+m"(factors));  // a factor is broadcast from memory for nothing, and from a register by shuffles
-  if constexpr (IsWhole) {
-    UNROLLED for (int run = 0; run < kGroup; ++run) {
-      const auto weights = Input::decode(format, group, run);
-      for (int i = 0; i < Rows; ++i) sums[i][run % 2] += factors[i][run] * x.dot(weights, top + i, first + run);
-    }
-  } else {
-    ROLLED for (int run = 0; run < count; ++run) {
-      const auto weights = Input::decode(format, group, run);
-      for (int i = 0; i < Rows; ++i) sums[i][1] += factors[i][run] * x.dot(weights, top + i, first + run);
-    }
+    lanes_at(factors[i] + first) = scales.scales * lanes_at(x.steps[i] + first);
+    if (Format::kHasOffsets) sums[i][0] -= scales.offsets * lanes_at(x.totals[i] + first);
   }
 }
 
-// With the inputs of a run side by side in a vector.
+template <typename Input, int Rows, typename Format>
+INLINE void add_run(Lanes (&sums)[Rows][2], const Format& format, const uint8_t* group, Block x, Block factors, int run, int which) {
+  const auto weights = Input::decode(format, group, run);
+  UNROLLED for (int i = 0; i < Rows; ++i) sums[i][which] += factors[i][run] * Input::dot(weights, x[i], run);
+}
+
+// With the inputs of a run side by side in a vector. An output's scales come first, so that no run waits for its own.
 template <int Rows, typename Format, typename Input>
 APART void multiply_by_dots(Block out, const Format format, const Input x, int64_t top, int64_t left, int64_t count) {
+  Scratch scratch;
+  const Block factors = new_block(scratch, Rows, x.runs);
+  const int64_t rest = Format::kHasWholeGroups ? 0 : x.runs % kGroup, whole = x.runs - rest;
+  const int64_t ahead = x.runs * Format::kGroupBytes / kGroup + 3072;  // beyond the next output, whose scales are read at once
   for (; top + Rows <= x.rows; top += Rows) {
-    for (int64_t n = 0; n < count; ++n) {
+    const Inputs rows = x.from(top);
+    for (int64_t n = left; n < left + count; ++n) {
       Lanes sums[Rows][2] = {};
-      int64_t first = 0;
-      for (; first + kGroup <= x.runs; first += kGroup) add_group<true>(sums, format, x, top, left + n, first, kGroup);
-      if (!Format::kHasWholeGroups && first < x.runs) add_group<false>(sums, format, x, top, left + n, first, x.runs - first);
-      UNROLLED for (int i = 0; i < Rows; ++i) out[top + i][n] = total_of(sums[i][0] + sums[i][1]);
+      for (int64_t first = 0; first < whole; first += kGroup) scale_group(factors, sums, format, rows, n, first, kGroup);
+      if (rest) scale_group(factors, sums, format, rows, n, whole, rest);
+      const uint8_t* group = format.group(n, 0);
+      for (int64_t first = 0; first < whole; first += kGroup, group += Format::kGroupBytes) {
+        const Block inputs = rows.values.from(0, first * Input::kRunFloats);
+        UNROLLED for (int line = 0; line < Format::kGroupBytes; line += 64) __builtin_prefetch(group + ahead + line);
+        UNROLLED for (int run = 0; run < kGroup; ++run) add_run<Input>(sums, format, group, inputs, factors.from(0, first), run, run % 2);
+      }
+      ROLLED for (int run = 0; run < rest; ++run) {
+        __builtin_prefetch(group + ahead + run * Format::kGroupBytes / kGroup);
+        add_run<Input>(sums, format, group, rows.values.from(0, whole * Input::kRunFloats), factors.from(0, whole), run, 1);
+      }
+      UNROLLED for (int i = 0; i < Rows; ++i) out[top + i][n - left] = total_of(sums[i][0] + sums[i][1]);
     }
   }
   if constexpr (Rows > 1)
@@ -86,10 +99,22 @@ APART void multiply_by_dots(Block out, const Format format, const Input x, int64
 }
 
 INLINE Ints pair_sums(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+// VNNI does this in one instruction. The empty statement keeps the compiler from regrouping sums, which spills them.
+template <bool HasVnni = false>
+INLINE void add_pairs(Ints& sums, Shorts a, Shorts b) {
+  Ints total = HasVnni ? sums : sums + pair_sums(a, b);
+  if constexpr (HasVnni) asm("vpdpwssd %2, %1, %0" : "+x"(total) : "x"(a), "x"(b));
+  else asm("" : "+x"(total));
+  sums = total;
+}
+
 INLINE Shorts pair_at(const void* address) { return Shorts(_mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(address)))); }
 
 // Its `values` hold `Levels`, in half the room. A run with a NaN or an infinity gets one as its step.
 struct RoundedInputs : Inputs {
+  static constexpr int kRunFloats = kRun / 2;
+
   APART RoundedInputs(Scratch& scratch, const Matrix& x)
       : Inputs(scratch, new_block(scratch, x.rows, x.columns / 2), x.rows, x.columns / kRun) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -100,11 +125,15 @@ struct RoundedInputs : Inputs {
                                             _mm_min_epu16(__m128i(~stored[2] | 0x8000), __m128i(~stored[3] | 0x8000)));
         const uint16_t largest = ~_mm_cvtsi128_si32(_mm_minpos_epu16(least));
         const float step = as_float(std::max(largest, kLeastSize)) / kMostInput, factor = 1 / step;
-        __m256i parts[4];
-        UNROLLED for (int i = 0; i < 4; ++i) parts[i] = _mm256_cvtps_epi32(factor * Lanes(widen(stored[i]) << 16));
+        Ints parts[2][2], total = {};  // the even and the odd inputs of each half
+        UNROLLED for (int i = 0; i < 2; ++i) {
+          const Words pairs = Words(bytes_at(stored + 2 * i));
+          parts[0][i] = Ints(_mm256_cvtps_epi32(factor * Lanes(pairs << 16)));
+          parts[1][i] = Ints(_mm256_cvtps_epi32(factor * Lanes(pairs & 0xffff0000)));
+          total += parts[0][i] + parts[1][i];
+        }
         UNROLLED for (int i = 0; i < 2; ++i)
-          levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(parts[i], parts[i + 2]), 0xd8));
-        const Ints total = Ints(parts[0]) + Ints(parts[1]) + Ints(parts[2]) + Ints(parts[3]);
+          levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(parts[i][0]), __m256i(parts[i][1])), 0xd8));
         steps[row][run] = step, totals[row][run] = step * total_of(floats_of(total));
       }
     }
@@ -115,8 +144,8 @@ struct RoundedInputs : Inputs {
   template <typename Format>
   INLINE Levels decode(const Format& format, const uint8_t* group, int run) { return format.levels(group, run); }
 
-  METHOD Lanes dot(const Levels& weights, int64_t row, int64_t run) const {
-    const Levels& x = levels(row, run);
+  INLINE Lanes dot(const Levels& weights, const float* row, int64_t run) {
+    const Levels& x = reinterpret_cast<const Levels*>(row)[run];
     return floats_of(pair_sums(weights.parts[0], x.parts[0]) + pair_sums(weights.parts[1], x.parts[1]));
   }
 };
@@ -136,7 +165,7 @@ struct Tile {
 };
 
 // sums [kTileOutputs, 16 rows] += the first `count` runs of the tile, times the first 8 * Vectors rows
-template <int Vectors>
+template <int Vectors, bool HasVnni>
 APART void add_tile(float* sums, const Tile& tile, const Panel* panels, int count, bool has_offsets) {
   for (int run = 0; run < count; ++run) {
     const Panel& panel = panels[run];
@@ -146,17 +175,14 @@ APART void add_tile(float* sums, const Tile& tile, const Panel* panels, int coun
       UNROLLED for (int j = 0; j < Vectors; ++j) x[j] = Shorts(bytes_at(panel.pairs[pair] + 8 * j));
       UNROLLED for (int n = 0; n < kTileOutputs; ++n) {
         const Shorts weights = pair_at(reinterpret_cast<const int32_t*>(&tile.levels[run][n]) + pair);
-        UNROLLED for (int j = 0; j < Vectors; ++j) {
-          dots[n][j] += pair_sums(weights, x[j]);
-          asm("" : "+x"(dots[n][j]));  // or the compiler regroups the sums, and runs out of registers
-        }
+        UNROLLED for (int j = 0; j < Vectors; ++j) add_pairs<HasVnni>(dots[n][j], weights, x[j]);
       }
     }
     UNROLLED for (int n = 0; n < kTileOutputs; ++n) {
       UNROLLED for (int j = 0; j < Vectors; ++j) {
         Lanes& sum = lanes_at(sums + n * kPanel + 8 * j);
         sum += floats_of(dots[n][j]) * Lanes(bytes_at(panel.steps + 8 * j)) * tile.scales[n].scales[run];
-        if (has_offsets) sum += Lanes(bytes_at(panel.totals + 8 * j)) * tile.scales[n].offsets[run];
+        if (has_offsets) sum -= Lanes(bytes_at(panel.totals + 8 * j)) * tile.scales[n].offsets[run];
       }
     }
   }
@@ -193,6 +219,8 @@ APART void multiply_by_tiles(Block out, DecodeTile* decode, const void* decoder,
       panel.steps[lane] = x.steps[row][run], panel.totals[lane] = x.totals[row][run];
     }
   }
+  static const bool has_vnni = has_wide_vectors() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
+  const auto add_8 = has_vnni ? add_tile<1, true> : add_tile<1, false>, add_16 = has_vnni ? add_tile<2, true> : add_tile<2, false>;
   alignas(64) Tile tile;
   const Block sums = new_block(scratch, strips, kTileOutputs * kPanel);
   for (int64_t start = 0; start < count; start += kTileOutputs) {
@@ -201,12 +229,14 @@ APART void multiply_by_tiles(Block out, DecodeTile* decode, const void* decoder,
       const int runs = std::min<int64_t>(kGroup, x.runs - first);
       decode(decoder, tile, left + start, left + count - 1, first, runs);
       for (int64_t strip = 0; strip < strips; ++strip) {
-        const auto add = x.rows - strip * kPanel > 8 ? add_tile<2> : add_tile<1>;
+        const auto add = x.rows - strip * kPanel > 8 ? add_16 : add_8;
         add(sums[strip], tile, panels + strip * x.runs + first, runs, has_offsets);
       }
     }
-    for (int64_t n = 0; n < std::min<int64_t>(kTileOutputs, count - start); ++n)
-      for (uint64_t row = 0; row < uint64_t(x.rows); ++row) out[row][start + n] = sums[row / kPanel][n * kPanel + row % kPanel];
+    for (uint64_t row = 0; row < uint64_t(x.rows); ++row) {
+      const float* column = sums[row / kPanel] + row % kPanel;
+      UNROLLED for (int n = 0; n < kTileOutputs; ++n) if (start + n < count) out[row][start + n] = column[n * kPanel];
+    }
   }
 }
 
@@ -220,16 +250,28 @@ void multiply_rounded(Block out, const Format& format, const Matrix& x, int64_t 
 
 #endif
 
+// The left side of `sum_dots`, which takes more than four rows side by side.
+INLINE Dots dots_with(Scratch& scratch, const Matrix& x) {
+  const Block rows = x.read(scratch);
+  return {rows, {}, false, x.rows > 4 ? pack(scratch, Strided(rows).transposed(), x.columns, x.rows) : Panels{}};
+}
+
+void multiply_dense(Block out, Dots term, const Matrix& weight, bool is_half, int64_t rows) {
+  term.right = weight, term.is_half = is_half;
+  (term.transposed.data ? sum_dots<true> : sum_dots<false>)(out, &term, 1, rows);
+}
+
 // For more rows of floats, a few outputs at a time are decoded into the cache.
 template <typename Format>
 void multiply_decoded(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
+  const int64_t outputs = x.rows > 4 ? 12 : kDotColumns;  // that fill its tiles
   Scratch scratch;
-  const Block rows = x.read(scratch), decoded = new_block(scratch, kDotColumns, format.depth);
-  for (int64_t n = 0; n < count; n += kDotColumns) {
-    const int64_t height = std::min<int64_t>(kDotColumns, count - n);
-    read_tile(format, decoded, left + n, height, 0, format.depth);
-    const Dots term{rows, {reinterpret_cast<char*>(decoded.data), height, format.depth, decoded.stride, sizeof(float)}};
-    sum_dots(out.from(0, n), &term, 1, x.rows);
+  const Dots term = dots_with(scratch, x);
+  const Block decoded = new_block(scratch, outputs, format.depth);
+  for (int64_t n = 0; n < count; n += outputs) {
+    const Matrix tile{reinterpret_cast<char*>(decoded.data), std::min(outputs, count - n), format.depth, decoded.stride, 4};
+    read_tile(format, decoded, left + n, tile.rows, 0, format.depth);
+    multiply_dense(out.from(0, n), term, tile, false, x.rows);
   }
 }
 

@@ -93,10 +93,8 @@ APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs
         const Words fields = Words(bytes_at(words + word * width + n));
         UNROLLED for (int j = 0; j < 4; ++j) {
           const Shorts pair = Shorts(fields >> 4 * j & 0x000f000f);
-          UNROLLED for (int i = 0; i < Rows; ++i) {
-            dots[i] += pair_sums(pair, pair_at(x.values[top + i] + run * kRun / 2 + word % 2 * 8 + word / 2 * 4 + j));
-            asm("" : "+x"(dots[i]));
-          }
+          const int64_t place = run * kRun / 2 + j % 2 * 8 + word * 2 + j / 2;
+          UNROLLED for (int i = 0; i < Rows; ++i) add_pairs(dots[i], pair, pair_at(x.values[top + i] + place));
         }
       }
       const Lanes scales = lanes_at(grid[0] + n), zeros = lanes_at(grid[1] + n);
@@ -111,7 +109,7 @@ APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs
 void multiply_in_integers(Block out, const Gptq& layer, const Matrix& x, int64_t left, int64_t count) {
   Scratch shared;
   const RoundedInputs rounded(shared, x);
-  const Bytes order = Bytes(Words{0, 1, 2, 3, 0, 1, 2, 3} * 0x02020202 + 0x09080100);
+  const Bytes order = Bytes(Words{0, 1, 4, 5, 0, 1, 4, 5} * 0x02020202 + 0x05040100);
   for (int64_t row = 0; row < x.rows; ++row)
     for (int64_t run = 0; run < rounded.runs; ++run)
       for (int i = 0; i < 2; ++i) rounded.levels(row, run).parts[i] = Shorts(pick(Bytes(rounded.levels(row, run).parts[i]), order));

@@ -36,7 +36,12 @@ void multiply_blocks(Block out, const Blocks& layer, const Matrix& x, int64_t le
         std::memcpy(moved.at(row, format.stored_run(k / kRun) * kRun), x.at(row, k), kRun * x.itemsize);
     format.runs = nullptr;
   }
-  multiply_few(out, format, moved, left, count);
+  if constexpr (Format::kHasLevels) {
+    multiply_few(out, format, moved, left, count);
+  } else {
+    const Matrix weight{(char*)format.group(left, 0), count, layer.depth, layer.depth, layer.type == F32 ? 4 : 2};
+    multiply_dense(out, dots_with(scratch, moved), weight, layer.type == F16, x.rows);
+  }
 }
 
 Methods<Blocks> methods_of(const Blocks& layer) {

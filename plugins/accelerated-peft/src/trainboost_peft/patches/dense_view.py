@@ -28,10 +28,13 @@ class DenseView(Tensor):
 
     _is_hf_initialized = True
     _read: Callable[[], Tensor]
+    _packed: Callable[[], Any] | None
 
-    def __new__(cls, read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
+    def __new__(
+        cls, read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: Any, packed: Any = None
+    ) -> Self:
         view: Any = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        view._read = read
+        view._read, view._packed = read, packed
         return view
 
     __torch_function__ = disabled_torch_function
@@ -39,13 +42,18 @@ class DenseView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return cls(args[0]._read, args[0].shape, args[0].dtype, args[0].device)
+            return cls(args[0]._read, args[0].shape, args[0].dtype, args[0].device, args[0]._packed)
         if schema_of(func).is_mutable and any(
             isinstance(target, cls) for target in (args[0], (kwargs or {}).get("out"))
         ):
             raise UnsupportedModelError(_FROZEN)
         args, kwargs = tree_map_only(cls, lambda view: view._read(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    @property
+    def packed(self) -> Any:
+        """A linear layer's `WeightFormat`, for products that can read that instead."""
+        return self._packed and self._packed()
 
     @property
     def data(self) -> Tensor:

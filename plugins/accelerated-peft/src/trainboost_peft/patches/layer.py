@@ -82,8 +82,8 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape, dtype = (self.out_features, self.in_features), self.compute_dtype
-        return DenseView(lambda: self.packed().dequantize(dtype).contiguous(), shape, dtype, self.qweight.device)
+        shape, dtype, device = (self.out_features, self.in_features), self.compute_dtype, self.qweight.device
+        return DenseView(lambda: self.packed().dequantize(dtype).contiguous(), shape, dtype, device, self.packed)
 
     def to_dense(self, dtype: torch.dtype) -> nn.Module:
         """The layer that the stock model has here, frozen, with these weights."""
