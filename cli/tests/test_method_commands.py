@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from trainboost_kit.host.commands import split_flags
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
+from trainboost_kit.testing.products import emulated_products
 
 ONLINE = "--max_completion_length 5 --per_device_train_batch_size 4 --per_device_eval_batch_size 4"
 GROUPS = f"--data prompts.csv {ONLINE} --num_generations 2 --reward_funcs rewards.py:odd"
@@ -154,3 +155,52 @@ def test_mistakes_are_named_before_weights_load(run, monkeypatch, method, flags,
     Path("split.yaml").write_text("plugins: {training: {distributed: {pipeline_parallel: }}}")
     monkeypatch.delattr("trainboost_cli.run.building.open_model")
     assert message in run(method, method, f"--output run {flags}", status=2)
+
+
+@pytest.fixture
+def wide(monkeypatch, bfloat16_method):
+    """A model for which a CPU without bfloat16 instructions defaults to int16."""
+    monkeypatch.delenv("TRAINBOOST_CPU_DTYPE")
+    monkeypatch.setattr("trainboost_kit.kernels.cpu.has_bfloat16", lambda: False)
+    for part in (tiny_model(hidden_size=256, num_hidden_layers=1), tiny_tokenizer()):
+        part.save_pretrained("wide")
+    return "--model wide"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bfloat16_method", ["int16"], indirect=True)
+@pytest.mark.parametrize("flags", ["", "--use_peft false --learning_rate 1e-4"], ids=["lora", "full"])
+@each_method
+def test_under_int16_nothing_is_emulated_and_float32_is_saved_and_resumed(run, wide, method, flags):
+    job = f"{wide} {flags} --max_steps 2 --save_steps 1 --eval_fraction 0.34 --output"
+    with emulated_products() as emulated:
+        assert "multiplied as 16-bit integers" in run(method, method, f"{job} whole")
+    assert not emulated
+    run(method, method, f"{job} resumed --resume_from_checkpoint whole/checkpoint-1")
+    whole, resumed = (load_file(next(Path(each).glob("*.safetensors"))) for each in ("whole", "resumed"))
+    assert {each.dtype for each in whole.values()} == {torch.float32}
+    torch.testing.assert_close(resumed, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bfloat16_method", ["int16"], indirect=True)
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--load_in_4bit", "--memory_budget 3GiB", "--add_tokens <a>", "--nproc 2", "--nproc 2 --accel fsdp.yaml"],
+)
+def test_what_int16_trained_can_answer_merge_and_train_further(cli, wide, data, flags):
+    Path("fsdp.yaml").write_text("plugins: {training: {fused_ops_and_kernels: , distributed: {fsdp: }}}")
+    job = f"train --data {data} --max_steps 2 --learning_rate 0.01 --sample_prompt 1+1"
+    commands = (
+        f"{job} {wide} --use_peft {flags} --output first",
+        f"{job} --model first --output second",
+        "generate --model second --prompt 2+2",
+        "merge --model second --output merged",
+    )
+    for command in commands:
+        status, _, error = cli(*command.split())
+        assert status == 0, error
+    for folder in ("first", "second"):
+        assert '"int16"' in Path(folder, "checkpoint-2/trainboost_job.json").read_text()
+        trained = [each for name, each in adapter(folder).items() if "lora_" in name or "trainable_tokens" in name]
+        assert {each.dtype for each in trained} == {torch.float32}

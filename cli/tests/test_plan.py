@@ -74,9 +74,16 @@ def test_it_is_near_when_the_embeddings_gradients_decide_the_peak(cli, peaks, fa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--optim sgd --dtype bfloat16", f"{LORA} --dtype bfloat16 --bf16 true"])
-def test_it_counts_the_float32_copies_of_a_cpu_without_bfloat16(cli, peaks, flags, monkeypatch):
-    monkeypatch.setattr("trainboost_kit.kernels.cpu.has_bfloat16", lambda: False)
+@pytest.mark.parametrize("bfloat16_method", ["int16", "float32"], indirect=True)
+def test_it_counts_float32_copies_only_where_a_cpu_makes_them(cli, peaks, flags, bfloat16_method):
     assert_near_measured(cli, peaks, "qwen2", flags, checkpointing=False, vocabulary=20_000, length=32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--bf16", f"{LORA} --dtype bfloat16 --bf16", f"{LORA} --dtype float32 --bf16"])
+@pytest.mark.parametrize("bfloat16_method", ["int16"], indirect=True)
+def test_it_is_near_under_int16(cli, peaks, flags, bfloat16_method):
+    assert_near_measured(cli, peaks, "llama", flags, checkpointing=False)
 
 
 def assert_near_measured(cli, peaks, family, flags, checkpointing, vocabulary=1000, length=128):

@@ -1,11 +1,15 @@
 """Measures the memory that tensors hold, on any device."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 
+from trainboost_kit.compat.torch import without_dispatch_modes
 from trainboost_kit.host.tensor_memory import StorageCounter
+from trainboost_kit.kernels import tensors
 from trainboost_kit.kernels.tensors import IMPLEMENTATIONS
 
 if TYPE_CHECKING:
@@ -32,9 +36,20 @@ class MemoryTracker(StorageCounter):
         return super().__torch_dispatch__(func, (), args, kwargs)
 
 
+def _keeping_int16() -> AbstractContextManager[object]:
+    """Under any dispatch mode `matmul` would widen its operands, and so hold copies that a real step doesn't."""
+    stock = tensors._suits_int16
+
+    def suits(*args: Any) -> bool:
+        with without_dispatch_modes():
+            return stock(*args)
+
+    return patch.object(tensors, "_suits_int16", suits)
+
+
 def training_peak(trainer: "Trainer") -> int:
     """Train, and give the most bytes that tensors held, with the weights."""
-    with MemoryTracker() as tracker:
+    with _keeping_int16(), MemoryTracker() as tracker:
         tracker.count([*trainer.model.parameters(), *trainer.model.buffers()])
         trainer.train()
     return tracker.peak_bytes
@@ -45,7 +60,7 @@ def activation_peak(
 ) -> int:
     """The most bytes that `step` holds beside the weights and their gradients, which it or `warm_up` first makes."""
     (warm_up or step)()
-    with MemoryTracker() as tracker:
+    with _keeping_int16(), MemoryTracker() as tracker:
         tracker.count([*model.parameters(), *model.buffers(), *(each.grad for each in model.parameters())])
         before = tracker.live_bytes
         step()

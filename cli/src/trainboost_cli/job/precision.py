@@ -18,7 +18,7 @@ from trainboost_kit.models.files import is_dequantizable, quantization_of
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.emulation import avoid_emulation
 
-_LEAST_WIDTH = 512  # a narrower model's products are too small a part of its step
+_LEAST_WIDTH = 256  # a narrower model's products are too small a part of its step
 
 PRODUCTS = {
     "native": "on bfloat16 instructions",
@@ -81,10 +81,9 @@ def bfloat16_products(job: Job, framework: AccelerationFramework | None) -> str 
     """Which of `PRODUCTS` the job uses, if it multiplies bfloat16 on a CPU."""
     if not (job.args.use_cpu and (job.args.bf16 or job.model.dtype == "bfloat16")):
         return None
-    if not (framework and framework.provides(Capability.CPU_BFLOAT16)):
-        return "native" if cpu.has_bfloat16() else "emulated"
-    method = cpu.bfloat16_method()
-    return "float32" if method == "int16" and not is_allowed("native") else method
+    if framework and framework.provides(Capability.CPU_BFLOAT16):
+        return cpu.bfloat16_method()
+    return "native" if cpu.has_bfloat16() else "emulated"
 
 
 def keeping_adapters_wide(job: Job, framework: AccelerationFramework | None) -> AbstractContextManager[None]:

@@ -159,8 +159,8 @@ class JobRecord(TrainerCallback):
             self._facts[_REWARD_SOURCE] = [*map(reward_functions.digest, inputs.functions)]
             self._facts[_REWARD_FILES] = reward_functions.digest_files(job.script.reward_funcs)
         self._settings = {_DATA_RULES: job.data_rules} | ({_PRECISION: precision_of(job)} if args.use_cpu else {})
-        if bfloat16_products(job, self._framework):
-            self._settings[_PRODUCTS] = cpu.bfloat16_method()
+        if products := bfloat16_products(job, self._framework):
+            self._settings[_PRODUCTS] = products
         flags = (*_UPDATE_FLAGS, *(flag for flag in job.method.update_flags if flag not in _BATCH_FLAGS))
         if not args.ignore_data_skip:  # the trainer finds its place in the data by counting steps
             batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size

@@ -40,6 +40,8 @@ class Estimate:
         self.tokens = tokens = tokens or self.positions
         is_patched = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
         self._is_lean = is_patched and not getattr(footprint.peft_config, "use_dora", False)
+        # How a CPU multiplies 16 bits. Without instructions for them, our products read float32 weights as they are.
+        self._method = cpu.bfloat16_method() if step.is_on_cpu and step.product_size < FLOAT else "native"
         self.layer_input = tokens * footprint.hidden * step.weight_size
         self.layer_inputs = len(footprint.layers) * self.layer_input
         self.whole, self.tiled = self._needs(None), self._needs(min(_MOST_TILE, max(_LEAST_TILE, -(-tokens // _TILES))))
@@ -135,8 +137,8 @@ class Estimate:
         is_our_attention = MemoryEffect.LEAN_ATTENTION in step.effects and footprint.model.is_backend_compatible()
         if not (footprint.has_sdpa or is_our_attention):  # eager attention saves its scores
             each += 3 * footprint.heads * step.length * FLOAT
-        casts = layer.weights * product if step.weight_size > product and step.packed_bits is None else 0
-        return tokens * each + casts
+        is_cast = step.weight_size > product and (self._method == "native" or not self._is_lean)
+        return tokens * each + (layer.weights * product if is_cast and step.packed_bits is None else 0)
 
     def _scratch(self, layer: LayerWidths, tokens: int, is_fused: bool = False) -> int:
         """The temporaries of one layer's backward. A fused MLP holds three wide ones, and stock's holds four."""
@@ -159,10 +161,12 @@ class Estimate:
             return logits + 2 * tokens * hidden * FLOAT + 2 * gradient + cast
         most = max(1, max(logit_bytes, gradient // FLOAT * product) // (vocab * product))
         chunk = -(-tokens // -(-tokens // most))
-        logits = chunk * vocab * product + cast
-        if self.step.is_on_cpu and product < FLOAT and not cpu.has_bfloat16():  # each product runs on float32 copies
+        logits = chunk * vocab * product + (cast if self._method == "native" else 0)
+        if self._method == "float32":  # each product runs on float32 copies
             logits += (chunk + hidden) * vocab * FLOAT
-        return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(logits, gradient)
+        # int16 adds to the float32 gradient in place, so its only copy is the one that backward returns.
+        copy = gradient // FLOAT * self.step.weight_size if self._method == "int16" else gradient
+        return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(logits, copy)
 
     def _mixer_saved(self, mixer: LayerWidths) -> int:
         """Other than in four plain projections, the widest output is split or gated, and so saved about twice."""
