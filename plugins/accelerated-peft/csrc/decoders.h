@@ -221,7 +221,7 @@ APART void read_tile(const Format format, Block out, int64_t top, int64_t height
         first = run - place;
         scales = format.scales(top + i, first, std::min<int64_t>(kGroup, format.depth / kRun - first));
       }
-      __builtin_prefetch(format.group(top + i + kRowsAhead, first) + place * Format::kGroupBytes / kGroup);
+      __builtin_prefetch(format.group(top + i + 4, first) + place * Format::kGroupBytes / kGroup);
       const Values values = values_of(format, format.group(top + i, first), place);
       const float scale = scales.scales[place], offset = Format::kHasOffsets ? scales.offsets[place] : 0;
       UNROLLED for (int j = 0; j < 4; ++j) lanes_at(out[i] + k + 8 * j) = scale * values.parts[j] - offset;

@@ -1,11 +1,14 @@
 // out = x W^T for a few rows of x, straight from a decoder. Each function computes `count` outputs from `left` on.
 //
 // A run adds  scale * step * dot(values, x / step) - offset * sum(x).  For float32, `step` is 1. For bfloat16, x / step
-// is rounded to 15 bits, so that a run's largest input has six bits to spare, and the dot is exact, in integers.
+// is rounded to 15 bits, six more than a run's largest input has, and the dot is taken in integers. An outlier would
+// cost the rest of its run too many of those, so inputs that have one are multiplied as float32.
 
 #ifdef WITH_AVX2
 
 constexpr int kMostDotRows = 4;  // with more, tiles are faster
+// The bits of bfloat16s. The least size has a step that is a normal float, and so is the inverse of that.
+constexpr uint16_t kLeastSize = 16 << 7, kInfinity = 255 << 7;
 
 // A thread's copy of x. `steps` and `totals` have a column for each run, and zeros to the end of the last group.
 struct Inputs {
@@ -111,19 +114,22 @@ INLINE void add_pairs(Ints& sums, Shorts a, Shorts b) {
 
 INLINE Shorts pair_at(const void* address) { return Shorts(_mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(address)))); }
 
-// Its `values` hold `Levels`, in half the room. A run with a NaN or an infinity gets one as its step.
+// Its `values` hold `Levels`, in half the room.
 struct RoundedInputs : Inputs {
   static constexpr int kRunFloats = kRun / 2;
+  bool has_outlier = false;  // a run over 128 times as large as its row's geometric mean, or not finite
 
   APART RoundedInputs(Scratch& scratch, const Matrix& x)
       : Inputs(scratch, new_block(scratch, x.rows, x.columns / 2), x.rows, x.columns / kRun) {
     for (int64_t row = 0; row < rows; ++row) {
+      int64_t most = 0, total_size = 0, nonzero = 0;  // a size's bits are nearly its logarithm
       for (int64_t run = 0; run < runs; ++run) {
         const Halves* stored = reinterpret_cast<const Halves*>(x.at(row, run * kRun));
         // The sizes of bfloat16s are in the order of their bits, so the least complement marks the largest.
         const __m128i least = _mm_min_epu16(_mm_min_epu16(__m128i(~stored[0] | 0x8000), __m128i(~stored[1] | 0x8000)),
                                             _mm_min_epu16(__m128i(~stored[2] | 0x8000), __m128i(~stored[3] | 0x8000)));
         const uint16_t largest = ~_mm_cvtsi128_si32(_mm_minpos_epu16(least));
+        most = std::max<int64_t>(most, largest), total_size += largest, nonzero += largest > 0;
         const float step = as_float(std::max(largest, kLeastSize)) / kMostInput, factor = 1 / step;
         Ints parts[2][2], total = {};  // the even and the odd inputs of each half
         UNROLLED for (int i = 0; i < 2; ++i) {
@@ -136,6 +142,7 @@ struct RoundedInputs : Inputs {
           levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(parts[i][0]), __m256i(parts[i][1])), 0xd8));
         steps[row][run] = step, totals[row][run] = step * total_of(floats_of(total));
       }
+      has_outlier |= most >= kInfinity || (most - (7 << 7)) * nonzero > total_size;
     }
   }
 
@@ -240,12 +247,15 @@ APART void multiply_by_tiles(Block out, DecodeTile* decode, const void* decoder,
   }
 }
 
+// False if x has an outlier.
 template <typename Format>
-void multiply_rounded(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
+bool multiply_rounded(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
   Scratch scratch;
   const RoundedInputs rounded(scratch, x);
+  if (rounded.has_outlier) return false;
   if (x.rows > kMostDotRows) multiply_by_tiles(out, decode_tile<Format>, &format, Format::kHasOffsets, rounded, left, count);
   else multiply_by_dots<2>(out, format, rounded, 0, left, count);
+  return true;
 }
 
 #endif
@@ -279,7 +289,7 @@ template <typename Format>
 void multiply_few(Block out, const Format& format, const Matrix& x, int64_t left, int64_t count) {
 #ifdef WITH_AVX2
   if constexpr (Format::kHasLevels)
-    if (x.itemsize == 2) return multiply_rounded(out, format, x, left, count);
+    if (x.itemsize == 2 && multiply_rounded(out, format, x, left, count)) return;
   Scratch scratch;
   if (x.rows <= 2) return multiply_by_dots<1>(out, format, ExactInputs(scratch, x), 0, left, count);
 #endif

@@ -4,13 +4,12 @@
 class Grids {
  public:
   Grids(Scratch& scratch, const Gptq& layer, int64_t left, int64_t count)
-      : layer_(layer), left_(left), count_(count), groups_(parts_of(layer.depth, layer.group_size)),
-        unpacked_(new_block(scratch, layer.g_idx ? 2 * groups_ : 2, count)), held_(layer.g_idx ? groups_ : 1, -1) {}
+      : layer_(layer), left_(left), count_(count), held_(layer.g_idx ? layer.groups : 1, -1),
+        unpacked_(new_block(scratch, 2 * held_.size(), count)) {}
 
-  // Those of input k: a row of scales, and one of zero points.
-  Block operator[](int64_t k) {
-    const int64_t named = layer_.g_idx ? layer_.g_idx[k] : uint32_t(k) / uint32_t(layer_.group_size);
-    const int64_t group = std::clamp<int64_t>(named, 0, groups_ - 1), slot = layer_.g_idx ? group : 0;
+  // A row of scales, and one of zero points. Without `g_idx`, they last until another group's are asked for.
+  METHOD Block operator[](int64_t group) {
+    const int64_t slot = layer_.g_idx ? group : 0;
     const Block grid = unpacked_.from(2 * slot, 0);
     if (std::exchange(held_[slot], group) != group) unpack(grid, group);
     return grid;
@@ -39,42 +38,63 @@ class Grids {
   }
 
   const Gptq& layer_;
-  int64_t left_, count_, groups_;
-  Block unpacked_;
+  int64_t left_, count_;
   std::vector<int64_t> held_;
+  Block unpacked_;
 };
 
-// The weights from input k to `count` outputs go to `use(n, weight)`.
-template <typename Use>
-INLINE void decode_input(const Gptq& layer, Block grid, int64_t k, int64_t left, int64_t count, Use use) {
+// The weights from input k to `count` outputs.
+INLINE void decode_input(float* __restrict out, const Gptq& layer, Grids& grids, int64_t k, int64_t left, int64_t count) {
   const uint32_t shift = k * layer.bits % 32, mask = (1u << layer.bits) - 1;
   const uint32_t *low = layer.qweight + k * layer.bits / 32 * layer.width + left, *high = low + layer.width;
+  const Block grid = grids[layer.group_of(k)];
   const float *scales = grid[0], *zeros = grid[1];
   // Each of a word's inputs fetches a share of a later row of words.
   for (int64_t n = shift * count / 32; n < (shift + layer.bits) * count / 32; n += kLine) __builtin_prefetch(low + 4 * layer.width + n);
   if (shift + layer.bits <= 32) {
 #pragma omp simd
-    for (int64_t n = 0; n < count; ++n) use(n, (int32_t(low[n] >> shift & mask) - zeros[n]) * scales[n]);
+    for (int64_t n = 0; n < count; ++n) out[n] = (int32_t(low[n] >> shift & mask) - zeros[n]) * scales[n];
   } else {
 #pragma omp simd
-    for (int64_t n = 0; n < count; ++n) use(n, (int32_t((low[n] >> shift | high[n] << (32 - shift)) & mask) - zeros[n]) * scales[n]);
+    for (int64_t n = 0; n < count; ++n) out[n] = (int32_t((low[n] >> shift | high[n] << (32 - shift)) & mask) - zeros[n]) * scales[n];
   }
 }
-
-struct Store {
-  float* out;
-  METHOD void operator()(int64_t n, float weight) const { out[n] = weight; }
-};
-
-struct AddScaled {
-  float *out, factor;
-  METHOD void operator()(int64_t n, float weight) const { out[n] += factor * weight; }
-};
 
 APART void read_tile(const Gptq& layer, Block out, int64_t top, int64_t height, int64_t left, int64_t width) {
   Scratch scratch;
   Grids grids(scratch, layer, left, width);
-  for (int64_t k = 0; k < height; ++k) decode_input(layer, grids[top + k], top + k, left, width, Store{out[k]});
+  for (int64_t k = 0; k < height; ++k) decode_input(out[k], layer, grids, top + k, left, width);
+}
+
+// Adds one row's product, with inputs of any groups. Fields stay at their places in a word, and x is scaled to match.
+template <int Bits>
+APART void add_row(float* out, const Gptq& layer, Grids& grids, const float* x, int64_t left, int64_t count) {
+  constexpr uint32_t kFields = 32 / Bits, kMask = (1 << Bits) - 1;
+  std::vector<float> totals(layer.groups);
+  for (int64_t k = 0; k < layer.depth; k += kFields) {
+    const uint32_t* words = layer.qweight + k / kFields * layer.width + left;
+    const float* scales[kFields];
+    float factors[kFields];
+    UNROLLED for (uint32_t j = 0; j < kFields; ++j) {
+      const int64_t group = layer.group_of(k + j);
+      scales[j] = grids[group][0], factors[j] = x[k + j] / (j + 1 < kFields ? 1 << Bits * j : 1);
+      totals[group] += x[k + j];
+    }
+    for (int64_t n = 0; n < count; n += 8) {
+      __builtin_prefetch(words + 4 * layer.width + n);
+      const Words word = Words(bytes_at(words + n));
+      Lanes sums[2] = {lanes_at(out + n)};
+      UNROLLED for (uint32_t j = 0; j < kFields; ++j) {
+        const Words levels = j + 1 < kFields ? word & kMask << Bits * j : word >> Bits * j;
+        sums[j % 2] += floats_of(Ints(levels)) * Lanes(bytes_at(scales[j] + n)) * factors[j];
+      }
+      lanes_at(out + n) = sums[0] + sums[1];
+    }
+  }
+  for (int64_t group = 0; group < layer.groups; ++group) {
+    const Block grid = grids[group];
+    for (int64_t n = 0; n < count; n += 8) lanes_at(out + n) -= lanes_at(grid[0] + n) * lanes_at(grid[1] + n) * totals[group];
+  }
 }
 
 #ifdef WITH_AVX2
@@ -103,12 +123,14 @@ APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs
     }
   }
   if constexpr (Rows > 1)
-    if (top < x.rows) add_run<1>(out, layer, grid, x, top, run, left, count);
+    if (top < x.rows) add_run<Rows / 2>(out, layer, grid, x, top, run, left, count);
 }
 
-void multiply_in_integers(Block out, const Gptq& layer, const Matrix& x, int64_t left, int64_t count) {
+// False if x has an outlier.
+bool multiply_rounded(Block out, const Gptq& layer, const Matrix& x, int64_t left, int64_t count) {
   Scratch shared;
   const RoundedInputs rounded(shared, x);
+  if (rounded.has_outlier) return false;
   const Bytes order = Bytes(Words{0, 1, 4, 5, 0, 1, 4, 5} * 0x02020202 + 0x05040100);
   for (int64_t row = 0; row < x.rows; ++row)
     for (int64_t run = 0; run < rounded.runs; ++run)
@@ -119,33 +141,37 @@ void multiply_in_integers(Block out, const Gptq& layer, const Matrix& x, int64_t
     const int64_t width = std::min(slab, count - n);
     Grids grids(scratch, layer, left + n, width);
     for (int64_t run = 0; run < rounded.runs; ++run)
-      add_run<4>(out.from(0, n), layer, grids[run * kRun], rounded, 0, run, left + n, width);
+      add_run<8>(out.from(0, n), layer, grids[layer.group_of(run * kRun)], rounded, 0, run, left + n, width);
   }
+  return true;
 }
 
 #endif
 
 void multiply_few(Block out, const Gptq& layer, const Matrix& x, int64_t left, int64_t count) {
   constexpr int64_t kSlab = 256;
+  const bool has_whole_runs = layer.group_size % kRun == 0 && layer.depth % kRun == 0 && count % 8 == 0;
   for (int64_t row = 0; row < x.rows; ++row) std::fill_n(out[row], count, 0.0f);
 #ifdef WITH_AVX2
-  const bool has_whole_runs = !layer.g_idx && layer.group_size % kRun == 0 && layer.depth % kRun == 0 && count % 8 == 0;
-  if (x.itemsize == 2 && layer.bits == 4 && has_whole_runs) return multiply_in_integers(out, layer, x, left, count);
+  if (x.itemsize == 2 && layer.bits == 4 && has_whole_runs && !layer.g_idx && multiply_rounded(out, layer, x, left, count))
+    return;
 #endif
   Scratch shared;
   const Block rows = x.read(shared), tile = new_block(shared, kRun, kSlab);
-  std::fill_n(tile.data, kRun * tile.stride, 0.0f);
   for (int64_t n = 0; n < count; n += kSlab) {
     Scratch scratch;
     const int64_t width = std::min(kSlab, count - n);
     Grids grids(scratch, layer, left + n, width);
+    if (x.rows <= 3 && layer.bits >= 4 && has_whole_runs) {
+      const auto add = layer.bits == 4 ? add_row<4> : add_row<8>;
+      for (int64_t row = 0; row < x.rows; ++row) add(out[row] + n, layer, grids, rows[row], left + n, width);
+      continue;
+    }
+    if (width % kPanel) std::fill_n(tile.data, kRun * tile.stride, 0.0f);  // `multiply` reads whole panels
     for (int64_t top = 0; top < layer.depth; top += kRun) {
       const int64_t height = std::min<int64_t>(kRun, layer.depth - top);
-      for (int64_t k = top; k < top + height; ++k) {
-        if (x.rows == 1) decode_input(layer, grids[k], k, left + n, width, AddScaled{out[0] + n, rows[0][k]});
-        else decode_input(layer, grids[k], k, left + n, width, Store{tile[k - top]});
-      }
-      if (x.rows > 1) multiply(out.from(0, n), rows.from(0, top), {tile.data, tile.stride, kPanel}, x.rows, width, height, true);
+      for (int64_t k = 0; k < height; ++k) decode_input(tile[k], layer, grids, top + k, left + n, width);
+      multiply(out.from(0, n), rows.from(0, top), {tile.data, tile.stride, kPanel}, x.rows, width, height, true);
     }
   }
 }

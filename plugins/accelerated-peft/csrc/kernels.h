@@ -72,8 +72,9 @@ void multiply_codebook(Block out, const Codebook& layer, const Matrix& x, int64_
 #ifdef WITH_AVX2
   float largest = 0, total = 0;
   for (int i = 0; i < 16; ++i) largest = std::max(largest, std::fabs(layer.code[i])), total += layer.code[i];
-  if (x.itemsize == 2 && std::isnormal(kMostLevel / largest) && std::isfinite(total))
-    return multiply_rounded(out, RoundedCodebookDecoder(exact, largest), x, left, count);
+  if (x.itemsize == 2 && std::isnormal(kMostLevel / largest) && std::isfinite(total) &&
+      multiply_rounded(out, RoundedCodebookDecoder(exact, largest), x, left, count))
+    return;
 #endif
   multiply_few(out, exact, x, left, count);
 }

@@ -18,9 +18,8 @@
 
 namespace {
 
-constexpr int kRun = 32, kGroup = 8, kRowsAhead = 4;
+constexpr int kRun = 32, kGroup = 8;
 constexpr int kMostLevel = 4096, kMostInput = 16383;  // so that a run's 32 products fit in 32 bits
-constexpr uint16_t kLeastSize = 16 << 7;              // a bfloat16 whose step, and the inverse of that, are normal floats
 
 // ggml's numbers.
 enum Type { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14,
@@ -63,7 +62,11 @@ struct Gptq {
   const uint32_t *qweight, *qzeros;
   const void* scales;
   const int32_t* g_idx;
-  int64_t bits, group_size, field_shift, word_shift, scale_type;
+  int64_t bits, group_size, field_shift, word_shift, scale_type, groups = parts_of(depth, group_size);
+
+  METHOD int64_t group_of(int64_t k) const {
+    return g_idx ? std::clamp<int64_t>(g_idx[k], 0, groups - 1) : uint32_t(k) / uint32_t(group_size);
+  }
 };
 
 template <typename Layout>
