@@ -6,23 +6,30 @@ struct Activation {
   float linear, cubic;
 };
 
-VECTORISED void forward_row(float* out, const float* gate, const float* up, int64_t width, Activation act) {
+// The sigmoid is 1 / (1 + odds). This is a loop of its own, since a processor overlaps short iterations better.
+INLINE void odds_against(float* odds, const float* gate, int64_t width, Activation act) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    const float x = gate[i];
-    out[i] = x * sigmoid_of(x * (act.linear + act.cubic * x * x)) * up[i];
+    const float exponent = gate[i] * (-act.linear - act.cubic * gate[i] * gate[i]);
+    odds[i] = exponent > 69.0f ? INFINITY : exp_of(exponent);  // so that no result is subnormal
   }
+}
+
+VECTORISED void forward_row(float* out, const float* gate, const float* up, int64_t width, Activation act) {
+  odds_against(out, gate, width, act);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) out[i] = gate[i] / (1.0f + out[i]) * up[i];
 }
 
 VECTORISED void backward_row(float* grad_gate, float* grad_up, float* hidden, const float* grad, const float* gate,
                              const float* up, int64_t width, Activation act) {
+  odds_against(hidden, gate, width, act);
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
-    const float x = gate[i], upstream = grad[i], other = up[i];
-    const float sigmoid = sigmoid_of(x * (act.linear + act.cubic * x * x));
+    const float x = gate[i], upstream = grad[i], other = up[i], sigmoid = 1.0f / (1.0f + hidden[i]);
     const float slope = sigmoid + x * sigmoid * (1.0f - sigmoid) * (act.linear + 3.0f * act.cubic * x * x);
     grad_gate[i] = upstream * other * slope;
-    grad_up[i] = upstream * x * sigmoid;
+    grad_up[i] = upstream * (x * sigmoid);
     hidden[i] = x * sigmoid * other;
   }
 }

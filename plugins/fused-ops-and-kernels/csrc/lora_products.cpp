@@ -91,10 +91,10 @@ EXPORTED(void, lora_weight_grad, const Matrix* outs, const Matrix* inputs, const
   std::vector<Strided> lefts;
   int64_t total_width = 0;
   for (int64_t i = 0; i < count; ++i) {
-    lefts.push_back(Strided(low_ranks[i].read(shared)).transposed());
+    lefts.push_back(Strided(read_thin(shared, low_ranks[i])).transposed());
     total_width += inputs[i].columns;
   }
-  const int64_t most = std::clamp<int64_t>(total_width / (2 * threads), 64, 1024);
+  const int64_t most = std::clamp<int64_t>(total_width / (2 * threads), 64, 512), depth = 2 * kRows;
   struct Task {
     int64_t product, left, columns;
   };
@@ -108,12 +108,11 @@ EXPORTED(void, lora_weight_grad, const Matrix* outs, const Matrix* inputs, const
     const auto [product, left, columns] = tasks[index];
     Scratch scratch;
     const Block sums = new_block(scratch, rank, columns), out = outs[product].target(scratch);
-    for (int64_t top = 0; top < rows; top += kRows) {
+    for (int64_t top = 0; top < rows; top += depth) {
       Scratch inner;
-      const Matrix input = inputs[product].part(top, kRows, left, columns);
-      const Block values = input.read(inner, dropout_masks[product].part(top, kRows, left, columns));
-      const Panels right =
-          columns % kPanel ? pack(inner, values, input.rows, columns) : Panels{values.data, values.stride, kPanel};
+      const Matrix input = inputs[product].part(top, depth, left, columns);
+      const Block values = input.read(inner, dropout_masks[product].part(top, depth, left, columns));
+      const Panels right = columns % kPanel ? pack(inner, values, input.rows, columns) : Panels(values);
       multiply(sums, lefts[product].from(0, top), right, rank, columns, input.rows, top > 0);
     }
     if (product % 2 == 0) {

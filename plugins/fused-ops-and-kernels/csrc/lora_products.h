@@ -21,6 +21,12 @@ static void for_each_tile(const Matrix& matrix, int64_t threads, Body body) {
   });
 }
 
+// `read`, for a matrix whose rows are too short to convert one by one.
+INLINE Block read_thin(Scratch& scratch, const Matrix& thin) {
+  if (thin.stride != thin.columns) return thin.read(scratch);
+  return {Matrix{thin.data, 1, thin.rows * thin.columns, 0, thin.itemsize}.read(scratch).data, thin.columns};
+}
+
 // mask * (low_rank @ factor), where the factor is A or B^T
 struct Update {
   Block low_rank;
@@ -30,12 +36,12 @@ struct Update {
 
   static Update with_a(Scratch& scratch, const Matrix& low_rank, const Matrix& lora_a, const Matrix& mask) {
     const Panels factor = pack(scratch, lora_a.read(scratch), lora_a.rows, lora_a.columns);
-    return {low_rank.read(scratch), factor, low_rank.columns, mask};
+    return {read_thin(scratch, low_rank), factor, low_rank.columns, mask};
   }
 
   static Update with_b(Scratch& scratch, const Matrix& low_rank, const Matrix& lora_b) {
-    const Panels factor = pack(scratch, Strided(lora_b.read(scratch)).transposed(), lora_b.columns, lora_b.rows);
-    return {low_rank.read(scratch), factor, low_rank.columns, {}};
+    const Panels factor = pack(scratch, Strided(read_thin(scratch, lora_b)).transposed(), lora_b.columns, lora_b.rows);
+    return {read_thin(scratch, low_rank), factor, low_rank.columns, {}};
   }
 
   // Without the mask. `shape` is that tile of the full-width matrix.
@@ -46,6 +52,7 @@ struct Update {
   // `base` is that tile of the full-width matrix.
   Block plus(const Matrix& base, Tile tile, Scratch& scratch) const {
     const Block sums = new_block(scratch, base.rows, base.columns);
+    prefetch(base);
     multiply_into(sums, tile, base, false);
     base.add_to(sums, tile.of(mask));
     return sums;

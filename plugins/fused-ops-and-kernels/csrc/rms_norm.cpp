@@ -1,12 +1,19 @@
 // See ops/rms_norm.py for the definition and the gradient.
 #include "matrix.h"
 
-INLINE float inverse_rms(const float* x, int64_t width, float eps) {
-  float squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int64_t i = 0; i < width; ++i) squares += x[i] * x[i];
-  return 1.0f / std::sqrt(squares / width + eps);
+// In several vectors of sums, since with one, each addition waits for the last.
+INLINE float dot(const float* x, const float* y, int64_t width) {
+  const Lanes *xs = reinterpret_cast<const Lanes*>(x), *ys = reinterpret_cast<const Lanes*>(y);
+  Lanes sums[4] = {};
+  for (int64_t i = 0; i < width / 32 * 4; i += 4)
+    for (int j = 0; j < 4; ++j) sums[j] += xs[i + j] * ys[i + j];
+  const Lanes sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  float total = ((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]));
+  for (int64_t i = width / 32 * 32; i < width; ++i) total += x[i] * y[i];
+  return total;
 }
+
+INLINE float inverse_rms(const float* x, int64_t width, float eps) { return 1.0f / std::sqrt(dot(x, x, width) / width + eps); }
 
 VECTORISED void forward_row(float* out, const float* x, const float* weight, int64_t width, float eps, float offset) {
   const float scale = inverse_rms(x, width, eps);
@@ -17,12 +24,11 @@ VECTORISED void forward_row(float* out, const float* x, const float* weight, int
 VECTORISED void backward_row(float* grad_x, float* grad_weight, const float* grad, const float* x, const float* weight,
                              int64_t width, float eps, float offset) {
   const float scale = inverse_rms(x, width, eps);
-  float along = 0;
-#pragma omp simd reduction(+ : along)
-  for (int64_t i = 0; i < width; ++i) along += grad[i] * (offset + weight[i]) * x[i];
-  along *= scale / width;
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) grad_x[i] = scale * (grad[i] * (offset + weight[i]) - x[i] * scale * along);
+  for (int64_t i = 0; i < width; ++i) grad_x[i] = grad[i] * (offset + weight[i]);
+  const float along = dot(grad_x, x, width) * scale / width;
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) grad_x[i] = scale * (grad_x[i] - x[i] * scale * along);
   if (!grad_weight) return;
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) grad_weight[i] += grad[i] * x[i] * scale;

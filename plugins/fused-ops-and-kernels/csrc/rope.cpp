@@ -27,9 +27,12 @@ EXPORTED(void, rope, const Matrix& out, const Matrix& first, int64_t batch_strid
     Scratch scratch;
     Matrix x = first;
     x.data = first.at(0, row / tokens * batch_stride + row % tokens * token_stride);
-    const Matrix target = out.part(row * heads, heads);
-    const Block values = target.target(scratch);
-    rotate_token(values, x.read(scratch), cos.row(row % cos.rows).read(scratch).data,
+    Matrix target = out.part(row * heads, heads);
+    const bool is_one_row = x.stride == width;  // which is converted faster than many short ones
+    if (is_one_row) x.rows = target.rows = 1, x.columns = target.columns = heads * width;
+    Block values = target.target(scratch), inputs = x.read(scratch);
+    if (is_one_row) values.stride = inputs.stride = width;
+    rotate_token(values, inputs, cos.row(row % cos.rows).read(scratch).data,
                  sin.row(row % sin.rows).read(scratch).data, heads, width, cos.columns / 2, transposed);
     target.write(values);
   });

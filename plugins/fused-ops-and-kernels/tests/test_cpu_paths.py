@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import T5Config, T5ForConditionalGeneration
 
 from trainboost_fused_ops import native
-from trainboost_fused_ops.ops import dropout
+from trainboost_fused_ops.ops import dropout, gated
 from trainboost_fused_ops.patches import Patcher
 from trainboost_kit.kernels import cpu, few_rows
 from trainboost_kit.testing.cases import relative_error
@@ -88,3 +88,15 @@ def test_t5_with_dropout_has_stocks_gradients(fuse, lora):
     calls = records()["dropout"].calls
     torch.testing.assert_close(ours.eval()(**batch).logits, stock.eval()(**batch).logits, rtol=1e-4, atol=1e-4)
     assert records()["dropout"].calls == calls
+
+
+@pytest.mark.parametrize("curve", [gated.SILU, gated.GELU, gated.RELU])
+def test_the_native_activation_is_exact_over_the_whole_range(curve):
+    gate = torch.cat((torch.linspace(-100, 100, 4001), torch.tensor([-1e9, 1e9, torch.nan])))[None]
+    ones = torch.ones_like(gate)
+    found = native.gated_forward(gate, ones, *curve), *native.gated_backward(ones, gate, ones, *curve)
+    gate, ones = gate.double(), ones.double()
+    expected = gated.FORWARD.reference(gate, ones, *curve), *gated.BACKWARD.reference(ones, gate, ones, *curve)
+    for ours, exact, atol in zip(found, expected, (1e-8, 2e-6, 1e-8), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=2e-6, atol=atol, equal_nan=True)
+        assert not ((ours != 0) & (ours.abs() < torch.finfo().tiny)).any()  # subnormals slow the next product down

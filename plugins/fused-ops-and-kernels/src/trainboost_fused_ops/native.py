@@ -1,7 +1,6 @@
 """Launchers for the CPU kernels in csrc/. Each has the signature of its reference in ops/."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from trainboost_fused_ops.operands import Recurrence
 from trainboost_kit.contracts.recurrent import Segments
-from trainboost_kit.kernels.native import NativeLibrary, contiguous_matrices
+from trainboost_kit.kernels.native import NativeLibrary
 
 LIBRARY = NativeLibrary("trainboost_fused_ops", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 
@@ -138,14 +137,6 @@ def lora_weight_grad(inputs: Tensors, dropout_masks: Masks, low_ranks: Tensors) 
     outs = tuple([low_ranks[0].new_empty(*shape, dtype=torch.float32) for shape in shapes])
     LIBRARY.call("lora_weight_grad", outs, inputs, dropout_masks, low_ranks, len(inputs))
     return outs
-
-
-def few_rows(x: Tensor, outs: list[Tensor], layers: Sequence[Any], dropout_masks: list[Tensor | None]) -> None:
-    matrices: list[Tensor | None] = []
-    for out, layer, mask in zip(outs, layers, dropout_masks, strict=True):
-        matrices += out, layer.weight, layer.addend, layer.lora_a, layer.lora_b, mask
-    scales = [layer.scale / (1 - layer.dropout) for layer in layers]
-    LIBRARY.call("few_rows", contiguous_matrices([x]), contiguous_matrices(matrices), scales, len(layers))
 
 
 def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gates_first: bool) -> Tensor:
