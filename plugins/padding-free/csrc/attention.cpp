@@ -116,7 +116,8 @@ struct Dots {
     if (stack.quantized.scales) quantized = quantize_columns(scratch, packed, stack.width, columns);
   }
 
-  // With `count` rows from `first` on. Integers serve unless the product of two norms exceeds `bound`, or all vanish.
+  // With `count` rows from `first` on. Integers serve unless the largest product of two norms exceeds `bound`, or is
+  // so small that their squares may have underflowed.
   void write(Block out, int64_t first, int64_t count, float bound) const {
     if (quantized.scales) {
       const Quantized rows = stack.quantized.from_row(first);
@@ -152,7 +153,8 @@ INLINE uint32_t hash(uint32_t x) {
 struct Queries {
   int64_t count, padded;
   int64_t head[kQueries], bias_row[kQueries];
-  int32_t token[kQueries], begin[kQueries] = {}, end[kQueries] = {};  // the keys that each sees
+  int32_t token[kQueries];
+  int32_t begin[kQueries] = {}, end[kQueries] = {};  // the keys that each sees
   uint32_t stream[kQueries] = {};                    // of dropout's random numbers
 
   Queries(const Problem& p, int64_t document, int64_t key_head, int64_t top) {

@@ -43,7 +43,7 @@ def test_windows_caps_sinks_learned_positions_and_experts(config, family, backen
     config["plugins"]["training"]["attention"]["padding_free"]["merge_microbatches"] = merge
     records = race(config, family, lora_config)
     assert records["shared_prefixes"].calls == (2 if merge else 4)
-    assert records["unpadding"].backend == ("reference" if family == "gpt_oss" else backend)
+    assert records["unpadding"].backend == backend
 
 
 @pytest.mark.parametrize(

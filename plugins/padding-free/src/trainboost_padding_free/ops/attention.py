@@ -95,13 +95,17 @@ def _choose(
         raise ValueError("Keys must be as wide as the queries, and as many as the values.")
     if (sinks := settings.sinks) is not None and (sinks.numel(), sinks.device) != (heads, query.device):
         raise ValueError("There must be one sink for each head, on the queries' device.")
-    if (bias := settings.bias) is not None:
-        if bias.ndim != 3 or len(bias) != heads or bias.shape[1] < spans.max_queries or bias.shape[2] < spans.max_keys:
-            raise ValueError("The bias must have a matrix for each head, as large as the longest document's scores.")
+    if (bias := settings.bias) is not None and not (
+        (bias.shape[:-2], bias.device) == ((heads,), query.device)
+        and bias.shape[1] >= spans.max_queries
+        and bias.shape[2] >= spans.max_keys
+    ):
+        raise ValueError("Each head needs a bias as large as the longest document's scores, on the queries' device.")
     if not settings.is_causal and (settings.window or 0 in spans.key_lengths):
         raise ValueError("Attention that isn't causal takes no window, and needs a key in each document.")
-    # Kernels assume that a row's largest product gives its largest score, and read the sinks through a pointer.
-    if settings.scale <= 0 or not (sinks is None or (is_plain_tensor(sinks) and sinks.stride() == (1,))):
+    # Kernels assume that a row's largest product gives its largest score, and read these through pointers.
+    is_readable = all(each is None or is_plain_tensor(each) for each in (sinks, bias))
+    if settings.scale <= 0 or not is_readable or (sinks is not None and sinks.stride() != (1,)):
         name = own.REFERENCE.name
     options = settings.window, settings.softcap is not None, sinks is not None, settings.dropout > 0
     sizes = heads, key_heads, width, value_width
