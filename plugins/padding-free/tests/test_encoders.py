@@ -254,6 +254,7 @@ def test_code_that_sees_more_gets_stock(pair):
         ("deberta-v2", "classes", {"conv_kernel_size": 3}, None),
         *slow(
             ("bigbird_pegasus", "seq2seq", {}, "depend on the batch's length"),
+            ("funnel", "classes", {}, "doesn't run all of its layers"),
             ("longformer", "classes", {"attention_window": 4}, "don't get the batch's shape"),
             ("convbert", "classes", {}, "convolutions"),
             ("fnet", "classes", {}, "no list of layers"),
@@ -286,6 +287,47 @@ def test_a_compiled_model_runs_stock(pair, compiles_layers):
     assert_parity(gradients(ours, make_batch("classes")), gradients(stock, make_batch("classes")))
     assert not record().calls
     assert "compiled" in str(record())
+
+
+@pytest.mark.slow
+@pytest.mark.pretend_gpu(triton="off")
+def test_a_gpu_unpads_only_where_it_may_pay(pair, monkeypatch):
+    for family, head in (("bert", "classes"), ("t5", "seq2seq")):
+        stock, ours, record = pair(family, head, prepare=lambda model: model.cuda())
+        batch = {name: each.cuda() for name, each in make_batch(head).items()}
+        ours(**batch)
+        assert record().fallbacks == {"the batch has too little padding to gain on a GPU": 1}
+        with monkeypatch.context() as patch:
+            patch.setattr("trainboost_padding_free.patches.encoder._MIN_GPU_WORK", 0)
+            assert_parity(gradients(ours, batch), gradients(stock, batch))
+            with warnings.catch_warnings(action="ignore"):
+                assert_close(*(model(**batch).logits + 0 for model in (ours, stock)), atol=1e-4, rtol=1e-4)
+        assert record().calls == 2
+
+
+def _joined_berts():
+    halves = [
+        make("bert", "bare", **options).config for options in ({}, {"is_decoder": True, "add_cross_attention": True})
+    ]
+    options = {"decoder_start_token_id": 1, "pad_token_id": 1}
+    return tf.EncoderDecoderModel(tf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **options))
+
+
+def _t5gemma():
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3}
+    config = tf.T5GemmaConfig(encoder={**sizes}, decoder={**sizes}, vocab_size=64, attn_implementation="eager")
+    return tf.T5GemmaForConditionalGeneration(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [_joined_berts, _t5gemma])
+def test_halves_with_configs_of_their_own(unpad, build):
+    patches, batch = unpad(ours := copy.deepcopy(stock := build())), make_batch("seq2seq")
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    batch["decoder_input_ids"] = stock.prepare_decoder_input_ids_from_labels(batch["labels"])
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    assert (patches()["unpadding"].calls, patches()["unpadding"].fallbacks) == (2, {})
 
 
 def test_a_bare_encoder_is_unpadded_only_on_request(pair, config):

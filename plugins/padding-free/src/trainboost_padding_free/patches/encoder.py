@@ -153,6 +153,7 @@ class EncoderPatch(Patch):
         lengths = _source_lengths(np.ones(shape, bool) if real is None else real, None if is_paired else labelled)
         unpadded = UnpaddedPass(parts, keep_first(lengths, shape[1], inputs.device))
         if is_paired:
+            labelled = labelled if findings.only_shifts_labels or kwargs.get("decoder_input_ids") is not None else None
             read = np.ones(target_shape, bool) if labelled is None or is_read else labelled
             unpadded.target = keep_first(_target_lengths(read, decoder_real), target_shape[1], inputs.device)
         _check_saving(unpadded, model.training and torch.is_grad_enabled())

@@ -29,6 +29,8 @@ class Findings(NamedTuple):
     """Whether the head reads nothing else of the last layer."""
     scores_labels_alone: bool = False
     """Whether its loss is the same if the head gets only the labelled positions."""
+    only_shifts_labels: bool = False
+    """Whether a call with no `decoder_input_ids` is the same as one with those that its labels give."""
 
 
 class _NoisyLayout(Layout):
@@ -45,20 +47,8 @@ def is_bare(model: Any) -> bool:
 
 def compare_with_stock(model: Any, parts: Parts) -> Findings:
     """Raises `LeaveStock` if the model can't run unpadded."""
-    device, is_paired = checks.input_device(model), model.config.is_encoder_decoder
-    plain = UnpaddedPass(parts, keep_first(_SOURCE, 10, device))
-    inputs = {
-        "input_ids": _tokens(model, plain.source),
-        "attention_mask": plain.source.kept.long(),
-        "return_dict": True,
-    }
-    if is_paired and (parts.head is not None or is_bare(model)):
-        plain.target = keep_first(_TARGET, 6, device)
-        inputs["decoder_input_ids"] = _tokens(model, plain.target)
-    elif is_paired:  # a classifier's decoder gets the same tokens
-        plain.target = keep_first(np.full(3, 10), 10, device)
-
-    with checks.checking(model, "it doesn't run unpadded"):
+    with checks.checking(model, "it doesn't run unpadded"), torch.random.fork_rng(devices=[]):
+        plain, inputs = _small_batch(model, parts)
         stock = type(model).forward(model, **inputs)
         if has_labels := "logits" in stock and stock.logits.ndim == 3:
             labels = stock.logits.argmax(-1).masked_fill(~(plain.target or plain.source).kept, IGNORE_INDEX)
@@ -71,12 +61,24 @@ def compare_with_stock(model: Any, parts: Parts) -> Findings:
 
     with suppress(LeaveStock), checks.checking(model, "it can skip only padding"):
         if not findings.gaps:
-            first = replace(plain, first=keep_first(np.ones(3, int), 10, device))
+            first = replace(plain, first=keep_first(np.ones(3, int), 10, plain.source.places.device))
             return findings._replace(reads_first_token=not _find_gaps(model, first, inputs, stock))
-        can_shift = not is_paired or hasattr(model, "prepare_decoder_input_ids_from_labels")
-        if has_labels and parts.head is not None and can_shift:
-            return findings._replace(scores_labels_alone=_scores_labels_alone(model, plain, inputs, stock))
+        if has_labels and parts.head is not None:
+            findings = findings._replace(scores_labels_alone=_scores_labels_alone(model, plain, inputs, stock))
+            return findings._replace(only_shifts_labels=plain.target is not None and _only_shifts(model, inputs))
     return findings
+
+
+def _small_batch(model: Any, parts: Parts) -> tuple[UnpaddedPass, dict[str, Any]]:
+    device, is_paired = checks.input_device(model), model.config.is_encoder_decoder
+    plain = UnpaddedPass(parts, source := keep_first(_SOURCE, 10, device))
+    inputs = {"input_ids": _tokens(model, source), "attention_mask": source.kept.long(), "return_dict": True}
+    if is_paired and (parts.head is not None or is_bare(model)):
+        plain.target = keep_first(_TARGET, 6, device)
+        inputs["decoder_input_ids"] = _tokens(model, plain.target)
+    elif is_paired:  # a classifier's decoder gets the same tokens
+        plain.target = keep_first(np.full(3, 10), 10, device)
+    return plain, inputs
 
 
 def _find_gaps(model: Any, unpadded: UnpaddedPass, inputs: dict[str, Any], stock: Any) -> frozenset[str]:
@@ -106,6 +108,17 @@ def _scores_labels_alone(model: Any, unpadded: UnpaddedPass, inputs: dict[str, A
     losses = [(stock.loss, stock.logits.flatten(0, 1), labels), (ours.loss, ours.logits[0], labels[labelled])]
     is_plain = all(torch.allclose(loss.float(), cross_entropy(x.float(), y), 0.02, 1e-3) for loss, x, y in losses)
     return is_plain and _near(model, ours.logits[0], stock.logits.flatten(0, 1)[labelled])
+
+
+def _only_shifts(model: Any, inputs: dict[str, Any]) -> bool:
+    """Some models then also mask the decoder's padding token, wherever it is."""
+    labels = inputs["labels"].clone()
+    labels[1, 1] = model.config.pad_token_id
+    logits = (
+        type(model).forward(model, **inputs | {"labels": labels, "decoder_input_ids": ids}).logits
+        for ids in (None, model.prepare_decoder_input_ids_from_labels(labels))
+    )
+    return torch.equal(*logits)
 
 
 def _near(model: Any, actual: Tensor, expected: Tensor) -> bool:
