@@ -119,6 +119,20 @@ def test_assistant_masks_are_kept(together):
     assert sum(together) >= 30
 
 
+def test_options_and_tokenizers_that_encode_in_their_own_way_stay_stock(together):
+    class Own(PreTrainedTokenizerFast):
+        def __call__(self, text, **options):
+            return super().__call__(text.replace("é", "a"), **options)
+
+    rows, (own := make_tokenizer()).__class__ = make_rows(["messages"]), Own
+    compare("sft", rows, own)
+    compare(
+        "sft", rows.map(lambda _: {"chat_template_kwargs": {"truncation": True, "max_length": 12}}), make_tokenizer()
+    )
+    assert together
+    assert not any(together)
+
+
 def test_a_batch_that_differs_from_stock_is_not_used(monkeypatch):
     monkeypatch.setattr(tokenizing, "_together", lambda _, inputs, options: [{"input_ids": [0]}] * len(inputs))
     compare("dpo", make_rows(["prompt", "chosen", "rejected"]), make_tokenizer())

@@ -57,7 +57,7 @@ IN_COMPAT = {
     "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
     "_buffered_inputs _calculate_rewards _tokenize_prompts _generate_and_score_completions",
     "trl.trainer.dpo_trainer": "_tokenize",
-    "transformers:GPT2Tokenizer": "_vocab _merges",
+    "transformers:GPT2Tokenizer": "_vocab _merges _encode_plus",
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
     "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",

@@ -21,7 +21,6 @@ from trainboost_cli.job.long_rows import LengthCheck
 from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
 from trainboost_cli.job.sources import Source
 from trainboost_cli.job.template_kwargs import KwargsCounts
-from trainboost_cli.terminal import printable
 from trainboost_kit.compat.trl import fingerprint
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader, check_file
@@ -180,7 +179,7 @@ def _cached(key: str, scan: _Scan, form: Form | None) -> SourceRows:
                 staged.mkdir()
                 features = _features(first := next(rows))
                 with ArrowWriter(features=features, path=str(staged / "rows.arrow"), writer_batch_size=256) as writer:
-                    for example in track(chain([first], rows), f"Reading the rows of {printable(scan.source.name)}"):
+                    for example in track(chain([first], rows), "Reading rows"):
                         writer.write({name: _encoded(features[name], value) for name, value in example.items()})
                     writer.finalize()
                 paths = partial(pictures.paths_in, datasets.Dataset.from_file(str(staged / "rows.arrow")))

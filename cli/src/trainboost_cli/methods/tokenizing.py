@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from trl import prepare_multimodal_messages
 
 from trainboost_kit.compat.rebinding import global_used_by, rebind_all
-from trainboost_kit.compat.trl import TOKENIZE, fingerprint, tokenizer_state
+from trainboost_kit.compat.trl import TOKENIZE, encodes_plainly, fingerprint, tokenizer_state
 from trainboost_kit.data.fields import Example
 from trainboost_kit.host.progress import Phase, phase
 
@@ -26,6 +26,7 @@ BATCH_ROWS = 256
 
 _BATCH_CHARACTERS = 1 << 20  # the tokenizer keeps some 100 bytes for each token of a call
 _TOKENS = pyarrow.list_(pyarrow.int32())
+_ENCODING_OPTIONS = {"padding", "truncation", "max_length", "tokenizer_kwargs", "sanitize_control_tokens"}
 _MASKS = "return_assistant_tokens_mask"
 
 Tokenize = Callable[..., Mapping[str, Any]]
@@ -104,8 +105,8 @@ def tokenize_all(stock: Tokenize, processor: Any, requests: Sequence[tuple[Any, 
 def _together(processor: Any, inputs: list[Any], options: Example) -> list[Example]:
     """Empty where only the stock function is sure to be right."""
     tokenizer = getattr(processor, "tokenizer", processor)
-    is_sanitized = options.get("sanitize_control_tokens") or getattr(tokenizer, "sanitize_control_tokens", False)
-    if not getattr(tokenizer, "is_fast", False) or is_sanitized or (options.get(_MASKS) and processor is not tokenizer):
+    is_plain = _ENCODING_OPTIONS.isdisjoint(options) and not getattr(tokenizer, "sanitize_control_tokens", False)
+    if not (is_plain and encodes_plainly(tokenizer)) or (options.get(_MASKS) and processor is not tokenizer):
         return []
     if isinstance(inputs[0], str):
         ids = _encode(tokenizer, inputs, add_special_tokens=True)

@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 REDIRECTION = "_forward_redirection"
 """The distillation trainer's attribute that runs a function inside a wrapper's forward, with that wrapper's hooks."""
 HEAD_SWITCH = "_use_triton"
@@ -70,7 +72,13 @@ def fingerprint(dataset: Any) -> str:
     return dataset._fingerprint
 
 
+def encodes_plainly(tokenizer: Any) -> bool:
+    """Whether it hands each text straight to its Rust back end. Code Llama's, for one, looks for a gap to fill."""
+    methods = "__call__", "_encode_plus", "apply_chat_template"
+    return all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
+
+
 def tokenizer_state(tokenizer: Any) -> dict[str, Any]:
     """What decides its tokens. A fast tokenizer's back end holds the vocabulary, so the copy in Python is left out."""
-    copies = ("_vocab", "_merges") if getattr(tokenizer, "is_fast", False) else ()
+    copies = ("_vocab", "_merges") if isinstance(tokenizer, PreTrainedTokenizerFast) else ()
     return {name: value for name, value in vars(tokenizer).items() if name not in (*copies, "deprecation_warnings")}

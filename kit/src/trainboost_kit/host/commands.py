@@ -30,8 +30,8 @@ class Parser(argparse.ArgumentParser):
 def importing() -> Iterator[None]:
     """Put a command's import of torch and the training libraries in this block, once its flags are found good.
 
-    They make a million objects that last as long as the process. The collector would go through those again and
-    again: during the imports, in training, and at exit.
+    Their many objects last as long as the process, and the collector would go through them again and again:
+    during the imports, in training, and at exit.
     """
     if "torch" in sys.modules:  # a script called the command, and its objects aren't ours to keep
         yield

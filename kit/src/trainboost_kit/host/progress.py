@@ -49,15 +49,18 @@ class StatusLine:
 
     def draw(self) -> None:
         with self.lock, suppress(OSError, IndexError):  # the terminal may have closed, or the phase ended
+            if not self.is_on:
+                return
             current = self.phases[-1]
             # An unfinished line is a progress bar's, which says enough while it moves.
             wait = _NEXT_LINE if current.is_logged or self._is_mid_line else _FIRST_LINE
             if os.isatty(2) and not self._is_mid_line:
                 text = str(current)[: (os.get_terminal_size(2).columns or 80) - 1]
-                os.write(2, f"{text:{self._width}}\r".encode())
+                os.write(2, f"{text:{self._width}}\r".encode(errors="replace"))
                 self._width = len(text)
             elif time.monotonic() - self._last_write >= wait:
-                os.write(2, ("\n" * self._is_mid_line + ("" if os.isatty(2) else f"{current}\n")).encode())
+                text = "\n" * self._is_mid_line + ("" if os.isatty(2) else f"{current}\n")
+                os.write(2, text.encode(errors="replace"))
                 current.is_logged, self._last_write, self._is_mid_line = True, time.monotonic(), False
 
     def erase(self) -> None:
@@ -65,6 +68,10 @@ class StatusLine:
             width, self._width = self._width, 0
             if width:
                 os.write(2, b" " * width + b"\r")
+
+    def close(self) -> None:
+        self.is_on = False
+        self.erase()
 
     def write(self, stock: Callable[[str], int], text: str) -> int:
         with self.lock:
@@ -84,14 +91,16 @@ _STATUS = StatusLine()
 
 def show_progress() -> None:
     """Show phases for the rest of this process."""
+    if sys.__stderr__ is None:  # it was closed, so its descriptor may become a file's
+        return
     _STATUS.is_on = True
-    for stream in filter(None, (sys.stdout, sys.stderr)):
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         # Output that is sent elsewhere doesn't disturb a terminal's line, and doesn't tell its reader anything.
         if os.path.sameopenfile(stream.fileno(), 2):
-            stream.write = partial(_STATUS.write, stream.write)  # type: ignore[method-assign]
+            vars(stream)["write"] = partial(_STATUS.write, stream.write)
     if hasattr(os, "register_at_fork"):  # or a data loader's worker could inherit the lock, held for good
         os.register_at_fork(after_in_child=lambda: vars(_STATUS).update(is_on=False, lock=threading.RLock()))
-    atexit.register(_STATUS.erase)
+    atexit.register(_STATUS.close)
     threading.Thread(target=_STATUS.keep_drawing, daemon=True).start()
 
 
@@ -100,8 +109,7 @@ def phase(title: str, total: int | None = None) -> Iterator[Phase]:
     """Name what the block or the decorated function does. To show how far it is, raise the phase's `done`."""
     _STATUS.phases.append(current := Phase(title, total))
     try:
-        if _STATUS.is_on:
-            _STATUS.draw()
+        _STATUS.draw()
         yield current
     finally:
         _STATUS.phases.remove(current)
