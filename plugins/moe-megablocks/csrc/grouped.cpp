@@ -1,14 +1,14 @@
 // ops/products.py's products, for experts with few rows each. BLAS runs those at half its usual rate: it waits for
 // each weight to arrive from memory, and for its threads after each expert. Here the next block of the weight is
 // fetched while this one multiplies, and threads meet once. Given the int16 product, it serves any number of rows.
+#include "dots.h"
 #include "product.h"
-#include "small_products.h"
 
 namespace {
 
-constexpr int64_t kLeastInt16Rows = 24;  // fewer don't pay for converting the weight
-constexpr int64_t kMostRank = 64;        // a side up to this long doesn't pay for converting the other operand
-constexpr int64_t kMostRows = 512;       // of one task, so that threads share a busy expert, in bounded memory
+constexpr int64_t kManyRows = 24;   // fewer don't pay for packing the weight
+constexpr int64_t kMostRank = 64;   // a side up to this long doesn't pay for converting the other operand
+constexpr int64_t kMostRows = 512;  // of one task, so that threads share a busy expert, in bounded memory
 
 // Sorted rows of one expert.
 struct Piece {
@@ -142,19 +142,22 @@ EXPORTED(void, grouped_product, const Matrix& out, const Matrix& x, const int32_
       const Operand own = weights.after(expert * weight_step).part(0, depth, left, columns);
       Scratch scratch;
       const Block sums = new_block(scratch, count, columns);
-      if (int16 && count >= kLeastInt16Rows && width > kMostRank) {
+      if (int16 && count >= kManyRows && width > kMostRank) {
         const Matrix target{reinterpret_cast<char*>(sums.data), count, columns, sums.stride, sizeof(float)};
         const Source right = source_of(own.stored).transposed(own.is_transposed);
-        int16(target, source_of(gather, count, depth), right, bias.part(expert, 1, left, columns), 1, 1);
+        int16(target, source_of(gather, count, depth), right, {}, 1, 1);
       } else {
         const Block rows = new_block(scratch, count, depth);
         gather(rows, 0, count, 0, depth);
-        for (int64_t i = 0; i < count; ++i) {
-          if (bias.data) load_row(sums[i], bias.at(expert, left), bias.itemsize, nullptr, columns, false);
-          else std::fill_n(sums[i], columns, 0.0f);
+        if (own.is_transposed && count < kManyRows) {
+          const Dots dots{rows, own.stored};
+          sum_dots(sums, &dots, 1, count);
+        } else {
+          std::fill_n(sums.data, count * sums.stride, 0.0f);
+          add_product(sums, rows, own, count);
         }
-        add_product(sums, rows, own, count);
       }
+      for (int64_t i = 0; bias.data && i < count; ++i) bias.part(expert, 1, left, columns).add_to(sums.from(i, 0));
       if (low_rank.data) {
         const Operand own_factor = factors.after(expert * factor_step).part(0, low_rank.columns, left, columns);
         add_product(sums, low_rank.part(first, count).read(scratch), own_factor, count);

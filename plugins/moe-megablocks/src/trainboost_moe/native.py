@@ -21,11 +21,14 @@ FEW_ROWS = 128
 """Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS. With int16 it takes any number."""
 LOW_RANK = 64
 """As is its weight gradient, up to this rank."""
+FEW_PACKED_ROWS = 16
+"""Up to this many, or with int16, a packed expert is faster if it is never written out dense."""
 
 
 def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tensor | tuple[Tensor, Tensor]:
     (order, offsets, top_k, flow), (bias, low_rank, factor, scales, gate) = groups, epilogue
     width, tokens = weight.shape[1], order // top_k
+    is_packed = not isinstance(weight, Tensor) and weight.is_in_memory
     x, multiply = unit_stride(x), _int16_product(x)
     bias, low_rank = (each if each is None else unit_stride(each) for each in (bias, low_rank))
     scales = None if scales is None else scales.float()
@@ -41,11 +44,17 @@ def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tenso
         operands = *_operand(weights), *_operand(None if factor is None else factor[experts])
         LIBRARY.call("grouped_product", out, x, *ends, bounds, len(weights), *sums, *operands, multiply)
 
-    def with_blas(expert: int, span: slice) -> None:
+    def with_matmul(expert: int, span: slice) -> None:
         addend = None if bias is None else bias[expert]
         if low_rank is not None and factor is not None:
             addend = matmul(low_rank[span].float(), factor[expert].t(), addend)
-        part = matmul(groups.sorted_rows(x, span), weight[expert].t(), addend, None if flow == "scatter" else out[span])
+        rows, target = groups.sorted_rows(x, span), None if flow == "scatter" else out[span]
+        if is_packed:
+            part = weight.multiply(rows, expert)
+            part = part if addend is None else part.add_(addend)
+            part = part if target is None else target.copy_(part)
+        else:
+            part = matmul(rows, weight[expert].t(), addend, target)
         if flow == "scatter":
             weights = None if scales is None else scales[span]
             LIBRARY.call("add_rows", out, part.float(), tokens[span], weights, *part.shape)
@@ -54,9 +63,12 @@ def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tenso
         with_kernel(weight, slice(0, len(weight)))
     else:
         for expert, span in _spans(offsets):
-            if span.stop - span.start > FEW_ROWS and not multiply:
-                with_blas(expert, span)
-            elif span.stop > span.start:
+            if not (count := span.stop - span.start):
+                continue
+            has_own_kernel = is_packed and (multiply or count <= FEW_PACKED_ROWS)
+            if has_own_kernel or (count > FEW_ROWS and not multiply):
+                with_matmul(expert, span)
+            else:
                 with_kernel(weight[expert][None], slice(expert, expert + 1))
     if gate is None:
         return out.to(x.dtype)

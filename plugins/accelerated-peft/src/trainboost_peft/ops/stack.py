@@ -24,6 +24,18 @@ class PackedStack(NamedTuple):
         part = self.parts[0]
         return part.qweight.shape[0], len(self.parts) * part.out_features, part.in_features
 
+    def matmul_t(self, x: Tensor, expert: int) -> Tensor:
+        outs = [part.select(expert).matmul_t(x) for part in self.parts]
+        return outs[0] if len(outs) == 1 else torch.stack(outs, 2 if self.is_interleaved else 1).flatten(1)
+
+    def matmul(self, x: Tensor, expert: int) -> Tensor:
+        count = len(self.parts)
+        lefts = x.unflatten(1, (-1, count)).unbind(2) if self.is_interleaved else x.chunk(count, 1)
+        total = self.parts[0].select(expert).matmul(lefts[0].contiguous())
+        for part, left in zip(self.parts[1:], lefts[1:], strict=True):
+            total = part.select(expert).matmul(left.contiguous(), total)
+        return total
+
     def dequantize(self, dtype: torch.dtype, experts: slice = slice(None), offsets: Tensor | None = None) -> Tensor:
         (count, outputs, inputs), parts = self.shape, self.parts
         chosen, is_input_major = range(count)[experts], parts[0].is_input_major

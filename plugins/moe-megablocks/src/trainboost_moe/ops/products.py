@@ -44,6 +44,14 @@ class LazyWeight:
         return weights.mT if self.is_transposed else weights
 
     @property
+    def is_in_memory(self) -> bool:
+        return not isinstance(self.stack, StreamedStack)
+
+    def multiply(self, x: Tensor, expert: int) -> Tensor:
+        """`x self[expert]^T`, for a weight that `is_in_memory`. A CPU decodes it as it multiplies."""
+        return self.stack.matmul(x, expert) if self.is_transposed else self.stack.matmul_t(x, expert)
+
+    @property
     def mT(self) -> Self:
         experts, outputs, inputs = self.shape
         return replace(self, shape=(experts, inputs, outputs), is_transposed=not self.is_transposed)
