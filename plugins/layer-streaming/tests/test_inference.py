@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from trainboost import TrainboostError
 from trainboost_kit.models.weights_files import WeightsFile, read_entries
 from trainboost_kit.testing.models import FAMILIES, MIXTURES, OTHER_DECODERS, padded_batch, random_examples
+from trainboost_kit.testing.products import emulated_products
 from trainboost_streaming.ops.tensor import StreamedTensor
 
 
@@ -45,10 +46,21 @@ def test_scoring_works_in_every_mode(mode, checkpoint, streamed):
     assert not records()["streamed_weights"].fallbacks
 
 
+@pytest.mark.parametrize("bfloat16_method", ["int16"], indirect=True)
+def test_no_product_is_emulated_without_any_other_plugin(checkpoint, streamed, bfloat16_method):
+    model, records = streamed(checkpoint("gpt_oss"), torch.bfloat16)
+    model(**prompts())  # the first call also compares attention with stock's, on a few tokens
+    with emulated_products() as emulated:
+        model.generate(**prompts(), max_new_tokens=2)
+    assert not emulated
+    assert records()["cpu_products"].active
+
+
 @pytest.mark.parametrize(
     ("stored", "dtype"), [(torch.float32, torch.float32), (torch.float32, torch.bfloat16), (torch.float16, "auto")]
 )
-def test_weights_round_as_a_resident_load_rounds_them(stored, dtype, checkpoint, streamed):
+@pytest.mark.parametrize("bfloat16_method", ["native"], indirect=True)  # stock's own products
+def test_weights_round_as_a_resident_load_rounds_them(stored, dtype, checkpoint, streamed, bfloat16_method):
     folder = checkpoint(dtype=stored)
     ours, stock = streamed(folder, dtype)[0], resident(folder, dtype)
     assert ours.dtype == stock.dtype

@@ -73,7 +73,8 @@ def test_other_adapters_equal_stock_and_open_in_stock_peft(options, checkpoint, 
     torch.testing.assert_close(opened(**batch).loss, stock(**batch).loss)
 
 
-def test_autocast_gives_stocks_gradients_to_16_bit_precision(checkpoint, streamed):
+@pytest.mark.parametrize("bfloat16_method", ["native"], indirect=True)  # stock's own products
+def test_autocast_gives_stocks_gradients_to_16_bit_precision(checkpoint, streamed, bfloat16_method):
     ours, stock, records = pair(checkpoint(), streamed, lora_config)
     found, expected = (
         gradients(each, padded_batch(random_examples(3)), autocast=torch.bfloat16) for each in (ours, stock)

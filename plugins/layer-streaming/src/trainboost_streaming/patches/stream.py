@@ -22,6 +22,7 @@ from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_kit.patching.emulation import ScopeHooks
 from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_streaming.ops.mask import CompactMask
 from trainboost_streaming.ops.stored import StoredBytes
@@ -58,8 +59,9 @@ class StreamedModel:
         self._names = {
             each.disk_view.stored: name for name, each in model.named_parameters() if isinstance(each, StreamedTensor)
         }
-        self._attention, experts, lora = map(PatchRecord, ("bounded_attention", "routed_experts", "expert_lora"))
-        self._records = self._attention, experts, lora
+        self._records = [*map(PatchRecord, ("bounded_attention", "routed_experts", "expert_lora", "cpu_products"))]
+        self._attention, experts, lora, products = self._records
+        ScopeHooks.add(model, products)
         patch_attention(model, self._attention)
         patch_experts(model, experts, lora)
         self._estimate = CallBound(Footprint(model), holds_scores=bool(self._attention.left))
