@@ -159,6 +159,16 @@ def test_a_trainers_steps_and_evaluation(options):
     assert emulated == []
 
 
+@pytest.mark.slow
+def test_a_trainer_that_compiles(config):
+    settings = {"bf16": True, "torch_compile": True, "torch_compile_backend": "aot_eager", "max_steps": 1}
+    torch.compiler.reset()
+    trainer = train_two_steps(tiny_model(num_hidden_layers=1), random_examples(3), config, **settings).trainer
+    with emulated_products() as emulated:  # it would list the compiler's products of fake tensors too
+        trainer.train()
+    assert emulated == []
+
+
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_autocast_makes_no_copy_of_a_weight(fuse, lora):
     model = get_peft_model(tiny_model(), lora_config(target_modules=["q_proj"])) if lora else tiny_model()

@@ -97,11 +97,10 @@ class LayerPlan(NamedTuple):
         layers = []
         for base, adapters in zip(self.bases, self.adapters, strict=True):
             tensors = base._parameters
-            start = (None, base(x)) if _has_own_kernel(base) else (tensors["weight"], tensors["bias"])
+            weight, addend = (None, base(x)) if _has_own_kernel(base) else (tensors["weight"], tensors["bias"])
             lora_a, lora_b, scale, dropout = adapters[0].arguments() if adapters else (None, None, 0.0, 0.0)
-            layers.append(
-                few_rows.Layer(*start, lora_a, lora_b, scale / (1 - dropout), draw_mask(x, dropout, torch.bool))
-            )
+            mask = draw_mask(x, dropout, torch.bool)
+            layers.append(few_rows.Layer(weight, addend, lora_a, lora_b, scale / (1 - dropout), mask))
         return few_rows.multiply(x, layers)
 
 

@@ -20,7 +20,8 @@ class NormPatch(Patch):
 
     @classmethod
     def matches(cls, module: nn.Module) -> bool:
-        return "Norm" in type(module).__name__ and not GatedNormPatch.matches(module)
+        is_candidate = "Norm" in type(module).__name__ and type(module) is not nn.LayerNorm
+        return is_candidate and not GatedNormPatch.matches(module)
 
     def __init__(self, module: nn.Module, record: PatchRecord) -> None:
         super().__init__(module, record)
