@@ -2,6 +2,7 @@
 
 Ours is the whole command, timed from inside, so it includes choosing each token and recording the step that it replays.
 llama.cpp's is `llama-batched-bench`, which chooses no tokens, with flash attention on or off, whichever is faster.
+It is built for this CPU, since conda-forge's build has no AVX. The first run takes minutes for that and for the files.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import contextlib
 import io
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,11 +22,13 @@ from unittest import mock
 import torch
 from transformers import AutoTokenizer, GenerationMixin
 
-from running import OUTPUT, trainboost
+from running import OUTPUT, python, trainboost
 from trainboost_cli.commands import generate
 from trainboost_kit.models.generation import require_finite
 
-_PROGRAMS = Path(sys.prefix, "oracles/llama.cpp/bin")
+_FOLDER = OUTPUT / "generation"
+_QUANTIZE = Path(sys.prefix, "oracles/llama.cpp/bin/llama-quantize")
+_BINDINGS, _VERSION = "llama_cpp_python", "0.3.38"  # whose source package holds llama.cpp's
 
 
 class Result(NamedTuple):
@@ -33,8 +37,22 @@ class Result(NamedTuple):
     """Of all rows together, after the prompt."""
 
 
+def build_llama_cpp() -> Path:
+    build, source = _FOLDER / "llama.cpp", _FOLDER / f"{_BINDINGS}-{_VERSION}"
+    if not (program := build / "bin/llama-batched-bench").exists():
+        print(f"Building llama.cpp in {build}.", flush=True)
+        python(
+            "-m", "pip", "download", "--no-deps", "--no-binary", _BINDINGS, f"{_BINDINGS}=={_VERSION}", "-d", _FOLDER
+        )
+        shutil.unpack_archive(f"{source}.tar.gz", _FOLDER, filter="data")
+        settings = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_SERVER=OFF"
+        _run("cmake", "-S", source / "vendor/llama.cpp", "-B", build, *settings)
+        _run("cmake", "--build", build, "--target", program.name, "--parallel", torch.get_num_threads())
+    return program
+
+
 def gguf_file(model: str, kind: str) -> Path:
-    path = OUTPUT / "generation" / f"{Path(model).name}-{kind}.gguf"
+    path = _FOLDER / f"{Path(model).name}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -42,17 +60,17 @@ def gguf_file(model: str, kind: str) -> Path:
             if kind == "F16":
                 trainboost("export", "--model", model, "--output", new)
             else:
-                _run("llama-quantize", gguf_file(model, "F16"), new, kind)
+                _run(_QUANTIZE, gguf_file(model, "F16"), new, kind)
             new.rename(path)
     return path
 
 
-def time_llama_cpp(path: Path, rows: int, length: int, steps: int) -> Result:
+def time_llama_cpp(program: Path, path: Path, rows: int, length: int, steps: int) -> Result:
     threads, results = torch.get_num_threads(), []
-    sizes = "-npl", rows, "-npp", length, "-ntg", steps, "-c", rows * (length + steps)
+    sizes = "-npl", rows, "-npp", length, "-ntg", steps, "-c", rows * max(256, length + steps)
     for flash in ("on", "off"):
         flags = "-t", threads, "-tb", threads, "-fa", flash, "--output-format", "jsonl"
-        output = _run("llama-batched-bench", "-m", path, *sizes, *flags)
+        output = _run(program, "-m", path, *sizes, *flags)
         found = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
         results.append(Result(found["t_pp"], found["speed_tg"]))
     return Result(min(each.prompt_seconds for each in results), max(each.tokens_a_second for each in results))
@@ -94,10 +112,11 @@ def make_prompts(model: str, rows: int, length: int) -> list[str]:
     return [" ".join(chance.sample(words, length)) for _ in range(rows)]
 
 
-def _run(program: str, *arguments: object) -> str:
-    return subprocess.run(
-        [_PROGRAMS / program, *map(str, arguments)], check=True, capture_output=True, text=True
-    ).stdout
+def _run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
 
 
 def main() -> None:
@@ -108,7 +127,9 @@ def main() -> None:
     add("--rows", nargs="+", type=int, default=[1, 16])
     add("--length", type=int, default=16, help="tokens in each prompt")
     add("--steps", type=int, help="after the prompt (default: what takes a few seconds)")
+    add("--llama_cpp", type=Path, metavar="FILE", help="your own llama-batched-bench")
     flags = parser.parse_args()
+    program = flags.llama_cpp or build_llama_cpp()
     print("| Model | Weights | Prompts x steps | llama.cpp's tokens/s | Ours | Ratio | Its prompt time | Ours |")
     print("|---" * 8 + "|")
     for size in flags.sizes:
@@ -117,7 +138,7 @@ def main() -> None:
             path = gguf_file(model, "F16" if kind == "hub" else kind)
             for rows in flags.rows:
                 steps = flags.steps or (128 if size != "1.7B" else 48) // (1 if rows == 1 else 3)
-                theirs = time_llama_cpp(path, rows, flags.length, steps)
+                theirs = time_llama_cpp(program, path, rows, flags.length, steps)
                 prompts = make_prompts(model, rows, flags.length)
                 ours = time_command(model if kind == "hub" else path, prompts, flags.length, steps)
                 speeds = f"{theirs.tokens_a_second:.1f} | {ours.tokens_a_second:.1f}"

@@ -7,8 +7,10 @@ import torch
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
 
+from trainboost import AccelerationFramework
 from trainboost_kit.kernels.cpu_graph import CpuGraph
 from trainboost_kit.kernels.upcast import stored
+from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 PROMPTS = ["hi", "a much longer prompt", "2 + 2?"]
@@ -114,4 +116,46 @@ def test_16_bit_weights_keep_their_size_and_give_float32s_scores(cli, monkeypatc
     assert out == tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
     layers = [each for each in ours.modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]
     assert {stored(each.weight).dtype for each in layers} == {dtype}
+    assert {type(each) for each in ours.parameters() if stored(each).dtype != dtype} == {torch.nn.Parameter}
     assert len(replays) == 4 or family == "mixtral"
+
+
+@pytest.mark.parametrize(
+    ("flags", "stays_narrow"),
+    [
+        (["--dtype", "bfloat16"], True),
+        pytest.param(["--dtype", "float32"], True, marks=pytest.mark.slow),
+        pytest.param(["--use_dora"], False, marks=pytest.mark.slow),
+        pytest.param(["--lora_modules_to_save", "lm_head", "embed_tokens"], True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_an_adapter_on_16_bit_weights_scores_as_on_float32_ones(cli, tmp_path, flags, stays_narrow):
+    for part in (tiny_tokenizer(), tiny_model().bfloat16()):
+        part.save_pretrained("narrow")
+    (tmp_path / "rows.jsonl").write_text('{"text": "1 + 1"}\n' * 4)
+    job = ["--data", "rows.jsonl", "--output", "run", "--use_peft", "--max_steps", 1, "--learning_rate", 0.05]
+    status, _, err = cli("train", "--model", "narrow", *job, *flags)
+    assert status == 0, err
+    ours, plain = (SavedModel("run").load(keep_narrow=each, dtype="float32")[0] for each in (True, False))
+    AccelerationFramework.from_defaults(ours.config).augmentation(ours)
+    options = {"input_ids": torch.tensor([[3, 4, 5]]), "min_new_tokens": 5, "max_new_tokens": 5}
+    assert torch.equal(ours.generate(**options), plain.generate(**options))
+    with torch.no_grad():
+        torch.testing.assert_close(*(each(options["input_ids"]).logits for each in (ours, plain)), atol=1e-4, rtol=1e-4)
+    weight = ours.get_decoder().layers[0].self_attn.q_proj.base_layer.weight
+    assert (stored(weight).dtype == torch.bfloat16) == stays_narrow
+
+
+@pytest.mark.parametrize("has_packed_weights", [False, True])
+def test_only_quantised_weights_default_to_bfloat16(cli, model, monkeypatch, has_packed_weights):
+    dtypes, load = [], SavedModel.load
+    monkeypatch.setenv("TRAINBOOST_CPU_DTYPE", "bfloat16")
+    monkeypatch.setattr(SavedModel, "load", lambda *args, **kw: dtypes.append(kw["dtype"]) or load(*args, **kw))
+    if has_packed_weights:
+        section = {"peft": {"quantization": {"auto_gptq": {"from_quantized": False, "group_size": -1}}}}
+        for part in (tiny_tokenizer(), AccelerationFramework({"plugins": section}).model_loader(str(model))):
+            part.save_pretrained(model := "packed")
+    status, _, err = cli("generate", "--model", model, "--prompt", "hi", "--max_new_tokens", 4)
+    assert status == 0, err
+    assert dtypes == ["bfloat16" if has_packed_weights else "float32"]

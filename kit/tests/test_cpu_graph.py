@@ -76,8 +76,8 @@ def test_what_cannot_be_replayed_still_runs(function, problem, monkeypatch):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x[x > 0], lambda x: x[x.argmax()], lambda x: x if x[0] > 0 else -x],
-    ids=["shape", "place", "branch"],
+    [lambda x: x[x > 0], lambda x: x[x.argmax()], lambda x: x if x[0] > 0 else -x, lambda x: x[x.argmax() :]],
+    ids=["shape", "place", "branch", "slice"],
 )
 def test_a_result_that_moves_with_the_values_stops_the_replay(function):
     x = torch.tensor([1.0, 2, -1])

@@ -75,3 +75,12 @@ def test_a_write_to_an_upcast_weight_is_kept_in_float32():
         weight[2].zero_()
         weight.t().add_(torch.arange(6))
     assert torch.equal(F.linear(torch.eye(8), ours), plain.T)
+
+
+def test_an_upcast_weight_can_be_given_other_data():
+    layer, values = torch.nn.Linear(8, 6, bias=False), torch.randn(9, 8)
+    layer.weight = torch.nn.Parameter(upcast(layer.weight.bfloat16()), requires_grad=False)
+    assert stored(layer.to("cpu", torch.float32).weight).dtype == torch.bfloat16
+    layer.weight.data = values
+    assert layer.weight.shape == values.shape
+    assert torch.equal(layer(torch.eye(8)), values.T)

@@ -1,5 +1,5 @@
 // One new token's attention for each row of a rollout. See ops/decoding.py.
-// One task is one key head for a few neighbouring rows, which read each run of prompt keys that they share together.
+// One task is a few key heads for a few neighbouring rows, which read each run of prompt keys that they share together.
 #include "dots.h"
 
 namespace {
@@ -27,7 +27,7 @@ struct Segment {
 
 }  // namespace
 
-static std::vector<Segment> find_segments(const Problem& p, int64_t first, int64_t rows, int64_t key_head) {
+static std::vector<Segment> find_segments(const Problem& p, int64_t first, int64_t rows, int64_t key_head, int64_t heads) {
   const int64_t width = p.prompt_keys.columns / p.key_heads, value_width = p.prompt_values.columns / p.key_heads;
   std::vector<Segment> found;
   std::vector<int64_t> places(rows), hidden(rows);
@@ -35,8 +35,8 @@ static std::vector<Segment> find_segments(const Problem& p, int64_t first, int64
   const auto add = [&](int64_t top, int64_t end, const Matrix& keys, const Matrix& values, int64_t start, int64_t count) {
     const int64_t skip = std::clamp<int64_t>(*std::min_element(&hidden[top], &hidden[top] + end - top) - places[top], 0, count);
     if (skip < count)
-      found.push_back({top, end - top, places[top] + skip, keys.part(start + skip, count - skip, key_head * width, width),
-                       values.part(start + skip, count - skip, key_head * value_width, value_width)});
+      found.push_back({top, end - top, places[top] + skip, keys.part(start + skip, count - skip, key_head * width, heads * width),
+                       values.part(start + skip, count - skip, key_head * value_width, heads * value_width)});
     for (int64_t i = top; i < end; ++i) places[i] += count;
   };
   for (int64_t level = 0; level < p.depth; ++level)
@@ -68,36 +68,49 @@ INLINE void softmax(float* row, int64_t begin, int64_t end, float sink, const Pr
   for (int64_t j = begin; j < end; ++j) row[j] *= inverse;
 }
 
-VECTORISED void attend(const Problem& p, int64_t first, int64_t rows, int64_t key_head) {
+// Calls `body(segment, start, head, part)` for some tokens at a time. The heads change fastest, as they do in memory.
+template <typename Body>
+INLINE void for_each_part(const std::vector<Segment>& segments, Matrix Segment::*side, int64_t heads, int64_t group, Body body) {
+  for (const Segment& each : segments) {
+    const Matrix& all = each.*side;
+    // One query is bound by memory, which follows only a few streams. Several want fewer and longer calls.
+    const int64_t width = all.columns / heads, tokens = each.rows * group == 1 ? 8 : 64;
+    for (int64_t start = 0; start < all.rows; start += tokens)
+      for (int64_t head = 0; head < heads; ++head) body(each, start, head, all.part(start, tokens, head * width, width));
+  }
+}
+
+VECTORISED void attend(const Problem& p, int64_t first, int64_t rows, int64_t first_head, int64_t key_heads) {
   const int64_t group = p.heads / p.key_heads, width = p.query.columns, value_width = p.out.columns;
-  const std::vector<Segment> segments = find_segments(p, first, rows, key_head);
+  const std::vector<Segment> segments = find_segments(p, first, rows, first_head, key_heads);
   int64_t longest = 0;
   for (int64_t i = 0; i < rows; ++i) longest = std::max(longest, p.length(first + i));
   Scratch scratch;
-  const Block queries = new_block(scratch, rows * group, width), scores = new_block(scratch, rows * group, longest);
-  const Block sums = new_block(scratch, rows * group, value_width);
-  const auto row_of = [&](int64_t i) { return (first + i / group) * p.heads + key_head * group + i % group; };
-  for (int64_t i = 0; i < rows * group; ++i) load_row(queries[i], p.query.at(row_of(i)), p.query.itemsize, nullptr, width, false);
-  for (const Segment& each : segments) {
-    const Dots term{queries.from(each.top * group, 0), each.keys};
-    sum_dots(scores.from(each.top * group, each.place), &term, 1, each.rows * group);
+  const int64_t count = key_heads * rows * group;  // queries, in that order
+  const Block queries = new_block(scratch, count, width), scores = new_block(scratch, count, longest);
+  const Block sums = new_block(scratch, count, value_width);
+  const auto row_of = [&](int64_t i) { return first + i / group % rows; };
+  const auto head_of = [&](int64_t i) { return (first_head + i / (group * rows)) * group + i % group; };
+  for (int64_t i = 0; i < count; ++i)
+    load_row(queries[i], p.query.at(row_of(i) * p.heads + head_of(i)), p.query.itemsize, nullptr, width, false);
+  for_each_part(segments, &Segment::keys, key_heads, group, [&](const Segment& each, int64_t start, int64_t head, const Matrix& keys) {
+    const int64_t top = (head * rows + each.top) * group;
+    const Dots term{queries.from(top, 0), keys};
+    sum_dots(scores.from(top, each.place + start), &term, 1, each.rows * group);
+  });
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t end = p.length(row_of(i)), begin = p.window ? std::max<int64_t>(0, end - p.window) : 0;
+    softmax(scores[i], begin, end, p.sinks ? p.sinks[head_of(i)] : -INFINITY, p);
   }
-  for (int64_t i = 0; i < rows * group; ++i) {
-    const int64_t end = p.length(first + i / group), begin = p.window ? std::max<int64_t>(0, end - p.window) : 0;
-    softmax(scores[i], begin, end, p.sinks ? p.sinks[row_of(i) % p.heads] : -INFINITY, p);
-  }
-  std::fill_n(sums.data, rows * group * sums.stride, 0.0f);
-  constexpr int64_t kValues = 64;  // at a time, which then stay in cache for all the queries
-  for (const Segment& each : segments)
-    for (int64_t start = 0; start < each.values.rows; start += kValues) {
-      Scratch inner;
-      const Matrix part = each.values.part(start, kValues);
-      const Block values = part.read(inner);
-      const Panels right = value_width % kPanel ? pack(inner, values, part.rows, value_width) : Panels{values.data, values.stride, kPanel};
-      multiply(sums.from(each.top * group, 0), scores.from(each.top * group, each.place + start), right, each.rows * group,
-               value_width, part.rows, true);
-    }
-  for (int64_t i = 0; i < rows * group; ++i) p.out.row(row_of(i)).write(sums.from(i, 0));
+  std::fill_n(sums.data, count * sums.stride, 0.0f);
+  for_each_part(segments, &Segment::values, key_heads, group, [&](const Segment& each, int64_t start, int64_t head, const Matrix& part) {
+    Scratch inner;
+    const int64_t top = (head * rows + each.top) * group;
+    const Block values = part.read(inner);
+    const Panels right = value_width % kPanel ? pack(inner, values, part.rows, value_width) : Panels{values.data, values.stride, kPanel};
+    multiply(sums.from(top, 0), scores.from(top, each.place + start), right, each.rows * group, value_width, part.rows, true);
+  });
+  for (int64_t i = 0; i < count; ++i) p.out.row(row_of(i) * p.heads + head_of(i)).write(sums.from(i, 0));
 }
 
 // `stored` and `fresh` are each the keys and the values.
@@ -114,8 +127,12 @@ EXPORTED(void, attend_new_tokens, const Matrix* matrices, const int32_t* slots, 
   const Matrix* m = matrices;
   const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, *steps, heads, key_heads, window, scale, softcap};
   const int64_t rows = p.query.rows / heads;
-  const int64_t chunk = std::min<int64_t>(16, parts_of(rows, parts_of(2 * threads, key_heads))), chunks = parts_of(rows, chunk);
+  // Each thread should get two tasks. Rows that share keys are the last to be parted.
+  const int64_t block = std::clamp<int64_t>(key_heads * parts_of(rows, 16) / (2 * threads), 1, 16), blocks = parts_of(key_heads, block);
+  const int64_t chunk = std::min<int64_t>(16, parts_of(rows, parts_of(2 * threads, blocks))), chunks = parts_of(rows, chunk);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t index = 0; index < chunks * key_heads; ++index)
-    attend(p, index / key_heads * chunk, std::min(chunk, rows - index / key_heads * chunk), index % key_heads);
+  for (int64_t index = 0; index < chunks * blocks; ++index) {
+    const int64_t first = index / blocks * chunk, head = index % blocks * block;
+    attend(p, first, std::min(chunk, rows - first), head, std::min(block, key_heads - head));
+  }
 }

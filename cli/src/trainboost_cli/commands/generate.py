@@ -159,7 +159,8 @@ def _load(saved: "SavedModel", flags: Namespace) -> tuple[Any, Any]:
     from trainboost_kit.models.towers import rejoin
 
     device, has_pictures = pick_device(), bool(flags.image)
-    dtype = flags.dtype or ("float32" if device == "cpu" else default_dtype(device))
+    # On a CPU, dense weights decode as fast in float32, since they keep their size. Packed ones gain from 16 bits.
+    dtype = flags.dtype or ("float32" if device == "cpu" and not saved.is_packed else default_dtype(device))
     with explaining_load(saved.name, base=saved.base):
         processor, placement = saved.load_processor() if has_pictures else None, "auto" if device == "cuda" else device
         keep_narrow = (device, dtype) == ("cpu", "float32") and not saved.is_classifier

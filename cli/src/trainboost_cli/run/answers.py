@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 from trl import prepare_multimodal_messages
 
 from trainboost import ConfigurationError
@@ -18,6 +18,13 @@ from trainboost_kit.data.shapes import as_lines
 from trainboost_kit.models.files import context_length, count_positions
 from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.training_record import PromptForm
+
+
+class _RequireFinite(LogitsProcessor):
+    """A class, since transformers reads its signature for each token, which takes far longer for a function."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        return require_finite(scores)
 
 
 def answers(
@@ -62,7 +69,7 @@ def answers(
     ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
     options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options["logits_processor"] = LogitsProcessorList([lambda ids, scores: require_finite(scores)])
+    options["logits_processor"] = LogitsProcessorList([_RequireFinite()])
     options["remove_invalid_values"] = False  # which would hide them
     tokens = model.eval().generate(input_ids=ids, attention_mask=mask, pad_token_id=pad, use_cache=True, **options)
     return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]

@@ -101,8 +101,8 @@ class CpuGraph(TorchFunctionMode):
         self._bytes += sum(each.nbytes for each, is_new in zip(outputs, are_new, strict=True) if is_new)
         if self._bytes > MOST_BYTES:
             return self._give_up("it allocates too much")
-        is_view = name in _VIEWS and not any(are_new) and all(each.is_floating_point() for each in inputs[1:])
-        if is_view or name in _ALLOCATORS:
+        is_idle = name in _ALLOCATORS or (name in _VIEWS and not any(are_new))
+        if is_idle and all(each.is_floating_point() for each in inputs[1:]):  # an integer may be an index or a size
             return None
         args, kwargs, outputs = tree_map_only(
             Tensor, Tensor.detach, (args, kwargs, outputs)
@@ -147,4 +147,6 @@ def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, (tuple, list)):
             found += _tensors_in(value)
+        elif isinstance(value, slice):
+            found += _tensors_in((value.start, value.stop))
     return found

@@ -52,6 +52,17 @@ class Upcast(Tensor):
         self._shared[0] = self._shared[0].float()
         return stored(self)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """As an adapter that rewrites its base does, or a resized vocabulary."""
+        other = value if isinstance(value, Upcast) else Upcast([value.detach()])
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._shared, self._is_transposed = other._shared, other._is_transposed
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         values = stored(self).to(torch.float32, copy=True)
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
@@ -61,6 +72,12 @@ def upcast(tensor: Tensor) -> Tensor:
     """A 16-bit matrix on a CPU as float32, with no copy. Any other tensor stays as it is."""
     is_narrow = tensor.dtype in (torch.bfloat16, torch.float16) and tensor.ndim == 2 and tensor.is_cpu
     return Upcast([tensor.detach()]) if is_narrow else tensor
+
+
+def upcastable(model: nn.Module) -> dict[str, Tensor]:
+    """The weights, by name, that an `Upcast` would keep narrow."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | nn.Embedding)}
+    return {f"{name}.weight": each.weight for name, each in layers.items()}
 
 
 def stored(weight: Any) -> Any:

@@ -1,7 +1,7 @@
 """Opens a saved model, or an adapter on the base that it was trained on. Every command opens adapters here."""
 
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from trainboost_kit.compat.bitsandbytes import import_ahead_of_peft
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.frozen import unpack_ends
 from trainboost_kit.host.progress import phase
-from trainboost_kit.kernels.upcast import upcast
+from trainboost_kit.kernels.upcast import upcast, upcastable
 from trainboost_kit.models import adapters, towers
 from trainboost_kit.models.adapter_base import FILE_NAME, AdapterBase
 from trainboost_kit.models.classifiers import (
@@ -124,6 +124,12 @@ class SavedModel:
         """Also true of a reward model, which has one score."""
         return is_classifier(self.config)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the base's weights are quantised to under 16 bits, in its files or as it opens."""
+        stated = quantization_of(self.config)
+        return bool(self.record and self.record.sections) or (bool(stated) and stated.get("bits") not in (16, 32))
+
     @cached_property
     def as_saved(self) -> bool:
         """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
@@ -159,7 +165,7 @@ class SavedModel:
             options["quantization_config"] = {"load_in_4bit": True, "llm_int8_skip_modules": dense}
         keep_narrow &= not (framework.requires_custom_loading or quantization_of(self.config))
         if keep_narrow and dtype == "float32":
-            options["open_weights"] = self._open_narrow
+            options["open_weights"] = partial(self._open_narrow, self.as_saved or with_tower)
         with expecting_new_head(self.is_classifier):
             model, info = load(self.base, use_safetensors=True, dtype=dtype, output_loading_info=True, **options)
         trained = [name for name in missing_pooler(model, info) if any(key.startswith(name) for key in self.shapes)]
@@ -179,10 +185,15 @@ class SavedModel:
             cast_weights(self.whole or model, wanted, keep_narrow)
         return self._adapt(model), tokenizer
 
-    def _open_narrow(self, filename: str | None) -> dict[str, torch.Tensor]:
+    def _open_narrow(self, as_saved: bool, filename: str | None) -> dict[str, torch.Tensor]:
+        def ending(key: str) -> tuple[str, ...]:
+            return tuple(key.split(".")[-3:])  # a checkpoint's names may begin otherwise
+
+        narrow = set(map(ending, upcastable(skeleton(self.config, self._source["trust_remote_code"], as_saved))))
         entries = read_entries(self.base, filename, {"revision": self.revision})
         files = {path: load_file(path) for path in {entry.span.file.path for entry in entries.values()}}
-        return {key: upcast(files[entry.span.file.path][key]) for key, entry in entries.items()}
+        tensors = {key: files[entry.span.file.path][key] for key, entry in entries.items()}
+        return {key: upcast(each) if ending(key) in narrow else each for key, each in tensors.items()}
 
     def _adapt(self, base: PreTrainedModel) -> Any:
         from peft import get_peft_model
@@ -274,7 +285,7 @@ class SavedModel:
 def cast_weights(model: PreTrainedModel, dtype: torch.dtype, keep_narrow: bool = False) -> None:
     """Cast the parameters but not the buffers, since rotary frequencies must not be rounded."""
     if keep_narrow:
-        wide = {each: torch.nn.Parameter(upcast(each.data), requires_grad=False) for each in model.parameters()}
+        wide = {each: torch.nn.Parameter(upcast(each.data), False) for each in upcastable(model).values()}
         for module in model.modules():
             module._parameters.update({name: wide[each] for name, each in module._parameters.items() if each in wide})
     buffers = [(module, dict(module._buffers)) for module in model.modules()]

@@ -5,13 +5,13 @@ A graph lasts as long as the cache keeps its addresses, and never beyond its rol
 
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
+from trainboost_kit.compat.torch import tree_map_only
 from trainboost_kit.contracts.decoding import StepRunner
 from trainboost_kit.contracts.graphs import replay_obstacle
 from trainboost_kit.kernels.cpu_graph import CpuGraph, ReplayError, can_record
@@ -49,11 +49,11 @@ class ReplayedSteps(StepRunner):
         if self._graph is None:
             self._graph = CpuGraph(step)
             self._is_on = self._graph.problem is None
-            return _copy(self._graph.output)
+            return self._output(self._graph)
         self._is_on = False  # unless all goes well
         with suppress(ReplayError):
             self._graph.replay()
-            output = _copy(self._graph.output)
+            output = self._output(self._graph)
             if self._state not in _TRUSTED:  # on tokens and lengths other than the recorded ones
                 if not torch.equal(output[0], (eager := step())[0]):  # the same kernels give the same bits
                     return eager
@@ -62,11 +62,9 @@ class ReplayedSteps(StepRunner):
             return output
         return step()
 
-
-def _copy(output: Any) -> Any:
-    output = copy(output)
-    output.last_hidden_state = output.last_hidden_state.clone()  # a hook on the head may keep it
-    return output
+    def _output(self, graph: CpuGraph) -> Any:
+        """A hook of the user's may keep it."""
+        return tree_map_only(Tensor, Tensor.clone, graph.output) if self._may_change else graph.output
 
 
 def _addresses(state: ModuleState) -> list[int]:
