@@ -99,7 +99,7 @@ def test_a_model_with_nothing_to_match_says_so(fuse):
     records = fuse(model)
     assert "never ran" in str(records()["lm_head"])
     model(**BATCH)
-    assert [name for name, record in records().items() if record.active] == ["lm_head"]
+    assert [name for name, record in records().items() if record.active] == ["lm_head", "gelu"]
     assert "matched nothing" in str(records()["rope"])
 
 
