@@ -131,11 +131,6 @@ struct Pass {
     }
   }
 
-  static void prefetch(const Matrix& matrix) {
-    for (int64_t i = 0; i < matrix.rows; ++i)
-      for (int64_t j = 0; j < matrix.columns * matrix.itemsize; j += 64) __builtin_prefetch(matrix.at(i) + j, 1);
-  }
-
   // Integers can't say whether a sum is infinite or NaN, so a task that meets either is repeated in float32.
   Block multiply_floats(Scratch& owner, int64_t row, int64_t height, int64_t column, int64_t width) const {
     const Block result = new_block(owner, height, width);

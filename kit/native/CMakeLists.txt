@@ -31,7 +31,8 @@ file(GLOB sources *.cpp)
 add_library(cpu_kernels MODULE ${sources})
 set_target_properties(cpu_kernels PROPERTIES PREFIX "" SUFFIX ".so" CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 # Not -ffast-math: infinities and NaN must reach the loss, and loading must not change the process's rounding mode.
-target_compile_options(cpu_kernels PRIVATE -O3 -Wall -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+target_compile_options(cpu_kernels PRIVATE -O3 -Wall -Wno-unused-function -fopenmp-simd -ffp-contract=fast
+                                           -fno-math-errno -fno-trapping-math)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

@@ -60,7 +60,7 @@ INLINE float as_float(uint16_t bfloat) {
 INLINE uint16_t as_bfloat(float value) {
   uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return ((bits + 0x7fff + (bits >> 16 & 1)) | -uint32_t(value != value)) >> 16;
 }
 
 template <typename Stored>
@@ -82,14 +82,14 @@ INLINE void load_as(float* out, const Stored* source, const uint8_t* keep, int64
 }
 
 // out = keep source, or with `add`, out = source + keep out. A null `keep` keeps everything.
-[[maybe_unused]] VECTORISED void load_row(float* out, const char* source, int64_t itemsize, const char* keep,
-                                          int64_t count, bool add) {
+VECTORISED void load_row(float* out, const char* source, int64_t itemsize, const char* keep,
+                         int64_t count, bool add) {
   const auto* mask = reinterpret_cast<const uint8_t*>(keep);
   if (itemsize == 4) return load_as(out, reinterpret_cast<const float*>(source), mask, count, add);
   load_as(out, reinterpret_cast<const uint16_t*>(source), mask, count, add);
 }
 
-[[maybe_unused]] VECTORISED void store_row(char* out, int64_t itemsize, const float* source, int64_t count) {
+VECTORISED void store_row(char* out, int64_t itemsize, const float* source, int64_t count) {
   if (itemsize == 4) return void(std::memcpy(out, source, count * sizeof(float)));
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) reinterpret_cast<uint16_t*>(out)[i] = as_bfloat(source[i]);

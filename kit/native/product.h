@@ -24,8 +24,8 @@ Source source_of(const Read& read, int64_t rows, int64_t columns) {
   return {call, &read, rows, columns};
 }
 
-[[maybe_unused]] VECTORISED void read_dense(const void* context, Block out, int64_t top, int64_t height, int64_t left,
-                                            int64_t width) {
+VECTORISED void read_dense(const void* context, Block out, int64_t top, int64_t height, int64_t left,
+                           int64_t width) {
   const Matrix& matrix = *static_cast<const Matrix*>(context);
   for (int64_t i = 0; i < height; ++i) {
     const char* row = matrix.at(top + i, left);

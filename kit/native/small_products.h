@@ -65,8 +65,8 @@ INLINE void transpose_square(float* out, const float* source, int64_t stride, fl
 }
 
 // Copies a matrix into panels that have room for `depth` rows each, and fills the last panel up with zeros.
-[[maybe_unused]] VECTORISED Panels pack(float* out, Strided source, int64_t rows, int64_t columns, int64_t depth,
-                                        float scale = 1) {
+VECTORISED Panels pack(float* out, Strided source, int64_t rows, int64_t columns, int64_t depth,
+                       float scale = 1) {
   for (int64_t start = 0; start < columns; start += kPanel) {
     float* panel = out + start * depth;
     const Strided part = source.from(0, start);
@@ -134,15 +134,15 @@ INLINE void multiply_panels(Block out, Strided left, Panels right, int64_t rows,
     if (i < rows) multiply_panels<Width, Rows - 1, Count>(out.from(i, 0), left.from(i, 0), right, rows - i, columns, depth, add);
 }
 
-[[maybe_unused]] VECTORISED void multiply_narrow(Block out, Strided left, Panels right, int64_t rows, int64_t columns,
-                                                 int64_t depth, bool add) {
+VECTORISED void multiply_narrow(Block out, Strided left, Panels right, int64_t rows, int64_t columns,
+                                int64_t depth, bool add) {
   for (int64_t j = 0; j < columns; j += kPanel)
     multiply_panels<8, 6, 1>(out.from(0, j), left, right.from(0, j), rows, columns - j, depth, add);
 }
 
 #ifdef __x86_64__
 // AVX-512 has four times the room in its registers, so its tiles differ in shape as well as in width.
-[[maybe_unused]] static __attribute__((target("avx512f,fma"))) void multiply_wide(
+static __attribute__((target("avx512f,fma"))) void multiply_wide(
     Block out, Strided left, Panels right, int64_t rows, int64_t columns, int64_t depth, bool add) {
   for (int64_t j = 0, count; j < columns; j += count * kPanel) {
     const int64_t whole = (columns - j) / kPanel;

@@ -46,28 +46,21 @@ static void for_each_row(int64_t rows, int64_t width, int64_t threads, Body body
   for (int64_t row = 0; row < rows; ++row) body(row);
 }
 
-// e^x = 2^n e^r, with |r| <= ln(2)/2 and e^r from its Taylor series. Below 1e-30 the result is zero, which keeps
+// e^x = 2^n e^r, with |r| <= ln(2)/2 and e^r from a minimax polynomial, within 1e-7. Its terms are summed in pairs,
+// since the length of the chain limits the speed. Below 1e-30 the result is zero, and above 1e30 infinite, which keeps
 // subnormal numbers, on which some CPUs crawl, out of the matrix products that follow.
 INLINE float exp_of(float x) {
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  const float clamped = x > 88.0f ? 88.0f : x;
-  const float shifted = clamped * 1.44269504f + kRounder;
-  const float n = shifted - kRounder;
-  const float r = clamped - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, so that r is exact
-  float series = 1.0f / 5040;
-  series = series * r + 1.0f / 720;
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
+  constexpr float kRounder = 12582912.0f + 127;  // 1.5 * 2^23 leaves the nearest integer in the low bits; 127 biases it
+  const float shifted = x * 1.44269504f + kRounder;
+  const float r = x - (shifted - kRounder) * 0.693147181f, square = r * r;
+  const float tail = (0.499991477f + r * 0.166676372f) + square * (0.0418980978f + r * 0.00829028338f);
   uint32_t bits;
   std::memcpy(&bits, &shifted, sizeof bits);
-  bits = (bits + 127) << 23;
+  bits <<= 23;
   float power;
   std::memcpy(&power, &bits, sizeof power);
-  return x < -69.0f ? 0.0f : series * power;
+  const float result = x > 69.0f ? INFINITY : ((1.0f + r * 0.999999702f) + square * tail) * power;
+  return x < -69.0f ? 0.0f : result;
 }
 
 INLINE float sigmoid_of(float x) {

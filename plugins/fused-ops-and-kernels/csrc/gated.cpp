@@ -9,10 +9,7 @@ struct Activation {
 // The sigmoid is 1 / (1 + odds). This is a loop of its own, since a processor overlaps short iterations better.
 INLINE void odds_against(float* odds, const float* gate, int64_t width, Activation act) {
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) {
-    const float exponent = gate[i] * (-act.linear - act.cubic * gate[i] * gate[i]);
-    odds[i] = exponent > 69.0f ? INFINITY : exp_of(exponent);  // so that no result is subnormal
-  }
+  for (int64_t i = 0; i < width; ++i) odds[i] = exp_of(gate[i] * (-act.linear - act.cubic * gate[i] * gate[i]));
 }
 
 VECTORISED void forward_row(float* out, const float* gate, const float* up, int64_t width, Activation act) {
