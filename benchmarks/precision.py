@@ -5,16 +5,16 @@ import gc
 import json
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer
 
 from trainboost import AccelerationFramework
 from trainboost_cli.job.arguments import LEAVE_NO_TRACE, make_job, read_values
-from trainboost_cli.job.precision import bfloat16_products, describe_precision, precision_of
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.kernels import cpu
 from trainboost_kit.patching.emulation import avoid_emulation
@@ -66,34 +66,44 @@ def _gradient(
 
 
 def compare_training(name: str, folder: Path, steps: int) -> None:
-    """bfloat16 repeats the float32 run whose loss is the median, so that only its arithmetic differs."""
+    """bfloat16 repeats the float32 run whose loss is the median, so that only its arithmetic differs.
+
+    Its adapter is scored twice: in bfloat16, as its run would, and in float32, which leaves only what it learned.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         for part, rows in (("valid", steps), ("test", _HELD_OUT_ROWS)):
             cut = cut_rows(name, (folder / f"wikitext2-{part}.txt").read_text(), rows, _ROW_TOKENS).tolist()
             Path(scratch, f"{part}.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in cut))
-        losses = {seed: _held_out_loss(name, scratch, steps, "float32", seed) for seed in _SEEDS}
+        build = partial(_build, name, scratch, steps)
+        print(f"Before training: held-out loss {build('float32', 0).evaluate()['eval_loss']:.4f}", flush=True)
+        losses = {seed: _train(build("float32", seed)) for seed in _SEEDS}
         least, median, most = sorted(losses, key=losses.__getitem__)
-        narrow = _held_out_loss(name, scratch, steps, "bfloat16", median)
-    verdict = "within" if losses[least] <= narrow <= losses[most] else "OUTSIDE"
-    print(
-        f"bfloat16 differs from float32 on its seed by {narrow - losses[median]:+.4f}, and is {verdict} "
-        f"float32's spread of {losses[most] - losses[least]:.4f}."
-    )
+        scores = {"bfloat16": _train(narrow := build("bfloat16", median))}
+        wide = build("float32", median)
+        set_peft_model_state_dict(wide.model, get_peft_model_state_dict(narrow.model))
+        scores["float32"] = wide.evaluate()["eval_loss"]
+    for dtype, loss in scores.items():
+        verdict = "within" if losses[least] <= loss <= losses[most] else "OUTSIDE"
+        print(
+            f"Trained in bfloat16 ({cpu.bfloat16_method()}) and scored in {dtype}: {loss:.4f}, which is "
+            f"{loss - losses[median]:+.4f} from its seed's, and {verdict} the range of float32's seeds"
+        )
 
 
-def _held_out_loss(name: str, scratch: str, steps: int, dtype: str, seed: int) -> float:
+def _build(name: str, scratch: str, steps: int, dtype: str, seed: int) -> Trainer:
     gc.collect()
     flags = f"{_JOB} --dtype {dtype} --bf16 {dtype == 'bfloat16'} --seed {seed} --max_steps {steps}"
     values = read_values({"model_name_or_path": name, "dataset_name": f"{scratch}/valid.jsonl"}, flags.split())
     job = make_job(values, **LEAVE_NO_TRACE | {"eval_data": f"{scratch}/test.jsonl"}, output_dir=scratch)
-    trainer, framework = build_trainer(job)
+    trainer, _ = build_trainer(job)
     trainer.remove_callback(PrinterCallback)
-    before = trainer.evaluate()["eval_loss"] if seed == _SEEDS[0] or dtype != "float32" else None
+    return trainer
+
+
+def _train(trainer: Trainer) -> float:
     trainer.train()
-    loss, products = trainer.evaluate()["eval_loss"], bfloat16_products(job, framework)
-    precision = describe_precision(precision_of(job)) + (f" ({products})" if products else "")
-    start = f", from {before:.4f}" if before else ""
-    print(f"{precision}, seed {seed}: held-out loss {loss:.4f} after {steps} steps{start}", flush=True)
+    loss, args = trainer.evaluate()["eval_loss"], trainer.args
+    print(f"{trainer.model.dtype}, seed {args.seed}: held-out loss {loss:.4f} after {args.max_steps} steps", flush=True)
     return loss
 
 

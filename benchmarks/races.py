@@ -105,6 +105,8 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "unsloth": race_unsloth,
     "gradient-error": lambda folder: python("benchmarks/precision.py", "gradient", folder),
     "held-out-loss": lambda folder: python("benchmarks/precision.py", "training", folder),
+    "generation": lambda folder: python("benchmarks/generation.py"),
+    "encoders": lambda folder: python("benchmarks/encoders.py", folder / "instructions.jsonl", "--steps", 2),
     "commands": lambda folder: python("benchmarks/commands.py"),
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
     "host-time": lambda folder: python(*_SIMULATED, "benchmarks/host_time.py"),

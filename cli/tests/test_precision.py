@@ -103,6 +103,7 @@ def test_the_default_follows_the_cpu(cpu_has_bfloat16, has_it, flags, expected):
         ("--use_peft --lora_modules_to_save lm_head --dtype bfloat16", BFLOAT16),
         ("--use_peft --dtype float32", FLOAT32),
         ("--use_peft --bf16 false", FLOAT32),
+        ('--use_peft --model_init_kwargs {"dtype":"float32"}', FLOAT32),
         ("--use_peft --accel none", FLOAT32),
         ("--use_peft --torch_compile", FLOAT32),
         ("--use_peft --load_in_8bit", FLOAT32),

@@ -55,7 +55,8 @@ def _suits_int16(job: Job, framework: AccelerationFramework | None, config: PreT
         return False
     is_decoded = framework.provides(Capability.QUANTIZED_WEIGHTS) or is_dequantizable(config)
     has_other_layers = job.model.load_in_8bit or (quantization_of(config) and not is_decoded)
-    if has_other_layers or job.args.torch_compile or job.args.fsdp or job.args.deepspeed:
+    has_own_dtype = {"dtype", "torch_dtype"} & {*(job.args.model_init_kwargs or ())}
+    if has_other_layers or has_own_dtype or job.args.torch_compile or job.args.fsdp or job.args.deepspeed:
         return False
     return (getattr(config.get_text_config(), "hidden_size", None) or 0) >= _LEAST_WIDTH
 

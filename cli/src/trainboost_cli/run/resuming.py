@@ -158,7 +158,9 @@ class JobRecord(TrainerCallback):
         if inputs.functions:
             self._facts[_REWARD_SOURCE] = [*map(reward_functions.digest, inputs.functions)]
             self._facts[_REWARD_FILES] = reward_functions.digest_files(job.script.reward_funcs)
-        self._settings = {_DATA_RULES: job.data_rules} | ({_PRECISION: precision_of(job)} if args.use_cpu else {})
+        self._settings: dict[str, object] = {_DATA_RULES: job.data_rules}
+        if args.use_cpu:
+            self._settings[_PRECISION] = precision_of(job)
         if products := bfloat16_products(job, self._framework):
             self._settings[_PRODUCTS] = products
         flags = (*_UPDATE_FLAGS, *(flag for flag in job.method.update_flags if flag not in _BATCH_FLAGS))

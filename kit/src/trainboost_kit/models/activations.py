@@ -41,7 +41,7 @@ class Estimate:
         is_patched = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
         self._is_lean = is_patched and not getattr(footprint.peft_config, "use_dora", False)
         # How a CPU multiplies 16 bits. Without instructions for them, our products read float32 weights as they are.
-        self._method = cpu.bfloat16_method() if step.is_on_cpu and step.product_size < FLOAT else "native"
+        self.method = cpu.bfloat16_method() if step.is_on_cpu and step.product_size < FLOAT else "native"
         self.layer_input = tokens * footprint.hidden * step.weight_size
         self.layer_inputs = len(footprint.layers) * self.layer_input
         self.whole, self.tiled = self._needs(None), self._needs(min(_MOST_TILE, max(_LEAST_TILE, -(-tokens // _TILES))))
@@ -137,7 +137,7 @@ class Estimate:
         is_our_attention = MemoryEffect.LEAN_ATTENTION in step.effects and footprint.model.is_backend_compatible()
         if not (footprint.has_sdpa or is_our_attention):  # eager attention saves its scores
             each += 3 * footprint.heads * step.length * FLOAT
-        is_cast = step.weight_size > product and (self._method == "native" or not self._is_lean)
+        is_cast = step.weight_size > product and (self.method == "native" or not self._is_lean)
         return tokens * each + (layer.weights * product if is_cast and step.packed_bits is None else 0)
 
     def _scratch(self, layer: LayerWidths, tokens: int, is_fused: bool = False) -> int:
@@ -161,11 +161,11 @@ class Estimate:
             return logits + 2 * tokens * hidden * FLOAT + 2 * gradient + cast
         most = max(1, max(logit_bytes, gradient // FLOAT * product) // (vocab * product))
         chunk = -(-tokens // -(-tokens // most))
-        logits = chunk * vocab * product + (cast if self._method == "native" else 0)
-        if self._method == "float32":  # each product runs on float32 copies
+        logits = chunk * vocab * product + (cast if self.method == "native" else 0)
+        if self.method == "float32":  # each product runs on float32 copies
             logits += (chunk + hidden) * vocab * FLOAT
         # int16 adds to the float32 gradient in place, so its only copy is the one that backward returns.
-        copy = gradient // FLOAT * self.step.weight_size if self._method == "int16" else gradient
+        copy = gradient // FLOAT * self.step.weight_size if self.method == "int16" else gradient
         return gradient + (tokens + 2 * chunk) * hidden * FLOAT + max(logits, copy)
 
     def _mixer_saved(self, mixer: LayerWidths) -> int:
@@ -187,7 +187,7 @@ class Estimate:
         if layer.is_recurrent:
             on_gpu = tokens * FLOAT * widths + min(_SCAN_STATE_BYTES, 16 * tokens * widths)
             return tokens * each + (0 if step.is_on_cpu else on_gpu)
-        if forced_backend() != "reference" and not (step.is_on_cpu and footprint.has_unusual_attention):
+        if forced_backend() != "reference":
             return tokens * each
         scores = min(SCORE_BYTES, FLOAT * footprint.heads * min(256, step.length) * step.length)
         return tokens * (each + 4 * FLOAT * footprint.queries) + 6 * scores

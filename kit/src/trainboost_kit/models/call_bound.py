@@ -42,8 +42,8 @@ class CallBound:
         self._outputs = max(sum(outputs for outputs, _ in each) for each in sides)
         self._widest = max((max(pair) for each in sides for pair in each), default=footprint.hidden)
 
-    def bound(self, call: CallShape, itemsize: int, is_quantized: bool) -> int:
-        """The most that a call holds at once, with any plugins or none."""
+    def bound(self, call: CallShape, itemsize: int, is_quantized: bool, is_int16: bool = False) -> int:
+        """The most that a call holds at once, with any plugins or none. int16 products make no float32 copies."""
         footprint, tokens, keys = self._footprint, call.rows * call.length, call.cached + max(call.length, call.caching)
         count = len(footprint.layers)
         held = call.rows * call.caching * count * footprint.cache_width * itemsize
@@ -52,7 +52,7 @@ class CallBound:
         held += tokens * footprint.hidden * FLOAT * (3 + count * (call.keeps_states or call.graph != "none"))
         scan = 4 * self._widest * footprint.state_size  # a scan that isn't fused holds every token's state
         layer = FLOAT * tokens * (self._layer_width(call) + scan) + self._attention(call, keys)
-        whole, head = self._whole_weight(call, is_quantized), self._head(call, itemsize)
+        whole, head = self._whole_weight(call, is_quantized), self._head(call, itemsize < FLOAT and not is_int16)
         return held + (count * layer + whole + head if call.graph == "kept" else max(layer + whole, head))
 
     def _layer_width(self, call: CallShape) -> int:
@@ -79,11 +79,11 @@ class CallBound:
             return (2 * FLOAT + 1 if has_experts else FLOAT + 1) * largest
         return 2 * FLOAT * largest if has_experts and call.graph != "none" else 0
 
-    def _head(self, call: CallShape, itemsize: int) -> int:
+    def _head(self, call: CallShape, may_widen: bool) -> int:
         footprint, positions = self._footprint, call.rows * call.scored
         logits, hidden = FLOAT * positions * footprint.vocab, 4 * FLOAT * positions * footprint.hidden
         if call.head == "fused":
-            return hidden + min(logits, FUSED_HEAD_BYTES) * (1 if itemsize == FLOAT else 3)
+            return hidden + min(logits, FUSED_HEAD_BYTES) * (3 if may_widen else 1)
         if call.head == "trainer":
             return hidden + trainer_head_bytes(positions, footprint.vocab, footprint.has_softcap)
         sampling = 10 * FLOAT * call.rows * footprint.vocab

@@ -91,9 +91,6 @@ class Footprint:
         self.has_experts, self.has_sdpa = structure.has_experts(config), supports_sdpa(model)
         shapes = [_attention_shape(each, self.hidden) for each in structure.layer_configs(config)]
         self.heads, self.queries, self.cache_width = map(max, zip(*shapes, strict=True))
-        has_sinks = any(name.endswith("sinks") for name, _ in layers.named_parameters())
-        self.has_unusual_attention = has_sinks or bool(_first_of(config, "attention_dropout", "v_head_dim"))
-        """Whether attention has a feature for which a CPU runs the reference, and not our kernel."""
         self.state_size = _first_of(config, "state_size", "mamba_d_state")
         self.scan_keys = _first_of(config, "linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
         self.scan_keys *= _first_of(config, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads", "num_heads")

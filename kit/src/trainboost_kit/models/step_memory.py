@@ -101,4 +101,5 @@ class StepMemory:
         step, bounds = self.step, CallBound(self.footprint, holds_scores=not self.footprint.has_sdpa)
         calls = [CallShape(step.rows, step.length, head=step.head, scored=step.length, graph="recomputed")]
         calls += [CallShape(step.rollouts, step.length, caching=step.length)] if step.rollouts else []
-        return max(bounds.bound(call, step.weight_size, step.packed_bits is not None) for call in calls)
+        is_int16 = self.activations.method == "int16"
+        return max(bounds.bound(call, step.weight_size, step.packed_bits is not None, is_int16) for call in calls)
