@@ -63,7 +63,7 @@ class FeatureCache:
                     kept[key], self._size = features, self._size + features[0].nbytes
             found[key] = features
         copies = [found[key][0].clone() for key in keys]
-        joined = torch.stack(copies) if isinstance(features, Tensor) else type(features)(copies)
+        joined = torch.stack(copies) if isinstance(features, Tensor) else copies
         return self._output_type(pooler_output=joined), keys
 
 
@@ -71,7 +71,8 @@ def _checksums(modules: Sequence[nn.Module]) -> list[int] | None:
     """Of each weight and buffer, since a write through `.data` leaves no other trace. None unless they are frozen."""
     if any(_STATEFUL & {*each._modules, *each._buffers} for each in modules):
         return None
-    tensors = [each for module in modules for each in (*module.parameters(False), *module.buffers(recurse=False))]
+    tables = (table for module in modules for table in (module._parameters, module._buffers))
+    tensors = [each for table in tables for each in table.values() if each is not None]
     if not all(is_plain_tensor(each) and each.is_cpu and not each.requires_grad for each in tensors):
         return None
     contents = map(_bytes, tensors)

@@ -18,6 +18,7 @@ from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, 
 from trainboost_kit.patching.threads import PerThread, in_this_thread
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.feature_cache import FeatureCache, Picture
+from trainboost_padding_free.patches.tower_attention import patch_tower_attention
 from trainboost_padding_free.spans import Indices
 
 METHOD = "get_image_features"
@@ -35,6 +36,8 @@ class TowerPatch:
         self.backbone, self.record, self._watcher = backbone, record, watcher
         self._cache = FeatureCache()
         vars(backbone)[METHOD] = self
+        for part in self._parts():
+            patch_tower_attention(part)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -42,12 +45,12 @@ class TowerPatch:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        found, decoder = [] if self.found is None else self.found, checks.text_model(self.backbone)
+        found = [] if self.found is None else self.found
         found.append(None)
         if watcher := self._watcher():
             self.record.count(watcher.cause)
             return self.__wrapped__(*args, **kwargs)
-        parts = [child for child in self.backbone.children() if child is not decoder]
+        parts = self._parts()
         kwargs = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)) | kwargs
         is_random = any(map(checks.has_dropout, parts))
         pictures = None if is_random else _split(kwargs)
@@ -63,6 +66,9 @@ class TowerPatch:
             reason = "the tower has dropout" if is_random else "the tower's inputs or outputs can't be split by picture"
             self.record.count(reason if output is None else None)
             return self.__wrapped__(**kwargs) if output is None else output
+
+    def _parts(self) -> list[nn.Module]:
+        return [child for child in self.backbone.children() if child is not checks.text_model(self.backbone)]
 
     def _cached(
         self, parts: list[nn.Module], pictures: list[Picture], kwargs: dict[str, Any]
