@@ -8,7 +8,8 @@ namespace {
 
 constexpr int64_t kManyRows = 24;   // fewer don't pay for packing the weight
 constexpr int64_t kMostRank = 64;   // a side up to this long doesn't pay for converting the other operand
-constexpr int64_t kMostRows = 512;  // of one task, so that threads share a busy expert, in bounded memory
+// The size of one task, so that threads share a busy expert, and each keeps little scratch.
+constexpr int64_t kMostRows = 512, kMostColumns = 2048;
 
 // Sorted rows of one expert.
 struct Piece {
@@ -131,7 +132,8 @@ EXPORTED(void, grouped_product, const Matrix& out, const Matrix& x, const int32_
   if (pieces.empty()) return;
   // Where rows add up, a thread keeps its columns through all the pieces, so that sums repeat exactly.
   const int64_t groups = targets ? 1 : pieces.size(), size = pieces.size() / groups;
-  const int64_t cuts = std::min(threads, parts_of(4 * threads, groups));
+  const int64_t least_cuts = std::min(threads, parts_of(4 * threads, groups));
+  const int64_t cuts = round_up(parts_of(width, kMostColumns), least_cuts);
   const int64_t share = round_up(parts_of(width, cuts), kPanel), shares = parts_of(width, share);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t task = 0; task < groups * shares; ++task) {

@@ -18,7 +18,7 @@ from trainboost_moe.operands import Epilogue, Groups
 LIBRARY = NativeLibrary("trainboost_moe", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
 CUDA_LIBRARY = NativeLibrary("trainboost_moe", "cuda_kernels")
 FEW_ROWS = 128
-"""Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS. With int16 it takes any number."""
+"""Up to this many rows for an expert, csrc/grouped.cpp is faster than BLAS. With int16, dense ones may have any."""
 LOW_RANK = 64
 """As is its weight gradient, up to this rank."""
 FEW_PACKED_ROWS = 16
@@ -65,8 +65,7 @@ def product(x: Tensor, groups: Groups, weight: Any, epilogue: Epilogue) -> Tenso
         for expert, span in _spans(offsets):
             if not (count := span.stop - span.start):
                 continue
-            has_own_kernel = is_packed and (multiply or count <= FEW_PACKED_ROWS)
-            if has_own_kernel or (count > FEW_ROWS and not multiply):
+            if count > FEW_ROWS or (is_packed and (multiply or count <= FEW_PACKED_ROWS)):
                 with_matmul(expert, span)
             else:
                 with_kernel(weight[expert][None], slice(expert, expert + 1))
