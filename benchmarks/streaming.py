@@ -26,8 +26,8 @@ _KERNELS: dict[str, Any] = {"fused_ops_and_kernels": {}, "attention": {"padding_
 _LLAMA_2_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 CONTENDERS = {
-    "generate": ["resident", "streamed", "streamed-cold", "streamed-16-prompts", "airllm"],
-    "train": ["resident", "streamed", "resident-fused", "streamed-fused"],
+    "generate": ["resident", "streamed", "streamed-bfloat16", "streamed-cold", "streamed-16-prompts", "airllm"],
+    "train": ["resident", "streamed", "resident-fused", "streamed-fused", "streamed-fused-bfloat16"],
     "wide": ["2-layers", "4-layers"],
 }
 
@@ -42,7 +42,7 @@ def generate(contender: str) -> dict[str, Any]:
     inputs = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
-    ids, peak = inputs["input_ids"].repeat(16 if "16" in contender else 1, 1), _start_measuring()
+    ids, peak = inputs["input_ids"].repeat(16 if "16-prompts" in contender else 1, 1), _start_measuring()
     if contender == "airllm":
         sys.path.insert(0, str(AIRLLM))
         from airllm import AutoModel
@@ -52,7 +52,7 @@ def generate(contender: str) -> dict[str, Any]:
     elif contender == "resident":
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     else:
-        model = _framework("600MiB").model_loader(MODEL, dtype=torch.float32)
+        model = _framework("600MiB").model_loader(MODEL, dtype=_dtype(contender))
     tokens = 4 if contender in ("airllm", "streamed-cold") else 12
     return _decode(model, ids, tokens, weights if "cold" in contender else None) | peak()
 
@@ -87,7 +87,7 @@ def train(contender: str) -> dict[str, Any]:
     if not is_streamed:
         keep_freed_memory()  # its fastest allocator
     model = (framework.model_loader if is_streamed else AutoModelForCausalLM.from_pretrained)(
-        MODEL, dtype=torch.float32
+        MODEL, dtype=_dtype(contender)
     )
     settings: dict[str, Any] = {
         "max_steps": 2,
@@ -97,7 +97,9 @@ def train(contender: str) -> dict[str, Any]:
     }
     settings |= {"train_sampling_strategy": "sequential"}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    args = SFTConfig(str(FOLDER), activation_checkpointing=True, use_cpu=True, bf16=False, **settings, **quiet)
+    args = SFTConfig(
+        str(FOLDER), activation_checkpointing=True, use_cpu=True, bf16="bfloat16" in contender, **settings, **quiet
+    )
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     if framework:
         model, (adapter,) = framework.augmentation(model, args, modifiable_args=(adapter,))
@@ -115,6 +117,10 @@ def train(contender: str) -> dict[str, Any]:
         "loss": last["loss"],
         "grad norm": last["grad_norm"],
     } | peak()
+
+
+def _dtype(contender: str) -> str:
+    return "bfloat16" if "bfloat16" in contender else "float32"
 
 
 def _framework(budget: str | None, others: dict[str, Any] | None = None) -> Any:
