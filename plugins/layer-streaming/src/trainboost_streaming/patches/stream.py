@@ -18,6 +18,7 @@ from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.contracts.placement import Placement, state_placement
 from trainboost_kit.contracts.recomputation import stated_budget
 from trainboost_kit.host.buffers import pool_buffers
+from trainboost_kit.kernels.tensors import uses_int16
 from trainboost_kit.models.call_bound import CallBound, CallShape
 from trainboost_kit.models.footprint import Footprint
 from trainboost_kit.models.optimizer_memory import OptimizerMemory, measure_optimizer
@@ -164,7 +165,8 @@ class StreamedModel:
         self._budget.plan(size + gradients, str(call))
 
     def _bound(self, call: CallShape) -> int:
-        return self._estimate.bound(call, self._model.dtype.itemsize, getattr(self._model, "is_quantized", False))
+        dtype, is_quantized = self._model.dtype, getattr(self._model, "is_quantized", False)
+        return self._estimate.bound(call, dtype.itemsize, is_quantized, uses_int16(dtype, self._reader.device))
 
     def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_generating or (call := calls.describe_generation(self._model, args, kwargs)) is None:
