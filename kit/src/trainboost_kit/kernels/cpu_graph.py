@@ -28,7 +28,7 @@ _ALLOCATORS = {"new_empty", "new_empty_strided", "empty", "empty_like"}
 _VIEWS = {"view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "t", "transpose"}
 _VIEWS |= {"permute", "__getitem__", "chunk", "split", "detach", "contiguous", "to", "float", "type_as", "dropout"}
 _VIEWS |= {"t_", "transpose_", "squeeze_", "unsqueeze_"}
-_WITH_OUT = {Tensor.add: torch.add, Tensor.mul: torch.mul}
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {Tensor.add: torch.add, Tensor.mul: torch.mul}
 _TRANSPARENT = {*PLAIN_TENSORS, Upcast}
 
 
