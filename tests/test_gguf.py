@@ -12,14 +12,16 @@ import gguf
 import pytest
 import torch
 from op_cases.peft import random_blocks
-from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig, TrainingArguments
 
 from trainboost import AccelerationFramework, TrainboostError
 from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_devtools.methods import METHODS
+from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.models.files import read_config, read_tokenizer
 from trainboost_kit.testing.cases import Maker
 from trainboost_kit.testing.models import lora_config
+from trainboost_peft import native
 from trainboost_peft.gguf.opening import open_file
 from trainboost_peft.gguf.vocabulary import SAMPLE, keys_of, tokenizer_of
 
@@ -105,6 +107,30 @@ def test_updates_equal_dense_lora(wide, tmp_path, family, ranks):
     job = TinyJob(rewrite(wide(family), "mixed.gguf"), tmp_path / "ours", plugins, lora_config)
     calls = assert_like_one_process(job, ranks)[0].calls()
     assert all(calls[name] for name in ("quantized_linear", "lora", "lm_head", "unpadding"))
+
+
+@pytest.mark.skipif(not int16.is_available(), reason="this CPU has no int16 kernel")
+def test_a_bfloat16_step_decodes_only_the_rows_that_it_embeds(wide, monkeypatch):
+    path, gradients = str(rewrite(wide(), "mixed.gguf")), {}
+    decoded, call = [], native.LIBRARY.call
+
+    def spy(name, out, *args):
+        decoded.extend([len(out)] if name.endswith("dequantize") else [])
+        return call(name, out, *args)
+
+    for method in ("float32", "int16"):
+        framework = AccelerationFramework({"plugins": {**LOADER, "training": KERNELS}})
+        torch.manual_seed(0)
+        model = framework.model_loader(path, dtype=torch.bfloat16)
+        model, _ = framework.augmentation(model, TrainingArguments("run", use_cpu=True), (lora_config(),))
+        with cpu.use_method(method), monkeypatch.context() as patch:
+            patch.setattr(native.LIBRARY, "call", spy)
+            for _ in range(2):  # the first makes the checks
+                decoded.clear()
+                model.train()(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+        gradients[method] = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+    assert decoded == [IDS.numel()]
+    assert (gradients["int16"] - gradients["float32"]).norm() < 0.05 * gradients["float32"].norm()
 
 
 @pytest.mark.slow

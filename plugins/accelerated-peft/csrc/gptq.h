@@ -71,14 +71,14 @@ template <int Bits>
 APART void add_row(float* out, const Gptq& layer, Grids& grids, const float* x, int64_t left, int64_t count) {
   constexpr uint32_t kFields = 32 / Bits, kMask = (1 << Bits) - 1;
   std::vector<float> totals(layer.groups);
+  for (int64_t k = 0; k < layer.depth; ++k) totals[layer.group_of(k)] += x[k];
   for (int64_t k = 0; k < layer.depth; k += kFields) {
     const uint32_t* words = layer.qweight + k / kFields * layer.width + left;
     const float* scales[kFields];
     float factors[kFields];
     UNROLLED for (uint32_t j = 0; j < kFields; ++j) {
-      const int64_t group = layer.group_of(k + j);
-      scales[j] = grids[group][0], factors[j] = x[k + j] / (j + 1 < kFields ? 1 << Bits * j : 1);
-      totals[group] += x[k + j];
+      scales[j] = grids[layer.group_of(k + j)][0];
+      factors[j] = x[k + j] / (j + 1 < kFields ? 1 << Bits * j : 1);
     }
     for (int64_t n = 0; n < count; n += 8) {
       __builtin_prefetch(words + 4 * layer.width + n);
@@ -90,8 +90,9 @@ APART void add_row(float* out, const Gptq& layer, Grids& grids, const float* x, 
       }
       lanes_at(out + n) = sums[0] + sums[1];
     }
-  }
-  for (int64_t group = 0; group < layer.groups; ++group) {
+    if (uint32_t(k + kFields) % uint32_t(layer.group_size) && k + kFields < layer.depth) continue;
+    // The zero points come off a group at a time, so that the sums stay small, and so exact.
+    const int64_t group = k / layer.group_size;
     const Block grid = grids[group];
     for (int64_t n = 0; n < count; n += 8) lanes_at(out + n) -= lanes_at(grid[0] + n) * lanes_at(grid[1] + n) * totals[group];
   }

@@ -1,10 +1,7 @@
-// All that depends on the instruction set. packed.cpp includes it once for each.
+// All that depends on the instruction set. packed.cpp includes it once for each, so it has no guard.
 #include "simd.h"
-
 #include "decoders.h"
-
 #include "few_rows.h"
-
 #include "gptq.h"
 
 template <typename Format, typename Layout>

@@ -52,9 +52,9 @@ INLINE Bytes is_set(Bytes bytes, Bytes bits) { return Bytes((bytes & bits) == bi
 INLINE Shorts high_products(Shorts a, Shorts b) { return Shorts(_mm256_mulhi_epi16(__m256i(a), __m256i(b))); }
 INLINE Lanes from_halves(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 INLINE Lanes look_up(const float* table, Ints indices) {
-  const auto pick_from = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(indices));
-  const auto or_from = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(indices));
-  return _mm256_blendv_ps(pick_from, or_from, __m256(indices << 28));
+  const auto low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(indices));
+  const auto high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(indices));
+  return _mm256_blendv_ps(low, high, __m256(indices << 28));
 }
 
 #else

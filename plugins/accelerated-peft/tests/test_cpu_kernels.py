@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +82,14 @@ def test_an_outlier_that_no_weight_reads_costs_less_than_bfloat16_weights_would(
     assert row_errors(weight.matmul_t(x.bfloat16()), exact).mean() <= row_errors(stock, exact).mean()
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_0", "gptq4"])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_float32_result_is_never_rounded_to_bfloat16(kind, rows):
+    weight = WEIGHTS[kind]()
+    x, out = torch.randn(rows, weight.in_features).bfloat16(), torch.empty(rows, weight.out_features)
+    assert row_errors(weight.matmul_t(x, None, out), x.double() @ dense_of(weight).double().t()).max() < 1e-4
+
+
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("size", [0.0, 1e-38, 1e-30, -1.0, 1e30])
 def test_the_largest_levels_dont_overflow_at_any_size(rows, size):
@@ -121,6 +130,35 @@ def test_many_rows_decode_into_the_int16_product(kind, calls):
     assert calls == [f"{weight.name}_int16_product"] * 7
 
 
+@pytest.mark.skipif(not int16.is_available(), reason="this CPU has no int16 kernel")
+@pytest.mark.parametrize("kind", ["Q5_0", "gptq"])
+def test_threads_share_large_products_out_and_pass_nan_on(kind):
+    sizes, threads = (MAKE, 1384, 1376), torch.get_num_threads()
+    weight = random_gptq(*sizes, 4, 64, "exact", False) if kind == "gptq" else random_blocks(*sizes, kind)
+    dense, x, grad = dense_of(weight), torch.randn(50, 1376).bfloat16(), torch.randn(50, 1384).bfloat16()
+    x[40, 7] = grad[40, 7] = torch.nan
+    torch.set_num_threads(3)
+    try:
+        with cpu.use_method("int16"):
+            found = [weight.matmul_t(x[:rows]).float() for rows in (1, 16, 50)], weight.matmul(grad).float()
+    finally:
+        torch.set_num_threads(threads)
+    wanted = [x[:rows].float() @ dense.t() for rows in (1, 16, 50)], grad.float() @ dense
+    torch.testing.assert_close(found, wanted, rtol=2**-8, atol=3e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "gptq", "gptq_act_order"])
+def test_float32_stays_exact_when_the_offsets_of_positive_inputs_cancel(kind):
+    torch.manual_seed(0)
+    if kind in BLOCK_TYPES:
+        weight = random_blocks(MAKE, 64, 8192, kind)
+    else:
+        weight = random_gptq(MAKE, 64, 8192, 4, 128, "exact", kind != "gptq")
+        weight = weight._replace(qzeros=torch.full_like(weight.qzeros, 0x78787878), scales=weight.scales.abs())
+    x = torch.rand(1, 8192)
+    assert row_errors(weight.matmul_t(x), x.double() @ dense_of(weight).double().t()) < 5e-6
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_gptq_scales_are_read_in_their_own_dtype(dtype):
     weight = WEIGHTS["gptq3"]()
@@ -138,7 +176,7 @@ def test_float16_weights_are_not_rounded_to_bfloat16(rows):
 
 @pytest.mark.slow
 def test_the_decoders_without_avx2():
-    files = [os.path.join(os.path.dirname(__file__), name) for name in ("test_blocks.py", "test_ops.py")]
+    files = [Path(__file__).with_name(name) for name in ("test_blocks.py", "test_ops.py")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "native and (decode or reordered)", *files]
     variables = {**os.environ, "ATEN_CPU_CAPABILITY": "default", cpu.METHOD_VARIABLE: "float32"}
     subprocess.run(command, env=variables, check=True, timeout=600)

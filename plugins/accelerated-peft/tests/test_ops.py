@@ -141,9 +141,11 @@ def test_a_format_multiplies_both_ways_and_knows_its_size(backend):
 def test_a_right_fp8_product_passes_its_first_use_check_in_float16():
     """The check's random scales must not make the sums overflow, which would send every call to the reference."""
     weight = random_fp8(MAKE, 64, 14336, (1, 14336))
-    MULTIPLY.check(MULTIPLY.reference, (torch.ones(4, 14336, dtype=torch.float16), weight, None))
+    MULTIPLY.check(MULTIPLY.reference, (torch.ones(4, 14336, dtype=torch.float16), weight, None, torch.float16))
     with pytest.raises(CheckFailed, match="off by"):
-        MULTIPLY.check(lambda *args: MULTIPLY.reference(*args) * 1.01, (torch.ones(4, 14336).half(), weight, None))
+        MULTIPLY.check(
+            lambda *args: MULTIPLY.reference(*args) * 1.01, (torch.ones(4, 14336).half(), weight, None, torch.float16)
+        )
 
 
 def test_the_product_has_a_second_derivative():

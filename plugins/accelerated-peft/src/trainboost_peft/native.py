@@ -19,8 +19,8 @@ def dequantize(out: Tensor, weight: Any) -> Tensor:
     return out
 
 
-def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(len(x), weight.out_features)
+def multiply(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = x.new_empty(len(x), weight.out_features, dtype=dtype)
     _call("multiply", weight, out, x, bias if bias is None else bias.expand(out.shape))
     return out
 

@@ -94,7 +94,7 @@ def dequantize_stack(out: Tensor, weight: Any, first: int, offsets: Tensor) -> T
     return out
 
 
-def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Split-K: the outputs alone would give too few programs. There are no atomics, so that runs repeat exactly."""
     (rows, depth), width, decoder = x.shape, weight.out_features, _DECODERS[weight.name](weight)
     columns = cdiv(width, decoder.width)
@@ -103,7 +103,7 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     sums = x.new_empty(grid[1], rows, width, dtype=torch.float32)
     inputs = x, x.stride(0), rows, width, depth, span, tuple(weight.tensors)
     _multiply_kernel[grid](sums, *inputs, decoder.decode, decoder.settings, decoder.width, num_warps=decoder.warps)
-    return (sums.sum(0) if bias is None else sums.sum(0).add_(bias)).to(x.dtype)
+    return (sums.sum(0) if bias is None else sums.sum(0).add_(bias)).to(dtype)
 
 
 def _launch_dequantize(out: Tensor, weight: Any, experts: int, *stack: Any) -> None:

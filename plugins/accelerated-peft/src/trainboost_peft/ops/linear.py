@@ -20,7 +20,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
     if x.shape[-1] != weight.in_features:
         raise ValueError(f"The layer takes {weight.in_features} features, not {x.shape[-1]}.")
     device, dtype = x.device, product_dtype(x)
-    for tensor in weight.tensors:
+    for tensor in weight.tensors if bias is None else (*weight.tensors, bias):
         if tensor.device != device:
             raise ValueError(f"The input is on {device}, but the layer is on {tensor.device}.")
     return _packed_product(cast(x, dtype), None if bias is None else cast(bias, dtype), weight, True)

@@ -9,7 +9,7 @@ from trainboost_kit.contracts.frozen import WeightFormat
 from trainboost_kit.kernels import few_rows, int16
 from trainboost_kit.kernels.backends import Kernel, Native, Triton
 from trainboost_kit.kernels.devices import describe
-from trainboost_kit.kernels.tensors import cast, matmul, unit_stride, uses_int16
+from trainboost_kit.kernels.tensors import PLAIN_TENSORS, cast, matmul, unit_stride, uses_int16
 from trainboost_peft import native
 
 FEW_ROWS = 16
@@ -54,7 +54,8 @@ class PackedWeight(WeightFormat):
         if x.shape[0] > most or not self.has_multiply_kernel or device.is_before_ampere:
             return self._product(x, bias, out, transposes=True)
         rows, bias = (_widened(x), _widened(bias)) if device.is_cpu else (x, bias)
-        product = MULTIPLY(unit_stride(rows), self._for_kernels(), bias if bias is None else bias.contiguous())
+        dtype = rows.dtype if out is None else torch.promote_types(rows.dtype, out.dtype)
+        product = MULTIPLY(unit_stride(rows), self._for_kernels(), bias if bias is None else bias.contiguous(), dtype)
         return cast(product, x.dtype) if out is None else out.copy_(product)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -65,14 +66,10 @@ class PackedWeight(WeightFormat):
         return self._make([field[index] if isinstance(field, Tensor) else field for field in self])
 
     def _product(self, x: Tensor, addend: Tensor | None, out: Tensor | None, transposes: bool) -> Tensor:
-        shape = x.shape[0], self.out_features if transposes else self.in_features
-        given = [each for each in (x, addend, out) if each is not None]
-        if uses_int16(x.dtype, x.device) and all(
-            each.dtype in int16.DTYPES and each.stride()[-1] == 1 for each in given
-        ):
-            out, addend = x.new_empty(shape) if out is None else out, addend if addend is None else addend.expand(shape)
-            return INT16_PRODUCT(out, x, self._for_kernels(), addend, transposes)
-        return matmul(x, self._dequantize_for(x.dtype, transposes), addend, out)
+        if not (uses_int16(x.dtype, x.device) and all(map(_is_readable, (x, addend, out)))):
+            return matmul(x, self._dequantize_for(x.dtype, transposes), addend, out)
+        out = x.new_empty(len(x), self.shape[0 if transposes else 1]) if out is None else out
+        return INT16_PRODUCT(out, x, self._for_kernels(), None if addend is None else addend.expand_as(out), transposes)
 
     def _dequantize_for(self, dtype: torch.dtype, transposed: bool = False) -> Tensor:
         """W or its transpose. It is in `dtype`, or in float32 where the CPU kernels can't write that."""
@@ -85,6 +82,11 @@ class PackedWeight(WeightFormat):
     def _for_kernels(self: Any) -> "PackedWeight":
         """`contiguous` also reads a streamed tensor from disk."""
         return self._make([each if each is None or type(each) is int else each.contiguous() for each in self])
+
+
+def _is_readable(rows: Tensor | None) -> bool:
+    """Whether the int16 product takes it as it is."""
+    return rows is None or (type(rows) in PLAIN_TENSORS and rows.dtype in int16.DTYPES and rows.stride()[-1] == 1)
 
 
 def _widened(tensor: Any) -> Any:
@@ -102,8 +104,9 @@ def _dequantize(out: Tensor, weight: PackedWeight) -> Tensor:
     return weight.decode(out)
 
 
-def _multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+def _multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x W^T + bias` for a few rows. The faster back ends never write the dense weight out."""
+    x = cast(x, dtype)
     return matmul(x, reference_weight(weight, x).t(), bias)
 
 
@@ -113,7 +116,7 @@ def _int16_product(out: Tensor, x: Tensor, weight: PackedWeight, addend: Tensor 
     return matmul(x, dense.t() if transposes else dense, addend, out)
 
 
-def _shrink_scales(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
+def _shrink_scales(x: Tensor, weight: PackedWeight, *others: Any) -> None:
     """For the first-use check. FP8's values reach 448, so with scales near 1 their sums would overflow float16."""
     if hasattr(weight, "scales"):
         weight.scales.mul_(2**-8)

@@ -13,6 +13,7 @@ from trainboost_kit.compat.torch import (
     schema_of,
     tree_map_only,
 )
+from trainboost_kit.kernels.tensors import IMPLEMENTATIONS, uses_int16
 
 _FROZEN = (
     "A quantised weight can't be changed: rounding back to a few bits would erase a small update. "
@@ -47,8 +48,15 @@ class DenseView(Tensor):
             isinstance(target, cls) for target in (args[0], (kwargs or {}).get("out"))
         ):
             raise UnsupportedModelError(_FROZEN)
+        # Our own ops take a list of tensors first, and where they can, they multiply by the packed weight.
+        name = schema_of(func).name
+        if name in IMPLEMENTATIONS and all(view._is_multiplied_packed() for view in args[0] if isinstance(view, cls)):
+            return IMPLEMENTATIONS[name](*args)
         args, kwargs = tree_map_only(cls, lambda view: view._read(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def _is_multiplied_packed(self) -> bool:
+        return self._packed is not None and uses_int16(self.dtype, self.device)
 
     @property
     def packed(self) -> Any:
