@@ -152,10 +152,10 @@ def test_an_adapter_that_changes_its_base_keeps_float32_weights(fastest, make, m
 @pytest.mark.slow_where(flags="--use_peft --use_dora")
 @pytest.mark.slow_where(flags="--use_peft")
 def test_by_default_int16_takes_the_products_and_what_trains_is_float32(fastest, make, monkeypatch, flags):
-    trainer, _ = build_trainer(make(f"{flags} --max_steps 1 --save_strategy no"))
+    trainer, framework = build_trainer(job := make(f"{flags} --max_steps 1 --save_strategy no"))
     calls, stock = [], int16.product
     monkeypatch.setattr(int16, "product", lambda *args: calls.append(1) or stock(*args))
-    with emulated_products() as emulated:
+    with emulated_products() as emulated, precision.without_emulation(job, framework):  # as the commands train
         trainer.train()
     assert calls
     assert trainer.accelerator.mixed_precision == "bf16"
