@@ -61,7 +61,8 @@ struct BlockDecoder : Blocks {
               halves(blocks + 2, count) * factors(read_as<uint32_t>(blocks + 8), rest >> 4)};
     } else {
       const Lanes scales = halves(blocks, count);
-      return {scales, kStoresOffset ? -halves(blocks + 2, count) : scales * (Type == Q8_0 ? 128.0f : Type == Q5_0 ? 16.0f : 8.0f)};
+      constexpr float kZero = Type == Q8_0 ? 128 : Type == Q5_0 ? 16 : 8;
+      return {scales, kStoresOffset ? -halves(blocks + 2, count) : scales * kZero};
     }
   }
 
@@ -85,7 +86,8 @@ struct BlockDecoder : Blocks {
       const Levels raised = split_raised((low | high) - 32);
       return {high_products(raised.parts[0], factors), high_products(raised.parts[1], factors)};
     } else if constexpr (Type == Q4_K) {  // the levels of odd runs stay in the high halves, 16 times too large
-      const Unsigned pairs = Unsigned(bytes_at(block + 16 + run / 2 * 32)), mask = Unsigned{} + uint16_t(15 << run % 2 * 4);
+      const Unsigned pairs = Unsigned(bytes_at(block + 16 + run / 2 * 32));
+      const Unsigned mask = Unsigned{} + uint16_t(15 << run % 2 * 4);
       return {Shorts(pairs & mask), Shorts(pairs >> 8 & mask)};
     } else if constexpr (Type == Q5_K) {
       return split(field(bytes_at(block + 48 + run / 2 * 32), run % 2 * 4, 4) | field(bytes_at(block + 16), run, 1, 4));
@@ -114,12 +116,15 @@ struct BlockDecoder : Blocks {
 struct CodebookDecoder : Codebook, Decoder {
   static constexpr int kGroupBytes = kGroup * kRun / 2;
 
-  const uint8_t* group(int64_t output, int64_t first) const { return qweight + uint64_t(output * depth + first * kRun) / 2; }
+  const uint8_t* group(int64_t output, int64_t first) const {
+    return qweight + uint64_t(output * depth + first * kRun) / 2;
+  }
 
   METHOD Scales scales(int64_t output, int64_t first, int count) const {
     const int64_t start = output * depth + first * kRun;
     if (count == kGroup && block_size >= 2 * kRun && start % (2 * kRun) == 0) {
-      const float a = scale_at(start), b = scale_at(start + 2 * kRun), c = scale_at(start + 4 * kRun), d = scale_at(start + 6 * kRun);
+      const float a = scale_at(start), b = scale_at(start + 2 * kRun);
+      const float c = scale_at(start + 4 * kRun), d = scale_at(start + 6 * kRun);
       return {Lanes{a, a, b, b, c, c, d, d}};
     }
     Lanes scales = {};
@@ -145,7 +150,8 @@ struct RoundedCodebookDecoder : CodebookDecoder {
   float step;
   Bytes low, high;  // of each level
 
-  RoundedCodebookDecoder(const CodebookDecoder& exact, float largest) : CodebookDecoder(exact), step(largest / kMostLevel) {
+  RoundedCodebookDecoder(const CodebookDecoder& exact, float largest)
+      : CodebookDecoder(exact), step(largest / kMostLevel) {
     for (int i = 0; i < 16; ++i) {
       const int level = std::lrint(code[i] / step);
       low[i] = low[16 + i] = level, high[i] = high[16 + i] = level >> 8;

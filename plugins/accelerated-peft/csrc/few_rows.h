@@ -66,7 +66,8 @@ INLINE void scale_group(Block factors, Lanes (&sums)[Rows][2], const Format& for
 }
 
 template <typename Input, int Rows, typename Format>
-INLINE void add_run(Lanes (&sums)[Rows][2], const Format& format, const uint8_t* group, Block x, Block factors, int run, int which) {
+INLINE void add_run(Lanes (&sums)[Rows][2], const Format& format, const uint8_t* group, Block x, Block factors, int run,
+                    int which) {
   const auto weights = Input::decode(format, group, run);
   UNROLLED for (int i = 0; i < Rows; ++i) sums[i][which] += factors[i][run] * Input::dot(weights, x[i], run);
 }
@@ -77,7 +78,8 @@ APART void multiply_by_dots(Block out, const Format format, const Input x, int64
   Scratch scratch;
   const Block factors = new_block(scratch, Rows, x.runs);
   const int64_t rest = Format::kHasWholeGroups ? 0 : x.runs % kGroup, whole = x.runs - rest;
-  const int64_t ahead = x.runs * Format::kGroupBytes / kGroup + 3072;  // beyond the next output, whose scales are read at once
+  // Prefetches go beyond the next output, whose scales are all read at once.
+  const int64_t ahead = x.runs * Format::kGroupBytes / kGroup + 3072;
   for (; top + Rows <= x.rows; top += Rows) {
     const Inputs rows = x.from(top);
     for (int64_t n = left; n < left + count; ++n) {
@@ -88,11 +90,13 @@ APART void multiply_by_dots(Block out, const Format format, const Input x, int64
       for (int64_t first = 0; first < whole; first += kGroup, group += Format::kGroupBytes) {
         const Block inputs = rows.values.from(0, first * Input::kRunFloats);
         UNROLLED for (int line = 0; line < Format::kGroupBytes; line += 64) __builtin_prefetch(group + ahead + line);
-        UNROLLED for (int run = 0; run < kGroup; ++run) add_run<Input>(sums, format, group, inputs, factors.from(0, first), run, run % 2);
+        UNROLLED for (int run = 0; run < kGroup; ++run)
+          add_run<Input>(sums, format, group, inputs, factors.from(0, first), run, run % 2);
       }
       ROLLED for (int run = 0; run < rest; ++run) {
         __builtin_prefetch(group + ahead + run * Format::kGroupBytes / kGroup);
-        add_run<Input>(sums, format, group, rows.values.from(0, whole * Input::kRunFloats), factors.from(0, whole), run, 1);
+        const Block inputs = rows.values.from(0, whole * Input::kRunFloats);
+        add_run<Input>(sums, format, group, inputs, factors.from(0, whole), run, 1);
       }
       UNROLLED for (int i = 0; i < Rows; ++i) out[top + i][n - left] = total_of(sums[i][0] + sums[i][1]);
     }
@@ -112,7 +116,9 @@ INLINE void add_pairs(Ints& sums, Shorts a, Shorts b) {
   sums = total;
 }
 
-INLINE Shorts pair_at(const void* address) { return Shorts(_mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(address)))); }
+INLINE Shorts pair_at(const void* address) {
+  return Shorts(_mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(address))));
+}
 
 // Its `values` hold `Levels`, in half the room.
 struct RoundedInputs : Inputs {
@@ -138,8 +144,10 @@ struct RoundedInputs : Inputs {
           parts[1][i] = Ints(_mm256_cvtps_epi32(factor * Lanes(pairs & 0xffff0000)));
           total += parts[0][i] + parts[1][i];
         }
-        UNROLLED for (int i = 0; i < 2; ++i)
-          levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(parts[i][0]), __m256i(parts[i][1])), 0xd8));
+        UNROLLED for (int i = 0; i < 2; ++i) {
+          const __m256i narrowed = _mm256_packs_epi32(__m256i(parts[i][0]), __m256i(parts[i][1]));
+          levels(row, run).parts[i] = Shorts(_mm256_permute4x64_epi64(narrowed, 0xd8));
+        }
         steps[row][run] = step, totals[row][run] = step * total_of(floats_of(total));
       }
       has_outlier |= most >= kInfinity || (most - (7 << 7)) * nonzero > total_size;
@@ -222,12 +230,15 @@ APART void multiply_by_tiles(Block out, DecodeTile* decode, const void* decoder,
     for (int64_t i = 0; i < round_up(x.rows, 8); ++i) {
       Panel& panel = panels[i / kPanel * x.runs + run];
       const int64_t row = std::min(i, x.rows - 1), lane = i % kPanel;
-      for (int pair = 0; pair < kRun / 2; ++pair) panel.pairs[pair][lane] = read_as<int32_t>(x.values[row] + run * kRun / 2 + pair);
+      for (int pair = 0; pair < kRun / 2; ++pair)
+        panel.pairs[pair][lane] = read_as<int32_t>(x.values[row] + run * kRun / 2 + pair);
       panel.steps[lane] = x.steps[row][run], panel.totals[lane] = x.totals[row][run];
     }
   }
-  static const bool has_vnni = has_wide_vectors() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
-  const auto add_8 = has_vnni ? add_tile<1, true> : add_tile<1, false>, add_16 = has_vnni ? add_tile<2, true> : add_tile<2, false>;
+  static const bool has_vnni =
+      has_wide_vectors() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
+  const auto add_8 = has_vnni ? add_tile<1, true> : add_tile<1, false>;
+  const auto add_16 = has_vnni ? add_tile<2, true> : add_tile<2, false>;
   alignas(64) Tile tile;
   const Block sums = new_block(scratch, strips, kTileOutputs * kPanel);
   for (int64_t start = 0; start < count; start += kTileOutputs) {
@@ -253,8 +264,10 @@ bool multiply_rounded(Block out, const Format& format, const Matrix& x, int64_t 
   Scratch scratch;
   const RoundedInputs rounded(scratch, x);
   if (rounded.has_outlier) return false;
-  if (x.rows > kMostDotRows) multiply_by_tiles(out, decode_tile<Format>, &format, Format::kHasOffsets, rounded, left, count);
-  else multiply_by_dots<2>(out, format, rounded, 0, left, count);
+  if (x.rows > kMostDotRows)
+    multiply_by_tiles(out, decode_tile<Format>, &format, Format::kHasOffsets, rounded, left, count);
+  else
+    multiply_by_dots<2>(out, format, rounded, 0, left, count);
   return true;
 }
 
@@ -279,8 +292,9 @@ void multiply_decoded(Block out, const Format& format, const Matrix& x, int64_t 
   const Dots term = dots_with(scratch, x);
   const Block decoded = new_block(scratch, outputs, format.depth);
   for (int64_t n = 0; n < count; n += outputs) {
-    const Matrix tile{reinterpret_cast<char*>(decoded.data), std::min(outputs, count - n), format.depth, decoded.stride, 4};
-    read_tile(format, decoded, left + n, tile.rows, 0, format.depth);
+    const int64_t height = std::min(outputs, count - n);
+    const Matrix tile{reinterpret_cast<char*>(decoded.data), height, format.depth, decoded.stride, 4};
+    read_tile(format, decoded, left + n, height, 0, format.depth);
     multiply_dense(out.from(0, n), term, tile, false, x.rows);
   }
 }

@@ -18,8 +18,9 @@ class Grids {
  private:
   APART void unpack(Block out, int64_t group) const {
     const Gptq layer = layer_;
-    const char* scales = static_cast<const char*>(layer.scales) + (group * layer.width + left_) * (layer.scale_type == F32 ? 4 : 2);
-    if (layer.scale_type != F16) load_row(out[0], scales, layer.scale_type == F32 ? 4 : 2, nullptr, count_, false);
+    const int64_t itemsize = layer.scale_type == F32 ? 4 : 2;
+    const char* scales = static_cast<const char*>(layer.scales) + (group * layer.width + left_) * itemsize;
+    if (layer.scale_type != F16) load_row(out[0], scales, itemsize, nullptr, count_, false);
     const int64_t words = parts_of(layer.width * layer.bits, 32);
     const uint32_t* zeros = layer.qzeros + group * words;
     for (int64_t n = 0; n < count_; n += 8) {
@@ -31,8 +32,10 @@ class Grids {
       }
       // Eight fields begin on a byte, within two words. Only those of 8 bits fill more than 32.
       const uint64_t bit = (left_ + n) * layer.bits, next = std::min<int64_t>(bit / 32 + 1, words - 1);
-      const uint64_t both = (uint32_t(zeros[bit / 32] + layer.word_shift) | uint64_t(zeros[next] + layer.word_shift) << 32) >> bit % 32;
-      const Words fields = layer.bits == 8 ? Words(widen(both)) : uint32_t(both) >> Words{0, 1, 2, 3, 4, 5, 6, 7} * uint32_t(layer.bits);
+      const uint32_t low = zeros[bit / 32] + layer.word_shift, high = zeros[next] + layer.word_shift;
+      const uint64_t both = (low | uint64_t(high) << 32) >> bit % 32;
+      const Words shifts = Words{0, 1, 2, 3, 4, 5, 6, 7} * uint32_t(layer.bits);
+      const Words fields = layer.bits == 8 ? Words(widen(both)) : uint32_t(both) >> shifts;
       lanes_at(out[1] + n) = floats_of(Ints((fields + uint32_t(layer.field_shift)) & ((1u << layer.bits) - 1)));
     }
   }
@@ -50,13 +53,15 @@ INLINE void decode_input(float* __restrict out, const Gptq& layer, Grids& grids,
   const Block grid = grids[layer.group_of(k)];
   const float *scales = grid[0], *zeros = grid[1];
   // Each of a word's inputs fetches a share of a later row of words.
-  for (int64_t n = shift * count / 32; n < (shift + layer.bits) * count / 32; n += kLine) __builtin_prefetch(low + 4 * layer.width + n);
+  for (int64_t n = shift * count / 32; n < (shift + layer.bits) * count / 32; n += kLine)
+    __builtin_prefetch(low + 4 * layer.width + n);
   if (shift + layer.bits <= 32) {
 #pragma omp simd
     for (int64_t n = 0; n < count; ++n) out[n] = (int32_t(low[n] >> shift & mask) - zeros[n]) * scales[n];
   } else {
 #pragma omp simd
-    for (int64_t n = 0; n < count; ++n) out[n] = (int32_t((low[n] >> shift | high[n] << (32 - shift)) & mask) - zeros[n]) * scales[n];
+    for (int64_t n = 0; n < count; ++n)
+      out[n] = (int32_t((low[n] >> shift | high[n] << (32 - shift)) & mask) - zeros[n]) * scales[n];
   }
 }
 
@@ -94,7 +99,8 @@ APART void add_row(float* out, const Gptq& layer, Grids& grids, const float* x, 
     // The zero points come off a group at a time, so that the sums stay small, and so exact.
     const int64_t group = k / layer.group_size;
     const Block grid = grids[group];
-    for (int64_t n = 0; n < count; n += 8) lanes_at(out + n) -= lanes_at(grid[0] + n) * lanes_at(grid[1] + n) * totals[group];
+    for (int64_t n = 0; n < count; n += 8)
+      lanes_at(out + n) -= lanes_at(grid[0] + n) * lanes_at(grid[1] + n) * totals[group];
   }
 }
 
@@ -102,8 +108,8 @@ APART void add_row(float* out, const Gptq& layer, Grids& grids, const float* x, 
 
 // Adds a run of 4-bit weights. A word's fields j and j + 4 are a pair of levels as they lie, and x is ordered to match.
 template <int Rows>
-APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs x, int64_t top, int64_t run, int64_t left,
-             int64_t count) {
+APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs x, int64_t top, int64_t run,
+                   int64_t left, int64_t count) {
   const int64_t width = layer.width;
   const uint32_t* words = layer.qweight + run * 4 * width + left;
   for (; top + Rows <= x.rows; top += Rows) {
@@ -120,7 +126,8 @@ APART void add_run(Block out, const Gptq& layer, Block grid, const RoundedInputs
       }
       const Lanes scales = lanes_at(grid[0] + n), zeros = lanes_at(grid[1] + n);
       UNROLLED for (int i = 0; i < Rows; ++i)
-        lanes_at(out[top + i] + n) += scales * (floats_of(dots[i]) * x.steps[top + i][run] - zeros * x.totals[top + i][run]);
+        lanes_at(out[top + i] + n) +=
+            scales * (floats_of(dots[i]) * x.steps[top + i][run] - zeros * x.totals[top + i][run]);
     }
   }
   if constexpr (Rows > 1)
@@ -135,7 +142,8 @@ bool multiply_rounded(Block out, const Gptq& layer, const Matrix& x, int64_t lef
   const Bytes order = Bytes(Words{0, 1, 4, 5, 0, 1, 4, 5} * 0x02020202 + 0x05040100);
   for (int64_t row = 0; row < x.rows; ++row)
     for (int64_t run = 0; run < rounded.runs; ++run)
-      for (int i = 0; i < 2; ++i) rounded.levels(row, run).parts[i] = Shorts(pick(Bytes(rounded.levels(row, run).parts[i]), order));
+      for (int i = 0; i < 2; ++i)
+        rounded.levels(row, run).parts[i] = Shorts(pick(Bytes(rounded.levels(row, run).parts[i]), order));
   const int64_t slab = x.rows > 4 ? 256 : 1024;  // so that its sums stay in the first cache
   for (int64_t n = 0; n < count; n += slab) {
     Scratch scratch;
@@ -154,8 +162,8 @@ void multiply_few(Block out, const Gptq& layer, const Matrix& x, int64_t left, i
   const bool has_whole_runs = layer.group_size % kRun == 0 && layer.depth % kRun == 0 && count % 8 == 0;
   for (int64_t row = 0; row < x.rows; ++row) std::fill_n(out[row], count, 0.0f);
 #ifdef WITH_AVX2
-  if (x.itemsize == 2 && layer.bits == 4 && has_whole_runs && !layer.g_idx && multiply_rounded(out, layer, x, left, count))
-    return;
+  const bool has_levels = layer.bits == 4 && has_whole_runs && !layer.g_idx;
+  if (x.itemsize == 2 && has_levels && multiply_rounded(out, layer, x, left, count)) return;
 #endif
   Scratch shared;
   const Block rows = x.read(shared), tile = new_block(shared, kRun, kSlab);

@@ -47,7 +47,9 @@ struct Codebook {
     const float step = nested_code[static_cast<const uint8_t*>(absmax)[block]];
     return step * nested_absmax[block >> __builtin_ctzll(nested_size)] + *offset;
   }
-  METHOD float weight_at(int64_t index) const { return scale_at(index) * code[qweight[index / 2] >> (index % 2 ? 0 : 4) & 15]; }
+  METHOD float weight_at(int64_t index) const {
+    return scale_at(index) * code[qweight[index / 2] >> (index % 2 ? 0 : 4) & 15];
+  }
 };
 
 struct Fp8 {
@@ -173,13 +175,15 @@ void multiply_many(const Matrix& out, const Matrix& x, const Matrix& addend, boo
 EXPORT_FORMAT(blocks, (Blocks{width, depth, qweight, runs, type}),
               const uint8_t* qweight, const int32_t* runs, int64_t type, int64_t block_weights, int64_t block_bytes)
 
-EXPORT_FORMAT(codebook, (Codebook{width, depth, qweight, code, absmax, nested_code, nested_absmax, offset, block_size, nested_size}),
+EXPORT_FORMAT(codebook,
+              (Codebook{width, depth, qweight, code, absmax, nested_code, nested_absmax, offset, block_size, nested_size}),
               const uint8_t* qweight, const float* code, const void* absmax, const float* nested_code,
               const float* nested_absmax, const float* offset, int64_t block_size, int64_t nested_size)
 
 EXPORT_FORMAT(fp8, (Fp8{width, depth, qweight, scales, tile_height, tile_width}),
               const uint8_t* qweight, const float* scales, int64_t tile_height, int64_t tile_width)
 
-EXPORT_FORMAT(gptq, (Gptq{width, depth, qweight, qzeros, scales, g_idx, bits, group_size, field_shift, word_shift, scale_type}),
+EXPORT_FORMAT(gptq,
+              (Gptq{width, depth, qweight, qzeros, scales, g_idx, bits, group_size, field_shift, word_shift, scale_type}),
               const uint32_t* qweight, const uint32_t* qzeros, const void* scales, const int32_t* g_idx, int64_t bits,
               int64_t group_size, int64_t field_shift, int64_t word_shift, int64_t scale_type)

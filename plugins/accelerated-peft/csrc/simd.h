@@ -35,7 +35,9 @@ INLINE Bytes field(Bytes bytes, int from, int bits, int to = 0) {
 
 #ifdef WITH_AVX2
 
-INLINE Bytes twice(const void* address) { return Bytes(_mm256_broadcastsi128_si256(__m128i(*static_cast<const Halves*>(address)))); }
+INLINE Bytes twice(const void* address) {
+  return Bytes(_mm256_broadcastsi128_si256(__m128i(*static_cast<const Halves*>(address))));
+}
 INLINE Bytes pick(Bytes table, Bytes indices) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 INLINE Ints widen(Halves values) { return Ints(_mm256_cvtepi16_epi32(__m128i(values))); }
 INLINE Ints widen(uint64_t bytes) { return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes))); }
@@ -43,10 +45,12 @@ INLINE Halves half_of(Shorts values, int which) {
   return Halves(which ? _mm256_extracti128_si256(__m256i(values), 1) : _mm256_castsi256_si128(__m256i(values)));
 }
 INLINE Levels interleave(Bytes low, Bytes high) {
-  return {Shorts(_mm256_unpacklo_epi8(__m256i(low), __m256i(high))), Shorts(_mm256_unpackhi_epi8(__m256i(low), __m256i(high)))};
+  return {Shorts(_mm256_unpacklo_epi8(__m256i(low), __m256i(high))),
+          Shorts(_mm256_unpackhi_epi8(__m256i(low), __m256i(high)))};
 }
 INLINE Shorts interleave(Shorts even, Shorts odd, int which) {
-  return Shorts(which ? _mm256_unpackhi_epi16(__m256i(even), __m256i(odd)) : _mm256_unpacklo_epi16(__m256i(even), __m256i(odd)));
+  return Shorts(which ? _mm256_unpackhi_epi16(__m256i(even), __m256i(odd))
+                      : _mm256_unpacklo_epi16(__m256i(even), __m256i(odd)));
 }
 INLINE Bytes is_set(Bytes bytes, Bytes bits) { return Bytes((bytes & bits) == bits); }
 INLINE Shorts high_products(Shorts a, Shorts b) { return Shorts(_mm256_mulhi_epi16(__m256i(a), __m256i(b))); }
@@ -66,11 +70,15 @@ INLINE Lanes look_up(const float* table, Ints indices) {
   return read_as<Vector>(lanes)
 
 INLINE Bytes twice(const void* address) { EACH_LANE(Bytes, static_cast<const uint8_t*>(address)[i % 16]); }
-INLINE Bytes pick(Bytes table, Bytes indices) { EACH_LANE(Bytes, indices[i] & 128 ? 0 : table[i / 16 * 16 + indices[i] % 16]); }
+INLINE Bytes pick(Bytes table, Bytes indices) {
+  EACH_LANE(Bytes, indices[i] & 128 ? 0 : table[i / 16 * 16 + indices[i] % 16]);
+}
 INLINE Ints widen(Halves values) { EACH_LANE(Ints, int16_t(values[i])); }
 INLINE Ints widen(uint64_t bytes) { EACH_LANE(Ints, bytes >> 8 * i & 255); }
 INLINE Halves half_of(Shorts values, int which) { EACH_LANE(Halves, values[8 * which + i]); }
-INLINE Shorts interleave(Shorts even, Shorts odd, int which) { EACH_LANE(Shorts, (i % 2 ? odd : even)[(i & 8) + 4 * which + i % 8 / 2]); }
+INLINE Shorts interleave(Shorts even, Shorts odd, int which) {
+  EACH_LANE(Shorts, (i % 2 ? odd : even)[(i & 8) + 4 * which + i % 8 / 2]);
+}
 INLINE Bytes is_set(Bytes bytes, Bytes bits) { EACH_LANE(Bytes, bytes[i] & bits[i] ? 255 : 0); }
 INLINE Shorts high_products(Shorts a, Shorts b) { EACH_LANE(Shorts, a[i] * b[i] >> 16); }
 INLINE Lanes look_up(const float* table, Ints indices) { EACH_LANE(Lanes, table[indices[i] & 15]); }
