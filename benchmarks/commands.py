@@ -25,6 +25,7 @@ from running import MODEL
 _WORDS = "the a of to and in is that for it with as was on be at by this river seven market yellow quickly 12 407"
 _COMMAND = "-m trainboost_cli"
 _JOB = "--model {model} --use_peft --per_device_train_batch_size 2 --max_steps 1"
+_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ONLINE = "--num_generations 2 --max_completion_length 2"
 _SCRIPT = (
     "from datasets import load_dataset; from peft import LoraConfig; from trl import SFTConfig, SFTTrainer; "
@@ -38,8 +39,8 @@ _LARGE = {
     "kto": "pairs-large.jsonl",
     "reward": "pairs-large.jsonl",
     "classify": "classes-large.jsonl",
-    "grpo": f"sft-large.jsonl {_ONLINE} --reward_funcs think_format_reward",
-    "distillation": "sft-large.jsonl --max_completion_length 2 --teacher_model_name_or_path {model}",
+    "grpo": f"sft-large.jsonl {_ONLINE} --reward_funcs trainboost_cli.run.comparison.varied_reward",
+    "distillation": f"sft-large.jsonl --max_completion_length 2 --teacher_model_name_or_path {_TEACHER}",
 }
 CASES = {
     "import": "-c 'import trainboost'",

@@ -89,7 +89,7 @@ def _tokenize_batch(function: Any, settings: Example, features: Any, progress: P
 
 def tokenize_all(stock: Tokenize, processor: Any, requests: Sequence[tuple[Any, Example]]) -> list[Mapping[str, Any]]:
     """What `stock` gives for each text or conversation, with its options. Those with equal options go together."""
-    groups, found = defaultdict(list), {}
+    groups, found = defaultdict(list), dict[int, Mapping[str, Any]]()
     for at, (given, options) in enumerate(requests):
         groups[type(given), repr(options)].append(at)
     for places in groups.values():
@@ -119,7 +119,7 @@ def _together(processor: Any, inputs: list[Any], options: Example) -> list[Examp
     mark = _turn_mark(tokenizer, texts[0])
     turns = [_split_before(mark, text) if mark else [text] for text in texts]
     ids = _encode(tokenizer, [*chain.from_iterable(turns)], add_special_tokens=False)
-    return [{"input_ids": [*chain.from_iterable(map(ids.get, each))]} for each in turns]
+    return [{"input_ids": [*chain.from_iterable(ids[turn] for turn in each)]} for each in turns]
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], add_special_tokens: bool) -> dict[str, list[int]]:

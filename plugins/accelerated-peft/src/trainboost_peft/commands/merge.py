@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from trainboost import ConfigurationError, TrainboostError
+from trainboost.allocator import trim_heap
 from trainboost_kit.host.commands import Parser, importing
 from trainboost_kit.host.progress import phase
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
@@ -39,10 +40,16 @@ def run(argv: list[str]) -> int:
 def merge_into(folder: Path, flags: Namespace) -> None:
     if not _merge(flags, flags.dtype, folder):
         print("Merging again in float32.")
-        gc.collect()  # the first result
+        _release_memory()
         for path in list(folder.glob("model*")):
             path.unlink()
         _merge(flags, "float32", folder)
+
+
+def _release_memory() -> None:
+    """Before the next model is opened. Most tensors are small enough for malloc's heap, which would keep them."""
+    gc.collect()
+    trim_heap()
 
 
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
@@ -83,7 +90,7 @@ def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
         model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     model = saved.whole = None
-    gc.collect()
+    _release_memory()
     # The check runs on the saved files, as stock transformers opens them.
     merged = SavedModel(str(folder), flags.trust_remote_code).load(dtype=dtype, device_map="cpu")[0]
     effect, error = (
