@@ -125,3 +125,88 @@ def test_kept_features_stay_within_their_room(monkeypatch):
     for _ in range(2):
         under_a_trainers_loss(model, picture_batch("idefics3", [0, 1, 2]))
     assert len(runs) == 4
+
+
+def assert_like_stock_after(change, family="idefics3", **options):
+    """Both models see a batch, are changed, and see it again."""
+    (ours, our_tower, _), (stock, stock_tower, _) = frozen_tower(family), frozen_tower(family)
+    AccelerationFramework({"plugins": {"training": {"attention": {"padding_free": options}}}}).augmentation(ours)
+    batch = picture_batch(family, [0])
+    under_a_trainers_loss(ours, batch)
+    change(ours, our_tower), change(stock, stock_tower)
+    for _ in range(2):
+        assert_parity(under_a_trainers_loss(ours, batch), gradients(stock, batch))
+
+
+def test_kept_features_are_dropped_if_a_weight_is_only_reordered():
+    def swap_colours(model, tower):
+        weight = tower.embeddings.patch_embedding.weight
+        weight.data.copy_(weight.flip(1))
+
+    assert_like_stock_after(swap_colours)
+
+
+def test_kept_features_are_dropped_if_the_config_changes(monkeypatch):
+    monkeypatch.setitem(VISION["llava"][2], "num_hidden_layers", 2)
+    assert_like_stock_after(lambda model, _: setattr(model.config, "vision_feature_layer", -2), "llava")
+
+
+def test_a_hook_on_the_tower_runs_even_with_always_unpad():
+    def add_hook(model, tower):
+        tower.post_layernorm.register_forward_hook(lambda module, args, output: output.flip(1))
+
+    assert_like_stock_after(add_hook, always_unpad=True)
+
+
+def test_a_tower_that_draws_random_numbers_runs_every_time():
+    """Not all towers call it dropout: some drop paths, or jitter positions."""
+    (ours, our_tower, runs), (stock, stock_tower, _) = frozen_tower("idefics3"), frozen_tower("idefics3")
+    add_noise = unnoticed(lambda module, args, output: output + torch.randn_like(output) if module.training else None)
+    for tower in (our_tower, stock_tower):
+        tower.post_layernorm.register_forward_hook(add_noise)
+    accelerate(ours)
+    batch = picture_batch("idefics3", [0, 1])
+    under_a_trainers_loss(ours.eval(), batch)
+    for _ in range(2):
+        runs.clear()
+        assert_parity(under_a_trainers_loss(ours.train(), batch), gradients(stock.train(), batch))
+        assert runs
+
+
+def test_a_row_without_a_picture_trains_beside_one_that_has_one():
+    ours, stock, batch = frozen_tower("idefics3")[0], frozen_tower("idefics3")[0], picture_batch("idefics3", [0, 1])
+    batch["pixel_values"][1] = 0
+    batch["input_ids"][1, 5:9] = 30
+    accelerate(ours)
+    assert_parity(under_a_trainers_loss(ours, batch), gradients(stock, batch))
+
+
+def test_the_trainers_count_of_labels_is_no_part_of_a_picture():
+    model, _, runs = frozen_tower("llava")
+    accelerate(model)
+    for count in (5, 6):
+        under_a_trainers_loss(model, picture_batch("llava", [0]) | {"num_items_in_batch": torch.tensor(count)})
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"long_context": {"activation_budget": "1GB"}},
+        pytest.param({"layer_streaming": {"memory_budget": "4GB"}}, marks=pytest.mark.slow),
+    ],
+)
+def test_no_features_are_kept_under_a_budget(section, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainboost_streaming.patches.budget.return_freed_memory", lambda size: None)
+    framework = AccelerationFramework({"plugins": {"training": {"attention": {"padding_free": {}}} | section}})
+    model, runs = tiny_vision_model("idefics3"), []
+    if framework.requires_custom_loading:
+        model.save_pretrained(tmp_path)
+        model = framework.model_loader(str(tmp_path), dtype=torch.float32)
+    model.model.vision_model.register_forward_hook(unnoticed(lambda *args: runs.append(1)))
+    adapted = get_peft_model(model, lora_config(target_modules=r".*text_model.*down_proj"))
+    framework.augmentation(adapted)
+    for _ in range(2):
+        runs.clear()
+        under_a_trainers_loss(model, picture_batch("idefics3", [0]))
+    assert runs

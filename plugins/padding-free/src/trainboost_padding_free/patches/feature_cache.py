@@ -4,6 +4,7 @@ It is for CPUs, where the tower is most of a step, and hashing a picture waits f
 """
 
 import hashlib
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.patching.patches import is_plain_tensor
 
 MOST_BYTES, _SHARE_OF_FREE = 512 * MIB, 1 / 16
-# A backbone reads only the first. It may need any field that isn't here, such as DeepStack's.
+# Of these, a backbone reads only `pooler_output`. It may need any other field, such as DeepStack's.
 _FIELDS = {"pooler_output", "last_hidden_state", "hidden_states", "attentions"}
 _STATEFUL = {"base_layer", "original_module", "running_mean"}  # adapters can be switched off; batch norms mix pictures
 
@@ -37,27 +38,25 @@ class FeatureCache:
         return FeatureCache, ()
 
     def run(
-        self, tower: Callable[..., Any], modules: Sequence[nn.Module], pictures: list[Picture], kwargs: dict[str, Any]
+        self, tower: Callable[..., Any], modules: Sequence[nn.Module], pictures: list[Picture], settings: Any
     ) -> tuple[Any, list[bytes]] | None:
         """An output with only the features, and each picture's key. None if the `modules` of `tower` can't be cached.
 
-        A new picture runs alone, so that its features don't depend on the batch in which it first came.
+        `settings` is whatever else the features depend on. A new picture runs alone, so that its features don't depend
+        on the batch in which it first came, and a resumed run gets the same.
         """
-        weights = self._is_usable and _checksums(modules)
-        if not weights or not pictures[0]["pixel_values"].is_cpu:
+        # A row without a picture is given as zeros, on which alone a tower may fail.
+        can_run_alone = all(each["pixel_values"].is_cpu and each["pixel_values"].any() for each in pictures)
+        if not (weights := self._is_usable and can_run_alone and _checksums(modules)):
             return None
         room = min(MOST_BYTES, _SHARE_OF_FREE * free_memory(torch.device("cpu")))
         if weights != self._weights or self._size > 2 * room:
             self._features, self._weights, self._size = {}, weights, 0
-        settings = {name: value for name, value in kwargs.items() if name not in pictures[0]}
-        keys = [_key(picture, settings) for picture in pictures]
+        keys = [_key(picture, (settings, [each.training for each in modules])) for picture in pictures]
         kept, found = self._features, {}
         for key, picture in dict(zip(keys, pictures, strict=True)).items():
             if (features := kept.get(key)) is None:
-                output = tower(**settings, **picture)
-                features, self._output_type = getattr(output, "pooler_output", None), type(output)
-                if features is None or len(features) != 1 or features[0].requires_grad or not {*output} <= _FIELDS:
-                    self._is_usable = False
+                if (features := self._compute(tower, picture)) is None:
                     return None
                 if self._size + features[0].nbytes <= room and not torch.is_inference_mode_enabled():
                     kept[key], self._size = features, self._size + features[0].nbytes
@@ -65,6 +64,17 @@ class FeatureCache:
         copies = [found[key][0].clone() for key in keys]
         joined = torch.stack(copies) if isinstance(features, Tensor) else copies
         return self._output_type(pooler_output=joined), keys
+
+    def _compute(self, tower: Callable[..., Any], picture: Picture) -> Any:
+        """A sequence of one tensor of features. None, from now on, if this tower's can't be reused."""
+        state, output = torch.get_rng_state(), tower(**picture)
+        features, self._output_type = getattr(output, "pooler_output", None), type(output)
+        if is_random := not torch.equal(state, torch.get_rng_state()):
+            torch.set_rng_state(state)  # the whole batch will now run, and must draw what stock draws
+        if is_random or features is None or len(features) != 1 or features[0].requires_grad or {*output} - _FIELDS:
+            self._features, self._is_usable = {}, False
+            return None
+        return features
 
 
 def _checksums(modules: Sequence[nn.Module]) -> list[int] | None:
@@ -75,11 +85,10 @@ def _checksums(modules: Sequence[nn.Module]) -> list[int] | None:
     tensors = [each for table in tables for each in table.values() if each is not None]
     if not all(is_plain_tensor(each) and each.is_cpu and not each.requires_grad for each in tensors):
         return None
-    contents = map(_bytes, tensors)
-    return [int(each.view(np.uint8 if len(each) % 8 else np.uint64).sum()) for each in contents]
+    return [zlib.crc32(_bytes(each).data) for each in tensors]
 
 
-def _key(picture: Picture, settings: dict[str, Any]) -> bytes:
+def _key(picture: Picture, settings: Any) -> bytes:
     found = hashlib.sha256(repr((settings, product_dtype(picture["pixel_values"]))).encode())
     for name, tensor in picture.items():
         while tensor.ndim > 3 and tensor.shape[1] > 1 and not tensor[:, -1].any():  # tiles that pad it to its batch

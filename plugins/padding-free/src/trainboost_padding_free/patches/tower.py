@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_leaves
+from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.outputs.readers import Reason
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch, patch_module
 from trainboost_kit.patching.threads import PerThread, in_this_thread
+from trainboost_kit.patching.watchers import find_watched, has_global_hook, is_user_code
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.feature_cache import FeatureCache, Picture
+from trainboost_padding_free.patches.interface import IGNORED_BY_ATTENTION
 from trainboost_padding_free.patches.tower_attention import patch_tower_attention
 from trainboost_padding_free.spans import Indices
 
@@ -73,10 +76,16 @@ class TowerPatch:
     def _cached(
         self, parts: list[nn.Module], pictures: list[Picture], kwargs: dict[str, Any]
     ) -> tuple[Any, Indices] | None:
-        if not self.is_unread or (dist.is_available() and dist.is_initialized()):  # all ranks must run a sharded tower
+        is_distributed = dist.is_available() and dist.is_initialized()  # all ranks must run a sharded tower
+        if not self.is_unread or is_distributed or has_budget(self.backbone):
             return None
-        modules = [self.backbone, *(each for part in parts for each in part.modules())]
-        if (result := self._cache.run(self.__wrapped__, modules, pictures, kwargs)) is None:
+        modules = [each for part in parts for each in part.modules()]
+        if find_watched(modules) is not None or has_global_hook() or is_user_code(self.__wrapped__):
+            return None  # even with `always_unpad`, the user's code must run
+        # Some backbones pass on the trainer's keywords, which differ from step to step and which no tower reads.
+        options = {name: value for name, value in kwargs.items() if name not in {*pictures[0], *IGNORED_BY_ATTENTION}}
+        tower, settings = partial(self.__wrapped__, **options), (options, self.backbone.config.to_dict())
+        if (result := self._cache.run(tower, [self.backbone, *modules], pictures, settings)) is None:
             return None
         output, keys = result
         return output, np.repeat([*map(keys.index, keys)], [each.shape[:-1].numel() for each in output.pooler_output])
