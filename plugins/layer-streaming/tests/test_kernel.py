@@ -1,5 +1,6 @@
 """Products on a CPU, by tiles in the dtype that they are stored in."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -101,3 +102,20 @@ def test_generating_leaves_the_reader_a_core_while_weights_stream(checkpoint, st
         torch.set_num_threads(threads)
     changes = [now for before, now in pairwise([None, *seen]) if now != before]
     assert changes[-6:] == [(3, 0), (2, 0), (3, 0), (2, 0), (3, 0), (3, 1)]
+
+
+def test_generating_changes_no_other_threads_count_and_restores_its_own_after_an_error(checkpoint, streamed):
+    (model, _), threads, seen = streamed(checkpoint(), resident_layers=0), torch.get_num_threads(), []
+
+    def fail(input_ids, scores):
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend([torch.get_num_threads(), pool.submit(torch.get_num_threads).result()])
+        raise KeyboardInterrupt
+
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2, logits_processor=[fail])
+        assert [*seen, torch.get_num_threads()] == [2, 3, 3]
+    finally:
+        torch.set_num_threads(threads)

@@ -5,11 +5,13 @@ The reader prefetches whatever followed the current request last time, in the sa
 order of forward, of recomputation and of backward for any model. A wrong prediction costs only the read.
 """
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -129,7 +131,7 @@ class BlockReader:
 
     @contextmanager
     def adjusting_threads(self) -> Iterator[None]:
-        """Lets `spare_threads` lower torch's own count. After any op, an idle OpenMP thread spins on a core."""
+        """Lets `spare_threads` lower the count for all this thread's ops, after each of which OpenMP's threads spin."""
         threads = torch.get_num_threads()
         try:
             with in_this_thread(self, "_threads", threads):
@@ -139,10 +141,9 @@ class BlockReader:
 
     def spare_threads(self, is_read_bound: bool) -> int:
         """How many of torch's threads a product must leave idle, so that the reader has a core if it is the limit."""
-        if not self._threads:
-            return int(is_read_bound)
-        _set_threads(max(1, self._threads - is_read_bound))
-        return 0
+        if self._threads and _set_threads(max(1, self._threads - is_read_bound)):
+            return 0
+        return int(is_read_bound)
 
     def make_resident(self, stored: StoredBytes) -> None:
         copy = new_bytes(stored.size, self.device)
@@ -179,9 +180,16 @@ class BlockReader:
             self._reads.append(_Read(block, buffer, self._thread.submit(buffer.fill, block)))
 
 
-def _set_threads(count: int) -> None:
-    if count != torch.get_num_threads():  # setting it restarts a pool of threads
-        torch.set_num_threads(count)
+def _set_threads(count: int) -> bool:
+    """For this thread's ops, if torch has OpenMP. With `torch.set_num_threads`, a new thread would keep the count."""
+    if setter := _openmp_setter():
+        setter(count)
+    return bool(setter)
+
+
+@cache
+def _openmp_setter() -> Callable[[int], object] | None:
+    return getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
 
 
 def new_bytes(size: int, device: torch.device) -> Tensor:
