@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig, Traini
 from trainboost import AccelerationFramework, TrainboostError
 from trainboost_devtools.jobs import TinyJob, assert_like_one_process
 from trainboost_devtools.methods import METHODS
+from trainboost_fused_ops.ops.divergence import linear_divergence
+from trainboost_fused_ops.ops.sweep import Head
 from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.models.files import read_config, read_tokenizer
 from trainboost_kit.testing.cases import Maker
@@ -24,6 +26,7 @@ from trainboost_kit.testing.models import lora_config
 from trainboost_peft import native
 from trainboost_peft.gguf.opening import open_file
 from trainboost_peft.gguf.vocabulary import SAMPLE, keys_of, tokenizer_of
+from trainboost_peft.patches.blocks import BlockLinear
 
 LOADER = {"peft": {"quantization": {"prequantized": {}}}}
 KERNELS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}}
@@ -131,6 +134,22 @@ def test_a_bfloat16_step_decodes_only_the_rows_that_it_embeds(wide, monkeypatch)
         gradients[method] = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
     assert decoded == [IDS.numel()]
     assert (gradients["int16"] - gradients["float32"]).norm() < 0.05 * gradients["float32"].norm()
+
+
+@pytest.mark.skipif(not int16.is_available(), reason="this CPU has no int16 kernel")
+@pytest.mark.parametrize("rows", [5, 40])
+def test_distillation_multiplies_packed_heads_as_they_are_stored(rows, monkeypatch):
+    weights = [random_blocks(Maker(torch.float32), 300, 64, "Q8_0") for _ in range(2)]
+    layers = [BlockLinear(torch.nn.Linear(64, 300, False), torch.bfloat16, "Q8_0", each.qweight) for each in weights]
+    x, teacher_x = torch.randn(2, rows, 64).bfloat16()
+    exact_x, dense = x.float().requires_grad_(), [Head(each.dequantize(torch.float32)) for each in weights]
+    wanted, _ = linear_divergence(exact_x, dense[0], teacher_x.float(), dense[1], 0.5)
+    monkeypatch.setattr(type(weights[0]), "dequantize", None)
+    with cpu.use_method("int16"):
+        found, _ = linear_divergence(x.requires_grad_(), Head(layers[0].weight), teacher_x, Head(layers[1].weight), 0.5)
+        (found.sum() + wanted.sum()).backward()
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=0)
+    assert (x.grad - exact_x.grad).norm() < 0.01 * exact_x.grad.norm()
 
 
 @pytest.mark.slow

@@ -96,6 +96,8 @@ def _wide_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Never rounded to 16 bits, which would swamp a small divergence."""
     if x.is_cuda and x.dtype.itemsize == 2:
         logits = torch.mm(x, weight.t(), out_dtype=torch.float32)
+    elif packed := Head(weight).packed(x.dtype):
+        logits = packed.matmul_t(x, None, x.new_empty(len(x), len(weight), dtype=torch.float32))
     elif is_emulated(x.dtype, x.device) and type(weight) in PLAIN_TENSORS:
         logits = wide_product(x, weight.t())
     else:
