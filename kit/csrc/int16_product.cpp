@@ -67,17 +67,17 @@ struct Pass {
     }
   }
 
-  // A few columns show the size of each term. Where one looks small, all columns must confirm it.
+  // A few columns show the size of each term. Where one looks unusual, all columns must confirm it.
   void balance() const {
     const int64_t sample = std::min(kSourceStep, out.columns);
 #pragma omp for schedule(static)
     for (int64_t k = 0; k < depth; k += kMeasuredTerms)
       measure_terms(means + k, right, sample, first_term + k, std::min(kMeasuredTerms, depth - k));
-    const float small = std::reduce(means, means + depth) / depth / 16;
+    const float usual = std::reduce(means, means + depth) / depth;
 #pragma omp for schedule(dynamic)
     for (int64_t k = 0; k < depth; k += kMeasuredTerms) {
       const int64_t terms = std::min(kMeasuredTerms, depth - k);
-      if (std::all_of(means + k, means + k + terms, [&](float mean) { return mean > small; }))
+      if (std::all_of(means + k, means + k + terms, [&](float mean) { return mean > usual / 16 && mean < usual * 16; }))
         std::copy_n(means + k, terms, left_weights + k);
       else measure_terms(left_weights + k, right, out.columns, first_term + k, terms);
       for (int64_t i = k; i < k + terms; ++i) {

@@ -74,6 +74,10 @@ typedef void Strip(Block sums, Packed left, Packed right, int64_t columns, int64
   encoding "vpdpwssd %[left], %[right0], %[sum0]\n" encoding "vpdpwssd %[left], %[right1], %[sum1]"
 
 DEFINE_SET(Avx2, Ints8, Lanes, "avx2,fma", "x", MULTIPLY_THEN_ADD);
+#if __GNUC__ >= 11 || __clang_major__ >= 12
 DEFINE_SET(Avx2Vnni, Ints8, Lanes, "avx2,fma", "x", MULTIPLY_AND_ADD("%{vex%} "));
+#else
+using Avx2Vnni = Avx2;  // the assemblers of older compilers don't know that encoding
+#endif
 DEFINE_SET(Avx512, Ints16, Floats16, "avx512f,avx512bw,fma", "v", MULTIPLY_THEN_ADD);
 DEFINE_SET(Avx512Vnni, Ints16, Floats16, "avx512f,avx512vnni,fma", "v", MULTIPLY_AND_ADD(""));

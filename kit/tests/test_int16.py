@@ -107,6 +107,14 @@ def test_outlier_channels_leave_the_other_terms_precise(side, opposite, layout):
     assert worst_row(product(left, right, layout), exact(left, right)) < BOUND
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_outlier_in_the_first_columns_leaves_the_other_columns_precise(layout):
+    """As in a weight's gradient, where one token has a massive activation."""
+    left, right = torch.randn(20, 600), torch.randn(600, 1536)
+    right[0, 3] = 20000
+    assert worst_row(product(left, right, layout)[:, 4:], exact(left, right)[:, 4:]) < 3 * BOUND
+
+
 def test_terms_that_are_zero_only_in_the_first_columns_count():
     left, right = torch.randn(8, 300), torch.randn(300, 200)
     right[:150, :100] = 0
@@ -164,3 +172,5 @@ def test_torch_keeps_what_the_kernel_can_not_do():
     torch.testing.assert_close(right.grad, left.float().sum(0)[:, None].expand(8, 3))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         matmul(left, torch.randn(9, 3))
+    with pytest.raises(RuntimeError, match="single memory location"):
+        matmul(left, right.detach(), out=torch.empty(3).expand(4, 3))

@@ -63,9 +63,14 @@ def product(
     if bias is not None:
         bias = bias if bias.shape == shape else bias.expand(shape)
         bias = bias if bias.stride()[1] == 1 else bias.contiguous()
-    if out is not None and out.stride()[1] != 1:
+    if out is not None and (out.stride()[1] != 1 or out.stride()[0] < shape[1]):
         return out.copy_(PRODUCT(out.new_empty(shape), left, right, bias, scale))
     return PRODUCT(left.new_empty(shape) if out is None else out, left, right, bias, scale)
+
+
+def native_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` by the C++ kernel, whichever back end is forced."""
+    return _launch(left.new_empty(left.shape[0], right.shape[1]), left, right, None, 1.0)
 
 
 def _reference(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, scale: float) -> Tensor:
