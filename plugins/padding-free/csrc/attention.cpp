@@ -5,17 +5,15 @@
 // the queries need packing, and the softmax never sums across a vector.
 #include <limits>
 
-#include "int16_heads.h"
+#include "small_products.h"
 
 namespace {
 
 constexpr int64_t kQueries = 48, kKeys = 96;  // the most in a block, and in a tile
-static_assert(kKeys % kQuantizedRows == 0);
-constexpr float kLargestInt16Score = 128;  // beyond, integers would move a weight by more than its rounding to bfloat16
 
 // As native.py packs them. A window or softcap of zero means none.
 struct Settings {
-  int64_t documents, heads, width, window, is_causal, is_int16;
+  int64_t documents, heads, width, window, is_causal;
   int64_t parts;  // tasks that take turns at the blocks of one lane and key head
   uint64_t seed;
   float scale, softcap, dropout;
@@ -80,59 +78,11 @@ VECTORISED void gather(Block out, const Matrix& all, const int32_t* rows, const 
   }
 }
 
-// A task's keys or values. `quantized` has the same rows, or is null.
-struct Stack {
-  Block rows;
-  Quantized quantized = {};
-  int64_t width;
-
-  Stack(Scratch& scratch, int64_t count, int64_t width, bool is_int16) : rows(new_block(scratch, count, width)), width(width) {
-    if (is_int16 && has_int16_heads()) quantized = new_quantized_rows(scratch, count, width);
-  }
-
-  // Replaces the rows from `top` to `end`.
-  void push(const Matrix& all, const int32_t* sources, int64_t head, int64_t top, int64_t end) const {
-    gather(rows.from(top, 0), all, sources + top, &head, 0, end - top, width);
-    if (quantized.scales) quantize_rows(quantized.from_row(top), rows.from(top, 0), end - top, width);
-  }
-};
-
-VECTORISED float largest(const float* values, int64_t count) {
-  float found = 0;
-#pragma omp simd reduction(max : found)
-  for (int64_t i = 0; i < count; ++i) found = values[i] > found ? values[i] : found;
-  return found;
-}
-
-// A block of heads, packed for their dot products with a stack's rows.
-struct Dots {
-  const Stack& stack;
-  int64_t columns;
-  Panels packed;
-  Quantized quantized = {};
-
-  Dots(Scratch& scratch, const Stack& stack, Block heads, int64_t columns, float scale = 1)
-      : stack(stack), columns(columns), packed(pack(scratch, Strided(heads).transposed(), stack.width, columns, scale)) {
-    if (stack.quantized.scales) quantized = quantize_columns(scratch, packed, stack.width, columns);
-  }
-
-  // With `count` rows from `first` on. Integers serve unless the largest product of two norms exceeds `bound`, or is
-  // so small that their squares may have underflowed.
-  void write(Block out, int64_t first, int64_t count, float bound) const {
-    if (quantized.scales) {
-      const Quantized rows = stack.quantized.from_row(first);
-      const float norms = largest(rows.scales, count) * largest(quantized.scales, columns) * kQuantizedNorm * kQuantizedNorm;
-      if (norms > 1e-11f && norms < bound) return multiply(out, rows, quantized, count, columns, stack.width);
-    }
-    multiply(out, stack.rows.from(first, 0), packed, count, columns, stack.width, false);
-  }
-};
-
 struct Task {
   const Problem& p;
   int64_t part, key_head, first, end, most_keys;  // its documents are [first, end)
   Scratch scratch;
-  Stack keys{scratch, most_keys, p.width, bool(p.is_int16)}, values{scratch, most_keys, p.value_width(), bool(p.is_int16)};
+  Block keys = new_block(scratch, most_keys, p.width), values = new_block(scratch, most_keys, p.value_width());
 
   Task(const Problem& p, const std::vector<int64_t>& lanes, int64_t index)
       : p(p), part(index % p.parts), key_head(index / p.parts % p.key_heads()), first(lanes[index / p.tasks_per_lane()]),
@@ -179,6 +129,11 @@ struct Queries {
     return rows;
   }
 
+  // Rows that `read` gave, as the columns of a right operand.
+  Panels as_columns(Scratch& scratch, Block rows, int64_t width, float scale = 1) const {
+    return pack(scratch, Strided(rows).transposed(), width, padded, scale);
+  }
+
   void write(const Matrix& all, Block rows, int64_t width) const {
     for (int64_t i = 0; i < count; ++i) store_row(all.at(token[i], head[i] * width), all.itemsize, rows[i], width);
   }
@@ -198,8 +153,9 @@ INLINE void scale_row(float* row, float factor, int64_t width) {
 }
 
 // The scores of `count` keys from `first` on. Those that the mask hides are minus infinity.
-INLINE void score_tile(Block scores, const Problem& p, const Queries& q, const Dots& with_keys, int64_t first, int64_t count) {
-  with_keys.write(scores, first, count, kLargestInt16Score);
+INLINE void score_tile(Block scores, const Problem& p, const Queries& q, Block keys, Panels query_t, int64_t first,
+                       int64_t count) {
+  multiply(scores, keys.from(first, 0), query_t, count, q.padded, p.width, false);
   for (int64_t i = 0; p.bias.data && i < q.count; ++i) {
     const float* bias = reinterpret_cast<const float*>(p.bias.at(q.bias_row[i], first));
     for (int64_t j = 0; j < count; ++j) scores[j][i] += bias[j];
@@ -234,7 +190,7 @@ VECTORISED void forward_block(const Matrix& all_out, float* lse, const float* si
                               const Queries& q) {
   Scratch scratch;
   const int64_t value_width = p.value_width(), begin = q.begin[0], end = q.end[q.count - 1];
-  const Dots with_keys(scratch, t.keys, q.read(scratch, p.query, p.width), q.padded, p.scale);
+  const Panels query_t = q.as_columns(scratch, q.read(scratch, p.query, p.width), p.width, p.scale);
   const Block scores = new_block(scratch, kKeys, q.padded), out = new_block(scratch, q.count, value_width);
   // Each query's largest score so far, and its sum of e^(score - peak).
   float peak[kQueries], total[kQueries], shrink[kQueries];
@@ -244,7 +200,7 @@ VECTORISED void forward_block(const Matrix& all_out, float* lse, const float* si
 
   for (int64_t first = begin; first < end; first += kKeys) {
     const int64_t count = std::min(kKeys, end - first);
-    score_tile(scores, p, q, with_keys, first, count);
+    score_tile(scores, p, q, t.keys, query_t, first, count);
     for (int64_t left = 0; left < q.padded; left += kPanel) {
       float higher[kPanel], sums[kPanel] = {};
       std::copy_n(peak + left, kPanel, higher);
@@ -267,7 +223,7 @@ VECTORISED void forward_block(const Matrix& all_out, float* lse, const float* si
     for (int64_t i = 0; first > begin && i < q.count; ++i)
       if (shrink[i] != 1) scale_row(out[i], shrink[i], value_width);
     drop(scores, p, q, first, count);
-    multiply(out, Strided(scores).transposed(), t.values.rows.from(first, 0), q.count, value_width, count, first > begin);
+    multiply(out, Strided(scores).transposed(), t.values.from(first, 0), q.count, value_width, count, first > begin);
   }
   for (int64_t i = 0; i < q.count; ++i) {
     scale_row(out[i], 1 / total[i], value_width);
@@ -283,10 +239,11 @@ VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Mat
   const int64_t value_width = p.value_width(), begin = q.begin[0], end = q.end[q.count - 1];
   const Block query = q.read(scratch, p.query, p.width), grad_query = new_block(scratch, q.count, p.width);
   const Block upstream = q.read(scratch, all_upstream, value_width), out = q.read(scratch, all_out, value_width);
-  const Dots with_keys(scratch, t.keys, query, q.padded, p.scale), with_values(scratch, t.values, upstream, q.padded);
+  const Panels query_t = q.as_columns(scratch, query, p.width, p.scale);
+  const Panels upstream_t = q.as_columns(scratch, upstream, value_width);
   const Block scores = new_block(scratch, kKeys, q.padded), slopes = new_block(scratch, kKeys, q.padded);
   const float inverse_cap = p.softcap == 0 ? 0 : 1 / p.softcap;
-  float shift[kQueries] = {}, along[kQueries] = {};
+  float shift[kQueries] = {}, along[kQueries] = {};  // each query's log-sum-exp, and its rowsum(dO O)
   for (int64_t i = 0; i < q.count; ++i) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -297,8 +254,8 @@ VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Mat
 
   for (int64_t first = begin; first < end; first += kKeys) {
     const int64_t count = std::min(kKeys, end - first);
-    score_tile(scores, p, q, with_keys, first, count);
-    with_values.write(slopes, first, count, INFINITY);
+    score_tile(scores, p, q, t.keys, query_t, first, count);
+    multiply(slopes, t.values.from(first, 0), upstream_t, count, q.padded, value_width, false);
     drop(slopes, p, q, first, count);
     for (int64_t left = 0; left < q.padded; left += kPanel) {
       for (int64_t j = 0; j < count; ++j) {
@@ -318,18 +275,19 @@ VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Mat
     }
     multiply(sums[1].from(first, 0), scores, upstream, count, round_up(value_width, kPanel), q.count, true);
     multiply(sums[0].from(first, 0), slopes, query, count, round_up(p.width, kPanel), q.count, true);
-    multiply(grad_query, Strided(slopes).transposed(), t.keys.rows.from(first, 0), q.count, p.width, count, first > begin);
+    multiply(grad_query, Strided(slopes).transposed(), t.keys.from(first, 0), q.count, p.width, count, first > begin);
   }
   for (int64_t i = 0; i < q.count; ++i) scale_row(grad_query[i], p.scale, p.width);
   q.write(grads[0], grad_query, p.width);
 }
 
-// Calls `body` on each of the task's blocks of this document.
+// Puts this document's keys and values on the stack, and calls `body` on each of the task's blocks of its queries.
 template <typename Body>
 static void for_each_block(const Problem& p, const Task& t, int64_t document, Body body) {
   const int64_t block = p.block(document), rows = p.queries(document) * p.group();
-  t.keys.push(p.key, p.key_rows(document), t.key_head, t.kept(document), p.keys(document));
-  t.values.push(p.value, p.key_rows(document), t.key_head, t.kept(document), p.keys(document));
+  const int64_t kept = t.kept(document), fresh = p.keys(document) - kept;
+  gather(t.keys.from(kept, 0), p.key, p.key_rows(document) + kept, &t.key_head, 0, fresh, p.width);
+  gather(t.values.from(kept, 0), p.value, p.key_rows(document) + kept, &t.key_head, 0, fresh, p.value_width());
   for (int64_t top = t.part * block; top < rows; top += p.parts * block) body(Queries(p, document, t.key_head, top));
 }
 

@@ -7,7 +7,6 @@ import torch
 from op_cases.padding_free import CASES, ENCODER_CASES, attend_by_token, dense_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainboost_kit.kernels import cpu, int16
 from trainboost_kit.kernels.backends import use_backend
 from trainboost_kit.kernels.devices import Hardware
 from trainboost_kit.testing.cases import DTYPES, Maker, check_case, run_both_ways
@@ -70,27 +69,19 @@ def test_tasks_that_share_a_key_head(case, threads, monkeypatch):
         check_case(case, (131, 10, 2, 24, 7), torch.float32)
 
 
-@pytest.mark.parametrize("width", [7, 64])
-def test_int16_scores_stay_near_those_of_floats(width):
-    """Integers would blur scores that are much larger than their differences, so those stay floats."""
-    if not int16.instruction_set().startswith("avx2"):
-        pytest.skip("wider vectors multiply floats as fast")
-    query, key, value, spans, settings = NAMED["attention"].inputs(Maker(torch.bfloat16), 300, 4, 2, width)
-
-    def difference(key):
-        outs = []
-        for method in ("int16", "float32"):
-            with cpu.use_method(method):
-                outs.append(attend_by_token(query, key, value, spans, settings).float())
-        return (outs[0] - outs[1]).norm() / outs[1].norm()
-
-    assert 0 < difference(key) < 1e-3
-    assert difference(key.index_fill(2, torch.tensor(3), 3000)) == 0
+def test_a_large_bias_in_the_keys_costs_no_precision():
+    """As in Qwen2, whose scores are much larger than their differences."""
+    query, key, value, spans, settings = NAMED["attention"].inputs(Maker(torch.bfloat16), 300, 4, 2, 64)
+    inputs = query, key.index_fill(2, torch.tensor(3), 3000), value
+    with use_backend("native"):
+        found = attend_by_token(*inputs, spans, settings)
+    expected = dense_attention(*(each.double() for each in inputs), spans, settings)
+    assert (found - expected).norm() < 1.1 * (expected.bfloat16() - expected).norm()
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("index", range(3))
-def test_a_value_that_is_not_finite_reaches_its_document_only(index, poison, bfloat16_method):
+def test_a_value_that_is_not_finite_reaches_its_document_only(index, poison):
     inputs = [torch.rand(9, 1, 8, dtype=torch.bfloat16) for _ in range(3)]
     inputs[index][4, 0, 2] = poison
     out = attend_by_token(*inputs, Spans([5, 4], [5, 4]), Settings(1.0))

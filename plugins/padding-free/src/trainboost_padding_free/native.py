@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from trainboost_kit.kernels.native import NativeLibrary
-from trainboost_kit.kernels.tensors import cast, uses_int16
+from trainboost_kit.kernels.tensors import cast
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import KEY_SOURCES, Spans
 
 LIBRARY = NativeLibrary("trainboost_padding_free", "cpu_kernels", dtypes=(torch.float32, torch.bfloat16))
-_SETTINGS = struct.Struct("8q3f4x")  # as in csrc/attention.cpp
+_SETTINGS = struct.Struct("7q3f4x")  # as in csrc/attention.cpp
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:
@@ -33,7 +33,7 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, spans: Spans, settings: 
     bias = None if settings.bias is None else settings.bias.float().contiguous()
     seed, (window, *floats) = 0 if settings.seed is None else int(settings.seed), _options(settings)
     sizes = len(spans.key_lengths), *query.shape[1:], window
-    switches = settings.is_causal, uses_int16(query.dtype, query.device), _parts(query, key), seed
+    switches = settings.is_causal, _parts(query, key), seed
     tables = *spans.starts(query.device, torch.long), spans.section(KEY_SOURCES, query.device)
     return [*_by_token(query, key, value), bias], *tables, _SETTINGS.pack(*sizes, *switches, *floats, settings.dropout)
 
