@@ -171,7 +171,8 @@ def compare(rows: dict[str, dict[str, Any]], has_one_loss: bool) -> bool:
     """Print the default's speed and loss against each other contender's."""
     ours, agree = rows.pop(_OURS, None), True
     for name, row in rows.items() if ours else ():
-        gain, difference = ours["tokens_per_second"] / row["tokens_per_second"], ours["loss"] / row["loss"] - 1
+        gain = ours["tokens_per_second"] / row["tokens_per_second"]
+        difference = (ours["loss"] - row["loss"]) / (abs(row["loss"]) or 1)  # an online method's may be 0
         bound = _LOSS_BOUNDS["float32" if ours["precision"] == row["precision"] == "float32" else "mixed"]
         is_apart = has_one_loss and not abs(difference) <= bound
         excess = f", which is MORE THAN {bound:.1%}" if is_apart else ""

@@ -1,5 +1,8 @@
 """The choice of a product library and of a way to multiply bfloat16, and the products that follow it."""
 
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from types import SimpleNamespace
@@ -17,7 +20,7 @@ from trainboost_kit.kernels.tensors import matmul
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 needs_int16 = pytest.mark.skipif(not int16.is_available(), reason="needs the int16 kernel")
 ANSWERS = cpu.has_bfloat16, cpu._forced_method, cpu._fastest_method, cpu._is_int16_right, cpu._fastest_library
-PRODUCTS = {**cpu.LIBRARIES, "int16": int16.product}
+PRODUCTS = {**cpu.LIBRARIES, "int16": int16.native_product}
 
 
 def forget():
@@ -34,7 +37,7 @@ def new_process(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu, "_SHAPES", [(8, 8, 8)])
     monkeypatch.setattr(cpu, "_BFLOAT16_FEATURES", ("made_up_bf16",))
     ticks = []
-    monkeypatch.setattr(cpu, "time", SimpleNamespace(thread_time=lambda: sum(ticks)))
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(time=time.time, thread_time=lambda: sum(ticks)))
 
     def start(wrong=None, **seconds):
         def product(name, left, right):
@@ -45,7 +48,7 @@ def new_process(monkeypatch, tmp_path):
 
         for name in cpu.LIBRARIES:
             monkeypatch.setitem(cpu.LIBRARIES, name, partial(product, name))
-        monkeypatch.setattr(int16, "product", partial(product, "int16"))
+        monkeypatch.setattr(int16, "native_product", partial(product, "int16"))
         forget()
         return cpu
 
@@ -86,6 +89,19 @@ def test_a_few_disturbed_rounds_change_nothing(new_process):
 
 
 @needs_int16
+@pytest.mark.parametrize(
+    ("quiet", "noise", "right", "wrong"),
+    [({"int16": 0.6}, {"int16": 2}, "int16", "float32"), ({}, {"blas": 2, "onednn": 2}, "float32", "int16")],
+)
+def test_a_disturbed_race_is_put_right_a_day_later_and_for_good(new_process, tmp_path, quiet, noise, right, wrong):
+    assert new_process(**noise).bfloat16_method() == new_process(**quiet).bfloat16_method() == wrong
+    for times in (quiet, noise):
+        for path in tmp_path.glob("trainboost/*"):
+            os.utime(path, (time.time() - 25 * 3600,) * 2)
+        assert new_process(**times).bfloat16_method() == right
+
+
+@needs_int16
 @pytest.mark.parametrize("change", ["kernel", "release", "limit"])
 def test_the_method_is_measured_again_only_for_other_code(new_process, monkeypatch, change):
     assert new_process(int16=0.5).bfloat16_method() == new_process(int16=2).bfloat16_method() == "int16"
@@ -103,7 +119,9 @@ def test_the_callers_state_and_the_measurement_leave_each_other_alone(new_proces
     seen, threads = set(), torch.get_num_threads()
 
     def note():
-        seen.add((torch.get_num_threads(), torch.is_autocast_enabled("cpu"), forced_backend()))
+        with ThreadPoolExecutor(1) as pool:
+            in_another_thread = pool.submit(lambda: (torch.get_num_threads(), forced_backend())).result()
+        seen.add((torch.get_num_threads(), torch.is_autocast_enabled("cpu"), in_another_thread))
         return 0.5
 
     torch.set_num_threads(2)
@@ -113,14 +131,16 @@ def test_the_callers_state_and_the_measurement_leave_each_other_alone(new_proces
             assert (torch.get_num_threads(), forced_backend()) == (2, "reference")
     finally:
         torch.set_num_threads(threads)
-    assert seen == {(1, False, "native")}
+    assert seen == {(1, False, (2, "reference"))}
 
 
 def test_a_damaged_choice_is_made_again(new_process, tmp_path):
     new_process(onednn=2).product_library()
+    cpu.bfloat16_method()
     for path in tmp_path.glob("trainboost/*"):
         path.write_bytes(b"\xff")
-    assert new_process(blas=2).product_library() == "onednn"
+    assert new_process(blas=2, int16=0.5).product_library() == "onednn"
+    assert cpu.bfloat16_method() == ("int16" if int16.is_available() else "float32")
 
 
 def test_without_a_place_to_keep_the_choice_it_is_torchs(new_process, tmp_path):

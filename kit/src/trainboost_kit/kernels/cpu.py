@@ -1,9 +1,10 @@
-"""What this CPU multiplies fastest: in which dtype, and with which library. It is measured once, and remembered."""
+"""What this CPU multiplies fastest: in which dtype, and with which library. It is measured, and remembered."""
 
 import hashlib
+import math
 import os
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -20,10 +21,11 @@ from trainboost_kit.compat.environment import variable_reader
 from trainboost_kit.compat.torch import onednn_linear
 from trainboost_kit.host.files import write_atomic
 from trainboost_kit.kernels import int16
-from trainboost_kit.kernels.backends import use_backend
 
 T = TypeVar("T")
 Product = Callable[[Tensor, Tensor], Tensor]
+Times = tuple[float, float]
+"""The seconds that the usual product took, and those of its challenger."""
 
 LIBRARY_VARIABLE, METHOD_VARIABLE = "TRAINBOOST_CPU_LIBRARY", "TRAINBOOST_CPU_BFLOAT16"
 METHODS = ("native", "int16", "float32")
@@ -34,6 +36,7 @@ _LIMITS_BELOW_BFLOAT16 = {"sse41", "avx", "avx2", "avx2_vnni", "avx2_vnni_2", "a
 _SHAPES = ((384, 768, 1024), (256, 2048, 1024))  # rows, inputs and outputs
 _UNEVEN_SHAPE = (37, 811, 53)
 _ROUNDS, _KEPT_ROUNDS = 5, 3
+_SECONDS_BETWEEN_RACES = 24 * 3600
 # In a step, oneDNN also compiles each shape and can't write in place, and bfloat16 is converted in every other op.
 # A smaller lead doesn't pay for that.
 _MIN_GAIN = 1.2
@@ -103,15 +106,32 @@ def _fastest_method() -> str:
         return "native"
     if not _is_int16_right():
         return "float32"
-    rival, kernel = LIBRARIES[product_library()], [int16.instruction_set(), version("trainboost-kit")]
-    race = partial(_race, {"float32": rival, "int16": int16.product}, torch.bfloat16)
-    return _remembered("bfloat16", METHODS[1:], race, kernel) or race()  # a checkpoint records this choice itself
+    race = partial(_race, LIBRARIES[product_library()], int16.native_product, torch.bfloat16)
+    try:
+        with _cache_file("bfloat16", int16.instruction_set(), version("trainboost-kit")) as path:
+            times = _best_times(path, race)
+    except OSError:  # a resume doesn't need the file, since a checkpoint records the choice
+        times = race()
+    return "int16" if _challenger_wins(times) else "float32"
+
+
+def _best_times(path: Path, race: Callable[[], Times]) -> Times:
+    """The least so far, with one more race each day. Noise only adds time, so a disturbed race is soon outdone."""
+    try:
+        usual, challenger = map(float, path.read_text().split())
+        if abs(time.time() - path.stat().st_mtime) < _SECONDS_BETWEEN_RACES:
+            return usual, challenger
+    except (OSError, ValueError):
+        usual = challenger = math.inf
+    usual, challenger = map(min, race(), (usual, challenger))
+    write_atomic(path, f"{usual} {challenger}")
+    return usual, challenger
 
 
 @cache
 def _is_int16_right() -> bool:
     return int16.is_available() and _in_isolation(
-        lambda: all(_is_right(int16.product, *pair) for pair in _operands(_UNEVEN_SHAPE, torch.bfloat16))
+        lambda: all(_is_right(int16.native_product, *pair) for pair in _operands(_UNEVEN_SHAPE, torch.bfloat16))
     )
 
 
@@ -141,60 +161,62 @@ def _forced_library(raw_value: Hashable) -> str | None:
 
 @cache
 def _fastest_library() -> str:
-    """A choice that can't be saved could differ on a resume."""
-    return _remembered("library", (*LIBRARIES,), partial(_race, LIBRARIES, torch.float32), []) or "blas"
+    try:
+        with _cache_file("library") as path:
+            library = path.read_text(errors="replace") if path.exists() else ""
+            if library not in LIBRARIES:
+                times = _race(LIBRARIES["blas"], LIBRARIES["onednn"], torch.float32)
+                write_atomic(path, library := "onednn" if _challenger_wins(times) else "blas")
+            return library
+    except OSError:  # a choice that can't be saved could differ on a resume
+        return "blas"
 
 
-def _remembered(question: str, answers: tuple[str, ...], measure: Callable[[], str], facts: list[str]) -> str | None:
-    """What `measure` first answered on this kind of CPU, with these `facts`. None if there is no place to keep that."""
+@contextmanager
+def _cache_file(question: str, *facts: str) -> Iterator[Path]:
+    """For this kind of CPU and these `facts`. It is locked: ranks must agree, and not disturb each other's timing."""
     features = torch.cpu.get_capabilities()
     identity = [features.get("cpu_name"), *sorted(name for name, value in features.items() if value is True)]
     identity += [*_limits().items(), *facts]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainboost")
     path = folder / f"cpu-{question}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock", timeout=60):  # ranks must agree, and must not disturb each other's timing
-            answer = path.read_text(errors="replace") if path.exists() else ""
-            if answer not in answers:
-                write_atomic(path, answer := measure())
-            return answer
-    except OSError:
-        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=60):
+        yield path
 
 
-def _race(products: Mapping[str, Product], dtype: torch.dtype) -> str:
-    """The first of two products, which takes float32, unless the second, on `dtype`, is right and clearly faster."""
-    usual, challenger = products
+def _race(usual: Product, challenger: Product, dtype: torch.dtype) -> Times:
+    """The usual product takes float32, and its challenger `dtype`. Both times are infinite if the challenger errs."""
 
-    def run() -> str:
-        seconds = dict.fromkeys(products, 0.0)
+    def run() -> Times:
+        usual_total = challenger_total = 0.0
         for left, right in (pair for shape in _SHAPES for pair in _operands(shape, dtype)):
-            if not _is_right(products[challenger], left, right):
-                return usual
-            operands = {usual: (left.float(), right.float()), challenger: (left, right)}
-            rounds = [{name: _seconds(products[name], *operands[name]) for name in products} for _ in range(_ROUNDS)]
-            for name in products:
-                seconds[name] += sum(sorted(each[name] for each in rounds)[:_KEPT_ROUNDS])
-        return challenger if seconds[usual] > _MIN_GAIN * seconds[challenger] else usual
+            if not _is_right(challenger, left, right):
+                return math.inf, math.inf
+            widened = left.float(), right.float()
+            rounds = [(_seconds(usual, *widened), _seconds(challenger, left, right)) for _ in range(_ROUNDS)]
+            usual_seconds, challenger_seconds = (sum(sorted(each)[:_KEPT_ROUNDS]) for each in zip(*rounds, strict=True))
+            usual_total += usual_seconds
+            challenger_total += challenger_seconds
+        return usual_total, challenger_total
 
     return _in_isolation(run)
 
 
+def _challenger_wins(times: Times) -> bool:
+    usual, challenger = times
+    return usual > _MIN_GAIN * challenger
+
+
 def _in_isolation(function: Callable[[], T]) -> T:
     """On one new thread: the caller's autocast and modes don't reach it, and its clock ignores other programs' work."""
-
-    def run() -> T:
-        torch.get_num_threads()  # a thread's first call resets the count
-        torch.set_num_threads(1)
-        return function()
-
     threads = torch.get_num_threads()
-    try:
-        with use_backend("native"), ThreadPoolExecutor(1) as pool:
-            return pool.submit(run).result()
-    finally:
-        torch.set_num_threads(threads)
+    with ThreadPoolExecutor(1, initializer=torch.get_num_threads) as pool:  # a thread's first call resets its count
+        try:
+            pool.submit(torch.set_num_threads, 1).result()
+        finally:
+            torch.set_num_threads(threads)  # at once, since any thread that starts takes the count that was set last
+        return pool.submit(function).result()
 
 
 def _operands(shape: tuple[int, int, int], dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
