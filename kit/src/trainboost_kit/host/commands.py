@@ -31,7 +31,8 @@ def importing() -> Iterator[None]:
     """Put a command's import of torch and the training libraries in this block, once its flags are found good.
 
     Their many objects last as long as the process, and the collector would go through them again and again:
-    during the imports, in training, and at exit.
+    during the imports, in training, and at exit. The caller's frame may be kept with them, so its variables must not
+    be ones that have to be freed when it returns.
     """
     if "torch" in sys.modules:  # a script called the command, and its objects aren't ours to keep
         yield

@@ -4,6 +4,7 @@ import gc
 import json
 from argparse import Namespace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from trainboost import ConfigurationError, TrainboostError
@@ -30,6 +31,8 @@ def run(argv: list[str]) -> int:
     for name in filter(None, (flags.model, flags.base)):
         check_model_path(name)
     with new_folder(flags.output) as folder:
+        with importing():
+            import_module("trainboost_peft.commands.trained")
         merge_into(folder, flags)
     is_reward_model = len(json.loads((flags.output / "config.json").read_bytes()).get("id2label", ())) == 1
     hint = "" if is_reward_model else f' Try it: trainboost generate --model {flags.output} --prompt "..."'
@@ -54,16 +57,15 @@ def _release_memory() -> None:
 
 def _merge(flags: Namespace, dtype_name: str | None, folder: Path) -> bool:
     """Whether the result is accurate enough. If it isn't, and no wider dtype may be tried, it raises."""
-    with importing():
-        import torch
+    import torch
 
-        from trainboost_kit.models.adapters import rewrites_base
-        from trainboost_kit.models.files import quantization_of
-        from trainboost_kit.models.generation import make_savable
-        from trainboost_kit.models.saved import SavedModel
-        from trainboost_kit.models.training_record import PROBE_TEXT
-        from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
-        from trainboost_peft.patches.merging import merge_adapter
+    from trainboost_kit.models.adapters import rewrites_base
+    from trainboost_kit.models.files import quantization_of
+    from trainboost_kit.models.generation import make_savable
+    from trainboost_kit.models.saved import SavedModel
+    from trainboost_kit.models.training_record import PROBE_TEXT
+    from trainboost_peft.commands.trained import centred_logits, check_foldable, load_checked
+    from trainboost_peft.patches.merging import merge_adapter
 
     with explaining_load(flags.model, base=flags.base):
         saved = SavedModel(flags.model, flags.trust_remote_code, base=flags.base, as_is=flags.as_is)
