@@ -33,6 +33,10 @@ set_target_properties(cpu_kernels PROPERTIES PREFIX "" SUFFIX ".so" CXX_STANDARD
 # Not -ffast-math: infinities and NaN must reach the loss, and loading must not change the process's rounding mode.
 target_compile_options(cpu_kernels PRIVATE -O3 -Wall -Wno-unused-function -fopenmp-simd -ffp-contract=fast
                                            -fno-math-errno -fno-trapping-math)
+# Clang makes the resolver of a static VECTORISED function global, so each file that includes its header defines it.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(cpu_kernels PRIVATE LINKER:--allow-multiple-definition)
+endif()
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

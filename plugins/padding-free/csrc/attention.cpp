@@ -169,7 +169,7 @@ INLINE void score_tile(Block scores, const Problem& p, const Queries& q, Block k
     }
     if (key >= q.begin[q.count - 1] && key < q.end[0]) continue;
 #pragma omp simd
-    for (int64_t i = 0; i < q.padded; ++i) row[i] = (key >= q.begin[i]) & (key < q.end[i]) ? row[i] : -INFINITY;
+    for (int64_t i = 0; i < q.padded; ++i) row[i] = ((key >= q.begin[i]) & (key < q.end[i])) ? row[i] : -INFINITY;
   }
 }
 
