@@ -307,3 +307,11 @@ def test_text_needs_no_picture_library(run, monkeypatch):
     monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", fail)
     assert "u:Colour?" in run(f"train JOB --max_steps 1 --data {write({'question': 'Colour?', 'answer': 'red'})}")
     assert "pip install torchvision" in run("train JOB --output other", status=2)
+
+
+@pytest.mark.slow
+def test_bench_says_when_its_steps_see_a_picture_again(cli, vision_model):
+    job = ["--model", vision_model, "--data", "data/rows.csv", "--per_device_train_batch_size", 2]
+    status, out, _ = cli("bench", *job, "--steps", 2, "--rounds", 1, "--only", "trainboost")
+    assert status == 0
+    assert "To time a first epoch" in out

@@ -143,7 +143,7 @@ def summarise(runs: Mapping[str, list[dict[str, Any]]], contenders: Mapping[str,
     for name in finished:
         rows[name]["speedup"] = best and rows[name]["tokens_per_second"] / rows[best]["tokens_per_second"]
     first = next(iter(finished.values()))[0]
-    facts = {key: first.get(key) for key in ("machine", "completion_length")}
+    facts = {key: first.get(key) for key in ("machine", "completion_length", "repeats_pictures")}
     facts |= {"ceiling_flops": max(ceilings.values()), "ceilings": ceilings}
     return {**facts, "best_stock": best, "contenders": rows}
 
@@ -174,4 +174,7 @@ def table(results: Mapping[str, Any]) -> str:
     notes = f"{results['machine']}. Matrix-product ceiling: {ceilings}."
     if length := results.get("completion_length"):
         notes += f" Every completion has {length} tokens."
+    if results.get("repeats_pictures"):
+        notes += " The steps pass one epoch, after which trainboost reuses a frozen tower's features."
+        notes += " To time a first epoch, lower --steps."
     return "\n".join([*lines, *failures, "", f"{notes} Best stock: {results['best_stock'] or 'not raced'}."])

@@ -49,6 +49,7 @@ def run(argv: list[str]) -> int:
         **work._asdict(),
         "steps": race["steps"],
         "completion_length": length,
+        "repeats_pictures": job.has_pictures and device.type == "cpu" and trainer.state.epoch > 1,
         "precision": str(dtype).removeprefix("torch.") + (f" ({products})" if products else ""),
         "loss": loss,
         "flops": per_token * work.tokens + per_label * work.labels,
