@@ -15,6 +15,7 @@ from trainboost_cli.job.flags import job_parser, read_flags
 from trainboost_cli.job.loading import gather_inputs
 from trainboost_cli.run.building import build_trainer
 from trainboost_kit.kernels import cpu, int16
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 from trainboost_kit.testing.products import emulated_products
 
 FLOAT32, BFLOAT16, MIXED = ("float32", False), ("bfloat16", True), ("float32", True)
@@ -100,6 +101,7 @@ def test_the_default_follows_the_cpu(cpu_has_bfloat16, has_it, flags, expected):
         ("--use_peft --memory_budget 2GiB", BFLOAT16),
         ("", MIXED),
         ("--use_peft --lora_modules_to_save lm_head", MIXED),
+        ("--use_peft --lora_target_modules embed_tokens", MIXED),
         ("--use_peft --lora_modules_to_save lm_head --dtype bfloat16", BFLOAT16),
         ("--use_peft --dtype float32", FLOAT32),
         ("--use_peft --bf16 false", FLOAT32),
@@ -131,6 +133,17 @@ def test_float32_stays_where_bfloat16_would_be_no_faster(fastest, make, monkeypa
         monkeypatch.setattr(type(job.args), "world_size", 2)
         monkeypatch.setattr(precision, "gather_object", lambda own: [*own, precision.precision_of(job)])
     assert settled(job) == FLOAT32
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float16, "float32"), (torch.bfloat16, "bfloat16")], ids=str)
+def test_new_tokens_leave_the_old_rows_unrounded(fastest, cli, data, dtype, expected):
+    base = tiny_model().to(dtype)
+    for part in (base, tiny_tokenizer()):
+        part.save_pretrained("base")
+    flags = f"train --model base --data {data} --use_peft --add_tokens <a> --max_steps 1 --output run"
+    assert f"in {expected} under bf16 autocast" in cli(*flags.split())[1]
+    saved = next(each for name, each in adapter_of("run").items() if "embed_tokens" in name and "base_layer" in name)
+    assert torch.equal(saved[:-1].float(), base.get_input_embeddings().weight.float())
 
 
 def test_an_exact_run_measures_nothing(fastest, make, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from transformers import PreTrainedConfig
 
@@ -13,7 +14,7 @@ from trainboost_cli.machine import default_dtype
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.kernels import cpu
 from trainboost_kit.kernels.chooser import is_allowed
-from trainboost_kit.models.adapters import rewrites_base
+from trainboost_kit.models.adapters import changes_embeddings_or_head, rewrites_base
 from trainboost_kit.models.files import is_dequantizable, quantization_of
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.emulation import avoid_emulation
@@ -46,7 +47,9 @@ def choose_precision(
     stock, narrow = (cpu_precision(asked, each) for each in (default_dtype("cpu", in_torch=True), "bfloat16"))
     if stock == narrow or not _suits_int16(job, framework, config) or default_dtype("cpu") != "bfloat16":
         return stock
-    return narrow | ({"dtype": "float32"} if not asked["dtype"] and _needs_float32_weights(job) else {})
+    if not asked["dtype"] and (_needs_float32_weights(job) or _would_save_rounded_embeddings(job, config)):
+        return narrow | {"dtype": "float32"}
+    return narrow
 
 
 def _suits_int16(job: Job, framework: AccelerationFramework | None, config: PreTrainedConfig) -> bool:
@@ -67,6 +70,14 @@ def _needs_float32_weights(job: Job) -> bool:
     trains_base = getattr(adapter, "modules_to_save", None) or getattr(adapter, "bias", "none") != "none"
     may_train_head = getattr(job.args, "chat_template_path", None)  # TRL does, if the template brings new tokens
     return bool(trains_base or may_train_head or rewrites_base(adapter) or (record and record.dtype != "bfloat16"))
+
+
+def _would_save_rounded_embeddings(job: Job, config: PreTrainedConfig) -> bool:
+    """PEFT saves resized or adapted embeddings whole, and that copy replaces the checkpoint's in a merge."""
+    if config.dtype == torch.bfloat16 or (job.adapter and job.adapter.record):
+        return False
+    adapter = job.peft_config()
+    return bool(adapter and (job.add_tokens or changes_embeddings_or_head(adapter)))
 
 
 def precision_of(job: Job) -> dict[str, Any]:
