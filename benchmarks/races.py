@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -190,6 +191,7 @@ def main() -> None:
     if not (flags.folder / "instructions.jsonl").is_file():
         parser.error(f"{flags.folder.resolve()} has no instructions.jsonl. docs/benchmarks.md describes the data.")
     OUTPUT.mkdir(parents=True, exist_ok=True)
+    os.environ["PATH"] += f"{os.pathsep}{Path(sys.prefix, 'oracles/llama.cpp/bin')}"  # `export` runs its programs
     derive_data(flags.folder / "instructions.jsonl")
     if {*JOBS, "learning"} & {*flags.only}:
         derive_method_data(flags.folder)
