@@ -5,6 +5,9 @@ import gc
 import io
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
 from trainboost import boost
+from trainboost_devtools.ranks import on_ranks
 from trainboost_kit.testing.parity import assert_parity, gradients, train_for_updates, two_steps
 
 LENGTHS, WIDTH, ANSWERS = (12, 5, 9, 3), 12, (2, 7, 4, 1)
@@ -65,6 +69,7 @@ def make(family, head, dropout=0.0, **settings):
     torch.manual_seed(0)
     model = HEADS[head].from_config(config).train()
     for name, weight in model.named_parameters():
+        name = name.removeprefix(model.base_model_prefix)  # one family has "norm" in its name
         weight.data.normal_(float("norm" in name.lower() and "bias" not in name), 0.25)
     return model
 
@@ -276,6 +281,99 @@ def test_a_new_head_is_checked_again(pair):
         model.bert.pooler = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d((1, None)), torch.nn.Flatten())
     assert_parity(*(gradients(model, batch) for model in models[::-1]))
     assert (record().calls, record().fallbacks) == (1, {"its results depend on padded positions": 1})
+
+
+@pytest.mark.parametrize("head", ["tokens", "classes"])
+def test_a_head_that_starts_at_zero_is_checked_once_it_has_learnt(pair, head):
+    stock, ours, record = pair("bert", head)
+    ours.classifier.weight.data.zero_()
+    ours(**(batch := make_batch(head)))
+    assert not record().calls
+    ours.load_state_dict(stock.state_dict())
+    assert_parity(gradients(ours, batch), gradients(stock, batch))
+    assert record().calls == 1
+
+
+def test_logits_that_are_sparse_only_with_labels_keep_their_padding(pair):
+    *models, _ = pair("modernbert", "masked", sparse_prediction=True)
+    batch = make_batch("masked") | {"labels": None}
+    assert_close(*(model(**batch).logits for model in models), atol=0, rtol=0)
+
+
+def test_quantisation_aware_training_sees_stocks_activations(pair):
+    def observe(model):
+        output = model.bert.encoder.layer[0].output
+        output.dense = torch.nn.Sequential(output.dense, torch.ao.quantization.MinMaxObserver())
+        return model
+
+    *models, _ = pair("bert", "classes", prepare=observe)
+    for model in models:
+        model(**make_batch("classes"))
+    assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("module", [__name__, "transformers_modules.someone.modeling"])
+def test_a_forward_from_elsewhere_runs_once_on_the_model_itself(unpad, config, module):
+    def forward(self, **kwargs):
+        self.calls += 1
+        return tf.T5ForConditionalGeneration.forward(self, **kwargs)
+
+    config["plugins"]["training"]["attention"]["padding_free"]["always_unpad"] = True
+    model, forward = make("t5", "seq2seq"), FunctionType(forward.__code__, {"__name__": module, "tf": tf})
+    model.__class__ = type("Counting", (type(model),), {"forward": forward, "calls": 0, "__module__": module})
+    unpad(model)
+    model(**make_batch("seq2seq"))
+    assert model.calls == 1
+
+
+def test_a_cache_that_is_asked_for_is_returned(pair, config):
+    config["plugins"]["training"]["attention"]["padding_free"]["always_unpad"] = True
+    *models, _ = pair("t5", "seq2seq")
+    expected, actual = (model(**make_batch("seq2seq"), use_cache=True) for model in models)
+    assert actual.keys() == expected.keys()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_classifier_serves_other_padding(pair):
+    stock, ours, _ = pair("bert", "classes", prepare=lambda model: model.eval().requires_grad_(False))
+    first, second = ([*make_batch("bare", lengths).values()] for lengths in (LENGTHS, (3, 12, 12, 7)))
+    traced = torch.jit.trace(lambda *inputs: ours(*inputs).logits, first, check_trace=False)
+    assert_close(traced(*second), stock(*second).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "head"), [("bert", "classes"), ("t5", "seq2seq")])
+def test_threads_share_a_model_from_its_first_batch(pair, family, head):
+    def differentiate(model, lengths):
+        names, weights = zip(*model.named_parameters(), strict=True)
+        return dict(zip(names, torch.autograd.grad(model(**make_batch(head, lengths)).loss, weights), strict=True))
+
+    stock, ours, record = pair(family, head)
+    batches = [LENGTHS, (4, 12, 6), (3, 12)] * 3
+    with ThreadPoolExecutor(4) as pool:
+        for lengths, found in zip(batches, pool.map(partial(differentiate, ours), batches), strict=True):
+            assert_parity(found, differentiate(stock, lengths))
+    assert not record().fallbacks
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:trainboost skips less work")
+@pytest.mark.parametrize(("family", "head"), [("bert", "classes"), ("bert", "tokens"), ("t5", "seq2seq")])
+def test_ranks_may_differ_in_what_they_skip_and_read(pair, family, head):
+    def train():
+        rank, found = torch.distributed.get_rank(), []
+        *models, record = pair(family, head)
+        for model in models:
+            replica = torch.nn.parallel.DistributedDataParallel(model)
+            for step in range(3):
+                batch = make_batch(head, (12,) if (rank, step) == (1, 0) else LENGTHS[rank:])
+                output = replica(**batch)
+                (output.loss + (output.logits.square().mean() if (rank, step) == (0, 1) else 0)).backward()
+            found.append({name: each.grad for name, each in model.named_parameters()})
+        assert_parity(*found[::-1])
+        return record().calls
+
+    assert min(on_ranks(2, train)) >= 2
 
 
 @pytest.mark.slow

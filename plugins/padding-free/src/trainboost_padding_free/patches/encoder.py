@@ -14,6 +14,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, Cache, PreTrainedConfig, PreTrainedModel
 
 from trainboost import PatchRecord
+from trainboost_kit.compat.torch import is_in_functorch
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.outputs.readers import Call, Readers
 from trainboost_kit.patching.patches import LeaveStock, Patch, installed_patch
@@ -24,7 +25,7 @@ from trainboost_padding_free.layout import Layout, keep_first
 from trainboost_padding_free.ops.attention import backends_that_ran
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.batch import to_host
-from trainboost_padding_free.patches.encoder_check import Findings, compare_with_stock
+from trainboost_padding_free.patches.encoder_check import CONSTANT_HEAD, Findings, compare_with_stock
 from trainboost_padding_free.patches.twins import Parts, UnpaddedPass, find_parts, twin, with_parts, with_states
 from trainboost_padding_free.spans import Indices
 
@@ -67,24 +68,28 @@ class EncoderPatch(Patch):
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call, model = self.readers.call, self.module
-        named = dict(zip(self._names, args, strict=False)) | kwargs
-        if call is not None and call.is_replay and call.skipped.replayed is not None:
-            return type(model).forward(call.skipped.replayed(), *args, **kwargs)
-        has_loss = (model.training and torch.is_grad_enabled()) or named.get("labels") is not None
-        if call is None or call.is_replay or not (has_loss or model.get_output_embeddings() is None):
-            return self.stock(*args, **kwargs)
         try:
-            with lock_of(model).shared():
-                return self._run(call, named)
-        except LeaveStock as reason:
-            self.record.count(str(reason))
+            # Stock calls wait too, since another thread's check takes the model out of training mode.
+            with lock_of(self.module).shared():
+                return self._route(args, kwargs)
         except KeyboardInterrupt:
             self.readers.abandon_call()
             raise
+
+    def _route(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        call, model = self.readers.call, self.module
+        if call is not None and call.is_replay and call.skipped.replayed is not None:
+            return type(model).forward(call.skipped.replayed(), *args, **kwargs)
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        has_loss = _is_training(model) or named.get("labels") is not None
+        if call is not None and not call.is_replay and (has_loss or model.get_output_embeddings() is None):
+            try:
+                return self._run_unpadded(call, named)
+            except LeaveStock as reason:
+                self.record.count(str(reason))
         return self.stock(*args, **kwargs)
 
-    def _run(self, call: Call, kwargs: Arguments) -> Any:
+    def _run_unpadded(self, call: Call, kwargs: Arguments) -> Any:
         model = self.module
         _check_options(kwargs, call, model.config)
         call.model_state = state = self.readers.model_state()
@@ -96,11 +101,12 @@ class EncoderPatch(Patch):
         # Outside training, a caller who passes labels usually wants the logits too.
         is_read = call.reason is not None or labels is None or not (call.is_known or torch.is_grad_enabled())
         if findings.gaps and is_read and not self.always_unpad:
-            reason = call.reason if model.training and torch.is_grad_enabled() else None
+            reason = call.reason if _is_training(model) else None
             raise LeaveStock(self.readers.explain(reason) if reason else "the call returns every position")
         unpadded = self._plan(parts, findings, kwargs, labels if findings.has_token_labels else None, is_read)
-        is_lazy = bool(findings.gaps) and not (is_read or call.is_known)
-        if trace := _Trace(model, parts) if is_lazy else None:
+        may_be_read_later = findings.gaps and not (is_read or call.is_known)
+        trace = _Trace(model, parts) if may_be_read_later else None
+        if trace:
             unpadded.on_layer = trace.add
         elif model.config.is_encoder_decoder:
             kwargs["use_cache"] = False
@@ -129,13 +135,14 @@ class EncoderPatch(Patch):
                 verdict = compare_with_stock(self.module, parts)
             except LeaveStock as reason:
                 verdict = str(reason)
-            self._verdict = key, verdict
+            if verdict != CONSTANT_HEAD:  # which the first update may end
+                self._verdict = key, verdict
         if isinstance(verdict, str):
             raise LeaveStock(verdict)
         return parts, verdict
 
     def _plan(self, parts: Parts, findings: Findings, kwargs: Arguments, labels: Any, is_read: bool) -> UnpaddedPass:
-        """With `labels` for each token, if the model takes such."""
+        """`labels` has one for each token, or is None. With `is_read`, the caller may read any real token's output."""
         model, is_paired = self.module, self.module.config.is_encoder_decoder
         inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
         mask, decoder_mask = kwargs.get("attention_mask"), kwargs.get("decoder_attention_mask")
@@ -153,10 +160,11 @@ class EncoderPatch(Patch):
         lengths = _source_lengths(np.ones(shape, bool) if real is None else real, None if is_paired else labelled)
         unpadded = UnpaddedPass(parts, keep_first(lengths, shape[1], inputs.device))
         if is_paired:
-            labelled = labelled if findings.only_shifts_labels or kwargs.get("decoder_input_ids") is not None else None
+            if kwargs.get("decoder_input_ids") is None and not findings.only_shifts_labels:
+                labelled = None  # the model needs all of its labels, to make the decoder's inputs
             read = np.ones(target_shape, bool) if labelled is None or is_read else labelled
             unpadded.target = keep_first(_target_lengths(read, decoder_real), target_shape[1], inputs.device)
-        _check_saving(unpadded, model.training and torch.is_grad_enabled())
+        _check_saving(unpadded, _is_training(model))
         is_recomputed = any(each.training and getattr(each, "gradient_checkpointing", False) for each in parts.layers)
         if findings.reads_first_token and not is_recomputed:
             unpadded.first = keep_first(np.ones_like(lengths), shape[1], inputs.device)
@@ -166,12 +174,20 @@ class EncoderPatch(Patch):
         return unpadded
 
 
+def _is_training(model: nn.Module) -> bool:
+    return model.training and torch.is_grad_enabled()
+
+
 def _check_options(kwargs: Arguments, call: Call, config: PreTrainedConfig) -> None:
+    if torch.jit.is_tracing() or is_in_functorch():  # type: ignore[attr-defined]
+        raise LeaveStock("torch.jit.trace and torch.func can't follow each batch's padding")
     plain = bool | int | float | str | None
     if unknown := [name for name, value in kwargs.items() if name not in _KNOWN and not isinstance(value, plain)]:
         raise LeaveStock(f"the batch has {unknown[0]}")
     if call.wants_states or kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
         raise LeaveStock("the caller asks for hidden states or attention weights")
+    if kwargs.get("use_cache") and config.is_encoder_decoder:
+        raise LeaveStock("the caller asks for a cache")
     if not all(isinstance(kwargs.get(name), Tensor | None) for name in _KNOWN - {"num_items_in_batch"}):
         raise LeaveStock("an input is not a tensor")
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -18,6 +18,7 @@ from trainboost_padding_free.layout import Layout, keep_first
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.twins import Parts, UnpaddedPass
 
+CONSTANT_HEAD = "its head gives every row the same logits, which hides what it reads"
 _SOURCE, _TARGET = np.array([10, 7, 4]), np.array([3, 6, 2])
 
 
@@ -50,12 +51,16 @@ def compare_with_stock(model: Any, parts: Parts) -> Findings:
     with checks.checking(model, "it doesn't run unpadded"), torch.random.fork_rng(devices=[]):
         plain, inputs = _small_batch(model, parts)
         stock = type(model).forward(model, **inputs)
+        if "logits" in stock and torch.equal(stock.logits[0], stock.logits[1]):
+            raise LeaveStock(CONSTANT_HEAD)
         if has_labels := "logits" in stock and stock.logits.ndim == 3:
             labels = stock.logits.argmax(-1).masked_fill(~(plain.target or plain.source).kept, IGNORE_INDEX)
             labels[0, 1] = IGNORE_INDEX
             inputs["labels"] = labels
             stock = type(model).forward(model, **inputs)
         findings = Findings(_find_gaps(model, plain, inputs, stock), has_labels)
+    if has_labels and "logits" not in findings.gaps:
+        raise LeaveStock("the shape of its logits depends on its labels")
     if findings.gaps - {"encoder_last_hidden_state"} and not (has_labels or is_bare(model)):
         raise LeaveStock("its head reads padded positions")
 

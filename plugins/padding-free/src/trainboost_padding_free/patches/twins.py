@@ -24,13 +24,16 @@ from trainboost_kit.compat.torch import CALL_OVERRIDE, Convolution
 from trainboost_kit.contracts.attention import routed_attention, wrap_attention
 from trainboost_kit.models.structure import has_experts
 from trainboost_kit.patching.patches import LeaveStock, running_patch
-from trainboost_kit.patching.watchers import hook_tables, origins
+from trainboost_kit.patching.watchers import hook_tables, is_user_code, origins
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.padded import Padded, flatten, is_flat
 from trainboost_padding_free.patches.interface import attend_padded
 from trainboost_padding_free.spans import Spans
 
 Run = Callable[..., Any]
+
+_REMOTE = "transformers_modules."
+_RANGES = (".min_val", ".x_min")  # buffers of quantisation-aware training: torch's, and I-BERT's
 
 
 class Parts(NamedTuple):
@@ -59,12 +62,13 @@ def find_parts(model: Any) -> Parts:
     layers: list[Any] = [
         next(filter(listed.__contains__, path), None) for path in paths.values() if path[-1] is not head
     ]
-    if (
-        not layers
-        or None in layers
-        or any(type(each).__module__.split(".")[0] != "transformers" for each in attentions)
-    ):
+    if not layers or None in layers or not all(type(x).__module__.startswith("transformers.") for x in attentions):
         raise LeaveStock("it has no list of layers with transformers' own attention")
+    # Such code may read padding only in training, which no check sees, or write attributes, which a twin would lose.
+    if is_user_code(type(model).forward) or any(type(x).__module__.startswith(_REMOTE) for x in modules.values()):
+        raise LeaveStock("it has a forward of yours, or remote code")
+    if any(name.endswith(_RANGES) for name, _ in model.named_buffers()):
+        raise LeaveStock("it records the ranges of its activations, padding included")
     if has_experts(model.config) or any(isinstance(each, Convolution) for each in nn.ModuleList(layers).modules()):
         raise LeaveStock("its layers have experts or convolutions")
     # A check on a few tokens would make BigBird change its attention for good.
@@ -156,12 +160,12 @@ class UnpaddedPass:
         if layout is None or states.shape[:2] != layout.shape:
             raise LeaveStock("its layers don't get the batch's shape")
         self.ran.add(layer)
-        is_pooled = self.first is not None and layer is next(reversed(self.parts.layers))
-        queries = self.first if self.first is not None and is_pooled else layout
-        inputs, source = queries.flatten(states), self.source if layout is self.target else None
-        attention = _Attention(
-            queries, layout, source, self.spans, (inputs, layout.flatten(states)) if is_pooled else None
-        )
+        is_last = layer is next(reversed(self.parts.layers))
+        queries = self.first if self.first is not None and is_last else layout
+        inputs = queries.flatten(states)
+        attention = _Attention(queries, layout, self.source if layout is self.target else None, self.spans)
+        if queries is not layout:
+            attention.inputs = inputs, layout.flatten(states)
         flat = with_parts(
             layer, self.parts, lambda each: attention.twin(each) if each in self.parts.attentions else None
         )
@@ -186,7 +190,7 @@ class _Attention:
     source: Layout | None
     """The encoder's tokens, in a decoder's layer."""
     spans: dict[Any, Spans]
-    inputs: tuple[Tensor, Tensor] | None
+    inputs: tuple[Tensor, Tensor] | None = None
     """If there are fewer queries than tokens: the layer's input for each."""
 
     def twin(self, module: nn.Module) -> nn.Module:
