@@ -1,12 +1,14 @@
 """The gates on torch's CPU products."""
 
 import threading
+from collections import deque
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from trainboost_kit.kernels import cpu, int16
+from trainboost_kit.kernels import cpu, few_rows, int16
 from trainboost_kit.patching import emulation
 from trainboost_kit.patching.emulation import avoid_emulation
 from trainboost_kit.testing.cases import relative_error
@@ -15,6 +17,7 @@ from trainboost_kit.testing.products import emulated_products
 attention = functional.scaled_dot_product_attention
 CASES = {
     "linear": (functional.linear, (2, 5, 16), (7, 16), (7,)),
+    "one row": (functional.linear, (1, 1, 16), (7, 16), (7,)),
     "scaled": (lambda *args: torch.addmm(*args, beta=0.5, alpha=2), (5, 7), (5, 16), (16, 7)),
     "column bias": (torch.addmm, (5, 1), (5, 16), (16, 7)),
     "in place": (lambda total, *args: total.clone().addmm_(*args), (5, 7), (5, 16), (16, 7)),
@@ -71,6 +74,28 @@ def test_outs_empty_operands_and_errors_are_as_in_stock():
             out[:1].addmm_(x, x.t())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_few_rows_read_the_weight_as_it_is_stored(monkeypatch, dtype):
+    x, weight = torch.ones(2, 16, dtype=dtype), torch.ones(7, 16, dtype=dtype)
+    with torch.no_grad(), avoid_emulation():
+        if not few_rows.has_few_rows(x.float()):
+            pytest.skip("the kernel isn't built")
+        monkeypatch.delattr(emulation, "matmul")
+        assert functional.linear(x, weight).tolist() == [[16] * 7] * 2
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_long_recomputation_does_not_crowd_out_its_forward(monkeypatch, is_reentrant):
+    monkeypatch.setattr(emulation._SCOPE, "nodes", deque(maxlen=4))
+    x = weight = torch.eye(8, dtype=torch.bfloat16, requires_grad=True)
+    with emulated_products() as emulated:
+        with avoid_emulation():
+            for _ in range(2):
+                x = checkpoint(lambda x: x @ weight @ weight @ weight @ weight, x, use_reentrant=is_reentrant)
+        x.sum().backward()
+    assert emulated == []
+
+
 def test_a_second_derivative():
     x = torch.full((2, 2), 2.0, dtype=torch.bfloat16, requires_grad=True)
     with emulated_products() as emulated:
@@ -83,7 +108,7 @@ def test_a_second_derivative():
 
 def test_a_scope_is_its_threads_and_ends_with_an_error(monkeypatch):
     x, calls = torch.ones(2, 2, dtype=torch.bfloat16), []
-    monkeypatch.setattr(emulation, "matmul", lambda left, right: calls.append(1) or left.clone())
+    monkeypatch.setattr(emulation, "matmul", lambda left, right, bias: calls.append(1) or left.clone())
 
     def fail():
         with avoid_emulation():

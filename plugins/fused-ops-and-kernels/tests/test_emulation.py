@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import transformers as tf
 from peft import IA3Config, LoHaConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainboost import boost
 from trainboost_fused_ops.ops.divergence import linear_divergence
 from trainboost_fused_ops.ops.sweep import Head
 from trainboost_kit.kernels import cpu, int16
+from trainboost_kit.patching import emulation
 from trainboost_kit.patching.parity import STOCK_ERROR_FACTOR
 from trainboost_kit.testing.cases import relative_error
 from trainboost_kit.testing.models import (
@@ -167,6 +170,28 @@ def test_a_trainer_that_compiles(config):
     with emulated_products() as emulated:  # it would list the compiler's products of fake tensors too
         trainer.train()
     assert emulated == []
+    trainer.evaluate()
+    with emulated_products() as emulated:
+        trainer.evaluate()
+    assert emulated == []
+
+
+def test_a_bare_backbone_under_a_trainers_autocast(config, monkeypatch, tmp_path):
+    """It has no inner model, whose hook would see that autocast is on."""
+    monkeypatch.setattr(emulation, "_register_gates", register := Mock())
+    args = tf.TrainingArguments(str(tmp_path), use_cpu=True, bf16=True, report_to="none")
+    boost(tf.Trainer(bert().bert, args), config)
+    assert register.called
+
+
+@pytest.mark.skipif(not int16.is_available(), reason="needs the kit's kernels")
+def test_float16_generation_widens_no_weight(fuse, monkeypatch):
+    model = tiny_model(dtype=torch.float16)
+    fuse(model)
+    monkeypatch.delattr("trainboost_kit.kernels.tensors._cpu_product")
+    with emulated_products() as emulated, torch.no_grad():
+        model(TEXT["input_ids"][:1, :1])
+    assert emulated == []
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
@@ -203,3 +228,25 @@ def test_the_divergence_is_not_rounded_to_16_bits():
         found = run(torch.bfloat16)
     assert emulated == []
     assert relative_error(found, run(torch.float64)) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:trainboost")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("make", [t5, lambda: tiny_model("gpt2")], ids=["t5", "gpt2"])
+def test_a_trace_holds_stocks_code(fuse, make, dtype):
+    stock = make().to(dtype).eval().requires_grad_(False)
+    fuse(ours := copy.deepcopy(stock))
+    ours, stock = (getattr(each, "encoder", each.base_model) for each in (ours, stock))
+    first, second = TEXT["input_ids"].chunk(2)
+    with torch.no_grad():
+        traced = torch.jit.trace(lambda ids: ours(ids).last_hidden_state, first, check_trace=False)
+    assert relative_error(traced(second), stock(second).last_hidden_state) < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.slow
+def test_a_backbone_with_a_patched_gelu_exports(fuse):
+    stock = tiny_model("gpt2", num_hidden_layers=1).eval()
+    fuse(ours := copy.deepcopy(stock))
+    inputs, options = (TEXT["input_ids"],), {"use_cache": False, "return_dict": False}
+    exported = torch.export.export(ours.transformer, inputs, options, strict=True).module()
+    torch.testing.assert_close(exported(*inputs, **options), stock.transformer(*inputs, **options))

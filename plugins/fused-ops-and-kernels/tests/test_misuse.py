@@ -32,6 +32,11 @@ def test_forward_mode_is_refused_and_never_gives_zeros():
         torch.func.jvp(lambda x: rms_norm(x, torch.ones(8)), (torch.randn(2, 8),), (torch.randn(2, 8),))
 
 
+def test_a_trace_is_refused_and_never_misses_a_kernel():
+    with pytest.raises(NotImplementedError, match="can't record rms_norm"):
+        torch.jit.trace(rms_norm, (torch.randn(2, 8), torch.ones(8)))
+
+
 def test_vmap_over_a_model_equals_stock():
     stock, ours = (get_peft_model(tiny_model(num_hidden_layers=1), lora_config()) for _ in range(2))
     (framework := fused()).augmentation(ours)

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from trainboost.report import PatchRecord
 from trainboost_kit.compat.autograd import next_node_number, running_node_number
-from trainboost_kit.compat.torch import without_torch_function
+from trainboost_kit.compat.torch import current_backward_id, without_torch_function
+from trainboost_kit.kernels import few_rows
 from trainboost_kit.kernels.tensors import is_emulated, matmul, product_dtype, without_autocast_on
 
 _OPS = (
@@ -30,6 +31,7 @@ _OPS = (
     *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"),
 )
 _LARGE_MATRIX = 1 << 18  # elements; a batch of such matrices is never widened as a whole
+_FEW_ROWS = 4  # for these, `matmul` takes longer to convert the weight than torch takes to emulate the product
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _INSTALLING = threading.Lock()
 
@@ -41,6 +43,8 @@ class _Scope(threading.local):
         self.first_node = 0
         self.nodes: deque[range] = deque(maxlen=4096)
         """The numbers of the autograd nodes that recent scopes made, in order."""
+        self.recomputing: tuple[int, int] | None = None
+        """The backward pass and the node that last made nodes of their own."""
 
     def open(self, owner: object) -> None:
         if self.owner is None:
@@ -51,6 +55,7 @@ class _Scope(threading.local):
             self.owner = None
             if made := range(self.first_node, next_node_number()):
                 self.nodes.append(made)
+                self.recomputing = None
 
     def covers_this_call(self) -> bool:
         if self.owner is not None:
@@ -58,9 +63,15 @@ class _Scope(threading.local):
         if (node := running_node_number()) is None:
             return False
         is_ours = node in next((each for each in reversed(self.nodes) if each.start <= node), ())
-        if is_ours and torch.is_grad_enabled():  # a reentrant checkpoint will run the node that this call has made
-            self.nodes.append(range(next_node_number() - 1, next_node_number()))
+        if is_ours and torch.is_grad_enabled():
+            self._add_recomputed((current_backward_id(), node))
         return is_ours
+
+    def _add_recomputed(self, running: tuple[int, int]) -> None:
+        """A reentrant checkpoint will run the node that this call has made. One range holds all those of a layer."""
+        start = self.nodes.pop().start if running == self.recomputing else next_node_number() - 1
+        self.nodes.append(range(start, next_node_number()))
+        self.recomputing = running
 
 
 _SCOPE = _Scope()
@@ -69,7 +80,7 @@ _SCOPE = _Scope()
 @contextmanager
 def avoid_emulation() -> Iterator[None]:
     """A scope for whatever this thread runs in the block."""
-    _install_gates()
+    install_gates()
     _SCOPE.open(token := object())
     try:
         yield
@@ -96,7 +107,7 @@ class ScopeHooks:
         _SCOPE.open(module)  # in any dtype, since accelerate turns autocast on inside the outermost forward
         weight = next(filter(Tensor.is_floating_point, module.parameters()), None)
         if weight is not None and is_emulated(product_dtype(weight), weight.device):
-            _install_gates()
+            install_gates()
             self.record.count()
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -104,7 +115,7 @@ class ScopeHooks:
             _SCOPE.close(module)
 
 
-def _install_gates() -> None:
+def install_gates() -> None:
     """On first need, so that a process that multiplies only float32 has none."""
     with _INSTALLING:
         _register_gates()
@@ -137,9 +148,9 @@ def _gate(name: str, stock: Callable[..., Any], keys: Any, *args: Any, **kwargs:
 def _replace(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     match name, args:
         case "mm", (left, right):
-            return matmul(left, right)
+            return _product(left, right)
         case "addmm", (bias, left, right) if not kwargs:
-            return matmul(left, right, bias)
+            return _product(left, right, bias)
         case "bmm", (left, right) if left.ndim == right.ndim == 3 and len(left) == len(right):
             (count, rows, depth), columns = left.shape, right.shape[2]
             if max(rows * depth, depth * columns, rows * columns) >= _LARGE_MATRIX:
@@ -153,6 +164,15 @@ def _replace(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name.endswith("for_cpu"):  # its log-sum-exp is float32 in stock too
         return found[0].to(args[0].dtype), found[1]
     return tuple([None if each is None else each.to(args[0].dtype) for each in found])
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_linear = left.ndim == right.ndim == 2 and (bias is None or bias.ndim == 1)
+    if is_linear and len(left) <= _FEW_ROWS and few_rows.has_few_rows(rows := left.float()):
+        outs = few_rows.multiply(rows, [few_rows.Layer(right.t(), _widened(bias))])
+        if outs is not None:
+            return outs[0].to(left.dtype)
+    return matmul(left, right, bias)
 
 
 def _widened(value: Any) -> Any:

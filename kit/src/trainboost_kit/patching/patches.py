@@ -55,7 +55,7 @@ class Patch:
         """Why this call must fall back to the stock forward, or None."""
         if kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
             return "the call has arguments that the patch doesn't know"
-        return None
+        return "torch.jit.trace can't record our kernels" if torch.jit.is_tracing() else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -148,8 +148,12 @@ class _RestoreHook:
             backbone.register_forward_pre_hook(hook := cls())
         return hook
 
-    @torch.compiler.disable
     def __call__(self, backbone: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_exporting():  # which allows no graph break
+            self._restore()
+
+    @torch.compiler.disable
+    def _restore(self) -> None:
         for module in self.modules.values():
             if running_patch(module) is None:
                 _install(module)

@@ -27,7 +27,7 @@ from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.kernels.tensors import is_emulated
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
-from trainboost_kit.patching.emulation import avoid_emulation
+from trainboost_kit.patching.emulation import avoid_emulation, install_gates
 from trainboost_kit.patching.plugin import PatchingPlugin, not_a_text_model
 
 _SPELLINGS = {"fast_rsm_layernorm": "fast_rms_layernorm"}  # as in some of fms-acceleration's sample files
@@ -104,9 +104,7 @@ class FusedOpsPlugin(PatchingPlugin):
         for model in (trainer.model, *frozen_models(trainer)):
             if not self.reason_to_skip(model):
                 self._patch(model, trainer.args)
-        args = trainer.args
-        if args.torch_compile and is_emulated(torch.bfloat16 if args.bf16 else trainer.model.dtype, args.device):
-            trainer.train = avoid_emulation()(trainer.train)  # a compiled model's hooks can't open a scope
+        _avoid_emulation_in(trainer)
         trust_stock_loss(trainer)
         self._patchers[trainer.model].prepare(trainer)
 
@@ -118,6 +116,15 @@ class FusedOpsPlugin(PatchingPlugin):
         patcher.apply(model, adapters_to_come)
         if getattr(train_args, "device", model.device).type in ("cpu", "meta"):
             patcher.apply_for_cpu(model)
+
+
+def _avoid_emulation_in(trainer: Trainer) -> None:
+    args = trainer.args
+    if is_emulated(torch.bfloat16 if args.bf16 else trainer.model.dtype, args.device):
+        install_gates()  # the model's own hook runs before accelerate turns autocast on
+        if args.torch_compile:  # a compiled model's hooks can't open a scope
+            for name in ("train", "evaluate", "predict"):
+                setattr(trainer, name, avoid_emulation()(getattr(trainer, name)))
 
 
 class _PatchAdapters(TrainerCallback):

@@ -22,7 +22,8 @@ class _ElementwisePatch(Patch):
         return is_plain and runs_native(native.LIBRARY, x.device, {x.dtype})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_in_functorch() or kwargs or len(args) != 1 or not self.serves(args[0]):
+        is_traced = torch.compiler.is_compiling() or is_in_functorch()
+        if is_traced or self.fallback_reason(*args, **kwargs) or not self.serves(args[0]):
             return self.stock(*args, **kwargs)
         self.record.count()
         return self.forward(args[0])

@@ -38,8 +38,9 @@ class LinearPatch(ProjectionPatch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Where ours wouldn't help, running stock isn't counted as a fallback. The compiler makes its own choices.
-        if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(x := args[0]):
+        if torch.compiler.is_compiling() or self.fallback_reason(*args, **kwargs):
             return self.stock(*args, **kwargs)
+        x = args[0]
         if not is_plain_tensor(weight := stored(self.module.weight)):
             if recompute.is_enabled() and weight.requires_grad and recompute.find_recipe(x):
                 self.record.count("the weight is sharded")
@@ -74,7 +75,8 @@ class LinearPatch(ProjectionPatch):
         if x.shape[-1] != weight.shape[1] or (dtype := product_dtype(x)) != product_dtype(weight):
             return False
         if is_emulated(dtype, weight.device):
-            return not is_in_functorch()
+            is_float16_inference = dtype == torch.float16 and not torch.is_grad_enabled()
+            return not (is_in_functorch() or is_float16_inference)  # the gates read those weights without widening
         return not is_saved and dtype == x.dtype and x.is_contiguous() and suits_onednn(x.flatten(0, -2), weight.t())
 
 
