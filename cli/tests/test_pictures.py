@@ -13,6 +13,7 @@ from pathlib import Path
 import datasets
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
@@ -315,3 +316,18 @@ def test_bench_says_when_its_steps_see_a_picture_again(cli, vision_model):
     status, out, _ = cli("bench", *job, "--steps", 2, "--rounds", 1, "--only", "trainboost")
     assert status == 0
     assert "To time a first epoch" in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_that_reuses_a_frozen_towers_features_resumes_exactly(run, vision_model, dtype):
+    """The rows have none, one and two pictures."""
+    shots = [[], ["shots/red.jpg"], ["shots/blue.png"], ["shots/red.jpg", "shots/blue.png"]]
+    rows = write(*({"images": each, "question": "Colour?", "answer": "red"} for each in shots * 2))
+    job = f"train --model {vision_model} --data {rows} --use_peft --lora_target_modules .*text_model.*_proj"
+    job += f" --dtype {dtype} --per_device_train_batch_size 2 --max_steps 8 --save_steps 5 --learning_rate 0.01"
+    run(f"{job} --output whole")
+    (checkpoint,) = Path("whole").rglob("checkpoint-5")
+    run(f"{job} --output resumed --resume_from_checkpoint {checkpoint}")
+    whole, resumed = (load_file(f"{name}/adapter_model.safetensors") for name in ("whole", "resumed"))
+    assert all(each.equal(resumed[name]) for name, each in whole.items())

@@ -18,7 +18,8 @@ from trainboost_streaming.ops.stored import StoredBytes
 
 # A first call also takes what no tensor accounts for: library code, BLAS workspace, Python objects.
 FIRST_CALL_BYTES = 64 * MIB
-_INT16_BYTES, _INT16_THREAD_BYTES = 16 * MIB, 2 * MIB  # the most scratch that the int16 product keeps
+# The int16 product's scratch. A very deep product may add as much again, which the allowance above covers.
+_INT16_BYTES, _INT16_THREAD_BYTES = 16 * MIB, 2 * MIB
 _MMAP_THRESHOLD = 128 << 10
 _SHARE_OF_FREE = 0.8
 _JITTER = 16 * MIB  # how far two runs of one job may differ; added to the figure in a refusal
