@@ -1,5 +1,7 @@
 """A replay gives what the function would give now, or says why it can't."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,16 @@ def test_a_replay_equals_a_call_and_runs_none_of_its_python(name, context):
             graph.replay()
             assert torch.equal(graph.output, FUNCTIONS[name](x))
     assert calls == [1]
+
+
+@torch.no_grad()
+def test_a_graph_keeps_the_memory_that_only_c_was_given():
+    x, weights = torch.randn(4, 8), [WEIGHT.clone()]
+    storage = weakref.ref(weights[0].untyped_storage())
+    graph = CpuGraph(lambda: few_rows.multiply(x, [few_rows.Layer(weights.pop())]))
+    assert storage() is not None
+    del graph
+    assert storage() is None
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 """On a CPU, decode steps are replayed, and give stock's tokens."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from trainboost_devtools.hooks import unnoticed
 from trainboost_kit.kernels.cpu_graph import CpuGraph
 from trainboost_kit.testing.models import FAMILIES, padded_batch, random_examples, tiny_model
+from trainboost_padding_free.patches import replay
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    found, replay = [], CpuGraph.replay
-    monkeypatch.setattr(CpuGraph, "replay", lambda graph: found.append(graph) or replay(graph))
+    found, run = [], CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph: found.append(graph) or run(graph))
     return found
 
 
@@ -57,6 +60,35 @@ def test_a_model_that_changes_midway_is_no_longer_replayed(unpad, replays, chang
     assert torch.equal(run(ours), expected := run(stock))
     assert not torch.equal(expected, generate(tiny_model()))
     assert len(replays) == 3
+
+
+def test_weights_that_sharding_moves_between_steps_are_not_read_where_they_were(unpad, replays, monkeypatch):
+    monkeypatch.setattr(replay, "dist", SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True))
+    model, old = tiny_model(), []
+
+    def move(module, args):
+        if len(replays) == 2:  # by now they are trusted
+            old.append(model.model.norm.weight.data)
+            model.model.norm.weight.data = old[-1].clone()
+            old[-1].zero_()
+
+    unpad(model)
+    model.register_forward_pre_hook(unnoticed(move))
+    assert torch.equal(generate(model), generate(tiny_model()))
+    assert old
+
+
+def test_steps_are_not_recorded_while_rows_finish_in_quick_succession(monkeypatch):
+    recorded = []
+    monkeypatch.setattr(replay, "CpuGraph", lambda step: recorded.append(int(rows)) or CpuGraph(step))
+    runner, x = replay.ReplayedSteps(tiny_model(), may_change=False), torch.ones(1)
+    with torch.no_grad():
+        runner.begin()
+        for index, steps in enumerate([2, 2, 3, 2, 9, 1, 1]):
+            rows = torch.tensor(index)
+            for _ in range(steps):
+                runner.run(lambda: (x + 1,), rows)
+    assert recorded == [0, 4, 5]
 
 
 def test_a_replay_that_differs_is_never_used(unpad, monkeypatch):

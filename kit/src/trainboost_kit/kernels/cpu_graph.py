@@ -78,6 +78,9 @@ class CpuGraph(TorchFunctionMode):
         name, kwargs = func.__name__, kwargs or {}
         if name in _READERS:
             return func(*args, **kwargs)
+        if name == "data_ptr" and type(args[0]) in PLAIN_TENSORS:  # for a C function, so the memory must last
+            self._hold(args[0])
+            return func(*args)
         STATE.recorder = None  # a call is replayed whole, with any C that it reaches
         try:
             result = func(*args, **kwargs)
@@ -93,7 +96,7 @@ class CpuGraph(TorchFunctionMode):
             return self._give_up("it uses a subclass of tensor, or another device")
         sources = [self._hold(each) for each in inputs if type(each) is not Upcast]
         outputs = _tensors_in([result])
-        if not outputs and (name == "data_ptr" or not inputs):
+        if not (outputs or inputs):
             return None
         if not (outputs or name in ("__setitem__", "__bool__")) or not PLAIN_TENSORS.issuperset(map(type, outputs)):
             return self._give_up(f"it calls {name}, which may read a tensor's values")
@@ -104,9 +107,8 @@ class CpuGraph(TorchFunctionMode):
         is_idle = name in _ALLOCATORS or (name in _VIEWS and not any(are_new))
         if is_idle and all(each.is_floating_point() for each in inputs[1:]):  # an integer may be an index or a size
             return None
-        args, kwargs, outputs = tree_map_only(
-            Tensor, Tensor.detach, (args, kwargs, outputs)
-        )  # as they are laid out now
+        # These aliases keep the present layouts, which a later call such as `t_` would change.
+        args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs, outputs))
         if name == "__bool__":
             return self._calls.append(partial(_guard, args[0], result))
         if func in _WITH_OUT:
@@ -128,6 +130,7 @@ class CpuGraph(TorchFunctionMode):
 
 
 def _repeat(call: Callable[[], Any], outputs: list[Tensor], are_new: list[bool]) -> None:
+    """Copies new results to where the recorded ones lie. A view must lie there already."""
     for found, output, is_new in zip(_tensors_in([call()]), outputs, are_new, strict=True):
         if found.shape != output.shape or not (is_new or found.data_ptr() == output.data_ptr()):
             raise ReplayError

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainboost_kit.compat.torch import tree_map_only
@@ -19,6 +20,7 @@ from trainboost_kit.kernels.tensors import is_traced
 from trainboost_kit.patching.state import ModuleState, current_state
 
 _RESERVED_BYTES = 64 << 20  # of the cache, so that it seldom moves
+_BREAK_EVEN = 4  # steps whose replay saves as much as recording costs
 _TRUSTED = WeakSet[ModuleState]()
 """The states of models whose replay has equalled their own code."""
 
@@ -27,10 +29,13 @@ class ReplayedSteps(StepRunner):
     """With `may_change`, the user's code runs between the steps, so each one makes sure that the model is as it was."""
 
     def __init__(self, model: nn.Module, may_change: bool) -> None:
-        self._model, self._may_change = model, may_change
+        # Among ranks, FSDP may free the weights' memory after each call of the model.
+        self._model, self._may_change = model, may_change or (dist.is_available() and dist.is_initialized())
         self._is_on = False
         self._rows: Tensor | None = None
         self._graph: CpuGraph | None = None
+        self._age, self._wait = _BREAK_EVEN, 0
+        """How many steps these rows have lasted, and how many they must last before one is recorded."""
 
     def begin(self) -> int:
         self._state = state = current_state(self._model)
@@ -42,10 +47,12 @@ class ReplayedSteps(StepRunner):
     def run(self, step: Callable[[], Any], rows: Tensor) -> Any:
         if self._is_on and self._may_change:
             self._is_on = self._state.is_current() and _addresses(self._state) == self._addresses
-        if not self._is_on or rows is not self._rows:
-            is_first, self._rows, self._graph = self._rows is None, rows, None
-            if not (self._is_on and is_first):  # rows often finish one after another, so a new set must last a step
-                return step()
+        if rows is not self._rows:  # while rows finish in quick succession, a graph wouldn't pay for itself
+            self._wait = 0 if self._age >= _BREAK_EVEN else _BREAK_EVEN
+            self._rows, self._graph, self._age = rows, None, 0
+        self._age += 1
+        if not self._is_on or self._age <= self._wait:
+            return step()
         if self._graph is None:
             self._graph = CpuGraph(step)
             self._is_on = self._graph.problem is None
