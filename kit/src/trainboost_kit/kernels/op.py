@@ -85,7 +85,8 @@ class Op:
             return torch.compiler.disable(self.__call__)(*args, **named) if output is None else output
         if is_in_forward_mode():  # torch would take the tangent for zero
             raise NotImplementedError(f"{self.name} has no forward-mode derivative. Use reverse mode or stock PyTorch.")
-        if torch.jit.is_tracing():  # the trace would lack the kernel, and return uninitialised memory
+        # A trace would lack the kernel, and return uninitialised memory.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise NotImplementedError(f"torch.jit.trace can't record {self.name}. Trace a stock model.")
         if is_in_functorch():
             return call_for_each_sample(self.name, self, args, named)

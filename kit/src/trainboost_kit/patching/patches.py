@@ -55,7 +55,9 @@ class Patch:
         """Why this call must fall back to the stock forward, or None."""
         if kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
             return "the call has arguments that the patch doesn't know"
-        return "torch.jit.trace can't record our kernels" if torch.jit.is_tracing() else None
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return "torch.jit.trace can't record our kernels"
+        return None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
