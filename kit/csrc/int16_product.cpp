@@ -43,10 +43,11 @@ struct Pass {
   float *means = nullptr, *left_weights = nullptr, *right_weights = nullptr;
   Packed rows{};
 
-  void run(int64_t threads) {
+  // `room` is for the packed rows.
+  void run(float* room, int64_t threads) {
     Scratch scratch;
     const int64_t padded_depth = round_up(depth, kLine);
-    rows = {reinterpret_cast<Pair*>(scratch.take(blocks * padded_rows * kRowPairs)), scratch.take(blocks * padded_rows)};
+    rows = {reinterpret_cast<Pair*>(room), scratch.take(blocks * padded_rows)};
     means = scratch.take(3 * padded_depth);
     left_weights = means + padded_depth, right_weights = left_weights + padded_depth;
     std::fill_n(left_weights, 2 * padded_depth, 0.0f);
@@ -160,18 +161,19 @@ void multiply_with(Strip* strip, const Matrix& out, const Source& left, const So
   if (std::max<int64_t>(out.rows, 32) * out.columns * depth < 1 << 20) threads = 1;
   const bool is_deep = depth > kMostDepth;  // then passes take some terms each, and hand on a partial result
   const int64_t span = is_deep ? even_part(depth, 4 * kMostTerms, kMostTerms) : depth;
-  const int64_t row_bytes = (parts_of(span, kMostTerms) * kRowPairs + is_deep * out.columns) * sizeof(float);
+  const int64_t row_pairs = parts_of(span, kMostTerms) * kRowPairs;
+  const int64_t row_bytes = (row_pairs + is_deep * out.columns) * sizeof(float);
   const int64_t most_rows = std::clamp(kMostBytes / row_bytes / kRowStep * kRowStep, kRowStep, kMostRows);
   const int64_t height = even_part(out.rows, most_rows, kRowStep);
+  Scratch scratch;
+  float* room = scratch.take(height * row_bytes / sizeof(float));  // in one piece, since each keeps its largest size
   for (int64_t top = 0; top < out.rows; top += height) {
-    Scratch scratch;
     const Matrix result = out.part(top, height);
-    char* room = reinterpret_cast<char*>(scratch.take(is_deep * result.rows * out.columns));
-    const Matrix partial{room, result.rows, out.columns, out.columns, sizeof(float)};
+    const Matrix partial{reinterpret_cast<char*>(room + height * row_pairs), result.rows, out.columns, out.columns, sizeof(float)};
     for (int64_t term = 0; term < depth; term += span) {
       const Matrix target = term + span < depth ? partial : result, before = term ? partial : addend.part(top, height);
       const Operand rows{left, !left.is_transposed}, columns{right, right.is_transposed};
-      Pass{strip, rows, columns, scale, target, before, top, term, std::min(span, depth - term)}.run(threads);
+      Pass{strip, rows, columns, scale, target, before, top, term, std::min(span, depth - term)}.run(room, threads);
     }
   }
 }
