@@ -1,4 +1,4 @@
-"""Gives a vision tower's attention to our CPU kernel, where that multiplies int16 and torch's would widen."""
+"""Gives a vision tower's attention to our CPU kernel, on a CPU where torch's would have to widen bfloat16."""
 
 from collections.abc import Callable
 from typing import Any
