@@ -162,6 +162,14 @@ def test_on_a_gpu_a_file_trains_and_answers(command, wide):
     command("generate --model run --prompt hi --max_new_tokens 2")
 
 
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=pytest.mark.slow), "gemma3_text"])
+def test_a_run_in_bfloat16_merges(command, wide, family):
+    """The merge is checked in float32, which packed embeddings and Gemma's scale for them must follow."""
+    rewrite(wide(family, hidden_size=512), "mixed.gguf")
+    command("train --model mixed.gguf --data sums.jsonl --use_peft --dtype bfloat16 --max_steps 1 --output run")
+    command("merge --model run --output merged")
+
+
 def test_the_commands_take_a_file_and_it_lends_its_keys(command, wide):
     rewrite(wide(), "mixed.gguf", keys={"tokenizer.ggml.pre": "megrez"})
     job = "--model mixed.gguf --data sums.jsonl --use_peft"

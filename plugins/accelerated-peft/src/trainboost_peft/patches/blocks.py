@@ -36,6 +36,7 @@ class BlockEmbedding(QuantizedModule, nn.Embedding):
         vars(self).update({key: getattr(source, key) for key in nn.Embedding.__constants__}, stock=source)
         self.kind, self.compute_dtype, self.qweight = kind, dtype, nn.Parameter(qweight, requires_grad=False)
         _check(kind, qweight, self.num_embeddings, self.embedding_dim)
+        self.scalar_embed_scale = getattr(source, "scalar_embed_scale", None)
         self.register_buffer("embed_scale", getattr(source, "embed_scale", None), persistent=False)
 
     def packed(self) -> BlockWeight:

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trainboost_kit.models.structure import decoder_layers
+from trainboost_kit.patching.attributes import replacing
 
 
 @contextmanager
@@ -17,7 +18,13 @@ def widened_on(module: nn.Module, device: torch.device) -> Iterator[None]:
     try:
         for tensor, data in kept:
             tensor.data = data.to(device, torch.float32 if data.is_floating_point() else None)
-        yield
+        with ExitStack() as stack:
+            for part in module.modules():
+                if hasattr(type(part), "to_dense"):  # packed weights, which decode to this dtype
+                    stack.enter_context(replacing(part, "compute_dtype", torch.float32))
+                if scale := vars(part).get("scalar_embed_scale"):  # as in Gemma; a load in 16 bits has rounded it
+                    part.get_buffer("embed_scale").fill_(scale)
+            yield
     finally:
         for tensor, data in kept:
             tensor.data = data
