@@ -64,3 +64,26 @@ def test_a_terminal_shows_phases_and_keeps_only_what_was_printed():
             visible = text + visible[len(text) :]
         screen.append(visible.rstrip())
     assert screen == ["item a", "item b", "Saved.", ""]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_whole_lines_if_a_pipes_reader_may_print_on_it():
+    ours, theirs = os.openpty()
+    subprocess.run([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, stderr=theirs, timeout=60, check=True)
+    shown = os.read(ours, 1 << 16)
+    os.close(ours), os.close(theirs)
+    assert shown.startswith(b"Writing: 0 of 2\r\n")
+
+
+def test_output_at_exit_does_not_wait_for_a_thread_that_died_with_the_lock():
+    script = """
+import atexit, sys, threading
+from trainboost_kit.host import progress
+
+progress.show_progress()
+atexit._run_exitfuncs()
+thread = threading.Thread(target=progress._STATUS.lock.__enter__)
+thread.start(), thread.join()
+print("last words", file=sys.stderr)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=20).stderr == b"last words\n"

@@ -5,11 +5,12 @@ Code only names its phases. Nothing is shown until the process's owner calls `sh
 
 import atexit
 import os
+import stat
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -44,8 +45,22 @@ class StatusLine:
 
     def __init__(self) -> None:
         self.phases: list[Phase] = []
-        self.is_on, self.lock = False, threading.RLock()
+        self.is_on, self._redraws = False, False
+        self.lock: AbstractContextManager[object] = nullcontext()
         self._width, self._last_write, self._is_mid_line = 0, float("-inf"), False
+
+    def open(self, redraws: bool) -> None:
+        self.lock, self._redraws, self.is_on = threading.RLock(), redraws, True
+        threading.Thread(target=self._keep_drawing, daemon=True).start()
+
+    def abandon(self) -> None:
+        """After a fork, and as Python exits, the drawing thread is gone, and may have taken the lock with it."""
+        self.is_on, self.lock, self._width = False, nullcontext(), 0
+
+    def close(self) -> None:
+        with self.lock:
+            self.erase()
+            self.abandon()
 
     def draw(self) -> None:
         with self.lock, suppress(OSError, IndexError):  # the terminal may have closed, or the phase ended
@@ -54,12 +69,12 @@ class StatusLine:
             current = self.phases[-1]
             # An unfinished line is a progress bar's, which says enough while it moves.
             wait = _NEXT_LINE if current.is_logged or self._is_mid_line else _FIRST_LINE
-            if os.isatty(2) and not self._is_mid_line:
+            if self._redraws and not self._is_mid_line:
                 text = str(current)[: (os.get_terminal_size(2).columns or 80) - 1]
                 os.write(2, f"{text:{self._width}}\r".encode(errors="replace"))
                 self._width = len(text)
             elif time.monotonic() - self._last_write >= wait:
-                text = "\n" * self._is_mid_line + ("" if os.isatty(2) else f"{current}\n")
+                text = "\n" * self._is_mid_line + ("" if self._redraws else f"{current}\n")
                 os.write(2, text.encode(errors="replace"))
                 current.is_logged, self._last_write, self._is_mid_line = True, time.monotonic(), False
 
@@ -69,10 +84,6 @@ class StatusLine:
             if width:
                 os.write(2, b" " * width + b"\r")
 
-    def close(self) -> None:
-        self.is_on = False
-        self.erase()
-
     def write(self, stock: Callable[[str], int], text: str) -> int:
         with self.lock:
             if text:
@@ -80,8 +91,8 @@ class StatusLine:
                 self._last_write, self._is_mid_line = time.monotonic(), not text.endswith("\n")
             return stock(text)
 
-    def keep_drawing(self) -> None:
-        while True:
+    def _keep_drawing(self) -> None:
+        while self.is_on:
             time.sleep(_TICK)
             self.draw()
 
@@ -93,15 +104,16 @@ def show_progress() -> None:
     """Show phases for the rest of this process."""
     if sys.__stderr__ is None:  # it was closed, so its descriptor may become a file's
         return
-    _STATUS.is_on = True
-    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-        # Output that is sent elsewhere doesn't disturb a terminal's line, and doesn't tell its reader anything.
+    streams = [each for each in (sys.__stdout__, sys.__stderr__) if each]
+    for stream in streams:
         if os.path.sameopenfile(stream.fileno(), 2):
             vars(stream)["write"] = partial(_STATUS.write, stream.write)
-    if hasattr(os, "register_at_fork"):  # or a data loader's worker could inherit the lock, held for good
-        os.register_at_fork(after_in_child=lambda: vars(_STATUS).update(is_on=False, lock=threading.RLock()))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_STATUS.abandon)
     atexit.register(_STATUS.close)
-    threading.Thread(target=_STATUS.keep_drawing, daemon=True).start()
+    # A pipe's reader, such as `tee`, may print over a redrawn line at any time.
+    is_piped = any(stat.S_ISFIFO(os.fstat(each.fileno()).st_mode) for each in streams)
+    _STATUS.open(redraws=os.isatty(2) and not is_piped)
 
 
 @contextmanager
