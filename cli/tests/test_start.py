@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from trainboost_cli.job import flags as own_flags
 from trainboost_cli.job import trainer_flags as reading
 from trainboost_cli.job.arguments import trl_parser
 from trainboost_cli.methods import SUMMARIES
@@ -21,6 +22,15 @@ sys.exit(main())
 def test_the_flags_in_the_source_are_the_parsers(method):
     names = {action.dest for action in trl_parser(method)._actions}
     assert {name for name in reading.trainer_flags(method) if not name.startswith("_")} == names
+
+
+@pytest.mark.parametrize("method", SUMMARIES)
+def test_no_spelling_that_the_parser_takes_is_refused_early(method):
+    spellings = [flag for action in trl_parser(method)._actions for flag in action.option_strings]
+    parser = own_flags.job_parser(method, "", method)
+    own_flags._refuse_unknown(parser, spellings, method)
+    with pytest.raises(ValueError, match=r"^Unknown among the flags: --sed\. Did you mean --seed\?$"):
+        own_flags._refuse_unknown(parser, [*spellings, "--sed"], method)
 
 
 def test_nothing_is_refused_early_if_a_class_has_moved(monkeypatch):

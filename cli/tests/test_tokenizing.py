@@ -4,11 +4,12 @@ import json
 import random
 
 import pytest
-from datasets import Dataset
+from datasets import Dataset, Features
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 from trl import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 
+from trainboost_cli.job.features import ExactJson
 from trainboost_cli.methods import load_method, tokenizing
 from trainboost_kit.compat.trl import prepare_rows, prepare_sft_rows
 
@@ -101,6 +102,47 @@ def together(monkeypatch):
 def test_each_method_gets_the_stock_trainers_tokens(together, name, columns, is_chat):
     compare(name, make_rows(columns.split(), is_chat), make_tokenizer())
     assert sum(together) >= 70
+
+
+def as_read(rows):
+    """With JSON columns, as the commands store conversations."""
+    columns = {name: [*map(ExactJson().encode_example, rows[name])] for name in rows.column_names}
+    return Dataset.from_dict(columns, Features(dict.fromkeys(columns, ExactJson())))
+
+
+@pytest.mark.parametrize("is_chat", [True, False], ids=["chat", "text"])
+def test_the_trainers_later_steps_see_stock_rows(together, is_chat):
+    rows = make_rows(["prompt", "completion"], is_chat)
+    rows = (as_read(rows) if is_chat else rows).train_test_split(3, seed=0)["train"]
+    args = load_method("sft").config_class(use_cpu=True, bf16=False, max_length=24 if is_chat else 6)
+    stock, ours = (
+        prepare_sft_rows(SFTTrainer, each, make_tokenizer(), args, None, True)
+        for each in (rows, tokenizing.in_batches(rows))
+    )
+    assert list(ours) == list(stock)
+    assert 0 < len(ours) < len(rows)
+    assert sum(together) >= 60
+
+
+def test_a_prompt_that_is_part_of_both_answers_is_found_first(together):
+    rows = make_rows(["prompt", "chosen", "rejected"])
+    rows = rows.map(lambda row: {side: row["prompt"] + row[side] for side in ("chosen", "rejected")})
+    rows = rows.filter(lambda row: row["chosen"] != row["rejected"]).remove_columns("prompt")
+    compare("dpo", rows, make_tokenizer())
+    assert sum(together) >= 90
+
+
+def test_a_streams_prompts_are_counted_as_a_data_sets(together):
+    rows = as_read(
+        Dataset.from_list([{"prompt": each, "columns": {"a": 1}} for each in make_rows(["prompt"])["prompt"]])
+    )
+    method, tokenizer = load_method("grpo"), make_tokenizer()
+    args = method.config_class(use_cpu=True, bf16=False, chat_template_kwargs={"greeting": "ab"})
+    chat = {"add_generation_prompt": True, "greeting": "ab"}
+    expected = [(tokenizer.apply_chat_template(each, **chat)["input_ids"], {"a": 1}) for each in rows["prompt"]]
+    for each in (rows, rows.to_iterable_dataset()):
+        assert [(row.prompt, row.extra) for row in method.token_rows(each, tokenizer, args)] == expected
+    assert sum(together) == 80
 
 
 @pytest.mark.parametrize("marks", MARKS)

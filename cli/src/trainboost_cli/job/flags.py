@@ -132,13 +132,16 @@ def read_flags(
 def _refuse_unknown(parser: Parser, rest: list[str], method: str) -> None:
     """Before the libraries are imported. TRL's own parser has the last word on what passes here."""
     flags = [found[1] for word in rest if (found := re.fullmatch(r"(--[\w-]+)(=\S*)?", word))]
-    theirs = trainer_flags(method) if flags else None
-    keys = {flag: flag[2:].replace("-", "_") for flag in flags}
-    if theirs and (
-        unknown := [flag for flag, key in keys.items() if {key, key.removeprefix("no_")}.isdisjoint(theirs)]
-    ):
-        ours = [flag[2:].replace("-", "_") for action in parser._actions for flag in action.option_strings]
+    if not flags or not (theirs := trainer_flags(method)):
+        return
+    known = {*theirs, *(f"no_{key}" for key in theirs)}
+    if unknown := [flag for flag in dict.fromkeys(flags) if _key_of(flag) not in known]:
+        ours = [_key_of(flag) for action in parser._actions for flag in action.option_strings]
         raise unknown_keys_error("among the flags", unknown, list(dict.fromkeys([*theirs, *ours])))
+
+
+def _key_of(flag: str) -> str:
+    return flag[2:].replace("-", "_")
 
 
 def _read_config(path: str, parser: Parser) -> dict[str, Any]:

@@ -33,7 +33,9 @@ Tokenize = Callable[..., Mapping[str, Any]]
 """Takes a processor, a text or a conversation, and the chat template's options."""
 
 
-class _Rows(Dataset):
+class _BatchedRows(Dataset):
+    """Runs a trainer's tokenising step in batches, and its other steps as they are."""
+
     def map(self, function: Any = None, **options: Any) -> Dataset:
         if global_used_by(function, TOKENIZE) is None:  # an earlier step, such as adding the end token
             return in_batches(super().map(function, **options))
@@ -49,7 +51,7 @@ class _Rows(Dataset):
 def in_batches(rows: Any) -> Any:
     """The same rows, which a trainer will tokenise in batches. A stream is tokenised only as it is trained on."""
     if isinstance(rows, Dataset):
-        (rows := copy.copy(rows)).__class__ = _Rows
+        (rows := copy.copy(rows)).__class__ = _BatchedRows
     return rows
 
 
@@ -95,7 +97,7 @@ def tokenize_all(stock: Tokenize, processor: Any, requests: Sequence[tuple[Any, 
     for places in groups.values():
         inputs, options = [requests[at][0] for at in places], requests[places[0]][1]
         results = _together(processor, inputs, options) if len(inputs) > 2 else []
-        if results:  # a processor may add steps of its own
+        if results:  # compare the first with stock, since a processor may add steps of its own
             expected = stock(processor, inputs[0], **options)
             results = results if all(expected[name] == values for name, values in results[0].items()) else []
         found.update(zip(places, results or (stock(processor, each, **options) for each in inputs), strict=True))
@@ -103,7 +105,7 @@ def tokenize_all(stock: Tokenize, processor: Any, requests: Sequence[tuple[Any, 
 
 
 def _together(processor: Any, inputs: list[Any], options: Example) -> list[Example]:
-    """Empty where only the stock function is sure to be right."""
+    """Each input's tokens, from batched calls. Empty where only the stock function is sure to be right."""
     tokenizer = getattr(processor, "tokenizer", processor)
     is_plain = _ENCODING_OPTIONS.isdisjoint(options) and not getattr(tokenizer, "sanitize_control_tokens", False)
     if not (is_plain and encodes_plainly(tokenizer)) or (options.get(_MASKS) and processor is not tokenizer):
@@ -116,7 +118,7 @@ def _together(processor: Any, inputs: list[Any], options: Example) -> list[Examp
         return [row for part in parts for row in rows_of({key: part[key] for key in ("input_ids", "assistant_masks")})]
     conversations = inputs if processor is tokenizer else [prepare_multimodal_messages(each) for each in inputs]
     texts = processor.apply_chat_template(conversations, tokenize=False, **options)
-    mark = _turn_mark(tokenizer, texts[0])
+    mark = _turn_mark(tokenizer, texts[0])  # texts are cut into turns, so that one which recurs is encoded once
     turns = [_split_before(mark, text) if mark else [text] for text in texts]
     ids = _encode(tokenizer, [*chain.from_iterable(turns)], add_special_tokens=False)
     return [{"input_ids": [*chain.from_iterable(ids[turn] for turn in each)]} for each in turns]
