@@ -18,7 +18,7 @@ struct Decoder {
 template <int Type, int BlockRuns, int BlockBytes>
 struct BlockDecoder : Blocks {
   static constexpr bool kHasValues = Type == F32 || Type == F16 || Type == BF16, kHasLevels = !kHasValues;
-  static constexpr bool kHasOffsets = kHasLevels && Type != Q6_K && Type != MXFP4;
+  static constexpr bool kHasOffsets = kHasLevels && Type != Q6_K && Type != Q8_0 && Type != MXFP4;
   static constexpr bool kStoresOffset = Type == Q4_1 || Type == Q5_1, kHasWholeGroups = BlockRuns == kGroup;
   static constexpr int kGroupBytes = kGroup / BlockRuns * BlockBytes;
 
@@ -61,7 +61,7 @@ struct BlockDecoder : Blocks {
               halves(blocks + 2, count) * factors(read_as<uint32_t>(blocks + 8), rest >> 4)};
     } else {
       const Lanes scales = halves(blocks, count);
-      constexpr float kZero = Type == Q8_0 ? 128 : Type == Q5_0 ? 16 : 8;
+      constexpr float kZero = Type == Q8_0 ? 0 : Type == Q5_0 ? 16 : 8;
       return {scales, kStoresOffset ? -halves(blocks + 2, count) : scales * kZero};
     }
   }
@@ -72,12 +72,11 @@ struct BlockDecoder : Blocks {
   METHOD Levels levels(const uint8_t* group, int run) const {
     const uint8_t* block = group + run / BlockRuns * BlockBytes;
     if constexpr (Type == Q8_0) {
-      return split(bytes_at(block + 2) ^ 128);
+      return split_signed(bytes_at(block + 2));
     } else if constexpr (Type == MXFP4) {
       constexpr uint32_t kLow = 0x03020100, kHigh = 0x0c080604, kMinusLow = 0xfdfeff00, kMinusHigh = 0xf4f8fafc;
       const Words doubled{kLow, kHigh, kMinusLow, kMinusHigh, kLow, kHigh, kMinusLow, kMinusHigh};
-      const Levels raised = split_raised(pick(Bytes(doubled), nibbles(block + 1)));
-      return {raised.parts[0] >> 8, raised.parts[1] >> 8};
+      return split_signed(pick(Bytes(doubled), nibbles(block + 1)));
     } else if constexpr (Type == Q6_K) {  // each half of a run has a factor, and both it and the level go in high bytes
       const Bytes low = field(bytes_at(block + run / 4 * 64 + run % 2 * 32), run / 2 % 2 * 4, 4);
       const Bytes high = field(bytes_at(block + 128 + run / 4 * 32), run % 4 * 2, 2, 4);

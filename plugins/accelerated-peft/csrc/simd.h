@@ -94,6 +94,7 @@ INLINE Lanes from_halves(Halves halves) { EACH_LANE(Lanes, from_half(halves[i]))
 #endif
 
 INLINE Levels split(Bytes bytes) { return {Shorts(bytes) & 255, Shorts(Unsigned(bytes) >> 8)}; }
+INLINE Levels split_signed(Bytes bytes) { return {Shorts(Unsigned(bytes) << 8) >> 8, Shorts(bytes) >> 8}; }
 INLINE Levels split_raised(Bytes bytes) { return {Shorts(Unsigned(bytes) << 8), Shorts(bytes) & ~255}; }  // times 256
 
 // Eight of a run's levels, in order.

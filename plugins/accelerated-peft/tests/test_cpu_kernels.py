@@ -1,9 +1,12 @@
 """The C++ products in bfloat16: integer dots for a few rows, and the int16 product for many."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -52,6 +55,15 @@ def dense_of(weight):
 
 def row_errors(found, exact):
     return (found.double() - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def before_an_unreadable_page(tensor):
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    end = tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
+    pages = torch.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + end), mmap.PAGESIZE, 0) == 0
+    return pages[end - tensor.nbytes : end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 @each_format
@@ -152,11 +164,29 @@ def test_float32_stays_exact_when_the_offsets_of_positive_inputs_cancel(kind):
     torch.manual_seed(0)
     if kind in BLOCK_TYPES:
         weight = random_blocks(MAKE, 64, 8192, kind)
+        weight.qweight[:, 1 :: weight.block_bytes] &= 127  # scales of one sign, as Q8_0 files have
     else:
         weight = random_gptq(MAKE, 64, 8192, 4, 128, "exact", kind != "gptq")
         weight = weight._replace(qzeros=torch.full_like(weight.qzeros, 0x78787878), scales=weight.scales.abs())
     x = torch.rand(1, 8192)
     assert row_errors(weight.matmul_t(x), x.double() @ dense_of(weight).double().t()) < 5e-6
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("method", "features"), [("matmul_t", 736), ("matmul", 70)])
+def test_fused_layers_cant_pass_the_kernels_rows_of_another_width(method, features, rows):
+    with cpu.use_method("int16"), pytest.raises(ValueError, match=f"takes {features} features, not 1024"):
+        getattr(WEIGHTS["Q4_0"](), method)(torch.zeros(rows, 1024).bfloat16())
+
+
+@each_format
+def test_nothing_reads_past_the_end_of_a_mapped_file(kind):
+    weight = WEIGHTS[kind]()
+    mapped = weight._make(map(before_an_unreadable_page, weight))
+    assert torch.equal(mapped.dequantize(torch.float32), weight.dequantize(torch.float32))
+    for rows, dtype in product((1, 3, 9), (torch.float32, torch.bfloat16)):
+        x = torch.randn(rows, weight.in_features, dtype=dtype)
+        torch.testing.assert_close(mapped.matmul_t(before_an_unreadable_page(x)), weight.matmul_t(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

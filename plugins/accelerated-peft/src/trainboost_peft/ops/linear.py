@@ -11,14 +11,13 @@ from torch import Tensor
 from trainboost_kit.kernels.op import Gradients, Op, StaticOp
 from trainboost_kit.kernels.tensors import as_rows, cast, from_rows, product_dtype, require_floats
 from trainboost_peft.ops.blocks import BlockWeight
-from trainboost_peft.ops.packed import PackedWeight
+from trainboost_peft.ops.packed import PackedWeight, require_features
 
 
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """Computed in the dtype of `x`, or in autocast's."""
     require_floats(x=x)
-    if x.shape[-1] != weight.in_features:
-        raise ValueError(f"The layer takes {weight.in_features} features, not {x.shape[-1]}.")
+    require_features(x, weight.in_features)
     device, dtype = x.device, product_dtype(x)
     for tensor in weight.tensors if bias is None else (*weight.tensors, bias):
         if tensor.device != device:

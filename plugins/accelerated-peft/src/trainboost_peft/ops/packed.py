@@ -48,6 +48,7 @@ class PackedWeight(WeightFormat):
         return cast(self._dequantize_for(dtype), dtype)
 
     def matmul_t(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        require_features(x, self.in_features)
         device = describe(x.device)
         most = few_rows.MOST_ROWS if device.is_cpu else FEW_ROWS
         # Where Triton has no tensor cores, its decoding and cuBLAS's product serve few rows too.
@@ -59,6 +60,7 @@ class PackedWeight(WeightFormat):
         return cast(product, x.dtype) if out is None else out.copy_(product)
 
     def matmul(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        require_features(x, self.out_features)
         return self._product(x, add_to, add_to, transposes=False)
 
     def select(self: Any, index: int | slice) -> "PackedWeight":
@@ -82,6 +84,12 @@ class PackedWeight(WeightFormat):
     def _for_kernels(self: Any) -> "PackedWeight":
         """`contiguous` also reads a streamed tensor from disk."""
         return self._make([each if each is None or type(each) is int else each.contiguous() for each in self])
+
+
+def require_features(x: Tensor, count: int) -> None:
+    """The kernels would read past the end of a narrower input, or of the weight."""
+    if x.shape[-1] != count:
+        raise ValueError(f"The layer takes {count} features, not {x.shape[-1]}.")
 
 
 def _is_readable(rows: Tensor | None) -> bool:
