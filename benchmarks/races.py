@@ -170,8 +170,10 @@ def race(name: str, folder: Path, rounds: int | None) -> bool:
 
 def compare(rows: dict[str, dict[str, Any]], has_one_loss: bool) -> bool:
     """Print the default's speed and loss against each other contender's."""
-    ours, agree = rows.pop(_OURS, None), True
-    for name, row in rows.items() if ours else ():
+    if (ours := rows.pop(_OURS, None)) is None:
+        return True
+    agree = True
+    for name, row in rows.items():
         gain = ours["tokens_per_second"] / row["tokens_per_second"]
         difference = (ours["loss"] - row["loss"]) / (abs(row["loss"]) or 1)  # an online method's may be 0
         bound = _LOSS_BOUNDS["float32" if ours["precision"] == row["precision"] == "float32" else "mixed"]
