@@ -9,7 +9,9 @@
 // Wider CPUs pack with these instructions too, so that every CPU rounds alike.
 #define AVX2 static inline __attribute__((target("avx2,fma")))
 
-constexpr float kLargestValue = 32760, kLargestNorm = 46300;
+constexpr float kLargestNorm = 46300;
+// A left and a right value must add up in 16 bits. Balancing moves the outliers to the left, so that side gets more.
+constexpr float kLargestLeft = 24570, kLargestRight = 8190;
 
 // An operand, as lines (left rows or right columns) of terms.
 struct Operand {
@@ -50,11 +52,12 @@ AVX2 Sizes merged(const Sizes& a, const Sizes& b) {
 }
 
 // What to multiply eight lines by before rounding. Their scales undo it, or are NaN for a line that isn't finite.
-AVX2 __m256 choose_factors(float* scales, const Sizes& sizes, int64_t terms) {
+AVX2 __m256 choose_factors(float* scales, const Sizes& sizes, int64_t terms, float limit) {
   const __m256 largest = _mm256_castsi256_ps(sizes.largest);
-  const __m256 by_norm = _mm256_min_ps(kLargestNorm / _mm256_sqrt_ps(sizes.squares), kLargestValue / largest);
+  const __m256 by_norm = _mm256_min_ps(kLargestNorm / _mm256_sqrt_ps(sizes.squares), limit / largest);
   // Where the squares left float's range, the largest value bounds the norm.
-  const __m256 by_bound = _mm256_min_ps(kLargestNorm / std::sqrt(float(terms)) / largest, _mm256_set1_ps(0x1p126f));
+  const float bound = std::min(limit, kLargestNorm / std::sqrt(float(terms)));
+  const __m256 by_bound = _mm256_min_ps(bound / largest, _mm256_set1_ps(0x1p126f));
   const __m256 factors = ((largest > 1e-15f) & (largest < 1e15f)) ? by_norm : by_bound;
   _mm256_storeu_ps(scales, largest < INFINITY ? 1.0f / factors : _mm256_set1_ps(NAN));
   return factors;
@@ -79,7 +82,7 @@ AVX2 void transpose_pairs(Pair* out, int64_t out_stride, const Pair* source, int
 }
 
 // Eight rows of `tile` become packed rows. Each term is first multiplied by its weight.
-AVX2 void round_rows(Packed out, Block tile, const float* weights, int64_t terms) {
+AVX2 void round_rows(const Packed& out, Block tile, const float* weights, int64_t terms, float limit) {
   alignas(32) float squares[8][8], largest[8][8], factors[8];
   for (int i = 0; i < 8; i += 4) {
     Sizes sizes[4] = {};
@@ -95,58 +98,69 @@ AVX2 void round_rows(Packed out, Block tile, const float* weights, int64_t terms
   Sizes lines{};
   for (int i = 0; i < 8; ++i)
     lines = merged(lines, {_mm256_load_ps(squares[i]), _mm256_castps_si256(_mm256_load_ps(largest[i]))});
-  _mm256_store_ps(factors, choose_factors(out.scales, lines, terms));
+  _mm256_store_ps(factors, choose_factors(out.scales, lines, terms, limit));
   for (int i = 0; i < 8; ++i) {
     const float *row = tile[i], factor = factors[i];
+    Wrapping8 excess{};
     for (int64_t k = 0; k < terms; k += 16) {
       const __m256i low = _mm256_cvtps_epi32(_mm256_load_ps(row + k) * _mm256_load_ps(weights + k) * factor);
       const __m256i high = _mm256_cvtps_epi32(_mm256_load_ps(row + k + 8) * _mm256_load_ps(weights + k + 8) * factor);
       const __m256i ordered = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
       _mm256_store_si256(reinterpret_cast<__m256i*>(out.pairs + i * kRowPairs + k / 2), ordered);
+      excess += Wrapping8(_mm256_madd_epi16(ordered, _mm256_srli_epi64(ordered, 32)));
     }
+    out.excesses[i] = excess[0] + excess[2] + excess[4] + excess[6];
   }
 }
 
 // kPanel columns of `tile` become a panel.
-AVX2 void round_columns(Packed out, Block tile, const float* weights, int64_t terms) {
+AVX2 void round_columns(const Packed& out, Block tile, const float* weights, int64_t terms, float limit) {
   Sizes sizes[2][2] = {};
   for (int64_t k = 0; k < terms; k += 2)
     for (int i = 0; i < 2; ++i)
       for (int j = 0; j < 2; ++j) include(sizes[j][i], _mm256_load_ps(tile[k + i] + 8 * j) * weights[k + i]);
   __m256 factors[2];
-  for (int j = 0; j < 2; ++j) factors[j] = choose_factors(out.scales + 8 * j, merged(sizes[j][0], sizes[j][1]), terms);
-  for (int64_t k = 0; k < terms; k += 2) {
+  for (int j = 0; j < 2; ++j)
+    factors[j] = choose_factors(out.scales + 8 * j, merged(sizes[j][0], sizes[j][1]), terms, limit);
+  Wrapping8 excesses[2] = {};
+  for (int64_t k = 0; k < terms; k += 4) {
     for (int j = 0; j < 2; ++j) {
-      const __m256i even = _mm256_cvtps_epi32(_mm256_load_ps(tile[k] + 8 * j) * weights[k] * factors[j]);
-      const __m256i odd = _mm256_cvtps_epi32(_mm256_load_ps(tile[k + 1] + 8 * j) * weights[k + 1] * factors[j]);
-      const __m256i pairs = _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), 0xaa);
-      _mm256_store_si256(reinterpret_cast<__m256i*>(out.pairs + k / 2 * kPanel + 8 * j), pairs);
+      __m256i values[4], pairs[2];
+      for (int i = 0; i < 4; ++i)
+        values[i] = _mm256_cvtps_epi32(_mm256_load_ps(tile[k + i] + 8 * j) * weights[k + i] * factors[j]);
+      for (int i = 0; i < 2; ++i) {
+        pairs[i] = _mm256_blend_epi16(values[2 * i], _mm256_slli_epi32(values[2 * i + 1], 16), 0xaa);
+        _mm256_store_si256(reinterpret_cast<__m256i*>(out.pairs + (k / 2 + i) * kPanel + 8 * j), pairs[i]);
+      }
+      excesses[j] += Wrapping8(_mm256_madd_epi16(pairs[0], pairs[1]));
     }
   }
+  std::memcpy(out.excesses, excesses, sizeof excesses);
 }
 
 // Packs a block of some lines, as panels or as rows. Zeros fill them up to a multiple of 32 lines.
-AVX2 void pack_lines(Packed out, bool as_panels, const Operand& operand, const float* weights, int64_t line,
-                     int64_t lines, int64_t term, int64_t terms) {
+AVX2 void pack_lines(const Packed& out, bool as_panels, const Operand& operand, const float* weights,
+                     int64_t line, int64_t lines, int64_t term, int64_t terms) {
   Scratch scratch;
   const int64_t padded = round_up(terms, 16), pairs = padded / 2;
   const int64_t step = operand.lines_are_rows ? kSourceStep : lines;  // stored rows are read in long runs
+  const float limit = as_panels ? kLargestRight : kLargestLeft;
   float* room = scratch.take(Operand::room_for(step, terms));
   alignas(64) Pair other[kPanel * kRowPairs];  // kPanel lines in the layout that isn't wanted
   for (int64_t first = 0; first < lines; first += step) {
     const int64_t count = std::min(step, lines - first);
     const Block tile = operand.read(room, line + first, count, term, terms);
     for (int64_t i = 0; i < round_up(count, kSourceStep); i += kPanel) {
-      Pair* target = out.pairs + (first + i) * (as_panels ? pairs : kRowPairs);
-      Pair *rows = as_panels ? other : target, *panel = as_panels ? target : other;
-      float* scales = out.scales + first + i;
-      if (!operand.lines_are_rows) round_columns({panel, scales}, tile.from(0, i), weights, padded);
+      Packed rows = out.from(first + i, as_panels ? pairs : kRowPairs), panel = rows;
+      (as_panels ? rows : panel).pairs = other;
+      if (!operand.lines_are_rows) round_columns(panel, tile.from(0, i), weights, padded, limit);
       for (int j = 0; j < kPanel; j += 8) {
-        if (operand.lines_are_rows) round_rows({rows + j * kRowPairs, scales + j}, tile.from(i + j, 0), weights, padded);
+        if (operand.lines_are_rows) round_rows(rows.from(j, kRowPairs), tile.from(i + j, 0), weights, padded, limit);
         if (operand.lines_are_rows != as_panels) continue;
         for (int64_t k = 0; k < pairs; k += 8) {
-          if (as_panels) transpose_pairs(panel + k * kPanel + j, kPanel, rows + j * kRowPairs + k, kRowPairs);
-          else transpose_pairs(rows + j * kRowPairs + k, kRowPairs, panel + k * kPanel + j, kPanel);
+          Pair *in_rows = rows.pairs + j * kRowPairs + k, *in_panel = panel.pairs + k * kPanel + j;
+          if (as_panels) transpose_pairs(in_panel, kPanel, in_rows, kRowPairs);
+          else transpose_pairs(in_rows, kRowPairs, in_panel, kPanel);
         }
       }
     }

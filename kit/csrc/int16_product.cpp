@@ -30,9 +30,13 @@ VECTORISED bool is_finite(Block values, int64_t rows, int64_t columns) {
   return largest < 0x7f800000;
 }
 
+Packed with_lines(float* pairs, Scratch& scratch, int64_t lines) {
+  return {reinterpret_cast<Pair*>(pairs), scratch.take(lines), reinterpret_cast<Pair*>(scratch.take(lines))};
+}
+
 // Some rows of the result, summed over some of the terms. `out` and `addend` hold just those rows.
 struct Pass {
-  Strip* strip;
+  Strip strip;
   Operand left, right;
   float scale;
   Matrix out, addend;
@@ -47,7 +51,7 @@ struct Pass {
   void run(float* room, int64_t threads) {
     Scratch scratch;
     const int64_t padded_depth = round_up(depth, kLine);
-    rows = {reinterpret_cast<Pair*>(room), scratch.take(blocks * padded_rows)};
+    rows = with_lines(room, scratch, blocks * padded_rows);
     means = scratch.take(3 * padded_depth);
     left_weights = means + padded_depth, right_weights = left_weights + padded_depth;
     std::fill_n(left_weights, 2 * padded_depth, 0.0f);
@@ -90,9 +94,7 @@ struct Pass {
 
   int64_t terms_in(int64_t block) const { return std::min(block_terms, depth - block * block_terms); }
 
-  Packed rows_at(int64_t block, int64_t row) const {
-    return {rows.pairs + (block * padded_rows + row) * kRowPairs, rows.scales + block * padded_rows + row};
-  }
+  Packed rows_at(int64_t block, int64_t row) const { return rows.from(block * padded_rows + row, kRowPairs); }
 
   // Rows past the last are left as they are: a strip computes them, and nothing reads the result.
   void pack_rows(int64_t block, int64_t row) const {
@@ -106,19 +108,19 @@ struct Pass {
   void run_task(int64_t row, int64_t height, int64_t column, int64_t width) const {
     Scratch scratch;
     const int64_t columns = round_up(width, kSourceStep);
-    const Packed panels{reinterpret_cast<Pair*>(scratch.take(columns * block_terms / 2)), scratch.take(columns)};
-    const Block sums{scratch.take((blocks > 1 ? round_up(height, kTileRows) : kTileRows) * columns), columns};
+    const Packed panels = with_lines(scratch.take(columns * block_terms / 2), scratch, columns);
+    const Block sums{scratch.take((blocks > 1 ? round_up(height, strip.rows) : strip.rows) * columns), columns};
     Block exact{};
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t term = block * block_terms, terms = terms_in(block);
       const bool is_last = block == blocks - 1;
       pack_lines(panels, true, right, right_weights + term, column, width, first_term + term, terms);
-      for (int64_t i = 0; i < height; i += kTileRows) {
+      for (int64_t i = 0; i < height; i += strip.rows) {
         const Block part = sums.from(blocks > 1 ? i : 0, 0);
-        const Matrix target = out.part(row + i, std::min<int64_t>(kTileRows, height - i), column, width);
+        const Matrix target = out.part(row + i, std::min(strip.rows, height - i), column, width);
         if (is_last) prefetch(target);
-        if (block == 0) std::fill_n(part.data, kTileRows * columns, 0.0f);
-        strip(part, rows_at(block, row + i), panels, columns, round_up(terms, 16) / 2);
+        if (block == 0) std::fill_n(part.data, strip.rows * columns, 0.0f);
+        strip.multiply(part, rows_at(block, row + i), panels, columns, round_up(terms, 16) / 2);
         if (!is_last) continue;
         if (!is_finite(part, target.rows, width)) {
           if (!exact.data) exact = multiply_floats(scratch, row, height, column, width);
@@ -153,7 +155,7 @@ struct Pass {
   }
 };
 
-void multiply_with(Strip* strip, const Matrix& out, const Source& left, const Source& right, Matrix addend, float scale,
+void multiply_with(Strip strip, const Matrix& out, const Source& left, const Source& right, Matrix addend, float scale,
                    int64_t threads) {
   if (!out.rows || !out.columns) return;
   if (addend.rows == 1) addend.rows = out.rows, addend.stride = 0;
@@ -183,7 +185,7 @@ void multiply_with(Strip* strip, const Matrix& out, const Source& left, const So
 #define EXPORT_MULTIPLY(name, Set)                                                                             \
   EXPORTED(void, name, const Matrix& out, const Source& left, const Source& right, const Matrix& addend,       \
            float scale, int64_t threads) {                                                                     \
-    multiply_with(Set::strip, out, left, right, addend, scale, threads);                                       \
+    multiply_with({Set::strip, Set::kRows}, out, left, right, addend, scale, threads);                                       \
   }
 
 EXPORT_MULTIPLY(int16_avx2, Avx2)

@@ -135,6 +135,14 @@ def test_nan_and_infinity_go_where_float32_sends_them(side, column, value, layou
     torch.testing.assert_close(product(left, right, layout, bias), expected, rtol=0, atol=0.05, equal_nan=True)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_values_of_both_sides_can_be_added(each_set, sign, layout):
+    """A line's only value is scaled to its side's limit, and AVX2 adds it to the other side's next but one."""
+    lone = sign * torch.eye(8)
+    torch.testing.assert_close(product(lone, lone, layout), torch.eye(8))
+
+
 def test_zeros_stay_zeros():
     assert not product(torch.zeros(7, 40), torch.randn(40, 9)).any()
     assert not product(torch.randn(7, 40), torch.zeros(40, 9)).any()

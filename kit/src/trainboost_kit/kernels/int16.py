@@ -5,7 +5,8 @@ For `sum over k of a[i, k] b[k, j]`:
 1. Each term is balanced: `a[:, k]` is multiplied, and `b[k, :]` divided, by the mean size of `b[k, :]`. So an outlier
    costs the other terms precision only as far as it really dominates the result.
 2. The terms are cut into blocks. In a block, each row of a and column of b is scaled to a norm just under 2^15.5, and
-   rounded. By Cauchy-Schwarz, their product can't overflow 32 bits.
+   rounded. By Cauchy-Schwarz, their product can't overflow 32 bits. Values are also held low enough for two to add
+   up in 16 bits, as AVX2's inner loop needs.
 3. The blocks' sums are scaled back and added in float32. A result that isn't finite is computed again in float32.
 
 Unless the terms cancel, the error is about 2e-4 of a row's typical result, a tenth of what rounding that to bfloat16
@@ -24,7 +25,7 @@ from trainboost_kit.kernels.native import NativeLibrary
 DTYPES = frozenset({torch.float32, torch.bfloat16})
 LIBRARY = NativeLibrary("trainboost_kit", "cpu_kernels", DTYPES)
 
-_BLOCK, _LARGEST_VALUE, _LARGEST_NORM = 640, 32760, 46300
+_BLOCK, _LARGEST_NORM, _LARGEST_LEFT, _LARGEST_RIGHT = 640, 46300, 24570, 8190
 _INSTRUCTION_SETS = {
     "avx512_vnni": ("avx512_f", "avx512_bw", "avx512_vnni"),
     "avx512": ("avx512_f", "avx512_bw"),
@@ -78,14 +79,14 @@ def _reference(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, sc
     sizes = b.abs().mean(0).clamp(1e-30, 1e30)
     total = a.new_zeros(out.shape)
     for rows, columns in zip((a * sizes).split(_BLOCK, 1), (b / sizes).split(_BLOCK, 1), strict=True):
-        total += _rounded(rows) @ _rounded(columns).t()
+        total += _rounded(rows, _LARGEST_LEFT) @ _rounded(columns, _LARGEST_RIGHT).t()
     total = scale * total.where(total.isfinite(), a @ b.t())
     return out.copy_(total if bias is None else total + bias)
 
 
-def _rounded(lines: Tensor) -> Tensor:
+def _rounded(lines: Tensor, limit: int) -> Tensor:
     largest, norms = lines.abs().amax(1, keepdim=True), lines.norm(dim=1, keepdim=True)
-    steps = torch.maximum(largest / _LARGEST_VALUE, norms / _LARGEST_NORM).clamp_min(2**-126)
+    steps = torch.maximum(largest / limit, norms / _LARGEST_NORM).clamp_min(2**-126)
     return (lines / steps).round() * steps
 
 
