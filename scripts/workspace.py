@@ -117,7 +117,8 @@ def _create() -> None:
 
 def _build_digest(packages: list[Path]) -> str:
     sources = [path for each in packages for path in (each / "pyproject.toml", *sorted(each.glob("csrc/*.*")))]
-    return _digest(sources) + os.environ.get("TRAINBOOST_CUDA_ARCHITECTURES", "")
+    settings = "TRAINBOOST_CUDA_ARCHITECTURES", "CXXFLAGS"
+    return _digest(sources) + "".join(os.environ.get(name, "") for name in settings)
 
 
 def _digest(paths: list[Path]) -> str:

@@ -15,7 +15,10 @@
 #define INLINE static inline __attribute__((always_inline))
 
 // One copy of the function for each vector width; the loader picks. Elsewhere (aarch64) the baseline has vectors.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+// The loader reads no variable, so a benchmark that holds a newer CPU to AVX2 builds with -DAVX2_ONLY.
+#ifdef AVX2_ONLY
+#define VECTORISED static __attribute__((target_clones("arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
 #define VECTORISED static __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #elif defined(__x86_64__) && defined(__GLIBC__) && (!defined(__clang__) || __clang_major__ >= 14)
 #define VECTORISED static __attribute__((target_clones("avx512f", "avx2", "default")))
