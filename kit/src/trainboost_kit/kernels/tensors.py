@@ -17,6 +17,7 @@ PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 # oneDNN compiles each shape, which takes longer than a smaller product would save.
 _ONEDNN_LEAST_SIDE, _ONEDNN_LEAST_WORK = 32, 1 << 24
+_MIN_INT16_TERMS = 16  # with fewer, widening is faster, and exact
 
 
 def is_traced() -> bool:
@@ -125,7 +126,7 @@ def matmul(
 
 
 def uses_int16(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether products in this dtype take the kernel of int16.py. It beats widening at any size."""
+    """Whether products in this dtype take the kernel of int16.py."""
     return dtype == torch.bfloat16 and describe(device).is_cpu and cpu.bfloat16_method() == "int16"
 
 
@@ -138,7 +139,7 @@ def _suits_int16(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor |
         return False
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return False
-    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] > 0
+    fits = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] >= _MIN_INT16_TERMS
     return fits and (out is None or out.shape == (left.shape[0], right.shape[1]))
 
 
