@@ -19,6 +19,7 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from running import MODEL
 
@@ -88,10 +89,11 @@ def measure(name: str, model: str, folder: Path) -> str:
     """A row of the table."""
     command = [sys.executable, *shlex.split(CASES[name].format(model=model))]
     variables = {"HF_DATASETS_CACHE": str(folder / f"cache-{name}"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     times, output = [time.perf_counter()], b""
     with subprocess.Popen(command, cwd=folder, env=os.environ | variables, **pipes) as process:
-        while chunk := process.stdout.read1():
+        assert process.stdout
+        while chunk := os.read(process.stdout.fileno(), 1 << 16):
             times.append(time.perf_counter())
             output += chunk
         _, status, usage = os.wait4(process.pid, 0)

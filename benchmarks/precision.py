@@ -94,7 +94,7 @@ def _build(name: str, scratch: str, steps: int, dtype: str, seed: int) -> Traine
     gc.collect()
     flags = f"{_JOB} --dtype {dtype} --bf16 {dtype == 'bfloat16'} --seed {seed} --max_steps {steps}"
     values = read_values({"model_name_or_path": name, "dataset_name": f"{scratch}/valid.jsonl"}, flags.split())
-    job = make_job(values, **LEAVE_NO_TRACE | {"eval_data": f"{scratch}/test.jsonl"}, output_dir=scratch)
+    job = make_job(values | LEAVE_NO_TRACE, eval_data=f"{scratch}/test.jsonl", output_dir=scratch)
     trainer, _ = build_trainer(job)
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -40,6 +40,11 @@ WEIGHTS = {
 each_format = pytest.mark.parametrize("kind", WEIGHTS)
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the C functions that run."""
@@ -69,7 +74,6 @@ def before_an_unreadable_page(tensor):
 @each_format
 @pytest.mark.parametrize("outlier", [100, 5000])
 def test_few_rows_are_as_exact_as_their_rounded_result(kind, outlier, calls):
-    torch.manual_seed(0)
     weight = WEIGHTS[kind]()
     dense, bias = dense_of(weight).double(), torch.randn(weight.out_features).bfloat16()
     for rows in (1, 2, 3, 4, 5, 8, 9, 16, 17, 25, 32):
@@ -86,7 +90,6 @@ def test_few_rows_are_as_exact_as_their_rounded_result(kind, outlier, calls):
 @pytest.mark.parametrize("outlier", [250, 5000])
 def test_an_outlier_that_no_weight_reads_costs_less_than_bfloat16_weights_would(rows, outlier):
     """The worst case for integers: it coarsens its run, and adds nothing to the result that could hide that."""
-    torch.manual_seed(0)
     weight, x = random_blocks(MAKE, 512, 2048, "Q8_0"), torch.randn(rows, 2048)
     weight.qweight[:, 2], x[:, 0] = 0, outlier
     exact = x.bfloat16().double() @ dense_of(weight).double().t()
@@ -161,7 +164,6 @@ def test_threads_share_large_products_out_and_pass_nan_on(kind):
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "gptq", "gptq_act_order"])
 def test_float32_stays_exact_when_the_offsets_of_positive_inputs_cancel(kind):
-    torch.manual_seed(0)
     if kind in BLOCK_TYPES:
         weight = random_blocks(MAKE, 64, 8192, kind)
         weight.qweight[:, 1 :: weight.block_bytes] &= 127  # scales of one sign, as Q8_0 files have
