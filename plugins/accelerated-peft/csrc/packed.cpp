@@ -45,7 +45,9 @@ struct Codebook {
     const int64_t block = index >> __builtin_ctzll(block_size);
     if (!nested_code) return static_cast<const float*>(absmax)[block];
     const float step = nested_code[static_cast<const uint8_t*>(absmax)[block]];
-    return step * nested_absmax[block >> __builtin_ctzll(nested_size)] + *offset;
+    // A fused multiply-add would round otherwise than bitsandbytes does.
+    const volatile float scaled = step * nested_absmax[block >> __builtin_ctzll(nested_size)];
+    return scaled + *offset;
   }
   METHOD float weight_at(int64_t index) const {
     return scale_at(index) * code[qweight[index / 2] >> (index % 2 ? 0 : 4) & 15];
