@@ -1,6 +1,6 @@
 """Answers prompts with a loaded model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,20 +42,18 @@ def answers(
 
     A prompt is text or messages. With `pictures`, the first example's tools and `chat_template_kwargs` serve for all.
     """
-    chats = [_messages(each["prompt"], system) for each in examples]
-    variables = [{"tools": each.get("tools"), **each["chat_template_kwargs"]} for each in examples]
     if pictures:
-        chats = [prepare_multimodal_messages(chat, list(pictures)) for chat in chats]
+        chats = [prepare_multimodal_messages(_messages(each["prompt"], system), list(pictures)) for each in examples]
         settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
         inputs = tokenizer.apply_chat_template(
-            chats, **settings, **variables[0], processor_kwargs={"padding": True, "padding_side": "left"}
+            chats, **settings, **_variables(examples[0]), processor_kwargs={"padding": True, "padding_side": "left"}
         )
         inputs = inputs.to(model.device, dtype=model.dtype)
         pairs = zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
         rows = [ids[real > 0].tolist() for ids, real in pairs]
         options |= inputs
     else:
-        rows = [_encode(tokenizer, chat, form, given) for chat, given in zip(chats, variables, strict=True)]
+        rows = [encode_prompt(tokenizer, each, form, system) for each in examples]
     tokenizer = tokenizer_of(tokenizer)
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
@@ -87,13 +85,11 @@ def classify(model: Model, tokenizer: PreTrainedTokenizerBase, example: Example)
     return model.config.id2label[require_finite(model.eval()(**inputs).logits).argmax().item()]
 
 
-def _encode(
-    tokenizer: PreTrainedTokenizerBase,
-    messages: list[Message],
-    form: PromptForm | None,
-    variables: Mapping[str, Any],
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, example: Example, form: PromptForm | None, system: str | None = None
 ) -> list[int]:
-    processor, tokenizer = tokenizer, tokenizer_of(tokenizer)
+    """The tokens that an answer follows. It reads `prompt`, and any `tools` and `chat_template_kwargs`."""
+    processor, tokenizer, messages = tokenizer, tokenizer_of(tokenizer), _messages(example["prompt"], system)
     if form in ("lines", "plain") or not processor.chat_template:
         system = "\n\n".join(_text(each) for each in messages if each["role"] == "system")
         turns = [_text(each) for each in messages if each["role"] != "system"]
@@ -103,8 +99,12 @@ def _encode(
             text = without_start({"text": text}, start)["text"]
         return tokenizer(text)["input_ids"]
     messages = messages if processor is tokenizer else prepare_multimodal_messages(messages)
-    options = {"chat_template": None if processor is tokenizer else processor.chat_template, **variables}
+    options = {"chat_template": None if processor is tokenizer else processor.chat_template, **_variables(example)}
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+
+
+def _variables(example: Example) -> dict[str, Any]:
+    return {"tools": example.get("tools"), **(example.get("chat_template_kwargs") or {})}
 
 
 def _messages(prompt: str | list[Message], system: str | None) -> list[Message]:
