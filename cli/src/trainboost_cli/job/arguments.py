@@ -32,7 +32,7 @@ from trainboost_kit.models.saved import SavedModel
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
-    "accept_data_loss",
+    *("accept_data_loss", "metric", "early_stopping_patience"),
 )
 _DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
@@ -51,6 +51,8 @@ LEAVE_NO_TRACE: dict[str, Any] = {
     "eval_data": None,
     "eval_fraction": 0,
     "load_best_model_at_end": False,
+    "metric": None,
+    "early_stopping_patience": None,
     "push_to_hub": False,
     "report_to": "none",
     "disable_tqdm": True,
@@ -78,6 +80,10 @@ class Job:
     image_column: str | None = None
     fetch_images: bool = False
     accept_data_loss: bool = False
+    metric: list[str] = dataclasses.field(default_factory=list)
+    """What the held-out rows are scored by, before and after, as in `evaluate`."""
+    early_stopping_patience: int | None = None
+    """The run ends after this many evaluations in a row that are no better than the best."""
     data_rules: int = DATA_RULES
     """1 for a run that trainboost 0.2 began, which resumes with that release's rows, tokens and defaults."""
     left_to_data: Collection[str] = ()
@@ -225,7 +231,8 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     asked_precision = {name: values[name] for name in ("dtype", "bf16", "fp16", "use_peft")}
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
-    job = Job(script, args, model, mixture, method, reader, **{key: values[key] for key in _OWN_KEYS if key in values})
+    own = {key: values[key] for key in _OWN_KEYS if values.get(key) is not None}
+    job = Job(script, args, model, mixture, method, reader, **own)
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules
     job.left_to_data, job.asked_precision = unset if data_rules > 1 else (), asked_precision
     use_one_gpu(job.args)

@@ -70,6 +70,10 @@ def add_run_flags(parser: Parser) -> None:
     """Add the flags of `train`, which `plan` passes on."""
     add = parser.add_argument
     add("--eval_data", metavar="DATA", help="held-out data; it is evaluated before and after")
+    add("--metric", nargs="+", metavar="NAME",
+        help="score the held-out rows before and after, as `trainboost evaluate` does")  # fmt: skip
+    add("--early_stopping_patience", type=int, metavar="N",
+        help="stop after N evaluations with no better held-out loss, and keep the best")  # fmt: skip
     add("--sample_prompt", metavar="TEXT", help="a prompt to answer before and after")
     add("--resume_from_checkpoint", nargs="?", const="true", metavar="DIR", help="(default: the last one in --output)")
     add("--overwrite", "--overwrite_output_dir", action="store_true", help="replace the run that --output holds")
@@ -119,6 +123,10 @@ def read_flags(
         parser.error("No data was named. Add --data, with a file or a hub name")
     if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:
         parser.error("--eval_fraction must be at least 0 and below 1")
+    if (patience := settings.get("early_stopping_patience")) is not None and not (
+        type(patience) is int and patience > 0
+    ):
+        parser.error("--early_stopping_patience must be a whole number, and at least 1")
     if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
         settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
