@@ -116,7 +116,9 @@ def read_data(job: Job, config: PreTrainedConfig) -> tuple[Any, Splits]:
 
 
 @phase("Reading the model's settings and the data")
-def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
+def gather_inputs(
+    job: Job, dense_twin: bool = False, read: Callable[[Job, PreTrainedConfig], tuple[Any, Splits]] = read_data
+) -> Inputs:
     job.method.check(job.script, job.args, job.is_evaluated)
     if job.model.use_peft and getattr(job.args, "sync_ref_model", False):
         raise ConfigurationError("An adapter's reference can't follow it. Drop --sync_ref_model, or train in full.")
@@ -149,7 +151,7 @@ def gather_inputs(job: Job, dense_twin: bool = False) -> Inputs:
     elif job.adapter and job.adapter.record and not job.model.load_in_4bit:
         raise ConfigurationError(f"{job.adapter.name} was trained on quantised weights. Drop --accel none.")
     check_default_targets(job, config, job.peft_config())
-    processor, splits = read_data(job, config)
+    processor, splits = read(job, config)
     functions = job.method.functions(job.script, job.args, splits.train, processor)
     for saved, _ in job.other_models.values():
         if not saved.is_classifier:

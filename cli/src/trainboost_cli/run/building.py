@@ -1,11 +1,12 @@
 """Builds an unmodified trainer, as any host of the framework would."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from peft import get_peft_model
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from trainboost import AccelerationFramework, ConfigurationError
 from trainboost.allocator import keep_freed_memory, return_freed_memory
@@ -21,10 +22,12 @@ from trainboost_kit.host.buffers import POOL_CALLBACK, has_pool
 from trainboost_kit.host.progress import phase
 from trainboost_kit.models.adapters import load_tensors
 
+ModelOpener = Callable[[Job, Inputs, bool], PreTrainedModel]
+
 
 @phase("Preparing the trainer")
 def build_trainer(
-    job: Job, dense_twin: bool = False, inputs: Inputs | None = None
+    job: Job, dense_twin: bool = False, inputs: Inputs | None = None, open_base: ModelOpener | None = None
 ) -> tuple[Trainer, AccelerationFramework | None]:
     """With `dense_twin`, the trainer is stock, on the weights that the plugins would load, dequantised."""
     inputs = inputs or gather_inputs(job, dense_twin)
@@ -33,7 +36,7 @@ def build_trainer(
         choose_devices(job, framework, inputs.config, None)
     reference.check_adapter(job)
     _tune_allocator(job, framework)
-    options, model = reference_options(job), open_model(job, inputs, dense_twin)
+    options, model = reference_options(job), (open_base or open_model)(job, inputs, dense_twin)
     peft_config = job.peft_config()  # now that the load has shown which modules are new
     if framework and framework.requires_augmentation:
         model, (peft_config,) = framework.augmentation(model, job.args, modifiable_args=(peft_config,))

@@ -1,13 +1,16 @@
 """One rank's run of a training command, from the checks to the report."""
 
+import random
 import textwrap
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
+import numpy
+import torch
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainingArguments
 
@@ -36,7 +39,7 @@ from trainboost_cli.report.curves import curves_of
 from trainboost_cli.report.summary import Summary, summarize
 from trainboost_cli.run import output, ownership, restoring, resuming
 from trainboost_cli.run.answers import answers
-from trainboost_cli.run.building import build_trainer
+from trainboost_cli.run.building import ModelOpener, build_trainer
 from trainboost_cli.run.checkpoints import SAVING_KEYS
 from trainboost_cli.run.extra_state import RolloutState, SyncedReference
 from trainboost_cli.run.guard import Guard
@@ -62,43 +65,58 @@ def train(values: Mapping[str, Any]) -> None:
     ownership.check_inputs(job, folder)
     try:
         with ownership.claim(folder) if job.args.should_save else nullcontext(), resuming.original_products(job):
-            _Run(job, values).run()
+            Run(job, values).run()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise TrainboostError(_ways_to_save_memory(job)) from error
 
 
-class _Run:
-    def __init__(self, job: Job, values: Mapping[str, Any]) -> None:
-        """Get ready for step 1. Whatever can be checked without the weights is checked before they load."""
+def read_inputs(job: Job) -> tuple[Inputs, Summary | None]:
+    inputs = gather_inputs(job)
+    return inputs, summarize(job, inputs.processor, inputs.splits)
+
+
+class Run:
+    def __init__(
+        self,
+        job: Job,
+        values: Mapping[str, Any],
+        read: Callable[[Job], tuple[Inputs, Summary | None]] = read_inputs,
+        open_base: ModelOpener | None = None,
+    ) -> None:
+        """Get ready for step 1. Whatever can be checked without the weights is checked before they load.
+
+        A caller with many runs passes a `read` and an `open_base` that share their work.
+        """
         self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
         self._sections: dict[str, str] = {}
         self._evaluations: dict[int, dict[str, Any]] = {}
         self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
 
         stale_checkpoints = ownership.check_output(job, self._folder, self._resume)
-        inputs, self._summary = self._read_inputs()
+        inputs, self._summary = self._read_inputs(read)
+        self.inputs = inputs
         record = resuming.JobRecord(job, self._summary, inputs)
         self._is_changed = self._resume is not None and record.check(self._resume)
         self._fit_into_memory(inputs)
         self._uploads = Uploads(job) if job.args.push_to_hub else None
 
-        self._trainer, self._framework = build_trainer(job, inputs=inputs)
+        self.trainer, self._framework = build_trainer(job, inputs=inputs, open_base=open_base)
         self._correct_trainer()
         self._add_callbacks(inputs, record)
         for folder in stale_checkpoints if job.args.should_save else ():  # only now that every check has passed
             output.remove_checkpoint(folder)
 
-    def _read_inputs(self) -> tuple[Inputs, Summary | None]:
+    def _read_inputs(self, read: Callable[[Job], tuple[Inputs, Summary | None]]) -> tuple[Inputs, Summary | None]:
         job = self._job
         if job.sample_prompt and job.method.scores:
             raise ConfigurationError("This model scores texts, and can't answer a prompt. Drop --sample_prompt.")
-        inputs = gather_inputs(job)
+        inputs, summary = read(job)
         ownership.check_inputs(job, self._folder)  # now with its teachers or reward model
         if job.sample_prompt and inputs.framework and inputs.framework.provides(Capability.PIPELINE_STAGES):
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
-        if summary := summarize(job, inputs.processor, inputs.splits):
+        if summary:
             self._show("Data", str(summary))
             job.longest_row = max(summary.lengths)
         return inputs, summary
@@ -113,7 +131,7 @@ class _Run:
 
     def _correct_trainer(self) -> None:
         """Mend what a stock trainer gets wrong about secrets, held-out rows and resuming."""
-        job, trainer, resume = self._job, self._trainer, self._resume
+        job, trainer, resume = self._job, self.trainer, self._resume
         _remove_secrets(job.args)
         _check_batches(trainer)
         count_each_row_once(trainer, job.method)
@@ -127,15 +145,15 @@ class _Run:
 
     def _add_callbacks(self, inputs: Inputs, record: resuming.JobRecord) -> None:
         """Most of these add themselves to the trainer. They run in this order, so each can read those above it."""
-        job, trainer, resume = self._job, self._trainer, self._resume
+        job, trainer, resume = self._job, self.trainer, self._resume
         self._result = ResultWriter(job, inputs, trainer)
         self._result.check_savable()
         self._result.check_start(resume)
-        self._guard = Guard(trainer, rolls=changed_values(self._values).keys().isdisjoint(SAVING_KEYS))
+        self.guard = Guard(trainer, rolls=changed_values(self._values).keys().isdisjoint(SAVING_KEYS))
         if self._uploads:
-            self._uploads.follow(trainer, self._guard.checkpoints)
+            self._uploads.follow(trainer, self.guard.checkpoints)
         self._meter = Meter(trainer, job.method)
-        self._history = History(trainer, job.method, self._guard, self._meter)
+        self._history = History(trainer, job.method, self.guard, self._meter)
         self._history.load(output.step_of(resume) if resume else 0)
         self._progress = None if job.verbose else Progress(trainer, job.method, self._history)
         if self._framework:
@@ -143,12 +161,13 @@ class _Run:
         self._learning = record.learning = Learning(trainer, resuming.has_learned(resume))
         trainer.add_callback(record)
 
-    def run(self) -> None:
+    def run(self, evaluates_first: bool = True) -> None:
+        """The same is learned with or without the evaluation before training."""
         with without_emulation(self._job, self._framework):
-            self._run()
+            self._run(evaluates_first)
 
-    def _run(self) -> None:
-        job, args, trainer = self._job, self._job.args, self._trainer
+    def _run(self, evaluates_first: bool) -> None:
+        job, args, trainer = self._job, self._job.args, self.trainer
         setting = f"in {describe_precision(precision_of(job))} on {machine.describe(args.device)}"
         start = f", from {self._resume}" if self._resume else ""
         say(f"Training {job.model_name} {setting}{start}.")
@@ -156,14 +175,15 @@ class _Run:
             is_default = not (self._resume or self._values["bf16"] or self._values["dtype"])
             exact = " For exact float32, add --dtype float32." if is_default else ""
             say(f"bfloat16 is multiplied {PRODUCTS[products]}.{exact}")
-        if not self._resume and (before := self._evaluate_and_sample()):
-            self._show("Before training", before)
+        with keeping_random_state(args.device):
+            if evaluates_first and not self._resume and (before := self._evaluate_and_sample()):
+                self._show("Before training", before)
         try:
-            with self._guard.catching_signals():
-                self._guard.train(self._resume, self._is_changed)
+            with self.guard.catching_signals():
+                self.guard.train(self._resume, self._is_changed)
                 accelerated = _accelerated(self._framework)  # now, since the calls below aren't training
                 self._result.sample_logits()
-                with self._guard.checkpoints.explaining_write("the result"):
+                with self.guard.checkpoints.explaining_write("the result"):
                     saved = output.save_result(trainer, self._folder, self._result.write)
         except BaseException as error:
             if self._progress:
@@ -183,7 +203,7 @@ class _Run:
         trainer.end()
 
     def _save_after_error(self, error: Exception) -> None:
-        self._guard.checkpoints.save_after_error(error)
+        self.guard.checkpoints.save_after_error(error)
         last = output.last_checkpoint(self._folder)
         if isinstance(error, RewardError) and last and self._job.args.should_save:
             with suppress(OSError):
@@ -204,7 +224,7 @@ class _Run:
         say(f"Saved to {folder}. {use}")
 
     def _evaluate_and_sample(self) -> str:
-        job, trainer, lines = self._job, self._trainer, []
+        job, trainer, lines = self._job, self.trainer, []
         if job.eval_data or job.eval_fraction:
             with phase("Evaluating"):
                 self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
@@ -222,7 +242,7 @@ class _Run:
         if not args.should_save:
             return
         method, history = self._job.method, self._history
-        logged = {each["step"]: each for each in self._trainer.state.log_history if "eval_loss" in each}
+        logged = {each["step"]: each for each in self.trainer.state.log_history if "eval_loss" in each}
         evaluations, losses = logged | self._evaluations, {point.step: point.loss for point in history.points}
         html = page.render(
             f"{self._folder.resolve().name}: {self._job.model.model_name_or_path}",
@@ -249,6 +269,16 @@ class _Run:
         """Print a section, and keep it for the report."""
         self._sections[title] = text
         say(f"{start}{title}\n{textwrap.indent(text, '  ')}\n")
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """An evaluation draws random numbers, which would change the dropout and the samples of the steps after it."""
+    plain, arrays = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+    random.setstate(plain)
+    numpy.random.set_state(arrays)
 
 
 def _remove_secrets(args: TrainingArguments) -> None:
