@@ -1,7 +1,7 @@
 """Keeps a run from replacing its own inputs, a user's files, or another run that is still going."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -39,13 +39,11 @@ def claim(output: Path) -> Iterator[None]:
                 output.rmdir()
 
 
-def check_inputs(job: Job, output: Path) -> None:
-    """No flag allows a run to write over what it reads."""
+def check_inputs(job: Job, output: Path, written: Sequence[str] = ("checkpoint-*", *MODEL_FILES, *_REPORTS)) -> None:
+    """No flag allows a run to write over what it reads. `written` has patterns for what it puts in `output`."""
     inputs = {
         "--model": [job.model.model_name_or_path, job.adapter and job.adapter.name],
-        "--data": [job.script.dataset_name],
-        "`datasets`": [each.path for each in job.mixture.datasets],
-        "--eval_data": [job.eval_data],
+        **job.data_names,
         "--chat_template_path": [template_path(job.args)],
         "a teacher's or reward model's flag": [each.saved.name for each in job.other_models.values()],
     }
@@ -54,7 +52,7 @@ def check_inputs(job: Job, output: Path) -> None:
             if not path.is_relative_to(output.resolve()):
                 continue
             top = next(iter(path.relative_to(output.resolve()).parts), None)
-            if top is None or any(fnmatch(top, each) for each in ("checkpoint-*", *MODEL_FILES, *_REPORTS)):
+            if top is None or any(fnmatch(top, each) for each in written):
                 raise ConfigurationError(
                     f"The run could write over {path}, which {flag} names. Choose another --output."
                 )
