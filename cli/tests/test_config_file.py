@@ -76,7 +76,7 @@ def test_unknown_keys_are_named_before_a_missing_model(cli):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data a --dataset_name=b", "a would not be read"),
+        ("--data a --dataset_name=b", "all of its values"),
         ("--config other.yaml", "job.yaml would not be read"),
         ("--add_tokens a --add_tokens b", "all of its values"),
         ("--lora_target_modules q_proj --lora-target-modules v_proj", "all of its values"),

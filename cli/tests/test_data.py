@@ -88,7 +88,7 @@ def test_a_folders_unread_files_are_named(tmp_path):
     assert load(tmp_path / "rows").notes[0].endswith(": b.txt.")
     write(tmp_path / "rows/staff_training.jsonl", ROWS)
     write(tmp_path / "rows/old/test.jsonl", ROWS)
-    assert load(tmp_path / "rows").notes[0].endswith(": a.jsonl, b.txt, old/test.jsonl.")
+    assert load(tmp_path / "rows", accept_data_loss=True).notes[0].endswith(": a.jsonl, b.txt, old/test.jsonl.")
 
 
 def test_eval_fraction_holds_out_the_same_rows_each_time(tmp_path):

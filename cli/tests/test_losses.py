@@ -14,6 +14,7 @@ from trainboost_cli.job.arguments import make_job, read_values
 from trainboost_cli.job.loading import gather_inputs, read_config, read_data
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run.building import build_trainer
+from trainboost_kit.data.fields import DATA_RULES
 from trainboost_kit.testing.models import VOCAB, tiny_config, tiny_model, tiny_tokenizer
 
 USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -31,7 +32,7 @@ def write(rows, name="rows.jsonl"):
 def make(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(rows, flags="", rules=2, **settings):
+    def run(rows, flags="", rules=DATA_RULES, **settings):
         data = {"dataset_name": rows if isinstance(rows, str) else write(rows)} if rows else {}
         settings = {"model_name_or_path": str(model), "allocator": "system", **data, **settings}
         return make_job(read_values(settings, flags.split()), data_rules=rules)

@@ -108,7 +108,7 @@ def _plan(
     memory = memory or free_memory(torch.device("cpu" if kind == "cpu" else here)) // (devices if kind == "cpu" else 1)
     job = make_job(values, use_cpu=True, bf16=False, fp16=False, tf32=None, **_on_one_device(values, devices))
     config, summary = read_config(job), None
-    if job.script.dataset_name or job.mixture.datasets:
+    if job.data or job.mixture.datasets:
         summary = summarize(job, *read_data(job, config))
         print(printable(f"Data\n{textwrap.indent(str(summary or ''), '  ')}\n"))
 

@@ -15,7 +15,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.idle_flags import OFF, SWITCHES, find_idle_flags, tuned_by
 from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
-from trainboost_cli.job.yaml_values import typed
+from trainboost_cli.job.yaml_values import listed, typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
 from trainboost_cli.methods.method import Method, OtherModel
@@ -32,9 +32,9 @@ from trainboost_kit.models.saved import SavedModel
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
-    *("accept_data_loss", "metric", "early_stopping_patience"),
+    *("accept_data_loss", "metric", "early_stopping_patience", "data_weights", "split_seed"),
 )
-_DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding")
+_DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding", "documents")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
 OPTIMIZER_KEYS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _UNSET_KEYS = (*OPTIMIZER_KEYS, "lora_r", "lora_alpha", "lora_dropout")
@@ -68,7 +68,11 @@ class Job:
     method: Method
     reader: Reader
     accel: str | dict[str, Any] | None = None
-    eval_data: str | None = None
+    data: list[str] = dataclasses.field(default_factory=list)
+    """What `--data` names. `script.dataset_name` has it too, if it is one source."""
+    data_weights: list[float] | None = None
+    eval_data: list[str] = dataclasses.field(default_factory=list)
+    split_seed: int | None = None
     eval_fraction: float | None = None
     sample_prompt: str | None = None
     allocator: str | None = None
@@ -115,6 +119,12 @@ class Job:
     @property
     def workloads(self) -> frozenset[Workload]:
         return self.method.workloads | ({Workload.OTHER_MODELS} if self.other_models else set())
+
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        """The files, folders and hub names that it reads, by the flag that names them."""
+        entries = [each.path for each in self.mixture.datasets]
+        return {"--data": self.data, "`datasets`": entries, "--eval_data": self.eval_data}
 
     @property
     def is_evaluated(self) -> bool:
@@ -230,9 +240,11 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
     asked_precision = {name: values[name] for name in ("dtype", "bf16", "fp16", "use_peft")}
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
+    data = listed(values["dataset_name"])
+    values |= {"dataset_name": data[0] if len(data) == 1 else None, "eval_data": listed(values.get("eval_data"))}
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
     own = {key: values[key] for key in _OWN_KEYS if values.get(key) is not None}
-    job = Job(script, args, model, mixture, method, reader, **own)
+    job = Job(script, args, model, mixture, method, reader, data=data, **own)
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules
     job.left_to_data, job.asked_precision = unset if data_rules > 1 else (), asked_precision
     use_one_gpu(job.args)

@@ -1,6 +1,7 @@
 """trainboost's own flags for a training job. Reading them imports no torch, so mistakes in them fail at once."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from trainboost import ConfigurationError
 from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
 from trainboost_cli.job.trainer_flags import trainer_flags
-from trainboost_cli.job.yaml_values import read_config, typed
+from trainboost_cli.job.yaml_values import listed, read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
 from trainboost_kit.data.examples import check_file, format_of
 from trainboost_kit.host.commands import Parser, add_data_flags, check_repeats, importing
@@ -37,8 +38,11 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
         add("--method", choices=SUMMARIES, metavar="NAME", help=f"{', '.join(SUMMARIES)} (default: {DEFAULT})")
     add("--model", "--model_name_or_path", "--model-name-or-path", dest="model_name_or_path", metavar="NAME",
         help="a model folder or hub name; an adapter is trained further")  # fmt: skip
-    add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", metavar="DATA",
-        help="a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a folder, or a hub name")  # fmt: skip
+    add("--data", "--dataset_name", "--dataset-name", dest="dataset_name", nargs="+", metavar="DATA",
+        help="a .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .txt file, a folder of those or of documents, "
+        "or a hub name; several are mixed")  # fmt: skip
+    add("--data_weights", nargs="+", type=float, metavar="X",
+        help="the sources' shares of the rows, such as 3 1; those that fall short are repeated")  # fmt: skip
     add("--output", "--output_dir", "--output-dir", dest="output_dir", metavar="DIR", help="where training saves")
     add("--config", metavar="FILE", help="a YAML file of flags, as for TRL's commands; the command line wins")
     add("--accel", "--acceleration_framework_config_file", metavar="FILE",
@@ -50,26 +54,35 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
     add("--activation_budget", metavar="SIZE",
         help="the most memory for activations, such as 8GB, or auto; the rest is recomputed or offloaded")  # fmt: skip
     add("--eval_fraction", type=float, metavar="X", help="hold this share of the rows out (default: 0)")
+    add("--split_seed", type=int, metavar="N", help="picks the held-out rows (default: --data_seed, or --seed)")
     add("--add_tokens", nargs="+", metavar="TOKEN",
         help="add these to the vocabulary if they are new; with --use_peft, train their rows too")  # fmt: skip
     add("--verbose", action="store_true", help="show the libraries' own progress bars and logs")
-    add_column = add_data_flags(parser).add_argument
-    add_column("--chosen_column", metavar="NAME", help="the better answer of a pair")
-    add_column("--rejected_column", metavar="NAME", help="the worse answer")
-    add_column("--label_column", metavar="NAME", help="a text's class, or whether an answer is good")
-    add_column("--text_pair_column", metavar="NAME", help="the second text, for a classifier of pairs")
-    add_column("--image_column", metavar="NAME", help="a row's pictures, as paths relative to the data file")
-    add_column("--fetch_images", action="store_true", help="download the pictures that are given as URLs")
-    add_column("--accept_data_loss", action="store_true",
+    add_column_flags(parser).add_argument("--accept_data_loss", action="store_true",
         help="train even if over 5%% of a source's rows are left out, or lose their answer")  # fmt: skip
     add("--help_all", action="store_true", help="list the trainer's flags too")
     return parser
 
 
+def add_column_flags(parser: Parser) -> Any:
+    """Add the flags that say how any method's data is read, and return their group."""
+    group = add_data_flags(parser)
+    add = group.add_argument
+    add("--chosen_column", metavar="NAME", help="the better answer of a pair")
+    add("--rejected_column", metavar="NAME", help="the worse answer")
+    add("--label_column", metavar="NAME", help="a text's class, or whether an answer is good")
+    add("--text_pair_column", metavar="NAME", help="the second text, for a classifier of pairs")
+    add("--image_column", metavar="NAME", help="a row's pictures, as paths relative to the data file")
+    add("--fetch_images", action="store_true", help="download the pictures that are given as URLs")
+    add("--documents", action="store_true",
+        help="a .txt file is one document, and not a row on each line")  # fmt: skip
+    return group
+
+
 def add_run_flags(parser: Parser) -> None:
     """Add the flags of `train`, which `plan` passes on."""
     add = parser.add_argument
-    add("--eval_data", metavar="DATA", help="held-out data; it is evaluated before and after")
+    add("--eval_data", nargs="+", metavar="DATA", help="held-out data; each source is evaluated before and after")
     add("--metric", nargs="+", metavar="NAME",
         help="score the held-out rows before and after, as `trainboost evaluate` does")  # fmt: skip
     add("--early_stopping_patience", type=int, metavar="N",
@@ -131,10 +144,29 @@ def read_flags(
         settings["accel"] = "none"
     check_model_path(name := str(settings["model_name_or_path"]))
     settings["model_name_or_path"] = absolute_name(name)  # an adapter records it
-    for key in ("dataset_name", "eval_data"):
-        if settings.get(key):
-            check_data_path(str(settings[key]))
+    _check_sources(parser, settings)
     return settings, rest
+
+
+def _check_sources(parser: Parser, settings: dict[str, Any]) -> None:
+    for key, flag in (("dataset_name", "--data"), ("eval_data", "--eval_data")):
+        names = listed(settings.get(key))
+        if not all(name and isinstance(name, str) for name in names):
+            parser.error(f"{flag} takes files, folders and hub names. Entries with a `path` go under `datasets`")
+        if len({Path(name).resolve() for name in names}) < len(names):
+            parser.error(f"{flag} names a source twice. Name it once; --data_weights repeats a source")
+        for name in names:
+            check_data_path(name)
+        if len(names) == 1:  # as TRL's own files and flags have it
+            settings[key] = names[0]
+    count = len(listed(settings.get("dataset_name") or settings.get("datasets")))
+    if weights := listed(settings.get("data_weights")):
+        if count < 2 or len(weights) != count:
+            parser.error(
+                f"--data_weights takes a number for each of several sources, and has {len(weights)} for {count}"
+            )
+        if not all(isinstance(each, float) and 0 < each < math.inf for each in weights):
+            parser.error("--data_weights must be numbers above 0. To leave a source out, drop it from --data")
 
 
 def _refuse_unknown(parser: Parser, rest: list[str], method: str) -> None:
@@ -194,4 +226,4 @@ def _translate_launcher_keys(config: dict[str, Any], path: str) -> None:
 def check_data_path(name: str) -> None:
     path = Path(name)
     if path.is_file() or (not path.exists() and (format_of(path) or name.startswith((".", "/", "~")))):
-        check_file(path)
+        check_file(path, takes_documents=True)

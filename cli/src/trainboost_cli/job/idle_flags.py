@@ -5,6 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from trainboost_cli.job.yaml_values import listed
+
 SWITCHES = {
     "use_peft": ("lora_*", "use_rslora", "use_dora"),
     "load_in_4bit": ("bnb_4bit_*", "use_bnb_nested_quant"),
@@ -44,9 +46,10 @@ def find_idle_flags(
         if flags := ", ".join(f"--{name}" for name in names if not is_used.get(name)):
             cure = f"--{switch}{' steps' * is_strategy}"
             lines.append(f"{flags} would have no effect without {cure}. Add {cure}, or drop {flags}.")
-    data = [Path(values[name]) for name in ("dataset_name", "eval_data") if values.get(name)]
+    held_out = [*map(Path, listed(values.get("eval_data")))]
+    data = [*map(Path, listed(values["dataset_name"])), *held_out]
     has_no_parts = data and all(each.is_file() and each.suffix.lower() != ".xlsx" for each in data)
-    has_no_splits = values.get("eval_fraction") or (values.get("eval_data") and data[-1].is_file())
+    has_no_splits = values.get("eval_fraction") or (held_out and all(map(Path.is_file, held_out)))
     clashes = {
         "--dataset_test_split would have no effect beside --eval_fraction, or a file as --eval_data. Drop it.": (
             "dataset_test_split" in changed and has_no_splits and not lines

@@ -36,6 +36,7 @@ EQUIVALENTS = {
     "load_in_4bit": "quantization_bit",
     "use_bnb_nested_quant": "double_quantization",
     "data": "dataset dataset_dir pretraining_dataset",
+    "data_weights": "interleave_probs",
     "eval_data": "test_datasets eval_dataset",
     "eval_fraction": "val_set_size val_size",
     "max_length": "sequence_len cutoff_len max_seq_length max_len",

@@ -11,7 +11,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.message_masks import mask_context_messages
-from trainboost_cli.job.reading import NUMBER, PLACE, Form, SourceReader, SourceRows, checked
+from trainboost_cli.job.reading import NUMBER, ORIGIN, PLACE, SOURCE, Form, SourceReader, SourceRows, checked
 from trainboost_cli.job.rendering import turns_of
 from trainboost_cli.job.sources import Source
 from trainboost_kit.data.fields import Example
@@ -23,7 +23,7 @@ _TEXT, _NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("int32"
 _CHAT = {"messages": [{"role": "user", "content": ""}], "tools": None}
 _FEATURES = {
     **dict.fromkeys(_TOKENS, _NUMBERS),
-    **dict.fromkeys((PLACE, "prompt", "tools"), _TEXT),
+    **dict.fromkeys((PLACE, SOURCE, "prompt", "tools"), _TEXT),
     NUMBER: datasets.Value("int64"),
     "messages": datasets.List({"role": _TEXT, "content": _TEXT}),
 }
@@ -100,7 +100,7 @@ def _tokenize_by_form(
     job: Job, reading: SourceReader, processor: Any, markers: Example, source: Source, first: SourceRows
 ) -> Any:
     """Give each row the tokens and labels that it would have in a data set of its own form. The order is kept."""
-    kept, parts = [*_TOKENS, PLACE, NUMBER], []
+    kept, parts = [*_TOKENS, *ORIGIN], []
     features = datasets.Features({name: _FEATURES[name] for name in (*kept, *markers)})
     for form in first.forms:
         found = first if form == first.forms[0] else reading.read(source, form)
@@ -121,5 +121,5 @@ def _in_blocks(batch: Example, markers: Example, block: int | None) -> Example:
         (at, slice(start, start + (block or n))) for at, n in enumerate(lengths) for start in range(0, n, block or n)
     ]
     tokens = {name: [batch[name][at][piece] for at, piece in pieces] for name in _TOKENS}
-    places = {name: [batch[name][at] for at, _ in pieces] for name in (PLACE, NUMBER)}
+    places = {name: [batch[name][at] for at, _ in pieces] for name in ORIGIN}
     return tokens | places | {name: [value] * len(pieces) for name, value in markers.items()}

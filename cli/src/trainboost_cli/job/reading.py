@@ -12,6 +12,7 @@ from typing import Any
 
 import datasets
 from datasets.arrow_writer import ArrowWriter
+from datasets.fingerprint import Hasher
 from pydantic import TypeAdapter
 
 from trainboost import ConfigurationError
@@ -21,7 +22,7 @@ from trainboost_cli.job.long_rows import LengthCheck
 from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
 from trainboost_cli.job.sources import Source
 from trainboost_cli.job.template_kwargs import KwargsCounts
-from trainboost_kit.compat.trl import fingerprint
+from trainboost_kit.compat.trl import fingerprint, tokenizer_state
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader, check_file
 from trainboost_kit.data.fields import Example
@@ -32,10 +33,10 @@ from trainboost_kit.host.progress import track
 
 STREAM_SAMPLE = 1000
 """The rows of a stream that are checked and summed up before training."""
-PLACE, NUMBER = "trainboost_place", "trainboost_number"
-"""Extra columns: where a row is in its file, for messages, and its index among its source's examples."""
+ORIGIN = PLACE, SOURCE, NUMBER = "trainboost_place", "trainboost_source", "trainboost_number"
+"""Extra columns: where a row is in its file, for messages; its source's name; and its index among that one's rows."""
 
-_LAYOUT = 4  # the version of a cache folder's layout
+_LAYOUT = 5  # the version of a cache folder's layout
 
 Form = list[str]
 """An example's field names, sorted. A conversation's include "tools"."""
@@ -75,7 +76,11 @@ class SourceReader:
         scan = _Scan(self, source)
         if source.is_stream:
             return self._stream(scan, form)
-        contents = [(path, path.resolve(), _digest(path)) for path in source.files] or fingerprint(source.rows)
+        for path in () if source.has_documents else source.files:
+            check_file(path)
+        contents: Any = [(path, path.resolve(), _digest(path)) for path in source.files] or fingerprint(source.rows)
+        if source.has_documents and (windows := self.reader.windows):
+            contents = contents, windows.length, Hasher.hash(tokenizer_state(windows.tokenizer))
         versions = version("trainboost-kit"), version("trainboost-cli")
         settings = replace(self, limits_loss=False, answer_check=None), self.reader.pictures and Path.cwd()
         return _cached(repr((source._replace(rows=contents), form, settings, versions, _LAYOUT)), scan, form)
@@ -111,7 +116,7 @@ class _Scan:
                 found.forms.append(form)
             found.has_pictures |= bool(example.get(IMAGES))
             found.template_kwargs.count(example)
-            yield example | {NUMBER: number}
+            yield example | {SOURCE: self.source.name, NUMBER: number}
         if not found.forms:
             causes = " ".join(map(found.data_loss.explain, found.data_loss.lost)) or "Add some examples."
             raise ConfigurationError(f"{self.source.name} has no rows to train on. {causes}")
@@ -165,7 +170,7 @@ def checked(rows: Any, check: Callable[[Example, str], None]) -> Any:
 
 
 def _form_of(example: Example) -> Form:
-    return sorted(example.keys() - {PLACE, NUMBER})
+    return sorted(example.keys() - set(ORIGIN))
 
 
 def _cached(key: str, scan: _Scan, form: Form | None) -> SourceRows:
@@ -215,6 +220,8 @@ def _encoded(feature: Any, value: Any) -> Any:
 
 
 def _digest(path: Path) -> str:
-    check_file(path)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ConfigurationError(f"Can't read {path}: {error.strerror}. Allow it, or move it away.") from None

@@ -1,6 +1,7 @@
 """Finds what a job's data names: files, a folder, a data set on the hub, or the entries of a mixture."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ import datasets
 from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
-from trainboost_cli.job.folders import files_by_split
+from trainboost_cli.job.folders import Documents, file_rows, files_by_split
+from trainboost_kit.data.data_loss import DataLoss
+from trainboost_kit.data.documents import is_document
 from trainboost_kit.data.examples import Reader, check_file, format_of
-from trainboost_kit.data.fields import Example, without_nulls
+from trainboost_kit.data.fields import Example, MissingColumn, without_nulls
+from trainboost_kit.data.shapes import Columns
 from trainboost_kit.models.load_errors import gated_advice
 
 # For each of our formats, the name that `datasets` has for it.
@@ -25,31 +29,47 @@ class Source(NamedTuple):
     is_stream: bool = False
     columns: tuple[str, ...] = ()
     """If set, the only columns that are read."""
+    detects_columns: bool = False
+    """Whether the flags that name columns are for the other sources of its mixture."""
 
     @property
     def files(self) -> list[Path]:
         return self.rows if isinstance(self.rows, list) else []
 
+    @property
+    def has_documents(self) -> bool:
+        return isinstance(self.rows, Documents)
+
     def examples(self, reader: Reader) -> Iterator[Example]:
+        reader = replace(reader, columns=Columns()) if self.detects_columns else reader
         if not self.files:
             yield from reader.convert(enumerate(_plain_rows(self.rows, reader), 1), f"{self.name}, row")
         for path in self.files:
-            yield from reader.read_file(path)
+            yield from reader.read_document(path) if self.has_documents else reader.read_file(path)
 
 
-def find_splits(name: str, job: Job, config_name: str | None) -> dict[str, Any]:
-    path, script = Path(name), job.script
+def find_splits(
+    name: str, reader: Reader, config_name: str | None = None, is_stream: bool = False, only: str = "train"
+) -> dict[str, Any]:
+    """`only` is the split's name where the data has none."""
+    path = Path(name)
     if path.is_file():
-        return {script.dataset_train_split: [path]}
+        return {only: file_rows(path, reader)}
     try:
         if (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(name)
         if (path / "state.json").exists():
-            return {script.dataset_train_split: datasets.load_from_disk(name)}
-        files = files_by_split(path, job.reader)
-        return files or datasets.load_dataset(name, name=config_name, streaming=script.dataset_streaming)
+            return {only: datasets.load_from_disk(name)}
+        return files_by_split(path, reader) or datasets.load_dataset(name, name=config_name, streaming=is_stream)
     except Exception as error:
         raise _unloadable(name, error, "Give --data a file, a folder or a hub name.") from error
+
+
+def find_source(name: str, reader: Reader, split: str | None, config_name: str | None = None) -> Source:
+    """For a command that scores a model. With no `split`, it takes a held-out one if there is one."""
+    splits = find_splits(name, reader, config_name, only=split or "train")
+    split = split or next(each for each in ("test", "validation", "train", *splits) if each in splits)
+    return choose_split(splits, split, name, "Choose one with --dataset_split.")
 
 
 def choose_split(splits: Any, split: str, name: str, cure: str, is_stream: bool = False) -> Source:
@@ -64,11 +84,14 @@ def mixture_sources(job: Job) -> list[Source]:
     fractions = [each.fraction for each in entries if each.fraction is not None]
     if fractions and (len(fractions) < len(entries) or min(fractions) < 0 or not sum(fractions)):
         raise ConfigurationError("Give every entry of `datasets` a fraction above 0, or give none of them one.")
+    if fractions and job.data_weights:
+        raise ConfigurationError("--data_weights and the fractions of `datasets` both set the shares. Drop one.")
     if is_stream and (fractions or job.mixture.test_split_size):
         raise ConfigurationError("A stream has no length, so it takes no fraction or test_split_size. Drop one.")
-    sources = []
+    sources, paths = [], [each.path for each in entries]
     for number, entry in enumerate(entries, 1):
-        name = f"entry {number} of `datasets` ({entry.path})"
+        is_clear = paths.count(entry.path) == 1 and not entry.data_files
+        name = entry.path if is_clear else f"entry {number} of `datasets` ({entry.path})"
         try:
             rows = _entry_rows(entry, job, is_stream)
         except ConfigurationError:
@@ -79,25 +102,34 @@ def mixture_sources(job: Job) -> list[Source]:
     return sources
 
 
-def in_proportion(parts: Sequence[Any], fractions: Sequence[float | None]) -> list[Any]:
-    """The first rows of each part, in these proportions, as in TRL: as many as possible with none repeated."""
-    if not (shares := [each for each in fractions if each is not None]):
-        return list(parts)
-    total = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
-    return [part.select(range(round(share * total))) for part, share in zip(parts, shares, strict=True)]
+def match_columns(sources: Sequence[Source], reader: Reader) -> list[Source]:
+    """Flags name the columns of the sources that have them. If none has, the first one's reading says so."""
+
+    def lacks_them(source: Source) -> bool:
+        try:
+            next(source.examples(replace(reader, notes=[], data_loss=DataLoss(), selected=source.columns)), None)
+        except ConfigurationError as error:
+            return isinstance(error.__context__, MissingColumn)
+        return False
+
+    tables = [each for each in sources if not (each.files and all(map(is_document, each.files)))]
+    lacking = [each.name for each in tables if len(tables) > 1 and reader.columns != Columns() and lacks_them(each)]
+    return [each._replace(detects_columns=each.name in lacking and len(lacking) < len(tables)) for each in sources]
 
 
 def _entry_rows(entry: Any, job: Job, is_stream: bool) -> Any:
     path, builder, named = Path(entry.path), entry.path, entry.data_files
     is_whole = entry.split.isidentifier()  # `datasets` reads slices, such as train[:10%]
     if path.is_file() or (format_of(path) and not path.exists() and len(path.parts) != 2):
-        check_file(path)
         if is_whole:
-            return [path]
+            return file_rows(path, job.reader)
+        check_file(path)
         builder, named = _BUILDERS.get(str(format_of(path))), entry.path
     elif path.is_dir() and is_whole and not named:
         folder = str(path / (entry.data_dir or ""))
-        return choose_split(find_splits(folder, job, entry.name), entry.split, folder, "Name it.").rows
+        return choose_split(
+            find_splits(folder, job.reader, entry.name, is_stream), entry.split, folder, "Name it."
+        ).rows
     elif builder in _BUILDERS.values() and is_whole:
         patterns = named.get(entry.split) if isinstance(named, dict) else named if entry.split == "train" else None
         patterns = [patterns] if isinstance(patterns, str) else patterns or []

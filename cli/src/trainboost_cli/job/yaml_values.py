@@ -54,6 +54,11 @@ def typed(
     return found
 
 
+def listed(value: Any) -> list[Any]:
+    """A setting that takes one value or several, as a list."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def _raw(value: Any, spelled: Any) -> Any:
     if isinstance(value, list):
         return [_raw(*pair) for pair in zip(value, spelled, strict=True)]

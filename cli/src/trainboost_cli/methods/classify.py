@@ -101,9 +101,9 @@ class Classify(Method):
             set_seed(args.seed)
             model = get_peft_model(model, parts.peft_config)
 
-        def prepared(rows: Dataset | None) -> Dataset | None:
-            if rows is None:
-                return None
+        def prepared(rows: Any) -> Any:
+            if rows is None or isinstance(rows, dict):
+                return rows and {name: prepared(each) for name, each in rows.items()}
             rows = self.tokenize(rows, tokenizer, args)
             return rows.remove_columns("label").add_column("labels", [numbers[each] for each in rows["label"]])
 

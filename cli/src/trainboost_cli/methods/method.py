@@ -64,6 +64,7 @@ class Parts(NamedTuple):
     args: TrainingArguments
     train: Any
     held_out: Any
+    """Rows, or a dictionary of each source's."""
     processor: Any
     peft_config: PeftConfig | None
     other_models: Mapping[str | None, tuple[PreTrainedModel, PreTrainedTokenizerBase]]

@@ -34,12 +34,14 @@ class OnlineMethod(Method):
         return trainer.state.num_input_tokens_seen
 
     def _trainer(self, parts: Parts, **more: Any) -> Trainer:
-        train, held_out = with_own_columns(parts.train, parts.held_out)
+        is_named = isinstance(parts.held_out, dict)
+        train, *others = with_own_columns(parts.train, *(parts.held_out.values() if is_named else [parts.held_out]))
+        held_out = dict(zip(parts.held_out, others, strict=True)) if is_named else others[0]
         trainer = super()._trainer(parts._replace(train=train, held_out=held_out), **more)
         if "images" in (parts.train.column_names or ()):
             allow_uneven_pictures(trainer)
-            others = (model for model, _ in parts.other_models.values())
-            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None), *others)):
+            models = (model for model, _ in parts.other_models.values())
+            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None), *models)):
                 backbone = causal_lm(trainer.accelerator.unwrap_model(model)).base_model
                 backbone.register_forward_pre_hook(_without_absent_pictures, with_kwargs=True)
         return trainer

@@ -50,6 +50,8 @@ class _BatchedRows(Dataset):
 
 def in_batches(rows: Any) -> Any:
     """The same rows, which a trainer will tokenise in batches. A stream is tokenised only as it is trained on."""
+    if isinstance(rows, dict):
+        return {name: in_batches(each) for name, each in rows.items()}
     if isinstance(rows, Dataset):
         (rows := copy.copy(rows)).__class__ = _BatchedRows
     return rows

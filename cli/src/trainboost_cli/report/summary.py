@@ -2,13 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+import numpy
 from transformers import PreTrainedTokenizerBase
 
 from trainboost import ConfigurationError
@@ -17,7 +18,7 @@ from trainboost_cli.job.data import Splits
 from trainboost_cli.job.last_batch import check_last_batch
 from trainboost_cli.job.long_rows import cure_for_length
 from trainboost_cli.job.pictures import PictureTokens
-from trainboost_cli.job.reading import STREAM_SAMPLE
+from trainboost_cli.job.reading import NUMBER, SOURCE, STREAM_SAMPLE
 from trainboost_cli.job.sizes import describe_trained, footprint_of
 from trainboost_cli.job.vocabulary import trainer_processor
 from trainboost_cli.report.tallies import LOSS_SUMMARIES, Tally
@@ -33,6 +34,8 @@ class Summary(Tally):
     is_sample: bool = False
     """Whether only the start of a stream was counted."""
     held_out: int = 0
+    sources: list[str] = field(default_factory=list)
+    """A line on each source of a mixture."""
     picture: str | None = None
     """The path of the first picture."""
     pixels: int = 0
@@ -48,6 +51,7 @@ class Summary(Tally):
             *self.notes,
             f"rows: {'the first ' if self.is_sample else ''}{rows:,}"
             + (f", and {self.held_out:,} held out" if self.held_out else ""),
+            *(f"  {line}" for line in self.sources),
             f"tokens in a row: least {ordered[0]:,}, median {median:,}, most {ordered[-1]:,}",
             *self.lines,
             textwrap.indent(self.example, "  | ", lambda line: True),
@@ -74,9 +78,12 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
     _check_rows_left(job, summary, bool(held_out))
     data_loss = deepcopy(splits.data_loss)
     if job.limits_loss:
-        for rows, places, tally in zip((train, held_out), splits.places, (summary, others), strict=True):
-            _add_lost_rows(data_loss, job, rows, places, tally.lost)
+        _add_lost_rows(data_loss, job, train, splits.places[0], summary.lost, splits.origins)
+        _add_lost_rows(data_loss, job, held_out, splits.places[1], others.lost)
         data_loss.check()
+    if max(map(len, job.data_names.values())) > 1 and job.data_rules > 1:
+        held = _held_out_by_source(job, held_out, splits.held_out_parts, others)
+        summary.sources = _describe_sources(job, train, splits, summary, held)
     if not is_stream or summary.lengths.total() < STREAM_SAMPLE:
         summary.notes.extend(filter(None, [check_last_batch(job, summary.batched, data_loss.share, is_stream)]))
     if "max_length" in job.left_to_data and summary.max_length and max(summary.lengths) > summary.max_length:
@@ -92,12 +99,49 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
 
 
 def _add_lost_rows(
-    data_loss: DataLoss, job: Job, rows: Any, places: Sequence[str], lost: list[tuple[int, str]]
+    data_loss: DataLoss, job: Job, rows: Any, places: Sequence[str], lost: list[tuple[int, str]], origins: Any = None
 ) -> None:
+    """A row that a weight repeats is lost once."""
     numbers = job.method.row_numbers(rows, job.args) if lost else None
-    for number, kind in {numbers[at] if numbers else at: kind for at, kind in lost}.items():
+    found = [(numbers[at] if numbers else at, kind) for at, kind in lost]
+    for number, kind in {tuple(origins[each[0]].values()) if origins else each[0]: each for each in found}.values():
         cure = cure_for_length(job) if "--max_length" in LOSS_SUMMARIES[kind] else "Correct those rows, or remove them."
         data_loss.add(places[number], LossReason(LOSS_SUMMARIES[kind].format(job.args.max_length), cure))
+
+
+def _by_row(job: Job, rows: Any, values: Any) -> Any:
+    """`values`, which has one for each of the `rows`, with one for each that was tallied."""
+    numbers = job.method.row_numbers(rows, job.args)
+    return values if numbers is None else values[list(numbers)]
+
+
+def _held_out_by_source(job: Job, rows: Any, parts: Mapping[str, Any], tally: Tally) -> dict[str, int]:
+    if not (rows and parts):
+        return {}
+    owners = _by_row(job, rows, numpy.arange(len(parts)).repeat([*map(len, parts.values())]))
+    counts = numpy.bincount(owners[numpy.asarray(tally.row_tokens) > 0], minlength=len(parts))
+    for name in (name for name, count in zip(parts, counts, strict=True) if not count):
+        raise ConfigurationError(
+            f"No held-out row of {name} is left within --max_length {tally.max_length}. {cure_for_length(job)}"
+        )
+    return dict(zip(parts, counts.tolist(), strict=True))
+
+
+def _describe_sources(job: Job, rows: Any, splits: Splits, tally: Tally, held_out: dict[str, int]) -> list[str]:
+    origins, lines = splits.origins.select_columns([SOURCE, NUMBER]).with_format("arrow")[:], []
+    names, tokens = origins[SOURCE].combine_chunks().dictionary_encode(), numpy.asarray(tally.row_tokens)
+    counts = {"rows": tokens > 0, "tokens": tokens, "trained": numpy.asarray(tally.row_labels)}
+    owners = _by_row(job, rows, indices := names.indices.to_numpy())
+    for at, name in enumerate(names.dictionary.to_pylist()):
+        own = {unit: (each[owners == at].sum(), each.sum()) for unit, each in counts.items() if len(each)}
+        parts = [f"{count:,} {unit} ({count / total:.1%})" for unit, (count, total) in own.items()]
+        numbers = origins[NUMBER].to_numpy()[indices == at]
+        if job.data_weights and (distinct := len(numpy.unique(numbers))) < len(numbers):
+            parts.append(f"from {distinct:,} rows that come {len(numbers) / distinct:,.2f} times")
+        if name in held_out:
+            parts.append(f"and {held_out.pop(name):,} held out")
+        lines.append(f"{name}: {', '.join(parts)}")
+    return lines + [f"{name}: {count:,} held out" for name, count in held_out.items()]
 
 
 def _check_rows_left(job: Job, summary: Summary, has_held_out: bool) -> None:

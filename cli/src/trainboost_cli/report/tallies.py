@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,17 +39,27 @@ class Tally:
     """The length of each row's longest sequence, before any cut."""
     cut: int = 0
     unlabelled: int = 0
-    tokens: int = 0
-    labels: int = 0
     batched: int = 0
     """The rows that batches are made of, or with --packing and --dataloader_drop_last, the blocks."""
     lost: list[tuple[int, str]] = field(default_factory=list)
     """The index of each row that is left out or teaches nothing, with its key in `LOSS_SUMMARIES`."""
+    row_tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    """The tokens that each row runs, which are none if it is left out."""
+    row_labels: "array[int]" = field(default_factory=lambda: array("i"))
+    """Those that are trained, in supervised tuning."""
     lines: list[str] = field(default_factory=list)
     """The counts in words, ending with the title of the `example`."""
     example: str = ""
     digest: str = ""
     """A hash of every token and label, in order."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.row_tokens)
+
+    @property
+    def labels(self) -> int:
+        return sum(self.row_labels)
 
     def count(self, job: Job, processor: Any, rows: Any) -> None:
         (self._count_labels if job.method.is_supervised else self._count_rows)(job, processor, rows)
@@ -76,8 +87,8 @@ class Tally:
                 self.lost.append((before + at, "cut" if shortened[at] < lengths[at] else "unlabelled"))
             self.lengths.update(lengths.tolist())
             self.cut += int((shortened < lengths).sum())
-            self.tokens += int(shortened[labels > 0].sum())
-            self.labels += int(labels.sum())
+            self.row_tokens.extend((shortened * (labels > 0)).tolist())
+            self.row_labels.extend(labels.tolist())
             if labels.any() and not self.example:
                 row = batch.slice(int(labels.nonzero()[0][0]), 1).to_pylist()[0]
                 self.example = _show_labels(tokenizer, row["input_ids"][kept], row["labels"][kept])
@@ -107,7 +118,9 @@ class Tally:
             is_long = limit is not None and length > limit
             if is_long and (drops_long or (row.answers and not keeps_end and len(row.prompt) >= (limit or 0))):
                 self.lost.append((number, "long" if drops_long else "cut"))
+                self.row_tokens.append(0)
                 continue
+            self.row_tokens.append(sum(len((row.prompt + each)[kept]) for each in row.answers.values() or [[]]))
             self.batched, self.cut = self.batched + 1, self.cut + is_long
             classes.update(filter(None, [row.label]))
             if len({tuple((row.prompt + answer)[kept]) for answer in row.answers.values()}) < len(row.answers):

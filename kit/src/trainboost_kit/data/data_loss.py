@@ -39,14 +39,14 @@ class DataLoss:
     """Messages about data files that aren't read at all."""
 
     def read(self, place: str) -> None:
-        self.rows[_source(place)] += 1
+        self.rows[source_of(place)] += 1
 
     def add(self, place: str, reason: LossReason, cause: str = "") -> None:
-        self._group(_source(place), reason, f"{place}, where it {cause}" if cause else place).count += 1
+        self._group(source_of(place), reason, f"{place}, where it {cause}" if cause else place).count += 1
 
     def keep_only(self, places: Iterable[str]) -> None:
         """Count afresh, with these as the only rows."""
-        self.rows, self.lost = Counter(map(_source, places)), {}
+        self.rows, self.lost = Counter(map(source_of, places)), {}
 
     def update(self, other: "DataLoss") -> None:
         self.rows.update(other.rows)
@@ -85,5 +85,5 @@ class DataLoss:
         return f"{lost.reason.summary} {lost.count:,} of {self.rows[source]:,} rows. The first is {lost.first}."
 
 
-def _source(place: str) -> str:
+def source_of(place: str) -> str:
     return place.rpartition(", ")[0]

@@ -9,8 +9,10 @@ from typing import Any, Self
 from trainboost.errors import ConfigurationError
 from trainboost_kit.data import tables, tasks, text
 from trainboost_kit.data.data_loss import DataLoss, LossReason
+from trainboost_kit.data.documents import Windows, is_document, suffix_of
 from trainboost_kit.data.fields import (
     DATA_RULES,
+    WHOLE_ROW,
     BlankCell,
     Example,
     RowError,
@@ -50,13 +52,13 @@ _TEMPLATE_KWARGS = "chat_template_kwargs"
 
 
 def format_of(path: Path) -> str | None:
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(suffix_of(path))
 
 
-def check_file(path: Path) -> None:
+def check_file(path: Path, takes_documents: bool = False) -> None:
     if not path.is_file():
         raise ConfigurationError(f"The data file {path} doesn't exist. Check the path.")
-    if format_of(path) is None:
+    if format_of(path) is None and not (takes_documents and is_document(path)):
         raise ConfigurationError(f"Can't tell the format of {path}. Use one of {', '.join(FORMATS)}.")
     if path.stat().st_size == 0:
         raise ConfigurationError(f"{path} is empty. Put one example on each line.")
@@ -83,6 +85,12 @@ class Reader:
     """If set, the only columns that are read."""
     fields: tuple[str, ...] = ()
     """If set, every example is converted to the form that holds these fields."""
+    keeps_row: bool = False
+    """Whether each example also has its row, as the file spells it, under `WHOLE_ROW`."""
+    whole_files: bool = False
+    """Whether a text file that is named on its own is one document."""
+    windows: Windows | None = field(default=None, repr=False)
+    """How documents are cut."""
     rules: int = DATA_RULES
     data_loss: DataLoss = field(default_factory=DataLoss, repr=False)
     _folder: Path = field(default=Path(), init=False, repr=False)
@@ -105,7 +113,10 @@ class Reader:
                 f"{encoding} is not an encoding. Give --data_encoding one such as cp1252."
             ) from None
         named["prompt"] = tuple(prompt) if isinstance(prompt, list) else (prompt,) if prompt else ()
-        return cls(Columns(**named), encoding=encoding, sheet=flags.get("dataset_config"), task=task)
+        if (whole_files := bool(flags.get("documents"))) and task != "answers":
+            raise ConfigurationError("This method can't learn from raw text. Drop --documents.")
+        sheet = flags.get("dataset_config")
+        return cls(Columns(**named), encoding=encoding, sheet=sheet, task=task, whole_files=whole_files)
 
     def read_file(self, path: Path) -> Iterator[Example]:
         kind, wanted, self._folder = format_of(path), self._is_header, path.parent
@@ -114,9 +125,7 @@ class Reader:
             return self.convert(_parquet_rows(path), f"{path}, row")
         if kind == "workbook":
             return self._convert_table(tables.read_workbook(path, self.sheet, wanted, is_named), f"{path}, row")
-        encoding, place = self.encoding or text.find_encoding(path, self.rules), f"{path}, line"
-        if not self.encoding and encoding not in text.UNICODE:
-            self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
+        encoding, place = self._encoding_of(path), f"{path}, line"
         if kind == "delimited":
             return self._convert_table(tables.read_delimited(path, encoding, wanted, is_named), place)
         if kind == "json":
@@ -124,6 +133,16 @@ class Reader:
         lines = (line.removesuffix("\n") for line in text.read_lines(path, encoding))
         shape = Shape("text", ("text",)) if self.task == "answers" else None
         return self.convert(enumerate(({"text": line} for line in lines), 1), place, shape)
+
+    def read_document(self, path: Path) -> Iterator[Example]:
+        """The whole file, as rows of tokens. It needs `windows`."""
+        assert self.windows
+        self._note(f"Read as documents, in windows of up to {self.windows.length:,} tokens.")
+        pieces = (piece for _, piece in text.read_pieces(path, self._encoding_of(path)))
+        for number, ids in enumerate(self.windows.cut(pieces), 1):
+            example: Example = {"input_ids": ids, WHOLE_ROW: {}} if self.keeps_row else {"input_ids": ids}
+            self.data_loss.read(here := f"{path}, window {number}")
+            yield from filter(None, [self.inspect(example, here) if self.inspect else example])
 
     def is_metadata(self, path: Path) -> bool:
         """Whether it is one small JSON object that is no row and holds none, such as a data set's statistics."""
@@ -151,6 +170,7 @@ class Reader:
                         continue
                     _check(example)
                     examples = to_common_form(example, self.fields) if self.fields else [example]
+                    examples = [each | {WHOLE_ROW: dict(row)} for each in examples] if self.keeps_row else examples
                     kept = [self.inspect(each, here) for each in examples] if self.inspect else examples
                 except (BlankCell, UselessRow) as error:
                     kept, cause = [], f"has no {error}" if isinstance(error, BlankCell) else str(error)
@@ -164,6 +184,12 @@ class Reader:
         finally:  # also where only the first rows are read
             for first, count in left.values():
                 self._note(f"{first}. Such rows are left out: {count:,}.")
+
+    def _encoding_of(self, path: Path) -> str:
+        encoding = self.encoding or text.find_encoding(path, self.rules)
+        if not self.encoding and encoding not in text.UNICODE:
+            self._note(f"{path} is not UTF-8, and was read as {encoding}. If that is wrong, add --data_encoding.")
+        return encoding
 
     def _example(self, row: Mapping[str, Any], shape: Shape) -> Example | None:
         fields = {canonical(name): row[name] for name in self._seen(row)}
@@ -224,6 +250,7 @@ class Reader:
                 at
                 for at, name in enumerate(header)
                 if self._uses(shape, name)
+                or (self.keeps_row and name.strip())
                 or (self.pictures and self.rules > 1)
                 or shape.passes_on(name)
                 or canonical(name) in self._foreign

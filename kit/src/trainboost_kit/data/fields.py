@@ -8,12 +8,20 @@ from typing import Any, Self
 
 Example = dict[str, Any]
 
-DATA_RULES = 2
-"""The version of how rows are read, cut and rendered. A run that began under 1, in trainboost 0.2, resumes under it."""
+DATA_RULES = 3
+"""The version of how rows are read, cut and rendered. A run resumes under the one that it began with.
+
+1 is trainboost 0.2's. Up to 2, a folder's text files have a row on each line, and a mixture is split as one source.
+"""
+WHOLE_ROW = "row"
 
 
 class RowError(ValueError):
     """What is wrong with a row or header. The message continues a sentence such as "a.csv, line 4 ..."."""
+
+
+class MissingColumn(RowError):
+    """It lacks a column that the user named."""
 
 
 class BlankCell(RowError):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from trainboost_kit.data.classes import find_classes
-from trainboost_kit.data.fields import RowError, canonical
+from trainboost_kit.data.fields import MissingColumn, RowError, canonical
 from trainboost_kit.data.preferences import find_pairs, find_verdicts
 from trainboost_kit.data.prompts import find_prompts
 from trainboost_kit.data.shapes import Columns, Shape, find_answers
@@ -80,7 +80,7 @@ def find_shape(task: Task, names: Sequence[str], columns: Columns, as_chat: bool
         )
     for name in (*shape.needed, *map(canonical, filter(None, (*columns.prompt, columns.messages, columns.text_pair)))):
         if name not in known:
-            raise RowError(f"{has_columns}, and no '{name}'. Check the name.")
+            raise MissingColumn(f"{has_columns}, and no '{name}'. Check the name.")
     for name, count in known.items():
         if count > 1 and (shape.uses(name) or shape.passes_on(name)):
             raise RowError(f"has two columns named '{name}'. Rename one.")

@@ -73,9 +73,7 @@ def check_repeats(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[s
         if action.nargs in ("+", "*") or "".join(values).startswith("{"):
             raise ConfigurationError(f"{flag} is given twice. Give it once, with all of its values.")
         if any(each in _INPUTS or each.endswith("_column") for each in action.option_strings):
-            is_data = not {"--data", "--eval_data"}.isdisjoint(action.option_strings)
-            cure = "Put the files in one folder, and name that." if is_data else "Keep one."
-            raise ConfigurationError(f"{flag} is given twice, and {' '.join(earlier)} would not be read. {cure}")
+            raise ConfigurationError(f"{flag} is given twice, and {' '.join(earlier)} would not be read. Keep one.")
         if os.environ.get("RANK", "0") == "0":
             print(f"{flag} is given twice. The last one counts.", file=sys.stderr)
     return set(given)
