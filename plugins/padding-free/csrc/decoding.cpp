@@ -8,12 +8,13 @@ struct Problem {
   Matrix out, query, prompt_keys, prompt_values, own_keys, own_values;
   const int32_t *slots, *runs;
   const float* sinks;
-  int64_t depth, capacity, steps, heads, key_heads, window;  // a window or softcap of zero means none
+  const int64_t* steps;
+  int64_t depth, capacity, heads, key_heads, window;  // a window or softcap of zero means none
   float scale, softcap;
 
   const int32_t* run(int64_t row, int64_t level) const { return runs + (slots[row] * depth + level) * 2; }
   int64_t length(int64_t row) const {
-    int64_t total = steps;
+    int64_t total = steps[row];
     for (int64_t level = 0; level < depth; ++level) total += run(row, level)[1];
     return total;
   }
@@ -46,7 +47,7 @@ static std::vector<Segment> find_segments(const Problem& p, int64_t first, int64
       while (end < rows && places[end] == places[top] && std::equal(run, run + 2, p.run(first + end, level))) ++end;
       add(top, end, p.prompt_keys, p.prompt_values, run[0], run[1]);
     }
-  for (int64_t i = 0; i < rows; ++i) add(i, i + 1, p.own_keys, p.own_values, p.slots[first + i] * p.capacity, p.steps);
+  for (int64_t i = 0; i < rows; ++i) add(i, i + 1, p.own_keys, p.own_values, p.slots[first + i] * p.capacity, p.steps[first + i]);
   return found;
 }
 
@@ -125,7 +126,7 @@ EXPORTED(void, attend_new_tokens, const Matrix* matrices, const int32_t* slots, 
          int64_t depth, int64_t capacity, const int64_t* steps, int64_t heads, int64_t key_heads, int64_t window, float scale,
          float softcap, int64_t threads) {
   const Matrix* m = matrices;
-  const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, depth, capacity, *steps, heads, key_heads, window, scale, softcap};
+  const Problem p{m[0], m[1], m[2], m[3], m[4], m[5], slots, runs, sinks, steps, depth, capacity, heads, key_heads, window, scale, softcap};
   const int64_t rows = p.query.rows / heads;
   // Each thread should get two tasks. Rows that share keys are the last to be parted.
   const int64_t block = std::clamp<int64_t>(key_heads * parts_of(rows, 16) / (2 * threads), 1, 16), blocks = parts_of(key_heads, block);

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import DynamicLayer, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from trainboost import ConfigurationError
+from trainboost_kit.compat.generation import CACHE
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.models.files import count_positions
 from trainboost_kit.models.generation import require_finite, stop_tokens
@@ -83,8 +84,7 @@ class Engine:
         stop: Stop | None = None,
     ) -> Iterator[Completion]:
         """Reads the prompts as it needs them, and yields their completions in the order in which they finish."""
-        answers = (self._begin(index, prompt, max_new_tokens, stop) for index, prompt in enumerate(prompts))
-        return self._complete(answers, batch_size, sampling)
+        return self._complete(self._answers(prompts, max_new_tokens, stop), batch_size, sampling)
 
     def score(self, rows: Iterable[tuple[list[int], list[list[int]]]]) -> Iterator[list[Tensor]]:
         """For each prompt and its continuations, in order: their tokens' log-probabilities, in float32 on the CPU."""
@@ -94,8 +94,8 @@ class Engine:
 
     def stream(self, prompt: list[int], max_new_tokens: int, sampling: Sampling = GREEDY) -> Generator[int, None, None]:
         """Yields one answer's tokens. The next call computes only what follows the part that it has in common."""
-        answer, cache = self._begin(0, prompt, max_new_tokens, None), self._take_cache(prompt)
-        options = {"return_dict_in_generate": True} | ({} if cache is None else {"past_key_values": cache})
+        (answer,), cache = self._answers([prompt], max_new_tokens), self._take_cache(prompt)
+        options = {"return_dict_in_generate": True} | ({} if cache is None else {CACHE: cache})
         tokens, is_abandoned = SimpleQueue[int | None](), Event()
 
         def add(new: list[int]) -> list[bool]:
@@ -106,7 +106,7 @@ class Engine:
 
         def run() -> None:
             output = self._run_generate([answer], sampling, add, **options)
-            self._cache, self._cached_tokens = output.past_key_values, output.sequences[0, :-1].tolist()
+            self._cache, self._cached_tokens = output.get(CACHE), output.sequences[0, :-1].tolist()
 
         with ThreadPoolExecutor(1) as thread:  # transformers' loop can't pause
             running = thread.submit(run)
@@ -117,10 +117,11 @@ class Engine:
                 is_abandoned.set()
         running.result()
 
-    def _begin(self, index: int, prompt: list[int], max_new_tokens: int, stop: Stop | None) -> Answer:
-        self._require_room(prompt, 1)
-        limit = min(max_new_tokens, self._positions - len(prompt)) if self._positions else max_new_tokens
-        return Answer(index, list(prompt), limit, self._ends, stop)
+    def _answers(self, prompts: Iterable[list[int]], max_new_tokens: int, stop: Stop | None = None) -> Iterator[Answer]:
+        for index, prompt in enumerate(prompts):
+            self._require_room(prompt, 1)
+            limit = min(max_new_tokens, self._positions - len(prompt)) if self._positions else max_new_tokens
+            yield Answer(index, list(prompt), limit, self._ends, stop)
 
     def _require_room(self, prompt: list[int], more: int) -> None:
         if not prompt:
@@ -168,12 +169,13 @@ class Engine:
         can_skip = "logits_to_keep" in signature(type(causal_lm(self.model)).forward).parameters
         inputs = {"input_ids": ids[:, :-1], "attention_mask": torch.ones_like(ids[:, :-1]), "use_cache": False}
         logits = self.model(**inputs, **({"logits_to_keep": count} if can_skip else {})).logits
-        return log_probs(logits[0, -count:], ids[0, -count:])
+        scores = require_finite(logits[0, -count:]).float().log_softmax(-1)
+        return scores.gather(1, ids[0, -count:, None].to(scores.device))[:, 0].cpu()
 
     def _take_cache(self, prompt: list[int]) -> Any:
         """The last stream's cache, cut back to what this prompt shares with it, if it is of a kind that can be."""
         cache, self._cache = self._cache, None
-        layers, common = getattr(cache, "layers", None), common_prefix(self._cached_tokens, prompt[:-1])
+        layers, common = getattr(cache, "layers", None), _common_prefix(self._cached_tokens, prompt[:-1])
         if not (layers and common and all(isinstance(each, DynamicLayer) for each in layers)):
             return None
         if cache.get_seq_length() != len(self._cached_tokens):  # it begins with an adapter's virtual tokens
@@ -200,13 +202,7 @@ class _EachStep(StoppingCriteria):
         return torch.tensor(self._add(input_ids[:, -1].tolist()), device=input_ids.device)
 
 
-def log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of one target for each row of logits, on the CPU."""
-    scores = require_finite(logits).float().log_softmax(-1)
-    return scores.gather(1, targets.to(scores.device)[:, None])[:, 0].cpu()
-
-
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
 

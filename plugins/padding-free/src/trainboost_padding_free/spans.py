@@ -53,7 +53,8 @@ class Spans:
         self.shares_keys = key_sources is not None
         self.is_mostly_shared = self.shares_keys and self.keys > 2 * self.queries
         """Whether a copy of its prefix for each document would more than double the keys."""
-        self.key_rows = self.queries if self.shares_keys else self.keys
+        self.key_rows = self.keys if key_sources is None else int(key_sources.max(initial=self.queries - 1)) + 1
+        """More than the queries, if a cache has the keys of earlier passes."""
         sections = _sections(query_lengths, key_lengths, key_sources)
         if bucket is not None:
             self.keys = bucket.tokens + bucket.prefix_keys

@@ -52,7 +52,7 @@ def _parts_kernel(
     q = load_rows(query + heads * WIDTH, inside, WIDTH, WIDTH_BLOCK)
     slot = tl.load(slots + row).to(tl.int64)
     runs += slot * depth * 2
-    steps = tl.load(length).to(tl.int32)
+    steps = tl.load(length + row).to(tl.int32)
     hidden = steps - window
     for level in range(depth):
         hidden += tl.load(runs + 2 * level + 1)

@@ -7,7 +7,7 @@ A row's keys are some runs of the prompts' keys, and then the `steps` keys that 
     own         keys and values, each [slots, capacity, key heads * width]
     slots       [rows], int32: the slot of each row that is still running
     runs        [slots, depth, 2], int32: the start and length of each run, padded with empty ones
-    steps       [1], int64: on the device, so that a CUDA graph can replay the call
+    steps       [rows], int64: on the device, so that a CUDA graph can replay the call
 """
 
 from typing import Any
@@ -42,16 +42,16 @@ def _attend(
     key_heads = prompt[0].shape[1] // width
     q = widen(query).view(rows, key_heads, -1, width)
     keys, values = (widen(each).view(tokens, key_heads, -1) for each in prompt)
-    written = torch.arange(capacity := own[0].shape[1], device=query.device) < steps
+    written = torch.arange(capacity := own[0].shape[1], device=query.device) < steps[:, None]
     own_keys, own_values = (
-        widen(each[slots]).masked_fill_(~written[:, None], 0).view(rows, capacity, key_heads, -1) for each in own
+        widen(each[slots]).masked_fill_(~written[..., None], 0).view(rows, capacity, key_heads, -1) for each in own
     )
     scores = torch.cat((torch.einsum("rhgw,thw->rhgt", q, keys), torch.einsum("rhgw,rthw->rhgt", q, own_keys)), -1)
     scores *= settings.scale
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     offsets = torch.arange(tokens, device=query.device) - runs[slots, :, :1]
-    seen = torch.cat((((offsets >= 0) & (offsets < runs[slots, :, 1:])).any(1), written.expand(rows, -1)), 1)
+    seen = torch.cat((((offsets >= 0) & (offsets < runs[slots, :, 1:])).any(1), written), 1)
     if settings.window is not None:  # a row's runs lie in the order of their tokens
         seen &= seen.sum(1, keepdim=True) - seen.cumsum(1) < settings.window
     scores.masked_fill_(~seen[:, None, None], -torch.inf)
@@ -85,14 +85,15 @@ def _check_arguments(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     query, prompt, own, slots, _, length, settings = args
     settings = settings._replace(softcap=settings.softcap and 1.5)
 
-    def arguments(runs: list[Any], running: list[int], steps: int, window: int | None) -> tuple[Any, ...]:
+    def arguments(runs: list[Any], running: list[int], steps: list[int], window: int | None) -> tuple[Any, ...]:
         prompts = tuple(each.new_empty(max(sum(run) for row in runs for run in row), each.shape[1]) for each in prompt)
-        generated = tuple(each.new_empty(len(runs), steps + 13, each.shape[2]) for each in own)
+        generated = tuple(each.new_empty(len(runs), max(steps) + 13, each.shape[2]) for each in own)
         queries, tables = query.new_empty(len(running), *query.shape[1:]), map(slots.new_tensor, (running, runs))
-        return queries, prompts, generated, *tables, length.new_tensor([steps]), settings._replace(window=window)
+        return queries, prompts, generated, *tables, length.new_tensor(steps), settings._replace(window=window)
 
     nested = [[[0, 70], [70, 9]], [[0, 70], [79, 1]], [[0, 70], [0, 0]], [[80, 5], [0, 0]]]
-    return [arguments(nested, [0, 2, 3], 67, settings.window and 90), arguments([[[0, 1030]]], [0], 1030, None)]
+    long = arguments([[[0, 1030]]], [0], [1030], None)
+    return [arguments(nested, [0, 2, 3], [67, 1, 40], settings.window and 90), long]
 
 
 class _DecodingKernel(Kernel[..., Tensor]):

@@ -16,38 +16,61 @@ _MIN_GROWTH = 64  # steps
 
 
 class Tables(NamedTuple):
-    """What a step reads on one device. They keep their addresses until rows are dropped or the cache grows."""
+    """What a step reads on one device. They keep their addresses until rows are dropped or a buffer grows."""
 
     rows: Tensor
     slots: Tensor
     runs: Tensor
     counters: Tensor
-    """Each step adds one to all of these. The next two are its parts."""
+    """Each step adds one to all of these. The rest are its parts, with a number for each running row."""
     steps: Tensor
+    positions: Tensor
     places: Tensor
-    """Where each running row's new key and value go."""
+    """Where the new key and value go."""
 
 
 class PrefixCache:
-    """`paths` has the flat indices of each row's prompt. The layers must call it in order."""
+    """`paths` has the flat indices of each row's prompt, and `ends` its last position. Layers must call it in order."""
 
-    def __init__(self, paths: list[Indices], max_steps: int) -> None:
-        self.steps = 0
-        """Tokens that each running row has been given since its prompt."""
+    def __init__(self, paths: list[Indices], max_steps: int, ends: Indices | None = None) -> None:
+        self.is_decoding = False
+        self._steps = np.zeros(len(paths), np.int64)
+        """Tokens that each row has been given since its prompt."""
+        self._ends = np.zeros_like(self._steps) if ends is None else ends
         self.running: Indices = np.argsort([path[-1] for path in paths], kind="stable")
         """The unfinished rows. Those that share a prefix are neighbours."""
         self._runs, self._max_steps = _find_runs(paths), max_steps
         self._prompts: list[Pair] = []
-        self._own: list[Pair] = []
+        self.own: list[Pair] = []
         self._tables: dict[torch.device, Tables] = {}
         self._layer = self._capacity = 0
 
-    def store_prompts(self, key: Tensor, value: Tensor) -> None:
-        """Takes a layer's keys and values for the flat prompts, as `[1, heads, tokens, width]`."""
+    def store_prompts(self, key: Tensor, value: Tensor) -> Pair:
+        """Takes a layer's keys and values for the flat prompts, as `[1, heads, tokens, width]`, and gives them back."""
         dtype = product_dtype(value)
         keys, values = (cast(each[0].transpose(0, 1).flatten(1), dtype).contiguous() for each in (key, value))
         self._prompts.append((keys, values))
-        self._own.append((_new_buffer(keys, len(self._runs), 0), _new_buffer(values, len(self._runs), 0)))
+        self.own.append(self._new_own(keys, values))
+        return key, value
+
+    def admit(self, prompts: list[Pair], paths: dict[int, Indices], new: list[int]) -> None:
+        """For prompts that are stored elsewhere. `paths` has every unfinished row, of which the `new` ones begin."""
+        self.own = self.own or [self._new_own(*pair) for pair in prompts]
+        if not paths:
+            return
+        runs, rows = _find_runs([*paths.values()]), [*paths]
+        depth = max(runs.shape[1], self._runs.shape[1])
+        if depth > self._runs.shape[1] or not self._prompts or prompts[0][0] is not self._prompts[0][0]:
+            self._tables = {}
+        self._prompts, self._runs = [*prompts], np.zeros((len(self._runs), depth, 2), np.int32)
+        self._runs[rows, : runs.shape[1]] = runs
+        self._steps[new], self._ends[rows] = 0, [len(path) - 1 for path in paths.values()]
+        self._update_tables()
+
+    def release(self, rows: list[int]) -> None:
+        """These rows run on with no prompt and from the first position, so they cost little and overrun nothing."""
+        self._runs[rows], self._steps[rows], self._ends[rows] = 0, 0, -1
+        self._update_tables()
 
     def drop(self, finished: NDArray[np.bool_]) -> None:
         """Takes a mask over all rows. One row always stays, since other ranks may need this rank to run its layers."""
@@ -62,10 +85,11 @@ class PrefixCache:
 
     def start_step(self, device: torch.device) -> Tables:
         """Each layer must then `attend` with the new tokens of the running rows."""
-        self.steps, self._layer = self.steps + 1, 0
-        if self._capacity < self.steps:
+        self.is_decoding, self._layer = True, 0
+        self._steps[self.running] += 1
+        if self._capacity < (steps := int(self._steps.max())):
             wanted = min(self._capacity + max(_MIN_GROWTH, self._capacity // 4), self._max_steps)
-            self._grow(max(wanted, self.steps))
+            self._grow(max(wanted, steps))
         for tables in self._tables.values():
             tables.counters.add_(1)
         return self._tables_on(device)
@@ -76,7 +100,7 @@ class PrefixCache:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
         """From `[rows, heads, 1, width]` to `[rows, 1, heads, width]`."""
-        prompt, own, rows = self._prompts[self._layer], self._own[self._layer], len(query)
+        prompt, own, rows = self._prompts[self._layer], self.own[self._layer], len(query)
         self._layer += 1
         tables, dtype = self._tables_on(query.device), prompt[0].dtype
         store_new_tokens(own, [cast(each, dtype).reshape(rows, -1) for each in (key, value)], tables.places)
@@ -85,16 +109,28 @@ class PrefixCache:
 
     def _grow(self, capacity: int) -> None:
         if capacity > self._capacity:
-            for layer, (keys, values) in enumerate(self._own):
-                self._own[layer] = _grown(keys, capacity), _grown(values, capacity)
+            for layer, (keys, values) in enumerate(self.own):
+                self.own[layer] = _grown(keys, capacity), _grown(values, capacity)
             self._capacity, self._tables = capacity, {}
 
     def _tables_on(self, device: torch.device) -> Tables:
         if device not in self._tables:
-            numbers = np.append(self.steps, self.running * self._capacity + self.steps - 1)
-            rows, runs, counters = (upload(torch.from_numpy(x), device) for x in (self.running, self._runs, numbers))
-            self._tables[device] = Tables(rows, rows.int(), runs, counters, counters[:1], counters[1:])
+            rows, runs, counters = (upload(torch.from_numpy(x), device) for x in self._host_tables())
+            self._tables[device] = Tables(rows, rows.int(), runs, counters, *counters)
         return self._tables[device]
+
+    def _update_tables(self) -> None:
+        """In place, so that a recorded step stays valid."""
+        for device, tables in self._tables.items():
+            for table, values in zip((tables.rows, tables.runs, tables.counters), self._host_tables(), strict=True):
+                table.copy_(upload(torch.from_numpy(values), device))
+
+    def _host_tables(self) -> tuple[np.ndarray, ...]:
+        rows, steps = self.running, self._steps[self.running]
+        return rows, self._runs, np.stack((steps, self._ends[rows] + steps, rows * self._capacity + steps - 1))
+
+    def _new_own(self, keys: Tensor, values: Tensor) -> Pair:
+        return _new_buffer(keys, len(self._runs), 0), _new_buffer(values, len(self._runs), 0)
 
 
 def _grown(stored: Tensor, capacity: int) -> Tensor:

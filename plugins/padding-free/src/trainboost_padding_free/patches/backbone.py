@@ -27,7 +27,6 @@ from trainboost_kit.patching.threads import THREAD, lock_of
 from trainboost_padding_free.buckets import PlannedCall
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import backends_that_ran
-from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.batch import (
     BATCH_ARGUMENTS,
@@ -37,7 +36,7 @@ from trainboost_padding_free.patches.batch import (
     labels_in,
     read_batch,
 )
-from trainboost_padding_free.patches.flat import complete_inputs, make_context, mark_dynamic, run_in_context
+from trainboost_padding_free.patches.flat import Cache, complete_inputs, make_context, mark_dynamic, run_in_context
 from trainboost_padding_free.patches.planner import Planner
 from trainboost_padding_free.patches.support import Support
 
@@ -129,9 +128,7 @@ class BackbonePatch(Patch):
         self.planner.choose_backends(layout)
         return self.run_flat(layout, inputs, self.support.segments(layout))
 
-    def run_flat(
-        self, layout: Layout, inputs: Arguments, segments: Segments | None, cache: PrefixCache | None = None
-    ) -> Any:
+    def run_flat(self, layout: Layout, inputs: Arguments, segments: Segments | None, cache: Cache = None) -> Any:
         """The backbone's flat output, for flat inputs. It neither waits for the device nor counts the call."""
         context = make_context(layout, segments if self.support.recurrent_layers else None, cache)
         return run_in_context(self.stock, context, complete_inputs(inputs, context))

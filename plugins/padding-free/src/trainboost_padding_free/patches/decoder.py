@@ -1,5 +1,6 @@
 """Runs the backbone for one rollout: its prompts as a flat batch, and then a token at a time."""
 
+import math
 from collections import deque
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from trainboost_kit.kernels.backends import runs_native, runs_triton
 from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free import layout as layouts
+from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.ops.prefix_cache import PrefixCache, Tables
 from trainboost_padding_free.patches import checks
@@ -29,6 +31,9 @@ _PROMPTS = ("input_ids", "attention_mask", "position_ids")
 _KNOWN = {*_PROMPTS, *_CACHES, "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 _KNOWN |= {"tokenizer"}  # for stop strings: `generate` passes it on, and no model reads it
 _MAX_REFERENCE_WASTE = 8  # the reference scores each row against every prompt
+
+NO_KERNEL = "there are many prompts, and no decoding kernel for this device and dtype"
+CHANGING_FREQUENCIES = "its rotary frequencies change within this length"
 
 
 def cache_of(kwargs: dict[str, Any]) -> Any:
@@ -56,19 +61,16 @@ class PrefixDecoder:
         inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
         shared = layouts.share_prefixes(documents, batch.positions, shareable)
         layout = layouts.arrange(*shared, real.shape, batch.device, last, inputs)
-        dtype = product_dtype(backbone.module.get_input_embeddings().weight)
-        has_kernel = runs_triton(batch.device) or runs_native(LIBRARY, batch.device, {dtype})
-        if not has_kernel and layout.spans.queries > _MAX_REFERENCE_WASTE * real.shape[1]:
-            raise LeaveStock("there are many prompts, and no decoding kernel for this device and dtype")
+        if layout.spans.queries > most_prompts(backbone, batch.device) * real.shape[1]:
+            raise LeaveStock(NO_KERNEL)
         places = layout.places.cpu().numpy()
         paths = [places[document] for document in documents]
         self._backbone, self._layout, self._device = backbone, layout, batch.device
-        self._cache = PrefixCache(paths, max_length - real.shape[1])
+        self._cache = PrefixCache(paths, max_length - real.shape[1], batch.positions[:, -1].copy())
         self._ends, self._rows = np.unique([path[-1] for path in paths], return_inverse=True)
         """`_rows` has each row's place in the last call's output."""
         self._carried: deque[Tensor] = deque()
-        self._positions = self._upload(batch.positions[:, -1:].copy())
-        self._tokens, self._runner = torch.empty_like(self._positions), runner
+        self._tokens, self._runner = torch.empty(len(paths), 1, dtype=torch.long, device=batch.device), runner
         self._tables: Tables | None = None
 
     def prefill(self) -> tuple[Any, Tensor]:
@@ -96,28 +98,48 @@ class PrefixDecoder:
             self._rows[cache.running] = places
             self._tables, self._device_rows = tables, self._upload(self._rows)
         self._tokens.copy_(tokens)
-        return self._runner.run(partial(self._run_step, tables, segments), tables.rows), self._device_rows
-
-    def _run_step(self, tables: Tables, segments: Segments) -> Any:
-        self._cache.rewind()
-        inputs = {"input_ids": self._tokens[tables.rows], "position_ids": self._positions[tables.rows] + tables.steps}
-        return self._backbone.run_flat(self._layout, inputs, segments, self._cache)
+        step = partial(run_step, self._backbone, self._layout, cache, tables, self._tokens, segments)
+        return self._runner.run(step, tables.rows), self._device_rows
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values), self._device)
 
 
-def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
+def run_step(
+    backbone: BackbonePatch,
+    layout: Layout,
+    cache: PrefixCache,
+    tables: Tables,
+    tokens: Tensor,
+    segments: Segments | None,
+) -> Any:
+    """The backbone's output for the running rows of `tokens`. It may run twice."""
+    cache.rewind()
+    inputs = {"input_ids": tokens[tables.rows], "position_ids": tables.positions[:, None]}
+    return backbone.run_flat(layout, inputs, segments, cache)
+
+
+def most_prompts(backbone: BackbonePatch, device: torch.device) -> float:
+    """How many unrelated prompts are worth decoding together."""
+    dtype = product_dtype(backbone.module.get_input_embeddings().weight)
+    return math.inf if runs_triton(device) or runs_native(LIBRARY, device, {dtype}) else _MAX_REFERENCE_WASTE
+
+
+def check_arguments(backbone: BackbonePatch, kwargs: dict[str, Any]) -> None:
     for name, value in kwargs.items():
         if name not in _KNOWN and (isinstance(value, Tensor) or value):
             raise LeaveStock(f"the call has {name}")
+    if wants_router_logits(backbone.module, kwargs) or getattr(backbone.config, "output_hidden_states", False):
+        raise LeaveStock("the config asks for router logits or hidden states")
+
+
+def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int) -> None:
+    check_arguments(backbone, kwargs)
     cache = cache_of(kwargs)
     if cache is None or (backbone.support.attentions and cache.get_seq_length()) or kwargs.get("input_ids") is None:
         raise LeaveStock("the call doesn't begin with tokens and an empty cache")
-    if wants_router_logits(backbone.module, kwargs) or getattr(backbone.config, "output_hidden_states", False):
-        raise LeaveStock("the config asks for router logits or hidden states")
     if max_length > checks.fixed_frequencies_limit(backbone.config):
-        raise LeaveStock("its rotary frequencies change within this length")
+        raise LeaveStock(CHANGING_FREQUENCIES)
     if backbone.planner.adds_noise() or checks.drops_attention(backbone.support.attentions):
         raise LeaveStock("it is in training mode, with attention dropout or NEFTune")
 

@@ -13,11 +13,14 @@ from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.patching.threads import THREAD
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
+from trainboost_padding_free.ops.prompt_pool import PromptPool
 from trainboost_padding_free.patches.interface import attend_by_document
+
+Cache = PrefixCache | PromptPool | None
 
 
 def make_context(
-    layout: Layout, segments: Segments | None = None, cache: PrefixCache | None = None, is_compiled: bool = False
+    layout: Layout, segments: Segments | None = None, cache: Cache = None, is_compiled: bool = False
 ) -> ForwardContext:
     spans = layout.spans
     maybe_mark_dynamic(spans.host_table, 0)  # so that one graph of a compiled layer serves every batch

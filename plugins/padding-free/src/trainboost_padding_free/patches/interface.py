@@ -77,9 +77,9 @@ def attend_by_document(
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
     settings = Settings(scale, attention_mask.window, None if softcap is None else float(softcap), s_aux, dropout)
     if (cache := attention_mask.cache) is not None:
-        if cache.steps:
+        if cache.is_decoding:
             return cache.attend(query, key, value, settings), None
-        cache.store_prompts(key, value)
+        key, value = cache.store_prompts(key, value)
     if (rows := len(query)) > 1:  # packed rows that keep the caller's shape
         query, key, value = (each.transpose(0, 1).flatten(1, 2)[None] for each in (query, key, value))
     out = attend(query, key, value, attention_mask.documents, settings)

@@ -1,12 +1,14 @@
 """Installs the patch on one model, and keeps its records."""
 
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from transformers import PreTrainedModel
 
 from trainboost import PatchRecord
 from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.models.engine import set_engine
 from trainboost_kit.outputs.readers import Readers
 from trainboost_kit.patching.patches import LeaveStock, installed_patch, patch_module
 from trainboost_kit.patching.watchers import is_user_code
@@ -14,6 +16,7 @@ from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.checks import text_model
 from trainboost_padding_free.patches.encoder import EncoderPatch, has_encoder
 from trainboost_padding_free.patches.encoder_check import is_bare
+from trainboost_padding_free.patches.engine import PrefixEngine
 from trainboost_padding_free.patches.pictures import PicturePatch
 from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.patches.shared_masks import SharedMasks
@@ -33,7 +36,7 @@ class Unpadder:
         self._unpadding = PatchRecord("unpadding")
         self._sharing = PatchRecord("shared_prefixes") if share_prefixes else None
         self._rollouts = PatchRecord("rollouts") if rollouts else None
-        self._pictures = PatchRecord("distinct_pictures")
+        self._engine, self._pictures = PatchRecord("engine"), PatchRecord("distinct_pictures")
 
     def apply(self, model: Model, splits_sequences: bool) -> None:
         model = causal_lm(model)
@@ -67,6 +70,8 @@ class Unpadder:
             if not isinstance(rollouts := vars(model).get("generate"), GeneratePatch):
                 rollouts = GeneratePatch(model, patch, self._rollouts)
             rollouts.record, self._rollouts.patched = self._rollouts, ["generate"]
+            set_engine(model, partial(PrefixEngine, rollouts, self._engine))
+            self._engine.patched = [name]
 
     def _apply_to_encoder(self, model: PreTrainedModel) -> None:
         self._sharing = None
@@ -86,9 +91,9 @@ class Unpadder:
             score_only_labels(trainer.model)
 
     def records(self) -> list[PatchRecord]:
-        """The records for rollouts and pictures appear only if the job had any."""
+        """The records for rollouts, the engine and pictures appear only if the job had any."""
         found = [record for record in (self._unpadding, self._sharing) if record is not None]
-        optional = (each for each in (self._rollouts, self._pictures) if each is not None)
+        optional = (each for each in (self._rollouts, self._engine, self._pictures) if each is not None)
         return found + [each for each in optional if each.calls or each.fallbacks]
 
 

@@ -34,6 +34,8 @@ class GeneratePatch:
     """Takes the place of one model's `generate`."""
 
     call: "PerThread[_GenerateCall | None]" = PerThread(None)
+    stand_in: PerThread[Callable[[dict[str, Any]], Any] | None] = PerThread(None)
+    """While an engine calls the model: gives the backbone's output for its arguments, or None to let it run."""
 
     def __init__(self, model: PreTrainedModel, backbone: BackbonePatch, record: PatchRecord) -> None:
         self.model, self.backbone, self.record = model, backbone, record
@@ -50,7 +52,7 @@ class GeneratePatch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
         keeps_finished = any(map(is_user_code, processors))
-        call = _GenerateCall(self, self._fallback_reason(args, kwargs), keeps_finished)
+        call = _GenerateCall(self, self._unserved_call(args, kwargs), keeps_finished)
         call.runs_user_code = keeps_finished or any(is_user_code(kwargs.get(name)) for name in _CALLBACKS)
         with in_this_thread(self, "call", call):
             output = self.__wrapped__(*args, **kwargs)
@@ -77,17 +79,23 @@ class GeneratePatch:
         return self.call.watch_stopping(criteria, generation_config) if self.call else criteria
 
     def _run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.stand_in:
+            return self.stand_in(dict(zip(("input_ids",), args, strict=False)) | kwargs)
         return self.call.run_backbone(args, kwargs) if self.call else None
 
     def _expand_logits(self, model: nn.Module, args: Any, output: Any) -> None:
         if self.call:
             self.call.expand_logits(output)
 
-    def _fallback_reason(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _unserved_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if len(args) > 4 or kwargs.get("custom_generate") is not None or kwargs.get("assistant_model") is not None:
             return "the decoding method is neither greedy nor sampling"
         if cache_of(kwargs) is not None:
             return "the caller passes its own cache"
+        return self.fallback_reason()
+
+    def fallback_reason(self) -> str | None:
+        """Why no call is served now."""
         if watcher := self.backbone.watcher():
             return self.backbone.readers.explain(watcher)
         if not self.backbone.always_unpad and find_watched([self.model]):
