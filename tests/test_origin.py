@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainboost_cli.main import main
 from trainboost_devtools.ranks import on_ranks
+from trainboost_kit.models.engine import Answer
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.models.templates import read_default_kwargs
 from trainboost_kit.models.towers import rejoin
@@ -250,13 +251,18 @@ def test_a_teacher_with_other_tokens_is_refused(command):
 
 @pytest.fixture
 def prompts_seen(monkeypatch):
-    seen, stock = [], transformers.GenerationMixin.generate
+    seen, stock, begin = [], transformers.GenerationMixin.generate, Answer.__init__
 
     def generate(self, *args, **options):
         seen.append(tiny_tokenizer().decode(options["input_ids"][0]))
         return stock(self, *args, **options)
 
+    def answer(self, index, prompt, *more):
+        seen.append(tiny_tokenizer().decode(prompt))
+        begin(self, index, prompt, *more)
+
     monkeypatch.setattr(transformers.GenerationMixin, "generate", generate)
+    monkeypatch.setattr(Answer, "__init__", answer)
     return seen
 
 

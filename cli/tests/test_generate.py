@@ -1,19 +1,23 @@
 """`generate` on a file of prompts."""
 
 import json
+import math
 
 import pytest
 import torch
 from tokenizers import processors
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from trainboost import AccelerationFramework
 from trainboost_kit.kernels.cpu_graph import CpuGraph
 from trainboost_kit.kernels.upcast import stored
+from trainboost_kit.models import engine
+from trainboost_kit.models.engine import Answer
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
 
 PROMPTS = ["hi", "a much longer prompt", "2 + 2?"]
+HI = {"role": "user", "content": "hi"}
 
 
 @pytest.mark.parametrize("name", ["prompts.txt", "prompts.jsonl"])
@@ -22,15 +26,13 @@ def test_prompts_share_each_pass_and_get_their_own_answers(cli, model, tmp_path,
     alone = [cli(*flags, "--prompt", prompt)[1].removesuffix("\n") for prompt in PROMPTS]
     lines = [json.dumps({"prompt": prompt}) if name.endswith("jsonl") else prompt for prompt in PROMPTS]
     (tmp_path / name).write_bytes("\ufeff".encode() + "\r\n\r\n".join(lines).encode())
-    batches, generate = [], LlamaForCausalLM.generate
-    monkeypatch.setattr(
-        LlamaForCausalLM, "generate", lambda self, **kw: batches.append(len(kw["input_ids"])) or generate(self, **kw)
-    )
+    turns, add = [], Answer.add
+    monkeypatch.setattr(Answer, "add", lambda self, token: turns.append(self.index) or add(self, token))
     out = cli(*flags, "--prompts", name, "--batch_size", 2)[1]
     assert [json.loads(line) for line in out.rstrip("\n").split("\n")] == [
         {"prompt": prompt, "answer": answer} for prompt, answer in zip(PROMPTS, alone, strict=True)
     ]
-    assert batches == [2, 1]
+    assert turns[:4] == [0, 1, 0, 1]
 
 
 def test_a_held_out_file_is_answered_as_its_prompts_are(cli, model, tmp_path):
@@ -44,23 +46,79 @@ def test_a_held_out_file_is_answered_as_its_prompts_are(cli, model, tmp_path):
         for name in ("rows.jsonl", "rows.csv")
         for line in cli(*flags, "--prompts", name)[1].split("\n")[:-1]
     )
-    assert first == table == {"prompt": "hi", "answer": cli(*flags, "--prompt", "hi")[1].removesuffix("\n")}
+    alone = {"prompt": "hi", "answer": cli(*flags, "--prompt", "hi")[1].removesuffix("\n")}
+    assert (first, table) == (alone | rows[0], alone | {"question": "hi", "data_answer": "no"})
     raw = cli(*flags, "--raw", "--prompt", "u:hi<end>a:no<end>u:hi<end>a:")[1].removesuffix("\n")
-    assert longer == {"prompt": [question, other, question], "answer": raw}
+    assert longer == {"prompt": [question, other, question], "answer": raw, **rows[1]}
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "kept"),
+    [
+        ({"prompt": "hi", "completion": "a", "Row ID": 7}, [], {"completion": "a", "Row ID": 7}),
+        (
+            {"q": "hi", "prompt": "x", "n": math.nan},
+            ["--prompt_column", "q"],
+            {"q": "hi", "data_prompt": "x", "n": None},
+        ),
+        ({"prompt": "hi", "answer": 1, "data_answer": 2}, [], {"data_data_answer": 1, "data_answer": 2}),
+        (
+            {"chosen": [HI, {**HI, "role": "assistant"}], "rejected": [HI, {"role": "assistant", "content": "no"}]},
+            [],
+            None,
+        ),
+    ],
+)
+def test_a_files_other_columns_are_kept(cli, model, tmp_path, row, flags, kept):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    line = json.loads(cli("generate", "--model", model, "--prompts", "rows.jsonl", "--max_new_tokens", 1, *flags)[1])
+    assert line == {"prompt": "hi", "answer": line["answer"], **(kept or row)}
+
+
+def test_answers_that_finish_out_of_order_are_printed_in_order(cli, model, tmp_path, monkeypatch):
+    flags, add = ["generate", "--model", model, "--prompts", "prompts.txt", "--max_new_tokens", 5], Answer.add
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    whole = cli(*flags)[1].split("\n")
+    end = tiny_tokenizer().eos_token_id
+    monkeypatch.setattr(Answer, "add", lambda self, token: add(self, end if self.index == 1 else token))
+    assert cli(*flags)[1].split("\n") == [whole[0], json.dumps({"prompt": PROMPTS[1], "answer": ""}), *whole[2:]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ([], {"do_sample": False}),
+        (["--temperature", 3], {"temperature": 3.0, "top_k": 0, "top_p": 1.0}),
+        (["--top_p", 0.9], {"temperature": 1.0, "top_k": 0, "top_p": 0.9}),
+        (["--use_model_defaults"], {}),
+        (["--use_model_defaults", "--top_k", 20], {"top_k": 20}),
+    ],
+    ids=str,
+)
+def test_sampling_follows_the_flags_and_on_request_the_model(cli, flags, settings):
+    tokenizer, stock = tiny_tokenizer(), tiny_model().eval()
+    stock.generation_config.update(do_sample=True, temperature=2.0, top_k=3, top_p=0.95)
+    for part in (tokenizer, stock):
+        part.save_pretrained("own")
+    out = cli("generate", "--model", "own", "--raw", "--prompt", "hi", "--max_new_tokens", 12, *flags)[1]
+    ids = tokenizer("hi", return_tensors="pt")["input_ids"]
+    torch.manual_seed(0)
+    expected = stock.generate(ids, max_new_tokens=12, **settings)[0, ids.shape[1] :]
+    assert out == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
 
 
 def test_a_prompt_gets_one_start_token_and_keeps_within_a_table_of_positions(cli, monkeypatch):
-    tokenizer, seen, generate = tiny_tokenizer(), [], GPT2LMHeadModel.generate
+    tokenizer, seen, add = tiny_tokenizer(), [], Answer.add
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<unk> $A", None, [("<unk>", 2)])
     config = GPT2Config(
         vocab_size=len(tokenizer), n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=2, eos_token_id=1
     )
     for part in (tokenizer, GPT2LMHeadModel(config)):
         part.save_pretrained("gpt2")
-    monkeypatch.setattr(GPT2LMHeadModel, "generate", lambda self, **kw: seen.append(kw) or generate(self, **kw))
+    monkeypatch.setattr(Answer, "add", lambda self, token: seen.append(self) or add(self, token))
     assert cli("generate", "--model", "gpt2", "--raw", "--prompt", "<unk>hi")[0] == 0
-    assert (seen[0]["input_ids"].tolist(), seen[0]["max_new_tokens"]) == ([tokenizer("hi")["input_ids"]], 5)
-    assert "the model 8 positions" in cli("generate", "--model", "gpt2", "--prompt", "a longer prompt")[2]
+    assert (seen[0].prompt, seen[0].limit) == (tokenizer("hi")["input_ids"], 5)
+    assert "the model has 8" in cli("generate", "--model", "gpt2", "--prompt", "a longer prompt")[2]
 
 
 @pytest.mark.slow
@@ -104,14 +162,14 @@ def test_16_bit_weights_keep_their_size_and_give_float32s_scores(cli, monkeypatc
     for part in (tokenizer, tiny_model(family).to(dtype)):
         part.save_pretrained("narrow")
     stock = AutoModelForCausalLM.from_pretrained("narrow", dtype=torch.float32)
-    generate = type(stock).generate
-    monkeypatch.setattr(type(stock), "generate", lambda self, **kw: seen.append((self, kw)) or generate(self, **kw))
-    monkeypatch.setattr("trainboost_cli.run.answers.require_finite", lambda each: scores.append(each) or each)
+    monkeypatch.setattr(engine, "engine_of", lambda model, make=engine.engine_of: seen.append(model) or make(model))
+    for module in ("trainboost_kit.models.engine", "trainboost_padding_free.patches.batching"):
+        monkeypatch.setattr(f"{module}.require_finite", lambda each: scores.append(each.clone()) or each)
     monkeypatch.setattr(CpuGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     status, out, err = cli("generate", "--model", "narrow", "--raw", "--prompt", "2 + 2?", "--max_new_tokens", 6)
     assert status == 0, err
-    ours, ids = seen[0][0], seen[0][1]["input_ids"]
-    expected = generate(stock, ids, max_new_tokens=6, output_scores=True, return_dict_in_generate=True)
+    (ours,), ids = seen, tokenizer("2 + 2?", return_tensors="pt")["input_ids"]
+    expected = stock.generate(ids, max_new_tokens=6, output_scores=True, return_dict_in_generate=True)
     torch.testing.assert_close(tuple(scores), expected.scores, atol=1e-4, rtol=1e-4)
     assert out == tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
     layers = [each for each in ours.modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]

@@ -39,5 +39,15 @@ def say(text: str | None) -> None:
         sys.stdout.flush()
 
 
+def show(text: str, end: str = "\n") -> None:
+    """Print a model's text at once, with control characters escaped unless the output is a pipe."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def note(text: str) -> None:
+    """Print on standard error, so that a pipe gets the answers alone."""
+    print(text, file=sys.stderr)
+
+
 def printable(text: object) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], hide_secrets(str(text)))

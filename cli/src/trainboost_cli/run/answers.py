@@ -1,13 +1,13 @@
 """Answers prompts with a loaded model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import LogitsProcessorList, PreTrainedTokenizerBase
 from trl import prepare_multimodal_messages
 
-from trainboost import ConfigurationError
 from trainboost_cli.job.rendering import start_token, without_start
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.classify import tokenize_texts
@@ -15,62 +15,75 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
-from trainboost_kit.models.files import context_length, count_positions
+from trainboost_kit.models.engine import GREEDY, RequireFinite, Sampling, engine_of
+from trainboost_kit.models.files import context_length
 from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.training_record import PromptForm
 
-
-class _RequireFinite(LogitsProcessor):
-    """A class, since transformers reads its signature for each token, which takes far longer for a function."""
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        return require_finite(scores)
+SAMPLING_FLAGS = ("temperature", "top_p", "top_k", "min_p")
 
 
 def answers(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
-    examples: Sequence[Example],
+    examples: Iterable[Example],
     *,
+    max_new_tokens: int,
     system: str | None = None,
     form: PromptForm | None = None,
-    temperature: float = 0.0,
     pictures: Sequence[Any] = (),
-    **options: Any,
-) -> list[str]:
-    """Generate an answer for each example, in one batch. `pictures` need a processor in place of the tokenizer.
-
-    A prompt is text or messages. With `pictures`, the first example's tools and `chat_template_kwargs` serve for all.
-    """
+    batch_size: int = 1,
+    sampling: Sampling = GREEDY,
+) -> Iterator[str]:
+    """In the examples' order. `pictures` go before each prompt, and need a processor in place of the tokenizer."""
     if pictures:
-        chats = [prepare_multimodal_messages(_messages(each["prompt"], system), list(pictures)) for each in examples]
-        settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
-        inputs = tokenizer.apply_chat_template(
-            chats, **settings, **_variables(examples[0]), processor_kwargs={"padding": True, "padding_side": "left"}
-        )
-        inputs = inputs.to(model.device, dtype=model.dtype)
-        pairs = zip(inputs.pop("input_ids"), inputs.pop("attention_mask"), strict=True)
-        rows = [ids[real > 0].tolist() for ids, real in pairs]
-        options |= inputs
-    else:
-        rows = [encode_prompt(tokenizer, each, form, system) for each in examples]
-    tokenizer = tokenizer_of(tokenizer)
+        for variables, group in groupby(examples, _variables):  # a processor renders a batch with one set of them
+            chats = (prepare_multimodal_messages(_messages(each["prompt"], system), list(pictures)) for each in group)
+            while batch := list(islice(chats, batch_size)):
+                yield from _answer_pictures(model, tokenizer, batch, variables, max_new_tokens, sampling)
+        return
+    prompts, waiting, due = (encode_prompt(tokenizer, each, form, system) for each in examples), {}, 0
+    for completion in engine_of(model).generate(prompts, max_new_tokens, batch_size, sampling):
+        waiting[completion.index] = completion.tokens
+        while due in waiting:
+            yield decode(tokenizer, waiting.pop(due))
+            due += 1
+
+
+def _answer_pictures(
+    model: Model, processor: Any, chats: list[Any], variables: dict[str, Any], max_new_tokens: int, sampling: Sampling
+) -> list[str]:
+    """An engine takes only tokens, so this calls the model's own `generate`."""
+    tokenizer = tokenizer_of(processor)
+    settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+    inputs = processor.apply_chat_template(
+        chats, **settings, **variables, processor_kwargs={"padding": True, "padding_side": "left"}
+    )
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
-    width = max(map(len, rows))
-    if positions := count_positions(model.config.get_text_config()):
-        if width >= positions:
-            raise ConfigurationError(
-                f"A prompt has {width:,} tokens, and the model {positions:,} positions. Shorten it."
-            )
-        options["max_new_tokens"] = min(options.get("max_new_tokens") or positions, positions - width)
-    ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=model.device)
-    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
-    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options["logits_processor"] = LogitsProcessorList([_RequireFinite()])
+    options: dict[str, Any] = {"do_sample": bool(sampling.temperature), "pad_token_id": pad, "use_cache": True}
+    options |= {name: getattr(sampling, name) for name in SAMPLING_FLAGS if sampling.temperature}
+    options["logits_processor"] = LogitsProcessorList([RequireFinite()])
     options["remove_invalid_values"] = False  # which would hide them
-    tokens = model.eval().generate(input_ids=ids, attention_mask=mask, pad_token_id=pad, use_cache=True, **options)
-    return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens[:, width:]]
+    inputs = inputs.to(model.device, dtype=model.dtype)
+    tokens = model.eval().generate(**inputs, max_new_tokens=max_new_tokens, **options)
+    return [decode(tokenizer, row) for row in tokens[:, inputs["input_ids"].shape[1] :].tolist()]
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
+    """Spaces stay as the model wrote them. Tidying them would change text that is shown already."""
+    return tokenizer_of(tokenizer).decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def stream_text(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], seen: list[int]) -> Iterator[str]:
+    """The text that each token adds. A character of several tokens waits for the last. `seen` gets the tokens."""
+    shown = 0
+    for token in tokens:
+        seen.append(token)
+        text = decode(tokenizer, seen).rstrip("\ufffd")
+        yield text[shown:]
+        shown = max(shown, len(text))
+    yield decode(tokenizer, seen)[shown:]
 
 
 @torch.no_grad()

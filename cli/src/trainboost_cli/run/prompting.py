@@ -1,0 +1,90 @@
+"""The flags that `generate` and `chat` share: the model, the form of its prompts, and sampling."""
+
+import json
+import math
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from trainboost import ConfigurationError
+from trainboost_cli.run.opening import add_opening_flags, prompt_form_of
+from trainboost_cli.terminal import note
+from trainboost_kit.host.commands import Parser
+from trainboost_kit.models.load_errors import check_model_path, explaining_load
+
+if TYPE_CHECKING:
+    from trainboost_kit.models.engine import Sampling
+    from trainboost_kit.models.saved import SavedModel
+    from trainboost_kit.models.training_record import PromptForm
+
+
+def prompting_parser(command: str, description: str, max_new_tokens: int) -> Parser:
+    parser = Parser(command, description)
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
+    add("--chat_template_kwargs", type=json.loads, default={}, metavar="JSON", help="(default: as in training)")
+    add("--max_new_tokens", type=int, default=max_new_tokens, metavar="N", help="in an answer (default: %(default)s)")
+    add_opening_flags(parser)
+    add = parser.add_argument_group("sampling", "With none of these, each token is the likeliest.").add_argument
+    add("--temperature", type=float, metavar="T", help="above 0, sample (default: 0, or 1 with any of the next three)")
+    add("--top_p", type=float, metavar="P", help="sample from the likeliest tokens that add up to this probability")
+    add("--top_k", type=int, metavar="N", help="sample from this many of the likeliest tokens")
+    add("--min_p", type=float, metavar="P", help="leave out tokens below this share of the likeliest's probability")
+    add("--use_model_defaults", action="store_true", help="sample as its generation config says; the flags above win")
+    add("--seed", type=int, default=0, help="(default: 0)")
+    return parser
+
+
+def read_flags(parser: Parser, argv: list[str]) -> Namespace:
+    flags = parser.parse_args(argv)
+    for name in filter(None, (flags.model, flags.base)):
+        check_model_path(name)
+    if not isinstance(flags.chat_template_kwargs, dict):
+        parser.error("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": true}'""")
+    ranges = dict.fromkeys(("max_new_tokens", "batch_size"), (1, math.inf)) | {"seed": (0, 2**32 - 1)}
+    ranges |= dict.fromkeys(("temperature", "top_k"), (0, math.inf)) | dict.fromkeys(("top_p", "min_p"), (0, 1))
+    for name, (least, most) in ranges.items():
+        if (value := getattr(flags, name, None)) is not None and (value == math.inf or not least <= value <= most):
+            parser.error(f"--{name} must be at least {least}{f', and at most {most}' * (most < math.inf)}")
+    return flags
+
+
+def choose_form(saved: "SavedModel", flags: Namespace) -> "PromptForm":
+    """Also tries the template on the flags, so that it fails before the weights load."""
+    from jinja2 import TemplateError
+
+    from trainboost_cli.run.answers import encode_prompt
+
+    with explaining_load(saved.name, base=saved.base):
+        tokenizer = saved.load_tokenizer()
+    form = "plain" if flags.raw else prompt_form_of(saved, tokenizer)
+    if flags.system and form == "plain":
+        raise ConfigurationError("--system needs a model that was trained with a chat template. Put it in the prompt.")
+    if flags.chat_template_kwargs and form != "chat":
+        raise ConfigurationError("--chat_template_kwargs needs a model that was trained with a chat template. Drop it.")
+    if flags.system:
+        try:
+            encode_prompt(tokenizer, {**vars(flags), "prompt": "Hello"}, form, flags.system)
+        except TemplateError as error:
+            raise ConfigurationError(f"The chat template refuses --system: {error}. Put it in the prompt.") from None
+    return form
+
+
+def choose_sampling(model: Any, flags: Namespace) -> "Sampling":
+    """Nothing that neither a flag nor the model's file names is used, such as transformers' own top_k of 50."""
+    from transformers import set_seed
+
+    from trainboost_cli.run.answers import SAMPLING_FLAGS
+    from trainboost_kit.models.engine import Sampling
+
+    def settings_of(source: Any) -> dict[str, Any]:
+        return {name: value for name in SAMPLING_FLAGS if (value := getattr(source, name)) is not None}
+
+    set_seed(flags.seed)
+    own = settings_of(model.generation_config) if flags.use_model_defaults else {}
+    if settings_of(flags) or (flags.use_model_defaults and model.generation_config.do_sample):
+        return Sampling(**{"temperature": 1.0, **own, **settings_of(flags)})
+    if flags.use_model_defaults:
+        note("The model's generation config asks for no sampling, so each token is the likeliest.")
+    return Sampling()
