@@ -1,7 +1,5 @@
 """A reward gets a completion as it was meant to."""
 
-from types import SimpleNamespace
-
 import pytest
 from datasets import Dataset
 from tokenizers import processors
@@ -45,7 +43,7 @@ def test_the_reward_for_thinking_counts_a_tag_that_the_template_wrote(opening):
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
     tokenizer.chat_template += opening
-    reward = with_reasoning(rewards.think_format_reward, tokenizer, SimpleNamespace(chat_template_kwargs=None))
+    reward = with_reasoning(rewards.think_format_reward, tokenizer, None)
     ids = tokenizer(["so</think>4", "<think>so</think>4", "4"])["input_ids"]
     scores = reward(prompts=3 * [[{"role": "user", "content": "2 + 2?"}]], completions=None, completion_ids=ids)
     assert scores == ([1, 0, 0] if opening else [0, 1, 0])

@@ -18,6 +18,8 @@ STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SI
 _LESS_MEMORY = {
     "verify": "Lower --per_device_train_batch_size or --max_length.",
     "generate": "Lower --batch_size, or leave the weights on disk with --memory_budget.",
+    "evaluate": "Lower --batch_size, and run it again. It goes on where it stopped.",
+    "chat": "Leave the weights on disk with --memory_budget.",
     "quantize": "Lower --samples or --max_length.",
 }
 

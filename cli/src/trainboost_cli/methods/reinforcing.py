@@ -71,9 +71,10 @@ class ReinforcingMethod(OnlineMethod):
     ) -> list[Callable[..., Any]]:
         names, row = script.reward_funcs or [], next(iter(with_own_columns(rows)[0]))
         tokenizer = getattr(processor, "tokenizer", processor)
-        functions = [reward_functions.with_reasoning(reward_functions.load(name), tokenizer, args) for name in names]
+        functions = [reward_functions.load(name) for name in names]
+        functions = [reward_functions.with_reasoning(each, tokenizer, args.chat_template_kwargs) for each in functions]
         for name, function in zip(names, functions, strict=True):
-            reward_functions.try_out(name, function, row, tokenizer, args)
+            reward_functions.try_out(name, function, row, tokenizer, args.num_generations, args.max_steps)
         return functions
 
     def build(self, parts: Parts) -> Trainer:

@@ -18,7 +18,7 @@ from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase, TrainerState, TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainerState
 from trl import rewards
 from trl.trainer.utils import is_async_callable
 
@@ -38,16 +38,16 @@ _TRIAL_TEXT = "The answer is 4."
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
-def load(name: str) -> Callable[..., Any]:
+def load(name: str, flag: str = "--reward_funcs") -> Callable[..., Any]:
     """One of `BUILT_IN`, `file.py:function`, or a dotted path to import."""
     if name in BUILT_IN:
         return BUILT_IN[name]()
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
         cure = f"Write {name}:function." if source else f"Or write file.py:function. {suggest(name, list(BUILT_IN))}"
-        raise ConfigurationError(f"--reward_funcs '{name}' names no function. {cure}")
+        raise ConfigurationError(f"{flag} '{name}' names no function. {cure}")
     if source.endswith(".py") and not Path(source).is_file():
-        raise ConfigurationError(f"The file {source}, which --reward_funcs names, doesn't exist. Check the path.")
+        raise ConfigurationError(f"The file {source}, which {flag} names, doesn't exist. Check the path.")
     try:
         module = _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
     except (Exception, SystemExit) as error:  # the user's program may raise anything
@@ -61,19 +61,29 @@ def load(name: str) -> Callable[..., Any]:
     return function
 
 
-def try_out(
-    name: str, function: Callable[..., Any], row: Example, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
-) -> None:
-    """Call it as the trainer will, on one group of made-up completions. A coroutine's signature is only read."""
-    is_text, count = isinstance(row["prompt"], str), args.num_generations
+def arguments_for(row: Example, text: str, ids: list[int], count: int = 1, steps: int = 1) -> dict[str, Any]:
+    """What a trainer gives a reward function, for `count` copies of one completion."""
     given = {
         **{"prompts" if key == "prompt" else key: value for key, value in row.items()},
-        "completions": _TRIAL_TEXT if is_text else [{"role": "assistant", "content": _TRIAL_TEXT}],
-        "completion_ids": tokenizer(_TRIAL_TEXT, add_special_tokens=False)["input_ids"],
+        "completions": text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}],
+        "completion_ids": ids,
     }
     arguments: dict[str, Any] = {key: [deepcopy(value) for _ in range(count)] for key, value in given.items()}
-    arguments["trainer_state"] = TrainerState(max_steps=max(1, args.max_steps))
-    arguments |= dict.fromkeys(("log_extra", "log_metric"), lambda *unused, **named: None)
+    arguments["trainer_state"] = TrainerState(max_steps=max(1, steps))
+    return arguments | dict.fromkeys(("log_extra", "log_metric"), lambda *unused, **named: None)
+
+
+def try_out(
+    name: str,
+    function: Callable[..., Any],
+    row: Example,
+    tokenizer: PreTrainedTokenizerBase,
+    count: int = 1,
+    steps: int = 1,
+) -> None:
+    """Call it as the trainer will, on one group of made-up completions. A coroutine's signature is only read."""
+    is_text, ids = isinstance(row["prompt"], str), tokenizer(_TRIAL_TEXT, add_special_tokens=False)["input_ids"]
+    arguments = arguments_for(row, _TRIAL_TEXT, ids, count, steps)
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
@@ -109,12 +119,12 @@ def problem_with(name: str, scores: Any, count: int) -> str | None:
 
 
 def with_reasoning(
-    function: Callable[..., Any], tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
+    function: Callable[..., Any], tokenizer: PreTrainedTokenizerBase, template_kwargs: Example | None
 ) -> Callable[..., Any]:
     """For TRL's rewards that look for <think> tags. The template may write the first, and decoding may remove both."""
     if function not in (rewards.think_format_reward, rewards.reasoning_accuracy_reward):
         return function
-    options = {"tokenize": False, "add_generation_prompt": True, **(args.chat_template_kwargs or {})}
+    options = {"tokenize": False, "add_generation_prompt": True, **(template_kwargs or {})}
 
     def whole(prompt: Any, ids: list[int]) -> list[Example]:
         text = prompt if isinstance(prompt, str) else tokenizer.apply_chat_template(prompt, **options)

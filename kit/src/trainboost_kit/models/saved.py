@@ -1,9 +1,9 @@
 """Opens a saved model, or an adapter on the base that it was trained on. Every command opens adapters here."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from safetensors.torch import load_file
@@ -135,6 +135,31 @@ class SavedModel:
         """Whether the base opens in the class that its checkpoint names, and not as a language model alone."""
         return adapters.needs_saved_class(self.config, self.shapes, self._source["trust_remote_code"])
 
+    @property
+    def is_detachable(self) -> bool:
+        """Whether the base opens as it would without the adapter, and PEFT's `unload` leaves it as it was."""
+        if not (adapter := self.adapter):
+            return True
+        if (
+            adapter.peft_type != "LORA"
+            or adapter.bias != "none"
+            or adapter.modules_to_save
+            or adapter.layer_replication
+        ):
+            return False
+        is_changed = self.training.vocabulary or self.config_changes or adapters.rewrites_base(adapter)
+        has_other_tensors = any("lora_" not in name for name in self.shapes)
+        is_dequantized = not self.record and is_dequantizable(self.config)
+        return not (is_changed or has_other_tensors or is_dequantized or adapters.changes_embeddings_or_head(adapter))
+
+    def without_adapter(self) -> Self:
+        """An adapter's base, which opens in the same class and is quantised in the same way."""
+        as_saved, base = self.as_saved, copy(self)
+        base.name, base.adapter, base.shapes, base._own_revision = self.base, None, {}, self.revision
+        base.training, base.as_saved = TrainingRecord.of(self.base, revision=self.revision), as_saved
+        del base.config
+        return base
+
     @phase("Loading the model")
     def load(
         self, memory_budget: str | None = None, with_tower: bool = False, keep_narrow: bool = False, **options: Any
@@ -175,15 +200,14 @@ class SavedModel:
         tokenizer = self.load_tokenizer()
         if self.is_classifier and self.adapter and tokenizer.pad_token:  # by it, the model finds each row's end
             model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        if not self.adapter:
-            return model.eval(), tokenizer
-        if with_tower:
-            self.whole, model = model, towers.language_model_of(model)
-        self.prepare_base(model, tokenizer)
+        if self.adapter:
+            if with_tower:
+                self.whole, model = model, towers.language_model_of(model)
+            self.prepare_base(model, tokenizer)
         if self.record and wanted not in ("auto", dtype):
             wanted = getattr(torch, wanted) if isinstance(wanted, str) else wanted
             cast_weights(self.whole or model, wanted, keep_narrow)
-        return self._adapt(model), tokenizer
+        return self.adapt(model) if self.adapter else model.eval(), tokenizer
 
     def _open_narrow(self, as_saved: bool, filename: str | None) -> dict[str, torch.Tensor]:
         def ending(key: str) -> tuple[str, ...]:
@@ -195,7 +219,8 @@ class SavedModel:
         tensors = {key: files[entry.span.file.path][key] for key, entry in entries.items()}
         return {key: upcast(each) if ending(key) in narrow else each for key, each in tensors.items()}
 
-    def _adapt(self, base: PreTrainedModel) -> Any:
+    def adapt(self, base: PreTrainedModel) -> Any:
+        """Put the adapter on a base that `prepare_base` has checked."""
         from peft import get_peft_model
 
         config = deepcopy(self.adapter)

@@ -1,0 +1,47 @@
+"""Scores a written answer with what `grpo` takes: a reward function, or a reward model."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trainboost import ConfigurationError
+from trainboost_cli.evaluation.metrics import is_function
+from trainboost_cli.evaluation.rows import Row, Rows
+from trainboost_cli.methods import reward_functions
+from trainboost_kit.data.fields import Example, canonical
+
+_RESERVED = ("prompt", "prompts", "completions", "completion_ids", "")
+
+
+class RewardFunctions:
+    def __init__(self, metrics: Sequence[str], rows: Rows) -> None:
+        self._functions = {name: reward_functions.load(name, "--metric") for name in metrics if is_function(name)}
+        self._names = rows.names
+
+    def try_out(self, row: Row, example: Example, tokenizer: Any) -> None:
+        for name, function in self._functions.items():
+            function = reward_functions.with_reasoning(function, tokenizer, example.get("chat_template_kwargs"))
+            reward_functions.try_out(name, function, self._given(row, example), tokenizer)
+
+    def __call__(self, row: Row, example: Example, tokenizer: Any, text: str, ids: list[int]) -> Example:
+        results = {}
+        for name, function in self._functions.items():
+            function = reward_functions.with_reasoning(function, tokenizer, example.get("chat_template_kwargs"))
+            try:
+                scores = function(**reward_functions.arguments_for(self._given(row, example), text, ids))
+                scores = list(asyncio.run(scores) if inspect.iscoroutine(scores) else scores)
+            except (Exception, SystemExit) as error:  # the user's program may raise anything
+                cause = reward_functions.describe_error(error)
+                raise ConfigurationError(f"The reward function {name} fails on {row.place}: {cause}") from error
+            if problem := reward_functions.problem_with(name, scores, 1):
+                raise ConfigurationError(problem)
+            results[name] = None if scores[0] is None or math.isnan(scores[0]) else float(scores[0])
+        return results
+
+    def _given(self, row: Row, example: Example) -> Example:
+        """As in `grpo`, a column has its own name and a plain one, and is None where a row lacks it."""
+        columns = {each: row.columns.get(name) for name in self._names for each in (canonical(name), name)}
+        others = {name: value for name, value in columns.items() if canonical(name) not in _RESERVED}
+        return {"reference": row.reference, **others, "prompt": example["prompt"]}

@@ -1,0 +1,235 @@
+"""Runs one loaded model over the rows. Each pass yields a row's results as soon as it has them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, tee
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from trainboost import ConfigurationError
+from trainboost_cli.evaluation import metrics as kinds
+from trainboost_cli.evaluation.encoding import Encoder, Tokens
+from trainboost_cli.evaluation.overlap import text_of
+from trainboost_cli.evaluation.rewards import RewardFunctions
+from trainboost_cli.evaluation.rows import Row, Rows
+from trainboost_cli.methods.classify import tokenize_texts
+from trainboost_cli.methods.reward_tokens import RewardTokenizer
+from trainboost_cli.run import answers
+from trainboost_kit.contracts.head import Model
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.turns import as_messages
+from trainboost_kit.host.progress import track
+from trainboost_kit.models.engine import Completion, engine_of
+from trainboost_kit.models.generation import require_finite, stop_tokens
+
+Results = Iterator[tuple[Row, Example]]
+Pass = Callable[[Model, Iterable[Row]], Results]
+
+_TAIL = 24  # tokens, which hold any text that stops an answer
+
+
+class Scorer:
+    def __init__(self, kind: str, metrics: Sequence[str], encoder: Encoder, rows: Rows) -> None:
+        self.encoder, self._metrics, self._rows, self._kind = encoder, metrics, rows, kind
+        self._rewards = RewardFunctions(metrics, rows)
+        self.reward_model: tuple[Model, Any] | None = None
+        """With its tokenizer. Set it before the metric `reward` is scored."""
+        self.passes: dict[str, Pass] = {"labels": self._classify}
+        """By name. A later one's `answer` replaces an earlier one's."""
+        if kind == kinds.REWARD_MODEL:
+            self.passes = {"preference": self._rank}
+        elif kind == kinds.LANGUAGE_MODEL:
+            wanted = {"preference" if each in kinds.PAIRWISE else each for each in metrics}
+            self.passes = {
+                name: partial(self._weigh, name) for name in ("loss", "preference", "choice") if name in wanted
+            }
+            self.passes |= {"answers": self._answer} if any(map(kinds.is_written, metrics)) else {}
+
+    def check(self, name: str, labels: Sequence[str]) -> None:
+        """Raise for a row that this model can't be scored on. It needs no weights."""
+        if self._kind == kinds.CLASSIFIER:
+            for row in (row for row in self._rows if row.reference not in labels):
+                raise ConfigurationError(
+                    f"{row.place} has the label {row.reference!r:.40}, and {name} knows only {', '.join(labels):.200}. "
+                    "Correct it, or name the labels' column with --label_column."
+                )
+            return
+        encoder, is_first = self.encoder, True
+        for row in track(self._rows, "Checking rows"):
+            try:
+                example = encoder.render(row)
+                needed = [len(each.ids) for name in self.passes for group in self._groups(name, row) for each in group]
+                is_asked = "answers" in self.passes and "prompt" in example
+                needed += [len(encoder.prompt(example).ids) + 1] if is_asked else []
+            except Exception as error:  # a template is a program, and may raise anything
+                cause = " ".join(str(error).split())
+                raise ConfigurationError(f"{name} can't render {row.place}: {cause}. Change or remove it.") from error
+            if self._kind == kinds.LANGUAGE_MODEL and encoder.positions and max(needed, default=0) > encoder.positions:
+                cure = "Lower --shots, or shorten it." if encoder.settings.shots else "Shorten it."
+                raise ConfigurationError(
+                    f"{row.place} needs {max(needed):,} positions, and {name} has {encoder.positions:,}. {cure}"
+                )
+            if is_asked and is_first:
+                self._rewards.try_out(row, example, encoder.tokenizer)
+                is_first = False
+
+    def _groups(self, metric: str, row: Row) -> list[list[Tokens]]:
+        """The sequences to score. Those of a group begin alike, and a group with no token to score is left out."""
+        if metric == "answers" or not kinds.applies(metric, row):
+            return []
+        encoder, example = self.encoder, self.encoder.render(row)
+        if metric != "loss":
+            return [encoder.pair(example) if metric == "preference" else encoder.options(example, row.options)]
+        limit = min(filter(None, (encoder.settings.max_length or encoder.context, encoder.positions)), default=None)
+        # The mask keeps its length, which shows that the row was shortened.
+        cut = (each if each.inputs else each._replace(ids=each.ids[:limit]) for each in encoder.trained(example))
+        return [[each] for each in cut if any(each.is_scored[1 : len(each.ids)])]
+
+    def _weigh(self, metric: str, model: Model, rows: Iterable[Row]) -> Results:
+        """The metrics that come from the log-probabilities of given texts."""
+        ahead, behind = tee((row, self._groups(metric, row)) for row in rows)
+        groups = chain.from_iterable(groups for _, groups in ahead)
+        if self._rows.has_pictures:
+            found: Iterator[list[Tensor]] = ([_stock_log_probs(model, each) for each in group] for group in groups)
+        else:
+            found = engine_of(model).score(map(_as_request, groups))
+        for row, own in behind:
+            scored = [
+                values[
+                    torch.tensor(tokens.is_scored[len(tokens.ids) - len(values) : len(tokens.ids)], dtype=torch.bool)
+                ]
+                for group in own
+                for tokens, values in zip(group, next(found), strict=True)
+            ]
+            sums, count = [each.double().sum().item() for each in scored], sum(map(len, scored))
+            if metric == "loss":
+                is_cut = (
+                    any(len(each.ids) < len(each.is_scored) for (each,) in own) if own else kinds.applies(metric, row)
+                )
+                yield row, {"loss": -sum(sums) / count if count else None, "tokens": count, "is_shortened": is_cut}
+            elif own and metric == "choice":
+                answer = row.options[sums.index(max(sums))]
+                yield row, {"answer": answer, "choice": float(answer == row.reference)}
+            else:
+                yield row, _preference(row, *sums) if own else {}
+
+    def _answer(self, model: Model, rows: Iterable[Row]) -> Results:
+        encoder, settings, running = self.encoder, self.encoder.settings, dict[int, tuple[Row, Example, list[str]]]()
+        decode = partial(answers.decode, encoder.tokenizer)
+
+        def prompts() -> Iterator[Tokens]:
+            for index, row in enumerate(row for row in rows if "prompt" in row.example):
+                example = encoder.render(row)
+                running[index] = row, example, encoder.stops(row, example)
+                yield encoder.prompt(example)
+
+        def has_run_on(index: int, tokens: list[int]) -> bool:
+            _, example, stops = running[index]
+            end_of_turn = encoder.end_of_turn if isinstance(example["prompt"], list) else None
+            if tokens[-1] in (end_of_turn, encoder.tokenizer.eos_token_id):
+                return True
+            tail = decode(tokens[-_TAIL:]) if stops else ""
+            return any(each in tail for each in stops) and _before(stops, text := decode(tokens)) != text
+
+        if self._rows.has_pictures:
+            completions = (_stock_answer(model, *each, settings.max_new_tokens) for each in enumerate(prompts()))
+        else:
+            ids = (each.ids for each in prompts())
+            completions = engine_of(model).generate(ids, settings.max_new_tokens, settings.batch_size, stop=has_run_on)
+        for index, tokens, is_cut in completions:
+            row, example, stops = running.pop(index)
+            text = _before(stops, whole := decode(tokens))
+            tokens = tokens if text == whole else encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
+            result = {"answer": text, "is_cut": is_cut, **self._rewards(row, example, encoder.tokenizer, text, tokens)}
+            for metric in ("exact", "number"):
+                result[metric] = kinds.judge(metric, text, row.reference or "") if kinds.applies(metric, row) else None
+            if self.reward_model:
+                completion = text if isinstance(example["prompt"], str) else as_messages(text, "assistant")
+                (result["reward"],) = _rewards_of(*self.reward_model, example, [completion])
+            yield row, result
+
+    def _classify(self, model: Model, rows: Iterable[Row]) -> Results:
+        encoder, config, rows = self.encoder, model.config, iter(rows)
+        # A decoder finds each row's end by the padding token.
+        size = 1 if config.get_text_config().pad_token_id is None else encoder.settings.batch_size
+        while batch := list(islice(rows, size)):
+            names = [name for name in ("text", "text_pair") if any(name in row.example for row in batch)]
+            texts = {name: [row.example.get(name, "") for row in batch] for name in names}
+            found = tokenize_texts(texts, encoder.tokenizer, encoder.settings.max_length or encoder.context)
+            for row, logits in zip(batch, _head_scores(model, found), strict=True):
+                answer, loss = config.id2label[int(logits.argmax())], -logits.log_softmax(-1)
+                result = {"answer": answer, "reference": row.reference, "accuracy": float(answer == row.reference)}
+                yield row, result | {"loss": loss[[*config.id2label.values()].index(row.reference)].item()}
+
+    def _rank(self, model: Model, rows: Iterable[Row]) -> Results:
+        for row in rows:
+            example = self.encoder.render(row)
+            sides = example["chosen"], example["rejected"]
+            yield row, _preference(row, *_rewards_of(model, self.encoder.tokenizer, example, sides))
+
+
+def _preference(row: Row, chosen: float, rejected: float) -> Example:
+    answer, is_right = text_of(row.example["chosen" if chosen > rejected else "rejected"]), float(chosen > rejected)
+    return {"answer": answer, "preference": is_right, "accuracy": is_right, "margin": chosen - rejected}
+
+
+def _before(stops: Sequence[str], text: str) -> str:
+    start = len(text) - len(text.lstrip())
+    return text[: min((at for each in stops if (at := text.find(each, start)) >= 0), default=None)]
+
+
+def _as_request(group: list[Tokens]) -> tuple[list[int], list[list[int]]]:
+    start = max(1, min([*each.is_scored, True].index(True) for each in group))
+    if any(each.ids[:start] != group[0].ids[:start] for each in group):
+        raise ConfigurationError("Two answers have no prompt, and begin differently. Add a column with the prompt.")
+    return group[0].ids[:start], [each.ids[start:] for each in group]
+
+
+def _on_device(model: Model, tokens: Tokens) -> Any:
+    ids = torch.tensor([tokens.ids], device=model.device)
+    plain = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return tokens.inputs.to(model.device, dtype=model.dtype) if tokens.inputs else plain
+
+
+@torch.no_grad()
+def _stock_log_probs(model: Model, tokens: Tokens) -> Tensor:
+    """An engine takes no pictures."""
+    start = max(1, tokens.is_scored.index(True))
+    logits = require_finite(model.eval()(**_on_device(model, tokens)).logits[0, start - 1 : -1]).float().cpu()
+    return -cross_entropy(logits, torch.tensor(tokens.ids[start:]), reduction="none")
+
+
+def _stock_answer(model: Model, index: int, prompt: Tokens, limit: int) -> Completion:
+    found = model.eval().generate(**_on_device(model, prompt), max_new_tokens=limit, do_sample=False, use_cache=True)
+    tokens = found[0, len(prompt.ids) :].tolist()
+    return Completion(index, tokens, tokens[-1] not in stop_tokens(model.generation_config))
+
+
+@torch.no_grad()
+def _head_scores(model: Model, found: Example) -> Tensor:
+    """A classifier's scores for rows of tokens, which this pads on the right."""
+    pad = model.config.get_text_config().pad_token_id or 0
+    found = {"attention_mask": [[1] * len(each) for each in found["input_ids"]], **found}
+    inputs = {
+        name: pad_sequence([*map(torch.tensor, rows)], True, pad * (name == "input_ids")).to(model.device)
+        for name, rows in found.items()
+    }
+    return require_finite(model.eval()(**inputs).logits).float().cpu()
+
+
+def _rewards_of(model: Model, tokenizer: Any, example: Example, completions: Sequence[Any]) -> list[float]:
+    """A reward model's score of each answer, rendered as `grpo` renders it."""
+    prompt, texts = example.get("prompt", ""), []
+    is_plain = isinstance(prompt, str) or not tokenizer.chat_template
+    for answer in completions:
+        if is_plain:
+            texts.append((prompt if isinstance(prompt, str) else f"{text_of(prompt)}\n") + text_of(answer))
+        else:
+            options = {"tools": example.get("tools"), **(example.get("chat_template_kwargs") or {})}
+            texts.append(tokenizer.apply_chat_template(prompt + answer, tokenize=False, **options))
+    rows = RewardTokenizer(tokenizer, model, is_plain)(texts)["input_ids"]
+    return [_head_scores(model, {"input_ids": [ids]}).item() for ids in rows]
