@@ -31,3 +31,9 @@ def curves_of(
         if lines:
             charts[title] = lines
     return charts
+
+
+def lines_of(keys: Mapping[str, str], evaluations: Mapping[int, Mapping[str, Any]]) -> dict[str, Series]:
+    """A line for each label in `keys`, from the entries of the logs that it names."""
+    steps = sorted(evaluations.items())
+    return {label: [(step, logs[key]) for step, logs in steps if key in logs] for label, key in keys.items()}

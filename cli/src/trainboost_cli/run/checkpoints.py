@@ -45,7 +45,7 @@ class Checkpoints(TrainerCallback):
 
     def __init__(self, trainer: Trainer, rolls: bool) -> None:
         self.is_rolling = False
-        """Whether the checkpoint of this step is the rolling one."""
+        """Whether the checkpoint of this step is a rolling one. The next replaces it, unless it is the best."""
         self._trainer, self._folder, self._rolls = trainer, Path(trainer.args.output_dir), rolls
         self._size = 3 * sum(each.nbytes for each in trainer.model.parameters() if each.requires_grad)  # with Adam's
         self._schedule(self._size / _BYTES_PER_SECOND)
@@ -120,7 +120,7 @@ class Checkpoints(TrainerCallback):
                 else:
                     save_aside(self._trainer, trial, partial(self._stock_save, model, trial))
         except WriteError as error:
-            if not self.is_rolling or args.world_size > 1:
+            if not self.is_rolling or args.world_size > 1 or step == self._trainer.state.best_global_step:
                 raise
             self._skip_rolling(str(error).partition("\n")[0])
             return
@@ -151,8 +151,9 @@ class Checkpoints(TrainerCallback):
         return shutil.disk_usage(self._folder).free > 1.1 * self._size
 
     def _remove_rolling(self, step: int) -> None:
+        kept = (f"checkpoint-{step}", Path(self._trainer.state.best_model_checkpoint or "").name)
         for mark in self._folder.glob(f"checkpoint-*/{_ROLLING_MARK}") if self._trainer.args.should_save else ():
-            if mark.parent.name != f"checkpoint-{step}":
+            if mark.parent.name not in kept:
                 output.remove_checkpoint(mark.parent)
 
 

@@ -35,7 +35,9 @@ class Guard(TrainerCallback):
     def __init__(self, trainer: Trainer, rolls: bool) -> None:
         self.loss = 0.0
         """The last step's loss, averaged over the ranks."""
-        self._trainer, self._signal, self._stopping, self._is_rolling_due = trainer, 0, 0, False
+        self.signal_number = 0
+        """That of the last signal to stop, if one has come."""
+        self._trainer, self._stopping, self._is_rolling_due = trainer, 0, False
         self._logged = torch.zeros(())
         trainer.args.logging_nan_inf_filter = False  # the filter would log the mean loss in place of a NaN
         trainer.add_callback(self)
@@ -47,6 +49,11 @@ class Guard(TrainerCallback):
         try:
             trainer.train(resume_from_checkpoint=resume and str(resume))
         except _AlreadyFinished:
+            if is_changed and trainer.state.global_step < trainer.state.max_steps:
+                raise TrainboostError(
+                    f"The run of {resume} has stopped early. Raise --early_stopping_patience, or train further as a "
+                    f"new run, with --model {resume}."
+                ) from None
             if is_changed or trainer.state.global_step > trainer.state.max_steps:
                 raise TrainboostError(
                     f"{resume} has taken {trainer.state.global_step} steps and this job has {trainer.state.max_steps}, "
@@ -63,7 +70,11 @@ class Guard(TrainerCallback):
         if state.global_step >= state.max_steps:
             raise _AlreadyFinished
 
-    def on_step_begin(self, *unused: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if control.should_training_stop:  # it had stopped early, or the evaluation that was due stops it
+            raise _AlreadyFinished
         self._logged = internals.loss_since_last_log(self._trainer).clone()
 
     def on_pre_optimizer_step(
@@ -75,7 +86,7 @@ class Guard(TrainerCallback):
         gradients = [each.grad for each in model.parameters() if each.grad is not None and not accelerator.scaler]
         local = [local_part(each) for each in gradients]
         norm = torch.nn.utils.get_total_norm(local).to(loss) if local else torch.zeros_like(loss)
-        flags = [self.checkpoints.is_rolling_due(), *(self._signal == number for number in STOP_SIGNALS)]
+        flags = [self.checkpoints.is_rolling_due(), *(self.signal_number == number for number in STOP_SIGNALS)]
         facts = torch.stack([loss, norm, *(torch.full_like(loss, each) for each in flags)])
         mean_loss, mean_norm, is_due, *signalled = accelerator.reduce(facts, "mean").tolist()
         if not (math.isfinite(mean_loss) and math.isfinite(mean_norm)):
@@ -109,12 +120,13 @@ class Guard(TrainerCallback):
     def _note(self, process: int, number: int, frame: Any) -> None:
         if os.getpid() != process:  # a data loader's worker, which must serve until the step ends
             return
-        if self._signal and signal.SIGINT in (self._signal, number):  # torchrun passes a second Ctrl-C on as SIGTERM
+        # torchrun passes a second Ctrl-C on as SIGTERM.
+        if self.signal_number and signal.SIGINT in (self.signal_number, number):
             raise Interrupted(f"interrupted. {self.checkpoints.resume_hint()}", number)
-        if not self._signal and number == signal.SIGINT and self._trainer.args.should_save:
+        if not self.signal_number and number == signal.SIGINT and self._trainer.args.should_save:
             with suppress(OSError):
                 os.write(2, _NOTICE)  # print isn't safe in a handler
-        self._signal = number
+        self.signal_number = number
 
 
 def _drop_dead_pipes() -> None:

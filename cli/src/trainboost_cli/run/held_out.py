@@ -1,26 +1,87 @@
-"""Makes evaluation count every held-out row once, so that its figures are the same on any number of ranks."""
+"""Makes evaluation count every held-out row once, so that its figures are the same on any number of ranks.
 
-from collections.abc import Callable, Iterator
+A mixture's sources are evaluated in turn, and the overall figures are made from theirs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerControl, TrainerState
 
+from trainboost_cli.credentials import hide_secrets
 from trainboost_cli.methods.method import Method
 from trainboost_cli.methods.offline import OfflineMethod
+from trainboost_kit.compat.trainer import wrap_method
 from trainboost_kit.compat.trl import pending_metrics
 from trainboost_kit.patching.attributes import replacing
 
 
 def count_each_row_once(trainer: Trainer, method: Method) -> None:
     trainer.get_eval_dataloader = partial(_with_last_batch, trainer, trainer.get_eval_dataloader)
-    if not hasattr(trainer.eval_dataset, "__len__"):
+    rows = trainer.eval_dataset
+    if isinstance(rows, dict):
+        wrap_method(trainer, "evaluate", partial(_by_source, trainer, method))
+        rows = next(iter(rows.values()))
+    if not hasattr(rows, "__len__"):
         return
     if isinstance(method, OfflineMethod):
         _WeightedBatches(trainer)
     elif method.is_supervised and trainer.args.world_size > 1:
         trainer.prediction_step = partial(_without_repeats, trainer, trainer.prediction_step)
+
+
+def _by_source(
+    trainer: Trainer, method: Method, stock: Callable[..., dict[str, Any]], **options: Any
+) -> dict[str, Any]:
+    """Callbacks see one evaluation. Each source weighs as its rows, as each batch does in the trainer's own mean."""
+    args, handler, found, sizes = trainer.args, trainer.callback_handler, {}, {}
+
+    def unheard(*unused: Any, **kwargs: Any) -> TrainerControl:
+        return trainer.control
+
+    with replacing(handler, "on_log", unheard), replacing(handler, "on_evaluate", unheard):
+        for name, rows in trainer.eval_dataset.items():
+            # Persistent workers would keep the first source's loader.
+            with replacing(trainer, "eval_dataset", rows), replacing(args, "dataloader_persistent_workers", False):
+                found[name] = stock(**options)
+            sizes[name] = len(rows) if hasattr(rows, "__len__") else sum(1 for _ in rows)
+            trainer.state.log_history.pop()
+    logs = {}
+    for key in dict.fromkeys(key for each in found.values() for key in each if is_figure(key)):
+        if values := {name: each[key] for name, each in found.items() if each.get(key) is not None}:
+            logs[key] = fmean(values.values(), [sizes[name] for name in values])
+    for name, each in found.items():
+        logs |= {source_key(name, key): each[f"eval_{key}"] for key in method.figures.values() if f"eval_{key}" in each}
+    trainer.log(logs)
+    trainer.control = handler.on_evaluate(args, trainer.state, trainer.control, logs)
+    return logs
+
+
+def source_key(source: str | None, key: str) -> str:
+    """As transformers names the figures of several data sets. With no source, it is that of them all."""
+    return f"eval_{hide_secrets(source)}_{key}" if source else f"eval_{key}"
+
+
+def held_out_figures(method: Method, logs: Mapping[str, Any], source: str | None = None) -> dict[str, float]:
+    found = {name: logs.get(source_key(source, key)) for name, key in method.figures.items()}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def is_figure(key: str) -> bool:
+    """Whether this entry of a log tells how the model did on the held-out rows, and not how the evaluation ran."""
+    return key.startswith("eval_") and not key.endswith(("runtime", "_per_second", "preparation_time", "num_tokens"))
+
+
+def evaluations_of(state: TrainerState) -> dict[int, dict[str, float]]:
+    """The held-out figures by step. Where a step's weights were evaluated again, the first value counts."""
+    found: dict[int, dict[str, float]] = {}
+    for entry in state.log_history:
+        if figures := {key: value for key, value in entry.items() if is_figure(key) and value is not None}:
+            found[entry["step"]] = figures | found.get(entry["step"], {})
+    return found
 
 
 def _with_last_batch(trainer: Trainer, stock: Callable[..., Any], *args: Any) -> Any:

@@ -14,6 +14,7 @@ from trainboost_cli import machine
 from trainboost_cli.methods.method import Method
 from trainboost_cli.report.page import Point
 from trainboost_cli.run.guard import Guard
+from trainboost_cli.run.held_out import evaluations_of, is_figure
 from trainboost_cli.run.meter import Meter
 from trainboost_kit.compat.trl import pending_metrics
 from trainboost_kit.host.files import write_atomic
@@ -33,18 +34,24 @@ class History(TrainerCallback):
         width = len(Point._fields)
         try:
             header, *rows = csv.reader(io.StringIO(self._path.read_text(encoding="utf-8")))
-            rows = [row for row in rows if int(row[0]) <= last_step]
+            rows = [row for row in rows if 0 < int(row[0]) <= last_step]
             self.points = [Point(int(row[0]), *map(float, row[1:width])) for row in rows]
-            columns = enumerate(header[width:] if rows else (), width)
+            # The trainer's own state brings the held-out figures back.
+            columns = [(at, name) for at, name in enumerate(header) if rows and at >= width and not is_figure(name)]
             self.metrics = {name: {int(row[0]): float(row[at]) for row in rows if row[at]} for at, name in columns}
         except (OSError, ValueError, TypeError, IndexError):  # the curves then start at the resume
             self.points, self.metrics = [], {}
 
     def write(self) -> None:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow([*Point._fields, *self.metrics])
-        for step, *rest in self.points:
-            values = [*rest, *(each.get(int(step)) for each in self.metrics.values())]
+        columns, evaluations = dict(self.metrics), evaluations_of(self._trainer.state)
+        for step, figures in evaluations.items():
+            for name, value in figures.items():
+                columns.setdefault(name, {})[step] = value
+        writer.writerow([*Point._fields, *columns])
+        before = [(0, *[None] * (len(Point._fields) - 1))] if 0 in evaluations else []
+        for step, *rest in (*before, *self.points):
+            values = [*rest, *(each.get(step) for each in columns.values())]
             writer.writerow([step, *("" if value is None else f"{value:.6g}" for value in values)])
         write_atomic(self._path, text.getvalue())
 

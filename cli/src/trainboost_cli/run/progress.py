@@ -1,7 +1,6 @@
 """One progress bar for a run, and a notice of each fast path that is off, as early as that is known."""
 
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 
 from trainboost import AccelerationFramework
 from trainboost_cli.methods.method import Method
+from trainboost_cli.run.held_out import held_out_figures
 from trainboost_cli.run.history import History
 from trainboost_cli.terminal import say
 from trainboost_kit.host.progress import Phase, phase
@@ -31,6 +31,7 @@ class Progress(TrainerCallback):
         trainer.add_callback(self)
 
     def close(self) -> None:
+        self._is_training = False
         self._bar.close()
         self.on_evaluate()
 
@@ -40,6 +41,8 @@ class Progress(TrainerCallback):
             with suppress(TypeError):  # a stream has no length
                 self._batches.total = len(eval_dataloader)
         self._batches.done += 1
+        if self._batches.done == self._batches.total:  # another source may follow
+            self.on_evaluate()
 
     def on_evaluate(self, *unused: Any, **kwargs: Any) -> None:
         self._evaluating.close()
@@ -68,7 +71,6 @@ class Progress(TrainerCallback):
         self._is_training = True
 
     def on_train_end(self, *unused: Any, **kwargs: Any) -> None:
-        self._is_training = False
         self.close()
 
     def _figures(self) -> str:
@@ -80,11 +82,6 @@ class Progress(TrainerCallback):
         }
         figures = (f"{name} {value:.3f}" for name, value in latest.items())
         return ", ".join([*figures, f"{last.tokens_per_second:,.0f} tokens/s"])
-
-
-def held_out_figures(method: Method, logs: Mapping[str, Any]) -> dict[str, float]:
-    found = {name: logs.get(f"eval_{key}") for name, key in method.figures.items()}
-    return {name: value for name, value in found.items() if value is not None}
 
 
 class SlowPaths(TrainerCallback):

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
@@ -11,8 +13,11 @@ from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerC
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import OPTIMIZER_KEYS, changed_values
+from trainboost_cli.run.output import is_complete
 from trainboost_cli.terminal import say
 from trainboost_kit.compat import trainer as internals
+from trainboost_kit.contracts.capabilities import RANKS_MANIFEST
+from trainboost_kit.models.weights_files import read_entries
 
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
@@ -20,8 +25,32 @@ _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta
 def prepare_to_resume(trainer: Trainer, values: Mapping[str, Any]) -> None:
     _apply_optimizer_flags(trainer, [name for name in OPTIMIZER_KEYS if values[name] is not None])
     trainer.add_callback(_Intervals(changed_values(values)))
+    trainer.add_callback(_BestCheckpoint())
     _find_place_in_stream(trainer)
     _evaluate_if_due(trainer)
+
+
+def load_renamed_weights(trainer: Trainer) -> None:
+    """Some models, such as Mixtral, are saved under other names than they have in memory.
+
+    The trainer would skip those tensors with a warning, both on a resume and when it loads the best checkpoint.
+    """
+    if trainer.args.fsdp or trainer.args.deepspeed:  # they have files of their own
+        return
+    model = trainer.model
+    resume, best = internals.method(trainer, "load_checkpoint"), internals.method(trainer, "load_best_model")
+
+    def load(checkpoint: str, stock: Callable[[], None]) -> None:
+        folder = Path(checkpoint)
+        is_plain = any(folder.glob("model*.safetensors")) and not (folder / RANKS_MANIFEST).exists()
+        if is_plain and read_entries(checkpoint).keys() - model.state_dict().keys():
+            saved = type(model).from_pretrained(checkpoint, config=deepcopy(model.config), dtype=model.dtype)
+            model.load_state_dict(saved.state_dict())
+        else:
+            stock()
+
+    internals.rebind(trainer, "load_checkpoint", lambda name, *more: load(name, partial(resume, name, *more)))
+    internals.rebind(trainer, "load_best_model", lambda: load(trainer.state.best_model_checkpoint, best))
 
 
 def _apply_optimizer_flags(trainer: Trainer, given: Collection[str]) -> None:
@@ -61,6 +90,17 @@ class _Intervals(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         (asked := TrainerState()).compute_steps(args, state.max_steps)
         vars(state).update({name: getattr(asked, name) for name in self._names})
+
+
+class _BestCheckpoint(TrainerCallback):
+    """Finds the best checkpoint in a run that has moved. If it is gone, no later one should have to beat it."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
+        if is_complete(here := Path(args.output_dir, f"checkpoint-{state.best_global_step}")):
+            state.best_model_checkpoint = str(here)
+        elif state.best_global_step and not state.best_model_checkpoint:
+            say(f"{here.name}, the best so far, is gone. The best is now chosen among the steps to come.")
+            state.best_metric = state.best_global_step = None
 
 
 def run_due_evaluation(trainer: Trainer) -> None:

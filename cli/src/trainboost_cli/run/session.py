@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 from typing import Any
 
 import numpy
@@ -16,7 +16,10 @@ from transformers import Trainer, TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
 from trainboost_cli import machine
-from trainboost_cli.credentials import without_secrets
+from trainboost_cli.credentials import hide_secrets, without_secrets
+from trainboost_cli.evaluation.in_training import check_metrics
+from trainboost_cli.evaluation.overlap import FILE_NAME as TRAINED_ROWS
+from trainboost_cli.evaluation.overlap import record_rows
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import Job, changed_values, make_job
 from trainboost_cli.job.loading import Inputs, gather_inputs
@@ -35,25 +38,26 @@ from trainboost_cli.memory.fitting import (
     smallest_microbatches,
 )
 from trainboost_cli.report import page
-from trainboost_cli.report.curves import curves_of
+from trainboost_cli.report.curves import curves_of, lines_of
 from trainboost_cli.report.summary import Summary, summarize
-from trainboost_cli.run import output, ownership, restoring, resuming
+from trainboost_cli.run import early_stopping, output, ownership, restoring, resuming
 from trainboost_cli.run.answers import answers
+from trainboost_cli.run.before_and_after import BeforeAndAfter
 from trainboost_cli.run.building import ModelOpener, build_trainer
 from trainboost_cli.run.checkpoints import SAVING_KEYS
 from trainboost_cli.run.extra_state import RolloutState, SyncedReference
 from trainboost_cli.run.guard import Guard
-from trainboost_cli.run.held_out import count_each_row_once
+from trainboost_cli.run.held_out import count_each_row_once, evaluations_of, held_out_figures, source_key
 from trainboost_cli.run.history import History
 from trainboost_cli.run.learning import Learning, check_flags
 from trainboost_cli.run.meter import Meter
-from trainboost_cli.run.progress import Progress, SlowPaths, held_out_figures
+from trainboost_cli.run.progress import Progress, SlowPaths
 from trainboost_cli.run.result import ResultWriter
 from trainboost_cli.run.rewards import RewardError
 from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
-from trainboost_kit.host.files import write_atomic
+from trainboost_kit.host.files import atomic, write_atomic
 from trainboost_kit.host.progress import phase
 from trainboost_kit.models.generation import NotFiniteError
 
@@ -91,7 +95,8 @@ class Run:
         """
         self._job, self._values, self._folder = job, values, Path(job.args.output_dir)
         self._sections: dict[str, str] = {}
-        self._evaluations: dict[int, dict[str, Any]] = {}
+        if job.early_stopping_patience:
+            early_stopping.set_up(job)
         self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
 
         stale_checkpoints = ownership.check_output(job, self._folder, self._resume)
@@ -116,6 +121,7 @@ class Run:
         ownership.check_inputs(job, self._folder)  # now with its teachers or reward model
         if job.sample_prompt and inputs.framework and inputs.framework.provides(Capability.PIPELINE_STAGES):
             raise ConfigurationError("A model in pipeline stages can't generate. Drop --sample_prompt.")
+        check_metrics(job, inputs)
         if summary:
             self._show("Data", str(summary))
             job.longest_row = max(summary.lengths)
@@ -135,6 +141,7 @@ class Run:
         _remove_secrets(job.args)
         _check_batches(trainer)
         count_each_row_once(trainer, job.method)
+        restoring.load_renamed_weights(trainer)
         if resume:
             resuming.check_adapter(resume, trainer.model)
             restoring.prepare_to_resume(trainer, self._values)
@@ -150,6 +157,9 @@ class Run:
         self._result.check_savable()
         self._result.check_start(resume)
         self.guard = Guard(trainer, rolls=changed_values(self._values).keys().isdisjoint(SAVING_KEYS))
+        if job.early_stopping_patience:
+            early_stopping.EarlyStopping(trainer, job.early_stopping_patience, self.guard.checkpoints)
+        self._held_out = BeforeAndAfter(job, inputs, trainer, resume)
         if self._uploads:
             self._uploads.follow(trainer, self.guard.checkpoints)
         self._meter = Meter(trainer, job.method)
@@ -184,7 +194,7 @@ class Run:
                 accelerated = _accelerated(self._framework)  # now, since the calls below aren't training
                 self._result.sample_logits()
                 with self.guard.checkpoints.explaining_write("the result"):
-                    saved = output.save_result(trainer, self._folder, self._result.write)
+                    saved = output.save_result(trainer, self._folder, self._complete_result)
         except BaseException as error:
             if self._progress:
                 self._progress.close()
@@ -193,14 +203,25 @@ class Run:
             with suppress(OSError):  # don't hide the first error
                 self._write_report(f"Not finished, {setting}. {str(error) or 'Interrupted.'}")
             raise
+        if self._progress:  # a finished run that was resumed has not ended it
+            self._progress.close()
         self._show("Accelerated", accelerated, start="\n")
+        if kept := early_stopping.describe_kept(trainer, job.early_stopping_patience):
+            self._show("Best checkpoint", kept)
         if after := self._evaluate_and_sample():
             self._show("After training", after)
+            if args.should_save:  # the result was saved first, so that no failure here can lose it
+                with atomic(self._folder / "trainer_state.json") as path:
+                    trainer.state.save_to_json(path)
         self._write_report(f"Finished, {setting}.")
         self._print_totals()
         if self._uploads:
-            self._uploads.send_result(saved)
+            self._uploads.send_result(name for name in saved if name != TRAINED_ROWS)
         trainer.end()
+
+    def _complete_result(self, folder: Path) -> None:
+        self._result.write(folder)
+        record_rows(folder, self.inputs.splits.train)
 
     def _save_after_error(self, error: Exception) -> None:
         self.guard.checkpoints.save_after_error(error)
@@ -222,13 +243,10 @@ class Run:
         if job.method.scores == 1:
             use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
         say(f"Saved to {folder}. {use}")
+        say(f"Did it get better? {_evaluate_command(job, folder)}{budget}")
 
     def _evaluate_and_sample(self) -> str:
-        job, trainer, lines = self._job, self.trainer, []
-        if job.eval_data or job.eval_fraction:
-            with phase("Evaluating"):
-                self._evaluations[trainer.state.global_step] = logs = trainer.evaluate()
-            lines += [f"held-out {name}: {value:.3f}" for name, value in held_out_figures(job.method, logs).items()]
+        job, trainer, lines = self._job, self.trainer, self._held_out.evaluate()
         if job.sample_prompt:
             prompts = [{"prompt": job.sample_prompt, "chat_template_kwargs": self._result.template_kwargs}]
             form = self._result.record.prompt_form
@@ -242,14 +260,18 @@ class Run:
         if not args.should_save:
             return
         method, history = self._job.method, self._history
-        logged = {each["step"]: each for each in self.trainer.state.log_history if "eval_loss" in each}
-        evaluations, losses = logged | self._evaluations, {point.step: point.loss for point in history.points}
+        evaluations, losses = evaluations_of(self.trainer.state), {point.step: point.loss for point in history.points}
+        last = evaluations.get(early_stopping.kept_step(self.trainer)) or evaluations.get(max(evaluations, default=0))
+        curves = curves_of(method, {"loss": losses, **history.metrics}, evaluations)
+        for name, key in method.figures.items() if self.inputs.splits.held_out_parts else ():
+            keys = {hide_secrets(source): source_key(source, key) for source in self.inputs.splits.held_out_parts}
+            curves[f"Held-out {name}, by source"] = lines_of(keys, evaluations)
         html = page.render(
             f"{self._folder.resolve().name}: {self._job.model.model_name_or_path}",
             outcome,
             history.points,
-            held_out_figures(method, evaluations[max(evaluations)]) if evaluations else {},
-            curves_of(method, {"loss": losses, **history.metrics}, evaluations),
+            held_out_figures(method, last or {}),
+            curves,
             {"Accelerated": _accelerated(framework), **self._sections},
             changed_values(self._values)
             | {"activation_checkpointing": args.activation_checkpointing}
@@ -279,6 +301,15 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
         yield
     random.setstate(plain)
     numpy.random.set_state(arrays)
+
+
+def _evaluate_command(job: Job, folder: Path) -> str:
+    """An adapter is compared with its base unasked, and a new head has nothing to be compared with."""
+    has_rival = not (job.method.scores or (job.model.use_peft and not job.adapter))
+    models = [*[job.model_name] * has_rival, str(folder)]
+    data = job.eval_data[0] if len(job.eval_data) == 1 else "HELD_OUT_FILE"
+    metrics = ["--metric", *job.metric] if job.metric else []
+    return join(["trainboost", "evaluate", "--model", *models, "--data", data, *metrics])
 
 
 def _remove_secrets(args: TrainingArguments) -> None:
