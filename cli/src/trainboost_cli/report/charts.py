@@ -12,8 +12,14 @@ _MAX_POINTS = 200
 _COLOURS = 6  # in page.css
 
 
-def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) -> str:
-    """Plot against the step. A line's place in `lines` gives it its colour."""
+def line_chart(
+    title: str,
+    lines: Mapping[str, Series],
+    from_zero: bool = True,
+    axis: str = "step",
+    groups: Mapping[str, str] | None = None,
+) -> str:
+    """A line's place in `lines` gives it its colour. Those with one name in `groups` share a colour and a key."""
     drawn = {name: _thinned([each for each in line if math.isfinite(each[1])]) for name, line in lines.items()}
     points = [point for line in drawn.values() for point in line]
     if not points:
@@ -30,18 +36,19 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool = True) 
     parts = [f'<path class="grid" d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}"/>' for value in up]
     parts += [f'<text x="{_LEFT - 8}" y="{y(value)}" dy="4" text-anchor="end">{value:,.6g}</text>' for value in up]
     parts += [f'<text x="{x(step)}" y="{_HEIGHT - _BOTTOM + 18}">{step:,.0f}</text>' for step in across]
-    parts.append(f'<text x="{x(across[-1] / 2)}" y="{_HEIGHT - 4}">step</text>')
-    keys = []
-    for number, (name, line) in enumerate(drawn.items()):
+    parts.append(f'<text x="{x(across[-1] / 2)}" y="{_HEIGHT - 4}">{axis}</text>')
+    groups, keys = groups or {name: name for name in lines}, {}
+    for name, line in drawn.items():
         path = " ".join(f"{x(step)},{y(value)}" for step, value in line)
         dots = "".join(
-            f'<circle cx="{x(step)}" cy="{y(value)}" r="4"><title>{escape(name)}, step {step:,.0f}: {value:,.4g}'
+            f'<circle cx="{x(step)}" cy="{y(value)}" r="4"><title>{escape(name)}, {axis} {step:,.0f}: {value:,.4g}'
             "</title></circle>"
             for step, value in line
         )
-        style = f"line{number % _COLOURS}"
+        style = f"line{[*dict.fromkeys(groups.values())].index(groups[name]) % _COLOURS}"
         parts.append(f'<g class="{style}{" sparse" if len(line) < 9 else ""}"><polyline points="{path}"/>{dots}</g>')
-        keys += [f'<span><i class="{style}"></i>{escape(name)}</span>'] * bool(line)
+        if line:
+            keys[f'<span><i class="{style}"></i>{escape(groups[name])}</span>'] = None
     return (
         f"<figure><figcaption>{escape(title)}{''.join(keys) * (len(keys) > 1)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'

@@ -44,7 +44,8 @@ def build_trainer(
         model, peft_config = get_peft_model(model, peft_config) if peft_config else model, None
         load_tensors(model, job.adapter.name, is_trainable=True)
         _expose_head_bias(model)
-    rows, others = (inputs.splits.train, inputs.splits.held_out), open_other_models(job)
+    splits, others = inputs.splits, open_other_models(job)
+    rows = splits.train, splits.held_out_parts or splits.held_out
     parts = Parts(model, job.args, *rows, inputs.processor, peft_config, others, inputs.functions)
     try:
         with (
