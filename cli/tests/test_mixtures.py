@@ -73,6 +73,16 @@ def test_each_source_trains_as_it_would_alone(make):
     assert labelled(trainer.train_dataset) == ["007<end>", ":Q<end>a:A<end>", " one\n\ntwo\n<end>"]
 
 
+def test_only_answers_are_trained_beside_all_of_a_document(make):
+    write("a.jsonl", [CHAT]), write("b.md", "words")
+    turn = "{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    write("t.jinja", "{% for m in messages %}" + turn + "{% endif %}{% endfor %}")
+    flags = "--assistant_only_loss --chat_template_path t.jinja --data b.md"
+    assert labelled(build_trainer(make(f"{flags} a.jsonl"))[0].train_dataset) == ["ords<end>", "A<end>"]
+    with pytest.raises(ConfigurationError, match="is for conversations"):
+        build_trainer(make(flags))
+
+
 def test_weights_repeat_rows_only_after_the_split(load):
     texts("a", 10), texts("b", 20)
     splits = load("--data a.jsonl b.jsonl --data_weights 3 1 --eval_fraction 0.2")
@@ -234,6 +244,12 @@ def test_a_text_file_has_a_row_on_each_line_unless_it_is_a_document(load):
     assert windows(load("--data raw --max_length 6").train) == ["one\ntw", "wo\n<end>"]
 
 
+def test_a_held_out_file_in_the_folder_is_not_trained(load):
+    write("raw/a.md", "a"), write("raw/b.md", "b")
+    splits = load("--data raw --eval_data raw/b.md")
+    assert (windows(splits.train), windows(splits.held_out)) == (["a<end>"], ["b<end>"])
+
+
 def test_whole_documents_are_held_out_where_there_are_enough(load):
     for size, letter in enumerate("abcdefghij", 10):
         write(f"raw/{letter}.txt", letter * size)
@@ -282,6 +298,17 @@ def test_a_mixture_is_planned_verified_trained_and_resumed(cli, model):
     assert "the data was 12 rows" in cli(*resume, "--data_weights", 1, 1)[2]
     assert cli(*resume)[0] == 0
     assert "could write over" in cli("train", *job, "--output", "raw")[2]
+
+
+@pytest.mark.slow
+def test_streams_of_chats_and_documents_resume_to_the_same_weights(cli, model):
+    write("a.jsonl", [CHAT] * 3), write("raw/b.md", "".join(f"{number} " for number in range(60)))
+    flags = "--data a.jsonl raw --data_weights 1 2 --dataset_streaming --max_length 16 --max_steps 3 --save_steps 1"
+    train = ["train", "--model", model, *flags.split(), "--per_device_train_batch_size", 3, "--output"]
+    status, printed, error = cli(*train, "whole")
+    assert (status, "raw: " in printed) == (0, True), error
+    assert cli(*train, "again", "--resume_from_checkpoint", "whole/checkpoint-1")[0] == 0
+    assert Path("again/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 
 @pytest.mark.slow

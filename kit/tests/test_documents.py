@@ -72,6 +72,10 @@ def test_a_file_in_any_encoding_or_none(tmp_path):
     for blank in (b"", b" \n"):
         path.write_bytes(blank)
         assert not [*reader.read_document(path)]
-    path.write_bytes(b"one\nt\0\0\x01\x02")
-    with pytest.raises(ConfigurationError, match=r"a\.md, line 2 is not"):
-        [*reader.read_document(path)]
+    for broken in (
+        b"one\nt\0\0\x01\x02",
+        "# Café notes\nThe résumé was naïve, said Zoë.\0\n  indented line\n\n".encode(),
+    ):
+        path.write_bytes(broken)
+        with pytest.raises(ConfigurationError, match=r"a\.md, line 2 is not"):
+            [*reader.read_document(path)]

@@ -240,6 +240,8 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     values["datasets"] = list(values["datasets"] or ())  # TRL changes the list
     asked_precision = {name: values[name] for name in ("dtype", "bf16", "fp16", "use_peft")}
     values |= {**_device_settings(values), "dataset_text_field": "text"}  # the reader gives it that name
+    if values.get("early_stopping_patience"):  # which sets it, once it has made the strategies match
+        values["load_best_model_at_end"] = False
     data = listed(values["dataset_name"])
     values |= {"dataset_name": data[0] if len(data) == 1 else None, "eval_data": listed(values.get("eval_data"))}
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)

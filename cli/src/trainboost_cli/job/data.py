@@ -115,27 +115,29 @@ def load_splits(job: Job, processor: Any, template: Template | None) -> Splits:
 
 def _find_sources(job: Job) -> tuple[list[Source], list[Source]]:
     """Those to train on, and those that are held out whole."""
-    script, is_stream = job.script, job.script.dataset_streaming or job.mixture.streaming
-    name, test = "the `datasets` mixture", script.dataset_test_split
+    script, is_stream = job.script, job.script.dataset_streaming
     if job.mixture.datasets and job.data_rules > 1:  # a mixture wins, as in `trl sft`
-        found = {name: dict.fromkeys(["train"])}
         own = mixture_sources(job)
+        found = {each.name: {"train": each.rows} for each in own}
     else:
         options = job.reader, script.dataset_config, is_stream, script.dataset_train_split
-        found = {name: get_dataset(job.mixture)} if job.mixture.datasets else {}
+        found = {"the `datasets` mixture": get_dataset(job.mixture)} if job.mixture.datasets else {}
         found = found or {name: find_splits(name, *options) for name in job.data}
         cure = "Choose one with --dataset_train_split."
         own = [choose_split(found[name], script.dataset_train_split, name, cure, is_stream) for name in found]
-    others, cure = [], "Choose one with --dataset_test_split."
+    others, test, cure = [], script.dataset_test_split, "Choose one with --dataset_test_split."
     for name in job.eval_data:
-        splits = find_splits(name, job.reader, None, script.dataset_streaming, script.dataset_train_split)
+        splits = find_splits(name, job.reader, None, is_stream, script.dataset_train_split)
         others.append(choose_split(splits, test if len(splits) > 1 else next(iter(splits)), name, cure))
     is_split = job.eval_fraction or (job.mixture.datasets and job.mixture.test_split_size and job.data_rules > 1)
     if job.args.eval_strategy != "no" and not (others or is_split):
         cure = "Add --eval_data or --eval_fraction, or drop --eval_strategy."
         names = [name for name in found if test in found[name]] or [*found]
         others = [choose_split(found[name], test, name, cure) for name in names]
-    return own, others
+    held_out = {path.resolve() for each in others for path in each.files}
+    for rows in (each.rows for each in own if each.has_documents):  # --eval_data may lie in the folder
+        rows[:] = [path for path in rows if path.resolve() not in held_out] or rows
+    return own, [each._replace(is_stream=any(one.is_stream for one in others)) for each in others]
 
 
 def _check_documents(job: Job, sources: list[Source]) -> None:

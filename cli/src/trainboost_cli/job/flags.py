@@ -136,9 +136,8 @@ def read_flags(
         parser.error("No data was named. Add --data, with a file or a hub name")
     if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:
         parser.error("--eval_fraction must be at least 0 and below 1")
-    if (patience := settings.get("early_stopping_patience")) is not None and not (
-        type(patience) is int and patience > 0
-    ):
+    patience = settings.get("early_stopping_patience")
+    if patience is not None and not (isinstance(patience, int) and patience > 0):
         parser.error("--early_stopping_patience must be a whole number, and at least 1")
     if str(settings.get("accel") or "").lower() in ("none", "off", "false", "no"):
         settings["accel"] = "none"

@@ -14,7 +14,7 @@ from trainboost_kit.data.picture_files import is_picture
 _MAX_NAMED = 10
 _SPLIT_WORDS = "a word such as 'train' in a name picks a split"
 _HIDDEN = (".", "~$")
-_NO_DATA = (*_HIDDEN, "README")
+_NO_DATA = (*_HIDDEN, "README", "__pycache__")
 _GENERATED = ("node_modules", "__pycache__", "site-packages")
 # A folder that has all of one group was written by a run, perhaps by this one.
 _RUN_FILES = (("training_args.bin",), ("checkpoint-[0-9]*",), ("steps.csv", "*report.html"))

@@ -34,6 +34,9 @@ def find_idle_flags(
     A config file may keep settings for a feature that it turns off, but a flag `typed` on the command line must work.
     """
     lines, is_used = [], {"packing_strategy": values.get("eval_packing"), "dataset_test_split": values.get("eval_data")}
+    is_used |= dict.fromkeys(
+        ("eval_steps", "eval_delay"), values.get("early_stopping_patience") and values["eval_strategy"] == "no"
+    )
     for switch in SWITCHES:
         names, is_strategy = tuned_by(switch, changed), switch.endswith("_strategy")
         if values.get(switch) not in OFF:

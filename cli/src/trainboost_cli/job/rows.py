@@ -42,6 +42,8 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     if getattr(job.args, "completion_only_loss", None) and not has_completions and job.data_rules > 1:
         cure = "For a conversation's answers, use --assistant_only_loss" if "tools" in first else "Drop it"
         raise ConfigurationError(f"--completion_only_loss would have no effect, as no row has a completion. {cure}.")
+    if getattr(job.args, "assistant_only_loss", False) and "tools" not in first:
+        raise ConfigurationError("--assistant_only_loss is for conversations, and the data has none. Drop it.")
     # TRL would ignore the mask of rows that are tokenised already, and judge held-out rows by the first training row.
     held_out = () if splits.held_out is None or job.has_pictures else splits.held_out.column_names
     has_mask = "completion_mask" in first or not {"completion", "completion_mask"}.isdisjoint(held_out)

@@ -44,6 +44,8 @@ def split_sources(job: Job, sources: Sequence[Source], found: Sequence[SourceRow
     if (size or job.eval_fraction) and not held_out:
         flag = f"--eval_fraction {job.eval_fraction}" if job.eval_fraction else f"test_split_size {size}"
         raise ConfigurationError(f"{flag} leaves none of the {sum(map(len, parts))} rows to train. Lower it.")
+    if held_out and not job.is_evaluated:
+        found[0].notes.append("The rows of test_split_size are not trained. To evaluate them, add --eval_strategy.")
     return train, held_out if job.is_evaluated else {}
 
 

@@ -33,12 +33,16 @@ def find_encoding(path: Path, rules: int = DATA_RULES) -> str:
     import chardet
 
     with _open(path) as file:
-        start = _read(path, file.read, _DETECTED_BYTES)
+        start = whole = _read(path, file.read, _DETECTED_BYTES)
     if rules > 1:  # plain lines read the same in every code page, and would outvote the others
         start = b"".join(line for line in start.splitlines(keepends=True) if line.translate(None, _ASCII))
     guesses = chardet.detect_all(start, True, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_DETECTED_BYTES)
     found, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
-    if found in (None, "ascii"):
+    # One stray NUL is enough for a guess of UTF-16, in which the file would lose most of its line ends.
+    is_wide = (
+        rules > 2 and found and found.lower().startswith("utf-16-") and "\ufffd" not in whole.decode(errors="replace")
+    )
+    if found in (None, "ascii") or (is_wide and 2 * whole.decode(found, "replace").count("\n") < whole.count(b"\n")):
         return "utf-8"
     if rules > 1 and confidence < _SURE:
         least = confidence * (_CLOSE_TO_WESTERN if found in _WESTERN else _CLOSE)
