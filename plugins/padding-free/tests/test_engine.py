@@ -2,7 +2,8 @@
 
 import copy
 from contextlib import nullcontext
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ from trainboost_devtools.hooks import unnoticed
 from trainboost_kit.kernels.cpu_graph import CpuGraph
 from trainboost_kit.models.engine import Completion, Sampling, engine_of
 from trainboost_kit.models.generation import NotFiniteError
-from trainboost_kit.testing.models import FAMILIES, MIXTURES, VOCAB, lora_config, tiny_model
+from trainboost_kit.testing.models import FAMILIES, MIXTURES, VOCAB, lora_config, random_examples, tiny_model
+from trainboost_kit.testing.parity import dense_twin, load_with, train_two_steps
 from trainboost_padding_free.ops.prompt_pool import PromptPool
 
 ENDS = list(range(1, VOCAB, 9))  # so many that rows finish at different steps
 SHOTS = list(range(20, 31))
+DEFAULTS = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {}}, "moe": {"megablocks": {}}}
 
 
 def prompts(count=7, seed=0):
@@ -237,8 +240,7 @@ def test_adapters_are_switched_between_engines(unpad):
 )
 def test_other_models_take_the_stock_engine_and_are_reported(make, reason):
     stock = make().eval()
-    training = {"attention": {"padding_free": {}}, "fused_ops_and_kernels": {}}
-    framework = AccelerationFramework({"plugins": {"training": training}})
+    framework = AccelerationFramework({"plugins": {"training": DEFAULTS}})
     ours = framework.augmentation(copy.deepcopy(stock))[0]
     assert_answers(engine_of(ours), stock, batch_size=1)
     assert_scores(engine_of(ours), stock)
@@ -246,6 +248,45 @@ def test_other_models_take_the_stock_engine_and_are_reported(make, reason):
     record = framework.report()["PaddingFreePlugin"].patches["engine"]
     assert not record.calls
     assert reason in str(record.fallbacks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_model_that_a_trainer_holds(family, bf16):
+    adapter = partial(lora_config, target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
+    options = {"peft_config": adapter(), "bf16": bf16, "activation_checkpointing": True}
+    framework = {"plugins": {"training": DEFAULTS}}
+    model = train_two_steps(model_of(family), random_examples(), framework, **options).trainer.model
+    (stock := get_peft_model(model_of(family), adapter()).eval()).load_state_dict(model.state_dict())
+    stock.generation_config.eos_token_id = model.generation_config.eos_token_id
+    engine = engine_of(model)
+    if bf16:
+        ours, exact = (torch.cat([*chain(*each.score(choices()))]) for each in (engine, engine_of(stock)))
+        assert 1e-4 < (ours - exact).abs().median() < 0.1
+        assert len(list(engine.generate(prompts(), 9, 3))) == 7
+    else:
+        assert_all(model, stock)
+    assert not engine._record.fallbacks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plugins", "reasons"),
+    [
+        ({"training": DEFAULTS, "peft": {"quantization": {"bitsandbytes": {"quant_type": "nf4"}}}}, ""),
+        ({"training": {**DEFAULTS, "layer_streaming": {"memory_budget": "8GiB", "resident_layers": 0}}}, "streamed"),
+    ],
+)
+def test_packed_and_streamed_weights(tmp_path, plugins, reasons):
+    model_of(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    framework = AccelerationFramework({"plugins": plugins})
+    stock = dense_twin(tmp_path, {"plugins": plugins if "peft" in plugins else {"training": DEFAULTS}})
+    ours, _ = framework.augmentation(load_with(tmp_path, framework).requires_grad_(False))
+    assert_all(ours, stock)
+    record = framework.report()["PaddingFreePlugin"].patches["engine"]
+    assert reasons in str(record.fallbacks)
+    assert bool(record.calls) != bool(reasons)
 
 
 @pytest.mark.slow
@@ -266,9 +307,7 @@ def test_only_rows_that_would_change_the_rotary_frequencies_run_stock(unpad):
 )
 def test_on_a_gpu_with_decode_graphs(family):
     stock = get_peft_model(model_of(family), lora_config(target_modules=["q_proj"])).cuda().eval()
-    training = {"attention": {"padding_free": {}}, "cuda_graphs": {"when": "always"}, "fused_ops_and_kernels": {}}
-    training |= {"moe": {"megablocks": {}}} if family in MIXTURES else {}
-    framework = AccelerationFramework({"plugins": {"training": training}})
+    framework = AccelerationFramework({"plugins": {"training": {**DEFAULTS, "cuda_graphs": {"when": "always"}}}})
     assert_all(framework.augmentation(copy.deepcopy(stock))[0], stock)
     assert not framework.report()["PaddingFreePlugin"].patches["engine"].fallbacks
     graphs = framework.report()["CudaGraphsPlugin"].patches["decode_graphs"]

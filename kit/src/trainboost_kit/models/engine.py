@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicLayer, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from trainboost import ConfigurationError
 from trainboost_kit.compat.generation import CACHE
@@ -95,7 +96,9 @@ class Engine:
     def stream(self, prompt: list[int], max_new_tokens: int, sampling: Sampling = GREEDY) -> Generator[int, None, None]:
         """Yields one answer's tokens. The next call computes only what follows the part that it has in common."""
         (answer,), cache = self._answers([prompt], max_new_tokens), self._take_cache(prompt)
-        options = {"return_dict_in_generate": True} | ({} if cache is None else {CACHE: cache})
+        options = {"return_dict_in_generate": True} | (
+            {} if cache is None else {CACHE: cache, "cache_implementation": None}
+        )
         tokens, is_abandoned = SimpleQueue[int | None](), Event()
 
         def add(new: list[int]) -> list[bool]:
@@ -176,12 +179,18 @@ class Engine:
         """The last stream's cache, cut back to what this prompt shares with it, if it is of a kind that can be."""
         cache, self._cache = self._cache, None
         layers, common = getattr(cache, "layers", None), _common_prefix(self._cached_tokens, prompt[:-1])
-        if not (layers and common and all(isinstance(each, DynamicLayer) for each in layers)):
+        kinds, rope = (
+            set(map(type, layers or ())),
+            str(getattr(self.model.config.get_text_config(), "rope_parameters", "")),
+        )
+        if not (common and kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}):
+            return None
+        if "dynamic" in rope or "longrope" in rope:  # its keys depend on the length
             return None
         if cache.get_seq_length() != len(self._cached_tokens):  # it begins with an adapter's virtual tokens
             return None
         if excess := len(self._cached_tokens) - common:
-            if any(type(each) is not DynamicLayer for each in layers):
+            if DynamicSlidingWindowLayer in kinds:  # it has dropped the keys that would come back into the window
                 return None
             cache.crop(-excess)
         return cache

@@ -30,6 +30,7 @@ from trainboost_padding_free.spans import Indices
 
 PASS_TOKENS = 2048
 """A prefill takes no further prompt once it has this many new tokens, which bounds its activations."""
+_DROP_AT = 0.75  # of the step's rows still busy: each smaller step must be recorded anew
 
 
 class Passes:
@@ -108,8 +109,8 @@ class ContinuousBatch:
 
     def step(self, has_more: bool) -> list[Completion]:
         """Gives each row a token. Free slots run idle while the caller `has_more` prompts for them."""
-        cache = self._cache
-        if not has_more and self._runner.should_drop(len(cache.running), len(self.rows)):
+        cache, sizes = self._cache, (len(self._cache.running), len(self.rows))
+        if not has_more and sizes[1] <= _DROP_AT * sizes[0] and self._runner.should_drop(*sizes):
             cache.drop(np.array([slot not in self.rows for slot in range(len(self._tokens))]))
         places = np.flatnonzero([slot in self.rows for slot in cache.running.tolist()])
 

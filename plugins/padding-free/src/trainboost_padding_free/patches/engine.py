@@ -14,6 +14,7 @@ from trainboost_kit.contracts.graphs import replay_obstacle
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.contracts.placement import Placement, placement_of
 from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.kernels.tensors import product_dtype
 from trainboost_kit.models.engine import GREEDY, Answer, Completion, Engine, Sampling, Stop
 from trainboost_kit.models.generation import require_finite
 from trainboost_kit.patching.patches import LeaveStock
@@ -30,7 +31,7 @@ _PASS_PROMPTS = 256  # each is a document with a list of all its keys, however f
 # The settings of a generation config that the caller replaces, that we follow, or that change no token.
 _SERVED = {*Sampling._fields, "do_sample", "num_beams", "num_return_sequences", "max_length", "max_new_tokens"}
 _SERVED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "cache_implementation"}
-_SERVED |= {"remove_invalid_values", "transformers_version"}
+_SERVED |= {"remove_invalid_values", "length_penalty", "transformers_version", "_from_model_config"}
 
 
 class PrefixEngine(Engine):
@@ -38,7 +39,7 @@ class PrefixEngine(Engine):
 
     def __init__(self, patch: GeneratePatch, record: PatchRecord, model: Model) -> None:
         super().__init__(model)
-        self._patch, self._record, self._passes = patch, record, Passes(model, patch)
+        self._patch, self._record = patch, record
         self._longest = checks.fixed_frequencies_limit(patch.backbone.config)
         self._most_prompts = 0.0
         self._streamed: tuple[ContinuousBatch, Answer] | None = None
@@ -134,10 +135,14 @@ class PrefixEngine(Engine):
         return reason is None
 
     @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self.model, self._patch)
+
+    @cached_property
     def _unserved_setting(self) -> str | None:
         settings = self._patch.model.generation_config.to_diff_dict()
-        names = (name for name, value in settings.items() if name not in _SERVED and value and name[0] != "_")
-        return next((f"its generation config has {name}" for name in names), None)
+        names = (name for name, value in settings.items() if value or (value == 0 and name.endswith("_id")))
+        return next((f"its generation config has {name}" for name in names if name not in _SERVED), None)
 
     @cached_property
     def _problem(self) -> str | None:
@@ -149,7 +154,7 @@ class PrefixEngine(Engine):
             return "its weights are sharded or streamed, or it has a memory budget"
         if not backbone.planner.may_share_prompts():
             return "prefix sharing is off"
-        if reason := self._patch.fallback_reason() or replay_obstacle(model):
+        if reason := backbone.problem or self._patch.fallback_reason() or replay_obstacle(model):
             return reason
         try:
             with checks.checking(backbone.module, "it doesn't run on our cache"):
@@ -161,7 +166,7 @@ class PrefixEngine(Engine):
     def _compare_with_stock(self) -> None:
         """A few tokens' logits, in two passes. Whatever wraps the backbone must not depend on the tokens."""
         backbone, passes, pool = self._patch.backbone, self._passes, PromptPool()
-        tokens = checks.random_tokens(backbone.module, 1, 6)
+        tokens, dtypes = checks.random_tokens(backbone.module, 1, 6), []
 
         def check_call(kwargs: dict[str, Any]) -> None:
             if kwargs.get("input_ids") is None or decoder.cache_of(kwargs) is not None:
@@ -169,9 +174,13 @@ class PrefixEngine(Engine):
             decoder.check_arguments(backbone, kwargs)
             self._patch.check()
             self._most_prompts = decoder.most_prompts(backbone, passes.device)
+            dtypes.append(product_dtype(backbone.module.get_input_embeddings().weight))
 
         expected = passes.logits(check_call, passes.upload(tokens))[3:]
-        passes.prefill(pool, (), [(pool.add(tokens[0, :3], 2), 2)])
-        output, _ = passes.prefill(pool, (), [(pool.add(tokens[0], 3), 3)])
+        if not dtypes:
+            raise LeaveStock("its forward doesn't call its backbone")
+        expected = expected.to(dtypes[0])  # for the tolerance: a trainer widens the outputs of its autocast
+        passes.prefill(pool, (), [(pool.add(tokens[0, :3].tolist(), 2), 2)])
+        output, _ = passes.prefill(pool, (), [(pool.add(tokens[0].tolist(), 3), 3)])
         if not checks.near(backbone.module, passes.head(output, slice(3)), expected, torch.ones(3)):
             raise LeaveStock("our cache changes its logits")
