@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from transformers import AutoTokenizer, GenerationMixin
+from transformers import AutoTokenizer
 
 from running import OUTPUT, python, trainboost
 from trainboost_cli.commands import generate
-from trainboost_kit.models.generation import require_finite
+from trainboost_kit.models import engine
 
 _FOLDER = OUTPUT / "generation"
 _QUANTIZE = Path(sys.prefix, "oracles/llama.cpp/bin/llama-quantize")
@@ -81,26 +81,23 @@ def time_llama_cpp(program: Path, path: Path, rows: int, length: int, steps: int
 
 def time_command(model: object, prompts: list[str], length: int, steps: int) -> Result:
     """The prompt's time includes the checks that a model gets on its first call."""
-    stock, times = GenerationMixin.generate, []
+    times = []
 
-    def note_time(scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter())
-        return require_finite(scores)
+    class Timed(engine.Answer):
+        def __init__(self, index: int, prompt: list[int], limit: int, *unused: Any) -> None:
+            assert len(prompt) == length
+            times.extend([] if index else [time.perf_counter()])
+            super().__init__(index, prompt, limit, [], None)  # so that every row runs to the end, as llama.cpp's do
 
-    def timed(self: Any, **options: Any) -> Any:
-        assert options["input_ids"].shape == (len(prompts), length)
-        times.append(time.perf_counter())
-        return stock(self, **options, eos_token_id=None)  # so that every row runs to the end, as llama.cpp's do
+        def add(self, token: int) -> bool:
+            times.extend([] if self.index else [time.perf_counter()])
+            return super().add(token)
 
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
         print(*prompts, sep="\n", file=file, flush=True)
         flags = "--model", model, "--prompts", file.name, "--raw", "--max_new_tokens", steps + 1
-        with (
-            mock.patch.object(GenerationMixin, "generate", timed),
-            mock.patch("trainboost_cli.run.answers.require_finite", note_time),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            generate.run(list(map(str, flags)))
+        with mock.patch.object(engine, "Answer", Timed), contextlib.redirect_stdout(io.StringIO()):
+            generate.run([*map(str, flags), "--batch_size", str(len(prompts))])
     assert len(times) == steps + 2
     return Result(times[1] - times[0], len(prompts) * steps / (times[-1] - times[1]))
 

@@ -258,7 +258,7 @@ def prompts_seen(monkeypatch):
         return stock(self, *args, **options)
 
     def answer(self, index, prompt, *more):
-        seen.append(tiny_tokenizer().decode(prompt))
+        seen.extend([] if index else [tiny_tokenizer().decode(prompt)])
         begin(self, index, prompt, *more)
 
     monkeypatch.setattr(transformers.GenerationMixin, "generate", generate)

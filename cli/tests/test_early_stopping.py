@@ -57,7 +57,7 @@ def checkpoints_in(folder):
 def best_step(folder):
     """By the losses in steps.csv, which also checks that the run stopped three steps later."""
     table = pandas.read_csv(f"{folder}/steps.csv", index_col="step")
-    best = table.eval_loss[1:].idxmin()
+    best = table.eval_loss.idxmin()
     assert 1 < best == table.index[-1] - 3 < 30
     return best
 
@@ -132,8 +132,8 @@ def test_the_best_checkpoint_outlives_the_others(run, monkeypatch, flags):
 def test_patience_alone_evaluates_ten_times_or_in_each_epoch(run, length, interval):
     run("run", "--use_peft", "--early_stopping_patience", 1, *length)
     steps = pandas.read_csv("run/steps.csv").dropna(subset="eval_loss").step.tolist()
-    assert steps == list(range(0, steps[-1] + 1, interval))
-    assert 2 < len(steps) < 20
+    assert steps == list(range(interval, steps[-1] + 1, interval))
+    assert 1 < len(steps) < 20
 
 
 @slow
@@ -156,8 +156,31 @@ def test_an_online_method_keeps_its_highest_reward(cli, model):
     flags = ["--max_steps", 6, "--max_completion_length", 6, "--early_stopping_patience", 2, "--learning_rate", 0.01]
     status, _, err = cli("grpo", "--model", model, *data, *flags, "--output", "run")
     assert status == 0, err
-    rewards = pandas.read_csv("run/steps.csv", index_col="step").eval_reward[1:]
+    rewards = pandas.read_csv("run/steps.csv", index_col="step").eval_reward
     assert state_of("run")["best_global_step"] == rewards.idxmax() != rewards.idxmin()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [("dpo", []), ("kto", []), ("reward", []), ("classify", []), ("sft", ["--memory_budget", "1GiB"])],
+    ids=str,
+)
+def test_each_method_returns_to_its_best_adapter(cli, model, command, flags):
+    """One source of the held-out rows says the opposite of the training rows."""
+    for name, (good, bad) in (("rows.jsonl", "ab"), ("held.jsonl", "ba")):
+        rows = {
+            "classify": [{"text": good, "label": "yes"}, {"text": bad, "label": "no"}],
+            "sft": [{"text": f"{good * 3} {bad}"}] * 2,
+        }
+        write(name, rows.get(command, [{"prompt": "Say ", "chosen": good, "rejected": bad}] * 2) * 2)
+    job = [*JOB[:4], "rows.jsonl", *JOB[4:], *PATIENT, "--metric_for_best_model", "held.jsonl_loss", "--use_peft"]
+    status, _, err = cli(command, "--model", model, *job, *flags, "--output", "run")
+    assert status == 0, err
+    state = state_of("run")
+    assert state["global_step"] == state["best_global_step"] + 3
+    assert state["log_history"][-1]["eval_held.jsonl_loss"] == pytest.approx(state["best_metric"], rel=1e-5)
+    torch.testing.assert_close(weights_of("run"), weights_of(state["best_model_checkpoint"]), rtol=0, atol=0)
 
 
 def test_patience_needs_held_out_rows(train, monkeypatch):
@@ -180,8 +203,9 @@ def test_each_source_has_the_figures_that_it_has_alone(cli, model, command):
         assert status == 0, err
         tables.append(pandas.read_csv(f"{output}/steps.csv"))
     alone, whole, parts = tables
-    assert parts.eval_loss.tolist() == pytest.approx(whole.eval_loss.tolist(), rel=1e-4)
-    assert parts["eval_b.jsonl_loss"].tolist() == pytest.approx(alone.eval_loss.tolist(), rel=1e-4)
+    for name in ("loss", "loss_before"):
+        assert parts[f"eval_{name}"].item() == pytest.approx(whole[f"eval_{name}"].item(), rel=1e-4)
+        assert parts[f"eval_b.jsonl_{name}"].item() == pytest.approx(alone[f"eval_{name}"].item(), rel=1e-4)
     assert f"b.jsonl: loss {state_of('parts')['log_history'][-1]['eval_b.jsonl_loss']:.3f}" in out
     assert "Held-out loss, by source" in Path("parts/report.html").read_text()
 

@@ -34,7 +34,7 @@ class History(TrainerCallback):
         width = len(Point._fields)
         try:
             header, *rows = csv.reader(io.StringIO(self._path.read_text(encoding="utf-8")))
-            rows = [row for row in rows if 0 < int(row[0]) <= last_step]
+            rows = [row for row in rows if int(row[0]) <= last_step]
             self.points = [Point(int(row[0]), *map(float, row[1:width])) for row in rows]
             # The trainer's own state brings the held-out figures back.
             columns = [(at, name) for at, name in enumerate(header) if rows and at >= width and not is_figure(name)]
@@ -45,13 +45,15 @@ class History(TrainerCallback):
     def write(self) -> None:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         columns, evaluations = dict(self.metrics), evaluations_of(self._trainer.state)
+        # Each row is a step that has a loss, so the figures from before training stand beside the first.
+        before = {f"{name}_before": {1: value} for name, value in evaluations.pop(0, {}).items()}
         for step, figures in evaluations.items():
             for name, value in figures.items():
                 columns.setdefault(name, {})[step] = value
+        columns |= before
         writer.writerow([*Point._fields, *columns])
-        before = [(0, *[None] * (len(Point._fields) - 1))] if 0 in evaluations else []
-        for step, *rest in (*before, *self.points):
-            values = [*rest, *(each.get(step) for each in columns.values())]
+        for step, *rest in self.points:
+            values = [*rest, *(each.get(int(step)) for each in columns.values())]
             writer.writerow([step, *("" if value is None else f"{value:.6g}" for value in values)])
         write_atomic(self._path, text.getvalue())
 

@@ -307,7 +307,7 @@ def _evaluate_command(job: Job, folder: Path) -> str:
     """An adapter is compared with its base unasked, and a new head has nothing to be compared with."""
     has_rival = not (job.method.scores or (job.model.use_peft and not job.adapter))
     models = [*[job.model_name] * has_rival, str(folder)]
-    data = job.eval_data[0] if len(job.eval_data) == 1 else "HELD_OUT_FILE"
+    data = next(iter(job.eval_data), "HELD_OUT_FILE")
     metrics = ["--metric", *job.metric] if job.metric else []
     return join(["trainboost", "evaluate", "--model", *models, "--data", data, *metrics])
 
