@@ -101,6 +101,7 @@ def test_losers_stop_and_the_paused_winner_equals_the_job_alone(sweep, cli, step
         ("sft", (*LORA, "--accel", "none", "--gradient_accumulation_steps", 2, "--num_train_epochs", 7)),
         ("sft", (*LORA, "--early_stopping_patience", 2)),
         ("sft", (*LORA, "--memory_budget", "4GiB")),
+        ("sft", (*LORA, "--accel", "gptq.yaml")),
         ("dpo", ()),
         ("dpo", LORA),
         ("kto", LORA),
@@ -109,6 +110,9 @@ def test_losers_stop_and_the_paused_winner_equals_the_job_alone(sweep, cli, step
 )
 def test_a_later_trial_equals_the_job_alone(sweep, cli, job, pairs, method, flags):
     base = job if method == "sft" else pairs
+    Path("gptq.yaml").write_text(
+        "plugins: {peft: {quantization: {auto_gptq: {from_quantized: false, group_size: -1}}}}"
+    )
     record = sweep("--method", method, *flags, "--vary", "learning_rate=1e-5,3e-5,1e-3", base=base)
     assert [each["error"] for each in record["trials"]] == [None] * 3
     assert record["best_trial"] > 1

@@ -37,7 +37,7 @@ def line_chart(
     parts += [f'<text x="{_LEFT - 8}" y="{y(value)}" dy="4" text-anchor="end">{value:,.6g}</text>' for value in up]
     parts += [f'<text x="{x(step)}" y="{_HEIGHT - _BOTTOM + 18}">{step:,.0f}</text>' for step in across]
     parts.append(f'<text x="{x(across[-1] / 2)}" y="{_HEIGHT - 4}">{axis}</text>')
-    groups, keys = groups or {name: name for name in lines}, {}
+    groups, keys = groups or {name: name for name in lines}, dict[str, None]()
     for name, line in drawn.items():
         path = " ".join(f"{x(step)},{y(value)}" for step, value in line)
         dots = "".join(

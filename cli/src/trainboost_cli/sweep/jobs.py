@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import yaml
+from transformers import Trainer
 
 from trainboost import ConfigurationError
 from trainboost_cli.credentials import without_secrets
@@ -27,14 +29,15 @@ from trainboost_kit.host.progress import phase
 from trainboost_kit.models.files import absolute_name
 from trainboost_kit.patching.attributes import replacing
 
-# These change how a model is trained or held, and not what its held-out loss measures.
+# These change how a model is trained, and not what its held-out loss measures.
 _KEEP_THE_LOSS = (
     *(*OPTIMIZER, *STEPS, *ADAPTER, "use_peft", "lora_*", "seed", "data_seed", "neftune_noise_alpha", "data_weights"),
     *("train_sampling_strategy", "dataloader_*", "early_stopping_patience", "activation_*", "gradient_checkpointing"),
-    *("dtype", "bf16", "fp16", "accel", "load_in_4bit", "bnb_4bit_*", "use_bnb_nested_quant"),
 )
+_PRECISION = ("dtype", "bf16", "fp16", "accel", "load_in_4bit", "bnb_4bit_*", "use_bnb_nested_quant")
 _HELD_OUT = 0.1
-_LEAST_LOOK_ROWS, _ROWS_PER_LOOK_ROW = 32, 25
+_ROWS_PER_LOOK_ROW = 25
+_LEAST_LOOK_ROWS, _LEAST_FOR_TOKENS = 32, 8  # a loss on tokens has many figures from each row, and any other score one
 
 
 class Jobs:
@@ -96,7 +99,7 @@ class Jobs:
         for name, value in [(each.name, value) for each in self.space for value in each.values[1:]]:
             try:
                 other, digest, _ = self._prepare(first | {name: value})
-            except ValueError as error:
+            except (ValueError, ImportError) as error:
                 raise ConfigurationError(f"With {name}={value}: {error}") from error
             if [*other.splits.places[1]] != [*inputs.splits.places[1]]:
                 raise ConfigurationError(
@@ -121,6 +124,8 @@ class Jobs:
         footprint_of(job, inputs.config)  # PEFT checks the adapter's settings
         betas = args.adam_beta1, args.adam_beta2
         torch.optim.Adam([torch.zeros(1)], betas=betas, eps=args.adam_epsilon, weight_decay=args.weight_decay)
+        with suppress(ValueError):  # some need the model, and a missing package is an ImportError
+            Trainer.get_optimizer_cls_and_kwargs(args)
         in_step = args.per_device_train_batch_size * args.gradient_accumulation_steps
         if in_step < 1:
             raise ConfigurationError("A step would have no rows. Raise the batch size and the accumulation to 1.")
@@ -130,7 +135,8 @@ class Jobs:
             else args.num_train_epochs * (summary.batched if summary else 0)
         )
         digest = repr((summary and summary.digest, [*islice(inputs.splits.held_out, 1000)]))
-        return inputs, digest, max(_LEAST_LOOK_ROWS, int(rows // _ROWS_PER_LOOK_ROW))
+        least = _LEAST_FOR_TOKENS if job.method.is_supervised and not self.scored else _LEAST_LOOK_ROWS
+        return inputs, digest, max(least, int(rows // _ROWS_PER_LOOK_ROW))
 
     def _settle_common(self) -> None:
         values = self._common
@@ -157,6 +163,6 @@ class Jobs:
             return "with --sync_ref_model, each has a reference of its own"
         for each in self.space:
             is_paired_by = job.method.least_rows > 1 and each.key == "per_device_train_batch_size"  # KTO's KL term
-            if is_paired_by or not matches(each.key, _KEEP_THE_LOSS):
+            if is_paired_by or not matches(each.key, (*_KEEP_THE_LOSS, *_PRECISION)):
                 return f"{each.name} may change what that loss measures"
         return None

@@ -52,8 +52,8 @@ def propose(
 def _distribution(varied: Varied) -> BaseDistribution:
     if not varied.scale:
         return CategoricalDistribution(range(len(varied.values)))  # by place, since a value may be a list
-    kind, number = (IntDistribution, int) if "integer" in varied.scale else (FloatDistribution, float)
-    return kind(number(varied.values[0]), number(varied.values[1]), log="log" in varied.scale)
+    kind = IntDistribution if "integer" in varied.scale else FloatDistribution
+    return kind(varied.values[0], varied.values[1], log="log" in varied.scale)
 
 
 def _convert(varied: Varied, values: dict[str, Any], for_list: Callable[[Any], Any]) -> Any:

@@ -1,6 +1,6 @@
 """Ranks the trials, and chooses those that go on: successive halving, with guards for slow starters.
 
-Of 8 trials, all take an eighth of their steps, 3 a third, and 1 or 2 the rest. That is 2.3 or 3 runs' worth of steps.
+Of 8 trials, all take 10% of their steps, 3 go on to 30%, and 1 or 2 to the end: the steps of 2.1 or 2.8 runs.
 """
 
 import math
@@ -11,13 +11,14 @@ from trainboost_cli.sweep.record import Scores, Trial
 from trainboost_cli.sweep.sharing import STEPS
 from trainboost_cli.sweep.space import Varied, matches
 
-LOOKS = (1 / 8, 1 / 3)
+LOOKS = (0.1, 0.3)
 """The shares of its own steps after which a trial pauses."""
 ROUND = 8
 """The trials that begin together."""
 
 _FIRST_KEPT, _KEPT_SHARE = 3, 1 / 3
 _OVERFIT = 1.01
+_NEAR, _OF_MOVEMENT = 0.005, 0.25
 # These change how far along a trial is at a share of its steps, so an early lead says little.
 _PACE = (*STEPS, "lr_scheduler_*", "warmup_*", "optim", "early_stopping_patience", "model_name_or_path", "use_peft")
 
@@ -66,8 +67,8 @@ class Ranking:
         return next(iter(stopped), None)
 
     def _is_close(self, trial: Trial, leader: Trial) -> bool:
-        """Whether the runner-up's gap is less than it has moved since the look before."""
+        """Whether the runner-up's gap is tiny, or small beside how far it has moved since the look before."""
         before, now = (
             ours[self.metric] - theirs[self.metric] for ours, theirs in zip(trial.looks, leader.looks, strict=True)
         )
-        return abs(now) <= abs(now - before)
+        return abs(now) <= max(_NEAR * abs(leader.looks[-1][self.metric]), _OF_MOVEMENT * abs(now - before))

@@ -33,8 +33,8 @@ class Trial:
     """The share of its steps that it had taken at each pause."""
     is_revived: bool = False
     """It was stopped, and then given a whole run."""
-    starts: int = 0
-    """Those since it last paused, which are over 1 only if the process was killed."""
+    starts: list[int] = field(default_factory=list)
+    """The step of each start that hasn't ended. There are several only if the process was killed."""
     seconds: float = 0.0
     error: str | None = None
 
@@ -57,6 +57,10 @@ class Record:
             )
         self.trials = [Trial(**each) for each in saved.get("trials", ())]
         self.before: Scores = saved.get("before", {})
+        for trial in self.trials:
+            is_gone = not (self.folder_of(trial).exists() or (folder / BEST).exists())
+            if trial.number == saved.get("best_trial") and is_gone:  # the user has moved it
+                trial.state, trial.scores, trial.is_revived = "waiting", {}, True
 
     def folder_of(self, trial: Trial) -> Path:
         return self.folder / "trials" / str(trial.number)

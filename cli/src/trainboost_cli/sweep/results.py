@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from html import escape
+from importlib.resources import files
 from shlex import quote
 from typing import Any
 
 from trainboost import TrainboostError
 from trainboost_cli.report.charts import line_chart
-from trainboost_cli.report.page import document
+from trainboost_cli.report.page import SIGNATURE
 from trainboost_cli.sweep.jobs import Jobs
 from trainboost_cli.sweep.pruning import Ranking
 from trainboost_cli.sweep.record import BEST, CONFIG, PAGE, Record, Trial
@@ -20,13 +21,13 @@ _LOOKS_NOTE = "A figure in brackets is from partway, on at most {} held-out rows
 def describe(trial: Trial) -> str:
     scores = trial.scores or (trial.looks[-1] if trial.looks else {})
     outcome = trial.error or ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
-    return f"Trial {trial.number} ({_settings(trial.settings)}) {_state(trial)}: {outcome.splitlines()[0]}"
+    return f"Trial {trial.number} ({_settings(trial.settings)}) {_state(trial)}: {outcome}"
 
 
 def show(record: Record, ranking: Ranking, jobs: Jobs) -> None:
     finished, folder = ranking.finished(record.trials), record.folder
     if not finished:
-        raise TrainboostError(f"Every trial failed. The first: {record.trials[0].error.splitlines()[0]}")
+        raise TrainboostError(f"Every trial failed. The first: {record.trials[0].error}")
     best, metrics = finished[0], list(finished[0].scores)
     rows = [["trial", *best.settings, *metrics, "outcome", "time"]]
     others = ranking.by_promise([each for each in record.trials if each.state in ("stopped", "waiting")])
@@ -41,9 +42,9 @@ def show(record: Record, ranking: Ranking, jobs: Jobs) -> None:
     score = f"a held-out {ranking.metric} of {best.scores[ranking.metric]:.4f}{before}"
     verdict = f"Best: {_settings(best.settings)}, with {score}."
     notes = [_LOOKS_NOTE.format(jobs.look_rows)] * bool(others)
-    notes += [f"Trial {each.number} failed: {each.error.splitlines()[0]}" for each in record.trials if each.error]
+    notes += [f"Trial {each.number} failed: {each.error}" for each in record.trials if each.error]
     if any(each.state == "waiting" for each in record.trials):
-        notes.append("The time was up before every trial was decided. Run the same command to go on.")
+        notes.append("The time was up before every trial was decided. Run the sweep again to go on.")
     if record.before and ranking.cost(best.scores)[0] >= ranking.cost(record.before)[0]:
         notes.append("No trial did better than the model before training.")
     _write_page(record, ranking, rows, [verdict, *notes], jobs.config(best.settings))
@@ -73,7 +74,10 @@ def _write_page(record: Record, ranking: Ranking, rows: list[list[str]], lines: 
         f'<div style="max-width: 40rem; margin-top: 2rem">{chart}</div>'
         f'<h2>The best run\'s config file</h2><pre class="yaml">{_text(config)}</pre>'
     )
-    write_atomic(record.folder / PAGE, document(f"Sweep: {record.folder.resolve().name}", html))
+    title, style = _text(f"Sweep: {record.folder.resolve().name}"), files("trainboost_cli.report") / "page.css"
+    start = '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    start += f'<meta http-equiv="Content-Security-Policy" content="{SIGNATURE}"><title>{title}</title>'
+    write_atomic(record.folder / PAGE, f"{start}<style>{style.read_text()}</style><h1>{title}</h1>{html}</html>")
 
 
 def _state(trial: Trial) -> str:

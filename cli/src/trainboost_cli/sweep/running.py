@@ -3,6 +3,7 @@
 import math
 import shutil
 from contextlib import nullcontext, redirect_stdout
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from trainboost_kit.host.files import write_atomic
 from trainboost_kit.host.progress import Phase, phase
 from trainboost_kit.patching.attributes import replacing
 
-_LEAST_STEPS = 3
+_LEAST_STEPS, _LEAST_WARM_UPS = 3, 1.5
 
 
 class _Paused(BaseException):
@@ -28,7 +29,7 @@ class _Paused(BaseException):
 
 
 class _Pause(TrainerCallback):
-    """Counts the steps for `status`, and pauses after a `share` of them, but never within the warm-up."""
+    """Counts the steps for `status`, and pauses after a `share` of them, but only well after the warm-up."""
 
     def __init__(self, job: Job, share: float, status: Phase) -> None:
         self._share, self._status, self._is_due = share, status, False
@@ -37,7 +38,7 @@ class _Pause(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._status.done, self._status.total = state.global_step, state.max_steps
-        due = max(self._share * state.max_steps, args.get_warmup_steps(state.max_steps), _LEAST_STEPS)
+        due = max(self._share * state.max_steps, _LEAST_WARM_UPS * args.get_warmup_steps(state.max_steps), _LEAST_STEPS)
         is_seen = self._avoids_evaluations and control.should_evaluate and not control.should_save
         if state.global_step >= due and not (control.should_training_stop or is_seen):
             self._is_due, control.should_save, args.save_only_model = True, True, False
@@ -86,7 +87,7 @@ def _score(jobs: Jobs, job: Job, run: Run, rows: int | None = None, loss: float 
     trainer, inputs, scores = run.trainer, run.inputs, {}
     with without_emulation(job, inputs.framework):
         if jobs.scored:
-            inputs = inputs._replace(splits=inputs.splits._replace(held_out=_some(inputs.splits.held_out, rows)))
+            inputs = inputs._replace(splits=inputs.splits._replace(held_out=_same_rows(inputs.splits.held_out, rows)))
             with replacing(job, "metric", jobs.scored):
                 scores = dict(score_trainer(job, inputs, trainer).means)
         if not jobs.loss_problem:
@@ -108,6 +109,9 @@ def _some(rows: Any, count: int | None) -> Any:
     if count is None or not hasattr(rows, "__len__"):
         return rows if count is None else rows.take(count)
     return rows if len(rows) <= count else rows.select([at * len(rows) // count for at in range(count)])
+
+
+_same_rows = lru_cache(maxsize=2)(_some)  # the scorer reads the files again for each new data set
 
 
 def _drop_earlier_checkpoints(folder: Path, state: TrainerState) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from trainboost import TrainboostError
 from trainboost_cli.failures import Interrupted, is_out_of_memory
-from trainboost_cli.run import ownership
+from trainboost_cli.run import output, ownership
 from trainboost_cli.run.checkpoints import WriteError
 from trainboost_cli.sweep import results
 from trainboost_cli.sweep.jobs import Jobs
@@ -18,8 +18,7 @@ from trainboost_cli.sweep.running import advance
 from trainboost_cli.terminal import printable, say
 
 _TRIALS_OF_RANGES = 16
-_MOST_KILLS = 2
-_GO_ON = "Run the same command to go on."
+_MOST_KILLS = 3
 
 
 class Search:
@@ -29,6 +28,7 @@ class Search:
         size = grid_size(jobs.space)
         self._limit = min(size, trials or (_TRIALS_OF_RANGES if size == math.inf and seconds is None else math.inf))
         self._prunes = prunes and self._limit > 1
+        self._go_on = f"Run the same command{', without --overwrite,' * jobs.overwrites} to go on."
 
     def run(self) -> None:
         jobs = self._jobs
@@ -45,7 +45,7 @@ class Search:
                 while trial := self._next():
                     self._advance(trial)
             except KeyboardInterrupt as stop:
-                raise Interrupted(f"interrupted. {_GO_ON}", getattr(stop, "status", 130) - 128) from None
+                raise Interrupted(f"interrupted. {self._go_on}", getattr(stop, "status", 130) - 128) from None
             self._save()
             results.show(record, self._ranking, jobs)
 
@@ -60,20 +60,14 @@ class Search:
         if waiting:
             level = min(len(each.looks) for each in waiting)
             due = [each for each in waiting if len(each.looks) == level]
-            losers = [
-                each
-                for each in due
-                if self._prunes and level and not each.is_revived and ranking.is_losing(each, trials)
-            ]
+            judged = (each for each in due if self._prunes and level and not each.is_revived)
+            losers = [each for each in judged if ranking.is_losing(each, trials)]
             for each in losers:
                 each.state = "stopped"
-            say(losers and f"Stopped early: {', '.join(f'trial {each.number}' for each in losers)}.")
+            say(f"Stopped early: {', '.join(f'trial {each.number}' for each in losers)}." if losers else None)
             return self._next() if losers else (ranking.by_promise(due) or due)[0]
-        if (
-            trial := ranking.to_revive(trials)
-            if self._prunes
-            else next((each for each in trials if each.state == "stopped"), None)
-        ):
+        stopped = (each for each in trials if each.state == "stopped")
+        if trial := ranking.to_revive(trials) if self._prunes else next(stopped, None):
             say(f"Trial {trial.number} may win after all, so it gets a whole run.")
             return self._revive(trial)
         count = max(0, min(ROUND, self._limit - len(trials)))
@@ -87,25 +81,28 @@ class Search:
 
     def _advance(self, trial: Trial) -> None:
         pauses = self._prunes and not trial.is_revived and len(trial.looks) < len(LOOKS)
-        start, signal, trial.starts = time.monotonic(), 0, trial.starts + 1
+        start, signal, last = time.monotonic(), 0, output.last_checkpoint(self._record.folder_of(trial))
+        trial.starts.append(step := output.step_of(last) if last else 0)
         self._save()
         try:
-            if trial.starts > _MOST_KILLS:
-                raise TrainboostError("The process was killed twice in this trial, perhaps for lack of memory.")
+            if trial.starts.count(step) > _MOST_KILLS:
+                raise TrainboostError(
+                    "The process was killed again and again in this trial, perhaps for lack of memory."
+                )
             signal = advance(self._jobs, self._record, trial, LOOKS[len(trial.looks)] if pauses else math.inf)
         except (WriteError, OSError) as error:  # the disk's fault, and not the setting's
-            error.__notes__ = [_GO_ON]
+            error.__notes__ = [self._go_on]
             raise
         except Exception as error:
             cause = "It ran out of memory." if is_out_of_memory(error) else str(error) or type(error).__name__
-            trial.state, trial.error = "failed", printable(cause)
+            trial.state, trial.error = "failed", printable(" ".join(cause.split()))
         finally:
-            trial.starts, trial.seconds = 0, round(trial.seconds + time.monotonic() - start, 1)
+            trial.starts, trial.seconds = [], round(trial.seconds + time.monotonic() - start, 1)
             self._save()
         gc.collect()  # the trainer is in cycles, and holds the weights
         say(results.describe(trial))
         if signal:
-            raise Interrupted(_GO_ON, signal)
+            raise Interrupted(self._go_on, signal)
 
     def _save(self) -> None:
         self._record.save(self._ranking.metric, self._ranking.finished(self._record.trials))

@@ -19,7 +19,7 @@ STEPS = ("num_train_epochs", "max_steps", "per_device_train_batch_size", "gradie
 ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")
 
 # What each shared part doesn't depend on. It is made again for each value of any other flag.
-_SUMMARY = (*OPTIMIZER, "lora_alpha", "beta", "label_smoothing", "neftune_noise_alpha")
+_SUMMARY = (*OPTIMIZER, "lora_alpha", "beta", "label_smoothing", "neftune_noise_alpha", "early_stopping_patience")
 _DATA = (*_SUMMARY, *STEPS, *ADAPTER)
 _BASE = (*_DATA, "loss_type", "max_length", "packing*", "dataset_name", "data_weights", "data_seed")
 _MOST_KEPT = 8
@@ -45,7 +45,7 @@ class Shared:
             self._kept["base"].clear()
             return open_model(job, inputs)
         is_seeded = job.method.scores or job.trained_tokens  # a new head, or new rows
-        ignored = (*_BASE, *(() if is_seeded else ("seed", "lora_target_modules")))
+        ignored = (*_BASE, *(() if is_seeded else ("seed", "lora_target_modules", *job.method.update_flags)))
         base = self._once("base", ignored, [job, job.args], lambda: open_model(job, inputs), most=1)
         return copy.deepcopy(base, {id(each): copy.copy(each) for each in (*base.parameters(), *base.buffers())})
 
