@@ -1,16 +1,21 @@
 import json
 import math
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from trainboost_cli.evaluation import scoring, store
 from trainboost_kit.models.saved import SavedModel
-from trainboost_kit.testing.models import tiny_tokenizer
+from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
+from trainboost_kit.testing.vision import save_with_processor
 
 SUMS = [{"question": f"{n} + {n}?", "answer": str(2 * n), "model": f"m{n}"} for n in (1, 22, 333, 4, 55555, 6)]
 TOKENIZER = tiny_tokenizer()
@@ -253,7 +258,7 @@ def tune(cli, model):
 
     def run(data, *flags, command="train", base=model):
         flags += () if "--eval_fraction" in flags else ("--eval_data", data)
-        common = "--max_steps", 2, "--learning_rate", 0.01, "--per_device_eval_batch_size", 2, "--output", "run"
+        common = "--max_steps", 2, "--learning_rate", 0.01, "--per_device_eval_batch_size", 16, "--output", "run"
         status, out, error = cli(command, "--model", base, "--data", data, *common, *flags)
         assert status == 0, error
         lines = [each.strip().rpartition(": ") for each in out.splitlines()]
@@ -346,3 +351,76 @@ def test_a_reward_model_ranks_pairs_and_scores_answers(tune, evaluate):
     for each in lines:
         inputs = tokenizer(f"{asked(each)}{each['answer']}<end>", return_tensors="pt")
         assert each["reward"] == pytest.approx(judge(**inputs).logits.item(), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_only_the_answers_count_on_request(tune, evaluate):
+    Path("marked.jinja").write_text(
+        "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
+        "{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    data = write("rows.jsonl", [chat(*each) for each in TURNS])
+    held_out = tune(data, "--assistant_only_loss", "--chat_template_path", "marked.jinja")
+    scores, lines, _ = evaluate(data, "--metric", "loss", "--assistant_only_loss", models=["run"])
+    assert scores["run"]["loss"] == pytest.approx(held_out("loss")[-1], abs=1e-3)
+    assert [each["tokens"] for each in lines] == [len(each[1] + each[3]) + 2 for each in TURNS]
+
+
+@pytest.mark.slow
+def test_rows_with_pictures_score_as_in_training(cli, tune, evaluate):
+    save_with_processor(Path("vision"))
+    for colour in ("red", "blue"):
+        Image.new("RGB", (8, 8), colour).save(f"{colour}.png")
+    data = write("rows.jsonl", [{"image": f"{c}.png", "question": "Colour?", "answer": c} for c in ("red", "blue")])
+    held_out = tune(data, "--use_peft", "--lora_target_modules", "q_proj", base="vision")
+    scores, lines, _ = evaluate(data, "--max_new_tokens", 4, models=["run"])
+    assert [each["loss"] for each in scores.values()] == pytest.approx(held_out("loss"), abs=1e-3)
+    flags = "--image", "blue.png", "--prompt", "Colour?", "--max_new_tokens", 4
+    assert cli("generate", "--model", "run", *flags)[1] == lines[-1]["answer"] + "\n"
+
+
+@pytest.mark.slow
+def test_an_online_method_is_scored_against_the_answers_column(tune, evaluate):
+    Path("r.py").write_text("def size(completion_ids, **more): return [sum(each) for each in completion_ids]")
+    data = write("rows.jsonl", [{"prompt": row["question"], "answer": row["answer"]} for row in SUMS])
+    metrics, flags = ("--metric", "r.py:size", "number"), ("--num_generations", 2, "--max_completion_length", 4)
+    held_out = tune(data, "--use_peft", "--reward_funcs", "r.py:size", *flags, *metrics, command="grpo")
+    scores, *_ = evaluate(data, *metrics, "--max_new_tokens", 4, models=["run"])
+    assert [each["r.py:size"] for each in scores.values()] == pytest.approx(held_out("r.py:size"), abs=1e-3)
+    assert len(held_out("number")) == 2
+
+
+def test_an_answer_that_is_labelled_bad_is_no_reference(evaluate, model):
+    rows = [{"prompt": row["question"], "completion": row["answer"], "label": at == 1} for at, row in enumerate(SUMS)]
+    scores, lines, _ = evaluate(rows, "--metric", "loss")
+    assert [each["reference"] for each in lines] == [None, "44", None, None, None, None]
+    assert scores[str(model)]["loss"] == pytest.approx(stock_loss(stock(model), "22 + 22?", "44<end>") / 3, rel=1e-4)
+
+
+def test_a_prompt_beyond_the_models_positions_is_refused_before_it_loads(cli, loads):
+    tiny_model("gpt2", n_positions=32).save_pretrained("short")
+    TOKENIZER.save_pretrained("short")
+    error = cli("evaluate", "--model", "short", "--data", write("rows.jsonl", SUMS), "--shots", 2)[2]
+    assert "Lower --shots" in error
+    assert not loads
+
+
+@pytest.mark.slow
+def test_a_killed_evaluation_goes_on(evaluate, model):
+    Path("r.py").write_text(
+        "import os, time\n"
+        "def size(completion_ids, answer, **more):\n"
+        "    open('calls', 'a').write('.')\n"
+        "    if 'KILL' in os.environ and os.path.getsize('calls') == 5:\n"
+        "        os.kill(os.getpid(), 9)\n"
+        "    time.sleep(1.1 * ('KILL' in os.environ))\n"
+        "    return [sum(completion_ids[0])]\n"
+    )
+    flags = "--metric", "r.py:size", "--max_new_tokens", "3"
+    command = "evaluate", "--model", model, "--data", write("rows.jsonl", SUMS), "--output", "out", *flags
+    done = subprocess.run(["env", "KILL=1", sys.executable, "-m", "trainboost_cli", *command])
+    assert done.returncode == -signal.SIGKILL
+    resumed = evaluate(SUMS, *flags)
+    assert len(Path("calls").read_text()) == 5 + 1 + 3  # the trial call, and the rows that were left
+    assert resumed[:2] == evaluate(SUMS, *flags, output="whole")[:2]

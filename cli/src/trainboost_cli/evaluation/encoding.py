@@ -113,10 +113,8 @@ class Encoder:
         return self._after(prompt, [prompt + gap * (not each[0].isspace()) + each for each in options], example)
 
     def pair(self, example: Example) -> list[Tokens]:
-        return self._after(self._text(example, None), self.pair_texts(example), example)
-
-    def pair_texts(self, example: Example) -> list[str]:
-        return [self._text(example, example[side]) for side in ("chosen", "rejected")]
+        wholes = [self._text(example, example[side]) for side in ("chosen", "rejected")]
+        return self._after(self._text(example, None), wholes, example)
 
     def trained(self, example: Example) -> list[Tokens]:
         """The documents of the row, uncut, with the tokens that `train` would take its loss on."""
@@ -125,7 +123,9 @@ class Encoder:
                 example["input_ids"],
                 [example[n] for n in ("completion_mask", "assistant_masks") if n in example],
             )
-            is_scored = [a != IGNORE_INDEX and all(b) for a, *b in zip(example.get("labels", ids), *masks, strict=True)]
+            is_scored = [
+                a != IGNORE_INDEX and all(b) for a, *b in zip(example.get("labels") or ids, *masks, strict=True)
+            ]
             ends = accumulate(example.get("seq_lengths", [len(ids)]), initial=0)
             return [Tokens(ids[start:end], is_scored[start:end]) for start, end in pairwise(ends)]
         if whole := example.get("messages") or example.get("text"):

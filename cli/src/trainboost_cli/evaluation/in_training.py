@@ -1,5 +1,6 @@
 """`--metric` in a training job: scores the trainer's model on the held-out rows, as `evaluate` would."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from trainboost_cli.evaluation import metrics
 from trainboost_cli.evaluation.encoding import Encoder, Settings
 from trainboost_cli.evaluation.metrics import is_higher_better
 from trainboost_cli.evaluation.overlap import key_of, recordable_keys
-from trainboost_cli.evaluation.rows import Row, Rows
+from trainboost_cli.evaluation.rows import Row, Rows, find_reader
 from trainboost_cli.evaluation.scores import Scores, compare
 from trainboost_cli.evaluation.scoring import Scorer
 from trainboost_cli.job.arguments import Job
@@ -85,7 +86,9 @@ def held_out_rows(job: Job, inputs: Inputs) -> Rows:
         def is_held_out(row: Row) -> bool:  # all rows of a JSON array may be on one line, and so in one place
             return row.place in places and (not keys or key_of(row.example) in keys)
 
-        rows = Rows(splits.held_out_sources, job.reader, flags, is_held_out)
+        tasks = ("answers", job.reader.task) if job.method.generates else (job.reader.task,)  # which reads no answer
+        reader = find_reader(splits.held_out_sources[0], lambda task: replace(job.reader, task=task), tasks)
+        rows = Rows(splits.held_out_sources, reader, flags, is_held_out)
         if len(rows) > len(splits.places[1]):
             raise ConfigurationError("--metric can't tell the held-out rows from the others. Give them as --eval_data.")
         known[reads_options] = rows

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.metrics import LANGUAGE_MODEL, kind_of
+from trainboost_cli.job.adapter import is_adapter
 from trainboost_cli.run.opening import load_saved, open_saved
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import resolve_revision
@@ -32,8 +33,7 @@ def open_models(flags: Mapping[str, Any]) -> tuple[list[Contender], list[str]]:
     """The models, and notes on them. An adapter alone comes after its base."""
     models, notes = [], []
     for name in flags["model"]:
-        is_adapter = len(flags["model"]) == 1 or Path(name, "adapter_config.json").exists() or not Path(name).exists()
-        moved = (flags["base"], flags["as_is"]) if is_adapter else ()
+        moved = (flags["base"], flags["as_is"]) if len(flags["model"]) == 1 or is_adapter(name) else ()
         models.append(Contender(name, saved := open_saved(name, flags["trust_remote_code"], *moved), saved))
     first, saved = models[0], models[0].saved
     for other in (each for each in models if each.kind != first.kind):
@@ -73,6 +73,8 @@ def load_each(
         first = group[0].saved
         opened = first.without_adapter() if first.adapter and len(group) > 1 else first
         model, _ = load_saved(opened, flags["dtype"], flags["memory_budget"], has_pictures)
+        if opened.is_classifier:
+            model.config.name_or_path = opened.name  # where a reward model's record is looked for
         generation_config = deepcopy(getattr(model, "generation_config", None))
         for each in group:
             if len(group) == 1 or not each.saved.adapter:

@@ -11,6 +11,7 @@ from trainboost_kit.data.fields import RowError, as_text, canonical, is_blank, p
 _LISTS = ("choices", "options", "endings", "candidates")
 _STEMS = ("option", "option_", "choice", "choice_", "answer_", "ending", "sol", "")
 _ANSWERS = ("answer", "answerkey", "answer_key", "label", "gold", "correct", "correct_answer", "target", "completion")
+_CURE = "Fix it, or if those are no options, choose another --metric."
 _FORMATS = {"text": "an option's text", "letter": "a letter", "index": "a number from 0", "position": "a number from 1"}
 
 
@@ -55,7 +56,7 @@ class Options:
         }
         if not found:
             expected = " or ".join(_FORMATS[kind] for kind in self._formats)
-            raise RowError(f"has {answer[:40]!r} in '{name}', which names none of its options as {expected}. Fix it.")
+            raise RowError(f"has {answer[:40]!r} in '{name}', which names none of its options as {expected}. {_CURE}")
         self._formats = list(found)
         for kind in (kind for kind, at in found.items() if "text" in found and options[at] != options[found["text"]]):
             self._doubts.setdefault(kind, f"In {place}, the answer {answer[:40]!r}")
@@ -74,7 +75,7 @@ class Options:
 
     def _options(self, row: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The options, and their own letters if they have any, as ARC's do."""
-        values, labels = [row.get(canonical(name)) for name in self._columns], []
+        values, labels = [row.get(canonical(name)) for name in self._columns], list[Any]()
         if len(values) == 1:
             values = parse_json(values[0], self._columns[0])
         if isinstance(values, dict):
@@ -82,5 +83,5 @@ class Options:
         while isinstance(values, list) and values and is_blank(values[-1]):  # a row may have fewer than the others
             values = values[:-1]
         if not isinstance(values, list) or len(values) < 2 or any(map(is_blank, values)):
-            raise RowError(f"needs two or more options in {', '.join(self._columns)}, with none blank. Fix it.")
+            raise RowError(f"needs two or more options in {', '.join(self._columns)}, with none blank. {_CURE}")
         return [*map(as_text, values)], [str(each).lower() for each in labels or ()][: len(values)]

@@ -24,15 +24,20 @@ def text_of(turns: str | list[Message] | None) -> str:
     return "\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)
 
 
-def key_of(example: Example) -> int:
-    """A hash of what the row asks. Case, white space, a system message and the answer don't count."""
+def key_of(example: Example, ignored_role: str = "system") -> int:
+    """A hash of what the row asks. Case, white space and the answer don't count."""
     asked = next((example[name] for name in _TEXTS if example.get(name)), str(example.get("input_ids")))
     if isinstance(asked, list):
         last = max((at for at, each in enumerate(asked) if each["role"] == "user"), default=len(asked))
-        asked = [each for each in asked[: last + 1] if each["role"] != "system"]
+        asked = [each for each in asked[: last + 1] if each["role"] != ignored_role]
     words = f"{text_of(asked)} {example.get('text_pair') or ''}".casefold().split()
     words += [Path(each).name for each in example.get(IMAGES) or ()]
     return int.from_bytes(hashlib.sha256(" ".join(words).encode()).digest()[:8], signed=True)
+
+
+def is_among(example: Example, keys: numpy.ndarray) -> bool:
+    """For a model with no chat template, the system message was part of the prompt's text."""
+    return any(keys[keys.searchsorted(key) % len(keys)] == key for key in (key_of(example), key_of(example, "")))
 
 
 def keys_of(examples: Iterable[Example]) -> numpy.ndarray:

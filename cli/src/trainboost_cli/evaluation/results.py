@@ -10,7 +10,7 @@ import numpy
 
 from trainboost_cli.evaluation import page, store
 from trainboost_cli.evaluation.metrics import is_higher_better
-from trainboost_cli.evaluation.overlap import key_of
+from trainboost_cli.evaluation.overlap import is_among
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.evaluation.scores import Scores, compare, show
 from trainboost_kit.data.fields import Example
@@ -36,11 +36,11 @@ class Results:
 
     def _each_row(self) -> Iterator[tuple[Row, dict[str, Example]]]:
         for row in self._rows:
-            results, key = {}, key_of(row.example)
+            results = {}
             for name in self._scores:
                 results[name] = {k: v for each in self._saved.get(name, row.at).values() for k, v in each.items()}
                 if (keys := self._trained.get(name)) is not None:
-                    results[name]["is_in_training_data"] = bool(keys[keys.searchsorted(key) % len(keys)] == key)
+                    results[name]["is_in_training_data"] = is_among(row.example, keys)
             yield row, results
 
     def table(self) -> list[list[str]]:

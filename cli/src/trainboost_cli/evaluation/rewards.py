@@ -4,13 +4,22 @@ import asyncio
 import inspect
 import math
 from collections.abc import Sequence
+from copy import copy
+from functools import cache, partial
 from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.metrics import is_function
+from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods import reward_functions
+from trainboost_cli.methods.reward_tokens import RewardTokenizer
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example, canonical
+from trainboost_kit.models.generation import require_finite
 
 _RESERVED = ("prompt", "prompts", "completions", "completion_ids", "")
 
@@ -45,3 +54,30 @@ class RewardFunctions:
         columns = {each: row.columns.get(name) for name in self._names for each in (canonical(name), name)}
         others = {name: value for name, value in columns.items() if canonical(name) not in _RESERVED}
         return {"reference": row.reference, **others, "prompt": example["prompt"]}
+
+
+class RewardModel:
+    def __init__(self, model: Model, tokenizer: Any) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._encoder = cache(partial(RewardTokenizer, copy(tokenizer), model))  # which changes its tokenizer
+
+    def __call__(self, example: Example, answer: Any) -> float:
+        prompt = example.get("prompt", "")
+        if is_plain := isinstance(prompt, str) or not self._tokenizer.chat_template:
+            text = (prompt if isinstance(prompt, str) else f"{text_of(prompt)}\n") + text_of(answer)
+        else:
+            options = {"tools": example.get("tools"), **example["chat_template_kwargs"]}
+            text = self._tokenizer.apply_chat_template(prompt + answer, tokenize=False, **options)
+        return head_scores(self._model, {"input_ids": self._encoder(is_plain)([text])["input_ids"]}).item()
+
+
+@torch.no_grad()
+def head_scores(model: Model, found: Example) -> torch.Tensor:
+    """A classifier's or a reward model's scores for rows of tokens, which this pads on the right."""
+    pad = model.config.get_text_config().pad_token_id or 0
+    found = {"attention_mask": [[1] * len(each) for each in found["input_ids"]], **found}
+    inputs = {
+        name: pad_sequence([*map(torch.tensor, rows)], True, pad * (name == "input_ids")).to(model.device)
+        for name, rows in found.items()
+    }
+    return require_finite(model.eval()(**inputs).logits).float().cpu()

@@ -50,7 +50,7 @@ def find_reader(source: Source, make: Callable[[Task], Reader], tasks: Sequence[
             errors.append(error)
     for reader in readers:
         try:
-            next(source.examples(replace(reader, notes=[], data_loss=DataLoss())), None)
+            next(source.examples(replace(reader, notes=[], data_loss=DataLoss(), selected=source.columns)), None)
             return reader
         except ConfigurationError as error:
             errors.append(error)
@@ -110,12 +110,14 @@ class Rows:
 
     def _read(self, sources: Sequence[Source]) -> Iterator[tuple[Row, Mapping[str, int]]]:
         flags, reader = self._flags, self._reader
-        for example in (each for s in sources for each in s.examples(replace(reader, selected=s.columns))):
+        examples = (each for source in sources for each in source.examples(replace(reader, selected=source.columns)))
+        for at, example in enumerate(map(_with_answer, examples)):
             place, columns, number = example.pop("place"), example.pop(WHOLE_ROW), reader.data_loss.rows.total() - 1
-            example, options, right = _with_answer(example), [], {}
-            if number == 0 and "prompt" in example and flags.get("reads_options"):
+            if at == 0 and "prompt" in example and flags["reads_options"]:
                 names = flags.get("choices_column") or find_option_columns(columns)
-                self._options = names and Options(names, flags["completion_column"], flags.get("answer_format"))
+                self._options = (
+                    Options(names, flags["completion_column"], flags.get("answer_format")) if names else None
+                )
             try:
                 options, right = self._options.read(columns, place) if self._options else ([], {})
             except RowError as error:

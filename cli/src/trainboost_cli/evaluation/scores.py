@@ -67,7 +67,8 @@ class Scores:
         return scores
 
     def __str__(self) -> str:
-        lines = [f"held-out {metric}: {show(metric, value)}" for metric, value in self.means.items()]
+        names = {"loss": "loss by token"}  # the trainer's own is a mean over its batches
+        lines = [f"held-out {names.get(each, each)}: {show(each, value)}" for each, value in self.means.items()]
         return "\n".join(lines + [f"answers that hit the length limit: {n:,}" for n in [self.counts["is_cut"]] if n])
 
 
@@ -83,11 +84,10 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         value, low, high = (show(self.metric, each, "+") for each in (self.value, self.low, self.high))
-        return {
-            "incomparable": "can't be compared, as the two were scored on different tokens or rows",
-            "same": f"the same on {'the one row' if self.rows == 1 else f'all {self.rows:,} rows'}",
-            "noise": f"{value} (95% interval {low} to {high}): no clear difference, this may be noise",
-        }.get(self.verdict, f"{value} (95% interval {low} to {high}): {self.verdict}, by more than noise")
+        if self.verdict == "incomparable":
+            return "can't be compared, as the two were scored on different tokens or rows"
+        words = {"same": "no difference on any row", "noise": "no clear difference, this may be noise"}
+        return f"{value} (95% interval {low} to {high}): {words.get(self.verdict, f'{self.verdict}, beyond noise')}"
 
 
 def show(metric: str, value: float, sign: str = "") -> str:

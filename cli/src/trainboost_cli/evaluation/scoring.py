@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation import metrics as kinds
 from trainboost_cli.evaluation.encoding import Encoder, Tokens
 from trainboost_cli.evaluation.overlap import text_of
-from trainboost_cli.evaluation.rewards import RewardFunctions
+from trainboost_cli.evaluation.rewards import RewardFunctions, RewardModel, head_scores
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods.classify import tokenize_texts
-from trainboost_cli.methods.reward_tokens import RewardTokenizer
 from trainboost_cli.run import answers
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
@@ -36,8 +34,8 @@ class Scorer:
     def __init__(self, kind: str, metrics: Sequence[str], encoder: Encoder, rows: Rows) -> None:
         self.encoder, self._metrics, self._rows, self._kind = encoder, metrics, rows, kind
         self._rewards = RewardFunctions(metrics, rows)
-        self.reward_model: tuple[Model, Any] | None = None
-        """With its tokenizer. Set it before the metric `reward` is scored."""
+        self.reward_model: RewardModel | None = None
+        """Set it before the metric `reward` is scored."""
         self.passes: dict[str, Pass] = {"labels": self._classify}
         """By name. A later one's `answer` replaces an earlier one's."""
         if kind == kinds.REWARD_MODEL:
@@ -135,6 +133,7 @@ class Scorer:
             tail = decode(tokens[-_TAIL:]) if stops else ""
             return any(each in tail for each in stops) and _before(stops, text := decode(tokens)) != text
 
+        completions: Iterator[Completion]
         if self._rows.has_pictures:
             completions = (_stock_answer(model, *each, settings.max_new_tokens) for each in enumerate(prompts()))
         else:
@@ -149,7 +148,7 @@ class Scorer:
                 result[metric] = kinds.judge(metric, text, row.reference or "") if kinds.applies(metric, row) else None
             if self.reward_model:
                 completion = text if isinstance(example["prompt"], str) else as_messages(text, "assistant")
-                (result["reward"],) = _rewards_of(*self.reward_model, example, [completion])
+                result["reward"] = self.reward_model(example, completion)
             yield row, result
 
     def _classify(self, model: Model, rows: Iterable[Row]) -> Results:
@@ -160,16 +159,16 @@ class Scorer:
             names = [name for name in ("text", "text_pair") if any(name in row.example for row in batch)]
             texts = {name: [row.example.get(name, "") for row in batch] for name in names}
             found = tokenize_texts(texts, encoder.tokenizer, encoder.settings.max_length or encoder.context)
-            for row, logits in zip(batch, _head_scores(model, found), strict=True):
+            for row, logits in zip(batch, head_scores(model, found), strict=True):
                 answer, loss = config.id2label[int(logits.argmax())], -logits.log_softmax(-1)
                 result = {"answer": answer, "reference": row.reference, "accuracy": float(answer == row.reference)}
                 yield row, result | {"loss": loss[[*config.id2label.values()].index(row.reference)].item()}
 
     def _rank(self, model: Model, rows: Iterable[Row]) -> Results:
+        reward = RewardModel(model, self.encoder.tokenizer)
         for row in rows:
             example = self.encoder.render(row)
-            sides = example["chosen"], example["rejected"]
-            yield row, _preference(row, *_rewards_of(model, self.encoder.tokenizer, example, sides))
+            yield row, _preference(row, reward(example, example["chosen"]), reward(example, example["rejected"]))
 
 
 def _preference(row: Row, chosen: float, rejected: float) -> Example:
@@ -207,29 +206,3 @@ def _stock_answer(model: Model, index: int, prompt: Tokens, limit: int) -> Compl
     found = model.eval().generate(**_on_device(model, prompt), max_new_tokens=limit, do_sample=False, use_cache=True)
     tokens = found[0, len(prompt.ids) :].tolist()
     return Completion(index, tokens, tokens[-1] not in stop_tokens(model.generation_config))
-
-
-@torch.no_grad()
-def _head_scores(model: Model, found: Example) -> Tensor:
-    """A classifier's scores for rows of tokens, which this pads on the right."""
-    pad = model.config.get_text_config().pad_token_id or 0
-    found = {"attention_mask": [[1] * len(each) for each in found["input_ids"]], **found}
-    inputs = {
-        name: pad_sequence([*map(torch.tensor, rows)], True, pad * (name == "input_ids")).to(model.device)
-        for name, rows in found.items()
-    }
-    return require_finite(model.eval()(**inputs).logits).float().cpu()
-
-
-def _rewards_of(model: Model, tokenizer: Any, example: Example, completions: Sequence[Any]) -> list[float]:
-    """A reward model's score of each answer, rendered as `grpo` renders it."""
-    prompt, texts = example.get("prompt", ""), []
-    is_plain = isinstance(prompt, str) or not tokenizer.chat_template
-    for answer in completions:
-        if is_plain:
-            texts.append((prompt if isinstance(prompt, str) else f"{text_of(prompt)}\n") + text_of(answer))
-        else:
-            options = {"tools": example.get("tools"), **(example.get("chat_template_kwargs") or {})}
-            texts.append(tokenizer.apply_chat_template(prompt + answer, tokenize=False, **options))
-    rows = RewardTokenizer(tokenizer, model, is_plain)(texts)["input_ids"]
-    return [_head_scores(model, {"input_ids": [ids]}).item() for ids in rows]

@@ -12,6 +12,7 @@ from trainboost_cli.evaluation import metrics, overlap, store
 from trainboost_cli.evaluation.encoding import Encoder, Settings
 from trainboost_cli.evaluation.models import Contender, load_each, open_models, stamp
 from trainboost_cli.evaluation.results import Results, TrainedKeys
+from trainboost_cli.evaluation.rewards import RewardModel
 from trainboost_cli.evaluation.rows import Rows, find_reader, read_shots, unlike
 from trainboost_cli.evaluation.scoring import Scorer
 from trainboost_cli.job.sources import Source, find_source
@@ -19,7 +20,7 @@ from trainboost_cli.machine import pick_device
 from trainboost_cli.methods import reward_functions
 from trainboost_cli.run.opening import load_saved, open_saved
 from trainboost_cli.terminal import printable, show_library_bars
-from trainboost_kit.contracts.head import Model, causal_lm
+from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.documents import WINDOW, Windows
 from trainboost_kit.data.examples import Reader
 from trainboost_kit.data.pictures import Pictures
@@ -59,7 +60,7 @@ class Evaluation:
         flags, saved = self._flags, self._models[0].saved
         config, tokenizer = saved.config.get_text_config(), self._tokenizers[self._models[0].name]
         takes_pictures = all(getattr(each.saved.config, "vision_config", None) for each in self._models)
-        settings = {
+        settings: dict[str, Any] = {
             "vocabulary": max(getattr(config, "vocab_size", 0), len(tokenizer)),
             "windows": Windows(tokenizer, flags["max_length"] or min(WINDOW, count_positions(config) or WINDOW)),
         }
@@ -100,8 +101,8 @@ class Evaluation:
         flags, saved, tokenizer = self._flags, model.saved, self._tokenizers[model.name]
         template = self._tokenizers[model.prompted_as.name].chat_template
         kwargs = (read_default_kwargs(template) if isinstance(template, str) else {}) | flags["chat_template_kwargs"]
-        given = {name: flags[name] for name in Settings._fields if name in flags}
-        settings = Settings(**given | {"shots": self._shots, "template_kwargs": kwargs})
+        settings = Settings(**{name: flags[name] for name in Settings._fields if name in flags})
+        settings = settings._replace(shots=self._shots, template_kwargs=kwargs)
         with explaining_load(model.name, base=saved.base):
             processor = saved.load_processor() if self._rows.has_pictures else tokenizer
         encoder = Encoder(processor, saved.config, model.prompted_as.training.prompt_form, settings)
@@ -110,9 +111,10 @@ class Evaluation:
         return scorer
 
     def _trained_keys(self) -> TrainedKeys:
-        """A base that the others were tuned from is left out: nobody knows what it has seen."""
-        bases = {each.saved.base for each in self._models if each.saved.adapter}
-        tuned = [each.name for each in self._models if each.name not in bases]
+        """The model that the others are compared with is left out, unless it shows that it was tuned."""
+        first, *others = self._models
+        is_tuned = first.saved.adapter or first.saved.training.base or not others
+        tuned = [each.name for each in (self._models if is_tuned else others)]
         if not self._flags["train_data"]:
             return {name: overlap.recorded_keys(name) for name in tuned}
         opened = (self._open(name, "train") for name in self._flags["train_data"])
@@ -139,9 +141,10 @@ class Evaluation:
             if any(map(any, counts.values())):
                 print(printable(f"It goes on from the results in {folder}." if left else f"{folder} has every result."))
             if left and self._reward_model:
-                model, tokenizer = load_saved(self._reward_model, flags["dtype"])
+                judge, tokenizer = load_saved(self._reward_model, flags["dtype"])
+                judge.config.name_or_path = self._reward_model.name  # where its record is looked for
                 for scorer in self._scorers.values():
-                    scorer.reward_model = causal_lm(model), tokenizer
+                    scorer.reward_model = RewardModel(judge, tokenizer)
             try:
                 for each, model in load_each(left, flags, rows.has_pictures):
                     self._score(each.name, model, saved)
