@@ -20,7 +20,7 @@ JOB = [
     *("--data", "rows.jsonl", "--eval_data", "held.jsonl", "--per_device_train_batch_size", 2),
     *("--learning_rate", 0.01, "--lr_scheduler_type", "constant"),
 ]
-PATIENT = ["--max_steps", 40, "--early_stopping_patience", 3, "--eval_strategy", "steps", "--eval_steps", 1]
+PATIENT = ["--max_steps", 40, "--early_stopping_patience", 3, "--eval_steps", 1]
 
 
 def write(name, rows):
@@ -104,6 +104,18 @@ def test_a_resumed_run_keeps_its_count_and_its_best_even_after_a_move(run, durin
         torch.testing.assert_close(weights_of("run"), weights_of("unbroken"), rtol=0, atol=0)
         ours, theirs = (pandas.read_csv(f"{each}/steps.csv").eval_loss for each in ("run", "unbroken"))
         assert ours.equals(theirs)
+
+
+@slow
+@pytest.mark.parametrize("reason", ["is gone", "was chosen by another figure"])
+def test_a_resume_chooses_anew_if_the_best_is_lost_or_the_figure_changes(run, reason):
+    run("run", "--use_peft", *PATIENT)
+    best, flags = best_step("run"), [] if reason == "is gone" else ["--metric_for_best_model", "mean_token_accuracy"]
+    if not flags:
+        shutil.rmtree(f"run/checkpoint-{best}")
+    assert reason in run("run", "--use_peft", *PATIENT, *flags, "--resume_from_checkpoint")
+    assert state_of("run")["best_global_step"] > best + 3
+    torch.testing.assert_close(weights_of("run"), weights_of(state_of("run")["best_model_checkpoint"]), rtol=0, atol=0)
 
 
 @slow

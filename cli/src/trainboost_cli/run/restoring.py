@@ -13,6 +13,8 @@ from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerC
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import OPTIMIZER_KEYS, changed_values
+from trainboost_cli.run.early_stopping import best_key
+from trainboost_cli.run.held_out import evaluations_of
 from trainboost_cli.run.output import is_complete
 from trainboost_cli.terminal import say
 from trainboost_kit.compat import trainer as internals
@@ -93,14 +95,18 @@ class _Intervals(TrainerCallback):
 
 
 class _BestCheckpoint(TrainerCallback):
-    """Finds the best checkpoint in a run that has moved. If it is gone, no later one should have to beat it."""
+    """Finds the best checkpoint in a run that has moved. None has to beat one that is gone, or can't be compared."""
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
-        if is_complete(here := Path(args.output_dir, f"checkpoint-{state.best_global_step}")):
+        if not (args.load_best_model_at_end and (step := state.best_global_step)):
+            return
+        if is_complete(here := Path(args.output_dir, f"checkpoint-{step}")):
             state.best_model_checkpoint = str(here)
-        elif state.best_global_step and not state.best_model_checkpoint:
-            say(f"{here.name}, the best so far, is gone. The best is now chosen among the steps to come.")
-            state.best_metric = state.best_global_step = None
+        is_comparable = evaluations_of(state).get(step, {}).get(best_key(args)) == state.best_metric
+        if not (is_comparable and state.best_model_checkpoint):
+            reason = "is gone" if is_comparable else "was chosen by another figure"
+            say(f"{here.name}, the best so far, {reason}. The best is now chosen among the steps to come.")
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
 
 def run_due_evaluation(trainer: Trainer) -> None:
