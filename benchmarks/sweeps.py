@@ -14,7 +14,7 @@ _JOB = f"--model {MODEL} --use_peft --lora_r 16 --lora_target_modules all-linear
 _JOB += " --per_device_train_batch_size 2"
 
 
-def race_sweep(folder: Path, rows: int = 96, held_out: int = 16) -> None:
+def race_sweep(folder: Path, rows: int = 80, held_out: int = 16) -> None:
     """Each side is timed as a user would wait for it, from the start of its commands to their end."""
     shutil.rmtree(output := OUTPUT / "sweep", ignore_errors=True)
     output.mkdir(parents=True)

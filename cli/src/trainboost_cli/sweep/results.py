@@ -15,6 +15,7 @@ from trainboost_cli.sweep.record import BEST, CONFIG, PAGE, Record, Trial
 from trainboost_cli.terminal import printable, say
 from trainboost_kit.host.files import write_atomic
 
+_NAMED_LINES, _OFF_THE_CHART = 5, 3
 _LOOKS_NOTE = "A figure in brackets is from partway, on at most {} held-out rows."
 
 
@@ -31,7 +32,8 @@ def show(record: Record, ranking: Ranking, jobs: Jobs) -> None:
     best, metrics = finished[0], list(finished[0].scores)
     rows = [["trial", *best.settings, *metrics, "outcome", "time"]]
     others = ranking.by_promise([each for each in record.trials if each.state in ("stopped", "waiting")])
-    for trial in [*finished, *others, *(each for each in record.trials if each not in finished + others)]:
+    ranked = [*finished, *others, *(each for each in record.trials if each not in finished + others)]
+    for trial in ranked:
         scores, form = (trial.looks[-1], "({:.4f})") if trial in others else (trial.scores, "{:.4f}")
         figures = [form.format(scores[name]) if scores else "-" for name in metrics]
         state = "best" if trial is best else _state(trial)
@@ -47,7 +49,7 @@ def show(record: Record, ranking: Ranking, jobs: Jobs) -> None:
         notes.append("The time was up before every trial was decided. Run the sweep again to go on.")
     if record.before and ranking.cost(best.scores)[0] >= ranking.cost(record.before)[0]:
         notes.append("No trial did better than the model before training.")
-    _write_page(record, ranking, rows, [verdict, *notes], jobs.config(best.settings))
+    _write_page(record, _chart(ranked, ranking.metric), rows, [verdict, *notes], jobs.config(best.settings))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     say("\n".join(["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *notes, "", verdict]))
     say(f"Report: {folder / PAGE}\nThe best run is in {folder / BEST}.")
@@ -55,16 +57,22 @@ def show(record: Record, ranking: Ranking, jobs: Jobs) -> None:
     say(f"Repeat it: trainboost {command} --config {quote(str(folder / BEST / CONFIG))} --output NEW_FOLDER")
 
 
-def _write_page(record: Record, ranking: Ranking, rows: list[list[str]], lines: list[str], config: str) -> None:
-    best, curves, groups = ranking.finished(record.trials)[0], {}, {}
-    for trial in sorted(record.trials, key=lambda each: each is not best):
+def _chart(ranked: list[Trial], metric: str) -> str:
+    curves, groups = {}, {}
+    for place, trial in enumerate(ranked):
         end = [(1.0, trial.last_look or trial.scores)] * bool(trial.scores)
         name = printable(f"trial {trial.number} ({_settings(trial.settings)})")
         points = [*zip(trial.progress, trial.looks, strict=True), *end]
-        curves[name] = [(100 * share, scores[ranking.metric]) for share, scores in points]
-        groups[name] = f"best: trial {trial.number}" if trial is best else trial.state
-    title = f"Held-out {ranking.metric}{', on the rows of the looks' * bool(best.looks)}"
-    chart = line_chart(title, curves, from_zero=False, axis="% of the run", groups=groups)
+        curves[name] = [(100 * share, scores[metric]) for share, scores in points]
+        groups[name] = f"trial {trial.number}" if place < _NAMED_LINES else "others"
+    if metric == "loss":  # one that has blown up would flatten the rest
+        most = _OFF_THE_CHART * max(value for _, value in next(iter(curves.values())))
+        curves = {name: [point for point in line if point[1] <= abs(most)] for name, line in curves.items()}
+    title = f"Held-out {metric}{', on some of the rows' * bool(ranked[0].looks)}"
+    return line_chart(title, curves, from_zero=False, axis="% of the run", groups=groups)
+
+
+def _write_page(record: Record, chart: str, rows: list[list[str]], lines: list[str], config: str) -> None:
     head, *body = ([_text(cell) for cell in row] for row in rows)
     table = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
     html = (

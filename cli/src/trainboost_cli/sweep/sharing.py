@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits
 from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, read_data
+from trainboost_cli.job.vocabulary import template_path, tokenizer_of
 from trainboost_cli.report.summary import Summary, summarize
 from trainboost_cli.sweep.space import matches
 from trainboost_kit.contracts.capabilities import Capability
@@ -53,7 +54,9 @@ class Shared:
         processor, splits = self._once(
             "data", _DATA, [job, job.args, job.reader, config], lambda: read_data(job, config)
         )
-        return copy.deepcopy(processor), splits  # a trainer may change its tokenizer
+        # A trainer may change its tokenizer's settings. Only with a template does it add to the large vocabulary.
+        vocabulary = None if template_path(job.args) else getattr(tokenizer_of(processor), "backend_tokenizer", None)
+        return copy.deepcopy(processor, {id(vocabulary): vocabulary}), splits
 
     def _once(
         self, part: str, ignored: tuple[str, ...], changed: list[Any], make: Callable[[], Any], most: int = _MOST_KEPT
