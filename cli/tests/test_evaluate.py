@@ -133,6 +133,13 @@ def test_pairs_are_ranked_by_their_likelihood(evaluate, model):
     assert scores[str(model)]["preference"] == sum(each > 0 for each in margins) / 6
 
 
+def test_a_pair_needs_no_prompt(evaluate, model):
+    _, lines, _ = evaluate([{"chosen": "a sky", "rejected": "a sea"}, {"chosen": "yes", "rejected": "no"}])
+    texts = [(("a s", "ea<end>"), ("a s", "ky<end>")), (("n", "o<end>"), ("y", "es<end>"))]
+    margins = [stock_loss(stock(model), *rejected) - stock_loss(stock(model), *chosen) for rejected, chosen in texts]
+    assert [each["margin"] for each in lines] == pytest.approx(margins, abs=1e-3)
+
+
 def test_a_reward_gets_the_answer_and_the_other_columns(evaluate):
     Path("rewards.py").write_text(
         "async def size(completions, model, **more):\n"
@@ -231,7 +238,7 @@ def test_bad_input_is_refused_before_any_weights_load(cli, model, loads, rows, f
 def test_the_page_shows_text_as_text_with_differences_first(evaluate, model, monkeypatch):
     def answer(scorer, loaded, rows):
         for row in rows:
-            is_odd = row.at == 230 and hasattr(loaded, "peft_config") and "PeftModel" in type(loaded).__name__
+            is_odd = row.at == 230 and isinstance(loaded, PeftModel)
             yield row, {"answer": "<b>" * 9000 if is_odd else "4", "exact": 0}
 
     monkeypatch.setattr(scoring.Scorer, "_answer", answer)
@@ -399,7 +406,7 @@ def test_an_answer_that_is_labelled_bad_is_no_reference(evaluate, model):
 
 
 def test_a_prompt_beyond_the_models_positions_is_refused_before_it_loads(cli, loads):
-    tiny_model("gpt2", n_positions=32).save_pretrained("short")
+    tiny_model("gpt2", max_position_embeddings=32).save_pretrained("short")
     TOKENIZER.save_pretrained("short")
     error = cli("evaluate", "--model", "short", "--data", write("rows.jsonl", SUMS), "--shots", 2)[2]
     assert "Lower --shots" in error

@@ -44,6 +44,8 @@ def run(argv: list[str]) -> int:
         parser.error("--shots must be at least 1 with --shots_data, and never below 0")
     if not isinstance(flags.chat_template_kwargs, dict):
         parser.error("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": true}'""")
+    if flags.completion_column and not (flags.prompt_column or flags.label_column):
+        parser.error("--prompt_column and --completion_column go together. Add the other")
     if len(set(flags.model)) < len(flags.model):
         parser.error("--model names a model twice. Name each once")
     if "reward" in flags.metric and not flags.reward_model:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from datasets import Dataset
 from transformers import Trainer
 
 from trainboost import ConfigurationError
@@ -19,6 +20,7 @@ from trainboost_cli.job.loading import Inputs
 from trainboost_cli.job.vocabulary import trainer_processor
 from trainboost_cli.run.result import prompt_form
 from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.data.tasks import Task
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.classifiers import labels_of
 from trainboost_kit.patching.probing import evaluating
@@ -32,8 +34,9 @@ def check_metrics(job: Job, inputs: Inputs) -> None:
     """Raise if the job's metrics can't be scored. It needs no weights."""
     if not job.metric:
         return
-    if inputs.splits.held_out is None:
-        raise ConfigurationError("--metric scores held-out rows. Add --eval_data or --eval_fraction.")
+    if not isinstance(held_out := inputs.splits.held_out, Dataset):
+        cure = "Add --eval_data or --eval_fraction." if held_out is None else "Give --eval_data a file, not a stream."
+        raise ConfigurationError(f"--metric scores held-out rows. {cure}")
     if (
         job.args.fsdp
         or job.args.deepspeed
@@ -86,7 +89,8 @@ def held_out_rows(job: Job, inputs: Inputs) -> Rows:
         def is_held_out(row: Row) -> bool:  # all rows of a JSON array may be on one line, and so in one place
             return row.place in places and (not keys or key_of(row.example) in keys)
 
-        tasks = ("answers", job.reader.task) if job.method.generates else (job.reader.task,)  # which reads no answer
+        tasks: list[Task] = ["answers"] if job.method.generates else []  # its own reader takes no answer
+        tasks.append(job.reader.task)
         reader = find_reader(splits.held_out_sources[0], lambda task: replace(job.reader, task=task), tasks)
         rows = Rows(splits.held_out_sources, reader, flags, is_held_out)
         if len(rows) > len(splits.places[1]):

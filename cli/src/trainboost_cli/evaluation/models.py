@@ -86,7 +86,7 @@ def load_each(
             yield each, model
             model = model.unload()
             model.generation_config = deepcopy(generation_config)
-        del model
+        model = opened.whole = None
         gc.collect()
 
 

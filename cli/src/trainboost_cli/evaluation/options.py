@@ -39,7 +39,7 @@ class Options:
         row = {canonical(name): value for name, value in row.items()}
         name = next((each for each in map(canonical, self._answer_columns) if not is_blank(row.get(each))), None)
         if name is None:
-            raise RowError("has options, but no answer. Name its column with --completion_column.")
+            raise RowError("has options, but no answer. Name the columns with --prompt_column and --completion_column.")
         (options, labels), value = self._options(row), row[name]
         answer = as_text(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
         spellings = {

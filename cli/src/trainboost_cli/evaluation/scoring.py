@@ -81,7 +81,8 @@ class Scorer:
             return []
         encoder, example = self.encoder, self.encoder.render(row)
         if metric != "loss":
-            return [encoder.pair(example) if metric == "preference" else encoder.options(example, row.options)]
+            found = encoder.pair(example) if metric == "preference" else encoder.options(example, row.options)
+            return [[each] for each in found] if found[0].is_scored[0] else [found]  # a pair may share no token
         limit = min(filter(None, (encoder.settings.max_length or encoder.context, encoder.positions)), default=None)
         # The mask keeps its length, which shows that the row was shortened.
         cut = (each if each.inputs else each._replace(ids=each.ids[:limit]) for each in encoder.trained(example))
@@ -183,8 +184,6 @@ def _before(stops: Sequence[str], text: str) -> str:
 
 def _as_request(group: list[Tokens]) -> tuple[list[int], list[list[int]]]:
     start = max(1, min([*each.is_scored, True].index(True) for each in group))
-    if any(each.ids[:start] != group[0].ids[:start] for each in group):
-        raise ConfigurationError("Two answers have no prompt, and begin differently. Add a column with the prompt.")
     return group[0].ids[:start], [each.ids[start:] for each in group]
 
 

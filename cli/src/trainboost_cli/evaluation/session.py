@@ -27,7 +27,7 @@ from trainboost_kit.data.pictures import Pictures
 from trainboost_kit.data.tasks import Task
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.classifiers import labels_of
-from trainboost_kit.models.files import count_positions
+from trainboost_kit.models.files import context_length
 from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.templates import read_default_kwargs
 
@@ -62,7 +62,7 @@ class Evaluation:
         takes_pictures = all(getattr(each.saved.config, "vision_config", None) for each in self._models)
         settings: dict[str, Any] = {
             "vocabulary": max(getattr(config, "vocab_size", 0), len(tokenizer)),
-            "windows": Windows(tokenizer, flags["max_length"] or min(WINDOW, count_positions(config) or WINDOW)),
+            "windows": Windows(tokenizer, flags["max_length"] or min(WINDOW, context_length(config) or WINDOW)),
         }
         if takes_pictures and self._kind == metrics.LANGUAGE_MODEL:
             token = str(getattr(tokenizer, "image_token", None) or Pictures.token)
