@@ -196,7 +196,7 @@ def test_an_interrupted_evaluation_goes_on_and_is_never_mixed(cli, evaluate, mod
     assert "differs from this one in --system" in cli(*command, "--system", "Add.")[2]
     write("rows.jsonl", SUMS[::-1])
     assert "differs from this one in the rows" in cli(*command)[2]
-    assert evaluate(SUMS, *flags, "--batch_size", 2)[:2] == whole[:2]
+    assert evaluate(SUMS, *flags, "--batch_size", 2, "--overwrite")[:2] == whole[:2]
     assert len(added) == 13
     assert evaluate(SUMS, *flags)[:2] == whole[:2]
     assert len(loads) == 3

@@ -19,7 +19,7 @@ def run(argv: list[str]) -> int:
         "(default: what suits the data)")  # fmt: skip
     add("--reward_model", "--reward_model_name_or_path", metavar="NAME", help="scores each answer, as `reward`")
     add("--output", default="evaluation", metavar="DIR", help="where the results go (default: evaluation)")
-    add("--overwrite", action="store_true", help="replace the evaluation that --output holds")
+    add("--overwrite", action="store_true", help="replace another evaluation that --output holds")
     add("--limit", type=int, metavar="N", help="score only the first N rows")
     add("--shots", type=int, default=0, metavar="N", help="worked examples, which go before each prompt")
     add("--shots_data", metavar="DATA", help="its first rows are the worked examples (default: those of --data)")

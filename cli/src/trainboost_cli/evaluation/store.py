@@ -59,7 +59,7 @@ def open_store(folder: Path, facts: Mapping[str, Any], overwrite: bool) -> Itera
                     f"{folder} holds an evaluation that differs from this one in {', '.join(changed)}. "
                     "Choose another --output, or add --overwrite to replace it."
                 )
-            if changed or overwrite:
+            if changed:
                 for name in (SCORES, ANSWERS, COMPARISON, PAGE):
                     (folder / name).unlink(missing_ok=True)
                 database.executescript("PRAGMA secure_delete = ON; DELETE FROM results; DELETE FROM facts;")
