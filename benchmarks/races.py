@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attention_scaling import measure_scaling
+from evaluation import measure_memory, race_answers, race_choices
 from layouts import race_layouts
 from long_context import race_budgets
 from methods import JOBS, derive_method_data, show_learning
@@ -17,6 +18,7 @@ from plans import check_plans
 from quantization import race_quantizers, train_and_merge, tune_and_export
 from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
+from sweeps import race_sweep
 from trainboost_cli.commands.bench import table
 from unsloth_race import race_unsloth
 
@@ -107,6 +109,10 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "gradient-error": lambda folder: python("benchmarks/precision.py", "gradient", folder),
     "held-out-loss": lambda folder: python("benchmarks/precision.py", "training", folder),
     "generation": lambda folder: python("benchmarks/generation.py"),
+    "evaluate": race_answers,
+    "choice": race_choices,
+    "evaluate-memory": measure_memory,
+    "sweep": race_sweep,
     "encoders": lambda folder: python("benchmarks/encoders.py", folder / "instructions.jsonl", "--steps", 2),
     "commands": lambda folder: python("benchmarks/commands.py"),
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),

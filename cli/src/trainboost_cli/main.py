@@ -16,9 +16,12 @@ _COMMANDS = {
     "plan": "say whether a job fits in memory, and choose the fastest way that does",
     "train": "another name for `sft`",
     **SUMMARIES,
+    "evaluate": "score models or adapters on your data, and say whether they differ",
+    "sweep": "try several settings of a job, and keep the best run",
     "verify": "check on your model and data that every gradient equals stock's",
     "bench": "race stock TRL and trainboost on your model and data",
     "generate": "answer a prompt with a model or adapter",
+    "chat": "talk to a model or adapter",
     "plugins": "list the installed plugins, their options and back ends",
 }
 # Commands that arrive through entry points. This table only describes them, and names their package.
