@@ -219,6 +219,7 @@ def test_an_interrupted_trial_still_equals_the_job_alone(sweep, cli, steps, duri
         ("--vary learning_rate=1e-3..1e-4", "lower end first"),
         ("--vary learning_rate=1e-4:1e-3", "LOW..HIGH"),
         ("--vary adam_beta1=0.9,9", "With adam_beta1=9.0"),
+        ("--vary optim=sgd,grokadamw", "With optim=grokadamw"),
         ("--vary lora_r=4,8", "without --use_peft"),
         ("--use_peft --vary lora_r=4,0", "With lora_r=0"),
         ("--use_peft --vary lora_target_modules=q_proj,nothing", "nothing"),

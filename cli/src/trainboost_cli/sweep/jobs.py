@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from copy import deepcopy
 from itertools import islice
 from pathlib import Path
@@ -124,8 +123,11 @@ class Jobs:
         footprint_of(job, inputs.config)  # PEFT checks the adapter's settings
         betas = args.adam_beta1, args.adam_beta2
         torch.optim.Adam([torch.zeros(1)], betas=betas, eps=args.adam_epsilon, weight_decay=args.weight_decay)
-        with suppress(ValueError):  # some need the model, and a missing package is an ImportError
+        try:
             Trainer.get_optimizer_cls_and_kwargs(args)
+        except ValueError as error:
+            if "install" in str(error):  # any other may only lack the model
+                raise
         in_step = args.per_device_train_batch_size * args.gradient_accumulation_steps
         if in_step < 1:
             raise ConfigurationError("A step would have no rows. Raise the batch size and the accumulation to 1.")
