@@ -1,4 +1,4 @@
-"""A run's report: one HTML page that loads nothing and runs nothing."""
+"""A run's report, and the parts that all pages share. A page is one file, which loads nothing and runs nothing."""
 
 import base64
 import io
@@ -26,7 +26,7 @@ SIGNATURE = "default-src 'none'; style-src 'unsafe-inline'"
 """The content security policy, by which a report is also told from other pages."""
 
 _LIBRARIES = re.compile(r"trainboost.*|torch|transformers|trl|peft|accelerate|datasets|triton|bitsandbytes")
-_PAGE = """<!DOCTYPE html>
+_DOCUMENT = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -34,7 +34,10 @@ _PAGE = """<!DOCTYPE html>
 <title>{title}</title>
 <style>{style}</style>
 <h1>{title}</h1>
-<p>{outcome}</p>
+{body}
+</html>
+"""
+_REPORT = """<p>{outcome}</p>
 <dl>{figures}</dl>
 <div class="charts">{charts}</div>
 {sections}
@@ -42,9 +45,7 @@ _PAGE = """<!DOCTYPE html>
 {chosen}
 <details><summary>Every argument of the trainer</summary>{arguments}</details>
 <h2>Versions</h2>
-<table>{versions}</table>
-</html>
-"""
+<table>{versions}</table>"""
 
 
 class Point(NamedTuple):
@@ -53,6 +54,27 @@ class Point(NamedTuple):
     tokens_per_second: float
     memory_gb: float
     peak_memory_gb: float
+
+
+def document(title: str, body: str, style: str = "", has_pictures: bool = False) -> str:
+    """`title` is text, `body` is HTML, and `style` is added to page.css."""
+    return _DOCUMENT.format(
+        policy=f"{SIGNATURE}; img-src data:" if has_pictures else SIGNATURE,
+        title=as_html(title),
+        style=(files("trainboost_cli.report") / "page.css").read_text() + style,
+        body=body,
+    )
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """The first row is the head."""
+    lines = ["".join(f"<th>{as_html(cell)}</th>" for cell in rows[0])]
+    lines += ["".join(f"<td>{as_html(cell)}</td>" for cell in row) for row in rows[1:]]
+    return f'<div style="overflow-x: auto"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+
+
+def as_html(value: object) -> str:
+    return escape(printable(value))
 
 
 def render(
@@ -82,15 +104,12 @@ def render(
         line_chart("Speed, in real tokens/s", {"speed": line("tokens_per_second")}),
         line_chart("Memory, in GB", {"peak": line("peak_memory_gb"), "between steps": line("memory_gb")}),
     )
-    return _PAGE.format(
-        policy=f"{SIGNATURE}; img-src data:" if picture else SIGNATURE,
-        title=_text(title),
-        style=(files("trainboost_cli.report") / "page.css").read_text(),
-        outcome=_text(outcome),
+    body = _REPORT.format(
+        outcome=as_html(outcome),
         figures="".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()),
         charts="".join(charts),
         sections="".join(
-            f"<h2>{name}</h2><pre>{_text(text)}</pre>{_thumbnail(picture) if picture and name == 'Data' else ''}"
+            f"<h2>{name}</h2><pre>{as_html(text)}</pre>{_thumbnail(picture) if picture and name == 'Data' else ''}"
             for name, text in sections.items()
             if text
         ),
@@ -98,6 +117,7 @@ def render(
         arguments=_as_yaml(arguments),
         versions=_versions(),
     )
+    return document(title, body, has_pictures=bool(picture))
 
 
 def _thumbnail(path: str) -> str:
@@ -112,15 +132,11 @@ def _thumbnail(path: str) -> str:
 
 def _as_yaml(values: Mapping[str, Any]) -> str:
     plain = json.loads(json.dumps(without_secrets(values), default=str))
-    return f'<pre class="yaml">{_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000))}</pre>'
+    return f'<pre class="yaml">{as_html(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000))}</pre>'
 
 
 @cache  # it parses the metadata of every installed package
 def _versions() -> str:
     installed = {each.name: each.version for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
     versions = [*sorted(installed.items()), ("Python", platform.python_version())]
-    return "".join(f"<tr><th>{_text(name)}</th><td>{_text(version)}</td></tr>" for name, version in versions)
-
-
-def _text(value: object) -> str:
-    return escape(printable(value))
+    return "".join(f"<tr><th>{as_html(name)}</th><td>{as_html(version)}</td></tr>" for name, version in versions)

@@ -1,14 +1,12 @@
 """What a sweep ends with: a table in the terminal, and a page with that table and a chart."""
 
 from collections.abc import Mapping
-from html import escape
-from importlib.resources import files
 from shlex import quote
 from typing import Any
 
 from trainboost import TrainboostError
 from trainboost_cli.report.charts import line_chart
-from trainboost_cli.report.page import SIGNATURE
+from trainboost_cli.report.page import as_html, document, table
 from trainboost_cli.sweep.jobs import Jobs
 from trainboost_cli.sweep.pruning import Ranking
 from trainboost_cli.sweep.record import BEST, CONFIG, PAGE, Record, Trial
@@ -16,6 +14,7 @@ from trainboost_cli.terminal import printable, say
 from trainboost_kit.host.files import write_atomic
 
 _NAMED_LINES, _OFF_THE_CHART = 5, 3
+_STYLE = "table { white-space: nowrap; } figure { max-width: 40rem; margin-top: 2rem; }"
 _LOOKS_NOTE = "A figure in brackets is from partway, on at most {} held-out rows."
 
 
@@ -73,19 +72,11 @@ def _chart(ranked: list[Trial], metric: str) -> str:
 
 
 def _write_page(record: Record, chart: str, rows: list[list[str]], lines: list[str], config: str) -> None:
-    head, *body = ([_text(cell) for cell in row] for row in rows)
-    table = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
-    html = (
-        f"<p>{'<br>'.join(map(_text, lines))}</p>"
-        f'<div style="overflow-x: auto; white-space: nowrap">'
-        f"<table><tr><th>{'</th><th>'.join(head)}</th></tr>{table}</table></div>"
-        f'<div style="max-width: 40rem; margin-top: 2rem">{chart}</div>'
-        f'<h2>The best run\'s config file</h2><pre class="yaml">{_text(config)}</pre>'
+    body = (
+        f"<p>{'<br>'.join(map(as_html, lines))}</p>{table(rows)}{chart}"
+        f'<h2>The best run\'s config file</h2><pre class="yaml">{as_html(config)}</pre>'
     )
-    title, style = _text(f"Sweep: {record.folder.resolve().name}"), files("trainboost_cli.report") / "page.css"
-    start = '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    start += f'<meta http-equiv="Content-Security-Policy" content="{SIGNATURE}"><title>{title}</title>'
-    write_atomic(record.folder / PAGE, f"{start}<style>{style.read_text()}</style><h1>{title}</h1>{html}</html>")
+    write_atomic(record.folder / PAGE, document(f"Sweep: {record.folder.resolve().name}", body, _STYLE))
 
 
 def _state(trial: Trial) -> str:
@@ -103,7 +94,3 @@ def _value(value: Any) -> str:
     if isinstance(value, list):
         return " ".join(map(_value, value))
     return printable(str(value).lower() if isinstance(value, bool) else value)
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))
