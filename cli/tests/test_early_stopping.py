@@ -119,6 +119,26 @@ def test_a_resume_chooses_anew_if_the_best_is_lost_or_the_figure_changes(run, re
 
 
 @slow
+def test_a_resume_never_compares_with_a_best_from_other_held_out_rows(run):
+    run("run", "--use_peft", *PATIENT)
+    best, resume = best_step("run"), ["run", "--use_peft", *PATIENT, "--resume_from_checkpoint"]
+    write("held.jsonl", [{"text": "98765"}])  # on which no step comes near the earlier best
+    assert "held-out rows was" in run(*resume, status=2)
+    assert "on other held-out rows" in run(*resume, "--overwrite")
+    assert state_of("run")["best_global_step"] > best + 3
+
+
+@slow
+def test_a_finished_run_keeps_its_best_when_no_step_is_left(run):
+    flags = ["run", "--use_peft", "--max_steps", 20, "--early_stopping_patience", 20, "--eval_steps", 1]
+    run(*flags)
+    before = weights_of("run")
+    assert state_of("run")["best_global_step"] < 20
+    run(*flags, "--metric_for_best_model", "mean_token_accuracy", "--resume_from_checkpoint")
+    torch.testing.assert_close(weights_of("run"), before, rtol=0, atol=0)
+
+
+@slow
 def test_a_model_that_is_saved_under_other_names_resumes_with_all_of_its_weights(run):
     for part in (tiny_model("mixtral"), tiny_tokenizer()):
         part.save_pretrained("base")
@@ -283,3 +303,4 @@ def test_two_ranks_score_as_one_does(scored, train, layout):
 def test_a_metric_is_checked_before_the_weights_load(scored, monkeypatch):
     monkeypatch.setattr("trainboost_cli.run.session.build_trainer", None)
     assert "exact" in scored("run", "--metric", "exakt", status=2)
+    assert "only before and after" in scored("run", "--metric", "exact", "--metric_for_best_model", "exact", status=2)

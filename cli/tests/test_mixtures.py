@@ -1,6 +1,7 @@
 """Several sources, their weights and their held-out rows; and folders of raw text."""
 
 import json
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import pytest
 import yaml
 
 from trainboost import ConfigurationError
+from trainboost_cli.evaluation.overlap import recorded_keys
 from trainboost_cli.job.arguments import make_job, read_values
 from trainboost_cli.job.flags import add_run_flags, job_parser, read_flags
 from trainboost_cli.job.loading import read_config, read_data
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run.building import build_trainer
+from trainboost_kit.data.row_keys import key_of
 from trainboost_kit.testing.models import tiny_tokenizer
 
 decode = tiny_tokenizer().decode
@@ -201,14 +204,21 @@ def test_every_token_of_a_document_is_trained_once(make, flags):
 
 def test_what_a_folder_of_documents_skips(load):
     write("raw/a.md", "a" * 500), write("private.txt", "secret"), write("elsewhere/far.md", "far")
-    for name in (".hidden.md", ".git/b.md", "node_modules/c.js", "run/checkpoint-1/README.md", "run/d.md", "keys.yaml"):
+    for name in (
+        ".hidden.md",
+        ".cache/b.md",
+        "node_modules/c.js",
+        "run/checkpoint-1/README.md",
+        "run/d.md",
+        "keys.yaml",
+    ):
         write(f"raw/{name}", "x")
     write("raw/empty.py", ""), write("raw/package.json", '{"name": "x"}')
     for link, target in (("again.md", "raw/a.md"), ("out.txt", "private.txt"), ("linked", "elsewhere")):
         Path("raw", link).symlink_to(Path(target).resolve())
     splits = load("--data raw")
     assert "".join(windows(splits.train)).strip("a") == "<end>"
-    assert splits.notes[0].endswith(": out.txt, package.json, keys.yaml, linked, node_modules/c.js, run/d.md.")
+    assert splits.notes[0].endswith(": out.txt, package.json, keys.yaml, linked, node_modules, run.")
 
 
 def test_tables_win_over_notes_unless_the_flag_says(load):
@@ -219,9 +229,43 @@ def test_tables_win_over_notes_unless_the_flag_says(load):
     )
     assert [*load("--data set").train] == [{"text": "row"}]
     write("set/more.py", "y")
-    with pytest.raises(ConfigurationError, match=r"make\.py, more\.py.*add --documents"):
+    with pytest.raises(ConfigurationError, match=r"rows\.jsonl.*make\.py, more\.py.*add --documents"):
         load("--data set")
     assert windows(load("--data set --documents").train)[-1] == "y<end>"
+
+
+def test_a_checkout_gives_its_source_code_and_none_of_its_secrets(load):
+    kept = {"README.md": "r\nconfigs:\n", "src/a.py": "a" * 400, "tests/test_a.py": "t", "train.py": "m"}
+    others = {"package-lock.json": '{"name": "x"}' + " " * 99_999, "tsconfig.json": "// c\n{}", "LICENSE": "l"}
+    others |= {"tests/trainer_data.csv": "text\nrow\n", "node_modules/b/rows.jsonl": '{"text": "b"}', "logo.png": "\0"}
+    others |= {".env": "KEY=1", ".gitignore": "local_*\ndist/\n", "src/local_keys.py": "KEY=1", "dist/b.js": "b"}
+    for name, text in (kept | others).items():
+        write(f"repo/{name}", text)
+    subprocess.run(["git", "init", "--quiet", "repo"], check=True)
+    assert windows(load("--data repo").train) == [f"{text}<end>" for text in kept.values()]
+    write("repo/local_corpus.txt", "c" * 400)
+    with pytest.raises(ConfigurationError, match=r"would not be read: local_corpus\.txt\."):
+        load("--data repo")
+    write("repo/examples/sums/train.jsonl", [CHAT])
+    with pytest.raises(ConfigurationError, match="add --documents"):
+        load("--data repo")
+
+
+def test_a_data_sets_descriptions_are_not_its_rows(load):
+    for name in ("README.md", "LICENSE.txt", "CHANGELOG.md", "make.py"):
+        write(f"set/{name}", "words " * 50)
+    write("set/train.jsonl", [{"text": "row"}])
+    assert [*load("--data set").train] == [{"text": "row"}]
+    write("texts/train.txt", "a"), write("texts/LICENSE.txt", "words"), write("texts/readme.md", "words")
+    assert windows(load("--data texts").train) == ["a<end>"]
+
+
+@pytest.mark.slow
+def test_a_mixture_of_shapes_records_its_trained_rows(cli, model):
+    write("a.csv", "question,answer\nBond?,007\n"), write("b.jsonl", [CHAT]), write("c.md", "words")
+    assert cli("train", "--model", model, "--data", "a.csv", "b.jsonl", "c.md", "--output", "run")[0] == 0
+    assert len(keys := recorded_keys("run")) == 3
+    assert {key_of({"prompt": "Bond?"}), key_of({"prompt": "Q"})} < set(keys)
 
 
 def test_names_pick_splits_of_text_but_not_of_code(load):

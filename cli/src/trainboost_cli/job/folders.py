@@ -2,10 +2,13 @@
 
 import glob
 import os
+import re
+import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import filter as matching
 from pathlib import Path
 
+from trainboost import ConfigurationError
 from trainboost_kit.data.data_loss import MAX_LOST_SHARE
 from trainboost_kit.data.documents import CODE, is_document, suffix_of
 from trainboost_kit.data.examples import Reader, check_file, format_of
@@ -13,9 +16,11 @@ from trainboost_kit.data.picture_files import is_picture
 
 _MAX_NAMED = 10
 _SPLIT_WORDS = "a word such as 'train' in a name picks a split"
-_HIDDEN = (".", "~$")
-_NO_DATA = (*_HIDDEN, "README", "__pycache__")
-_GENERATED = ("node_modules", "__pycache__", "site-packages")
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HIDDEN = (".", "~$", "__pycache__")
+_DESCRIPTIONS = ("README", "LICENSE", "LICENCE", "COPYING")
+_INSTALLED = ("node_modules", "site-packages")
+_TOOL_FILES = ("package.json", "*-lock.json", "composer.json", "[jt]sconfig*.json")
 # A folder that has all of one group was written by a run, perhaps by this one.
 _RUN_FILES = (("training_args.bin",), ("checkpoint-[0-9]*",), ("steps.csv", "*report.html"))
 
@@ -34,7 +39,8 @@ def file_rows(path: Path, reader: Reader) -> list[Path]:
 def files_by_split(folder: Path, reader: Reader) -> dict[str, list[Path]]:
     """Assign files to splits by name, as `datasets` does. Empty if there is a data set card, or unwanted images."""
     card = folder / "README.md"
-    if not folder.is_dir() or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+    text = card.read_bytes() if card.is_file() else b""
+    if not folder.is_dir() or (text.lstrip().startswith(b"---") and b"\nconfigs:" in text):
         return {}
     if documents := _documents(folder, reader):
         return _documents_by_split(folder, documents)
@@ -60,35 +66,78 @@ def _named_splits(folder: Path) -> dict[str, list[Path]]:
 
 
 def _documents(folder: Path, reader: Reader) -> list[Path]:
-    """The folder's documents, if it is read as those. Beside tables they are taken for notes, unless a flag says."""
+    """The folder's documents, if it is read as those."""
     if reader.task != "answers" or reader.rules < 3:
         return []
-    files = [*_walk(root := folder.resolve())]
-    tables = [path for path in files if format_of(path) not in (None, "text") or path.suffix == ".arrow"]
-    tables = [path for path in tables if not reader.is_metadata(path)]
+    root = folder.resolve()
+    files = [path for path in _walk(root) if path.is_file()]
     found = [path for path in files if is_document(path)]
     # A link may repeat a document, or lead to a private file. The Hub's cache, though, has nothing but links.
     found = [path for path in found if not path.is_symlink()] or [*{path.resolve(): path for path in found}.values()]
-    others = [path for path in found if not (path.parent == root and path.name.startswith("README"))]
-    if tables and not (reader.whole_files and len(others) > len(tables)):
+    others = [path for path in found if not (path.parent == root and path.name.upper().startswith(_DESCRIPTIONS))]
+    tables = [path for path in files if _is_table(path, reader)]
+    if tables and not _wins_over_tables(folder, others, tables, reader.whole_files):
         return []
-    return others if all(format_of(path) for path in others) else found  # beside data files, a README is their card
+    if all(format_of(path) for path in others):  # beside data files, a README describes them
+        return others
+    ignored = _ignored_by_git(root) if (root / ".git").exists() else set()
+    return [path for path in found if ignored.isdisjoint((path, *path.parents))]
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    for path in sorted(root.iterdir()):
-        if path.name.startswith(_HIDDEN) or path.name in _GENERATED:
-            continue
-        if path.is_file():
-            yield path
-        elif _is_open_folder(path):
-            names = [each.name for each in path.iterdir()]
-            if not any(all(matching(names, each) for each in group) for group in _RUN_FILES):
-                yield from _walk(path)
+def _is_table(path: Path, reader: Reader) -> bool:
+    has_rows = format_of(path) not in (None, "text") or path.suffix == ".arrow"
+    return has_rows and not (any(map(path.match, _TOOL_FILES)) or reader.is_metadata(path))
 
 
-def _is_open_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
+def _wins_over_tables(folder: Path, documents: list[Path], tables: list[Path], is_asked: bool) -> bool:
+    """Documents may be notes on the tables, and tables may be the fixtures of source code. Raise if it isn't clear."""
+    if len(documents) <= len(tables):
+        return False
+    if is_asked:
+        return True
+    names = [path.relative_to(folder.resolve()) for path in tables]
+    to_train = [name for name in names if _TRAIN.search(name.as_posix())]
+    is_most = _size(documents) > _size(tables) or len(documents) > 10 * len(tables)
+    if not is_most or any(len(name.parts) <= 2 for name in to_train):
+        return False
+    are_fixtures = all(len(name.parts) > 1 for name in names) and _has_code(documents) and not to_train
+    if are_fixtures and _size(tables) <= MAX_LOST_SHARE * _size(documents + tables):
+        return True
+    raise ConfigurationError(
+        f"{folder} has tables ({_listed(tables, folder)}), but more documents ({_listed(documents, folder)}). "
+        "To read the documents, add --documents. To read the tables, name them in place of the folder."
+    )
+
+
+def _has_code(documents: list[Path]) -> bool:
+    return any(suffix_of(path) in CODE for path in documents)
+
+
+def _ignored_by_git(root: Path) -> set[Path]:
+    """In a checkout, these hold local secrets and built files. A checkout's fsmonitor would be run as a program."""
+    command = "git -c core.fsmonitor= ls-files -z --others --ignored --exclude-standard --directory"
+    try:
+        names = subprocess.run(command.split(), cwd=root, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        raise ConfigurationError(
+            f"git can't list the ignored files of {root}, which may hold secrets. "
+            "See what `git status` says there, or use a copy that has no .git."
+        ) from None
+    return {root / os.fsdecode(name) for name in names.split(b"\0") if name}
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """The files that aren't hidden, and the folders that aren't entered."""
+    for path in sorted(folder.iterdir()):
+        if path.exists() and not path.name.startswith(_HIDDEN):
+            yield from _walk(path) if _is_entered(path) else [path]
+
+
+def _is_entered(path: Path) -> bool:
+    if not path.is_dir() or path.is_symlink() or path.name in _INSTALLED or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    names = [each.name for each in path.iterdir()]
+    return not any(all(matching(names, each) for each in group) for group in _RUN_FILES)
 
 
 def _documents_by_split(folder: Path, documents: list[Path]) -> dict[str, list[Path]]:
@@ -96,7 +145,7 @@ def _documents_by_split(folder: Path, documents: list[Path]) -> dict[str, list[P
     named = {split: set(paths) for split, paths in _named_splits(folder).items()}
     splits = {split: [path for path in documents if path in paths] for split, paths in named.items()}
     splits = {split: paths for split, paths in splits.items() if paths}
-    needed = 1 - MAX_LOST_SHARE if any(suffix_of(path) in CODE for path in documents) else 0.5
+    needed = 1 - MAX_LOST_SHARE if _has_code(documents) else 0.5
     covered = [path for paths in splits.values() for path in paths]
     if len(splits) < 2 or len(set(covered)) < len(covered) or _size(covered) < needed * _size(documents):
         splits = {"train": documents}
@@ -107,32 +156,33 @@ def note_unread_files(folder: Path, read: Collection[Path], has_pictures: bool, 
     """A note on the folder's files that are not among those `read`, if any are."""
     unread = [path for path in _unread(folder, read) if not (has_pictures and is_picture(str(path), folder))]
     shown = _listed(sorted(unread, key=lambda path: (format_of(path) is None, path)), folder)
-    cause = "they are links, no documents, or of another split" if has_documents else _SPLIT_WORDS
+    cause = (
+        "they are no documents, or are links, ignored by git, or of another split" if has_documents else _SPLIT_WORDS
+    )
     return f"These files in {folder} are not read, since {cause}: {shown}." if unread else None
 
 
 def lost_files_error(folder: Path, read: Collection[Path], reader: Reader) -> str | None:
     """An error message, if more than a small share of the folder's data is in files that belong to no split."""
-    if not (unread := set(_unread(folder, read))):
+    if not (unread := {path for path in _unread(folder, read) if path.is_file()}):
         return None
     splits = files_by_split(folder, reader).values()
     in_splits = {path for files in splits for path in files}
-    documents = {path for path in _walk(folder.resolve()) if is_document(path)} & unread - in_splits
+    texts = {path for path in unread if format_of(path) == "text" and not path.name.upper().startswith(_DESCRIPTIONS)}
     if any(isinstance(files, Documents) for files in splits):
-        lost, cure = documents, "Links among documents aren't followed. Rename or copy those files, or move them away."
+        links = {path for path in unread if path.is_symlink() and is_document(path)}
+        lost = links | texts | unread.intersection(_documents(folder, reader))
+        cause = "Links and what git ignores aren't read, nor, where names pick splits, a file whose name picks none."
     else:
-        lost = {path for path in unread if format_of(path) and not reader.is_metadata(path)} - in_splits
-        texts = {path for path in unread if format_of(path) == "text"}
-        lost -= texts if len(texts) <= len(in_splits) else set()  # a few are notes
-        cure = "Text files can't go with tables. Rename those files, or move them away."
-        are_most = len(documents) > len(in_splits) and _size(documents) > _size(in_splits)
-        if are_most and reader.task == "answers" and reader.rules > 2:
-            lost, cure = lost | documents, f"{cure} To train on the documents and not the tables, add --documents."
+        lost = {path for path in unread if format_of(path) and _is_table(path, reader)}
+        lost |= texts if len(texts) > len(in_splits) else set()  # a few texts are notes
+        cause = f"Where {_SPLIT_WORDS}, every file needs one, and text files can't go with tables."
+    lost -= in_splits
     if _size(lost) <= MAX_LOST_SHARE * (_size(lost) + _size(in_splits)):
         return None
     return (
         f"Over {MAX_LOST_SHARE:.0%} of the data in {folder} would not be read: {_listed(sorted(lost), folder)}. "
-        f"Where {_SPLIT_WORDS}, every file needs one. {cure}"
+        f"{cause} Rename or copy those files, or move them away."
     )
 
 
@@ -145,9 +195,7 @@ def _unread(folder: Path, read: Collection[Path]) -> list[Path]:
     if not folder.is_dir() or not any(path.is_relative_to(root) for path in read):
         return []
     known = {path.resolve() for path in read}
-    others = (path for path in root.rglob("*") if path.exists() and not _is_open_folder(path))
-    others = (path for path in others if path.resolve() not in known)
-    return [path for path in others if not any(part.startswith(_NO_DATA) for part in path.relative_to(root).parts)]
+    return [path for path in _walk(root) if path.resolve() not in known and not path.name.startswith("README")]
 
 
 def _listed(paths: list[Path], folder: Path) -> str:

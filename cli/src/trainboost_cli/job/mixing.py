@@ -11,7 +11,7 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.message_masks import mask_context_messages
-from trainboost_cli.job.reading import NUMBER, ORIGIN, PLACE, SOURCE, Form, SourceReader, SourceRows, checked
+from trainboost_cli.job.reading import KEY, NUMBER, ORIGIN, PLACE, SOURCE, Form, SourceReader, SourceRows, checked
 from trainboost_cli.job.rendering import turns_of
 from trainboost_cli.job.sources import Source
 from trainboost_kit.data.fields import Example
@@ -24,7 +24,7 @@ _CHAT = {"messages": [{"role": "user", "content": ""}], "tools": None}
 _FEATURES = {
     **dict.fromkeys(_TOKENS, _NUMBERS),
     **dict.fromkeys((PLACE, SOURCE, "prompt", "tools"), _TEXT),
-    NUMBER: datasets.Value("int64"),
+    **dict.fromkeys((NUMBER, KEY), datasets.Value("int64")),
     "messages": datasets.List({"role": _TEXT, "content": _TEXT}),
 }
 
@@ -46,6 +46,8 @@ def read_sources(job: Job, reading: SourceReader, sources: list[Source], process
         markers = _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
         tokenize = partial(_tokenize_by_form, job, reading, processor, markers)
         return [replace(each, rows=tokenize(source, each)) for source, each in zip(sources, found, strict=True)]
+    if job.has_pictures and (raw := [each.name for each in sources if each.has_documents]):
+        raise ConfigurationError(f"The documents of {raw[0]} can't be mixed with pictures. Train them in turn.")
     if len(forms) > 1:
         wider = replace(reading, reader=replace(reading.reader, fields=fields))
         if len(left := _forms(found := [wider.read(source) for source in sources])) > 1:

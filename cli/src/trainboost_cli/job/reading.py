@@ -27,16 +27,17 @@ from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader, check_file
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.pictures import IMAGES
+from trainboost_kit.data.row_keys import key_of
 from trainboost_kit.data.tokens import TOKEN_COLUMNS
 from trainboost_kit.host.files import atomic
 from trainboost_kit.host.progress import track
 
 STREAM_SAMPLE = 1000
 """The rows of a stream that are checked and summed up before training."""
-ORIGIN = PLACE, SOURCE, NUMBER = "trainboost_place", "trainboost_source", "trainboost_number"
-"""Extra columns: where a row is in its file, for messages; its source's name; and its index among that one's rows."""
+ORIGIN = PLACE, SOURCE, NUMBER, KEY = "trainboost_place", "trainboost_source", "trainboost_number", "trainboost_key"
+"""Extra columns: where a row is in its file; its source's name; its index among that one's rows; and its `key_of`."""
 
-_LAYOUT = 5  # the version of a cache folder's layout
+_LAYOUT = 6  # the version of a cache folder's layout
 
 Form = list[str]
 """An example's field names, sorted. A conversation's include "tools"."""
@@ -134,7 +135,7 @@ class _Scan:
         if kept and reading.length_check and reading.length_check.cuts(kept):
             self.found.data_loss.add(place, reading.length_check.reason)
             return None
-        return kept and kept | {PLACE: place}
+        return kept and kept | {PLACE: place, KEY: key_of(example)}
 
 
 def _streamed(reading: SourceReader, source: Source, form: Form, sampled: list[Form]) -> Iterator[Example]:

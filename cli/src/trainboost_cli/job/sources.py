@@ -61,6 +61,8 @@ def find_splits(
         if (path / "state.json").exists():
             return {only: datasets.load_from_disk(name)}
         return files_by_split(path, reader) or datasets.load_dataset(name, name=config_name, streaming=is_stream)
+    except ConfigurationError:
+        raise
     except Exception as error:
         raise _unloadable(name, error, "Give --data a file, a folder or a hub name.") from error
 

@@ -34,6 +34,7 @@ class Summary(Tally):
     is_sample: bool = False
     """Whether only the start of a stream was counted."""
     held_out: int = 0
+    held_out_digest: str = ""
     sources: list[str] = field(default_factory=list)
     """A line on each source of a mixture."""
     picture: str | None = None
@@ -75,6 +76,7 @@ def summarize(job: Job, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> S
     if held_out:
         others.count(job, processor, held_out)
     summary.held_out = others.lengths.total() if job.method.is_supervised else others.batched
+    summary.held_out_digest = others.digest
     _check_rows_left(job, summary, bool(held_out))
     data_loss = deepcopy(splits.data_loss)
     if job.limits_loss:

@@ -42,6 +42,15 @@ def set_up(job: Job) -> None:
     args.load_best_model_at_end = True
 
 
+def refuse_scored_metric(job: Job) -> None:
+    name = best_key(job.args).removeprefix("eval_")
+    if name in job.metric and name not in job.method.figures.values():
+        raise ConfigurationError(
+            f"--metric {name} is scored only before and after training, so it can't pick the best checkpoint. "
+            "Drop --metric_for_best_model."
+        )
+
+
 def best_key(args: TrainingArguments) -> str:
     return f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
 

@@ -24,10 +24,10 @@ from trainboost_kit.models.weights_files import read_entries
 _GROUP_KEYS = {"weight_decay": "weight_decay", "adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
 
-def prepare_to_resume(trainer: Trainer, values: Mapping[str, Any]) -> None:
+def prepare_to_resume(trainer: Trainer, values: Mapping[str, Any], has_other_held_out: bool) -> None:
     _apply_optimizer_flags(trainer, [name for name in OPTIMIZER_KEYS if values[name] is not None])
     trainer.add_callback(_Intervals(changed_values(values)))
-    trainer.add_callback(_BestCheckpoint())
+    trainer.add_callback(_BestCheckpoint(has_other_held_out))
     _find_place_in_stream(trainer)
     _evaluate_if_due(trainer)
 
@@ -46,7 +46,8 @@ def load_renamed_weights(trainer: Trainer) -> None:
         folder = Path(checkpoint)
         is_plain = any(folder.glob("model*.safetensors")) and not (folder / RANKS_MANIFEST).exists()
         if is_plain and read_entries(checkpoint).keys() - model.state_dict().keys():
-            saved = type(model).from_pretrained(checkpoint, config=deepcopy(model.config), dtype=model.dtype)
+            widest = max((each.dtype for each in model.parameters()), key=lambda dtype: dtype.itemsize)
+            saved = type(model).from_pretrained(checkpoint, config=deepcopy(model.config), dtype=widest)
             model.load_state_dict(saved.state_dict())
         else:
             stock()
@@ -97,16 +98,26 @@ class _Intervals(TrainerCallback):
 class _BestCheckpoint(TrainerCallback):
     """Finds the best checkpoint in a run that has moved. None has to beat one that is gone, or can't be compared."""
 
+    def __init__(self, has_other_held_out: bool) -> None:
+        self._has_other_held_out = has_other_held_out
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: Any, **kwargs: Any) -> None:
         if not (args.load_best_model_at_end and (step := state.best_global_step)):
             return
         if is_complete(here := Path(args.output_dir, f"checkpoint-{step}")):
             state.best_model_checkpoint = str(here)
-        is_comparable = evaluations_of(state).get(step, {}).get(best_key(args)) == state.best_metric
-        if not (is_comparable and state.best_model_checkpoint):
-            reason = "is gone" if is_comparable else "was chosen by another figure"
-            say(f"{here.name}, the best so far, {reason}. The best is now chosen among the steps to come.")
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if not state.best_model_checkpoint:
+            reason = "is gone"
+        elif state.global_step >= state.max_steps:  # no step is left to choose from
+            return
+        elif self._has_other_held_out:
+            reason = "was chosen on other held-out rows"
+        elif evaluations_of(state).get(step, {}).get(best_key(args)) != state.best_metric:
+            reason = "was chosen by another figure"
+        else:
+            return
+        say(f"{here.name}, the best so far, {reason}. The best is now chosen among the steps to come.")
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
 
 def run_due_evaluation(trainer: Trainer) -> None:

@@ -42,7 +42,7 @@ _UPDATE_FLAGS = (
     *("label_smoothing_factor", "neftune_noise_alpha", "router_aux_loss_coef", "average_tokens_across_devices"),
     *("lora_dropout", "model_revision", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant"),
 )
-_METHOD, _LABELS = "the method", "the labels"
+_METHOD, _LABELS, _HELD_OUT = "the method", "the labels", "the fingerprint of the held-out rows"
 # These shape the saved state, so even --overwrite can't change them.
 _FIXED = (_METHOD, _LABELS, "--optim", "--optim_args", "--lr_scheduler_type", "--learning_rate")
 _EARLIER = "Resume from an earlier checkpoint."
@@ -174,6 +174,8 @@ class JobRecord(TrainerCallback):
             self._facts["the fingerprint of the pictures"] = inputs.splits.pictures_digest
             is_budgeted = self._framework and self._framework.provides(Capability.TOKEN_BUDGET_BATCHES)
             self._facts["the size of a batch"] = "in tokens" if is_budgeted else "in rows"
+        if args.load_best_model_at_end and summary:  # figures on other rows can't be compared with the best
+            self._facts[_HELD_OUT] = summary.held_out_digest
         if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # these go on from the rate that they reached
             flags += ("learning_rate",)
         settings = vars(job.script) | vars(job.model) | vars(args)
@@ -202,6 +204,10 @@ class JobRecord(TrainerCallback):
             )
         say("\n".join(f"For {checkpoint}, {line}." for line in lines))
         return bool(lines)
+
+    def has_other_held_out(self, checkpoint: Path) -> bool:
+        now = self._facts.get(_HELD_OUT)
+        return _read(checkpoint).get(_HELD_OUT, now) != now
 
     def on_checkpoint(self, folder: Path) -> None:
         if self._job.args.should_save:

@@ -19,7 +19,6 @@ from trainboost_cli import machine
 from trainboost_cli.credentials import hide_secrets, without_secrets
 from trainboost_cli.evaluation.in_training import check_metrics
 from trainboost_cli.evaluation.overlap import FILE_NAME as TRAINED_ROWS
-from trainboost_cli.evaluation.overlap import record_rows
 from trainboost_cli.failures import is_out_of_memory
 from trainboost_cli.job.arguments import Job, changed_values, make_job
 from trainboost_cli.job.loading import Inputs, gather_inputs
@@ -30,6 +29,7 @@ from trainboost_cli.job.precision import (
     precision_of,
     without_emulation,
 )
+from trainboost_cli.job.reading import KEY
 from trainboost_cli.memory.fitting import (
     CHECKPOINTING_KEYS,
     check_budget,
@@ -97,6 +97,7 @@ class Run:
         self._sections: dict[str, str] = {}
         if job.early_stopping_patience:
             early_stopping.set_up(job)
+        early_stopping.refuse_scored_metric(job)
         self._resume = output.find_resume(job.args.resume_from_checkpoint, self._folder)
 
         stale_checkpoints = ownership.check_output(job, self._folder, self._resume)
@@ -108,7 +109,7 @@ class Run:
         self._uploads = Uploads(job) if job.args.push_to_hub else None
 
         self.trainer, self._framework = build_trainer(job, inputs=inputs, open_base=open_base)
-        self._correct_trainer()
+        self._correct_trainer(record)
         self._add_callbacks(inputs, record)
         for folder in stale_checkpoints if job.args.should_save else ():  # only now that every check has passed
             output.remove_checkpoint(folder)
@@ -135,7 +136,7 @@ class Run:
             say(check_budget(job, framework, config, summary))
         say(choose_devices(job, framework, config, summary))
 
-    def _correct_trainer(self) -> None:
+    def _correct_trainer(self, record: resuming.JobRecord) -> None:
         """Mend what a stock trainer gets wrong about secrets, held-out rows and resuming."""
         job, trainer, resume = self._job, self.trainer, self._resume
         _remove_secrets(job.args)
@@ -144,7 +145,7 @@ class Run:
         restoring.load_renamed_weights(trainer)
         if resume:
             resuming.check_adapter(resume, trainer.model)
-            restoring.prepare_to_resume(trainer, self._values)
+            restoring.prepare_to_resume(trainer, self._values, record.has_other_held_out(resume))
         if job.method.generates:
             RolloutState(trainer, resume)
         if getattr(job.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None):
@@ -221,7 +222,10 @@ class Run:
 
     def _complete_result(self, folder: Path) -> None:
         self._result.write(folder)
-        record_rows(folder, self.inputs.splits.train)
+        splits = self.inputs.splits
+        is_stream = not hasattr(splits.train, "__len__")  # of which only the first rows are known
+        keys = () if is_stream else splits.origins.with_format("arrow")[KEY].to_numpy()
+        numpy.save(folder / TRAINED_ROWS, numpy.unique(keys))
 
     def _save_after_error(self, error: Exception) -> None:
         self.guard.checkpoints.save_after_error(error)
