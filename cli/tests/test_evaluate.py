@@ -203,6 +203,23 @@ def test_an_interrupted_evaluation_goes_on_and_is_never_mixed(cli, evaluate, mod
     assert len(evaluate(SUMS, *flags, "--limit", 2, "--overwrite")[1]) == 2
 
 
+def test_the_files_are_strict_json_and_a_killed_write_is_cleared(evaluate):
+    rows = [SUMS[0] | {"row": [math.nan, math.inf], "note": "a\u2028b\x85c"}]
+    evaluate(rows, "--metric", "loss")
+    Path("out/.answers.jsonl.abcd1234.partial").mkdir()
+    _, (line,), _ = evaluate(rows, "--metric", "loss")
+    assert (line["row"], line["data_row"], line["note"]) == (0, [None, None], rows[0]["note"])
+    assert not [*Path("out").glob("*.partial")]
+
+
+def test_worked_examples_come_from_the_training_split(evaluate):
+    Path("set").mkdir()
+    write("set/train.jsonl", SUMS[:2])
+    write("set/test.jsonl", SUMS[2:4])
+    _, lines, _ = evaluate("set", "--shots", 1, "--shots_data", "set", "--metric", "loss")
+    assert [each["question"] for each in lines] == [row["question"] for row in SUMS[2:4]]
+
+
 def test_a_retrained_model_is_not_taken_for_the_old_one(cli, evaluate, model):
     evaluate(SUMS[:1], "--metric", "loss", models=[save_adapter(model, "adapter")])
     save_adapter(model, "adapter", seed=1)
@@ -221,6 +238,8 @@ def test_a_retrained_model_is_not_taken_for_the_old_one(cli, evaluate, model):
         (SUMS, ["--shots", 6], "no row to score"),
         (SUMS, ["--output", ".", "--overwrite"], "holds other files"),
         ([{"text": "words"}], ["--metric", "exact"], "needs a prompt and an answer"),
+        ([SUMS[0] | {"label": "easy"}], [], "--prompt_column and --completion_column"),
+        (SUMS, ["--as_is"], "holds no adapter"),
         ([{"size": 1}], [], "no known shape"),
         ([{"question": "?", "choices": ["1", "2", "3"], "answer": 1}], [], "--answer_format text or index"),
         ([{"question": "?", "choices": ["a", "b"], "answer": "C"}], [], "line 1 has 'C'"),

@@ -5,7 +5,7 @@ import numpy
 import pytest
 
 from trainboost import ConfigurationError
-from trainboost_cli.evaluation.metrics import last_number
+from trainboost_cli.evaluation.metrics import judge, last_number
 from trainboost_cli.evaluation.options import Options, find_option_columns
 from trainboost_cli.evaluation.scores import Scores, compare
 
@@ -29,6 +29,13 @@ from trainboost_cli.evaluation.scores import Scores, compare
         (r"\boxed{\frac{3}{4}}", "0.75"),
         ("3/4 of it", "0.75"),
         ("2.5e3 metres", "2500"),
+        (r"an area of 50 cm^2, or $50 \text{ cm}^{2}$", "50"),
+        (r"\boxed{\$1,\!000}", "1000"),
+        (r"12\,500", "12500"),
+        (r"-\$5", "-5"),
+        ("it fell to \N{EN DASH}5", "-5"),
+        (r"\tfrac{-1.5}{3}", "-0.5"),
+        ("1/1,000", "0.001"),
         ("9" * 5000, "9" * 5000),
         ("no idea.", None),
     ],
@@ -36,6 +43,11 @@ from trainboost_cli.evaluation.scores import Scores, compare
 )
 def test_the_last_number(text, number):
     assert last_number(text) == (number and Decimal(number))
+
+
+def test_reasoning_is_no_part_of_an_answer():
+    assert judge("exact", "<think>\n\n</think>\n\nParis", "Paris") == 1
+    assert judge("number", "<think>Is it 4?</think>I can't say.", "4") == 0
 
 
 @pytest.mark.parametrize(
@@ -82,8 +94,9 @@ def test_rows_that_all_differ_alike_count_only_once_a_sign_test_would(metric, ro
     assert found.verdict == ("noise" if rows < 6 else "worse" if metric == "loss" else "better")
 
 
-def test_equal_scores_leave_room_for_a_difference():
-    found = difference("exact", [0, 1] * 5, [0, 1] * 5)
+@pytest.mark.parametrize("metric", ["exact", "rewards.py:is_right"])
+def test_equal_scores_leave_room_for_a_difference(metric):
+    found = difference(metric, [0, 1] * 5, [0, 1] * 5)
     assert found.verdict == "same"
     assert found.low < -0.2 < 0.2 < found.high
 

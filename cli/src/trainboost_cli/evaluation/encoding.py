@@ -55,10 +55,8 @@ class Encoder:
 
     def __init__(self, processor: Any, config: PreTrainedConfig, form: PromptForm | None, settings: Settings) -> None:
         self.processor, self.tokenizer, self.settings = processor, tokenizer_of(processor), settings
-        self.context, self.positions = (
-            context_length(config.get_text_config()),
-            count_positions(config.get_text_config()),
-        )
+        self.context = context_length(config.get_text_config())
+        self.positions = count_positions(config.get_text_config())
         self._form, self._start, self.end_of_turn = form, start_token(processor), None
         needs_marks = settings.assistant_only_loss and processor.chat_template
         marked = get_training_chat_template(processor, require_prefix_preservation=False) if needs_marks else None
@@ -103,14 +101,16 @@ class Encoder:
         if not _is_text(example):
             return []
         heading = _HEADING.match(text_of(row.example["prompt"]))
-        stops = [self._separator] * bool(self.settings.shots) + ([f"\n{heading[1]}"] if heading else [])
+        stops = [self._separator] if self.settings.shots else []
+        stops += [f"\n{heading[1]}"] if heading else []
         return [each for each in stops if each not in (row.reference or "").strip()]
 
     def options(self, example: Example, options: Sequence[str]) -> list[Tokens]:
         """Each option follows the prompt, with no end token."""
         prompt = self._text(example, None)
-        gap = " " * (_is_text(example) and not prompt[-1:].isspace())
-        return self._after(prompt, [prompt + gap * (not each[0].isspace()) + each for each in options], example)
+        if _is_text(example) and not prompt[-1:].isspace():
+            options = [each if each[0].isspace() else f" {each}" for each in options]
+        return self._after(prompt, [prompt + each for each in options], example)
 
     def pair(self, example: Example) -> list[Tokens]:
         wholes = [self._text(example, example[side]) for side in ("chosen", "rejected")]
@@ -119,13 +119,10 @@ class Encoder:
     def trained(self, example: Example) -> list[Tokens]:
         """The documents of the row, uncut, with the tokens that `train` would take its loss on."""
         if "input_ids" in example:
-            ids, masks = (
-                example["input_ids"],
-                [example[n] for n in ("completion_mask", "assistant_masks") if n in example],
-            )
-            is_scored = [
-                a != IGNORE_INDEX and all(b) for a, *b in zip(example.get("labels") or ids, *masks, strict=True)
-            ]
+            ids = example["input_ids"]
+            masks = [example[name] for name in ("completion_mask", "assistant_masks") if name in example]
+            masks.append([each != IGNORE_INDEX for each in example.get("labels") or ids])
+            is_scored = [*map(all, zip(*masks, strict=True))]
             ends = accumulate(example.get("seq_lengths", [len(ids)]), initial=0)
             return [Tokens(ids[start:end], is_scored[start:end]) for start, end in pairwise(ends)]
         if whole := example.get("messages") or example.get("text"):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import islice
 
 from trainboost import ConfigurationError
 from trainboost.errors import suggest
@@ -28,17 +29,22 @@ SHARES = ("exact", "number", "choice", "preference", "accuracy", "f1")
 """Those that lie from 0 to 1."""
 
 _NEEDS = {
-    "loss": "an answer or a text. Name its column with --completion_column",
+    "loss": "an answer or a text. Name the columns with --prompt_column and --completion_column",
     "exact": "a prompt and an answer. Name them with --prompt_column and --completion_column",
     "number": "a prompt, and an answer with a number in it. Name them with --prompt_column and --completion_column",
     "choice": "a prompt and its options. Name them with --prompt_column and --choices_column",
     **dict.fromkeys(PAIRWISE, "a better and a worse answer. Name them with --chosen_column and --rejected_column"),
 }
-# A dash after a digit, a letter or a bracket subtracts, or joins words.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)\]])-[$€£]?)?(?P<digits>(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?P<exponent>e[-+]?\d{1,3}\b)?(?:/(?P<divisor>[1-9]\d*))?"
+_PLAIN_SPELLINGS = (
+    (r"[\N{MINUS SIGN}\N{EN DASH}]", "-"),
+    (r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3})", ","),  # between thousands
+    (r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}", r"\1/\2"),
+    (r"(?<=[a-zA-Z}])\^\{?-?\d\b\}?", ""),  # a unit's power, as in cm^2
+    (r"(?<=-)\\?[$€£]", ""),
 )
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+# A dash after a digit, a letter or a bracket subtracts, or joins words.
+_NUMBER = re.compile(rf"((?:(?<![\w)\]])-)?{_DIGITS}(?:e[-+]?\d{{1,3}}\b)?)(?:/({_DIGITS}))?")
 _SHORT_ANSWER = 5  # words
 
 
@@ -61,18 +67,20 @@ def is_written(metric: str) -> bool:
 
 
 def last_number(text: str) -> Decimal | None:
-    text = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
-    for found in list(_NUMBER.finditer(text))[-1:]:
-        number = Decimal("-" * bool(found["minus"]) + found["digits"].replace(",", "") + (found["exponent"] or ""))
-        return number / Decimal(found["divisor"]) if found["divisor"] else number
-    return None
+    for pattern, plain in _PLAIN_SPELLINGS:
+        text = re.sub(pattern, plain, text)
+    if not (found := _NUMBER.findall(text)):
+        return None
+    number, divisor = (Decimal(each.replace(",", "") or 0) for each in found[-1])
+    return number / divisor if divisor else number
 
 
 def judge(metric: str, answer: str, reference: str) -> float:
-    """For `exact` and `number`."""
-    return float(
-        answer.strip() == reference.strip() if metric == "exact" else last_number(answer) == last_number(reference)
-    )
+    """For `exact` and `number`. Only what follows a model's reasoning counts."""
+    answer, reference = (each.rpartition("</think>")[2].strip() for each in (answer, reference))
+    if metric == "exact":
+        return float(answer == reference)
+    return float((number := last_number(answer)) is not None and number == last_number(reference))
 
 
 def applies(metric: str, row: Row) -> bool:
@@ -82,9 +90,13 @@ def applies(metric: str, row: Row) -> bool:
         return "rejected" in example
     if metric == "loss":
         return any(example.get(name) for name in ("completion", "messages", "text", "input_ids"))
-    if metric in ("exact", "number") and (reference is None or (metric == "number" and last_number(reference) is None)):
-        return False
-    return bool(row.options) if metric == "choice" else "prompt" in example
+    if metric == "choice":
+        return bool(row.options)
+    if metric == "exact":
+        return "prompt" in example and reference is not None
+    if metric == "number":
+        return "prompt" in example and last_number(reference or "") is not None
+    return "prompt" in example
 
 
 def check_names(metrics: Sequence[str], kind: str) -> None:
@@ -96,15 +108,15 @@ def check_names(metrics: Sequence[str], kind: str) -> None:
 
 
 def check_rows(metrics: Sequence[str], kind: str, rows: Rows) -> None:
-    for metric in metrics if kind != CLASSIFIER else ():
-        if not any(applies(metric, row) for row in rows):
+    for metric in metrics:
+        if kind != CLASSIFIER and not any(applies(metric, row) for row in rows):
             needs = _NEEDS.get(metric, "a prompt. Name its column with --prompt_column")
             raise ConfigurationError(f"For {metric}, a row of {rows.name} needs {needs}, or choose another --metric.")
 
 
 def pick(kind: str, rows: Rows) -> tuple[list[str], str]:
     """The metrics that suit the first rows, and why."""
-    sample = rows.sample()
+    sample = list(islice(rows, 200))
     if kind == CLASSIFIER:
         return ["accuracy", "f1"], "the model is a classifier"
     if applies("preference", sample[0]):

@@ -18,7 +18,7 @@ from trainboost_kit.models.saved import SavedModel
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     name: str
     saved: SavedModel
     prompted_as: SavedModel
@@ -29,19 +29,21 @@ class Contender(NamedTuple):
         return kind_of(self.saved.config.num_labels if self.saved.is_classifier else 0)
 
 
-def open_models(flags: Mapping[str, Any]) -> tuple[list[Contender], list[str]]:
+def open_models(flags: Mapping[str, Any]) -> tuple[list[Candidate], list[str]]:
     """The models, and notes on them. An adapter alone comes after its base."""
-    models, notes = [], []
+    models, notes, adapters = [], [], [name for name in flags["model"] if is_adapter(name)]
     for name in flags["model"]:
-        moved = (flags["base"], flags["as_is"]) if len(flags["model"]) == 1 or is_adapter(name) else ()
-        models.append(Contender(name, saved := open_saved(name, flags["trust_remote_code"], *moved), saved))
+        # Beside an adapter, a full model ignores these flags. Otherwise they are an error.
+        base_flags = (flags["base"], flags["as_is"]) if name in adapters or not adapters else ()
+        saved = open_saved(name, flags["trust_remote_code"], *base_flags)
+        models.append(Candidate(name, saved, saved))
     first, saved = models[0], models[0].saved
-    for other in (each for each in models if each.kind != first.kind):
+    if other := next((each for each in models if each.kind != first.kind), None):
         raise ConfigurationError(f"{first.name} is a {first.kind}, and {other.name} a {other.kind}. Score them apart.")
     if len(models) == 1 and saved.adapter and first.kind != LANGUAGE_MODEL:
         notes.append("Its base has no trained head, so there is nothing to compare it with.")
     elif len(models) == 1 and saved.adapter:
-        models.insert(0, Contender(saved.base, saved.without_adapter(), saved))
+        models.insert(0, Candidate(saved.base, saved.without_adapter(), saved))
         if saved.record and saved.record.sections:
             notes.append("The base is quantised, as in training. For its weights as stored, name it in --model too.")
     return models, notes
@@ -62,10 +64,10 @@ def stamp(saved: SavedModel) -> list[Any]:
 
 
 def load_each(
-    models: Sequence[Contender], flags: Mapping[str, Any], has_pictures: bool
-) -> Iterator[tuple[Contender, Model]]:
+    models: Sequence[Candidate], flags: Mapping[str, Any], has_pictures: bool
+) -> Iterator[tuple[Candidate, Model]]:
     """A model is good until the next is asked for. Let go of it by then, or two will be in memory."""
-    groups: dict[object, list[Contender]] = {}
+    groups: dict[object, list[Candidate]] = {}
     for each in models:
         is_alone = has_pictures or flags["memory_budget"] or each.saved.is_classifier or not each.saved.is_detachable
         groups.setdefault(each.name if is_alone else _base_of(each.saved), []).append(each)

@@ -32,7 +32,8 @@ class Options:
     def __init__(self, columns: Sequence[str], answer_column: str | None, answer_format: str | None) -> None:
         self._columns, self._answer_columns = columns, [answer_column] if answer_column else _ANSWERS
         self._formats = [answer_format] if answer_format else list(_FORMATS)
-        self._doubts: dict[str, str] = {}
+        self._ambiguous: dict[str, str] = {}
+        """For each format, the first answer that it reads as another option than `text` does."""
 
     def read(self, row: Mapping[str, Any], place: str) -> tuple[list[str], dict[str, int]]:
         """The options, and the right one's index under each format that fits all rows so far."""
@@ -58,16 +59,17 @@ class Options:
             expected = " or ".join(_FORMATS[kind] for kind in self._formats)
             raise RowError(f"has {answer[:40]!r} in '{name}', which names none of its options as {expected}. {_CURE}")
         self._formats = list(found)
-        for kind in (kind for kind, at in found.items() if "text" in found and options[at] != options[found["text"]]):
-            self._doubts.setdefault(kind, f"In {place}, the answer {answer[:40]!r}")
+        for kind, at in found.items():
+            if "text" in found and options[at] != options[found["text"]]:
+                self._ambiguous.setdefault(kind, f"In {place}, the answer {answer[:40]!r}")
         return options, found
 
     def settle(self) -> tuple[str, str]:
         """The format, and a note. Numbers count from 0, as in the usual data sets, unless one rules that out."""
         chosen, *others = self._formats
-        for rival in (each for each in others if chosen == "text" and each in self._doubts):
+        if chosen == "text" and (rival := next((each for each in others if each in self._ambiguous), None)):
             raise ConfigurationError(
-                f"{self._doubts[rival]} may be {_FORMATS[chosen]} or {_FORMATS[rival]}. "
+                f"{self._ambiguous[rival]} may be {_FORMATS[chosen]} or {_FORMATS[rival]}. "
                 f"Add --answer_format {' or '.join(self._formats)}."
             )
         cure = " If they count from 1, add --answer_format position." if self._formats == ["index", "position"] else ""

@@ -14,13 +14,15 @@ from trainboost_kit.data.messages import Message
 from trainboost_kit.data.pictures import IMAGES
 
 FILE_NAME = "_trained_rows.npy"
-"""Uploads skip names that begin with an underscore. With the hashes, one could confirm a guess at a row."""
+"""`--push_to_hub` leaves it out, since with the hashes one could confirm a guess at a row."""
 
 _TEXTS = ("prompt", "messages", "text", "text_pair", "chosen")
 
 
 def text_of(turns: str | list[Message] | None) -> str:
-    contents = [turns or ""] if not isinstance(turns, list) else [each.get("content") or "" for each in turns]
+    if not isinstance(turns, list):
+        return turns or ""
+    contents = (each.get("content") or "" for each in turns)
     return "\n".join(c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents)
 
 

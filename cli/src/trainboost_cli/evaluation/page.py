@@ -28,8 +28,8 @@ h3 {{ margin: 2rem 0 .5rem; padding-top: 1rem; border-top: 1px solid var(--rule)
 .sides {{ display: grid; gap: .75rem; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin: 1em 0; }}
 .sides figure {{ display: grid; grid-template-rows: subgrid; grid-row: span 2; gap: .25rem; overflow-wrap: anywhere; }}
 .sides span {{ margin: 0 .75rem 0 0; }}
-.sides .line2, .sides .line5 {{ font-weight: 600; }}
-.sides .line2 {{ color: #1d8a5b; }} .sides .line5 {{ color: #c93a6c; }}
+.right {{ color: #1d8a5b; font-weight: 600; }}
+.wrong {{ color: #c93a6c; font-weight: 600; }}
 </style>
 <h1>{title}</h1>
 <div class="scores"><table>{table}</table></div>
@@ -57,16 +57,17 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
         results = found[1].values()
         scores = {metric: [each.get(metric) or 0 for each in results] for metric in metrics}
         if len(results) == 1:
-            return tuple(
-                -scores[each][0] if each == "loss" else scores[each][0] for each in sorted(metrics, key="loss".__eq__)
-            )
+            own = {metric: value for metric, (value,) in scores.items()}
+            loss = own.pop("loss", 0)
+            return *own.values(), -loss
         gaps = {metric: min(values) - max(values) for metric, values in scores.items()}
         loss, answers = gaps.pop("loss", 0), len({each.get("answer") for each in results})
         return sum(gaps[each] for each in gaps if each in SHARES), -answers, sum(gaps.values()), loss
 
     shown, (head, *body) = heapq.nsmallest(_ROWS, results, rank), summary.table
     order = "Rows on which the models differ come first." if len(body) > 1 else "The worst rows come first."
-    more = f" These are {len(shown)} of {len(rows):,}, and answers.jsonl has them all." * (len(shown) < len(rows))
+    if len(shown) < len(rows):
+        order += f" These are {len(shown)} of {len(rows):,}, and answers.jsonl has them all."
     return _PAGE.format(
         policy=SIGNATURE,
         title=_text(f"{len(rows):,} rows of {rows.name}"),
@@ -76,7 +77,7 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
             f"<h2>{_text(title)}</h2><ul>{_each('li', each)}</ul>" for title, each in summary.verdicts.items()
         ),
         notes=_each("li", summary.notes),
-        order=order + more,
+        order=order,
         rows="\n".join(_row(row, found, metrics) for row, found in shown),
     )
 
@@ -98,8 +99,10 @@ def _side(title: str, marks: str, text: str | None) -> str:
 def _marks(result: Example, metrics: Sequence[str]) -> str:
     marks = []
     for metric in (each for each in metrics if result.get(each) is not None):
-        style, word = ("line2", "right") if result[metric] else ("line5", "wrong")
-        style, word = (style, word) if metric in SHARES else ("", show(metric, result[metric]))
+        if metric in SHARES:
+            style = word = "right" if result[metric] else "wrong"
+        else:
+            style, word = "", show(metric, result[metric])
         marks.append(f'<span class="{style}">{_text(metric)}: {word}</span>')
     return "".join(marks) + _each("span", (text for name, text in _FLAGS.items() if result.get(name)))
 

@@ -1,7 +1,6 @@
 """Sums up a finished evaluation, and writes its files."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ TrainedKeys = Mapping[str, numpy.ndarray | None]
 """For each model that may have been tuned, the sorted keys of its training rows, if they are known."""
 
 _EXTRAS = ("is_cut", "tokens", "is_in_training_data")
+_LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}  # legal in JSON, but readers split at them
 
 
 class Results:
@@ -115,9 +115,6 @@ class Results:
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:
-    def plain(each: Any) -> Any:
-        if isinstance(each, dict | list):
-            return [*map(plain, each)] if isinstance(each, list) else {name: plain(one) for name, one in each.items()}
-        return None if isinstance(each, float) and not math.isfinite(each) else each  # JSON has no such numbers
-
-    return json.dumps(plain(value), ensure_ascii=False, indent=indent)
+    """Strict JSON, which has null in place of NaN and infinity."""
+    value = json.loads(json.dumps(value), parse_constant=lambda name: None)
+    return json.dumps(value, ensure_ascii=False, indent=indent).translate(_LINE_BREAKS)

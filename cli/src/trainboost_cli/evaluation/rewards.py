@@ -45,7 +45,7 @@ class RewardFunctions:
                 cause = reward_functions.describe_error(error)
                 raise ConfigurationError(f"The reward function {name} fails on {row.place}: {cause}") from error
             if problem := reward_functions.problem_with(name, scores, 1):
-                raise ConfigurationError(problem)
+                raise ConfigurationError(f"On {row.place}: {problem}")
             results[name] = None if scores[0] is None or math.isnan(scores[0]) else float(scores[0])
         return results
 

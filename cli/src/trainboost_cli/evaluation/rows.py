@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.options import Options, find_option_columns
-from trainboost_cli.evaluation.overlap import key_of, text_of
+from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.job.sources import Source
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader
@@ -54,11 +53,11 @@ def find_reader(source: Source, make: Callable[[Task], Reader], tasks: Sequence[
             return reader
         except ConfigurationError as error:
             errors.append(error)
-    raise errors[-len(readers)]
+    raise errors[-len(readers)]  # with no reader, the first
 
 
 class Rows:
-    """Rows on disk, so that memory doesn't grow with them. All are read and checked, and `limit` of them are kept."""
+    """Rows on disk, so that memory doesn't grow with them. It holds the first `limit` that `keep` accepts."""
 
     def __init__(
         self,
@@ -75,15 +74,17 @@ class Rows:
         self._file, digest = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for row, right in track(self._read(sources), "Reading rows"):
-            is_kept = self._count != limit and keep(row)
-            self.skipped += self._count != limit and not is_kept
-            if is_kept:
-                self._file.write(line := f"{json.dumps([*row, right], default=_as_json)}\n".encode())
-                digest.update(line.replace(json.dumps(row.place).encode(), b"", 1))  # the data file may move
-                self._count += 1
-                self.has_pictures |= bool(row.example.get(IMAGES))
-                self.names |= dict.fromkeys(row.columns)
-            if self._count == limit and not self._options:  # later answers may show how they are written
+            if self._count == limit:
+                continue  # only to see how later answers are written
+            if not keep(row):
+                self.skipped += 1
+                continue
+            self._file.write(line := f"{json.dumps([*row, right], default=_as_json)}\n".encode())
+            digest.update(line.replace(json.dumps(row.place).encode(), b"", 1))  # the data file may move
+            self._count += 1
+            self.has_pictures |= bool(row.example.get(IMAGES))
+            self.names |= dict.fromkeys(row.columns)
+            if self._count == limit and not self._options:
                 break
         self.notes = [note.partition("; not used")[0].removesuffix(".") + "." for note in self._reader.notes]
         if self._options:
@@ -104,9 +105,6 @@ class Rows:
                 row.example.pop("messages", None)
                 row.example["completion"] = row.options[right[self._format]]
             yield row
-
-    def sample(self) -> list[Row]:
-        return list(islice(self, 200))
 
     def _read(self, sources: Sequence[Source]) -> Iterator[tuple[Row, Mapping[str, int]]]:
         flags, reader = self._flags, self._reader
@@ -133,11 +131,6 @@ def read_shots(source: Source, reader: Reader, flags: Mapping[str, Any], count: 
     if any(each.example.get(IMAGES) for each in shots):
         raise ConfigurationError("A worked example can't have pictures. Drop --shots.")
     return shots
-
-
-def unlike(shots: Sequence[Row]) -> Callable[[Row], bool]:
-    keys = {key_of(each.example) for each in shots}
-    return lambda row: not keys or key_of(row.example) not in keys
 
 
 def _placed(example: Example, place: str) -> Example:

@@ -45,7 +45,7 @@ class Scores:
         return ~numpy.isnan(self.values[metric])
 
     def estimate(self, metric: str, rows: numpy.ndarray) -> tuple[float, numpy.ndarray]:
-        """The metric on these rows, and each row's pull on it, whose variance gives its standard error."""
+        """The metric on these rows, and each row's influence on it, whose variance gives its standard error."""
         if not rows.any():
             return math.nan, numpy.zeros(0)
         if metric == "f1":
@@ -69,7 +69,9 @@ class Scores:
     def __str__(self) -> str:
         names = {"loss": "loss by token"}  # the trainer's own is a mean over its batches
         lines = [f"held-out {names.get(each, each)}: {show(each, value)}" for each, value in self.means.items()]
-        return "\n".join(lines + [f"answers that hit the length limit: {n:,}" for n in [self.counts["is_cut"]] if n])
+        if cut := self.counts["is_cut"]:
+            lines.append(f"answers that hit the length limit: {cut:,}")
+        return "\n".join(lines)
 
 
 class Difference(NamedTuple):
@@ -101,22 +103,25 @@ def compare(first: Scores, second: Scores, metric: str) -> Difference:
     keeps the interval from collapsing where the rows are few, or all differ alike.
     """
     rows = first.has(metric) & second.has(metric)
-    (before, pulls), (after, later_pulls) = first.estimate(metric, rows), second.estimate(metric, rows)
+    before, influence_before = first.estimate(metric, rows)
+    after, influence_after = second.estimate(metric, rows)
     value, count = after - before, int(rows.sum())
     if not count or (metric == "loss" and (first.tokens != second.tokens).any()):
         return Difference(metric, value, math.nan, math.nan, count, "incomparable")
-    differences = value + later_pulls - pulls
-    changes = numpy.count_nonzero(
-        abs(differences if metric == "f1" else second.values[metric] - first.values[metric]) > 1e-9
-    )
-    step = 1.0 if metric in SHARES else abs(differences).max()
+    differences = value + influence_after - influence_before
+    pairs = numpy.stack([first.values[metric][rows], second.values[metric][rows]])
+    changes = numpy.count_nonzero(abs(differences if metric == "f1" else pairs[1] - pairs[0]) > 1e-9)
+    is_share = metric in SHARES or (metric != "loss" and numpy.isin(pairs, (0, 1)).all())  # as many rewards are
+    step = 1.0 if is_share else abs(differences).max()
     padded = numpy.append(differences, (step, -step))
     margin = _student_quantile(count + 1) * padded.std(ddof=1) / math.sqrt(len(padded))
-    ends = [padded.mean() - margin, padded.mean() + margin, value, *([0.0] * int(changes < _LEAST_CHANGES))]
-    bound = 1.0 if metric in SHARES else math.inf
-    low, high = float(max(min(ends), -bound)), float(min(max(ends), bound))
+    low, high = min(padded.mean() - margin, value), max(padded.mean() + margin, value)
+    if changes < _LEAST_CHANGES:
+        low, high = min(low, 0), max(high, 0)
+    if is_share:
+        low, high = max(low, -1), min(high, 1)
     verdict = "noise" if low <= 0 <= high else "better" if (value > 0) == is_higher_better(metric) else "worse"
-    return Difference(metric, value, low, high, count, verdict if changes else "same")
+    return Difference(metric, value, float(low), float(high), count, verdict if changes else "same")
 
 
 def _student_quantile(freedom: int) -> float:

@@ -43,14 +43,14 @@ class Scorer:
         elif kind == kinds.LANGUAGE_MODEL:
             wanted = {"preference" if each in kinds.PAIRWISE else each for each in metrics}
             self.passes = {
-                name: partial(self._weigh, name) for name in ("loss", "preference", "choice") if name in wanted
+                name: partial(self._likelihoods, name) for name in ("loss", "preference", "choice") if name in wanted
             }
             self.passes |= {"answers": self._answer} if any(map(kinds.is_written, metrics)) else {}
 
     def check(self, name: str, labels: Sequence[str]) -> None:
         """Raise for a row that this model can't be scored on. It needs no weights."""
         if self._kind == kinds.CLASSIFIER:
-            for row in (row for row in self._rows if row.reference not in labels):
+            if row := next((row for row in self._rows if row.reference not in labels), None):
                 raise ConfigurationError(
                     f"{row.place} has the label {row.reference!r:.40}, and {name} knows only {', '.join(labels):.200}. "
                     "Correct it, or name the labels' column with --label_column."
@@ -88,7 +88,7 @@ class Scorer:
         cut = (each if each.inputs else each._replace(ids=each.ids[:limit]) for each in encoder.trained(example))
         return [[each] for each in cut if any(each.is_scored[1 : len(each.ids)])]
 
-    def _weigh(self, metric: str, model: Model, rows: Iterable[Row]) -> Results:
+    def _likelihoods(self, metric: str, model: Model, rows: Iterable[Row]) -> Results:
         """The metrics that come from the log-probabilities of given texts."""
         ahead, behind = tee((row, self._groups(metric, row)) for row in rows)
         groups = chain.from_iterable(groups for _, groups in ahead)
@@ -97,19 +97,12 @@ class Scorer:
         else:
             found = engine_of(model).score(map(_as_request, groups))
         for row, own in behind:
-            scored = [
-                values[
-                    torch.tensor(tokens.is_scored[len(tokens.ids) - len(values) : len(tokens.ids)], dtype=torch.bool)
-                ]
-                for group in own
-                for tokens, values in zip(group, next(found), strict=True)
-            ]
+            scored = [_scored(*each) for group in own for each in zip(group, next(found), strict=True)]
             sums, count = [each.double().sum().item() for each in scored], sum(map(len, scored))
             if metric == "loss":
-                is_cut = (
-                    any(len(each.ids) < len(each.is_scored) for (each,) in own) if own else kinds.applies(metric, row)
-                )
-                yield row, {"loss": -sum(sums) / count if count else None, "tokens": count, "is_shortened": is_cut}
+                is_short = any(len(each.ids) < len(each.is_scored) for (each,) in own)
+                is_short |= not own and kinds.applies(metric, row)  # its whole answer was cut off
+                yield row, {"loss": -sum(sums) / count if count else None, "tokens": count, "is_shortened": is_short}
             elif own and metric == "choice":
                 answer = row.options[sums.index(max(sums))]
                 yield row, {"answer": answer, "choice": float(answer == row.reference)}
@@ -126,23 +119,23 @@ class Scorer:
                 running[index] = row, example, encoder.stops(row, example)
                 yield encoder.prompt(example)
 
-        def has_run_on(index: int, tokens: list[int]) -> bool:
+        def should_stop(index: int, tokens: list[int]) -> bool:
             _, example, stops = running[index]
             end_of_turn = encoder.end_of_turn if isinstance(example["prompt"], list) else None
             if tokens[-1] in (end_of_turn, encoder.tokenizer.eos_token_id):
                 return True
             tail = decode(tokens[-_TAIL:]) if stops else ""
-            return any(each in tail for each in stops) and _before(stops, text := decode(tokens)) != text
+            return any(each in tail for each in stops) and _cut_at(stops, text := decode(tokens)) != text
 
         completions: Iterator[Completion]
         if self._rows.has_pictures:
             completions = (_stock_answer(model, *each, settings.max_new_tokens) for each in enumerate(prompts()))
         else:
             ids = (each.ids for each in prompts())
-            completions = engine_of(model).generate(ids, settings.max_new_tokens, settings.batch_size, stop=has_run_on)
+            completions = engine_of(model).generate(ids, settings.max_new_tokens, settings.batch_size, stop=should_stop)
         for index, tokens, is_cut in completions:
             row, example, stops = running.pop(index)
-            text = _before(stops, whole := decode(tokens))
+            text = _cut_at(stops, whole := decode(tokens))
             tokens = tokens if text == whole else encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
             result = {"answer": text, "is_cut": is_cut, **self._rewards(row, example, encoder.tokenizer, text, tokens)}
             for metric in ("exact", "number"):
@@ -177,7 +170,13 @@ def _preference(row: Row, chosen: float, rejected: float) -> Example:
     return {"answer": answer, "preference": is_right, "accuracy": is_right, "margin": chosen - rejected}
 
 
-def _before(stops: Sequence[str], text: str) -> str:
+def _scored(tokens: Tokens, log_probs: Tensor) -> Tensor:
+    """Those that count, of the last tokens' log-probabilities."""
+    end = len(tokens.ids)
+    return log_probs[torch.tensor(tokens.is_scored[end - len(log_probs) : end], dtype=torch.bool)]
+
+
+def _cut_at(stops: Sequence[str], text: str) -> str:
     start = len(text) - len(text.lstrip())
     return text[: min((at for each in stops if (at := text.find(each, start)) >= 0), default=None)]
 

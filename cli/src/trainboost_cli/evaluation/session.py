@@ -10,12 +10,12 @@ import datasets
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation import metrics, overlap, store
 from trainboost_cli.evaluation.encoding import Encoder, Settings
-from trainboost_cli.evaluation.models import Contender, load_each, open_models, stamp
+from trainboost_cli.evaluation.models import Candidate, load_each, open_models, stamp
 from trainboost_cli.evaluation.results import Results, TrainedKeys
 from trainboost_cli.evaluation.rewards import RewardModel
-from trainboost_cli.evaluation.rows import Rows, find_reader, read_shots, unlike
+from trainboost_cli.evaluation.rows import Rows, find_reader, read_shots
 from trainboost_cli.evaluation.scoring import Scorer
-from trainboost_cli.job.sources import Source, find_source
+from trainboost_cli.job.sources import Source, choose_split, find_source, find_splits
 from trainboost_cli.machine import pick_device
 from trainboost_cli.methods import reward_functions
 from trainboost_cli.run.opening import load_saved, open_saved
@@ -40,10 +40,10 @@ class Evaluation:
         show_library_bars(False)
         self._models, self._notes = open_models(flags)
         self._flags, self._kind = flags, self._models[0].kind
-        self._metrics = list(dict.fromkeys([*flags["metric"], *["reward"] * bool(flags["reward_model"])]))
+        self._metrics = list(dict.fromkeys(flags["metric"] + (["reward"] if flags["reward_model"] else [])))
         metrics.check_names(self._metrics, self._kind)
-        for name in ("shots", "system") if self._kind != metrics.LANGUAGE_MODEL else ():
-            if flags[name]:
+        for name in ("shots", "system"):
+            if flags[name] and self._kind != metrics.LANGUAGE_MODEL:
                 raise ConfigurationError(f"A {self._kind} takes no --{name}. Drop it.")
         self._reward_model = flags["reward_model"] and open_saved(flags["reward_model"], flags["trust_remote_code"])
         if self._reward_model and not (self._reward_model.is_classifier and self._reward_model.config.num_labels == 1):
@@ -56,7 +56,7 @@ class Evaluation:
         self._scorers = {each.name: self._scorer(each) for each in self._models}
         self._trained = self._trained_keys()
 
-    def _open(self, name: str, split: str | None) -> tuple[Source, Reader]:
+    def _open(self, name: str, is_training_data: bool = False) -> tuple[Source, Reader]:
         flags, saved = self._flags, self._models[0].saved
         config, tokenizer = saved.config.get_text_config(), self._tokenizers[self._models[0].name]
         takes_pictures = all(getattr(each.saved.config, "vision_config", None) for each in self._models)
@@ -73,15 +73,22 @@ class Evaluation:
             return replace(Reader.from_flags(flags, task), **settings)
 
         plain = Reader(whole_files=flags["documents"], task=metrics.TASKS[self._kind][0])
-        source = find_source(name, plain, split, flags["dataset_config"])
+        if is_training_data:
+            splits = find_splits(name, plain, flags["dataset_config"])
+            source = choose_split(splits, "train", name, "Name one of its files.")
+        else:
+            source = find_source(name, plain, flags["dataset_split"], flags["dataset_config"])
         return source, find_reader(source, make, metrics.TASKS[self._kind])
 
     def _read_rows(self) -> None:
         flags = {**self._flags, "reads_options": "choice" in (self._metrics or ["choice"])}
-        source, reader = self._open(flags["data"], flags["dataset_split"])
-        shown = self._open(flags["shots_data"], None) if flags["shots_data"] else (source, reader)
+        source, reader = self._open(flags["data"])
+        shown = self._open(flags["shots_data"], is_training_data=True) if flags["shots_data"] else (source, reader)
         self._shots = read_shots(*shown, flags, flags["shots"]) if flags["shots"] else []
-        self._rows = rows = Rows([source], reader, flags, unlike(self._shots), flags["limit"])
+        shot_keys = {overlap.key_of(each.example) for each in self._shots}
+        self._rows = rows = Rows(
+            [source], reader, flags, lambda row: overlap.key_of(row.example) not in shot_keys, flags["limit"]
+        )
         if not len(rows):
             raise ConfigurationError(f"{source.name} has no row to score. {' '.join(rows.notes[1:]) or 'Add some.'}")
         self._notes += rows.notes
@@ -97,7 +104,7 @@ class Evaluation:
                 "These rows are tokens, and the models have different tokenizers. Score them apart."
             )
 
-    def _scorer(self, model: Contender) -> Scorer:
+    def _scorer(self, model: Candidate) -> Scorer:
         flags, saved, tokenizer = self._flags, model.saved, self._tokenizers[model.name]
         template = self._tokenizers[model.prompted_as.name].chat_template
         kwargs = (read_default_kwargs(template) if isinstance(template, str) else {}) | flags["chat_template_kwargs"]
@@ -117,7 +124,7 @@ class Evaluation:
         tuned = [each.name for each in (self._models if is_tuned else others)]
         if not self._flags["train_data"]:
             return {name: overlap.recorded_keys(name) for name in tuned}
-        opened = (self._open(name, "train") for name in self._flags["train_data"])
+        opened = (self._open(name, is_training_data=True) for name in self._flags["train_data"])
         keys = overlap.keys_of(each for source, reader in opened for each in source.examples(reader))
         return dict.fromkeys(tuned, keys if len(keys) else None)
 

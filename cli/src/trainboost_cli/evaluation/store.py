@@ -1,6 +1,7 @@
 """The output folder, with each finished row's results in SQLite, so that an evaluation goes on where it stopped."""
 
 import json
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from trainboost_kit.data.fields import Example
 
 SCORES, ANSWERS, COMPARISON, PAGE = "scores.json", "answers.jsonl", "comparison.json", "report.html"
 
+_FILES = SCORES, ANSWERS, COMPARISON, PAGE
 _DATABASE, _FORMAT_VERSION = "_trainboost_progress.sqlite", 1
 _TABLES = """
 CREATE TABLE IF NOT EXISTS facts (name PRIMARY KEY, value);
@@ -51,6 +53,9 @@ def open_store(folder: Path, facts: Mapping[str, Any], overwrite: bool) -> Itera
         raise ConfigurationError(f"{folder} holds other files, and no evaluation. Choose another --output.")
     try:
         with claim(folder), closing(sqlite3.connect(path)) as database:
+            for name in _FILES:
+                for staged in folder.glob(f".{name}.????????.partial"):  # left by a kill
+                    shutil.rmtree(staged)
             database.executescript(_TABLES)
             then = dict(database.execute("SELECT * FROM facts"))
             changed = [name for name in now if then.get(name) != now[name]]
@@ -60,7 +65,7 @@ def open_store(folder: Path, facts: Mapping[str, Any], overwrite: bool) -> Itera
                     "Choose another --output, or add --overwrite to replace it."
                 )
             if changed:
-                for name in (SCORES, ANSWERS, COMPARISON, PAGE):
+                for name in _FILES:
                     (folder / name).unlink(missing_ok=True)
                 database.executescript("PRAGMA secure_delete = ON; DELETE FROM results; DELETE FROM facts;")
                 database.executemany("INSERT INTO facts VALUES (?, ?)", now.items())
