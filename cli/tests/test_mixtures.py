@@ -292,6 +292,8 @@ def test_a_held_out_file_in_the_folder_is_not_trained(load):
     write("raw/a.md", "a"), write("raw/b.md", "b")
     splits = load("--data raw --eval_data raw/b.md")
     assert (windows(splits.train), windows(splits.held_out)) == (["a<end>"], ["b<end>"])
+    write("set/a.jsonl", [{"text": "a"}]), write("set/b.jsonl", [{"text": "b"}])
+    assert [*load("--data set --eval_data set/b.jsonl").train["text"]] == ["a"]
 
 
 def test_whole_documents_are_held_out_where_there_are_enough(load):

@@ -135,7 +135,7 @@ def _find_sources(job: Job) -> tuple[list[Source], list[Source]]:
         names = [name for name in found if test in found[name]] or [*found]
         others = [choose_split(found[name], test, name, cure) for name in names]
     held_out = {path.resolve() for each in others for path in each.files}
-    for rows in (each.rows for each in own if each.has_documents):  # --eval_data may lie in the folder
+    for rows in (each.rows for each in own if each.files and job.data_rules > 2):  # --eval_data may lie in the folder
         rows[:] = [path for path in rows if path.resolve() not in held_out] or rows
     return own, [each._replace(is_stream=any(one.is_stream for one in others)) for each in others]
 
