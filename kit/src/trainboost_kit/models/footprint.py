@@ -28,6 +28,8 @@ Head = Literal["logits", "loss", "fused", "trainer"]
 
 _LEAN_EFFECTS = MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION, MemoryEffect.LEAN_EXPERTS
 _DEFAULT_EFFECTS = frozenset({*_LEAN_EFFECTS, MemoryEffect.CHUNKED_HEAD, MemoryEffect.MERGED_PASSES})
+_MOST_BUILT = 2
+_built: dict[object, Any] = {}  # a process that trains many times asks for the same shapes each time
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,12 @@ class Footprint:
     def of_model(cls, model: PreTrainedModel) -> Self:
         """Of a loaded one, which may be adapted, quantised, or sharded by FSDP, which subclasses it."""
         kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
-        return cls._build(kind, model.config, next(iter(getattr(model, "peft_config", {}).values()), None))
+        adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
+        if (key := (cls, kind, repr((model.config.to_dict(), adapter)))) not in _built:
+            if len(_built) == _MOST_BUILT:
+                del _built[next(iter(_built))]
+            _built[key] = cls._build(kind, model.config, copy.deepcopy(adapter))
+        return copy.copy(_built[key])
 
     @classmethod
     def _build(cls, build: Callable[[Any], Any], config: PreTrainedConfig, peft_config: "PeftConfig | None") -> Self:
