@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -170,6 +171,7 @@ def test_ranges_and_limits(sweep):
     first = sweep(*flags, "--time_limit", "0s")
     assert [each["state"] for each in first["trials"]].count("finished") == 1
     assert "time was up" in sweep.printed
+    assert len(first["trials"]) == 8  # a round of samples, and not only the ranges' ends
     trials = sweep(*flags, "--trials", 10)["trials"]
     assert len({str(each["settings"]) for each in trials}) == len(trials) == 10
     assert "waiting" not in {each["state"] for each in trials}
@@ -209,10 +211,35 @@ def test_an_interrupted_trial_still_equals_the_job_alone(sweep, cli, steps, duri
     assert_equals_the_job_alone(cli, "out/best", best_of(record))
 
 
+@pytest.mark.slow
+def test_a_full_disk_fails_no_trial(sweep, steps, during_step, monkeypatch):
+    flags = *LORA, "--vary", "learning_rate=1e-2,1e-5", "--max_steps", 6
+    full = shutil.disk_usage(".")._replace(free=0)
+    with monkeypatch.context() as patch:
+        during_step(4, lambda trainer: patch.setattr(shutil, "disk_usage", lambda path: full))
+        error = sweep(*flags, status=2)
+    assert "Free some" in error
+    assert "Run the same command" in error
+    record = sweep(*flags)
+    assert [each["state"] for each in record["trials"]] == ["finished", "stopped"]
+    assert steps.count(1e-2) == 6
+
+
+@pytest.mark.slow
+def test_other_values_may_follow_a_sweep_in_which_all_failed(sweep):
+    flags = "--max_steps", 2, "--optim", "sgd", "--vary"
+    assert "Every trial failed" in sweep(*flags, "learning_rate=1e37,1e38", status=2)
+    assert sweep(*flags, "learning_rate=1e-4,0.0001")["best"] == {"learning_rate": 1e-4}
+    assert not [*Path("out/trials").iterdir()]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("", "Nothing is varied"),
+        ("--vary --learning_rate=1,2", "without its dashes"),
+        ("--vary learning_rate=[1e-4,1e-3]", "drop them"),
+        pytest.param(f"--vary seed={'x' * 300}", "invalid int", id="too long for a file's name"),
         ("--vary lr=1,2", "Use --learning_rate"),
         ("--vary learning_rate=1e-4,fast", "fast"),
         ("--vary learning_rate=1e-4,0", "With learning_rate=0.0"),

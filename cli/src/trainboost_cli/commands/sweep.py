@@ -20,7 +20,7 @@ def run(argv: list[str]) -> int:
     )
     add_run_flags(parser)
     add = parser.add_argument_group("the sweep").add_argument
-    add("--vary", nargs="+", action="append", metavar="NAME=VALUES",
+    add("--vary", nargs="*", action="append", metavar="NAME=VALUES",
         help="any flag, with a list (lora_r=8,16) or a range (lora_r=4..64, learning_rate=1e-5..1e-3:log)")  # fmt: skip
     add("--trials", type=int, metavar="N", help="the most settings to try (default: all of the lists, or 16 of ranges)")
     add("--time_limit", metavar="TIME", help="such as 90m or 2h; after it, a trial goes on only if none has finished")
@@ -29,6 +29,8 @@ def run(argv: list[str]) -> int:
     typed = vars(parser.parse_known_args(argv)[0])
     if typed.get("help_all"):
         read_flags(parser, argv)
+    if [] in typed.get("vary", ()):
+        parser.error("--vary takes a flag's name without its dashes, as in --vary learning_rate=1e-4,1e-3")
     in_file = listed(read_config(typed["config"]).get("vary")) if "config" in typed else []
     space = read_space([text for texts in typed.get("vary", [in_file]) for text in map(str, texts)])
 

@@ -38,6 +38,10 @@ STATE_FILES = (
 """A checkpoint's other files, except the saved completions, which contain rows of the data."""
 
 
+class NoRoomError(ConfigurationError):
+    """The disk is too full for a run to begin."""
+
+
 def find_resume(flag: object, output: Path) -> Path | None:
     if str(flag).lower() in ("none", "false"):
         return None

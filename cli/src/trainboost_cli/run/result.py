@@ -14,7 +14,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.run.origin import check_origin, record_origin
-from trainboost_cli.run.output import CARD
+from trainboost_cli.run.output import CARD, NoRoomError
 from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.contracts.head import causal_lm
@@ -86,7 +86,7 @@ class ResultWriter(TrainerCallback):
         weights = sum(each.numel() * each.itemsize for each in self._trainer.model.parameters() if each.requires_grad)
         copies = 1 if args.save_strategy == "no" else 2 if args.save_only_model or args.optim == "sgd" else 3
         if (needed := copies * weights) > (free := shutil.disk_usage(args.output_dir).free):
-            raise ConfigurationError(
+            raise NoRoomError(
                 f"The result{' and a checkpoint' if copies > 1 else ''} will take {format_size(needed)} or more, but "
                 f"the disk of {args.output_dir} has {format_size(free)} free. Free some, or choose another --output."
             )

@@ -25,6 +25,16 @@ def propose(
     space: Sequence[Varied], trials: Sequence[Trial], ranking: Ranking, limit: float
 ) -> Iterator[dict[str, Any]]:
     """Settings that haven't been tried: a whole grid in order, or else those that the results so far suggest."""
+    tried = [each.settings for each in trials]
+    if grid_size(space) > limit or any(each.scale for each in space):
+        return _sample(space, trials, ranking, tried)
+    grid = itertools.product(*([(each.name, value) for value in each.values] for each in space))
+    return (settings for settings in map(dict, grid) if settings not in tried)
+
+
+def _sample(
+    space: Sequence[Varied], trials: Sequence[Trial], ranking: Ranking, tried: list[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     distributions = {each.name: _distribution(each) for each in space}
     study = optuna.create_study(sampler=TPESampler(n_startup_trials=ROUND, seed=len(trials)))
@@ -34,12 +44,8 @@ def propose(
         params = {each.name: _convert(each, trial.settings, each.values.index) for each in space}
         place = order.index(trial) if trial in order else len(trials)
         study.add_trial(create_trial(params=params, distributions=distributions, value=place))
-    tried, repeats = [each.settings for each in trials], 0
-    grid = itertools.product(*(each.values for each in space)) if grid_size(space) <= limit else None
-    for values in grid or ():
-        if (settings := dict(zip(distributions, values, strict=True))) not in tried:
-            yield settings
-    while grid is None and repeats < _MOST_REPEATS:
+    repeats = 0
+    while repeats < _MOST_REPEATS:
         params = study.ask(distributions).params
         settings = {each.name: _convert(each, params, each.values.__getitem__) for each in space}
         if settings not in tried:

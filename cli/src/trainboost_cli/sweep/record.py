@@ -44,7 +44,8 @@ class Record:
 
     def __init__(self, folder: Path, job: dict[str, Any], overwrites: bool) -> None:
         self.folder, self._job, saved = folder, job, read_record(folder)
-        if saved and overwrites:
+        # If every trial failed, nothing is lost, and the cause may have been mended since.
+        if saved and (overwrites or all(each["state"] == "failed" for each in saved["trials"])):
             for name in (BEST, "trials"):
                 shutil.rmtree(folder / name, ignore_errors=True)
             (folder / PAGE).unlink(missing_ok=True)

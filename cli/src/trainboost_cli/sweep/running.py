@@ -33,14 +33,14 @@ class _Pause(TrainerCallback):
 
     def __init__(self, job: Job, share: float, status: Phase) -> None:
         self._share, self._status, self._is_due = share, status, False
-        # There, a save that the job alone doesn't make could become its best checkpoint.
+        # A pause at an evaluation could become the best checkpoint, where the job alone would have saved none.
         self._avoids_evaluations = job.args.load_best_model_at_end and not job.early_stopping_patience
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._status.done, self._status.total = state.global_step, state.max_steps
         due = max(self._share * state.max_steps, _LEAST_WARM_UPS * args.get_warmup_steps(state.max_steps), _LEAST_STEPS)
-        is_seen = self._avoids_evaluations and control.should_evaluate and not control.should_save
-        if state.global_step >= due and not (control.should_training_stop or is_seen):
+        is_avoided = self._avoids_evaluations and control.should_evaluate and not control.should_save
+        if state.global_step >= due and not (control.should_training_stop or is_avoided):
             self._is_due, control.should_save, args.save_only_model = True, True, False
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -76,8 +76,10 @@ def advance(jobs: Jobs, record: Record, trial: Trial, share: float) -> int:
         else:
             logs = run.trainer.state.log_history[-1]  # the run has just evaluated, if it held rows out itself
             scores = _score(jobs, job, run, loss=logs.get("eval_loss"))
-            is_whole = _some(run.inputs.splits.held_out, jobs.look_rows) is run.inputs.splits.held_out
-            trial.last_look = scores if is_whole else _score(jobs, job, run, jobs.look_rows) if trial.looks else {}
+            if _some(held_out := run.inputs.splits.held_out, jobs.look_rows) is held_out:
+                trial.last_look = scores
+            elif trial.looks:
+                trial.last_look = _score(jobs, job, run, jobs.look_rows)
             trial.scores, trial.state = scores, "finished"
     return run.guard.signal_number
 
@@ -93,21 +95,24 @@ def _score(jobs: Jobs, job: Job, run: Run, rows: int | None = None, loss: float 
         if not jobs.loss_problem:
             with replacing(trainer, "eval_dataset", _some(trainer.eval_dataset, rows)):
                 scores["loss"] = trainer.evaluate()["eval_loss"] if loss is None else loss
-    for name in (name for name, value in scores.items() if not math.isfinite(value)):
-        raise TrainboostError(f"The held-out {name} is {scores[name]}.")
+    for name, value in scores.items():
+        if not math.isfinite(value):
+            raise TrainboostError(f"The held-out {name} is {value}.")
     return scores
 
 
 def _some(rows: Any, count: int | None) -> Any:
     """Evenly spaced, so that each source of a mixture has its share."""
-    if count and isinstance(rows, dict):
+    if count is None:
+        return rows
+    if isinstance(rows, dict):
         sizes = [len(each) if hasattr(each, "__len__") else count for each in rows.values()]
         return {
             name: _some(rows[name], math.ceil(count * size / sum(sizes)))
             for name, size in zip(rows, sizes, strict=True)
         }
-    if count is None or not hasattr(rows, "__len__"):
-        return rows if count is None else rows.take(count)
+    if not hasattr(rows, "__len__"):
+        return rows.take(count)
     return rows if len(rows) <= count else rows.select([at * len(rows) // count for at in range(count)])
 
 

@@ -36,8 +36,6 @@ class Search:
         identity = jobs.check()
         with ownership.claim(jobs.folder):
             self._record = record = Record(jobs.folder, identity, jobs.overwrites)
-            if all(each.state == "failed" for each in record.trials):  # the cause may have been mended since
-                record.trials.clear()
             count = f"up to {self._limit} settings" if self._limit < math.inf else "settings until the time is up"
             start = f", going on from {jobs.folder}" if record.trials else ""
             say(f"Trying {count}, ranked by the held-out {self._ranking.metric}{start}.")
@@ -90,7 +88,7 @@ class Search:
                     "The process was killed again and again in this trial, perhaps for lack of memory."
                 )
             signal = advance(self._jobs, self._record, trial, LOOKS[len(trial.looks)] if pauses else math.inf)
-        except (WriteError, OSError) as error:  # the disk's fault, and not the setting's
+        except (WriteError, output.NoRoomError, OSError) as error:  # the disk's fault, and not the setting's
             error.__notes__ = [self._go_on]
             raise
         except Exception as error:

@@ -24,6 +24,7 @@ _SUMMARY = (*OPTIMIZER, "lora_alpha", "beta", "label_smoothing", "neftune_noise_
 _DATA = (*_SUMMARY, *STEPS, *ADAPTER)
 _BASE = (*_DATA, "loss_type", "max_length", "packing*", "dataset_name", "data_weights", "data_seed")
 _MOST_KEPT = 8
+_LARGE = 10_000  # entries: a vocabulary or its merges
 
 
 class Shared:
@@ -55,8 +56,10 @@ class Shared:
             "data", _DATA, [job, job.args, job.reader, config], lambda: read_data(job, config)
         )
         # A trainer may change its tokenizer's settings. Only with a template does it add to the large vocabulary.
-        vocabulary = None if template_path(job.args) else getattr(tokenizer_of(processor), "backend_tokenizer", None)
-        return copy.deepcopy(processor, {id(vocabulary): vocabulary}), splits
+        tokenizer = tokenizer_of(processor)
+        large = [each for each in vars(tokenizer).values() if isinstance(each, dict | list) and len(each) > _LARGE]
+        vocabulary = [] if template_path(job.args) else [getattr(tokenizer, "backend_tokenizer", None), *large]
+        return copy.deepcopy(processor, {id(each): each for each in vocabulary}), splits
 
     def _once(
         self, part: str, ignored: tuple[str, ...], changed: list[Any], make: Callable[[], Any], most: int = _MOST_KEPT

@@ -1,10 +1,10 @@
 """Reads --vary: the flags that a sweep changes, and their values. It imports nothing heavy."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any
 
 from trainboost import ConfigurationError
@@ -36,7 +36,7 @@ class Varied:
         return ALIASES.get(self.name, self.name)
 
     def flag(self, value: str) -> list[str]:
-        is_whole = value.startswith("{") or Path(value).exists()
+        is_whole = value.startswith("{") or os.path.exists(value)  # noqa: PTH110 - Path raises for a long text
         words = [value] if is_whole else re.findall(r"[^\s,]+", value[1:-1] if value[0] == "[" else value)
         return [f"--{self.key}={words[0]}"] if len(words) == 1 else [f"--{self.key}", *words]
 
@@ -81,4 +81,6 @@ def _read(text: str) -> Varied:
         return Varied(name, [low, high], " ".join(["integer"] * is_integer + ["log"] * bool(is_log)) or "linear")
     if not (name and values) or re.match(rf"{_NUMBER}(\.\.|:)", given):
         raise ConfigurationError(f"Can't read --vary {text}. Write NAME=A,B,C, NAME=LOW..HIGH or NAME=LOW..HIGH:log.")
+    if len(values) == 1 and values[0].startswith("["):
+        raise ConfigurationError(f"In --vary {text}, the brackets make one value. To try each, drop them.")
     return Varied(name, values)
