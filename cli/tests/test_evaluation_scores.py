@@ -5,8 +5,9 @@ import numpy
 import pytest
 
 from trainboost import ConfigurationError
-from trainboost_cli.evaluation.metrics import judge, last_number
+from trainboost_cli.evaluation.metrics import LANGUAGE_MODEL, judge, last_number, pick
 from trainboost_cli.evaluation.options import Options, find_option_columns
+from trainboost_cli.evaluation.rows import Row
 from trainboost_cli.evaluation.scores import Scores, compare
 
 
@@ -43,6 +44,15 @@ from trainboost_cli.evaluation.scores import Scores, compare
 )
 def test_the_last_number(text, number):
     assert last_number(text) == (number and Decimal(number))
+
+
+@pytest.mark.parametrize(
+    ("metric", "answers"),
+    [("number", ["So,\n#### -1,200", "It is $3.50.", r"$\boxed{4}$", "25%"]), ("exact", ["B2", "2024-01-05", "10:30"])],
+)
+def test_only_a_plain_number_is_scored_as_one_by_default(metric, answers):
+    for answer in answers:
+        assert pick(LANGUAGE_MODEL, [Row(0, 0, "", {"prompt": "?", "completion": answer}, {}, [])])[0][1] == metric
 
 
 def test_reasoning_is_no_part_of_an_answer():
@@ -112,6 +122,10 @@ def test_the_interval_covers_the_truth_and_is_paired(metric, rows):
     assert numpy.mean([each.low <= 0.1 <= each.high for each in found]) >= 0.93
     spread = 0.3 if metric == "exact" else 1  # of one row's difference
     assert rows < 100 or numpy.mean([each.high - each.low for each in found]) < 1.2 * 2 * 1.96 * spread / 10
+
+
+def test_a_small_difference_is_not_shown_as_zero():
+    assert str(difference("margin", [0] * 9, [2e-5] * 9)).startswith("+2.0e-05")
 
 
 def test_the_loss_is_weighted_and_compared_only_on_the_same_tokens():

@@ -125,9 +125,14 @@ def pick(kind: str, rows: Rows) -> tuple[list[str], str]:
         return ["choice"], "each row has options"
     if not (answers := [row.reference or "" for row in sample if applies("exact", row)]):
         return ["loss"], "the rows have no answers to compare with"
-    endings = [each.strip().splitlines()[-1].split() for each in answers if each.strip()]
-    if sum(len(each) <= _SHORT_ANSWER and last_number(each[-1]) is not None for each in endings) >= 0.9 * len(answers):
+    if sum(map(_ends_in_number, answers)) >= 0.9 * len(answers):
         return ["loss", "number"], "the answers end in a number"
     if sum(len(each.split()) <= _SHORT_ANSWER for each in answers) >= 0.9 * len(answers):
         return ["loss", "exact"], "the answers are short"
     return ["loss"], "the answers are free text. To read the models' own, add --metric loss exact"
+
+
+def _ends_in_number(answer: str) -> bool:
+    """Its last line is short, and its last word is one number: no code such as B2, and no date or time."""
+    words = answer.strip().rpartition("\n")[2].split()
+    return 0 < len(words) <= _SHORT_ANSWER and bool(re.fullmatch(rf"(\W*boxed)?\W*{_NUMBER.pattern}\W*", words[-1]))

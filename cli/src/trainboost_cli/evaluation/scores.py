@@ -93,7 +93,11 @@ class Difference(NamedTuple):
 
 
 def show(metric: str, value: float, sign: str = "") -> str:
-    return "none" if math.isnan(value) else f"{value:{sign}.1%}" if metric in SHARES else f"{value:{sign}.3f}"
+    if math.isnan(value):
+        return "none"
+    if metric in SHARES:
+        return f"{value:{sign}.1%}"
+    return f"{value:{sign}.1e}" if 0 < abs(value) < 0.0005 else f"{value:{sign}.3f}"
 
 
 def compare(first: Scores, second: Scores, metric: str) -> Difference:
