@@ -1,5 +1,6 @@
 """`generate` on a file of prompts."""
 
+import io
 import json
 import math
 
@@ -61,6 +62,7 @@ def test_a_held_out_file_is_answered_as_its_prompts_are(cli, model, tmp_path):
             ["--prompt_column", "q"],
             {"q": "hi", "data_prompt": "x", "n": None},
         ),
+        ({"prompt": "hi", "text_pair": 3}, [], {"text_pair": 3}),
         ({"prompt": "hi", "answer": 1, "data_answer": 2}, [], {"data_data_answer": 1, "data_answer": 2}),
         (
             {"chosen": [HI, {**HI, "role": "assistant"}], "rejected": [HI, {"role": "assistant", "content": "no"}]},
@@ -119,6 +121,41 @@ def test_a_prompt_gets_one_start_token_and_keeps_within_a_table_of_positions(cli
     assert cli("generate", "--model", "gpt2", "--raw", "--prompt", "<unk>hi")[0] == 0
     assert (seen[0].prompt, seen[0].limit) == (tokenizer("hi")["input_ids"], 5)
     assert "the model has 8" in cli("generate", "--model", "gpt2", "--prompt", "a longer prompt")[2]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"question": "a" * 40}, [], "prompt 2 of rows.jsonl takes 46 positions, and the model has 32"),
+        ({"question": "a", "system": "b"}, [], "refuses prompt 2 of rows.jsonl: No system"),
+        ({"question": "a", "chat_template_kwargs": [1]}, [], "Row 2 of rows.jsonl has no JSON object"),
+        ({"question": "a"}, ["--system", "\udcff"], "--system is not valid"),
+    ],
+)
+def test_a_prompt_that_cant_be_answered_is_refused_with_no_weights(cli, tmp_path, row, flags, message):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    for part in (tokenizer, GPT2Config(n_positions=32)):
+        part.save_pretrained("gpt2")
+    (tmp_path / "rows.jsonl").write_text(f'{{"question": "a"}}\n{json.dumps(row)}')
+    assert message in cli("generate", "--model", "gpt2", "--prompts", "rows.jsonl", *flags)[2]
+
+
+def test_stop_strings_a_vanishing_temperature_and_a_byte_order_mark_change_nothing(cli, model, monkeypatch):
+    (stock := tiny_model()).generation_config.stop_strings = ["never"]
+    for part in (tiny_tokenizer(), stock):
+        part.save_pretrained("own")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfa\xff"), "utf-8"))
+    flags = ["generate", "--max_new_tokens", 5, "--model"]
+    assert cli(*flags, "own", "--temperature", 1e-40)[:2] == (0, cli(*flags, model, "--prompt", "a\ufffd")[1])
+
+
+@pytest.mark.slow
+def test_a_seed_repeats_sampled_answers(cli, model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    flags = ["--model", model, "--prompts", "prompts.txt", "--max_new_tokens", 5, "--batch_size", 2, "--top_p", 0.9]
+    first, again, other = (cli("generate", *flags, "--seed", seed)[1] for seed in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.mark.slow

@@ -110,6 +110,26 @@ def test_the_stock_engine_equals_stock(family):
     assert_all(model_of(family), model_of(family))
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 5, "long_factor": [5.0] * 5, "rope_theta": 100.0}
+
+
+@pytest.mark.slow_where(family="xlstm")
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("rwkv", {"attention_hidden_size": 40}, {}),
+        ("xlstm", {"hidden_size": 128, "num_heads": 2, "num_blocks": 2}, {}),
+        ("bart", {"decoder_layers": 2, "decoder_attention_heads": 4, "forced_eos_token_id": None}, {}),
+        ("llama", {"rope_parameters": {**LONGROPE, "original_max_position_embeddings": 16}}, {}),
+        ("llama", {"ends": [45]}, {"no_repeat_ngram_size": 1}),
+        ("llama", {"ends": list(range(1, VOCAB, 2))}, {"min_length": 6}),
+    ],
+)
+def test_a_batch_changes_no_answer_where_padding_would(family, config, settings):
+    (model := model_of(family, **config)).generation_config.update(**settings)
+    assert_answers(engine_of(model), model, 9, 5, [[*SHOTS, *SHOTS], [42], [5], [6, 7], [9, 8], [44]])
+
+
 @pytest.mark.slow_where(count=60)
 @pytest.mark.parametrize(("count", "batch_size", "ends"), [(20, 10, ENDS), (60, 17, ENDS[:2])])
 def test_slots_are_refilled_and_one_recording_serves_many_prompts(unpad, monkeypatch, count, batch_size, ends):
@@ -186,7 +206,7 @@ def test_the_generation_config_holds(unpad, setting):
     records = unpad(ours)
     for each in (stock, ours):
         each.generation_config.update(**setting)
-    assert_answers(engine_of(ours), stock, batch_size=3 if "repetition_penalty" in setting else 1)
+    assert_answers(engine_of(ours), stock)
     assert bool(records()["engine"].calls) == ("repetition_penalty" in setting)
 
 
@@ -242,7 +262,7 @@ def test_other_models_take_the_stock_engine_and_are_reported(make, reason):
     stock = make().eval()
     framework = AccelerationFramework({"plugins": {"training": DEFAULTS}})
     ours = framework.augmentation(copy.deepcopy(stock))[0]
-    assert_answers(engine_of(ours), stock, batch_size=1)
+    assert_answers(engine_of(ours), stock)
     assert_scores(engine_of(ours), stock)
     assert_chats(engine_of(ours), stock)
     record = framework.report()["PaddingFreePlugin"].patches["engine"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.run.opening import load_saved, open_saved
-from trainboost_cli.run.prompting import choose_form, choose_sampling, prompting_parser, read_flags
+from trainboost_cli.run.prompting import choose_form, choose_sampling, prompting_parser, read_flags, standard_input
 from trainboost_cli.run.prompts import read_prompts
 from trainboost_cli.terminal import show
 from trainboost_kit.data.fields import WHOLE_ROW, Example, RowError
@@ -34,9 +34,10 @@ def run(argv: list[str]) -> int:
     add_data_flags(parser)
     flags = read_flags(parser, argv)
     if flags.prompts and not flags.prompts.is_file():
-        raise ConfigurationError(f"{flags.prompts} doesn't exist. Check the path.")
+        raise ConfigurationError(f"{flags.prompts} doesn't exist, or is no file. Check the path.")
     if not flags.prompts:
-        prompt = flags.prompt if flags.prompt is not None or sys.stdin.isatty() else sys.stdin.read()
+        is_piped = flags.prompt is None and not sys.stdin.isatty()
+        prompt = standard_input().read().removeprefix("\ufeff") if is_piped else flags.prompt
         if not prompt or not prompt.strip():
             parser.error("There is no prompt. Add --prompt or --prompts, or pipe one in")
     pictures = [_read_picture(path) for path in flags.image]
@@ -57,9 +58,9 @@ def run(argv: list[str]) -> int:
         parser.error("This classifier was trained on one text, not a pair. Give it one, or name it with --text_column")
     if saved.training.takes_pairs and not any("text_pair" in each for each in examples):
         parser.error(f"{flags.model} was trained on pairs of texts. Add --text_pair, or a column 'text_pair'")
-    form = None if saved.is_classifier else choose_form(saved, flags)
     for example in examples:
         example["chat_template_kwargs"] = (example.get("chat_template_kwargs") or {}) | flags.chat_template_kwargs
+    form = None if saved.is_classifier else choose_form(saved, flags, examples)
 
     model, tokenizer = load_saved(saved, flags.dtype, flags.memory_budget, bool(pictures))
     texts: Iterator[str] = (classify(model, tokenizer, each) for each in examples)

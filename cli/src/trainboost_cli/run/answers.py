@@ -5,7 +5,7 @@ from itertools import groupby, islice
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 from trl import prepare_multimodal_messages
 
 from trainboost_cli.job.rendering import start_token, without_start
@@ -15,12 +15,10 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.shapes import as_lines
-from trainboost_kit.models.engine import GREEDY, RequireFinite, Sampling, engine_of
+from trainboost_kit.models.engine import GREEDY, Sampling, engine_of, generate_options
 from trainboost_kit.models.files import context_length
 from trainboost_kit.models.generation import require_finite
 from trainboost_kit.models.training_record import PromptForm
-
-SAMPLING_FLAGS = ("temperature", "top_p", "top_k", "min_p")
 
 
 def answers(
@@ -61,12 +59,10 @@ def _answer_pictures(
     )
     # Rows that end early are filled with it, so it must be a token that decoding skips.
     pad = next((each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None), 0)
-    options: dict[str, Any] = {"do_sample": bool(sampling.temperature), "pad_token_id": pad, "use_cache": True}
-    options |= {name: getattr(sampling, name) for name in SAMPLING_FLAGS if sampling.temperature}
-    options["logits_processor"] = LogitsProcessorList([RequireFinite()])
-    options["remove_invalid_values"] = False  # which would hide them
     inputs = inputs.to(model.device, dtype=model.dtype)
-    tokens = model.eval().generate(**inputs, max_new_tokens=max_new_tokens, **options)
+    tokens = model.eval().generate(
+        **inputs, max_new_tokens=max_new_tokens, pad_token_id=pad, **generate_options(sampling)
+    )
     return [decode(tokenizer, row) for row in tokens[:, inputs["input_ids"].shape[1] :].tolist()]
 
 

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
+import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from trainboost import ConfigurationError
 from trainboost_cli.run.opening import add_opening_flags, prompt_form_of
@@ -12,9 +14,13 @@ from trainboost_kit.host.commands import Parser
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 
 if TYPE_CHECKING:
+    from trainboost_kit.data.fields import Example
     from trainboost_kit.models.engine import Sampling
     from trainboost_kit.models.saved import SavedModel
     from trainboost_kit.models.training_record import PromptForm
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # how Python keeps an invalid byte, which no tokenizer takes
+_LEAST_TEMPERATURE = 1e-6  # below it, the scores may overflow, and the likeliest token wins anyway
 
 
 def prompting_parser(command: str, description: str, max_new_tokens: int) -> Parser:
@@ -38,6 +44,9 @@ def prompting_parser(command: str, description: str, max_new_tokens: int) -> Par
 
 def read_flags(parser: Parser, argv: list[str]) -> Namespace:
     flags = parser.parse_args(argv)
+    for name in ("prompt", "system", "text_pair"):
+        if _SURROGATE.search(getattr(flags, name, None) or ""):
+            parser.error(f"--{name} is not valid {sys.getfilesystemencoding()}. Convert it")
     for name in filter(None, (flags.model, flags.base)):
         check_model_path(name)
     if not isinstance(flags.chat_template_kwargs, dict):
@@ -47,27 +56,44 @@ def read_flags(parser: Parser, argv: list[str]) -> Namespace:
     for name, (least, most) in ranges.items():
         if (value := getattr(flags, name, None)) is not None and (value == math.inf or not least <= value <= most):
             parser.error(f"--{name} must be at least {least}{f', and at most {most}' * (most < math.inf)}")
+    if flags.temperature and flags.temperature < _LEAST_TEMPERATURE:
+        flags.temperature = 0.0
     return flags
 
 
-def choose_form(saved: "SavedModel", flags: Namespace) -> "PromptForm":
-    """Also tries the template on the flags, so that it fails before the weights load."""
+def standard_input() -> TextIO:
+    """With invalid bytes replaced."""
+    if hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(errors="replace")
+    return sys.stdin
+
+
+def choose_form(saved: "SavedModel", flags: Namespace, examples: "list[Example]") -> "PromptForm":
+    """Also encodes the examples in that form, so that one which can't be answered fails before the weights load."""
     from jinja2 import TemplateError
 
     from trainboost_cli.run.answers import encode_prompt
+    from trainboost_kit.models.files import count_positions
 
     with explaining_load(saved.name, base=saved.base):
-        tokenizer = saved.load_tokenizer()
+        tokenizer = saved.load_processor() if getattr(flags, "image", None) else saved.load_tokenizer()
     form = "plain" if flags.raw else prompt_form_of(saved, tokenizer)
     if flags.system and form == "plain":
         raise ConfigurationError("--system needs a model that was trained with a chat template. Put it in the prompt.")
     if flags.chat_template_kwargs and form != "chat":
         raise ConfigurationError("--chat_template_kwargs needs a model that was trained with a chat template. Drop it.")
-    if flags.system:
+    positions = count_positions(saved.config.get_text_config())
+    cure = "Put --system into the prompt." if flags.system else "Change its messages."
+    for number, example in enumerate(examples, 1):
+        name = f"prompt {number} of {flags.prompts}" if getattr(flags, "prompts", None) else "the prompt"
         try:
-            encode_prompt(tokenizer, {**vars(flags), "prompt": "Hello"}, form, flags.system)
+            length = len(encode_prompt(tokenizer, example, form, flags.system))
         except TemplateError as error:
-            raise ConfigurationError(f"The chat template refuses --system: {error}. Put it in the prompt.") from None
+            raise ConfigurationError(f"The chat template refuses {name}: {error}. {cure}") from None
+        if positions and length >= positions:
+            raise ConfigurationError(
+                f"To answer {name} takes {length + 1:,} positions, and the model has {positions:,}. Shorten it."
+            )
     return form
 
 
@@ -75,8 +101,7 @@ def choose_sampling(model: Any, flags: Namespace) -> "Sampling":
     """Nothing that neither a flag nor the model's file names is used, such as transformers' own top_k of 50."""
     from transformers import set_seed
 
-    from trainboost_cli.run.answers import SAMPLING_FLAGS
-    from trainboost_kit.models.engine import Sampling
+    from trainboost_kit.models.engine import SAMPLING_FLAGS, Sampling
 
     def settings_of(source: Any) -> dict[str, Any]:
         return {name: value for name in SAMPLING_FLAGS if (value := getattr(source, name)) is not None}

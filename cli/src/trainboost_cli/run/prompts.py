@@ -19,7 +19,7 @@ def read_prompts(path: Path, flags: Mapping[str, Any], is_classifier: bool) -> l
         examples = [{"prompt": line.removesuffix("\n")} for line in lines if line.strip()]
     else:
         check_file(path)
-        examples = (is_classifier and _labelled_texts(path, flags)) or _prompts(path, flags)
+        examples = (is_classifier and _labelled_texts(path, flags)) or _prompts(path, flags, is_classifier)
     if not examples:
         raise ConfigurationError(f"{path} holds no prompt. Put one on each line.")
     return examples
@@ -32,7 +32,7 @@ def _labelled_texts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
     return []
 
 
-def _prompts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
+def _prompts(path: Path, flags: Mapping[str, Any], is_classifier: bool) -> list[Example]:
     names = flags["prompt_column"] or flags["dataset_text_field"]
     flags = {**flags, "prompt_column": names, "dataset_text_field": None}
     try:
@@ -48,9 +48,11 @@ def _prompts(path: Path, flags: Mapping[str, Any]) -> list[Example]:
         try:
             example["tools"] = read_tools(others.get("tools") or others.get("functions"))
             example["chat_template_kwargs"] = parse_json(others.get("chat_template_kwargs"), "chat_template_kwargs")
+            if not isinstance(example["chat_template_kwargs"] or {}, dict):
+                raise RowError("has no JSON object in 'chat_template_kwargs'. Fix it, or remove the row.")
         except RowError as error:
             raise ConfigurationError(f"Row {number} of {path} {error}") from None
-        if "text_pair" in others:
+        if is_classifier and "text_pair" in others:
             example["text_pair"] = as_text(others["text_pair"])
     return examples
 

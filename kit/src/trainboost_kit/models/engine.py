@@ -3,8 +3,10 @@
 An engine's cache holds for the weights and the active adapter that it was made with. After a change, make a new one.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from inspect import signature
 from itertools import groupby, islice
 from queue import SimpleQueue
@@ -19,7 +21,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from trainboost import ConfigurationError
 from trainboost_kit.compat.generation import CACHE
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.models.files import count_positions
+from trainboost_kit.models.files import count_positions, fixed_frequencies_limit
 from trainboost_kit.models.generation import require_finite, stop_tokens
 
 _FACTORY = "_trainboost_engine"
@@ -39,6 +41,7 @@ class Sampling(NamedTuple):
 
 
 GREEDY = Sampling()
+SAMPLING_FLAGS = ("temperature", "top_p", "top_k", "min_p")
 
 
 class Completion(NamedTuple):
@@ -72,6 +75,9 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model.eval()
         self._positions = count_positions(model.config.get_text_config())
+        self._fixed_frequencies_limit = fixed_frequencies_limit(model.config.get_text_config())
+        self._arguments = signature(type(causal_lm(model)).forward).parameters
+        self._has_virtual_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._ends = stop_tokens(causal_lm(model).generation_config)
         self._cache: Any = None
         self._cached_tokens: list[int] = []
@@ -96,9 +102,7 @@ class Engine:
     def stream(self, prompt: list[int], max_new_tokens: int, sampling: Sampling = GREEDY) -> Generator[int, None, None]:
         """Yields one answer's tokens. The next call computes only what follows the part that it has in common."""
         (answer,), cache = self._answers([prompt], max_new_tokens), self._take_cache(prompt)
-        options = {"return_dict_in_generate": True} | (
-            {} if cache is None else {CACHE: cache, "cache_implementation": None}
-        )
+        options = {} if cache is None else {CACHE: cache, "cache_implementation": None}
         tokens, is_abandoned = SimpleQueue[int | None](), Event()
 
         def add(new: list[int]) -> list[bool]:
@@ -108,8 +112,9 @@ class Engine:
             return [has_finished or is_abandoned.is_set()]
 
         def run() -> None:
-            output = self._run_generate([answer], sampling, add, **options)
-            self._cache, self._cached_tokens = output.get(CACHE), output.sequences[0, :-1].tolist()
+            output = self._run_generate([answer], sampling, add, return_dict_in_generate=self._keeps_cache, **options)
+            if self._keeps_cache:
+                self._cache, self._cached_tokens = output.get(CACHE), output.sequences[0, :-1].tolist()
 
         with ThreadPoolExecutor(1) as thread:  # transformers' loop can't pause
             running = thread.submit(run)
@@ -135,11 +140,28 @@ class Engine:
             )
 
     def _complete(self, answers: Iterator[Answer], batch_size: int, sampling: Sampling) -> Iterator[Completion]:
-        # A finished row's position goes on rising, so one that is near the model's last can't wait for others.
-        for _, group in groupby(answers, lambda each: each.limit):
-            while batch := list(islice(group, batch_size)):
-                self._run_generate(batch, sampling, lambda new: list(map(Answer.add, batch, new)))
+        if "rwkv" in self.model.config.model_type:  # transformers' RWKV ignores the mask, and mixes the rows' states
+            batch_size = 1
+        while taken := sorted(islice(answers, batch_size), key=self._batch_key):
+            for _, group in groupby(taken, self._batch_key):
+                self._run_generate(batch := list(group), sampling, partial(_add_to_each, batch))
                 yield from (each.completion or Completion(each.index, each.tokens, False) for each in batch)
+
+    def _batch_key(self, answer: Answer) -> tuple[int, int]:
+        """Answers with the same key can't change each other in one batch.
+
+        A finished row's position goes on rising, so one that is near the model's last can't wait for others.
+        """
+        may_pad = self._takes_padding and len(answer.prompt) + answer.limit <= self._fixed_frequencies_limit
+        return answer.limit, 0 if may_pad else len(answer.prompt)
+
+    @cached_property
+    def _takes_padding(self) -> bool:
+        """Whether padding on the left leaves a prompt's answer as it is."""
+        settings = causal_lm(self.model).generation_config
+        shifts_positions = self._has_virtual_tokens or (self._positions and "position_ids" not in self._arguments)
+        counts_padding = settings.min_length or settings.no_repeat_ngram_size
+        return "attention_mask" in self._arguments and not (shifts_positions or counts_padding)
 
     def _run_generate(
         self, batch: list[Answer], sampling: Sampling, add: Callable[[list[int]], list[bool]], **options: Any
@@ -147,47 +169,39 @@ class Engine:
         pad, width = next(iter(self._ends), 0), max(len(each.prompt) for each in batch)
         ids = [[pad] * (width - len(each.prompt)) + each.prompt for each in batch]
         mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in batch]
-        if sampling.temperature:
-            options |= {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
-        if sampling.repetition_penalty != 1:
-            options["repetition_penalty"] = sampling.repetition_penalty
         return self.model.generate(
             input_ids=torch.tensor(ids, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
             max_new_tokens=batch[0].limit,
-            do_sample=bool(sampling.temperature),
-            num_beams=1,
-            num_return_sequences=1,
             pad_token_id=pad,
-            use_cache=True,
-            logits_processor=LogitsProcessorList([RequireFinite()]),
-            remove_invalid_values=False,  # which would hide them
             stopping_criteria=StoppingCriteriaList([_EachStep(add)]),
-            **options,
+            **generate_options(sampling) | options,
         )
 
     @torch.no_grad()
     def _score_one(self, prompt: list[int], continuation: list[int]) -> Tensor:
         ids, count = torch.tensor([[*prompt, *continuation]], device=self.model.device), len(continuation)
-        can_skip = "logits_to_keep" in signature(type(causal_lm(self.model)).forward).parameters
         inputs = {"input_ids": ids[:, :-1], "attention_mask": torch.ones_like(ids[:, :-1]), "use_cache": False}
-        logits = self.model(**inputs, **({"logits_to_keep": count} if can_skip else {})).logits
+        logits = self.model(
+            **inputs, **({"logits_to_keep": count} if "logits_to_keep" in self._arguments else {})
+        ).logits
         scores = require_finite(logits[0, -count:]).float().log_softmax(-1)
         return scores.gather(1, ids[0, -count:, None].to(scores.device))[:, 0].cpu()
+
+    @cached_property
+    def _keeps_cache(self) -> bool:
+        """Whether a next stream could use it. Asking for it in vain would rule out a plugin's faster cache."""
+        kinds = {*(getattr(self.model.config.get_text_config(), "layer_types", None) or ())}
+        is_recurrent = kinds - {"full_attention", "sliding_attention"}
+        return not (is_recurrent or self._has_virtual_tokens) and self._fixed_frequencies_limit == math.inf
 
     def _take_cache(self, prompt: list[int]) -> Any:
         """The last stream's cache, cut back to what this prompt shares with it, if it is of a kind that can be."""
         cache, self._cache = self._cache, None
-        layers, common = getattr(cache, "layers", None), _common_prefix(self._cached_tokens, prompt[:-1])
-        kinds, rope = (
-            set(map(type, layers or ())),
-            str(getattr(self.model.config.get_text_config(), "rope_parameters", "")),
-        )
+        kinds, common = {*map(type, getattr(cache, "layers", ()))}, _common_prefix(self._cached_tokens, prompt[:-1])
         if not (common and kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}):
             return None
-        if "dynamic" in rope or "longrope" in rope:  # its keys depend on the length
-            return None
-        if cache.get_seq_length() != len(self._cached_tokens):  # it begins with an adapter's virtual tokens
+        if cache.get_seq_length() != len(self._cached_tokens):
             return None
         if excess := len(self._cached_tokens) - common:
             if DynamicSlidingWindowLayer in kinds:  # it has dropped the keys that would come back into the window
@@ -196,7 +210,27 @@ class Engine:
         return cache
 
 
-class RequireFinite(LogitsProcessor):
+def generate_options(sampling: Sampling) -> dict[str, Any]:
+    """What transformers' `generate` needs to give one answer for each row, drawn so, and to raise on NaN."""
+    options: dict[str, Any] = {
+        "do_sample": bool(sampling.temperature),
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "return_dict_in_generate": False,
+        "stop_strings": None,  # which need a tokenizer
+        "use_cache": True,
+        "logits_processor": LogitsProcessorList([_RequireFinite()]),
+        "remove_invalid_values": False,  # which would hide them
+    }
+    options |= {name: getattr(sampling, name) for name in SAMPLING_FLAGS if sampling.temperature}
+    return options | ({"repetition_penalty": sampling.repetition_penalty} if sampling.repetition_penalty != 1 else {})
+
+
+def _add_to_each(batch: list[Answer], tokens: list[int]) -> list[bool]:
+    return [*map(Answer.add, batch, tokens)]
+
+
+class _RequireFinite(LogitsProcessor):
     """A class, since transformers reads its signature for each token, which takes far longer for a function."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Finds a model's files, and reads what its config says of them. It needs no torch."""
 
 import json
+import math
 import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
@@ -125,6 +126,16 @@ def count_positions(config: "PreTrainedConfig") -> int | None:
     """The hard length limit of a model with absolute position embeddings. None for others, which only get worse."""
     is_unbounded = getattr(config, "rope_parameters", None) or not getattr(config, "position_biased_input", True)
     return None if is_unbounded else context_length(config)
+
+
+def fixed_frequencies_limit(config: "PreTrainedConfig") -> float:
+    """Dynamic RoPE and LongRoPE choose their frequencies by the batch's largest position, once it passes this."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for each in (settings, *settings.values()):
+        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
+            limits.append(each.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(limits)
 
 
 def is_dequantizable(config: "PreTrainedConfig") -> bool:

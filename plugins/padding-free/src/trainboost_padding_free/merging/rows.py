@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trainboost_kit.contracts.head import next_token_targets
 from trainboost_kit.kernels.tensors import upload
+from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import has_more_than_text, labels_in, pooled_tokens, read_batch
 from trainboost_padding_free.spans import Indices
@@ -40,7 +40,7 @@ class Rows:
             raise LeaveStock("the predictions include padded positions")
         for patch in reversed(patches):
             self.documents = patch.planner.documents(batch)
-            if batch.positions.max() + 1 >= checks.fixed_frequencies_limit(patch.config):
+            if batch.positions.max() + 1 >= fixed_frequencies_limit(patch.config):
                 raise LeaveStock("its rotary frequencies depend on the batch's length")
         self.shape, self.tokens, self.positions = tokens.shape, tokens.ravel(), batch.positions.ravel()
         if any((np.diff(self.positions[each]) != 1).any() for each in self.documents):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from trainboost import UnsupportedModelError
 from trainboost.errors import TrainboostError
@@ -17,6 +17,7 @@ from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import attention_name, is_stateful
 from trainboost_kit.contracts.recurrent import takes_segments
 from trainboost_kit.kernels.tensors import product_dtype
+from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.models.structure import attention_layers, decoder_layers
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.probing import evaluating
@@ -88,16 +89,6 @@ def drops_attention(attentions: Iterable[nn.Module]) -> bool:
     parts = [part for attention in attentions for part in (attention, *attention.children()) if part.training]
     rates = (getattr(part, name, 0) for part in parts for name in ("attention_dropout", "dropout", "p"))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def fixed_frequencies_limit(config: PreTrainedConfig) -> float:
-    """Dynamic RoPE and LongRoPE choose their frequencies by the batch's largest position, once it passes this."""
-    settings = getattr(config, "rope_parameters", None) or {}
-    limits = [math.inf]
-    for each in (settings, *settings.values()):
-        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
-            limits.append(each.get("original_max_position_embeddings") or config.max_position_embeddings)
-    return min(limits)
 
 
 def shift_limit(backbone: PreTrainedModel) -> int:

@@ -17,6 +17,7 @@ from trainboost_kit.contracts.head import wants_router_logits
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.kernels.backends import runs_native, runs_triton
 from trainboost_kit.kernels.tensors import product_dtype, upload
+from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Layout
@@ -138,7 +139,7 @@ def _check_call(backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int
     cache = cache_of(kwargs)
     if cache is None or (backbone.support.attentions and cache.get_seq_length()) or kwargs.get("input_ids") is None:
         raise LeaveStock("the call doesn't begin with tokens and an empty cache")
-    if max_length > checks.fixed_frequencies_limit(backbone.config):
+    if max_length > fixed_frequencies_limit(backbone.config):
         raise LeaveStock(CHANGING_FREQUENCIES)
     if backbone.planner.adds_noise() or checks.drops_attention(backbone.support.attentions):
         raise LeaveStock("it is in training mode, with attention dropout or NEFTune")

@@ -31,7 +31,7 @@ _PASS_PROMPTS = 256  # each is a document with a list of all its keys, however f
 # The settings of a generation config that the caller replaces, that we follow, or that change no token.
 _SERVED = {*Sampling._fields, "do_sample", "num_beams", "num_return_sequences", "max_length", "max_new_tokens"}
 _SERVED |= {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "cache_implementation"}
-_SERVED |= {"remove_invalid_values", "length_penalty", "transformers_version", "_from_model_config"}
+_SERVED |= {"remove_invalid_values", "stop_strings", "length_penalty", "transformers_version", "_from_model_config"}
 
 
 class PrefixEngine(Engine):
@@ -40,7 +40,6 @@ class PrefixEngine(Engine):
     def __init__(self, patch: GeneratePatch, record: PatchRecord, model: Model) -> None:
         super().__init__(model)
         self._patch, self._record = patch, record
-        self._longest = checks.fixed_frequencies_limit(patch.backbone.config)
         self._most_prompts = 0.0
         self._streamed: tuple[ContinuousBatch, Answer] | None = None
 
@@ -130,7 +129,8 @@ class PrefixEngine(Engine):
         return self._serves(len(answer.prompt) + answer.limit, reason)
 
     def _serves(self, length: int, reason: str | None = None) -> bool:
-        reason = reason or self._problem or (decoder.CHANGING_FREQUENCIES if length > self._longest else None)
+        changes_frequencies = length > self._fixed_frequencies_limit
+        reason = reason or self._problem or (decoder.CHANGING_FREQUENCIES if changes_frequencies else None)
         self._record.count(reason)
         return reason is None
 

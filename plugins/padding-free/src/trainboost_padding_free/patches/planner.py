@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trainboost import PatchRecord
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.recomputation import has_budget
+from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.outputs.readers import Call
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.state import current_state
@@ -66,7 +67,7 @@ class Planner:
             scored = None
         documents = whole if scored is None or batch.looks_ahead else layouts.without_unscored_tails(whole, scored)
         positions = batch.positions.reshape(-1)
-        follows_length = checks.fixed_frequencies_limit(self._config) < math.inf
+        follows_length = fixed_frequencies_limit(self._config) < math.inf
         if follows_length and positions.max() > max(positions[each[-1]] for each in documents):
             documents.append(np.array([positions.argmax()]))  # a dropped token, kept only for its position
 
