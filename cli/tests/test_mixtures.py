@@ -366,3 +366,16 @@ def test_a_run_that_began_on_lines_resumes_on_them(cli, model, monkeypatch):
         assert "rows: 3" in cli(*train, 1)[1]
     status, printed, error = cli(*train, 2, "--resume_from_checkpoint")
     assert (status, "rows: 3" in printed) == (0, True), error
+
+
+@pytest.mark.slow
+def test_a_metric_scores_a_mixture_in_which_only_the_first_source_has_answers(cli, model):
+    write("a.csv", "question,answer\n" + "".join(f"q{number},a\n" for number in range(8)))
+    write("p.jsonl", [{"prompt": f"p{number}"} for number in range(8)])
+    write("r.py", "def ones(completions, **columns):\n    return [1.0] * len(completions)\n")
+    write("s.py", "def codes(completions, **columns):\n    return [sum(map(ord, str(each))) for each in completions]\n")
+    flags = "--data a.csv p.jsonl --eval_fraction 0.25 --reward_funcs s.py:codes --metric r.py:ones --max_steps 1"
+    flags += " --num_generations 2 --per_device_train_batch_size 4 --max_completion_length 4 --output run"
+    status, out, err = cli("rloo", "--model", model, *flags.split())
+    assert status == 0, err
+    assert out.count("held-out r.py:ones: 1.000") == 2

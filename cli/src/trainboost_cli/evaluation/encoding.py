@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_training_chat_template
 from trl.data_utils import common_prefix_length
 
-from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.evaluation.rows import Row
 from trainboost_cli.job.message_masks import mask_context_messages
 from trainboost_cli.job.rendering import Template, start_token, turns_of, without_start
@@ -23,6 +22,7 @@ from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY
 from trainboost_kit.data.picture_files import open_picture
 from trainboost_kit.data.pictures import IMAGES
+from trainboost_kit.data.row_keys import text_of
 from trainboost_kit.data.shapes import as_lines
 from trainboost_kit.data.turns import as_messages
 from trainboost_kit.models.files import context_length, count_positions

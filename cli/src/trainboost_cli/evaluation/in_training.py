@@ -11,15 +11,17 @@ from trainboost import ConfigurationError
 from trainboost_cli.evaluation import metrics
 from trainboost_cli.evaluation.encoding import Encoder, Settings
 from trainboost_cli.evaluation.metrics import is_higher_better
-from trainboost_cli.evaluation.overlap import key_of, recordable_keys
 from trainboost_cli.evaluation.rows import Row, Rows, find_reader
 from trainboost_cli.evaluation.scores import Scores, compare
 from trainboost_cli.evaluation.scoring import Scorer
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs
 from trainboost_cli.job.vocabulary import trainer_processor
+from trainboost_cli.methods.tokenizing import each_row
 from trainboost_cli.run.result import prompt_form
 from trainboost_kit.contracts.capabilities import Capability
+from trainboost_kit.data.pictures import IMAGES
+from trainboost_kit.data.row_keys import PROMPT_FIELDS, key_of
 from trainboost_kit.data.tasks import Task
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.classifiers import labels_of
@@ -83,7 +85,7 @@ def held_out_rows(job: Job, inputs: Inputs) -> Rows:
     """They are read again, since the trainer's lack the other columns."""
     splits, reads_options = inputs.splits, "choice" in job.metric
     if reads_options not in (known := _ROWS.setdefault(splits.held_out, {})):
-        places, keys = set(splits.places[1]), set(recordable_keys(splits.held_out).tolist())
+        places, keys = set(splits.places[1]), _prompt_keys(splits.held_out)
         flags = {"reads_options": reads_options, "completion_column": job.reader.columns.completion}
 
         def is_held_out(row: Row) -> bool:  # all rows of a JSON array may be on one line, and so in one place
@@ -91,9 +93,17 @@ def held_out_rows(job: Job, inputs: Inputs) -> Rows:
 
         tasks: list[Task] = ["answers"] if job.method.generates else []  # its own reader takes no answer
         tasks.append(job.reader.task)
-        reader = find_reader(splits.held_out_sources[0], lambda task: replace(job.reader, task=task), tasks)
+        reader = find_reader(splits.held_out_sources, lambda task: replace(job.reader, task=task), tasks)
         rows = Rows(splits.held_out_sources, reader, flags, is_held_out)
         if len(rows) > len(splits.places[1]):
             raise ConfigurationError("--metric can't tell the held-out rows from the others. Give them as --eval_data.")
         known[reads_options] = rows
     return known[reads_options]
+
+
+def _prompt_keys(rows: Dataset) -> set[int]:
+    """Empty if the prompts can't be read: beside pictures, or once they are tokens."""
+    if {"input_ids", IMAGES} & set(rows.column_names):
+        return set()
+    prompts = rows.select_columns([each for each in PROMPT_FIELDS if each in rows.column_names])
+    return set(map(key_of, each_row(prompts)))

@@ -7,12 +7,12 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from trainboost_cli.evaluation.metrics import SHARES
-from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.evaluation.scores import show
 from trainboost_cli.report.page import SIGNATURE
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import Example
+from trainboost_kit.data.row_keys import text_of
 
 _ROWS, _CHARACTERS = 200, 2000
 _FLAGS = {"is_cut": "hit the length limit", "is_in_training_data": "in its training data"}

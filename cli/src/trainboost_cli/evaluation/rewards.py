@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.metrics import is_function
-from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.reward_tokens import RewardTokenizer
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example, canonical
+from trainboost_kit.data.row_keys import text_of
 from trainboost_kit.models.generation import require_finite
 
 _RESERVED = ("prompt", "prompts", "completions", "completion_ids", "")

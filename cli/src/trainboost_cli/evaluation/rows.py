@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.options import Options, find_option_columns
-from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.job.sources import Source
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.examples import Reader
 from trainboost_kit.data.fields import WHOLE_ROW, Example, RowError
 from trainboost_kit.data.pictures import IMAGES
+from trainboost_kit.data.row_keys import text_of
 from trainboost_kit.data.tasks import Task
 from trainboost_kit.data.turns import split_last_answer
 from trainboost_kit.host.progress import track
@@ -39,7 +39,7 @@ class Row(NamedTuple):
         return label if isinstance(label, str) else text_of(self.example.get("completion")) or None
 
 
-def find_reader(source: Source, make: Callable[[Task], Reader], tasks: Sequence[Task]) -> Reader:
+def find_reader(sources: Sequence[Source], make: Callable[[Task], Reader], tasks: Sequence[Task]) -> Reader:
     """The reader of the first task that the rows fit. If none does, the first task that takes the flags says why."""
     readers, errors = [], []
     for task in tasks:
@@ -49,7 +49,8 @@ def find_reader(source: Source, make: Callable[[Task], Reader], tasks: Sequence[
             errors.append(error)
     for reader in readers:
         try:
-            next(source.examples(replace(reader, notes=[], data_loss=DataLoss(), selected=source.columns)), None)
+            for source in sources:
+                next(source.examples(replace(reader, notes=[], data_loss=DataLoss(), selected=source.columns)), None)
             return reader
         except ConfigurationError as error:
             errors.append(error)

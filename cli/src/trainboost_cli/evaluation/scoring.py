@@ -12,13 +12,13 @@ from torch.nn.functional import cross_entropy
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation import metrics as kinds
 from trainboost_cli.evaluation.encoding import Encoder, Tokens
-from trainboost_cli.evaluation.overlap import text_of
 from trainboost_cli.evaluation.rewards import RewardFunctions, RewardModel, head_scores
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods.classify import tokenize_texts
 from trainboost_cli.run import answers
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
+from trainboost_kit.data.row_keys import text_of
 from trainboost_kit.data.turns import as_messages
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.engine import Completion, engine_of

@@ -24,6 +24,7 @@ from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.documents import WINDOW, Windows
 from trainboost_kit.data.examples import Reader
 from trainboost_kit.data.pictures import Pictures
+from trainboost_kit.data.row_keys import key_of
 from trainboost_kit.data.tasks import Task
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.classifiers import labels_of
@@ -78,16 +79,16 @@ class Evaluation:
             source = choose_split(splits, "train", name, "Name one of its files.")
         else:
             source = find_source(name, plain, flags["dataset_split"], flags["dataset_config"])
-        return source, find_reader(source, make, metrics.TASKS[self._kind])
+        return source, find_reader([source], make, metrics.TASKS[self._kind])
 
     def _read_rows(self) -> None:
         flags = {**self._flags, "reads_options": "choice" in (self._metrics or ["choice"])}
         source, reader = self._open(flags["data"])
         shown = self._open(flags["shots_data"], is_training_data=True) if flags["shots_data"] else (source, reader)
         self._shots = read_shots(*shown, flags, flags["shots"]) if flags["shots"] else []
-        shot_keys = {overlap.key_of(each.example) for each in self._shots}
+        shot_keys = {key_of(each.example) for each in self._shots}
         self._rows = rows = Rows(
-            [source], reader, flags, lambda row: overlap.key_of(row.example) not in shot_keys, flags["limit"]
+            [source], reader, flags, lambda row: key_of(row.example) not in shot_keys, flags["limit"]
         )
         if not len(rows):
             raise ConfigurationError(f"{source.name} has no row to score. {' '.join(rows.notes[1:]) or 'Add some.'}")

@@ -90,6 +90,8 @@ def choose_form(saved: "SavedModel", flags: Namespace, examples: "list[Example]"
             length = len(encode_prompt(tokenizer, example, form, flags.system))
         except TemplateError as error:
             raise ConfigurationError(f"The chat template refuses {name}: {error}. {cure}") from None
+        except TypeError as error:  # a key that is one of `apply_chat_template`'s own arguments, or a wrong value
+            raise ConfigurationError(f"Can't render {name}: {error}. Check its chat_template_kwargs.") from None
         if positions and length >= positions:
             raise ConfigurationError(
                 f"To answer {name} takes {length + 1:,} positions, and the model has {positions:,}. Shorten it."

@@ -7,7 +7,7 @@ from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.pictures import IMAGES
 
-_TEXTS = ("prompt", "messages", "text", "text_pair", "chosen")
+PROMPT_FIELDS = ("prompt", "messages", "text", "text_pair", "chosen")
 
 
 def text_of(turns: str | list[Message] | None) -> str:
@@ -17,7 +17,7 @@ def text_of(turns: str | list[Message] | None) -> str:
 
 def key_of(example: Example, ignored_role: str = "system") -> int:
     """A hash of what the row asks. Case, white space and the answer don't count."""
-    asked = next((example[name] for name in _TEXTS if example.get(name)), str(example.get("input_ids")))
+    asked = next((example[name] for name in PROMPT_FIELDS if example.get(name)), str(example.get("input_ids")))
     if isinstance(asked, list):
         last = max((at for at, each in enumerate(asked) if each["role"] == "user"), default=len(asked))
         asked = [each for each in asked[: last + 1] if each["role"] != ignored_role]
