@@ -15,8 +15,8 @@ from typing import Any
 from running import MODEL
 
 
-def race_answers(folder: Path, rows: int = 200, batch_sizes: Sequence[int] = (8, 16, 32), length: int = 256) -> None:
-    """GSM8K after four worked examples. Stock gets its prompts sorted by length, so that it pads least."""
+def race_answers(folder: Path, rows: int = 200, batch_sizes: Sequence[int] = (16,), length: int = 256) -> None:
+    """GSM8K after four worked examples. Stock gets its prompts sorted by length, and 16 at a time beat 8 and 32."""
     test, train = folder / "gsm8k-test.jsonl", folder / "gsm8k-train.jsonl"
     flags = "--metric", "number", "--shots", 4, "--shots_data", train, "--limit", rows, "--max_new_tokens", length
     ours, answers = _evaluate(test, *flags)

@@ -3,43 +3,33 @@
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from importlib.resources import files
 from typing import NamedTuple
 
 from trainboost_cli.evaluation.metrics import SHARES
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.evaluation.scores import show
-from trainboost_cli.report.page import SIGNATURE
+from trainboost_cli.report.page import document, table
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.row_keys import text_of
 
 _ROWS, _CHARACTERS = 200, 2000
 _FLAGS = {"is_cut": "hit the length limit", "is_in_training_data": "in its training data"}
-_PAGE = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<title>{title}</title>
-<style>{style}
-.scores {{ margin-top: 1rem; overflow-x: auto; }}
-h3 {{ margin: 2rem 0 .5rem; padding-top: 1rem; border-top: 1px solid var(--rule); font-size: 1rem; }}
-.sides {{ display: grid; gap: .75rem; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin: 1em 0; }}
-.sides figure {{ display: grid; grid-template-rows: subgrid; grid-row: span 2; gap: .25rem; overflow-wrap: anywhere; }}
-.sides span {{ margin: 0 .75rem 0 0; }}
-.right {{ color: #1d8a5b; font-weight: 600; }}
-.wrong {{ color: #c93a6c; font-weight: 600; }}
-</style>
-<h1>{title}</h1>
-<div class="scores"><table>{table}</table></div>
+_STYLE = """
+h3 { margin: 2rem 0 .5rem; padding-top: 1rem; border-top: 1px solid var(--rule); font-size: 1rem; }
+.sides { display: grid; gap: .75rem; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin: 1em 0; }
+.sides figure { display: grid; grid-template-rows: subgrid; grid-row: span 2; gap: .25rem; overflow-wrap: anywhere; }
+.sides span { margin: 0 .75rem 0 0; }
+.right { color: #1d8a5b; font-weight: 600; }
+.wrong { color: #c93a6c; font-weight: 600; }
+"""
+_BODY = """{table}
 {verdicts}
 <h2>Notes</h2>
 <ul>{notes}</ul>
 <h2>Answers</h2>
 <p>{order}</p>
 {rows}
-</html>
 """
 
 RowResults = tuple[Row, Mapping[str, Example]]
@@ -64,15 +54,12 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
         loss, answers = gaps.pop("loss", 0), len({each.get("answer") for each in results})
         return sum(gaps[each] for each in gaps if each in SHARES), -answers, sum(gaps.values()), loss
 
-    shown, (head, *body) = heapq.nsmallest(_ROWS, results, rank), summary.table
-    order = "Rows on which the models differ come first." if len(body) > 1 else "The worst rows come first."
+    shown, has_several = heapq.nsmallest(_ROWS, results, rank), len(summary.table) > 2
+    order = "Rows on which the models differ come first." if has_several else "The worst rows come first."
     if len(shown) < len(rows):
         order += f" These are {len(shown)} of {len(rows):,}, and answers.jsonl has them all."
-    return _PAGE.format(
-        policy=SIGNATURE,
-        title=_text(f"{len(rows):,} rows of {rows.name}"),
-        style=(files("trainboost_cli.report") / "page.css").read_text(),
-        table=f"<tr>{_each('th', head)}</tr>" + "".join(f"<tr>{_each('td', line)}</tr>" for line in body),
+    body = _BODY.format(
+        table=table(summary.table),
         verdicts="".join(
             f"<h2>{_text(title)}</h2><ul>{_each('li', each)}</ul>" for title, each in summary.verdicts.items()
         ),
@@ -80,6 +67,7 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
         order=order,
         rows="\n".join(_row(row, found, metrics) for row, found in shown),
     )
+    return document(f"{len(rows):,} rows of {rows.name}", body, _STYLE)
 
 
 def _row(row: Row, results: Mapping[str, Example], metrics: Sequence[str]) -> str:
