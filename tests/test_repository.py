@@ -106,7 +106,8 @@ def test_the_tutorial_runs(tmp_path, exportable):
     page = (ROOT / "docs/tutorial.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
     commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "").splitlines()
     commands = [each for each in commands if each.startswith("trainboost ")]
-    assert " ".join(each.split()[1] for each in commands) == "plan verify train train generate evaluate sweep export merge"
+    names = " ".join(each.split()[1] for each in commands)
+    assert names == "plan verify train train generate evaluate sweep export merge"
     for number, command in enumerate(commands):
         argv = [sys.executable, "-m", "trainboost_cli", *shlex.split(command)[1:]]
         with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

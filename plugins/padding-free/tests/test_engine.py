@@ -333,3 +333,13 @@ def test_on_a_gpu_with_decode_graphs(family):
     graphs = framework.report()["CudaGraphsPlugin"].patches["decode_graphs"]
     assert graphs.calls
     assert not graphs.fallbacks
+
+
+def test_the_head_never_gets_an_empty_input():
+    """Kernels leave that to their reference, which for a packed head decodes every weight."""
+    stock, sizes = model_of(), []
+    model = AccelerationFramework({"plugins": {"training": DEFAULTS}}).augmentation(copy.deepcopy(stock))[0]
+    model.lm_head.register_forward_pre_hook(unnoticed(lambda module, args: sizes.append(args[0].numel())))
+    assert_scores(engine := engine_of(model), stock)
+    assert engine._problem is None
+    assert min(sizes) > 0

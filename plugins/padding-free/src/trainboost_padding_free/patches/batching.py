@@ -62,7 +62,7 @@ class Passes:
 
         def run(kwargs: dict[str, Any]) -> Any:
             outputs.append(select(self.patch.backbone.run_flat(layout, inputs, None, pool), wanted))
-            return select(outputs[0], slice(0))
+            return select(outputs[0], slice(1))  # with no row, a packed head would run its reference, and decode it all
 
         self.logits(run)
         self.layout = replace(layout, scored=None)
