@@ -69,7 +69,8 @@ def test_what_a_template_cannot_show_is_refused(plan, turns, template, message):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "deepseekv3"])
 def test_real_templates_show_a_call_with_its_arguments_quoted_once(name):
-    from trainboost_cli.job.rendering import Template, TemplateCheck
+    from trainboost_cli.job.rendering import Template
+    from trainboost_cli.job.template_check import TemplateCheck
     from trainboost_kit.data.data_loss import DataLoss
     from trainboost_kit.data.examples import Reader
 

@@ -19,8 +19,9 @@ from trainboost import ConfigurationError
 from trainboost_cli.job import pictures
 from trainboost_cli.job.features import ExactJson
 from trainboost_cli.job.long_rows import LengthCheck
-from trainboost_cli.job.rendering import Template, TemplateCheck, without_start
+from trainboost_cli.job.rendering import Template, without_start
 from trainboost_cli.job.sources import Source
+from trainboost_cli.job.template_check import TemplateCheck
 from trainboost_cli.job.template_kwargs import KwargsCounts
 from trainboost_kit.compat.trl import fingerprint, tokenizer_state
 from trainboost_kit.data.data_loss import DataLoss
