@@ -29,6 +29,7 @@ from trainboost_kit.data.message_weights import with_weights
 from trainboost_kit.data.messages import has_answer
 from trainboost_kit.data.pictures import Pictures, refuse_unused_pictures
 from trainboost_kit.data.prompts import Prompts
+from trainboost_kit.data.reasoning import REASONING_COLUMNS
 from trainboost_kit.data.row_shapes import with_shapes
 from trainboost_kit.data.shapes import CONVERSATIONS, MEDIA, OTHER_METHODS, Columns, Shape, refuse_other_methods
 
@@ -274,6 +275,8 @@ class Reader:
                 others = [name for name in names if not (self.pictures and self.pictures.may_be_in(name))]
                 refuse_other_methods(others, Shape("messages", ()) if is_judged else None)
             raise
+        if self.for_training and self.rules > 2 and type(shape) is Shape and shape.kind not in ("text", "tokens"):
+            shape = replace(shape, reasoning=tuple(name for name in REASONING_COLUMNS if not shape.uses(name)))
         used, others = ([n for n in names if self._uses(shape, n) == each and str(n).strip()] for each in (True, False))
         parts = [f"Read as {shape.kind}, from {', '.join(map(repr, used))}"]
         for fate, is_passed in (("passed to the rewards", True), ("not used", False)):

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainboost_kit.data.fields import BlankCell, Example, RowError, as_text, canonical, is_blank, parse_json
 from trainboost_kit.data.messages import read_history, read_messages, read_tools
+from trainboost_kit.data.reasoning import with_reasoning
 from trainboost_kit.data.tokens import MASK_COLUMNS, TOKEN_COLUMNS, read_tokens
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -67,6 +68,8 @@ class Shape:
     """The number of tokens that the model has."""
     spellings: tuple[str, ...] = ()
     """The columns as the file names them."""
+    reasoning: tuple[str, ...] = ()
+    """The columns that hold the answer's reasoning."""
 
     def uses(self, name: str) -> bool:
         chat = ("tools", "functions", "chat_template_kwargs")
@@ -76,7 +79,7 @@ class Shape:
             "messages": ("system", *chat),
             "prompt and completion": chat,
         }.get(self.kind, ("system", "history", *chat))
-        return canonical(name) in (*self.needed, *self.optional, *extras)
+        return canonical(name) in (*self.needed, *self.optional, *self.reasoning, *extras)
 
     def passes_on(self, name: str) -> bool:
         """Whether the column is passed on unchanged, as to reward functions."""
@@ -97,6 +100,8 @@ class Shape:
         if self.kind == "text":
             return {"text": read_text(row, self.needed[0])}
         example = self._conversation(row) if self.kind == "messages" else self._pair(row)
+        if reasoning := {name: row.get(name) for name in self.reasoning}:
+            example = with_reasoning(example, reasoning, self.as_chat)
         opening = next(iter(example.values()))
         if isinstance(opening, list):
             if not is_blank(row.get("system")) and self.uses("system") and opening[0]["role"] != "system":

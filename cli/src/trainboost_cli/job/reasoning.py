@@ -1,0 +1,71 @@
+"""Puts an answer's reasoning where the model writes it.
+
+Most templates have a field for it. Some, such as DeepSeek-R1's, only know the `<think>` tags, and drop what is between
+them even from the last answer, since they are made for serving.
+"""
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+
+from trainboost_cli.job.rendering import Template
+from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.messages import REASONING_KEYS, Message
+from trainboost_kit.data.reasoning import THINK_END, THINK_START, split_reasoning
+
+_SWITCH, _MARK = "enable_thinking", "zq0qz"
+_QUESTION = {"role": "user", "content": "?"}
+_PREFILLED = re.compile(rf"{THINK_START}\s*\Z")
+
+
+class ReasoningForm:
+    """How one template holds reasoning."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+
+    def is_dropped(self, answer: Message) -> bool:
+        """Whether the template would drop this last answer's reasoning, which `render` then puts back."""
+        is_field = any(answer.get(key) for key in REASONING_KEYS)
+        return self._drops["field" if is_field else "text"] and bool(split_reasoning(answer)[0])
+
+    def render(self, messages: list[Message], example: Example) -> str:
+        """A conversation that ends in an answer, with that answer's reasoning."""
+        *earlier, answer = messages
+        if not self.is_dropped(answer):
+            return self._template.render(messages, example)
+        reasoning, bare = split_reasoning(answer)
+        prompt = self._template.render(earlier, _with_kwargs(example, add_generation_prompt=True))
+        whole, opening = self._template.render([*earlier, bare], example), _PREFILLED.sub("", prompt)
+        start = prompt if prompt != opening else f"{prompt}{THINK_START}\n"
+        return f"{start}{reasoning}\n{THINK_END}\n\n{whole[len(os.path.commonprefix([whole, opening])) :]}"
+
+    def with_thinking_on(self, example: Example) -> Example:
+        """For a row with reasoning: a template whose default is not to think would serve it another prompt."""
+        return _with_kwargs(example, **{_SWITCH: True}) if self._is_off_by_default else example
+
+    @cached_property
+    def _drops(self) -> dict[str, bool]:
+        if THINK_START not in repr(self._template) and THINK_END not in repr(self._template):
+            return {"field": False, "text": False}
+        answers = {
+            "field": {"content": "!", REASONING_KEYS[0]: _MARK},
+            "text": {"content": f"{THINK_START}{_MARK}{THINK_END}!"},
+        }
+        return {form: _MARK not in self._sample({"role": "assistant", **each}) for form, each in answers.items()}
+
+    @cached_property
+    def _is_off_by_default(self) -> bool:
+        return self._sample() != self._sample(**{_SWITCH: True})
+
+    def _sample(self, *answer: Message, **options: bool) -> str:
+        with suppress(Exception):  # a template is a program, and may raise anything
+            example = _with_kwargs({}, add_generation_prompt=not answer, **options)
+            return self._template.render([_QUESTION, *answer], example)
+        return _MARK
+
+
+def _with_kwargs(example: Example, **defaults: bool) -> Example:
+    return example | {TEMPLATE_KWARGS: defaults | (example.get(TEMPLATE_KWARGS) or {})}
