@@ -109,7 +109,8 @@ class _Scan:
         self._reader = replace(
             reading.reader, notes=[], data_loss=data_loss, selected=source.columns, inspect=self._inspect
         )
-        self._check = TemplateCheck(reading.template, data_loss) if reading.template else None
+        trains_reasoning = reading.reader.task == "answers" and reading.reader.rules > 1
+        self._check = TemplateCheck(reading.template, data_loss, trains_reasoning) if reading.template else None
 
     def examples(self, limit: int | None = None) -> Iterator[Example]:
         found = self.found

@@ -28,8 +28,9 @@ class ReasoningForm:
 
     def is_dropped(self, answer: Message) -> bool:
         """Whether the template would drop this last answer's reasoning, which `render` then puts back."""
-        is_field = any(answer.get(key) for key in REASONING_KEYS)
-        return self._drops["field" if is_field else "text"] and bool(split_reasoning(answer)[0])
+        form = "field" if any(answer.get(key) for key in REASONING_KEYS) else "text"
+        is_tagged = self._has_tags and answer["role"] == "assistant"
+        return is_tagged and not self._shows[form] and bool(split_reasoning(answer)[0])
 
     def render(self, messages: list[Message], example: Example) -> str:
         """A conversation that ends in an answer, with that answer's reasoning."""
@@ -47,14 +48,21 @@ class ReasoningForm:
         return _with_kwargs(example, **{_SWITCH: True}) if self._is_off_by_default else example
 
     @cached_property
-    def _drops(self) -> dict[str, bool]:
-        if THINK_START not in repr(self._template) and THINK_END not in repr(self._template):
-            return {"field": False, "text": False}
+    def is_held(self) -> bool:
+        """Whether it has any form for reasoning."""
+        return self._has_tags or self._shows["field"]
+
+    @cached_property
+    def _has_tags(self) -> bool:
+        return any(tag in repr(self._template) for tag in (THINK_START, THINK_END))
+
+    @cached_property
+    def _shows(self) -> dict[str, bool]:
         answers = {
             "field": {"content": "!", REASONING_KEYS[0]: _MARK},
             "text": {"content": f"{THINK_START}{_MARK}{THINK_END}!"},
         }
-        return {form: _MARK not in self._sample({"role": "assistant", **each}) for form, each in answers.items()}
+        return {form: _MARK in self._sample({"role": "assistant", **each}) for form, each in answers.items()}
 
     @cached_property
     def _is_off_by_default(self) -> bool:

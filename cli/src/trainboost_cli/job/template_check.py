@@ -3,28 +3,40 @@
 import json
 from typing import Any
 
+from trainboost_cli.job.reasoning import ReasoningForm
 from trainboost_cli.job.rendering import SIDES, Template, turns_of
 from trainboost_kit.data.data_loss import DataLoss, LossReason
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, WEIGHT_KEY, Message
+from trainboost_kit.data.pictures import IMAGES
+from trainboost_kit.data.reasoning import THINK_END, THINK_START, split_reasoning
 
-_END_OF_REASONING = "</think>"
 # Without these, the messages still read as they should.
 _TOOLS, _REASONING = "tool definitions", "reasoning fields"
 _CURE = "Change those rows, or give --chat_template_path one that shows them."
 _DROPS_TEXT = LossReason("The chat template drops text from", _CURE)
-_DROPS = {what: LossReason(f"The chat template drops the {what} of", _CURE) for what in (_TOOLS, _REASONING)}
+_DROPS = {
+    what: LossReason(
+        f"The chat template drops the {what} of",
+        "Give --chat_template_path one that shows them, such as qwen3, or remove them.",
+    )
+    for what in (_TOOLS, _REASONING)
+}
 
 
 class TemplateCheck:
     """Renders each row with a mark on each piece of text, and leaves the row out if a mark is missing."""
 
-    def __init__(self, template: Template, data_loss: DataLoss) -> None:
+    def __init__(self, template: Template, data_loss: DataLoss, trains_reasoning: bool = False) -> None:
+        """With `trains_reasoning`, each answer of a row without pictures will be rendered by `ReasoningForm`."""
         self._template, self._data_loss, self.untrained = template, data_loss, 0
+        self._form = ReasoningForm(template) if trains_reasoning else None
 
     def __call__(self, example: Example, place: str) -> Example | None:
         if not (messages := turns_of(example)):
             return example
+        if self._form and any(split_reasoning(each)[0] for each in messages if each["role"] == "assistant"):
+            example = self._form.with_thinking_on(example)
         missing = self._missing(example)
         if missing and any("tool_calls" in each for each in messages):  # a few templates join arguments as text
             quoted = _with_arguments_as_text(example)
@@ -54,7 +66,11 @@ class TemplateCheck:
     def _missing_from(self, example: Example) -> list[str]:
         marks, messages = _Marks(), turns_of(example)
         last_question = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
-        marked = [marks.message(each, at + 1, is_current=at > last_question) for at, each in enumerate(messages)]
+        form = None if example.get(IMAGES) else self._form
+        is_shown = [at > last_question for at in range(len(messages))]
+        for at, each in enumerate(messages) if form else ():  # any answer is rendered as the last one, in its branch
+            is_shown[at] = (is_shown[at] or not form.is_held) and not form.is_dropped(each)
+        marked = [marks.message(each, at + 1, is_shown[at]) for at, each in enumerate(messages)]
         tools = [marks.named(each, _TOOLS) if "function" in each else each for each in example["tools"] or ()]
         try:
             text = self._template.render(marked, {**example, "tools": tools or None})
@@ -83,13 +99,13 @@ class _Marks:
             function["arguments"] = arguments + mark if isinstance(arguments, str) else {**arguments, mark: mark}
         return {**item, "function": function}
 
-    def message(self, message: Message, number: int, is_current: bool) -> Message:
-        """Templates drop the reasoning of earlier turns on purpose, so only that of a current one is marked."""
+    def message(self, message: Message, number: int, shows_reasoning: bool) -> Message:
+        """Templates drop the reasoning of earlier turns on purpose, so it is marked only where it must show."""
         marked, content = dict(message), message["content"]
         meaning = f"drops message {number}, whose role is '{message['role']}'"
         if isinstance(content, str):
-            reasoning, end, rest = content.rpartition(_END_OF_REASONING)
-            if is_current and reasoning.strip() != "<think>":
+            reasoning, end, rest = content.rpartition(THINK_END)
+            if shows_reasoning and reasoning.strip() != THINK_START:
                 reasoning = self.text(reasoning, f"drops the reasoning in message {number}")
             marked["content"] = reasoning + end + self.text(rest, meaning)
         else:
@@ -98,7 +114,7 @@ class _Marks:
             ]
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self.named(each, f"drops a tool call in message {number}") for each in calls]
-        for key in REASONING_KEYS if is_current else ():
+        for key in REASONING_KEYS if shows_reasoning else ():
             if isinstance(message.get(key), str):
                 marked[key] = self.text(message[key], _REASONING)
         return marked

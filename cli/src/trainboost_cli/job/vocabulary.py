@@ -19,6 +19,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, get_
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.template_files import SUFFIXES
 from trainboost_kit.models.adapters import resize_vocabulary, trained_token_ids
 from trainboost_kit.models.generation import read_generation_config, stop_tokens
 from trainboost_kit.models.load_errors import explaining_load
@@ -170,9 +171,7 @@ def _add_named_tokens(job: Job, processor: Any) -> list[int]:
 
 def _clones_template(args: TrainingArguments) -> bool:
     path = template_path(args)
-    if path and path.endswith((".jinja", ".j2")) and not Path(path).is_file():
-        raise ConfigurationError(f"The chat template {path} doesn't exist. Check the path.")
-    return path is not None and not path.endswith((".jinja", ".j2"))
+    return path is not None and not path.endswith(SUFFIXES)
 
 
 def _trainer_adds_rows(job: Job, processor: Any, preview: Any = None) -> bool:

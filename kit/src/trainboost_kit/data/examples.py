@@ -275,7 +275,7 @@ class Reader:
                 others = [name for name in names if not (self.pictures and self.pictures.may_be_in(name))]
                 refuse_other_methods(others, Shape("messages", ()) if is_judged else None)
             raise
-        if self.for_training and self.rules > 2 and type(shape) is Shape and shape.kind not in ("text", "tokens"):
+        if self.for_training and self.rules > 1 and type(shape) is Shape and shape.kind not in ("text", "tokens"):
             shape = replace(shape, reasoning=tuple(name for name in REASONING_COLUMNS if not shape.uses(name)))
         used, others = ([n for n in names if self._uses(shape, n) == each and str(n).strip()] for each in (True, False))
         parts = [f"Read as {shape.kind}, from {', '.join(map(repr, used))}"]
