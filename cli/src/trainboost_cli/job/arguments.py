@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cache
 from typing import Any, NoReturn, get_args, get_type_hints
 
@@ -15,10 +15,13 @@ from trainboost import ConfigurationError
 from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.idle_flags import OFF, SWITCHES, find_idle_flags, tuned_by
 from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
+from trainboost_cli.job.template_files import find_template
+from trainboost_cli.job.tools import TOOL_KEYS
 from trainboost_cli.job.yaml_values import listed, typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
 from trainboost_cli.methods.method import Method, OtherModel
+from trainboost_cli.methods.toolbox import Toolbox, load_toolbox
 from trainboost_cli.terminal import show_library_bars
 from trainboost_kit.compat.bitsandbytes import import_ahead_of_peft
 from trainboost_kit.compat.trainer import use_one_gpu
@@ -32,7 +35,7 @@ from trainboost_kit.models.saved import SavedModel
 _OWN_KEYS = (
     *("accel", "eval_data", "eval_fraction", "sample_prompt", "allocator"),
     *("memory_budget", "activation_budget", "overwrite", "add_tokens", "verbose", "image_column", "fetch_images"),
-    *("accept_data_loss", "metric", "early_stopping_patience", "data_weights", "split_seed"),
+    *("accept_data_loss", "metric", "early_stopping_patience", "data_weights", "split_seed", "no_turn_trees"),
 )
 _DATA_KEYS = (*COLUMN_FLAGS.values(), "data_encoding", "documents")
 # For these, an unset flag must differ from an explicit default: a checkpoint or an adapter has values of its own.
@@ -84,6 +87,7 @@ class Job:
     image_column: str | None = None
     fetch_images: bool = False
     accept_data_loss: bool = False
+    no_turn_trees: bool = False
     metric: list[str] = dataclasses.field(default_factory=list)
     """What the held-out rows are scored by, before and after, as in `evaluate`."""
     early_stopping_patience: int | None = None
@@ -115,6 +119,10 @@ class Job:
     known_labels: Sequence[str] = ()
     """Those of a model that is a classifier already."""
     other_models: Mapping[str | None, OtherModel] = dataclasses.field(default_factory=dict)
+
+    @property
+    def toolbox(self) -> Toolbox | None:
+        return getattr(self.method, "toolbox", None)
 
     @property
     def workloads(self) -> frozenset[Workload]:
@@ -171,6 +179,9 @@ def _trl_classes(method: Method) -> tuple[type, ...]:
 
 def trl_parser(method: str = DEFAULT) -> TrlParser:
     parser = _TrlParser(_trl_classes(load_method(method)), prog=method, usage="", allow_abbrev=False, add_help=False)
+    if all(action.dest != "chat_template_path" for action in parser._actions):
+        about = "a .jinja file, or the name of one of TRL's templates, such as qwen3"
+        parser.add_argument("--chat_template_path", "--chat-template-path", help=about)
     parser.set_defaults(dtype=None, dataset_text_field=None, **dict.fromkeys(_UNSET_KEYS))
     for action in parser._actions:
         if action.dest == "bf16":  # TRL refuses it bare, unlike `--fp16`
@@ -245,6 +256,10 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     data = listed(values["dataset_name"])
     values |= {"dataset_name": data[0] if len(data) == 1 else None, "eval_data": listed(values.get("eval_data"))}
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
+    args.chat_template_path = find_template(values["chat_template_path"], hasattr(args, "chat_template_path"))
+    if toolbox := load_toolbox(*map(values.get, TOOL_KEYS), values.get("reward_funcs") or ()):
+        method = copy(method)
+        method.toolbox = toolbox
     own = {key: values[key] for key in _OWN_KEYS if values.get(key) is not None}
     job = Job(script, args, model, mixture, method, reader, data=data, **own)
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
+from trainboost_cli.job.tools import TOOL_KEYS, add_tool_flags
 from trainboost_cli.job.trainer_flags import trainer_flags
 from trainboost_cli.job.yaml_values import listed, read_config, typed
 from trainboost_cli.methods import DEFAULT, SUMMARIES
@@ -60,6 +61,11 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
     add("--verbose", action="store_true", help="show the libraries' own progress bars and logs")
     add_column_flags(parser).add_argument("--accept_data_loss", action="store_true",
         help="train even if over 5%% of a source's rows are left out, or lose their answer")  # fmt: skip
+    if method in (None, "sft"):
+        add("--no_turn_trees", action="store_true",
+            help="train a conversation in one pass, as TRL does, even if its answers are served otherwise")  # fmt: skip
+    if method in (None, "grpo"):
+        add_tool_flags(parser)
     add("--help_all", action="store_true", help="list the trainer's flags too")
     return parser
 
@@ -122,6 +128,11 @@ def read_flags(
     settings["method"] = named = settings.get("method") or method or DEFAULT
     if method and named != method:
         raise ConfigurationError(f"The --config file has 'method: {named}'. Run it with `trainboost {named}`.")
+    for key in (key for key in TOOL_KEYS if named != "grpo" and (key in settings or f"--{key}" in rest)):
+        raise ConfigurationError(
+            f"Only `trainboost grpo` calls tools as it trains. Use that, or drop --{key}: "
+            "the other methods learn from calls that are in the data."
+        )
     _refuse_unknown(parser, rest, named)
     lacks_data = needs_data and not settings.get("dataset_name") and not settings.get("datasets")
     if (lacks_data or not settings.get("model_name_or_path")) and settings.keys() - given.keys() - {"method"}:

@@ -28,4 +28,4 @@ def trainer_flags(method: str) -> list[str] | None:
     if not {f"{method}config", "modelconfig", "scriptarguments", "datasetmixtureconfig", *bases} <= classes.keys():
         return None
     fields = (each for node in classes.values() for each in node.body if isinstance(each, ast.AnnAssign))
-    return list(dict.fromkeys(ast.unparse(each.target) for each in fields))
+    return list(dict.fromkeys([*(ast.unparse(each.target) for each in fields), "chat_template_path"]))

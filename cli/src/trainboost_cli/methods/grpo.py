@@ -1,18 +1,56 @@
 """Group relative policy optimization."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from transformers import Trainer
 from trl import GRPOConfig, GRPOTrainer
 from trl.scripts.grpo import GRPOScriptArguments
 
-from trainboost_cli.methods.method import check_choices
+from trainboost_cli.methods.method import Parts, check_choices
 from trainboost_cli.methods.reinforcing import ReinforcingMethod
+from trainboost_cli.methods.toolbox import using_template
+from trainboost_kit.compat.tool_loop import use_tools
+
+
+@dataclass
+class GrpoArguments(GRPOScriptArguments):
+    tools: list[str] | None = None
+    environment: str | None = None
+    tool_timeout: float | None = None
 
 
 class Grpo(ReinforcingMethod):
-    name, config_class, trainer_class, script_class = "grpo", GRPOConfig, GRPOTrainer, GRPOScriptArguments
+    name, config_class, trainer_class, script_class = "grpo", GRPOConfig, GRPOTrainer, GrpoArguments
+    curves: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        **ReinforcingMethod.curves,
+        "Tool calls in an episode": ("tools/call_frequency",),
+        "Share of tool calls that failed": ("tools/failure_frequency",),
+    }
 
-    def check(self, script: GRPOScriptArguments, args: GRPOConfig, is_evaluated: bool) -> None:
+    @property
+    def update_flags(self) -> list[str]:
+        return [name for name in super().update_flags if name != "tool_timeout"]
+
+    def check(self, script: GrpoArguments, args: GRPOConfig, is_evaluated: bool) -> None:
         super().check(script, args, is_evaluated)
         check_choices(args, "loss_type", "importance_sampling_level", "multi_objective_aggregation")
+
+    def functions(self, script: GrpoArguments, args: GRPOConfig, rows: Any, processor: Any) -> list[Callable[..., Any]]:
+        if self.toolbox:
+            self.toolbox.prepare(processor)
+        return super().functions(script, args, rows, processor)
+
+    def _trainer(self, parts: Parts, **more: Any) -> Trainer:
+        if not (toolbox := self.toolbox):
+            return super()._trainer(parts, **more)
+        # TRL would render prompts too with its own template for results, which may keep earlier turns' reasoning.
+        with using_template(parts.processor, template := toolbox.prepare(parts.processor)):
+            trainer = super()._trainer(parts, tools=toolbox.functions, environment_factory=toolbox.environment, **more)
+        use_tools(trainer, toolbox.tools_of, template)
+        trainer.async_loop = toolbox.loop
+        return trainer
 
 
 METHOD = Grpo()

@@ -10,6 +10,7 @@ from trl import prepare_multimodal_messages
 
 from trainboost_cli.methods.method import Method, Parts, TokenRow
 from trainboost_cli.methods.tokenizing import BATCH_ROWS, each_row, tokenize_all
+from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_kit.compat.trl import allow_uneven_pictures
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.contracts.head import causal_lm
@@ -23,8 +24,13 @@ _OWN = ("prompt", "images")
 class OnlineMethod(Method):
     workloads = frozenset({Workload.SEQUENCE_LOSS, Workload.ROLLOUTS})
 
+    def __init__(self, toolbox: Toolbox | None = None) -> None:
+        self.toolbox = toolbox
+
     def token_rows(self, rows: Dataset, processor: Any, args: TrainingArguments) -> Iterator[TokenRow]:
         options = (args.chat_template_kwargs or {}) | {"add_generation_prompt": True}
+        if self.toolbox and self.toolbox.schemas:
+            options["tools"] = self.toolbox.schemas
         for batch in rows.select_columns(["prompt", OTHER_COLUMNS]).iter(BATCH_ROWS):
             found = tokenize_all(_tokenize_prompt, processor, [(prompt, options) for prompt in batch["prompt"]])
             for tokens, others in zip(found, batch[OTHER_COLUMNS], strict=True):

@@ -1,6 +1,7 @@
 """What the methods share that score their completions with rewards."""
 
 from collections.abc import Callable, Mapping
+from inspect import iscoroutinefunction
 from typing import Any, ClassVar
 
 from transformers import Trainer, TrainingArguments
@@ -29,9 +30,13 @@ class ReinforcingMethod(OnlineMethod):
         "Entropy": ("entropy",),
     }
 
+    @property
+    def _environment_reward(self) -> Callable[..., Any] | None:
+        return getattr(self.toolbox and self.toolbox.environment, "get_reward", None)
+
     def check(self, script: ScriptArguments, args: TrainingArguments, is_evaluated: bool) -> None:
         count = len(script.reward_funcs or ()) + bool(script.reward_model_name_or_path)
-        if not count:
+        if not count and not self._environment_reward:
             raise ConfigurationError(
                 "Nothing scores the completions. Add --reward_funcs, with file.py:function or one of "
                 f"{', '.join(reward_functions.BUILT_IN)}; or add --reward_model_name_or_path."
@@ -73,8 +78,14 @@ class ReinforcingMethod(OnlineMethod):
         tokenizer = getattr(processor, "tokenizer", processor)
         functions = [reward_functions.load(name) for name in names]
         functions = [reward_functions.with_reasoning(each, tokenizer, args.chat_template_kwargs) for each in functions]
-        for name, function in zip(names, functions, strict=True):
-            reward_functions.try_out(name, function, row, tokenizer, args.num_generations, args.max_steps)
+        tried, environment, schemas = list(zip(names, functions, strict=True)), None, []
+        if self.toolbox:
+            (environment, row["prompt"]), schemas = self.toolbox.start(row), self.toolbox.schemas
+        if (score := self._environment_reward) and not iscoroutinefunction(score):
+            tried.append((score.__qualname__, lambda prompts, **unused: [score(environment)] * len(prompts)))
+        for name, function in tried:
+            count, steps = args.num_generations, args.max_steps
+            reward_functions.try_out(name, function, row, tokenizer, count, steps, environment, schemas)
         return functions
 
     def build(self, parts: Parts) -> Trainer:
@@ -83,5 +94,5 @@ class ReinforcingMethod(OnlineMethod):
             (model, RewardTokenizer(tokenizer, model, is_plain)) for model, tokenizer in parts.other_models.values()
         ]
         rewards += [(function, None) for function in parts.functions]
-        scorers, tokenizers = map(list, zip(*rewards, strict=True))
+        scorers, tokenizers = ([each[at] for each in rewards] for at in range(2))
         return self._trainer(parts, reward_funcs=scorers, reward_processing_classes=tokenizers)

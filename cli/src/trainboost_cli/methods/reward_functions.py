@@ -34,31 +34,38 @@ BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
 }
 """The names that TRL's commands know, with their settings."""
 
+_TOOL_FLAGS = ("--tools", "--environment")
 _TRIAL_TEXT = "The answer is 4."
+_TRIAL_VALUES = {"string": "4", "boolean": True, "array": [4], "object": {}}
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
-def load(name: str, flag: str = "--reward_funcs") -> Callable[..., Any]:
+def load(name: str, flag: str = "--reward_funcs", kind: str = "function") -> Callable[..., Any]:
     """One of `BUILT_IN`, `file.py:function`, or a dotted path to import."""
-    if name in BUILT_IN:
+    known = () if flag in _TOOL_FLAGS else list(BUILT_IN)
+    if name in known:
         return BUILT_IN[name]()
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
-        cure = f"Write {name}:function." if source else f"Or write file.py:function. {suggest(name, list(BUILT_IN))}"
-        raise ConfigurationError(f"{flag} '{name}' names no function. {cure}")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise ConfigurationError(f"The file {source}, which {flag} names, doesn't exist. Check the path.")
-    try:
-        module = _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
-    except (Exception, SystemExit) as error:  # the user's program may raise anything
-        raise ConfigurationError(f"Can't load the reward function {name}: {describe_error(error)}") from error
-    function: Any = module
+        cure = f"Write {name}:{kind}." if source else f"Or write file.py:{kind}. {(known and suggest(name, known)) or ''}"
+        raise ConfigurationError(f"{flag} '{name}' names no {kind}. {cure.strip()}")
+    function: Any = (module := load_module(source, flag, name))
     for part in attribute.split("."):
         function = getattr(function, part, None)
     if not callable(function):
-        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise ConfigurationError(f"{source} has no function '{attribute}'. {suggest(attribute, found)}")
+        found = [key for key, value in vars(module).items() if getattr(inspect, f"is{kind}")(value)]
+        raise ConfigurationError(f"{source} has no {kind} '{attribute}'. {suggest(attribute, found)}")
     return function
+
+
+def load_module(source: str, flag: str, name: str | None = None) -> ModuleType:
+    if source.endswith(".py") and not Path(source).is_file():
+        raise ConfigurationError(f"The file {source}, which {flag} names, doesn't exist. Check the path.")
+    try:
+        return _run_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
+    except (Exception, SystemExit) as error:  # the user's program may raise anything
+        what = flag if flag in _TOOL_FLAGS else "the reward function"
+        raise ConfigurationError(f"Can't load {what} {name or source}: {describe_error(error)}") from error
 
 
 def arguments_for(row: Example, text: str, ids: list[int], count: int = 1, steps: int = 1) -> dict[str, Any]:
@@ -80,10 +87,18 @@ def try_out(
     tokenizer: PreTrainedTokenizerBase,
     count: int = 1,
     steps: int = 1,
+    environment: Any = None,
+    schemas: Sequence[Example] = (),
 ) -> None:
-    """Call it as the trainer will, on one group of made-up completions. A coroutine's signature is only read."""
+    """Call it as the trainer will, on one group of made-up completions. A coroutine's signature is only read.
+
+    With the `schemas` of tools, the last completion has a call and a result, though no tool runs.
+    """
     is_text, ids = isinstance(row["prompt"], str), tokenizer(_TRIAL_TEXT, add_special_tokens=False)["input_ids"]
     arguments = arguments_for(row, _TRIAL_TEXT, ids, count, steps)
+    arguments |= {} if environment is None else {"environments": [environment] * count}
+    if schemas:
+        arguments["completions"][-1][:0] = _trial_call(schemas[0]["function"])
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
@@ -97,6 +112,8 @@ def try_out(
         scores = function(**arguments)
     except Exception as error:
         form = "text, as the prompts are" if is_text else "a list of messages, with its text in [0]['content']"
+        if schemas:
+            form = "a list of messages: any calls and their results, and then the answer, in [-1]['content']"
         hint = "" if isinstance(error, ImportError) else f"\nEach completion is {form}."
         raise ConfigurationError(
             f"The reward function {name} fails on the first row, with the completion {_TRIAL_TEXT!r}: "
@@ -104,6 +121,13 @@ def try_out(
         ) from error
     if problem := problem_with(name, scores, count):
         raise ConfigurationError(problem)
+
+
+def _trial_call(tool: Example) -> list[Example]:
+    given = {key: _TRIAL_VALUES.get(str(each.get("type")), 4) for key, each in tool["parameters"]["properties"].items()}
+    call = {"type": "function", "function": {"name": tool["name"], "arguments": given}}
+    result = {"role": "tool", "name": tool["name"], "content": "4"}
+    return [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
 
 
 def problem_with(name: str, scores: Any, count: int) -> str | None:

@@ -40,6 +40,7 @@ _DOCUMENT = """<!DOCTYPE html>
 _REPORT = """<p>{outcome}</p>
 <dl>{figures}</dl>
 <div class="charts">{charts}</div>
+{episodes}
 {sections}
 <h2>Configuration</h2>
 {chosen}
@@ -87,8 +88,12 @@ def render(
     chosen: Mapping[str, Any],
     arguments: Mapping[str, Any],
     picture: str | None = None,
+    episodes: str = "",
 ) -> str:
-    """`held_out` has the last figures by their names, and `curves` the lines of each chart by its title."""
+    """`held_out` has the last figures by their names, and `curves` the lines of each chart by its title.
+
+    `episodes` is HTML.
+    """
 
     def line(field: str) -> list[tuple[float, float]]:
         return [(point.step, getattr(point, field)) for point in points]
@@ -113,6 +118,7 @@ def render(
             for name, text in sections.items()
             if text
         ),
+        episodes=episodes,
         chosen=_as_yaml(chosen),
         arguments=_as_yaml(arguments),
         versions=_versions(),

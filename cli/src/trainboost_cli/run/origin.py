@@ -25,6 +25,7 @@ def record_origin(record: TrainingRecord, job: Job, inputs: Inputs) -> None:
         record.base = Fingerprint.of_model(base, **{**inputs.source, "revision": record.revision})
     with suppress(CheckpointError):
         record.other_models = {role: saved.fingerprint() for role, saved in others.items() if saved}
+    record.tools = [each["function"]["name"] for each in job.toolbox.schemas] if job.toolbox else []
     if record.revision:
         record.requested = _requested(job.model_name, None if job.adapter else job.model.model_revision)
 

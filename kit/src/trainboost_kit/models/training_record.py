@@ -102,6 +102,8 @@ class TrainingRecord(Record):
     """What the run set in the base's config."""
     other_models: dict[str, Fingerprint] = Field(default_factory=dict)
     """Teachers, a reward model, and the adapter that the run began from."""
+    tools: list[str] = Field(default_factory=list)
+    """The names of those that it could call."""
 
     @classmethod
     def of(cls, name: str, **hub: Any) -> Self:

@@ -1,0 +1,136 @@
+"""Stops the user's code when it takes too long.
+
+It runs on the main thread, under an alarm. Only a signal ends a blocking read or a huge power, and another process
+couldn't share an environment's state with the rewards.
+"""
+
+import asyncio
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from functools import partial, wraps
+from inspect import iscoroutinefunction
+from typing import Any
+
+import psutil
+
+from trainboost_cli.failures import handling
+
+_REPEAT = 0.5  # seconds for the code to clean up in
+_uptime = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class _Expired(BaseException):
+    """No `except Exception` catches it."""
+
+
+class TimeLimit:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._is_armed = seconds, False
+        self._blocked = 0.0
+        """For how long calls that hung have held up the others."""
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same function, which raises TimeoutError if it takes too long, and can't exit the program."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._run(partial(function, *args, **kwargs))
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            task, end = asyncio.ensure_future(self._in_steps(function(*args, **kwargs))), self._now() + self._seconds
+            while not task.done():
+                if self._now() >= end:
+                    task.cancel()
+                    await asyncio.wait([task], timeout=_REPEAT)
+                    raise self._error()
+                await asyncio.wait([task], timeout=end - self._now())
+            return task.result()
+
+        return wraps(function)(call_async if iscoroutinefunction(function) else call)
+
+    def _now(self) -> float:
+        return time.monotonic() - self._blocked
+
+    def _error(self) -> TimeoutError:
+        return TimeoutError(f"Timed out after {self._seconds:g} seconds.")
+
+    @types.coroutine
+    def _in_steps(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Each stretch between two awaits runs under the alarm, since it may block too."""
+        step: Callable[[], Any] = partial(coroutine.send, None)
+        while True:
+            try:
+                awaited = self._run(step)
+            except StopIteration as end:
+                return end.value
+            try:
+                step = partial(coroutine.send, (yield awaited))
+            except asyncio.CancelledError as error:
+                step = partial(coroutine.throw, error)
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        if self._is_armed or threading.current_thread() is not threading.main_thread():  # called by another tool
+            return function()
+        here, began, tracer, alarms = sys._getframe(), _uptime(), sys.gettrace(), []
+
+        def stop(number: int, frame: Any) -> None:
+            if frame is here:  # the call has just ended
+                return
+            alarms.append(number)
+            _end_processes(began)
+            if len(alarms) > 1:  # it has caught the first, so raise again in its `except` clause
+                sys.settrace(lambda *unused: None)
+                while frame and frame is not here:
+                    frame.f_trace, frame = _raise_at_next_line, frame.f_back
+            raise _Expired
+
+        with handling([signal.SIGALRM], stop):
+            self._is_armed = True
+            signal.setitimer(signal.ITIMER_REAL, self._seconds, _REPEAT)
+            try:
+                result = function()
+            except SystemExit as error:
+                raise RuntimeError(f"It tried to exit, with {error.code!r}.") from None
+            except (Exception, _Expired):
+                if not alarms:
+                    raise
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                self._is_armed = False
+                if alarms:
+                    sys.settrace(tracer)
+                    self._blocked += _uptime() - began
+        if alarms:
+            raise self._error()
+        return result
+
+
+def _raise_at_next_line(frame: Any, event: str, argument: Any) -> Any:
+    if event == "line":
+        raise _Expired
+    return _raise_at_next_line
+
+
+def _end_processes(since: float) -> None:
+    """Those that this one has started since that uptime, which the system counts in hundredths of a second."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if child.create_time() - psutil.boot_time() > since - 0.01:
+                child.kill()
+
+
+class MainThreadLoop(asyncio.SelectorEventLoop):
+    """Runs what `asyncio.run_coroutine_threadsafe` gives it there and then, where the alarm reaches it."""
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if self.is_running() or threading.current_thread() is not threading.main_thread():
+            return super().call_soon_threadsafe(callback, *args, **kwargs)
+        before = asyncio.all_tasks(self)
+        callback(*args)
+        for task in asyncio.all_tasks(self) - before:
+            self.run_until_complete(task)
+        return None
