@@ -4,10 +4,11 @@ Most templates have a field for it. Some, such as DeepSeek-R1's, only know the `
 them even from the last answer, since they are made for serving.
 """
 
-import os
 import re
 from contextlib import suppress
 from functools import cached_property
+
+from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.rendering import Template
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
@@ -41,7 +42,7 @@ class ReasoningForm:
         prompt = self._template.render(earlier, _with_kwargs(example, add_generation_prompt=True))
         whole, opening = self._template.render([*earlier, bare], example), _PREFILLED.sub("", prompt)
         start = prompt if prompt != opening else f"{prompt}{THINK_START}\n"
-        return f"{start}{reasoning}\n{THINK_END}\n\n{whole[len(os.path.commonprefix([whole, opening])) :]}"
+        return f"{start}{reasoning}\n{THINK_END}\n\n{whole[common_prefix_length(whole, opening) :]}"
 
     def with_thinking_on(self, example: Example) -> Example:
         """For a row with reasoning: a template whose default is not to think would serve it another prompt."""

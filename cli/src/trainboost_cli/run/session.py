@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
-from shlex import join, quote
 from typing import Any
 
 import numpy
 import torch
-from accelerate.utils import gather_object
 from transformers import Trainer, TrainingArguments
 
 from trainboost import AccelerationFramework, ConfigurationError, TrainboostError
@@ -35,12 +33,11 @@ from trainboost_cli.memory.fitting import (
     check_budget,
     choose_checkpointing,
     choose_devices,
-    smallest_microbatches,
 )
 from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of, lines_of
 from trainboost_cli.report.summary import Summary, summarize
-from trainboost_cli.run import early_stopping, output, ownership, restoring, resuming
+from trainboost_cli.run import closing, early_stopping, output, ownership, restoring, resuming
 from trainboost_cli.run.answers import answers
 from trainboost_cli.run.before_and_after import BeforeAndAfter
 from trainboost_cli.run.building import ModelOpener, build_trainer
@@ -49,9 +46,10 @@ from trainboost_cli.run.extra_state import RolloutState, SyncedReference
 from trainboost_cli.run.guard import Guard
 from trainboost_cli.run.held_out import count_each_row_once, evaluations_of, held_out_figures, source_key
 from trainboost_cli.run.history import History
+from trainboost_cli.run.kept_episodes import KeptEpisodes
 from trainboost_cli.run.learning import Learning, check_flags
 from trainboost_cli.run.meter import Meter
-from trainboost_cli.run.progress import Progress, SlowPaths
+from trainboost_cli.run.progress import Progress, SkippedShares, SlowPaths
 from trainboost_cli.run.result import ResultWriter
 from trainboost_cli.run.rewards import RewardError
 from trainboost_cli.run.uploading import Uploads
@@ -73,7 +71,7 @@ def train(values: Mapping[str, Any]) -> None:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainboostError(_ways_to_save_memory(job)) from error
+        raise TrainboostError(closing.ways_to_save_memory(job)) from error
 
 
 def read_inputs(job: Job) -> tuple[Inputs, Summary | None]:
@@ -169,7 +167,9 @@ class Run:
         self._progress = None if job.verbose else Progress(trainer, job.method, self._history)
         if self._framework:
             trainer.add_callback(SlowPaths(self._framework))
+            trainer.add_callback(SkippedShares(trainer, self._framework))
         self._learning = record.learning = Learning(trainer, resuming.has_learned(resume))
+        self._episodes = KeptEpisodes(trainer, resume)
         trainer.add_callback(record)
 
     def run(self, evaluates_first: bool = True) -> None:
@@ -215,7 +215,7 @@ class Run:
                 with atomic(self._folder / "trainer_state.json") as path:
                     trainer.state.save_to_json(path)
         self._write_report(f"Finished, {setting}.")
-        self._print_totals()
+        closing.print_totals(job, self._meter, self._page)
         if self._uploads:
             self._uploads.send_result(name for name in saved if name != TRAINED_ROWS)
         trainer.end()
@@ -233,21 +233,6 @@ class Run:
         if isinstance(error, RewardError) and last and self._job.args.should_save:
             with suppress(OSError):
                 resuming.allow_other_rewards(last)
-
-    def _print_totals(self) -> None:
-        job, folder, work = self._job, self._folder, self._meter.total()
-        peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
-        together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
-        speed = f"Speed: {work.tokens / work.seconds:,.0f} tokens/s{together}"
-        say(speed if work.tokens else "The run was finished already, so no step was taken.")
-        say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
-        say(f"Report: {self._page}")
-        budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
-        use = f'Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."'
-        if job.method.scores == 1:
-            use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
-        say(f"Saved to {folder}. {use}")
-        say(f"Did it get better? {_evaluate_command(job, folder)}{budget}")
 
     def _evaluate_and_sample(self) -> str:
         job, trainer, lines = self._job, self.trainer, self._held_out.evaluate()
@@ -282,6 +267,7 @@ class Run:
             | (framework.configuration() if framework else {}),
             args.to_dict(),
             self._summary.picture if self._summary else None,
+            self._episodes.html(),
         )
         self._history.write()
         write_atomic(self._page, html)
@@ -307,15 +293,6 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
     numpy.random.set_state(arrays)
 
 
-def _evaluate_command(job: Job, folder: Path) -> str:
-    """An adapter is compared with its base unasked, and a new head has nothing to be compared with."""
-    has_rival = not (job.method.scores or (job.model.use_peft and not job.adapter))
-    models = [*[job.model_name] * has_rival, str(folder)]
-    data = next(iter(job.eval_data), "HELD_OUT_FILE")
-    metrics = ["--metric", *job.metric] if job.metric else []
-    return join(["trainboost", "evaluate", "--model", *models, "--data", data, *metrics])
-
-
 def _remove_secrets(args: TrainingArguments) -> None:
     """The trainer saves its arguments, and gives them to loggers."""
     plain = {name: value for name, value in vars(args).items() if type(value) in (str, dict)}
@@ -334,23 +311,3 @@ def _check_batches(trainer: Trainer) -> None:
 
 def _accelerated(framework: AccelerationFramework | None) -> str:
     return str(framework.report()) if framework else "Nothing: this was a stock run."
-
-
-def _ways_to_save_memory(job: Job) -> str:
-    args, model, smaller = job.args, job.model, smallest_microbatches(job)
-    lengths = {flag: getattr(args, flag, None) for flag in ("max_length", "max_completion_length")}
-    if job.longest_row and lengths["max_length"]:
-        lengths["max_length"] = min(job.longest_row, args.max_length)
-    ways = {
-        f"{smaller}, for the same rows in each step": smaller,
-        "--activation_checkpointing true, which learns the same": not args.activation_checkpointing,
-        "--activation_budget SIZE, or a smaller one, which learns the same": job.accel != "none",
-        **{f"a --{flag} below {length}": length for flag, length in lengths.items()},
-        "--use_peft, to train an adapter alone": not model.use_peft,
-        "--load_in_4bit, to quantise the weights": model.use_peft and not (model.load_in_4bit or job.memory_budget),
-        "--memory_budget SIZE, to leave the weights on disk": model.use_peft and not job.memory_budget,
-    }
-    advice = "".join(f"\n  {way}" for way, helps in ways.items() if helps)
-    last = output.last_checkpoint(Path(args.output_dir))
-    back = f" Add --resume_from_checkpoint to go on from {last}." if last else ""
-    return f"The run is out of memory. Try one of:{advice}\n`trainboost plan` shows what fits.{back}"
