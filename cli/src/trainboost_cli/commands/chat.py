@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from trainboost import ConfigurationError
 from trainboost_cli.run.opening import load_saved, open_saved
-from trainboost_cli.run.prompting import choose_form, prompting_parser, read_flags, standard_input
+from trainboost_cli.run.prompting import open_agent, prompting_parser, read_flags, standard_input
 from trainboost_cli.terminal import note
 from trainboost_kit.host.commands import importing
 
@@ -22,8 +22,8 @@ def run(argv: list[str]) -> int:
     saved = open_saved(flags.model, flags.trust_remote_code, flags.base, flags.as_is)
     if saved.is_classifier:
         raise ConfigurationError(f"{flags.model} scores texts, and writes none. Try `trainboost evaluate`.")
-    form = choose_form(saved, flags, [{"prompt": "Hi", "chat_template_kwargs": flags.chat_template_kwargs}])
-    chat, status = Conversation(*load_saved(saved, flags.dtype, flags.memory_budget), form, flags), 0
+    agent, form = open_agent(saved, flags, [{"prompt": "Hi", "chat_template_kwargs": flags.chat_template_kwargs}])
+    chat, status = Conversation(load_saved(saved, flags.dtype, flags.memory_budget)[0], agent, form, flags), 0
     if form == "plain":
         note("This model takes plain text, so each line is continued on its own, with no conversation.")
     for line in _lines():

@@ -1,7 +1,5 @@
 """`trainboost evaluate`."""
 
-import json
-
 from trainboost_cli.job.flags import add_column_flags, check_data_path
 from trainboost_cli.run.opening import add_opening_flags
 from trainboost_kit.host.commands import Parser, importing
@@ -25,7 +23,6 @@ def run(argv: list[str]) -> int:
     add("--shots_data", metavar="DATA", help="its first rows are the worked examples (default: those of --data)")
     add("--train_data", nargs="+", metavar="DATA", help="count the rows that are also here (default: as recorded)")
     add("--system", metavar="TEXT", help="a system message, for rows that have none")
-    add("--chat_template_kwargs", type=json.loads, default={}, metavar="JSON", help="(default: as in training)")
     add("--max_new_tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
     add("--batch_size", type=int, default=32, metavar="N", help="rows that share each pass (default: 32)")
     add("--max_length", type=int, metavar="N", help="cut rows for the loss, as in training (default: the context)")
@@ -42,8 +39,6 @@ def run(argv: list[str]) -> int:
             parser.error(f"--{name} must be at least 1")
     if flags.shots < bool(flags.shots_data):
         parser.error("--shots must be at least 1 with --shots_data, and never below 0")
-    if not isinstance(flags.chat_template_kwargs, dict):
-        parser.error("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": true}'""")
     if flags.completion_column and not (flags.prompt_column or flags.label_column):
         parser.error("--prompt_column and --completion_column go together. Add the other")
     if len(set(flags.model)) < len(flags.model):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainboost import ConfigurationError
 from trainboost_cli.run.opening import load_saved, open_saved
-from trainboost_cli.run.prompting import choose_form, choose_sampling, prompting_parser, read_flags, standard_input
+from trainboost_cli.run.prompting import choose_sampling, open_agent, prompting_parser, read_flags, standard_input
 from trainboost_cli.run.prompts import read_prompts
 from trainboost_cli.terminal import show
 from trainboost_kit.data.fields import WHOLE_ROW, Example, RowError
@@ -60,13 +60,15 @@ def run(argv: list[str]) -> int:
         parser.error(f"{flags.model} was trained on pairs of texts. Add --text_pair, or a column 'text_pair'")
     for example in examples:
         example["chat_template_kwargs"] = (example.get("chat_template_kwargs") or {}) | flags.chat_template_kwargs
-    form = None if saved.is_classifier else choose_form(saved, flags, examples)
+    if (flags.tools or flags.environment) and (saved.is_classifier or pictures):
+        parser.error(f"Tools can't go with {'--image' if pictures else 'a classifier'}. Drop them")
+    agent, form = (None, None) if saved.is_classifier else open_agent(saved, flags, examples)
 
     model, tokenizer = load_saved(saved, flags.dtype, flags.memory_budget, bool(pictures))
     texts: Iterator[str] = (classify(model, tokenizer, each) for each in examples)
-    if not saved.is_classifier:
-        sampling, limit = choose_sampling(model, flags), flags.max_new_tokens
-        if not (flags.prompts or pictures):
+    if agent:
+        tokenizer, sampling, limit = agent.processor, choose_sampling(model, flags), flags.max_new_tokens
+        if not (flags.prompts or pictures or agent.toolbox):
             ids = encode_prompt(tokenizer, examples[0], form, flags.system)
             with closing(engine_of(model).stream(ids, limit, sampling)) as tokens:
                 for text in stream_text(tokenizer, tokens, []):
@@ -75,6 +77,9 @@ def run(argv: list[str]) -> int:
             return 0
         options = {"system": flags.system, "form": form, "pictures": pictures, "batch_size": flags.batch_size}
         texts = answers(model, tokenizer, examples, max_new_tokens=limit, sampling=sampling, **options)
+        if agent.toolbox:
+            episodes = (agent.begin(each, limit, each.get(WHOLE_ROW, {}), flags.system) for each in examples)
+            texts = agent.answers(model, episodes, flags.batch_size, sampling)
     for example, text in zip(track(examples, "Answering") if flags.prompts else examples, texts, strict=True):
         show(_as_line(example, text) if flags.prompts else text)
     return 0

@@ -16,7 +16,9 @@ from trainboost_cli.job.message_masks import mask_context_messages
 from trainboost_cli.job.rendering import Template, start_token, turns_of, without_start
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import tokenizer_of
+from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_cli.run.answers import encode_prompt
+from trainboost_cli.run.episodes import Agent
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY
@@ -41,6 +43,8 @@ class Settings(NamedTuple):
     assistant_only_loss: bool = False
     template_kwargs: Mapping[str, Any] = {}
     """Defaults, for the rows that have none."""
+    toolbox: Toolbox | None = None
+    max_tool_calling_iterations: int | None = None
 
 
 class Tokens(NamedTuple):
@@ -58,6 +62,8 @@ class Encoder:
         self.context = context_length(config.get_text_config())
         self.positions = count_positions(config.get_text_config())
         self._form, self._start, self.end_of_turn = form, start_token(processor), None
+        toolbox = settings.toolbox
+        self.agent = Agent(processor, config, toolbox, settings.max_tool_calling_iterations) if toolbox else None
         needs_marks = settings.assistant_only_loss and processor.chat_template
         marked = get_training_chat_template(processor, require_prefix_preservation=False) if needs_marks else None
         self._template = Template(processor, marked)
@@ -76,7 +82,8 @@ class Encoder:
         prompt, is_text = [*as_messages(example["prompt"], "user")], isinstance(example["prompt"], str)
         system = [prompt.pop(0)] if prompt[0]["role"] == "system" else as_messages(self.settings.system or [], "system")
         form = self._form or ("plain" if is_text else "chat")
-        form = "chat" if example.get(IMAGES) and not is_text else form
+        form = "chat" if self.agent or (example.get(IMAGES) and not is_text) else form
+        example |= {"tools": self.agent.schemas} if self.agent else {}
         if form == "chat" and self.processor.chat_template:
             turns = [each for shot in shots for each in _turns(shot) if each["role"] != "system"]
             example |= {name: as_messages(example[name], "assistant") for name in _ANSWERS if name in example}

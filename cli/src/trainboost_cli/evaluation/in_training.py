@@ -77,6 +77,8 @@ def _scorer(job: Job, inputs: Inputs, processor: Any) -> Scorer:
         max_length=args.get("max_length"),
         assistant_only_loss=args.get("assistant_only_loss", False),
         template_kwargs=inputs.splits.template_kwargs,
+        toolbox=job.toolbox,
+        max_tool_calling_iterations=args.get("max_tool_calling_iterations"),
     )
     return Scorer(kind, job.metric, Encoder(processor, inputs.config, prompt_form(job, inputs), settings), rows)
 

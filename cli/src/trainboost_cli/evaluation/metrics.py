@@ -9,11 +9,13 @@ from trainboost import ConfigurationError
 from trainboost.errors import suggest
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods.reward_functions import BUILT_IN
+from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_kit.data.tasks import Task
 
+ENVIRONMENT_REWARD = "get_reward"
 LANGUAGE_MODEL, CLASSIFIER, REWARD_MODEL = "language model", "classifier", "reward model"
 OWN = {
-    LANGUAGE_MODEL: ("loss", "exact", "number", "choice", "preference", "margin", "reward"),
+    LANGUAGE_MODEL: ("loss", "exact", "number", "choice", "preference", "margin", "reward", ENVIRONMENT_REWARD),
     CLASSIFIER: ("accuracy", "f1", "loss"),
     REWARD_MODEL: ("preference", "margin"),
 }
@@ -63,7 +65,11 @@ def is_function(metric: str) -> bool:
 
 def is_written(metric: str) -> bool:
     """Whether it judges an answer that the model writes."""
-    return metric in ("exact", "number", "reward") or is_function(metric)
+    return metric in ("exact", "number", "reward", ENVIRONMENT_REWARD) or is_function(metric)
+
+
+def has_own_reward(toolbox: Toolbox | None) -> bool:
+    return bool(toolbox and hasattr(toolbox.environment, ENVIRONMENT_REWARD))
 
 
 def last_number(text: str) -> Decimal | None:
@@ -114,11 +120,14 @@ def check_rows(metrics: Sequence[str], kind: str, rows: Rows) -> None:
             raise ConfigurationError(f"For {metric}, a row of {rows.name} needs {needs}, or choose another --metric.")
 
 
-def pick(kind: str, rows: Rows) -> tuple[list[str], str]:
+def pick(kind: str, rows: Rows, has_tools: bool = False) -> tuple[list[str], str]:
     """The metrics that suit the first rows, and why."""
     sample = list(islice(rows, 200))
     if kind == CLASSIFIER:
         return ["accuracy", "f1"], "the model is a classifier"
+    if has_tools:  # only a written answer can call them
+        is_numeric = sum(_ends_in_number(row.reference or "") for row in sample) >= 0.9 * len(sample)
+        return ["number" if is_numeric else "exact"], "with tools, the final answer counts"
     if applies("preference", sample[0]):
         return ["preference", "margin"], "each row has a better and a worse answer"
     if applies("choice", sample[0]):

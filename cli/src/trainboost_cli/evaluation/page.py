@@ -8,13 +8,19 @@ from typing import NamedTuple
 from trainboost_cli.evaluation.metrics import SHARES
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.evaluation.scores import show
+from trainboost_cli.report.episodes import episode_html
 from trainboost_cli.report.page import document, table
 from trainboost_cli.terminal import printable
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.row_keys import text_of
+from trainboost_kit.data.turns import Turns
 
 _ROWS, _CHARACTERS = 200, 2000
-_FLAGS = {"is_cut": "hit the length limit", "is_in_training_data": "in its training data"}
+_FLAGS = {
+    "is_cut": "hit the length limit",
+    "is_out_of_turns": "ran out of turns",
+    "is_in_training_data": "in its training data",
+}
 _STYLE = """
 h3 { margin: 2rem 0 .5rem; padding-top: 1rem; border-top: 1px solid var(--rule); font-size: 1rem; }
 .sides { display: grid; gap: .75rem; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin: 1em 0; }
@@ -73,14 +79,17 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
 def _row(row: Row, results: Mapping[str, Example], metrics: Sequence[str]) -> str:
     asked = [text_of(row.example.get(name)) for name in ("prompt", "text", "text_pair")]
     asked += [f"- {each}" for each in row.options]
-    sides = [_side(name, _marks(each, metrics), each.get("answer")) for name, each in results.items()]
+    sides = [
+        _side(name, _marks(each, metrics), each.get("episode", each.get("answer"))) for name, each in results.items()
+    ]
     sides += [_side("Reference", "", row.reference)] if row.reference else []
     question = "\n".join(filter(None, asked)) or row.place
     return f'<h3>Row {row.number}</h3><pre>{_text(question)}</pre><div class="sides">{"".join(sides)}</div>'
 
 
-def _side(title: str, marks: str, text: str | None) -> str:
-    body = "" if text is None else f"<pre>\n{_text(text)}</pre>"  # a parser drops the first line break
+def _side(title: str, marks: str, text: Turns | None) -> str:
+    body = f"<pre>\n{_text(text)}</pre>" if isinstance(text, str) else ""  # a parser drops the first line break
+    body = episode_html(text) if isinstance(text, list) else body
     return f"<figure><figcaption>{_text(title)}<br>{marks}</figcaption>{body}</figure>"
 
 

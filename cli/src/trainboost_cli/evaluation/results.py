@@ -18,7 +18,7 @@ from trainboost_kit.host.files import atomic, write_atomic
 TrainedKeys = Mapping[str, numpy.ndarray | None]
 """For each model that may have been tuned, the sorted keys of its training rows, if they are known."""
 
-_EXTRAS = ("is_cut", "tokens", "is_in_training_data")
+_EXTRAS = ("is_cut", "tokens", "is_in_training_data", "is_out_of_turns", "episode")
 _LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}  # legal in JSON, but readers split at them
 
 
@@ -59,6 +59,8 @@ class Results:
         for name, scores in self._scores.items():
             if cut := scores.counts["is_cut"]:
                 yield f"{name}: {cut:,} {total} answers hit the length limit. To let them end, raise --max_new_tokens."
+            if cut := scores.counts["is_out_of_turns"]:
+                yield f"{name}: {cut:,} {total} episodes have no answer. Raise --max_tool_calling_iterations."
             if cut := scores.counts["is_shortened"]:
                 yield f"{name}: {cut:,} {total} rows are too long, and only their start counts in the loss."
             for metric in self._metrics:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Sequence
-from copy import copy
+from copy import copy, deepcopy
 from functools import cache, partial
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from trainboost import ConfigurationError
-from trainboost_cli.evaluation.metrics import is_function
+from trainboost_cli.evaluation.metrics import ENVIRONMENT_REWARD, is_function
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.reward_tokens import RewardTokenizer
+from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example, canonical
 from trainboost_kit.data.row_keys import text_of
@@ -25,21 +26,28 @@ _RESERVED = ("prompt", "prompts", "completions", "completion_ids", "")
 
 
 class RewardFunctions:
-    def __init__(self, metrics: Sequence[str], rows: Rows) -> None:
+    def __init__(self, metrics: Sequence[str], rows: Rows, toolbox: Toolbox | None) -> None:
         self._functions = {name: reward_functions.load(name, "--metric") for name in metrics if is_function(name)}
-        self._names = rows.names
+        self._functions |= {ENVIRONMENT_REWARD: self._environment_reward} if ENVIRONMENT_REWARD in metrics else {}
+        self._names, self._toolbox = rows.names, toolbox
 
-    def try_out(self, row: Row, example: Example, tokenizer: Any) -> None:
+    def try_out(self, row: Row, example: Example, tokenizer: Any, environment: Any = None) -> None:
+        played = {"environment": environment, "schemas": self._toolbox.schemas} if self._toolbox else {}
         for name, function in self._functions.items():
+            if name == ENVIRONMENT_REWARD:  # it may need a finished episode
+                continue
             function = reward_functions.with_reasoning(function, tokenizer, example.get("chat_template_kwargs"))
-            reward_functions.try_out(name, function, self._given(row, example), tokenizer)
+            reward_functions.try_out(name, function, self._given(row, example), tokenizer, **played)
 
-    def __call__(self, row: Row, example: Example, tokenizer: Any, text: str, ids: list[int]) -> Example:
-        results = {}
+    def __call__(
+        self, row: Row, example: Example, tokenizer: Any, completion: Any, ids: list[int], environment: Any = None
+    ) -> Example:
+        results, environments = {}, {} if environment is None else {"environments": [environment]}
         for name, function in self._functions.items():
             function = reward_functions.with_reasoning(function, tokenizer, example.get("chat_template_kwargs"))
             try:
-                scores = function(**reward_functions.arguments_for(self._given(row, example), text, ids))
+                given = reward_functions.arguments_for(self._given(row, example), "", ids)
+                scores = function(**given | {"completions": [deepcopy(completion)]} | environments)
                 scores = list(asyncio.run(scores) if inspect.iscoroutine(scores) else scores)
             except (Exception, SystemExit) as error:  # the user's program may raise anything
                 cause = reward_functions.describe_error(error)
@@ -49,11 +57,18 @@ class RewardFunctions:
             results[name] = None if scores[0] is None or math.isnan(scores[0]) else float(scores[0])
         return results
 
-    def _given(self, row: Row, example: Example) -> Example:
+    def columns(self, row: Row) -> Example:
         """As in `grpo`, a column has its own name and a plain one, and is None where a row lacks it."""
         columns = {each: row.columns.get(name) for name in self._names for each in (canonical(name), name)}
-        others = {name: value for name, value in columns.items() if canonical(name) not in _RESERVED}
-        return {"reference": row.reference, **others, "prompt": example["prompt"]}
+        return {name: value for name, value in columns.items() if canonical(name) not in _RESERVED}
+
+    def _given(self, row: Row, example: Example) -> Example:
+        return {"reference": row.reference, **self.columns(row), "prompt": example["prompt"]}
+
+    def _environment_reward(self, environments: list[Any], **unused: Any) -> list[Any]:
+        assert self._toolbox
+        score = environments[0].get_reward()
+        return [self._toolbox.loop.run_until_complete(score) if inspect.iscoroutine(score) else score]
 
 
 class RewardModel:

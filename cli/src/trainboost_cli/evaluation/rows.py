@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from trainboost import ConfigurationError
@@ -35,8 +36,10 @@ class Row(NamedTuple):
 
     @property
     def reference(self) -> str | None:
-        label = self.example.get("label")
-        return label if isinstance(label, str) else text_of(self.example.get("completion")) or None
+        label, answer = self.example.get("label"), self.example.get("completion")
+        if isinstance(answer, list):  # only what follows the tools' results
+            answer = [*takewhile(lambda each: each["role"] != "tool", answer[::-1])][::-1]
+        return label if isinstance(label, str) else text_of(answer) or None
 
 
 def find_reader(sources: Sequence[Source], make: Callable[[Task], Reader], tasks: Sequence[Task]) -> Reader:

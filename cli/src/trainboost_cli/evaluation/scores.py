@@ -30,7 +30,7 @@ class Scores:
         for metric in self.values.keys() & result.keys():
             self.values[metric][at] = numpy.nan if result[metric] is None else result[metric]
         self.tokens[at] = result.get("tokens", self.tokens[at])
-        self.counts.update(name for name in ("is_cut", "is_shortened", "is_in_training_data") if result.get(name))
+        self.counts.update(name for name, value in result.items() if name.startswith("is_") and value is True)
         if "f1" in self.values:
             labels = result["reference"], result["answer"]
             self._classes[:, at] = [self._labels.setdefault(each, len(self._labels)) for each in labels]

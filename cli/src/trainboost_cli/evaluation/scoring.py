@@ -16,10 +16,11 @@ from trainboost_cli.evaluation.rewards import RewardFunctions, RewardModel, head
 from trainboost_cli.evaluation.rows import Row, Rows
 from trainboost_cli.methods.classify import tokenize_texts
 from trainboost_cli.run import answers
+from trainboost_cli.run.episodes import Episode
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.row_keys import text_of
-from trainboost_kit.data.turns import as_messages
+from trainboost_kit.data.turns import Turns, as_messages
 from trainboost_kit.host.progress import track
 from trainboost_kit.models.engine import Completion, engine_of
 from trainboost_kit.models.generation import require_finite, stop_tokens
@@ -33,7 +34,7 @@ _TAIL = 24  # tokens, which hold any text that stops an answer
 class Scorer:
     def __init__(self, kind: str, metrics: Sequence[str], encoder: Encoder, rows: Rows) -> None:
         self.encoder, self._metrics, self._rows, self._kind = encoder, metrics, rows, kind
-        self._rewards = RewardFunctions(metrics, rows)
+        self._rewards = RewardFunctions(metrics, rows, encoder.settings.toolbox)
         self.reward_model: RewardModel | None = None
         """Set it before the metric `reward` is scored."""
         self.passes: dict[str, Pass] = {"labels": self._classify}
@@ -45,7 +46,8 @@ class Scorer:
             self.passes = {
                 name: partial(self._likelihoods, name) for name in ("loss", "preference", "choice") if name in wanted
             }
-            self.passes |= {"answers": self._answer} if any(map(kinds.is_written, metrics)) else {}
+            if any(map(kinds.is_written, metrics)):
+                self.passes["answers"] = self._play if encoder.agent else self._answer
 
     def check(self, name: str, labels: Sequence[str]) -> None:
         """Raise for a row that this model can't be scored on. It needs no weights."""
@@ -56,7 +58,11 @@ class Scorer:
                     "Correct it, or name the labels' column with --label_column."
                 )
             return
-        encoder, is_first = self.encoder, True
+        encoder, is_first, toolbox = self.encoder, True, self.encoder.settings.toolbox
+        if kinds.ENVIRONMENT_REWARD in self._metrics and not kinds.has_own_reward(toolbox):
+            raise ConfigurationError("--metric get_reward needs an --environment that has this method. Drop it.")
+        if toolbox and self._rows.has_pictures:
+            raise ConfigurationError("Rows with pictures can't be scored with tools. Score them without.")
         for row in track(self._rows, "Checking rows"):
             try:
                 example = encoder.render(row)
@@ -72,7 +78,7 @@ class Scorer:
                     f"{row.place} needs {max(needed):,} positions, and {name} has {encoder.positions:,}. {cure}"
                 )
             if is_asked and is_first:
-                self._rewards.try_out(row, example, encoder.tokenizer)
+                self._rewards.try_out(row, example, encoder.tokenizer, encoder.agent and self._begin(row).environment)
                 is_first = False
 
     def _groups(self, metric: str, row: Row) -> list[list[Tokens]]:
@@ -137,13 +143,32 @@ class Scorer:
             row, example, stops = running.pop(index)
             text = _cut_at(stops, whole := decode(tokens))
             tokens = tokens if text == whole else encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
-            result = {"answer": text, "is_cut": is_cut, **self._rewards(row, example, encoder.tokenizer, text, tokens)}
-            for metric in ("exact", "number"):
-                result[metric] = kinds.judge(metric, text, row.reference or "") if kinds.applies(metric, row) else None
-            if self.reward_model:
-                completion = text if isinstance(example["prompt"], str) else as_messages(text, "assistant")
-                result["reward"] = self.reward_model(example, completion)
-            yield row, result
+            completion = text if isinstance(example["prompt"], str) else as_messages(text, "assistant")
+            yield row, self._judge(row, example, text, tokens, completion) | {"is_cut": is_cut}
+
+    def _play(self, model: Model, rows: Iterable[Row]) -> Results:
+        assert self.encoder.agent
+        begun = ((row, self._begin(row)) for row in rows if "prompt" in row.example)
+        for row, each in self.encoder.agent.play(model, begun, self.encoder.settings.batch_size):
+            result = self._judge(row, each.example, each.answer, each.tokens, each.messages, each.environment)
+            yield (
+                row,
+                result | {"is_cut": each.is_cut, "is_out_of_turns": each.is_out_of_turns, "episode": each.messages},
+            )
+
+    def _begin(self, row: Row) -> Episode:
+        encoder = self.encoder
+        assert encoder.agent
+        return encoder.agent.begin(encoder.render(row), encoder.settings.max_new_tokens, self._rewards.columns(row))
+
+    def _judge(
+        self, row: Row, example: Example, answer: str, ids: list[int], completion: Turns, environment: Any = None
+    ) -> Example:
+        """Rewards get the whole `completion`, and the other metrics its final `answer`."""
+        result = {"answer": answer, **self._rewards(row, example, self.encoder.tokenizer, completion, ids, environment)}
+        for metric in ("exact", "number"):
+            result[metric] = kinds.judge(metric, answer, row.reference or "") if kinds.applies(metric, row) else None
+        return result | ({"reward": self.reward_model(example, completion)} if self.reward_model else {})
 
     def _classify(self, model: Model, rows: Iterable[Row]) -> Results:
         encoder, config, rows = self.encoder, model.config, iter(rows)

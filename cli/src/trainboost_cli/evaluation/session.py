@@ -18,7 +18,7 @@ from trainboost_cli.evaluation.scoring import Scorer
 from trainboost_cli.job.sources import Source, choose_split, find_source, find_splits
 from trainboost_cli.machine import pick_device
 from trainboost_cli.methods import reward_functions
-from trainboost_cli.run.opening import load_saved, open_saved
+from trainboost_cli.run.opening import load_saved, missing_tools, open_saved, open_toolbox, with_template
 from trainboost_cli.terminal import printable, show_library_bars
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.data.documents import WINDOW, Windows
@@ -33,7 +33,8 @@ from trainboost_kit.models.load_errors import explaining_load
 from trainboost_kit.models.templates import read_default_kwargs
 
 # With the models, the data and the metrics, these decide the results.
-_DECIDING_FLAGS = ("max_new_tokens", "system", "max_length", "assistant_only_loss", "chat_template_kwargs", "dtype")
+_DECIDING_FLAGS = ["max_new_tokens", "system", "max_length", "assistant_only_loss", "chat_template_kwargs", "dtype"]
+_DECIDING_FLAGS += ["tool_timeout", "max_tool_calling_iterations"]
 
 
 class Evaluation:
@@ -43,16 +44,20 @@ class Evaluation:
         self._flags, self._kind = flags, self._models[0].kind
         self._metrics = list(dict.fromkeys(flags["metric"] + (["reward"] if flags["reward_model"] else [])))
         metrics.check_names(self._metrics, self._kind)
-        for name in ("shots", "system"):
+        for name in ("shots", "system", "tools", "environment"):
             if flags[name] and self._kind != metrics.LANGUAGE_MODEL:
                 raise ConfigurationError(f"A {self._kind} takes no --{name}. Drop it.")
         self._reward_model = flags["reward_model"] and open_saved(flags["reward_model"], flags["trust_remote_code"])
         if self._reward_model and not (self._reward_model.is_classifier and self._reward_model.config.num_labels == 1):
             raise ConfigurationError(f"{flags['reward_model']} is no reward model. Train one with `trainboost reward`.")
-        self._tokenizers = {}
+        self._functions = [each for each in self._metrics if metrics.is_function(each)]
+        self._toolbox, self._tokenizers = open_toolbox(flags, self._functions), {}
+        if metrics.has_own_reward(self._toolbox) and metrics.ENVIRONMENT_REWARD not in self._metrics:
+            self._metrics.append(metrics.ENVIRONMENT_REWARD)
         for each in self._models:
+            self._notes += missing_tools(each.saved, self._toolbox)
             with explaining_load(each.name, base=each.saved.base):
-                self._tokenizers[each.name] = each.saved.load_tokenizer()
+                self._tokenizers[each.name] = with_template(each.saved.load_tokenizer(), flags["chat_template_path"])
         self._read_rows()
         self._scorers = {each.name: self._scorer(each) for each in self._models}
         self._trained = self._trained_keys()
@@ -96,7 +101,7 @@ class Evaluation:
         if rows.skipped:
             self._notes.append(f"Rows that are among the worked examples aren't scored: {rows.skipped:,}.")
         if not self._metrics:
-            self._metrics, reason = metrics.pick(self._kind, rows)
+            self._metrics, reason = metrics.pick(self._kind, rows, bool(self._toolbox))
             self._notes.append(f"No --metric was named, so it scores {' and '.join(self._metrics)}: {reason}.")
         metrics.check_rows(self._metrics, self._kind, rows)
         first, *others = self._tokenizers.values()
@@ -107,13 +112,19 @@ class Evaluation:
 
     def _scorer(self, model: Candidate) -> Scorer:
         flags, saved, tokenizer = self._flags, model.saved, self._tokenizers[model.name]
-        template = self._tokenizers[model.prompted_as.name].chat_template
+        template, given = self._tokenizers[model.prompted_as.name].chat_template, flags["chat_template_path"]
+        if self._toolbox and model.prompted_as is not saved:  # its own template may have no tools
+            tokenizer.chat_template = template
         kwargs = (read_default_kwargs(template) if isinstance(template, str) else {}) | flags["chat_template_kwargs"]
         settings = Settings(**{name: flags[name] for name in Settings._fields if name in flags})
-        settings = settings._replace(shots=self._shots, template_kwargs=kwargs)
+        settings = settings._replace(shots=self._shots, template_kwargs=kwargs, toolbox=self._toolbox)
         with explaining_load(model.name, base=saved.base):
-            processor = saved.load_processor() if self._rows.has_pictures else tokenizer
-        encoder = Encoder(processor, saved.config, model.prompted_as.training.prompt_form, settings)
+            processor = with_template(saved.load_processor(), given) if self._rows.has_pictures else tokenizer
+        try:
+            form = "chat" if given else model.prompted_as.training.prompt_form
+            encoder = Encoder(processor, saved.config, form, settings)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{model.name}: {error}") from None
         scorer = Scorer(self._kind, self._metrics, encoder, self._rows)
         scorer.check(model.name, labels_of(saved.config) if saved.is_classifier else ())
         return scorer
@@ -130,15 +141,18 @@ class Evaluation:
         return dict.fromkeys(tuned, keys if len(keys) else None)
 
     def _facts(self) -> dict[str, Any]:
-        functions = [each for each in self._metrics if metrics.is_function(each)]
-        return {
+        flags, toolbox, functions = self._flags, self._toolbox, self._functions
+        facts = {
             "the models": [(each.name, stamp(each.saved)) for each in self._models],
             "the rows": self._rows.digest,
             "the worked examples": [each.example for each in self._shots],
             "the metrics": self._metrics,
             "the rewards": [reward_functions.digest_files(functions), self._reward_model and stamp(self._reward_model)],
             "the device": pick_device(),
-        } | {f"--{name}": self._flags[name] for name in _DECIDING_FLAGS}
+            "the tools": toolbox and [toolbox.names, toolbox.schemas, reward_functions.digest_files(toolbox.names)],
+            "the chat template": flags["chat_template_path"] and self._tokenizers[self._models[0].name].chat_template,
+        }
+        return facts | {f"--{name}": flags[name] for name in _DECIDING_FLAGS}
 
     def run(self) -> None:
         flags, rows, folder = self._flags, self._rows, Path(self._flags["output"])

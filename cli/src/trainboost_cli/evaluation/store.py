@@ -58,7 +58,7 @@ def open_store(folder: Path, facts: Mapping[str, Any], overwrite: bool) -> Itera
                     shutil.rmtree(staged)
             database.executescript(_TABLES)
             then = dict(database.execute("SELECT * FROM facts"))
-            changed = [name for name in now if then.get(name) != now[name]]
+            changed = [name for name in now if then.get(name, "null") != now[name]]  # an earlier release had fewer
             if changed and not overwrite and database.execute("SELECT 1 FROM results").fetchone():
                 raise ConfigurationError(
                     f"{folder} holds an evaluation that differs from this one in {', '.join(changed)}. "

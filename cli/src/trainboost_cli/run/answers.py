@@ -36,15 +36,22 @@ def answers(
     """In the examples' order. `pictures` go before each prompt, and need a processor in place of the tokenizer."""
     if pictures:
         for variables, group in groupby(examples, _variables):  # a processor renders a batch with one set of them
-            chats = (prepare_multimodal_messages(_messages(each["prompt"], system), list(pictures)) for each in group)
+            asked = (as_conversation(each["prompt"], system) for each in group)
+            chats = (prepare_multimodal_messages(each, list(pictures)) for each in asked)
             while batch := list(islice(chats, batch_size)):
                 yield from _answer_pictures(model, tokenizer, batch, variables, max_new_tokens, sampling)
         return
-    prompts, waiting, due = (encode_prompt(tokenizer, each, form, system) for each in examples), {}, 0
-    for completion in engine_of(model).generate(prompts, max_new_tokens, batch_size, sampling):
-        waiting[completion.index] = completion.tokens
+    prompts = (encode_prompt(tokenizer, each, form, system) for each in examples)
+    completions = engine_of(model).generate(prompts, max_new_tokens, batch_size, sampling)
+    yield from in_order((each.index, decode(tokenizer, each.tokens)) for each in completions)
+
+
+def in_order(numbered: Iterable[tuple[int, str]]) -> Iterator[str]:
+    waiting, due = {}, 0
+    for index, text in numbered:
+        waiting[index] = text
         while due in waiting:
-            yield decode(tokenizer, waiting.pop(due))
+            yield waiting.pop(due)
             due += 1
 
 
@@ -85,7 +92,7 @@ def stream_text(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], seen:
 @torch.no_grad()
 def classify(model: Model, tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
     """The likeliest label of its prompt, or of that and its `text_pair`."""
-    texts = {"text": [_text(_messages(example["prompt"], None)[-1]).strip("\n")]}
+    texts = {"text": [_text(as_conversation(example["prompt"], None)[-1]).strip("\n")]}
     texts |= {"text_pair": [example["text_pair"]]} if "text_pair" in example else {}
     limit = context_length(model.config.get_text_config())
     inputs = {
@@ -98,7 +105,7 @@ def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, example: Example, form: PromptForm | None, system: str | None = None
 ) -> list[int]:
     """The tokens that an answer follows. It reads `prompt`, and any `tools` and `chat_template_kwargs`."""
-    processor, tokenizer, messages = tokenizer, tokenizer_of(tokenizer), _messages(example["prompt"], system)
+    processor, tokenizer, messages = tokenizer, tokenizer_of(tokenizer), as_conversation(example["prompt"], system)
     if form in ("lines", "plain") or not processor.chat_template:
         system = "\n\n".join(_text(each) for each in messages if each["role"] == "system")
         turns = [_text(each) for each in messages if each["role"] != "system"]
@@ -116,7 +123,7 @@ def _variables(example: Example) -> dict[str, Any]:
     return {"tools": example.get("tools"), **(example.get("chat_template_kwargs") or {})}
 
 
-def _messages(prompt: str | list[Message], system: str | None) -> list[Message]:
+def as_conversation(prompt: str | list[Message], system: str | None) -> list[Message]:
     """The prompt as messages, after `system` unless it has a system message of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     needs_system = system and messages[0]["role"] != "system"

@@ -1,6 +1,5 @@
 """The flags that `generate` and `chat` share: the model, the form of its prompts, and sampling."""
 
-import json
 import math
 import re
 import sys
@@ -8,12 +7,14 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainboost import ConfigurationError
-from trainboost_cli.run.opening import add_opening_flags, prompt_form_of
+from trainboost_cli.run.opening import add_opening_flags, missing_tools, open_toolbox, prompt_form_of, with_template
 from trainboost_cli.terminal import note
+from trainboost_kit.data.fields import WHOLE_ROW
 from trainboost_kit.host.commands import Parser
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 
 if TYPE_CHECKING:
+    from trainboost_cli.run.episodes import Agent
     from trainboost_kit.data.fields import Example
     from trainboost_kit.models.engine import Sampling
     from trainboost_kit.models.saved import SavedModel
@@ -29,7 +30,6 @@ def prompting_parser(command: str, description: str, max_new_tokens: int) -> Par
     add("--model", required=True, metavar="NAME", help="a model folder, an adapter folder or a hub name")
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt as plain text, with no chat template")
-    add("--chat_template_kwargs", type=json.loads, default={}, metavar="JSON", help="(default: as in training)")
     add("--max_new_tokens", type=int, default=max_new_tokens, metavar="N", help="in an answer (default: %(default)s)")
     add_opening_flags(parser)
     add = parser.add_argument_group("sampling", "With none of these, each token is the likeliest.").add_argument
@@ -49,8 +49,8 @@ def read_flags(parser: Parser, argv: list[str]) -> Namespace:
             parser.error(f"--{name} is not valid {sys.getfilesystemencoding()}. Convert it")
     for name in filter(None, (flags.model, flags.base)):
         check_model_path(name)
-    if not isinstance(flags.chat_template_kwargs, dict):
-        parser.error("""--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": true}'""")
+    if flags.raw and (flags.tools or flags.environment or flags.chat_template_path):
+        parser.error("--raw uses no chat template, so it takes neither tools nor --chat_template_path. Drop it")
     ranges = dict.fromkeys(("max_new_tokens", "batch_size"), (1, math.inf)) | {"seed": (0, 2**32 - 1)}
     ranges |= dict.fromkeys(("temperature", "top_k"), (0, math.inf)) | dict.fromkeys(("top_p", "min_p"), (0, 1))
     for name, (least, most) in ranges.items():
@@ -68,16 +68,23 @@ def standard_input() -> TextIO:
     return sys.stdin
 
 
-def choose_form(saved: "SavedModel", flags: Namespace, examples: "list[Example]") -> "PromptForm":
-    """Also encodes the examples in that form, so that one which can't be answered fails before the weights load."""
+def open_agent(saved: "SavedModel", flags: Namespace, examples: "list[Example]") -> "tuple[Agent, PromptForm]":
+    """Also encodes the examples in their form, so that one which can't be answered fails before the weights load."""
     from jinja2 import TemplateError
 
     from trainboost_cli.run.answers import encode_prompt
+    from trainboost_cli.run.episodes import Agent
     from trainboost_kit.models.files import count_positions
 
     with explaining_load(saved.name, base=saved.base):
         tokenizer = saved.load_processor() if getattr(flags, "image", None) else saved.load_tokenizer()
-    form = "plain" if flags.raw else prompt_form_of(saved, tokenizer)
+    tokenizer, toolbox = with_template(tokenizer, flags.chat_template_path), open_toolbox(vars(flags))
+    agent = Agent(tokenizer, saved.config, toolbox, flags.max_tool_calling_iterations)
+    form = "chat" if toolbox or flags.chat_template_path else "plain" if flags.raw else prompt_form_of(saved, tokenizer)
+    for hint in missing_tools(saved, toolbox):
+        note(hint)
+    if toolbox:  # which tries the environment
+        agent.begin(examples[0], 1, examples[0].get(WHOLE_ROW, {}), flags.system)
     if flags.system and form == "plain":
         raise ConfigurationError("--system needs a model that was trained with a chat template. Put it in the prompt.")
     if flags.chat_template_kwargs and form != "chat":
@@ -96,7 +103,7 @@ def choose_form(saved: "SavedModel", flags: Namespace, examples: "list[Example]"
             raise ConfigurationError(
                 f"To answer {name} takes {length + 1:,} positions, and the model has {positions:,}. Shorten it."
             )
-    return form
+    return agent, form
 
 
 def choose_sampling(model: Any, flags: Namespace) -> "Sampling":

@@ -72,6 +72,9 @@ class Answer:
 
 
 class Engine:
+    keeps_ends = False
+    """Whether an end token stays in its answer. The caller then ends the answer, by `stop` or by closing the stream."""
+
     def __init__(self, model: Model) -> None:
         self.model = model.eval()
         self._positions = count_positions(model.config.get_text_config())
@@ -129,7 +132,7 @@ class Engine:
         for index, prompt in enumerate(prompts):
             self._require_room(prompt, 1)
             limit = min(max_new_tokens, self._positions - len(prompt)) if self._positions else max_new_tokens
-            yield Answer(index, list(prompt), limit, self._ends, stop)
+            yield Answer(index, list(prompt), limit, [] if self.keeps_ends else self._ends, stop)
 
     def _require_room(self, prompt: list[int], more: int) -> None:
         if not prompt:
