@@ -59,7 +59,7 @@ def test_decoding_compiles_once_for_every_step(target):
     dtype = torch.float16 if target == "sm75" else torch.bfloat16
     with dry_run(target) as run, torch.no_grad():
         cache = PrefixCache([np.arange(300)] * 8, 100)
-        cache.store_prompts(*torch.empty(2, 1, 8, 300, 128, dtype=dtype))
+        cache.admit([tuple(torch.empty(2, 300, 8 * 128, dtype=dtype))], dict.fromkeys(range(8), np.arange(300)), [])
         for _ in range(18):
             cache.start_step(torch.device("cpu"))
             cache.attend(*(torch.empty(8, heads, 1, 128, dtype=dtype) for heads in (32, 8, 8)), Settings(0.1))

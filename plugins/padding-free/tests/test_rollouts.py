@@ -205,7 +205,7 @@ def test_attention_on_the_cache_against_float64(name, options, dtype):
     paths = [np.r_[0:70, 70:79], np.r_[0:70, 79:80], np.r_[0:70], np.r_[80:85]]
     prompt, new = [make(85, 2, 24, grad=False) for _ in range(2)], [make(4, 2, 2, 24, grad=False) for _ in range(2)]
     cache, query = PrefixCache(paths, 5), make(4, 6, 24, grad=False)
-    cache.store_prompts(*(each.transpose(0, 1)[None] for each in prompt))
+    cache.admit([tuple(each.flatten(1) for each in prompt)], dict(enumerate(paths)), [])
     with use_backend(name), context():
         for step in range(2):
             rows = cache.start_step(torch.device("cpu")).rows

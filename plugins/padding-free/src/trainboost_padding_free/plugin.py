@@ -13,7 +13,7 @@ from trainboost import AccelerationPlugin, ConfigurationError, PatchRecord
 from trainboost.options import Options
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect, is_provided
 from trainboost_kit.contracts.head import Model, causal_lm
-from trainboost_kit.contracts.trainers import frozen_models
+from trainboost_kit.contracts.trainers import frozen_models, generates
 from trainboost_kit.host.buffers import POOL_CALLBACK, pool_buffers
 from trainboost_kit.models.per_model import PerModel
 from trainboost_kit.outputs.stock_loss import trust_stock_loss
@@ -23,6 +23,7 @@ from trainboost_padding_free.multipack import install_multipack
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.patches.grouping import has_groups_to_keep, keep_groups_together
 from trainboost_padding_free.patches.patcher import Unpadder, unpads
+from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.patches.trainer_head import score_only_labels
 
 if TYPE_CHECKING:
@@ -97,6 +98,8 @@ class PaddingFreePlugin(PatchingPlugin):
                 score_only_labels(model)
         trust_stock_loss(trainer)
         self._unpadders[trainer.model].prepare(trainer)
+        if generates(trainer.args) and isinstance(rollouts := causal_lm(trainer.model).generate, GeneratePatch):
+            rollouts.prepare(trainer)
         if unpads(trainer.model):
             merges = self._options.merge_microbatches
             if self._options.share_prefixes and has_groups_to_keep(trainer.args, merges):

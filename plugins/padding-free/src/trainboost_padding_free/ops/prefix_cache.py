@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainboost_kit.kernels.tensors import cast, product_dtype, upload
+from trainboost_kit.kernels.tensors import cast, upload
 from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS, Pair, store_new_tokens
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Indices
@@ -30,13 +30,14 @@ class Tables(NamedTuple):
 
 
 class PrefixCache:
-    """`paths` has the flat indices of each row's prompt, and `ends` its last position. Layers must call it in order."""
+    """`paths` has the rows of each prompt in a `PromptPool`. Layers must call it in order."""
 
-    def __init__(self, paths: list[Indices], max_steps: int, ends: Indices | None = None) -> None:
-        self.is_decoding = False
-        self._steps = np.zeros(len(paths), np.int64)
+    is_decoding = True
+
+    def __init__(self, paths: list[Indices], max_steps: int) -> None:
+        self.steps = np.zeros(len(paths), np.int64)
         """Tokens that each row has been given since its prompt."""
-        self._ends = np.zeros_like(self._steps) if ends is None else ends
+        self._ends = np.zeros_like(self.steps)
         self.running: Indices = np.argsort([path[-1] for path in paths], kind="stable")
         """The unfinished rows. Those that share a prefix are neighbours."""
         self._runs, self._max_steps = _find_runs(paths), max_steps
@@ -45,16 +46,8 @@ class PrefixCache:
         self._tables: dict[torch.device, Tables] = {}
         self._layer = self._capacity = 0
 
-    def store_prompts(self, key: Tensor, value: Tensor) -> Pair:
-        """Takes a layer's keys and values for the flat prompts, as `[1, heads, tokens, width]`, and gives them back."""
-        dtype = product_dtype(value)
-        keys, values = (cast(each[0].transpose(0, 1).flatten(1), dtype).contiguous() for each in (key, value))
-        self._prompts.append((keys, values))
-        self.own.append(self._new_own(keys, values))
-        return key, value
-
     def admit(self, prompts: list[Pair], paths: dict[int, Indices], new: list[int]) -> None:
-        """For prompts that are stored elsewhere. `paths` has every unfinished row, of which the `new` ones begin."""
+        """Takes the pool's layers. `paths` has every unfinished row, of which the `new` ones begin."""
         self.own = self.own or [self._new_own(*pair) for pair in prompts]
         if not paths:
             return
@@ -64,12 +57,12 @@ class PrefixCache:
             self._tables = {}
         self._prompts, self._runs = [*prompts], np.zeros((len(self._runs), depth, 2), np.int32)
         self._runs[rows, : runs.shape[1]] = runs
-        self._steps[new], self._ends[rows] = 0, [len(path) - 1 for path in paths.values()]
+        self.steps[new], self._ends[rows] = 0, [len(path) - 1 for path in paths.values()]
         self._update_tables()
 
     def release(self, rows: list[int]) -> None:
         """These rows run on with no prompt and from the first position, so they cost little and overrun nothing."""
-        self._runs[rows], self._steps[rows], self._ends[rows] = 0, 0, -1
+        self._runs[rows], self.steps[rows], self._ends[rows] = 0, 0, -1
         self._update_tables()
 
     def drop(self, finished: NDArray[np.bool_]) -> None:
@@ -85,9 +78,9 @@ class PrefixCache:
 
     def start_step(self, device: torch.device) -> Tables:
         """Each layer must then `attend` with the new tokens of the running rows."""
-        self.is_decoding, self._layer = True, 0
-        self._steps[self.running] += 1
-        if self._capacity < (steps := int(self._steps.max())):
+        self._layer = 0
+        self.steps[self.running] += 1
+        if self._capacity < (steps := int(self.steps.max())):
             wanted = min(self._capacity + max(_MIN_GROWTH, self._capacity // 4), self._max_steps)
             self._grow(max(wanted, steps))
         for tables in self._tables.values():
@@ -126,7 +119,7 @@ class PrefixCache:
                 table.copy_(upload(torch.from_numpy(values), device))
 
     def _host_tables(self) -> tuple[np.ndarray, ...]:
-        rows, steps = self.running, self._steps[self.running]
+        rows, steps = self.running, self.steps[self.running]
         return rows, self._runs, np.stack((steps, self._ends[rows] + steps, rows * self._capacity + steps - 1))
 
     def _new_own(self, keys: Tensor, values: Tensor) -> Pair:

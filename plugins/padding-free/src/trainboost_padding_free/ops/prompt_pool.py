@@ -4,7 +4,7 @@ New tokens go to the end of one buffer. When that is full, the tokens that are s
 """
 
 from bisect import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_padding_free.ops.decoding import Pair
 from trainboost_padding_free.spans import Indices, Spans
 
-_SPARE = 1.25  # so that the buffer seldom moves
+_SPARE = 1.25  # once the buffer has had to grow, so that it seldom moves
 
 
 @dataclass
@@ -32,7 +32,8 @@ class PromptPool:
 
     is_decoding = False
 
-    def __init__(self) -> None:
+    def __init__(self, shares: bool = True) -> None:
+        self._shares = shares
         self.layers: list[Pair] = []
         self.size = self.pending = 0
         """Rows in use, and tokens that wait for the next pass."""
@@ -41,11 +42,11 @@ class PromptPool:
         self._added: list[Prompt] = []
         self._capacity = self._start = self._layer = 0
 
-    def add(self, tokens: Sequence[int], first_read: int) -> Prompt:
+    def add(self, tokens: Sequence[int] | Indices, first_read: int) -> Prompt:
         """The next pass computes its final states from the position `first_read` on, and whatever isn't stored."""
         ids, path = np.array(tokens, np.int64), np.zeros(0, np.int64)
         place = bisect(self._known, ids.tobytes(), key=lambda each: each.tokens.tobytes())
-        for other in self._known[max(place - 1, 0) : place + 1]:
+        for other in self._known[max(place - 1, 0) : place + 1] if self._shares else ():
             length = min(len(ids), len(other.tokens))
             common = int(np.append(ids[:length] != other.tokens[:length], True).argmax())
             if common > first_read and other.path[first_read] < self.size:  # an earlier pass kept no final states
@@ -58,17 +59,35 @@ class PromptPool:
         self._added.append(prompt)
         return prompt
 
+    def add_answers(
+        self,
+        answers: Mapping[int, tuple[Sequence[int] | Indices, list[int]]],
+        own: Iterable[Pair],
+        kept: Iterable[Prompt],
+    ) -> list[Prompt]:
+        """Copies generated keys and values from each layer's `own`. `answers` has each slot's prompt and tokens.
+
+        The prompts must be stored. Of the earlier ones, it forgets those that aren't `kept`.
+        """
+        added, slots, steps = [], [], []
+        for slot, (prompt, tokens) in answers.items():
+            added.append(whole := self.add([*prompt, *tokens], len(prompt) + len(tokens)))
+            steps += range(whole.shared - len(prompt), len(tokens))
+            slots += [slot] * (len(whole.path) - whole.shared)
+        self._make_room(kept)
+        index = torch.from_numpy(np.array((slots, steps), np.int64))
+        for keys, values in own:
+            places = upload(index, keys.device).unbind()
+            self.store(keys[places], values[places])
+        return added
+
     def start_pass(self, kept: Iterable[Prompt]) -> tuple[Spans, Indices, Indices]:
         """Forgets the earlier prompts that aren't `kept`. Gives the pass's documents, tokens and positions."""
-        needed = set(map(id, (*kept, *self._added)))
-        self._known = [each for each in self._known if id(each) in needed]
-        if self.size + self.pending > self._capacity:
-            self._compact()
-        new, self._added = [each for each in self._added if each.shared < len(each.path)], []
-        self._start, self.size, self.pending, self._layer = self.size, self.size + self.pending, 0, 0
+        new = self._make_room(kept)
         positions = [np.arange(each.shared, len(each.path)) for each in new]
         paths = [each.path for each in new]
-        spans = Spans([*map(len, positions)], [*map(len, paths)], np.concatenate(paths))
+        sources = np.concatenate(paths) if self._start or any(each.shared for each in new) else None
+        spans = Spans([*map(len, positions)], [*map(len, paths)], sources)
         return spans, np.concatenate([each.tokens[each.shared :] for each in new]), np.concatenate(positions)
 
     def places(self, prompt: Prompt, first: int) -> Indices:
@@ -91,13 +110,23 @@ class PromptPool:
         self._layer += 1
         return keys, values
 
+    def _make_room(self, kept: Iterable[Prompt]) -> list[Prompt]:
+        """For the pending tokens. Gives the prompts that have any."""
+        needed = set(map(id, (*kept, *self._added)))
+        self._known = [each for each in self._known if id(each) in needed]
+        if self.size + self.pending > self._capacity:
+            self._compact()
+        new, self._added = [each for each in self._added if each.shared < len(each.path)], []
+        self._start, self.size, self.pending, self._layer = self.size, self.size + self.pending, 0, 0
+        return new
+
     def _compact(self) -> None:
         rows = np.unique(np.concatenate([each.path for each in self._known]))
         for prompt in self._known:
             prompt.path = rows.searchsorted(prompt.path)
         self.size = len(rows) - self.pending
         if len(rows) > self._capacity:
-            self._capacity = int(_SPARE * len(rows))
+            self._capacity = int(_SPARE * len(rows)) if self.layers else len(rows)
         kept = torch.from_numpy(rows[: self.size])
         for layer, (keys, values) in enumerate(self.layers):
             self.layers[layer] = self._keep(keys, kept), self._keep(values, kept)

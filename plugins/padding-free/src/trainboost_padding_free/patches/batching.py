@@ -23,7 +23,7 @@ from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.prefix_cache import PrefixCache
 from trainboost_padding_free.ops.prompt_pool import Prompt, PromptPool
 from trainboost_padding_free.patches import checks
-from trainboost_padding_free.patches.decoder import run_step
+from trainboost_padding_free.patches.decoder import plan_pass, run_step
 from trainboost_padding_free.patches.replay import ReplayedSteps
 from trainboost_padding_free.patches.rollouts import GeneratePatch
 from trainboost_padding_free.spans import Indices
@@ -50,18 +50,11 @@ class Passes:
             return self.model(input_ids=ids, use_cache=False, return_dict=True).logits.flatten(0, 1)
 
     def prefill(self, pool: PromptPool, kept: Iterable[Prompt], reads: list[tuple[Prompt, int]]) -> tuple[Any, Indices]:
-        """Runs the pool's new tokens. Each read is a prompt and the position from which its final states are wanted.
-
-        Gives the backbone's output for the distinct ones, and where each of the wanted states is in that.
-        """
-        spans, tokens, positions = pool.start_pass(kept)
-        scored, places = np.unique(np.concatenate([pool.places(*each) for each in reads]), return_inverse=True)
-        inputs = {"input_ids": self.upload(tokens[None]), "position_ids": self.upload(positions[None])}
-        order, wanted, outputs = self.upload(np.arange(len(tokens))), self.upload(scored), []
-        layout = Layout((1, len(tokens)), order, order, spans, wanted)
+        """Runs `plan_pass`'s pass. Gives the output for the distinct tokens that are read, and each read's places."""
+        (layout, _, places), outputs = plan_pass(pool, kept, reads, self.device), []
 
         def run(kwargs: dict[str, Any]) -> Any:
-            outputs.append(select(self.patch.backbone.run_flat(layout, inputs, None, pool), wanted))
+            outputs.append(select(self.patch.backbone.run_flat(layout, layout.inputs, None, pool), layout.scored))
             return select(outputs[0], slice(1))  # with no row, a packed head would run its reference, and decode it all
 
         self.logits(run)
@@ -75,14 +68,19 @@ class Passes:
         return upload(torch.from_numpy(values), self.device)
 
 
-def select(output: Any, rows: Tensor | slice) -> Any:
+def select(output: Any, rows: Any) -> Any:
     """The backbone's output with only these tokens' states, one in each row."""
     hidden = output.last_hidden_state.flatten(0, 1)
     return replace(output, last_hidden_state=hidden[rows.to(hidden.device) if isinstance(rows, Tensor) else rows, None])
 
 
 class ContinuousBatch:
-    def __init__(self, passes: Passes, pool: PromptPool, slots: int, max_steps: int, sampling: Sampling) -> None:
+    """With `has_turns`, the pool has each finished answer until the next prompts come, since one may continue it."""
+
+    def __init__(
+        self, passes: Passes, pool: PromptPool, slots: int, max_steps: int, sampling: Sampling, has_turns: bool = False
+    ) -> None:
+        self._has_turns, self._finished = has_turns, list[Prompt]()
         self._passes, self._pool, self._sampler = passes, pool, _Sampler(sampling, slots)
         self.rows: dict[int, tuple[Answer, Prompt]] = {}
         """The unfinished answers, by slot."""
@@ -95,16 +93,17 @@ class ContinuousBatch:
     def admit(self, answers: list[Answer]) -> list[Completion]:
         """Prefills them into free slots, and picks their first tokens. Gives those that end there."""
         slots = [slot for slot in range(len(self._tokens)) if slot not in self.rows][: len(answers)]
-        finished, group = [], []
+        finished, group, earlier, self._finished = [], [], self._finished, []
         for slot, answer in zip(slots, answers, strict=True):
             self.rows[slot] = answer, self._pool.add(answer.prompt, len(answer.prompt) - 1)
             group.append(slot)
             if self._pool.pending >= PASS_TOKENS or slot == slots[-1]:
                 reads = [(self.rows[each][1], -1) for each in group]
-                output, places = self._passes.prefill(self._pool, (prompt for _, prompt in self.rows.values()), reads)
+                kept = self._needed() + (earlier if slot != slots[-1] else [])
+                output, places = self._passes.prefill(self._pool, kept, reads)
                 finished += self._pick(self._passes.head(output, self._passes.upload(places)), group)
                 group = []
-        self._cache.admit(self._pool.layers, {slot: prompt.path for slot, (_, prompt) in self.rows.items()}, slots)
+        self._update_cache(slots)
         return finished
 
     def step(self, has_more: bool) -> list[Completion]:
@@ -122,16 +121,27 @@ class ContinuousBatch:
             step = partial(run_step, passes.patch.backbone, passes.layout, cache, tables, self._tokens, None)
             return select(self._runner.run(step, tables.rows), passes.upload(places))
 
-        return self._pick(self._passes.logits(run), cache.running[places].tolist())
+        answers = {slot: answer for slot, (answer, _) in self.rows.items()}
+        finished = self._pick(self._passes.logits(run), cache.running[places].tolist())
+        if finished and self._has_turns:  # now, since a free slot's idle steps overwrite its keys
+            self._keep({slot: answer for slot, answer in answers.items() if answer.completion})
+            self._update_cache([])
+        return finished
 
     def keep_answer(self, answer: Answer) -> PromptPool:
         """Ends a batch that has had only this answer. Gives the pool, which now has its keys and values too."""
-        if tokens := answer.tokens[:-1]:  # the last may not have run
-            self._pool.add(answer.prompt + tokens, len(answer.prompt))
-            self._pool.start_pass(())
-            for keys, values in self._cache.own:
-                self._pool.store(keys[0, : len(tokens)], values[0, : len(tokens)])
+        self._keep({0: answer})
         return self._pool
+
+    def _keep(self, answers: dict[int, Answer]) -> None:
+        texts = {slot: (each.prompt, each.tokens[:-1]) for slot, each in answers.items()}  # the last may not have run
+        self._finished += self._pool.add_answers(texts, self._cache.own, self._needed())
+
+    def _needed(self) -> list[Prompt]:
+        return self._finished + [prompt for _, prompt in self.rows.values()]
+
+    def _update_cache(self, new: list[int]) -> None:
+        self._cache.admit(self._pool.layers, {slot: prompt.path for slot, (_, prompt) in self.rows.items()}, new)
 
     def _pick(self, logits: Tensor, slots: list[int]) -> list[Completion]:
         answers, index = [self.rows[slot][0] for slot in slots], self._passes.upload(np.array(slots))

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,13 +20,15 @@ from trainboost_kit.kernels.backends import runs_native, runs_triton
 from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.patching.patches import LeaveStock
-from trainboost_padding_free import layout as layouts
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.native import LIBRARY
 from trainboost_padding_free.ops.prefix_cache import PrefixCache, Tables
+from trainboost_padding_free.ops.prompt_pool import Prompt, PromptPool
 from trainboost_padding_free.patches import checks
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import read_batch
+from trainboost_padding_free.patches.turns import LastTurn, Turn
+from trainboost_padding_free.spans import Indices
 
 _CACHES = ("cache", "past_key_values")
 _PROMPTS = ("input_ids", "attention_mask", "position_ids")
@@ -48,42 +51,50 @@ class PrefixDecoder:
     its index in that output.
     """
 
-    def __init__(self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int, runner: StepRunner) -> None:
+    def __init__(
+        self, backbone: BackbonePatch, kwargs: dict[str, Any], max_length: int, runner: StepRunner, last: LastTurn
+    ) -> None:
         _check_call(backbone, kwargs, max_length)
         batch = read_batch({name: kwargs.get(name) for name in _PROMPTS}, {}, backbone.config)
         assert batch.tokens is not None
         real = np.ones(batch.tokens.shape, bool) if batch.real is None else batch.real
-        documents = layouts.find_documents(batch.positions, real)
-        if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any() or len(documents) != len(real):
+        if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any():
             raise LeaveStock("a prompt is empty, or padded elsewhere than on the left")
-        last = np.zeros_like(real)
-        last[:, -1] = True
-        shareable = batch.tokens if backbone.planner.may_share_prompts() else None
-        inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
-        shared = layouts.share_prefixes(documents, batch.positions, shareable)
-        layout = layouts.arrange(*shared, real.shape, batch.device, last, inputs)
-        if layout.spans.queries > most_prompts(backbone, batch.device) * real.shape[1]:
+        if (batch.positions != real.cumsum(1) - 1)[real].any():
+            raise LeaveStock("the caller passes its own positions")
+        self._texts = texts = [row[mask] for row, mask in zip(batch.tokens, real, strict=True)]
+        self._version, turn = last.version(backbone), last.take()
+        pool = turn.resume(self._version, texts) if turn and self._version else None
+        self._pool = pool or PromptPool(backbone.planner.may_share_prompts())
+        order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # so that a group's rows are neighbours
+        added = {row: self._pool.add(texts[row], len(texts[row]) - 1) for row in order}
+        self._prompts = [added[row] for row in range(len(texts))]
+        keys = np.count_nonzero(np.bincount(np.concatenate([each.path for each in self._prompts])))
+        if keys > most_prompts(backbone, batch.device) * real.shape[1]:
             raise LeaveStock(NO_KERNEL)
-        places = layout.places.cpu().numpy()
-        paths = [places[document] for document in documents]
-        self._backbone, self._layout, self._device = backbone, layout, batch.device
-        self._cache = PrefixCache(paths, max_length - real.shape[1], batch.positions[:, -1].copy())
-        self._ends, self._rows = np.unique([path[-1] for path in paths], return_inverse=True)
-        """`_rows` has each row's place in the last call's output."""
+        self._backbone, self._device, self._max_steps = backbone, batch.device, max_length - real.shape[1]
         self._carried: deque[Tensor] = deque()
-        self._tokens, self._runner = torch.empty(len(paths), 1, dtype=torch.long, device=batch.device), runner
+        self._given: list[Tensor] = []
+        self._tokens, self._runner = torch.empty(len(texts), 1, dtype=torch.long, device=batch.device), runner
         self._tables: Tables | None = None
 
     def prefill(self) -> tuple[Any, Tensor]:
-        layout = self._layout
-        assert layout.scored is not None
-        segments = Segments(layout.spans.previous, self._ends, carried=self._carried)
-        output = self._backbone.run_flat(layout, layout.inputs, segments, self._cache)
+        layout, ends, self._rows = plan_pass(self._pool, (), [(each, -1) for each in self._prompts], self._device)
+        """`_rows` has each row's place in the last call's output."""
+        segments = Segments(layout.spans.previous, ends, carried=self._carried)
+        output = self._backbone.run_flat(layout, layout.inputs, segments, self._pool)
         hidden = output.last_hidden_state[0]
-        output.last_hidden_state = hidden.index_select(0, layout.scored.to(hidden.device))[:, None]
-        self._layout = replace(layout, scored=None)
+        output.last_hidden_state = hidden.index_select(0, upload(torch.from_numpy(ends), hidden.device))[:, None]
+        self._layout, paths = replace(layout, scored=None), [each.path for each in self._prompts]
+        self._cache = PrefixCache(paths, self._max_steps)
+        self._cache.admit(self._pool.layers, dict(enumerate(paths)), [])
         self._cache.reserve(self._runner.begin())
         return output, self._upload(self._rows)
+
+    def turn(self, with_answers: bool) -> Turn | None:
+        """Once the rollout has ended."""
+        given, cache = self._given if with_answers else [], self._cache
+        return self._version and Turn(self._version, self._pool, self._texts, given, cache.steps, cache.own)
 
     def step(self, tokens: Tensor, finished: NDArray[np.bool_] | None) -> tuple[Any, Tensor]:
         """`tokens` is `[rows, 1]`, and `finished` a mask of the rows that have stopped."""
@@ -98,12 +109,27 @@ class PrefixDecoder:
             self._rows = np.zeros(len(tokens), np.int64)
             self._rows[cache.running] = places
             self._tables, self._device_rows = tables, self._upload(self._rows)
-        self._tokens.copy_(tokens)
+        self._given.append(self._tokens.copy_(tokens).clone())
         step = partial(run_step, self._backbone, self._layout, cache, tables, self._tokens, segments)
         return self._runner.run(step, tables.rows), self._device_rows
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(torch.from_numpy(values), self._device)
+
+
+def plan_pass(
+    pool: PromptPool, kept: Iterable[Prompt], reads: list[tuple[Prompt, int]], device: torch.device
+) -> tuple[Layout, Indices, Indices]:
+    """Starts a pass on the pool's new tokens. Each read is a prompt, and the position from which its states are wanted.
+
+    Gives the layout, the distinct tokens that are read, and where each wanted state is among those.
+    """
+    spans, tokens, positions = pool.start_pass(kept)
+    scored, places = np.unique(np.concatenate([pool.places(*each) for each in reads]), return_inverse=True)
+    arrays = np.arange(len(tokens)), scored, tokens[None], positions[None]
+    order, wanted, *inputs = (upload(torch.from_numpy(each), device) for each in arrays)
+    named = dict(zip(("input_ids", "position_ids"), inputs, strict=True))
+    return Layout((1, len(tokens)), order, order, spans, wanted, inputs=named), scored, places
 
 
 def run_step(
@@ -155,7 +181,7 @@ def check_decoding(backbone: BackbonePatch) -> None:
     with checks.checking(module, "it doesn't decode on our cache"):
         expected = backbone.stock(**inputs, use_cache=False)[0][:, 6:]
         prompts = {name: each[:, :7] for name, each in inputs.items()}
-        decoder = PrefixDecoder(backbone, prompts | {"cache": DynamicCache()}, 9, StepRunner())
+        decoder = PrefixDecoder(backbone, prompts | {"cache": DynamicCache()}, 9, StepRunner(), LastTurn())
         steps = [decoder.prefill(), decoder.step(ids[:, 7:8], None)]
         steps.append(decoder.step(ids[:, 8:], np.array([False, True, False])))
     actual = torch.cat([output[0][rows.to(output[0].device)] for output, rows in steps], 1)

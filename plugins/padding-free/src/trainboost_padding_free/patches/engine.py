@@ -41,6 +41,8 @@ class PrefixEngine(Engine):
         super().__init__(model)
         self._patch, self._record = patch, record
         self._most_prompts = 0.0
+        self._pool: PromptPool | None = None
+        """The last call's, if a later turn may continue its answers."""
         self._streamed: tuple[ContinuousBatch, Answer] | None = None
 
     def generate(
@@ -84,7 +86,8 @@ class PrefixEngine(Engine):
     ) -> Iterator[Completion]:
         first = list(islice(answers, batch_size))
         slots, answers, has_more = len(first), chain(first, answers), True
-        batch = ContinuousBatch(self._passes, PromptPool(), slots, max_steps, self._with_penalty(sampling))
+        pool, self._pool = self._pool or PromptPool(), None
+        batch = ContinuousBatch(self._passes, pool, slots, max_steps, self._with_penalty(sampling), self.keeps_ends)
         while has_more or batch.rows:
             if has_more and (free := slots - len(batch.rows)) * _GROUPS >= slots:
                 admitted = list(islice(answers, free))
@@ -92,6 +95,7 @@ class PrefixEngine(Engine):
                 yield from batch.admit(admitted) if admitted else ()
             else:
                 yield from batch.step(has_more)
+        self._pool = pool if self.keeps_ends else None
 
     def _score_as_tree(self, rows: Iterator[Row]) -> Iterator[list[Tensor]]:
         pool = PromptPool()

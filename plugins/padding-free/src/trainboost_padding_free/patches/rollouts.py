@@ -12,13 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
+from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerationMode
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.generation import STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
+from trainboost_kit.compat.trainer import wrap_method
+from trainboost_kit.compat.trl_rollouts import EPISODES, allow_stop_strings, stop_string_criteria
 from trainboost_kit.contracts.decoding import StepRunner, step_runner
+from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_kit.patching.threads import PerThread, in_this_thread, lock_of
 from trainboost_kit.patching.watchers import find_watched, is_user_code
@@ -26,6 +29,7 @@ from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.decoder import PrefixDecoder, cache_of, check_decoding
 from trainboost_padding_free.patches.replay import ReplayedSteps
+from trainboost_padding_free.patches.turns import LastTurn
 
 _CALLBACKS = ("streamer", "prefix_allowed_tokens_fn")
 
@@ -36,11 +40,13 @@ class GeneratePatch:
     call: "PerThread[_GenerateCall | None]" = PerThread(None)
     stand_in: PerThread[Callable[[dict[str, Any]], Any] | None] = PerThread(None)
     """While an engine calls the model: gives the backbone's output for its arguments, or None to let it run."""
+    episodes: PerThread[LastTurn | None] = PerThread(None)
+    """While a trainer generates, this takes the place of `_last_turn`."""
 
     def __init__(self, model: PreTrainedModel, backbone: BackbonePatch, record: PatchRecord) -> None:
         self.model, self.backbone, self.record = model, backbone, record
         self._previous = vars(model).get("generate")
-        self._is_checked, self._problem = False, ""
+        self._is_checked, self._problem, self._last_turn = False, "", LastTurn(model)
         vars(model).update({"generate": self, STOPPING_CRITERIA: self._stopping_criteria})
         model.register_forward_hook(self._expand_logits, prepend=True)
         backbone.generating = self._run_backbone
@@ -59,7 +65,25 @@ class GeneratePatch:
         self.record.count(None if call.decoder else call.reason or "generate didn't call the backbone as expected")
         if call.decoder:
             self.record.backend = ATTEND_NEW_TOKENS.last_backend
+            if turn := call.decoder.turn(with_answers=not call.runs_user_code):  # which may change the model and back
+                call.last_turn.keep(turn)
         return output
+
+    @property
+    def last_turn(self) -> LastTurn:
+        return self.episodes or self._last_turn
+
+    def prepare(self, trainer: Any) -> None:
+        """An online trainer's turns are kept only until its episodes end, so scoring and training get that memory."""
+
+        def generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            has_turns = getattr(trainer, "tools", None) or getattr(trainer, "rollout_func", None)
+            self._last_turn.take()
+            with in_this_thread(self, "episodes", LastTurn(self.model if has_turns else None, is_in_trainer=True)):
+                return stock(*args, **kwargs)
+
+        wrap_method(trainer, EPISODES, generate)
+        allow_stop_strings(trainer, self.model)
 
     def check(self) -> None:
         """Raises `LeaveStock` unless this model decodes as stock does. Every rank gets here at the same call."""
@@ -74,11 +98,19 @@ class GeneratePatch:
         if problem := self.backbone.problem or self._problem:
             raise LeaveStock(problem)
 
-    def _stopping_criteria(self, generation_config: GenerationConfig, *args: Any, **kwargs: Any) -> Any:
-        criteria = getattr(type(self.model), STOPPING_CRITERIA)(self.model, generation_config, *args, **kwargs)
+    def _stopping_criteria(
+        self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None
+    ) -> Any:
+        strings, stock = generation_config.stop_strings, getattr(type(self.model), STOPPING_CRITERIA)
+        if strings and tokenizer is not None and StopStringCriteria not in map(type, given := stopping_criteria or ()):
+            stopping_criteria, strings = [*given, stop_string_criteria(tokenizer, strings)], None
+        with replacing(generation_config, "stop_strings", strings):
+            criteria = stock(self.model, generation_config, stopping_criteria, tokenizer)
         return self.call.watch_stopping(criteria, generation_config) if self.call else criteria
 
     def _run_backbone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.call:  # a training pass may need the memory
+            self._last_turn.take()
         if self.stand_in:
             return self.stand_in(dict(zip(("input_ids",), args, strict=False)) | kwargs)
         return self.call.run_backbone(args, kwargs) if self.call else None
@@ -110,7 +142,7 @@ class _GenerateCall:
     """One call of `generate`."""
 
     def __init__(self, patch: GeneratePatch, reason: str | None, keeps_finished: bool) -> None:
-        self.patch, self.reason = patch, reason
+        self.patch, self.reason, self.last_turn = patch, reason, patch.last_turn
         self._keeps_finished = keeps_finished
         """Whether the user's code sees the logits of finished rows."""
         self.decoder: PrefixDecoder | None = None
@@ -128,6 +160,7 @@ class _GenerateCall:
     def watch_stopping(self, criteria: StoppingCriteriaList, generation_config: GenerationConfig) -> Any:
         self.reason = self.reason or _unserved_setting(generation_config)
         if self.reason:
+            self.last_turn.take()
             return criteria
         self._max_length = generation_config.max_length
         self.runs_user_code |= any(map(is_user_code, criteria)) or self.patch.backbone.always_unpad
@@ -143,9 +176,10 @@ class _GenerateCall:
             try:
                 self.patch.check()
                 runner = self._runner or ReplayedSteps(self.patch.model, self.runs_user_code)
-                self.decoder = PrefixDecoder(self.patch.backbone, kwargs, max_length, runner)
+                self.decoder = PrefixDecoder(self.patch.backbone, kwargs, max_length, runner, self.last_turn)
             except LeaveStock as reason:
                 self.reason = str(reason)
+                self.last_turn.take()
                 return None
             self._cache = cache_of(kwargs)
             output, self._rows = self.decoder.prefill()
