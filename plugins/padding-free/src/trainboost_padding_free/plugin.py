@@ -48,6 +48,8 @@ class PaddingFreeOptions(Options):
     """In `generate`, prefill each distinct prefix once, keep one copy of it, and drop finished rows."""
     merge_microbatches: bool = True
     """Run a step's microbatches together, and small evaluation batches too, as far as memory allows."""
+    skip_zero_advantage: bool = True
+    """Under GRPO and RLOO, run no backward for rows whose advantage is zero."""
     always_unpad: bool = False
     """Unpad even where your own code can see it: padded positions are then zero, and hooks get one flat row."""
 
@@ -64,8 +66,12 @@ class PaddingFreePlugin(PatchingPlugin):
     def __init__(self, configurations: Mapping[str, Any]) -> None:
         super().__init__(configurations)
         self._options = options = PaddingFreeOptions.parse(configurations)
-        self._unpadders = PerModel(partial(Unpadder, **options.model_dump(exclude={"method", "merge_microbatches"})))
+        for_models = options.model_dump(exclude={"method", "merge_microbatches", "skip_zero_advantage"})
+        self._unpadders = PerModel(partial(Unpadder, **for_models))
         self._merging, self._grouping = PatchRecord("merging"), PatchRecord("grouping")
+        self._skipping = PatchRecord("skipped_backward")
+        if options.share_prefixes:
+            self.memory_effects += (MemoryEffect.SHARED_PREFIXES,)
         if options.merge_microbatches:
             self.memory_effects += (MemoryEffect.MERGED_PASSES,)
         self._stack_effects = set(self.memory_effects)
@@ -104,16 +110,17 @@ class PaddingFreePlugin(PatchingPlugin):
             merges = self._options.merge_microbatches
             if self._options.share_prefixes and has_groups_to_keep(trainer.args, merges):
                 keep_groups_together(trainer, self._grouping)
-            if merges:
-                merge_microbatches(trainer, self._stack_effects, self._merging)
+            skipping = self._skipping if self._options.skip_zero_advantage else None
+            merge_microbatches(trainer, self._stack_effects, self._merging if merges else None, skipping)
 
     def callbacks(self, model: Model, **kwargs: Any) -> list[Any]:
         return [*super().callbacks(model, **kwargs), POOL_CALLBACK]
 
     def report(self) -> list[PatchRecord]:
-        """Merging and grouping appear only if the job had any use for them."""
+        """Merging, skipping and grouping appear only if the job had any use for them."""
         records = [record for unpadder in self._unpadders for record in unpadder.records()]
         records += [self._merging] if self._merging.calls or self._merging.fallbacks else []
+        records += [self._skipping] if self._skipping.rows else []
         return [*records, self._grouping] if self._grouping.patched or self._grouping.left else records
 
 
