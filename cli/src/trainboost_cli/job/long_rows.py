@@ -34,6 +34,8 @@ class LengthCheck:
     template_kwargs: Example
     trains_only_answers: bool = False
     pictures: PictureLengthCheck | None = None
+    tools: list[Example] | None = None
+    """The job's own, in place of the rows'."""
 
     vocabulary: tuple[str, int] = field(init=False)
     """Tells tokenizers apart in the cache's key, which holds this object's `repr`."""
@@ -73,7 +75,9 @@ class LengthCheck:
         if self.template is None:  # the job is refused for that
             return ""
         template_kwargs = self.template_kwargs | example[TEMPLATE_KWARGS] | {"add_generation_prompt": answer is None}
-        return self.template.render(whole, example | {TEMPLATE_KWARGS: template_kwargs})
+        return self.template.render(
+            whole, example | {TEMPLATE_KWARGS: template_kwargs, "tools": self.tools or example.get("tools")}
+        )
 
 
 def prompt_length_check(job: Job, processor: Any, template: Template | None) -> LengthCheck | None:
@@ -86,7 +90,8 @@ def prompt_length_check(job: Job, processor: Any, template: Template | None) -> 
         "Lower --max_completion_length, or shorten those prompts.",
     )
     limit = job.positions - (job.args.max_completion_length or 0) + 1
-    return LengthCheck(limit, reason, "answer", processor, template, job.args.chat_template_kwargs or {})
+    tools = job.toolbox.schemas if job.toolbox else None
+    return LengthCheck(limit, reason, "answer", processor, template, job.args.chat_template_kwargs or {}, tools=tools)
 
 
 def answer_length_check(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -14,6 +15,8 @@ from trainboost_cli.job.message_masks import mask_context_messages
 from trainboost_cli.job.reading import KEY, NUMBER, ORIGIN, PLACE, SOURCE, Form, SourceReader, SourceRows, checked
 from trainboost_cli.job.rendering import turns_of
 from trainboost_cli.job.sources import Source
+from trainboost_cli.job.turn_trees import TurnTrees, uses_trees
+from trainboost_cli.methods.trees import TREES
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY
 
@@ -25,6 +28,7 @@ _FEATURES = {
     **dict.fromkeys(_TOKENS, _NUMBERS),
     **dict.fromkeys((PLACE, SOURCE, "prompt", "tools"), _TEXT),
     **dict.fromkeys((NUMBER, KEY), datasets.Value("int64")),
+    TREES: datasets.Value("bool"),
     "messages": datasets.List({"role": _TEXT, "content": _TEXT}),
 }
 
@@ -35,17 +39,22 @@ def read_sources(job: Job, reading: SourceReader, sources: list[Source], process
     forms = _forms(found)
     fields = tuple(sorted({name for form in forms for name in form}))
     if "tools" in fields and not reading.template:
-        has_flag = hasattr(job.args, "chat_template_path")
-        cure = "add --chat_template_path" if has_flag else "give it one with `trainboost sft` first"
         raise ConfigurationError(
             f"The data holds conversations, but {job.model.model_name_or_path} has no chat template. "
-            f"Use an instruct model, or {cure}."
+            "Use an instruct model, or add --chat_template_path qwen3."
         )
     has_weights = any(each.has_weights for each in found) and job.method.is_supervised
+    trees = TurnTrees(job, processor) if uses_trees(job) and "tools" in fields and not job.has_pictures else None
     if len(forms) > 1 and job.method.is_supervised and not job.has_pictures and "seq_lengths" not in fields:
         markers = _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
-        tokenize = partial(_tokenize_by_form, job, reading, processor, markers)
-        return [replace(each, rows=tokenize(source, each)) for source, each in zip(sources, found, strict=True)]
+        by_form = [
+            [each if form == each.forms[0] else reading.read(source, form) for form in each.forms]
+            for source, each in zip(sources, found, strict=True)
+        ]
+        if trees and not any(trees.any_in(each.rows) for each in chain(*by_form)):
+            trees = None
+        tokenize = partial(_tokenize_by_form, job, processor, trees, markers | ({TREES: True} if trees else {}))
+        return [replace(each[0], rows=tokenize(source, each)) for source, each in zip(sources, by_form, strict=True)]
     if job.has_pictures and (raw := [each.name for each in sources if each.has_documents]):
         raise ConfigurationError(f"The documents of {raw[0]} can't be mixed with pictures. Train them in turn.")
     if len(forms) > 1:
@@ -58,8 +67,10 @@ def read_sources(job: Job, reading: SourceReader, sources: list[Source], process
         found = [replace(each, notes=each.notes + _conversion_notes(forms, left[0])) for each in found]
     if has_weights and job.has_pictures and (job.data_rules > 1 or not sources[0].is_stream):
         return [replace(each, rows=checked(each.rows, _refuse_weights)) for each in found]
-    if has_weights and reading.template and not job.has_pictures:
-        return [replace(each, rows=_tokenized(job, reading, processor, each.rows, True)) for each in found]
+    if trees and not any(trees.any_in(each.rows) for each in found):
+        trees = None
+    if trees or (has_weights and reading.template and not job.has_pictures):
+        return [replace(each, rows=_tokenized(job, processor, trees, each.rows, has_weights)) for each in found]
     return found
 
 
@@ -91,22 +102,23 @@ def _conversion_notes(forms: list[Form], common: Form) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _tokenized(job: Job, reading: SourceReader, processor: Any, rows: Any, has_weights: bool) -> Any:
+def _tokenized(job: Job, processor: Any, trees: TurnTrees | None, rows: Any, has_weights: bool) -> Any:
     rows = job.method.tokenize(pictures.for_trainer(job, rows), processor, job.args)
-    if not (has_weights and reading.template):
-        return rows
-    return rows.map(mask_context_messages, fn_kwargs={"processor": processor, "template": reading.template.text})
+    if has_weights:
+        template = job.method.template(processor, job.args)
+        rows = rows.map(mask_context_messages, fn_kwargs={"processor": processor, "template": template})
+    return trees.grow(rows) if trees else rows
 
 
 def _tokenize_by_form(
-    job: Job, reading: SourceReader, processor: Any, markers: Example, source: Source, first: SourceRows
+    job: Job, processor: Any, trees: TurnTrees | None, markers: Example, source: Source, by_form: list[SourceRows]
 ) -> Any:
     """Give each row the tokens and labels that it would have in a data set of its own form. The order is kept."""
     kept, parts = [*_TOKENS, *ORIGIN], []
     features = datasets.Features({name: _FEATURES[name] for name in (*kept, *markers)})
-    for form in first.forms:
-        found = first if form == first.forms[0] else reading.read(source, form)
-        rows = _tokenized(job, reading, processor, found.rows, found.has_weights and "tools" in form)
+    for form, found in zip(by_form[0].forms, by_form, strict=True):
+        is_chat = "tools" in form
+        rows = _tokenized(job, processor, trees if is_chat else None, found.rows, found.has_weights and is_chat)
         options = {
             "markers": markers,
             "block": job.args.max_length if job.splits_text and is_plain_text(form) else None,

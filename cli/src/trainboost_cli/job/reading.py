@@ -72,6 +72,8 @@ class SourceReader:
     """Whether a stream stops when it loses too many rows. Its later rows are counted only as they are trained."""
     answer_check: LengthCheck | None = None
     """Finds the rows of a stream whose answer is cut off."""
+    grows_trees: bool = False
+    """Whether each answer will be rendered as the last one, where that differs."""
 
     def read(self, source: Source, form: Form | None = None) -> SourceRows:
         """Returns the rows of this `form`, or else of the first row's."""
@@ -109,8 +111,7 @@ class _Scan:
         self._reader = replace(
             reading.reader, notes=[], data_loss=data_loss, selected=source.columns, inspect=self._inspect
         )
-        trains_reasoning = reading.reader.task == "answers" and reading.reader.rules > 1
-        self._check = TemplateCheck(reading.template, data_loss, trains_reasoning) if reading.template else None
+        self._check = TemplateCheck(reading.template, data_loss, reading.grows_trees) if reading.template else None
 
     def examples(self, limit: int | None = None) -> Iterator[Example]:
         found = self.found

@@ -10,6 +10,7 @@ from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.data import Splits, load_splits
 from trainboost_cli.job.long_rows import choose_max_length
 from trainboost_cli.job.rendering import Template
+from trainboost_cli.job.turn_trees import uses_trees
 from trainboost_kit.models import classifiers
 
 
@@ -24,7 +25,8 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     preview = vocabulary.trainer_processor(processor, job.args)
     rows = getattr(config.get_text_config(), "vocab_size", 0)
     job.reader.vocabulary = max(rows, len(vocabulary.tokenizer_of(preview)))
-    template = Template(preview, job.method.template(preview, job.args)) if preview.chat_template else None
+    variant = job.method.template(preview, job.args) if preview.chat_template else None
+    template = Template(preview, None if uses_trees(job) else variant) if preview.chat_template else None
     note, job.config = choose_max_length(job, config), config
     splits = load_splits(job, preview, template)
     splits.notes.extend(filter(None, [note]))

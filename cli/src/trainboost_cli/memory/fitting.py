@@ -16,6 +16,7 @@ from trainboost import AccelerationFramework, ConfigurationError, TrainboostErro
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.precision import precision_of
 from trainboost_cli.job.sizes import footprint_of
+from trainboost_cli.job.turn_trees import may_share_prefixes
 from trainboost_cli.memory.ways import NF4_BITS, Way
 from trainboost_cli.report.summary import Summary
 from trainboost_kit.contracts.capabilities import Capability, MemoryEffect
@@ -62,6 +63,12 @@ def describe_job(
         offloads=getattr(args, "activation_offloading", False),
         patches=summary.pixels // _patch_values(config) if summary and summary.pixels else 0,
     )
+    unshared = None
+    if summary and summary.trees:
+        unshared = step.rows * summary.most_branches, step.length
+        step = replace(step, length=step.length if args.packing else max(step.length, *summary.row_tokens))
+        if not may_share_prefixes(job):
+            step = replace(step, rows=unshared[0], length=unshared[1])
     teachers = []
     for saved, _ in job.other_models.values():
         # A reward model scores all the completions at once.
@@ -80,6 +87,7 @@ def describe_job(
         microbatches=1 if runs_alone else args.gradient_accumulation_steps,
         shortest_row=max(1, min(*summary.lengths, step.length)) if summary and knows_lengths else 1,
         teachers=tuple(teachers),
+        unshared=unshared,
     )
 
 

@@ -38,6 +38,8 @@ class Way:
     """Those of a step, if they can be merged."""
     shortest_row: int = 1
     teachers: tuple[Footprint, ...] = ()
+    unshared: tuple[int, int] | None = None
+    """For turn trees, the step's rows and length if no plugin shares their prefixes."""
 
     @cached_property
     def tensors(self) -> StepMemory:
@@ -52,6 +54,12 @@ class Way:
         return max(self.step.rows, self.step.rollouts) * self.row_picture_bytes
 
     def with_step(self, **changes: Any) -> Self:
+        if self.unshared and MemoryEffect.SHARED_PREFIXES not in changes.get("effects", self.step.effects):
+            return (
+                replace(self, unshared=None)
+                .with_step(rows=self.unshared[0], length=self.unshared[1])
+                .with_step(**changes)
+            )
         return replace(self, step=replace(self.step, **changes))
 
     def budget(self, memory: int) -> int:

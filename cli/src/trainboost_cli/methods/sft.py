@@ -1,14 +1,17 @@
 """Supervised fine-tuning."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 from trl.chat_template_utils import get_training_chat_template
 
-from trainboost_cli.methods.method import Method
+from trainboost_cli.methods.method import Method, Parts
 from trainboost_cli.methods.tokenizing import in_batches
+from trainboost_cli.methods.trees import TREES, Branch, TreeCollator, fit_rows
 from trainboost_kit.compat.trl import prepare_sft_rows
 
 
@@ -33,6 +36,41 @@ class Sft(Method):
             completion_only = not {"completion", "completion_mask"}.isdisjoint(next(iter(rows)))
         template = self.template(processor, args)
         return prepare_sft_rows(SFTTrainer, in_batches(rows), processor, uncut, template, completion_only)
+
+    def build(self, parts: Parts) -> SFTTrainer:
+        """TRL would cut a tree by the sum of its branches, so it prepares a stand-in for the rows that hold any."""
+        has_trees = {"train": _has_trees(parts.train), "held_out": _has_trees(parts.held_out)}
+        stand_ins = {name: _each(_stand_in, getattr(parts, name)) for name in has_trees if has_trees[name]}
+        trainer, args = self._trainer(parts._replace(**stand_ins)), parts.args
+        if has_trees["train"]:
+            trainer.train_dataset = _prepare_trees(parts, args.packing, parts.train)
+        if has_trees["held_out"]:
+            packing = args.packing if args.eval_packing is None else args.eval_packing
+            trainer.eval_dataset = _each(partial(_prepare_trees, parts, packing), parts.held_out)
+        if stand_ins:
+            trainer.data_collator = TreeCollator(trainer.data_collator)
+        return trainer
+
+
+def _each(function: Callable[[Any], Any], rows: Any) -> Any:
+    return {name: function(each) for name, each in rows.items()} if isinstance(rows, dict) else function(rows)
+
+
+def _has_trees(rows: Any) -> bool:
+    rows = next(iter(rows.values())) if isinstance(rows, dict) else rows
+    return rows is not None and TREES in (rows.column_names or next(iter(rows)))
+
+
+def _stand_in(rows: Any) -> Any:
+    return rows.take(1).map(lambda row: Branch([0, 0], [0, 0])._asdict())
+
+
+def _prepare_trees(parts: Parts, packing: bool, rows: Any) -> Any:
+    args = copy.copy(parts.args)
+    args.max_length = args.max_length if packing else None
+    return prepare_sft_rows(
+        SFTTrainer, fit_rows(rows, parts.args, packing), parts.processor, args, None, False, packing
+    )
 
 
 METHOD = Sft()

@@ -120,10 +120,25 @@ def _together(processor: Any, inputs: list[Any], options: Example) -> list[Examp
         return [row for part in parts for row in rows_of({key: part[key] for key in ("input_ids", "assistant_masks")})]
     conversations = inputs if processor is tokenizer else [prepare_multimodal_messages(each) for each in inputs]
     texts = processor.apply_chat_template(conversations, tokenize=False, **options)
-    mark = _turn_mark(tokenizer, texts[0])  # texts are cut into turns, so that one which recurs is encoded once
-    turns = [_split_before(mark, text) if mark else [text] for text in texts]
-    ids = _encode(tokenizer, [*chain.from_iterable(turns)], add_special_tokens=False)
-    return [{"input_ids": [*chain.from_iterable(ids[turn] for turn in each)]} for each in turns]
+    return [{"input_ids": ids} for ids in ChatEncoder(tokenizer).encode(texts)]
+
+
+class ChatEncoder:
+    """Encodes what a chat template rendered. Texts are cut into turns, so that one which recurs is encoded once."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer, self._known = tokenizer, dict[str, list[int]]()
+        self._mark: str | None = None
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self._mark is None:
+            self._mark = (encodes_plainly(self._tokenizer) and _turn_mark(self._tokenizer, texts[0])) or ""
+        if sum(map(len, self._known)) > _BATCH_CHARACTERS // 16 + 4 * len(texts[0]):
+            self._known.clear()
+        turns = [_split_before(self._mark, text) if self._mark else [text] for text in texts]
+        new = [turn for each in turns for turn in each if turn not in self._known]
+        self._known |= _encode(self._tokenizer, new, add_special_tokens=False)
+        return [[*chain.from_iterable(map(self._known.__getitem__, each))] for each in turns]
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str], add_special_tokens: bool) -> dict[str, list[int]]:

@@ -15,8 +15,10 @@ from transformers import PreTrainedTokenizerBase
 from trl import pack_dataset
 
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.turn_trees import TurnTrees, may_share_prefixes, uses_trees
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.method import TokenRow
+from trainboost_cli.methods.trees import Branch, distinct_tokens, fit, fit_rows, kept_tokens, unfold
 from trainboost_kit.host.progress import track
 
 _SHOWN_CHARACTERS = 300  # of each stretch of an example
@@ -50,6 +52,12 @@ class Tally:
     lines: list[str] = field(default_factory=list)
     """The counts in words, ending with the title of the `example`."""
     example: str = ""
+    trees: int = 0
+    branches: int = 0
+    """Of those trees."""
+    repeats: int = 0
+    """The tokens that branches share with earlier ones. `row_tokens` leaves them out."""
+    most_branches: int = 1
     digest: str = ""
     """A hash of every token and label, in order."""
 
@@ -66,10 +74,10 @@ class Tally:
 
     def _count_labels(self, job: Job, tokenizer: PreTrainedTokenizerBase, rows: Any) -> None:
         args, rows = job.args, job.method.tokenize(rows, tokenizer, job.args)
-        limit = self.max_length = None if args.packing and args.packing_strategy != "bfd" else args.max_length
-        kept = (
-            slice(-limit, None) if limit and args.truncation_mode == "keep_end" and not args.packing else slice(limit)
-        )
+        if job.has_pictures and uses_trees(job) and "tools" in rows.column_names:
+            rows = TurnTrees(job, tokenizer).grow(rows)
+        kept = kept_tokens(args, args.packing)
+        limit = self.max_length = -kept.start if kept.start else kept.stop
         digests = [hashlib.sha256() for _ in range(3)]
         for batch in rows.select_columns(["input_ids", "labels"]).with_format("arrow").iter(batch_size=1024):
             column = batch["labels"].combine_chunks()
@@ -82,19 +90,25 @@ class Tally:
             so_far = numpy.concatenate([[0], (column.flatten().to_numpy() != -100).cumsum()])
             # Nothing predicts a row's first token.
             labels = so_far[starts + shortened] - so_far[starts + shortened.clip(max=1)]
-            before = self.lengths.total()
+            is_cut, before = shortened < lengths, self.lengths.total()
+            forks = numpy.flatnonzero(contents[1] < 0)
+            for at in numpy.unique(lengths.cumsum().searchsorted(forks, "right")).tolist():
+                tree = Branch(**batch.slice(at, 1).to_pylist()[0])
+                lengths[at], shortened[at], labels[at] = self._count_tree(tokenizer, tree, args)
+                is_cut[at] = limit and lengths[at] > limit
             for at in numpy.flatnonzero(labels == 0).tolist():
-                self.lost.append((before + at, "cut" if shortened[at] < lengths[at] else "unlabelled"))
+                self.lost.append((before + at, "cut" if is_cut[at] else "unlabelled"))
             self.lengths.update(lengths.tolist())
-            self.cut += int((shortened < lengths).sum())
+            self.cut += int(is_cut.sum())
             self.row_tokens.extend((shortened * (labels > 0)).tolist())
             self.row_labels.extend(labels.tolist())
             if labels.any() and not self.example:
-                row = batch.slice(int(labels.nonzero()[0][0]), 1).to_pylist()[0]
-                self.example = _show_labels(tokenizer, row["input_ids"][kept], row["labels"][kept])
+                row = Branch(**batch.slice(int(labels.nonzero()[0][0]), 1).to_pylist()[0])
+                self.example = _show_labels(tokenizer, *next(unfold(fit(row, args, args.packing)[0])).cut(kept))
         self.unlabelled = len(self.lost)
         self.batched = self.lengths.total() - (self.unlabelled if limit else 0)
         if args.packing and args.dataloader_drop_last and args.max_length:
+            rows = fit_rows(rows, args, True) if self.trees else rows
             blocks = pack_dataset(rows.select_columns(["input_ids"]), args.max_length, args.packing_strategy)
             self.batched = sum(1 for _ in blocks)
         self.digest = hashlib.sha256(b"".join(each.digest() for each in digests)).hexdigest()[:16]
@@ -102,8 +116,27 @@ class Tally:
             self._truncated(),
             f"with no token to train on: {self.unlabelled:,} rows",
             f"trained: {self.labels:,} of {self.tokens:,} tokens ({self.labels / (self.tokens or 1):.0%})",
-            "an example, with its trained tokens in [[ ]]:",
+            *(self._describe_trees(job) if self.trees else ()),
+            f"{'a branch of ' * bool(self.trees)}an example, with its trained tokens in [[ ]]:",
         ]
+
+    def _count_tree(self, tokenizer: PreTrainedTokenizerBase, tree: Branch, args: Any) -> tuple[int, int, int]:
+        """Its longest branch before any cut, and the tokens that are computed and trained."""
+        parts = fit(tree, args, args.packing)
+        branches, tokens = [each for part in parts for each in unfold(part)], sum(map(distinct_tokens, parts))
+        if len(branches) > 1:
+            self.example = self.example if self.trees else _show_labels(tokenizer, *branches[1])
+            self.trees, self.branches = self.trees + 1, self.branches + len(branches)
+            self.repeats += sum(len(each.labels) for each in branches) - tokens
+            self.most_branches = max(self.most_branches, len(branches))
+        labels = sum(len(each.labels) - 1 - each.labels[1:].count(-100) for each in parts)
+        return max(len(each.labels) for each in unfold(tree)), tokens, labels
+
+    def _describe_trees(self, job: Job) -> Iterator[str]:
+        total, is_saved = self.tokens + self.repeats, job.accel != "none" and may_share_prefixes(job)
+        yield f"turn trees: {self.trees:,} rows in {self.branches:,} branches, for each answer's context as served"
+        what = "saved by sharing prefixes" if is_saved else "that this job computes again in later branches"
+        yield f"tokens {what}: {self.repeats:,} of {total:,} ({self.repeats / (total or 1):.0%})"
 
     def _count_rows(self, job: Job, processor: Any, rows: Any) -> None:
         """For rows that are pairs, labelled answers, prompts or labelled texts."""

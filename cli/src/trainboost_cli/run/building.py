@@ -12,7 +12,9 @@ from trainboost import AccelerationFramework, ConfigurationError
 from trainboost.allocator import keep_freed_memory, return_freed_memory
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs, gather_inputs, open_model, open_other_models, reference_options
+from trainboost_cli.job.picture_trees import PictureTreeCollator
 from trainboost_cli.job.precision import keeping_adapters_wide
+from trainboost_cli.job.turn_trees import TurnTrees, uses_trees
 from trainboost_cli.memory.fitting import choose_devices
 from trainboost_cli.methods.method import Parts
 from trainboost_cli.run import reference
@@ -58,6 +60,8 @@ def build_trainer(
         trainer = None
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError("No row has a token to train on within --max_length. Raise it.")
+    if job.has_pictures and uses_trees(job) and inputs.processor.chat_template:
+        trainer.data_collator = PictureTreeCollator(trainer.data_collator, TurnTrees(job, trainer.processing_class))
     _expose_head_bias(trainer.model)
     reference.finish_adapter_copy(job, trainer)
     if trainer.is_model_parallel and not job.method.scores:

@@ -1,7 +1,8 @@
 """Counts real tokens and time, step by step."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainboost_cli.methods.method import Method
+from trainboost_cli.methods.trees import REPEATS, TreeCollator
 from trainboost_kit.compat.trainer import wrap_method
+from trainboost_kit.patching.attributes import replacing
 
 
 class Work(NamedTuple):
@@ -19,18 +22,21 @@ class Work(NamedTuple):
 
 
 class Meter(TrainerCallback):
-    """Padding doesn't count, nor does the time spent evaluating and saving."""
+    """Padding doesn't count, nor does the time spent evaluating and saving. A tree's tokens count once."""
 
     def __init__(self, trainer: Trainer, method: Method) -> None:
         self._steps: list[Work] = []
-        self._counts = torch.zeros(2, dtype=torch.long, device=trainer.args.device)
-        """The step's tokens and labels."""
+        self._counts = torch.zeros(3, dtype=torch.long, device=trainer.args.device)
+        """The step's tokens, its labels, and the tokens that repeat those of an earlier branch."""
         self._clock = 0.0
         # Ranks may run each other's batches, and other methods run a batch more than once, so there the trainer's
         # own count is used. It has no labels.
         self._seen, self._seen_tokens = 0, partial(method.seen_tokens, trainer)
         self._counts_itself = method.is_supervised and trainer.args.world_size == 1
-        if self._counts_itself:
+        self._has_trees, self._accelerator = isinstance(trainer.data_collator, TreeCollator), trainer.accelerator
+        if self._has_trees:
+            wrap_method(trainer, "get_train_dataloader", partial(_counting_repeats, trainer))
+        if self._counts_itself or self._has_trees:
             wrap_method(trainer, "get_batch_samples", self._get_batch_samples)
         trainer.add_callback(self)
 
@@ -42,14 +48,12 @@ class Meter(TrainerCallback):
     def last(self) -> Work:
         return self._steps[-1]
 
-    def _get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _get_batch_samples(self, stock: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Counts the step's microbatches as they are drawn, since the model may get them merged."""
-        batches, items = stock(*args, **kwargs)
-        for batch in batches:
-            self._count(batch)
-        return batches, items
+        return stock(map(self._count, batches), *args, **kwargs)
 
-    def _count(self, batch: Mapping[str, Any]) -> None:
+    def _count(self, batch: dict[str, Any]) -> dict[str, Any]:
+        self._counts[2] += batch.pop(REPEATS, 0)
         mask, labels = batch.get("attention_mask"), batch.get("labels")
         if labels is not None:
             self._counts[1] += (labels[:, 1:] != -100).sum()
@@ -58,13 +62,16 @@ class Meter(TrainerCallback):
             is_labelled = torch.ones_like(documents) if labels is None else (labels != -100).flatten().long()
             mask = documents.new_zeros(len(documents) + 1).index_add_(0, documents, is_labelled)[documents] > 0
         self._counts[0] += mask.sum()
+        return batch
 
     def on_step_end(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
-        tokens, labels = self._counts.tolist()  # this waits for the device, so the step is over
+        counts = self._accelerator.reduce(self._counts) if self._has_trees else self._counts
+        tokens, labels, repeats = counts.tolist()  # this waits for the device, so the step is over
         if not self._counts_itself:
-            tokens = self._seen_tokens() - self._seen
-            self._seen += tokens
-        self._steps.append(Work(tokens, labels, time.perf_counter() - self._clock))
+            seen = self._seen_tokens() - self._seen
+            tokens, labels, repeats = seen, 0, repeats * seen // max(1, tokens)  # ranks may have drawn the same batch
+            self._seen += seen
+        self._steps.append(Work(tokens - repeats, labels, time.perf_counter() - self._clock))
         self._counts.zero_()
         self._restart_clock()
 
@@ -76,3 +83,8 @@ class Meter(TrainerCallback):
         self._clock = time.perf_counter()
 
     on_evaluate = on_save = _restart_clock
+
+
+def _counting_repeats(trainer: Trainer, stock: Callable[[], Any]) -> Any:
+    with replacing(trainer, "data_collator", replace(trainer.data_collator, counts_repeats=True)):
+        return stock()

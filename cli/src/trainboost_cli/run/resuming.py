@@ -32,6 +32,7 @@ _PRECISION, _DATA_RULES = "the precision on a CPU", "the version of the rules fo
 _PRODUCTS = "how a CPU multiplies bfloat16"
 _HAS_LEARNED, _REWARD_FAILED = "a step has changed the weights", "a reward function's error ended the run"
 _REWARD_SOURCE, _REWARD_FILES = "the fingerprint of the rewards' code", "the fingerprint of the rewards' files"
+_TOOL_FILES = "the fingerprint of the tools' files"
 # What decides the batches, and what decides the update. Any other setting may change, and the change takes effect.
 _BATCH_FLAGS = (
     *("max_length", "truncation_mode", "packing", "packing_strategy", "shuffle_dataset", "seed", "data_seed"),
@@ -158,6 +159,8 @@ class JobRecord(TrainerCallback):
         if inputs.functions:
             self._facts[_REWARD_SOURCE] = [*map(reward_functions.digest, inputs.functions)]
             self._facts[_REWARD_FILES] = reward_functions.digest_files(job.script.reward_funcs)
+        if job.toolbox:
+            self._facts[_TOOL_FILES] = reward_functions.digest_files(job.toolbox.names)
         self._settings: dict[str, object] = {_DATA_RULES: job.data_rules}
         if args.use_cpu:
             self._settings[_PRECISION] = precision_of(job)
@@ -192,6 +195,7 @@ class JobRecord(TrainerCallback):
             saved.pop(_REWARD_SOURCE, None)
         if saved.get(_REWARD_FAILED):
             saved.pop(_REWARD_FILES, None)
+            saved.pop(_TOOL_FILES, None)  # one file may hold both
         different = [name for name, now in self._facts.items() if saved.get(name, now) != now]
         different = [_METHOD] if _METHOD in different else different  # all else follows from that
         lines = [f"{name} was {saved[name]}, and now it is {self._facts[name]}" for name in different]

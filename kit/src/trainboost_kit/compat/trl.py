@@ -14,12 +14,18 @@ TOKENIZE = "_tokenize"
 
 
 def prepare_sft_rows(
-    trainer_class: Any, rows: Any, processor: Any, args: Any, chat_template: str | None, completion_only: bool
+    trainer_class: Any,
+    rows: Any,
+    processor: Any,
+    args: Any,
+    chat_template: str | None,
+    completion_only: bool,
+    packing: bool = False,
 ) -> Any:
     """`SFTTrainer`'s tokenising, without a trainer, since making one takes a model."""
     tokenizer = getattr(processor, "tokenizer", processor)
     trainer = SimpleNamespace(_tokenizer=tokenizer, chat_template=chat_template, completion_only_loss=completion_only)
-    return trainer_class._prepare_dataset(trainer, rows, processor, args, False, None, "train")
+    return trainer_class._prepare_dataset(trainer, rows, processor, args, packing, None, "train")
 
 
 def prepare_rows(trainer_class: Any, rows: Any, processor: Any, args: Any) -> Any:

@@ -27,7 +27,9 @@ Head = Literal["logits", "loss", "fused", "trainer"]
 """Plain logits; logits and the model's loss; a `FusedHead`'s scores; or those of TRL's chunked head."""
 
 _LEAN_EFFECTS = MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION, MemoryEffect.LEAN_EXPERTS
-_DEFAULT_EFFECTS = frozenset({*_LEAN_EFFECTS, MemoryEffect.CHUNKED_HEAD, MemoryEffect.MERGED_PASSES})
+_DEFAULT_EFFECTS = frozenset(
+    {*_LEAN_EFFECTS, MemoryEffect.CHUNKED_HEAD, MemoryEffect.MERGED_PASSES, MemoryEffect.SHARED_PREFIXES}
+)
 _MOST_BUILT = 2
 _built: dict[object, Any] = {}  # a process that trains many times asks for the same shapes each time
 

@@ -1,0 +1,64 @@
+"""Turn trees for rows with pictures, which TRL tokenises as it makes each batch. Each answer is a row of the batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from trl import prepare_multimodal_messages
+
+from trainboost_cli.job.rendering import Template, turns_of
+from trainboost_cli.job.turn_trees import TurnTrees
+from trainboost_cli.methods.trees import Branch, shared_length
+from trainboost_kit.contracts.head import IGNORE_INDEX
+from trainboost_kit.data.fields import Example
+from trainboost_kit.data.pictures import IMAGES
+
+
+@dataclass
+class PictureTreeCollator:
+    stock: Any
+    trees: TurnTrees
+
+    def __call__(self, examples: list[Example]) -> Any:
+        name = next((each for each in ("messages", "prompt") if isinstance(examples[0].get(each), list)), None)
+        rows = [each | {name: prepare_multimodal_messages(each[name], each[IMAGES])} for each in examples if name]
+        if not any(are_trees := [*map(self.trees.needs_tree, rows)]):
+            return self.stock(examples)
+        texts, branches = zip(
+            *(each for parts in map(self._rows, examples, rows, are_trees) for each in parts), strict=True
+        )
+        batch = replace(self.stock, assistant_only_loss=False, completion_only_loss=False, max_length=None)([*texts])
+        for labels, ids, mask, branch in zip(
+            batch["labels"], batch["input_ids"], batch["attention_mask"], branches, strict=True
+        ):
+            labels[mask.bool()] = torch.tensor(_labels_around_pictures(ids[mask.bool()].tolist(), branch))
+        shape, kept = batch["input_ids"].shape, slice(self.stock.max_length)
+        batch.update(
+            {
+                key: each[:, kept]
+                for key, each in batch.items()
+                if getattr(each, "shape", None) == shape and key.endswith(("_ids", "labels", "attention_mask"))
+            }
+        )
+        return batch
+
+    def _rows(self, example: Example, row: Example, is_tree: bool) -> Iterator[tuple[Example, Branch]]:
+        """Each as text with its pictures, and its labels."""
+        messages, field = turns_of(row), self.stock.dataset_text_field
+        if not is_tree:
+            text = Template(self.stock.processor, self.stock.chat_template).render(messages, {})
+            alone = self.stock([dict(example)])
+            yield {field: text, IMAGES: example[IMAGES]}, Branch(*(alone[key][0].tolist() for key in Branch._fields))
+        for at, turn, branch in self.trees.branches(row) if is_tree else ():
+            parts = (
+                part for each in messages[:at] if isinstance(each.get("content"), list) for part in each["content"]
+            )
+            yield {field: "".join(turn), IMAGES: [each["image"] for each in parts if "image" in each]}, branch
+
+
+def _labels_around_pictures(ids: list[int], branch: Branch) -> list[int]:
+    """The processor has made many tokens of each picture. What lies before and after them keeps its labels."""
+    start = shared_length(ids, branch.input_ids)
+    end = shared_length(ids[start:][::-1], branch.input_ids[start:][::-1])
+    return branch.labels[:start] + [IGNORE_INDEX] * (len(ids) - start - end) + branch.labels[len(branch.labels) - end :]
