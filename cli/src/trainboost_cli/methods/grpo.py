@@ -12,6 +12,7 @@ from trainboost_cli.methods.method import Parts, check_choices
 from trainboost_cli.methods.reinforcing import ReinforcingMethod
 from trainboost_cli.methods.toolbox import using_template
 from trainboost_kit.compat.tool_loop import use_tools
+from trainboost_kit.models.templates import accept_plain_text
 
 
 @dataclass
@@ -45,6 +46,10 @@ class Grpo(ReinforcingMethod):
     def _trainer(self, parts: Parts, **more: Any) -> Trainer:
         if not (toolbox := self.toolbox):
             return super()._trainer(parts, **more)
+        tokenizer = getattr(parts.processor, "tokenizer", None)
+        if tokenizer is not None and not hasattr(parts.model.config, "text_config"):  # TRL would look for its tower
+            tokenizer.chat_template = parts.processor.chat_template
+            parts = parts._replace(processor=accept_plain_text(tokenizer))
         # TRL would render prompts too with its own template for results, which may keep earlier turns' reasoning.
         with using_template(parts.processor, template := toolbox.prepare(parts.processor)):
             trainer = super()._trainer(parts, tools=toolbox.functions, environment_factory=toolbox.environment, **more)

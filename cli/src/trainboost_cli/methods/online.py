@@ -12,6 +12,7 @@ from trainboost_cli.methods.method import Method, Parts, TokenRow
 from trainboost_cli.methods.tokenizing import BATCH_ROWS, each_row, tokenize_all
 from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_kit.compat.trl import allow_uneven_pictures
+from trainboost_kit.compat.trl_rollouts import allow_stop_strings
 from trainboost_kit.contracts.capabilities import Workload
 from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.data.fields import Example
@@ -44,6 +45,7 @@ class OnlineMethod(Method):
         train, *others = with_own_columns(parts.train, *(parts.held_out.values() if is_named else [parts.held_out]))
         held_out = dict(zip(parts.held_out, others, strict=True)) if is_named else others[0]
         trainer = super()._trainer(parts._replace(train=train, held_out=held_out), **more)
+        allow_stop_strings(trainer, causal_lm(trainer.accelerator.unwrap_model(trainer.model)))
         if "images" in (parts.train.column_names or ()):
             allow_uneven_pictures(trainer)
             models = (model for model, _ in parts.other_models.values())

@@ -12,6 +12,7 @@ from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.method import OtherModel, Parts, Passes
 from trainboost_cli.methods.online import OnlineMethod, with_own_columns
 from trainboost_cli.methods.reward_tokens import RewardTokenizer
+from trainboost_cli.terminal import say
 from trainboost_kit.models.load_errors import check_model_path, explaining_load
 from trainboost_kit.models.saved import SavedModel
 
@@ -19,11 +20,16 @@ from trainboost_kit.models.saved import SavedModel
 class ReinforcingMethod(OnlineMethod):
     task = "prompts and columns"
     least_loss = 1.0
-    figures: ClassVar[Mapping[str, str]] = {"reward": "reward", "completion length": "completions/mean_length"}
+    figures: ClassVar[Mapping[str, str]] = {
+        "reward": "reward",
+        "completion length": "completions/mean_length",
+        "skipped": "skipped_backward",
+    }
     curves: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "Reward": ("reward",),
         "Each reward": ("rewards/*/mean",),
         "Share of groups whose rewards are all equal": ("frac_reward_zero_std",),
+        "Share of completions that needed no backward": ("skipped_backward",),
         "Completion length, in tokens": ("completions/mean_length",),
         "Share of completions that were cut off": ("completions/clipped_ratio",),
         "KL divergence from the reference": ("kl",),
@@ -79,6 +85,11 @@ class ReinforcingMethod(OnlineMethod):
         functions = [reward_functions.load(name) for name in names]
         functions = [reward_functions.with_reasoning(each, tokenizer, args.chat_template_kwargs) for each in functions]
         tried, environment, schemas = list(zip(names, functions, strict=True)), None, []
+        if row.get("tools"):
+            say(
+                "The column 'tools' goes only to the rewards. "
+                "A prompt shows the tools that the model can call, which `trainboost grpo` takes as --tools."
+            )
         if self.toolbox:
             (environment, row["prompt"]), schemas = self.toolbox.start(row), self.toolbox.schemas
         if (score := self._environment_reward) and not iscoroutinefunction(score):

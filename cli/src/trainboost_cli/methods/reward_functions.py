@@ -47,8 +47,9 @@ def load(name: str, flag: str = "--reward_funcs", kind: str = "function") -> Cal
         return BUILT_IN[name]()
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
-        cure = f"Write {name}:{kind}." if source else f"Or write file.py:{kind}. {(known and suggest(name, known)) or ''}"
-        raise ConfigurationError(f"{flag} '{name}' names no {kind}. {cure.strip()}")
+        cure = f"Write {name}:{kind}." if source else f"Or write file.py:{kind}."
+        near = f" {suggest(name, known)}" if known and not source else ""
+        raise ConfigurationError(f"{flag} '{name}' names no {kind}. {cure}{near}")
     function: Any = (module := load_module(source, flag, name))
     for part in attribute.split("."):
         function = getattr(function, part, None)

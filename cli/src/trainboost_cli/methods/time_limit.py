@@ -5,12 +5,14 @@ couldn't share an environment's state with the rewards.
 """
 
 import asyncio
+import ctypes
 import signal
 import sys
 import threading
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial, wraps
 from inspect import iscoroutinefunction
@@ -88,7 +90,10 @@ class TimeLimit:
                     frame.f_trace, frame = _raise_at_next_line, frame.f_back
             raise _Expired
 
+        # `os.system` heeds no alarm until its command has ended.
+        backstop = threading.Timer(self._seconds + _REPEAT, _end_processes, [began])
         with handling([signal.SIGALRM], stop):
+            backstop.start()
             self._is_armed = True
             signal.setitimer(signal.ITIMER_REAL, self._seconds, _REPEAT)
             try:
@@ -100,6 +105,7 @@ class TimeLimit:
                     raise
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
+                backstop.cancel()
                 self._is_armed = False
                 if alarms:
                     sys.settrace(tracer)
@@ -134,3 +140,27 @@ class MainThreadLoop(asyncio.SelectorEventLoop):
         for task in asyncio.all_tasks(self) - before:
             self.run_until_complete(task)
         return None
+
+    def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: Any) -> Any:
+        """For `asyncio.to_thread`. A pool's thread would outlive a call that timed out, and hold up the exit."""
+        if executor is not None:
+            return super().run_in_executor(executor, function, *args)
+
+        def work() -> None:
+            with suppress(_Expired):
+                try:
+                    result.set_result(function(*args))
+                except (Exception, SystemExit) as error:
+                    result.set_exception(error)
+
+        def stop(future: asyncio.Future[Any]) -> None:
+            if future.cancelled() and thread.is_alive():
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Expired)
+                )
+
+        result, thread = Future[Any](), threading.Thread(target=work, daemon=True)
+        result.set_running_or_notify_cancel()
+        (awaited := asyncio.wrap_future(result, loop=self)).add_done_callback(stop)
+        thread.start()
+        return awaited

@@ -1,5 +1,6 @@
 """The private names of the loop in which GRPO's trainer calls tools."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,13 @@ def use_tools(trainer: Any, tools_of: Callable[[Any], dict[str, Any]], results_t
             tools = tools_of(environment)
             for known in (trainer._sync_tool_dicts[at], trainer._async_tool_dicts[at]):
                 known.update({name: tools.get(name, each) for name, each in known.items()})
-        return loop(*args, **kwargs)
+        if hasattr(config := trainer.model.config, "max_position_embeddings"):
+            return loop(*args, **kwargs)
+        config.max_position_embeddings = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
+        try:  # the loop reads it there, even if the model has a tower, or no positions
+            return loop(*args, **kwargs)
+        finally:
+            del config.max_position_embeddings
 
     def tool_suffix_ids(messages: Any) -> Any:
         own, trainer.chat_template = trainer.chat_template, results_template
