@@ -22,6 +22,8 @@ class PatchRecord:
     """Calls that a patched module handed to its stock forward, by reason."""
     backend: str = ""
     """The back ends that its kernels last used."""
+    rows: int = 0
+    """For a patch that skips rows, how many it has seen. `calls` then counts those that it skipped."""
 
     @property
     def active(self) -> bool:
@@ -39,7 +41,9 @@ class PatchRecord:
 
     def __str__(self) -> str:
         modules = _count(len(self.patched), "module")
-        if self.active:
+        if self.rows:
+            state = f"{self.calls:,} of {_count(self.rows, 'row')} ({self.calls / self.rows:.0%})"
+        elif self.active:
             state = f"{modules}, ran {_count(self.calls, 'time')}" + (f" ({self.backend})" if self.backend else "")
         else:
             state = f"{modules}, never ran" if self.patched else "matched nothing"
@@ -64,6 +68,7 @@ def by_name(records: Iterable[PatchRecord]) -> dict[str, PatchRecord]:
                 old.calls + new.calls,
                 old.fallbacks + new.fallbacks,
                 ", ".join(backends),
+                old.rows + new.rows,
             )
     return found
 

@@ -4,14 +4,16 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from trainboost import AccelerationFramework
+from trainboost import AccelerationFramework, PatchRecord
 from trainboost_cli.methods.method import Method
 from trainboost_cli.run.held_out import held_out_figures
 from trainboost_cli.run.history import History
 from trainboost_cli.terminal import say
+from trainboost_kit.compat.trl import pending_metrics
 from trainboost_kit.host.progress import Phase, phase
 
 _BAR = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left"
@@ -84,6 +86,22 @@ class Progress(TrainerCallback):
         return ", ".join([*figures, f"{last.tokens_per_second:,.0f} tokens/s"])
 
 
+class SkippedShares(TrainerCallback):
+    """Logs, under its name, the share of each step's rows that a patch has skipped on all ranks."""
+
+    def __init__(self, trainer: Trainer, framework: AccelerationFramework) -> None:
+        self._trainer, self._framework = trainer, framework
+        self._before: dict[str, torch.Tensor] = {}
+
+    def on_pre_optimizer_step(self, args: TrainingArguments, *unused: Any, **kwargs: Any) -> None:
+        for record in _records(self._framework):
+            if record.rows:
+                counts = self._trainer.accelerator.reduce(torch.tensor([record.calls, record.rows], device=args.device))
+                skipped, rows = (counts - self._before.get(record.name, 0)).tolist()
+                self._before[record.name] = counts
+                pending_metrics(self._trainer, "train").setdefault(record.name, []).append(skipped / max(rows, 1))
+
+
 class SlowPaths(TrainerCallback):
     """Reports patches that fall back, at the start and after the first batch. Add it after the plugins' callbacks."""
 
@@ -101,8 +119,12 @@ class SlowPaths(TrainerCallback):
             self._tell()
 
     def _tell(self) -> None:
-        for record in (each for plugin in self._framework.report().values() for each in plugin.patches.values()):
+        for record in _records(self._framework):
             for reason in dict.fromkeys((*record.left.values(), *record.fallbacks)):
                 if (record.name, reason) not in self._told:
                     self._told.add((record.name, reason))
                     say(f"Not accelerated: {record.name}, where {reason}.")
+
+
+def _records(framework: AccelerationFramework) -> list[PatchRecord]:
+    return [record for plugin in framework.report().values() for record in plugin.patches.values()]

@@ -77,7 +77,8 @@ class Interceptor:
         except UnsupportedModelError:
             if self.patch.problem is None:  # else the model's first check has just failed, on this packed row
                 raise
-        if output is None or self.patch.record.calls == flat_calls or _has_scores(output) != wants_scores:
+        is_apart = self.patch.record.calls > flat_calls or bool((row.inputs["position_ids"].diff() == 1).all())
+        if output is None or not is_apart or _has_scores(output) != wants_scores:
             self._problem = "the model didn't take a packed row"
             return None
         return output

@@ -1,4 +1,4 @@
-"""Installs merging on one trainer."""
+"""Installs merging and skipping on one trainer."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -16,18 +16,25 @@ from trainboost_padding_free.merging.training import MergedSteps
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_SCHEDULER = "_trainboost_merging"
+_INSTALLED = "_trainboost_merging"
 
 
-def merge_microbatches(trainer: "Trainer", memory_effects: Collection[str], record: PatchRecord) -> None:
-    """`record` counts the merged calls, and the microbatches that had a reason to run alone."""
-    record.patched = ["microbatches"]
-    if earlier := vars(trainer).get(_SCHEDULER):
-        earlier.record = record
-        return
-    scheduler = vars(trainer)[_SCHEDULER] = Scheduler(trainer, record)
-    cap = PassCap(trainer, memory_effects)
-    MergedSteps(trainer, scheduler, cap)
-    MergedEvaluations(trainer, scheduler, cap)
-    if trl_method(trainer.args) in ("grpo", "rloo") and not is_user_code(getattr(trainer, SCORES)):
-        MergedScoring(trainer, scheduler, cap)
+def merge_microbatches(
+    trainer: "Trainer", memory_effects: Collection[str], record: PatchRecord | None, skipping: PatchRecord | None
+) -> None:
+    """`record` counts the merged calls, and `skipping` the rows that get no backward. None turns either off."""
+    has_rewards = trl_method(trainer.args) in ("grpo", "rloo")
+    skipping = skipping if has_rewards else None
+    for each in filter(None, (record, skipping)):
+        each.patched = ["microbatches"]
+    if _INSTALLED not in vars(trainer):
+        if not (record or skipping):
+            return
+        scheduler, cap = Scheduler(trainer, PatchRecord("")), PassCap(trainer, memory_effects) if record else None
+        vars(trainer)[_INSTALLED] = scheduler, MergedSteps(trainer, scheduler, cap)
+        if cap:
+            MergedEvaluations(trainer, scheduler, cap)
+        if cap and has_rewards and not is_user_code(getattr(trainer, SCORES)):
+            MergedScoring(trainer, scheduler, cap)
+    scheduler, steps = vars(trainer)[_INSTALLED]
+    scheduler.record, steps.skipping = record or scheduler.record, skipping

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from trainboost import PatchRecord
 from trainboost_kit.compat.torch import tree_flatten, tree_unflatten
 from trainboost_padding_free.merging.calls import Interceptor
 from trainboost_padding_free.merging.rows import PackedRow, Rows
+
+Call = tuple[PackedRow, Any]  # with the model's output
 
 
 def cut(sizes: Sequence[int], cap: int) -> list[range]:
@@ -40,10 +44,12 @@ class Pass:
     """For each, the rows of the calls that it may make."""
     interceptors: Sequence[Interceptor]
     record: PatchRecord
+    skipped_rows: int = 0
+    """How many get no backward."""
     _index: int = -1
     _calls_made: int = 0
-    _outputs: dict[int, "_SharedOutput | None"] = field(default_factory=dict)
-    """By the call's place among its microbatch's calls. None where those run alone."""
+    _outputs: dict[int, list["_SharedOutput"]] = field(default_factory=dict)
+    """By the call's place among its microbatch's calls. Each has other rows, and there is none if those run alone."""
 
     @property
     def tokens(self) -> int:
@@ -65,7 +71,7 @@ class Pass:
     def finish(self) -> None:
         """Take any gradients that still wait through the model, and let go of its graph."""
         while self._outputs:
-            if output := self._outputs.popitem()[1]:
+            for output in self._outputs.popitem()[1]:
                 output.flush()
 
     def _answer(self, interceptor: Interceptor, kwargs: dict[str, Any]) -> Any:
@@ -74,24 +80,29 @@ class Pass:
         expected, state = self.microbatches[self._index], interceptor.state(kwargs)
         if self._index == 0:
             kind = next((kind for kind, rows in enumerate(expected) if rows.match(kwargs)), None)
-            self._outputs[place] = (
-                None if kind is None or interceptor.problem else self._run(interceptor, kwargs, kind, state)
-            )
-        output = self._outputs.get(place)
-        if output and self._index and (output.state != state or not expected[output.kind].match(kwargs)):
-            output.flush()
-            output = self._outputs[place] = None
-        if output is None:
+            if kind is not None and not interceptor.problem:
+                self._outputs[place] = self._run(interceptor, kwargs, kind, state)
+        outputs = self._outputs.get(place, [])
+        if outputs and self._index and (outputs[0].state != state or not expected[outputs[0].kind].match(kwargs)):
+            while outputs:
+                outputs.pop().flush()
+        if not outputs:
+            self.skipped_rows = 0
             self.record.count(interceptor.problem or "the trainer made a call that wasn't expected")
             return None
-        return output.part(self._index, self.is_at_end)
+        parts = zip(*(each.parts(self._index, self.is_at_end) for each in outputs), strict=True)
+        return tree_unflatten([None if each[0] is None else reduce(add, each) for each in parts], outputs[0].structure)
 
-    def _run(self, interceptor: Interceptor, kwargs: dict[str, Any], kind: int, state: Any) -> "_SharedOutput | None":
+    def _run(self, interceptor: Interceptor, kwargs: dict[str, Any], kind: int, state: Any) -> list["_SharedOutput"]:
+        calls = self._calls(interceptor, kwargs, kind)
+        if any(output is None for _, output in calls):
+            return []
+        self.record.calls += len(self.microbatches) > 1
+        return [_SharedOutput(output, row, kind, state) for row, output in calls]
+
+    def _calls(self, interceptor: Interceptor, kwargs: dict[str, Any], kind: int) -> list[Call]:
         row = PackedRow([each[kind] for each in self.microbatches], kwargs["input_ids"].device)
-        if (output := interceptor.run(row, kwargs)) is None:
-            return None
-        self.record.count()
-        return _SharedOutput(output, row, kind, state)
+        return [(row, interceptor.run(row, kwargs))]
 
 
 class _SharedOutput:
@@ -99,18 +110,18 @@ class _SharedOutput:
 
     def __init__(self, output: Any, row: PackedRow, kind: int, state: Any) -> None:
         self._row, self.kind, self.state = row, kind, state
-        leaves, self._structure = tree_flatten(output)
+        leaves, self.structure = tree_flatten(output)
         self._values: list[Any] = [each if row.is_per_token(each) else None for each in leaves]
         self._in_graph = {at: each for at, each in enumerate(self._values) if each is not None and each.requires_grad}
         self._cut_off = {at: each.detach().requires_grad_() for at, each in self._in_graph.items()}
 
-    def part(self, index: int, is_last: bool) -> Any:
+    def parts(self, index: int, is_last: bool) -> list[Tensor | None]:
+        """One microbatch's part of each leaf, with zeros for its rows that this call didn't have."""
         sources = self._cut_off
         if is_last and sources:
             sources = dict(zip(sources, _AddWaiting.apply([*sources.values()], *self._in_graph.values()), strict=True))
         values = (sources.get(at, each) for at, each in enumerate(self._values))
-        parts = [None if each is None else self._row.unpack(each, index) for each in values]
-        return tree_unflatten(parts, self._structure)
+        return [None if each is None else self._row.unpack(each, index) for each in values]
 
     def flush(self) -> None:
         if waiting := {at: each.grad for at, each in self._cut_off.items() if each.grad is not None}:

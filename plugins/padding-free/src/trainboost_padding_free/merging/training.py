@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import TrainerControl
 
+from trainboost import PatchRecord
 from trainboost_kit.compat import trl_methods as trl
 from trainboost_kit.compat.torch import tree_leaves
 from trainboost_kit.compat.trainer import wrap_method
@@ -24,6 +25,7 @@ from trainboost_padding_free.merging.cap import PassCap
 from trainboost_padding_free.merging.passes import Pass
 from trainboost_padding_free.merging.refusals import has_substep_callback, training_refusal
 from trainboost_padding_free.merging.schedule import Scheduler
+from trainboost_padding_free.merging.skipping import SkippingPass, UnexpectedGradient, has_other_terms, row_needs
 from trainboost_padding_free.merging.step_start import StepStart
 
 
@@ -41,15 +43,22 @@ class _Step:
     start: StepStart | None = None
     tallies: tuple[int, trl.Tallies] | None = None
     """The latest microbatch to have begun, and what the trainer had counted by then."""
+    skipped_rows: int = 0
+    """In the passes that have finished."""
 
 
 class MergedSteps:
-    def __init__(self, trainer: Any, scheduler: Scheduler, cap: PassCap) -> None:
+    skipping: PatchRecord | None = None
+    """Counts the rows that get no backward, if that is on."""
+
+    def __init__(self, trainer: Any, scheduler: Scheduler, cap: PassCap | None) -> None:
+        """Without a `cap`, each microbatch runs alone."""
         self._trainer, self._scheduler, self._cap = trainer, scheduler, cap
         self._step: _Step | None = None
         self._running: _Step | None = None
         """The step, while one of its microbatches runs. `_step` holds it between them."""
         self._refusal: str | None = None
+        self._skipping_refusal: str | None = None
         wrap_method(trainer, "get_batch_samples", self._get_batch_samples)
         wrap_method(trainer, "training_step", self._training_step)
         wrap_method(trainer, "compute_loss", self._compute_loss)
@@ -61,7 +70,7 @@ class MergedSteps:
     def _get_batch_samples(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._step = self._flops_per_token = None
         batches, count = stock(*args, **kwargs)
-        if len(batches) > 1:
+        if len(batches) > 1 or (batches and self.skipping):
             self._step = _Step(len(batches), [] if generates(self._trainer.args) else [*batches])
         return batches, count
 
@@ -82,13 +91,16 @@ class MergedSteps:
                     self._finish_pass(step)
                 step.index += 1
             except Exception as error:
-                if not (step.start and step.current and is_out_of_memory(error)):
+                if not (step.start and step.current and self._recover(error, step.current)):
                     raise
-                self._start_over(step, step.start, step.current.tokens)
+                self._start_over(step, step.start)
                 is_redoing = True
         # The loop may update earlier than expected, if someone took microbatches out of the list that it was given.
         if step.index == step.length or (self._trainer.is_in_train and self._trainer.accelerator.sync_gradients):
             self._finish_pass(step)
+            if self.skipping and not has_other_terms(self._trainer):
+                self.skipping.calls += step.skipped_rows
+                self.skipping.rows += sum(len(each["advantages"]) for each in step.batches)
         else:
             self._step = step
         return loss
@@ -113,31 +125,51 @@ class MergedSteps:
         return flops
 
     def _schedule(self, step: _Step) -> None:
-        trainer, cap = self._trainer, self._cap.training
+        trainer, cap = self._trainer, self._cap.training if self._cap else 0
         if step.index == len(step.batches):
             step.batches += trl.generated_batches(trainer)[: step.length - step.index]
         batches, step.is_scheduled = step.batches[step.index :], True
-        if not cap:
+        needs = row_needs(trainer, batches) if self.skipping and not has_other_terms(trainer) else []
+        if self._cap and not cap and step.length > 1:
             self._scheduler.record.fallbacks[self._cap.reason] += len(batches)
-        elif step.start is None and trainer.args.world_size == 1:  # one rank can't start over while the others go on
+        if step.start is None and trainer.args.world_size == 1 and (cap or self.skipping):  # ranks can't start over
             step.start = StepStart(trainer.model, trainer.args.device)
         if step.start:
             step.start.keep_random_state(step.index)
-        if not cap or len(batches) < 2:
-            step.passes += [None] * len(batches)
-        else:
-            refusal = self._refusal or training_refusal(trainer, self._scheduler.find_models(trainer.model_wrapped))
-            step.passes += self._scheduler.passes(self._scheduler.read(batches, refusal), cap)
+        passes: list[Pass | None] = [None] * len(batches)
+        if (merges := cap and len(batches) > 1) or needs:
+            models = self._scheduler.find_models(trainer.model_wrapped)
+            microbatches = self._scheduler.read(batches, self._refusal or training_refusal(trainer, models))
+            passes = self._scheduler.passes(microbatches, cap) if merges else passes
+        while self.skipping and (at := len(step.passes)) < len(needs):
+            whole = passes[at] or Pass([microbatches[at].calls], models, self.skipping)
+            own, found = needs[at : at + len(whole.microbatches)], passes[at]
+            if not (reason := microbatches[at].reason or self._skipping_refusal):
+                found = SkippingPass(trainer, whole, own)
+            elif any(map(any, own)):
+                self.skipping.count(reason)
+            step.passes += [found] * len(own)
+        step.passes += passes[len(step.passes) :]
 
     def _finish_pass(self, step: _Step) -> None:
         if step.current:
             step.current.finish()
+            step.skipped_rows += step.current.skipped_rows
         step.current = None
 
-    def _start_over(self, step: _Step, start: StepStart, failed_tokens: int) -> None:
-        self._scheduler.record.count("a merged pass ran out of memory, so its step ran again in smaller ones")
-        self._cap.lower(failed_tokens)
-        step.index, step.current = 0, None
+    def _recover(self, error: Exception, failed: Pass) -> bool:
+        """Removes the error's cause, if that can be done."""
+        if isinstance(error, UnexpectedGradient):
+            self._skipping_refusal = "the loss gave a gradient to a row whose advantage is zero"
+        elif self._cap and len(failed.microbatches) > 1 and is_out_of_memory(error):
+            self._scheduler.record.count("a merged pass ran out of memory, so its step ran again in smaller ones")
+            self._cap.lower(failed.tokens)
+        else:
+            return False
+        return True
+
+    def _start_over(self, step: _Step, start: StepStart) -> None:
+        step.index, step.current, step.skipped_rows = 0, None, 0
         step.passes.clear()
         start.restore_gradients()
 
@@ -158,7 +190,7 @@ class MergedSteps:
         """Between the microbatches of a pass, the gradients are incomplete. Whoever could see that ends the pass."""
         if (step := self._step) is None:
             return stock(*args, **kwargs)
-        if not step.is_scheduled:
+        if self._cap and not step.is_scheduled:
             self._scheduler.record.count("the trainer has a training_step or compute_loss of your own")
         with self._watching_model(step) if step.current and has_substep_callback(self._trainer) else nullcontext():
             control = stock(*args, **kwargs)

@@ -111,7 +111,12 @@ class _Grouping:
         size = self._order.shape[1]
         rows = slice(index * size, (index + 1) * size)
         inputs = {name: each[rows] if _has_rows(each) else each for name, each in self._batch.items()}
-        with replacing(self._trainer, trl.SCORES, lambda *args, **kwargs: (*self._scores[:, rows], None)):
+        scores = self._scores[:, rows]
+        # The trainer trims each microbatch, and its means ignore the mask if that leaves one token.
+        if not (inputs["completion_mask"][:, 1:].any() or self._trainer.args.pad_to_multiple_of):
+            wide = (name for name, each in inputs.items() if getattr(each, "shape", None) == scores.shape[1:])
+            inputs, scores = inputs | {name: inputs[name][:, :1] for name in wide}, scores[..., :1]
+        with replacing(self._trainer, trl.SCORES, lambda *args, **kwargs: (*scores, None)):
             self._loss(model, inputs)
 
 
