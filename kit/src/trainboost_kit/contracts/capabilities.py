@@ -56,6 +56,8 @@ class MemoryEffect(StrEnum):
     """Each rank holds an equal share of the weights, gradients and optimizer state."""
     WEIGHTS_ON_DISK = "weights_on_disk"
     """The weights are read from disk as they are needed, and every layer is recomputed in backward."""
+    SHARED_PREFIXES = "shared_prefixes"
+    """A prefix that several rows have is computed and saved once."""
     MERGED_PASSES = "merged_passes"
     """A step's microbatches run together, in passes as large as `models.pass_size` allows."""
     GRAPH_POOL = "graph_pool"

@@ -19,6 +19,19 @@ class MaskedBlock(NamedTuple):
     mask: Tensor
 
 
+class FlatBatch(NamedTuple):
+    """A call whose shared prefixes are computed once, and whose backbone gives the head its outputs flat."""
+
+    tokens: int
+    places: Tensor
+    """For each of the caller's tokens, its flat index, or -1 if it isn't computed."""
+
+    def copies(self, mask: Tensor | None) -> Tensor:
+        """`[1, tokens]`: how many of the caller's tokens each flat one stands for, of those in its attention mask."""
+        counts = self.places >= 0 if mask is None else mask.flatten() != 0
+        return self.places.new_zeros(self.tokens + 1).index_add_(0, self.places + 1, counts.to(self.places))[None, 1:]
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     documents: Any
@@ -46,6 +59,11 @@ class ForwardContext:
         if any(each.start or each.stop is not None for each in index):
             raise LeaveStock("the model slices its attention mask")
         return self
+
+
+def most_copied_keys(tokens: int) -> int:
+    """Attention that needs a copy of a shared prefix for each document holds at most this many keys at once."""
+    return max(4 * tokens, 1 << 14)
 
 
 def find_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForwardContext | None:

@@ -33,11 +33,12 @@ class Needs(NamedTuple):
 
 
 class Estimate:
-    """For a `step` whose layers see only `tokens` of its positions, by default all."""
+    """For a `step` whose layers see only `tokens` of its positions, by default all. `stays_flat`: its head too."""
 
-    def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None) -> None:
+    def __init__(self, footprint: Footprint, step: Step, tokens: int | None = None, stays_flat: bool = False) -> None:
         self.footprint, self.step, self.positions = footprint, step, step.rows * step.length
         self.tokens = tokens = tokens or self.positions
+        self._head_rows = tokens if stays_flat else self.positions
         is_patched = step.effects >= {MemoryEffect.LEAN_LAYERS, MemoryEffect.LEAN_ATTENTION} and footprint.has_rms_norms
         self._is_lean = is_patched and not getattr(footprint.peft_config, "use_dora", False)
         # How a CPU multiplies 16 bits. Without instructions for them, our products read float32 weights as they are.
@@ -114,7 +115,7 @@ class Estimate:
         tiled_logits = max(2 * self.layer_input, _LEAST_TILE * footprint.vocab * FLOAT)
         logits = min(FUSED_HEAD_BYTES, tiled_logits) if tile else FUSED_HEAD_BYTES
         # The last layer's output and the padded states, beside the loss or beside its gradient.
-        padded = self.positions * footprint.hidden
+        padded = self._head_rows * footprint.hidden
         loss = max(self._loss(footprint.head_gradient, logits), padded * (2 * FLOAT + step.weight_size))
         head = self.layer_input + padded * step.weight_size + loss
         gradients = (3 if tile else 2) * footprint.layer_gradients + footprint.head_gradient
@@ -152,7 +153,7 @@ class Estimate:
         if not self.footprint.has_lm_head:
             return 0
         vocab, hidden = self.footprint.vocab, self.footprint.hidden
-        tokens, product = self.positions, self.step.product_size
+        tokens, product = self._head_rows, self.step.product_size
         cast = vocab * hidden * product if self.step.weight_size > product else 0
         if self.step.head == "loss":  # the logits, their softmax, and the gradients of both
             return 5 * tokens * vocab * FLOAT + 2 * gradient + cast

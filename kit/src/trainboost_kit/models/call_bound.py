@@ -5,8 +5,11 @@ from typing import Literal
 
 from torch import nn
 
+from trainboost_kit.contracts.context import most_copied_keys
 from trainboost_kit.host.memory import FUSED_HEAD_BYTES, SCORE_BYTES, trainer_head_bytes
 from trainboost_kit.models.footprint import FLOAT, Footprint, Head
+
+_PLAN_BYTES = 256  # the indices and scores of each of the caller's positions
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class CallShape:
     graph: Literal["none", "recomputed", "kept"] = "none"
     keeps_states: bool = False
     """Whether the caller asks for every layer's output."""
+    flattened: int = 0
+    """The caller's positions, if the layers get only the distinct ones: as one row of `length`, with no mask."""
 
     def __str__(self) -> str:
         size = f"{self.rows:,} x {self.cached + max(self.length, self.caching):,} tokens"
@@ -48,7 +53,8 @@ class CallBound:
         count = len(footprint.layers)
         held = call.rows * call.caching * count * footprint.cache_width * itemsize
         # Up to two masks, and the temporary from which one is made.
-        held += (1 + 2 * (itemsize if self.has_float_masks else 1)) * tokens * keys
+        masks = (1 + 2 * (itemsize if self.has_float_masks else 1)) * tokens * keys
+        held += _PLAN_BYTES * call.flattened if call.flattened else masks
         held += tokens * footprint.hidden * FLOAT * (3 + count * (call.keeps_states or call.graph != "none"))
         scan = 4 * self._widest * footprint.state_size  # a scan that isn't fused holds every token's state
         layer = FLOAT * tokens * (self._layer_width(call) + scan) + self._attention(call, keys)
@@ -68,6 +74,7 @@ class CallBound:
             scores = min(scores, max(SCORE_BYTES, scores // call.length))
         # The cache is copied as it grows, and its heads are repeated for the queries.
         copies = call.rows * keys * max(self._footprint.cache_width, 2 * self._footprint.hidden) * FLOAT
+        copies += 2 * min(call.flattened, most_copied_keys(keys)) * self._footprint.cache_width * FLOAT
         return copies + scores * (4 if call.graph == "none" else 6)
 
     def _whole_weight(self, call: CallShape, is_quantized: bool) -> int:

@@ -7,7 +7,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,7 @@ from torch import nn
 
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.transformers import CHECKPOINT_FUNCTION, LOSS_FUNCTION
+from trainboost_kit.contracts.context import FlatBatch
 from trainboost_kit.contracts.recomputation import has_budget
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.outputs.replay import Replay, Skipped
@@ -67,6 +68,8 @@ class Call:
     """As the backbone found it."""
     scoring: Any = None
     """What a fused head keeps for this call, if it serves it."""
+    flat: FlatBatch | None = None
+    """Set before the layers run, if the head is to get a flat batch."""
     skipped: Skipped = field(default_factory=Skipped)
     wants_tuple: bool = False
     has_reached_backbone: bool = False
@@ -81,6 +84,8 @@ class Readers:
     """While a stock loss runs: its batch, with the labels that it may not pass to the model."""
     other_ranks_watcher = PerThread[Reason | None](None)
     """Set if another rank has user code inside its model: ranks that share a batch must give it one shape."""
+    predict_flat: Callable[[Call, dict[str, Any]], FlatBatch | None] | None = None
+    """From a plugin that flattens batches: what `Call.flat` will be, given the backbone's keywords."""
     other_cure = ""
     """A sentence that a plugin adds to each warning."""
 

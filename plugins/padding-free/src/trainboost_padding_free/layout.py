@@ -38,6 +38,8 @@ class Layout:
     """The host's copies of those."""
     keeps_shape: bool = False
     """Whether it `is_whole`, and the layers get it in the caller's rows."""
+    stays_flat: bool = False
+    """Whether the outputs' only reader takes them flat, so that a shared prefix is never copied out."""
 
     @property
     def kept(self) -> Tensor:
@@ -51,7 +53,7 @@ class Layout:
 
     def restore(self, flat: Tensor) -> Tensor:
         """`[1, tokens, ...]` to `[batch, length, ...]`, or `[tokens, ...]` to `[batch * length, ...]`."""
-        if self.keeps_shape:
+        if self.keeps_shape or self.stays_flat:
             return flat
         if flat.ndim > 2 and flat.shape[:2] == (1, self.spans.queries):
             return self._scatter(flat.squeeze(0)).unflatten(0, self.shape)
@@ -96,10 +98,20 @@ def with_padding(documents: list[Indices], count: int) -> list[Indices]:
 def share_prefixes(
     documents: list[Indices], positions: Indices, tokens: Indices | None
 ) -> tuple[list[Indices], list[int]]:
-    """The documents in a new order, and how many tokens each shares with the one before it, at equal positions."""
+    """The documents in a new order, and how many tokens each shares with the one before it, at equal positions.
+
+    In sorted order, the longest prefix that a document shares with any earlier one is shared with the last.
+    """
     if tokens is None or len(documents) < 2:
         return documents, [0] * len(documents)
-    return _sort_by_content(documents, np.stack((tokens, positions), -1).reshape(-1, 2))
+    content = np.stack((tokens, positions), -1).reshape(-1, 2)
+    ordered = sorted(documents, key=lambda document: content.take(document, 0).tobytes())
+    shared = [0]
+    for previous, own in pairwise(content.take(each, 0) for each in ordered):
+        differs = np.flatnonzero(previous[: len(own)] != own[: len(previous)])
+        common = int(differs[0]) // 2 if len(differs) else min(len(previous), len(own))
+        shared.append(common if common >= _MIN_SHARED else 0)
+    return (ordered, shared) if any(shared) else (documents, shared)
 
 
 def from_zero(documents: list[Indices], positions: Indices) -> Indices:
@@ -173,15 +185,3 @@ def _upload_together(arrays: dict[str, Indices], spans: Spans, device: torch.dev
     # Detached, or torch.compile would guard on the size of what they are views of.
     parts = zip(arrays, starts[1:], sizes[1:], strict=False)
     return {name: whole[start : start + size].detach() for name, start, size in parts}
-
-
-def _sort_by_content(documents: list[Indices], content: Indices) -> tuple[list[Indices], list[int]]:
-    """In sorted order, the longest prefix that a document shares with any earlier one is shared with the last."""
-    ordered = sorted(documents, key=lambda document: content[document].tobytes())
-    shared = [0]
-    for previous, document in pairwise(ordered):
-        length = min(len(previous), len(document))
-        differs = (content[previous[:length]] != content[document[:length]]).any(-1)
-        common = int(differs.argmax()) if differs.any() else length
-        shared.append(common if common >= _MIN_SHARED else 0)
-    return (ordered, shared) if any(shared) else (documents, shared)

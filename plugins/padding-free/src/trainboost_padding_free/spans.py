@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainboost_kit.contracts.context import most_copied_keys
 from trainboost_kit.contracts.graphs import Sizes
 from trainboost_kit.kernels.tensors import upload
 from trainboost_kit.patching.patches import LeaveStock
@@ -102,6 +103,22 @@ class Spans:
             raise LeaveStock("its attention reads each batch's lengths on the host")
         queries, keys = (pairwise(accumulate(each, initial=0)) for each in (self.query_lengths, self.key_lengths))
         return list(zip(queries, keys, strict=True))
+
+    @cached_property
+    def groups(self) -> list[tuple[slice, "Spans"]]:
+        """Runs of documents, each with its queries, if a copy of the prefix for all at once would be too large."""
+        limit = most_copied_keys(self.queries)
+        if not self.shares_keys or self.bucket is not None or self.keys <= limit:
+            return []
+        starts = [0]
+        for at, (_, (_, end)) in enumerate(self.bounds[1:], 1):
+            starts += [at] * (end - self.bounds[starts[-1]][1][0] > limit)
+        groups = []
+        for first, end in pairwise([*starts, len(self.bounds)]):
+            queries, keys = (slice(a[0], b[1]) for a, b in zip(self.bounds[first], self.bounds[end - 1], strict=True))
+            lengths = self.query_lengths[first:end], self.key_lengths[first:end]
+            groups.append((queries, Spans(*lengths, self._key_sources[keys])))
+        return groups
 
     @cached_property
     def work(self) -> int:

@@ -9,6 +9,7 @@ weight still runs. This is done from hooks, so it survives a trainer that replac
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,9 +25,8 @@ from trainboost_fused_ops.patches.head_probe import backbone_numbers, measure_he
 from trainboost_kit.compat.hooks import forward_slot
 from trainboost_kit.contracts import head as protocol
 from trainboost_kit.contracts.deferred import DeferredTensor
-from trainboost_kit.contracts.experts import find_experts
 from trainboost_kit.contracts.head import Model
-from trainboost_kit.kernels.tensors import product_dtype
+from trainboost_kit.kernels.tensors import product_dtype, upload
 from trainboost_kit.models.structure import backbone_name
 from trainboost_kit.outputs.readers import Call, Readers
 from trainboost_kit.patching.patches import LeaveStock, has_hooks, is_plain_tensor
@@ -58,6 +58,7 @@ class _Scoring:
     labelled: Tensor
     options: protocol.HeadOptions
     scores: RowScores | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 class _HeadForward:
@@ -90,8 +91,8 @@ class HeadPatch:
         protocol.set_fused_head(model, self)
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, prepend=True)  # before `Readers` ends the call
-        if hasattr(model.config.get_text_config(), "output_router_logits") and not find_experts(model):
-            model.get_submodule(str(backbone_name(model))).register_forward_hook(_drop_empty_routers, prepend=True)
+        if hasattr(model.config.get_text_config(), "output_router_logits"):
+            model.get_submodule(str(backbone_name(model))).register_forward_hook(self._take_routers, prepend=True)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = self._loss
 
@@ -141,22 +142,32 @@ class HeadPatch:
         call = THREAD.calls[-1]
         scoring: _Scoring = call.scoring
         head, kwargs, targets = scoring.head, scoring.kwargs, scoring.targets.to(hidden.device)
-        ignored, targets = kwargs.get("ignore_index", protocol.IGNORE_INDEX), targets.reshape(hidden.shape[:-1])
+        ignored = kwargs.get("ignore_index", protocol.IGNORE_INDEX)
         labelled = scoring.labelled if len(head.weight) >= head.out_features else None
         support = protocol.support_of_targets(kwargs) if kwargs.get("fused_lm_head") else None
+        support = None if support is None else support.to(hidden.device, torch.long)
+        shape, rows = hidden.shape[:-1], None
+        if call.flat is not None:  # only the labelled rows are copied out
+            shape, rows = targets.shape, upload(scoring.labelled, hidden.device)
+            hidden = hidden.index_select(1, call.flat.places.to(hidden.device)[rows])
+            targets, support = targets.flatten()[rows], None if support is None else support.flatten(0, 1)[None, rows]
+            labelled = None if labelled is None else torch.arange(len(rows), device="cpu")
         try:
             scoring.scores = score_rows(
                 hidden,
                 self._traits.head(head, scoring.options.temperature),
-                Targets(targets, ignored, labelled, None if support is None else support.to(hidden.device, torch.long)),
+                Targets(targets.reshape(hidden.shape[:-1]), ignored, labelled, support),
                 in_float32=scoring.options.in_float32,
                 is_mean_loss=self.is_mean_loss,
             )
         except KeyboardInterrupt:
             self._readers.abandon_call()
             raise
+        if rows is not None:
+            placed = (each.new_zeros(shape.numel()).index_copy(0, rows, each[0]).view(shape) for each in scoring.scores)
+            scoring.scores = RowScores(*placed)
         self.record.calls += 1
-        call.skipped.logits = hidden.shape[:-1]
+        call.skipped.logits = shape
         return hidden.new_empty(len(hidden), 0, len(head.weight), dtype=product_dtype(hidden))
 
     @torch.compiler.disable
@@ -189,7 +200,21 @@ class HeadPatch:
         if scoring.scores is None:  # a deep copy of a TRL trainer's model, whose plain forward is still the original's
             self.record.count("the model's forward never called its head")
             return model.forward(*args, **scoring.kwargs) if wants_scores else None
-        return protocol.token_scores(model, scoring.kwargs, output, *scoring.scores) if wants_scores else None
+        kwargs = scoring.kwargs
+        if call.flat is not None and scoring.router_logits:
+            output = SimpleNamespace(router_logits=scoring.router_logits)
+            kwargs = kwargs | {"attention_mask": call.flat.copies(kwargs.get("attention_mask"))}
+        return protocol.token_scores(model, kwargs, output, *scoring.scores) if wants_scores else None
+
+    @torch.compiler.disable
+    def _take_routers(self, backbone: nn.Module, args: Any, output: Any) -> Any:
+        """The model's own balancing loss fails on flat ones, and on the none that a mixture's dense variant has."""
+        routers, call = getattr(output, "router_logits", None), self._readers.call
+        if call is not None and call.flat is not None:
+            call.scoring.router_logits = routers
+        elif routers != ():
+            return None
+        return None if routers is None else replace(output, router_logits=None)
 
     def _measure_if_changed(self, model: PreTrainedModel) -> str | None:
         if (settings := _settings(model)) != self._settings:
@@ -217,11 +242,6 @@ class HeadPatch:
         if forward not in (problems := self._trainer_problems):
             problems = self._trainer_problems = {forward: trainer_problem(model, self._traits, forward)}
         return problems[forward]
-
-
-def _drop_empty_routers(backbone: nn.Module, args: Any, output: Any) -> Any:
-    """TRL asks a mixture's dense variant for them too, and the model's own balancing loss fails on an empty tuple."""
-    return replace(output, router_logits=None) if getattr(output, "router_logits", None) == () else None
 
 
 def job_fallback_reason(model: PreTrainedModel, args: TrainingArguments) -> str | None:

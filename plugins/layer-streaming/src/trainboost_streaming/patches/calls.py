@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trainboost_kit.contracts.head import fused_head, trainer_forward
+from trainboost_kit.contracts.head import IGNORE_INDEX, fused_head, trainer_forward
 from trainboost_kit.models.call_bound import CallShape
 from trainboost_kit.models.footprint import Head
 from trainboost_kit.outputs.readers import readers_of
@@ -42,7 +42,20 @@ def describe_forward(
         # fused would have been merged too, unless there is a balancing loss.
         can_fuse = fused_head(model) and (torch.is_grad_enabled() or trainer_forward(model))
         return replace(call, head="fused" if can_fuse and kwargs.get("output_router_logits") else "loss", scored=length)
-    return call
+    return _as_flattened(call, model, kwargs)
+
+
+def _as_flattened(call: CallShape, model: PreTrainedModel, kwargs: Mapping[str, Any]) -> CallShape:
+    """Rows whose shared prefixes are computed once, up to the head, count only their distinct tokens."""
+    readers = readers_of(model)
+    if readers is None or (own := readers.call) is None or readers.predict_flat is None:
+        return call
+    # It is known already if these layers lie inside a larger backbone, as beside a vision tower.
+    flat = own.flat if own.has_reached_backbone else readers.predict_flat(own, dict(kwargs))
+    if flat is None:
+        return call
+    scored = max(flat.tokens, int((_first(own.kwargs, "shift_labels", "labels") != IGNORE_INDEX).sum()))
+    return CallShape(1, flat.tokens, head="fused", scored=scored, flattened=len(flat.places))
 
 
 def describe_generation(model: PreTrainedModel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallShape | None:

@@ -152,10 +152,12 @@ class StreamedModel:
         call = replace(call, graph="recomputed", caching=0) if recomputes else replace(call, graph="kept")
         rows, length = self._largest_batch
         if rows * length > call.rows * call.length:
-            call = replace(call, rows=rows, length=length, scored=length)
+            rows, length = (1, rows * length) if call.flattened else (rows, length)
+            flattened = call.flattened * length // call.length
+            call = replace(call, rows=rows, length=length, scored=length, flattened=flattened)
         size, weights = self._bound(call), sum(each.nbytes for each in trainable)
         if budget := stated_budget(self._model):
-            size = min(size, budget + self._bound(replace(call, rows=1, length=1, scored=1)))
+            size = min(size, budget + self._bound(replace(call, rows=1, length=1, scored=1, flattened=0)))
         gradients = sum(each.nbytes for each in trainable if each.grad is None)
         if self._optimizer is None:  # a loop of the user's own: room for Adam's first update, after backward
             size = max(size, 3 * weights)

@@ -129,7 +129,8 @@ class RecomputePlanner:
         step = self._step(model, x, has_mask)
         # Some decoders have several residual streams for each token.
         tokens = min(tokens, step.rows * step.length) if is_decoder else tokens
-        estimate = Estimate(self._footprint, step, tokens)
+        stays_flat = bool(THREAD.calls) and THREAD.calls[-1].flat is not None
+        estimate = Estimate(self._footprint, step, tokens, stays_flat)
         self._batches.count()
         self._thread.limit_logits(None)
         if not is_decoder:  # the estimate doesn't cover a vision tower, whose layers are only counted as they run

@@ -26,9 +26,9 @@ def _sum_copies_kernel(
 
 
 def sum_copies(keys: Tensor, values: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
-    sums = keys.new_empty(spans.queries, *keys.shape[1:]), values.new_empty(spans.queries, *values.shape[1:])
+    sums = keys.new_empty(spans.key_rows, *keys.shape[1:]), values.new_empty(spans.key_rows, *values.shape[1:])
     width, value_width = keys.shape[1:].numel(), values.shape[1:].numel()
-    _sum_copies_kernel[spans.queries, cdiv(max(width, value_width), _BLOCK)](
+    _sum_copies_kernel[spans.key_rows, cdiv(max(width, value_width), _BLOCK)](
         *(*sums, keys.contiguous(), values.contiguous()),
         *(spans.table(keys.device), spans.places[COPY_STARTS], spans.places[COPIES]),
         WIDTH=width,

@@ -114,7 +114,7 @@ class PassCap(TrainerCallback):
         optimizer = measure_optimizer(args, ((each.shape, each.dtype) for each in trained), is_on_cpu)
         if getattr(trainer.optimizer, "state", None):  # as after a resume, so it is no longer among what is free
             optimizer = OptimizerMemory(0, optimizer.scratch)
-        is_fused = _has_fused_head(model) and (is_training or has_scores)
+        is_fused = has_fused_head(model) and (is_training or has_scores)
         # Not the model's own flag, which is also set if `every_n_layers` leaves some layers out.
         recomputes = all(getattr(each, "gradient_checkpointing", False) for each in decoder_layers(model).values())
         step = Step(
@@ -156,6 +156,6 @@ def _least_on_any_rank(args: TrainingArguments, own: tuple[int, str]) -> tuple[i
     return min(caps)
 
 
-def _has_fused_head(model: PreTrainedModel) -> bool:
+def has_fused_head(model: PreTrainedModel) -> bool:
     head = model.get_output_embeddings()
     return fused_head(model) is not None and (type(head) is nn.Linear or hasattr(head, "weight_format"))

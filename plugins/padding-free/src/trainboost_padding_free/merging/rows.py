@@ -12,6 +12,7 @@ from trainboost_kit.contracts.head import next_token_targets
 from trainboost_kit.kernels.tensors import upload
 from trainboost_kit.models.files import fixed_frequencies_limit
 from trainboost_kit.patching.patches import LeaveStock
+from trainboost_padding_free.layout import share_prefixes
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.batch import has_more_than_text, labels_in, pooled_tokens, read_batch
 from trainboost_padding_free.spans import Indices
@@ -23,6 +24,9 @@ _MERGEABLE = Tensor | int | float | str | None  # a list may hold a value for ea
 
 class Rows:
     """One call that is expected, read onto the host. Raises `LeaveStock` if packing would change its result."""
+
+    saved = 0
+    """The tokens that a merged pass is sure not to compute."""
 
     def __init__(self, kwargs: Mapping[str, Any], patches: Sequence[BackbonePatch], reads_padding: bool) -> None:
         """`patches` are those of the models that may get the call, the trained one first."""
@@ -47,8 +51,12 @@ class Rows:
             raise LeaveStock("a row has padding or a gap in its middle")
 
     def __len__(self) -> int:
-        """The real tokens."""
-        return sum(map(len, self.documents))
+        """The real tokens, less those `saved`."""
+        return sum(map(len, self.documents)) - self.saved
+
+    def repeated(self) -> int:
+        """The tokens that repeat another document's prefix."""
+        return sum(share_prefixes(self.documents, self.positions, self.tokens)[1])
 
     def match(self, kwargs: dict[str, Any]) -> bool:
         """Whether a call has these rows. It may leave the labels out."""

@@ -10,7 +10,7 @@ from trainboost_kit.contracts.head import causal_lm
 from trainboost_kit.contracts.trainers import expected_calls, scoring_models, trl_method
 from trainboost_kit.patching.patches import LeaveStock
 from trainboost_padding_free.merging.calls import Interceptor, is_compiled
-from trainboost_padding_free.merging.cap import most_on_any_rank
+from trainboost_padding_free.merging.cap import has_fused_head, most_on_any_rank
 from trainboost_padding_free.merging.passes import Pass, cut
 from trainboost_padding_free.merging.rows import Rows
 from trainboost_padding_free.patches.patcher import backbone_patch
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _ALONE = 1 << 40  # a size above any cap
+_TREE_SHARE = 0.1  # below this share of repeated tokens, a microbatch counts whole
 OTHER_RANK = "another rank can't merge its microbatch"
 
 
@@ -81,6 +82,20 @@ class Scheduler:
                 raise LeaveStock("the batch has no rows of tokens")
             patches = [each.patch for each in self._active]
             calls = [Rows(each, patches, reads_padding) for each in expected_calls(self._trainer.args, batch)]
+            if trl_method(self._trainer.args) == "sft":
+                self._count_repeats(calls[0])
         except LeaveStock as reason:
             return Microbatch(reason=str(reason))
         return Microbatch(calls, max(map(len, calls)))
+
+    def _count_repeats(self, rows: Rows) -> None:
+        """Examples with several branches count by what is computed. They run alone if merging would copy that out."""
+        trainer, first, args = self._trainer, self._active[0], self._trainer.args
+        examples = args.per_device_train_batch_size if first.model.training else args.per_device_eval_batch_size
+        repeated = rows.repeated() if len(rows.documents) > examples else 0
+        if repeated < _TREE_SHARE * len(rows) or not first.patch.planner.always_shares():
+            return
+        needs_states = getattr(trainer, "aux_loss_enabled", False) or trainer.label_smoother is not None
+        if needs_states or not has_fused_head(first.model):
+            raise LeaveStock("its documents share long prefixes, and its loss needs more than each token's score")
+        rows.saved = repeated

@@ -21,6 +21,7 @@ from trainboost_kit.kernels.tensors import product_dtype, widen
 from trainboost_kit.patching.patches import is_plain_tensor
 from trainboost_padding_free.ops import choice, own
 from trainboost_padding_free.ops.backend import AttentionBackend, LayerSpec
+from trainboost_padding_free.ops.groups import in_groups
 from trainboost_padding_free.ops.reference import per_document
 from trainboost_padding_free.settings import Settings
 from trainboost_padding_free.spans import Spans
@@ -111,7 +112,7 @@ def _choose(
     sizes = heads, key_heads, width, value_width
     spec = LayerSpec._make((query.device, query.dtype, *sizes, *options, settings.is_causal, bias is not None))
     backend = spans.ran[spec] = choice.choose(spec, spans) if name is None else choice.named(name, spec, spans)
-    return backend
+    return in_groups(backend) if not backend.sums_shared_keys and spans.groups else backend
 
 
 def _by_token(x: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def sum_copies(keys: Tensor, values: Tensor, spans: Spans) -> tuple[Tensor, Tens
 
     def total(copies: Tensor) -> Tensor:
         wide = widen(copies)
-        sums = wide.new_zeros(spans.queries, *wide.shape[1:])
+        sums = wide.new_zeros(spans.key_rows, *wide.shape[1:])
         return sums.index_add_(0, spans.section(KEY_SOURCES, wide.device), wide).to(copies.dtype)
 
     return total(keys), total(values)

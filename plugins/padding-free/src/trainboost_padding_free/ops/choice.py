@@ -71,7 +71,7 @@ def _choose(spec: LayerSpec, spans: Spans) -> AttentionBackend:
     candidates = _candidates(spec, with_cudnn=is_timed and cudnn.is_worth_timing(spans))
     sound = (each for each in candidates if _is_sound(each, spec))
     # Libraries need a copy of a shared prefix for each row, and Triton doesn't.
-    if not is_timed or (spans.is_mostly_shared and candidates[:1] == [TRITON]):
+    if not is_timed or spans.groups or (spans.is_mostly_shared and candidates[:1] == [TRITON]):
         return next(sound, REFERENCE)
     key = spec, chooser.forced_backend(), *_class_of(spans), *candidates
     if key not in FASTEST:

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 
 from trainboost import PatchRecord
 from trainboost_kit.compat.dynamo import skip
-from trainboost_kit.contracts.context import ForwardContext
+from trainboost_kit.contracts.context import FlatBatch, ForwardContext
 from trainboost_kit.contracts.graphs import graphs_of
 from trainboost_kit.contracts.recurrent import Segments
 from trainboost_kit.outputs.fields import map_fields, map_tensors
@@ -24,6 +24,7 @@ from trainboost_kit.patching.patches import LeaveStock, Patch
 from trainboost_kit.patching.plans import planned
 from trainboost_kit.patching.state import ModuleState
 from trainboost_kit.patching.threads import THREAD, lock_of
+from trainboost_kit.patching.watchers import has_user_hook
 from trainboost_padding_free.buckets import PlannedCall
 from trainboost_padding_free.layout import Layout
 from trainboost_padding_free.ops.attention import backends_that_ran
@@ -172,12 +173,39 @@ class BackbonePatch(Patch):
         elif (batch := self.batch_to_plan(kwargs, call)) is not None:
             try:
                 layout = self.planner.plan(batch, call)
+                call.flat = self._flat_batch(layout, call)
+                layout.stays_flat = call.flat is not None
             except LeaveStock as reason:
                 self._fall_back(reason)
             else:
                 self.note_skipped(kwargs, call, batch)
                 self.count(layout)
         return kwargs, call, layout
+
+    def predict_flat(self, call: Call, kwargs: Arguments) -> FlatBatch | None:
+        """For a call that is about to reach the backbone. It counts nothing."""
+        if (
+            self.problem
+            or call.scoring is None
+            or call.reason
+            or self.watcher()
+            or kwargs.get("past_key_values") is not None
+        ):
+            return None
+        try:
+            flat = self._flat_batch(self.planner.plan(self._read(kwargs, call), call), call)
+            if flat is not None:
+                self.check()
+        except LeaveStock:
+            return None
+        return None if self.problem else flat
+
+    def _flat_batch(self, layout: Layout, call: Call) -> FlatBatch | None:
+        """If only a fused head will read the outputs, and copying them out would repeat a prefix."""
+        is_read = call.reason or call.wants_states or has_user_hook(self.module) or not call.kwargs.get("fused_lm_head")
+        if is_read or call.scoring is None or not layout.spans.shares_keys:
+            return None
+        return FlatBatch(layout.spans.queries, layout.places)
 
     def batch_to_plan(self, kwargs: Arguments, call: Call) -> Batch | None:
         """None if this call must run stock."""

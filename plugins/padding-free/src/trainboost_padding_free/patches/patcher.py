@@ -57,6 +57,7 @@ class Unpadder:
         patch.planner.sharing, patch.planner.shared_masks = self._sharing, self.shared_masks
         patch.name, patch.readers, patch.always_unpad = name, Readers.of(model), self._always_unpad
         patch.readers.other_cure = "" if self._always_unpad else _ALWAYS_UNPAD
+        patch.readers.predict_flat = patch.predict_flat
         patch.planner.is_classifier = _is_classifier(model)
         patch.update_records()
         if has_tower(backbone := model.base_model):

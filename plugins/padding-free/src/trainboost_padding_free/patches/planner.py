@@ -134,7 +134,7 @@ class Planner:
             reason = "equal tokens may have unequal embeddings"
         elif (call.model_state or current_state(self._backbone)).derive(self._has_dropout):
             reason = self.shared_masks.fallback_reason(self._backbone, request)
-        if reason:
+        if reason and (call.has_reached_backbone or call.is_direct):  # not in a prediction
             self.sharing.fallbacks[reason] += 1
         return reason is None
 
@@ -143,6 +143,12 @@ class Planner:
 
     def adds_noise(self) -> bool:
         return self._backbone.training and hasattr(self._backbone.get_input_embeddings(), "neftune_noise_alpha")
+
+    def always_shares(self) -> bool:
+        """In a call that asks only for scores, with no balancing loss."""
+        masks = self.shared_masks
+        allows_dropout = masks.is_wanted and not masks.has_other_loss
+        return self.sharing is not None and (allows_dropout or not checks.has_dropout(self._backbone))
 
     def may_share_prompts(self) -> bool:
         """In a rollout. With shared dropout masks, each completion keeps its own distribution."""

@@ -47,6 +47,7 @@ class SharedMasks:
         is_known = self.method == "distillation" or (request and is_sum)
         if self.has_other_loss or not is_known:
             return _UNKNOWN_LOSS
-        if protocol.wants_router_logits(backbone, request):
+        # SFT's rows may be one conversation's branches, whose common tokens are the same tokens.
+        if protocol.wants_router_logits(backbone, request) and self.method != "sft":
             return "under dropout, the router's balancing loss needs independent rows"
         return None
