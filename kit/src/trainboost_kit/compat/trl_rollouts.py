@@ -1,7 +1,9 @@
 """The private names with which TRL's online trainers generate."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +14,12 @@ from trainboost_kit.compat.trainer import wrap_method
 
 EPISODES = "_generate"
 """The method that gives a batch of prompts their completions, with every turn and tool call."""
+
+
+def without_checkpointing(trainer: Any) -> AbstractContextManager[None]:
+    """TRL would switch it off and on for each turn, and each time transformers adds a hook to the model."""
+    disable = import_module("trl.models.utils").disable_gradient_checkpointing
+    return disable(trainer.accelerator.unwrap_model(trainer.model), trainer.args.gradient_checkpointing_kwargs)
 
 
 def stop_string_criteria(tokenizer: Any, strings: str | list[str]) -> StopStringCriteria:

@@ -151,6 +151,7 @@ class ContinuousBatch:
             answer.add(token)
         if ended := [slot for slot, answer in zip(slots, answers, strict=True) if answer.completion]:
             self._cache.release(ended)
+            self._finished += [self.rows[slot][1] for slot in ended if self._has_turns]
         return [*filter(None, (self.rows.pop(slot)[0].completion for slot in ended))]
 
 

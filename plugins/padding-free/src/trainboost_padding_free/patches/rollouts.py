@@ -5,6 +5,7 @@ it, the first call prefills each distinct prefix once, and later ones run only t
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,10 @@ from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
 from trainboost import PatchRecord
-from trainboost_kit.compat.generation import STOPPING_CRITERIA
+from trainboost_kit.compat.generation import LOGITS_PROCESSORS, STOPPING_CRITERIA
 from trainboost_kit.compat.torch import CALL_OVERRIDE
 from trainboost_kit.compat.trainer import wrap_method
-from trainboost_kit.compat.trl_rollouts import EPISODES, allow_stop_strings, stop_string_criteria
+from trainboost_kit.compat.trl_rollouts import EPISODES, allow_stop_strings, stop_string_criteria, without_checkpointing
 from trainboost_kit.contracts.decoding import StepRunner, step_runner
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.patches import LeaveStock
@@ -29,6 +30,7 @@ from trainboost_padding_free.ops.decoding import ATTEND_NEW_TOKENS
 from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.patches.decoder import PrefixDecoder, cache_of, check_decoding
 from trainboost_padding_free.patches.replay import ReplayedSteps
+from trainboost_padding_free.patches.sampling import Draw, draws_as_torch
 from trainboost_padding_free.patches.turns import LastTurn
 
 _CALLBACKS = ("streamer", "prefix_allowed_tokens_fn")
@@ -48,6 +50,7 @@ class GeneratePatch:
         self._previous = vars(model).get("generate")
         self._is_checked, self._problem, self._last_turn = False, "", LastTurn(model)
         vars(model).update({"generate": self, STOPPING_CRITERIA: self._stopping_criteria})
+        vars(model)[LOGITS_PROCESSORS] = self._logits_processors
         model.register_forward_hook(self._expand_logits, prepend=True)
         backbone.generating = self._run_backbone
 
@@ -79,7 +82,10 @@ class GeneratePatch:
         def generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             has_turns = getattr(trainer, "tools", None) or getattr(trainer, "rollout_func", None)
             self._last_turn.take()
-            with in_this_thread(self, "episodes", LastTurn(self.model if has_turns else None, is_in_trainer=True)):
+            with (
+                in_this_thread(self, "episodes", LastTurn(self.model if has_turns else None, is_in_trainer=True)),
+                without_checkpointing(trainer) if has_turns else nullcontext(),
+            ):
                 return stock(*args, **kwargs)
 
         wrap_method(trainer, EPISODES, generate)
@@ -97,6 +103,12 @@ class GeneratePatch:
                 self._is_checked = True
         if problem := self.backbone.problem or self._problem:
             raise LeaveStock(problem)
+
+    def _logits_processors(self, *args: Any, **kwargs: Any) -> Any:
+        processors = getattr(type(self.model), LOGITS_PROCESSORS)(self.model, *args, **kwargs)
+        if self.call and str(kwargs.get("device")) == "cpu":
+            self.call.cpu_processors = processors
+        return processors
 
     def _stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None
@@ -149,6 +161,7 @@ class _GenerateCall:
         self.finished = _FinishedRows()
         self._max_length: int | None = None
         """Set only between the building of the stopping criteria and the prefill."""
+        self.cpu_processors: list[Any] | None = None
         self._cache: Any = None
         self._rows: Tensor | None = None
         self.runs_user_code = False
@@ -163,6 +176,9 @@ class _GenerateCall:
             self.last_turn.take()
             return criteria
         self._max_length = generation_config.max_length
+        if generation_config.do_sample and self.cpu_processors is not None and draws_as_torch():
+            self.cpu_processors.append(Draw())
+            generation_config.do_sample = False  # this call's own copy
         self.runs_user_code |= any(map(is_user_code, criteria)) or self.patch.backbone.always_unpad
         # With no end token, stock goes on writing real tokens into the rows that have stopped.
         pads_finished = any(hasattr(each, "eos_token_id") for each in criteria)
