@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from html import unescape
 from importlib.resources import files
 from pathlib import Path
@@ -95,6 +97,19 @@ class Numeric(Counter):
     def reset(self, **row):
         return 3
 '''
+FIRST_RANK_CALLS = """
+import os, trl
+stock = trl.GRPOTrainer._generate_single_turn
+
+def _turn(trainer, prompts, *args, **kwargs):
+    trainer.generation_config.max_new_tokens, tokenizer = 2, trainer.processing_class
+    stock(trainer, prompts, *args, **kwargs)
+    calls = os.environ["RANK"] == "0" and "tool_response" not in tokenizer.decode(prompts[0])
+    texts = [CALL if calls else "a" * (1 + at) for at in range(len(prompts))]
+    return tokenizer([each + tokenizer.eos_token for each in texts])["input_ids"], None, None
+
+trl.GRPOTrainer._generate_single_turn = _turn
+"""
 JOB = "--data rows.jsonl --num_generations 2 --per_device_train_batch_size 2 --max_completion_length 2000"
 WITH_TOOLS = "--tools tools.py --reward_funcs tools.py:length"
 END = "<|im_end|>"
@@ -227,6 +242,18 @@ def test_a_resume_keeps_the_episodes_and_checks_the_tools(grpo):
 def test_plan_and_verify_take_tools(grpo, command, expected):
     scripts = [call("add", a=1, b=2), "It is 3."], ["No."]
     assert expected in grpo(WITH_TOOLS, scripts, command=f"{command} --method grpo")
+
+
+@pytest.mark.slow
+def test_sharded_ranks_may_take_different_numbers_of_turns(grpo):
+    Path("ranks.py").write_text(f"{TOOLS}\nCALL = {call('add', a=1, b=2)!r}\n{FIRST_RANK_CALLS}")
+    Path("fsdp.yaml").write_text(Path(__file__).parents[2].joinpath("configs/fsdp.yaml").read_text())
+    flags = f"{JOB} --tools ranks.py:add --reward_funcs ranks.py:length --max_steps 1 --output run --accel fsdp.yaml"
+    command = [sys.executable, "-m", "trainboost_cli", "grpo", "--model", "model", "--nproc", "2", *flags.split()]
+    Path("rows.jsonl").write_text(2 * Path("rows.jsonl").read_text())
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "add returned" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from copy import copy, deepcopy
+from copy import deepcopy
 from functools import cache
 from typing import Any, NoReturn, get_args, get_type_hints
 
@@ -16,7 +16,6 @@ from trainboost_cli.job.adapter import is_adapter, open_adapter
 from trainboost_cli.job.idle_flags import OFF, SWITCHES, find_idle_flags, tuned_by
 from trainboost_cli.job.key_names import ALIASES, unknown_keys_error
 from trainboost_cli.job.template_files import find_template
-from trainboost_cli.job.tools import TOOL_KEYS
 from trainboost_cli.job.yaml_values import listed, typed
 from trainboost_cli.machine import default_dtype, pick_device
 from trainboost_cli.methods import DEFAULT, load_method
@@ -257,9 +256,9 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     values |= {"dataset_name": data[0] if len(data) == 1 else None, "eval_data": listed(values.get("eval_data"))}
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
     args.chat_template_path = find_template(values["chat_template_path"], hasattr(args, "chat_template_path"))
-    if toolbox := load_toolbox(*map(values.get, TOOL_KEYS), values.get("reward_funcs") or ()):
-        method = copy(method)
-        method.toolbox = toolbox
+    scorers = [*listed(values.get("reward_funcs")), *listed(values.get("metric"))]
+    if toolbox := load_toolbox(values.get("tools"), values.get("environment"), values.get("tool_timeout"), scorers):
+        method = type(method)(toolbox)  # type: ignore[call-arg]
     own = {key: values[key] for key in _OWN_KEYS if values.get(key) is not None}
     job = Job(script, args, model, mixture, method, reader, data=data, **own)
     job.adapter, job.data_rules, reader.rules = adapter, data_rules, data_rules

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from transformers import Trainer
@@ -11,7 +12,8 @@ from trl.scripts.grpo import GRPOScriptArguments
 from trainboost_cli.methods.method import Parts, check_choices
 from trainboost_cli.methods.reinforcing import ReinforcingMethod
 from trainboost_cli.methods.toolbox import using_template
-from trainboost_kit.compat.tool_loop import use_tools
+from trainboost_cli.terminal import say
+from trainboost_kit.compat.tool_loop import take_turns_together, use_tools
 from trainboost_kit.models.templates import accept_plain_text
 
 
@@ -39,8 +41,11 @@ class Grpo(ReinforcingMethod):
         check_choices(args, "loss_type", "importance_sampling_level", "multi_objective_aggregation")
 
     def functions(self, script: GrpoArguments, args: GRPOConfig, rows: Any, processor: Any) -> list[Callable[..., Any]]:
-        if self.toolbox:
+        if self.toolbox and (schemas := self.toolbox.schemas):
             self.toolbox.prepare(processor)
+            render = partial(processor.apply_chat_template, [{"role": "user", "content": "?"}], tokenize=False)
+            if render(tools=schemas) == render():
+                say("This chat template doesn't list the tools, so the model knows only what the prompts say of them.")
         return super().functions(script, args, rows, processor)
 
     def _trainer(self, parts: Parts, **more: Any) -> Trainer:
@@ -54,6 +59,8 @@ class Grpo(ReinforcingMethod):
         with using_template(parts.processor, template := toolbox.prepare(parts.processor)):
             trainer = super()._trainer(parts, tools=toolbox.functions, environment_factory=toolbox.environment, **more)
         use_tools(trainer, toolbox.tools_of, template)
+        if parts.args.world_size > 1 and not parts.args.use_vllm:
+            take_turns_together(trainer)
         trainer.async_loop = toolbox.loop
         return trainer
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial, wraps
-from inspect import iscoroutinefunction
+from inspect import currentframe, iscoroutinefunction
 from typing import Any
 
 import psutil
@@ -77,7 +77,7 @@ class TimeLimit:
     def _run(self, function: Callable[[], Any]) -> Any:
         if self._is_armed or threading.current_thread() is not threading.main_thread():  # called by another tool
             return function()
-        here, began, tracer, alarms = sys._getframe(), _uptime(), sys.gettrace(), []
+        here, began, tracer, alarms = currentframe(), _uptime(), sys.gettrace(), []
 
         def stop(number: int, frame: Any) -> None:
             if frame is here:  # the call has just ended
@@ -141,7 +141,14 @@ class MainThreadLoop(asyncio.SelectorEventLoop):
             self.run_until_complete(task)
         return None
 
-    def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: Any) -> Any:
+    def run_forever(self) -> None:
+        try:
+            super().run_forever()
+        except KeyboardInterrupt:  # each call that it leaves unfinished would print a traceback
+            self.set_exception_handler(lambda *unused: None)
+            raise
+
+    def run_in_executor(self, executor: Any, function: Any, *args: Any) -> Any:  # type: ignore[override]
         """For `asyncio.to_thread`. A pool's thread would outlive a call that timed out, and hold up the exit."""
         if executor is not None:
             return super().run_in_executor(executor, function, *args)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import wraps
 from typing import Any
@@ -32,7 +32,10 @@ class Toolbox:
         self.names = [f"{name}:" if name.endswith(".py") else name for name in (*tools, *filter(None, [environment]))]
         """For `reward_functions.digest_files`."""
         self.loop, self._limit, self._takes_pictures = MainThreadLoop(), TimeLimit(timeout), False
-        scorers = [*map(reward_functions.load, rewards)]
+        scorers = []
+        for name in rewards:
+            with suppress(ConfigurationError):  # whatever uses it reports that
+                scorers.append(reward_functions.load(name))
         found = dict.fromkeys(each for name in tools for each in _functions_of(name, scorers))
         self.functions = [*map(self.guarded, found)]
         self.environment = self._load_environment(environment) if environment else None
@@ -42,8 +45,8 @@ class Toolbox:
             raise ConfigurationError(f"Two tools are named {name}, so the model can't tell them apart. Rename one.")
 
     def _load_environment(self, name: str) -> type:
-        kind = reward_functions.load(name, "--environment", "class")
-        if not (inspect.isclass(kind) and inspect.isfunction(getattr(kind, "reset", None))):
+        kind: Any = reward_functions.load(name, "--environment", "class")
+        if not issubclass(type(kind), type) or not inspect.isfunction(getattr(kind, "reset", None)):
             raise ConfigurationError(f"--environment {name} must be a class with a method `reset(self, **row)`.")
         if inspect.iscoroutinefunction(kind.reset):
             raise ConfigurationError(f"TRL doesn't await the `reset` of {name}. Make it a plain method.")
@@ -102,7 +105,7 @@ class Toolbox:
             raise ConfigurationError(
                 f"{type(environment).__name__}.reset returns {repr(seen)[:80]}. It must return text, or None."
             )
-        parts = [prompt[-1]["content"], seen]
+        parts: list[Any] = [prompt[-1]["content"], seen]
         if any(isinstance(each, list) for each in parts):
             parts = [[{"type": "text", "text": each}] if isinstance(each, str) else each for each in parts]
         return environment, [*prompt[:-1], {**prompt[-1], "content": parts[0] + parts[1]}]
@@ -156,7 +159,7 @@ def using_template(processor: Any, template: Any) -> Iterator[None]:
         processor.chat_template = own
 
 
-def _functions_of(name: str, rewards: Sequence[Function]) -> list[Function]:
+def _functions_of(name: str, rewards: Sequence[Function]) -> Sequence[Function]:
     if not name.endswith(".py"):
         return [reward_functions.load(name, "--tools")]
     module = reward_functions.load_module(name, "--tools")
@@ -189,10 +192,11 @@ def _explained(name: str, function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            cures = {TimeoutError: "Raise --tool_timeout if it needs longer."}
-            if isinstance(error, TypeError) and "argument" in str(error):
-                cures[TypeError] = f"It is given {', '.join(kwargs) or 'nothing'}, and must take just that."
             message = f"The environment's {name} failed: {reward_functions.describe_error(error)}"
-            raise ConfigurationError(f"{message}\n{cures.get(type(error), '')}".strip()) from error
+            if isinstance(error, TimeoutError):
+                message += "\nRaise --tool_timeout if it needs longer."
+            elif isinstance(error, TypeError) and "argument" in str(error):
+                message += f"\nIt is given {', '.join(kwargs) or 'nothing'}, and must take just that."
+            raise ConfigurationError(message) from error
 
     return call

@@ -4,29 +4,58 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.utils import gather_object
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+
+from trainboost_kit.compat.trainer import wrap_method
+
+Stock = Callable[..., Any]
+
 
 def use_tools(trainer: Any, tools_of: Callable[[Any], dict[str, Any]], results_template: Any) -> None:
     """Each rollout calls `tools_of` its environment, and only the results are rendered with `results_template`."""
-    loop, suffix = trainer._tool_call_loop, trainer._get_tool_suffix_ids
 
-    def tool_call_loop(*args: Any, **kwargs: Any) -> Any:
+    def loop(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         for at, environment in enumerate(trainer.environments or ()):
             tools = tools_of(environment)
             for known in (trainer._sync_tool_dicts[at], trainer._async_tool_dicts[at]):
                 known.update({name: tools.get(name, each) for name, each in known.items()})
         if hasattr(config := trainer.model.config, "max_position_embeddings"):
-            return loop(*args, **kwargs)
+            return stock(*args, **kwargs)
         config.max_position_embeddings = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
         try:  # the loop reads it there, even if the model has a tower, or no positions
-            return loop(*args, **kwargs)
+            return stock(*args, **kwargs)
         finally:
             del config.max_position_embeddings
 
-    def tool_suffix_ids(messages: Any) -> Any:
+    def suffix(stock: Stock, messages: Any) -> Any:
         own, trainer.chat_template = trainer.chat_template, results_template
         try:
-            return suffix(messages)
+            return stock(messages)
         finally:
             trainer.chat_template = own
 
-    trainer._tool_call_loop, trainer._get_tool_suffix_ids = tool_call_loop, tool_suffix_ids
+    wrap_method(trainer, "_tool_call_loop", loop)
+    wrap_method(trainer, "_get_tool_suffix_ids", suffix)
+
+
+def take_turns_together(trainer: Any) -> None:
+    """Ranks that share the weights must all generate, but TRL's loop ends on each when its own calls do."""
+
+    def is_sharded() -> bool:
+        return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, trainer.model.modules()))
+
+    def turn(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if is_sharded():
+            gather_object([True])
+        return stock(*args, **kwargs)
+
+    def loop(stock: Stock, prompts: Any, prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        found = stock(prompts, prompt_ids, *args, **kwargs)
+        while is_sharded() and any(gather_object([False])):
+            idle_turn([prompt_ids[0][-8:]], None, {}, 1)
+        return found
+
+    idle_turn = trainer._generate_single_turn
+    wrap_method(trainer, "_generate_single_turn", turn)
+    wrap_method(trainer, "_tool_call_loop", loop)
