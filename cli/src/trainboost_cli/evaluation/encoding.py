@@ -13,8 +13,10 @@ from trl.data_utils import common_prefix_length
 
 from trainboost_cli.evaluation.rows import Row
 from trainboost_cli.job.message_masks import mask_context_messages
-from trainboost_cli.job.rendering import Template, start_token, turns_of, without_start
+from trainboost_cli.job.rendering import SIDES, Template, start_token, turns_of, without_start
+from trainboost_cli.job.served_answers import ServedAnswers
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
+from trainboost_cli.job.turn_trees import TurnTrees
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.toolbox import Toolbox
 from trainboost_cli.run.answers import encode_prompt
@@ -64,9 +66,11 @@ class Encoder:
         self._form, self._start, self.end_of_turn = form, start_token(processor), None
         toolbox = settings.toolbox
         self.agent = Agent(processor, config, toolbox, settings.max_tool_calling_iterations) if toolbox else None
-        needs_marks = settings.assistant_only_loss and processor.chat_template
-        marked = get_training_chat_template(processor, require_prefix_preservation=False) if needs_marks else None
-        self._template = Template(processor, marked)
+        needs_marks, marked = settings.assistant_only_loss and processor.chat_template, None
+        with suppress(ValueError):  # TRL can't tell the answers, so turn trees will
+            marked = get_training_chat_template(processor, require_prefix_preservation=False) if needs_marks else None
+        self._template, self._served = Template(processor, marked), ServedAnswers(Template(processor, None))
+        self._trees = TurnTrees(processor, marked, settings.assistant_only_loss, None)
         with suppress(Exception):  # there is no template, or it refuses the sample conversation
             self.end_of_turn = get_chat_template_end_of_turn_token_id(processor)
         # Worked examples in plain text are set apart by more line breaks than any of their answers has.
@@ -120,7 +124,10 @@ class Encoder:
         return self._after(prompt, [prompt + each for each in options], example)
 
     def pair(self, example: Example) -> list[Tokens]:
-        wholes = [self._text(example, example[side]) for side in ("chosen", "rejected")]
+        """As `dpo` trains them. Empty if no one text holds a side's answers on their served contexts."""
+        if not (served := example if _is_text(example) else self._served(example)):
+            return []
+        wholes = [self._text(served, served[side]) for side in SIDES]
         return self._after(self._text(example, None), wholes, example)
 
     def trained(self, example: Example) -> list[Tokens]:
@@ -135,6 +142,9 @@ class Encoder:
         if whole := example.get("messages") or example.get("text"):
             example = example | {"prompt": whole[:0], "completion": whole, "messages": None}
         example = example | {"chosen": None, "rejected": None}
+        if not example.get(IMAGES) and self._trees.needs_tree(example):
+            branches = (branch for *_, branch in self._trees.branches(example))
+            return [Tokens(ids, [each != IGNORE_INDEX for each in labels]) for ids, labels in branches]
         (tokens,) = self._after(self._text(example, None), [self._text(example, example["completion"])], example)
         masks, turns = [tokens.is_scored], turns_of(example)
         if turns and self.settings.assistant_only_loss and not tokens.inputs:

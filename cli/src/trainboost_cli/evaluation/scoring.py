@@ -78,7 +78,10 @@ class Scorer:
                     f"{row.place} needs {max(needed):,} positions, and {name} has {encoder.positions:,}. {cure}"
                 )
             if is_asked and is_first:
-                self._rewards.try_out(row, example, encoder.tokenizer, encoder.agent and self._begin(row).environment)
+                trial = encoder.agent and self._begin(row)
+                self._rewards.try_out(
+                    row, trial.example if trial else example, encoder.tokenizer, trial and trial.environment
+                )
                 is_first = False
 
     def _groups(self, metric: str, row: Row) -> list[list[Tokens]]:
@@ -88,7 +91,9 @@ class Scorer:
         encoder, example = self.encoder, self.encoder.render(row)
         if metric != "loss":
             found = encoder.pair(example) if metric == "preference" else encoder.options(example, row.options)
-            return [[each] for each in found] if found[0].is_scored[0] else [found]  # a pair may share no token
+            return (
+                [[each] for each in found] if not found or found[0].is_scored[0] else [found]
+            )  # a pair may share no token
         limit = min(filter(None, (encoder.settings.max_length or encoder.context, encoder.positions)), default=None)
         # The mask keeps its length, which shows that the row was shortened.
         cut = (each if each.inputs else each._replace(ids=each.ids[:limit]) for each in encoder.trained(example))

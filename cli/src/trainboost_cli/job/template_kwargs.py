@@ -9,6 +9,10 @@ from trainboost import ConfigurationError
 from trainboost_kit.data.fields import Example
 
 TEMPLATE_KWARGS = "chat_template_kwargs"
+RENDERED = "trainboost_rendered"
+"""A key of a message: the conversation up to its end, as text."""
+VERBATIM = {"chat_template": f"{{{{ messages[-1].{RENDERED} }}}}"}
+"""In the kwargs of a row that is rendered already."""
 
 _MAX_COUNTED = 64  # names, and values of each
 
@@ -24,7 +28,7 @@ class KwargsCounts:
             return
         self.conversations += 1
         for name, value in template_kwargs.items():
-            if name in self.values or len(self.values) < _MAX_COUNTED:
+            if name not in VERBATIM and (name in self.values or len(self.values) < _MAX_COUNTED):
                 counts, written = self.values.setdefault(name, {}), json.dumps(value, default=str)
                 if written in counts or len(counts) < _MAX_COUNTED:
                     counts[written] = counts.get(written, 0) + 1

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
@@ -10,13 +11,18 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from trainboost_cli.evaluation import in_training
+from trainboost_cli.evaluation.encoding import Settings
 from trainboost_cli.evaluation.scores import Scores, compare
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs
+from trainboost_cli.methods.online import with_own_columns
+from trainboost_cli.run.answers import answers
 from trainboost_cli.run.early_stopping import check_best_metric, kept_step
+from trainboost_cli.run.episodes import Agent, describe_calls
 from trainboost_cli.run.held_out import held_out_figures
 from trainboost_kit.host.files import write_atomic
 from trainboost_kit.host.progress import phase
+from trainboost_kit.models.training_record import PromptForm
 
 _SCORES = "scores_before.json"
 
@@ -53,6 +59,21 @@ class BeforeAndAfter(TrainerCallback):
             figures = (f"{name} {value:.3f}" for name, value in held_out_figures(job.method, logs, source).items())
             lines.append(f"  {source}: {', '.join(figures)}")
         return [*lines, "By --metric:", indent(self._score(entry), "  ")] if job.metric else lines
+
+    def sample(self, form: PromptForm | None, template_kwargs: Mapping[str, Any]) -> list[str]:
+        """The lines of --sample_prompt, with any calls of tools."""
+        job, model, processor = self._job, self._trainer.model, self._trainer.processing_class
+        example, calls = {"prompt": job.sample_prompt, "chat_template_kwargs": template_kwargs}, list[str]()
+        with phase("Answering the sample prompt"):
+            if job.toolbox:
+                agent = Agent(processor, self._inputs.config, job.toolbox, job.args.max_tool_calling_iterations)
+                # An environment's `reset` may need columns, so it gets the first row's.
+                columns = next(iter(with_own_columns(self._inputs.splits.train)[0]))
+                episode = agent.begin(example, job.args.max_completion_length or Settings().max_new_tokens, columns)
+                (text,), calls = agent.answers(model, [episode]), describe_calls(episode.messages)
+            else:
+                (text,) = answers(model, processor, [example], form=form, max_new_tokens=60)
+        return [" ".join(each.split()) for each in (f"prompt: {job.sample_prompt}", *calls, f"answer: {text}")]
 
     def _score(self, entry: dict[str, Any]) -> str:
         scores, first = in_training.score_trainer(self._job, self._inputs, self._trainer), self._first_scores

@@ -1,6 +1,5 @@
 """A conversation with a loaded model. Its engine keeps the cache, so a turn computes only what is new."""
 
-import json
 import signal
 import sys
 from argparse import Namespace
@@ -10,7 +9,7 @@ from typing import Any
 
 from trainboost_cli.failures import handling
 from trainboost_cli.run.answers import as_conversation, stream_text
-from trainboost_cli.run.episodes import Agent, Episode
+from trainboost_cli.run.episodes import Agent, Episode, describe_calls
 from trainboost_cli.run.prompting import choose_sampling
 from trainboost_cli.terminal import note, printable, show
 from trainboost_kit.data.messages import Message
@@ -39,7 +38,8 @@ class Conversation:
                 for text in stream_text(self._agent.processor, self._turn(episode, tokens), []):
                     show(text if self._streams else "", end="")
                 goes_on = episode.add_turn(tokens, may_call=not self._is_stopped)
-                self._show_calls(*episode.messages[start:])
+                if calls := describe_calls(episode.messages[start:]):  # indented, so that no result can fake a line
+                    note("\n" * self._streams + "\n".join(printable(each).replace("\n", "\n    ") for each in calls))
         show("\n" * sys.stdin.isatty() if self._streams else episode.answer)
         if (episode.is_cut or episode.is_out_of_turns) and not self._is_stopped:
             note(self._why_cut(episode))
@@ -66,13 +66,6 @@ class Conversation:
                 if token in self._agent.ends:
                     return
                 yield token
-
-    def _show_calls(self, turn: Message, *results: Message) -> None:
-        calls = [each["function"] for each in turn.get("tool_calls") or ()] if self._agent.toolbox else []
-        lines = [f"call of {each['name']}: {json.dumps(each['arguments'], ensure_ascii=False)}" for each in calls]
-        lines += [f"{each['name']} returned: {each['content']}" for each in results]
-        if lines:  # indented, so that no line of a result looks like the model's or ours
-            note("\n" * self._streams + "\n".join(printable(each).replace("\n", "\n    ") for each in lines))
 
     def _why_cut(self, episode: Episode) -> str:
         if episode.is_out_of_turns:

@@ -1,6 +1,7 @@
 """Lets a model call tools until it answers. The tokens and messages are those of GRPO's loop, which needs a trainer."""
 
 import inspect
+import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -142,3 +143,14 @@ class Episode:
             return False
         self.messages, self.tokens, self._turns = self.messages + results, self.tokens + more, self._turns + 1
         return self.room > 0
+
+
+def describe_calls(messages: list[Message]) -> list[str]:
+    """A text for each call, and for each result."""
+    texts = []
+    for message in messages:
+        for call in (each["function"] for each in message.get("tool_calls") or ()):
+            texts.append(f"call of {call['name']}: {json.dumps(call['arguments'], ensure_ascii=False)}")
+        if message["role"] == "tool":
+            texts.append(f"{message['name']} returned: {text_of([message])}")
+    return texts
