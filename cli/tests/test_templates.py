@@ -55,7 +55,7 @@ def test_a_few_rows_that_lose_text_are_counted_and_many_are_refused(plan, flags)
         ([USER, ANSWER], "{{ raise_exception('Roles must alternate') }}", "fails (Roles must alternate)"),
         (
             [USER, {**ANSWER, "content": "<think>Count.</think>Eight."}],
-            "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}",
+            "{% for m in messages %}{{ m.content.split('>')[-1] }}{% endfor %}",
             "drops the reasoning in message 2",
         ),
     ],

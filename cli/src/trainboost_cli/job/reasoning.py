@@ -4,7 +4,6 @@ Most templates have a field for it. Some, such as DeepSeek-R1's, only know the `
 them even from the last answer, since they are made for serving.
 """
 
-import re
 from contextlib import suppress
 from functools import cached_property
 
@@ -18,7 +17,8 @@ from trainboost_kit.data.reasoning import THINK_END, THINK_START, split_reasonin
 
 _SWITCH, _MARK = "enable_thinking", "zq0qz"
 _QUESTION = {"role": "user", "content": "?"}
-_PREFILLED = re.compile(rf"{THINK_START}\s*\Z")
+TAGS = {THINK_START: f"{THINK_END}\n\n", "<|channel>thought": "<channel|>"}
+"""What opens reasoning and what closes it, in most templates and in Gemma 4's."""
 
 
 class ReasoningForm:
@@ -30,7 +30,7 @@ class ReasoningForm:
     def is_dropped(self, answer: Message) -> bool:
         """Whether the template would drop this last answer's reasoning, which `render` then puts back."""
         form = "field" if any(answer.get(key) for key in REASONING_KEYS) else "text"
-        is_tagged = self._has_tags and answer["role"] == "assistant"
+        is_tagged = bool(self._tag) and answer["role"] == "assistant"
         return is_tagged and not self._shows[form] and bool(split_reasoning(answer)[0])
 
     def render(self, messages: list[Message], example: Example) -> str:
@@ -40,9 +40,12 @@ class ReasoningForm:
             return self._template.render(messages, example)
         reasoning, bare = split_reasoning(answer)
         prompt = self._template.render(earlier, _with_kwargs(example, add_generation_prompt=True))
-        whole, opening = self._template.render([*earlier, bare], example), _PREFILLED.sub("", prompt)
-        start = prompt if prompt != opening else f"{prompt}{THINK_START}\n"
-        return f"{start}{reasoning}\n{THINK_END}\n\n{whole[common_prefix_length(whole, opening) :]}"
+        if prompt.rstrip().endswith(self._tag):  # the template opens it for the model
+            before, opened = prompt.rstrip().removesuffix(self._tag), prompt
+        else:
+            before, opened = prompt, f"{prompt}{self._tag}\n"
+        whole = self._template.render([*earlier, bare], example)
+        return f"{opened}{reasoning}\n{TAGS[self._tag]}{whole[common_prefix_length(whole, before) :]}"
 
     def with_thinking_on(self, example: Example) -> Example:
         """For a row with reasoning: a template whose default is not to think would serve it another prompt."""
@@ -51,11 +54,13 @@ class ReasoningForm:
     @cached_property
     def is_held(self) -> bool:
         """Whether it has any form for reasoning."""
-        return self._has_tags or self._shows["field"]
+        return bool(self._tag) or self._shows["field"]
 
     @cached_property
-    def _has_tags(self) -> bool:
-        return any(tag in repr(self._template) for tag in (THINK_START, THINK_END))
+    def _tag(self) -> str:
+        """The one that opens its reasoning, if it knows one."""
+        text = repr(self._template)
+        return next((start for start, end in TAGS.items() if start in text or end.strip() in text), "")
 
     @cached_property
     def _shows(self) -> dict[str, bool]:

@@ -1,10 +1,12 @@
 """Checks that the chat template renders every message. Templates silently skip what they don't know."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from trainboost_cli.job.reasoning import ReasoningForm
 from trainboost_cli.job.rendering import SIDES, Template, turns_of
+from trainboost_cli.job.served_answers import SEVERAL_CONTEXTS, ServedAnswers
 from trainboost_kit.data.data_loss import DataLoss, LossReason
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, WEIGHT_KEY, Message
@@ -31,6 +33,7 @@ class TemplateCheck:
         """With `trains_reasoning`, each answer of a row without pictures will be rendered by `ReasoningForm`."""
         self._template, self._data_loss, self.untrained = template, data_loss, 0
         self._form = ReasoningForm(template) if trains_reasoning else None
+        self._served = ServedAnswers(template) if trains_reasoning else None
 
     def __call__(self, example: Example, place: str) -> Example | None:
         if not (messages := turns_of(example)):
@@ -38,21 +41,24 @@ class TemplateCheck:
         if self._form and any(split_reasoning(each)[0] for each in messages if each["role"] == "assistant"):
             example = self._form.with_thinking_on(example)
         missing = self._missing(example)
-        if missing and any("tool_calls" in each for each in messages):  # a few templates join arguments as text
-            quoted = _with_arguments_as_text(example)
-            if len(fewer := self._missing(quoted)) < len(missing):
-                example, missing = quoted, fewer
+        for other in _other_spellings(example) if missing and any("tool_calls" in each for each in messages) else ():
+            if len(fewer := self._missing(other)) < len(missing):
+                example, missing = other, fewer
         if lost := [each for each in missing if each not in _DROPS]:
             self._data_loss.add(place, _DROPS_TEXT, lost[0])
             return None
         if missing:
             self._data_loss.add(place, _DROPS[missing[0]])
+        is_judged = "rejected" in example or "label" in example
+        if (served := self._served(example) if self._served and is_judged else example) is None:
+            self._data_loss.add(place, SEVERAL_CONTEXTS)
+            return None
         self.untrained += sum(WEIGHT_KEY in each for each in messages)
-        return example
+        return served
 
     def conclude(self) -> list[str]:
         """Notes on the rows so far."""
-        notes = [f"{note} They are left out." for note in self._data_loss.notes(_DROPS_TEXT)]
+        notes = [f"{note} They are left out." for note in self._data_loss.notes(_DROPS_TEXT, SEVERAL_CONTEXTS)]
         notes += self._data_loss.notes(*_DROPS.values())
         if self.untrained:
             notes.append(f"Messages with weight 0 are context, and are not trained: {self.untrained:,}.")
@@ -69,7 +75,8 @@ class TemplateCheck:
         form = None if example.get(IMAGES) else self._form
         is_shown = [at > last_question for at in range(len(messages))]
         for at, each in enumerate(messages) if form else ():  # any answer is rendered as the last one, in its branch
-            is_shown[at] = (is_shown[at] or not form.is_held) and not form.is_dropped(each)
+            is_trained = at >= len(example.get("prompt") or ()) and WEIGHT_KEY not in each
+            is_shown[at] = is_trained and (is_shown[at] or not form.is_held) and not form.is_dropped(each)
         marked = [marks.message(each, at + 1, is_shown[at]) for at, each in enumerate(messages)]
         tools = [marks.named(each, _TOOLS) if "function" in each else each for each in example["tools"] or ()]
         try:
@@ -108,7 +115,7 @@ class _Marks:
             if shows_reasoning and reasoning.strip() != THINK_START:
                 reasoning = self.text(reasoning, f"drops the reasoning in message {number}")
             marked["content"] = reasoning + end + self.text(rest, meaning)
-        else:
+        elif content:
             marked["content"] = [
                 {**each, "text": self.text(each["text"], meaning)} if "text" in each else each for each in content
             ]
@@ -120,9 +127,12 @@ class _Marks:
         return marked
 
 
-def _with_arguments_as_text(example: Example) -> Example:
-    example = json.loads(json.dumps(example, default=str))
-    for message in turns_of(example):
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return example
+def _other_spellings(example: Example) -> Iterator[Example]:
+    """A few templates join a call's arguments as text, and DeepSeek-R1's shows a call only if the content is None."""
+    for blank in ("", None):
+        other = json.loads(json.dumps(example, default=str))
+        for message in (each for each in turns_of(other) if "tool_calls" in each):
+            message["content"] = message["content"] or blank
+            for call in message["tool_calls"]:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        yield other

@@ -1,19 +1,24 @@
 """What a run says as it ends: its totals and what to try next, or how to make it fit."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from shlex import join, quote
+from typing import Any
 
 from accelerate.utils import gather_object
 
 from trainboost_cli import machine
 from trainboost_cli.job.arguments import Job
+from trainboost_cli.job.yaml_values import listed
 from trainboost_cli.memory.fitting import smallest_microbatches
 from trainboost_cli.run import output
 from trainboost_cli.run.meter import Meter
 from trainboost_cli.terminal import say
 
+_REPEATED = ("memory_budget", "tools", "environment", "tool_timeout", "max_tool_calling_iterations")
 
-def print_totals(job: Job, meter: Meter, page: Path) -> None:
+
+def print_totals(job: Job, values: Mapping[str, Any], meter: Meter, page: Path) -> None:
     folder, work = Path(job.args.output_dir), meter.total()
     peak, ranks = max(gather_object([machine.peak_memory(job.args.device)])), job.args.world_size
     together, fullest = (f" on {ranks} ranks together", " on the fullest rank") if ranks > 1 else ("", "")
@@ -21,12 +26,13 @@ def print_totals(job: Job, meter: Meter, page: Path) -> None:
     say(speed if work.tokens else "The run was finished already, so no step was taken.")
     say(f"Peak memory: {peak / 1e9:.2f} GB{fullest}")
     say(f"Report: {page}")
-    budget = f" --memory_budget {job.memory_budget}" if job.memory_budget else ""
-    use = f'Try it: trainboost generate --model {quote(str(folder))}{budget} --prompt "..."'
+    # These name code to run, or limits, which are not saved with the model.
+    flags = "".join(f" --{key} {join(map(str, listed(values[key])))}" for key in _REPEATED if values.get(key))
+    use = f'Try it: trainboost generate --model {quote(str(folder))}{flags} --prompt "..."'
     if job.method.scores == 1:
         use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
     say(f"Saved to {folder}. {use}")
-    say(f"Did it get better? {_evaluate_command(job, folder)}{budget}")
+    say(f"Did it get better? {_evaluate_command(job, folder)}{flags}")
 
 
 def _evaluate_command(job: Job, folder: Path) -> str:

@@ -38,7 +38,6 @@ from trainboost_cli.report import page
 from trainboost_cli.report.curves import curves_of, lines_of
 from trainboost_cli.report.summary import Summary, summarize
 from trainboost_cli.run import closing, early_stopping, output, ownership, restoring, resuming
-from trainboost_cli.run.answers import answers
 from trainboost_cli.run.before_and_after import BeforeAndAfter
 from trainboost_cli.run.building import ModelOpener, build_trainer
 from trainboost_cli.run.checkpoints import SAVING_KEYS
@@ -56,7 +55,6 @@ from trainboost_cli.run.uploading import Uploads
 from trainboost_cli.terminal import say
 from trainboost_kit.contracts.capabilities import Capability
 from trainboost_kit.host.files import atomic, write_atomic
-from trainboost_kit.host.progress import phase
 from trainboost_kit.models.generation import NotFiniteError
 
 
@@ -215,7 +213,7 @@ class Run:
                 with atomic(self._folder / "trainer_state.json") as path:
                     trainer.state.save_to_json(path)
         self._write_report(f"Finished, {setting}.")
-        closing.print_totals(job, self._meter, self._page)
+        closing.print_totals(job, self._values, self._meter, self._page)
         if self._uploads:
             self._uploads.send_result(name for name in saved if name != TRAINED_ROWS)
         trainer.end()
@@ -235,13 +233,9 @@ class Run:
                 resuming.allow_other_rewards(last)
 
     def _evaluate_and_sample(self) -> str:
-        job, trainer, lines = self._job, self.trainer, self._held_out.evaluate()
-        if job.sample_prompt:
-            prompts = [{"prompt": job.sample_prompt, "chat_template_kwargs": self._result.template_kwargs}]
-            form = self._result.record.prompt_form
-            with phase("Answering the sample prompt"):
-                (text,) = answers(trainer.model, trainer.processing_class, prompts, form=form, max_new_tokens=60)
-            lines += [f"prompt: {' '.join(job.sample_prompt.split())}", f"answer: {' '.join(text.split())}"]
+        lines = self._held_out.evaluate()
+        if self._job.sample_prompt:
+            lines += self._held_out.sample(self._result.record.prompt_form, self._result.template_kwargs)
         return "\n".join(lines)
 
     def _write_report(self, outcome: str) -> None:
