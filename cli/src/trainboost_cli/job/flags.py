@@ -61,7 +61,7 @@ def job_parser(command: str, description: str, method: str | None = None) -> Par
     add("--verbose", action="store_true", help="show the libraries' own progress bars and logs")
     add_column_flags(parser).add_argument("--accept_data_loss", action="store_true",
         help="train even if over 5%% of a source's rows are left out, or lose their answer")  # fmt: skip
-    if method in (None, "sft"):
+    if method in (None, "sft", "dpo", "kto"):
         add("--no_turn_trees", action="store_true",
             help="train a conversation in one pass, as TRL does, even if its answers are served otherwise")  # fmt: skip
     if method in (None, "grpo"):
