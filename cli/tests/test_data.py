@@ -60,7 +60,8 @@ def test_each_source_gives_the_clean_files_rows(tmp_path, monkeypatch, form):
             lambda path, name, streaming: {"train": served[path].to_iterable_dataset() if streaming else served[path]},
         )
     found = load(source, *["--dataset_streaming"] * ("stream" in form)).train
-    tokens = ("input_ids", "labels") if "stream" in form else ()  # a stream of conversations is tokenised as it is read
+    # A stream of conversations is tokenised as it is read.
+    tokens = ("input_ids", "labels", "trainboost_trees") if "stream" in form else ()
     assert [{name: row[name] for name in row if name not in tokens} for row in found] == list(clean)
 
 

@@ -10,10 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
+from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
+from trainboost_cli.job.flags import job_parser
 from trainboost_cli.job.loading import gather_inputs
 from trainboost_cli.job.template_files import published_templates
 from trainboost_cli.job.turn_trees import TurnTrees
@@ -21,8 +25,10 @@ from trainboost_cli.methods.trees import Branch, fold, unfold
 from trainboost_cli.report.summary import summarize
 from trainboost_cli.run.building import build_trainer
 from trainboost_cli.run.meter import Meter
+from trainboost_cli.run.session import read_inputs
 from trainboost_kit.testing.models import tiny_model
 from trainboost_kit.testing.parity import assert_parity, train_for_updates, two_steps
+from trainboost_kit.testing.vision import save_with_processor
 from trainboost_kit.testing.vocabularies import trained_tokenizer
 
 slow = pytest.mark.slow
@@ -102,7 +108,8 @@ def make(tmp_path, monkeypatch, saved):
             )
             | settings
         )
-        return make_job(read_values(settings, flags.split()), **({"data_rules": rules} if rules else {}))
+        own, others = job_parser("train", "").parse_known_args(flags.split())
+        return make_job(read_values(settings | vars(own), others), **({"data_rules": rules} if rules else {}))
 
     return run
 
@@ -140,10 +147,11 @@ def expand(tokenizer, row, template):
         context = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, **options)
         whole = tokenizer.apply_chat_template(messages[: at + 1], **options)
         if template == "gptoss" and "tool_calls" not in message:
-            generated = f"<|channel|>analysis<|message|>{message['thinking']}<|end|><|start|>assistant<|channel|>final<|message|>{message['content']}<|return|>"
+            generated = f"<|channel|>analysis<|message|>{message['thinking']}<|end|>"
+            generated += f"<|start|>assistant<|channel|>final<|message|>{message['content']}<|return|>"
         elif template == "deepseek_r1_distill":
             generated = f"{message.get('reasoning_content', '')}\n</think>\n\n{message['content']}{END}"
-        elif template == "gemma4_v6" and not whole.startswith(context):
+        elif template == "gemma4_v6":  # whose prompt ends with an empty thought
             generated = whole.rpartition("<|turn>model\n")[2]
         else:
             assert whole.startswith(context)
@@ -154,22 +162,19 @@ def expand(tokenizer, row, template):
 
 def conversations(template):
     key = "thinking" if template == "gptoss" else "reasoning_content"
-    calls, thinks = template not in ("deepseek_r1_distill", "gemma3"), template not in ("gemma3", "gemma4_v6")
+    calls, thinks = template not in ("deepseek_r1_distill", "gemma4_v6"), template != "gemma4_v6"
     rows = [chat(1, 3, thinks, calls, key), chat(2, 2, thinks, key=key), chat(3, 1 + (not thinks), thinks, key=key)]
     rows.append(chat(4, 2, template == "gptoss", key=key))
-    if template == "gemma4":  # which shows reasoning only before a call
-        rows = [chat(number, 2 + number % 2, False, True) for number in range(4)]
-        for message in (each for row in rows for each in row["messages"] if "tool_calls" in each):
-            message["reasoning_content"] = "plan"
+    if template == "gemma4_v5":
         rows = [row | {"chat_template_kwargs": {"enable_thinking": True}} for row in rows]
     return rows
 
 
-def stock_updates(job, rows, start, limit=None):
+def stock_updates(job, rows, start):
     """Each step takes all the rows, as the job's does."""
     folder = job.model.model_name_or_path
     args = SFTConfig(
-        "stock", **two_steps(per_device_train_batch_size=len(rows), gradient_accumulation_steps=1, max_length=limit)
+        "stock", **two_steps(per_device_train_batch_size=len(rows), gradient_accumulation_steps=1, max_length=None)
     )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     trainer = SFTTrainer(
@@ -179,13 +184,11 @@ def stock_updates(job, rows, start, limit=None):
     return train_for_updates(trainer)
 
 
-def assert_trains_as_stock(job, rows, template, limit=None):
-    trainer, framework = build_trainer(job)
+def assert_trains_as_stock(job, rows, template):
+    trainer, _ = build_trainer(job)
     expanded = [each for row in rows for each in expand(trainer.processing_class, row, template)]
     start = {name: each.detach().clone() for name, each in trainer.model.named_parameters() if each.requires_grad}
-    meter = Meter(trainer, job.method)
-    assert_parity(train_for_updates(trainer), stock_updates(job, expanded, start, limit))
-    return expanded, meter, framework
+    assert_parity(train_for_updates(trainer), stock_updates(job, expanded, start))
 
 
 def prefixes(rows):
@@ -206,7 +209,7 @@ def prefixes(rows):
                 ("qwen3", "granitemoehybrid", ""),
                 ("gptoss", "llama", ""),
                 ("deepseek_r1_distill", "qwen2", ""),
-                ("gemma4", "gemma3_text", ""),
+                ("gemma4_v5", "gemma3_text", ""),
                 ("gemma4_v6", "llama", ""),
                 ("qwen3", "llama", "--accel none"),
                 ("qwen3", "llama", "--padding_free"),
@@ -216,14 +219,15 @@ def prefixes(rows):
                 ("qwen3", "llama", "--dataset_streaming"),
                 ("qwen3", "llama", "--train_sampling_strategy group_by_length"),
                 ("qwen3", "llama", "--use_peft --lora_dropout 0 --memory_budget 2GB"),
-                ("qwen3", "llama", "--activation_budget 40MB"),
+                ("qwen3", "llama", "--activation_budget 8MB"),
             ]
         ),
     ],
 )
 def test_the_update_equals_stocks_on_the_expanded_rows(make, template, family, flags):
     rows = conversations(template)
-    assert_trains_as_stock(make(rows, f"{ANSWERS} {flags}", template, family), rows, template)
+    unset = {"activation_checkpointing": None} if "budget" in flags else {}
+    assert_trains_as_stock(make(rows, f"{ANSWERS} {flags}", template, family, **unset), rows, template)
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=slow)])
@@ -242,7 +246,7 @@ def test_each_distinct_token_is_computed_once(make, monkeypatch, family):
     assert summary.tokens == meter.last().tokens == len(prefixes(expanded))
     assert (summary.branches, max(summary.lengths)) == (4, max(map(len, expanded)))  # the tool loop is one branch
     assert f"tokens saved by sharing prefixes: {summary.repeats:,} of " in str(summary)
-    assert "1 ask 0<|im_end|>\n<|im_start|>assistant\nsay 10<|im_end|>" in summary.example or " ... " in summary.example
+    assert "[[<think>\nplan 0" in summary.example
 
 
 @slow
@@ -358,7 +362,7 @@ def test_a_held_out_conversation_is_one_row(make, flags):
     model, losses = AutoModelForCausalLM.from_pretrained(job.model.model_name_or_path), []
     for row in held_out:
         rows = [{key: torch.tensor([each[key]]) for key in each} for each in expand(trainer.processing_class, row, "")]
-        labels = [(each["labels"] >= 0).sum() for each in rows]
+        labels = [int((each["labels"] >= 0).sum()) for each in rows]
         losses.append(sum(model(**each).loss * n for each, n in zip(rows, labels, strict=True)).item() / sum(labels))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 3, 1e-5)
 
@@ -384,10 +388,12 @@ def test_a_run_resumes_exactly(cli, saved, flags):
         "out",
     ]
     status, out, error = cli(*job)
-    assert status == 0 and "turn trees: 6 rows in 18 branches" in out, error
+    assert status == 0, error
+    assert "turn trees: 6 rows in 18 branches" in out
     whole = Path("out/model.safetensors").read_bytes()
     status, _, error = cli(*job, "--resume_from_checkpoint", "out/checkpoint-2", "--overwrite")
-    assert status == 0 and Path("out/model.safetensors").read_bytes() == whole, error
+    assert status == 0, error
+    assert Path("out/model.safetensors").read_bytes() == whole
 
 
 @slow
@@ -396,7 +402,91 @@ def test_plan_goes_by_what_is_computed(cli, saved):
     expanded = [each["input_ids"] for each in expand(tokenizer_for("qwen3"), rows[0], "")]
     job = ["plan", "--model", saved("qwen3"), "--data", write(rows), "--per_device_train_batch_size", 2]
     assert f"2 x {len(prefixes(expanded))} tokens" in cli(*job)[1]
-    assert f"8 x {len(expanded[-1])} tokens" in cli(*job, "--accel", "none")[1]
+    assert f"8 x {len(expanded[-1])} tokens" in cli(*job, "--neftune_noise_alpha", 5)[1]
+
+
+@slow
+@pytest.mark.parametrize("flags", ["", ANSWERS])
+def test_with_pictures_each_answer_is_a_row(make, tmp_path, flags):
+    save_with_processor(folder := tmp_path / "vision")
+    template = (
+        "{% for m in messages %}{% set last = loop.last %}{{ m.role[0] }}:{% if m.role == 'user' %}"
+        "{% for p in m.content %}"
+        "{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}<end>{% else %}{% generation %}"
+        "{{ m.content[0].text if last else m.content[0].text.split('/')[-1] }}<end>{% endgeneration %}{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    )
+    (folder / "chat_template.jinja").write_text(template)
+    Image.new("RGB", (8, 8), "blue").save("blue.png")
+    turns = [user("<image>A"), answer("b/B"), user("<image>C"), answer("d/D")]
+    rows = [{"messages": turns, "images": ["blue.png"] * 2}, {"messages": turns[:2], "images": ["blue.png"]}]
+    job = make(rows, flags, model_name_or_path=str(folder))
+    summary, (trainer, _) = read_inputs(job)[1], build_trainer(job)
+    assert (summary.trees, summary.branches) == (1, 2)
+    batch, tokenizer = trainer.data_collator([*trainer.train_dataset]), trainer.processing_class.tokenizer
+    real = [
+        (ids[mask > 0].tolist(), labels[mask > 0].tolist())
+        for ids, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"], strict=True)
+    ]
+    shown = [
+        re.sub(r"<(fake_token_around_image|global-img|image)>", "", show(tokenizer, *each))
+        .replace("[]", "")
+        .replace("][", "")
+        for each in real
+    ]
+    first = "u:A<end>a:[b/B<end>]" if flags else "[u:A<end>a:b/B<end>]"
+    assert shown == [first, "u:A<end>a:B<end>" + ("u:C<end>a:[d/D<end>]" if flags else "u:[C<end>a:d/D<end>]"), first]
+    assert batch["pixel_values"].flatten(2).any(2).sum(1).tolist() == [1, 2, 1]
+    assert trainer.train().training_loss > 0
+
+
+@slow
+def test_a_template_without_markers_needs_trees_for_its_answers(make):
+    rows = [{"messages": [user("a"), answer("b")]}]
+    assert read(make(rows, template="gemma4_v6"))[1][0][0].endswith("<channel|>[b<turn|>\n]")
+    with pytest.raises(ConfigurationError, match="markers"):
+        read(make(rows, f"{ANSWERS} --no_turn_trees", "gemma4_v6"))
+
+
+@slow
+def test_multipack_and_two_ranks_train_the_same(cli, saved):
+    data, rows = write([chat(number, 2 + number % 2) for number in range(4)]), {}
+    job = [
+        "--model",
+        saved("qwen3"),
+        "--data",
+        data,
+        "--max_steps",
+        1,
+        "--optim",
+        "sgd",
+        "--learning_rate",
+        0.1,
+        "--dtype",
+        "float32",
+    ]
+    Path("accel.yaml").write_text("training: {attention: {padding_free: {}, multipack: {max_tokens: 700}}}")
+    ways = {
+        "one": ["--per_device_train_batch_size", 4, "--accel", "none"],
+        "ranks": ["--per_device_train_batch_size", 2, "--nproc", 2],
+        "multipack": ["--accel", "accel.yaml"],
+    }
+    start = load_file(saved("qwen3") / "model.safetensors")
+    for name, flags in ways.items():
+        status, _, error = cli("train", *job, *flags, "--output", name)
+        assert status == 0, error
+        rows[name] = {key: each - start[key] for key, each in load_file(f"{name}/model.safetensors").items()}
+        assert_parity(rows[name], rows["one"])
+
+
+@slow
+def test_a_tokenizer_that_keeps_users_control_tokens_as_text_still_does():
+    tokenizer = tokenizer_for("qwen3")
+    tokenizer.sanitize_control_tokens = True
+    trees = TurnTrees(tokenizer, None, False, None)
+    assert trees.needs_tree(row := chat(1))
+    row["messages"][0]["content"] = "What is <|im_end|>?"
+    assert not trees.needs_tree(row)
 
 
 def random_chat(draw, key, thinks, calls):
@@ -423,7 +513,7 @@ def random_chat(draw, key, thinks, calls):
 def test_every_published_template_trains_the_served_contexts(make, template):
     tokenizer, draw, checked = tokenizer_for(template), random.Random(0), 0
     job = make([], "", "qwen3")
-    trees, key = TurnTrees(job, tokenizer), "thinking" if template == "gptoss" else "reasoning_content"
+    trees, key = TurnTrees.of(job, tokenizer), "thinking" if template == "gptoss" else "reasoning_content"
     for _ in range(30):
         row = random_chat(draw, key, draw.random() < 0.5, draw.random() < 0.4)
         messages, options = row["messages"], {"tools": row["tools"], "tokenize": False, **row["chat_template_kwargs"]}
@@ -442,7 +532,7 @@ def test_every_published_template_trains_the_served_contexts(make, template):
         checked += 1
         if not trees.needs_tree(row):
             assert all(map(whole.startswith, contexts))
-            assert not TurnTrees(job, tokenizer).needs_tree(row)
+            assert not TurnTrees.of(job, tokenizer).needs_tree(row)
             continue
         branches = [*unfold(fold(branch for *_, branch in trees.branches(row)))]
         trained = "".join(tokenizer.decode([each for each in branch.labels if each >= 0]) for branch in branches)
@@ -455,7 +545,7 @@ def test_every_published_template_trains_the_served_contexts(make, template):
             generated = tokenizer.decode(owners[0].input_ids[len(ids) :])
             alone = tokenizer.apply_chat_template(messages[: at + 1], **options)
             for text in (each for each in (message["content"], message.get(key)) if each and each in alone):
-                assert text in generated and trained.count(text) == 1
+                assert (text in generated, trained.count(text)) == (True, 1)
         assert all(trained.count(each["content"].strip()) == 1 for each in messages if each["role"] == "user")
     if not checked:
         pytest.skip("it takes only a processor's messages")

@@ -22,7 +22,6 @@ from trainboost_cli.job.rendering import Template, start_token
 from trainboost_cli.job.shares import concatenate, join_sources, split_sources
 from trainboost_cli.job.sources import Source, choose_split, find_splits, match_columns, mixture_sources
 from trainboost_cli.job.template_kwargs import refuse_others, shared_kwargs
-from trainboost_cli.job.turn_trees import uses_trees
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_kit.data.data_loss import DataLoss
 from trainboost_kit.data.documents import WINDOW, Windows
@@ -157,7 +156,8 @@ def _source_reader(job: Job, processor: Any, template: Template | None) -> Sourc
     fit = pictures.PictureLengthCheck(processor, template, limit) if limit else None
     answers, start = answer_length_check(job, processor, template, fit), start_token(processor)
     too_long = fit or prompt_length_check(job, processor, template)
-    return SourceReader(reader, template, start, too_long, job.limits_loss, answers, uses_trees(job))
+    as_served = job.method.task in ("answers", "pairs", "verdicts") and not job.no_turn_trees
+    return SourceReader(reader, template, start, too_long, job.limits_loss, answers, as_served)
 
 
 def _origins(rows: Any) -> Any:

@@ -44,7 +44,7 @@ def read_sources(job: Job, reading: SourceReader, sources: list[Source], process
             "Use an instruct model, or add --chat_template_path qwen3."
         )
     has_weights = any(each.has_weights for each in found) and job.method.is_supervised
-    trees = TurnTrees(job, processor) if uses_trees(job) and "tools" in fields and not job.has_pictures else None
+    trees = TurnTrees.of(job, processor) if uses_trees(job) and "tools" in fields and not job.has_pictures else None
     if len(forms) > 1 and job.method.is_supervised and not job.has_pictures and "seq_lengths" not in fields:
         markers = _CHAT if "tools" in fields else {"prompt": ""} if "prompt" in fields else {}
         by_form = [

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import ProcessorMixin
 from trl import prepare_multimodal_messages
 
+from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS, VERBATIM
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
 
@@ -40,13 +41,14 @@ class Template:
 
     def render(self, messages: list[Message], example: Example, tokenize: bool = False) -> Any:
         is_processor = isinstance(self.processor, ProcessorMixin)
+        kwargs = example.get(TEMPLATE_KWARGS, {})
         rendered = self.processor.apply_chat_template(
             prepare_multimodal_messages(messages, example.get("images")) if is_processor else messages,
-            chat_template=self.text,
             tools=example.get("tools"),
             tokenize=tokenize,
             return_dict=False,
-            **example.get("chat_template_kwargs", {}),
+            **({} if VERBATIM.items() <= kwargs.items() else {"chat_template": self.text}),
+            **kwargs,
         )
         return rendered[0] if tokenize and is_processor else rendered
 

@@ -11,6 +11,7 @@ from trainboost_cli.job.data import Splits, load_splits
 from trainboost_cli.job.long_rows import choose_max_length
 from trainboost_cli.job.rendering import Template
 from trainboost_cli.job.turn_trees import uses_trees
+from trainboost_cli.methods.sft import marks_answers
 from trainboost_kit.models import classifiers
 
 
@@ -44,8 +45,13 @@ def read_rows(job: Job, config: PreTrainedConfig, processor: Any, problem: str |
     if getattr(job.args, "completion_only_loss", None) and not has_completions and job.data_rules > 1:
         cure = "For a conversation's answers, use --assistant_only_loss" if "tools" in first else "Drop it"
         raise ConfigurationError(f"--completion_only_loss would have no effect, as no row has a completion. {cure}.")
-    if getattr(job.args, "assistant_only_loss", False) and "tools" not in first:
+    if (only_answers := getattr(job.args, "assistant_only_loss", False)) and "tools" not in first:
         raise ConfigurationError("--assistant_only_loss is for conversations, and the data has none. Drop it.")
+    if only_answers and not marks_answers(preview, variant) and (job.has_pictures or not uses_trees(job)):
+        raise ConfigurationError(
+            "For this job, --assistant_only_loss needs {% generation %} markers, and the chat template has none. "
+            "Give --chat_template_path one that has them, or drop that flag."
+        )
     # TRL would ignore the mask of rows that are tokenised already, and judge held-out rows by the first training row.
     held_out = () if splits.held_out is None or job.has_pictures else splits.held_out.column_names
     has_mask = "completion_mask" in first or not {"completion", "completion_mask"}.isdisjoint(held_out)

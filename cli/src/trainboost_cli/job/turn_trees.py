@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from datasets import Dataset
 
@@ -14,6 +14,7 @@ from trainboost_cli.job.rendering import Template, turns_of
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.served import Turn, after_last_turn, served_turn
+from trainboost_cli.methods.sft import marks_answers
 from trainboost_cli.methods.tokenizing import ChatEncoder, cache_key
 from trainboost_cli.methods.trees import TREES, Branch, fold, shared_length
 from trainboost_kit.contracts.head import IGNORE_INDEX
@@ -33,13 +34,20 @@ def may_share_prefixes(job: Job) -> bool:
 
 
 class TurnTrees:
-    def __init__(self, job: Job, processor: Any) -> None:
-        self._processor, self._processes = processor, job.args.dataset_num_proc
-        self._only_answers, self._masks_prompts = job.args.assistant_only_loss, job.args.completion_only_loss
-        self._served, self._one_pass = (
-            Template(processor, None),
-            Template(processor, job.method.template(processor, job.args)),
-        )
+    def __init__(
+        self,
+        processor: Any,
+        one_pass: str | None,
+        only_answers: bool,
+        masks_prompts: bool | None,
+        processes: int | None = None,
+    ) -> None:
+        """`one_pass` is the template that TRL would use in place of the processor's own."""
+        self._processor, self._processes = processor, processes
+        self._only_answers, self._masks_prompts = only_answers, masks_prompts
+        self._served, self._one_pass = Template(processor, None), Template(processor, one_pass)
+        self._labels_all = only_answers and not marks_answers(processor, one_pass)
+        """Whether TRL can't tell the answers in any row."""
         self._reasoning = ReasoningForm(self._served)
         self._encoder = ChatEncoder(tokenizer_of(processor))
         self._as_served: set[object] = set()
@@ -47,6 +55,11 @@ class TurnTrees:
         self._excess = ""
         with suppress(Exception):  # the template refuses the sample
             self._excess = after_last_turn(partial(self._render, {}))
+
+    @classmethod
+    def of(cls, job: Job, processor: Any) -> Self:
+        args, one_pass = job.args, job.method.template(processor, job.args)
+        return cls(processor, one_pass, args.assistant_only_loss, args.completion_only_loss, args.dataset_num_proc)
 
     def any_in(self, rows: Any) -> bool:
         """A stream may have one later."""
@@ -59,7 +72,7 @@ class TurnTrees:
     def needs_tree(self, row: Example) -> bool:
         """A render for each answer is quadratic, so where no text is dropped, each kind of answer is tried once."""
         messages, answers = turns_of(row), self._trained_answers(row)
-        if any(self._reasoning.is_dropped(messages[at]) for at in answers):
+        if self._labels_all or any(self._reasoning.is_dropped(messages[at]) for at in answers):
             return True
         if not answers or not any(each["role"] == "assistant" for each in messages[:-1]):
             return False
@@ -71,7 +84,7 @@ class TurnTrees:
             kind = options, min(at, 3), at < last_question, *kinds[max(0, at - 1) : at + 2]
             if not (is_whole and kind in self._as_served):
                 if (turn := self._turn(row, at)) and not text.startswith(turn.context + turn.answer):
-                    return True
+                    return not self._quotes_control_tokens(row)
                 self._as_served.update([kind] * is_whole)
         return False
 
@@ -97,8 +110,17 @@ class TurnTrees:
             previous, done = ids, at
 
     def _grow(self, row: Example) -> Example:
-        tree = fold(branch for *_, branch in self.branches(row)) if self.needs_tree(row) else None
-        return (tree or Branch(row["input_ids"], row["labels"]))._asdict() | {TREES: True}
+        tree = Branch(row["input_ids"], row["labels"])
+        if self.needs_tree(row):
+            grown = fold(branch for *_, branch in self.branches(row))
+            tree = grown if grown.labels else tree._replace(labels=[IGNORE_INDEX] * len(tree.labels))
+        return tree._asdict() | {TREES: True}
+
+    def _quotes_control_tokens(self, row: Example) -> bool:
+        """A few tokenizers keep those in a message as text, which can't be told from the rendered text."""
+        if not getattr(tokenizer_of(self._processor), "sanitize_control_tokens", False):
+            return False
+        return self._served.render(turns_of(row), _options(row, True), True) != self._tokenize(row, True, turns_of(row))
 
     def _stops(self, row: Example) -> Iterator[tuple[int, Turn]]:
         """Where branches end: at each answer, and at the conversation's end if anything after the last is trained."""

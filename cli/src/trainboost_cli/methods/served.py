@@ -12,6 +12,7 @@ Render = Callable[[list[Message], bool], str]
 """Applies a chat template to messages, with or without the generation prompt."""
 
 _MARK, _QUESTION = "zq0qz", {"role": "user", "content": "?"}
+_THOUGHTS = {THINK_START: f"\n{THINK_END}\n\n", "<|channel>thought": "<channel|>"}
 _TAG = re.compile(r"\s*<[^<>]+>\s*")
 
 
@@ -36,11 +37,11 @@ def served_turn(render: Render, messages: list[Message]) -> Turn:
     turn, header = whole[start:], _common(prompt, before[start:])
     if turn.startswith(prompt):
         return Turn(context, turn[len(prompt) :])
-    if prompt.rstrip().endswith(THINK_START):  # the model must close it, even if it has nothing to think
-        answer = (
-            turn[len(_common(prompt.rpartition(THINK_START)[0], turn)) :].lstrip().removeprefix(THINK_START).lstrip()
-        )
-        return Turn(context, answer if THINK_END in answer else f"\n{THINK_END}\n\n{answer}")
+    for opener, closer in _THOUGHTS.items():
+        if prompt.rstrip().endswith(opener):  # the model must close it, even if it has nothing to think
+            answer = turn[len(_common(prompt.rpartition(opener)[0], turn)) :]
+            thought, end, rest = answer.partition(closer.strip())
+            return Turn(context, thought.rpartition(opener)[2].lstrip() + end + rest if end else closer + answer)
     if header == prompt or (reasoning and reasoning in turn):
         header = _common(prompt, turn)  # the prompt turns thinking off, so an answer that thinks can't follow it
         return Turn(history + header, turn[len(header) :])

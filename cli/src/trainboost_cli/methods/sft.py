@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
-from trl.chat_template_utils import get_training_chat_template
+from trl.chat_template_utils import get_training_chat_template, has_generation_markers
 
 from trainboost_cli.methods.method import Method, Parts
 from trainboost_cli.methods.tokenizing import in_batches
 from trainboost_cli.methods.trees import TREES, Branch, TreeCollator, fit_rows
 from trainboost_kit.compat.trl import prepare_sft_rows
+from trainboost_kit.patching.attributes import replacing
 
 
 class Sft(Method):
@@ -24,9 +26,10 @@ class Sft(Method):
         return []
 
     def template(self, processor: Any, args: SFTConfig) -> str | None:
-        if not args.assistant_only_loss:
-            return None
-        return get_training_chat_template(processor, require_prefix_preservation=False)
+        with suppress(ValueError):  # TRL has no variant of it
+            if args.assistant_only_loss:
+                return get_training_chat_template(processor, require_prefix_preservation=False)
+        return None
 
     def tokenize(self, rows: Dataset, processor: Any, args: SFTConfig) -> Dataset:
         uncut = copy.copy(args)
@@ -35,13 +38,21 @@ class Sft(Method):
         if completion_only is None:
             completion_only = not {"completion", "completion_mask"}.isdisjoint(next(iter(rows)))
         template = self.template(processor, args)
+        uncut.assistant_only_loss = args.assistant_only_loss and marks_answers(processor, template)
         return prepare_sft_rows(SFTTrainer, in_batches(rows), processor, uncut, template, completion_only)
 
     def build(self, parts: Parts) -> SFTTrainer:
         """TRL would cut a tree by the sum of its branches, so it prepares a stand-in for the rows that hold any."""
-        has_trees = {"train": _has_trees(parts.train), "held_out": _has_trees(parts.held_out)}
+        has_trees = {"train": _has(parts.train, TREES), "held_out": _has(parts.held_out, TREES)}
         stand_ins = {name: _each(_stand_in, getattr(parts, name)) for name in has_trees if has_trees[name]}
-        trainer, args = self._trainer(parts._replace(**stand_ins)), parts.args
+        args, is_labelled = (
+            parts.args,
+            has_trees["train"] and (has_trees["held_out"] or not _has(parts.held_out, "tools")),
+        )
+        with replacing(
+            args, "assistant_only_loss", args.assistant_only_loss and not is_labelled
+        ):  # or it wants markers
+            trainer = self._trainer(parts._replace(**stand_ins))
         if has_trees["train"]:
             trainer.train_dataset = _prepare_trees(parts, args.packing, parts.train)
         if has_trees["held_out"]:
@@ -52,13 +63,18 @@ class Sft(Method):
         return trainer
 
 
+def marks_answers(processor: Any, template: str | None) -> bool:
+    """Whether TRL can mask all but the answers. Where it can't, turn trees label every row."""
+    return has_generation_markers(template or processor.chat_template or "")
+
+
 def _each(function: Callable[[Any], Any], rows: Any) -> Any:
     return {name: function(each) for name, each in rows.items()} if isinstance(rows, dict) else function(rows)
 
 
-def _has_trees(rows: Any) -> bool:
+def _has(rows: Any, column: str) -> bool:
     rows = next(iter(rows.values())) if isinstance(rows, dict) else rows
-    return rows is not None and TREES in (rows.column_names or next(iter(rows)))
+    return rows is not None and column in (rows.column_names or next(iter(rows)))
 
 
 def _stand_in(rows: Any) -> Any:

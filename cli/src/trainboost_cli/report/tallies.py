@@ -75,7 +75,7 @@ class Tally:
     def _count_labels(self, job: Job, tokenizer: PreTrainedTokenizerBase, rows: Any) -> None:
         args, rows = job.args, job.method.tokenize(rows, tokenizer, job.args)
         if job.has_pictures and uses_trees(job) and "tools" in rows.column_names:
-            rows = TurnTrees(job, tokenizer).grow(rows)
+            rows = TurnTrees.of(job, tokenizer).grow(rows)
         kept = kept_tokens(args, args.packing)
         limit = self.max_length = -kept.start if kept.start else kept.stop
         digests = [hashlib.sha256() for _ in range(3)]

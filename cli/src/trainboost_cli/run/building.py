@@ -61,7 +61,7 @@ def build_trainer(
     if trainer is None or next(iter(trainer.train_dataset), None) is None:
         raise ConfigurationError("No row has a token to train on within --max_length. Raise it.")
     if job.has_pictures and uses_trees(job) and inputs.processor.chat_template:
-        trainer.data_collator = PictureTreeCollator(trainer.data_collator, TurnTrees(job, trainer.processing_class))
+        trainer.data_collator = PictureTreeCollator(trainer.data_collator, TurnTrees.of(job, trainer.processing_class))
     _expose_head_bias(trainer.model)
     reference.finish_adapter_copy(job, trainer)
     if trainer.is_model_parallel and not job.method.scores:
