@@ -5,7 +5,7 @@
 // the queries need packing, and the softmax never sums across a vector.
 #include <limits>
 
-#include "small_products.h"
+#include "rounded_products.h"
 
 namespace {
 
@@ -33,6 +33,9 @@ struct Problem : Settings {
   int64_t queries(int64_t document) const { return query_starts[document + 1] - query_starts[document]; }
   const int32_t* key_rows(int64_t document) const { return sources + key_starts[document]; }
   int64_t tasks_per_lane() const { return key_heads() * parts; }
+
+  template <typename... Arguments>
+  void multiply(Arguments... arguments) const { multiply_as(query.itemsize, arguments...); }
 
   int64_t most_keys(int64_t first, int64_t end) const {
     int64_t most = 0;
@@ -155,7 +158,7 @@ INLINE void scale_row(float* row, float factor, int64_t width) {
 // The scores of `count` keys from `first` on. Those that the mask hides are minus infinity.
 INLINE void score_tile(Block scores, const Problem& p, const Queries& q, Block keys, Panels query_t, int64_t first,
                        int64_t count) {
-  multiply(scores, keys.from(first, 0), query_t, count, q.padded, p.width, false);
+  p.multiply(scores, keys.from(first, 0), query_t, count, q.padded, p.width, false, p.scale);
   for (int64_t i = 0; p.bias.data && i < q.count; ++i) {
     const float* bias = reinterpret_cast<const float*>(p.bias.at(q.bias_row[i], first));
     for (int64_t j = 0; j < count; ++j) scores[j][i] += bias[j];
@@ -255,7 +258,7 @@ VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Mat
   for (int64_t first = begin; first < end; first += kKeys) {
     const int64_t count = std::min(kKeys, end - first);
     score_tile(scores, p, q, t.keys, query_t, first, count);
-    multiply(slopes, t.values.from(first, 0), upstream_t, count, q.padded, value_width, false);
+    p.multiply(slopes, t.values.from(first, 0), upstream_t, count, q.padded, value_width, false);
     drop(slopes, p, q, first, count);
     for (int64_t left = 0; left < q.padded; left += kPanel) {
       for (int64_t j = 0; j < count; ++j) {
@@ -273,8 +276,9 @@ VECTORISED void backward_block(const Matrix* grads, const Block* sums, const Mat
       float* grad_bias = reinterpret_cast<float*>(grads[3].at(q.bias_row[i], first));
       for (int64_t j = 0; j < count; ++j) grad_bias[j] += slopes[j][i];
     }
-    multiply(sums[1].from(first, 0), scores, upstream, count, round_up(value_width, kPanel), q.count, true);
-    multiply(sums[0].from(first, 0), slopes, query, count, round_up(p.width, kPanel), q.count, true);
+    p.multiply(sums[1].from(first, 0), scores, upstream, count, round_up(value_width, kPanel), q.count, true);
+    p.multiply(sums[0].from(first, 0), slopes, query, count, round_up(p.width, kPanel), q.count, true, p.scale);
+    // Not rounded: a large part that all keys have in common must cancel.
     multiply(grad_query, Strided(slopes).transposed(), t.keys.from(first, 0), q.count, p.width, count, first > begin);
   }
   for (int64_t i = 0; i < q.count; ++i) scale_row(grad_query[i], p.scale, p.width);

@@ -28,6 +28,7 @@ def in_groups(backend: AttentionBackend) -> AttentionBackend:
             grad_query[rows], *copies = backend.backward(grad[rows], out[rows], own_lse, *each, *arguments[5:])
             for total, part in zip(sums, own.SUM_COPIES(*copies, each[3]), strict=True):
                 total[: len(part)] += part
+            del copies, part  # before the next group's are made
         return grad_query, sums[0].to(key.dtype), sums[1].to(value.dtype)
 
     return replace(backend, forward=forward, backward=backward, sums_shared_keys=True)
