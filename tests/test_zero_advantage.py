@@ -9,7 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from trainboost import AccelerationFramework, TrainboostError
@@ -317,17 +319,41 @@ def test_ranks_stop_at_a_term_that_wasnt_foreseen(unknown_term):
     on_two_ranks(run)
 
 
-@SLOW
-def test_the_command_shows_the_share(command):
+@pytest.fixture
+def grpo(command):
     Path("rewards.py").write_text(
         "def every_other_group(completions, **columns):\n"
         "    return [float(row % 2 and row // 4 % 2) for row in range(len(completions))]\n"
     )
     flags = "--num_generations 4 --per_device_train_batch_size 8 --max_completion_length 16 --max_steps 2"
     flags += " --reward_funcs rewards.py:every_other_group --logging_steps 1 --disable_tqdm true --eval_fraction 0"
-    printed = command(f"grpo --model llama --data sums.jsonl --output run --use_peft {flags}")
+    return lambda more="": command(f"grpo --model llama --data sums.jsonl --output run --use_peft {flags} {more}")
+
+
+@SLOW
+def test_the_command_shows_the_share(grpo):
+    printed = grpo()
     assert printed.count("skipped 0.500") == 2
     assert "8 of 16 rows (50%)" in printed
     with Path("run/steps.csv").open() as file:
         assert [float(row["skipped_backward"]) for row in csv.DictReader(file)] == [0.5, 0.5]
     assert "needed no backward" in Path("run/report.html").read_text()
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"layer_streaming": {"memory_budget": "2GiB", "resident_layers": 0}},
+        pytest.param({"cuda_graphs": {}}, marks=pytest.mark.pretend_gpu),
+    ],
+    ids=["streaming", "graphs"],
+)
+def test_the_command_learns_the_same_beside_other_plugins(grpo, more):
+    def run(skips):
+        Path("stack.yaml").write_text(yaml.safe_dump(stack(more=more, skip_zero_advantage=skips)))
+        flags = "--optim sgd --learning_rate 0.1 --lora_dropout 0 --dtype float32 --bf16 false --allocator system"
+        assert ("8 of 16 rows" in grpo(f"--accel stack.yaml --overwrite {flags}")) == skips
+        return {name: each.clone() for name, each in load_file("run/adapter_model.safetensors").items() if "_B" in name}
+
+    assert_parity(run(True), run(False))

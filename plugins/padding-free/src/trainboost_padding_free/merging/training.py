@@ -161,11 +161,13 @@ class MergedSteps:
         """Removes the error's cause, if that can be done."""
         if isinstance(error, UnexpectedGradient):
             self._skipping_refusal = "the loss gave a gradient to a row whose advantage is zero"
-        elif self._cap and len(failed.microbatches) > 1 and is_out_of_memory(error):
+        elif not is_out_of_memory(error):
+            return False
+        elif self._cap and len(failed.microbatches) > 1:
             self._scheduler.record.count("a merged pass ran out of memory, so its step ran again in smaller ones")
             self._cap.lower(failed.tokens)
         else:
-            return False
+            self._skipping_refusal = "a microbatch ran out of memory"
         return True
 
     def _start_over(self, step: _Step, start: StepStart) -> None:
