@@ -1,5 +1,6 @@
 """Group relative policy optimization."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -55,6 +56,7 @@ class Grpo(ReinforcingMethod):
         if tokenizer is not None and not hasattr(parts.model.config, "text_config"):  # TRL would look for its tower
             tokenizer.chat_template = parts.processor.chat_template
             parts = parts._replace(processor=accept_plain_text(tokenizer))
+        warnings.filterwarnings("ignore", "You are using 'environment_factory'")  # which the user never typed
         # TRL would render prompts too with its own template for results, which may keep earlier turns' reasoning.
         with using_template(parts.processor, template := toolbox.prepare(parts.processor)):
             trainer = super()._trainer(parts, tools=toolbox.functions, environment_factory=toolbox.environment, **more)
