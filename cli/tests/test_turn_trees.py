@@ -465,7 +465,9 @@ def test_multipack_and_two_ranks_train_the_same(cli, saved):
         "--dtype",
         "float32",
     ]
-    Path("accel.yaml").write_text("training: {attention: {padding_free: {}, multipack: {max_tokens: 700}}}")
+    Path("accel.yaml").write_text(
+        "plugins: {training: {attention: {padding_free: {}}, dataloader: {multipack: {max_tokens: 700}}}}"
+    )
     ways = {
         "one": ["--per_device_train_batch_size", 4, "--accel", "none"],
         "ranks": ["--per_device_train_batch_size", 2, "--nproc", 2],
@@ -484,7 +486,8 @@ def test_a_tokenizer_that_keeps_users_control_tokens_as_text_still_does():
     tokenizer = tokenizer_for("qwen3")
     tokenizer.sanitize_control_tokens = True
     trees = TurnTrees(tokenizer, None, False, None)
-    assert trees.needs_tree(row := chat(1))
+    row = chat(1)
+    assert trees.needs_tree(row)
     row["messages"][0]["content"] = "What is <|im_end|>?"
     assert not trees.needs_tree(row)
 

@@ -75,9 +75,8 @@ class LengthCheck:
         if self.template is None:  # the job is refused for that
             return ""
         template_kwargs = self.template_kwargs | example[TEMPLATE_KWARGS] | {"add_generation_prompt": answer is None}
-        return self.template.render(
-            whole, example | {TEMPLATE_KWARGS: template_kwargs, "tools": self.tools or example.get("tools")}
-        )
+        tools = self.tools or example.get("tools")
+        return self.template.render(whole, example | {TEMPLATE_KWARGS: template_kwargs, "tools": tools})
 
 
 def prompt_length_check(job: Job, processor: Any, template: Template | None) -> LengthCheck | None:

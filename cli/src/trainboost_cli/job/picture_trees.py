@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.pictures import IMAGES
 
+_BY_TOKEN = {"input_ids", "labels", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+
 
 @dataclass
 class PictureTreeCollator:
@@ -25,22 +28,13 @@ class PictureTreeCollator:
         rows = [each | {name: prepare_multimodal_messages(each[name], each[IMAGES])} for each in examples if name]
         if not any(are_trees := [*map(self.trees.needs_tree, rows)]):
             return self.stock(examples)
-        texts, branches = zip(
-            *(each for parts in map(self._rows, examples, rows, are_trees) for each in parts), strict=True
-        )
+        texts, branches = zip(*chain.from_iterable(map(self._rows, examples, rows, are_trees)), strict=True)
         batch = replace(self.stock, assistant_only_loss=False, completion_only_loss=False, max_length=None)([*texts])
-        for labels, ids, mask, branch in zip(
-            batch["labels"], batch["input_ids"], batch["attention_mask"], branches, strict=True
-        ):
-            labels[mask.bool()] = torch.tensor(_labels_around_pictures(ids[mask.bool()].tolist(), branch))
-        shape, kept = batch["input_ids"].shape, slice(self.stock.max_length)
-        batch.update(
-            {
-                key: each[:, kept]
-                for key, each in batch.items()
-                if getattr(each, "shape", None) == shape and key.endswith(("_ids", "labels", "attention_mask"))
-            }
-        )
+        for at, is_real in enumerate(batch["attention_mask"].bool()):
+            ids = batch["input_ids"][at, is_real].tolist()
+            batch["labels"][at, is_real] = torch.tensor(_labels_around_pictures(ids, branches[at]))
+        for key in batch.keys() & _BY_TOKEN:
+            batch[key] = batch[key][:, : self.stock.max_length]
         return batch
 
     def _rows(self, example: Example, row: Example, is_tree: bool) -> Iterator[tuple[Example, Branch]]:
@@ -51,10 +45,8 @@ class PictureTreeCollator:
             alone = self.stock([dict(example)])
             yield {field: text, IMAGES: example[IMAGES]}, Branch(*(alone[key][0].tolist() for key in Branch._fields))
         for at, turn, branch in self.trees.branches(row) if is_tree else ():
-            parts = (
-                part for each in messages[:at] if isinstance(each.get("content"), list) for part in each["content"]
-            )
-            yield {field: "".join(turn), IMAGES: [each["image"] for each in parts if "image" in each]}, branch
+            parts = chain(*(each["content"] for each in messages[:at] if isinstance(each.get("content"), list)))
+            yield {field: "".join(turn), IMAGES: [each["image"] for each in parts if each["type"] == "image"]}, branch
 
 
 def _labels_around_pictures(ids: list[int], branch: Branch) -> list[int]:

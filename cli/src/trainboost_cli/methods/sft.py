@@ -43,22 +43,18 @@ class Sft(Method):
 
     def build(self, parts: Parts) -> SFTTrainer:
         """TRL would cut a tree by the sum of its branches, so it prepares a stand-in for the rows that hold any."""
-        has_trees = {"train": _has(parts.train, TREES), "held_out": _has(parts.held_out, TREES)}
-        stand_ins = {name: _each(_stand_in, getattr(parts, name)) for name in has_trees if has_trees[name]}
-        args, is_labelled = (
-            parts.args,
-            has_trees["train"] and (has_trees["held_out"] or not _has(parts.held_out, "tools")),
-        )
-        with replacing(
-            args, "assistant_only_loss", args.assistant_only_loss and not is_labelled
-        ):  # or it wants markers
-            trainer = self._trainer(parts._replace(**stand_ins))
-        if has_trees["train"]:
+        args, in_train, in_held_out = parts.args, _has(parts.train, TREES), _has(parts.held_out, TREES)
+        train = _stand_in(parts.train) if in_train else parts.train
+        held_out = _each(_stand_in, parts.held_out) if in_held_out else parts.held_out
+        needs_markers = not in_train or (not in_held_out and _has(held_out, "tools"))
+        with replacing(args, "assistant_only_loss", args.assistant_only_loss and needs_markers):
+            trainer = self._trainer(parts._replace(train=train, held_out=held_out))
+        if in_train:
             trainer.train_dataset = _prepare_trees(parts, args.packing, parts.train)
-        if has_trees["held_out"]:
+        if in_held_out:
             packing = args.packing if args.eval_packing is None else args.eval_packing
             trainer.eval_dataset = _each(partial(_prepare_trees, parts, packing), parts.held_out)
-        if stand_ins:
+        if in_train or in_held_out:
             trainer.data_collator = TreeCollator(trainer.data_collator)
         return trainer
 
@@ -82,11 +78,9 @@ def _stand_in(rows: Any) -> Any:
 
 
 def _prepare_trees(parts: Parts, packing: bool, rows: Any) -> Any:
-    args = copy.copy(parts.args)
+    args, rows = copy.copy(parts.args), fit_rows(rows, parts.args, packing)
     args.max_length = args.max_length if packing else None
-    return prepare_sft_rows(
-        SFTTrainer, fit_rows(rows, parts.args, packing), parts.processor, args, None, False, packing
-    )
+    return prepare_sft_rows(SFTTrainer, rows, parts.processor, args, None, False, packing)
 
 
 METHOD = Sft()
