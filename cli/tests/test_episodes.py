@@ -264,9 +264,9 @@ def test_a_model_that_was_trained_with_tools_gets_a_hint(run):
 def test_grpo_scores_and_samples_with_its_tools(run):
     flags = "--tools tools.py:add --environment tools.py:Counter --metric get_reward"
     run(f"{EVALUATE} {flags}")
-    steps = "--max_steps 1 --num_generations 4 --per_device_train_batch_size 4 --per_device_eval_batch_size 4"
+    steps = "--max_steps 1 --num_generations 4 --per_device_train_batch_size 4 --num_generations_eval 1"
     job = "--model model --data rows.jsonl --eval_data rows.jsonl --output run --max_completion_length 250"
-    out, _ = run(f"grpo {job} {steps} {flags} --temperature 9 --sample_prompt what?")
+    out, _ = run(f"grpo {job} {steps} {flags} --temperature 9 --sample_prompt {ROWS[0]['question']}")
     first = json.loads(Path("run/trainer_state.json").read_text())["log_history"][0]
     assert first["eval_get_reward"] == json.loads(Path("out/scores.json").read_text())["model"]["get_reward"]
-    assert "prompt: what?\ncall of" in out
+    assert "a?\ncall of" in out

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import DPOTrainer
 
 from trainboost import ConfigurationError
 from trainboost_cli.job.arguments import make_job, read_values
@@ -133,17 +134,15 @@ def test_answers_that_no_one_text_serves_are_refused(make, saved):
 @pytest.mark.parametrize(("method", "rules"), [("dpo", {"data_rules": 1}), ("reward", {})])
 def test_an_older_run_and_a_reward_model_get_one_pass(make, saved, method, rules):
     """That is how `grpo` gives a reward model its texts."""
-    example = for_template("gptoss", pair([HISTORY[0], call("plan"), RESULT], [answer("Yes.")], [answer("No.")]))
-    (row,) = tokens(make(method, "gptoss", [example], **rules))
-    one_pass = saved("gptoss")[1].apply_chat_template(example["prompt"] + example["chosen"])["input_ids"]
+    example = pair(HISTORY, [answer("Yes.")], [answer("No.")])
+    (row,) = tokens(make(method, R1, [example], **rules))
+    one_pass = saved(R1)[1].apply_chat_template(example["prompt"] + example["chosen"])["input_ids"]
     assert row.prompt + row.answers["chosen"] == one_pass
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--dataset_streaming"])
 def test_the_trainer_gets_those_tokens_and_the_saved_template_is_the_models(cli, saved, monkeypatch, flags):
-    from trl import DPOTrainer
-
     (folder, tokenizer), batches, step = saved(R1), [], DPOTrainer.training_step
     monkeypatch.setattr(DPOTrainer, "training_step", lambda *args: batches.append(args[2]) or step(*args))
     data = write([pair(HISTORY, [answer("Yes.", "mine")], [answer("No.", "other")])] * 2)

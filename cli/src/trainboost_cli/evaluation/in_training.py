@@ -29,11 +29,17 @@ from trainboost_kit.patching.probing import evaluating
 
 __all__ = ["Scores", "check_metrics", "describe_change", "held_out_rows", "is_higher_better", "score_trainer"]
 
+_SPLIT = (Capability.SHARDED_WEIGHTS, Capability.TENSOR_PARALLELISM, Capability.EXPERT_PARALLELISM)
 _ROWS = WeakKeyDictionary[Any, dict[bool, Rows]]()  # by held-out data set, which a sweep's trials share
 
 
 def check_metrics(job: Job, inputs: Inputs) -> None:
     """Raise if the job's metrics can't be scored. It needs no weights."""
+    is_split = job.args.fsdp or job.args.deepspeed or (inputs.framework and any(map(inputs.framework.provides, _SPLIT)))
+    if job.toolbox and (job.metric or job.sample_prompt) and is_split:  # a tool may answer each rank differently
+        raise ConfigurationError(
+            "With tools, --metric and --sample_prompt need the whole model on a rank. Run `trainboost evaluate` later."
+        )
     if not job.metric:
         return
     if not isinstance(held_out := inputs.splits.held_out, Dataset):

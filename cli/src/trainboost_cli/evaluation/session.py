@@ -115,6 +115,7 @@ class Evaluation:
         template, given = self._tokenizers[model.prompted_as.name].chat_template, flags["chat_template_path"]
         if self._toolbox and model.prompted_as is not saved:  # its own template may have no tools
             tokenizer.chat_template = template
+            self._notes.append("The base gets the tools too, in the adapter's chat template.")
         kwargs = (read_default_kwargs(template) if isinstance(template, str) else {}) | flags["chat_template_kwargs"]
         settings = Settings(**{name: flags[name] for name in Settings._fields if name in flags})
         settings = settings._replace(shots=self._shots, template_kwargs=kwargs, toolbox=self._toolbox)

@@ -70,7 +70,8 @@ class BeforeAndAfter(TrainerCallback):
                 # An environment's `reset` may need columns, so it gets the first row's.
                 columns = next(iter(with_own_columns(self._inputs.splits.train)[0]))
                 episode = agent.begin(example, job.args.max_completion_length or Settings().max_new_tokens, columns)
-                (text,), calls = agent.answers(model, [episode]), describe_calls(episode.messages)
+                (text,) = agent.answers(model, [episode])
+                calls = describe_calls(episode.messages)
             else:
                 (text,) = answers(model, processor, [example], form=form, max_new_tokens=60)
         return [" ".join(each.split()) for each in (f"prompt: {job.sample_prompt}", *calls, f"answer: {text}")]

@@ -54,7 +54,7 @@ class Conversation:
         example = {"prompt": messages, "chat_template_kwargs": flags.chat_template_kwargs}
         if agent.toolbox and not self.messages:
             return agent.begin(example, flags.max_new_tokens, {})
-        return agent.resume(example, flags.max_new_tokens, self._environment, self._form)
+        return Episode(agent, example, flags.max_new_tokens, self._environment, self._form)
 
     def _turn(self, episode: Episode, tokens: list[int]) -> Iterator[int]:
         """`tokens` also gets the one that ends it."""

@@ -35,32 +35,19 @@ class Agent:
     def __init__(self, processor: Any, config: Any, toolbox: Toolbox | None, max_turns: int | None = None) -> None:
         self.processor, self.toolbox, self.max_turns = processor, toolbox, math.inf if max_turns is None else max_turns
         self.context = context_length(config.get_text_config()) or math.inf
-        self.schemas, self._template = (toolbox and toolbox.schemas) or None, toolbox and toolbox.prepare(processor)
-        self.ends, self._tokenizer = stop_tokens(tokenizer_of(processor)), tokenizer_of(processor)
+        self.schemas, self.ends = (toolbox and toolbox.schemas) or None, stop_tokens(tokenizer_of(processor))
+        self.results_template = toolbox.prepare(processor) if toolbox else None
         if not toolbox and isinstance(template := processor.chat_template, str):
             with suppress(ValueError), using_template(processor, without_default_kwargs(template)):
                 add_response_schema(processor)  # if TRL knows the template
         with suppress(Exception):  # there is no template, or it refuses the sample conversation
-            self.ends += {get_chat_template_end_of_turn_token_id(processor, self._template)} - {None}
+            self.ends += {get_chat_template_end_of_turn_token_id(processor, self.results_template)} - {None}
 
     def begin(self, example: Example, limit: int, columns: Example, system: str | None = None) -> "Episode":
         """With a new environment, which is reset on the row's `columns`, and may add to the prompt."""
         assert self.toolbox
         environment, prompt = self.toolbox.start(columns | {"prompt": as_conversation(example["prompt"], system)})
-        return self.resume(example | {"prompt": prompt}, limit, environment)
-
-    def resume(self, example: Example, limit: int, environment: Any, form: PromptForm = "chat") -> "Episode":
-        example = example | {"tools": self.schemas}
-        return Episode(self, example, encode_prompt(self.processor, example, form), limit, environment)
-
-    def parse(self, tokens: list[int], prompt: list[int]) -> Message:
-        """As a server would, so that the template can tell the reasoning from the answer."""
-        if self.schemas or getattr(self._tokenizer, "response_template", None):
-            return parse_response(self._tokenizer, tokens, prompt, self.schemas)
-        return {"role": "assistant", "content": decode(self._tokenizer, tokens)}
-
-    def encode_results(self, results: list[Message], example: Example) -> list[int]:
-        return tool_result_ids(self.processor, results, self._template, example.get(TEMPLATE_KWARGS) or {}, self.ends)
+        return Episode(self, example | {"prompt": prompt}, limit, environment)
 
     def engine_for(self, model: Model) -> Any:
         """Its answers keep their end token, on which a tool's result follows."""
@@ -104,9 +91,10 @@ class Agent:
 class Episode:
     """All that follows a prompt. `limit` counts the model's tokens and the tools'."""
 
-    def __init__(self, agent: Agent, example: Example, prompt: list[int], limit: int, environment: Any = None) -> None:
-        self._agent, self.example, self._prompt, self.limit = agent, example, prompt, limit
-        self.environment, self._turns = environment, 0
+    def __init__(self, agent: Agent, example: Example, limit: int, environment: Any, form: PromptForm = "chat") -> None:
+        self._agent, self._form, self.limit, self.environment, self._turns = agent, form, limit, environment, 0
+        self.example: Example = example | {"tools": agent.schemas}
+        self._prompt = encode_prompt(agent.processor, self.example, form)
         self.messages: list[Message] = []
         self.tokens: list[int] = []
         self.is_cut = self.is_out_of_turns = False
@@ -128,8 +116,11 @@ class Episode:
 
     def add_turn(self, tokens: list[int], may_call: bool = True) -> bool:
         """Runs the tools that these tokens call. Returns whether the model gets another turn."""
-        agent, toolbox = self._agent, self._agent.toolbox
-        self.messages.append(agent.parse(tokens, self.context))
+        agent, toolbox, tokenizer = self._agent, self._agent.toolbox, tokenizer_of(self._agent.processor)
+        if self._form == "chat" and (agent.schemas or getattr(tokenizer, "response_template", None)):
+            self.messages.append(parse_response(tokenizer, tokens, self.context, agent.schemas))  # as a server would
+        else:
+            self.messages.append({"role": "assistant", "content": decode(tokenizer, tokens)})
         self.tokens, calls = self.tokens + tokens, agent.schemas and self.messages[-1].get("tool_calls")
         self.is_out_of_turns = bool(calls) and self._turns >= agent.max_turns
         self.is_cut = not self.is_out_of_turns and (bool(calls) or not tokens or tokens[-1] not in agent.ends)
@@ -138,7 +129,9 @@ class Episode:
         tools = toolbox.tools_of(self.environment)  # TRL gives the results of coroutines last
         calls = sorted(calls, key=lambda call: inspect.iscoroutinefunction(tools.get(call["function"]["name"])))
         results = [toolbox.answer(call, self.environment) for call in calls]
-        more = agent.encode_results(results, self.example)
+        more = tool_result_ids(
+            agent.processor, results, agent.results_template, self.example[TEMPLATE_KWARGS], agent.ends
+        )
         if len(more) > self.room or len(self.context) + len(more) >= agent.context:
             return False
         self.messages, self.tokens, self._turns = self.messages + results, self.tokens + more, self._turns + 1

@@ -60,8 +60,8 @@ def missing_tools(saved: "SavedModel", toolbox: "Toolbox | None") -> list[str]:
 
 def with_template(processor: Any, name: str | None) -> Any:
     """With the template that --chat_template_path names, if it names one."""
-    if name:
-        processor.chat_template = Path(find_template(name, takes_models=False)).read_text(encoding="utf-8")
+    if path := find_template(name, takes_models=False):
+        processor.chat_template = Path(path).read_text(encoding="utf-8")
         getattr(processor, "tokenizer", processor).response_template = None  # which describes the model's own
     return processor
 
