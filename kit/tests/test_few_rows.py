@@ -33,6 +33,19 @@ def test_every_number_of_rows_against_float64(inputs, outputs, dtype):
         torch.testing.assert_close(found, [base.float(), (base + bias + update / 2).float()], atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 1), (30, 13), (100, 1001)])
+def test_bfloat16_rows_are_summed_in_float32(inputs, outputs):
+    weight, bias = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)
+    lora_a, lora_b = torch.randn(6, inputs), torch.randn(outputs, 6)
+    for rows in range(1, few_rows.MOST_ROWS + 1):
+        x = torch.randn(rows, inputs).bfloat16()
+        found = few_rows.multiply(x, [Layer(weight), Layer(weight, bias, lora_a, lora_b, 0.5), Layer(weight.float())])
+        base, update = x.double() @ weight.double().T, x.double() @ lora_a.double().T @ lora_b.double().T
+        torch.testing.assert_close(
+            [each.double() for each in found], [base, base + bias + update / 2, base], atol=1e-4, rtol=2**-8
+        )
+
+
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 def test_every_16_bit_value_is_read_exactly(dtype, rows):
