@@ -56,13 +56,13 @@ IN_COMPAT = {
     "trl:SFTTrainer": "_prepare_dataset _tokenizer _total_train_tokens",
     "trl:GRPOTrainer": "_compute_loss _get_per_token_logps_and_entropies _prepare_inputs _metrics _step "
     "_buffered_inputs _calculate_rewards _tokenize_prompts _generate_and_score_completions _generate_single_turn "
-    "_tool_call_loop _get_tool_suffix_ids _sync_tool_dicts _async_tool_dicts _is_vlm",
+    "_generate _tool_call_loop _get_tool_suffix_ids _sync_tool_dicts _async_tool_dicts _is_vlm",
     "trl.trainer.dpo_trainer": "_tokenize",
     "transformers:GPT2Tokenizer": "_vocab _merges _encode_plus",
     "trl:DistillationTrainer": "_forward_redirection _compute_loss",
     "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
     "trl.trainer.distillation_trainer": "_chunked_divergence_loss",
-    "transformers:GenerationMixin": "_get_stopping_criteria",
+    "transformers:GenerationMixin": "_get_stopping_criteria _get_logits_processor",
     "transformers:LlavaProcessor": "_get_num_multimodal_tokens",
     "datasets:Dataset": "_fingerprint",
     "os:environ": "_data",

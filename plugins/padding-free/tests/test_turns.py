@@ -26,6 +26,7 @@ from trainboost_padding_free.patches import sampling, turns
 ENDS = list(range(1, VOCAB, 9))  # so many that rows finish at different steps
 PROMPTS = 2 * [[*range(20, 27), 40, 41], [*range(20, 27), 50]]
 RESULT = [60, 61, 62]
+OTHERS = [each for each in (*FAMILIES, *MIXTURES, "gpt2") if each != "gpt_oss"]
 
 
 @pytest.fixture
@@ -43,7 +44,9 @@ def turn(model, rows, **options):
     mask = torch.arange(width) >= torch.tensor([[width - len(row)] for row in rows])
     torch.manual_seed(width)
     options = {"do_sample": True, "max_new_tokens": 7, "eos_token_id": ENDS, "pad_token_id": 0} | options
-    answers = model.generate(input_ids=ids, attention_mask=mask.long(), **options)[:, width:].tolist()
+    answers = model.generate(ids.to(model.device), attention_mask=mask.long().to(model.device), **options)[
+        :, width:
+    ].tolist()
     ends = [next((at + 1 for at, token in enumerate(each) if token in ENDS), len(each)) for each in answers]
     return [row + each[:end] for row, each, end in zip(rows, answers, ends, strict=True)]
 
@@ -61,8 +64,7 @@ def new_tokens(rows):
     return len(distinct(with_results(rows)) - distinct([row[:-1] for row in rows]))
 
 
-@pytest.mark.one_each("family")
-@pytest.mark.parametrize("family", [*FAMILIES, *MIXTURES, "gpt2"])
+@pytest.mark.parametrize("family", ["gpt_oss", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_later_turns_of_some_rows_run_only_new_tokens(unpad, prefilled, family, backend):
     stock, ours = tiny_model(family).eval(), tiny_model(family).eval()
     unpad(ours)
@@ -156,6 +158,18 @@ def test_an_answer_is_prefilled_again_if_your_code_ran_between_its_steps(unpad, 
     assert prefilled[-1] == len(distinct(rows) - distinct(PROMPTS))
 
 
+@pytest.mark.slow
+@pytest.mark.pretend_gpu(triton="off")
+def test_on_a_gpu_your_loop_keeps_its_cache_from_the_second_turn(unpad, prefilled):
+    stock, ours = tiny_model().eval().cuda(), tiny_model().eval().cuda()
+    unpad(ours)
+    first = turn(ours, PROMPTS)
+    second = turn(ours, with_results(first))
+    assert turn(ours, with_results(second)) == turn(stock, with_results(second))
+    assert prefilled[-2:] == [len(distinct(with_results(first))), new_tokens(second)]
+
+
+@pytest.mark.slow
 def test_threads_take_turns_on_one_model(unpad):
     stock, ours = tiny_model().eval(), tiny_model().eval()
     unpad(ours)
@@ -308,6 +322,7 @@ def test_our_draws_are_torchs(spread):
         sampling.multinomial(probabilities * torch.nan)
 
 
+@pytest.mark.slow
 def test_grpo_ends_a_completion_at_its_stop_string(tmp_path):
     options = {"max_steps": 1, "generation_kwargs": {"max_new_tokens": 9, "stop_strings": [*map(chr, range(65, 110))]}}
     (stock, expected), (ours, found) = grpo(tmp_path, **options), grpo(tmp_path, **options)

@@ -69,7 +69,7 @@ class PromptPool:
 
         The prompts must be stored. Of the earlier ones, it forgets those that aren't `kept`.
         """
-        added, slots, steps = [], [], []
+        added, slots, steps = [], list[int](), list[int]()
         for slot, (prompt, tokens) in answers.items():
             added.append(whole := self.add([*prompt, *tokens], len(prompt) + len(tokens)))
             steps += range(whole.shared - len(prompt), len(tokens))

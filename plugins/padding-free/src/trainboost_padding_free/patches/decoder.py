@@ -63,7 +63,7 @@ class PrefixDecoder:
         if (batch.positions != real.cumsum(1) - 1)[real].any():
             raise LeaveStock("the caller passes its own positions")
         self._texts = texts = [row[mask] for row, mask in zip(batch.tokens, real, strict=True)]
-        self._version, turn = last.version(backbone), last.take()
+        self._version, turn = last.version(backbone, texts, batch.device), last.take()
         pool = turn.resume(self._version, texts) if turn and self._version else None
         self._pool = pool or PromptPool(backbone.planner.may_share_prompts())
         order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # so that a group's rows are neighbours

@@ -17,7 +17,7 @@ _MARGIN = 1 - 1e-5  # for float32's rounding
 class Draw(LogitsProcessor):
     """Leaves each row only the token that it has drawn, for a greedy loop to take."""
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).scatter_(1, multinomial(scores.softmax(-1)), 0)
 
 

@@ -47,10 +47,7 @@ class Turn(NamedTuple):
     own: list[Pair]
 
     def resume(self, version: Version, prompts: list[Indices]) -> PromptPool | None:
-        """A repeated call starts afresh, so that it rounds as the first did."""
-        ordered = sorted(each.tobytes() for each in prompts)
-        earlier = (each.tobytes() for each in self.prompts)
-        if not any(later.startswith(each) for each in earlier for later in ordered[bisect(ordered, each) :][:1]):
+        if not _continues(self.prompts, prompts):  # a repeated call starts afresh, so that it rounds as the first did
             return None
         if version.settings != self.version.settings or not torch.equal(version.checksum, self.version.checksum):
             return None
@@ -66,6 +63,7 @@ class LastTurn:
 
     def __init__(self, model: nn.Module | None = None, is_in_trainer: bool = False) -> None:
         self._model, self._is_in_trainer, self._turns = model, is_in_trainer, deque[Turn](maxlen=1)
+        self._prompts: list[Indices] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_turns": deque(maxlen=1)}
@@ -80,8 +78,11 @@ class LastTurn:
         if self._is_in_trainer or size <= _SHARE_OF_FREE * free_memory(turn.version.checksum.device):
             self._turns.append(turn)
 
-    def version(self, backbone: BackbonePatch) -> Version | None:
-        """None if this model's turns aren't kept."""
+    def version(self, backbone: BackbonePatch, prompts: list[Indices], device: torch.device) -> Version | None:
+        """None if this call isn't kept. A GPU's memory all comes back, unless the calls show that they are turns."""
+        earlier, self._prompts = self._prompts, prompts
+        if not (self._is_in_trainer or device.type == "cpu" or _continues(earlier, prompts)):
+            return None
         if (model := self._model) is None or backbone.support.recurrent_layers or placement_of(model) != Placement():
             return None
         state = current_state(model)
@@ -95,6 +96,12 @@ class LastTurn:
         return Version((state, dtype, torch.is_inference_mode_enabled()), _checksum(weights))
 
 
+def _continues(earlier: list[Indices], later: list[Indices]) -> bool:
+    """Whether any later prompt is an earlier one and more."""
+    ordered, starts = sorted(each.tobytes() for each in later), (each.tobytes() for each in earlier)
+    return any(text.startswith(start) for start in starts for text in ordered[bisect(ordered, start) :][:1])
+
+
 def _has_own_values(weight: Tensor) -> bool:
     """Unlike one that is sharded, streamed or offloaded."""
     is_wrapper = type(weight).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -103,9 +110,9 @@ def _has_own_values(weight: Tensor) -> bool:
 
 def _checksum(weights: Sequence[Tensor]) -> Tensor:
     """Of their bits. It reads each weight once, as a decode step does, and doesn't wait for the device."""
-    sums = []
+    sums: list[Tensor] = []
     for weight in weights:
-        words = weight.as_subclass(Tensor).detach().reshape(-1).view(torch.uint8)
+        words = weight.as_subclass(Tensor).detach().contiguous().view(-1).view(torch.uint8)
         if not (len(words) | int(words.storage_offset())) % 8:
             words = words.view(torch.int64)
         whole = len(words) // _BLOCK * _BLOCK
