@@ -8,7 +8,7 @@ from typing import Any
 
 from running import MODEL, OUTPUT, trainboost
 
-_TURNS, _STEPS = 8, 3  # one more step warms up
+_TURNS, _STEPS = 8, 2  # one more step warms up
 _JOB = "bench --config benchmarks/reference.yaml --max_length 8192 --train_sampling_strategy sequential --json --only"
 _STOCK = "--accel none --padding_free false"
 
@@ -38,7 +38,7 @@ def expand(messages: list[dict[str, str]], tokenizer: Any) -> list[Row]:
 
 def plain_rows(branches: list[Row], count: int) -> list[Row]:
     """The same distinct tokens and labels, as this many rows with nothing to share."""
-    parts, previous, size = [], [], len(branches) // count
+    parts, previous, size = [], list[int](), len(branches) // count
     for row in branches:
         shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(previous, row["input_ids"], strict=False))])
         parts.append({name: values[shared:] for name, values in row.items()})
@@ -69,7 +69,7 @@ def race_turn_trees(folder: Path, shows_steps: bool = False) -> None:
     distinct = sum(len(row["input_ids"]) for row in timed) / _STEPS
     ours = "--chat_template_path qwen3 --assistant_only_loss"
     contenders = {
-        # The longer rows would need over 20 GB without checkpointing.
+        # Without checkpointing this needs 17 GB, and more than twice that on the longer rows.
         "stock, one batch": f"{_STOCK} {flags('expanded', _TURNS, checkpointing=shows_steps)}",
         "stock, a row at a time": f"{_STOCK} {flags('expanded', 1, _TURNS)}",
         "trainboost": f"{ours} {flags('trees', 1)}",

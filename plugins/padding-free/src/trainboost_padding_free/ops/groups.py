@@ -26,7 +26,7 @@ def in_groups(backend: AttentionBackend) -> AttentionBackend:
         for rows, each in _groups(*arguments[:5]):
             own_lse = lse.view(query.shape[1], -1)[:, rows].clone(memory_format=torch.contiguous_format).view(-1)
             grad_query[rows], *copies = backend.backward(grad[rows], out[rows], own_lse, *each, *arguments[5:])
-            for total, part in zip(sums, own.SUM_COPIES(*copies, each[3]), strict=True):
+            for total, part in zip(sums, own.SUM_COPIES(copies[0], copies[1], each[3]), strict=True):
                 total[: len(part)] += part
             del copies, part  # before the next group's are made
         return grad_query, sums[0].to(key.dtype), sums[1].to(value.dtype)
