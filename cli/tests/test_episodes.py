@@ -196,6 +196,7 @@ def test_it_goes_on_after_an_interrupt_but_not_with_other_tools(run, monkeypatch
     assert "differs from this one in the tools" in run(command, status=2)[1]
 
 
+@pytest.mark.slow
 def test_chat_and_generate_give_evaluates_answers(run):
     tools = "--tools tools.py:add --environment tools.py:Counter"
     run(f"{EVALUATE} {tools} --limit 4")
@@ -269,4 +270,4 @@ def test_grpo_scores_and_samples_with_its_tools(run):
     out, _ = run(f"grpo {job} {steps} {flags} --temperature 9 --sample_prompt {ROWS[0]['question']}")
     first = json.loads(Path("run/trainer_state.json").read_text())["log_history"][0]
     assert first["eval_get_reward"] == json.loads(Path("out/scores.json").read_text())["model"]["get_reward"]
-    assert "a?\ncall of" in out
+    assert "a?\n  call of add" in out

@@ -184,3 +184,15 @@ def test_evaluate_scores_each_answer_on_its_served_context(cli, saved, template,
     found = scores(pair(HISTORY, [good], [bad]), "--metric", "margin", "loss")
     assert found["margin"] == pytest.approx((chosen.sum() - rejected.sum()).item(), abs=1e-3)
     assert found["loss"] == pytest.approx(-chosen.mean().item(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_runs_loss_metric_is_its_held_out_loss_on_trees(cli, saved):
+    """The rows are on one line, so only their prompts tell which are held out."""
+    rows = [{"messages": [*HISTORY[:2], user(f"{n}?"), answer("Yes.", "mine")]} for n in range(8)]
+    Path("rows.json").write_text(json.dumps(rows))
+    flags = "--data rows.json --eval_fraction 0.25 --metric loss --max_steps 1 --dtype float32 --output run"
+    status, _, error = cli("sft", "--model", saved("qwen3")[0], *flags.split())
+    assert status == 0, error
+    first = json.loads(Path("run/trainer_state.json").read_text())["log_history"][0]
+    assert first["eval_metric_loss"] == pytest.approx(first["eval_loss"], rel=1e-4)

@@ -16,6 +16,7 @@ from trainboost_cli.evaluation.scores import Scores, compare
 from trainboost_cli.evaluation.scoring import Scorer
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.loading import Inputs
+from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import trainer_processor
 from trainboost_cli.methods.tokenizing import each_row
 from trainboost_cli.run.result import prompt_form
@@ -110,8 +111,8 @@ def held_out_rows(job: Job, inputs: Inputs) -> Rows:
 
 
 def _prompt_keys(rows: Dataset) -> set[int]:
-    """Empty if the prompts can't be read: beside pictures, or once they are tokens."""
-    if {"input_ids", IMAGES} & set(rows.column_names):
+    """Empty if the prompts can't be read: beside pictures, or once only their tokens are left."""
+    if IMAGES in rows.column_names or ("input_ids" in rows.column_names and TEMPLATE_KWARGS not in rows.column_names):
         return set()
     prompts = rows.select_columns([each for each in PROMPT_FIELDS if each in rows.column_names])
     return set(map(key_of, each_row(prompts)))
