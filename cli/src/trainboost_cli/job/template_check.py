@@ -80,7 +80,9 @@ class TemplateCheck:
         marked = [marks.message(each, at + 1, is_shown[at]) for at, each in enumerate(messages)]
         tools = [marks.named(each, _TOOLS) if "function" in each else each for each in example["tools"] or ()]
         try:
-            text = self._template.render(marked, {**example, "tools": tools or None})
+            text = self._template.render(marked, example := {**example, "tools": tools or None})
+            if form and len(marked) > 2 and marked[-2]["role"] == "tool":  # gpt-oss then removes the calls' reasoning
+                text += self._template.render(marked[:-1], example)
         except Exception as error:  # a template is a program, and may raise anything
             cause = " ".join(str(error).split())
             return [f"fails ({cause})"] * (len(marks.meanings) + 1)
