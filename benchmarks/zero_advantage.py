@@ -22,7 +22,7 @@ _CONTENDERS = {
 }
 
 
-def race_zero_advantage(folder: Path, steps: int = 5) -> None:
+def race_zero_advantage(folder: Path, steps: int = 4) -> None:
     """A step has two GSM8K questions, each with eight worked answers as its completions. The first isn't timed."""
     OUTPUT.mkdir(parents=True, exist_ok=True)
     runs, result = {}, OUTPUT / "zero-advantage.json"

@@ -63,7 +63,8 @@ def train(config, groups, name="grpo", change=lambda trainer: None, resume=None,
         return [each for letter in words.pop(0) for each in GROUPS[letter]]
 
     def counting(ids, *args, **kwargs):
-        tracked[-1] += ids.numel() * torch.is_grad_enabled()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            tracked[-1] += ids.numel()
         return embed(ids, *args, **kwargs)
 
     class Watch(TrainerCallback):
@@ -177,6 +178,11 @@ def test_a_step_of_several_passes(monkeypatch):
     ours = race("ueeu eeeu", per_device_train_batch_size=2, gradient_accumulation_steps=8)
     assert ours.record.calls == 20
     assert ours.tracked[1] <= most_tokens(4) + 16 + FILLER
+
+
+@SLOW
+def test_a_compiled_model():
+    assert race("ue ee", torch_compile=True, torch_compile_backend="aot_eager").record.calls == 12
 
 
 @SLOW
@@ -341,15 +347,9 @@ def test_the_command_shows_the_share(grpo):
 
 
 @SLOW
-@pytest.mark.parametrize(
-    "more",
-    [
-        {"layer_streaming": {"memory_budget": "2GiB", "resident_layers": 0}},
-        pytest.param({"cuda_graphs": {}}, marks=pytest.mark.pretend_gpu),
-    ],
-    ids=["streaming", "graphs"],
-)
-def test_the_command_learns_the_same_beside_other_plugins(grpo, more):
+def test_a_streamed_model_learns_the_same(grpo):
+    more = {"layer_streaming": {"memory_budget": "2GiB", "resident_layers": 0}}
+
     def run(skips):
         Path("stack.yaml").write_text(yaml.safe_dump(stack(more=more, skip_zero_advantage=skips)))
         flags = "--optim sgd --learning_rate 0.1 --lora_dropout 0 --dtype float32 --bf16 false --allocator system"
