@@ -55,8 +55,8 @@ class Way:
 
     def with_step(self, **changes: Any) -> Self:
         if self.unshared and MemoryEffect.SHARED_PREFIXES not in changes.get("effects", self.step.effects):
-            shape = dict(zip(("rows", "length"), self.unshared, strict=True))
-            return replace(self, step=replace(self.step, **shape | changes), unshared=None)
+            step = replace(self.step, rows=self.unshared[0], length=self.unshared[1])
+            return replace(self, step=replace(step, **changes), unshared=None)
         return replace(self, step=replace(self.step, **changes))
 
     def budget(self, memory: int) -> int:
