@@ -106,7 +106,7 @@ def time_steps(trainer: Any) -> list[dict[str, Any]]:
 
     from trainboost_cli.machine import peak_memory
 
-    parse, numbers, times = grpo_trainer.parse_response, count(100), []
+    parse, numbers, times = grpo_trainer.parse_response, count(100), list[tuple[float, int]]()
     toolbox = [calculator, *(_schema(name, *each) for name, each in _OTHER_TOOLS.items())]
 
     def parse_as_call(*args: Any, **kwargs: Any) -> dict[str, Any]:
