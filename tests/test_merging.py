@@ -32,6 +32,8 @@ from trainboost_padding_free.merging.passes import cut
 
 STACK = Path(__file__).parents[1] / "configs/default.yaml"
 ALONE = {"plugins": {"training": {"attention": {"padding_free": {}}}}}
+UNSKIPPED = {"fused_ops_and_kernels": {}, "attention": {"padding_free": {"skip_zero_advantage": False}}}
+ONE_CALL_A_PASS = {"plugins": {"training": UNSKIPPED}}
 SMALL = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "per_device_eval_batch_size": 1}
 OUT_OF_MEMORY = "a merged pass ran out of memory, so its step ran again in smaller ones"
 
@@ -199,7 +201,7 @@ def test_label_smoothing_merges_both_calls_of_sft(race):
 @pytest.mark.parametrize("has_lora", [True, slow(False)])
 @pytest.mark.parametrize("name", [each if each in ("dpo", "grpo") else slow(each) for each in METHODS])
 def test_every_method_merges_each_of_its_calls(race, name, has_lora):
-    records = race(partial(method, name, has_lora=has_lora, max_steps=1))
+    records = race(partial(method, name, has_lora=has_lora, max_steps=1), ONE_CALL_A_PASS)
     assert_merged(records, {"dpo": 2, "kto": 4, "reward": 1, "grpo": 2, "rloo": 3, "distillation": 2}[name])
 
 
@@ -244,7 +246,7 @@ def test_the_head_is_merged_too(race, make):
 def test_completions_of_one_row_share_their_prompt_in_every_pass(race, cap, merged_lengths):
     cap(96)
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "beta": 0.0, "max_steps": 1}
-    records = race(partial(method, "grpo", **sizes))
+    records = race(partial(method, "grpo", **sizes), ONE_CALL_A_PASS)
     assert records["grouping"].calls == 1
     assert records["shared_prefixes"].calls == len(merged_lengths) == 2
 
