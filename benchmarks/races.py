@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agents import race_agents
 from attention_scaling import measure_scaling
 from evaluation import measure_memory, race_answers, race_choices
 from layouts import race_layouts
@@ -20,7 +21,9 @@ from running import MODEL, OUTPUT, python, trainboost
 from streaming import race_streaming
 from sweeps import race_sweep
 from trainboost_cli.commands.bench import table
+from turn_trees import race_turn_trees
 from unsloth_race import race_unsloth
+from zero_advantage import race_zero_advantage
 
 _OFF = "--activation_checkpointing false"
 _PADDED, _STOCK, _OURS = "stock-no-checkpointing", "stock-no-checkpointing-padding-free", "trainboost-no-checkpointing"
@@ -113,6 +116,10 @@ _OTHERS: dict[str, Callable[[Path], None]] = {
     "choice": race_choices,
     "evaluate-memory": measure_memory,
     "sweep": race_sweep,
+    "turn-trees": race_turn_trees,
+    "turn-trees-long": lambda folder: race_turn_trees(folder, shows_steps=True),
+    "agents": race_agents,
+    "zero-advantage": race_zero_advantage,
     "encoders": lambda folder: python("benchmarks/encoders.py", folder / "instructions.jsonl", "--steps", 2),
     "commands": lambda folder: python("benchmarks/commands.py"),
     "profile": lambda folder: python(*_PROFILE.split(), "--data", folder / "instructions.jsonl"),
