@@ -271,3 +271,11 @@ def test_grpo_scores_and_samples_with_its_tools(run):
     first = json.loads(Path("run/trainer_state.json").read_text())["log_history"][0]
     assert first["eval_get_reward"] == json.loads(Path("out/scores.json").read_text())["model"]["get_reward"]
     assert "a?\n  call of add" in out
+
+
+@pytest.mark.slow
+def test_a_key_in_a_tools_result_reaches_no_file(run):
+    Path("tools.py").write_text(TOOLS.replace("<b>", "https://example.org/find?key=sesame "))
+    run(f"{EVALUATE} --tools tools.py:add")
+    assert "example.org" in Path("out/answers.jsonl").read_text()
+    assert not [path for path in Path("out").iterdir() if b"sesame" in path.read_bytes()]

@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import psutil
 import pytest
 
 from trainboost_cli.methods import time_limit
@@ -86,20 +86,30 @@ def test_a_call_that_hangs_is_stopped(kind):
 
 
 def test_only_the_processes_that_the_call_started_are_ended():
-    started = []
+    def start():
+        started.append(subprocess.Popen(["sleep", "100"]))
 
     def waits():
-        started.append(subprocess.Popen(["sleep", "100"]))
-        started[0].wait()
+        pool.submit(start).result()  # as a logger's thread might, meanwhile
+        start()
+        started[-1].wait()
 
-    with subprocess.Popen(["sleep", "100"]) as earlier:
-        time.sleep(0.05)
+    async def awaits():
+        start()
+        await asyncio.sleep(100)
+
+    async def delegates():
+        await asyncio.to_thread(lambda: (start(), started[-1].wait()))
+
+    started = []
+    with ThreadPoolExecutor(1) as pool:
+        start()  # as a data loader does, just before a `reset`
         with pytest.raises(TimeoutError):
             TimeLimit(0.2)(waits)()
-        is_kept = psutil.Process(earlier.pid).status() != psutil.STATUS_ZOMBIE
-        earlier.kill()
-    assert is_kept
-    assert started[0].wait(10) == -signal.SIGKILL
+        together(TimeLimit(0.2)(awaits)(), TimeLimit(0.2)(delegates)())
+    for each in started:
+        each.terminate()
+    assert [each.wait() == -signal.SIGTERM for each in started] == [True, True, False, False, False]
 
 
 def test_async_calls_run_together_and_only_those_that_hang_are_stopped():

@@ -1,6 +1,7 @@
 """`grpo --tools` and `--environment`, with a model whose turns are scripted."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, CLIPImageProcessorPil, LlavaProcessor
 from trl import GRPOTrainer
 
-from trainboost_cli.methods import load_method
+from trainboost_cli.methods import load_method, reward_functions
 from trainboost_cli.methods.toolbox import load_toolbox
 from trainboost_cli.report.episodes import episode_html
 from trainboost_kit.models.templates import with_default_kwargs
@@ -204,13 +205,53 @@ def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model(grpo):
         call("run", code="[1, 2]"): "[1, 2]",
         call("run", code="[{'type': 'text', 'text': 'hi'}]"): "hi",
         call("run", code="chr(0xD800)"): "?",
+        call("run", code="__import__('asyncio').sleep(0, 'awaited')"): "awaited",
+        call("run", code="'x' * 10**7"): "{'error': 'The result is too long, at 10,000,000 characters.'}",
         call("add", a=1): """{'error': "add() missing 1 required positional argument: 'b'"}""",
         call("length"): "{'error': 'Tool length not found.'}",
     }
     grpo(f"{WITH_TOOLS} --tool_timeout 0.2 --max_steps 1 --output run", (["\n".join(expected), "Oh dear."], ["No."]))
     assert results_in(grpo) == [*expected.values()]
     assert "Share of tool calls that failed" in Path("run/report.html").read_text()
-    assert ",0.625" in Path("run/steps.csv").read_text()
+    assert ",0.6" in Path("run/steps.csv").read_text()
+
+
+@pytest.mark.slow
+def test_no_malformed_call_ends_the_run(grpo):
+    deep = '{"name": "add", "arguments": {"a": ' + 600 * "[" + 600 * "]" + "}}"
+    for body in (1500 * "[", deep, '{"name": "\\ud800", "arguments": {}}', '{"arguments": {}}', "[1]"):
+        grpo(f"{WITH_TOOLS} --max_steps 1 --output run --overwrite", ([f"<tool_call>{body}</tool_call>"], ["No."]))
+        assert results_in(grpo) == []
+
+
+@pytest.mark.slow
+def test_the_commands_that_a_run_prints_work_and_no_secret_is_kept(grpo, cli):
+    scripts = [call("run", code="'hf_' + 34 * 'q'"), call("step", by=1), "Done."], ["No."]
+    printed = grpo(f"{WITH_TOOLS} --environment game.py:Counter --use_peft --max_steps 1 --output run", scripts)
+    assert results_in(grpo)[0] == (secret := f"hf_{34 * 'q'}")
+    assert not [path for path in Path("run").rglob("*.*") if secret.encode() in path.read_bytes()]
+    for line in (line for line in printed.splitlines() if line.startswith(("Saved to", "Did it"))):
+        command = line.split("trainboost ")[1].replace("HELD_OUT_FILE", "rows.jsonl").replace("2000", "5")
+        status, _, error = cli(*shlex.split(command))
+        assert status == 0, error
+    (page,) = (path for path in Path().rglob("report.html") if path.parent.name != "run")
+    assert "Go &lt;b&gt;on&lt;/b&gt;. It is 5." in page.read_text()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_that_a_neighbour_imports_runs_once(tmp_path, order):
+    (tmp_path / f"state{order + 1}.py").write_text("CALLS = []\ndef calls(): return CALLS")
+    (tmp_path / "user.py").write_text(f"from state{order + 1} import calls")
+    names = [f"{tmp_path}/{name}.py:calls" for name in (f"state{order + 1}", "user")]
+    first, second = map(reward_functions.load, names[::order])
+    assert first() is second()
+
+
+def test_what_tools_print_stays_out_of_the_answers(tmp_path, capsys):
+    (path := tmp_path / "loud.py").write_text(TOOLS)
+    _, run = load_toolbox([str(path)], None, None).functions
+    assert run("print('called')") == "None"
+    assert capsys.readouterr() == ("", "imported\ncalled\n")
 
 
 def test_an_environment_keeps_its_state_and_gives_the_reward(grpo):
@@ -261,7 +302,7 @@ def test_sharded_ranks_may_take_different_numbers_of_turns(grpo):
     [
         ("--tools none.py", "none.py, which --tools names, doesn't exist"),
         ("--tools tools.py:ad", "has no function 'ad'"),
-        ("--tools tools.py", "The tool length can't be described"),
+        ("--tools tools.py:length", "The tool length can't be described"),
         ("--tools tools.py:add twin.py", "Two tools are named add"),
         ("--tools game.py --reward_funcs game.py:seen", "A class goes to --environment"),
         ("--environment game.py", "Write game.py:class"),
@@ -284,7 +325,8 @@ def test_mistakes_stop_it_before_the_weights_load(grpo, flags, expected):
     assert expected.replace("PATH", str(Path.cwd())) in grpo(f"{flags} --output run", status=2)
 
 
-def test_other_methods_and_plain_prompts_are_refused(grpo):
+def test_other_methods_and_plain_prompts_are_refused(grpo, cli):
+    assert "If `reset` writes the task" in cli("grpo", "--model", "model", "--environment", "game.py:Counter")[2]
     assert "Only `trainboost grpo` calls tools" in grpo(WITH_TOOLS, status=2, command="rloo")
     Path("rows.jsonl").write_text('{"prompt": "1 + 1 ="}\n')
     assert "Add --prompt_column prompt" in grpo(WITH_TOOLS, status=2)

@@ -79,12 +79,16 @@ def render(rows: Rows, summary: Summary, metrics: Sequence[str], results: Iterab
 def _row(row: Row, results: Mapping[str, Example], metrics: Sequence[str]) -> str:
     asked = [text_of(row.example.get(name)) for name in ("prompt", "text", "text_pair")]
     asked += [f"- {each}" for each in row.options]
-    sides = [
-        _side(name, _marks(each, metrics), each.get("episode", each.get("answer"))) for name, each in results.items()
-    ]
+    sides = [_side(name, _marks(each, metrics), _written(each)) for name, each in results.items()]
     sides += [_side("Reference", "", row.reference)] if row.reference else []
     question = "\n".join(filter(None, asked)) or row.place
     return f'<h3>Row {row.number}</h3><pre>{_text(question)}</pre><div class="sides">{"".join(sides)}</div>'
+
+
+def _written(result: Example) -> Turns | None:
+    """An environment may set each model another task."""
+    task = [{"role": "user", "content": result["task"]}] if "task" in result else []
+    return task + result["episode"] if "episode" in result else result.get("answer")
 
 
 def _side(title: str, marks: str, text: Turns | None) -> str:

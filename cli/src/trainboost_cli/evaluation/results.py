@@ -18,7 +18,7 @@ from trainboost_kit.host.files import atomic, write_atomic
 TrainedKeys = Mapping[str, numpy.ndarray | None]
 """For each model that may have been tuned, the sorted keys of its training rows, if they are known."""
 
-_EXTRAS = ("is_cut", "tokens", "is_in_training_data", "is_out_of_turns", "episode")
+_EXTRAS = ("is_cut", "tokens", "is_in_training_data", "is_out_of_turns", "task", "episode")
 _LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}  # legal in JSON, but readers split at them
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from trainboost import ConfigurationError
+from trainboost_cli.credentials import hide_secrets
 from trainboost_cli.evaluation import metrics as kinds
 from trainboost_cli.evaluation.encoding import Encoder, Tokens
 from trainboost_cli.evaluation.rewards import RewardFunctions, RewardModel, head_scores
@@ -91,9 +92,8 @@ class Scorer:
         encoder, example = self.encoder, self.encoder.render(row)
         if metric != "loss":
             found = encoder.pair(example) if metric == "preference" else encoder.options(example, row.options)
-            return (
-                [[each] for each in found] if not found or found[0].is_scored[0] else [found]
-            )  # a pair may share no token
+            has_start = not found or found[0].is_scored[0]  # a pair may share no token
+            return [[each] for each in found] if has_start else [found]
         limit = min(filter(None, (encoder.settings.max_length or encoder.context, encoder.positions)), default=None)
         # The mask keeps its length, which shows that the row was shortened.
         cut = (each if each.inputs else each._replace(ids=each.ids[:limit]) for each in encoder.trained(example))
@@ -156,10 +156,9 @@ class Scorer:
         begun = ((row, self._begin(row)) for row in rows if "prompt" in row.example)
         for row, each in self.encoder.agent.play(model, begun, self.encoder.settings.batch_size):
             result = self._judge(row, each.example, each.answer, each.tokens, each.messages, each.environment)
-            yield (
-                row,
-                result | {"is_cut": each.is_cut, "is_out_of_turns": each.is_out_of_turns, "episode": each.messages},
-            )
+            result |= {"is_cut": each.is_cut, "is_out_of_turns": each.is_out_of_turns}
+            result |= {} if each.environment is None else {"task": hide_secrets(text_of(each.example["prompt"][-1:]))}
+            yield row, result | {"episode": [*map(_without_secrets, each.messages)]}
 
     def _begin(self, row: Row) -> Episode:
         encoder = self.encoder
@@ -204,6 +203,11 @@ def _scored(tokens: Tokens, log_probs: Tensor) -> Tensor:
     """Those that count, of the last tokens' log-probabilities."""
     end = len(tokens.ids)
     return log_probs[torch.tensor(tokens.is_scored[end - len(log_probs) : end], dtype=torch.bool)]
+
+
+def _without_secrets(message: Example) -> Example:
+    """A tool's error may quote a URL with its key."""
+    return message | {"content": hide_secrets(message["content"])} if message["role"] == "tool" else message
 
 
 def _cut_at(stops: Sequence[str], text: str) -> str:

@@ -50,8 +50,7 @@ class Evaluation:
         self._reward_model = flags["reward_model"] and open_saved(flags["reward_model"], flags["trust_remote_code"])
         if self._reward_model and not (self._reward_model.is_classifier and self._reward_model.config.num_labels == 1):
             raise ConfigurationError(f"{flags['reward_model']} is no reward model. Train one with `trainboost reward`.")
-        self._functions = [each for each in self._metrics if metrics.is_function(each)]
-        self._toolbox, self._tokenizers = open_toolbox(flags, self._functions), {}
+        self._toolbox, self._tokenizers = open_toolbox(flags), {}
         if metrics.has_own_reward(self._toolbox) and metrics.ENVIRONMENT_REWARD not in self._metrics:
             self._metrics.append(metrics.ENVIRONMENT_REWARD)
         for each in self._models:
@@ -142,7 +141,7 @@ class Evaluation:
         return dict.fromkeys(tuned, keys if len(keys) else None)
 
     def _facts(self) -> dict[str, Any]:
-        flags, toolbox, functions = self._flags, self._toolbox, self._functions
+        flags, toolbox, functions = self._flags, self._toolbox, [*filter(metrics.is_function, self._metrics)]
         facts = {
             "the models": [(each.name, stamp(each.saved)) for each in self._models],
             "the rows": self._rows.digest,

@@ -256,8 +256,7 @@ def make_job(values: Mapping[str, Any], /, data_rules: int = DATA_RULES, **overr
     values |= {"dataset_name": data[0] if len(data) == 1 else None, "eval_data": listed(values.get("eval_data"))}
     script, args, model, mixture = _default_parser(method.name).parse_dict(values, allow_extra_keys=True)
     args.chat_template_path = find_template(values["chat_template_path"], hasattr(args, "chat_template_path"))
-    scorers = [*listed(values.get("reward_funcs")), *listed(values.get("metric"))]
-    if toolbox := load_toolbox(values.get("tools"), values.get("environment"), values.get("tool_timeout"), scorers):
+    if toolbox := load_toolbox(values.get("tools"), values.get("environment"), values.get("tool_timeout")):
         method = type(method)(toolbox)  # type: ignore[call-arg]
     own = {key: values[key] for key in _OWN_KEYS if values.get(key) is not None}
     job = Job(script, args, model, mixture, method, reader, data=data, **own)

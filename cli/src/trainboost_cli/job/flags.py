@@ -143,6 +143,9 @@ def read_flags(
         read_values({name: value for name, value in settings.items() if name not in ours} | {"method": named}, rest)
     if not settings.get("model_name_or_path"):
         parser.error("No model was named. Add --model, with a folder or a hub name")
+    if lacks_data and settings.get("environment"):
+        row = '{"prompt": [{"role": "user", "content": ""}]}'
+        parser.error(f"No data was named. If `reset` writes the task, give --data a .jsonl file with lines of {row}")
     if lacks_data:
         parser.error("No data was named. Add --data, with a file or a hub name")
     if not isinstance(fraction := settings.get("eval_fraction", 0), int | float) or not 0 <= fraction < 1:

@@ -37,6 +37,7 @@ BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
 _TOOL_FLAGS = ("--tools", "--environment")
 _TRIAL_TEXT = "The answer is 4."
 _TRIAL_VALUES = {"string": "4", "boolean": True, "array": [4], "object": {}}
+_LOADED: dict[str, ModuleType] = {}  # the files that were run, by the names that neighbours import them by
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
@@ -210,7 +211,11 @@ def _import(module: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Once, however many functions are taken from it. It may import its neighbours."""
+    """Once, however many functions are taken from it. It may import its neighbours, and they it."""
+    known = sys.modules.get(path.stem)
+    is_imported = known is not None and known is not _LOADED.get(path.stem)
+    if known and is_imported and getattr(known, "__file__", None) == str(path):
+        return known
     name = f"trainboost_rewards_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
@@ -222,12 +227,17 @@ def _run_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        if not is_imported:
+            sys.modules[path.stem] = _LOADED[path.stem] = module
     return sys.modules[name]
 
 
 def _search_first(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
+        for name in (each for each in _LOADED if (folder / f"{each}.py").exists() or (folder / each).exists()):
+            if sys.modules.get(name) is _LOADED[name]:  # this folder has its own
+                del sys.modules[name]
 
 
 def describe_error(error: BaseException) -> str:

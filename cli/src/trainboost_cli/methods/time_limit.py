@@ -13,9 +13,10 @@ import time
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial, wraps
 from inspect import currentframe, iscoroutinefunction
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,7 +24,6 @@ import psutil
 from trainboost_cli.failures import handling
 
 _REPEAT = 0.5  # seconds for the code to clean up in
-_uptime = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class _Expired(BaseException):
@@ -43,9 +43,11 @@ class TimeLimit:
             return self._run(partial(function, *args, **kwargs))
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            task, end = asyncio.ensure_future(self._in_steps(function(*args, **kwargs))), self._now() + self._seconds
+            started, end = set[int](), self._now() + self._seconds
+            task = asyncio.ensure_future(self._in_steps(function(*args, **kwargs), started))
             while not task.done():
                 if self._now() >= end:
+                    _kill(started & _children())
                     task.cancel()
                     await asyncio.wait([task], timeout=_REPEAT)
                     raise self._error()
@@ -61,14 +63,16 @@ class TimeLimit:
         return TimeoutError(f"Timed out after {self._seconds:g} seconds.")
 
     @types.coroutine
-    def _in_steps(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Each stretch between two awaits runs under the alarm, since it may block too."""
+    def _in_steps(self, coroutine: Coroutine[Any, Any, Any], started: set[int]) -> Generator[Any, Any, Any]:
+        """Each stretch between two awaits runs under the alarm, since it may block. `started` gets its processes."""
         step: Callable[[], Any] = partial(coroutine.send, None)
         while True:
+            earlier = _children(*threading.enumerate())
             try:
                 awaited = self._run(step)
             except StopIteration as end:
                 return end.value
+            started |= _children() - earlier
             try:
                 step = partial(coroutine.send, (yield awaited))
             except asyncio.CancelledError as error:
@@ -77,13 +81,14 @@ class TimeLimit:
     def _run(self, function: Callable[[], Any]) -> Any:
         if self._is_armed or threading.current_thread() is not threading.main_thread():  # called by another tool
             return function()
-        here, began, tracer, alarms = currentframe(), _uptime(), sys.gettrace(), []
+        here, began, tracer, alarms = currentframe(), time.monotonic(), sys.gettrace(), []
+        earlier = _children(*threading.enumerate())
 
         def stop(number: int, frame: Any) -> None:
             if frame is here:  # the call has just ended
                 return
             alarms.append(number)
-            _end_processes(began)
+            _kill(_children() - earlier)
             if len(alarms) > 1:  # it has caught the first, so raise again in its `except` clause
                 sys.settrace(lambda *unused: None)
                 while frame and frame is not here:
@@ -91,8 +96,8 @@ class TimeLimit:
             raise _Expired
 
         # `os.system` heeds no alarm until its command has ended.
-        backstop = threading.Timer(self._seconds + _REPEAT, _end_processes, [began])
-        with handling([signal.SIGALRM], stop):
+        backstop = threading.Timer(self._seconds + _REPEAT, lambda: _kill(_children() - earlier))
+        with handling([signal.SIGALRM], stop), redirect_stdout(sys.stderr):  # `generate` prints its answers there
             backstop.start()
             self._is_armed = True
             signal.setitimer(signal.ITIMER_REAL, self._seconds, _REPEAT)
@@ -109,7 +114,7 @@ class TimeLimit:
                 self._is_armed = False
                 if alarms:
                     sys.settrace(tracer)
-                    self._blocked += _uptime() - began
+                    self._blocked += time.monotonic() - began
         if alarms:
             raise self._error()
         return result
@@ -121,12 +126,21 @@ def _raise_at_next_line(frame: Any, event: str, argument: Any) -> Any:
     return _raise_at_next_line
 
 
-def _end_processes(since: float) -> None:
-    """Those that this one has started since that uptime, which the system counts in hundredths of a second."""
-    for child in psutil.Process().children(recursive=True):
+def _children(*threads: threading.Thread) -> set[int]:
+    """The processes that these threads started, by default the main one. Only Linux tells."""
+    found = set[int]()
+    for thread in threads or [threading.main_thread()]:
+        with suppress(OSError):
+            found.update(map(int, Path(f"/proc/self/task/{thread.native_id}/children").read_bytes().split()))
+    return found
+
+
+def _kill(processes: set[int]) -> None:
+    for number in processes:
         with suppress(psutil.Error):
-            if child.create_time() - psutil.boot_time() > since - 0.01:
-                child.kill()
+            for each in (process := psutil.Process(number), *process.children(recursive=True)):
+                with suppress(psutil.Error):
+                    each.kill()
 
 
 class MainThreadLoop(asyncio.SelectorEventLoop):
@@ -165,6 +179,7 @@ class MainThreadLoop(asyncio.SelectorEventLoop):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Expired)
                 )
+                _kill(_children(thread))
 
         result, thread = Future[Any](), threading.Thread(target=work, daemon=True)
         result.set_running_or_notify_cancel()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from trainboost_cli.credentials import hide_secrets
 from trainboost_cli.report.page import as_html
 from trainboost_kit.data.messages import REASONING_KEYS
 
@@ -21,7 +22,7 @@ def parts_html(parts: Sequence[tuple[str, str]]) -> str:
 
 def parts_of(messages: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
     """Each text, with what it is. The middle of a long one is left out."""
-    parts = [(who[:80], _abridged(text)) for message in messages for who, text in _texts_of(message)]
+    parts = [(who[:80], _abridged(hide_secrets(text))) for message in messages for who, text in _texts_of(message)]
     if (extra := len(parts) - _MOST_PARTS) > 0:
         parts[_MOST_PARTS // 2 : -_MOST_PARTS // 2] = [("", f"({extra:,} more)")]
     return parts

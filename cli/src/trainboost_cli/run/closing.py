@@ -28,18 +28,22 @@ def print_totals(job: Job, values: Mapping[str, Any], meter: Meter, page: Path) 
     say(f"Report: {page}")
     # These name code to run, or limits, which are not saved with the model.
     flags = "".join(f" --{key} {join(map(str, listed(values[key])))}" for key in _REPEATED if values.get(key))
-    use = f'Try it: trainboost generate --model {quote(str(folder))}{flags} --prompt "..."'
+    flags += (
+        f" --max_new_tokens {job.args.max_completion_length}" if job.toolbox and job.args.max_completion_length else ""
+    )
+    data = next(iter(job.eval_data), "HELD_OUT_FILE")
+    asked = f"--prompts {quote(data)}" if values.get("environment") else '--prompt "..."'  # `reset` may need columns
+    use = f"Try it: trainboost generate --model {quote(str(folder))}{flags} {asked}"
     if job.method.scores == 1:
         use = f"Use it: trainboost grpo --reward_model_name_or_path {quote(str(folder))} ..."
     say(f"Saved to {folder}. {use}")
-    say(f"Did it get better? {_evaluate_command(job, folder)}{flags}")
+    say(f"Did it get better? {_evaluate_command(job, folder, data)}{flags}")
 
 
-def _evaluate_command(job: Job, folder: Path) -> str:
+def _evaluate_command(job: Job, folder: Path, data: str) -> str:
     """An adapter is compared with its base unasked, and a new head has nothing to be compared with."""
     has_rival = not (job.method.scores or (job.model.use_peft and not job.adapter))
     models = [*[job.model_name] * has_rival, str(folder)]
-    data = next(iter(job.eval_data), "HELD_OUT_FILE")
     metrics = ["--metric", *job.metric] if job.metric else []
     return join(["trainboost", "evaluate", "--model", *models, "--data", data, *metrics])
 

@@ -9,13 +9,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
-from trl.chat_template_utils import add_response_schema, get_chat_template_end_of_turn_token_id, parse_response
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
 
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import tokenizer_of
-from trainboost_cli.methods.toolbox import Toolbox, using_template
+from trainboost_cli.methods.toolbox import Toolbox, add_parser
 from trainboost_cli.run.answers import as_conversation, decode, encode_prompt, in_order
-from trainboost_kit.compat.tool_calls import tool_result_ids
+from trainboost_kit.compat.tool_loop import tool_result_ids
 from trainboost_kit.contracts.head import Model, causal_lm
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
@@ -23,7 +23,6 @@ from trainboost_kit.data.row_keys import text_of
 from trainboost_kit.models.engine import GREEDY, Sampling, engine_of
 from trainboost_kit.models.files import context_length
 from trainboost_kit.models.generation import stop_tokens
-from trainboost_kit.models.templates import without_default_kwargs
 from trainboost_kit.models.training_record import PromptForm
 
 Key = TypeVar("Key")
@@ -37,9 +36,7 @@ class Agent:
         self.context = context_length(config.get_text_config()) or math.inf
         self.schemas, self.ends = (toolbox and toolbox.schemas) or None, stop_tokens(tokenizer_of(processor))
         self.results_template = toolbox.prepare(processor) if toolbox else None
-        if not toolbox and isinstance(template := processor.chat_template, str):
-            with suppress(ValueError), using_template(processor, without_default_kwargs(template)):
-                add_response_schema(processor)  # if TRL knows the template
+        self.can_parse = add_parser(processor)
         with suppress(Exception):  # there is no template, or it refuses the sample conversation
             self.ends += {get_chat_template_end_of_turn_token_id(processor, self.results_template)} - {None}
 
@@ -117,7 +114,7 @@ class Episode:
     def add_turn(self, tokens: list[int], may_call: bool = True) -> bool:
         """Runs the tools that these tokens call. Returns whether the model gets another turn."""
         agent, toolbox, tokenizer = self._agent, self._agent.toolbox, tokenizer_of(self._agent.processor)
-        if self._form == "chat" and (agent.schemas or getattr(tokenizer, "response_template", None)):
+        if self._form == "chat" and agent.can_parse:
             self.messages.append(parse_response(tokenizer, tokens, self.context, agent.schemas))  # as a server would
         else:
             self.messages.append({"role": "assistant", "content": decode(tokenizer, tokens)})

@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,7 +39,7 @@ def _json_object(text: str) -> dict[str, Any]:
     raise ArgumentTypeError("""must be a JSON object, such as '{"enable_thinking": true}'""")
 
 
-def open_toolbox(flags: Mapping[str, Any], rewards: Sequence[str] = ()) -> "Toolbox | None":
+def open_toolbox(flags: Mapping[str, Any]) -> "Toolbox | None":
     from trainboost_cli.methods.toolbox import load_toolbox
 
     if (turns := flags["max_tool_calling_iterations"]) is not None:
@@ -47,7 +47,7 @@ def open_toolbox(flags: Mapping[str, Any], rewards: Sequence[str] = ()) -> "Tool
             raise ConfigurationError("--max_tool_calling_iterations needs --tools or --environment. Drop it.")
         if turns < 0:
             raise ConfigurationError("--max_tool_calling_iterations must be at least 0.")
-    return load_toolbox(flags["tools"], flags["environment"], flags["tool_timeout"], rewards)
+    return load_toolbox(flags["tools"], flags["environment"], flags["tool_timeout"])
 
 
 def missing_tools(saved: "SavedModel", toolbox: "Toolbox | None") -> list[str]:

@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from accelerate.utils import gather_object
+from transformers import ProcessorMixin
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+from trl import GRPOTrainer
 
 from trainboost_kit.compat.trainer import wrap_method
 
@@ -37,6 +40,21 @@ def use_tools(trainer: Any, tools_of: Callable[[Any], dict[str, Any]], results_t
 
     wrap_method(trainer, "_tool_call_loop", loop)
     wrap_method(trainer, "_get_tool_suffix_ids", suffix)
+
+
+def tool_result_ids(
+    processor: Any, results: list[Any], template: str | None, template_kwargs: Any, ends: list[int]
+) -> list[int]:
+    """What `GRPOTrainer` puts between a turn's end token and the next turn, without a trainer."""
+    trainer = SimpleNamespace(
+        processing_class=processor,
+        _tokenizer=getattr(processor, "tokenizer", processor),
+        _is_vlm=isinstance(processor, ProcessorMixin),
+        chat_template=template,
+        chat_template_kwargs=template_kwargs,
+        eos_token_ids=ends,
+    )
+    return GRPOTrainer._get_tool_suffix_ids(trainer, results)
 
 
 def take_turns_together(trainer: Any) -> None:
