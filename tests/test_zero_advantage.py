@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import trl
 import yaml
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
@@ -261,6 +262,21 @@ def test_a_hook_of_the_users_sees_every_row():
     assert (ours.record.calls, *ours.record.fallbacks) == (0, "the model has a hook or forward of yours")
 
 
+@SLOW
+def test_a_subclass_may_keep_its_advantages_elsewhere(monkeypatch):
+    class Own(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            batch["returns"] = batch.pop("advantages")
+            return batch
+
+        def compute_loss(self, model, inputs, **kwargs):
+            return super().compute_loss(model, inputs | {"advantages": inputs["returns"] + 1})
+
+    monkeypatch.setattr(trl, "GRPOTrainer", Own)
+    assert race("ue eu").record is None
+
+
 @pytest.fixture
 def unknown_term(monkeypatch):
     monkeypatch.setattr("trainboost_padding_free.merging.training.has_other_terms", lambda trainer: False)
@@ -294,6 +310,17 @@ def test_a_resume_draws_the_same_dropout_masks(tmp_path):
     resumed = train(stack(), "eu", resume=str(tmp_path / "checkpoint-1"), **job)
     assert resumed.record.calls == 4
     assert all(torch.equal(each, whole.grads[1][name]) for name, each in resumed.grads[0].items())
+
+
+@SLOW
+@pytest.mark.parametrize("sizes", [(4, 2), (8, 1)])
+def test_a_run_that_began_without_skipping_resumes_without(tmp_path, sizes):
+    job = {"per_device_train_batch_size": sizes[0], "gradient_accumulation_steps": sizes[1], "folder": tmp_path}
+    job |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    train(None, "ue eu ue", **job)
+    for step, groups in ((1, "eu ue"), (2, "ue")):  # the second checkpoint is the resumed run's
+        record = train(stack(), groups, resume=str(tmp_path / f"checkpoint-{step}"), **job).record
+        assert (record.calls, *record.fallbacks) == (0, "the run began without skipping, and a resume keeps to that")
 
 
 def on_two_ranks(function):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,6 +28,11 @@ ENDS = list(range(1, VOCAB, 9))  # so many that rows finish at different steps
 PROMPTS = 2 * [[*range(20, 27), 40, 41], [*range(20, 27), 50]]
 RESULT = [60, 61, 62]
 OTHERS = [each for each in (*FAMILIES, *MIXTURES, "gpt2") if each != "gpt_oss"]
+
+
+@pytest.fixture(autouse=True)
+def short_calls_are_kept(monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_STEPS", 3)
 
 
 @pytest.fixture
@@ -102,10 +108,17 @@ def _swap_columns(model, stack):
     weight.copy_(weight.roll(2, 1))
 
 
+def _swap_rows(model, stack):
+    weight = _key_weight(model).lora_B["default"].weight.data
+    weight[:2] = weight[:2].flip(0)
+
+
 CHANGES = {
     "a fused step": _fused_step,
     "moved columns": _swap_columns,
     "one value": lambda model, stack: _key_weight(model).base_layer.weight.data[3, 5].add_(9),
+    "a column's signs": lambda model, stack: _key_weight(model).base_layer.weight.data[:, 1].neg_(),
+    "two rows": _swap_rows,
     "a state dict": lambda model, stack: model.load_state_dict({k: -v for k, v in model.state_dict().items()}),
     "a buffer": lambda model, stack: model.base_model.model.model.rotary_emb.inv_freq.mul_(2),
     "another adapter": lambda model, stack: model.set_adapter("other"),
@@ -143,6 +156,17 @@ def test_nothing_is_kept_with(unpad, prefilled, monkeypatch, case):
     rows = with_results(turn(model, PROMPTS))
     turn(copy.deepcopy(model) if case == "a copy" else model, rows)
     assert prefilled[-1] == len(distinct(rows))
+
+
+def test_a_short_call_reads_the_weights_only_if_it_continues_the_last(unpad, prefilled, monkeypatch):
+    unpad(model := tiny_model().eval())
+    sums, checksum = [], turns._checksum
+    monkeypatch.setattr(turns, "_checksum", lambda weights: sums.append(1) or checksum(weights))
+    first = turn(model, PROMPTS, max_new_tokens=2)
+    assert not sums
+    second = turn(model, with_results(first), max_new_tokens=2)
+    turn(model, with_results(second), max_new_tokens=2)
+    assert prefilled[-2:] == [len(distinct(with_results(first))), new_tokens(second)]
 
 
 def test_an_answer_is_prefilled_again_if_your_code_ran_between_its_steps(unpad, prefilled):
@@ -317,6 +341,8 @@ def test_our_draws_are_torchs(spread):
     probabilities = (spread * torch.randn(300, 1000, generator=torch.Generator().manual_seed(1))).softmax(-1)
     ours, stock = (torch.Generator().manual_seed(2) for _ in range(2))
     assert torch.equal(sampling.multinomial(probabilities, ours), probabilities.multinomial(1, generator=stock))
+    rounded = probabilities.bfloat16()  # as a user's processor may leave them
+    assert torch.equal(sampling.multinomial(rounded, ours), rounded.multinomial(1, generator=stock))
     assert sampling.draws_as_torch()
     with pytest.raises(RuntimeError, match="nan"):
         sampling.multinomial(probabilities * torch.nan)
@@ -334,3 +360,13 @@ def test_grpo_ends_a_completion_at_its_stop_string(tmp_path):
     assert all(token not in stops for each in found for token in each[:-1])
     assert len({len(each) for each in found if each[-1] in stops}) > 1
     assert framework.report()["PaddingFreePlugin"].patches["rollouts"].calls == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("calls_tools")
+def test_stop_strings_keep_the_cache_between_turns_and_the_model_picklable(tmp_path, prefilled):
+    trainer, _ = grpo(tmp_path, [add], max_steps=1, generation_kwargs={"max_new_tokens": 6, "stop_strings": ["zz"]})
+    trainboost.boost(trainer)
+    pickle.loads(pickle.dumps(trainer.model))
+    train(trainer)
+    assert prefilled[-1] < max(prefilled) / 2

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -36,15 +36,10 @@ def allow_stop_strings(trainer: Any, model: Any) -> None:
     """TRL gives the `model`'s `generate` no tokenizer, and would train on the padding that follows a stop string."""
     if not (strings := getattr(getattr(trainer, "generation_config", None), "stop_strings", None)):
         return
-    own = trainer._tokenizer
-
-    def criteria(stock: Callable[..., Any], *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
-        return stock(*args, tokenizer=own if tokenizer is None else tokenizer, **kwargs)
+    own, pad = trainer._tokenizer, trainer.generation_config.pad_token_id
 
     def unpadded(prompt: list[int], ids: list[int]) -> list[int]:
-        end = max(
-            (place + 1 for place, token in enumerate(ids) if token != trainer.generation_config.pad_token_id), default=0
-        )
+        end = max((place + 1 for place, token in enumerate(ids) if token != pad), default=0)
         has_stopped = end and stop_string_criteria(own, strings)(torch.tensor([prompt + ids[:end]]), None)
         return ids[:end] if has_stopped else ids
 
@@ -54,5 +49,9 @@ def allow_stop_strings(trainer: Any, model: Any) -> None:
         completions[:] = map(unpadded, prompt_ids, completions)
         return found
 
-    wrap_method(model, STOPPING_CRITERIA, criteria)
+    wrap_method(model, STOPPING_CRITERIA, partial(_with_tokenizer, own))  # a closure couldn't be pickled
     wrap_method(trainer, "_generate_single_turn", turn)
+
+
+def _with_tokenizer(own: Any, stock: Callable[..., Any], *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
+    return stock(*args, tokenizer=own if tokenizer is None else tokenizer, **kwargs)

@@ -14,7 +14,7 @@ import torch
 
 from trainboost import TrainboostError
 from trainboost_kit.compat.torch import tree_leaves
-from trainboost_kit.compat.trl_methods import LOSS
+from trainboost_kit.compat.trl_methods import LOSS, PREPARE_INPUTS
 from trainboost_kit.contracts.trainers import trl_method
 from trainboost_kit.patching.watchers import is_user_code
 from trainboost_padding_free.merging.calls import Interceptor
@@ -34,7 +34,8 @@ def has_other_terms(trainer: Any) -> bool:
     """Whether a row may have a gradient whatever its advantage. RLOO's KL penalty is part of its rewards."""
     is_grpo = trl_method(trainer.args) == "grpo"
     has_term = is_grpo and (trainer.beta or trainer.entropy_coef or trainer.use_adaptive_entropy)
-    return bool(has_term or trainer.aux_loss_enabled) or is_user_code(getattr(trainer, LOSS))
+    methods = (getattr(trainer, name) for name in ("compute_loss", LOSS, PREPARE_INPUTS))
+    return bool(has_term or trainer.aux_loss_enabled) or any(map(is_user_code, methods))
 
 
 def row_needs(trainer: Any, batches: Sequence[Any]) -> list[list[int]]:

@@ -21,7 +21,7 @@ from trainboost_kit.host.memory import is_out_of_memory
 from trainboost_kit.patching.attributes import replacing
 from trainboost_kit.patching.state import current_state
 from trainboost_kit.patching.watchers import is_user_code
-from trainboost_padding_free.merging.cap import PassCap
+from trainboost_padding_free.merging.cap import MergedPasses, PassCap
 from trainboost_padding_free.merging.passes import Pass
 from trainboost_padding_free.merging.refusals import has_substep_callback, training_refusal
 from trainboost_padding_free.merging.schedule import Scheduler
@@ -130,6 +130,9 @@ class MergedSteps:
             step.batches += trl.generated_batches(trainer)[: step.length - step.index]
         batches, step.is_scheduled = step.batches[step.index :], True
         needs = row_needs(trainer, batches) if self.skipping and not has_other_terms(trainer) else []
+        # Only a resume that found no record leaves a cap of 0 for evaluation.
+        if trainer.state.stateful_callbacks.get(MergedPasses.__name__, {}).get("evaluation") == 0:
+            self._skipping_refusal = "the run began without skipping, and a resume keeps to that"
         if self._cap and not cap and step.length > 1:
             self._scheduler.record.fallbacks[self._cap.reason] += len(batches)
         if step.start is None and trainer.args.world_size == 1 and (cap or self.skipping):  # ranks can't start over

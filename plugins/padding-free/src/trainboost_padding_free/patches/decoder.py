@@ -63,7 +63,8 @@ class PrefixDecoder:
         if (batch.positions != real.cumsum(1) - 1)[real].any():
             raise LeaveStock("the caller passes its own positions")
         self._texts = texts = [row[mask] for row, mask in zip(batch.tokens, real, strict=True)]
-        self._version, turn = last.version(backbone, texts, batch.device), last.take()
+        self._backbone, self._device, self._max_steps = backbone, batch.device, max_length - real.shape[1]
+        self._version, turn = last.version(backbone, texts, self._max_steps, batch.device.type == "cpu"), last.take()
         pool = turn.resume(self._version, texts) if turn and self._version else None
         self._pool = pool or PromptPool(backbone.planner.may_share_prompts())
         order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # so that a group's rows are neighbours
@@ -72,15 +73,14 @@ class PrefixDecoder:
         keys = np.count_nonzero(np.bincount(np.concatenate([each.path for each in self._prompts])))
         if keys > most_prompts(backbone, batch.device) * real.shape[1]:
             raise LeaveStock(NO_KERNEL)
-        self._backbone, self._device, self._max_steps = backbone, batch.device, max_length - real.shape[1]
         self._carried: deque[Tensor] = deque()
         self._given: list[Tensor] = []
         self._tokens, self._runner = torch.empty(len(texts), 1, dtype=torch.long, device=batch.device), runner
         self._tables: Tables | None = None
+        self._rows: Indices  # each row's place in the last call's output
 
     def prefill(self) -> tuple[Any, Tensor]:
         layout, ends, self._rows = plan_pass(self._pool, (), [(each, -1) for each in self._prompts], self._device)
-        """`_rows` has each row's place in the last call's output."""
         segments = Segments(layout.spans.previous, ends, carried=self._carried)
         output = self._backbone.run_flat(layout, layout.inputs, segments, self._pool)
         hidden = output.last_hidden_state[0]

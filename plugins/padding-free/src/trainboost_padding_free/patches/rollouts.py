@@ -60,15 +60,14 @@ class GeneratePatch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processors = (args[2] if len(args) > 2 else kwargs.get("logits_processor")) or ()
-        keeps_finished = any(map(is_user_code, processors))
-        call = _GenerateCall(self, self._unserved_call(args, kwargs), keeps_finished)
-        call.runs_user_code = keeps_finished or any(is_user_code(kwargs.get(name)) for name in _CALLBACKS)
+        call = _GenerateCall(self, self._unserved_call(args, kwargs), any(map(is_user_code, processors)))
+        call.runs_user_code |= any(is_user_code(kwargs.get(name)) for name in _CALLBACKS)
         with in_this_thread(self, "call", call):
             output = self.__wrapped__(*args, **kwargs)
         self.record.count(None if call.decoder else call.reason or "generate didn't call the backbone as expected")
         if call.decoder:
             self.record.backend = ATTEND_NEW_TOKENS.last_backend
-            if turn := call.decoder.turn(with_answers=not call.runs_user_code):  # which may change the model and back
+            if turn := call.decoder.turn(with_answers=not call.runs_user_code):  # it may have changed the model
                 call.last_turn.keep(turn)
         return output
 
@@ -164,7 +163,7 @@ class _GenerateCall:
         self.cpu_processors: list[Any] | None = None
         self._cache: Any = None
         self._rows: Tensor | None = None
-        self.runs_user_code = False
+        self.runs_user_code = keeps_finished
         """Between the steps."""
         is_hybrid = bool(patch.backbone.support.recurrent_layers)
         obstacle = "recurrent layers carry their state in new tensors" if is_hybrid else None

@@ -22,9 +22,9 @@ class Draw(LogitsProcessor):
 
 
 def multinomial(probabilities: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """For float32 rows on a CPU. Gives `[rows, 1]`."""
-    if not probabilities.sum().isfinite():
-        return probabilities.multinomial(1)  # which raises
+    """For rows on a CPU. Gives `[rows, 1]`."""
+    if probabilities.dtype != torch.float32 or not probabilities.sum().isfinite():
+        return probabilities.multinomial(1, generator=generator)  # which rounds otherwise, or raises
     uniform = torch.empty_like(probabilities, dtype=torch.float64).uniform_(generator=generator)
 
     def exact(*places: np.ndarray) -> np.ndarray:

@@ -26,7 +26,9 @@ from trainboost_padding_free.patches.backbone import BackbonePatch
 from trainboost_padding_free.spans import Indices
 
 _SHARE_OF_FREE = 1 / 16  # that may be kept when nobody has said that another turn will come
-_BLOCK = 251  # words in each sum: a prime, so that swapping a matrix's columns moves words between the sums
+_LEAST_STEPS, _LEAST_PROMPT = 16, 256  # a call below both is so short that the checksum would slow it
+_BLOCK = 251  # words: a prime, so that swapping a matrix's columns moves words between the sums
+_SMALL = 1 << 17  # words in a weight, up to which several of its rows may lie in one block
 
 
 class Version(NamedTuple):
@@ -78,10 +80,11 @@ class LastTurn:
         if self._is_in_trainer or size <= _SHARE_OF_FREE * free_memory(turn.version.checksum.device):
             self._turns.append(turn)
 
-    def version(self, backbone: BackbonePatch, prompts: list[Indices], device: torch.device) -> Version | None:
-        """None if this call isn't kept. A GPU's memory all comes back, unless the calls show that they are turns."""
+    def version(self, backbone: BackbonePatch, prompts: list[Indices], steps: int, is_cpu: bool) -> Version | None:
+        """None if this call isn't kept. A short one, or any on a GPU, is kept only if it continues the last."""
         earlier, self._prompts = self._prompts, prompts
-        if not (self._is_in_trainer or device.type == "cpu" or _continues(earlier, prompts)):
+        is_long = steps >= _LEAST_STEPS or max(map(len, prompts)) >= _LEAST_PROMPT
+        if not (self._is_in_trainer or (is_cpu and is_long) or _continues(earlier, prompts)):
             return None
         if (model := self._model) is None or backbone.support.recurrent_layers or placement_of(model) != Placement():
             return None
@@ -116,6 +119,7 @@ def _checksum(weights: Sequence[Tensor]) -> Tensor:
         if not (len(words) | int(words.storage_offset())) % 8:
             words = words.view(torch.int64)
         whole = len(words) // _BLOCK * _BLOCK
-        sums += words[:whole].view(-1, _BLOCK).sum(1), words[whole:]
+        sums += words[:whole].view(-1, _BLOCK).sum(0 if whole <= _SMALL else 1), words[whole:]
     joined = torch.cat([each.to(sums[0].device) for each in sums])
+    joined ^= joined >> 32  # or an even number of changed signs, in the top bit, would cancel
     return joined.mul_(torch.arange(1, 2 * len(joined), 2, device=joined.device)).sum()
