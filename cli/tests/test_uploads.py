@@ -112,12 +112,12 @@ def test_secrets_are_found_at_any_depth_and_a_tokenizers_tokens_stay():
     given = {
         "init": json.dumps({"token": "a", "proxies": {"https": "http://me:pw@proxy:80"}}),
         "env": {"HF_TOKEN": "a", "WANDB_API_KEY": "b", "AWS_SECRET_ACCESS_KEY": "c", "PGPASSWORD": "d"},
-        "url": "https://judge/x?api_key=a&page=2",
+        "url": "https://judge/x?api_key=a&page=2 https://judge/?key=a",
         "datasets": [{"path": "p", "headers": {"Authorization": "Bearer a"}, "use_auth_token": "a"}],
     }
     assert without_secrets(kept | given) == kept | {
         "init": json.dumps({"proxies": {"https": "http://proxy:80"}}),
         "env": {},
-        "url": "https://judge/x?&page=2",
+        "url": "https://judge/x?&page=2 https://judge/?",
         "datasets": [{"path": "p", "headers": {}}],
     }

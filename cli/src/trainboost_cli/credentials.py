@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_TEXT = re.compile(
     r"""(?<=://)[^\s/@"']+@|\bhf_[A-Za-z0-9]{30,}\b|(?<=\bBearer )[\w.~+/-]{16,}"""
-    r"""|(?<=\w[?&])(?i:[\w-]*(key|token|sig|signature|secret|password))=[^\s&"']+"""
+    r"""|(?<=[\w/][?&])(?i:[\w-]*(key|token|sig|signature|secret|password))=[^\s&"']+"""
 )
 
 
