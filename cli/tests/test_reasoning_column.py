@@ -77,8 +77,9 @@ def test_each_shape_gives_it_to_the_answer(row):
 
 
 @pytest.mark.parametrize("value", [None, " ", "off", True, "high"])
-def test_a_blank_or_a_setting_is_no_reasoning(value):
-    assert answers(ROW | {"reasoning": value}) == [ANSWER]
+@pytest.mark.parametrize("row", [ROW, {"prompt": "Legs?", "completion": "Eight."}])
+def test_a_blank_or_a_setting_is_no_reasoning_but_is_templated(row, value):
+    assert answers(row | {"reasoning": value}) == [ANSWER]
 
 
 def test_a_table_has_it_too(tmp_path):

@@ -141,6 +141,8 @@ def expand(tokenizer, row, template):
     """A row for each answer: the prompt that a server renders, and what the model must then generate."""
     messages, kwargs = row["messages"], row.get("chat_template_kwargs", {})
     options = {"tools": row.get("tools"), "tokenize": False, **kwargs}
+    if template == "deepseekv3_v2":  # which takes a call's arguments as text
+        messages = json.loads(re.sub(r'{"a": \d}', lambda found: json.dumps(found[0]), json.dumps(messages)))
     for at, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
@@ -151,6 +153,10 @@ def expand(tokenizer, row, template):
             generated += f"<|start|>assistant<|channel|>final<|message|>{message['content']}<|return|>"
         elif template == "deepseek_r1_distill":
             generated = f"{message.get('reasoning_content', '')}\n</think>\n\n{message['content']}{END}"
+        elif template == "deepseekv3_v2":  # R1-0528's, which drops even the last answer's reasoning
+            assert whole.startswith(context)
+            thought = message.get("reasoning_content")
+            generated = (f"<think>\n{thought}\n</think>\n\n" if thought else "") + whole[len(context) :]
         elif template == "gemma4_v6":  # whose prompt ends with an empty thought
             generated = whole.rpartition("<|turn>model\n")[2]
         else:
@@ -165,6 +171,8 @@ def conversations(template):
     calls, thinks = template not in ("deepseek_r1_distill", "gemma4_v6"), template != "gemma4_v6"
     rows = [chat(1, 3, thinks, calls, key), chat(2, 2, thinks, key=key), chat(3, 1 + (not thinks), thinks, key=key)]
     rows.append(chat(4, 2, template == "gptoss", key=key))
+    if template == "deepseekv3_v2":  # which shows calls, but no definitions
+        del rows[0]["tools"]
     if template == "gemma4_v5":
         rows = [row | {"chat_template_kwargs": {"enable_thinking": True}} for row in rows]
     return rows
@@ -206,9 +214,12 @@ def prefixes(rows):
                 ("qwen3_5_think", "qwen3_5_text", "--accel none"),
                 ("qwen3", "lfm2", ""),
                 ("qwen3", "lfm2", "--accel none"),
+                ("qwen3", "lfm2", "--packing --max_length 2000"),
+                ("qwen3", "qwen3_5_text", "--padding_free"),
                 ("qwen3", "granitemoehybrid", ""),
                 ("gptoss", "llama", ""),
                 ("deepseek_r1_distill", "qwen2", ""),
+                ("deepseekv3_v2", "qwen2", ""),
                 ("gemma4_v5", "gemma3_text", ""),
                 ("gemma4_v6", "llama", ""),
                 ("qwen3", "llama", "--accel none"),
@@ -228,6 +239,58 @@ def test_the_update_equals_stocks_on_the_expanded_rows(make, template, family, f
     rows = conversations(template)
     unset = {"activation_checkpointing": None} if "budget" in flags else {}
     assert_trains_as_stock(make(rows, f"{ANSWERS} {flags}", template, family, **unset), rows, template)
+
+
+@slow
+@pytest.mark.parametrize("is_inline", [False, True])
+@pytest.mark.parametrize("flags", ["", ANSWERS])
+def test_so_it_does_where_only_a_middle_turn_reasons(make, flags, is_inline):
+    rows = [chat(number, 3 + number % 2, thinks=False) for number in range(4)]
+    for row in rows:
+        row["messages"][3] = answer("<think>\nhm\n</think>\n\nso") if is_inline else answer("so", "hm")
+    trainer, _ = build_trainer(job := make(rows, flags))
+    expanded = [each for row in rows for each in expand(trainer.processing_class, row, "qwen3")]
+    header = trainer.processing_class.convert_tokens_to_ids("<|im_start|>")
+    for each in () if flags else expanded:  # its question is trained too
+        question = [at for at, token in enumerate(each["input_ids"]) if token == header][-2]
+        each["labels"][question:] = each["input_ids"][question:]
+    start = {name: each.detach().clone() for name, each in trainer.model.named_parameters()}
+    assert_parity(train_for_updates(trainer), stock_updates(job, expanded, start))
+
+
+def custom_template(content):
+    Path("own.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ " + content + " }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return "--chat_template_path own.jinja"
+
+
+@pytest.mark.parametrize(
+    "rule", ["loop.revindex > 6", "m.content | length > 20 and not loop.last"], ids=["old", "long"]
+)
+def test_a_template_may_rewrite_only_some_turns(make, rule):
+    """The first row has the same kinds of answer as the second, and one pass gets it right."""
+    rows = [chat(1, 3, thinks=False), chat(2, 4, thinks=False)]
+    rows[1]["messages"][3]["content"] *= 5
+    first, second = read(make(rows, custom_template(f"'*' * ({rule}) + m.content")))[1]
+    assert (len(first), len(second)) == (1, 2)
+    assert "*" in second[1]
+    assert "*" not in second[0]
+
+
+def test_a_template_may_hide_old_turns(make):
+    rows = [{"messages": [user("a"), answer("b"), user("c"), answer("d")]}]
+    assert read(make(rows, custom_template("m.content if loop.revindex + add_generation_prompt | int < 4 else '-'")))[
+        1
+    ] == [["[^user\na$^assistant\nb$]", "^user\n-$^assistant\nb$[^user\nc$^assistant\nd$]"]]
+
+
+@slow
+def test_answers_that_the_template_joins_are_trained_once(make):
+    rows = [{"messages": [user("a"), answer("b"), answer("c", "C"), user("d"), answer("e")]}]
+    trained = re.findall(r"\[(.*?)]", "".join(read(make(rows, template="gemma4_v5"))[1][0]), re.DOTALL)
+    assert trained == ["b<turn|>\n", "<|channel>thought\nC\n<channel|>c<turn|>\n", "e<turn|>\n"]
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=slow)])

@@ -7,18 +7,12 @@ them even from the last answer, since they are made for serving.
 from contextlib import suppress
 from functools import cached_property
 
-from trl.data_utils import common_prefix_length
-
 from trainboost_cli.job.rendering import Template
-from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
+from trainboost_cli.job.template_kwargs import with_kwargs
+from trainboost_cli.methods.served import MARK, QUESTION, THOUGHT_TAGS, common_start
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, Message
 from trainboost_kit.data.reasoning import THINK_END, THINK_START, split_reasoning
-
-_SWITCH, _MARK = "enable_thinking", "zq0qz"
-_QUESTION = {"role": "user", "content": "?"}
-TAGS = {THINK_START: f"{THINK_END}\n\n", "<|channel>thought": "<channel|>"}
-"""What opens reasoning and what closes it, in most templates and in Gemma 4's."""
 
 
 class ReasoningForm:
@@ -39,17 +33,15 @@ class ReasoningForm:
         if not self.is_dropped(answer):
             return self._template.render(messages, example)
         reasoning, bare = split_reasoning(answer)
-        prompt = self._template.render(earlier, _with_kwargs(example, add_generation_prompt=True))
-        if prompt.rstrip().endswith(self._tag):  # the template opens it for the model
-            before, opened = prompt.rstrip().removesuffix(self._tag), prompt
-        else:
-            before, opened = prompt, f"{prompt}{self._tag}\n"
+        prompt = self._template.render(earlier, with_kwargs(example, add_generation_prompt=True))
+        is_open = prompt.rstrip().endswith(self._tag)  # the template opens it for the model
+        before, opened = (prompt.rpartition(self._tag)[0], prompt) if is_open else (prompt, f"{prompt}{self._tag}\n")
         whole = self._template.render([*earlier, bare], example)
-        return f"{opened}{reasoning}\n{TAGS[self._tag]}{whole[common_prefix_length(whole, before) :]}"
+        return f"{opened}{reasoning}\n{THOUGHT_TAGS[self._tag].lstrip()}{whole[len(common_start(whole, before)) :]}"
 
     def with_thinking_on(self, example: Example) -> Example:
         """For a row with reasoning: a template whose default is not to think would serve it another prompt."""
-        return _with_kwargs(example, **{_SWITCH: True}) if self._is_off_by_default else example
+        return with_kwargs(example, enable_thinking=True) if self._is_off_by_default else example
 
     @cached_property
     def is_held(self) -> bool:
@@ -60,26 +52,22 @@ class ReasoningForm:
     def _tag(self) -> str:
         """The one that opens its reasoning, if it knows one."""
         text = repr(self._template)
-        return next((start for start, end in TAGS.items() if start in text or end.strip() in text), "")
+        return next((start for start, end in THOUGHT_TAGS.items() if start in text or end.strip() in text), "")
 
     @cached_property
     def _shows(self) -> dict[str, bool]:
         answers = {
-            "field": {"content": "!", REASONING_KEYS[0]: _MARK},
-            "text": {"content": f"{THINK_START}{_MARK}{THINK_END}!"},
+            "field": {"content": "!", REASONING_KEYS[0]: MARK},
+            "text": {"content": f"{THINK_START}{MARK}{THINK_END}!"},
         }
-        return {form: _MARK in self._sample({"role": "assistant", **each}) for form, each in answers.items()}
+        return {form: MARK in self._sample({"role": "assistant", **each}) for form, each in answers.items()}
 
     @cached_property
     def _is_off_by_default(self) -> bool:
-        return self._sample() != self._sample(**{_SWITCH: True})
+        return self._sample() != self._sample(enable_thinking=True)
 
     def _sample(self, *answer: Message, **options: bool) -> str:
         with suppress(Exception):  # a template is a program, and may raise anything
-            example = _with_kwargs({}, add_generation_prompt=not answer, **options)
-            return self._template.render([_QUESTION, *answer], example)
-        return _MARK
-
-
-def _with_kwargs(example: Example, **defaults: bool) -> Example:
-    return example | {TEMPLATE_KWARGS: defaults | (example.get(TEMPLATE_KWARGS) or {})}
+            example = with_kwargs({}, add_generation_prompt=not answer, **options)
+            return self._template.render([QUESTION, *answer], example)
+        return MARK

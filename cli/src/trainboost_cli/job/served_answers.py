@@ -7,13 +7,12 @@ from contextlib import suppress
 
 from trainboost_cli.job.reasoning import ReasoningForm
 from trainboost_cli.job.rendering import SIDES, Template
-from trainboost_cli.job.template_kwargs import RENDERED, TEMPLATE_KWARGS, VERBATIM
+from trainboost_cli.job.template_kwargs import RENDERED, TEMPLATE_KWARGS, VERBATIM, with_kwargs
 from trainboost_cli.job.vocabulary import tokenizer_of
-from trainboost_cli.methods.served import Render, served_turn
+from trainboost_cli.methods.served import Render, served_turn, shows_all
 from trainboost_kit.data.data_loss import LossReason
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import Message
-from trainboost_kit.data.reasoning import split_reasoning
 
 SEVERAL_CONTEXTS = LossReason(
     "The chat template rewrites a turn once the next follows, so no one text has the answers of",
@@ -28,13 +27,11 @@ class ServedAnswers:
     def __call__(self, example: Example) -> Example | None:
         """None if a completion has several answers, and no one text holds each of them on its context."""
         prompt, known = example["prompt"], dict[object, str]()
-        asking = example | {TEMPLATE_KWARGS: example[TEMPLATE_KWARGS] | {"add_generation_prompt": True}}
+        options = {False: example, True: with_kwargs(example, add_generation_prompt=True)}
 
         def render(messages: list[Message], prompts: bool) -> str:
             if (key := (repr(messages[len(prompt) :]), len(messages), prompts)) not in known:
-                known[key] = (
-                    self._template.render(messages, asking) if prompts else self._reasoning.render(messages, example)
-                )
+                known[key] = (self._template if prompts else self._reasoning).render(messages, options[prompts])
             return known[key]
 
         wholes = {name: prompt + example[name] for name in ("completion", *SIDES) if example.get(name)}
@@ -66,6 +63,6 @@ def _served_text(render: Render, messages: list[Message], start: int) -> str | N
     last = turns.pop(len(messages) - 1, None)
     text = "".join(last) if last else render(messages, False)
     for at, turn in turns.items():
-        if not text.startswith(turn.context) or split_reasoning(messages[at])[0] not in text[len(turn.context) :]:
+        if not text.startswith(turn.context) or not shows_all(text[len(turn.context) :], [messages[at]]):
             return None
     return text

@@ -1,7 +1,7 @@
 """Checks that the chat template renders every message. Templates silently skip what they don't know."""
 
 import json
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from trainboost_cli.job.reasoning import ReasoningForm
@@ -41,7 +41,8 @@ class TemplateCheck:
         if self._form and any(split_reasoning(each)[0] for each in messages if each["role"] == "assistant"):
             example = self._form.with_thinking_on(example)
         missing = self._missing(example)
-        for other in _other_spellings(example) if missing and any("tool_calls" in each for each in messages) else ():
+        if missing and any("tool_calls" in each for each in messages):
+            other = _with_arguments_as_text(example)
             if len(fewer := self._missing(other)) < len(missing):
                 example, missing = other, fewer
         if lost := [each for each in missing if each not in _DROPS]:
@@ -73,20 +74,25 @@ class TemplateCheck:
         marks, messages = _Marks(), turns_of(example)
         last_question = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
         form = None if example.get(IMAGES) else self._form
-        is_shown = [at > last_question for at in range(len(messages))]
-        for at, each in enumerate(messages) if form else ():  # any answer is rendered as the last one, in its branch
-            is_trained = at >= len(example.get("prompt") or ()) and WEIGHT_KEY not in each
-            is_shown[at] = is_trained and (is_shown[at] or not form.is_held) and not form.is_dropped(each)
+        is_shown, answers = [at > last_question for at in range(len(messages))], []
+        if form:  # any answer is rendered as the last one, in its branch
+            for at, each in enumerate(messages):
+                is_trained = at >= len(example.get("prompt") or ()) and WEIGHT_KEY not in each
+                is_shown[at] = is_trained and (is_shown[at] or not form.is_held) and not form.is_dropped(each)
+                answers += [at] * (is_trained and each["role"] == "assistant")
         marked = [marks.message(each, at + 1, is_shown[at]) for at, each in enumerate(messages)]
         tools = [marks.named(each, _TOOLS) if "function" in each else each for each in example["tools"] or ()]
         try:
             text = self._template.render(marked, example := {**example, "tools": tools or None})
-            if form and len(marked) > 2 and marked[-2]["role"] == "tool":  # gpt-oss then removes the calls' reasoning
-                text += self._template.render(marked[:-1], example)
         except Exception as error:  # a template is a program, and may raise anything
             cause = " ".join(str(error).split())
             return [f"fails ({cause})"] * (len(marks.meanings) + 1)
-        return [meaning for mark, meaning in marks.meanings.items() if mark not in text]
+        missing = [mark for mark in marks.meanings if mark not in text]
+        while missing and answers:  # what later turns hide, such as gpt-oss's plan for a call, is in a branch
+            with suppress(Exception):
+                text = self._template.render(marked[: answers.pop() + 1], example)
+            missing = [mark for mark in missing if mark not in text]
+        return [marks.meanings[mark] for mark in missing]
 
 
 class _Marks:
@@ -129,12 +135,10 @@ class _Marks:
         return marked
 
 
-def _other_spellings(example: Example) -> Iterator[Example]:
-    """A few templates join a call's arguments as text, and DeepSeek-R1's shows a call only if the content is None."""
-    for blank in ("", None):
-        other = json.loads(json.dumps(example, default=str))
-        for message in (each for each in turns_of(other) if "tool_calls" in each):
-            message["content"] = message["content"] or blank
-            for call in message["tool_calls"]:
-                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        yield other
+def _with_arguments_as_text(example: Example) -> Example:
+    """A few templates join a call's arguments as text."""
+    example = json.loads(json.dumps(example, default=str))
+    for message in turns_of(example):
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return example

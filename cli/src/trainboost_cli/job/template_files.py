@@ -27,9 +27,7 @@ def find_template(given: str | None, takes_models: bool = True) -> str | None:
     name = given.lower().replace(".", "_").replace("-", "_")
     if path := known.get(name) or known.get(name.replace("_", "")):
         return path
-    if takes_models and "/" in given:
-        return given
-    if takes_models and not get_close_matches(name, known, 1, 0.8):  # a few hub names have no owner
+    if takes_models and ("/" in given or not get_close_matches(name, known, 1, 0.8)):  # a few hub names have no owner
         return given
     names = ", ".join(get_close_matches(name, known, 4, 0.5) or ["qwen3", "qwen2_5"])
     raise ConfigurationError(

@@ -34,6 +34,10 @@ class KwargsCounts:
                     counts[written] = counts.get(written, 0) + 1
 
 
+def with_kwargs(example: Example, **defaults: bool) -> Example:
+    return example | {TEMPLATE_KWARGS: defaults | (example.get(TEMPLATE_KWARGS) or {})}
+
+
 def shared_kwargs(found: Iterable[KwargsCounts], by_all: bool) -> Example:
     """The values that most conversations have, or with `by_all`, every one."""
     total, counts = 0, Counter[tuple[str, str]]()

@@ -13,14 +13,14 @@ from trainboost_cli.job.reasoning import ReasoningForm
 from trainboost_cli.job.rendering import Template, turns_of
 from trainboost_cli.job.template_kwargs import TEMPLATE_KWARGS
 from trainboost_cli.job.vocabulary import tokenizer_of
-from trainboost_cli.methods.served import Turn, after_last_turn, served_turn
+from trainboost_cli.methods.served import Turn, after_last_turn, served_turn, shows_all
 from trainboost_cli.methods.sft import marks_answers
 from trainboost_cli.methods.tokenizing import ChatEncoder, cache_key
 from trainboost_cli.methods.trees import TREES, Branch, fold, shared_length
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY, Message
-from trainboost_kit.data.reasoning import THINK_END, split_reasoning
+from trainboost_kit.data.reasoning import THINK_END
 from trainboost_kit.data.row_keys import text_of
 
 
@@ -50,8 +50,8 @@ class TurnTrees:
         """Whether TRL can't tell the answers in any row."""
         self._reasoning = ReasoningForm(self._served)
         self._encoder = ChatEncoder(tokenizer_of(processor))
-        self._as_served: set[object] = set()
-        """The kinds of answer that one pass was seen to get right."""
+        self._as_served: dict[object, tuple[int, ...]] = {}
+        """The kinds of answer that one pass was seen to get right, with their greatest place, age and lengths."""
         self._excess = ""
         with suppress(Exception):  # the template refuses the sample
             self._excess = after_last_turn(partial(self._render, {}))
@@ -70,22 +70,26 @@ class TurnTrees:
         return rows.map(self._grow, **self._map_options(rows, "grow"))
 
     def needs_tree(self, row: Example) -> bool:
-        """A render for each answer is quadratic, so where no text is dropped, each kind of answer is tried once."""
+        """Trying every answer is quadratic, so where no text is dropped, only a new kind or a greater size is tried."""
         messages, answers = turns_of(row), self._trained_answers(row)
         if self._labels_all or any(self._reasoning.is_dropped(messages[at]) for at in answers):
             return True
         if not answers or not any(each["role"] == "assistant" for each in messages[:-1]):
             return False
         text = self._one_pass.render(messages, _options(row, False))
-        is_whole = _shows_all(text, messages) and (not self._one_pass.text or text == self._render(row, messages))
+        is_whole = shows_all(text, messages) and (not self._one_pass.text or text == self._render(row, messages))
         kinds, options = [*map(_kind, messages)], repr((row.get(TEMPLATE_KWARGS), bool(row.get("tools"))))
+        lengths = [len(text_of([each])) for each in messages]
         last_question = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
         for at in answers:
-            kind = options, min(at, 3), at < last_question, *kinds[max(0, at - 1) : at + 2]
-            if not (is_whole and kind in self._as_served):
+            near = slice(max(0, at - 1), at + 2)
+            kind = options, min(at, 3), at < last_question, *kinds[near]
+            sizes = at, len(messages) - at, *lengths[near]
+            greatest = tuple(map(max, sizes, self._as_served.get(kind, sizes)))
+            if not (is_whole and greatest == self._as_served.get(kind)):
                 if (turn := self._turn(row, at)) and not text.startswith(turn.context + turn.answer):
                     return not self._quotes_control_tokens(row)
-                self._as_served.update([kind] * is_whole)
+                self._as_served |= {kind: greatest} if is_whole else {}
         return False
 
     def branches(self, row: Example) -> Iterator[tuple[int, Turn, Branch]]:
@@ -173,15 +177,3 @@ def _kind(message: Message) -> object:
     """What templates look at, beside a message's place."""
     text, fields = text_of([message]), frozenset((name, bool(value)) for name, value in message.items())
     return message["role"], fields, text != text.strip(), text.startswith("<"), THINK_END in text
-
-
-def _shows_all(text: str, messages: list[Message]) -> bool:
-    """Whether it holds all that the messages say, unchanged and in order."""
-    at = 0
-    for message in messages:
-        reasoning, bare = split_reasoning(message)
-        for said in (reasoning, text_of([bare]).strip()):
-            if (at := text.find(said, at)) < 0:
-                return False
-            at += len(said)
-    return True

@@ -26,8 +26,8 @@ def split_reasoning(answer: Message) -> tuple[str, Message]:
 
 def with_reasoning(example: Example, columns: Mapping[str, Any], has_template: bool) -> Example:
     """The example as a conversation, with the column as its last answer's reasoning, unless that has its own."""
-    if not (reasoning := _read_column(columns)):
-        return example
+    if not (reasoning := _read_column(columns)):  # a row with a blank cell is templated, as those around it are
+        return as_conversation(example) if has_template else example
     if not has_template:
         raise RowError(
             "has reasoning, but the model has no chat template to hold it. "

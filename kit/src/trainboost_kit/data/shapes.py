@@ -100,7 +100,7 @@ class Shape:
         if self.kind == "text":
             return {"text": read_text(row, self.needed[0])}
         example = self._conversation(row) if self.kind == "messages" else self._pair(row)
-        if reasoning := {name: row.get(name) for name in self.reasoning}:
+        if reasoning := {name: row[name] for name in self.reasoning if name in row}:
             example = with_reasoning(example, reasoning, self.as_chat)
         opening = next(iter(example.values()))
         if isinstance(opening, list):
