@@ -201,9 +201,9 @@ class BackbonePatch(Patch):
         return None if self.problem else flat
 
     def _flat_batch(self, layout: Layout, call: Call) -> FlatBatch | None:
-        """If only a fused head will read the outputs, and copying them out would repeat a prefix."""
+        """If only a fused head reads the outputs. That adds launches, so copying them out must cost much memory."""
         is_read = call.reason or call.wants_states or has_user_hook(self.module) or not call.kwargs.get("fused_lm_head")
-        if is_read or call.scoring is None or not layout.spans.shares_keys:
+        if is_read or call.scoring is None or not layout.spans.is_mostly_shared:
             return None
         return FlatBatch(layout.spans.queries, layout.places)
 
