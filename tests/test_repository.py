@@ -122,6 +122,21 @@ def test_the_tutorial_runs(tmp_path, exportable):
     subprocess.run([sys.executable, "-c", stock], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
+def test_the_agents_tutorial_runs(tmp_path, exportable):
+    """On a tiny model, and with fewer rows and steps. Its rewards are all zero, so the length is rewarded too."""
+    exportable("granite", max_position_embeddings=2048).rename(tmp_path / "model")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "varied.py").write_text("def reward(completion_ids, **_): return [sum(x) % 7 for x in completion_ids]")
+    page = (ROOT / "docs/tutorial-agents.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
+    page = page.replace("--max_steps 40", "--max_steps 2").replace("--num_train_epochs 1", "--max_steps 2")
+    page = page.replace("rewards.py:correct", "rewards.py:correct varied.py:reward").replace(" 100 ", " 8 ")
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True, timeout=600)
+    assert len((tmp_path / "outputs/agent-scores/answers.jsonl").read_text().splitlines()) == 2 * 200
+
+
 def test_the_core_stays_thin():
     assert sum(path.read_text().count("\n") for path in ROOT.glob("framework/src/**/*.py")) <= 1100
 
