@@ -12,6 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from trainboost import AccelerationFramework
 from trainboost_cli.evaluation import scoring, store
 from trainboost_kit.models.saved import SavedModel
 from trainboost_kit.testing.models import tiny_model, tiny_tokenizer
@@ -110,6 +111,13 @@ def test_adapters_share_a_load_unless_they_change_the_base(evaluate, model, load
     assert loads == [str(model), "whole"]
     for name in (*adapters, None):
         assert scores[name or str(model)]["loss"] == pytest.approx(mean_loss(stock(model, name)), rel=1e-4)
+
+
+def test_adapters_that_share_a_load_run_fused(evaluate, model, monkeypatch):
+    plugins = AccelerationFramework.from_defaults(stock(model).config, with_loaders=False)
+    monkeypatch.setattr("trainboost_cli.evaluation.models.default_plugins", lambda saved: plugins)
+    evaluate(SUMS, "--metric", "loss", models=[save_adapter(model, "a"), save_adapter(model, "b", 2)])
+    assert plugins.report()["FusedOpsPlugin"].patches["lora"].calls
 
 
 def test_choice_takes_the_likeliest_option_however_the_answer_is_written(evaluate, model):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trainboost import ConfigurationError
 from trainboost_cli.evaluation.metrics import LANGUAGE_MODEL, kind_of
 from trainboost_cli.job.adapter import is_adapter
-from trainboost_cli.run.opening import load_saved, open_saved
+from trainboost_cli.run.opening import default_plugins, load_saved, open_saved
 from trainboost_kit.contracts.head import Model
 from trainboost_kit.models.files import resolve_revision
 from trainboost_kit.models.load_errors import explaining_load
@@ -74,7 +74,8 @@ def load_each(
     for group in groups.values():
         first = group[0].saved
         opened = first.without_adapter() if first.adapter and len(group) > 1 else first
-        model, _ = load_saved(opened, flags["dtype"], flags["memory_budget"], has_pictures)
+        plugins = default_plugins(opened)
+        model, _ = load_saved(opened, flags["dtype"], flags["memory_budget"], has_pictures, plugins)
         if opened.is_classifier:
             model.config.name_or_path = opened.name  # where a reward model's record is looked for
         generation_config = deepcopy(getattr(model, "generation_config", None))
@@ -85,10 +86,12 @@ def load_each(
             with explaining_load(each.name, base=each.saved.base):
                 each.saved.prepare_base(model, each.saved.load_tokenizer())
                 model = each.saved.adapt(model)
+            plugins.augmentation(model)  # which patches the adapter's layers
             yield each, model
             model = model.unload()
             model.generation_config = deepcopy(generation_config)
         model = opened.whole = None
+        del plugins
         gc.collect()
 
 

@@ -84,9 +84,13 @@ def open_saved(
 
 
 def load_saved(
-    saved: "SavedModel", dtype: str | None = None, memory_budget: str | None = None, has_pictures: bool = False
+    saved: "SavedModel",
+    dtype: str | None = None,
+    memory_budget: str | None = None,
+    has_pictures: bool = False,
+    plugins: AccelerationFramework | None = None,
 ) -> tuple[Any, Any]:
-    """The model with the default plugins, and its tokenizer or for pictures its processor."""
+    """The model with `plugins`, or else the default ones, and its tokenizer or for pictures its processor."""
     from trainboost_cli.machine import default_dtype, pick_device
     from trainboost_kit.contracts.head import causal_lm
     from trainboost_kit.models.towers import rejoin
@@ -100,8 +104,12 @@ def load_saved(
         model, tokenizer = saved.load(memory_budget, has_pictures, keep_narrow, dtype=dtype, device_map=placement)
     model = rejoin(saved.whole, causal_lm(model)) if saved.whole else model
     if not saved.is_classifier:
-        AccelerationFramework.from_defaults(saved.config, with_loaders=False).augmentation(model.requires_grad_(False))
+        (plugins or default_plugins(saved)).augmentation(model.requires_grad_(False))
     return model, processor or tokenizer
+
+
+def default_plugins(saved: "SavedModel") -> AccelerationFramework:
+    return AccelerationFramework.from_defaults(saved.config, with_loaders=False)
 
 
 def prompt_form_of(saved: "SavedModel", tokenizer: Any) -> "PromptForm":
