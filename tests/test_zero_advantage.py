@@ -151,7 +151,6 @@ def test_the_option_turns_it_off():
         {"make": partial(tiny_model, "gemma3_text")},
         {"make": partial(tiny_model, "qwen3_5_text"), "has_lora": False},
     ],
-    ids=str,
 )
 def test_every_loss(job):
     ours = race("ue eu", **job)
