@@ -18,9 +18,6 @@ static Dots left_side(Scratch& scratch, Block left, int64_t rows, int64_t depth)
 }
 
 #ifdef __x86_64__
-// AMD's bfloat16 instruction does twice the work of a float32 one, with nothing to widen. Intel's does no more.
-static bool has_fast_bfloat16() { return has_wide_vectors() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
-
 // Adds x weight^T, for x as `interleave` gives it. Each row has two lanes of a sum.
 __attribute__((target("avx512f,avx512bf16"))) static void add_bfloat16(Block out, int64_t rows, const float* x, const Matrix& weight) {
   const int64_t steps = weight.columns / 4, gap = parts_of(weight.rows, kTile);  // a few long streams, as in dots.h

@@ -163,6 +163,9 @@ INLINE bool has_wide_vectors() {
   const char* limit = std::getenv("ATEN_CPU_CAPABILITY");
   return __builtin_cpu_supports("avx512f") && (!limit || !std::strcmp(limit, "avx512"));
 }
+
+// AMD's bfloat16 instruction does twice the work of a float32 one, with nothing to widen. Intel's does no more.
+INLINE bool has_fast_bfloat16() { return has_wide_vectors() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 #endif
 
 // out[rows, columns] = (or +=) left[rows, depth] right[depth, columns]. The last panel of `right` must be whole.

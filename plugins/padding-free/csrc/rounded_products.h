@@ -1,5 +1,4 @@
 // Small products whose operands are rounded to bfloat16, as stock attention's are. Sums stay in float32.
-// AMD's AVX-512 multiplies such pairs at twice the rate of floats. Intel's doesn't, so it keeps to `multiply`.
 #pragma once
 
 #include "small_products.h"
@@ -67,7 +66,7 @@ PAIRED void multiply_rounded(Block out, Block left, Panels right, int64_t rows, 
 INLINE void multiply_as(int64_t itemsize, Block out, Block left, Panels right, int64_t rows, int64_t columns,
                         int64_t depth, bool add, float scale = 1) {
 #ifdef PAIRED
-  static const bool is_fast = has_wide_vectors() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  static const bool is_fast = has_fast_bfloat16();
   if (is_fast && itemsize == 2) return multiply_rounded(out, left, right, rows, columns, depth, add, scale);
 #endif
   multiply(out, left, right, rows, columns, depth, add);

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
+from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.rendering import Template, turns_of
 from trainboost_cli.job.vocabulary import tokenizer_of
-from trainboost_cli.methods.trees import shared_length
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import REASONING_KEYS, WEIGHT_KEY, Message
@@ -35,14 +35,14 @@ def message_span(
     try:
         spans = [_difference(ids, render([*start, *messages[at + 1 :]])) for start in starts]
     except TemplateError:  # some want a call before each result, so the conversation is cut after this message
-        end = shared_length(ids, render(messages[: at + 1]))
-        spans = [(shared_length(ids, render(start)), end - 1) for start in starts]
+        end = common_prefix_length(ids, render(messages[: at + 1]))
+        spans = [(common_prefix_length(ids, render(start)), end - 1) for start in starts]
     return min(start for start, _ in spans), _end_of_turn(tokenizer, ids, max(end for _, end in spans))
 
 
 def _difference(ids: list[int], others: list[int]) -> tuple[int, int]:
-    start = shared_length(ids, others)
-    return start, len(ids) - shared_length(ids[start:][::-1], others[start:][::-1])
+    start = common_prefix_length(ids, others)
+    return start, len(ids) - common_prefix_length(ids[start:][::-1], others[start:][::-1])
 
 
 def _end_of_turn(tokenizer: Any, ids: list[int], at: int) -> int:

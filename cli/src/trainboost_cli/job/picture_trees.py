@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from trl import prepare_multimodal_messages
+from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.rendering import Template, turns_of
 from trainboost_cli.job.turn_trees import TurnTrees
-from trainboost_cli.methods.trees import Branch, shared_length
+from trainboost_cli.methods.trees import Branch
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.pictures import IMAGES
@@ -51,6 +52,6 @@ class PictureTreeCollator:
 
 def _labels_around_pictures(ids: list[int], branch: Branch) -> list[int]:
     """The processor has made many tokens of each picture. What lies before and after them keeps its labels."""
-    start = shared_length(ids, branch.input_ids)
-    end = shared_length(ids[start:][::-1], branch.input_ids[start:][::-1])
+    start = common_prefix_length(ids, branch.input_ids)
+    end = common_prefix_length(ids[start:][::-1], branch.input_ids[start:][::-1])
     return branch.labels[:start] + [IGNORE_INDEX] * (len(ids) - start - end) + branch.labels[len(branch.labels) - end :]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from datasets import Dataset
+from trl.data_utils import common_prefix_length
 
 from trainboost_cli.job.arguments import Job
 from trainboost_cli.job.message_masks import message_span
@@ -16,7 +17,7 @@ from trainboost_cli.job.vocabulary import tokenizer_of
 from trainboost_cli.methods.served import Turn, after_last_turn, served_turn, shows_all
 from trainboost_cli.methods.sft import marks_answers
 from trainboost_cli.methods.tokenizing import ChatEncoder, cache_key
-from trainboost_cli.methods.trees import TREES, Branch, fold, shared_length
+from trainboost_cli.methods.trees import TREES, Branch, fold
 from trainboost_kit.contracts.head import IGNORE_INDEX
 from trainboost_kit.data.fields import Example
 from trainboost_kit.data.messages import WEIGHT_KEY, Message
@@ -102,7 +103,7 @@ class TurnTrees:
             labels = [IGNORE_INDEX] * len(context) + ids[len(context) :]
             tokenize = partial(self._tokenize, row, at < len(messages))
             span = partial(message_span, tokenize, tokenizer_of(self._processor), messages[:at], context)
-            shared = shared_length(previous, context)
+            shared = common_prefix_length(previous, context)
             if not self._only_answers and done + 1 < at:  # the last answer, as it is rendered now, isn't trained again
                 start = shared if done < 0 or 0 < shared == len(previous) else max(shared, span(done)[1])
                 labels[start:] = ids[start:]

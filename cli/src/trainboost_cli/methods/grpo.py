@@ -12,10 +12,10 @@ from trl.scripts.grpo import GRPOScriptArguments
 
 from trainboost_cli.methods.method import Parts, check_choices
 from trainboost_cli.methods.reinforcing import ReinforcingMethod
-from trainboost_cli.methods.toolbox import using_template
 from trainboost_cli.terminal import say
 from trainboost_kit.compat.tool_loop import take_turns_together, use_tools
 from trainboost_kit.models.templates import accept_plain_text
+from trainboost_kit.patching.attributes import replacing
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Grpo(ReinforcingMethod):
             parts = parts._replace(processor=accept_plain_text(tokenizer))
         warnings.filterwarnings("ignore", "You are using 'environment_factory'")  # which the user never typed
         # TRL would render prompts too with its own template for results, which may keep earlier turns' reasoning.
-        with using_template(parts.processor, template := toolbox.prepare(parts.processor)):
+        with replacing(parts.processor, "chat_template", template := toolbox.prepare(parts.processor)):
             trainer = super()._trainer(parts, tools=toolbox.functions, environment_factory=toolbox.environment, **more)
         use_tools(trainer, toolbox.tools_of, template)
         if parts.args.world_size > 1 and not parts.args.use_vllm:

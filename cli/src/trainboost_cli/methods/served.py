@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainboost_cli.methods.trees import shared_length
+from trl.data_utils import common_prefix_length
+
 from trainboost_kit.data.messages import Message
 from trainboost_kit.data.reasoning import THINK_END, THINK_START, split_reasoning
 from trainboost_kit.data.row_keys import text_of
@@ -75,5 +76,5 @@ def shows_all(text: str, messages: list[Message]) -> bool:
 
 def common_start(text: str, other: str) -> str:
     """Their common start, without a part of a tag."""
-    common = text[: shared_length(text, other)]
+    common = text[: common_prefix_length(text, other)]
     return common if common == text else re.sub(r"<[^<>\s]*\Z", "", common)

@@ -18,6 +18,7 @@ from trainboost_cli.methods import reward_functions
 from trainboost_cli.methods.time_limit import MainThreadLoop, TimeLimit
 from trainboost_kit.data.fields import Example
 from trainboost_kit.models.templates import read_default_kwargs, with_default_kwargs, without_default_kwargs
+from trainboost_kit.patching.attributes import replacing
 
 _DEFAULT_TIMEOUT = 30.0
 _LONGEST_RESULT = 1_000_000  # characters; tokenizing takes some hundred bytes for each
@@ -169,17 +170,8 @@ def _parse_response(tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
 def _as_published(processor: Any) -> Iterator[Example]:
     """TRL knows a template by its text, so this takes out the defaults that training wrote in, and yields them."""
     defaults = read_default_kwargs(own) if isinstance(own := processor.chat_template, str) else {}
-    with using_template(processor, without_default_kwargs(own) if defaults else own):
+    with replacing(processor, "chat_template", without_default_kwargs(own) if defaults else own):
         yield defaults
-
-
-@contextmanager
-def using_template(processor: Any, template: Any) -> Iterator[None]:
-    own, processor.chat_template = processor.chat_template, template
-    try:
-        yield
-    finally:
-        processor.chat_template = own
 
 
 def _functions_of(name: str) -> Sequence[Function]:

@@ -4,17 +4,17 @@ The row holds each distinct token once. An id of `-1 - n` begins a branch that s
 before it. So a tree needs no column that TRL would drop, and samplers see the length that is computed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, compress, count, pairwise
-from operator import ne
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
 from datasets.fingerprint import Hasher
 from trl import SFTConfig
+from trl.data_utils import common_prefix_length
 
 from trainboost_cli.methods.tokenizing import BATCH_ROWS
 from trainboost_kit.compat.trl import fingerprint
@@ -37,18 +37,14 @@ class Branch(NamedTuple):
     @property
     def first_label(self) -> int:
         """Its length, if it has none."""
-        return shared_length(self.labels, [IGNORE_INDEX] * len(self.labels))
-
-
-def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
+        return common_prefix_length(self.labels, [IGNORE_INDEX] * len(self.labels))
 
 
 def fold(branches: Iterable[Branch]) -> Branch:
     """One row for them all. A branch that extends the one before it joins that one."""
     row, previous = Branch([], []), list[int]()
     for branch in branches:
-        shared = min(shared_length(previous, branch.input_ids), branch.first_label)
+        shared = min(common_prefix_length(previous, branch.input_ids), branch.first_label)
         forks = shared < len(previous)
         row.input_ids.extend([-1 - shared] * forks + branch.input_ids[shared:])
         row.labels.extend([IGNORE_INDEX] * forks + branch.labels[shared:])
